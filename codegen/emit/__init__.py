@@ -1,0 +1,1 @@
+"""Prints scheduled kernels as Python modules that people can read and run."""

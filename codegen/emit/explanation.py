@@ -1,0 +1,57 @@
+"""What a program runs, in words."""
+
+from __future__ import annotations
+
+from codegen.emit import notation
+from codegen.emit.module import Call, Module
+from codegen.ir import Apply, Buffer, Fold
+from codegen.program import size_in_bytes
+
+
+def readable_bytes(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} PiB"
+
+
+def explain(module: Module, backend: str, checks: int) -> str:
+    program = module.program
+    names = notation.buffer_names(program)
+
+    def listed(buffers: list[Buffer]) -> list[str]:
+        return [f"  {names[b]}: {notation.describe(b)}, {readable_bytes(size_in_bytes(b))}" for b in buffers]
+
+    lines = [f"backend: {backend}", "formula:", *(f"  {line}" for line in notation.formulas(program))]
+    lines.append("inputs:" if program.inputs else "inputs: none")
+    lines += [f"  {names[buffer]}: {notation.describe(buffer)}" for buffer in program.inputs]
+    lines.append(f"kernels: {len(module.calls)}")
+    for call in module.calls:
+        lines += _kernel(call, names)
+    lines += [f"temporaries: {len(program.temporaries())}", *listed(program.temporaries())]
+    if checks:
+        lines.append(f"bounds checks: {checks}, read back with one wait on the device")
+    return "\n".join(lines)
+
+
+def _kernel(call: Call, names: dict[Buffer, str]) -> list[str]:
+    kernel = call.kernel
+    written = dict.fromkeys(names[target.buffer] for target in kernel.task.targets)
+    shape = [f"tile {' x '.join(map(str, kernel.blocks.values())) or 1}"]
+    if call.function.options:
+        shape += [f"{kernel.programs} programs", f"{kernel.warps} warp{'s' * (kernel.warps > 1)}"]
+    if kernel.split is not None:
+        shape.append(f"{kernel.split.extent} parts")
+    lines = [f"  {call.function.name} -> {', '.join(written)}: {', '.join(shape)}", f"    {kernel.summary}"]
+    lines += [f"    {note}" for note in kernel.notes]
+    if any(_is_prefix_sum(node) for node in kernel.task.nodes()):
+        lines.append("    slow: a scan too large to store is summed afresh for each of its elements")
+    return lines
+
+
+def _is_prefix_sum(node: object) -> bool:
+    if not isinstance(node, Fold) or not isinstance(terms := node.operands[0], Apply) or terms.op != "where":
+        return False
+    reached = terms.args[0]
+    return isinstance(reached, Apply) and reached.op == "le" and reached.args[0] is node.var

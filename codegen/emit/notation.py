@@ -1,0 +1,90 @@
+"""A program's formulas in index notation, for headers, `repr` and `explain()`."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from codegen import dtypes, ir
+from codegen.emit import text
+from codegen.emit.text import Names, Text
+from codegen.ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Part, Size, Var
+from codegen.program import Program, Task
+
+# A shared subexpression gets a line of its own from this length on, and any other from the second.
+SHARED_WIDTH = 16
+LINE_WIDTH = 90
+
+
+def buffer_names(program: Program) -> dict[Buffer, str]:
+    names = Names()
+    written = [target.buffer for task in program.tasks for target in task.targets]
+    buffers = dict.fromkeys([*program.inputs, *program.outputs, *written, *program.temporaries()])
+    return {buffer: names.new(buffer.name) for buffer in buffers}
+
+
+def formulas(program: Program, max_lines: int = 24) -> list[str]:
+    buffers = buffer_names(program)
+    lines = [line for task in program.tasks for line in _TaskNotation(task, buffers).lines()]
+    if len(lines) > max_lines:
+        lines[max_lines // 2 : -(max_lines // 2)] = ["..."]
+    return lines
+
+
+def describe(buffer: Buffer) -> str:
+    return f"{dtypes.name_of(buffer.dtype)} {buffer.shape}"
+
+
+class _TaskNotation:
+    def __init__(self, task: Task, buffers: dict[Buffer, str]) -> None:
+        self.task, self.buffers = task, buffers
+        self.nodes = task.nodes()
+        bound = (node.var for node in self.nodes if isinstance(node, Fold))
+        self.variables = {v: text.index_name(k) for k, v in enumerate(ir.ordered({*task.axes, *bound}))}
+        self.texts: dict[Expr, Text] = {}
+
+    def lines(self) -> list[str]:
+        lines = []
+        uses = Counter(arg for node in self.nodes for arg in set(node.args))
+        for node in self.nodes:
+            written = self._text(node)
+            too_long = len(written.code) > (SHARED_WIDTH if uses[node] > 1 else LINE_WIDTH)
+            if too_long and uses[node] and isinstance(node, Apply | Part | Load):
+                name = f"t{len(lines)}{self._subscript([self.variables[v] for v in ir.ordered(node.free)])}"
+                lines.append(f"{name} = {written}")
+                written = Text(name)
+            self.texts[node] = written
+        stores = zip(self.task.targets, self.task.values, strict=True)
+        return lines + [f"{self.texts[target]} = {self.texts[value]}" for target, value in stores]
+
+    @staticmethod
+    def _subscript(index: list[str]) -> str:
+        return f"[{', '.join(index)}]" if index else ""
+
+    def _text(self, node: Expr) -> Text:
+        args = [self.texts[arg] for arg in node.args]
+        match node:
+            case Var():
+                return Text(self.variables[node])
+            case Const():
+                return Text(str(node.value))
+            case Param():
+                return Text(f"c{node.slot}")
+            case Size():
+                return Text(node.role if isinstance(node.role, str) else "n")
+            case Load():
+                return Text(self.buffers[node.buffer] + self._subscript([arg.code for arg in args]))
+            case Fold():
+                return args[3]
+            case Part():
+                name = node.fold.reduction
+                return text.call(f"{'cum' * node.fold.running}{name}_{self.variables[node.fold.var]}", *args)
+            case Apply(op="cast"):
+                return text.call(dtypes.name_of(node.dtype), *args)
+            case Apply(op="neg" | "not"):
+                return text.prefix("-" if node.op == "neg" else "~", args[0])
+            case Apply(op="mul") if node.args[0] is node.args[1]:
+                return Text(f"{args[0].at(text.ATOM)}**2", text.UNARY + 1)
+            case Apply() if node.op in text.OPERATORS:
+                return text.infix(args[0], *text.OPERATORS[node.op], args[1])
+        assert isinstance(node, Apply)
+        return text.call(node.op, *args)

@@ -1,0 +1,163 @@
+"""A program as a module of plain torch functions that work on one block at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from codegen import ir, loops
+from codegen.emit import text
+from codegen.emit.module import Call, Definitions, Function, Module, docstring, full_source
+from codegen.emit.text import Text
+from codegen.emit.writer import Writer
+from codegen.ir import Apply, Const, Expr, Fold, Load, Param, Size, Var
+from codegen.loops import Loop
+from codegen.program import Kernel, Program
+from codegen.reductions import REDUCTIONS, carry_dtype
+from codegen.schedule.blocked import dimension_of
+
+_BLOCKS = """\
+    return (slice(start, min(start + size, length)) for start in range(0, length, size))"""
+
+_BLOCK_REDUCTIONS = {"sum": "sum", "max": "amax", "min": "amin", "argmax": "max", "argmin": "min"}
+
+
+def emit(program: Program) -> Module:
+    definitions, calls = Definitions(), []
+    for kernel in program.kernels:
+        writer = _KernelWriter(kernel, definitions)
+        writer.write()
+        arguments = writer.signature()
+        name = definitions.add(kernel.name, arguments, [*docstring(kernel.summary), *writer.lines])
+        calls.append(Call(Function(name), kernel, arguments))
+    return Module(program, definitions.source("import torch"), tuple(calls))
+
+
+def source(module: Module) -> str:
+    return full_source(module, lambda call: call.function.name)
+
+
+class _KernelWriter(Writer):
+    """Every value is a tensor with a dimension for each loop, or none. A variable's name is its slice."""
+
+    def __init__(self, kernel: Kernel, definitions: Definitions) -> None:
+        super().__init__()
+        self.kernel, self.definitions = kernel, definitions
+        self.dimensions = sorted(set(map(dimension_of, kernel.blocks)))
+        self.carries: dict[Fold, Text] = {}
+        for variable in kernel.blocks:
+            self.variable(variable)
+        for buffer in kernel.task.buffers():
+            self.argument(buffer)
+        self.device = f"{self.argument(kernel.task.targets[0].buffer)}.device"
+
+    def write(self) -> None:
+        task, sweep = self.kernel.task, self.kernel.sweep
+        numbers = [node for node in task.nodes() if isinstance(node, Param)]
+        for number in numbers:
+            name = self.argument(number)
+            self.line(f"{name} = {self._tensor(Text(name), number)}")
+        with ExitStack() as nest:
+            for axis in (*self.kernel.grid_axes, *(sweep[:1] if sweep else ())):
+                nest.enter_context(self._walking(axis, task.values))
+            self.compute(task.values)
+            for target, value in zip(task.targets, task.values, strict=True):
+                block = self._sliced(target) + ("" if target.free else self._subscript(()))
+                self.line(f"{block}.copy_({self.tensor(value)})")
+
+    def _tensor(self, number: Text, like: Expr) -> Text:
+        return text.call("torch.scalar_tensor", number, f"dtype={like.dtype}", f"device={self.device}")
+
+    def tensor(self, node: Expr) -> Text:
+        return self._tensor(self.text(node), node) if isinstance(node, Const | Size) else self.text(node)
+
+    def text(self, node: Expr) -> Text:
+        if isinstance(node, Var):
+            name = self.variables[node]
+            bounds = f"{name}.start, {name}.stop, dtype={node.dtype}, device={self.device}"
+            return Text(f"torch.arange({bounds}){self._expansion([node])}")
+        return super().text(node)
+
+    def apply(self, node: Apply) -> Text:
+        op, args = node.op, node.args
+        if op == "cast":
+            return Text(f"{self.tensor(args[0]).at(text.ATOM)}.to({node.dtype})")
+        if op in ("neg", "not"):
+            return text.prefix("-" if op == "neg" else "~", self.tensor(args[0]))
+        if op in text.OPERATORS:
+            return text.infix(self.tensor(args[0]), *text.OPERATORS[op], self.text(args[1]))
+        if op == "quotient":
+            return text.call("torch.div", *map(self.tensor, args), 'rounding_mode="trunc"')
+        return text.call(f"torch.{op}", *map(self.tensor, args))
+
+    def _axis(self, variable: Var) -> int:
+        return self.dimensions.index(dimension_of(variable))
+
+    def _subscript(self, present: Container[int]) -> str:
+        items = [":" if axis in present else "None" for axis in range(len(self.dimensions))]
+        return f"[{', '.join(items)}]" if "None" in items else ""
+
+    def _expansion(self, variables: list[Var]) -> str:
+        return self._subscript(set(map(self._axis, variables))) if variables else ""
+
+    def _sliced(self, access: Load) -> str:
+        index = [self.variables[at] if isinstance(at, Var) else self.text(at).code for at in access.args]
+        variables = [at for at in access.args if isinstance(at, Var)]
+        order = sorted(range(len(variables)), key=lambda position: self._axis(variables[position]))
+        block = self.argument(access.buffer) + (f"[{', '.join(index)}]" if index else "")
+        if order != sorted(order):
+            block += f".permute({', '.join(map(str, order))})"
+        return block + self._expansion(variables)
+
+    def load(self, node: Load) -> Text:
+        moving = [at for at in node.args if not isinstance(at, Const | Size)]
+        if len(set(moving)) == len(moving) and all(isinstance(at, Var) for at in moving):
+            return self.assign(self.element_name(node), self._sliced(node))
+        index = ", ".join(self.text(at).code for at in node.args)
+        return self.assign(self.element_name(node), f"{self.argument(node.buffer)}[{index}]")
+
+    @contextmanager
+    def _walking(self, over: Var, body: Iterable[Expr]) -> Iterator[None]:
+        for scan in loops.scans_along(over, body):
+            self.carries[scan] = self.assign("carry", "0")
+        name, blocks = self.variables[over], self.definitions.add("blocks", ["length", "size"], [_BLOCKS])
+        size = self.text(ir.size(self.kernel.blocks[over], f"block_{name}", over.dtype))
+        with self.block(f"for {name} in {blocks}({self.text(ir.length(over))}, {size}):"):
+            yield
+
+    def _spread(self, fold: Fold) -> Text:
+        """The fold's values, repeated along its variable if they do not depend on it."""
+        values = fold.operands[0]
+        if fold.var in values.free:
+            return self.text(values)
+        return Text(f"torch.broadcast_tensors({self.tensor(values)}, {self.text(fold.var)})[0]")
+
+    def loop(self, loop: Loop) -> None:
+        for fold in loop.folds:
+            initial = REDUCTIONS[fold.reduction].initial(fold.operands)
+            for state, value in zip(ir.parts(fold), initial, strict=True):
+                self.known[state] = self.assign("acc", self.tensor(value))
+        with self._walking(loop.var, loop.operands):
+            self.compute([fold.operands[0] for fold in loop.folds])
+            for fold in loop.folds:
+                update = REDUCTIONS[fold.reduction].extend(ir.parts(fold), self._reduce_block(fold))
+                self.accumulate(ir.parts(fold), update)
+
+    def _reduce_block(self, fold: Fold) -> list[Expr]:
+        method = _BLOCK_REDUCTIONS[fold.reduction]
+        reduced = f"{self._spread(fold).at(text.ATOM)}.{method}({self._axis(fold.var)}, keepdim=True)"
+        names = [self.names.new(name) for name in ("block", "position")[: len(fold.operands)]]
+        self.line(f"{', '.join(names)} = {reduced}")
+        if len(names) == 2:
+            self.line(f"{names[1]} = {names[1]}.to({fold.var.dtype}) + {self.variables[fold.var]}.start")
+        return [ir.symbol(name, operand.dtype) for name, operand in zip(names, fold.operands, strict=True)]
+
+    def scan(self, scan: Fold) -> None:
+        assert scan.reduction == "sum"
+        carry, axis = self.carries[scan], self._axis(scan.var)
+        within = f"{self._spread(scan).at(text.ATOM)}.cumsum({axis}, dtype={carry_dtype(scan)})"
+        running = self.assign("running", f"{carry} + {within}")
+        self.line(f"{carry} = {running}.narrow({axis}, -1, 1)")
+        if carry_dtype(scan) != scan.dtype:
+            self.line(f"{running} = {running}.to({scan.dtype})")
+        self.known[ir.part(scan, 0)] = running

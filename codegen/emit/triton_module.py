@@ -1,0 +1,88 @@
+"""A program as a Triton module, with the types and hints that each kernel is compiled for."""
+
+from __future__ import annotations
+
+import torch
+
+from codegen import ir
+from codegen.emit.module import Call, Definitions, Function, Module, docstring, full_source
+from codegen.emit.triton_kernel import KernelWriter, address_terms
+from codegen.emit.triton_ops import type_name
+from codegen.emit.writer import Argument
+from codegen.formula import SHORT_AXIS
+from codegen.ir import Buffer, Fold, Load, Size
+from codegen.program import Kernel, Program
+from codegen.schedule.access import loads_in, strides_of
+
+SIGNATURE_TYPES = {
+    **{torch.bool: "u1", torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32"},
+    **{torch.int64: "i64", torch.float16: "fp16", torch.bfloat16: "bf16"},
+    **{torch.float32: "fp32", torch.float64: "fp64"},
+}
+
+
+def emit(program: Program) -> Module:
+    definitions = Definitions(decorator="@triton.jit\n")
+    calls = tuple(_call(kernel, definitions) for kernel in program.kernels)
+    imports = "import torch\nimport triton\nimport triton.language as tl"
+    if any("libdevice." in block for block in definitions.blocks):
+        imports += "\nfrom triton.language.extra import libdevice"
+    return Module(program, definitions.source(imports), calls)
+
+
+def source(module: Module) -> str:
+    return full_source(module, lambda call: f"{call.function.name}[({call.kernel.programs},)]")
+
+
+def _call(kernel: Kernel, definitions: Definitions) -> Call:
+    writer = KernelWriter(kernel, definitions)
+    writer.write()
+    arguments = writer.signature()
+    parameters = [name + _annotation(value) for name, value in arguments.items()]
+    aligned = _aligned(kernel) | {v for v in arguments.values() if isinstance(v, Size) and v.role == "chunk"}
+    function = Function(
+        name=definitions.add(kernel.name, parameters, [*docstring(kernel.summary), *writer.lines]),
+        types=tuple(
+            (k, "*" * isinstance(v, Buffer) + SIGNATURE_TYPES[v.dtype]) for k, v in arguments.items()
+        ),
+        aligned=tuple(name for name, value in arguments.items() if value in aligned),
+        options=(
+            ("num_warps", kernel.warps),
+            # Fusing makes a * a - b * b nonzero for equal a and b, and gains nothing outside a loop.
+            ("enable_fp_fusion", any(isinstance(node, Fold) for node in writer.nodes)),
+            ("enable_reflect_ftz", kernel.flush_denormals),
+        ),
+    )
+    return Call(function, kernel, arguments)
+
+
+def _annotation(value: Argument) -> str:
+    """Triton takes a Python number for 32 bits wide unless told otherwise."""
+    plain = isinstance(value, Buffer) or value.dtype in (torch.float32, torch.int32)
+    return "" if plain else f": {type_name(value.dtype)}"
+
+
+def _aligned(kernel: Kernel) -> set[Argument]:
+    """The arguments to declare as multiples of 16, which is what lets Triton vectorise an access.
+
+    Packed operands always are. The others are declared all together or not at all, to keep the variants few.
+    """
+    always: set[Argument] = set()
+    wanted: set[Buffer | Size] = set()
+    nodes = kernel.task.nodes()
+    for access in loads_in(nodes):
+        strides = strides_of(access)
+        contiguous = [each for each in kernel.blocks if strides.get(each) == 1 and each.extent > SHORT_AXIS]
+        if (access.buffer.padded or access.buffer.fields) and access not in kernel.task.targets:
+            always |= _address_parts(access)
+        elif contiguous:
+            wanted |= _address_parts(access) | set(map(ir.length, contiguous))
+    if all(each.aligned if isinstance(each, Buffer) else each.value % 16 == 0 for each in wanted):
+        always |= wanted
+    return always
+
+
+def _address_parts(access: Load) -> set[Buffer | Size]:
+    """The pointer, strides and offsets of an access."""
+    terms = ir.walk(address_terms(access), lambda n: n.args if getattr(n, "op", "") in ("add", "mul") else ())
+    return {access.buffer, *(node for node in terms if isinstance(node, Size))}

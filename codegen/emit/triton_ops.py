@@ -1,0 +1,115 @@
+"""Scalar primitives in Triton's language."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from codegen import dtypes, ir
+from codegen.emit import text
+from codegen.emit.module import Definitions
+from codegen.emit.text import Text
+from codegen.emit.writer import Writer
+from codegen.ir import Apply, Const, Expr
+from codegen.reductions import REDUCTIONS
+
+_BUILT_IN = {"abs", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf", "floor", "ceil"}
+FUNCTIONS = {op: f"tl.{op}" for op in _BUILT_IN} | {"fast_sqrt": "tl.sqrt", "round": "libdevice.rint"}
+FUNCTIONS |= {
+    op: f"libdevice.{op}"
+    for op in (
+        *("expm1", "log10", "log1p", "pow", "fmod", "trunc", "copysign", "hypot", "erfc", "erfinv", "lgamma"),
+        *("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    )
+}
+# Triton's plain float32 division and square root are approximate.
+_CORRECTLY_ROUNDED = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
+_OPERATORS = text.OPERATORS | {"fast_div": ("/", 7), "quotient": ("//", 7)}
+
+_INTEGER_POWER = """\
+    base, exponent = tl.broadcast(base, exponent)
+    result = tl.full(base.shape, 1, base.dtype)
+    vanishes = (exponent < 0) & (tl.abs(base) != 1)
+    for _ in range(8 * base.dtype.itemsize):
+        result = tl.where((exponent & 1) != 0, result * base, result)
+        base *= base
+        exponent >>= 1
+    return tl.where(vanishes, 0, result)"""
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else f"tl.{dtypes.name_of(dtype)}"
+
+
+def filled(shape: tuple[int, ...], value: Const) -> Text:
+    if value.value == 0:
+        return text.call("tl.zeros", shape, type_name(value.dtype))
+    return text.call("tl.full", shape, text.literal(value.value), type_name(value.dtype))
+
+
+class TritonWriter(Writer):
+    def __init__(self, definitions: Definitions) -> None:
+        super().__init__()
+        self.definitions = definitions
+
+    def typed(self, node: Expr) -> Text:
+        """The node as a tensor. A bare literal would take a type of Triton's choosing."""
+        return filled((), node) if isinstance(node, Const) else self.text(node)
+
+    def _beside_each_other(self, nodes: Sequence[Expr]) -> list[Text]:
+        """Operands of an operator, where a literal takes the type of the tensor beside it."""
+        if nodes[0].dtype == torch.bool or all(isinstance(node, Const) for node in nodes):
+            return [self.typed(node) for node in nodes]
+        return [self.text(node) for node in nodes]
+
+    def apply(self, node: Apply) -> Text:
+        op, args, is_float = node.op, node.args, node.args[-1].dtype.is_floating_point
+        if op == "cast":
+            return text.call("tl.cast", self.typed(args[0]), type_name(node.dtype))
+        if op == "where":
+            return text.call("tl.where", self.typed(args[0]), *self._beside_each_other(args[1:]))
+        if op == "neg" and is_float:  # Triton's -x is 0 - x, which costs an addition and loses -0.0
+            return self.apply_operator("mul", args[0], ir.const(-1, node.dtype))
+        if op in ("neg", "not"):
+            return text.prefix("-" if op == "neg" else "~", self.typed(args[0]))
+        if op in _CORRECTLY_ROUNDED and node.dtype == torch.float32:
+            return self._call(_CORRECTLY_ROUNDED[op], args)
+        if op in _OPERATORS:
+            return self.apply_operator(op, *args)
+        if op in ("minimum", "maximum"):
+            return self._extreme(op, args)
+        if op == "fmod" and not is_float:
+            left, right = self._beside_each_other(args)
+            return text.infix(left, "%", 7, right)
+        if op == "pow" and not is_float:
+            return self._call(
+                self.definitions.add("integer_power", ["base", "exponent"], [_INTEGER_POWER]), args
+            )
+        return self._call(FUNCTIONS[op], args)
+
+    def apply_operator(self, op: str, *args: Expr) -> Text:
+        left, right = self._beside_each_other(args)
+        return text.infix(left, *_OPERATORS[op], right)
+
+    def _call(self, function: str, args: Sequence[Expr]) -> Text:
+        return text.call(function, *map(self.typed, args))
+
+    def _extreme(self, op: str, args: Sequence[Expr]) -> Text:
+        dtype = args[0].dtype
+        natural = dtype in (torch.float32, torch.int32)
+        operands = self._beside_each_other(args) if natural else list(map(self.typed, args))
+        keywords = ["propagate_nan=tl.PropagateNan.ALL"] if dtype.is_floating_point else []
+        return text.call(f"tl.{op}", *operands, *keywords)
+
+    def merge_function(self, fold: ir.Fold) -> str:
+        """The name of a Triton function that merges two of the fold's states."""
+        fields = ["", "_index"][: len(fold.operands)]
+        a, b = (
+            [ir.symbol(side + field, each.dtype) for field, each in zip(fields, fold.operands, strict=True)]
+            for side in "ab"
+        )
+        writer, merged = TritonWriter(self.definitions), REDUCTIONS[fold.reduction].merge(a, b)
+        writer.compute(merged)
+        writer.line(f"return {', '.join(writer.text(each).code for each in merged)}")
+        return self.definitions.add(f"merge_{fold.reduction}", [each.name for each in a + b], writer.lines)

@@ -1,0 +1,160 @@
+"""The part of printing a function that is the same for every target: scopes, names and arguments."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from codegen import loops
+from codegen.emit import text
+from codegen.emit.text import Names, Text
+from codegen.ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Size, Symbol, Var
+from codegen.loops import Loop
+
+Argument = Buffer | Param | Size
+
+# A value that is used once is written where it is used, unless it is longer than this.
+INLINE_WIDTH = 64
+
+_NOUNS = {
+    **{"add": "total", "sub": "diff", "mul": "prod", "div": "ratio", "fast_div": "ratio", "fmod": "rest"},
+    **{"sqrt": "root", "fast_sqrt": "root", "rsqrt": "inverse_root", "pow": "power", "abs": "magnitude"},
+    **{"where": "picked", "minimum": "low", "maximum": "high", "exp": "weight", "exp2": "weight"},
+}
+
+
+class Writer(ABC):
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.names = Names()
+        self.known: ChainMap[Expr, Text] = ChainMap()
+        self.arguments: dict[Argument, str] = {}
+        self.variables: dict[Var, str] = {}
+        self._depth = 1
+
+    @abstractmethod
+    def apply(self, node: Apply) -> Text: ...
+
+    def load(self, node: Load) -> Text:
+        raise NotImplementedError
+
+    def loop(self, loop: Loop) -> None:
+        """Write the loop, and make its states known."""
+        raise NotImplementedError
+
+    def scan(self, scan: Fold) -> None:
+        """Write one step of a running fold, and make its states known."""
+        raise NotImplementedError
+
+    def line(self, code: str) -> None:
+        self.lines.append("    " * self._depth + code)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self._depth += 1
+        self.known = self.known.new_child()
+        yield
+        self.known = self.known.parents
+        self._depth -= 1
+
+    def assign(self, wanted: str, value: Text | str) -> Text:
+        name = self.names.new(wanted)
+        self.line(f"{name} = {value}")
+        return Text(name)
+
+    def compute(self, roots: Sequence[Expr], named: Sequence[Expr] = ()) -> None:
+        """Write what the roots need. Those in `named` will be used more than once."""
+        statements = loops.statements([*named, *roots], self.known)
+        uses = Counter([*roots, *named, *named])
+        nouns: dict[Expr, str] = {}
+        for statement in statements:
+            if isinstance(statement, Loop):
+                nouns.update(zip(statement.span, ("start", "stop"), strict=False))
+                uses.update(2 * [node for fold in statement.folds for node in loops.invariants(fold)])
+            else:
+                uses.update(statement.args)
+        for statement in statements:
+            if isinstance(statement, Loop):
+                self.loop(statement)
+            elif isinstance(statement, Fold):
+                self.scan(statement)
+            elif isinstance(statement, Load) and statement not in self.known:
+                self.known[statement] = self.load(statement)
+            elif isinstance(statement, Apply):
+                value = self.apply(statement)
+                if uses[statement] > 1 or len(value.code) > INLINE_WIDTH:
+                    value = self.assign(nouns.get(statement) or self._noun(statement), value)
+                self.known[statement] = value
+
+    def accumulate(self, states: Sequence[Expr], values: Sequence[Expr]) -> None:
+        """Assign each state its next value. Whatever reads two of the old ones is named first."""
+        self.compute([arg for value in values if value not in self.known for arg in value.args])
+        for state, value in zip(states, values, strict=True):
+            self.update(state, value)
+
+    def update(self, state: Expr, value: Expr) -> None:
+        self.line(f"{self.text(state)} = {self.text(value)}")
+
+    def text(self, node: Expr) -> Text:
+        if node in self.known:
+            return self.known[node]
+        match node:
+            case Const():
+                return text.literal(node.value)
+            case Param() | Size():
+                return Text(self.argument(node))
+            case Symbol():
+                return Text(node.name)
+        assert isinstance(node, Apply), f"{type(node).__name__} is used before it is written"
+        return self.apply(node)
+
+    def variable(self, variable: Var) -> str:
+        if variable not in self.variables:
+            self.variables[variable] = self.names.new(text.index_name(len(self.variables)))
+        return self.variables[variable]
+
+    def argument(self, value: Argument) -> str:
+        if value not in self.arguments:
+            self.arguments[value] = self.names.new(self._argument_name(value))
+        return self.arguments[value]
+
+    def signature(self) -> dict[str, Argument]:
+        """Buffers, then numbers, then sizes, which is the order that launches rely on."""
+
+        def rank(value: Argument) -> tuple[int, str]:
+            if isinstance(value, Size):
+                return 2 + [Var, str, tuple].index(type(value.role)), self.arguments[value]
+            return isinstance(value, Param), ""
+
+        return {self.arguments[value]: value for value in sorted(self.arguments, key=rank)}
+
+    def element_name(self, load: Load) -> str:
+        """x[i, 2] is called x_i2."""
+        index = [
+            self.variables[at] if isinstance(at, Var) else str(at.value) if isinstance(at, Const) else ""
+            for at in load.args
+        ]
+        base = self.argument(load.buffer).removesuffix("_packed")
+        return f"{base}_{''.join(index) or 'value'}"
+
+    def _argument_name(self, value: Argument) -> str:
+        if isinstance(value, Buffer):
+            return value.name
+        if isinstance(value, Param):
+            return f"c{sum(isinstance(each, Param) for each in self.arguments)}"
+        if isinstance(value.role, Var):
+            return f"n_{self.variable(value.role)}"
+        if isinstance(value.role, tuple):
+            return f"{self.argument(value.role[0])}_stride{value.role[1]}"
+        return value.role
+
+    @staticmethod
+    def _noun(node: Apply) -> str:
+        if not node.dtype.is_floating_point:
+            return "flag" if node.dtype == torch.bool else "index"
+        return "scale" if not node.free and node.op in ("mul", "div") else _NOUNS.get(node.op, "value")

@@ -1,0 +1,81 @@
+"""The compiler's input: a tensor graph as a list of steps. It holds shapes and strides, but no data.
+
+| kind     | attr                                                   | operands                 |
+|----------|--------------------------------------------------------|--------------------------|
+| input    | (strides, whether the address is a multiple of 16)     |                          |
+| scalar   | None: the value arrives with each call                 |                          |
+| constant | the value's repr, so that 0.0 and -0.0 differ          |                          |
+| iota     | None                                                   |                          |
+| map      | the op's name                                          | broadcast, of one dtype  |
+| view     | for each source axis, (offset, ((axis, step), ...))    | source                   |
+| gather   | (for each source axis, an axis or None; wraps)         | source, an index a None  |
+| reduce   | (reduction's name, axis); the axis is dropped          | source                   |
+| scan     | (reduction's name, axis)                               | source                   |
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+# Reductions over at most this many elements are unrolled, so their length is part of the code.
+SHORT_AXIS = 16
+
+
+class Step(NamedTuple):
+    kind: str
+    attr: Any
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    operands: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """How many elements lie between an input's first and last, inclusive."""
+        if self.numel == 0:
+            return 0
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.attr[0], strict=True))
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Steps in dependency order. Operands and outputs are positions in `steps`."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+
+    def extent(self, step: Step) -> int:
+        """The length of the axis that a reduce or scan step runs along."""
+        return int(self.steps[step.operands[0]].shape[step.attr[1]])
+
+    @property
+    def input_bytes(self) -> int:
+        inputs = (step for step in self.steps if step.kind == "input")
+        return sum(min(step.numel, step.span) * step.dtype.itemsize for step in inputs)
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(self.steps[output].numel * self.steps[output].dtype.itemsize for output in self.outputs)
+
+    def signature(self) -> str:
+        """A digest of the structure, without strides, offsets and the lengths of long axes."""
+        outline = [self._outline(step) for step in self.steps], self.outputs
+        return hashlib.sha256(repr(outline).encode()).hexdigest()[:32]
+
+    def _outline(self, step: Step) -> Step:
+        attr = step.attr
+        if step.kind == "input":
+            attr = None
+        elif step.kind == "view":
+            attr = tuple(terms for _, terms in attr)
+        elif step.kind == "reduce":
+            attr = (*attr, min(self.extent(step), SHORT_AXIS + 1))
+        return step._replace(attr=attr, shape=tuple(min(size, 2) for size in step.shape))

@@ -1,0 +1,309 @@
+"""The index IR: scalar expressions over loop variables.
+
+Nodes are immutable and interned, so equal expressions are one object and sharing needs no pass of its own.
+Build them with the functions below. Expressions are DAGs and may be deep: walks are memoised and iterative.
+"""
+
+from __future__ import annotations
+
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory that kernels read or write."""
+
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool = True
+    # Rows extend to a whole number of tiles, so tiles read them without a mask.
+    padded: bool = False
+    # If set, the last axis holds records with fields of these names, which are read four at a time.
+    fields: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr:
+    dtype: torch.dtype
+    args: tuple[Expr, ...]
+    free: frozenset[Var]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Var(Expr):
+    """A loop variable. Output axes have level 0; a fold's variable is one level above its free ones."""
+
+    level: int
+    position: int
+    extent: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Expr):
+    value: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Param(Expr):
+    """A Python number that arrives with each call."""
+
+    slot: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Size(Expr):
+    """A length, stride or offset. Plans know it, but kernels take it as an argument and so get reused."""
+
+    value: int
+    role: str | Var | tuple[Buffer, int]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Expr):
+    """One element of a buffer; `args` is its index."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Expr):
+    op: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fold(Expr):
+    """The merge of `operands`, a reduction's state, over `var` from `start` to `stop`. Read it with `part`.
+
+    A running fold is a scan: it has a value at each `var`, which therefore stays free.
+    """
+
+    reduction: str
+    var: Var
+    running: bool
+
+    @property
+    def span(self) -> Span:
+        start, stop, step = self.args[:3]
+        return start, stop, step
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.args[3:]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Part(Expr):
+    """One component of a fold's state."""
+
+    fold: Fold
+    position: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Symbol(Expr):
+    """A value that an emitter has already named, such as an argument of a merge function."""
+
+    name: str
+
+
+Span = tuple[Expr, Expr, Expr]  # start, stop, step
+E = TypeVar("E", bound=Expr)
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_intern_lock = threading.Lock()
+
+
+def _intern(kind: type[E], dtype: torch.dtype, args: tuple[Expr, ...], *fields: Any) -> E:
+    # repr tells 0.0 from -0.0 and makes NaN equal to itself.
+    key = (kind, dtype, args, repr(fields) if kind is Const else fields)
+    with _intern_lock:
+        node: E | None = _interned.get(key)
+        if node is None:
+            free: frozenset[Var] = frozenset().union(*(arg.free for arg in args))
+            node = _interned[key] = kind(dtype, args, free, *fields)
+            if isinstance(node, Var):
+                object.__setattr__(node, "free", frozenset({node}))
+            elif isinstance(node, Fold):
+                object.__setattr__(node, "free", free | {node.var} if node.running else free - {node.var})
+        return node
+
+
+def var(level: int, position: int, extent: int, dtype: torch.dtype) -> Var:
+    return _intern(Var, dtype, (), level, position, extent)
+
+
+def const(value: float, dtype: torch.dtype) -> Const:
+    kind = float if dtype.is_floating_point else bool if dtype == torch.bool else int
+    return _intern(Const, dtype, (), kind(value))
+
+
+def param(slot: int, dtype: torch.dtype) -> Param:
+    return _intern(Param, dtype, (), slot)
+
+
+def size(value: int, role: str | Var | tuple[Buffer, int], dtype: torch.dtype) -> Size:
+    return _intern(Size, dtype, (), value, role)
+
+
+def length(of: Var) -> Size:
+    return size(of.extent, of, of.dtype)
+
+
+def whole(of: Var) -> Span:
+    return const(0, of.dtype), length(of), const(1, of.dtype)
+
+
+def symbol(name: str, dtype: torch.dtype) -> Symbol:
+    return _intern(Symbol, dtype, (), name)
+
+
+def load(buffer: Buffer, index: Iterable[Expr]) -> Load:
+    return _intern(Load, buffer.dtype, tuple(index), buffer)
+
+
+def fold(
+    reduction: str, over: Var, operands: Sequence[Expr], span: Span | None = None, running: bool = False
+) -> Fold:
+    return _intern(Fold, operands[0].dtype, (*(span or whole(over)), *operands), reduction, over, running)
+
+
+def part(of: Fold, position: int) -> Part:
+    return _intern(Part, of.operands[position].dtype, (of,), of, position)
+
+
+def parts(of: Fold) -> tuple[Expr, ...]:
+    return tuple(part(of, position) for position in range(len(of.operands)))
+
+
+def cast(value: Expr, dtype: torch.dtype) -> Expr:
+    if value.dtype == dtype:
+        return value
+    if isinstance(value, Const) and value.dtype == torch.int32 and dtype == torch.int64:
+        return const(value.value, dtype)
+    return _intern(Apply, dtype, (value,), "cast")
+
+
+def apply(op: str, *args: Expr) -> Expr:
+    if op in ("add", "mul") and args[0].dtype in (torch.int32, torch.int64):
+        folded = _fold_integers(op, *args)
+        if folded is not None:
+            return folded
+    return _intern(Apply, torch.bool if op in COMPARISONS else args[-1].dtype, args, op)
+
+
+def _fold_integers(op: str, left: Expr, right: Expr) -> Expr | None:
+    """Tidy index arithmetic. Floats get no algebra: x - x and 0 * x can be NaN."""
+    if isinstance(left, Const) and isinstance(right, Const):
+        value = getattr(operator, op)(left.value, right.value)
+        return const(value, left.dtype) if abs(value) < 2**31 else None
+    for kept, other in ((left, right), (right, left)):
+        if is_const(other, 0 if op == "add" else 1):
+            return kept
+        if op == "mul" and is_const(other, 0):
+            return other
+    return None
+
+
+def is_const(expr: Expr, value: float) -> bool:
+    return isinstance(expr, Const) and expr.value == value
+
+
+def ordered(variables: Iterable[Var]) -> list[Var]:
+    return sorted(variables, key=lambda v: (v.level, v.position, v.extent))
+
+
+def walk(
+    roots: Iterable[Expr], children: Callable[[Expr], Sequence[Expr]] = operator.attrgetter("args")
+) -> list[Expr]:
+    """Every node under the roots, once, with children before their parents."""
+    order, seen = [], set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((child, False) for child in reversed(children(node)))
+    return order
+
+
+def outermost(roots: Iterable[Expr], matches: Callable[[Expr], bool]) -> list[Expr]:
+    """The largest subexpressions that match."""
+    return [node for node in walk(roots, lambda node: () if matches(node) else node.args) if matches(node)]
+
+
+def dependents(roots: Iterable[Expr], on: Var) -> list[Expr]:
+    """The subexpressions whose value changes with a variable."""
+    return [node for node in walk(roots, lambda n: n.args if on in n.free else ()) if on in node.free]
+
+
+def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
+    if args == node.args:
+        return node
+    if isinstance(node, Load):
+        return load(node.buffer, args)
+    if isinstance(node, Fold):
+        return fold(node.reduction, node.var, args[3:], (args[0], args[1], args[2]), node.running)
+    if isinstance(node, Part):
+        assert isinstance(args[0], Fold)
+        return part(args[0], node.position)
+    assert isinstance(node, Apply)
+    return cast(args[0], node.dtype) if node.op == "cast" else apply(node.op, *args)
+
+
+def transform(
+    roots: Sequence[Expr],
+    rule: Callable[[Expr, Expr], Expr],
+    enters: Callable[[Expr], bool] = lambda node: True,
+) -> list[Expr]:
+    """Rewrite bottom-up. `rule` gets the original node, and that node with its children rewritten."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(roots, lambda node: node.args if enters(node) else ()):
+        updated = rebuild(node, tuple(done[arg] for arg in node.args)) if enters(node) else node
+        done[node] = rule(node, updated)
+    return [done[root] for root in roots]
+
+
+def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
+    return transform(
+        roots, lambda old, new: replacements.get(old, new), enters=lambda node: node not in replacements
+    )
+
+
+def substitute(roots: Sequence[Expr], variable: Var, value: Expr) -> list[Expr]:
+    """Give a free variable a value. Folds that bind the same variable are left alone."""
+    return transform(
+        roots, lambda old, new: value if old is variable else new, enters=lambda node: variable in node.free
+    )
+
+
+def linear_terms(index: Expr) -> dict[Var, int] | None:
+    """How far an index moves for a step of each variable, or None if it is not affine."""
+    terms: dict[Var, int] = {}
+    stack = [(index, 1)]
+    while stack:
+        node, factor = stack.pop()
+        if isinstance(node, Var):
+            terms[node] = terms.get(node, 0) + factor
+        elif not node.free:
+            continue
+        elif isinstance(node, Apply) and node.op == "add":
+            stack += [(arg, factor) for arg in node.args]
+        elif isinstance(node, Apply) and node.op == "mul" and isinstance(node.args[1], Const | Size):
+            stack.append((node.args[0], factor * int(node.args[1].value)))
+        else:
+            return None
+    return terms

@@ -1,0 +1,230 @@
+"""Lowers a formula to tasks: one memoised function from a step and an index to a scalar expression."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from codegen import bounds, dtypes, ir, staging
+from codegen.elementwise import lower_map
+from codegen.formula import SHORT_AXIS, Formula, Step
+from codegen.ir import Buffer, Expr, Var
+from codegen.program import Program, Task, dense_buffer
+from codegen.reductions import REDUCTIONS
+
+# Leaves room for a tile or a chunk to overhang the end of an axis.
+INT32_LIMIT = 2**31 - 2**26
+INPUT_NAMES = "xyzuvw"
+
+
+class Affine(NamedTuple):
+    """One coordinate of an index. Views compose in this form, so that equal indices compare equal."""
+
+    terms: tuple[tuple[Expr, int], ...] = ()
+    offset: int = 0
+
+    @staticmethod
+    def of(value: Expr) -> Affine:
+        return Affine(((value, 1),))
+
+
+Index = tuple[Affine, ...]
+# Yields the (step, index) pairs that it needs and is sent their values, so deep graphs need no recursion.
+Lowering = Generator[tuple[int, Index], Expr, Expr]
+
+
+def lower(formula: Formula) -> Program:
+    return _Lowerer(formula).program()
+
+
+class _Lowerer:
+    def __init__(self, formula: Formula) -> None:
+        self.formula = formula
+        self.stages = staging.stages(formula)
+        self.index_dtype = self._index_dtype()
+        self.buffers: dict[int, Buffer] = {}
+        self.params: dict[int, ir.Param] = {}
+        self.memo: dict[tuple[int, Index], Expr] = {}
+        for position, step in enumerate(formula.steps):
+            if step.kind == "input":
+                count = len(self.buffers)
+                name = INPUT_NAMES[count] if count < len(INPUT_NAMES) else f"x{count}"
+                self.buffers[position] = Buffer(name, step.shape, step.attr[0], step.dtype, step.attr[1])
+            elif step.kind == "scalar":
+                self.params[position] = ir.param(len(self.params), dtypes.computed_in(step.dtype))
+
+    def _index_dtype(self) -> torch.dtype:
+        steps = self.formula.steps
+        sizes = [size for step in steps for size in step.shape]
+        sizes += [max(step.span, *step.attr[0], 0) for step in steps if step.kind == "input"]
+        sizes += [steps[position].numel for stage in self.stages for position in stage]
+        return torch.int32 if max(sizes, default=0) < INT32_LIMIT else torch.int64
+
+    def program(self) -> Program:
+        inputs = tuple(self.buffers.values())
+        tasks, written = [], {}
+        for stage in self.stages:
+            targets = [self._new_buffer(position) for position in stage]
+            written.update(zip(stage, targets, strict=True))
+            if self.formula.steps[stage[0]].numel:
+                tasks.append(self._task(stage, targets))
+            self.buffers.update(zip(stage, targets, strict=True))
+            self.memo.clear()
+        outputs = tuple(written[position] for position in self.formula.outputs)
+        return Program(inputs, tuple(self.params.values()), outputs, tuple(tasks), self.index_dtype)
+
+    def _new_buffer(self, position: int) -> Buffer:
+        step = self.formula.steps[position]
+        if position in self.formula.outputs:
+            return dense_buffer("out", step.shape, step.dtype)
+        return dense_buffer("tmp", step.shape, dtypes.computed_in(step.dtype))
+
+    def _task(self, stage: list[int], buffers: list[Buffer]) -> Task:
+        shape = self.formula.steps[stage[0]].shape
+        axes = {axis: ir.var(0, axis, size, self.index_dtype) for axis, size in enumerate(shape) if size > 1}
+        index = tuple(Affine.of(axes[axis]) if axis in axes else Affine() for axis in range(len(shape)))
+        self.root = stage[0]
+        targets = tuple(ir.load(buffer, map(self._expr, index)) for buffer in buffers)
+        values = (ir.cast(self._value(p, index), b.dtype) for p, b in zip(stage, buffers, strict=True))
+        return Task(tuple(axes.values()), targets, tuple(values))
+
+    def _value(self, position: int, index: Index) -> Expr:
+        stack = [((position, index), self._lower(position, index))]
+        value: Expr | None = None
+        while stack:
+            key, lowering = stack[-1]
+            try:
+                needed = next(lowering) if value is None else lowering.send(value)
+            except StopIteration as done:
+                value = self.memo[key] = done.value
+                stack.pop()
+            else:
+                value = self.memo.get(needed)
+                if value is None:
+                    stack.append((needed, self._lower(*needed)))
+        assert value is not None
+        return value
+
+    def _lower(self, position: int, index: Index) -> Lowering:
+        step = self.formula.steps[position]
+        dtype = dtypes.computed_in(step.dtype)
+        if position in self.buffers:
+            buffer = self.buffers[position]
+            moving = (at if stride else Affine() for at, stride in zip(index, buffer.strides, strict=True))
+            return ir.cast(ir.load(buffer, map(self._expr, moving)), dtype)
+        match step.kind:
+            case "scalar":
+                return self.params[position]
+            case "constant":
+                return ir.const(float(step.attr) if dtype.is_floating_point else int(step.attr), dtype)
+            case "iota":
+                return ir.cast(self._expr(index[0]), dtype)
+            case "map":
+                args = []
+                for operand in step.operands:
+                    args.append((yield self._broadcast(operand, index)))
+                return lower_map(step.attr, args, step.dtype)
+            case "view":
+                return (yield step.operands[0], tuple(_compose(*axis, index) for axis in step.attr))
+            case "gather":
+                return (yield from self._gather(step, index))
+            case "reduce":
+                return ir.cast((yield from self._reduce(step, index)), dtype)
+            case "scan":
+                return ir.cast((yield from self._scan(position, index)), dtype)
+        raise AssertionError(f"unknown kind of step: {step.kind}")
+
+    def _broadcast(self, operand: int, index: Index) -> tuple[int, Index]:
+        shape = self.formula.steps[operand].shape
+        trailing = zip(shape, index[len(index) - len(shape) :], strict=True)
+        return operand, tuple(Affine() if size == 1 else coordinate for size, coordinate in trailing)
+
+    def _expr(self, coordinate: Affine) -> Expr:
+        dtype = self.index_dtype
+        total: Expr = ir.const(0, dtype)
+        for term, step in coordinate.terms:
+            factor = ir.const(step, dtype) if abs(step) <= SHORT_AXIS else ir.size(step, "step", dtype)
+            total = ir.apply("add", total, ir.apply("mul", term, factor))
+        if coordinate.offset:
+            total = ir.apply("add", total, ir.size(coordinate.offset, "offset", dtype))
+        return total
+
+    def _gather(self, step: Step, index: Index) -> Lowering:
+        shape = self.formula.steps[step.operands[0]].shape
+        targets, wraps = step.attr
+        source = [
+            Affine() if axis is None or size == 1 else index[axis]
+            for axis, size in zip(targets, shape, strict=True)
+        ]
+        for axis, operand in bounds.indexed_axes(step):
+            if shape[axis] > 1:
+                picked = yield self._broadcast(operand, index)
+                if not bounds.provably_in_range(self.formula, operand, shape[axis]):
+                    picked = _clamped(picked, shape[axis], wraps)
+                source[axis] = Affine.of(ir.cast(picked, self.index_dtype))
+        return (yield step.operands[0], tuple(source))
+
+    def _fresh_var(self, index: Index, extent: int) -> Var:
+        level = 1 + max((variable.level for variable in _variables(index)), default=0)
+        return ir.var(level, 0, extent, self.index_dtype)
+
+    def _reduce(self, step: Step, index: Index) -> Lowering:
+        name, axis = step.attr
+        reduction, extent = REDUCTIONS[name], self.formula.extent(step)
+        first = ir.const(0, self.index_dtype)
+        if extent == 0:
+            state = reduction.lift(ir.const(0, dtypes.computed_in(step.dtype)), first)
+            return reduction.finish(reduction.initial(state))
+        if extent == 1:
+            value = yield step.operands[0], (*index[:axis], Affine(), *index[axis:])
+            return reduction.finish(reduction.lift(value, first))
+        over = self._fresh_var(index, extent)
+        value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis:])
+        return reduction.finish(ir.parts(ir.fold(name, over, reduction.lift(value, over))))
+
+    def _scan(self, position: int, index: Index) -> Lowering:
+        step = self.formula.steps[position]
+        name, axis = step.attr
+        reduction, here = REDUCTIONS[name], self._expr(index[axis])
+        if step.shape[axis] == 1:
+            return reduction.finish(reduction.lift((yield step.operands[0], index), here))
+        others = _variables(index[:axis] + index[axis + 1 :])
+        # A running value needs a loop that walks the scanned axis while the other coordinates stand still.
+        if isinstance(here, Var) and (
+            position == self.root or all(other.level < here.level for other in others) and here.level > 0
+        ):
+            state = reduction.lift((yield step.operands[0], index), here)
+            return reduction.finish(ir.parts(ir.fold(name, here, state, running=True)))
+        over = self._fresh_var(index, step.shape[axis])
+        value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis + 1 :])
+        state, reached = reduction.lift(value, over), ir.apply("le", over, here)
+        prefix = [
+            ir.apply("where", reached, a, b) for a, b in zip(state, reduction.initial(state), strict=True)
+        ]
+        return reduction.finish(ir.parts(ir.fold(name, over, prefix)))
+
+
+def _variables(index: Iterable[Affine]) -> set[Var]:
+    return {variable for coordinate in index for term, _ in coordinate.terms for variable in term.free}
+
+
+def _compose(offset: int, steps: Sequence[tuple[int, int]], index: Index) -> Affine:
+    terms: dict[Expr, int] = defaultdict(int)
+    for axis, step in steps:
+        offset += step * index[axis].offset
+        for term, factor in index[axis].terms:
+            terms[term] += step * factor
+    return Affine(tuple((term, factor) for term, factor in terms.items() if factor), offset)
+
+
+def _clamped(index: Expr, size: int, wraps: bool) -> Expr:
+    if index.dtype != torch.int32 or size >= INT32_LIMIT:
+        index = ir.cast(index, torch.int64)
+    zero, last = ir.const(0, index.dtype), ir.size(size - 1, "last", index.dtype)
+    if wraps:
+        wrapped = ir.apply("add", ir.apply("add", index, last), ir.const(1, index.dtype))
+        index = ir.apply("where", ir.apply("lt", index, zero), wrapped, index)
+    return ir.apply("minimum", ir.apply("maximum", index, zero), last)

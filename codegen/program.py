@@ -1,0 +1,98 @@
+"""What the stages hand to each other: tasks, scheduled kernels and whole programs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from codegen import ir
+from codegen.ir import Buffer, Expr, Load, Var
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def next_power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length()
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def dense_buffer(name: str, shape: Sequence[int], dtype: torch.dtype) -> Buffer:
+    return Buffer(name, tuple(shape), dense_strides(shape), dtype)
+
+
+def size_in_bytes(buffer: Buffer) -> int:
+    return math.prod(buffer.shape) * buffer.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Task:
+    """For every value of the axes, write each of `values` to the element that its target names."""
+
+    axes: tuple[Var, ...]
+    targets: tuple[Load, ...]
+    values: tuple[Expr, ...]
+
+    def computing(self, values: Sequence[Expr]) -> Task:
+        return replace(self, values=tuple(values))
+
+    def nodes(self) -> list[Expr]:
+        return ir.walk((*self.values, *self.targets))
+
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(node.buffer for node in self.nodes() if isinstance(node, Load)))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A task with every decision made. Emitters only print it."""
+
+    name: str
+    task: Task
+    # How many values of a variable are handled at once, in the order of the tile's dimensions.
+    # Variables that are not listed take one value at a time.
+    blocks: dict[Var, int]
+    summary: str
+    warps: int = 4
+    unroll: dict[Var, int] = field(default_factory=dict)
+    # An output axis that each program walks in order, for a scan, and the part of it that it covers.
+    sweep: tuple[Var, ir.Span] | None = None
+    # The axis of the grid that numbers the parts of a split loop.
+    split: Var | None = None
+    # Why the tuned schedules that were not taken do not apply.
+    notes: tuple[str, ...] = ()
+    flush_denormals: bool = False
+
+    @property
+    def grid_axes(self) -> list[Var]:
+        return [axis for axis in self.task.axes if self.sweep is None or axis is not self.sweep[0]]
+
+    @property
+    def programs(self) -> int:
+        return math.prod(ceil_div(axis.extent, self.blocks.get(axis, 1)) for axis in self.grid_axes)
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[Buffer, ...]
+    scalars: tuple[ir.Param, ...]
+    outputs: tuple[Buffer, ...]
+    # What the program computes, before any scheduling.
+    tasks: tuple[Task, ...]
+    index_dtype: torch.dtype
+    kernels: tuple[Kernel, ...] = ()
+
+    def temporaries(self) -> list[Buffer]:
+        written = (target.buffer for kernel in self.kernels for target in kernel.task.targets)
+        return [buffer for buffer in dict.fromkeys(written) if buffer not in self.outputs]

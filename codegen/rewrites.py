@@ -1,0 +1,98 @@
+"""Passes from a task to a task that computes the same values more cheaply."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+import torch
+
+from codegen import ir
+from codegen.formula import SHORT_AXIS
+from codegen.ir import Apply, Expr, Fold, Load, Part, Var
+from codegen.program import Task
+from codegen.reductions import REDUCTIONS
+
+MAX_UNROLLED_NODES = 1024
+
+# An error in the last bit of these ops' operands can change their result by far more.
+_DISCONTINUOUS = ir.COMPARISONS | {"floor", "ceil", "round", "trunc", "fmod"}
+
+
+def share_winners(task: Task) -> Task:
+    """Read a maximum from the fold that finds its position, when there is one."""
+    replacements: dict[Expr, Expr] = {}
+    for node in task.nodes():
+        if isinstance(node, Fold) and node.reduction in ("argmax", "argmin"):
+            alone = ir.fold(node.reduction.removeprefix("arg"), node.var, node.operands[:1], node.span)
+            replacements[ir.part(alone, 0)] = ir.part(node, 0)
+    return task.computing(ir.replace(task.values, replacements))
+
+
+def unroll_short_folds(task: Task) -> Task:
+    """Write out folds of a few terms, so that each term can be hoisted or packed on its own."""
+
+    def unroll(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Part) or not _can_unroll(node.fold):
+            return node
+        fold, over = node.fold, node.fold.var
+        terms = [ir.substitute(fold.operands, over, ir.const(k, over.dtype)) for k in range(over.extent)]
+        return reduce(REDUCTIONS[fold.reduction].extend, terms[1:], tuple(terms[0]))[node.position]
+
+    return task.computing(ir.transform(task.values, unroll))
+
+
+def _can_unroll(fold: Fold) -> bool:
+    if fold.running or fold.var.extent > SHORT_AXIS:
+        return False
+    body = ir.dependents(fold.operands, fold.var)
+    has_loop = any(isinstance(node, Fold) for node in body)
+    return not has_loop and len(body) * fold.var.extent <= MAX_UNROLLED_NODES
+
+
+def relax_loop_math(task: Task) -> Task:
+    """Inside loops, use the GPU's float32 division, square root and exp2, which are good to about 2 ulp.
+
+    Values that reach a comparison, a rounding or an index keep their correctly rounded forms.
+    """
+    nodes = task.nodes()
+    exact = set(ir.walk(arg for node in nodes if _needs_exact_operands(node) for arg in node.args))
+
+    def relax(old: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Apply) or node.dtype != torch.float32 or old in exact:
+            return node
+        innermost = max(node.free, key=lambda variable: variable.level, default=None)
+        if innermost is None or innermost.level == 0:
+            return node
+        if node.op == "exp":
+            return _as_exp2(node.args[0], innermost)
+        return ir.apply(f"fast_{node.op}", *node.args) if node.op in ("div", "sqrt") else node
+
+    return task.computing(ir.transform(task.values, relax))
+
+
+def _needs_exact_operands(node: Expr) -> bool:
+    if isinstance(node, Apply):
+        return node.op in _DISCONTINUOUS or (node.op == "cast" and not node.dtype.is_floating_point)
+    return isinstance(node, Load)
+
+
+def _as_exp2(exponent: Expr, loop: Var) -> Expr:
+    """exp(-d / c) becomes exp2(d * scale), with the scale computed before the loop."""
+    sign, factors = 1.0, []
+    while isinstance(exponent, Apply):
+        first, last = exponent.args[0], exponent.args[-1]
+        if exponent.op == "neg":
+            sign, exponent = -sign, first
+        elif exponent.op in ("mul", "fast_div") and loop not in last.free:
+            factors.append((exponent.op.removeprefix("fast_"), last))
+            exponent = first
+        elif exponent.op == "mul" and loop not in first.free:
+            factors.append(("mul", first))
+            exponent = last
+        else:
+            break
+    scale: Expr = ir.const(sign * math.log2(math.e), exponent.dtype)
+    for op, factor in factors:
+        scale = ir.apply(op, scale, factor)
+    return ir.apply("exp2", ir.apply("mul", exponent, scale))

@@ -1,0 +1,1 @@
+"""Turns tasks into kernels: tiles, loops, packed operands and splits over the grid."""

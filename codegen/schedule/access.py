@@ -1,0 +1,36 @@
+"""How a task moves through memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from codegen import ir
+from codegen.ir import Expr, Load, Var
+
+
+def strides_of(access: Load) -> dict[Var, int]:
+    """Elements moved for a step of each variable. Gathered coordinates are left out."""
+    strides: Counter[Var] = Counter()
+    for index, stride in zip(access.args, access.buffer.strides, strict=True):
+        for variable, factor in (ir.linear_terms(index) or {}).items():
+            strides[variable] += factor * stride
+    return {variable: stride for variable, stride in strides.items() if stride}
+
+
+def loads_in(nodes: Iterable[Expr]) -> list[Load]:
+    return [node for node in nodes if isinstance(node, Load)]
+
+
+def traffic(accesses: Iterable[Load], candidates: list[Var]) -> Counter[Var]:
+    """How much of the memory traffic would be coalesced by giving each variable to adjacent lanes.
+
+    An access counts by its number of variables, not by their lengths, so that new lengths keep the tile.
+    """
+    weights: Counter[Var] = Counter()
+    for access in accesses:
+        strides = strides_of(access)
+        moving = [variable for variable in candidates if variable in strides]
+        if moving:
+            weights[min(moving, key=lambda variable: abs(strides[variable]))] += 16 ** len(access.free)
+    return weights

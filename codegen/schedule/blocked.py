@@ -1,0 +1,57 @@
+"""The schedule of the torch backend: every variable advances in blocks, which bounds memory."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from codegen import ir, rewrites
+from codegen.ir import Apply, Expr, Fold, Load, Part, Var
+from codegen.program import Kernel, Program, Task
+from codegen.schedule import accuracy, scan
+
+# What all the live blocks of a kernel may take, and how many elements one block may have.
+# On a CPU the blocks should stay in cache; elsewhere each op is a launch, so they are as large as may be.
+WORKING_BYTES = 48 * 2**20
+CPU_VOLUME = 2**18
+
+
+def schedule(program: Program, on_cpu: bool) -> Program:
+    return replace(program, kernels=tuple(_kernel(task, on_cpu) for task in program.tasks))
+
+
+def dimension_of(variable: Var) -> tuple[int, int]:
+    """Variables of one level are never nested, so they share a dimension of the blocks."""
+    return variable.level, variable.position
+
+
+def _kernel(task: Task, on_cpu: bool) -> Kernel:
+    task = rewrites.unroll_short_folds(rewrites.share_winners(task))
+    nodes = task.nodes()
+    # A value keeps its block until the next round of its loop replaces it; inlined ones go sooner.
+    live = sum(node.dtype.itemsize for node in nodes if isinstance(node, Apply | Load | Part)) + 8
+    volume = max(WORKING_BYTES // live, 256)
+    variables = ir.ordered({*task.axes, *(node.var for node in nodes if isinstance(node, Fold))})
+    blocks = _blocks(variables, min(volume, CPU_VOLUME) if on_cpu else volume)
+
+    def widen(_: Expr, node: Expr) -> Expr:
+        if isinstance(node, Part) and not node.fold.running:
+            steps = node.fold.var.extent / blocks[node.fold.var]
+            return accuracy.in_float64(node) if steps > accuracy.MAX_STEPS else node
+        return node
+
+    running = scan.along_output(task)
+    task = task.computing(ir.transform(task.values, widen))
+    sweep = None if running is None else (running.var, running.span)
+    return Kernel("evaluate", task, blocks, "Torch ops on one block at a time.", sweep=sweep)
+
+
+def _blocks(variables: list[Var], volume: int) -> dict[Var, int]:
+    """Share the volume evenly; what a short dimension cannot use goes to the others."""
+    extents: dict[tuple[int, int], int] = {}
+    for variable in variables:
+        extents[dimension_of(variable)] = max(variable.extent, extents.get(dimension_of(variable), 0))
+    sizes = {}
+    for done, (dimension, extent) in enumerate(sorted(extents.items(), key=lambda item: item[1])):
+        sizes[dimension] = max(min(extent, round(volume ** (1 / (len(extents) - done)))), 1)
+        volume //= sizes[dimension]
+    return {variable: sizes[dimension_of(variable)] for variable in variables}

@@ -1,0 +1,44 @@
+"""What every GPU schedule is given and what it answers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from codegen.ir import Buffer
+from codegen.program import Kernel, Task, size_in_bytes
+
+
+@dataclass(frozen=True)
+class Resources:
+    processors: int
+    # The size of the formula's inputs and outputs, which bounds what a schedule may allocate.
+    data_bytes: int
+
+    def can_pack(self, buffers: Sequence[Buffer], index_dtype: torch.dtype) -> bool:
+        addressable = all(math.prod(buffer.shape) < torch.iinfo(index_dtype).max for buffer in buffers)
+        return addressable and sum(map(size_in_bytes, buffers)) <= self.data_bytes * 9 // 4 + 2**18
+
+    @property
+    def partial_bytes(self) -> int:
+        return min(max(self.data_bytes * 3 // 4, 32 * 2**20), 2**30)
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: Kernel
+    # How many warps each processor should get in all, and the fewest loop steps that are worth a program.
+    # Together they say how far to split the kernel's loop over the grid.
+    warps_per_processor: int
+    min_steps: int
+    min_parts: int = 2
+    # Tasks that fill the kernel's packed operands.
+    packing: tuple[Task, ...] = ()
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str

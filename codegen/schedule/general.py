@@ -1,0 +1,74 @@
+"""The schedule that is right for every task: a tile over the variables that memory runs along."""
+
+from __future__ import annotations
+
+import math
+
+from codegen import ir
+from codegen.ir import Load, Var
+from codegen.loops import Loop
+from codegen.program import Kernel, Task, next_power_of_two
+from codegen.schedule import access
+from codegen.schedule.choice import Choice, Resources
+
+MAX_TILE_RANK = 3
+# A thread's code is the formula repeated for each of its elements, so large formulas get small tiles.
+LARGE_FORMULA = 64
+
+
+def choose(task: Task, loop: Loop | None, resources: Resources) -> Choice:
+    if loop is None:
+        blocks = tile(task, None, 1024)
+        kernel = Kernel("elementwise", task, blocks, "Elementwise.", warps=4 if blocks else 1)
+        return Choice(kernel, warps_per_processor=0, min_steps=1)
+    outputs = math.prod(axis.extent for axis in task.axes)
+    if outputs >= 1024 * resources.processors and _by_traffic(task, loop.var)[0] is not loop.var:
+        summary = "General reduction: outputs in lanes, one term a step."
+        kernel = Kernel("reduce", task, tile(task, None, 512), summary, unroll={loop.var: 4})
+    else:
+        blocks = tile(task, loop.var, 2048 if len(loop.states) == 1 else 1024)
+        kernel = Kernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
+    return Choice(kernel, warps_per_processor=32, min_steps=8)
+
+
+def tile(task: Task, loop: Var | None, volume: int) -> dict[Var, int]:
+    """Blocks of about `volume` elements in all, over the output axes and the loop's variable."""
+    nodes = task.nodes()
+    if sum(isinstance(node, ir.Apply) for node in nodes) > LARGE_FORMULA:
+        volume = max(volume // 8, 128)
+    ranked = _by_traffic(task, loop)[:MAX_TILE_RANK]
+    if not ranked:
+        return {}
+    blocks, limit = {}, _first_block_limit(access.loads_in(nodes), ranked, loop) or volume
+    for variable in ranked:
+        blocks[variable] = min(next_power_of_two(variable.extent), limit, volume)
+        limit = volume = volume // blocks[variable]
+    # When the other axes are too short to fill the tile, the first takes the rest.
+    blocks[ranked[0]] *= volume
+    return {variable: blocks[variable] for variable in _candidates(task, loop) if blocks.get(variable, 1) > 1}
+
+
+def _candidates(task: Task, loop: Var | None) -> list[Var]:
+    return [*task.axes, loop] if loop is not None and loop not in task.axes else list(task.axes)
+
+
+def _by_traffic(task: Task, loop: Var | None) -> list[Var]:
+    candidates = _candidates(task, loop)[::-1]
+    weights = access.traffic(access.loads_in(task.nodes()), candidates)
+    ranked = sorted(candidates, key=lambda variable: -weights[variable])
+    if loop is not None and ranked[0] is not loop:
+        ranked.remove(loop)
+        ranked.insert(1, loop)
+    return ranked
+
+
+def _first_block_limit(accesses: list[Load], ranked: list[Var], loop: Var | None) -> int | None:
+    """Leave room for a second variable where that saves traffic."""
+    if len(ranked) == 1:
+        return None
+    first, second = ranked[:2]
+    weights = access.traffic(accesses, ranked)
+    if second is loop or 4 * weights[second] > weights[first]:
+        return 64
+    reused = any(first in each.free and second not in each.free for each in accesses)
+    return 256 if reused else None

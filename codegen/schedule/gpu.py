@@ -1,0 +1,107 @@
+"""The GPU pipeline: rewrite a task, pick its schedule, and schedule the tasks that this gives rise to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from codegen import ir, loops, rewrites
+from codegen.ir import Apply, Fold
+from codegen.loops import Loop
+from codegen.program import Kernel, Program, Task
+from codegen.schedule import accuracy, general, pairwise, product, scan, split, temporaries
+from codegen.schedule.choice import Choice, Refusal, Resources
+
+REWRITES = (rewrites.share_winners, rewrites.unroll_short_folds, rewrites.relax_loop_math)
+TUNED = {"product": product.choose, "pairwise": pairwise.choose}
+ROLES = {
+    "pack": "Store an operand in the layout that a later kernel reads fastest.",
+    "merge": "Merge the parts of a split reduction, in a fixed order.",
+}
+
+# Flushing subnormal numbers saves a quarter of a Gaussian's instructions. It is a switch for a whole kernel,
+# so it is off where it could change a result by more than the smallest normal number.
+_UNAFFECTED_BY_FLUSHING = ir.COMPARISONS | {
+    *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "cast", "and", "or", "xor", "not"),
+    *("exp2", "fast_div", "div"),
+}
+
+
+def schedule(program: Program, resources: Resources) -> Program:
+    kernels: list[Kernel] = []
+    for task in program.tasks:
+        for rewrite in REWRITES:
+            task = rewrite(task)
+        kernels += _kernels(task, resources)
+    return replace(program, kernels=tuple(kernels))
+
+
+def _kernels(task: Task, resources: Resources, role: str | None = None) -> Iterator[Kernel]:
+    running = scan.along_output(task)
+    if running is not None:
+        yield from _scan_kernels(task, running, resources)
+        return
+    outer = loops.outer_loops(task.values)
+    if len(outer) > 1:
+        for each in _without(outer[0], task):
+            yield from _kernels(each, resources)
+        return
+
+    choice = _choose(task, outer[0] if outer else None, resources, tuned=role != "merge")
+    for packing in choice.packing:
+        yield from _kernels(packing, resources, "pack")
+    kernel = choice.kernel if role is None else replace(choice.kernel, name=role, summary=ROLES[role])
+    parts = None
+    if outer:
+        (loop,) = loops.outer_loops(kernel.task.values)
+        if not loops.scans_along(loop.var, loop.operands):
+            parts = split.plan(choice, loop.var, loop.states, resources)
+    if parts is None:
+        yield _finished(kernel, {})
+        return
+    partial = split.partial_states(kernel, loop, parts)
+    yield _finished(partial, {loop.var: parts.length})
+    yield from _kernels(split.merging(kernel.task, loop, partial, parts), resources, "merge")
+
+
+def _choose(task: Task, loop: Loop | None, resources: Resources, tuned: bool) -> Choice:
+    notes, choice = [], None
+    for name, choose in TUNED.items() if loop is not None and tuned else ():
+        assert loop is not None
+        answer = choose(task, loop, resources)
+        if not isinstance(answer, Refusal):
+            choice = answer
+            break
+        notes.append(f"not {name}: {answer.reason}")
+    choice = choice or general.choose(task, loop, resources)
+    return replace(choice, kernel=replace(choice.kernel, notes=tuple(notes)))
+
+
+def _scan_kernels(task: Task, running: Fold, resources: Resources) -> Iterator[Kernel]:
+    choice = scan.choose(task, running)
+    loop = Loop(running.var, running.span, (running,))
+    parts = split.plan(choice, running.var, loop.states, resources)
+    if parts is None:
+        yield _finished(choice.kernel, {})
+        return
+    totals = split.partial_states(replace(choice.kernel, name="totals", summary="Reduction."), loop, parts)
+    yield _finished(totals, {running.var: parts.length})
+    scan_of_totals, continued = scan.from_totals(choice.kernel, running, totals, parts)
+    yield from _kernels(scan_of_totals, resources)
+    yield _finished(continued, {})
+
+
+def _without(loop: Loop, task: Task) -> tuple[Task, Task]:
+    """A task for one loop's results and a task for the rest, so that each loop gets its own schedule."""
+    nodes = set(task.nodes())
+    states = [state for state in loop.states if state in nodes]
+    axes = [axis for axis in task.axes if any(axis in state.free for state in states)]
+    slots = temporaries.slots_for("tmp", axes, states)
+    rest = task.computing(ir.replace(task.values, dict(zip(states, slots, strict=True))))
+    return temporaries.filling(axes, slots, states), rest
+
+
+def _finished(kernel: Kernel, lengths: dict[ir.Var, int]) -> Kernel:
+    ops = {node.op for node in kernel.task.nodes() if isinstance(node, Apply)}
+    flushes = "exp2" in ops and ops <= _UNAFFECTED_BY_FLUSHING and kernel.name in TUNED
+    return accuracy.sum_in_two_levels(replace(kernel, flush_denormals=flushes), lengths)

@@ -1,0 +1,123 @@
+"""Reductions over pairs (i, j) in which nothing is read per pair, such as kernel sums.
+
+Each lane keeps a few rows in registers and every lane visits the same j, so a step costs one broadcast load
+for all of them and no lane ever talks to another.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from codegen import ir, loops
+from codegen.formula import SHORT_AXIS
+from codegen.ir import Expr, Fold, Load, Var
+from codegen.loops import Loop
+from codegen.program import Kernel, Task, ceil_div, dense_buffer, round_up
+from codegen.schedule import access, temporaries
+from codegen.schedule.choice import Choice, Refusal, Resources
+
+MIN_ROWS = 32
+# From here on, wide tiles waste little and packing the j side into records pays for its launch.
+MANY_ROWS = 4096
+RECORD_FIELDS = 4
+UNROLL = 4
+
+
+def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
+    body = ir.dependents(loop.operands, loop.var)
+    if any(isinstance(node, Fold) and (node.running or node.var.extent > SHORT_AXIS) for node in body):
+        return Refusal(f"each term has a scan or an inner axis longer than {SHORT_AXIS}")
+    long_axes = [axis for axis in task.axes if axis.extent >= MIN_ROWS and _in_any(axis, loop.operands)]
+    if not long_axes:
+        return Refusal(f"it needs an output axis of at least {MIN_ROWS} elements")
+    free_axes = [axis for axis in long_axes if not _read_per_pair(body, axis, loop.var)]
+    if not free_axes:
+        return Refusal("it reads memory for every pair")
+    rows = max(free_axes, key=lambda axis: axis.extent)
+
+    task = _unroll_columns(task, body, rows)
+    (loop,) = loops.outer_loops(task.values)
+    held = len(loop.states) + len({n for f in loop.folds for n in loops.invariants(f) if rows in n.free})
+    rows_per_lane = 4 if held <= 20 else 2 if held <= 48 else 1
+    warps, packing = 1, None
+    if rows.extent >= MANY_ROWS:
+        warps = 4
+        task, packing = _pack_records(task, loop, rows, resources)
+    kernel = Kernel(
+        "pairwise",
+        task,
+        {rows: 32 * warps * rows_per_lane},
+        "Pairwise: rows stay in registers, and all lanes visit the same term.",
+        warps=warps,
+        unroll={loop.var: UNROLL if len(body) <= 128 else 1},
+    )
+    return Choice(kernel, warps_per_processor=256, min_steps=64, packing=(packing,) if packing else ())
+
+
+def _in_any(variable: Var, exprs: list[Expr]) -> bool:
+    return any(variable in expr.free for expr in exprs)
+
+
+def _read_per_pair(body: list[Expr], rows: Var, over: Var) -> bool:
+    """A table looked up by value does not count: no layout would coalesce it."""
+    return any(
+        rows in load.free and access.strides_of(load).keys() & {rows, over} for load in access.loads_in(body)
+    )
+
+
+def _unroll_columns(task: Task, body: list[Expr], rows: Var) -> Task:
+    """Give each column, as of `v` in K @ v, its own accumulator, so that they share the work on a pair."""
+    per_pair = [node for node in body if rows in node.free]
+    shared = [
+        axis
+        for axis in task.axes
+        if _in_any(axis, per_pair) and any(axis not in node.free for node in per_pair)
+    ]
+    if not shared:
+        return task
+    columns, dtype = shared[-1], rows.dtype
+    axes = [axis for axis in task.axes if axis is not columns]
+    positions: list[Expr] = [ir.const(column, dtype) for column in range(min(columns.extent, SHORT_AXIS))]
+    if columns.extent > SHORT_AXIS:
+        # The last strip repeats the last column where it overhangs.
+        strip = temporaries.new_axis(task.axes, ceil_div(columns.extent, SHORT_AXIS), dtype)
+        start, last = ir.apply("mul", strip, ir.const(SHORT_AXIS, dtype)), columns.extent - 1
+        unclamped = (ir.apply("add", start, position) for position in positions)
+        positions = [ir.apply("minimum", at, ir.size(last, "last_column", dtype)) for at in unclamped]
+        axes.insert(0, strip)
+    targets = access.loads_in(each for at in positions for each in ir.substitute(task.targets, columns, at))
+    values = (each for at in positions for each in ir.substitute(task.values, columns, at))
+    return Task(tuple(axes), tuple(targets), tuple(values))
+
+
+def _pack_records(task: Task, loop: Loop, rows: Var, resources: Resources) -> tuple[Task, Task | None]:
+    """Compute what depends on j alone once, and store it side by side so that one load fetches four values."""
+    outer = {*task.axes, loop.var} - {rows}
+    fields = [
+        node
+        for node in ir.outermost(
+            loop.operands, lambda node: node.free <= outer and not isinstance(node, Fold)
+        )
+        if loop.var in node.free and node.dtype == torch.float32
+    ]
+    if not fields:
+        return task, None
+    batch = ir.ordered(frozenset().union(*(field.free for field in fields)) - {loop.var})
+    # Both paddings keep every stride a multiple of 16.
+    shape = [round_up(loop.var.extent, RECORD_FIELDS), round_up(len(fields), RECORD_FIELDS)]
+    shape = [*(axis.extent for axis in batch), *shape]
+    buffer = replace(dense_buffer("records", shape, torch.float32), fields=tuple(map(_field_name, fields)))
+    if not resources.can_pack([buffer], rows.dtype):
+        return task, None
+    axes = [*batch, loop.var]
+    slots: list[Load] = [ir.load(buffer, [*axes, ir.const(k, rows.dtype)]) for k in range(len(fields))]
+    packed = task.computing(ir.replace(task.values, dict(zip(fields, slots, strict=True))))
+    return packed, temporaries.filling(axes, slots, fields)
+
+
+def _field_name(field: Expr) -> str:
+    if not isinstance(field, Load):
+        return "term"
+    return "_".join([field.buffer.name, *(str(at.value) for at in field.args if isinstance(at, ir.Const))])

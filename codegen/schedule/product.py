@@ -1,0 +1,124 @@
+"""Products over any semiring: a reduction whose operands each lack one of two axes.
+
+A warp holds a tile of results in registers and takes one outer product per step. The operands are packed
+first, with the reduced axis outermost and rows padded to whole tiles, so the loop has no masks and its loads
+are contiguous. Whatever part of the formula belongs to one operand alone is computed while packing.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from codegen import ir, loops, reductions
+from codegen.formula import SHORT_AXIS
+from codegen.ir import Expr, Fold, Load, Var
+from codegen.loops import Loop
+from codegen.program import Kernel, Task, dense_buffer, next_power_of_two, round_up
+from codegen.schedule import access, temporaries
+from codegen.schedule.choice import Choice, Refusal, Resources
+
+MIN_SIDE = 16
+# Tiles by the registers that one result needs. All run on one warp, which then needs no barriers.
+TILES = ((2, (32, 64)), (4, (32, 32)))
+SMALLEST_TILE = (16, 32)
+UNROLL = 4
+
+
+def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
+    refusal = Refusal(f"it needs two axes of at least {MIN_SIDE} elements around a reduction")
+    for inner, rows, columns in _candidates(task, loop):
+        operands = _operands(inner, rows, columns)
+        if isinstance(operands, Refusal):
+            refusal = operands
+            continue
+        blocks = _blocks(rows, columns, {loop, inner})
+        packed = {operand: _packed(operand, inner.var, blocks) for operand in operands}
+        if not resources.can_pack([slot.buffer for slot in packed.values()], inner.var.dtype):
+            refusal = Refusal("its packed operands would be far larger than the inputs")
+            continue
+        task = task.computing(ir.replace(task.values, dict(packed.items())))
+        return Choice(
+            Kernel(
+                "product",
+                task,
+                blocks,
+                "Product: one outer product a step, on a tile held in registers.",
+                warps=1,
+                unroll={inner.var: UNROLL if _is_light(inner, rows, columns) else 1},
+            ),
+            warps_per_processor=128,
+            min_steps=128 if inner is loop else 4,
+            packing=tuple(
+                temporaries.filling([axis for axis in slot.args if isinstance(axis, Var)], [slot], [operand])
+                for operand, slot in packed.items()
+            ),
+        )
+    return refusal
+
+
+def _candidates(task: Task, loop: Loop) -> Iterator[tuple[Loop, Var, Var]]:
+    """The product may be the task's own reduction, or lie inside it and have its variable as a side."""
+    sides = sorted((axis for axis in task.axes if axis.extent >= MIN_SIDE), key=lambda axis: -axis.extent)
+    for pair in itertools.combinations(sides, 2):
+        rows, columns = sorted(pair, key=task.axes.index)
+        yield loop, rows, columns
+    outside = {node for fold in loop.folds for node in loops.invariants(fold)}
+    for inner in loops.statements(loop.operands, outside):
+        if isinstance(inner, Loop) and inner.var.extent > SHORT_AXIS and loop.var.extent >= MIN_SIDE:
+            yield from ((inner, rows, loop.var) for rows in sides)
+
+
+def _operands(loop: Loop, rows: Var, columns: Var) -> list[Expr] | Refusal:
+    body = ir.dependents(loop.operands, loop.var)
+    shared = {node for node in body if rows in node.free and columns in node.free}
+    if any(isinstance(node, Load | Fold) for node in shared):
+        return Refusal("an operand depends on both axes of the tile")
+    if any(isinstance(node, Fold) and node.running for node in body):
+        return Refusal("the reduction runs over a scan")
+    operands = [
+        node
+        for node in ir.outermost(loop.operands, lambda node: node not in shared)
+        if loop.var in node.free and node.free & {rows, columns} and access.loads_in(ir.walk([node]))
+    ]
+    if not all(any(side in operand.free for operand in operands) for side in (rows, columns)):
+        return Refusal("no two operands each lack one axis")
+    if any(map(_is_pairwise, operands)):
+        return Refusal("an operand is itself a formula over pairs")
+    return operands
+
+
+def _is_pairwise(operand: Expr) -> bool:
+    """Whether it has more elements than all that it reads, as the kernel matrix in K @ v does."""
+    read = {load.buffer for load in access.loads_in(ir.walk([operand]))}
+    return math.prod(each.extent for each in operand.free) > 2 * sum(math.prod(each.shape) for each in read)
+
+
+def _blocks(rows: Var, columns: Var, held: set[Loop]) -> dict[Var, int]:
+    # A float32 sum keeps a second accumulator for accuracy.
+    words = sum(
+        state.dtype.itemsize // 4 * (2 if reductions.drifts(fold) else 1)
+        for loop in held
+        for fold in loop.folds
+        for state in fold.operands
+    )
+    shape = next((shape for limit, shape in TILES if words <= limit), SMALLEST_TILE)
+    sides = zip((rows, columns), shape, strict=True)
+    return {side: min(block, next_power_of_two(side.extent)) for side, block in sides}
+
+
+def _packed(operand: Expr, over: Var, blocks: dict[Var, int]) -> Load:
+    (side,) = operand.free & blocks.keys()
+    batch = ir.ordered(operand.free - {side, over})
+    shape = [*(axis.extent for axis in batch), over.extent, round_up(side.extent, blocks[side])]
+    source = access.loads_in(ir.walk([operand]))[-1].buffer.name
+    buffer = replace(dense_buffer(f"{source}_packed", shape, operand.dtype), padded=True)
+    return ir.load(buffer, [*batch, over, side])
+
+
+def _is_light(loop: Loop, rows: Var, columns: Var) -> bool:
+    """Whether a step is so short that its loads would show without unrolling."""
+    body = ir.dependents(loop.operands, loop.var)
+    return sum(rows in node.free and columns in node.free for node in body) <= 4

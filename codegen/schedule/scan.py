@@ -1,0 +1,50 @@
+"""Scans along an output axis: a program walks its rows block by block, with a carry.
+
+Too few rows are cut into parts. Each part is reduced, the totals are scanned, and then each part is scanned
+from the total before it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from codegen import ir
+from codegen.ir import Fold
+from codegen.program import Kernel, Task
+from codegen.reductions import REDUCTIONS
+from codegen.schedule import access, general, temporaries
+from codegen.schedule.choice import Choice
+from codegen.schedule.split import Parts
+
+
+def along_output(task: Task) -> Fold | None:
+    scans = (node for node in task.nodes() if isinstance(node, Fold) and node.running)
+    return next((scan for scan in scans if scan.var in task.axes), None)
+
+
+def choose(task: Task, scan: Fold) -> Choice:
+    summary = "Scan: each program walks its rows with a carry."
+    kernel = Kernel("scan", task, general.tile(task, scan.var, 1024), summary, sweep=(scan.var, scan.span))
+    # Splitting reads the input twice, so it pays only when the device would be mostly idle.
+    return Choice(kernel, warps_per_processor=32, min_steps=4, min_parts=3)
+
+
+def from_totals(kernel: Kernel, scan: Fold, totals: Kernel, parts: Parts) -> tuple[Task, Kernel]:
+    """The task that scans the totals before each part, and the kernel that continues from them."""
+    reduction, axis = REDUCTIONS[scan.reduction], parts.axis
+    zero = ir.const(0, axis.dtype)
+    previous = ir.apply("maximum", ir.apply("sub", axis, ir.const(1, axis.dtype)), zero)
+    shifted = ir.substitute(totals.task.targets, axis, previous)
+    terms = [
+        ir.apply("where", ir.apply("gt", axis, zero), total, nothing)
+        for total, nothing in zip(shifted, reduction.initial(shifted), strict=True)
+    ]
+    running = ir.parts(ir.fold(scan.reduction, axis, terms, running=True))
+    before = access.loads_in(temporaries.slots_for("before", totals.task.axes, running))
+
+    own = ir.parts(scan)
+    values = ir.replace(kernel.task.values, dict(zip(own, reduction.extend(before, own), strict=True)))
+    task = Task((axis, *kernel.task.axes), kernel.task.targets, tuple(values))
+    summary = "Scan: each program continues from the total before its part."
+    continued = replace(kernel, task=task, summary=summary, sweep=(scan.var, parts.span), split=axis)
+    return Task(totals.task.axes, tuple(before), running), continued

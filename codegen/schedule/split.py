@@ -1,0 +1,63 @@
+"""Splits a long loop over the grid when the outputs alone cannot fill the device.
+
+Every part stores its state and a second kernel merges them in a fixed order, so runs agree bit for bit.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from codegen import ir
+from codegen.ir import Expr, Var
+from codegen.loops import Loop
+from codegen.program import Kernel, Task, ceil_div, round_up
+from codegen.schedule import temporaries
+from codegen.schedule.choice import Choice, Resources
+
+
+@dataclass(frozen=True)
+class Parts:
+    """An axis of the grid along which each program covers `length` terms, those of `span`."""
+
+    axis: Var
+    span: ir.Span
+    length: int
+
+
+def plan(choice: Choice, over: Var, states: list[Expr], resources: Resources) -> Parts | None:
+    kernel = choice.kernel
+    block = kernel.blocks.get(over, 1)
+    outputs = math.prod(axis.extent for axis in kernel.grid_axes)
+    count = min(
+        choice.warps_per_processor * resources.processors // (kernel.programs * kernel.warps),
+        over.extent // (block * choice.min_steps),
+        resources.partial_bytes // (outputs * sum(state.dtype.itemsize for state in states)),
+    )
+    if count < choice.min_parts:
+        return None
+    length = round_up(ceil_div(over.extent, count), max(block, 16))
+    axis = temporaries.new_axis(kernel.task.axes, ceil_div(over.extent, length), over.dtype)
+    chunk = ir.size(length, "chunk", over.dtype)
+    start = ir.apply("mul", axis, chunk)
+    stop = ir.apply("minimum", ir.apply("add", start, chunk), ir.length(over))
+    return Parts(axis, (start, stop, ir.const(1, over.dtype)), length)
+
+
+def partial_states(kernel: Kernel, loop: Loop, parts: Parts) -> Kernel:
+    """The kernel that stores the state of each fold over each part."""
+    axes = (parts.axis, *kernel.grid_axes)
+    folds = [ir.fold(fold.reduction, fold.var, fold.operands, parts.span) for fold in loop.folds]
+    states = [state for fold in folds for state in ir.parts(fold)]
+    task = Task(axes, tuple(temporaries.slots_for("partial", axes, states)), tuple(states))
+    summary = f"{kernel.summary} One part of the terms per program."
+    return replace(kernel, task=task, summary=summary, sweep=None, split=parts.axis)
+
+
+def merging(task: Task, loop: Loop, partial: Kernel, parts: Parts) -> Task:
+    """The original task, reading its folds from the partial states."""
+    over = ir.var(1, 0, parts.axis.extent, parts.axis.dtype)
+    stored = iter(ir.substitute(partial.task.targets, parts.axis, over))
+    merged = [ir.fold(fold.reduction, over, [next(stored) for _ in fold.operands]) for fold in loop.folds]
+    states = (state for fold in merged for state in ir.parts(fold))
+    return task.computing(ir.replace(task.values, dict(zip(loop.states, states, strict=True))))

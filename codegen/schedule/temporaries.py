@@ -1,0 +1,42 @@
+"""Moves subexpressions out of a task and into memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from codegen import ir
+from codegen.ir import Expr, Load, Var
+from codegen.program import Task, dense_buffer
+
+
+def new_axis(beside: Iterable[Var], extent: int, dtype: torch.dtype) -> Var:
+    return ir.var(0, 1 + max((axis.position for axis in beside), default=0), extent, dtype)
+
+
+def filling(axes: Sequence[Var], targets: Sequence[Load], values: Sequence[Expr]) -> Task:
+    """The task that stores the values. Loop variables among the axes become output axes."""
+    exprs, renamed = [*targets, *values], list(axes)
+    for position, axis in enumerate(axes):
+        if axis.level > 0:
+            renamed[position] = new_axis(renamed, axis.extent, axis.dtype)
+            exprs = ir.substitute(exprs, axis, renamed[position])
+    stores = tuple(target for target in exprs[: len(targets)] if isinstance(target, Load))
+    return Task(tuple(renamed), stores, tuple(exprs[len(targets) :]))
+
+
+def slots_for(name: str, axes: Sequence[Var], values: Sequence[Expr]) -> list[Load]:
+    """A place for each value at each point of the axes. Values of one dtype share a buffer."""
+    slots = {}
+    for dtype in dict.fromkeys(value.dtype for value in values):
+        alike = [position for position, value in enumerate(values) if value.dtype == dtype]
+        extents = [axis.extent for axis in axes]
+        if len(alike) == 1:
+            slots[alike[0]] = ir.load(dense_buffer(name, extents, dtype), axes)
+            continue
+        buffer = dense_buffer(name, [*extents[:1], len(alike), *extents[1:]], dtype)
+        for field, position in enumerate(alike):
+            index_dtype = axes[0].dtype if axes else torch.int32
+            slots[position] = ir.load(buffer, [*axes[:1], ir.const(field, index_dtype), *axes[1:]])
+    return [slots[position] for position in range(len(values))]

@@ -1,0 +1,136 @@
+"""Decides which steps of a formula are stored in memory. Everything else is recomputed where it is used.
+
+Only what is of the order of the inputs and outputs may be stored, so memory stays linear.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from codegen import dtypes
+from codegen.formula import SHORT_AXIS, Formula, Step
+
+# A temporary of this size is worth having, however small the inputs, if it saves repeating a long loop.
+SPARE_BYTES = 16 * 2**20
+# Nested short reductions count as one long one from this many terms on.
+MAX_UNROLLED_TERMS = 64
+# Reaching a step by more routes than this would multiply the code.
+MAX_ROUTES = 8
+# Compile time grows faster than linearly with a kernel's size.
+MAX_KERNEL_STEPS = 128
+
+
+@dataclass
+class _Demand:
+    """How a step's consumers would use it if it were inlined."""
+
+    evaluations: int = 0
+    inside_loop: bool = False
+    # Uses that share a route have the same index in the same kernel, and so share their code.
+    routes: set[int] = field(default_factory=set)
+
+
+def stages(formula: Formula) -> list[list[int]]:
+    """The steps to store, in an order of execution. Each list is computed by one task."""
+    consumed = {operand for step in formula.steps for operand in step.operands}
+
+    def group_of(position: int) -> Hashable:
+        step = formula.steps[position]
+        if position not in consumed and step.kind != "scan":
+            return "final", step.shape
+        return ("reduce", step.operands, step.attr[1]) if step.kind == "reduce" else position
+
+    groups = [group_of(position) for position in range(len(formula.steps))]
+    stored = _stored_for_reuse(formula, groups)
+    stored |= _stored_for_size(formula, stored)
+    members = defaultdict(list)
+    for position in sorted(stored):
+        members[groups[position]].append(position)
+    return sorted(members.values(), key=lambda group: (group[0] not in consumed, group[0]))
+
+
+def _stored_bytes(step: Step) -> int:
+    return step.numel * dtypes.computed_in(step.dtype).itemsize
+
+
+def _linear_bytes(formula: Formula) -> int:
+    """The largest temporary that is of the order of the data. Narrow inputs widen as they are computed."""
+    data = [step for step in formula.steps if step.kind == "input"]
+    elements = sum(min(step.numel, step.span) for step in data)
+    return max(formula.input_bytes, 2 * elements) + formula.output_bytes + 2**16
+
+
+def _loops(formula: Formula) -> set[int]:
+    """The steps that run a loop, as opposed to a few unrolled terms."""
+    loops, terms = set(), []
+    for position, step in enumerate(formula.steps):
+        count = max((terms[operand] for operand in step.operands), default=1)
+        if step.kind in ("reduce", "scan"):
+            count *= formula.extent(step)
+            if step.kind == "scan" or formula.extent(step) > SHORT_AXIS or count > MAX_UNROLLED_TERMS:
+                loops.add(position)
+                count = 1
+        terms.append(count)
+    return loops
+
+
+def _stored_for_reuse(formula: Formula, groups: list[Hashable]) -> set[int]:
+    linear, loops = _linear_bytes(formula), _loops(formula)
+    stored = set(formula.outputs)
+    demands = [_Demand() for _ in formula.steps]
+    route_ids: dict[Hashable, int] = {}
+
+    def route(*key: Hashable) -> int:
+        return route_ids.setdefault(key, len(route_ids))
+
+    def pays_to_store(position: int, step: Step, demand: _Demand) -> bool:
+        repeated = demand.evaluations > step.numel
+        if position in loops and (repeated or len(demand.routes) > 1 or step.kind == "scan"):
+            return _stored_bytes(step) <= max(linear, SPARE_BYTES)
+        if _stored_bytes(step) > linear or not step.operands:
+            return False
+        if position in loops:
+            # On its own it gets the whole device and a schedule that suits it.
+            return demand.inside_loop and demand.evaluations == step.numel
+        return step.kind != "view" and len(demand.routes) > MAX_ROUTES
+
+    for position in reversed(range(len(formula.steps))):
+        step, demand = formula.steps[position], demands[position]
+        if position in stored or (demand.evaluations and pays_to_store(position, step, demand)):
+            stored.add(position)
+            demand = _Demand(step.numel, routes={route("stored", groups[position])})
+        terms = formula.extent(step) if step.kind == "reduce" else 1
+        for order, operand in enumerate(step.operands):
+            routes = demand.routes
+            if step.kind != "map" and order == 0:
+                routes = {route(_reindexing(step), outer) for outer in routes}
+            passed = demands[operand]
+            passed.evaluations = max(passed.evaluations, demand.evaluations * terms)
+            passed.inside_loop |= demand.inside_loop or terms > 1 or step.kind == "scan"
+            if len(passed.routes) <= MAX_ROUTES:
+                passed.routes |= routes
+    return stored
+
+
+def _reindexing(step: Step) -> Hashable:
+    """Equal for two steps that read their source at the same index."""
+    return (step.kind, step.attr[1] if step.kind == "reduce" else step.attr, step.operands[1:])
+
+
+def _stored_for_size(formula: Formula, stored: set[int]) -> set[int]:
+    linear, cuts = _linear_bytes(formula), set()
+    # The inlined steps under each step, or None once there are too many to matter.
+    inlined: list[frozenset[int] | None] = []
+    for position, step in enumerate(formula.steps):
+        below = [inlined[operand] for operand in step.operands]
+        steps = frozenset({position}).union(*(each or () for each in below))
+        too_large = None in below or len(steps) > MAX_KERNEL_STEPS
+        if too_large and step.numel and _stored_bytes(step) <= linear:
+            cuts.add(position)
+        if position in stored or position in cuts:
+            inlined.append(frozenset({position}))
+        else:
+            inlined.append(None if too_large else steps)
+    return cuts

@@ -1,0 +1,28 @@
+"""Lazy tensor formulas, compiled to kernels that run in linear memory.
+
+The names listed in `__all__` are the stable interface. Modules and names with a leading underscore, and the
+`codegen` package, are internal.
+"""
+
+from codegen.runtime.memory import ResultTooLargeError
+from lazyops._cache import CacheInfo, cache_clear, cache_info
+from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError
+from lazyops._options import options
+from lazyops._tensor import LazyTensor, arange, where
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CacheInfo",
+    "DTypeError",
+    "DeviceError",
+    "LargeResultWarning",
+    "LazyTensor",
+    "ResultTooLargeError",
+    "ShapeError",
+    "arange",
+    "cache_clear",
+    "cache_info",
+    "options",
+    "where",
+]

@@ -1,0 +1,225 @@
+"""Elementwise nodes: torch's type promotion and broadcasting, and the ops that are made of others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from codegen import dtypes
+from codegen.ir import COMPARISONS
+from lazyops import _leaves
+from lazyops._errors import DTypeError
+from lazyops._graph import Node
+from lazyops._shapes import broadcast
+
+Operand = Node | float
+
+# Integers and bools become floats.
+TO_FLOAT = frozenset({
+    "div", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sigmoid", "hypot",
+    "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
+    "erf", "erfc", "erfinv", "lgamma", "copysign",
+})  # fmt: skip
+ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc"})
+SHIFTS = frozenset({"bitwise_left_shift", "bitwise_right_shift"})
+NO_BOOLS = ROUNDINGS | SHIFTS | {"sub", "neg", "abs", "pow", "floor_divide", "remainder", "fmod", "quotient"}
+NO_FLOATS = SHIFTS | {"and", "or", "xor", "not", "quotient"}
+# These compare or pass on a number, so they need it as the tensor's dtype would hold it.
+SELECTING = COMPARISONS | {"minimum", "maximum", "where"}
+OPS = TO_FLOAT | NO_BOOLS | NO_FLOATS | SELECTING | {"add", "mul"}
+
+# Larger constant exponents are arguments of the kernel.
+MAX_EXPANDED_POWER = 16
+
+
+def _kind(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_floating_point else 0 if dtype is torch.bool else 1
+
+
+def _dtype_of(operand: Operand) -> torch.dtype:
+    if isinstance(operand, Node):
+        return operand.dtype
+    if isinstance(operand, float):
+        return torch.get_default_dtype()
+    return torch.bool if isinstance(operand, bool) else torch.int64
+
+
+def result_dtype(operands: Sequence[Operand]) -> torch.dtype:
+    """As in torch, numbers and 0-d tensors count only if they are of a higher kind than the rest."""
+    tiers: list[torch.dtype | None] = [None, None, None]
+    for operand in operands:
+        tier = (0 if operand.shape else 1) if isinstance(operand, Node) else 2
+        dtype, so_far = _dtype_of(operand), tiers[tier]
+        tiers[tier] = dtype if so_far is None or so_far is dtype else torch.promote_types(so_far, dtype)
+    result = None
+    for each in tiers:
+        if each is not None and (result is None or _kind(each) > _kind(result)):
+            result = each
+    assert result is not None
+    return result
+
+
+def describe(operands: Sequence[Operand]) -> str:
+    return " and ".join(f"{x.dtype} {x.shape}" if isinstance(x, Node) else repr(x) for x in operands)
+
+
+def cast(source: Node, dtype: torch.dtype) -> Node:
+    return source if source.dtype is dtype else Node("map", "cast", source.shape, dtype, (source,))
+
+
+def _converted(op: str, operands: Sequence[Operand], dtype: torch.dtype) -> list[Node]:
+    nodes = []
+    for operand in operands:
+        if isinstance(operand, Node):
+            nodes.append(cast(operand, dtype))
+        elif op in SELECTING and dtype in dtypes.HALVES:
+            nodes.append(cast(_leaves.scalar(operand, torch.float32), dtype))
+        else:
+            nodes.append(_leaves.scalar(operand, dtype))
+    return nodes
+
+
+def apply(op: str, *operands: Operand) -> Node:
+    dtype = result_dtype(operands)
+    if dtype.is_floating_point:
+        if op in NO_FLOATS:
+            raise DTypeError(f"bitwise {op} needs integers or bools, but got {describe(operands)}")
+    elif op in TO_FLOAT:
+        dtype = torch.get_default_dtype()
+    elif dtype is torch.bool and op in NO_BOOLS:
+        raise DTypeError(f"{op} is not defined for bools, but got {describe(operands)}")
+    elif op in ROUNDINGS:
+        assert isinstance(operands[0], Node)
+        return operands[0]
+    if op == "sub" and torch.bool in map(_dtype_of, operands):
+        raise DTypeError(f"sub is not defined for bools, but got {describe(operands)}; use ~ or ^, or to()")
+    nodes = _converted(op, operands, dtype)
+    shape = broadcast(op, [node.shape for node in nodes])
+    return Node("map", op, shape, torch.bool if op in COMPARISONS else dtype, tuple(nodes))
+
+
+def where(condition: Operand, chosen: Operand, other: Operand) -> Node:
+    if _dtype_of(condition) is not torch.bool:
+        raise DTypeError(f"where: the condition must be bool, but is {describe([condition])}")
+    dtype = result_dtype([chosen, other])
+    nodes = (*_converted("where", [condition], torch.bool), *_converted("where", [chosen, other], dtype))
+    return Node("map", "where", broadcast("where", [node.shape for node in nodes]), dtype, nodes)
+
+
+def power(base: Operand, exponent: Operand) -> Node:
+    if isinstance(base, Node) and not isinstance(exponent, Node):
+        dtype = result_dtype([base, exponent])
+        if exponent < 0 and not dtype.is_floating_point:
+            raise DTypeError(
+                f"pow: integers cannot have negative powers, but got {describe([base, exponent])}"
+            )
+        if abs(exponent) <= MAX_EXPANDED_POWER and (2 * exponent) % 1 == 0:
+            return Node(
+                "map", "pow", base.shape, dtype, (cast(base, dtype), _leaves.constant(exponent, dtype))
+            )
+    return apply("pow", base, exponent)
+
+
+def divide(a: Operand, b: Operand, rounding_mode: str | None) -> Node:
+    if rounding_mode is None:
+        return apply("div", a, b)
+    if rounding_mode == "floor":
+        return apply("floor_divide", a, b)
+    if rounding_mode != "trunc":
+        raise ValueError(f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+    return (
+        apply("trunc", apply("div", a, b))
+        if result_dtype([a, b]).is_floating_point
+        else apply("quotient", a, b)
+    )
+
+
+def _like(x: Node, value: float) -> Node:
+    return _leaves.constant(value, x.dtype)
+
+
+def _as_float(*operands: Operand) -> list[Node]:
+    dtype = result_dtype(operands)
+    return _converted("add", operands, dtype if dtype.is_floating_point else torch.get_default_dtype())
+
+
+def truth(x: Operand) -> Node:
+    return cast(x, torch.bool) if isinstance(x, Node) else _leaves.constant(bool(x), torch.bool)
+
+
+def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
+    bounds = [(op, bound) for op, bound in (("maximum", low), ("minimum", high)) if bound is not None]
+    if not bounds:
+        raise ValueError(f"clamp: give min, max or both (shape {x.shape})")
+    dtype = result_dtype([x, *(bound for _, bound in bounds)])
+    for op, bound in bounds:
+        x = apply(op, cast(x, dtype), *_converted(op, [bound], dtype))
+    return x
+
+
+def masked_fill(x: Node, mask: Operand, value: Operand) -> Node:
+    return where(mask, _converted("where", [value], x.dtype)[0], x)
+
+
+def relu(x: Node) -> Node:
+    if x.dtype is torch.bool:
+        raise DTypeError(f"relu is not defined for bools, but got {describe([x])}")
+    return apply("maximum", x, _like(x, 0))
+
+
+def sign(x: Node) -> Node:
+    if x.dtype is torch.bool:
+        return x
+    positive, negative = (cast(apply(op, x, _like(x, 0)), x.dtype) for op in ("gt", "lt"))
+    return apply("sub", positive, negative)
+
+
+def square(x: Node) -> Node:
+    return power(x, 2)
+
+
+def reciprocal(x: Node) -> Node:
+    (x,) = _as_float(x)
+    return apply("div", _like(x, 1), x)
+
+
+def frac(x: Node) -> Node:
+    return apply("sub", x, apply("trunc", x))
+
+
+def isnan(x: Node) -> Node:
+    return apply("ne", x, x)
+
+
+def isinf(x: Node) -> Node:
+    return apply("eq", apply("abs", x), _like(x, math.inf)) if x.dtype.is_floating_point else isnan(x)
+
+
+def isfinite(x: Node) -> Node:
+    return (
+        apply("lt", apply("abs", x), _like(x, math.inf)) if x.dtype.is_floating_point else apply("eq", x, x)
+    )
+
+
+def nan_to_num(x: Node, nan: float | None, posinf: float | None, neginf: float | None) -> Node:
+    if not x.dtype.is_floating_point:
+        return x
+    limits = torch.finfo(x.dtype)
+    result = where(apply("eq", x, _like(x, math.inf)), limits.max if posinf is None else posinf, x)
+    result = where(apply("eq", x, _like(x, -math.inf)), limits.min if neginf is None else neginf, result)
+    return where(isnan(x), nan or 0.0, result)
+
+
+def xlogy(a: Operand, b: Operand) -> Node:
+    x, y = _as_float(a, b)
+    vanishes = apply("and", apply("eq", x, _like(x, 0)), apply("eq", y, y))
+    return where(vanishes, _like(x, 0), apply("mul", x, apply("log", y)))
+
+
+def logaddexp(a: Operand, b: Operand) -> Node:
+    x, y = _as_float(a, b)
+    # Equal infinities have no difference.
+    gap = where(apply("eq", x, y), _like(x, 0), apply("abs", apply("sub", x, y)))
+    return apply("add", apply("maximum", x, y), apply("log1p", apply("exp", apply("neg", gap))))

@@ -1,0 +1,85 @@
+"""Settings that are local to the thread, and the choice of backend that follows from them."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+
+from codegen.runtime import backends
+from lazyops._errors import DeviceError
+
+
+class Options(NamedTuple):
+    backend: str | None = None
+    precision: str = "accurate"
+    check_bounds: bool = True
+
+
+current: ContextVar[Options] = ContextVar("lazyops_options", default=Options())  # noqa: B039 (immutable)
+
+
+def options(
+    *, backend: str | None = None, precision: str | None = None, check_bounds: bool | None = None
+) -> AbstractContextManager[None]:
+    """Change how formulas are evaluated, inside a `with` block and in this thread only.
+
+    >>> with lazyops.options(backend="torch"):
+    ...     lazyops.arange(4).sum()
+    tensor(6)
+
+    backend: "triton" or "torch". It overrides the LAZYOPS_BACKEND variable and the device's default.
+    precision: "accurate", or "fast" to allow shortcuts that lose float32 accuracy.
+    check_bounds: False clamps indices that are out of range, and saves waiting on the device.
+    """
+    changes: dict[str, Any] = {}
+    for name, value, allowed in (
+        ("backend", backend, backends.NAMES),
+        ("precision", precision, ("accurate", "fast")),
+        ("check_bounds", check_bounds, (True, False)),
+    ):
+        if value is not None:
+            require_one_of(name, value, allowed)
+            changes[name] = value
+    return _changed(changes)
+
+
+@contextmanager
+def _changed(changes: dict[str, Any]) -> Iterator[None]:
+    token = current.set(current.get()._replace(**changes))
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+def require_one_of(name: str, value: object, allowed: Sequence[object]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, not {value!r}")
+
+
+def backend_on(device_type: str) -> str:
+    chosen = current.get().backend or os.environ.get("LAZYOPS_BACKEND")
+    if not chosen:
+        if device_type != "cuda":
+            return "torch"
+        if obstacle := _obstacle_to_triton(device_type):
+            warnings.warn(f"lazyops is using its slower torch backend: {obstacle}", stacklevel=2)
+        return "torch" if obstacle else "triton"
+    require_one_of("LAZYOPS_BACKEND", chosen, backends.NAMES)
+    if chosen == "triton" and (obstacle := _obstacle_to_triton(device_type)):
+        raise DeviceError(f"the triton backend cannot run: {obstacle}. Use backend='torch'.")
+    return chosen
+
+
+def _obstacle_to_triton(device_type: str) -> str | None:
+    if not backends.triton_is_installed():
+        return "Triton is not installed"
+    if device_type != "cpu" and (device_type != "cuda" or torch.version.hip):
+        return f"kernels are compiled for NVIDIA GPUs only, and this {device_type} device is not one"
+    return None

@@ -1,0 +1,108 @@
+"""Views: each source coordinate is an offset plus integer multiples of the result's coordinates."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from lazyops._errors import ShapeError
+from lazyops._graph import Node
+from lazyops._shapes import axes_of, axis_of
+
+Coordinate = tuple[int, tuple[tuple[int, int], ...]]
+
+_ALL = slice(None)
+
+
+def view(source: Node, shape: Sequence[int], coordinates: Sequence[Coordinate]) -> Node:
+    return Node("view", tuple(coordinates), tuple(shape), source.dtype, (source,))
+
+
+def place(source: Node, axes: Sequence[int], rank: int) -> Node:
+    """Move the source's dimensions to the given axes. The others have size 1."""
+    shape = [1] * rank
+    for axis, size in zip(axes, source.shape, strict=True):
+        shape[axis] = size
+    return view(source, shape, [(0, ((axis, 1),)) for axis in axes])
+
+
+def subscript(source: Node, items: Sequence[Any]) -> Node:
+    """Basic indexing by ints, slices and None, with no more items than dimensions and no ellipsis."""
+    shape: list[int] = []
+    coordinates: list[Coordinate] = []
+    for item in items:
+        if item is None:
+            shape.append(1)
+            continue
+        axis = len(coordinates)
+        size = source.shape[axis]
+        if isinstance(item, slice):
+            start, stop, step = item.indices(size)
+            if step < 0:
+                raise ValueError(
+                    f"a slice's step must be positive, not {step} (shape {source.shape}); use flip"
+                )
+            coordinates.append((start, ((len(shape), step),)))
+            shape.append(len(range(start, stop, step)))
+        elif -size <= item < size:
+            coordinates.append((item % size, ()))
+        else:
+            raise IndexError(
+                f"index {item} is out of range for dimension {axis} with size {size}, "
+                f"in a tensor of shape {source.shape}"
+            )
+    for size in source.shape[len(coordinates) :]:
+        coordinates.append((0, ((len(shape), 1),)))
+        shape.append(size)
+    return view(source, shape, coordinates)
+
+
+def permute(source: Node, dims: Sequence[int]) -> Node:
+    if len(dims) != len(source.shape):
+        raise ShapeError(f"permute: dims {tuple(dims)} do not order the dimensions of shape {source.shape}")
+    order = axes_of("permute", tuple(dims), source.shape)
+    return place(source, [order.index(axis) for axis in range(len(order))], len(order))
+
+
+def transpose(source: Node, first: int, second: int) -> Node:
+    first, second = (axis_of("transpose", dim, source.shape) for dim in (first, second))
+    swapped = {first: second, second: first}
+    return permute(source, [swapped.get(axis, axis) for axis in range(len(source.shape))])
+
+
+def unsqueeze(source: Node, dim: int) -> Node:
+    return subscript(source, [_ALL] * axis_of("unsqueeze", dim, source.shape, extra=1) + [None])
+
+
+def squeeze(source: Node, dims: Any) -> Node:
+    axes = range(len(source.shape)) if dims is None else axes_of("squeeze", dims, source.shape)
+    return subscript(
+        source, [0 if size == 1 and axis in axes else _ALL for axis, size in enumerate(source.shape)]
+    )
+
+
+def expand(source: Node, sizes: Sequence[int]) -> Node:
+    shape, added = list(map(operator.index, sizes)), len(sizes) - len(source.shape)
+    error = ShapeError(f"expand: shape {source.shape} cannot be expanded to {tuple(shape)}")
+    if added < 0:
+        raise error
+    coordinates: list[Coordinate] = []
+    for axis, size in enumerate(source.shape, added):
+        if shape[axis] == -1:
+            shape[axis] = size
+        if size not in (1, shape[axis]):
+            raise error
+        coordinates.append((0, () if size == 1 else ((axis, 1),)))
+    if min(shape, default=0) < 0:
+        raise error
+    return view(source, shape, coordinates)
+
+
+def flip(source: Node, dims: Any) -> Node:
+    axes = axes_of("flip", dims, source.shape)
+    coordinates = [
+        (size - 1, ((axis, -1),)) if axis in axes else (0, ((axis, 1),))
+        for axis, size in enumerate(source.shape)
+    ]
+    return view(source, source.shape, coordinates)

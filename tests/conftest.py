@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+import lazyops
+
+TARGETS = [
+    pytest.param(("torch", "cpu"), id="torch-cpu"),
+    pytest.param(("triton", "cpu"), id="triton-cpu"),
+    pytest.param(("torch", "cuda"), id="torch-cuda", marks=pytest.mark.gpu),
+    pytest.param(("triton", "cuda"), id="triton-cuda", marks=pytest.mark.gpu),
+]
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)  # the other cores have workers of their own
+
+
+def pytest_collection_modifyitems(config, items):
+    from codegen.runtime.backends import triton_is_installed
+
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if "triton" in item.nodeid and not triton_is_installed():
+            item.add_marker(pytest.mark.skip(reason="needs Triton"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LAZYOPS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("LAZYOPS_BACKEND", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    """Runs the test on each backend and device. Tensors made during the test are on that device."""
+    backend, device = request.param
+    with lazyops.options(backend=backend), torch.device(device):
+        yield request.param
+
+
+@pytest.fixture(params=[TARGETS[1], TARGETS[3]])
+def triton_target(request):
+    with lazyops.options(backend="triton"), torch.device(request.param[1]):
+        yield request.param
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAZYOPS_CACHE_DIR", str(tmp_path / "cache"))
+    lazyops.cache_clear()
+    return tmp_path / "cache"

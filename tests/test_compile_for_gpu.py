@@ -1,0 +1,90 @@
+"""Generated kernels compile for an H100 without one. The interpreter accepts kernels that this rejects."""
+
+import re
+
+import pytest
+import torch
+
+from codegen import bounds
+from codegen.runtime.backends import backend_for
+from lazyops import LazyTensor
+from lazyops._graph import flatten
+from tests.random_expressions import Generator
+from tests.test_elementwise import BINARY, DTYPES, INTEGER_BINARY, INTEGERS, UNARY
+from tests.test_schedules import PAIRWISE, PRODUCTS
+
+triton_internals = pytest.importorskip("codegen.runtime.triton_internals")
+
+
+def compiled(expression, capability=90):
+    """The PTX of each kernel, by name."""
+    cpu = torch.device("cpu")
+    formula, _ = bounds.with_checks(flatten([expression._node], cpu).formula())
+    module = backend_for("triton", cpu).generate(formula)
+    kernels = triton_internals.compile_for_cuda(module.definitions, module.functions, capability)
+    for kernel in kernels:
+        assert kernel.asm["cubin"].startswith(b"\x7fELF")
+        assert "tf32" not in kernel.asm["ptx"]
+    return {kernel.name: kernel.asm["ptx"] for kernel in kernels}
+
+
+def empty(*shape, dtype=torch.float32):
+    return LazyTensor(torch.empty(shape, dtype=dtype))
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_expression(seed):
+    expression = Generator(seed).expression().lazy
+    assert compiled(expression) or expression.numel() == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_every_float_op(dtype):
+    x, y = empty(100, dtype=dtype), empty(100, dtype=dtype)
+    assert compiled(sum(getattr(x, name)() for name in UNARY) + sum(getattr(x, name)(y) for name in BINARY))
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_every_integer_op(dtype):
+    x = empty(100, dtype=dtype)
+    assert compiled(sum(getattr(x, name)(other) for name in INTEGER_BINARY for other in (x.flip(0), 3)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype(dtype):
+    x = empty(5, 300, dtype=dtype)
+    assert compiled(x.cumsum(1, lazy=True).to(dtype).argmin(1, lazy=True).to(dtype) + x.max(1, lazy=True))
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_product(name):
+    assert "product" in compiled(PRODUCTS[name](empty(1000, 1, 3000), empty(2000, 3000), lazy=True))
+
+
+@pytest.mark.parametrize("name", PAIRWISE)
+def test_pairwise(name):
+    assert "pairwise" in compiled(
+        PAIRWISE[name](empty(10**5, 1, 3), empty(10**5, 3), empty(10**5), lazy=True)
+    )
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_gaussian_loop_has_one_load_a_term_and_a_bare_exponential(capability):
+    gaussian = PAIRWISE["gaussian"](empty(10**5, 1, 3), empty(10**5, 3), empty(10**5), lazy=True)
+    ptx = compiled(gaussian, capability)["pairwise"]
+    assert set(re.findall(r"ex2\.[\w.]+", ptx)) == {"ex2.approx.ftz.f32"}
+    assert "ld.global.v4" in ptx and "shfl" not in ptx and "bar.sync" not in ptx
+
+
+def test_a_matrix_product_is_not_turned_into_tf32():
+    assert "mma" not in "".join(compiled(empty(256, 512).matmul(empty(512, 256), lazy=True)).values())
+
+
+def test_aligned_rows_are_scanned_with_vector_loads():
+    assert "ld.global.v4" in compiled(empty(2000, 4096).cumsum(1, lazy=True))["scan"]
+    assert "ld.global.v4" not in compiled(empty(2000, 4097).cumsum(1, lazy=True))["scan"]
+
+
+def test_64_bit_offsets():
+    huge = empty(1).expand(2**31 + 8)
+    assert compiled((huge * 2).argmax(lazy=True)) and compiled(huge.cumsum(0, lazy=True))

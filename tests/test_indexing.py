@@ -1,0 +1,179 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import lazyops
+from lazyops import LazyTensor
+from tests.oracle import assert_same, check
+
+
+def cube():
+    return torch.arange(4 * 5 * 6.0).view(4, 5, 6)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[1],
+        lambda x: x[-1, 2, -3],
+        lambda x: x[:, None, 1:4, ::2],
+        lambda x: x[..., 1::3, None],
+        lambda x: x[None, ..., 0],
+        lambda x: x[1:][:, ::2][1:, 1:],
+        lambda x: x[3:1],
+        lambda x: x[-100:100, np.int64(2)],
+        lambda x: x[()],
+        lambda x: x.permute(2, 0, 1),
+        lambda x: x.transpose(0, -1).mT,
+        lambda x: x[0].T,
+        lambda x: x.unsqueeze(-1).unsqueeze(1).squeeze(1),
+        lambda x: x[:1, :, :1].squeeze(),
+        lambda x: x[:, :1].expand(2, -1, 3, 6),
+        lambda x: torch.flip(x, (0, 2))[1:, :, ::2],
+    ],
+)
+def test_views(target, view):
+    assert_same(view(LazyTensor(cube()) + 1), view(cube() + 1))
+
+
+def t(*values):
+    return torch.tensor(values)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda: t(2, 0, -1),
+        lambda: (t(2, 0), ...),
+        lambda: (..., t([0, 1], [5, -6])),
+        lambda: (t(0, 1), t(4, 2)),
+        lambda: (t([0], [1]), slice(1, None), t(1, 2, 3)),
+        lambda: (slice(None), t(0, 1), None, t(1, 2)),
+        lambda: (1, slice(None), t(1, 2)),
+        lambda: (torch.tensor(1), slice(None), t(1, 2)),
+        lambda: (t(0, 3), 2, t(1, 2)),
+        lambda: ([0, 2], slice(None), [[1], [2]]),
+        lambda: t(1, 2).int(),
+        lambda: t(True, False, True, True),
+        lambda: (slice(None), cube()[0] % 4 == 0),
+        lambda: (t(0, 1), slice(None), t(True, False, False, False, False, True)),
+        lambda: (0, True),
+        lambda: (..., False),
+        lambda: torch.zeros(0, dtype=torch.int64),
+    ],
+)
+def test_tensor_subscripts(target, key):
+    assert_same((LazyTensor(cube()) * 2)[key()], (cube() * 2)[key()])
+
+
+ITEMS = st.one_of(
+    st.integers(-3, 3),
+    st.builds(slice, st.none() | st.integers(-7, 7), st.none() | st.integers(-7, 7), st.integers(1, 3)),
+    st.sampled_from(
+        [None, True, torch.tensor(1), t(0, -2), t([1], [3], [0]), t(3), t(True, False, False, True)]
+    ),
+)
+
+
+@settings(max_examples=400, deadline=None, derandomize=True, database=None)
+@given(st.lists(ITEMS, max_size=5), st.none() | st.integers(0, 5), st.booleans())
+def test_any_subscript_means_what_it_means_in_torch(items, ellipsis_at, lazily):
+    if ellipsis_at is not None:
+        items.insert(ellipsis_at, ...)
+    x = torch.arange(4 * 5 * 4 * 6).view(4, 5, 4, 6)
+    key = tuple(LazyTensor(item) if lazily and torch.is_tensor(item) else item for item in items)
+    try:
+        expected = x[tuple(items)]
+    except IndexError:
+        with pytest.raises(IndexError):
+            LazyTensor(x)[key]
+    else:
+        assert_same(LazyTensor(x)[key], expected)
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_gather_take_along_dim_and_index_select(target, dim):
+    x, index = cube(), torch.randint(0, 4, (3, 1, 2))
+    assert_same(torch.gather(LazyTensor(x), dim, index), x.gather(dim, index))
+    assert_same(LazyTensor(x).index_select(dim, LazyTensor(t(3, 0, 3))), x.index_select(dim, t(3, 0, 3)))
+    index = torch.randint(0, 4, (1, 1, 6)).transpose(dim, 2)
+    assert_same(LazyTensor(x).take_along_dim(index - 4, dim), x.take_along_dim(index + x.shape[dim] - 4, dim))
+
+
+def test_take_along_dim_of_the_flattened_tensor(target):
+    x, index = cube().mT, t([5, 119], [0, 64])
+    assert_same(LazyTensor(x).take_along_dim(index), x.take_along_dim(index))
+
+
+def test_a_lone_lazy_subscript_picks_along_the_last_axis(target):
+    table, k = torch.randn(9), torch.randint(-9, 9, (3, 4))
+    assert_same(LazyTensor(table)[LazyTensor(k)], table[k])
+    assert_same(table[LazyTensor(k)], table[k])
+    rows, k = torch.randn(5, 1, 9), torch.randint(0, 9, (1, 4, 1))
+    assert_same(LazyTensor(rows)[LazyTensor(k)], rows[:, 0, k.flatten()][..., None])
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 1), (1, 2), (1, 1, 1)])
+def test_an_ambiguous_lone_lazy_subscript_is_refused(shape):
+    with pytest.raises(IndexError, match=r"t\[k, \.\.\.\].*take_along_dim"):
+        LazyTensor(torch.ones(4, 3))[LazyTensor(torch.zeros(shape, dtype=torch.int64))]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.int64])
+def test_an_index_can_be_any_integer_expression(target, dtype):
+    table, a, b = (
+        torch.randn(300),
+        torch.randint(0, 60, (40, 1)).to(dtype),
+        torch.randint(0, 60, (50,)).to(dtype),
+    )
+    check(
+        lambda table, a, b: table[a - b].amax(1),
+        *(table, a, b),
+        dense=lambda table, a, b: table[(a - b).long()].amax(1),
+    )
+
+
+def test_index_by_a_lazy_argmin(target):
+    x, centres = torch.randn(50, 3), torch.randn(20, 3)
+    nearest = LazyTensor(x)[:, None].sqdist(centres).argmin(1, lazy=True)
+    picked = LazyTensor(centres)[nearest, ...]
+    assert_same(picked, centres[torch.cdist(x.double(), centres.double()).argmin(1)])
+    assert "bounds checks" not in picked.explain()
+
+
+@pytest.mark.parametrize("bad", [2, -3, 10**9, 2**32, -(2**63)])
+def test_an_index_out_of_range_raises_and_the_next_call_works(target, bad):
+    index = t(0, bad)
+    picked = LazyTensor(t(10, 20))[index]
+    with pytest.raises(IndexError, match=rf"index {bad} is out of range .* size 2.* shape \(2,\)"):
+        picked.sum()
+    index[1] = -1
+    assert picked.sum() == 30
+
+
+def test_an_index_is_checked_even_for_an_axis_of_one(target):
+    with pytest.raises(IndexError):
+        LazyTensor(t(10))[t(1)].materialize()
+    with pytest.raises(IndexError):
+        LazyTensor(t(10, 20))[lazyops.arange(3)].materialize()
+
+
+def test_negative_indices_wrap_only_where_torch_wraps_them(target):
+    x = LazyTensor(t(10, 20))
+    for picked in (x.gather(0, t(-1)), x.index_select(0, t(-1))):
+        with pytest.raises(IndexError, match="index -1"):
+            picked.materialize()
+
+
+def test_unchecked_indices_are_clamped(target):
+    with lazyops.options(check_bounds=False):
+        assert_same(LazyTensor(t(10, 20, 30))[t(10**12, -1, -(10**12), 1)], t(30, 30, 10, 20))
+
+
+def test_a_subscript_is_read_at_evaluation(target):
+    index = torch.zeros(2, dtype=torch.int64, device="cpu")
+    picked = LazyTensor(t(10, 20))[index]
+    index[0] = 1
+    assert_same(picked, t(20, 10))

@@ -1,0 +1,69 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import lazyops
+from lazyops import LazyTensor
+from tests.oracle import assert_same
+from tests.processes import run_python
+
+
+def backend():
+    return lazyops.arange(3).explain().split(",")[0].removeprefix("backend: ")
+
+
+def test_options_override_the_variable_and_nest_for_triton(monkeypatch):
+    assert backend() == "torch"
+    monkeypatch.setenv("LAZYOPS_BACKEND", "triton")
+    assert backend() == "triton"
+    with lazyops.options(backend="torch"), lazyops.options(precision="fast"):
+        assert backend() == "torch"
+    assert backend() == "triton"
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("LAZYOPS_BACKEND", "gpu")
+    with pytest.raises(ValueError, match="LAZYOPS_BACKEND"):
+        lazyops.arange(3).sum()
+
+
+def test_choosing_triton_is_local_to_the_thread():
+    seen = []
+    with lazyops.options(backend="triton"):
+        thread = threading.Thread(target=lambda: seen.append(backend()))
+        thread.start()
+        thread.join()
+    assert seen == ["torch"]
+
+
+def test_threads_share_a_plan(target):
+    x = torch.arange(100.0)
+
+    def work(scale):
+        with lazyops.options(backend=target[0]):
+            return (LazyTensor(x) * float(scale)).sum()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(torch.stack(list(pool.map(work, range(40)))), torch.arange(40.0) * 4950)
+
+
+def test_everything_runs_when_the_gpu_compiler_is_missing():
+    run_python("""
+        import sys
+        sys.modules["triton"] = None
+        import pytest, torch, lazyops
+        total = lazyops.LazyTensor(torch.ones(50)).sum(lazy=True)
+        assert total.materialize() == 50 and "@triton.jit" in total.source() and total.explain()
+        with lazyops.options(backend="triton"), pytest.raises(lazyops.DeviceError, match="not installed"):
+            total.materialize()
+    """)
+
+
+def test_triton_can_be_told_to_interpret_everything():
+    script = """
+        import torch, lazyops
+        assert lazyops.LazyTensor(torch.arange(50.0)).tanh().round().argmax() == 1
+    """
+    run_python(script, TRITON_INTERPRET="1", LAZYOPS_BACKEND="triton")

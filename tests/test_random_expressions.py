@@ -1,0 +1,14 @@
+"""LAZYOPS_TEST_SEEDS=start:stop runs other seeds than the usual ones."""
+
+import os
+
+import pytest
+
+from tests.random_expressions import Generator
+
+SEEDS = range(*map(int, os.environ.get("LAZYOPS_TEST_SEEDS", "0:300").split(":")))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_matches_dense_torch(target, seed):
+    Generator(seed).expression().check()

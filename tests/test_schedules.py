@@ -1,0 +1,206 @@
+"""Each schedule is found from a formula's structure, and is right at the edges of its tiles."""
+
+import math
+
+import pytest
+import torch
+
+import lazyops
+from codegen import staging
+from codegen.schedule import pairwise
+from lazyops import LazyTensor
+from tests.oracle import assert_accurate, assert_same, check, kernels, widened
+
+PRODUCTS = {
+    "max-plus": lambda a, b, **lazy: (a + b).amax(-1, **lazy),
+    "min-plus": lambda a, b, **lazy: (a + b).amin(-1, **lazy),
+    "max-times": lambda a, b, **lazy: (a * b).amax(-1, **lazy),
+    "min-max": lambda a, b, **lazy: torch.maximum(a, b).amin(-1, **lazy),
+    "l1": lambda a, b, **lazy: (a - b).abs().sum(-1, **lazy),
+    "hamming": lambda a, b, **lazy: ((a > 0) != (b > 0)).sum(-1, **lazy),
+    "canberra": lambda a, b, **lazy: ((a - b).abs() / (a.abs() + b.abs())).sum(-1, **lazy).sqrt(),
+    "argmax": lambda a, b, **lazy: (a.round() + b.round()).argmax(-1, **lazy),
+}
+
+
+def squared(x, y, **lazy):
+    return ((x - y) ** 2).sum(-1, **lazy)
+
+
+def matern(x, y, v, **lazy):
+    r = (3 * squared(x, y, **lazy)).sqrt()
+    return ((1 + r) * (-r).exp()).matmul(v, **lazy)
+
+
+PAIRWISE = {
+    "gaussian": lambda x, y, v, **lazy: (-squared(x, y, **lazy) / 0.5).exp().matmul(v, **lazy),
+    "matern": matern,
+    "cauchy": lambda x, y, v, **lazy: (1 / (1 + squared(x, y.tanh(), **lazy))).matmul(v.exp(), **lazy),
+    "nearest": lambda x, y, v, **lazy: squared(x, y, **lazy).argmin(-1, **lazy),
+    "count": lambda x, y, v, **lazy: ((x.round() - y.round()).abs().amax(-1, **lazy) < 1).sum(-1, **lazy),
+}
+
+
+def check_schedule(schedule, formula, *tensors):
+    expression = formula(*map(LazyTensor, tensors), lazy=True)
+    assert schedule in kernels(expression), expression.explain()
+    assert_accurate(expression, formula(*map(widened, tensors)), formula(*tensors).dtype)
+    return kernels(expression)
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_any_semiring_is_a_product(triton_target, name):
+    check_schedule("product", PRODUCTS[name], torch.randn(37, 1, 23), torch.randn(1, 70, 23))
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "terms"),
+    [(16, 16, 17), (17, 33, 19), (31, 63, 20), (32, 64, 255), (33, 65, 256), (32, 64, 257), (16, 17, 700)],
+)
+@pytest.mark.parametrize("name", ["max-plus", "l1", "argmax"])
+def test_products_at_tile_edges(triton_target, name, rows, columns, terms):
+    check_schedule("product", PRODUCTS[name], torch.randn(rows, 1, terms), torch.randn(columns, terms))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.int32, torch.int8])
+def test_products_with_batches_strides_and_dtypes(triton_target, dtype):
+    a, b = (
+        (torch.randn(2, 30, 1, 33) * 9).to(dtype).transpose(1, 3),
+        (torch.randn(40, 60) * 9).to(dtype)[:, ::2],
+    )
+    check_schedule("product", PRODUCTS["max-plus"], a, b)
+
+
+def test_a_product_inside_another_reduction(triton_target):
+    def formula(a, b, **lazy):
+        return (-(a - b).abs().sum(-1, **lazy) / 20).exp().sum(1, **lazy)
+
+    assert "elementwise" not in check_schedule(
+        "product", formula, torch.randn(200, 1, 17), torch.randn(270, 17)
+    )
+
+
+def max_plus_spellings(a, b):
+    (i, k), j = a.shape, len(b)
+    k_ = LazyTensor(torch.arange(k).view(1, 1, k, 1))
+    return [
+        (LazyTensor(a.view(i, 1, 1, k, 1)) + LazyTensor(b.view(1, j, 1, k, 1))).max(dim=3, lazy=True),
+        (LazyTensor(a.view(i, 1, k, 1)) + LazyTensor(b.view(1, j, 1, k))[k_]).max(dim=2, lazy=True),
+        (LazyTensor(a.view(i, 1, 1, k)) + LazyTensor(b.view(1, j, 1, k)))
+        .max(dim=3, lazy=True)
+        .sum(2, lazy=True),
+    ]
+
+
+def test_three_spellings_of_max_plus(target):
+    a, b = torch.randn(33, 20), torch.randn(18, 20)
+    for spelling, trailing in zip(max_plus_spellings(a, b), [(1, 1), (1,), ()], strict=True):
+        assert_same(spelling, (a[:, None] + b[None]).amax(2).view(33, 18, *trailing))
+        assert target[0] == "torch" or "product" in kernels(spelling)
+
+
+@pytest.fixture(params=["direct", "records"])
+def packing(request, monkeypatch, empty_cache):
+    if request.param == "records":
+        monkeypatch.setattr(pairwise, "MANY_ROWS", 32)
+    yield request.param
+    lazyops.cache_clear()
+
+
+@pytest.mark.parametrize("name", PAIRWISE)
+def test_any_formula_over_pairs_is_pairwise(triton_target, packing, name):
+    tensors = torch.randn(130, 1, 3), torch.randn(150, 3), torch.rand(150)
+    assert ("pack" in check_schedule("pairwise", PAIRWISE[name], *tensors)) == (packing == "records")
+
+
+@pytest.mark.parametrize(("width", "columns"), [(1, 2), (2, 15), (5, 16), (3, 17), (16, 3), (3, 40)])
+def test_pairwise_with_many_columns(triton_target, packing, width, columns):
+    tensors = torch.rand(100, 1, width), torch.rand(50, width), torch.rand(50, columns)
+    check_schedule("pairwise", PAIRWISE["gaussian"], *tensors)
+
+
+def test_pairwise_with_batches(triton_target, packing):
+    tensors = torch.rand(3, 40, 1, 2), torch.rand(3, 1, 35, 2), torch.rand(3, 35, 2)
+    check_schedule("pairwise", PAIRWISE["gaussian"], *tensors)
+
+
+@pytest.mark.parametrize(
+    ("rows", "terms"), [(32, 17), (127, 127), (128, 128), (129, 129), (4095, 18), (4096, 19), (4097, 21)]
+)
+def test_pairwise_at_tile_edges(triton_target, rows, terms):
+    check_schedule(
+        "pairwise", PAIRWISE["gaussian"], torch.randn(rows, 1, 2), torch.randn(terms, 2), torch.rand(terms)
+    )
+
+
+def test_a_bandwidth_per_row_and_a_mask(target):
+    def formula(x, y, width, lengths):
+        return torch.where(torch.arange(50) < lengths, (-((x - y) ** 2) / width * 3).exp(), 0).sum(1)
+
+    check(formula, torch.randn(40, 1), torch.randn(50), torch.rand(40, 1) + 1, torch.randint(1, 50, (40, 1)))
+
+
+@pytest.mark.parametrize("length", [15, 16, 17, 63, 64, 65, 1023, 1024, 1025, 2049, 8191, 16385, 49153])
+def test_rows_and_columns_at_tile_edges(target, length):
+    x = torch.randint(-50, 50, (3, length)).float()
+    for tensor, dim in ((x, 1), (x.T.contiguous(), 0)):
+        assert_same((LazyTensor(tensor) + 1).sum(dim), (tensor + 1).sum(dim))
+        assert_same(tuple(LazyTensor(tensor).max_argmax(dim)), (tensor.amax(dim), tensor.argmax(dim)))
+        assert_same(LazyTensor(tensor).cumsum(dim), tensor.cumsum(dim))
+
+
+def test_many_outputs_take_one_term_a_step(triton_target):
+    x = torch.rand(18, 140_000)
+    assert "outputs in lanes" in LazyTensor(x).sum(0, lazy=True).explain()
+    check(lambda x: x.sum(0), x)
+
+
+def test_few_outputs_are_split_and_agree_from_run_to_run(triton_target):
+    x = torch.rand(2, 200_000)
+    total = LazyTensor(x).sum(1, lazy=True)
+    assert kernels(total) == ["reduce", "merge"]
+    assert_accurate(total, x.double().sum(1), torch.float32)
+    assert all(torch.equal(total.materialize(), total.materialize()) for _ in range(3))
+
+
+def test_few_rows_are_scanned_in_parts(triton_target):
+    x = torch.randint(-9, 9, (2, 50_000))
+    assert kernels(LazyTensor(x).cumsum(1, lazy=True)) == ["totals", "scan", "scan"]
+    assert kernels(LazyTensor(x[:1].expand(2000, -1)).cumsum(1, lazy=True)) == ["scan"]
+    assert_same(LazyTensor(x).cumsum(1), x.cumsum(1))
+
+
+@pytest.mark.parametrize(("scanned", "reduced"), [(1, 1), (0, 0), (0, 1), (1, 0)])
+@pytest.mark.parametrize("name", ["sum", "argmax"])
+def test_a_scan_that_is_too_large_to_store(target, monkeypatch, empty_cache, scanned, reduced, name):
+    monkeypatch.setattr(staging, "SPARE_BYTES", 0)
+    x, y = torch.randint(-9, 9, (150, 1)).float(), torch.randint(-9, 9, (130,)).float()
+    expression = getattr((LazyTensor(x) * y + 1).cumsum(scanned, lazy=True).abs(), name)(reduced, lazy=True)
+    assert "(150, 130)" not in expression.explain()
+    assert_same(expression, getattr((x * y + 1).cumsum(scanned).abs(), name)(reduced))
+
+
+@pytest.mark.parametrize("name", ["max-plus", "l1", "argmax"])
+def test_nan_and_infinity_in_a_product(triton_target, name):
+    a, b = torch.randn(20, 1, 300), torch.randn(20, 300)
+    a[3, 0, 200], a[3, 0, 290], a[5], b[7, 299] = math.nan, math.nan, -math.inf, math.inf
+    assert "merge" in check_schedule("product", PRODUCTS[name], a, b)
+
+
+def test_nan_and_infinity_over_pairs(triton_target, packing):
+    x, y, v = torch.randn(40, 1, 2), torch.randn(200, 2), torch.rand(200)
+    x[3, 0, 1], x[4, 0, 0] = math.nan, math.inf
+    for name in ("gaussian", "nearest"):
+        assert "merge" in check_schedule("pairwise", PAIRWISE[name], x, y, v)
+
+
+@pytest.mark.parametrize(
+    ("formula", "rows"),
+    [(PRODUCTS["l1"], 16), (lambda a, b, **lazy: (a[:, 0, :1] - b[0]).abs().sum(-1, **lazy), 32)],
+    ids=["product", "pairwise"],
+)
+def test_tuned_sums_accumulate_in_two_levels(triton_target, monkeypatch, empty_cache, formula, rows):
+    monkeypatch.setattr("codegen.schedule.split.plan", lambda *args: None)
+    terms = 4000 if triton_target[1] == "cpu" else 200_000
+    a, b = torch.full((rows, 1, terms), 0.1), torch.zeros(rows, terms)
+    check(lambda a, b: formula(a, b, lazy=True), a, b, dense=formula)
