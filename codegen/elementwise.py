@@ -81,7 +81,7 @@ def _constant_power(base: Expr, exponent: float) -> Expr:
     if exponent == 1:
         return base
     if exponent % 1:
-        power = apply("mul", _constant_power(base, exponent - 0.5), apply("sqrt", base))
+        power = apply("abs", apply("mul", _constant_power(base, exponent - 0.5), apply("sqrt", base)))
         return apply("where", _with("eq", base, -float("inf")), ir.const(float("inf"), base.dtype), power)
     half = _constant_power(base, exponent // 2)
     square = apply("mul", half, half)

@@ -47,6 +47,8 @@ class _Lowerer:
         self.index_dtype = self._index_dtype()
         self.buffers: dict[int, Buffer] = {}
         self.params: dict[int, ir.Param] = {}
+        # The one output axis that the current task walks in order, for a scan.
+        self.sweep: Var | None = None
         self.memo: dict[tuple[int, Index], Expr] = {}
         for position, step in enumerate(formula.steps):
             if step.kind == "input":
@@ -65,7 +67,8 @@ class _Lowerer:
 
     def program(self) -> Program:
         inputs = tuple(self.buffers.values())
-        tasks, written = [], {}
+        tasks = []
+        written: dict[int, Buffer] = {}
         for stage in self.stages:
             targets = [self._new_buffer(position) for position in stage]
             written.update(zip(stage, targets, strict=True))
@@ -86,7 +89,7 @@ class _Lowerer:
         shape = self.formula.steps[stage[0]].shape
         axes = {axis: ir.var(0, axis, size, self.index_dtype) for axis, size in enumerate(shape) if size > 1}
         index = tuple(Affine.of(axes[axis]) if axis in axes else Affine() for axis in range(len(shape)))
-        self.root = stage[0]
+        self.sweep = None
         targets = tuple(ir.load(buffer, map(self._expr, index)) for buffer in buffers)
         values = (ir.cast(self._value(p, index), b.dtype) for p, b in zip(stage, buffers, strict=True))
         return Task(tuple(axes.values()), targets, tuple(values))
@@ -128,13 +131,18 @@ class _Lowerer:
                     args.append((yield self._broadcast(operand, index)))
                 return lower_map(step.attr, args, step.dtype)
             case "view":
-                return (yield step.operands[0], tuple(_compose(*axis, index) for axis in step.attr))
+                return (
+                    yield (
+                        step.operands[0],
+                        tuple(_compose(offset, terms, index) for offset, terms in step.attr),
+                    )
+                )
             case "gather":
                 return (yield from self._gather(step, index))
             case "reduce":
                 return ir.cast((yield from self._reduce(step, index)), dtype)
             case "scan":
-                return ir.cast((yield from self._scan(position, index)), dtype)
+                return ir.cast((yield from self._scan(step, index)), dtype)
         raise AssertionError(f"unknown kind of step: {step.kind}")
 
     def _broadcast(self, operand: int, index: Index) -> tuple[int, Index]:
@@ -185,19 +193,15 @@ class _Lowerer:
         value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis:])
         return reduction.finish(ir.parts(ir.fold(name, over, reduction.lift(value, over))))
 
-    def _scan(self, position: int, index: Index) -> Lowering:
-        step = self.formula.steps[position]
+    def _scan(self, step: Step, index: Index) -> Lowering:
         name, axis = step.attr
         reduction, here = REDUCTIONS[name], self._expr(index[axis])
         if step.shape[axis] == 1:
             return reduction.finish(reduction.lift((yield step.operands[0], index), here))
-        others = _variables(index[:axis] + index[axis + 1 :])
-        # A running value needs a loop that walks the scanned axis while the other coordinates stand still.
-        if isinstance(here, Var) and (
-            position == self.root or all(other.level < here.level for other in others) and here.level > 0
-        ):
+        if isinstance(here, Var) and self._walks(here, _variables(index[:axis] + index[axis + 1 :])):
             state = reduction.lift((yield step.operands[0], index), here)
             return reduction.finish(ir.parts(ir.fold(name, here, state, running=True)))
+        # Too large to store, and not read in order: each element is a reduction of its own.
         over = self._fresh_var(index, step.shape[axis])
         value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis + 1 :])
         state, reached = reduction.lift(value, over), ir.apply("le", over, here)
@@ -205,6 +209,15 @@ class _Lowerer:
             ir.apply("where", reached, a, b) for a, b in zip(state, reduction.initial(state), strict=True)
         ]
         return reduction.finish(ir.parts(ir.fold(name, over, prefix)))
+
+    def _walks(self, along: Var, others: set[Var]) -> bool:
+        """Whether a loop visits `along` in order while the other variables stand still."""
+        if along.level > 0:
+            return all(other.level < along.level for other in others)
+        if along not in others and all(other.level == 0 for other in others):
+            self.sweep = self.sweep or along
+            return self.sweep is along
+        return False
 
 
 def _variables(index: Iterable[Affine]) -> set[Var]:

@@ -11,7 +11,7 @@ from codegen import ir
 from codegen.formula import SHORT_AXIS
 from codegen.ir import Apply, Expr, Fold, Load, Part, Var
 from codegen.program import Task
-from codegen.reductions import REDUCTIONS
+from codegen.reductions import REDUCTIONS, State
 
 MAX_UNROLLED_NODES = 1024
 
@@ -36,8 +36,10 @@ def unroll_short_folds(task: Task) -> Task:
         if not isinstance(node, Part) or not _can_unroll(node.fold):
             return node
         fold, over = node.fold, node.fold.var
-        terms = [ir.substitute(fold.operands, over, ir.const(k, over.dtype)) for k in range(over.extent)]
-        return reduce(REDUCTIONS[fold.reduction].extend, terms[1:], tuple(terms[0]))[node.position]
+        terms: list[State] = [
+            ir.substitute(fold.operands, over, ir.const(k, over.dtype)) for k in range(over.extent)
+        ]
+        return reduce(REDUCTIONS[fold.reduction].extend, terms)[node.position]
 
     return task.computing(ir.transform(task.values, unroll))
 

@@ -64,7 +64,8 @@ def _linear_bytes(formula: Formula) -> int:
 
 def _loops(formula: Formula) -> set[int]:
     """The steps that run a loop, as opposed to a few unrolled terms."""
-    loops, terms = set(), []
+    loops = set()
+    terms: list[int] = []
     for position, step in enumerate(formula.steps):
         count = max((terms[operand] for operand in step.operands), default=1)
         if step.kind in ("reduce", "scan"):

@@ -29,6 +29,8 @@ NO_FLOATS = SHIFTS | {"and", "or", "xor", "not", "quotient"}
 # These compare or pass on a number, so they need it as the tensor's dtype would hold it.
 SELECTING = COMPARISONS | {"minimum", "maximum", "where"}
 OPS = TO_FLOAT | NO_BOOLS | NO_FLOATS | SELECTING | {"add", "mul"}
+_FLOAT_TO_FLOAT = OPS - NO_FLOATS - COMPARISONS
+_FULL_FLOATS = (torch.float32, torch.float64)
 
 # Larger constant exponents are arguments of the kernel.
 MAX_EXPANDED_POWER = 16
@@ -82,6 +84,15 @@ def _converted(op: str, operands: Sequence[Operand], dtype: torch.dtype) -> list
 
 
 def apply(op: str, *operands: Operand) -> Node:
+    first, last = operands[0], operands[-1]
+    if isinstance(first, Node) and first.dtype in _FULL_FLOATS and op in _FLOAT_TO_FLOAT:
+        # Most calls need no promotion, and building the graph is most of a small call's time.
+        if len(operands) == 1:
+            return Node("map", op, first.shape, first.dtype, (first,))
+        if not isinstance(last, Node) and not isinstance(last, bool):
+            return Node("map", op, first.shape, first.dtype, (first, _leaves.scalar(last, first.dtype)))
+        if isinstance(last, Node) and last.dtype is first.dtype:
+            return Node("map", op, broadcast(op, (first.shape, last.shape)), first.dtype, (first, last))
     dtype = result_dtype(operands)
     if dtype.is_floating_point:
         if op in NO_FLOATS:
@@ -161,6 +172,10 @@ def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
 
 def masked_fill(x: Node, mask: Operand, value: Operand) -> Node:
     return where(mask, _converted("where", [value], x.dtype)[0], x)
+
+
+def absolute(x: Node) -> Node:
+    return x if x.dtype is torch.bool else apply("abs", x)
 
 
 def relu(x: Node) -> Node:

@@ -1,5 +1,7 @@
 """Each error is also a RuntimeError, which is what torch raises for the same mistake."""
 
+import inspect
+
 
 class ShapeError(ValueError, RuntimeError):
     """The operands' shapes do not suit the operation."""
@@ -15,3 +17,11 @@ class DeviceError(ValueError, RuntimeError):
 
 class LargeResultWarning(UserWarning):
     """A reduction was stored although it is far larger than its inputs, and was probably meant to be lazy."""
+
+
+def users_stack_level() -> int:
+    """The `stacklevel` that makes the caller's warning point at the first line outside lazyops."""
+    level, frame = 0, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("lazyops._"):
+        level, frame = level + 1, frame.f_back
+    return level

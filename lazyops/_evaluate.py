@@ -11,7 +11,7 @@ import torch
 from codegen.emit.explanation import readable_bytes
 from codegen.runtime.plan import Plan, plan_for
 from lazyops import _options
-from lazyops._errors import DeviceError, LargeResultWarning
+from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
 from lazyops._graph import Node, device_of, flatten
 
 LARGE_RESULT_BYTES = 256 * 2**20
@@ -37,10 +37,10 @@ def evaluate(roots: Sequence[Node], last_axis_reduction: bool = False) -> Sequen
 def _warn_if_large(plan: Plan, root: Node) -> None:
     if plan.output_bytes > max(LARGE_RESULT_BYTES, LARGE_RESULT_RATIO * plan.input_bytes):
         warnings.warn(
-            f"this reduction stores a result of shape {root.shape}, {readable_bytes(plan.output_bytes)}, from "
+            f"this reduction stores shape {root.shape}, {readable_bytes(plan.output_bytes)}, from "
             f"{readable_bytes(plan.input_bytes)} of inputs. If it is an intermediate value, pass lazy=True.",
             LargeResultWarning,
-            stacklevel=5,
+            stacklevel=users_stack_level(),
         )
 
 

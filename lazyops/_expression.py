@@ -141,7 +141,7 @@ class Expression:
 
     neg = negative = __neg__ = _unary("neg")
     positive = __pos__ = _unary(lambda node: node)
-    abs = absolute = __abs__ = _unary("abs")
+    abs = absolute = __abs__ = _unary(_elementwise.absolute)
     bitwise_not = __invert__ = _unary("not")
     logical_not = _unary(lambda node: apply("not", truth(node)))
     exp = _unary("exp")

@@ -9,7 +9,7 @@ import torch
 
 from lazyops import _elementwise, _leaves, _views
 from lazyops._errors import DTypeError, ShapeError
-from lazyops._graph import Node, Shape
+from lazyops._graph import CPU, Node, Shape
 from lazyops._shapes import axis_of, broadcast
 
 
@@ -25,12 +25,15 @@ def pick(source: Node, shape: Shape, sources: Mapping[int, int | Node], wraps: b
     """Each axis of the source follows an axis of the result, or an index that broadcasts to the result."""
     targets = [sources[axis] for axis in range(len(source.shape))]
     for axis, target in enumerate(targets):
-        if isinstance(target, Node) and source.shape[axis] == 0 and math.prod(shape):
+        if isinstance(target, Node) and source.shape[axis] == 0 and 0 not in shape:
             raise IndexError(
                 f"dimension {axis} of shape {source.shape} is empty, so every index is out of range"
             )
+    indices = [target for target in targets if isinstance(target, Node)]
+    if source.device != CPU:  # as in torch, indices may stay on the CPU
+        indices = [_views.on_device(index, None) if index.device == CPU else index for index in indices]
     attr = (tuple(None if isinstance(target, Node) else target for target in targets), wraps)
-    return Node("gather", attr, shape, source.dtype, (source, *(t for t in targets if isinstance(t, Node))))
+    return Node("gather", attr, shape, source.dtype, (source, *indices))
 
 
 def _along(source: Node, axis: int, index: Node, shape: Shape, wraps: bool) -> Node:
@@ -68,9 +71,10 @@ def along_last_axis(source: Node, index: Node) -> Node:
     fits = source.shape and len(index.shape) == len(source.shape) and index.shape[-1] == 1
     if not fits or any(a > 1 and b > 1 for a, b in zip(source.shape, index.shape, strict=True)):
         raise IndexError(
-            f"a lone lazy subscript of shape {index.shape} is ambiguous for a tensor of shape {source.shape}. "
-            "It picks along the last axis, and needs a 1-D tensor, or else the tensor's rank, size 1 on the last "
-            "axis and no axis on which both are longer than 1. Write t[k, ...] to pick rows, or use take_along_dim."
+            f"a lone lazy subscript of shape {index.shape} is ambiguous for a tensor of shape "
+            f"{source.shape}. It picks along the last axis, and needs a 1-D tensor, or else the tensor's "
+            "rank, size 1 on the last axis and no axis on which both are longer than 1. "
+            "Write t[k, ...] to pick rows, or use take_along_dim."
         )
     return take_along_dim(source, index, -1)
 
@@ -108,7 +112,8 @@ def take_along_dim(source: Node, index: Node, dim: int | None) -> Node:
         shape = broadcast("take_along_dim", [others, index.shape])
     except ShapeError:
         raise ShapeError(
-            f"take_along_dim: the input {source.shape} and the index {index.shape} do not broadcast outside dim {dim}"
+            f"take_along_dim: the input {source.shape} and the index {index.shape} "
+            f"do not broadcast outside dim {dim}"
         ) from None
     return _along(source, axis, index, shape, wraps=True)
 

@@ -15,6 +15,7 @@ from lazyops._errors import DeviceError, ShapeError
 
 MAX_RANK = 16
 MAX_NODES = 20_000
+CPU = torch.device("cpu")
 
 Shape = tuple[int, ...]
 
@@ -44,7 +45,7 @@ class Node:
                 raise DeviceError(f"operands must be on one device, but got shapes {places}")
         self.kind = kind
         self.attr = attr
-        self.shape = shape
+        self.shape: Shape = shape
         self.dtype = dtype
         self.operands = operands
         self.device: torch.device | None = device
@@ -70,41 +71,43 @@ def flatten(roots: Sequence[Node], device: torch.device) -> Flat:
     positions: dict[Node, int] = {}
     steps: list[tuple[Any, ...]] = []
     tensors, scalars = [], []
-    stack = [(root, False) for root in reversed(roots)]
+    stack = list(reversed(roots))
     while stack:
-        node, ready = stack.pop()
-        if node in positions:
-            continue
-        if node.operands and not ready:
-            stack.append((node, True))
-            stack += [(operand, False) for operand in reversed(node.operands)]
-            continue
-        attr = node.attr
-        if node.kind == "input":
-            tensor = node.data
-            if tensor.shape != node.shape or tensor.dtype != node.dtype or tensor.device != device:
-                tensor = _moved(node, device)
-            if tensor.is_neg():
-                tensor = tensor.resolve_neg()
-            tensors.append(tensor)
-            attr = (tensor.stride(), tensor.data_ptr() % 16 == 0)
-        elif node.kind == "scalar":
-            scalars.append(node.data)
-        positions[node] = len(steps)
-        steps.append((node.kind, attr, node.shape, node.dtype, tuple([positions[x] for x in node.operands])))
-        if len(steps) > MAX_NODES:
-            raise ValueError(
-                f"the formula has more than {MAX_NODES:,} nodes, which is the limit. "
-                "Call materialize() on an intermediate value to cut it in two."
-            )
+        node = stack[-1]
+        operands = []
+        for operand in node.operands:
+            if operand not in positions:
+                stack.append(operand)
+                break
+            operands.append(positions[operand])
+        else:
+            stack.pop()
+            if node in positions:  # a root that an earlier root uses
+                continue
+            attr = node.attr
+            if node.kind == "input":
+                tensors.append(tensor := _current(node, device))
+                attr = (tensor.stride(), tensor.data_ptr() % 16 == 0)
+            elif node.kind == "scalar":
+                scalars.append(node.data)
+            positions[node] = len(steps)
+            steps.append((node.kind, attr, node.shape, node.dtype, tuple(operands)))
+    if len(steps) > MAX_NODES:
+        raise ValueError(
+            f"the formula has {len(steps):,} nodes, and the limit is {MAX_NODES:,} nodes. "
+            "Call materialize() on an intermediate value to cut it in two."
+        )
     return Flat(tuple(steps), tuple([positions[root] for root in roots]), tensors, scalars)
 
 
-def _moved(leaf: Node, device: torch.device) -> torch.Tensor:
+def _current(leaf: Node, device: torch.device) -> torch.Tensor:
     tensor: torch.Tensor = leaf.data
-    if tensor.shape != leaf.shape or tensor.dtype != leaf.dtype or leaf.device is not None:
+    home, built_on = tensor.device, leaf.device or CPU
+    if tensor.shape != leaf.shape or tensor.dtype is not leaf.dtype or home != built_on:
         raise ShapeError(
-            f"a tensor was {leaf.dtype} {leaf.shape} on {leaf.device or 'cpu'} when the expression was built, "
-            f"and is now {tensor.dtype} {tuple(tensor.shape)} on {tensor.device}. Build the expression again."
+            f"a tensor was {leaf.dtype} {leaf.shape} on {built_on} when the expression was built, and is "
+            f"now {tensor.dtype} {tuple(tensor.shape)} on {home}. Build the expression again."
         )
-    return tensor.to(device)
+    if home != device:
+        tensor = tensor.to(device)
+    return tensor.resolve_neg() if tensor.is_neg() else tensor

@@ -25,14 +25,13 @@ def require_supported(dtype: object, shape: tuple[int, ...]) -> None:
         raise DTypeError(f"dtype {dtype} is not supported (shape {shape}); the supported ones are {names}")
 
 
-def from_tensor(tensor: torch.Tensor, portable: bool = False) -> Node:
-    """A portable leaf is copied to the device of the formula when that is evaluated."""
+def from_tensor(tensor: torch.Tensor) -> Node:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"only dense tensors can be lazy, and this one is {tensor.layout} or nested")
     shape, dtype = tuple(tensor.shape), tensor.dtype
     require_supported(dtype, shape)
     # As in torch, a CPU tensor with no dimensions mixes with any device.
-    device = None if (portable or not shape) and tensor.is_cpu else tensor.device
+    device = None if not shape and tensor.is_cpu else tensor.device
     return Node("input", None, shape, dtype, (), device, tensor)
 
 
@@ -44,7 +43,7 @@ def from_array(array: np.ndarray) -> Node:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # and is never written
         try:
-            tensor = torch.from_numpy(np.flip(array, backwards) if backwards else array)
+            tensor = torch.from_numpy(np.flip(array, tuple(backwards)) if backwards else array)
         except TypeError:
             require_supported(array.dtype, array.shape)
             raise
@@ -86,5 +85,4 @@ def pinned(node: Node, device: Any) -> Node:
         raise DeviceError(
             f"a formula of shape {node.shape} on {node.device} cannot move to {device}; move its inputs"
         )
-    unchanged = tuple((0, ((axis, 1),)) for axis in range(len(node.shape)))
-    return node if node.device else Node("view", unchanged, node.shape, node.dtype, (node,), device)
+    return node if node.device else _views.on_device(node, device)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from codegen.runtime import backends
-from lazyops._errors import DeviceError
+from lazyops._errors import DeviceError, users_stack_level
 
 
 class Options(NamedTuple):
@@ -69,7 +69,9 @@ def backend_on(device_type: str) -> str:
         if device_type != "cuda":
             return "torch"
         if obstacle := _obstacle_to_triton(device_type):
-            warnings.warn(f"lazyops is using its slower torch backend: {obstacle}", stacklevel=2)
+            warnings.warn(
+                f"lazyops is using its slower torch backend: {obstacle}", stacklevel=users_stack_level()
+            )
         return "torch" if obstacle else "triton"
     require_one_of("LAZYOPS_BACKEND", chosen, backends.NAMES)
     if chosen == "triton" and (obstacle := _obstacle_to_triton(device_type)):

@@ -92,20 +92,21 @@ def squared_distance(a: Node, b: Node) -> Node:
 
 
 def matmul(a: Node, b: Node) -> Node:
-    shapes = f"shapes {a.shape} and {b.shape}"
     if not a.shape or not b.shape:
-        raise ShapeError(f"matmul: both operands need a dimension, but got {shapes}")
+        raise ShapeError(f"matmul: both operands need a dimension, but got shapes {a.shape} and {b.shape}")
     if a.dtype is not b.dtype or a.dtype is torch.bool:
         raise DTypeError(f"matmul: operands need one numeric dtype, but got {_elementwise.describe([a, b])}")
     inner = b.shape[-2:][0]
     if a.shape[-1] != inner:
         raise ShapeError(
-            f"matmul: {shapes} cannot be multiplied: the inner sizes are {a.shape[-1]} and {inner}"
+            f"matmul: shapes {a.shape} and {b.shape} have unequal inner sizes, {a.shape[-1]} and {inner}"
         )
     try:
         broadcast("matmul", [a.shape[:-2], b.shape[:-2]])
     except ShapeError:
-        raise ShapeError(f"matmul: the batch dimensions of {shapes} do not broadcast") from None
+        raise ShapeError(
+            f"matmul: the batch dimensions of shapes {a.shape} and {b.shape} do not broadcast"
+        ) from None
     summed = -1
     if len(b.shape) > 1:
         summed = -2

@@ -14,6 +14,7 @@ from lazyops._evaluate import evaluate
 from lazyops._graph import Node, Shape
 
 _ALL = slice(None)
+_BASIC = frozenset({int, slice, type(None)})
 
 
 class _Mask(NamedTuple):
@@ -23,6 +24,8 @@ class _Mask(NamedTuple):
 
 def subscript(source: Node, key: Sequence[Any]) -> Node:
     """`key` is the subscript as a tuple, with nodes in place of lazy tensors."""
+    if len(key) <= len(source.shape) and _BASIC.issuperset(map(type, key)):
+        return _views.subscript(source, key)
     items = _without_ellipsis([_normalised(item, source) for item in key], source.shape)
     basic: list[Any] = []
     indices: dict[int, Node] = {}
@@ -31,7 +34,7 @@ def subscript(source: Node, key: Sequence[Any]) -> Node:
         if isinstance(item, _Mask):
             if item.shape != source.shape[consumed : consumed + len(item.shape)]:
                 raise IndexError(
-                    f"a mask of shape {item.shape} does not match shape {source.shape} at dimension {consumed}"
+                    f"a mask of shape {item.shape} does not match shape {source.shape} at dim {consumed}"
                 )
             # A mask with no dimensions adds an axis, and then keeps its element or not.
             basic += [_ALL] * len(item.shape) or [None]
@@ -66,8 +69,8 @@ def _normalised(item: Any, source: Node) -> Any:
     if isinstance(item, torch.Tensor):
         if item.dtype in (torch.bool, torch.uint8):
             positions = torch.atleast_1d(item).nonzero(as_tuple=True)
-            return _Mask(tuple(item.shape), [_leaves.from_tensor(each, portable=True) for each in positions])
-        item = _leaves.from_tensor(item, portable=True)
+            return _Mask(tuple(item.shape), [_leaves.from_tensor(each) for each in positions])
+        item = _leaves.from_tensor(item)
     if not isinstance(item, Node):
         raise IndexError(
             f"a subscript must be an int, a slice, None, ..., a list or a tensor, not {type(item).__name__} "

@@ -162,15 +162,19 @@ class LazyTensor(Expression):
         axes = reduced_axes("sum", self._node, dim)
         return self._reduced([_reductions.total(self._node, axes, dtype)], axes, keepdim, lazy)[0]
 
+    def _extreme(self, name: str, dim: Any, keepdim: bool, lazy: bool) -> Result:
+        if isinstance(dim, torch.Tensor | LazyTensor):  # torch's x.max(y)
+            return self._wrap(_elementwise.apply(f"{name}imum", self._node, node_of(dim)))
+        axes = reduced_axes(name, self._node, dim)
+        return self._reduced([_reductions.extreme(name, self._node, axes)], axes, keepdim, lazy)[0]
+
     def max(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The largest values, without their indices. NaN wins."""
-        axes = reduced_axes("max", self._node, dim)
-        return self._reduced([_reductions.extreme("max", self._node, axes)], axes, keepdim, lazy)[0]
+        return self._extreme("max", dim, keepdim, lazy)
 
     def min(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The smallest values, without their indices. NaN wins."""
-        axes = reduced_axes("min", self._node, dim)
-        return self._reduced([_reductions.extreme("min", self._node, axes)], axes, keepdim, lazy)[0]
+        return self._extreme("min", dim, keepdim, lazy)
 
     amax, amin = max, min
 
@@ -245,7 +249,7 @@ class LazyTensor(Expression):
         return _inspection.signature(self._node)
 
     def explain(self) -> str:
-        """What evaluating would run: backend, kernels, tiles, temporaries, and why a fast path is not taken."""
+        """The backend, kernels, tiles and temporaries, and why a fast path is not taken."""
         return _inspection.explain(self._node)
 
     def __repr__(self) -> str:

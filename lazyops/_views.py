@@ -6,17 +6,28 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from lazyops._errors import ShapeError
-from lazyops._graph import Node
+from lazyops._graph import MAX_RANK, Node
 from lazyops._shapes import axes_of, axis_of
 
 Coordinate = tuple[int, tuple[tuple[int, int], ...]]
 
 _ALL = slice(None)
+# The coordinate that is simply the result's coordinate on each axis.
+_FOLLOWING: tuple[Coordinate, ...] = tuple((0, ((axis, 1),)) for axis in range(MAX_RANK + 1))
 
 
 def view(source: Node, shape: Sequence[int], coordinates: Sequence[Coordinate]) -> Node:
     return Node("view", tuple(coordinates), tuple(shape), source.dtype, (source,))
+
+
+def on_device(source: Node, device: torch.device | None) -> Node:
+    """The same values, counted as being on a device. CPU tensors under them are copied at evaluation."""
+    node = view(source, source.shape, _FOLLOWING[: len(source.shape)])
+    node.device = device
+    return node
 
 
 def place(source: Node, axes: Sequence[int], rank: int) -> Node:
@@ -72,7 +83,10 @@ def transpose(source: Node, first: int, second: int) -> Node:
 
 
 def unsqueeze(source: Node, dim: int) -> Node:
-    return subscript(source, [_ALL] * axis_of("unsqueeze", dim, source.shape, extra=1) + [None])
+    new, shape = axis_of("unsqueeze", dim, source.shape, extra=1), source.shape
+    return view(
+        source, (*shape[:new], 1, *shape[new:]), _FOLLOWING[:new] + _FOLLOWING[new + 1 : len(shape) + 1]
+    )
 
 
 def squeeze(source: Node, dims: Any) -> Node:

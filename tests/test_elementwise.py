@@ -11,13 +11,21 @@ import lazyops
 from lazyops import LazyTensor
 from tests.oracle import TOLERANCE, assert_same, check, widened
 
-UNARY = """neg abs exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh
-acosh atanh sigmoid erf erfc erfinv lgamma floor ceil round trunc frac sign relu square reciprocal isnan isinf
-isfinite logical_not nan_to_num""".split()  # noqa: SIM905
-BINARY = """add sub mul div floor_divide remainder fmod pow minimum maximum atan2 hypot copysign xlogy logaddexp
-eq ne lt le gt ge logical_and logical_or logical_xor""".split()  # noqa: SIM905
-INTEGER_BINARY = """add sub mul floor_divide remainder fmod pow minimum maximum eq lt ge bitwise_and bitwise_or
-bitwise_xor bitwise_left_shift bitwise_right_shift""".split()  # noqa: SIM905
+UNARY = [
+    "neg", "abs", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos",
+    "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "sigmoid", "erf",
+    "erfc", "erfinv", "lgamma", "floor", "ceil", "round", "trunc", "frac", "sign", "relu", "square",
+    "reciprocal", "isnan", "isinf", "isfinite", "logical_not", "nan_to_num",
+]  # fmt: skip
+BINARY = [
+    "add", "sub", "mul", "div", "floor_divide", "remainder", "fmod", "pow", "minimum", "maximum", "atan2",
+    "hypot", "copysign", "xlogy", "logaddexp", "eq", "ne", "lt", "le", "gt", "ge", "logical_and",
+    "logical_or", "logical_xor",
+]  # fmt: skip
+INTEGER_BINARY = [
+    "add", "sub", "mul", "floor_divide", "remainder", "fmod", "pow", "minimum", "maximum", "eq", "lt", "ge",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift",
+]  # fmt: skip
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES = [torch.bool, *INTEGERS, *FLOATS]
@@ -146,7 +154,7 @@ def test_shapes_and_promotion_follow_torch(op, a, b):
         lambda x, y: torch.add(x, y, alpha=3),
         lambda x, y: torch.div(x, y, rounding_mode="trunc"),
         lambda x, y: torch.div((9 * x).long(), 2, rounding_mode="trunc"),
-        lambda x, y: torch.pow(2, x) + torch.max(x, y),
+        lambda x, y: torch.pow(2, x) + torch.max(x, y) * x.min(y),
         lambda x, y: torch.nn.functional.relu(x) + torch.special.expit(y),
         lambda x, y: (x > 0).sign() + (9 * y).int().abs().floor().sqrt() * x,
     ],

@@ -95,8 +95,7 @@ def test_bools_accumulate_in_int64(target):
 
 
 def test_many_bools_accumulate_exactly(target):
-    length = 2**24 + 3 if target == ("triton", "cpu") else 2**26
-    assert LazyTensor(torch.ones(length, dtype=torch.bool)).cumsum(0)[-1] == length
+    assert LazyTensor(torch.ones(2**26, dtype=torch.bool)).cumsum(0)[-1] == 67108864
 
 
 def test_long_sums(target):

@@ -104,9 +104,10 @@ def test_gather_take_along_dim_and_index_select(target, dim):
 
 def test_take_along_dim_of_the_flattened_tensor(target):
     x, index = cube().mT, t([5, 119], [0, 64])
-    assert_same(LazyTensor(x).take_along_dim(index), x.take_along_dim(index))
+    assert_same(LazyTensor(x).take_along_dim(index), x.contiguous().take_along_dim(index))
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")  # torch, for a raw table and a short index
 def test_a_lone_lazy_subscript_picks_along_the_last_axis(target):
     table, k = torch.randn(9), torch.randint(-9, 9, (3, 4))
     assert_same(LazyTensor(table)[LazyTensor(k)], table[k])

@@ -17,7 +17,8 @@ def max_plus(rows=1000):
 
 def test_repr_shows_the_formula():
     assert repr(max_plus()) == (
-        "LazyTensor(shape=(1000, 200), dtype=torch.float32, device='cpu')\n  out[i, j] = max_k(x[i, k] + y[j, k])"
+        "LazyTensor(shape=(1000, 200), dtype=torch.float32, device='cpu')\n"
+        "  out[i, j] = max_k(x[i, k] + y[j, k])"
     )
 
 

@@ -7,7 +7,7 @@ from tests.processes import run_python
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
 def test_a_gaussian_sum_over_400_million_pairs_stays_small_on_the_cpu():
-    added = run_python("""
+    script = """
         import re, torch, lazyops
 
         def kibibytes(field):
@@ -19,5 +19,5 @@ def test_a_gaussian_sum_over_400_million_pairs_stays_small_on_the_cpu():
         print(kibibytes("VmHWM") - before)
         exact = (-((x[-20:].double() - y) ** 2).sum(-1)).exp() @ v.double()
         torch.testing.assert_close(result[-20:], exact.float(), rtol=1e-5, atol=0)
-    """)
-    assert int(added) < 300 * 1024
+    """
+    assert int(run_python(script, OMP_NUM_THREADS="1")) < 300 * 1024

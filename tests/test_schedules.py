@@ -82,7 +82,7 @@ def test_a_product_inside_another_reduction(triton_target):
 
 def max_plus_spellings(a, b):
     (i, k), j = a.shape, len(b)
-    k_ = LazyTensor(torch.arange(k).view(1, 1, k, 1))
+    k_ = LazyTensor(torch.arange(k, device="cpu").view(1, 1, k, 1))
     return [
         (LazyTensor(a.view(i, 1, 1, k, 1)) + LazyTensor(b.view(1, j, 1, k, 1))).max(dim=3, lazy=True),
         (LazyTensor(a.view(i, 1, k, 1)) + LazyTensor(b.view(1, j, 1, k))[k_]).max(dim=2, lazy=True),
@@ -164,7 +164,7 @@ def test_few_outputs_are_split_and_agree_from_run_to_run(triton_target):
 
 
 def test_few_rows_are_scanned_in_parts(triton_target):
-    x = torch.randint(-9, 9, (2, 50_000))
+    x = torch.randint(-9, 9, (2, 70_000))
     assert kernels(LazyTensor(x).cumsum(1, lazy=True)) == ["totals", "scan", "scan"]
     assert kernels(LazyTensor(x[:1].expand(2000, -1)).cumsum(1, lazy=True)) == ["scan"]
     assert_same(LazyTensor(x).cumsum(1), x.cumsum(1))
@@ -178,6 +178,18 @@ def test_a_scan_that_is_too_large_to_store(target, monkeypatch, empty_cache, sca
     expression = getattr((LazyTensor(x) * y + 1).cumsum(scanned, lazy=True).abs(), name)(reduced, lazy=True)
     assert "(150, 130)" not in expression.explain()
     assert_same(expression, getattr((x * y + 1).cumsum(scanned).abs(), name)(reduced))
+
+
+@pytest.mark.parametrize("second", [0, 1])
+def test_scans_inside_a_result_that_is_narrower_than_they_are(target, monkeypatch, empty_cache, second):
+    def formula(x, y, **lazy):
+        return (x * y).cumsum(1, **lazy) > (x + y).cumsum(second, **lazy)
+
+    monkeypatch.setattr(staging, "SPARE_BYTES", 0)
+    x, y = torch.randint(-9, 9, (150, 1)), torch.randint(-9, 9, (130,))
+    expression = formula(LazyTensor(x), LazyTensor(y), lazy=True)
+    assert ("slow" in expression.explain()) == (second == 0)
+    assert_same(expression, formula(x, y))
 
 
 @pytest.mark.parametrize("name", ["max-plus", "l1", "argmax"])

@@ -43,7 +43,7 @@ class _TaskNotation:
         self.texts: dict[Expr, Text] = {}
 
     def lines(self) -> list[str]:
-        lines = []
+        lines: list[str] = []
         uses = Counter(arg for node in self.nodes for arg in set(node.args))
         for node in self.nodes:
             written = self._text(node)

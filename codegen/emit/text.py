@@ -10,9 +10,21 @@ UNARY = 8
 
 # Python's own precedences, for the primitives that every target spells as an operator.
 OPERATORS = {
-    **{"eq": ("==", 1), "ne": ("!=", 1), "lt": ("<", 1), "le": ("<=", 1), "gt": (">", 1), "ge": (">=", 1)},
-    **{"or": ("|", 2), "xor": ("^", 3), "and": ("&", 4), "shift_left": ("<<", 5), "shift_right": (">>", 5)},
-    **{"add": ("+", 6), "sub": ("-", 6), "mul": ("*", 7), "div": ("/", 7)},
+    "eq": ("==", 1),
+    "ne": ("!=", 1),
+    "lt": ("<", 1),
+    "le": ("<=", 1),
+    "gt": (">", 1),
+    "ge": (">=", 1),
+    "or": ("|", 2),
+    "xor": ("^", 3),
+    "and": ("&", 4),
+    "shift_left": ("<<", 5),
+    "shift_right": (">>", 5),
+    "add": ("+", 6),
+    "sub": ("-", 6),
+    "mul": ("*", 7),
+    "div": ("/", 7),
 }
 
 

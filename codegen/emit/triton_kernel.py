@@ -119,7 +119,10 @@ class KernelWriter(TritonWriter):
         terms = sorted(
             address_terms(access), key=lambda term: (isinstance(term, Const), bool(term.free & {*self.tile}))
         )
-        return " + ".join([self.argument(access.buffer), *(self.text(term).at(7) for term in terms)])
+        # Addresses take a widened counter as it is.
+        counters: dict[Expr, Text] = {each: Text(self.variables[each]) for each in access.free}
+        with self.assuming(counters):
+            return " + ".join([self.argument(access.buffer), *(self.text(term).at(7) for term in terms)])
 
     def _mask(self, access: Load) -> list[str]:
         masks = [self.masks[variable] for variable in self.tile if variable in access.free]
@@ -159,17 +162,20 @@ class KernelWriter(TritonWriter):
         start, stop, step = span
         name, block = self.variables[over], self.kernel.blocks.get(over)
         step = ir.const(block, over.dtype) if block else step
-        bounds = [stop] if ir.is_const(start, 0) and ir.is_const(step, 1) else [start, stop]
-        arguments = [self.text(each) for each in (bounds if ir.is_const(step, 1) else [*bounds, step])]
+        bounds = [self.text(start), self.text(stop), self.text(step)][: 2 if ir.is_const(step, 1) else 3]
         unroll = self.kernel.unroll.get(over, 1)
-        steps = (
-            text.call("tl.range", *arguments, f"loop_unroll_factor={unroll}")
-            if unroll > 1
-            else text.call("range", *arguments)
-        )
+        # With a 64-bit counter, the addresses of unrolled steps are one register plus constants.
+        widened = unroll > 1 and over.dtype != torch.int64
+        if widened:
+            bounds[1] = text.call("tl.cast", bounds[1], "tl.int64")
+        if len(bounds) == 2 and ir.is_const(start, 0):
+            del bounds[0]
+        steps = text.call("range", *bounds)
+        if unroll > 1:
+            steps = text.call("tl.range", *bounds, f"loop_unroll_factor={unroll}")
         counter = self.names.new(f"{name}_start") if block else name
         with self.block(f"for {counter} in {steps}:"):
-            self.known[over] = Text(name)
+            self.known[over] = text.call("tl.cast", name, type_name(over.dtype)) if widened else Text(name)
             if block:
                 self._spread(over, counter, stop)
             yield

@@ -15,9 +15,16 @@ from codegen.program import Kernel, Program
 from codegen.schedule.access import loads_in, strides_of
 
 SIGNATURE_TYPES = {
-    **{torch.bool: "u1", torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32"},
-    **{torch.int64: "i64", torch.float16: "fp16", torch.bfloat16: "bf16"},
-    **{torch.float32: "fp32", torch.float64: "fp64"},
+    torch.bool: "u1",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
 }
 
 

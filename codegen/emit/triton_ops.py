@@ -90,13 +90,17 @@ class TritonWriter(Writer):
 
     def apply_operator(self, op: str, *args: Expr) -> Text:
         left, right = self._beside_each_other(args)
-        return text.infix(left, *_OPERATORS[op], right)
+        symbol, precedence = _OPERATORS[op]
+        return text.infix(left, symbol, precedence, right)
 
     def _call(self, function: str, args: Sequence[Expr]) -> Text:
         return text.call(function, *map(self.typed, args))
 
     def _extreme(self, op: str, args: Sequence[Expr]) -> Text:
         dtype = args[0].dtype
+        if dtype == torch.float64:  # for which Triton's takes five times the instructions
+            body = f"    return tl.where((a {'>' if op == 'maximum' else '<'} b) | (a != a), a, b)"
+            return self._call(self.definitions.add(op, ["a", "b"], [body]), args)
         natural = dtype in (torch.float32, torch.int32)
         operands = self._beside_each_other(args) if natural else list(map(self.typed, args))
         keywords = ["propagate_nan=tl.PropagateNan.ALL"] if dtype.is_floating_point else []

@@ -21,9 +21,22 @@ Argument = Buffer | Param | Size
 INLINE_WIDTH = 64
 
 _NOUNS = {
-    **{"add": "total", "sub": "diff", "mul": "prod", "div": "ratio", "fast_div": "ratio", "fmod": "rest"},
-    **{"sqrt": "root", "fast_sqrt": "root", "rsqrt": "inverse_root", "pow": "power", "abs": "magnitude"},
-    **{"where": "picked", "minimum": "low", "maximum": "high", "exp": "weight", "exp2": "weight"},
+    "add": "total",
+    "sub": "diff",
+    "mul": "prod",
+    "div": "ratio",
+    "fast_div": "ratio",
+    "fmod": "rest",
+    "sqrt": "root",
+    "fast_sqrt": "root",
+    "rsqrt": "inverse_root",
+    "pow": "power",
+    "abs": "magnitude",
+    "where": "picked",
+    "minimum": "low",
+    "maximum": "high",
+    "exp": "weight",
+    "exp2": "weight",
 }
 
 
@@ -54,12 +67,18 @@ class Writer(ABC):
         self.lines.append("    " * self._depth + code)
 
     @contextmanager
+    def assuming(self, texts: dict[Expr, Text]) -> Iterator[None]:
+        """A scope that starts with these values known."""
+        self.known = self.known.new_child(texts)
+        yield
+        self.known = self.known.parents
+
+    @contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.line(header)
         self._depth += 1
-        self.known = self.known.new_child()
-        yield
-        self.known = self.known.parents
+        with self.assuming({}):
+            yield
         self._depth -= 1
 
     def assign(self, wanted: str, value: Text | str) -> Text:

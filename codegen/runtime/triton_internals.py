@@ -10,6 +10,7 @@ import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -89,6 +90,9 @@ def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
         builder = interpreter.InterpreterBuilder
         patches.set_attr(builder, "cast_impl", _with_exact_bfloat16(builder.cast_impl))
         patches.set_attr(builder, "binary_op", _with_boolean_comparisons(builder.binary_op))
+        # These checks are never asserted, and take most of the time.
+        unchecked = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+        patches.set_attr(interpreter.interpreter_builder, "options", unchecked)
         namespace.update(range=_range, libdevice=_Libdevice())
         yield
     finally:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from codegen import ir, loops, rewrites
 from codegen.ir import Apply, Fold
 from codegen.loops import Loop
-from codegen.program import Kernel, Program, Task
+from codegen.program import Kernel, Program, Task, dense_buffer
 from codegen.schedule import accuracy, general, pairwise, product, scan, split, temporaries
-from codegen.schedule.choice import Choice, Refusal, Resources
+from codegen.schedule.choice import Choice, Resources
 
 REWRITES = (rewrites.share_winners, rewrites.unroll_short_folds, rewrites.relax_loop_math)
 TUNED = {"product": product.choose, "pairwise": pairwise.choose}
@@ -65,22 +65,25 @@ def _kernels(task: Task, resources: Resources, role: str | None = None) -> Itera
 
 
 def _choose(task: Task, loop: Loop | None, resources: Resources, tuned: bool) -> Choice:
-    notes, choice = [], None
-    for name, choose in TUNED.items() if loop is not None and tuned else ():
-        assert loop is not None
-        answer = choose(task, loop, resources)
-        if not isinstance(answer, Refusal):
-            choice = answer
-            break
-        notes.append(f"not {name}: {answer.reason}")
-    choice = choice or general.choose(task, loop, resources)
+    notes: list[str] = []
+    if loop is not None and tuned:
+        for name, choose in TUNED.items():
+            answer = choose(task, loop, resources)
+            if isinstance(answer, Choice):
+                return _noting(answer, notes)
+            notes.append(f"not {name}: {answer.reason}")
+    return _noting(general.choose(task, loop, resources), notes)
+
+
+def _noting(choice: Choice, notes: list[str]) -> Choice:
     return replace(choice, kernel=replace(choice.kernel, notes=tuple(notes)))
 
 
 def _scan_kernels(task: Task, running: Fold, resources: Resources) -> Iterator[Kernel]:
     choice = scan.choose(task, running)
     loop = Loop(running.var, running.span, (running,))
-    parts = split.plan(choice, running.var, loop.states, resources)
+    alone = len(loops.scans_along(running.var, task.values)) == 1
+    parts = split.plan(choice, running.var, loop.states, resources) if alone else None
     if parts is None:
         yield _finished(choice.kernel, {})
         return
@@ -96,7 +99,9 @@ def _without(loop: Loop, task: Task) -> tuple[Task, Task]:
     nodes = set(task.nodes())
     states = [state for state in loop.states if state in nodes]
     axes = [axis for axis in task.axes if any(axis in state.free for state in states)]
-    slots = temporaries.slots_for("tmp", axes, states)
+    slots = [
+        ir.load(dense_buffer("tmp", [axis.extent for axis in axes], each.dtype), axes) for each in states
+    ]
     rest = task.computing(ir.replace(task.values, dict(zip(states, slots, strict=True))))
     return temporaries.filling(axes, slots, states), rest
 

@@ -22,7 +22,10 @@ MIN_ROWS = 32
 # From here on, wide tiles waste little and packing the j side into records pays for its launch.
 MANY_ROWS = 4096
 RECORD_FIELDS = 4
+# By how many values a row keeps in registers.
+ROWS_PER_LANE = ((20, 4), (48, 2))
 UNROLL = 4
+WARPS_PER_PROCESSOR = 256
 
 
 def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
@@ -40,7 +43,7 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     task = _unroll_columns(task, body, rows)
     (loop,) = loops.outer_loops(task.values)
     held = len(loop.states) + len({n for f in loop.folds for n in loops.invariants(f) if rows in n.free})
-    rows_per_lane = 4 if held <= 20 else 2 if held <= 48 else 1
+    rows_per_lane = next((count for limit, count in ROWS_PER_LANE if held <= limit), 1)
     warps, packing = 1, None
     if rows.extent >= MANY_ROWS:
         warps = 4
@@ -53,7 +56,9 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
         warps=warps,
         unroll={loop.var: UNROLL if len(body) <= 128 else 1},
     )
-    return Choice(kernel, warps_per_processor=256, min_steps=64, packing=(packing,) if packing else ())
+    return Choice(
+        kernel, warps_per_processor=WARPS_PER_PROCESSOR, min_steps=64, packing=(packing,) if packing else ()
+    )
 
 
 def _in_any(variable: Var, exprs: list[Expr]) -> bool:
@@ -93,7 +98,7 @@ def _unroll_columns(task: Task, body: list[Expr], rows: Var) -> Task:
 
 
 def _pack_records(task: Task, loop: Loop, rows: Var, resources: Resources) -> tuple[Task, Task | None]:
-    """Compute what depends on j alone once, and store it side by side so that one load fetches four values."""
+    """Compute what depends on j alone once, and store it so that one load fetches four values."""
     outer = {*task.axes, loop.var} - {rows}
     fields = [
         node

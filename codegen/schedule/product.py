@@ -25,6 +25,7 @@ MIN_SIDE = 16
 TILES = ((2, (32, 64)), (4, (32, 32)))
 SMALLEST_TILE = (16, 32)
 UNROLL = 4
+WARPS_PER_PROCESSOR = 128
 
 
 def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
@@ -49,7 +50,7 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
                 warps=1,
                 unroll={inner.var: UNROLL if _is_light(inner, rows, columns) else 1},
             ),
-            warps_per_processor=128,
+            warps_per_processor=WARPS_PER_PROCESSOR,
             min_steps=128 if inner is loop else 4,
             packing=tuple(
                 temporaries.filling([axis for axis in slot.args if isinstance(axis, Var)], [slot], [operand])

@@ -16,6 +16,9 @@ from codegen.schedule import access, general, temporaries
 from codegen.schedule.choice import Choice
 from codegen.schedule.split import Parts
 
+# Rows from this length on take wide blocks, so that fewer steps wait on the carry.
+LONG_ROW = 2**15
+
 
 def along_output(task: Task) -> Fold | None:
     scans = (node for node in task.nodes() if isinstance(node, Fold) and node.running)
@@ -23,10 +26,13 @@ def along_output(task: Task) -> Fold | None:
 
 
 def choose(task: Task, scan: Fold) -> Choice:
+    blocks, warps = general.tile(task, scan.var, 1024), 4
+    if blocks.get(scan.var) == 1024 and scan.var.extent >= LONG_ROW:
+        blocks, warps = general.tile(task, scan.var, 8192), 8
     summary = "Scan: each program walks its rows with a carry."
-    kernel = Kernel("scan", task, general.tile(task, scan.var, 1024), summary, sweep=(scan.var, scan.span))
+    kernel = Kernel("scan", task, blocks, summary, warps, sweep=(scan.var, scan.span))
     # Splitting reads the input twice, so it pays only when the device would be mostly idle.
-    return Choice(kernel, warps_per_processor=32, min_steps=4, min_parts=3)
+    return Choice(kernel, warps_per_processor=64, min_steps=1, min_parts=8)
 
 
 def from_totals(kernel: Kernel, scan: Fold, totals: Kernel, parts: Parts) -> tuple[Task, Kernel]:

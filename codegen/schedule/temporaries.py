@@ -35,8 +35,7 @@ def slots_for(name: str, axes: Sequence[Var], values: Sequence[Expr]) -> list[Lo
         if len(alike) == 1:
             slots[alike[0]] = ir.load(dense_buffer(name, extents, dtype), axes)
             continue
-        buffer = dense_buffer(name, [*extents[:1], len(alike), *extents[1:]], dtype)
+        buffer = dense_buffer(name, [extents[0], len(alike), *extents[1:]], dtype)
         for field, position in enumerate(alike):
-            index_dtype = axes[0].dtype if axes else torch.int32
-            slots[position] = ir.load(buffer, [*axes[:1], ir.const(field, index_dtype), *axes[1:]])
+            slots[position] = ir.load(buffer, [axes[0], ir.const(field, axes[0].dtype), *axes[1:]])
     return [slots[position] for position in range(len(values))]

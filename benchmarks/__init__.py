@@ -1,0 +1,1 @@
+"""Times lazyops beside its peers. Run `python -m benchmarks` from the repository's root."""
