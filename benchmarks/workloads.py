@@ -110,7 +110,8 @@ def gaussian(name, rows, terms, width):
             torch.randn(terms, 1),
         ),
         through(lazy_distances),
-        through(dense_distances),
+        # torch.compile fuses a product and a sum, but stores the whole matrix for `@`.
+        lambda x, y, v: ((-dense_distances(x, y)).exp() * v.T).sum(1, keepdim=True),
         eager=in_row_chunks(through(expanded_distances), lambda y, v: len(y)),
         keops=through(keops_distances),
     )

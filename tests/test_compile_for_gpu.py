@@ -85,6 +85,10 @@ def test_aligned_rows_are_scanned_with_vector_loads():
     assert "ld.global.v4" not in compiled(empty(2000, 4097).cumsum(1, lazy=True))["scan"]
 
 
+def test_a_scan_that_ignores_an_axis_of_its_tile():
+    assert compiled(empty(1, 1, dtype=torch.int64).expand(18, 32).cumsum(0, lazy=True))
+
+
 def test_64_bit_offsets():
     huge = empty(1).expand(2**31 + 8)
     assert compiled((huge * 2).argmax(lazy=True)) and compiled(huge.cumsum(0, lazy=True))

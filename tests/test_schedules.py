@@ -113,7 +113,7 @@ def test_any_formula_over_pairs_is_pairwise(triton_target, packing, name):
     assert ("pack" in check_schedule("pairwise", PAIRWISE[name], *tensors)) == (packing == "records")
 
 
-@pytest.mark.parametrize(("width", "columns"), [(1, 2), (2, 15), (5, 16), (3, 17), (16, 3), (3, 40)])
+@pytest.mark.parametrize(("width", "columns"), [(1, 2), (2, 10), (2, 11), (5, 16), (3, 17), (16, 3), (3, 40)])
 def test_pairwise_with_many_columns(triton_target, packing, width, columns):
     tensors = torch.rand(100, 1, width), torch.rand(50, width), torch.rand(50, columns)
     check_schedule("pairwise", PAIRWISE["gaussian"], *tensors)

@@ -43,6 +43,9 @@ class KernelWriter(TritonWriter):
         self.masks: dict[Var, str] = {}
         self.carries: dict[Fold, Text] = {}
         self.nodes = kernel.task.nodes()
+        # Triton 3.6 crashes on a scan of less than a whole tile, so every state beside one spans the tile.
+        scans = any(isinstance(node, Fold) and node.running for node in self.nodes)
+        self.always_held = set(kernel.grid_axes) if scans else set()
         self._name_variables()
         for buffer in kernel.task.buffers():
             self.argument(buffer)
@@ -106,7 +109,7 @@ class KernelWriter(TritonWriter):
         self.masks[variable] = self.assign(f"{name}_ok", f"{name} < {self.text(stop)}").code
 
     def _shape(self, variables: Iterable[Var]) -> tuple[int, ...]:
-        held = set(variables)
+        held = self.always_held.union(variables)
         shape = tuple(block if each in held else 1 for each, block in self.kernel.blocks.items())
         return () if shape == (1,) else shape
 
@@ -226,7 +229,10 @@ class KernelWriter(TritonWriter):
             return value if carry_dtype(scan) == scan.dtype else text.call("tl.cast", value, type_name(dtype))
 
         if scan.var in self.kernel.blocks:
-            block = self.assign("terms", self.typed(terms))
+            block, shape = self.typed(terms), self._shape(scan.free)
+            if not self.always_held.intersection(self.tile) <= terms.free:
+                block = text.call("tl.broadcast_to", block, shape)
+            block = self.assign("terms", block)
             within = text.call("tl.cumsum", block, self.tile.index(scan.var))
             running = self.assign("running", f"{converted(carry, scan.dtype)} + {within}")
             total = text.call("tl.sum", block, *self._across(scan.var))

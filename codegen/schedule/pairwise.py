@@ -23,7 +23,10 @@ MIN_ROWS = 32
 MANY_ROWS = 4096
 RECORD_FIELDS = 4
 # By how many values a row keeps in registers.
-ROWS_PER_LANE = ((20, 4), (48, 2))
+ROWS_PER_LANE = ((6, 8), (20, 4), (48, 2))
+# More columns than this are taken in strips: their accumulators would leave too few warps resident.
+MAX_COLUMNS = 10
+STRIP_COLUMNS = 8
 UNROLL = 4
 WARPS_PER_PROCESSOR = 256
 
@@ -44,10 +47,11 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     (loop,) = loops.outer_loops(task.values)
     held = len(loop.states) + len({n for f in loop.folds for n in loops.invariants(f) if rows in n.free})
     rows_per_lane = next((count for limit, count in ROWS_PER_LANE if held <= limit), 1)
-    warps, packing = 1, None
     if rows.extent >= MANY_ROWS:
         warps = 4
         task, packing = _pack_records(task, loop, rows, resources)
+    else:
+        warps, packing, rows_per_lane = 1, None, min(rows_per_lane, 4)
     kernel = Kernel(
         "pairwise",
         task,
@@ -84,11 +88,12 @@ def _unroll_columns(task: Task, body: list[Expr], rows: Var) -> Task:
         return task
     columns, dtype = shared[-1], rows.dtype
     axes = [axis for axis in task.axes if axis is not columns]
-    positions: list[Expr] = [ir.const(column, dtype) for column in range(min(columns.extent, SHORT_AXIS))]
-    if columns.extent > SHORT_AXIS:
+    width = columns.extent if columns.extent <= MAX_COLUMNS else STRIP_COLUMNS
+    positions: list[Expr] = [ir.const(column, dtype) for column in range(width)]
+    if width < columns.extent:
         # The last strip repeats the last column where it overhangs.
-        strip = temporaries.new_axis(task.axes, ceil_div(columns.extent, SHORT_AXIS), dtype)
-        start, last = ir.apply("mul", strip, ir.const(SHORT_AXIS, dtype)), columns.extent - 1
+        strip = temporaries.new_axis(task.axes, ceil_div(columns.extent, width), dtype)
+        start, last = ir.apply("mul", strip, ir.const(width, dtype)), columns.extent - 1
         unclamped = (ir.apply("add", start, position) for position in positions)
         positions = [ir.apply("minimum", at, ir.size(last, "last_column", dtype)) for at in unclamped]
         axes.insert(0, strip)
