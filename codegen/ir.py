@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -67,6 +67,8 @@ class Size(Expr):
 
     value: int
     role: str | Var | tuple[Buffer, int]
+    # Keeps sizes apart that only happen to be equal, which would otherwise make another kernel.
+    owner: Hashable
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,8 +154,10 @@ def param(slot: int, dtype: torch.dtype) -> Param:
     return _intern(Param, dtype, (), slot)
 
 
-def size(value: int, role: str | Var | tuple[Buffer, int], dtype: torch.dtype) -> Size:
-    return _intern(Size, dtype, (), value, role)
+def size(
+    value: int, role: str | Var | tuple[Buffer, int], dtype: torch.dtype, owner: Hashable = None
+) -> Size:
+    return _intern(Size, dtype, (), value, role, owner)
 
 
 def length(of: Var) -> Size:

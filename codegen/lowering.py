@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,13 +37,21 @@ Lowering = Generator[tuple[int, Index], Expr, Expr]
 
 
 def lower(formula: Formula) -> Program:
-    return _Lowerer(formula).program()
+    """Whether a scan is read in order shows only here, so staging is asked again about those that are not."""
+    unordered: set[int] = set()
+    while True:
+        lowerer = _Lowerer(formula, staging.stages(formula, unordered))
+        program = lowerer.program()
+        if lowerer.unordered_scans <= unordered:
+            return program
+        unordered |= lowerer.unordered_scans
 
 
 class _Lowerer:
-    def __init__(self, formula: Formula) -> None:
+    def __init__(self, formula: Formula, stages: list[list[int]]) -> None:
         self.formula = formula
-        self.stages = staging.stages(formula)
+        self.stages = stages
+        self.unordered_scans: set[int] = set()
         self.index_dtype = self._index_dtype()
         self.buffers: dict[int, Buffer] = {}
         self.params: dict[int, ir.Param] = {}
@@ -77,7 +85,13 @@ class _Lowerer:
             self.buffers.update(zip(stage, targets, strict=True))
             self.memo.clear()
         outputs = tuple(written[position] for position in self.formula.outputs)
-        return Program(inputs, tuple(self.params.values()), outputs, tuple(tasks), self.index_dtype)
+        return Program(
+            inputs,
+            tuple(self.params.values()),
+            outputs,
+            tuple(tasks),
+            repeats_scans=bool(self.unordered_scans),
+        )
 
     def _new_buffer(self, position: int) -> Buffer:
         step = self.formula.steps[position]
@@ -117,14 +131,16 @@ class _Lowerer:
         if position in self.buffers:
             buffer = self.buffers[position]
             moving = (at if stride else Affine() for at, stride in zip(index, buffer.strides, strict=True))
-            return ir.cast(ir.load(buffer, map(self._expr, moving)), dtype)
+            return ir.cast(
+                ir.load(buffer, (self._expr(at, (buffer, k)) for k, at in enumerate(moving))), dtype
+            )
         match step.kind:
             case "scalar":
                 return self.params[position]
             case "constant":
                 return ir.const(float(step.attr) if dtype.is_floating_point else int(step.attr), dtype)
             case "iota":
-                return ir.cast(self._expr(index[0]), dtype)
+                return ir.cast(self._expr(index[0], position), dtype)
             case "map":
                 args = []
                 for operand in step.operands:
@@ -142,7 +158,7 @@ class _Lowerer:
             case "reduce":
                 return ir.cast((yield from self._reduce(step, index)), dtype)
             case "scan":
-                return ir.cast((yield from self._scan(step, index)), dtype)
+                return ir.cast((yield from self._scan(position, index)), dtype)
         raise AssertionError(f"unknown kind of step: {step.kind}")
 
     def _broadcast(self, operand: int, index: Index) -> tuple[int, Index]:
@@ -150,14 +166,14 @@ class _Lowerer:
         trailing = zip(shape, index[len(index) - len(shape) :], strict=True)
         return operand, tuple(Affine() if size == 1 else coordinate for size, coordinate in trailing)
 
-    def _expr(self, coordinate: Affine) -> Expr:
+    def _expr(self, coordinate: Affine, owner: Hashable = None) -> Expr:
         dtype = self.index_dtype
         total: Expr = ir.const(0, dtype)
         for term, step in coordinate.terms:
-            factor = ir.const(step, dtype) if abs(step) <= SHORT_AXIS else ir.size(step, "step", dtype)
+            factor = ir.const(step, dtype) if abs(step) <= SHORT_AXIS else ir.size(step, "step", dtype, owner)
             total = ir.apply("add", total, ir.apply("mul", term, factor))
         if coordinate.offset:
-            total = ir.apply("add", total, ir.size(coordinate.offset, "offset", dtype))
+            total = ir.apply("add", total, ir.size(coordinate.offset, "offset", dtype, owner))
         return total
 
     def _gather(self, step: Step, index: Index) -> Lowering:
@@ -171,7 +187,7 @@ class _Lowerer:
             if shape[axis] > 1:
                 picked = yield self._broadcast(operand, index)
                 if not bounds.provably_in_range(self.formula, operand, shape[axis]):
-                    picked = _clamped(picked, shape[axis], wraps)
+                    picked = _clamped(picked, shape[axis], wraps, (step.operands[0], axis))
                 source[axis] = Affine.of(ir.cast(picked, self.index_dtype))
         return (yield step.operands[0], tuple(source))
 
@@ -193,15 +209,18 @@ class _Lowerer:
         value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis:])
         return reduction.finish(ir.parts(ir.fold(name, over, reduction.lift(value, over))))
 
-    def _scan(self, step: Step, index: Index) -> Lowering:
+    def _scan(self, position: int, index: Index) -> Lowering:
+        step = self.formula.steps[position]
         name, axis = step.attr
-        reduction, here = REDUCTIONS[name], self._expr(index[axis])
+        reduction, here = REDUCTIONS[name], self._expr(index[axis], position)
         if step.shape[axis] == 1:
             return reduction.finish(reduction.lift((yield step.operands[0], index), here))
         if isinstance(here, Var) and self._walks(here, _variables(index[:axis] + index[axis + 1 :])):
             state = reduction.lift((yield step.operands[0], index), here)
             return reduction.finish(ir.parts(ir.fold(name, here, state, running=True)))
-        # Too large to store, and not read in order: each element is a reduction of its own.
+        # Not read in order, so each element is a reduction of its own.
+        if here.free:
+            self.unordered_scans.add(position)
         over = self._fresh_var(index, step.shape[axis])
         value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis + 1 :])
         state, reached = reduction.lift(value, over), ir.apply("le", over, here)
@@ -233,10 +252,10 @@ def _compose(offset: int, steps: Sequence[tuple[int, int]], index: Index) -> Aff
     return Affine(tuple((term, factor) for term, factor in terms.items() if factor), offset)
 
 
-def _clamped(index: Expr, size: int, wraps: bool) -> Expr:
+def _clamped(index: Expr, size: int, wraps: bool, owner: Hashable) -> Expr:
     if index.dtype != torch.int32 or size >= INT32_LIMIT:
         index = ir.cast(index, torch.int64)
-    zero, last = ir.const(0, index.dtype), ir.size(size - 1, "last", index.dtype)
+    zero, last = ir.const(0, index.dtype), ir.size(size - 1, "last", index.dtype, owner)
     if wraps:
         wrapped = ir.apply("add", ir.apply("add", index, last), ir.const(1, index.dtype))
         index = ir.apply("where", ir.apply("lt", index, zero), wrapped, index)

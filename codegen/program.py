@@ -73,6 +73,8 @@ class Kernel:
     # Why the tuned schedules that were not taken do not apply.
     notes: tuple[str, ...] = ()
     flush_denormals: bool = False
+    # Whether the compiler may fuse multiplications into additions.
+    fuses: bool = False
 
     @property
     def grid_axes(self) -> list[Var]:
@@ -90,7 +92,8 @@ class Program:
     outputs: tuple[Buffer, ...]
     # What the program computes, before any scheduling.
     tasks: tuple[Task, ...]
-    index_dtype: torch.dtype
+    # Whether some scan is too large to store and is not read in order, which takes quadratic time.
+    repeats_scans: bool
     kernels: tuple[Kernel, ...] = ()
 
     def temporaries(self) -> list[Buffer]:

@@ -29,8 +29,12 @@ def share_winners(task: Task) -> Task:
     return task.computing(ir.replace(task.values, replacements))
 
 
-def unroll_short_folds(task: Task) -> Task:
-    """Write out folds of a few terms, so that each term can be hoisted or packed on its own."""
+def unroll_short_folds(task: Task, fuse: bool = False) -> Task:
+    """Write out folds of a few terms, so that each term can be hoisted or packed on its own.
+
+    With `fuse`, sums of products are spelled as fused multiply-adds. A distance then has the same bits in
+    every kernel, whether or not the compiler may fuse by itself there.
+    """
 
     def unroll(_: Expr, node: Expr) -> Expr:
         if not isinstance(node, Part) or not _can_unroll(node.fold):
@@ -39,9 +43,16 @@ def unroll_short_folds(task: Task) -> Task:
         terms: list[State] = [
             ir.substitute(fold.operands, over, ir.const(k, over.dtype)) for k in range(over.extent)
         ]
+        summand = fold.operands[0]
+        if fuse and _is_float_sum(fold) and isinstance(summand, Apply) and summand.op == "mul":
+            return reduce(lambda total, term: ir.apply("fma", *term[0].args, total), terms[1:], terms[0][0])
         return reduce(REDUCTIONS[fold.reduction].extend, terms)[node.position]
 
     return task.computing(ir.transform(task.values, unroll))
+
+
+def _is_float_sum(node: Expr) -> bool:
+    return isinstance(node, Fold) and node.reduction == "sum" and node.dtype.is_floating_point
 
 
 def _can_unroll(fold: Fold) -> bool:
@@ -52,13 +63,38 @@ def _can_unroll(fold: Fold) -> bool:
     return not has_loop and len(body) * fold.var.extent <= MAX_UNROLLED_NODES
 
 
-def relax_loop_math(task: Task) -> Task:
-    """Inside loops, use the GPU's float32 division, square root and exp2, which are good to about 2 ulp.
+def guard_integer_division(task: Task) -> Task:
+    """Dividing by zero is undefined, and crashes Triton's compiler where it can see the zero."""
 
-    Values that reach a comparison, a rounding or an index keep their correctly rounded forms.
+    def guard(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Apply) or node.op not in ("quotient", "fmod") or node.dtype.is_floating_point:
+            return node
+        dividend, divisor = node.args
+        is_zero = ir.apply("eq", divisor, ir.const(0, node.dtype))
+        return ir.apply(node.op, dividend, ir.apply("where", is_zero, ir.const(1, node.dtype), divisor))
+
+    return task.computing(ir.transform(task.values, guard))
+
+
+def exact_values(task: Task) -> set[Expr]:
+    """What must have the same bits in every kernel, so that `x == x.max()` holds somewhere.
+
+    That is whatever reaches a comparison, a rounding, an index or an extreme value. A long sum ends the
+    chain, since its bits depend on its schedule anyway.
     """
-    nodes = task.nodes()
-    exact = set(ir.walk(arg for node in nodes if _needs_exact_operands(node) for arg in node.args))
+    roots: list[Expr] = []
+    for node in task.nodes():
+        if isinstance(node, Part):
+            is_extreme = node.fold.reduction != "sum" and node.position == 0
+            roots += node.fold.operands[:1] if is_extreme else ()
+        elif _needs_exact_operands(node):
+            roots += node.args
+    return set(ir.walk(roots, lambda node: () if _is_float_sum(node) else node.args))
+
+
+def relax_loop_math(task: Task) -> Task:
+    """Inside loops, use the GPU's float32 division, square root and exp2, which are good to about 2 ulp."""
+    exact = exact_values(task)
 
     def relax(old: Expr, node: Expr) -> Expr:
         if not isinstance(node, Apply) or node.dtype != torch.float32 or old in exact:
@@ -94,7 +130,10 @@ def _as_exp2(exponent: Expr, loop: Var) -> Expr:
             exponent = last
         else:
             break
-    scale: Expr = ir.const(sign * math.log2(math.e), exponent.dtype)
+    scale: Expr = ir.const(sign * math.log2(math.e), torch.float64 if factors else torch.float32)
     for op, factor in factors:
-        scale = ir.apply(op, scale, factor)
+        scale = ir.apply(op, scale, ir.cast(factor, torch.float64))
+    if factors:
+        # A scale that overflowed or vanished would turn a zero or an infinite d into NaN.
+        scale = ir.cast(ir.apply("within_float32", scale), torch.float32)
     return ir.apply("exp2", ir.apply("mul", exponent, scale))

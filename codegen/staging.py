@@ -6,7 +6,7 @@ Only what is of the order of the inputs and outputs may be stored, so memory sta
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
 
 from codegen import dtypes
@@ -32,8 +32,11 @@ class _Demand:
     routes: set[int] = field(default_factory=set)
 
 
-def stages(formula: Formula) -> list[list[int]]:
-    """The steps to store, in an order of execution. Each list is computed by one task."""
+def stages(formula: Formula, unordered_scans: Set[int]) -> list[list[int]]:
+    """The steps to store, in an order of execution. Each list is computed by one task.
+
+    `unordered_scans` are those that lowering could not compute in one pass where they are used.
+    """
     consumed = {operand for step in formula.steps for operand in step.operands}
 
     def group_of(position: int) -> Hashable:
@@ -43,7 +46,7 @@ def stages(formula: Formula) -> list[list[int]]:
         return ("reduce", step.operands, step.attr[1]) if step.kind == "reduce" else position
 
     groups = [group_of(position) for position in range(len(formula.steps))]
-    stored = _stored_for_reuse(formula, groups)
+    stored = _stored_for_reuse(formula, groups, unordered_scans)
     stored |= _stored_for_size(formula, stored)
     members = defaultdict(list)
     for position in sorted(stored):
@@ -55,11 +58,30 @@ def _stored_bytes(step: Step) -> int:
     return step.numel * dtypes.computed_in(step.dtype).itemsize
 
 
-def _linear_bytes(formula: Formula) -> int:
-    """The largest temporary that is of the order of the data. Narrow inputs widen as they are computed."""
-    data = [step for step in formula.steps if step.kind == "input"]
-    elements = sum(min(step.numel, step.span) for step in data)
-    return max(formula.input_bytes, 2 * elements) + formula.output_bytes + 2**16
+class _Budget:
+    """Which steps are of the order of the data."""
+
+    def __init__(self, formula: Formula) -> None:
+        leaves = [step for step in formula.steps if step.kind in ("input", "iota")]
+        self._elements = sum(
+            step.numel if step.kind == "iota" else min(step.numel, step.span) for step in leaves
+        )
+        self._elements += sum(formula.steps[output].numel for output in formula.outputs)
+        self._bytes = formula.input_bytes + formula.output_bytes + 2**16
+        self._optional_bytes = self._bytes + SPARE_BYTES
+
+    def is_small(self, step: Step) -> bool:
+        return _stored_bytes(step) <= self._bytes
+
+    def allows_if_needed(self, step: Step) -> bool:
+        """For a step whose cost would otherwise be multiplied. Its dtype may be wider than the data's."""
+        return self.is_small(step) or step.numel <= self._elements or _stored_bytes(step) <= SPARE_BYTES
+
+    def spends_on(self, step: Step) -> bool:
+        """For a step that is merely quicker stored. These share one allowance, as all may be live at once."""
+        fits = _stored_bytes(step) <= self._optional_bytes
+        self._optional_bytes -= fits * _stored_bytes(step)
+        return fits
 
 
 def _loops(formula: Formula) -> set[int]:
@@ -77,8 +99,8 @@ def _loops(formula: Formula) -> set[int]:
     return loops
 
 
-def _stored_for_reuse(formula: Formula, groups: list[Hashable]) -> set[int]:
-    linear, loops = _linear_bytes(formula), _loops(formula)
+def _stored_for_reuse(formula: Formula, groups: list[Hashable], unordered_scans: Set[int]) -> set[int]:
+    budget, loops = _Budget(formula), _loops(formula)
     stored = set(formula.outputs)
     demands = [_Demand() for _ in formula.steps]
     route_ids: dict[Hashable, int] = {}
@@ -87,15 +109,14 @@ def _stored_for_reuse(formula: Formula, groups: list[Hashable]) -> set[int]:
         return route_ids.setdefault(key, len(route_ids))
 
     def pays_to_store(position: int, step: Step, demand: _Demand) -> bool:
-        repeated = demand.evaluations > step.numel
-        if position in loops and (repeated or len(demand.routes) > 1 or step.kind == "scan"):
-            return _stored_bytes(step) <= max(linear, SPARE_BYTES)
-        if _stored_bytes(step) > linear or not step.operands:
-            return False
-        if position in loops:
-            # On its own it gets the whole device and a schedule that suits it.
-            return demand.inside_loop and demand.evaluations == step.numel
-        return step.kind != "view" and len(demand.routes) > MAX_ROUTES
+        if position not in loops:
+            many_routes = len(demand.routes) > MAX_ROUTES and bool(step.operands) and step.kind != "view"
+            return many_routes and budget.allows_if_needed(step)
+        if demand.evaluations > step.numel or len(demand.routes) > 1 or position in unordered_scans:
+            return budget.allows_if_needed(step)
+        # On its own it gets the whole device and a schedule that suits it.
+        nested = demand.inside_loop and demand.evaluations == step.numel and budget.is_small(step)
+        return (nested or step.kind == "scan") and budget.spends_on(step)
 
     for position in reversed(range(len(formula.steps))):
         step, demand = formula.steps[position], demands[position]
@@ -121,14 +142,14 @@ def _reindexing(step: Step) -> Hashable:
 
 
 def _stored_for_size(formula: Formula, stored: set[int]) -> set[int]:
-    linear, cuts = _linear_bytes(formula), set()
+    budget, cuts = _Budget(formula), set()
     # The inlined steps under each step, or None once there are too many to matter.
     inlined: list[frozenset[int] | None] = []
     for position, step in enumerate(formula.steps):
         below = [inlined[operand] for operand in step.operands]
         steps = frozenset({position}).union(*(each or () for each in below))
         too_large = None in below or len(steps) > MAX_KERNEL_STEPS
-        if too_large and step.numel and _stored_bytes(step) <= linear:
+        if too_large and step.numel and budget.is_small(step):
             cuts.add(position)
         if position in stored or position in cuts:
             inlined.append(frozenset({position}))

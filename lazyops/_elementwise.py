@@ -27,7 +27,8 @@ SHIFTS = frozenset({"bitwise_left_shift", "bitwise_right_shift"})
 NO_BOOLS = ROUNDINGS | SHIFTS | {"sub", "neg", "abs", "pow", "floor_divide", "remainder", "fmod", "quotient"}
 NO_FLOATS = SHIFTS | {"and", "or", "xor", "not", "quotient"}
 # These compare or pass on a number, so they need it as the tensor's dtype would hold it.
-SELECTING = COMPARISONS | {"minimum", "maximum", "where"}
+_PASSING_ON = frozenset({"minimum", "maximum", "where"})
+SELECTING = COMPARISONS | _PASSING_ON
 OPS = TO_FLOAT | NO_BOOLS | NO_FLOATS | SELECTING | {"add", "mul"}
 _FLOAT_TO_FLOAT = OPS - NO_FLOATS - COMPARISONS
 _FULL_FLOATS = (torch.float32, torch.float64)
@@ -79,8 +80,17 @@ def _converted(op: str, operands: Sequence[Operand], dtype: torch.dtype) -> list
         elif op in SELECTING and dtype in dtypes.HALVES:
             nodes.append(cast(_leaves.scalar(operand, torch.float32), dtype))
         else:
+            if op in _PASSING_ON and not dtype.is_floating_point and dtype is not torch.bool:
+                _require_in_range(operand, dtype)
             nodes.append(_leaves.scalar(operand, dtype))
     return nodes
+
+
+def _require_in_range(number: float, dtype: torch.dtype) -> None:
+    """As in torch, unsigned dtypes take negative numbers, which wrap."""
+    limits = torch.iinfo(dtype)
+    if not (limits.min or -limits.max) <= number <= limits.max:
+        raise DTypeError(f"{number} cannot be converted to {dtype} without overflow")
 
 
 def apply(op: str, *operands: Operand) -> Node:
@@ -198,6 +208,16 @@ def square(x: Node) -> Node:
 def reciprocal(x: Node) -> Node:
     (x,) = _as_float(x)
     return apply("div", _like(x, 1), x)
+
+
+def round_to(x: Node, decimals: int) -> Node:
+    if decimals == 0:
+        return apply("round", x)
+    if not x.dtype.is_floating_point:
+        raise DTypeError(f"round: decimals need floats, but got {describe([x])}")
+    there, back = ("mul", "div") if decimals > 0 else ("div", "mul")
+    scale = 10.0 ** abs(decimals)
+    return apply(back, apply("round", apply(there, x, scale)), scale)
 
 
 def frac(x: Node) -> Node:

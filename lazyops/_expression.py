@@ -172,7 +172,6 @@ class Expression:
     lgamma = _unary("lgamma")
     floor = _unary("floor")
     ceil = _unary("ceil")
-    round = _unary("round")
     trunc = _unary("trunc")
     frac = _unary(_elementwise.frac)
     sign = sgn = _unary(_elementwise.sign)
@@ -226,6 +225,10 @@ class Expression:
         """`self ** exponent`. Small integer and half exponents become products and square roots."""
         return self._wrap(_elementwise.power(self._node, operand_of(exponent)))
 
+    def round(self: T, *, decimals: builtins.int = 0) -> T:
+        """Round halves to even."""
+        return self._wrap(_elementwise.round_to(self._node, decimals))
+
     def clamp(self: T, min: Any = None, max: Any = None) -> T:
         """Limit each element to bounds, which may be numbers or tensors."""
         low, high = (None if bound is None else operand_of(bound) for bound in (min, max))
@@ -256,7 +259,13 @@ class Expression:
         """Replace NaN and the infinities, by default with zero and the dtype's limits."""
         return self._wrap(_elementwise.nan_to_num(self._node, nan, posinf, neginf))
 
-    def to(self: T, *targets: Any, dtype: torch.dtype | None = None, device: Any = None) -> T:
+    def to(
+        self: T,
+        *targets: Any,
+        dtype: torch.dtype | None = None,
+        device: Any = None,
+        non_blocking: builtins.bool = False,
+    ) -> T:
         """Convert to a dtype, or to that of a tensor. Only a formula without tensors can take a device."""
         for target in targets:
             if isinstance(target, torch.Tensor | Expression):
@@ -278,3 +287,13 @@ class Expression:
     bfloat16 = _conversion(torch.bfloat16)
     float = _conversion(torch.float32)
     double = _conversion(torch.float64)
+
+
+def _name_methods() -> None:
+    """So that errors and `help` show `exp`, not the closure that made it."""
+    for name, member in vars(Expression).items():
+        if getattr(member, "__name__", None) == "method":
+            member.__name__, member.__qualname__ = name, f"LazyTensor.{name}"
+
+
+_name_methods()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -30,6 +31,23 @@ from lazyops._shapes import axis_of
 Dims = int | Sequence[int] | None
 # A torch.Tensor, or a LazyTensor where lazy=True.
 Result = Any
+
+
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _taking_numpy_keywords(method: Method) -> Method:
+    """As in torch, `axis` and `keepdims` stand for `dim` and `keepdim`."""
+
+    @functools.wraps(method)
+    def translating(*args: Any, **keywords: Any) -> Any:
+        translated = {_NUMPY_KEYWORDS.get(name, name): value for name, value in keywords.items()}
+        if len(translated) < len(keywords):
+            raise TypeError(f"{method.__name__}: got two names for one argument among {list(keywords)}")
+        return method(*args, **translated)
+
+    return cast(Method, translating)
 
 
 class ValuesAndIndices(NamedTuple):
@@ -155,6 +173,7 @@ class LazyTensor(Expression):
             results = [result[kept] for result in results]
         return results
 
+    @_taking_numpy_keywords
     def sum(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, lazy: bool = False
     ) -> Result:
@@ -163,15 +182,17 @@ class LazyTensor(Expression):
         return self._reduced([_reductions.total(self._node, axes, dtype)], axes, keepdim, lazy)[0]
 
     def _extreme(self, name: str, dim: Any, keepdim: bool, lazy: bool) -> Result:
-        if isinstance(dim, torch.Tensor | LazyTensor):  # torch's x.max(y)
-            return self._wrap(_elementwise.apply(f"{name}imum", self._node, node_of(dim)))
+        if isinstance(dim, torch.Tensor | LazyTensor) and (dim.ndim or dim.dtype.is_floating_point):
+            raise TypeError(f"{name}: dim must be an int, not a tensor; for two tensors use {name}imum()")
         axes = reduced_axes(name, self._node, dim)
         return self._reduced([_reductions.extreme(name, self._node, axes)], axes, keepdim, lazy)[0]
 
+    @_taking_numpy_keywords
     def max(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The largest values, without their indices. NaN wins."""
         return self._extreme("max", dim, keepdim, lazy)
 
+    @_taking_numpy_keywords
     def min(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The smallest values, without their indices. NaN wins."""
         return self._extreme("min", dim, keepdim, lazy)
@@ -185,20 +206,24 @@ class LazyTensor(Expression):
         values = [_reductions.extreme(name, self._node, axes)] if with_values else []
         return [*values, _reductions.position_of_extreme(f"arg{name}", self._node, axes)], axes
 
+    @_taking_numpy_keywords
     def argmax(self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The int64 index of the largest value: the first NaN if there is one, and the lowest in a tie."""
         return self._reduced(*self._winners("max", dim, with_values=False), keepdim, lazy)[0]
 
+    @_taking_numpy_keywords
     def argmin(self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The int64 index of the smallest value: the first NaN if there is one, and the lowest in a tie."""
         return self._reduced(*self._winners("min", dim, with_values=False), keepdim, lazy)[0]
 
+    @_taking_numpy_keywords
     def max_argmax(
         self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False
     ) -> ValuesAndIndices:
         """`max` and `argmax` in one pass."""
         return ValuesAndIndices(*self._reduced(*self._winners("max", dim, with_values=True), keepdim, lazy))
 
+    @_taking_numpy_keywords
     def min_argmin(
         self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False
     ) -> ValuesAndIndices:
@@ -208,6 +233,7 @@ class LazyTensor(Expression):
     def _result(self, node: Node, lazy: bool) -> Result:
         return self._wrap(node) if lazy else evaluate([node])[0]
 
+    @_taking_numpy_keywords
     def cumsum(
         self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
     ) -> Result:

@@ -31,7 +31,12 @@ def dispatch(
     receiver = operand_of(first)
     if not isinstance(receiver, Node):  # as in torch.pow(2, lazy)
         other = operand_of(rest[0] if rest else next(iter(keywords.values())))
-        receiver = _leaves.scalar(receiver, _elementwise.result_dtype([receiver, other]))
+        dtype = _elementwise.result_dtype([receiver, other])
+        # An integer keeps its width until the op has promoted it: div(300, uint8) is no div(44, uint8).
+        stays_wide = (
+            type(receiver) is int and not dtype.is_floating_point and isinstance(other, Node) and other.shape
+        )
+        receiver = _leaves.scalar(receiver, torch.int64 if stays_wide else dtype)
     if name in ("max", "min"):
         return _extreme(name, lazy._wrap(receiver), rest, keywords)
     return getattr(lazy._wrap(receiver), name)(*rest, **keywords)

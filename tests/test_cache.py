@@ -54,6 +54,14 @@ def test_new_offsets_compile_nothing(target):
     assert lazyops.cache_info().compiles == 1
 
 
+def test_sizes_that_happen_to_be_equal_make_no_other_kernel(target):
+    index = torch.arange(100)
+    for length, start in ((1001, 5), (1003, 7)):
+        a, b = LazyTensor(torch.ones(1001)), LazyTensor(torch.ones(length))
+        assert (a[index] + b[index] + a[5:105] + b[start : start + 100]).sum() == 400
+    assert lazyops.cache_info().compiles == 1
+
+
 def test_the_signature_is_the_structure():
     def signature(rows=40, terms=50, scale=0.5, width=3):
         return gaussian(rows, terms, scale, width)[0].signature()

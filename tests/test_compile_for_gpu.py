@@ -89,6 +89,11 @@ def test_a_scan_that_ignores_an_axis_of_its_tile():
     assert compiled(empty(1, 1, dtype=torch.int64).expand(18, 32).cumsum(0, lazy=True))
 
 
+def test_undefined_results_that_the_compiler_can_see():
+    x, nothing = empty(50, dtype=torch.int64), empty(0, dtype=torch.int64).sum(lazy=True)
+    assert compiled(nothing // nothing + x % (x - x) + (nothing / nothing).long() + (nothing << nothing))
+
+
 def test_64_bit_offsets():
     huge = empty(1).expand(2**31 + 8)
     assert compiled((huge * 2).argmax(lazy=True)) and compiled(huge.cumsum(0, lazy=True))

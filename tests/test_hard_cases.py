@@ -53,6 +53,29 @@ def test_no_unsafe_algebra(target):
     assert_same(0 * y, torch.tensor([NAN, NAN]))
 
 
+def test_a_huge_or_tiny_factor_in_an_exponent(target):
+    mask = torch.zeros(2, 17)
+    mask[:, 0] = 1
+    for formula in (
+        lambda m: (m * torch.finfo(torch.float32).min).exp().sum(1),
+        lambda m: (-m * 1e20 * 1e20).exp().sum(1),
+        lambda m: (m.log() * 1e-30 * 1e-30).exp().sum(1),
+        lambda m: (m * -INF).exp().sum(1),
+        lambda m: (-(m + 1) / 0.0).exp().sum(1),
+    ):
+        check(formula, mask)
+
+
+@pytest.mark.parametrize("lazily", [False, True])
+def test_a_value_equals_its_own_extreme(target, lazily):
+    x, y = LazyTensor(torch.randn(40, 1, 3)), torch.randn(50, 3)
+    distances = x.sqdist(y)
+    for value in (distances, distances.sqrt(), (-distances / 0.7).exp(), distances * 0.3 + y[:, 0]):
+        for extreme in (value.min(1, True, lazy=lazily), value.max_argmax(1, True, lazy=lazily).values):
+            assert (value == extreme).sum(1).eq(1).all()
+            assert (value == extreme).materialize().sum(1).eq(1).all()
+
+
 def test_a_flat_index_is_in_logical_order(target):
     assert (LazyTensor(torch.tensor([[1, 2], [0, 3]]).T) + 0.5).argmin() == 1
     assert (lazy([[1, 2], [0, 3]]).T + 0.5).argmin() == 1

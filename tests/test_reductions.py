@@ -33,6 +33,7 @@ def test_several_dims_and_a_dtype(target):
     x = torch.rand(5, 20, 30)
     check(lambda x: x.sum((0, 2)), x)
     check(lambda x: x.amin([-1, 1], keepdim=True), x)
+    check(lambda x: x.amax(dim=torch.tensor(1)).sum(axis=0, keepdims=True), x)
     assert_same(LazyTensor(x * 9).sum(1, dtype=torch.int32), (x * 9).sum(1, dtype=torch.int32))
 
 

@@ -80,6 +80,17 @@ def test_a_product_inside_another_reduction(triton_target):
     )
 
 
+@pytest.mark.parametrize("columns", [3, 19])
+def test_columns_share_an_inner_product(triton_target, monkeypatch, empty_cache, columns):
+    def formula(a, b, v, **lazy):
+        return a.matmul(b, **lazy).relu().matmul(v, **lazy)
+
+    monkeypatch.setattr(staging, "SPARE_BYTES", 0)
+    tensors = torch.rand(200, 17), torch.rand(17, 200), torch.rand(200, columns)
+    check_schedule("product", formula, *tensors)
+    assert formula(*map(LazyTensor, tensors), lazy=True).source().count(" in tl.range(tl.cast(n_") == 1
+
+
 def max_plus_spellings(a, b):
     (i, k), j = a.shape, len(b)
     k_ = LazyTensor(torch.arange(k, device="cpu").view(1, 1, k, 1))
@@ -177,6 +188,7 @@ def test_a_scan_that_is_too_large_to_store(target, monkeypatch, empty_cache, sca
     x, y = torch.randint(-9, 9, (150, 1)).float(), torch.randint(-9, 9, (130,)).float()
     expression = getattr((LazyTensor(x) * y + 1).cumsum(scanned, lazy=True).abs(), name)(reduced, lazy=True)
     assert "(150, 130)" not in expression.explain()
+    assert ("slow" in expression.explain()) == (scanned != reduced)
     assert_same(expression, getattr((x * y + 1).cumsum(scanned).abs(), name)(reduced))
 
 
@@ -188,7 +200,7 @@ def test_scans_inside_a_result_that_is_narrower_than_they_are(target, monkeypatc
     monkeypatch.setattr(staging, "SPARE_BYTES", 0)
     x, y = torch.randint(-9, 9, (150, 1)), torch.randint(-9, 9, (130,))
     expression = formula(LazyTensor(x), LazyTensor(y), lazy=True)
-    assert ("slow" in expression.explain()) == (second == 0)
+    assert "slow" not in expression.explain()
     assert_same(expression, formula(x, y))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from codegen.emit import notation
 from codegen.emit.module import Call, Module
-from codegen.ir import Apply, Buffer, Fold
+from codegen.ir import Buffer
 from codegen.program import size_in_bytes
 
 
@@ -30,6 +30,8 @@ def explain(module: Module, backend: str, checks: int) -> str:
     for call in module.calls:
         lines += _kernel(call, names)
     lines += [f"temporaries: {len(program.temporaries())}", *listed(program.temporaries())]
+    if program.repeats_scans:
+        lines.append("slow: a scan that is too large to store is summed afresh for each of its elements")
     if checks:
         lines.append(f"bounds checks: {checks}, read back with one wait on the device")
     return "\n".join(lines)
@@ -45,13 +47,4 @@ def _kernel(call: Call, names: dict[Buffer, str]) -> list[str]:
         shape.append(f"{kernel.split.extent} parts")
     lines = [f"  {call.function.name} -> {', '.join(written)}: {', '.join(shape)}", f"    {kernel.summary}"]
     lines += [f"    {note}" for note in kernel.notes]
-    if any(_is_prefix_sum(node) for node in kernel.task.nodes()):
-        lines.append("    slow: a scan too large to store is summed afresh for each of its elements")
     return lines
-
-
-def _is_prefix_sum(node: object) -> bool:
-    if not isinstance(node, Fold) or not isinstance(terms := node.operands[0], Apply) or terms.op != "where":
-        return False
-    reached = terms.args[0]
-    return isinstance(reached, Apply) and reached.op == "le" and reached.args[0] is node.var

@@ -10,7 +10,7 @@ from codegen.emit.triton_kernel import KernelWriter, address_terms
 from codegen.emit.triton_ops import type_name
 from codegen.emit.writer import Argument
 from codegen.formula import SHORT_AXIS
-from codegen.ir import Buffer, Fold, Load, Size
+from codegen.ir import Buffer, Load, Size
 from codegen.program import Kernel, Program
 from codegen.schedule.access import loads_in, strides_of
 
@@ -55,8 +55,7 @@ def _call(kernel: Kernel, definitions: Definitions) -> Call:
         aligned=tuple(name for name, value in arguments.items() if value in aligned),
         options=(
             ("num_warps", kernel.warps),
-            # Fusing makes a * a - b * b nonzero for equal a and b, and gains nothing outside a loop.
-            ("enable_fp_fusion", any(isinstance(node, Fold) for node in writer.nodes)),
+            ("enable_fp_fusion", kernel.fuses),
             ("enable_reflect_ftz", kernel.flush_denormals),
         ),
     )

@@ -15,7 +15,11 @@ from codegen.ir import Apply, Const, Expr
 from codegen.reductions import REDUCTIONS
 
 _BUILT_IN = {"abs", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf", "floor", "ceil"}
-FUNCTIONS = {op: f"tl.{op}" for op in _BUILT_IN} | {"fast_sqrt": "tl.sqrt", "round": "libdevice.rint"}
+FUNCTIONS = {op: f"tl.{op}" for op in _BUILT_IN} | {
+    "fma": "tl.fma",
+    "fast_sqrt": "tl.sqrt",
+    "round": "libdevice.rint",
+}
 FUNCTIONS |= {
     op: f"libdevice.{op}"
     for op in (
@@ -36,6 +40,10 @@ _INTEGER_POWER = """\
         base *= base
         exponent >>= 1
     return tl.where(vanishes, 0, result)"""
+
+_WITHIN_FLOAT32 = """\
+    size = tl.minimum(tl.maximum(tl.abs(x), 1.2e-38), 3.4e38)
+    return tl.where((tl.abs(x) > 0) & (tl.abs(x) < float("inf")), tl.where(x < 0, -size, size), x)"""
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -82,6 +90,8 @@ class TritonWriter(Writer):
         if op == "fmod" and not is_float:
             left, right = self._beside_each_other(args)
             return text.infix(left, "%", 7, right)
+        if op == "within_float32":
+            return self._call(self.definitions.add(op, ["x"], [_WITHIN_FLOAT32]), args)
         if op == "pow" and not is_float:
             return self._call(
                 self.definitions.add("integer_power", ["base", "exponent"], [_INTEGER_POWER]), args

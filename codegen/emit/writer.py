@@ -22,6 +22,7 @@ INLINE_WIDTH = 64
 
 _NOUNS = {
     "add": "total",
+    "fma": "total",
     "sub": "diff",
     "mul": "prod",
     "div": "ratio",
@@ -176,4 +177,8 @@ class Writer(ABC):
     def _noun(node: Apply) -> str:
         if not node.dtype.is_floating_point:
             return "flag" if node.dtype == torch.bool else "index"
-        return "scale" if not node.free and node.op in ("mul", "div") else _NOUNS.get(node.op, "value")
+        return (
+            "scale"
+            if not node.free and node.op in ("mul", "div", "cast", "within_float32")
+            else _NOUNS.get(node.op, "value")
+        )

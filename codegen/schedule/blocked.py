@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from codegen import ir, rewrites
@@ -31,7 +32,8 @@ def _kernel(task: Task, on_cpu: bool) -> Kernel:
     live = sum(node.dtype.itemsize for node in nodes if isinstance(node, Apply | Load | Part)) + 8
     volume = max(WORKING_BYTES // live, 256)
     variables = ir.ordered({*task.axes, *(node.var for node in nodes if isinstance(node, Fold))})
-    blocks = _blocks(variables, min(volume, CPU_VOLUME) if on_cpu else volume)
+    shapes = {node.free | {node.var} if isinstance(node, Fold) else node.free for node in nodes}
+    blocks = _blocks(variables, shapes, min(volume, CPU_VOLUME) if on_cpu else volume)
 
     def widen(_: Expr, node: Expr) -> Expr:
         if isinstance(node, Part) and not node.fold.running:
@@ -45,13 +47,16 @@ def _kernel(task: Task, on_cpu: bool) -> Kernel:
     return Kernel("evaluate", task, blocks, "Torch ops on one block at a time.", sweep=sweep)
 
 
-def _blocks(variables: list[Var], volume: int) -> dict[Var, int]:
-    """Share the volume evenly; what a short dimension cannot use goes to the others."""
-    extents: dict[tuple[int, int], int] = {}
-    for variable in variables:
-        extents[dimension_of(variable)] = max(variable.extent, extents.get(dimension_of(variable), 0))
-    sizes = {}
-    for done, (dimension, extent) in enumerate(sorted(extents.items(), key=lambda item: item[1])):
-        sizes[dimension] = max(min(extent, round(volume ** (1 / (len(extents) - done)))), 1)
-        volume //= sizes[dimension]
-    return {variable: sizes[dimension_of(variable)] for variable in variables}
+def _blocks(variables: list[Var], shapes: set[frozenset[Var]], volume: int) -> dict[Var, int]:
+    """Double the blocks in turn, inner ones first, while no value's block exceeds the volume."""
+    blocks = dict.fromkeys(variables, 1)
+    growing = variables[::-1]
+    while growing:
+        for variable in list(growing):
+            grown = blocks | {variable: min(2 * blocks[variable], variable.extent)}
+            sizes = (math.prod(grown[each] for each in shape) for shape in shapes if variable in shape)
+            if grown != blocks and max(sizes, default=1) <= volume:
+                blocks = grown
+            else:
+                growing.remove(variable)
+    return blocks

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from codegen import ir, loops, rewrites
 from codegen.ir import Apply, Fold
@@ -12,7 +13,12 @@ from codegen.program import Kernel, Program, Task, dense_buffer
 from codegen.schedule import accuracy, general, pairwise, product, scan, split, temporaries
 from codegen.schedule.choice import Choice, Resources
 
-REWRITES = (rewrites.share_winners, rewrites.unroll_short_folds, rewrites.relax_loop_math)
+REWRITES: tuple[Callable[[Task], Task], ...] = (
+    rewrites.share_winners,
+    partial(rewrites.unroll_short_folds, fuse=True),
+    rewrites.guard_integer_division,
+    rewrites.relax_loop_math,
+)
 TUNED = {"product": product.choose, "pairwise": pairwise.choose}
 ROLES = {
     "pack": "Store an operand in the layout that a later kernel reads fastest.",
@@ -23,8 +29,9 @@ ROLES = {
 # so it is off where it could change a result by more than the smallest normal number.
 _UNAFFECTED_BY_FLUSHING = ir.COMPARISONS | {
     *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "cast", "and", "or", "xor", "not"),
-    *("exp2", "fast_div", "div"),
+    *("exp2", "fast_div", "div", "fma", "quotient", "within_float32"),
 }
+_UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "where", "cast", "sqrt", "div"}
 
 
 def schedule(program: Program, resources: Resources) -> Program:
@@ -32,8 +39,16 @@ def schedule(program: Program, resources: Resources) -> Program:
     for task in program.tasks:
         for rewrite in REWRITES:
             task = rewrite(task)
-        kernels += _kernels(task, resources)
+        fuses = _may_fuse(task)
+        kernels += (replace(each, fuses=fuses and each.name != "pack") for each in _kernels(task, resources))
     return replace(program, kernels=tuple(kernels))
+
+
+def _may_fuse(task: Task) -> bool:
+    """Fusing makes a * a - b * b nonzero for equal a and b, and gains nothing outside a loop."""
+    exact = (node for node in rewrites.exact_values(task) if node.dtype.is_floating_point)
+    ops = {node.op for node in exact if isinstance(node, Apply)}
+    return ops <= _UNAFFECTED_BY_FUSING and any(isinstance(node, Fold) for node in task.nodes())
 
 
 def _kernels(task: Task, resources: Resources, role: str | None = None) -> Iterator[Kernel]:
@@ -59,9 +74,9 @@ def _kernels(task: Task, resources: Resources, role: str | None = None) -> Itera
     if parts is None:
         yield _finished(kernel, {})
         return
-    partial = split.partial_states(kernel, loop, parts)
-    yield _finished(partial, {loop.var: parts.length})
-    yield from _kernels(split.merging(kernel.task, loop, partial, parts), resources, "merge")
+    states = split.partial_states(kernel, loop, parts)
+    yield _finished(states, {loop.var: parts.length})
+    yield from _kernels(split.merging(kernel.task, loop, states, parts), resources, "merge")
 
 
 def _choose(task: Task, loop: Loop | None, resources: Resources, tuned: bool) -> Choice:

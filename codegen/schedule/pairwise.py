@@ -14,8 +14,8 @@ from codegen import ir, loops
 from codegen.formula import SHORT_AXIS
 from codegen.ir import Expr, Fold, Load, Var
 from codegen.loops import Loop
-from codegen.program import Kernel, Task, ceil_div, dense_buffer, round_up
-from codegen.schedule import access, temporaries
+from codegen.program import Kernel, Task, dense_buffer, round_up
+from codegen.schedule import access, columns, temporaries
 from codegen.schedule.choice import Choice, Refusal, Resources
 
 MIN_ROWS = 32
@@ -24,9 +24,6 @@ MANY_ROWS = 4096
 RECORD_FIELDS = 4
 # By how many values a row keeps in registers.
 ROWS_PER_LANE = ((6, 8), (20, 4), (48, 2))
-# More columns than this are taken in strips: their accumulators would leave too few warps resident.
-MAX_COLUMNS = 10
-STRIP_COLUMNS = 8
 UNROLL = 4
 WARPS_PER_PROCESSOR = 256
 
@@ -35,7 +32,8 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     body = ir.dependents(loop.operands, loop.var)
     if any(isinstance(node, Fold) and (node.running or node.var.extent > SHORT_AXIS) for node in body):
         return Refusal(f"each term has a scan or an inner axis longer than {SHORT_AXIS}")
-    long_axes = [axis for axis in task.axes if axis.extent >= MIN_ROWS and _in_any(axis, loop.operands)]
+    used = {variable for operand in loop.operands for variable in operand.free}
+    long_axes = [axis for axis in task.axes if axis.extent >= MIN_ROWS and axis in used]
     if not long_axes:
         return Refusal(f"it needs an output axis of at least {MIN_ROWS} elements")
     free_axes = [axis for axis in long_axes if not _read_per_pair(body, axis, loop.var)]
@@ -43,8 +41,7 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
         return Refusal("it reads memory for every pair")
     rows = max(free_axes, key=lambda axis: axis.extent)
 
-    task = _unroll_columns(task, body, rows)
-    (loop,) = loops.outer_loops(task.values)
+    task, loop = columns.unrolled(task, loop, rows)
     held = len(loop.states) + len({n for f in loop.folds for n in loops.invariants(f) if rows in n.free})
     rows_per_lane = next((count for limit, count in ROWS_PER_LANE if held <= limit), 1)
     if rows.extent >= MANY_ROWS:
@@ -65,41 +62,11 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     )
 
 
-def _in_any(variable: Var, exprs: list[Expr]) -> bool:
-    return any(variable in expr.free for expr in exprs)
-
-
 def _read_per_pair(body: list[Expr], rows: Var, over: Var) -> bool:
     """A table looked up by value does not count: no layout would coalesce it."""
     return any(
         rows in load.free and access.strides_of(load).keys() & {rows, over} for load in access.loads_in(body)
     )
-
-
-def _unroll_columns(task: Task, body: list[Expr], rows: Var) -> Task:
-    """Give each column, as of `v` in K @ v, its own accumulator, so that they share the work on a pair."""
-    per_pair = [node for node in body if rows in node.free]
-    shared = [
-        axis
-        for axis in task.axes
-        if _in_any(axis, per_pair) and any(axis not in node.free for node in per_pair)
-    ]
-    if not shared:
-        return task
-    columns, dtype = shared[-1], rows.dtype
-    axes = [axis for axis in task.axes if axis is not columns]
-    width = columns.extent if columns.extent <= MAX_COLUMNS else STRIP_COLUMNS
-    positions: list[Expr] = [ir.const(column, dtype) for column in range(width)]
-    if width < columns.extent:
-        # The last strip repeats the last column where it overhangs.
-        strip = temporaries.new_axis(task.axes, ceil_div(columns.extent, width), dtype)
-        start, last = ir.apply("mul", strip, ir.const(width, dtype)), columns.extent - 1
-        unclamped = (ir.apply("add", start, position) for position in positions)
-        positions = [ir.apply("minimum", at, ir.size(last, "last_column", dtype)) for at in unclamped]
-        axes.insert(0, strip)
-    targets = access.loads_in(each for at in positions for each in ir.substitute(task.targets, columns, at))
-    values = (each for at in positions for each in ir.substitute(task.values, columns, at))
-    return Task(tuple(axes), tuple(targets), tuple(values))
 
 
 def _pack_records(task: Task, loop: Loop, rows: Var, resources: Resources) -> tuple[Task, Task | None]:

@@ -19,6 +19,7 @@ from codegen.loops import Loop
 from codegen.program import Kernel, Task, dense_buffer, next_power_of_two, round_up
 from codegen.schedule import access, temporaries
 from codegen.schedule.choice import Choice, Refusal, Resources
+from codegen.schedule.columns import unrolled
 
 MIN_SIDE = 16
 # Tiles by the registers that one result needs. All run on one warp, which then needs no barriers.
@@ -29,47 +30,59 @@ WARPS_PER_PROCESSOR = 128
 
 
 def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
-    refusal = Refusal(f"it needs two axes of at least {MIN_SIDE} elements around a reduction")
-    for inner, rows, columns in _candidates(task, loop):
-        operands = _operands(inner, rows, columns)
-        if isinstance(operands, Refusal):
-            refusal = operands
-            continue
-        blocks = _blocks(rows, columns, {loop, inner})
-        packed = {operand: _packed(operand, inner.var, blocks) for operand in operands}
-        if not resources.can_pack([slot.buffer for slot in packed.values()], inner.var.dtype):
-            refusal = Refusal("its packed operands would be far larger than the inputs")
-            continue
-        task = task.computing(ir.replace(task.values, dict(packed.items())))
-        return Choice(
-            Kernel(
-                "product",
-                task,
-                blocks,
-                "Product: one outer product a step, on a tile held in registers.",
-                warps=1,
-                unroll={inner.var: UNROLL if _is_light(inner, rows, columns) else 1},
-            ),
-            warps_per_processor=WARPS_PER_PROCESSOR,
-            min_steps=128 if inner is loop else 4,
-            packing=tuple(
-                temporaries.filling([axis for axis in slot.args if isinstance(axis, Var)], [slot], [operand])
-                for operand, slot in packed.items()
-            ),
-        )
-    return refusal
-
-
-def _candidates(task: Task, loop: Loop) -> Iterator[tuple[Loop, Var, Var]]:
     """The product may be the task's own reduction, or lie inside it and have its variable as a side."""
+    answer: Choice | Refusal = Refusal(
+        f"it needs two axes of at least {MIN_SIDE} elements around a reduction"
+    )
+    for candidate in _candidates(task, loop):
+        answer = _tiled(*candidate, resources)
+        if isinstance(answer, Choice):
+            break
+    return answer
+
+
+def _tiled(
+    task: Task, loop: Loop, inner: Loop, rows: Var, columns: Var, resources: Resources
+) -> Choice | Refusal:
+    operands = _operands(inner, rows, columns)
+    if isinstance(operands, Refusal):
+        return operands
+    blocks = _blocks(rows, columns, {loop, inner})
+    slots = [_packed(operand, inner.var, blocks) for operand in operands]
+    if not resources.can_pack([slot.buffer for slot in slots], inner.var.dtype):
+        return Refusal("its packed operands would be far larger than the inputs")
+    kernel = Kernel(
+        "product",
+        task.computing(ir.replace(task.values, dict(zip(operands, slots, strict=True)))),
+        blocks,
+        "Product: one outer product a step, on a tile held in registers.",
+        warps=1,
+        unroll={inner.var: UNROLL if _is_light(inner, rows, columns) else 1},
+    )
+    packing = tuple(
+        temporaries.filling([axis for axis in slot.args if isinstance(axis, Var)], [slot], [operand])
+        for operand, slot in zip(operands, slots, strict=True)
+    )
+    return Choice(kernel, WARPS_PER_PROCESSOR, min_steps=128 if inner is loop else 4, packing=packing)
+
+
+def _candidates(task: Task, loop: Loop) -> Iterator[tuple[Task, Loop, Loop, Var, Var]]:
+    """The task, its loop, the product's loop, and the two sides of the tile."""
     sides = sorted((axis for axis in task.axes if axis.extent >= MIN_SIDE), key=lambda axis: -axis.extent)
     for pair in itertools.combinations(sides, 2):
         rows, columns = sorted(pair, key=task.axes.index)
-        yield loop, rows, columns
+        yield task, loop, loop, rows, columns
+    if loop.var.extent < MIN_SIDE or not _inner_loops(loop):
+        return
+    for rows in sides:
+        widened, outer = unrolled(task, loop, rows)
+        yield from ((widened, outer, inner, rows, outer.var) for inner in _inner_loops(outer))
+
+
+def _inner_loops(loop: Loop) -> list[Loop]:
     outside = {node for fold in loop.folds for node in loops.invariants(fold)}
-    for inner in loops.statements(loop.operands, outside):
-        if isinstance(inner, Loop) and inner.var.extent > SHORT_AXIS and loop.var.extent >= MIN_SIDE:
-            yield from ((inner, rows, loop.var) for rows in sides)
+    statements = loops.statements(loop.operands, outside)
+    return [each for each in statements if isinstance(each, Loop) and each.var.extent > SHORT_AXIS]
 
 
 def _operands(loop: Loop, rows: Var, columns: Var) -> list[Expr] | Refusal:
@@ -77,7 +90,7 @@ def _operands(loop: Loop, rows: Var, columns: Var) -> list[Expr] | Refusal:
     shared = {node for node in body if rows in node.free and columns in node.free}
     if any(isinstance(node, Load | Fold) for node in shared):
         return Refusal("an operand depends on both axes of the tile")
-    if any(isinstance(node, Fold) and node.running for node in body):
+    if any(isinstance(node, Fold) and node.running for node in ir.walk(loop.operands)):
         return Refusal("the reduction runs over a scan")
     operands = [
         node
