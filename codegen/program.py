@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from codegen import ir
+from codegen import ir, reductions
 from codegen.ir import Buffer, Expr, Load, Var
 
 
@@ -75,6 +75,10 @@ class Kernel:
     flush_denormals: bool = False
     # Whether the compiler may fuse multiplications into additions.
     fuses: bool = False
+    has_float64: bool = True
+
+    def carry_dtype(self, scan: ir.Fold) -> torch.dtype:
+        return torch.float64 if self.has_float64 and reductions.drifts(scan) else scan.dtype
 
     @property
     def grid_axes(self) -> list[Var]:

@@ -91,7 +91,3 @@ REDUCTIONS = {
 def drifts(fold: ir.Fold) -> bool:
     """Whether one running float32 accumulator would lose accuracy over a long axis."""
     return REDUCTIONS[fold.reduction].drifts and fold.dtype == torch.float32
-
-
-def carry_dtype(scan: ir.Fold) -> torch.dtype:
-    return torch.float64 if drifts(scan) else scan.dtype

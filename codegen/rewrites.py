@@ -45,7 +45,9 @@ def unroll_short_folds(task: Task, fuse: bool = False) -> Task:
         ]
         summand = fold.operands[0]
         if fuse and _is_float_sum(fold) and isinstance(summand, Apply) and summand.op == "mul":
-            return reduce(lambda total, term: ir.apply("fma", *term[0].args, total), terms[1:], terms[0][0])
+            return reduce(
+                lambda total, term: ir.apply("add_product", total, *term[0].args), terms[1:], terms[0][0]
+            )
         return reduce(REDUCTIONS[fold.reduction].extend, terms)[node.position]
 
     return task.computing(ir.transform(task.values, unroll))

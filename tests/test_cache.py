@@ -1,5 +1,6 @@
 import gc
 import weakref
+from textwrap import dedent
 
 import pytest
 import torch
@@ -109,6 +110,17 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(target, empty_cache, damage):
     for compiles in (2, 2):
         forget_memory()
         assert run().compiles == compiles
+
+
+def test_a_compile_that_is_killed_leaves_no_entry(empty_cache):
+    killed = start_python(
+        "import os; os.replace = lambda *paths: os._exit(9)" + dedent(script("torch", "cpu"))
+    )
+    killed.communicate()
+    assert killed.returncode == 9
+    assert [run_python(script("torch", "cpu"))[0] for _ in range(2)] == ["1", "0"]
+    lazyops.cache_clear()
+    assert not entries(empty_cache)
 
 
 def test_an_entry_that_others_can_write_is_not_loaded(empty_cache):

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import lazyops
+from codegen.runtime.backends import backend_for
 from lazyops import LazyTensor
+from lazyops._graph import CPU, flatten
 from tests.oracle import kernels
 from tests.processes import run_python
 from tests.random_expressions import Generator
@@ -45,6 +47,13 @@ def test_what_the_loop_does_not_need_is_hoisted_and_what_it_repeats_is_shared():
         (gap * (x.sin() - y).abs()).sum(1, lazy=True).source().split("import")[-1].split("for j in")
     )
     assert (before.count("tl.sin"), loop.count("tl.sin"), loop.count("tl.abs")) == (1, 0, 1)
+
+
+def test_a_device_without_float64_gets_none():
+    formula = flatten([LazyTensor(torch.empty(50)).cumsum(0, lazy=True)._node], CPU).formula()
+    for device, wide in (("cpu", True), ("mps", False)):
+        module = backend_for("torch", torch.device(device)).generate(formula)
+        assert ("float64" in module.definitions) == wide
 
 
 def test_generated_source_has_no_dead_code(tmp_path):

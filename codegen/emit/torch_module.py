@@ -13,7 +13,7 @@ from codegen.emit.writer import Writer
 from codegen.ir import Apply, Const, Expr, Fold, Load, Param, Size, Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Program
-from codegen.reductions import REDUCTIONS, carry_dtype
+from codegen.reductions import REDUCTIONS
 from codegen.schedule.blocked import dimension_of
 
 _BLOCKS = """\
@@ -154,10 +154,11 @@ class _KernelWriter(Writer):
 
     def scan(self, scan: Fold) -> None:
         assert scan.reduction == "sum"
+        wide = self.kernel.carry_dtype(scan)
         carry, axis = self.carries[scan], self._axis(scan.var)
-        within = f"{self._spread(scan).at(text.ATOM)}.cumsum({axis}, dtype={carry_dtype(scan)})"
+        within = f"{self._spread(scan).at(text.ATOM)}.cumsum({axis}, dtype={wide})"
         running = self.assign("running", f"{carry} + {within}")
         self.line(f"{carry} = {running}.narrow({axis}, -1, 1)")
-        if carry_dtype(scan) != scan.dtype:
+        if wide != scan.dtype:
             self.line(f"{running} = {running}.to({scan.dtype})")
         self.known[ir.part(scan, 0)] = running

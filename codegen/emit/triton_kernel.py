@@ -16,7 +16,7 @@ from codegen.formula import SHORT_AXIS
 from codegen.ir import Const, Expr, Fold, Load, Var
 from codegen.loops import Loop
 from codegen.program import Kernel
-from codegen.reductions import REDUCTIONS, carry_dtype
+from codegen.reductions import REDUCTIONS
 
 _LOAD_RECORD = """\
     even, odd = tl.split(tl.reshape(tl.load(pointer + tl.arange(0, 4)), (2, 2)))
@@ -160,7 +160,7 @@ class KernelWriter(TritonWriter):
     @contextmanager
     def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr]) -> Iterator[None]:
         for scan in loops.scans_along(over, body):
-            nothing = ir.const(0, carry_dtype(scan))
+            nothing = ir.const(0, self.kernel.carry_dtype(scan))
             self.carries[scan] = self.assign("carry", filled(self._shape(scan.free - {over}), nothing))
         start, stop, step = span
         name, block = self.variables[over], self.kernel.blocks.get(over)
@@ -223,10 +223,11 @@ class KernelWriter(TritonWriter):
 
     def scan(self, scan: Fold) -> None:
         assert scan.reduction == "sum"
+        wide = self.kernel.carry_dtype(scan)
         carry, (terms,) = self.carries[scan], self._masked(scan)
 
         def converted(value: Text, dtype: torch.dtype) -> Text:
-            return value if carry_dtype(scan) == scan.dtype else text.call("tl.cast", value, type_name(dtype))
+            return value if wide == scan.dtype else text.call("tl.cast", value, type_name(dtype))
 
         if scan.var in self.kernel.blocks:
             block, shape = self.typed(terms), self._shape(scan.free)
@@ -236,8 +237,8 @@ class KernelWriter(TritonWriter):
             within = text.call("tl.cumsum", block, self.tile.index(scan.var))
             running = self.assign("running", f"{converted(carry, scan.dtype)} + {within}")
             total = text.call("tl.sum", block, *self._across(scan.var))
-            self.line(f"{carry} += {converted(total, carry_dtype(scan))}")
+            self.line(f"{carry} += {converted(total, wide)}")
         else:
-            self.line(f"{carry} += {converted(self.typed(terms), carry_dtype(scan))}")
+            self.line(f"{carry} += {converted(self.typed(terms), wide)}")
             running = self.assign("running", converted(carry, scan.dtype))
         self.known[ir.part(scan, 0)] = running

@@ -16,7 +16,6 @@ from codegen.reductions import REDUCTIONS
 
 _BUILT_IN = {"abs", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf", "floor", "ceil"}
 FUNCTIONS = {op: f"tl.{op}" for op in _BUILT_IN} | {
-    "fma": "tl.fma",
     "fast_sqrt": "tl.sqrt",
     "round": "libdevice.rint",
 }
@@ -90,6 +89,8 @@ class TritonWriter(Writer):
         if op == "fmod" and not is_float:
             left, right = self._beside_each_other(args)
             return text.infix(left, "%", 7, right)
+        if op == "add_product":
+            return self._call("tl.fma", (*args[1:], args[0]))
         if op == "within_float32":
             return self._call(self.definitions.add(op, ["x"], [_WITHIN_FLOAT32]), args)
         if op == "pow" and not is_float:

@@ -22,7 +22,7 @@ INLINE_WIDTH = 64
 
 _NOUNS = {
     "add": "total",
-    "fma": "total",
+    "add_product": "total",
     "sub": "diff",
     "mul": "prod",
     "div": "ratio",

@@ -81,7 +81,7 @@ class BlockedTorch(Backend):
         return f"torch, in blocks on {self.device}"
 
     def generate(self, formula: Formula) -> Module:
-        return torch_module.emit(blocked.schedule(lower(formula), on_cpu=self.device.type == "cpu"))
+        return torch_module.emit(blocked.schedule(lower(formula), self.device.type))
 
     def source(self, module: Module) -> str:
         return torch_module.source(module)

@@ -16,8 +16,8 @@ WORKING_BYTES = 48 * 2**20
 CPU_VOLUME = 2**18
 
 
-def schedule(program: Program, on_cpu: bool) -> Program:
-    return replace(program, kernels=tuple(_kernel(task, on_cpu) for task in program.tasks))
+def schedule(program: Program, device_type: str) -> Program:
+    return replace(program, kernels=tuple(_kernel(task, device_type) for task in program.tasks))
 
 
 def dimension_of(variable: Var) -> tuple[int, int]:
@@ -25,7 +25,7 @@ def dimension_of(variable: Var) -> tuple[int, int]:
     return variable.level, variable.position
 
 
-def _kernel(task: Task, on_cpu: bool) -> Kernel:
+def _kernel(task: Task, device_type: str) -> Kernel:
     task = rewrites.unroll_short_folds(rewrites.share_winners(task))
     nodes = task.nodes()
     # A value keeps its block until the next round of its loop replaces it; inlined ones go sooner.
@@ -33,7 +33,7 @@ def _kernel(task: Task, on_cpu: bool) -> Kernel:
     volume = max(WORKING_BYTES // live, 256)
     variables = ir.ordered({*task.axes, *(node.var for node in nodes if isinstance(node, Fold))})
     shapes = {node.free | {node.var} if isinstance(node, Fold) else node.free for node in nodes}
-    blocks = _blocks(variables, shapes, min(volume, CPU_VOLUME) if on_cpu else volume)
+    blocks = _blocks(variables, shapes, min(volume, CPU_VOLUME) if device_type == "cpu" else volume)
 
     def widen(_: Expr, node: Expr) -> Expr:
         if isinstance(node, Part) and not node.fold.running:
@@ -42,9 +42,13 @@ def _kernel(task: Task, on_cpu: bool) -> Kernel:
         return node
 
     running = scan.along_output(task)
-    task = task.computing(ir.transform(task.values, widen))
+    has_float64 = device_type != "mps"
+    if has_float64:
+        task = task.computing(ir.transform(task.values, widen))
     sweep = None if running is None else (running.var, running.span)
-    return Kernel("evaluate", task, blocks, "Torch ops on one block at a time.", sweep=sweep)
+    return Kernel(
+        "evaluate", task, blocks, "Torch ops on one block at a time.", sweep=sweep, has_float64=has_float64
+    )
 
 
 def _blocks(variables: list[Var], shapes: set[frozenset[Var]], volume: int) -> dict[Var, int]:

@@ -29,7 +29,7 @@ ROLES = {
 # so it is off where it could change a result by more than the smallest normal number.
 _UNAFFECTED_BY_FLUSHING = ir.COMPARISONS | {
     *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "cast", "and", "or", "xor", "not"),
-    *("exp2", "fast_div", "div", "fma", "quotient", "within_float32"),
+    *("exp2", "fast_div", "div", "add_product", "quotient", "within_float32"),
 }
 _UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "where", "cast", "sqrt", "div"}
 
