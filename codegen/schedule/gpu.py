@@ -26,7 +26,7 @@ ROLES = {
 }
 
 # Flushing subnormal numbers saves a quarter of a Gaussian's instructions. It is a switch for a whole kernel,
-# so it is off where it could change a result by more than the smallest normal number.
+# so it is off unless the exponential is all that it would touch.
 _UNAFFECTED_BY_FLUSHING = ir.COMPARISONS | {
     *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "cast", "and", "or", "xor", "not"),
     *("exp2", "fast_div", "div", "add_product", "quotient", "within_float32"),
@@ -95,7 +95,7 @@ def _noting(choice: Choice, notes: list[str]) -> Choice:
 
 
 def _scan_kernels(task: Task, running: Fold, resources: Resources) -> Iterator[Kernel]:
-    choice = scan.choose(task, running)
+    choice = scan.choose(task, running, resources)
     loop = Loop(running.var, running.span, (running,))
     alone = len(loops.scans_along(running.var, task.values)) == 1
     parts = split.plan(choice, running.var, loop.states, resources) if alone else None

@@ -6,6 +6,7 @@ from the total before it.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from codegen import ir
@@ -13,11 +14,12 @@ from codegen.ir import Fold
 from codegen.program import Kernel, Task
 from codegen.reductions import REDUCTIONS
 from codegen.schedule import access, general, temporaries
-from codegen.schedule.choice import Choice
+from codegen.schedule.choice import Choice, Resources
 from codegen.schedule.split import Parts
 
-# Rows from this length on take wide blocks, so that fewer steps wait on the carry.
+# Rows of this length that are too few to fill the device take wide blocks, to keep more loads in flight.
 LONG_ROW = 2**15
+FEW_ROWS_PER_PROCESSOR = 6
 
 
 def along_output(task: Task) -> Fold | None:
@@ -25,10 +27,12 @@ def along_output(task: Task) -> Fold | None:
     return next((scan for scan in scans if scan.var in task.axes), None)
 
 
-def choose(task: Task, scan: Fold) -> Choice:
+def choose(task: Task, scan: Fold, resources: Resources) -> Choice:
     blocks, warps = general.tile(task, scan.var, 1024), 4
-    if blocks.get(scan.var) == 1024 and scan.var.extent >= LONG_ROW:
-        blocks, warps = general.tile(task, scan.var, 8192), 8
+    rows = math.prod(axis.extent for axis in task.axes if axis is not scan.var)
+    is_long = blocks.get(scan.var) == 1024 and scan.var.extent >= LONG_ROW
+    if is_long and rows < FEW_ROWS_PER_PROCESSOR * resources.processors:
+        blocks, warps = general.tile(task, scan.var, 4096), 8
     summary = "Scan: each program walks its rows with a carry."
     kernel = Kernel("scan", task, blocks, summary, warps, sweep=(scan.var, scan.span))
     # Splitting reads the input twice, so it pays only when the device would be mostly idle.
