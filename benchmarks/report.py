@@ -28,7 +28,7 @@ def tables(results):
     compared, variants = [], []
     for workload, measured in results:
         own = measured["lazyops"]
-        label = [f"`{workload.name}`", workload.description, f"{own.milliseconds:.3g}"]
+        label = [f"`{workload.name}`", workload.description, _time(own)]
         quality = [_error(own), _memory(own)]
         if workload.variant_of is None:
             timed = [measured[peer] for peer in PEERS if not isinstance(measured.get(peer, ""), str)]
@@ -62,7 +62,9 @@ def _table(header, rows):
 
 
 def _time(measured):
-    return measured if isinstance(measured, str) else f"{measured.milliseconds:.3g}"
+    if isinstance(measured, str):
+        return measured
+    return f"{measured.milliseconds:{'.3g' if measured.milliseconds < 100 else ',.0f'}}"
 
 
 def _error(measured):

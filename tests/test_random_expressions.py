@@ -28,7 +28,7 @@ def low_thresholds(monkeypatch, empty_cache):
     monkeypatch.setattr(staging, "SPARE_BYTES", 0)
     monkeypatch.setattr(pairwise, "MANY_ROWS", 32)
     monkeypatch.setattr(accuracy, "MAX_STEPS", 4)
-    monkeypatch.setattr(blocked, "CPU_VOLUME", 2000)
+    monkeypatch.setattr(blocked, "CPU_WORKING_BYTES", 100_000)
     yield
     lazyops.cache_clear()
 

@@ -10,10 +10,10 @@ from codegen.ir import Apply, Expr, Fold, Load, Part, Var
 from codegen.program import Kernel, Program, Task
 from codegen.schedule import accuracy, scan
 
-# What all the live blocks of a kernel may take, and how many elements one block may have.
-# On a CPU the blocks should stay in cache; elsewhere each op is a launch, so they are as large as may be.
+# What all the live blocks of a kernel may take. On a GPU each op is a launch, so blocks are large. On a CPU
+# larger ones leave the cache, and malloc hands them back to the system after every op.
 WORKING_BYTES = 48 * 2**20
-CPU_VOLUME = 2**18
+CPU_WORKING_BYTES = 7 * 2**20
 
 
 def schedule(program: Program, device_type: str) -> Program:
@@ -30,10 +30,10 @@ def _kernel(task: Task, device_type: str) -> Kernel:
     nodes = task.nodes()
     # A value keeps its block until the next round of its loop replaces it; inlined ones go sooner.
     live = sum(node.dtype.itemsize for node in nodes if isinstance(node, Apply | Load | Part)) + 8
-    volume = max(WORKING_BYTES // live, 256)
+    volume = max((CPU_WORKING_BYTES if device_type == "cpu" else WORKING_BYTES) // live, 256)
     variables = ir.ordered({*task.axes, *(node.var for node in nodes if isinstance(node, Fold))})
     shapes = {node.free | {node.var} if isinstance(node, Fold) else node.free for node in nodes}
-    blocks = _blocks(variables, shapes, min(volume, CPU_VOLUME) if device_type == "cpu" else volume)
+    blocks = _blocks(variables, shapes, volume)
 
     def widen(_: Expr, node: Expr) -> Expr:
         if isinstance(node, Part) and not node.fold.running:
