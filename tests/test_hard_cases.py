@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 import tracemalloc
 
 import pytest
@@ -219,6 +220,8 @@ def test_repeated_calls_compile_once_and_keep_nothing(target, empty_cache):
         for step in range(calls):
             (LazyTensor(x.clone()) * (0.5 + step)).sum()
         gc.collect()
+        # Python's attribute cache holds on to a few thousand of the names that torch looks up.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         return tracemalloc.get_traced_memory()[0]
 
     run(10)
