@@ -44,6 +44,11 @@ class Step(NamedTuple):
             return 0
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.attr[0], strict=True))
 
+    @property
+    def stored_elements(self) -> int:
+        """How much data a leaf stands for. An input's overlapping elements count once."""
+        return min(self.numel, self.span) if self.kind == "input" else self.numel
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -59,7 +64,7 @@ class Formula:
     @property
     def input_bytes(self) -> int:
         inputs = (step for step in self.steps if step.kind == "input")
-        return sum(min(step.numel, step.span) * step.dtype.itemsize for step in inputs)
+        return sum(step.stored_elements * step.dtype.itemsize for step in inputs)
 
     @property
     def output_bytes(self) -> int:

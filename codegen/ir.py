@@ -223,6 +223,10 @@ def is_const(expr: Expr, value: float) -> bool:
     return isinstance(expr, Const) and expr.value == value
 
 
+def scans_in(nodes: Iterable[Expr]) -> list[Fold]:
+    return [node for node in nodes if isinstance(node, Fold) and node.running]
+
+
 def ordered(variables: Iterable[Var]) -> list[Var]:
     return sorted(variables, key=lambda v: (v.level, v.position, v.extent))
 

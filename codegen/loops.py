@@ -32,8 +32,7 @@ def invariants(fold: Fold) -> list[Expr]:
 
 
 def scans_along(variable: Var, roots: Iterable[Expr]) -> list[Fold]:
-    body = ir.dependents(roots, variable)
-    return [node for node in body if isinstance(node, Fold) and node.running and node.var is variable]
+    return [scan for scan in ir.scans_in(ir.dependents(roots, variable)) if scan.var is variable]
 
 
 def statements(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr | Loop]:

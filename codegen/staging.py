@@ -46,8 +46,9 @@ def stages(formula: Formula, unordered_scans: Set[int]) -> list[list[int]]:
         return ("reduce", step.operands, step.attr[1]) if step.kind == "reduce" else position
 
     groups = [group_of(position) for position in range(len(formula.steps))]
-    stored = _stored_for_reuse(formula, groups, unordered_scans)
-    stored |= _stored_for_size(formula, stored)
+    budget = _Budget(formula)
+    stored = _stored_for_reuse(formula, budget, groups, unordered_scans)
+    stored |= _stored_for_size(formula, budget, stored)
     members = defaultdict(list)
     for position in sorted(stored):
         members[groups[position]].append(position)
@@ -63,9 +64,7 @@ class _Budget:
 
     def __init__(self, formula: Formula) -> None:
         leaves = [step for step in formula.steps if step.kind in ("input", "iota")]
-        self._elements = sum(
-            step.numel if step.kind == "iota" else min(step.numel, step.span) for step in leaves
-        )
+        self._elements = sum(step.stored_elements for step in leaves)
         self._elements += sum(formula.steps[output].numel for output in formula.outputs)
         self._bytes = formula.input_bytes + formula.output_bytes + 2**16
         self._optional_bytes = self._bytes + SPARE_BYTES
@@ -99,8 +98,10 @@ def _loops(formula: Formula) -> set[int]:
     return loops
 
 
-def _stored_for_reuse(formula: Formula, groups: list[Hashable], unordered_scans: Set[int]) -> set[int]:
-    budget, loops = _Budget(formula), _loops(formula)
+def _stored_for_reuse(
+    formula: Formula, budget: _Budget, groups: list[Hashable], unordered_scans: Set[int]
+) -> set[int]:
+    loops = _loops(formula)
     stored = set(formula.outputs)
     demands = [_Demand() for _ in formula.steps]
     route_ids: dict[Hashable, int] = {}
@@ -141,8 +142,8 @@ def _reindexing(step: Step) -> Hashable:
     return (step.kind, step.attr[1] if step.kind == "reduce" else step.attr, step.operands[1:])
 
 
-def _stored_for_size(formula: Formula, stored: set[int]) -> set[int]:
-    budget, cuts = _Budget(formula), set()
+def _stored_for_size(formula: Formula, budget: _Budget, stored: set[int]) -> set[int]:
+    cuts = set()
     # The inlined steps under each step, or None once there are too many to matter.
     inlined: list[frozenset[int] | None] = []
     for position, step in enumerate(formula.steps):

@@ -44,8 +44,7 @@ class KernelWriter(TritonWriter):
         self.carries: dict[Fold, Text] = {}
         self.nodes = kernel.task.nodes()
         # Triton 3.6 crashes on a scan of less than a whole tile, so every state beside one spans the tile.
-        scans = any(isinstance(node, Fold) and node.running for node in self.nodes)
-        self.always_held = set(kernel.grid_axes) if scans else set()
+        self.always_held = set(kernel.grid_axes) if ir.scans_in(self.nodes) else set()
         self._name_variables()
         for buffer in kernel.task.buffers():
             self.argument(buffer)

@@ -11,7 +11,7 @@ import torch
 from codegen import bounds
 from codegen.formula import Formula, Step
 from codegen.ir import Buffer, Param
-from codegen.program import dense_buffer, size_in_bytes
+from codegen.program import dense_buffer
 from codegen.runtime import memory
 from codegen.runtime.backends import Backend, Launch, backend_for
 from codegen.runtime.cache import KernelCache
@@ -69,7 +69,7 @@ class Plan:
             users[buffer][-1].release.append(slots[buffer])
 
     def _require_room(self) -> None:
-        if sum(map(size_in_bytes, self._results)) >= memory.CHECKED_FROM_BYTES:
+        if self.output_bytes >= memory.CHECKED_FROM_BYTES:
             memory.require_room(self._results, self.device)
 
     def __call__(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from functools import partial
 from codegen import ir, loops, rewrites
 from codegen.ir import Apply, Fold
 from codegen.loops import Loop
-from codegen.program import Kernel, Program, Task, dense_buffer
+from codegen.program import Kernel, Program, Task
 from codegen.schedule import accuracy, general, pairwise, product, scan, split, temporaries
 from codegen.schedule.choice import Choice, Resources
 
@@ -114,9 +114,8 @@ def _without(loop: Loop, task: Task) -> tuple[Task, Task]:
     nodes = set(task.nodes())
     states = [state for state in loop.states if state in nodes]
     axes = [axis for axis in task.axes if any(axis in state.free for state in states)]
-    slots = [
-        ir.load(dense_buffer("tmp", [axis.extent for axis in axes], each.dtype), axes) for each in states
-    ]
+    # A buffer each, since a shared one could outgrow 32-bit offsets.
+    slots = [slot for state in states for slot in temporaries.slots_for("tmp", axes, [state])]
     rest = task.computing(ir.replace(task.values, dict(zip(states, slots, strict=True))))
     return temporaries.filling(axes, slots, states), rest
 

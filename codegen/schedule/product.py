@@ -90,7 +90,7 @@ def _operands(loop: Loop, rows: Var, columns: Var) -> list[Expr] | Refusal:
     shared = {node for node in body if rows in node.free and columns in node.free}
     if any(isinstance(node, Load | Fold) for node in shared):
         return Refusal("an operand depends on both axes of the tile")
-    if any(isinstance(node, Fold) and node.running for node in ir.walk(loop.operands)):
+    if ir.scans_in(ir.walk(loop.operands)):
         return Refusal("the reduction runs over a scan")
     operands = [
         node

@@ -23,8 +23,7 @@ FEW_ROWS_PER_PROCESSOR = 6
 
 
 def along_output(task: Task) -> Fold | None:
-    scans = (node for node in task.nodes() if isinstance(node, Fold) and node.running)
-    return next((scan for scan in scans if scan.var in task.axes), None)
+    return next((scan for scan in ir.scans_in(task.nodes()) if scan.var in task.axes), None)
 
 
 def choose(task: Task, scan: Fold, resources: Resources) -> Choice:
