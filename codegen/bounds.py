@@ -30,7 +30,7 @@ class Check:
 
 
 def indexed_axes(gather: Step) -> Iterator[tuple[int, int]]:
-    """Pairs of a source axis and the position of the step that indexes it."""
+    """Pairs of an axis that a gather reads or a scatter writes, and the position of its index."""
     axes = (axis for axis, target in enumerate(gather.attr[0]) if target is None)
     return zip(axes, gather.operands[1:], strict=True)
 
@@ -41,6 +41,8 @@ def provably_in_range(formula: Formula, index: int, size: int) -> bool:
         step = formula.steps[step.operands[0]]
     if step.kind == "iota":
         return step.shape[0] <= size
+    if step.kind == "sort":
+        return formula.steps[step.operands[0]].shape[-1] <= size
     return step.kind == "reduce" and step.attr[0] in ("argmax", "argmin") and formula.extent(step) <= size
 
 
@@ -59,12 +61,12 @@ def with_checks(formula: Formula) -> tuple[Formula, tuple[Check, ...]]:
         return append(Step("map", "cast", (), torch.int64, (position,)))
 
     for step in formula.steps:
-        if step.kind != "gather" or step.numel == 0:
+        if step.kind != "gather" or step.attr[1] == "clamp" or step.numel == 0:
             continue
         shape = formula.steps[step.operands[0]].shape
         for axis, index in indexed_axes(step):
             key = (index, shape[axis], step.attr[1])
             if key not in checks and not provably_in_range(formula, index, shape[axis]):
-                checks[key] = Check(shape, axis, wraps=step.attr[1])
+                checks[key] = Check(shape, axis, wraps=step.attr[1] == "wrap")
                 outputs += [extreme("min", index), extreme("max", index)]
     return Formula(tuple(steps), tuple(outputs)), tuple(checks.values())

@@ -13,7 +13,8 @@ from codegen import dtypes, ir
 from codegen.ir import Const, Expr, apply
 
 # Each has the meaning of the torch function of the same name, but for `quotient`, which divides integers
-# toward zero, and the shifts, whose distance must be less than the width.
+# toward zero, the shifts, whose distance must be less than the width, and `rounded_sub`, a subtraction that
+# no product is fused into.
 PRIMITIVES = ir.COMPARISONS | {
     *("add", "sub", "mul", "div", "quotient", "fmod", "pow", "neg", "abs", "minimum", "maximum", "where"),
     *("and", "or", "xor", "not", "shift_left", "shift_right", "floor", "ceil", "round", "trunc", "copysign"),
@@ -33,13 +34,14 @@ PRIMITIVES = ir.COMPARISONS | {
         "acosh",
         "atanh",
     ),
-    *("erf", "erfc", "erfinv", "lgamma"),
+    *("erf", "erfc", "erfinv", "lgamma", "rounded_sub"),
 }
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
 
 def lower_map(op: str, args: Sequence[Expr], dtype: torch.dtype) -> Expr:
+    op = _SYNONYMS.get(op, op)
     if op == "cast":
         return _cast(args[0], dtype)
     if op == "pow" and isinstance(args[1], Const):
@@ -127,10 +129,29 @@ def _sigmoid(x: Expr) -> Expr:
     return apply("div", ir.const(1, x.dtype), _with("add", apply("exp", apply("neg", x)), 1))
 
 
+def _xlogy(x: Expr, y: Expr) -> Expr:
+    vanishes = apply("and", _with("eq", x, 0), apply("eq", y, y))
+    return apply("where", vanishes, ir.const(0, x.dtype), apply("mul", x, apply("log", y)))
+
+
+def _logaddexp(x: Expr, y: Expr) -> Expr:
+    # Equal infinities have no difference.
+    gap = apply("where", apply("eq", x, y), ir.const(0, x.dtype), apply("abs", apply("sub", x, y)))
+    return apply("add", apply("maximum", x, y), apply("log1p", apply("exp", apply("neg", gap))))
+
+
+# Ops that differ from a primitive only in their slope at one point.
+_SYNONYMS = {"clamp_min": "maximum", "clamp_max": "minimum", "norm_root": "sqrt"}
+
 _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "remainder": _remainder,
     "floor_divide": _floor_divide,
     "bitwise_left_shift": _left_shift,
     "bitwise_right_shift": _right_shift,
     "sigmoid": _sigmoid,
+    "xlogy": _xlogy,
+    "logaddexp": _logaddexp,
+    "relu": lambda x: _with("maximum", x, 0),
+    "sign": lambda x: apply("sub", *(ir.cast(_with(op, x, 0), x.dtype) for op in ("gt", "lt"))),
+    "alias": lambda x: x,
 }

@@ -5,12 +5,20 @@
 | input    | (strides, whether the address is a multiple of 16)     |                          |
 | scalar   | None: the value arrives with each call                 |                          |
 | constant | the value's repr, so that 0.0 and -0.0 differ          |                          |
+| size     | an integer that follows from the shapes                |                          |
 | iota     | None                                                   |                          |
 | map      | the op's name                                          | broadcast, of one dtype  |
 | view     | for each source axis, (offset, ((axis, step), ...))    | source                   |
-| gather   | (for each source axis, an axis or None; wraps)         | source, an index a None  |
-| reduce   | (reduction's name, axis); the axis is dropped          | source                   |
+| gather   | (for each source axis, an axis or None; mode)          | source, an index a None  |
+| scatter  | (for each own axis, an axis or None; "add" or "max")   | terms, an index a None   |
+| reduce   | (reduction's name, axis); the axis is dropped          | source, maybe `needed`   |
 | scan     | (reduction's name, axis)                               | source                   |
+| sort     | whether descending                                     | keys                     |
+
+A gather's mode says what an index out of range does: "wrap" takes negative ones from the end and reports the
+rest, "strict" reports all, and "clamp" moves them into range. A scatter starts from zeros, and clamps.
+Where a reduction's `needed` is false its result is unspecified, so that its loop can be skipped.
+A sort gives the first positions in the stable order of its keys' last axis.
 """
 
 from __future__ import annotations
@@ -77,7 +85,7 @@ class Formula:
 
     def _outline(self, step: Step) -> Step:
         attr = step.attr
-        if step.kind == "input":
+        if step.kind in ("input", "size"):
             attr = None
         elif step.kind == "view":
             attr = tuple(terms for _, terms in attr)

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from codegen import traversal
+
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
 
@@ -235,17 +237,7 @@ def walk(
     roots: Iterable[Expr], children: Callable[[Expr], Sequence[Expr]] = operator.attrgetter("args")
 ) -> list[Expr]:
     """Every node under the roots, once, with children before their parents."""
-    order, seen = [], set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((child, False) for child in reversed(children(node)))
-    return order
+    return traversal.post_order(roots, children)
 
 
 def outermost(roots: Iterable[Expr], matches: Callable[[Expr], bool]) -> list[Expr]:

@@ -22,6 +22,10 @@ class Loop:
         return [operand for fold in self.folds for operand in fold.operands]
 
     @property
+    def may_be_skipped(self) -> bool:
+        return self.span != ir.whole(self.var)
+
+    @property
     def states(self) -> list[Expr]:
         return [part for fold in self.folds for part in ir.parts(fold)]
 

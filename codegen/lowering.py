@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import bounds, dtypes, ir, staging
+from codegen import bounds, dtypes, ir, sharing, staging, traversal
 from codegen.elementwise import lower_map
 from codegen.formula import SHORT_AXIS, Formula, Step
 from codegen.ir import Buffer, Expr, Var
 from codegen.program import Program, Task, dense_buffer
-from codegen.reductions import REDUCTIONS
+from codegen.reductions import REDUCTIONS, result_of
 
 # Leaves room for a tile or a chunk to overhang the end of an axis.
 INT32_LIMIT = 2**31 - 2**26
@@ -81,7 +81,7 @@ class _Lowerer:
             targets = [self._new_buffer(position) for position in stage]
             written.update(zip(stage, targets, strict=True))
             if self.formula.steps[stage[0]].numel:
-                tasks.append(self._task(stage, targets))
+                tasks += self._tasks(stage, targets)
             self.buffers.update(zip(stage, targets, strict=True))
             self.memo.clear()
         outputs = tuple(written[position] for position in self.formula.outputs)
@@ -89,41 +89,46 @@ class _Lowerer:
             inputs,
             tuple(self.params.values()),
             outputs,
-            tuple(tasks),
+            tuple(sharing.shared(tasks)),
             repeats_scans=bool(self.unordered_scans),
         )
 
     def _new_buffer(self, position: int) -> Buffer:
         step = self.formula.steps[position]
         if position in self.formula.outputs:
+            assert step.kind != "scatter" or step.dtype not in dtypes.HALVES
             return dense_buffer("out", step.shape, step.dtype)
         return dense_buffer("tmp", step.shape, dtypes.computed_in(step.dtype))
 
-    def _task(self, stage: list[int], buffers: list[Buffer]) -> Task:
-        shape = self.formula.steps[stage[0]].shape
+    def _domain(self, shape: Sequence[int]) -> tuple[tuple[Var, ...], Index]:
         axes = {axis: ir.var(0, axis, size, self.index_dtype) for axis, size in enumerate(shape) if size > 1}
-        index = tuple(Affine.of(axes[axis]) if axis in axes else Affine() for axis in range(len(shape)))
         self.sweep = None
+        index = tuple(Affine.of(axes[axis]) if axis in axes else Affine() for axis in range(len(shape)))
+        return tuple(axes.values()), index
+
+    def _tasks(self, stage: list[int], buffers: list[Buffer]) -> list[Task]:
+        step = self.formula.steps[stage[0]]
+        axes, index = self._domain(step.shape)
         targets = tuple(ir.load(buffer, map(self._expr, index)) for buffer in buffers)
+        if step.kind == "sort":
+            keys = ir.load(self.buffers[step.operands[0]], targets[0].args)
+            return [Task(axes, targets, (keys,), "sort_descending" if step.attr else "sort")]
+        if step.kind == "scatter":
+            zeros = Task(axes, targets, (ir.const(0, buffers[0].dtype),))
+            has_terms = self.formula.steps[step.operands[0]].numel
+            return [zeros, self._scatter(stage[0], buffers[0])] if has_terms else [zeros]
         values = (ir.cast(self._value(p, index), b.dtype) for p, b in zip(stage, buffers, strict=True))
-        return Task(tuple(axes.values()), targets, tuple(values))
+        return [Task(axes, targets, tuple(values))]
+
+    def _scatter(self, position: int, buffer: Buffer) -> Task:
+        step = self.formula.steps[position]
+        axes, index = self._domain(self.formula.steps[step.operands[0]].shape)
+        picked = [self._value(*self._broadcast(operand, index)) for operand in step.operands[1:]]
+        target = ir.load(buffer, map(self._expr, self._picking(step, position, index, picked)))
+        return Task(axes, (target,), (self._value(step.operands[0], index),), step.attr[1])
 
     def _value(self, position: int, index: Index) -> Expr:
-        stack = [((position, index), self._lower(position, index))]
-        value: Expr | None = None
-        while stack:
-            key, lowering = stack[-1]
-            try:
-                needed = next(lowering) if value is None else lowering.send(value)
-            except StopIteration as done:
-                value = self.memo[key] = done.value
-                stack.pop()
-            else:
-                value = self.memo.get(needed)
-                if value is None:
-                    stack.append((needed, self._lower(*needed)))
-        assert value is not None
-        return value
+        return traversal.memoised(lambda key: self._lower(*key), (position, index), self.memo)
 
     def _lower(self, position: int, index: Index) -> Lowering:
         step = self.formula.steps[position]
@@ -139,6 +144,8 @@ class _Lowerer:
                 return self.params[position]
             case "constant":
                 return ir.const(float(step.attr) if dtype.is_floating_point else int(step.attr), dtype)
+            case "size":
+                return ir.size(step.attr, "size", dtype, position)
             case "iota":
                 return ir.cast(self._expr(index[0], position), dtype)
             case "map":
@@ -177,19 +184,25 @@ class _Lowerer:
         return total
 
     def _gather(self, step: Step, index: Index) -> Lowering:
-        shape = self.formula.steps[step.operands[0]].shape
-        targets, wraps = step.attr
-        source = [
+        picked = []
+        for operand in step.operands[1:]:
+            picked.append((yield self._broadcast(operand, index)))
+        return (yield step.operands[0], self._picking(step, step.operands[0], index, picked))
+
+    def _picking(self, step: Step, table: int, index: Index, picked: list[Expr]) -> Index:
+        """Where in the step `table` a gather reads or a scatter writes, given its indices' values."""
+        shape = self.formula.steps[table].shape
+        targets, mode = step.attr
+        place = [
             Affine() if axis is None or size == 1 else index[axis]
             for axis, size in zip(targets, shape, strict=True)
         ]
-        for axis, operand in bounds.indexed_axes(step):
+        for (axis, operand), value in zip(bounds.indexed_axes(step), picked, strict=True):
             if shape[axis] > 1:
-                picked = yield self._broadcast(operand, index)
                 if not bounds.provably_in_range(self.formula, operand, shape[axis]):
-                    picked = _clamped(picked, shape[axis], wraps, (step.operands[0], axis))
-                source[axis] = Affine.of(ir.cast(picked, self.index_dtype))
-        return (yield step.operands[0], tuple(source))
+                    value = _clamped(value, shape[axis], mode == "wrap", (table, axis))
+                place[axis] = Affine.of(ir.cast(value, self.index_dtype))
+        return tuple(place)
 
     def _fresh_var(self, index: Index, extent: int) -> Var:
         level = 1 + max((variable.level for variable in _variables(index)), default=0)
@@ -197,27 +210,32 @@ class _Lowerer:
 
     def _reduce(self, step: Step, index: Index) -> Lowering:
         name, axis = step.attr
+        name, result = result_of(name)
         reduction, extent = REDUCTIONS[name], self.formula.extent(step)
         first = ir.const(0, self.index_dtype)
         if extent == 0:
             state = reduction.lift(ir.const(0, dtypes.computed_in(step.dtype)), first)
-            return reduction.finish(reduction.initial(state))
+            return reduction.initial(state)[result]
         if extent == 1:
             value = yield step.operands[0], (*index[:axis], Affine(), *index[axis:])
-            return reduction.finish(reduction.lift(value, first))
+            return reduction.lift(value, first)[result]
         over = self._fresh_var(index, extent)
         value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis:])
-        return reduction.finish(ir.parts(ir.fold(name, over, reduction.lift(value, over))))
+        start, stop, stride = ir.whole(over)
+        if step.operands[1:] and extent > SHORT_AXIS:
+            stop = ir.apply("if_any", (yield self._broadcast(step.operands[1], index)), stop)
+        return ir.part(ir.fold(name, over, reduction.lift(value, over), (start, stop, stride)), result)
 
     def _scan(self, position: int, index: Index) -> Lowering:
         step = self.formula.steps[position]
         name, axis = step.attr
+        name, result = result_of(name)
         reduction, here = REDUCTIONS[name], self._expr(index[axis], position)
         if step.shape[axis] == 1:
-            return reduction.finish(reduction.lift((yield step.operands[0], index), here))
+            return reduction.lift((yield step.operands[0], index), here)[result]
         if isinstance(here, Var) and self._walks(here, _variables(index[:axis] + index[axis + 1 :])):
             state = reduction.lift((yield step.operands[0], index), here)
-            return reduction.finish(ir.parts(ir.fold(name, here, state, running=True)))
+            return ir.part(ir.fold(name, here, state, running=True), result)
         # Not read in order, so each element is a reduction of its own.
         if here.free:
             self.unordered_scans.add(position)
@@ -227,7 +245,7 @@ class _Lowerer:
         prefix = [
             ir.apply("where", reached, a, b) for a, b in zip(state, reduction.initial(state), strict=True)
         ]
-        return reduction.finish(ir.parts(ir.fold(name, over, prefix)))
+        return ir.part(ir.fold(name, over, prefix), result)
 
     def _walks(self, along: Var, others: set[Var]) -> bool:
         """Whether a loop visits `along` in order while the other variables stand still."""

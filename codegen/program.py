@@ -38,17 +38,33 @@ def size_in_bytes(buffer: Buffer) -> int:
 
 @dataclass(frozen=True)
 class Task:
-    """For every value of the axes, write each of `values` to the element that its target names."""
+    """For every value of the axes, write each of `values` to the element that its target names.
+
+    The actions "add" and "max" combine with what is there, in any order. "sort" and "sort_descending" take
+    their value's whole buffer, and write the first positions in the stable order of its last axis.
+    """
 
     axes: tuple[Var, ...]
     targets: tuple[Load, ...]
     values: tuple[Expr, ...]
+    action: str = "store"
+
+    @property
+    def sorts(self) -> bool:
+        return self.action.startswith("sort")
 
     def computing(self, values: Sequence[Expr]) -> Task:
         return replace(self, values=tuple(values))
 
     def nodes(self) -> list[Expr]:
         return ir.walk((*self.values, *self.targets))
+
+    def reads(self) -> set[Buffer]:
+        roots = (*self.values, *(index for target in self.targets for index in target.args))
+        return {node.buffer for node in ir.walk(roots) if isinstance(node, Load)}
+
+    def writes(self) -> set[Buffer]:
+        return {target.buffer for target in self.targets}
 
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(node.buffer for node in self.nodes() if isinstance(node, Load)))
@@ -87,6 +103,10 @@ class Kernel:
     @property
     def programs(self) -> int:
         return math.prod(ceil_div(axis.extent, self.blocks.get(axis, 1)) for axis in self.grid_axes)
+
+
+def sorting_kernel(task: Task) -> Kernel:
+    return Kernel(task.action, task, {}, "Order a table of candidates with torch's stable sort.")
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,10 @@ Tiling, splitting over the grid and two-level summation all follow from `merge`.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,10 +16,13 @@ from codegen import dtypes, ir
 from codegen.ir import Expr
 
 State = Sequence[Expr]
+Merge = Callable[[State, State], State]
 
 
 @dataclass(frozen=True)
 class Reduction:
+    # What each part of the state is called in generated code.
+    fields: tuple[str, ...]
     # The state of one element, from its value and its position.
     lift: Callable[[Expr, Expr], State]
     # The state of no elements, with the dtypes of the given state.
@@ -26,9 +31,15 @@ class Reduction:
     merge: Callable[[State, State], State]
     # The same, and maybe cheaper, when the second state's elements come after the first's.
     extend: Callable[[State, State], State]
-    finish: Callable[[State], Expr]
+    # Joins any number of states, if that is cheaper than joining them one by one.
+    merge_many: Callable[[Sequence[State]], State] | None = None
     # Whether rounding error grows with each merge of floats.
     drifts: bool = False
+    # The reduction that gives the first part of the state, if that is one of the values.
+    extreme: str | None = None
+
+    def joined(self, states: Sequence[State]) -> State:
+        return self.merge_many(states) if self.merge_many else functools.reduce(self.extend, states)
 
 
 def _summand(value: Expr) -> Expr:
@@ -39,53 +50,113 @@ def _comparable(value: Expr) -> Expr:
     return ir.cast(value, torch.int32) if value.dtype.itemsize < 4 else value
 
 
-def _monoid(
-    op: str, identity: Callable[[torch.dtype], float], widen: Callable[[Expr], Expr], drifts: bool = False
-) -> Reduction:
+def _monoid(op: str, identity: Callable[[torch.dtype], float], widen: Callable[[Expr], Expr]) -> Reduction:
     def merge(a: State, b: State) -> State:
         return (ir.apply(op, a[0], b[0]),)
 
     return Reduction(
+        fields=("acc",),
         lift=lambda value, position: (widen(value),),
         initial=lambda state: (ir.const(identity(state[0].dtype), state[0].dtype),),
         merge=merge,
         extend=merge,
-        finish=lambda state: state[0],
-        drifts=drifts,
     )
 
 
-def _position_of_best(no_better: str, worst: Callable[[torch.dtype], float]) -> Reduction:
-    """NaN beats every number, and the lowest position wins ties."""
+def _beats(extreme: str, a: Expr, b: Expr) -> Expr:
+    """NaN beats every number."""
+    better = ir.apply("not", ir.apply("le" if extreme == "max" else "ge", a, b))
+    return ir.apply("and", better, ir.apply("eq", b, b)) if a.dtype.is_floating_point else better
 
-    def beats(a: Expr, b: Expr) -> Expr:
-        better = ir.apply("not", ir.apply(no_better, a, b))
-        return ir.apply("and", better, ir.apply("eq", b, b)) if a.dtype.is_floating_point else better
 
-    def select(second: Expr, a: State, b: State) -> State:
-        return [ir.apply("where", second, new, old) for old, new in zip(a, b, strict=True)]
+def _select(second: Expr, a: State, b: State) -> State:
+    return [ir.apply("where", second, new, old) for old, new in zip(a, b, strict=True)]
+
+
+def _position(extreme: str, start: int, merge: Merge, extend: Merge) -> Reduction:
+    worst = dtypes.lowest if extreme == "max" else dtypes.highest
+    return Reduction(
+        fields=("best", "best_index"),
+        lift=lambda value, position: (_comparable(value), position),
+        # `start` survives only if every value is the worst possible, and then it is the answer.
+        initial=lambda state: (
+            ir.const(worst(state[0].dtype), state[0].dtype),
+            ir.const(start, state[1].dtype),
+        ),
+        merge=merge,
+        extend=extend,
+        extreme=extreme,
+    )
+
+
+def _first_position(extreme: str) -> Reduction:
+    """The lowest position wins ties."""
 
     def merge(a: State, b: State) -> State:
-        earlier_and_no_worse = ir.apply("and", ir.apply("lt", b[1], a[1]), ir.apply("not", beats(a[0], b[0])))
-        return select(ir.apply("or", beats(b[0], a[0]), earlier_and_no_worse), a, b)
+        no_worse = ir.apply("not", _beats(extreme, a[0], b[0]))
+        earlier_and_no_worse = ir.apply("and", ir.apply("lt", b[1], a[1]), no_worse)
+        return _select(ir.apply("or", _beats(extreme, b[0], a[0]), earlier_and_no_worse), a, b)
 
-    return Reduction(
-        lift=lambda value, position: (_comparable(value), position),
-        # Position 0 survives only if every value is the worst possible, and then it is the answer.
-        initial=lambda state: (ir.const(worst(state[0].dtype), state[0].dtype), ir.const(0, state[1].dtype)),
-        merge=merge,
-        extend=lambda a, b: select(beats(b[0], a[0]), a, b),
-        finish=lambda state: state[1],
-    )
+    return _position(extreme, 0, merge, lambda a, b: _select(_beats(extreme, b[0], a[0]), a, b))
+
+
+def _sole_position(extreme: str) -> Reduction:
+    """The position is -1 if the best value is at several."""
+
+    def merge(a: State, b: State) -> State:
+        tie = ir.apply("and", ir.apply("eq", a[0], b[0]), ir.apply("ne", a[1], b[1]))
+        kept = ir.apply("where", tie, ir.const(-1, a[1].dtype), a[1])
+        return _select(_beats(extreme, b[0], a[0]), (a[0], kept), b)
+
+    return _position(extreme, -1, merge, merge)
+
+
+def _merge_exponentials(states: Sequence[State]) -> State:
+    """A state stands for scaled * exp(shift). Merging makes the shift finite, which settles infinities."""
+    dtype = states[0][0].dtype
+    limit = torch.finfo(dtype).max
+    shift = functools.reduce(functools.partial(ir.apply, "maximum"), [state[0] for state in states])
+    shift = ir.apply("minimum", ir.apply("maximum", shift, ir.const(-limit, dtype)), ir.const(limit, dtype))
+    terms = []
+    for exponent, scaled in states:
+        gap = ir.apply("rounded_sub", exponent, shift)
+        if dtype == torch.float32:
+            weight = ir.apply("exp2", ir.apply("mul", gap, ir.const(math.log2(math.e), dtype)))
+        else:
+            weight = ir.apply("exp", gap)
+        terms.append(weight if ir.is_const(scaled, 1) else ir.apply("mul", scaled, weight))
+    return shift, functools.reduce(functools.partial(ir.apply, "add"), terms)
 
 
 REDUCTIONS = {
-    "sum": _monoid("add", lambda dtype: 0, _summand, drifts=True),
-    "max": _monoid("maximum", dtypes.lowest, _comparable),
-    "min": _monoid("minimum", dtypes.highest, _comparable),
-    "argmax": _position_of_best("le", dtypes.lowest),
-    "argmin": _position_of_best("ge", dtypes.highest),
+    "sum": replace(_monoid("add", lambda dtype: 0, _summand), drifts=True),
+    "prod": _monoid("mul", lambda dtype: 1, _summand),
+    "max": replace(_monoid("maximum", dtypes.lowest, _comparable), extreme="max"),
+    "min": replace(_monoid("minimum", dtypes.highest, _comparable), extreme="min"),
+    # NaN only if every value is.
+    "nanmin": replace(_monoid("fmin", lambda dtype: math.nan, _comparable), extreme="nanmin"),
+    "argmax": _first_position("max"),
+    "argmin": _first_position("min"),
+    "sole_argmax": _sole_position("max"),
+    "sole_argmin": _sole_position("min"),
+    "sumexp": Reduction(
+        fields=("shift", "scaled"),
+        lift=lambda value, position: (value, ir.const(1, value.dtype)),
+        initial=lambda state: (ir.const(-math.inf, state[0].dtype), ir.const(0, state[1].dtype)),
+        merge=lambda a, b: _merge_exponentials([a, b]),
+        extend=lambda a, b: _merge_exponentials([a, b]),
+        merge_many=_merge_exponentials,
+        drifts=True,
+    ),
 }
+
+
+def result_of(name: str) -> tuple[str, int]:
+    """The fold behind a step's reduction, and the part of its state that is the step's value.
+
+    "sumexp" is the sum of exp(value - shift), where "shift" is the largest value, made finite.
+    """
+    return ("sumexp", 0) if name == "shift" else (name, len(REDUCTIONS[name].fields) - 1)
 
 
 def drifts(fold: ir.Fold) -> bool:

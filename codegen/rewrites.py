@@ -23,8 +23,10 @@ def share_winners(task: Task) -> Task:
     """Read a maximum from the fold that finds its position, when there is one."""
     replacements: dict[Expr, Expr] = {}
     for node in task.nodes():
-        if isinstance(node, Fold) and node.reduction in ("argmax", "argmin"):
-            alone = ir.fold(node.reduction.removeprefix("arg"), node.var, node.operands[:1], node.span)
+        if isinstance(node, Fold) and (extreme := REDUCTIONS[node.reduction].extreme):
+            if extreme == node.reduction:
+                continue
+            alone = ir.fold(extreme, node.var, node.operands[:1], node.span)
             replacements[ir.part(alone, 0)] = ir.part(node, 0)
     return task.computing(ir.replace(task.values, replacements))
 
@@ -48,7 +50,7 @@ def unroll_short_folds(task: Task, fuse: bool = False) -> Task:
             return reduce(
                 lambda total, term: ir.apply("add_product", total, *term[0].args), terms[1:], terms[0][0]
             )
-        return reduce(REDUCTIONS[fold.reduction].extend, terms)[node.position]
+        return REDUCTIONS[fold.reduction].joined(terms)[node.position]
 
     return task.computing(ir.transform(task.values, unroll))
 
@@ -87,11 +89,53 @@ def exact_values(task: Task) -> set[Expr]:
     roots: list[Expr] = []
     for node in task.nodes():
         if isinstance(node, Part):
-            is_extreme = node.fold.reduction != "sum" and node.position == 0
+            is_extreme = REDUCTIONS[node.fold.reduction].extreme and node.position == 0
             roots += node.fold.operands[:1] if is_extreme else ()
         elif _needs_exact_operands(node):
             roots += node.args
     return set(ir.walk(roots, lambda node: () if _is_float_sum(node) else node.args))
+
+
+def pin_exponents(task: Task) -> Task:
+    """Give what a softmax exponentiates the same bits in every kernel, but by the quick instructions.
+
+    Otherwise exp(x - max(x)) would be off by the last bit of x, which for a large x is far from 1.
+    """
+    nodes, exact = task.nodes(), exact_values(task)
+    roots = [node.operands[0] for node in nodes if isinstance(node, Fold) and node.reduction == "sumexp"]
+    roots += [node.args[0] for node in nodes if _is(node, "rounded_sub")]
+    pinned = set(ir.walk(roots, lambda node: () if isinstance(node, Fold) else node.args)) - exact
+
+    def pin(old: Expr, node: Expr) -> Expr:
+        if old not in pinned or not isinstance(node, Apply) or not node.dtype.is_floating_point:
+            return node
+        if node.op in ("add", "sub"):
+            return _without_choice_of_fusing(node)
+        if node.dtype != torch.float32:
+            return node
+        if node.op == "exp":
+            return ir.apply("exp2", ir.apply("mul", node.args[0], ir.const(math.log2(math.e), node.dtype)))
+        return ir.apply(f"fast_{node.op}", *node.args) if node.op in ("div", "sqrt") else node
+
+    return task.computing(ir.transform(task.values, pin))
+
+
+def _is(node: Expr, *ops: str) -> bool:
+    return isinstance(node, Apply) and node.op in ops
+
+
+def _without_choice_of_fusing(node: Apply) -> Expr:
+    def signed(value: Expr) -> Expr:
+        return ir.apply("neg", value) if node.op == "sub" else value
+
+    left, right = node.args
+    if _is(right, "mul"):
+        return ir.apply("add_product", left, signed(right.args[0]), right.args[1])
+    if _is(left, "mul"):
+        return ir.apply("add_product", signed(right), *left.args)
+    if isinstance(left, Apply) or isinstance(right, Apply):
+        return ir.apply(f"rounded_{node.op}", left, right)
+    return node
 
 
 def relax_loop_math(task: Task) -> Task:

@@ -41,7 +41,7 @@ def stages(formula: Formula, unordered_scans: Set[int]) -> list[list[int]]:
 
     def group_of(position: int) -> Hashable:
         step = formula.steps[position]
-        if position not in consumed and step.kind != "scan":
+        if position not in consumed and step.kind not in ("scan", "scatter", "sort"):
             return "final", step.shape
         return ("reduce", step.operands, step.attr[1]) if step.kind == "reduce" else position
 
@@ -98,11 +98,17 @@ def _loops(formula: Formula) -> set[int]:
     return loops
 
 
+def _always_stored(formula: Formula) -> set[int]:
+    """Steps whose elements cannot be computed one by one. Whoever builds them keeps them small."""
+    stored = {position for position, step in enumerate(formula.steps) if step.kind in ("scatter", "sort")}
+    return stored | {step.operands[0] for step in formula.steps if step.kind == "sort"}
+
+
 def _stored_for_reuse(
     formula: Formula, budget: _Budget, groups: list[Hashable], unordered_scans: Set[int]
 ) -> set[int]:
     loops = _loops(formula)
-    stored = set(formula.outputs)
+    stored = set(formula.outputs) | _always_stored(formula)
     demands = [_Demand() for _ in formula.steps]
     route_ids: dict[Hashable, int] = {}
 
@@ -124,8 +130,10 @@ def _stored_for_reuse(
         if position in stored or (demand.evaluations and pays_to_store(position, step, demand)):
             stored.add(position)
             demand = _Demand(step.numel, routes={route("stored", groups[position])})
-        terms = formula.extent(step) if step.kind == "reduce" else 1
+        if step.kind == "scatter":
+            demand.evaluations, demand.inside_loop = formula.steps[step.operands[0]].numel, True
         for order, operand in enumerate(step.operands):
+            terms = formula.extent(step) if step.kind == "reduce" and order == 0 else 1
             routes = demand.routes
             if step.kind != "map" and order == 0:
                 routes = {route(_reindexing(step), outer) for outer in routes}

@@ -8,7 +8,7 @@ from codegen.runtime.memory import ResultTooLargeError
 from lazyops._cache import CacheInfo, cache_clear, cache_info
 from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError
 from lazyops._options import options
-from lazyops._tensor import LazyTensor, arange, where
+from lazyops._tensor import LazyTensor, arange, cat, from_sympy, stack, where
 
 __version__ = "0.1.0"
 
@@ -23,6 +23,9 @@ __all__ = [
     "arange",
     "cache_clear",
     "cache_info",
+    "cat",
+    "from_sympy",
     "options",
+    "stack",
     "where",
 ]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from codegen.runtime import plan
+from lazyops import _evaluate, _plans
 
 
 class CacheInfo(NamedTuple):
@@ -17,4 +18,6 @@ def cache_info() -> CacheInfo:
 
 def cache_clear() -> None:
     """Forget every compiled kernel, in memory and on disk, and reset the counts."""
-    plan.clear_caches()
+    _plans.plan_for.cache_clear()
+    _evaluate.warn_once_if_large.cache_clear()
+    plan.kernel_cache.clear()

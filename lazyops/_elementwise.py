@@ -20,14 +20,15 @@ Operand = Node | float
 TO_FLOAT = frozenset({
     "div", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sigmoid", "hypot",
     "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
-    "erf", "erfc", "erfinv", "lgamma", "copysign",
+    "erf", "erfc", "erfinv", "lgamma", "copysign", "xlogy", "logaddexp", "norm_root", "rounded_sub",
 })  # fmt: skip
 ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc"})
 SHIFTS = frozenset({"bitwise_left_shift", "bitwise_right_shift"})
-NO_BOOLS = ROUNDINGS | SHIFTS | {"sub", "neg", "abs", "pow", "floor_divide", "remainder", "fmod", "quotient"}
+NO_BOOLS = ROUNDINGS | SHIFTS | {"sub", "neg", "abs", "sign", "relu", "pow"}
+NO_BOOLS |= {"floor_divide", "remainder", "fmod", "quotient"}
 NO_FLOATS = SHIFTS | {"and", "or", "xor", "not", "quotient"}
 # These compare or pass on a number, so they need it as the tensor's dtype would hold it.
-_PASSING_ON = frozenset({"minimum", "maximum", "where"})
+_PASSING_ON = frozenset({"minimum", "maximum", "clamp_min", "clamp_max", "where"})
 SELECTING = COMPARISONS | _PASSING_ON
 OPS = TO_FLOAT | NO_BOOLS | NO_FLOATS | SELECTING | {"add", "mul"}
 _FLOAT_TO_FLOAT = OPS - NO_FLOATS - COMPARISONS
@@ -70,6 +71,20 @@ def describe(operands: Sequence[Operand]) -> str:
 
 def cast(source: Node, dtype: torch.dtype) -> Node:
     return source if source.dtype is dtype else Node("map", "cast", source.shape, dtype, (source,))
+
+
+def widened(source: Node) -> Node:
+    """In the dtype that it is computed in anyway."""
+    return cast(source, dtypes.computed_in(source.dtype))
+
+
+def alias(source: Node, dtype: torch.dtype) -> Node:
+    """The same values as a node of their own. Unlike a cast, it does not round float32 to a half."""
+    return Node("map", "alias", source.shape, dtype, (source,))
+
+
+def detached(source: Node) -> Node:
+    return Node("map", "detach", source.shape, source.dtype, (source,))
 
 
 def _converted(op: str, operands: Sequence[Operand], dtype: torch.dtype) -> list[Node]:
@@ -161,9 +176,8 @@ def _like(x: Node, value: float) -> Node:
     return _leaves.constant(value, x.dtype)
 
 
-def _as_float(*operands: Operand) -> list[Node]:
-    dtype = result_dtype(operands)
-    return _converted("add", operands, dtype if dtype.is_floating_point else torch.get_default_dtype())
+def as_float(x: Node) -> Node:
+    return x if x.dtype.is_floating_point else cast(x, torch.get_default_dtype())
 
 
 def truth(x: Operand) -> Node:
@@ -171,7 +185,7 @@ def truth(x: Operand) -> Node:
 
 
 def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
-    bounds = [(op, bound) for op, bound in (("maximum", low), ("minimum", high)) if bound is not None]
+    bounds = [(op, bound) for op, bound in (("clamp_min", low), ("clamp_max", high)) if bound is not None]
     if not bounds:
         raise ValueError(f"clamp: give min, max or both (shape {x.shape})")
     dtype = result_dtype([x, *(bound for _, bound in bounds)])
@@ -188,17 +202,8 @@ def absolute(x: Node) -> Node:
     return x if x.dtype is torch.bool else apply("abs", x)
 
 
-def relu(x: Node) -> Node:
-    if x.dtype is torch.bool:
-        raise DTypeError(f"relu is not defined for bools, but got {describe([x])}")
-    return apply("maximum", x, _like(x, 0))
-
-
 def sign(x: Node) -> Node:
-    if x.dtype is torch.bool:
-        return x
-    positive, negative = (cast(apply(op, x, _like(x, 0)), x.dtype) for op in ("gt", "lt"))
-    return apply("sub", positive, negative)
+    return x if x.dtype is torch.bool else apply("sign", x)
 
 
 def square(x: Node) -> Node:
@@ -206,7 +211,7 @@ def square(x: Node) -> Node:
 
 
 def reciprocal(x: Node) -> Node:
-    (x,) = _as_float(x)
+    x = as_float(x)
     return apply("div", _like(x, 1), x)
 
 
@@ -245,16 +250,3 @@ def nan_to_num(x: Node, nan: float | None, posinf: float | None, neginf: float |
     result = where(apply("eq", x, _like(x, math.inf)), limits.max if posinf is None else posinf, x)
     result = where(apply("eq", x, _like(x, -math.inf)), limits.min if neginf is None else neginf, result)
     return where(isnan(x), nan or 0.0, result)
-
-
-def xlogy(a: Operand, b: Operand) -> Node:
-    x, y = _as_float(a, b)
-    vanishes = apply("and", apply("eq", x, _like(x, 0)), apply("eq", y, y))
-    return where(vanishes, _like(x, 0), apply("mul", x, apply("log", y)))
-
-
-def logaddexp(a: Operand, b: Operand) -> Node:
-    x, y = _as_float(a, b)
-    # Equal infinities have no difference.
-    gap = where(apply("eq", x, y), _like(x, 0), apply("abs", apply("sub", x, y)))
-    return apply("add", apply("maximum", x, y), apply("log1p", apply("exp", apply("neg", gap))))

@@ -15,6 +15,10 @@ class DeviceError(ValueError, RuntimeError):
     """The operands are on different devices, or on one that the backend cannot use."""
 
 
+class Unsupported(Exception):
+    """The compiler has no such operation, or not with these arguments. Callers decide what follows."""
+
+
 class LargeResultWarning(UserWarning):
     """A reduction was stored although it is far larger than its inputs, and was probably meant to be lazy."""
 

@@ -2,57 +2,54 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from codegen.emit.explanation import readable_bytes
-from codegen.runtime.plan import Plan, plan_for
-from lazyops import _options
+from lazyops import _autograd, _options, _torch_internals
+from lazyops._derived import Graph, Strides
 from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
-from lazyops._graph import Node, device_of, flatten
+from lazyops._graph import Node, Recipe, device_of, with_data
+from lazyops._plans import MAX_PLANS, Setting
 
 LARGE_RESULT_BYTES = 256 * 2**20
 LARGE_RESULT_RATIO = 100
 
 
 def evaluate(roots: Sequence[Node], last_axis_reduction: bool = False) -> Sequence[torch.Tensor]:
+    """The roots are distinct and on one device."""
+    if torch.compiler.is_compiling():
+        results: Sequence[torch.Tensor] = torch.compiler.disable(evaluate)(roots, last_axis_reduction)
+        return results
     device = device_of(roots[0])
     device_type = device.type
     if device_type == "meta":
         raise DeviceError(f"a formula of shape {roots[0].shape} on the meta device has no data to evaluate")
-    steps, outputs, tensors, scalars = flatten(roots, device)
-    backend = _options.backend_on(device_type)
-    plan = plan_for(steps, outputs, device, backend, _options.current.get().check_bounds)
-    if last_axis_reduction and not plan.calls:
-        _warn_if_large(plan, roots[0])
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        results: Sequence[torch.Tensor] = _NotDifferentiable.apply(plan, scalars, *tensors)
+    setting = Setting(device, _options.backend_on(device_type), _options.current.get().check_bounds)
+    with _torch_internals.without_torch_functions():
+        recipe, tensors, scalars = with_data(roots, device)
+        results = _autograd.run(recipe, tensors, scalars, setting)
+        if last_axis_reduction and _bytes(roots) > LARGE_RESULT_BYTES:
+            warn_once_if_large(recipe, tuple(tensor.stride() for tensor in tensors))
         return results
-    return plan(tensors, scalars)
 
 
-def _warn_if_large(plan: Plan, root: Node) -> None:
-    if plan.output_bytes > max(LARGE_RESULT_BYTES, LARGE_RESULT_RATIO * plan.input_bytes):
+def _bytes(nodes: Sequence[Node]) -> int:
+    return sum([node.numel * node.dtype.itemsize for node in nodes])
+
+
+@functools.lru_cache(maxsize=MAX_PLANS)
+def warn_once_if_large(recipe: Recipe, strides: tuple[Strides, ...]) -> None:
+    graph = Graph.of(recipe)
+    inputs = zip(graph.inputs, graph.stored_elements(strides), strict=True)
+    read, stored = sum(leaf.dtype.itemsize * count for leaf, count in inputs), _bytes(graph.outputs)
+    if stored > LARGE_RESULT_RATIO * read:
         warnings.warn(
-            f"this reduction stores shape {root.shape}, {readable_bytes(plan.output_bytes)}, from "
-            f"{readable_bytes(plan.input_bytes)} of inputs. If it is an intermediate value, pass lazy=True.",
+            f"this reduction stores shape {graph.outputs[0].shape}, {readable_bytes(stored)}, from "
+            f"{readable_bytes(read)} of inputs. If it is an intermediate value, pass lazy=True.",
             LargeResultWarning,
             stacklevel=users_stack_level(),
         )
-
-
-class _NotDifferentiable(torch.autograd.Function):
-    """Makes a backward pass through a result fail, where a detached result would give wrong gradients."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, plan: Plan, scalars: list[float], *tensors: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        return tuple(plan(tensors, scalars))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        raise NotImplementedError("lazyops formulas have no gradients; detach their inputs or their result")

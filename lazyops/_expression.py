@@ -17,13 +17,20 @@ from lazyops._graph import Node, device_of
 T = TypeVar("T", bound="Expression")
 
 
+class Pending:
+    """A tensor that stands for a formula, as those inside a fused function do."""
+
+    def lazy_node(self) -> Node:
+        raise NotImplementedError
+
+
 def operand_or_none(value: Any) -> Operand | None:
     if isinstance(value, Expression):
         return value._node
     if isinstance(value, int | float):
         return value
     if isinstance(value, torch.Tensor):
-        return _leaves.from_tensor(value)
+        return value.lazy_node() if isinstance(value, Pending) else _leaves.from_tensor(value)
     if isinstance(value, np.ndarray):
         return _leaves.from_array(value)
     if isinstance(value, np.bool_ | np.integer | np.floating):
@@ -143,6 +150,7 @@ class Expression:
     positive = __pos__ = _unary(lambda node: node)
     abs = absolute = __abs__ = _unary(_elementwise.absolute)
     bitwise_not = __invert__ = _unary("not")
+    detach = _unary(_elementwise.detached)
     logical_not = _unary(lambda node: apply("not", truth(node)))
     exp = _unary("exp")
     exp2 = _unary("exp2")
@@ -175,7 +183,7 @@ class Expression:
     trunc = _unary("trunc")
     frac = _unary(_elementwise.frac)
     sign = sgn = _unary(_elementwise.sign)
-    relu = _unary(_elementwise.relu)
+    relu = _unary("relu")
     square = _unary(_elementwise.square)
     reciprocal = _unary(_elementwise.reciprocal)
     isnan = _unary(_elementwise.isnan)
@@ -192,8 +200,8 @@ class Expression:
     atan2 = arctan2 = _binary("atan2")
     hypot = _binary("hypot")
     copysign = _binary("copysign")
-    xlogy = _binary(_elementwise.xlogy)
-    logaddexp = _binary(_elementwise.logaddexp)
+    xlogy = _binary("xlogy")
+    logaddexp = _binary("logaddexp")
     eq = _binary("eq")
     ne = not_equal = _binary("ne")
     lt = less = _binary("lt")
@@ -279,6 +287,9 @@ class Expression:
             _leaves.require_supported(dtype, node.shape)
             node = _elementwise.cast(node, dtype)
         return self._wrap(node)
+
+    def type_as(self: T, other: Any) -> T:
+        return self.to(other.dtype)
 
     bool = _conversion(torch.bool)
     int = _conversion(torch.int32)

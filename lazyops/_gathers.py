@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 import torch
 
-from lazyops import _elementwise, _leaves, _views
+from lazyops import _shaping, _views
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._graph import CPU, Node, Shape
 from lazyops._shapes import axis_of, broadcast
@@ -21,7 +20,7 @@ def require_integer(operation: str, index: Node, source: Node) -> None:
         )
 
 
-def pick(source: Node, shape: Shape, sources: Mapping[int, int | Node], wraps: bool) -> Node:
+def pick(source: Node, shape: Shape, sources: Mapping[int, int | Node], mode: str) -> Node:
     """Each axis of the source follows an axis of the result, or an index that broadcasts to the result."""
     targets = [sources[axis] for axis in range(len(source.shape))]
     for axis, target in enumerate(targets):
@@ -32,15 +31,15 @@ def pick(source: Node, shape: Shape, sources: Mapping[int, int | Node], wraps: b
     indices = [target for target in targets if isinstance(target, Node)]
     if source.device != CPU:  # as in torch, indices may stay on the CPU
         indices = [_views.on_device(index, None) if index.device == CPU else index for index in indices]
-    attr = (tuple(None if isinstance(target, Node) else target for target in targets), wraps)
+    attr = (tuple(None if isinstance(target, Node) else target for target in targets), mode)
     return Node("gather", attr, shape, source.dtype, (source, *indices))
 
 
-def _along(source: Node, axis: int, index: Node, shape: Shape, wraps: bool) -> Node:
-    return pick(source, shape, {**{k: k for k in range(len(shape))}, axis: index}, wraps)
+def _along(source: Node, axis: int, index: Node, shape: Shape, mode: str) -> Node:
+    return pick(source, shape, {**{k: k for k in range(len(shape))}, axis: index}, mode)
 
 
-def by_indices(source: Node, indices: Mapping[int, Node], wraps: bool = True) -> Node:
+def by_indices(source: Node, indices: Mapping[int, Node], mode: str = "wrap") -> Node:
     """torch's advanced indexing: the indices' shape replaces their axes if those are adjacent, or leads."""
     try:
         joint = broadcast("index", [index.shape for index in indices.values()])
@@ -55,7 +54,7 @@ def by_indices(source: Node, indices: Mapping[int, Node], wraps: bool = True) ->
     for axis, index in indices.items():
         rank = len(index.shape)
         sources[axis] = _views.place(index, range(rank), rank + trailing) if trailing else index
-    return pick(source, shape, sources, wraps)
+    return pick(source, shape, sources, mode)
 
 
 def along_last_axis(source: Node, index: Node) -> Node:
@@ -67,7 +66,7 @@ def along_last_axis(source: Node, index: Node) -> Node:
         )
     require_integer("index", index, source)
     if len(source.shape) == 1:
-        return pick(source, index.shape, {0: index}, wraps=True)
+        return pick(source, index.shape, {0: index}, mode="wrap")
     fits = source.shape and len(index.shape) == len(source.shape) and index.shape[-1] == 1
     if not fits or any(a > 1 and b > 1 for a, b in zip(source.shape, index.shape, strict=True)):
         raise IndexError(
@@ -91,18 +90,18 @@ def gather(source: Node, dim: int, index: Node) -> Node:
     axis = axis_of("gather", dim, source.shape)
     if len(source.shape) <= 1 and len(index.shape) <= 1:
         require_integer("gather", index, source)
-        return pick(_flattened(source), index.shape, {0: index}, wraps=False)
+        return pick(_shaping.flatten(source), index.shape, {0: index}, mode="strict")
     _require_same_rank("gather", source, index)
     if any(k != axis and size > source.shape[k] for k, size in enumerate(index.shape)):
         raise ShapeError(
             f"gather: the index {index.shape} is larger than the input {source.shape} outside dim {dim}"
         )
-    return _along(source, axis, index, index.shape, wraps=False)
+    return _along(source, axis, index, index.shape, mode="strict")
 
 
 def take_along_dim(source: Node, index: Node, dim: int | None) -> Node:
     if dim is None:
-        return gather(_flattened(source), 0, _flattened(index))
+        return gather(_shaping.flatten(source), 0, _shaping.flatten(index))
     _require_same_rank("take_along_dim", source, index)
     axis = axis_of("take_along_dim", dim, source.shape)
     if not source.shape:
@@ -115,7 +114,7 @@ def take_along_dim(source: Node, index: Node, dim: int | None) -> Node:
             f"take_along_dim: the input {source.shape} and the index {index.shape} "
             f"do not broadcast outside dim {dim}"
         ) from None
-    return _along(source, axis, index, shape, wraps=True)
+    return _along(source, axis, index, shape, mode="wrap")
 
 
 def index_select(source: Node, dim: int, index: Node) -> Node:
@@ -127,15 +126,15 @@ def index_select(source: Node, dim: int, index: Node) -> Node:
         )
     if not source.shape:
         return _views.squeeze(gather(source, 0, index), None)
-    return by_indices(source, {axis: index if index.shape else _views.unsqueeze(index, 0)}, wraps=False)
+    return by_indices(source, {axis: index if index.shape else _views.unsqueeze(index, 0)}, mode="strict")
 
 
-def _flattened(source: Node) -> Node:
-    if len(source.shape) <= 1:
-        return source if source.shape else _views.unsqueeze(source, 0)
-    position = _leaves.iota(math.prod(source.shape))
-    coordinates = {}
-    for axis in range(len(source.shape) - 1, 0, -1):
-        coordinates[axis] = _elementwise.apply("fmod", position, source.shape[axis])
-        position = _elementwise.apply("quotient", position, source.shape[axis])
-    return pick(source, position.shape, {0: position, **coordinates}, wraps=False)
+def at_positions(source: Node, axis: int, positions: Node) -> Node:
+    """`take_along_dim` for positions that the library has computed, which need no check."""
+    return _along(
+        source,
+        axis,
+        positions,
+        (*source.shape[:axis], positions.shape[axis], *source.shape[axis + 1 :]),
+        "clamp",
+    )

@@ -1,16 +1,18 @@
-"""The tensor graph: its node, and its flat form that is both the compiler's input and the key of a plan.
+"""The tensor graph: its node, and its flat form that is the key of a plan.
 
-`codegen.formula` lists the kinds of node and their attributes.
+`codegen.formula` lists the kinds of node that the compiler takes, and `_expansion` those made of them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from codegen.formula import Formula, Step
+from codegen import traversal
 from lazyops._errors import DeviceError, ShapeError
 
 MAX_RANK = 16
@@ -51,26 +53,40 @@ class Node:
         self.device: torch.device | None = device
         self.data = data
 
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
-class Flat(NamedTuple):
+    def over(self, operands: Sequence[Node]) -> Node:
+        """The same operation on other operands of the same shapes."""
+        if all(map(operator.is_, operands, self.operands)):
+            return self
+        return Node(self.kind, self.attr, self.shape, self.dtype, tuple(operands))
+
+
+class Recipe(NamedTuple):
+    """A graph without its data. Steps are plain tuples, which are quick to build and to hash."""
+
     steps: tuple[tuple[Any, ...], ...]
     outputs: tuple[int, ...]
-    tensors: list[torch.Tensor]
-    scalars: list[float]
-
-    def formula(self) -> Formula:
-        return Formula(tuple(map(Step._make, self.steps)), self.outputs)
 
 
 def device_of(node: Node) -> torch.device:
     return node.device or torch.get_default_device()
 
 
-def flatten(roots: Sequence[Node], device: torch.device) -> Flat:
-    """Inputs are looked at here, not when they are wrapped, so that an expression follows updates."""
+def walk(
+    roots: Iterable[Node], children: Callable[[Node], Sequence[Node]] = operator.attrgetter("operands")
+) -> list[Node]:
+    """Every node under the roots, once, with children before their parents."""
+    return traversal.post_order(roots, children)
+
+
+def flatten(roots: Sequence[Node]) -> tuple[Recipe, list[Node], list[Any]]:
+    """The recipe, its input nodes and the values of its scalars."""
     positions: dict[Node, int] = {}
     steps: list[tuple[Any, ...]] = []
-    tensors, scalars = [], []
+    inputs, scalars = [], []
     stack = list(reversed(roots))
     while stack:
         node = stack[-1]
@@ -84,20 +100,24 @@ def flatten(roots: Sequence[Node], device: torch.device) -> Flat:
             stack.pop()
             if node in positions:  # a root that an earlier root uses
                 continue
-            attr = node.attr
             if node.kind == "input":
-                tensors.append(tensor := _current(node, device))
-                attr = (tensor.stride(), tensor.data_ptr() % 16 == 0)
+                inputs.append(node)
             elif node.kind == "scalar":
                 scalars.append(node.data)
             positions[node] = len(steps)
-            steps.append((node.kind, attr, node.shape, node.dtype, tuple(operands)))
-    if len(steps) > MAX_NODES:
+            steps.append((node.kind, node.attr, node.shape, node.dtype, tuple(operands)))
+    return Recipe(tuple(steps), tuple([positions[root] for root in roots])), inputs, scalars
+
+
+def with_data(roots: Sequence[Node], device: torch.device) -> tuple[Recipe, list[torch.Tensor], list[float]]:
+    """Inputs are looked at here, not when they are wrapped, so that an expression follows updates."""
+    recipe, inputs, scalars = flatten(roots)
+    if len(recipe.steps) > MAX_NODES:
         raise ValueError(
-            f"the formula has {len(steps):,} nodes, and the limit is {MAX_NODES:,} nodes. "
+            f"the formula has {len(recipe.steps):,} nodes, and the limit is {MAX_NODES:,} nodes. "
             "Call materialize() on an intermediate value to cut it in two."
         )
-    return Flat(tuple(steps), tuple([positions[root] for root in roots]), tensors, scalars)
+    return recipe, [_current(leaf, device) for leaf in inputs], scalars
 
 
 def _current(leaf: Node, device: torch.device) -> torch.Tensor:
@@ -108,6 +128,4 @@ def _current(leaf: Node, device: torch.device) -> torch.Tensor:
             f"a tensor was {leaf.dtype} {leaf.shape} on {built_on} when the expression was built, and is "
             f"now {tensor.dtype} {tuple(tensor.shape)} on {home}. Build the expression again."
         )
-    if home != device:
-        tensor = tensor.to(device)
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
+    return tensor if home == device else tensor.to(device)

@@ -2,47 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import torch
+
 from codegen import bounds
 from codegen.emit import explanation, notation
 from codegen.formula import Formula
 from codegen.lowering import lower
 from codegen.runtime import backends
-from lazyops import _options
-from lazyops._graph import Node, device_of, flatten
+from lazyops import _options, _plans, _torch_internals
+from lazyops._graph import Node, device_of, with_data
 
 REPR_LINES = 8
 
 
-def _formula(node: Node) -> Formula:
-    return flatten([node], device_of(node)).formula()
+def formula_of(nodes: Sequence[Node]) -> Formula:
+    device = device_of(nodes[0])
+    recipe, tensors, _ = with_data(nodes, device)
+    # A tensor under `torch.func` has no address.
+    in_transform = _torch_internals.in_transform() or device.type == "meta"
+    layouts = [(tensor.stride(), True) for tensor in tensors] if in_transform else _plans.layouts_of(tensors)
+    return _plans.for_compiler(recipe, layouts, device, torch.are_deterministic_algorithms_enabled()).formula
 
 
-def _as_evaluated(node: Node) -> tuple[Formula, tuple[bounds.Check, ...]]:
-    formula = _formula(node)
+def _as_evaluated(nodes: Sequence[Node]) -> tuple[Formula, tuple[bounds.Check, ...]]:
+    formula = formula_of(nodes)
     return bounds.with_checks(formula) if _options.current.get().check_bounds else (formula, ())
 
 
-def signature(node: Node) -> str:
-    return _formula(node).signature()
+def signature(nodes: Sequence[Node]) -> str:
+    return formula_of(nodes).signature()
 
 
-def source(node: Node, target: str) -> str:
+def source(nodes: Sequence[Node], target: str) -> str:
     _options.require_one_of("target", target, backends.NAMES)
-    backend = backends.backend_for(target, device_of(node))
-    return backend.source(backend.generate(_as_evaluated(node)[0]))
+    backend = backends.backend_for(target, device_of(nodes[0]))
+    return backend.source(backend.generate(_as_evaluated(nodes)[0]))
 
 
-def explain(node: Node) -> str:
-    device = device_of(node)
+def explain(nodes: Sequence[Node]) -> str:
+    device = device_of(nodes[0])
     backend = backends.backend_for(_options.backend_on(device.type), device)
-    formula, checks = _as_evaluated(node)
+    formula, checks = _as_evaluated(nodes)
     return explanation.explain(backend.generate(formula), backend.description, len(checks))
 
 
 def summary(node: Node) -> str:
     heading = f"LazyTensor(shape={node.shape}, dtype={node.dtype}, device='{device_of(node)}')"
     try:
-        lines = notation.formulas(lower(_formula(node)), REPR_LINES)
+        lines = notation.formulas(lower(formula_of([node])), REPR_LINES)
     except ValueError as error:  # too many nodes, or an input that has changed shape
         lines = [f"cannot be evaluated: {error}"]
     return "\n  ".join([heading, *lines])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,29 @@ def constant(value: float, dtype: torch.dtype, device: torch.device | None = Non
 
 def iota(length: int) -> Node:
     return Node("iota", None, (length,), torch.int64)
+
+
+def size(value: int, dtype: torch.dtype = torch.int64) -> Node:
+    """An integer that follows from the shapes. Kernels take it as an argument, so other shapes reuse them."""
+    node = Node("size", value, (), torch.int64)
+    return node if dtype is torch.int64 else Node("map", "cast", (), dtypes.computed_in(dtype), (node,))
+
+
+def positions(length: int, axis: int, rank: int) -> Node:
+    """The coordinate along one axis, with size 1 on the others."""
+    return _views.place(iota(length), [axis], rank)
+
+
+def narrow_positions(length: int, axis: int, rank: int) -> Node:
+    """In 32 bits if the sum of two still fits. A GPU compares and divides those several times faster."""
+    wide = positions(length, axis, rank)
+    return Node("map", "cast", wide.shape, torch.int32, (wide,)) if length < 2**30 else wide
+
+
+def filled(
+    shape: Sequence[int], value: float, dtype: torch.dtype, device: torch.device | None = None
+) -> Node:
+    return _views.expand(constant(value, dtype, device), shape)
 
 
 def pinned(node: Node, device: Any) -> Node:

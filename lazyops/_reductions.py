@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from lazyops import _elementwise, _gathers, _leaves, _views
 from lazyops._errors import DTypeError, ShapeError
-from lazyops._graph import Node
+from lazyops._graph import Node, device_of
 from lazyops._shapes import axes_of, axis_of, broadcast
 
 
@@ -18,9 +20,15 @@ def reduced_axes(operation: str, source: Node, dim: Any) -> list[int]:
     return sorted(axes_of(operation, dim, source.shape))
 
 
-def _reduce(name: str, source: Node, axis: int, dtype: torch.dtype) -> Node:
-    shape = source.shape
-    return Node("reduce", (name, axis), shape[:axis] + shape[axis + 1 :], dtype, (source,))
+def reduce(name: str, source: Node, axis: int, dtype: torch.dtype, needed: Node | None = None) -> Node:
+    shape, operands = source.shape, (source,) if needed is None else (source, needed)
+    return Node("reduce", (name, axis), shape[:axis] + shape[axis + 1 :], dtype, operands)
+
+
+def nested(name: str, source: Node, axes: Sequence[int], dtype: torch.dtype) -> Node:
+    for axis in reversed(axes):
+        source = reduce(name, source, axis, dtype)
+    return source
 
 
 def _require_elements(name: str, source: Node, axes: list[int]) -> None:
@@ -39,18 +47,52 @@ def _to_sum(source: Node, dtype: torch.dtype | None) -> tuple[Node, torch.dtype]
     return _elementwise.cast(source, dtype), dtype
 
 
-def total(source: Node, axes: list[int], dtype: torch.dtype | None = None) -> Node:
+def total(source: Node, axes: Sequence[int], dtype: torch.dtype | None = None) -> Node:
     source, dtype = _to_sum(source, dtype)
-    for axis in reversed(axes):
-        source = _reduce("sum", source, axis, dtype)
-    return _elementwise.cast(source, dtype)
+    return _elementwise.cast(nested("sum", source, axes, dtype), dtype)
+
+
+def product(source: Node, axes: Sequence[int], dtype: torch.dtype | None = None) -> Node:
+    source, dtype = _to_sum(source, dtype)
+    return _elementwise.cast(nested("prod", source, axes, dtype), dtype)
 
 
 def extreme(name: str, source: Node, axes: list[int]) -> Node:
+    """The first winner gets the gradient."""
     _require_elements(name, source, axes)
-    for axis in reversed(axes):
-        source = _reduce(name, source, axis, source.dtype)
-    return source
+    return nested(name, source, axes, source.dtype)
+
+
+def shared_extreme(name: str, source: Node, axes: list[int]) -> Node:
+    """The winners share the gradient."""
+    if not axes or not source.dtype.is_floating_point:
+        return extreme(name, source, axes)
+    _require_elements(name, source, axes)
+    shape = tuple(size for axis, size in enumerate(source.shape) if axis not in axes)
+    return Node("amax", (name, tuple(axes)), shape, source.dtype, (source,))
+
+
+def quantified(name: str, source: Node, axes: list[int]) -> Node:
+    """`any` or `all`."""
+    if any(source.shape[axis] == 0 for axis in axes):
+        shape = [size for axis, size in enumerate(source.shape) if axis not in axes]
+        result = _leaves.filled(shape, name == "all", torch.bool, source.device)
+    else:
+        result = nested("max" if name == "any" else "min", _elementwise.truth(source), axes, torch.bool)
+    return _elementwise.cast(result, torch.uint8) if source.dtype is torch.uint8 else result
+
+
+def topk(source: Node, k: int, dim: int, largest: bool) -> tuple[Node, Node]:
+    axis, k, shape = axis_of("topk", dim, source.shape), operator.index(k), source.shape
+    if not 0 <= k <= (shape[axis] if shape else 1):
+        raise ShapeError(f"topk: k = {k} is out of range for dim {dim} of shape {shape}")
+    if not shape:
+        return source, _leaves.constant(0, torch.int64, source.device)
+    shape = (*shape[:axis], k, *shape[axis + 1 :])
+    return (
+        Node("topk", (axis, bool(largest), "values"), shape, source.dtype, (source,)),
+        Node("topk", (axis, bool(largest), "indices"), shape, torch.int64, (source,)),
+    )
 
 
 def position_of_extreme(name: str, source: Node, axes: list[int]) -> Node:
@@ -59,12 +101,12 @@ def position_of_extreme(name: str, source: Node, axes: list[int]) -> Node:
     if not axes:
         return _leaves.constant(0, torch.int64, source.device)
     if len(axes) == 1:
-        return _reduce(name, source, axes[0], torch.int64)
+        return reduce(name, source, axes[0], torch.int64)
     # Find the first slice that holds the extreme, then look inside that slice alone.
     position = None
     while source.shape:
         per_slice = extreme(name[-3:], source, list(range(1, len(source.shape))))
-        here = _reduce(name, per_slice, 0, torch.int64)
+        here = reduce(name, per_slice, 0, torch.int64)
         if position is not None:
             position = _elementwise.apply("mul", position, source.shape[0])
         position = here if position is None else _elementwise.apply("add", position, here)
@@ -84,16 +126,17 @@ def cumulative_sum(source: Node, dim: int, dtype: torch.dtype | None, reverse: b
     return _views.flip(scan, axis) if reverse else scan
 
 
-def squared_distance(a: Node, b: Node) -> Node:
-    if not broadcast("sqdist", [a.shape, b.shape]):
-        raise ShapeError(f"sqdist: shapes {a.shape} and {b.shape} have no last axis")
-    squares = _elementwise.square(_elementwise.apply("sub", a, b))
-    return total(squares, [len(squares.shape) - 1])
+def _is_autocast(a: Node, b: Node) -> bool:
+    """There a layer's half output may meet a float32 tensor, and torch multiplies them."""
+    device_type = device_of(a if a.device else b).type
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
 
 
 def matmul(a: Node, b: Node) -> Node:
     if not a.shape or not b.shape:
         raise ShapeError(f"matmul: both operands need a dimension, but got shapes {a.shape} and {b.shape}")
+    if a.dtype is not b.dtype and _is_autocast(a, b):
+        a, b = _elementwise.widened(a), _elementwise.widened(b)
     if a.dtype is not b.dtype or a.dtype is torch.bool:
         raise DTypeError(f"matmul: operands need one numeric dtype, but got {_elementwise.describe([a, b])}")
     inner = b.shape[-2:][0]
@@ -113,4 +156,4 @@ def matmul(a: Node, b: Node) -> Node:
         b = _views.unsqueeze(b, -3) if len(a.shape) > 1 else b
         a = _views.unsqueeze(a, -1)
     products = _elementwise.apply("mul", a, b)
-    return _reduce("sum", products, len(products.shape) + summed, products.dtype)
+    return reduce("sum", products, len(products.shape) + summed, products.dtype)

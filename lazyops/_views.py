@@ -120,3 +120,68 @@ def flip(source: Node, dims: Any) -> Node:
         for axis, size in enumerate(source.shape)
     ]
     return view(source, source.shape, coordinates)
+
+
+def broadcast_to(source: Node, shape: Sequence[int]) -> Node:
+    return source if source.shape == tuple(shape) else expand(source, shape)
+
+
+def with_rank(source: Node, rank: int) -> Node:
+    """With the leading axes that broadcasting would add."""
+    own = len(source.shape)
+    return source if own == rank else place(source, range(rank - own, rank), rank)
+
+
+def with_axes(source: Node, axes: Sequence[int]) -> Node:
+    """With axes of size 1 at these positions, as `keepdim` gives."""
+    rank = len(source.shape) + len(axes)
+    return place(source, [axis for axis in range(rank) if axis not in axes], rank) if axes else source
+
+
+def move(source: Node, origins: Any, destinations: Any) -> Node:
+    origins, destinations = (axes_of("movedim", dims, source.shape) for dims in (origins, destinations))
+    if len(origins) != len(destinations):
+        raise ShapeError(
+            f"movedim: dims {origins} and {destinations} differ in number (shape {source.shape})"
+        )
+    rank, moved = len(source.shape), dict(zip(origins, destinations, strict=True))
+    free = (axis for axis in range(rank) if axis not in destinations)
+    return place(source, [moved[axis] if axis in moved else next(free) for axis in range(rank)], rank)
+
+
+def narrow(source: Node, dim: int, start: int, length: int) -> Node:
+    axis = axis_of("narrow", dim, source.shape)
+    size = source.shape[axis] if source.shape else -1
+    first = start + size if start < 0 else start
+    if not 0 <= first <= first + length <= size:
+        raise ShapeError(f"narrow: {length} elements from {start} exceed dim {dim} of shape {source.shape}")
+    return subscript(source, [*[_ALL] * axis, slice(first, first + length)])
+
+
+def unfold(source: Node, dim: int, size: int, step: int) -> Node:
+    axis, shape = axis_of("unfold", dim, source.shape), source.shape
+    size, step, length = operator.index(size), operator.index(step), shape[axis] if shape else 1
+    if not 0 <= size <= length or step <= 0:
+        raise ShapeError(
+            f"unfold: windows of size {size} and step {step} do not suit dim {dim} of shape {shape}"
+        )
+    if not shape:
+        return expand(source, [size])
+    coordinates = list(_FOLLOWING[: len(shape)])
+    coordinates[axis] = (0, ((axis, step), (len(shape), 1)))
+    return view(source, (*shape[:axis], (length - size) // step + 1, *shape[axis + 1 :], size), coordinates)
+
+
+def diagonal(source: Node, offset: int, first: int, second: int) -> Node:
+    shape = source.shape
+    if len(shape) < 2:
+        raise ShapeError(f"diagonal: shape {shape} has fewer than two dimensions")
+    rows, columns = axes_of("diagonal", (first, second), shape)
+    starts = {rows: max(-operator.index(offset), 0), columns: max(offset, 0)}
+    kept = [axis for axis in range(len(shape)) if axis not in starts]
+    coordinates = [
+        (starts[axis], ((len(kept), 1),)) if axis in starts else _FOLLOWING[kept.index(axis)]
+        for axis in range(len(shape))
+    ]
+    length = max(min(shape[axis] - start for axis, start in starts.items()), 0)
+    return view(source, [*(shape[axis] for axis in kept), length], coordinates)

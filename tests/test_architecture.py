@@ -7,6 +7,7 @@ import torch
 from codegen import elementwise, ir
 from codegen.emit import text, triton_ops
 from lazyops import _elementwise
+from lazyops._gradients.slopes import SLOPES
 from tests.processes import ROOT, run_python
 
 
@@ -49,15 +50,17 @@ def test_importing_loads_neither_the_gpu_compiler_nor_sympy():
 
 
 def test_every_op_of_the_graph_can_be_lowered():
-    assert elementwise.PRIMITIVES | elementwise._EXPANSIONS.keys() == _elementwise.OPS | {
-        "shift_left",
-        "shift_right",
-    }
+    lowered = elementwise.PRIMITIVES | elementwise._EXPANSIONS.keys() | elementwise._SYNONYMS.keys()
+    assert lowered == _elementwise.OPS | {"shift_left", "shift_right", "alias"}
+
+
+def test_every_op_on_floats_has_a_slope():
+    assert SLOPES.keys() == _elementwise.OPS - _elementwise.NO_FLOATS - ir.COMPARISONS
 
 
 @pytest.mark.parametrize("op", sorted(elementwise.PRIMITIVES - {"neg", "not", "quotient", "where"}))
 def test_every_primitive_can_be_printed(op):
-    assert op in text.OPERATORS or hasattr(torch, op)
+    assert op in text.OPERATORS or hasattr(torch, op.removeprefix("rounded_"))
     assert op in text.OPERATORS or op in triton_ops.FUNCTIONS or op in ("minimum", "maximum")
 
 

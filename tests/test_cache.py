@@ -7,7 +7,7 @@ import torch
 
 import lazyops
 from codegen.runtime import plan
-from lazyops import LazyTensor
+from lazyops import LazyTensor, _plans
 from tests.oracle import assert_accurate
 from tests.processes import output_of, run_python, start_python
 
@@ -26,7 +26,7 @@ def run(rows=40, terms=50, scale=0.5):
 
 
 def forget_memory():
-    plan.plan_for.cache_clear()
+    _plans.plan_for.cache_clear()
     plan.kernel_cache._loaded.clear()
 
 

@@ -8,7 +8,7 @@ import torch
 from codegen import bounds
 from codegen.runtime.backends import backend_for
 from lazyops import LazyTensor
-from lazyops._graph import flatten
+from lazyops._inspection import formula_of
 from tests.random_expressions import Generator
 from tests.test_elementwise import BINARY, DTYPES, INTEGER_BINARY, INTEGERS, UNARY
 from tests.test_schedules import PAIRWISE, PRODUCTS
@@ -19,7 +19,7 @@ triton_internals = pytest.importorskip("codegen.runtime.triton_internals")
 def compiled(expression, capability=90):
     """The PTX of each kernel, by name."""
     cpu = torch.device("cpu")
-    formula, _ = bounds.with_checks(flatten([expression._node], cpu).formula())
+    formula, _ = bounds.with_checks(formula_of([expression._node]))
     module = backend_for("triton", cpu).generate(formula)
     kernels = triton_internals.compile_for_cuda(module.definitions, module.functions, capability)
     for kernel in kernels:

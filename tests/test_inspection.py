@@ -6,7 +6,7 @@ import torch
 import lazyops
 from codegen.runtime.backends import backend_for
 from lazyops import LazyTensor
-from lazyops._graph import CPU, flatten
+from lazyops._inspection import formula_of
 from tests.oracle import kernels
 from tests.processes import run_python
 from tests.random_expressions import Generator
@@ -50,7 +50,7 @@ def test_what_the_loop_does_not_need_is_hoisted_and_what_it_repeats_is_shared():
 
 
 def test_a_device_without_float64_gets_none():
-    formula = flatten([LazyTensor(torch.empty(50)).cumsum(0, lazy=True)._node], CPU).formula()
+    formula = formula_of([LazyTensor(torch.empty(50)).cumsum(0, lazy=True)._node])
     for device, wide in (("cpu", True), ("mps", False)):
         module = backend_for("torch", torch.device(device)).generate(formula)
         assert ("float64" in module.definitions) == wide

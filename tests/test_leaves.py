@@ -81,13 +81,3 @@ def test_arange(target):
     assert_same(lazyops.arange(0), torch.arange(0))
     assert_same(lazyops.arange(1).expand(40).sum(), torch.tensor(0))
     assert_same(lazyops.arange(2**40)[-3:], torch.arange(2**40 - 3, 2**40))
-
-
-def test_backward_fails_instead_of_dropping_the_gradient():
-    weights = torch.nn.Parameter(torch.ones(3))
-    total = (LazyTensor(weights) * 2).sum()
-    assert total == 6
-    with pytest.raises(NotImplementedError, match="no gradients"):
-        total.backward()
-    with torch.no_grad():
-        assert not LazyTensor(weights).sum().requires_grad

@@ -40,7 +40,7 @@ def explain(module: Module, backend: str, checks: int) -> str:
 def _kernel(call: Call, names: dict[Buffer, str]) -> list[str]:
     kernel = call.kernel
     written = dict.fromkeys(names[target.buffer] for target in kernel.task.targets)
-    shape = [f"tile {' x '.join(map(str, kernel.blocks.values())) or 1}"]
+    shape = ["no tile" if kernel.task.sorts else f"tile {' x '.join(map(str, kernel.blocks.values())) or 1}"]
     if call.function.options:
         shape += [f"{kernel.programs} programs", f"{kernel.warps} warp{'s' * (kernel.warps > 1)}"]
     if kernel.split is not None:

@@ -43,7 +43,8 @@ class Module:
 
     @property
     def functions(self) -> list[Function]:
-        return list(dict.fromkeys(call.function for call in self.calls))
+        """Those that a backend compiles."""
+        return list(dict.fromkeys(call.function for call in self.calls if not call.kernel.task.sorts))
 
 
 class Definitions:
@@ -55,12 +56,13 @@ class Definitions:
         self._written: dict[tuple[str, ...], str] = {}
         self.blocks: list[str] = []
 
-    def add(self, wanted: str, parameters: Iterable[str], body: Iterable[str]) -> str:
+    def add(self, wanted: str, parameters: Iterable[str], body: Iterable[str], plain: bool = False) -> str:
         parameters, code = list(parameters), "\n".join(body)
         key = (wanted, code, *parameters)
         if key not in self._written:
             name = self._written[key] = self._names.new(wanted)
-            self.blocks.append(f"{self._decorator}{wrapped(f'def {name}(', parameters, '):')}\n{code}")
+            decorator = "" if plain else self._decorator
+            self.blocks.append(f"{decorator}{wrapped(f'def {name}(', parameters, '):')}\n{code}")
         return self._written[key]
 
     def source(self, imports: str) -> str:

@@ -14,6 +14,15 @@ from codegen.program import Program, Task
 SHARED_WIDTH = 16
 LINE_WIDTH = 90
 
+_ACTIONS = {
+    "store": "{} = {}",
+    "add": "{} += {}",
+    "max": "{0} = max({0}, {1})",
+    "sort": "{} = argsort({})",
+    "sort_descending": "{} = argsort({}, descending)",
+}
+_OPERATORS = text.OPERATORS | {"rounded_sub": text.OPERATORS["sub"]}
+
 
 def buffer_names(program: Program) -> dict[Buffer, str]:
     names = Names()
@@ -54,7 +63,8 @@ class _TaskNotation:
                 written = Text(name)
             self.texts[node] = written
         stores = zip(self.task.targets, self.task.values, strict=True)
-        return lines + [f"{self.texts[target]} = {self.texts[value]}" for target, value in stores]
+        form = _ACTIONS[self.task.action]
+        return lines + [form.format(self.texts[target], self.texts[value]) for target, value in stores]
 
     @staticmethod
     def _subscript(index: list[str]) -> str:
@@ -77,6 +87,7 @@ class _TaskNotation:
                 return args[3]
             case Part():
                 name = node.fold.reduction
+                name = "max" if name == "sumexp" and node.position == 0 else name
                 return text.call(f"{'cum' * node.fold.running}{name}_{self.variables[node.fold.var]}", *args)
             case Apply(op="cast"):
                 return text.call(dtypes.name_of(node.dtype), *args)
@@ -84,7 +95,7 @@ class _TaskNotation:
                 return text.prefix("-" if node.op == "neg" else "~", args[0])
             case Apply(op="mul") if node.args[0] is node.args[1]:
                 return Text(f"{args[0].at(text.ATOM)}**2", text.UNARY + 1)
-            case Apply() if node.op in text.OPERATORS:
-                return text.infix(args[0], *text.OPERATORS[node.op], args[1])
+            case Apply() if node.op in _OPERATORS:
+                return text.infix(args[0], *_OPERATORS[node.op], args[1])
         assert isinstance(node, Apply)
         return text.call(node.op, *args)

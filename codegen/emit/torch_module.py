@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from codegen import ir, loops
-from codegen.emit import text
+from codegen.emit import sorting, text
 from codegen.emit.module import Call, Definitions, Function, Module, docstring, full_source
 from codegen.emit.text import Text
 from codegen.emit.writer import Writer
@@ -19,12 +19,34 @@ from codegen.schedule.blocked import dimension_of
 _BLOCKS = """\
     return (slice(start, min(start + size, length)) for start in range(0, length, size))"""
 
-_BLOCK_REDUCTIONS = {"sum": "sum", "max": "amax", "min": "amin", "argmax": "max", "argmin": "min"}
+# How the state of a block is found: by a method of torch's, or else by a function of `values` and `dim`.
+_METHODS = {"sum": "sum", "prod": "prod", "max": "amax", "min": "amin", "argmax": "max", "argmin": "min"}
+_SOLE_POSITION = """\
+    best, position = values.{}(dim, keepdim=True)
+    return best, position.masked_fill((values == best).sum(dim, keepdim=True) > 1, -1)"""
+_FUNCTIONS = {
+    "sole_argmax": _SOLE_POSITION.format("max"),
+    "sole_argmin": _SOLE_POSITION.format("min"),
+    "nanmin": """\
+    least = values.nan_to_num(torch.inf, torch.inf, -torch.inf).amin(dim, keepdim=True)
+    return least.masked_fill(values.isnan().all(dim, keepdim=True), torch.nan)""",
+    "sumexp": """\
+    shift = values.amax(dim, keepdim=True).nan_to_num(torch.nan)
+    return shift, (values - shift).exp_().sum(dim, keepdim=True)""",
+}
+
+_SCATTER = """\
+    place = sum(at * stride for at, stride in zip(index, table.stride()))
+    place, terms = torch.broadcast_tensors(torch.as_tensor(place, device=table.device).long(), terms)
+    table.view(-1).scatter_reduce_(0, place.reshape(-1), terms.reshape(-1), reduce)"""
 
 
 def emit(program: Program) -> Module:
     definitions, calls = Definitions(), []
     for kernel in program.kernels:
+        if kernel.task.sorts:
+            calls.append(sorting.call(kernel, definitions))
+            continue
         writer = _KernelWriter(kernel, definitions)
         writer.write()
         arguments = writer.signature()
@@ -57,13 +79,25 @@ class _KernelWriter(Writer):
         for number in numbers:
             name = self.argument(number)
             self.line(f"{name} = {self._tensor(Text(name), number)}")
+        indices = [index for target in task.targets for index in target.args if task.action != "store"]
         with ExitStack() as nest:
             for axis in (*self.kernel.grid_axes, *(sweep[:1] if sweep else ())):
-                nest.enter_context(self._walking(axis, task.values))
-            self.compute(task.values)
+                nest.enter_context(self._walking(axis, ir.length(axis), (*task.values, *indices)))
+            self.compute((*task.values, *indices))
             for target, value in zip(task.targets, task.values, strict=True):
-                block = self._sliced(target) + ("" if target.free else self._subscript(()))
-                self.line(f"{block}.copy_({self.tensor(value)})")
+                if task.action == "store":
+                    block = self._sliced(target) + ("" if target.free else self._subscript(()))
+                    self.line(f"{block}.copy_({self.tensor(value)})")
+                else:
+                    self._combine(target, value)
+
+    def _combine(self, target: Load, value: Expr) -> None:
+        task = self.kernel.task
+        scatter = self.definitions.add("scatter", ["table", "index", "terms", "reduce"], [_SCATTER])
+        terms = self._spread(value, [axis for axis in task.axes if axis not in target.free])
+        index = ", ".join(self.text(at).code for at in target.args)
+        reduce = "sum" if task.action == "add" else "amax"
+        self.line(f'{scatter}({self.argument(target.buffer)}, [{index}], {terms}, "{reduce}")')
 
     def _tensor(self, number: Text, like: Expr) -> Text:
         return text.call("torch.scalar_tensor", number, f"dtype={like.dtype}", f"device={self.device}")
@@ -79,7 +113,9 @@ class _KernelWriter(Writer):
         return super().text(node)
 
     def apply(self, node: Apply) -> Text:
-        op, args = node.op, node.args
+        op, args = node.op.removeprefix("rounded_"), node.args
+        if op == "if_any":
+            return Text(f"{self.text(args[1])} if {self.tensor(args[0]).at(text.ATOM)}.any() else 0", 0)
         if op == "cast":
             return Text(f"{self.tensor(args[0]).at(text.ATOM)}.to({node.dtype})")
         if op in ("neg", "not"):
@@ -117,46 +153,54 @@ class _KernelWriter(Writer):
         return self.assign(self.element_name(node), f"{self.argument(node.buffer)}[{index}]")
 
     @contextmanager
-    def _walking(self, over: Var, body: Iterable[Expr]) -> Iterator[None]:
+    def _walking(self, over: Var, stop: Expr, body: Iterable[Expr]) -> Iterator[None]:
         for scan in loops.scans_along(over, body):
             self.carries[scan] = self.assign("carry", "0")
         name, blocks = self.variables[over], self.definitions.add("blocks", ["length", "size"], [_BLOCKS])
         size = self.text(ir.size(self.kernel.blocks[over], f"block_{name}", over.dtype))
-        with self.block(f"for {name} in {blocks}({self.text(ir.length(over))}, {size}):"):
+        with self.block(f"for {name} in {blocks}({self.text(stop)}, {size}):"):
             yield
 
-    def _spread(self, fold: Fold) -> Text:
-        """The fold's values, repeated along its variable if they do not depend on it."""
-        values = fold.operands[0]
-        if fold.var in values.free:
-            return self.text(values)
-        return Text(f"torch.broadcast_tensors({self.tensor(values)}, {self.text(fold.var)})[0]")
+    def _spread(self, values: Expr, along: list[Var]) -> Text:
+        """The values, repeated along those of the variables that they do not depend on."""
+        missing = [self.text(variable) for variable in along if variable not in values.free]
+        if not missing:
+            return self.tensor(values)
+        return Text(f"{text.call('torch.broadcast_tensors', self.tensor(values), *missing)}[0]")
 
     def loop(self, loop: Loop) -> None:
         for fold in loop.folds:
-            initial = REDUCTIONS[fold.reduction].initial(fold.operands)
-            for state, value in zip(ir.parts(fold), initial, strict=True):
-                self.known[state] = self.assign("acc", self.tensor(value))
-        with self._walking(loop.var, loop.operands):
+            reduction = REDUCTIONS[fold.reduction]
+            initial = reduction.initial(fold.operands)
+            for name, state, value in zip(reduction.fields, ir.parts(fold), initial, strict=True):
+                self.known[state] = self.assign(name, self.tensor(value))
+        with self._walking(loop.var, loop.span[1], loop.operands):
             self.compute([fold.operands[0] for fold in loop.folds])
             for fold in loop.folds:
                 update = REDUCTIONS[fold.reduction].extend(ir.parts(fold), self._reduce_block(fold))
                 self.accumulate(ir.parts(fold), update)
 
     def _reduce_block(self, fold: Fold) -> list[Expr]:
-        method = _BLOCK_REDUCTIONS[fold.reduction]
-        reduced = f"{self._spread(fold).at(text.ATOM)}.{method}({self._axis(fold.var)}, keepdim=True)"
-        names = [self.names.new(name) for name in ("block", "position")[: len(fold.operands)]]
+        values, dim = self._spread(fold.operands[0], [fold.var]), self._axis(fold.var)
+        if fold.reduction in _METHODS:
+            reduced = f"{values.at(text.ATOM)}.{_METHODS[fold.reduction]}({dim}, keepdim=True)"
+        else:
+            function = self.definitions.add(fold.reduction, ["values", "dim"], [_FUNCTIONS[fold.reduction]])
+            reduced = f"{function}({values}, {dim})"
+        names = [self.names.new(f"block_{field}") for field in REDUCTIONS[fold.reduction].fields]
         self.line(f"{', '.join(names)} = {reduced}")
-        if len(names) == 2:
-            self.line(f"{names[1]} = {names[1]}.to({fold.var.dtype}) + {self.variables[fold.var]}.start")
+        if fold.operands[1:] == (fold.var,):
+            position = f"{names[1]} + {self.variables[fold.var]}.start"
+            if fold.reduction not in _METHODS:
+                position = f"torch.where({names[1]} < 0, -1, {position})"
+            self.line(f"{names[1]} = ({position}).to({fold.var.dtype})")
         return [ir.symbol(name, operand.dtype) for name, operand in zip(names, fold.operands, strict=True)]
 
     def scan(self, scan: Fold) -> None:
         assert scan.reduction == "sum"
         wide = self.kernel.carry_dtype(scan)
         carry, axis = self.carries[scan], self._axis(scan.var)
-        within = f"{self._spread(scan).at(text.ATOM)}.cumsum({axis}, dtype={wide})"
+        within = f"{self._spread(scan.operands[0], [scan.var]).at(text.ATOM)}.cumsum({axis}, dtype={wide})"
         running = self.assign("running", f"{carry} + {within}")
         self.line(f"{carry} = {running}.narrow({axis}, -1, 1)")
         if wide != scan.dtype:

@@ -69,11 +69,12 @@ class KernelWriter(TritonWriter):
             self._store()
             return
         over, span = self.kernel.sweep
+        indices = [index for target in task.targets for index in target.args if task.action != "store"]
         fixed = ir.outermost(
-            (*task.values, *span), lambda node: over not in node.free and node.free <= {*task.axes}
+            (*task.values, *indices, *span), lambda node: over not in node.free and node.free <= {*task.axes}
         )
         self.compute([], named=[node for node in fixed if not isinstance(node, Fold)])
-        with self._walking(over, span, task.values):
+        with self._walking(over, span, (*task.values, *indices)):
             self._store()
 
     def _locate_tile(self) -> None:
@@ -111,6 +112,9 @@ class KernelWriter(TritonWriter):
         held = self.always_held.union(variables)
         shape = tuple(block if each in held else 1 for each, block in self.kernel.blocks.items())
         return () if shape == (1,) else shape
+
+    def has_lanes(self, node: Expr) -> bool:
+        return any(variable in node.free for variable in self.tile)
 
     def _across(self, variable: Var) -> list[object]:
         """The trailing arguments of a reduction across a variable's lanes."""
@@ -152,9 +156,20 @@ class KernelWriter(TritonWriter):
         task = self.kernel.task
         self.compute([*task.values, *(index for target in task.targets for index in target.args)])
         for target, value in zip(task.targets, task.values, strict=True):
-            self.line(
-                text.call("tl.store", self._pointer(target), self.typed(value), *self._mask(target)).code
-            )
+            if task.action == "store":
+                stored = text.call("tl.store", self._pointer(target), self.typed(value), *self._mask(target))
+                self.line(stored.code)
+            else:
+                self._combine(target, value)
+
+    def _combine(self, target: Load, value: Expr) -> None:
+        """Every lane counts, even where several have one target. Zeros change nothing and are left out."""
+        term, pointer = self.assign("term", self.typed(value)), self._pointer(target)
+        if self.tile:
+            lanes = tuple(self.kernel.blocks.values())
+            pointer = self.assign("place", text.call("tl.broadcast_to", pointer, lanes)).code
+        mask = " & ".join([*(self.masks[each] for each in self.tile), f"({term} != 0)"])
+        self.line(f'tl.atomic_{self.kernel.task.action}({pointer}, {term}, {mask}, sem="relaxed")')
 
     @contextmanager
     def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr]) -> Iterator[None]:
@@ -167,7 +182,7 @@ class KernelWriter(TritonWriter):
         bounds = [self.text(start), self.text(stop), self.text(step)][: 2 if ir.is_const(step, 1) else 3]
         unroll = self.kernel.unroll.get(over, 1)
         # With a 64-bit counter, the addresses of unrolled steps are one register plus constants.
-        widened = unroll > 1 and over.dtype != torch.int64
+        widened = over in self.kernel.unroll and over.dtype != torch.int64
         if widened:
             bounds[1] = text.call("tl.cast", bounds[1], "tl.int64")
         if len(bounds) == 2 and ir.is_const(start, 0):
@@ -192,9 +207,9 @@ class KernelWriter(TritonWriter):
 
     def loop(self, loop: Loop) -> None:
         for fold in loop.folds:
-            names = ["best", "best_index"] if len(fold.operands) == 2 else ["acc"]
-            initial = REDUCTIONS[fold.reduction].initial(fold.operands)
-            for name, state, value in zip(names, ir.parts(fold), initial, strict=True):
+            reduction = REDUCTIONS[fold.reduction]
+            initial = reduction.initial(fold.operands)
+            for name, state, value in zip(reduction.fields, ir.parts(fold), initial, strict=True):
                 assert isinstance(value, Const)
                 self.known[state] = self.assign(name, filled(self._shape(fold.free | {fold.var}), value))
         with self._walking(loop.var, loop.span, loop.operands):

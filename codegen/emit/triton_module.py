@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from codegen import ir
+from codegen.emit import sorting
 from codegen.emit.module import Call, Definitions, Function, Module, docstring, full_source
 from codegen.emit.triton_kernel import KernelWriter, address_terms
 from codegen.emit.triton_ops import type_name
@@ -38,10 +39,15 @@ def emit(program: Program) -> Module:
 
 
 def source(module: Module) -> str:
-    return full_source(module, lambda call: f"{call.function.name}[({call.kernel.programs},)]")
+    def callee(call: Call) -> str:
+        return call.function.name + ("" if call.kernel.task.sorts else f"[({call.kernel.programs},)]")
+
+    return full_source(module, callee)
 
 
 def _call(kernel: Kernel, definitions: Definitions) -> Call:
+    if kernel.task.sorts:
+        return sorting.call(kernel, definitions)
     writer = KernelWriter(kernel, definitions)
     writer.write()
     arguments = writer.signature()

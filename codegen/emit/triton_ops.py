@@ -18,6 +18,9 @@ _BUILT_IN = {"abs", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos",
 FUNCTIONS = {op: f"tl.{op}" for op in _BUILT_IN} | {
     "fast_sqrt": "tl.sqrt",
     "round": "libdevice.rint",
+    "rounded_add": "libdevice.add_rn",
+    "rounded_sub": "libdevice.sub_rn",
+    "fmin": "tl.minimum",
 }
 FUNCTIONS |= {
     op: f"libdevice.{op}"
@@ -60,6 +63,9 @@ class TritonWriter(Writer):
         super().__init__()
         self.definitions = definitions
 
+    def has_lanes(self, node: Expr) -> bool:
+        return False
+
     def typed(self, node: Expr) -> Text:
         """The node as a tensor. A bare literal would take a type of Triton's choosing."""
         return filled((), node) if isinstance(node, Const) else self.text(node)
@@ -91,6 +97,10 @@ class TritonWriter(Writer):
             return text.infix(left, "%", 7, right)
         if op == "add_product":
             return self._call("tl.fma", (*args[1:], args[0]))
+        if op == "if_any":
+            flags = text.call("tl.cast", self.typed(args[0]), "tl.int32")
+            found = text.call("tl.max", flags) if self.has_lanes(args[0]) else flags
+            return text.infix(found, "*", 7, self.text(args[1]))
         if op == "within_float32":
             return self._call(self.definitions.add(op, ["x"], [_WITHIN_FLOAT32]), args)
         if op == "pow" and not is_float:
@@ -119,7 +129,7 @@ class TritonWriter(Writer):
 
     def merge_function(self, fold: ir.Fold) -> str:
         """The name of a Triton function that merges two of the fold's states."""
-        fields = ["", "_index"][: len(fold.operands)]
+        fields = ["", *(f"_{name.split('_')[-1]}" for name in REDUCTIONS[fold.reduction].fields[1:])]
         a, b = (
             [ir.symbol(side + field, each.dtype) for field, each in zip(fields, fold.operands, strict=True)]
             for side in "ab"

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-from codegen import loops
+from codegen import ir, loops
 from codegen.emit import text
 from codegen.emit.text import Names, Text
 from codegen.ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Size, Symbol, Var
@@ -24,6 +24,8 @@ _NOUNS = {
     "add": "total",
     "add_product": "total",
     "sub": "diff",
+    "rounded_add": "total",
+    "rounded_sub": "diff",
     "mul": "prod",
     "div": "ratio",
     "fast_div": "ratio",
@@ -112,8 +114,14 @@ class Writer(ABC):
                 self.known[statement] = value
 
     def accumulate(self, states: Sequence[Expr], values: Sequence[Expr]) -> None:
-        """Assign each state its next value. Whatever reads two of the old ones is named first."""
-        self.compute([arg for value in values if value not in self.known for arg in value.args])
+        """Assign each state its next value. Whatever reads another old state is named first."""
+        own = set(states)
+        moving = {*own}
+        for node in ir.walk(values, lambda node: () if node in self.known else node.args):
+            if not moving.isdisjoint(node.args):
+                moving.add(node)
+        args = [arg for value in values if value not in self.known for arg in value.args]
+        self.compute(args, named=[arg for arg in args if len(states) > 1 and arg in moving - own])
         for state, value in zip(states, values, strict=True):
             self.update(state, value)
 

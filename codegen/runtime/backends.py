@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from codegen.emit import torch_module, triton_module
+from codegen.emit import sorting, torch_module, triton_module
 from codegen.emit.module import Call, Module
 from codegen.formula import Formula
 from codegen.ir import Size
@@ -63,6 +63,13 @@ class Backend(ABC):
 
     @abstractmethod
     def bind(self, loaded: Any, call: Call) -> Launch: ...
+
+    def launcher(self, loaded: Any, call: Call) -> Launch:
+        if not call.kernel.task.sorts:
+            return self.bind(loaded, call)
+        source = sorting.source(call.kernel)
+        sort = python_code.load(source, python_code.build(source))[call.kernel.name]
+        return lambda tensors, numbers: sort(*tensors)
 
     def toolchain(self) -> str:
         """What a built module depends on, beside its own text and types."""

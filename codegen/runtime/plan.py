@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from codegen import bounds
-from codegen.formula import Formula, Step
+from codegen.formula import Formula
 from codegen.ir import Buffer, Param
 from codegen.program import dense_buffer
 from codegen.runtime import memory
-from codegen.runtime.backends import Backend, Launch, backend_for
+from codegen.runtime.backends import Backend, Launch
 from codegen.runtime.cache import KernelCache
-
-MAX_PLANS = 1024
 
 kernel_cache = KernelCache()
 
@@ -60,7 +57,7 @@ class Plan:
             buffers = [value for value in call.arguments.values() if isinstance(value, Buffer)]
             numbers = [value.slot for value in call.arguments.values() if isinstance(value, Param)]
             self._stages.append(
-                _Stage([], backend.bind(loaded, call), [slots[b] for b in buffers], numbers, [])
+                _Stage([], backend.launcher(loaded, call), [slots[b] for b in buffers], numbers, [])
             )
             for buffer in buffers:
                 users[buffer].append(self._stages[-1])
@@ -96,20 +93,3 @@ class Plan:
         for check, (smallest, largest) in zip(self._checks, extremes, strict=True):
             check.verify(smallest, largest)
         return outputs[: len(self._results)]
-
-
-@functools.lru_cache(maxsize=MAX_PLANS)
-def plan_for(
-    steps: tuple[tuple[Any, ...], ...],
-    outputs: tuple[int, ...],
-    device: torch.device,
-    backend: str,
-    check_bounds: bool,
-) -> Plan:
-    """The steps are plain tuples, which are quicker to build than `Step`s."""
-    return Plan(Formula(tuple(map(Step._make, steps)), outputs), backend_for(backend, device), check_bounds)
-
-
-def clear_caches() -> None:
-    plan_for.cache_clear()
-    kernel_cache.clear()

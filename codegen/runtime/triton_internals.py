@@ -78,7 +78,8 @@ def _argument(value: Any, kind: str) -> Any:
 def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
     """Triton's interpreter without TRITON_INTERPRET, which would rule out compiling in this process.
 
-    It also gains what it lacks: libdevice, typed loop counters, bfloat16 rounding and a quick `tl.reduce`.
+    It also gains what it lacks: libdevice, typed loop counters, bfloat16 rounding, a `tl.minimum` that
+    drops NaN and a quick `tl.reduce`.
     """
     both_languages = types.FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core})
     patches = interpreter._patch_lang(both_languages)
@@ -90,6 +91,7 @@ def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
         builder = interpreter.InterpreterBuilder
         patches.set_attr(builder, "cast_impl", _with_exact_bfloat16(builder.cast_impl))
         patches.set_attr(builder, "binary_op", _with_boolean_comparisons(builder.binary_op))
+        patches.set_attr(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
         # These checks are never asserted, and take most of the time.
         unchecked = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
         patches.set_attr(interpreter.interpreter_builder, "options", unchecked)
@@ -143,7 +145,7 @@ def _with_boolean_comparisons(binary_op: Callable[..., Any]) -> Callable[..., An
 
 class _Libdevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = getattr(torch, "round" if name == "rint" else name)
+        function = getattr(torch, "round" if name == "rint" else name.removesuffix("_rn"))
 
         def elementwise(*operands: Any) -> Any:
             data = function(

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from codegen import ir, rewrites
 from codegen.ir import Apply, Expr, Fold, Load, Part, Var
-from codegen.program import Kernel, Program, Task
+from codegen.program import Kernel, Program, Task, sorting_kernel
 from codegen.schedule import accuracy, scan
 
 # What all the live blocks of a kernel may take. On a GPU each op is a launch, so blocks are large. On a CPU
@@ -26,6 +26,8 @@ def dimension_of(variable: Var) -> tuple[int, int]:
 
 
 def _kernel(task: Task, device_type: str) -> Kernel:
+    if task.sorts:
+        return sorting_kernel(task)
     task = rewrites.unroll_short_folds(rewrites.share_winners(task))
     nodes = task.nodes()
     # A value keeps its block until the next round of its loop replaces it; inlined ones go sooner.

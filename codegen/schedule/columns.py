@@ -16,6 +16,7 @@ STRIP_COLUMNS = 8
 def unrolled(task: Task, loop: Loop, rows: Var) -> tuple[Task, Loop]:
     per_pair = [node for node in ir.dependents(loop.operands, loop.var) if rows in node.free]
     shared = [axis for axis in task.axes if len({axis in node.free for node in per_pair}) == 2]
+    shared = [axis for axis in shared if axis not in loop.span[1].free]
     if not shared:
         return task, loop
     columns, dtype = shared[-1], rows.dtype

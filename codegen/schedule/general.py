@@ -22,7 +22,9 @@ def choose(task: Task, loop: Loop | None, resources: Resources) -> Choice:
         kernel = Kernel("elementwise", task, blocks, "Elementwise.", warps=4 if blocks else 1)
         return Choice(kernel, warps_per_processor=0, min_steps=1)
     outputs = math.prod(axis.extent for axis in task.axes)
-    if outputs >= 1024 * resources.processors and _by_traffic(task, loop.var)[0] is not loop.var:
+    # The few tiles that do not skip their loop have the device to themselves, so they take wide steps.
+    fills_device = outputs >= 1024 * resources.processors and not loop.may_be_skipped
+    if fills_device and _by_traffic(task, loop.var)[0] is not loop.var:
         summary = "General reduction: outputs in lanes, one term a step."
         kernel = Kernel("reduce", task, tile(task, None, 512), summary, unroll={loop.var: 4})
     else:

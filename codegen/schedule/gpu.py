@@ -9,14 +9,15 @@ from functools import partial
 from codegen import ir, loops, rewrites
 from codegen.ir import Apply, Fold
 from codegen.loops import Loop
-from codegen.program import Kernel, Program, Task
-from codegen.schedule import accuracy, general, pairwise, product, scan, split, temporaries
+from codegen.program import Kernel, Program, Task, sorting_kernel
+from codegen.schedule import accuracy, general, pairwise, product, runs, scan, split, temporaries
 from codegen.schedule.choice import Choice, Resources
 
 REWRITES: tuple[Callable[[Task], Task], ...] = (
     rewrites.share_winners,
     partial(rewrites.unroll_short_folds, fuse=True),
     rewrites.guard_integer_division,
+    rewrites.pin_exponents,
     rewrites.relax_loop_math,
 )
 TUNED = {"product": product.choose, "pairwise": pairwise.choose}
@@ -30,6 +31,7 @@ ROLES = {
 _UNAFFECTED_BY_FLUSHING = ir.COMPARISONS | {
     *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "cast", "and", "or", "xor", "not"),
     *("exp2", "fast_div", "div", "add_product", "quotient", "within_float32"),
+    *("rounded_add", "rounded_sub", "if_any"),
 }
 _UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "where", "cast", "sqrt", "div"}
 
@@ -37,6 +39,9 @@ _UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "wher
 def schedule(program: Program, resources: Resources) -> Program:
     kernels: list[Kernel] = []
     for task in program.tasks:
+        if task.sorts:
+            kernels.append(sorting_kernel(task))
+            continue
         for rewrite in REWRITES:
             task = rewrite(task)
         fuses = _may_fuse(task)
@@ -53,6 +58,9 @@ def _may_fuse(task: Task) -> bool:
 
 def _kernels(task: Task, resources: Resources, role: str | None = None) -> Iterator[Kernel]:
     running = scan.along_output(task)
+    if task.action != "store":
+        yield _scattering(task, running, resources)
+        return
     if running is not None:
         yield from _scan_kernels(task, running, resources)
         return
@@ -70,13 +78,20 @@ def _kernels(task: Task, resources: Resources, role: str | None = None) -> Itera
     if outer:
         (loop,) = loops.outer_loops(kernel.task.values)
         if not loops.scans_along(loop.var, loop.operands):
-            parts = split.plan(choice, loop.var, loop.states, resources)
+            parts = split.plan(choice, loop, resources)
     if parts is None:
         yield _finished(kernel, {})
         return
     states = split.partial_states(kernel, loop, parts)
     yield _finished(states, {loop.var: parts.length})
     yield from _kernels(split.merging(kernel.task, loop, states, parts), resources, "merge")
+
+
+def _scattering(task: Task, running: Fold | None, resources: Resources) -> Kernel:
+    """Never tuned or split, since those schedules may visit an output twice."""
+    choice = scan.choose(task, running, resources) if running else general.choose(task, None, resources)
+    summary = "Scatter: each term goes to its place by an atomic operation."
+    return _finished(replace(choice.kernel, name="scatter", summary=summary), {})
 
 
 def _choose(task: Task, loop: Loop | None, resources: Resources, tuned: bool) -> Choice:
@@ -98,7 +113,7 @@ def _scan_kernels(task: Task, running: Fold, resources: Resources) -> Iterator[K
     choice = scan.choose(task, running, resources)
     loop = Loop(running.var, running.span, (running,))
     alone = len(loops.scans_along(running.var, task.values)) == 1
-    parts = split.plan(choice, running.var, loop.states, resources) if alone else None
+    parts = split.plan(choice, loop, resources) if alone else None
     if parts is None:
         yield _finished(choice.kernel, {})
         return
@@ -121,6 +136,9 @@ def _without(loop: Loop, task: Task) -> tuple[Task, Task]:
 
 
 def _finished(kernel: Kernel, lengths: dict[ir.Var, int]) -> Kernel:
+    kernel = accuracy.sum_in_two_levels(kernel, lengths)
+    if kernel.name in TUNED:
+        kernel = runs.merged_together(kernel)
     ops = {node.op for node in kernel.task.nodes() if isinstance(node, Apply)}
     flushes = "exp2" in ops and ops <= _UNAFFECTED_BY_FLUSHING and kernel.name in TUNED
-    return accuracy.sum_in_two_levels(replace(kernel, flush_denormals=flushes), lengths)
+    return replace(kernel, flush_denormals=flushes)

@@ -55,7 +55,7 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
         {rows: 32 * warps * rows_per_lane},
         "Pairwise: rows stay in registers, and all lanes visit the same term.",
         warps=warps,
-        unroll={loop.var: UNROLL if len(body) <= 128 else 1},
+        unroll={loop.var: UNROLL} if len(body) <= 128 else {},
     )
     return Choice(
         kernel, warps_per_processor=WARPS_PER_PROCESSOR, min_steps=64, packing=(packing,) if packing else ()

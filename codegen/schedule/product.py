@@ -44,6 +44,8 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
 def _tiled(
     task: Task, loop: Loop, inner: Loop, rows: Var, columns: Var, resources: Resources
 ) -> Choice | Refusal:
+    if inner.may_be_skipped:
+        return Refusal("most tiles skip the loop, so packing would not pay")
     operands = _operands(inner, rows, columns)
     if isinstance(operands, Refusal):
         return operands
@@ -57,7 +59,7 @@ def _tiled(
         blocks,
         "Product: one outer product a step, on a tile held in registers.",
         warps=1,
-        unroll={inner.var: UNROLL if _is_light(inner, rows, columns) else 1},
+        unroll={inner.var: UNROLL} if _is_light(inner, rows, columns) else {},
     )
     packing = tuple(
         temporaries.filling([axis for axis in slot.args if isinstance(axis, Var)], [slot], [operand])

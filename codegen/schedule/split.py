@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from codegen import ir
-from codegen.ir import Expr, Var
+from codegen.ir import Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Task, ceil_div, round_up
 from codegen.schedule import temporaries
@@ -25,8 +25,8 @@ class Parts:
     length: int
 
 
-def plan(choice: Choice, over: Var, states: list[Expr], resources: Resources) -> Parts | None:
-    kernel = choice.kernel
+def plan(choice: Choice, loop: Loop, resources: Resources) -> Parts | None:
+    kernel, over, states = choice.kernel, loop.var, loop.states
     block = kernel.blocks.get(over, 1)
     outputs = math.prod(axis.extent for axis in kernel.grid_axes)
     count = min(
@@ -40,7 +40,7 @@ def plan(choice: Choice, over: Var, states: list[Expr], resources: Resources) ->
     axis = temporaries.new_axis(kernel.task.axes, ceil_div(over.extent, length), over.dtype)
     chunk = ir.size(length, "chunk", over.dtype)
     start = ir.apply("mul", axis, chunk)
-    stop = ir.apply("minimum", ir.apply("add", start, chunk), ir.length(over))
+    stop = ir.apply("minimum", ir.apply("add", start, chunk), loop.span[1])
     return Parts(axis, (start, stop, ir.const(1, over.dtype)), length)
 
 

@@ -1,0 +1,63 @@
+"""A recipe over a leading batch axis, for `torch.func.vmap`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from lazyops import _views
+from lazyops._derived import Derived, Graph
+from lazyops._graph import Node, Recipe, walk
+
+MAX_BATCHED_RECIPES = 256
+
+
+@functools.lru_cache(maxsize=MAX_BATCHED_RECIPES)
+def batched(recipe: Recipe, size: int, has_batch: tuple[bool, ...]) -> tuple[Derived, list[bool]]:
+    """The recipe for inputs of which some have the batch axis, and which of its outputs have it."""
+    graph = Graph.of(recipe)
+    done = {
+        leaf: Node("input", None, (size, *leaf.shape), leaf.dtype, data=leaf.data)
+        for leaf, flag in zip(graph.inputs, has_batch, strict=True)
+        if flag
+    }
+    for node in walk(graph.outputs):
+        if any(operand in done for operand in node.operands):
+            done[node] = _batched(node, [done.get(x) or _views.unsqueeze(x, 0) for x in node.operands], size)
+    return Derived.of([done.get(output, output) for output in graph.outputs]), [
+        x in done for x in graph.outputs
+    ]
+
+
+def _batched(node: Node, operands: Sequence[Node], size: int) -> Node:
+    """Each operand has a leading axis, of the batch's size or of size 1."""
+
+    def repeated(value: Node) -> Node:
+        return _views.broadcast_to(value, (size, *value.shape[1:]))
+
+    def aligned(values: Sequence[Node], rank: int) -> list[Node]:
+        return [_views.with_axes(value, range(1, 2 + rank - len(value.shape))) for value in values]
+
+    attr, rank = node.attr, len(node.shape)
+    match node.kind:
+        case "map":
+            operands = aligned(operands, rank)
+        case "view":
+            moved = ((offset, tuple((axis + 1, step) for axis, step in terms)) for offset, terms in attr)
+            attr = ((0, ((0, 1),)), *moved)
+        case "gather" | "scatter":
+            attr = ((0, *(None if axis is None else axis + 1 for axis in attr[0])), attr[1])
+            first = operands[0] if node.kind == "gather" else repeated(operands[0])
+            operands = [
+                first,
+                *aligned(operands[1:], rank if node.kind == "gather" else len(first.shape) - 1),
+            ]
+        case "reduce" | "scan":
+            attr, operands = (attr[0], attr[1] + 1), [repeated(operands[0]), *aligned(operands[1:], rank)]
+        case "amax":
+            attr = (attr[0], tuple(axis + 1 for axis in attr[1]))
+        case "topk":
+            attr = (attr[0] + 1, *attr[1:])
+        case "cat" | "others":
+            attr, operands = attr + 1, list(map(repeated, operands))
+    return Node(node.kind, attr, (size, *node.shape), node.dtype, tuple(operands))

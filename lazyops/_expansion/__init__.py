@@ -1,0 +1,62 @@
+"""Spells the graph's own kinds of node in the compiler's.
+
+They exist because their gradient is not that of their spelling, or because the spelling depends on sizes.
+
+| kind    | attr                                    | meaning                                          |
+|---------|-----------------------------------------|--------------------------------------------------|
+| reshape | None                                    |                                                  |
+| cat     | axis                                    |                                                  |
+| amax    | ("max" or "min", axes)                  | an extreme whose winners share the gradient      |
+| topk    | (axis, largest, "values" or "indices")  |                                                  |
+| others  | axis                                    | the product of all the other elements            |
+| map     | "detach"                                | its operand, without a gradient                  |
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from codegen.formula import Formula, Step
+from lazyops import _reductions
+from lazyops._derived import Derived, Graph, Interner, Strides, rewritten
+from lazyops._expansion import products, rearrangements, scatters, selection
+from lazyops._graph import Node, Recipe
+
+# A tensor's strides, and whether its address is a multiple of 16.
+Layout = tuple[Strides, bool]
+
+
+class Expanded(NamedTuple):
+    formula: Formula
+    slots: Derived
+
+
+def expanded(recipe: Recipe, layouts: Sequence[Layout], deterministic: bool, has_float64: bool) -> Expanded:
+    graph = Graph.of(recipe)
+    elements = graph.elements([strides for strides, _ in layouts])
+    topk = functools.cache(functools.partial(selection.topk, data_elements=elements))
+
+    def spell(node: Node) -> Node:
+        match node.kind:
+            case "map" if node.attr == "detach":
+                return node.operands[0]
+            case "reshape" | "cat":
+                return rearrangements.spelled(node)
+            case "amax":
+                return _reductions.nested(node.attr[0], node.operands[0], node.attr[1], node.dtype)
+            case "topk":
+                axis, largest, part = node.attr
+                return topk(node.operands[0], node.shape[axis], axis, largest)[part == "indices"]
+            case "others":
+                return products.others(node.operands[0], node.attr)
+            case "scatter":
+                return scatters.accurate(node, deterministic, has_float64)
+        return node
+
+    derived = Derived.of(rewritten(Interner()(graph.outputs), spell))
+    inputs = (layouts[slot] for slot in derived.tensors)
+    steps = (Step._make(step) for step in derived.recipe.steps)
+    placed = tuple(step._replace(attr=next(inputs)) if step.kind == "input" else step for step in steps)
+    return Expanded(Formula(placed, derived.recipe.outputs), derived)

@@ -1,0 +1,85 @@
+"""Reshapes and concatenations as views and gathers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from codegen.formula import SHORT_AXIS
+from codegen.program import dense_strides
+from lazyops import _gathers, _leaves, _views
+from lazyops._elementwise import apply, where
+from lazyops._graph import Node, Shape
+
+
+def spelled(node: Node) -> Node:
+    if not node.numel:
+        return _leaves.filled(node.shape, 0, node.dtype)
+    return _reshape(node.operands[0], node.shape) if node.kind == "reshape" else _cat(node)
+
+
+def integer(value: int, dtype: torch.dtype = torch.int64) -> Node:
+    """Short lengths are part of the code, so that an unrolled axis costs no arithmetic."""
+    return _leaves.constant(value, dtype) if abs(value) <= SHORT_AXIS else _leaves.size(value, dtype)
+
+
+def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of old and new axes that have as many elements as each other."""
+    olds, news = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (old, new))
+    while olds:
+        ours, theirs = [olds.pop(0)], [news.pop(0)]
+        while excess := math.prod(old[axis] for axis in ours) - math.prod(new[axis] for axis in theirs):
+            if excess < 0:
+                ours.append(olds.pop(0))
+            else:
+                theirs.append(news.pop(0))
+        yield ours, theirs
+
+
+def _reshape(source: Node, shape: Shape) -> Node:
+    """Merge each group of axes by a gather, then split it by a view."""
+    groups = list(_groups(source.shape, shape))
+    source = _views.squeeze(source, None)
+    sizes = iter(source.shape)
+    merged, coordinates = [], []
+    places: list[int | Node] = []
+    for position, (olds, news) in enumerate(groups):
+        lengths = [next(sizes) for _ in olds]
+        merged.append(math.prod(lengths))
+        places += _digits(lengths, position, len(groups)) if len(olds) > 1 else [position]
+        coordinates.append((0, tuple(zip(news, dense_strides([shape[axis] for axis in news]), strict=True))))
+    if len(groups) < len(source.shape):
+        source = _gathers.pick(source, tuple(merged), dict(enumerate(places)), "clamp")
+    return _views.view(source, shape, coordinates)
+
+
+def _digits(lengths: Sequence[int], axis: int, rank: int) -> list[int | Node]:
+    rest = _leaves.narrow_positions(math.prod(lengths), axis, rank)
+    digits: list[int | Node] = []
+    for length in reversed(lengths[1:]):
+        base = integer(length, rest.dtype)
+        digits.insert(0, apply("fmod", rest, base))
+        rest = apply("quotient", rest, base)
+    return [rest, *digits]
+
+
+def _cat(node: Node) -> Node:
+    axis, rank = node.attr, len(node.shape)
+    pieces = [piece for piece in node.operands if piece.numel]
+    starts = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
+    position = _leaves.positions(node.shape[axis], axis, rank)
+
+    def joined(first: int, stop: int) -> Node:
+        if stop - first > 1:
+            middle = (first + stop) // 2
+            return where(
+                apply("lt", position, integer(starts[middle])), joined(first, middle), joined(middle, stop)
+            )
+        if pieces[first].shape[axis] in (1, node.shape[axis]):
+            return pieces[first]
+        return _gathers.at_positions(pieces[first], axis, apply("sub", position, integer(starts[first])))
+
+    return joined(0, len(pieces))

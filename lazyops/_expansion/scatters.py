@@ -1,0 +1,63 @@
+"""Scatter-adds that stay accurate when many terms meet, and that can give the same bits at every run."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from codegen.schedule.accuracy import MAX_STEPS
+from lazyops import _leaves
+from lazyops._elementwise import apply, cast, isfinite, where
+from lazyops._graph import Node
+
+# Makes the exponent of every float64 positive, so that the largest can be found by a scatter onto zeros.
+_EXPONENT_BIAS = 1100
+_SMALLEST_EXPONENT = -1022
+
+
+def accurate(scatter: Node, deterministic: bool, has_float64: bool) -> Node:
+    terms = scatter.operands[0]
+    if not has_float64 or not terms.numel:
+        return scatter
+    followed = {axis for axis in scatter.attr[0] if axis is not None}
+    meeting = math.prod(size for axis, size in enumerate(terms.shape) if axis not in followed)
+    if deterministic and meeting > 2:
+        return cast(_in_fixed_point(scatter, meeting), scatter.dtype)
+    if meeting > MAX_STEPS:
+        return cast(_of(scatter, cast(terms, torch.float64)), scatter.dtype)
+    return scatter
+
+
+def _of(scatter: Node, terms: Node, action: str = "add") -> Node:
+    """Other terms, sent to the same places."""
+    return Node(
+        "scatter", (scatter.attr[0], action), scatter.shape, terms.dtype, (terms, *scatter.operands[1:])
+    )
+
+
+def _in_fixed_point(scatter: Node, meeting: int) -> Node:
+    """Integers can be added in any order. Each place counts in units of its own largest term."""
+    terms = cast(scatter.operands[0], torch.float64)
+    is_finite = isfinite(terms)
+    finite = where(is_finite, terms, 0.0)
+    exponents = apply("maximum", apply("floor", apply("log2", apply("abs", finite))), _SMALLEST_EXPONENT)
+    largest = _of(scatter, cast(apply("add", exponents, _EXPONENT_BIAS), torch.int32), "max")
+    # The logarithm of the largest float64 rounds up to 1024.
+    exponent = apply("minimum", apply("sub", cast(largest, torch.float64), _EXPONENT_BIAS), 1023)
+    unit = apply("exp2", apply("maximum", exponent, _SMALLEST_EXPONENT))
+    units = Node("gather", (scatter.attr[0], "clamp"), terms.shape, unit.dtype, (unit, *scatter.operands[1:]))
+
+    # Each term is below 2 units, and no sum of digits may overflow.
+    base = apply("exp2", _leaves.size(60 - meeting.bit_length(), torch.float64))
+    rest, sums = apply("div", finite, units), []
+    for _ in range(3 if scatter.dtype is torch.float64 else 2):
+        rest = apply("mul", rest, base)
+        digit = apply("round", rest)
+        sums.append(cast(_of(scatter, cast(digit, torch.int64)), torch.float64))
+        rest = apply("sub", rest, digit)
+    total = _leaves.constant(0, torch.float64)
+    for each in reversed(sums):
+        total = apply("div", apply("add", total, each), base)
+    # Infinities and NaN add up to the same in any order.
+    return apply("add", apply("mul", total, unit), _of(scatter, where(is_finite, 0.0, terms)))

@@ -1,0 +1,1 @@
+"""Derivatives as rules from graph to graph, so that the same compiler runs them, to any order."""

@@ -1,0 +1,124 @@
+"""The gradient that arrives at a node, kept as a product so that sums leave out what they do not vary."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from lazyops import _leaves, _reductions, _views
+from lazyops._elementwise import apply, where
+from lazyops._graph import Node, Shape
+
+
+@dataclass(frozen=True)
+class Cotangent:
+    shape: Shape
+    dtype: torch.dtype
+    # Each has the cotangent's rank or none, broadcasts to its shape, and has a shape of its own.
+    factors: tuple[Node, ...]
+    # If set, the cotangent is zero wherever this is false, which is expected nearly everywhere.
+    support: Node | None = None
+
+    @staticmethod
+    def of(value: Node, shape: Shape | None = None) -> Cotangent:
+        return Cotangent(value.shape if shape is None else shape, value.dtype, ()).times(value)
+
+    def times(self, *factors: Node) -> Cotangent:
+        by_shape = {factor.shape: factor for factor in self.factors}
+        for factor in factors:
+            factor = _views.with_rank(factor, len(self.shape)) if factor.shape else factor
+            known = by_shape.get(factor.shape)
+            by_shape[factor.shape] = factor if known is None else apply("mul", known, factor)
+        return replace(self, factors=tuple(by_shape.values()))
+
+    def product(self) -> Node:
+        """It broadcasts to the shape."""
+        return _product(self.factors)
+
+    def dense(self) -> Node:
+        return _views.broadcast_to(self.product(), self.shape)
+
+    def through(self, function: Callable[[Node], Node]) -> Cotangent:
+        """`function` is elementwise, and keeps zeros."""
+        return replace(Cotangent.of(function(self.product()), self.shape), support=self.support)
+
+    def masked(self, condition: Node) -> Cotangent:
+        return self.through(lambda value: where(condition, value, 0))
+
+    def plus(self, other: Cotangent) -> Cotangent:
+        ours, theirs = set(self.factors), set(other.factors)
+        if ours == theirs:  # as from x * x
+            return replace(self.times(_leaves.constant(2, self.dtype)), support=None)
+        one = (_leaves.constant(1, self.dtype),)
+        rests = [
+            [each for each in side.factors if each not in ours & theirs] or one for side in (self, other)
+        ]
+        common = Cotangent(self.shape, self.dtype, tuple(each for each in self.factors if each in theirs))
+        total = common.times(apply("add", *map(_product, rests)))
+        if self.support is None or other.support is None:
+            return total
+        return replace(total, support=apply("or", self.support, other.support))
+
+    def viewed(self, shape: Sequence[int], view: Callable[[Node], Node]) -> Cotangent:
+        """`view` rearranges anything that broadcasts to the old shape into what broadcasts to the new one."""
+
+        def moved(value: Node) -> Node:
+            return view(value) if value.shape else value
+
+        support = None if self.support is None else moved(self.support)
+        return Cotangent(tuple(shape), self.dtype, (), support).times(*map(moved, self.factors))
+
+    def spread(self, axes: Sequence[int], shape: Shape) -> Cotangent:
+        """Repeated along new axes."""
+        return self.viewed(shape, lambda value: _views.with_axes(value, axes))
+
+    def summed(self, axes: Sequence[int]) -> Cotangent:
+        """The axes are kept, with size 1."""
+        result = self
+        for axis in sorted(axes, reverse=True):
+            if self.shape[axis] != 1:
+                result = result._summed(axis)
+        return result
+
+    def reduced_to(self, shape: Shape) -> Cotangent:
+        """Undo broadcasting."""
+        added = len(self.shape) - len(shape)
+        total = self.summed(
+            [axis for axis in range(len(self.shape)) if axis < added or shape[axis - added] == 1]
+        )
+        return total.viewed(shape, lambda value: _views.subscript(value, [0] * added)) if added else total
+
+    def _summed(self, axis: int) -> Cotangent:
+        def varies(value: Node) -> bool:
+            return bool(value.shape) and value.shape[axis] > 1
+
+        needed = self.support
+        if needed is not None and varies(needed):
+            needed = _views.unsqueeze(_reductions.quantified("any", needed, [axis]), axis)
+        shape = (*self.shape[:axis], 1, *self.shape[axis + 1 :])
+        outside = Cotangent(shape, self.dtype, tuple(f for f in self.factors if not varies(f)), needed)
+        if len(outside.factors) == len(self.factors):
+            return outside.times(_leaves.size(self.shape[axis], self.dtype))
+        return outside.times(summed_where(_product(list(filter(varies, self.factors))), axis, needed))
+
+
+def summed_where(terms: Node, axis: int, needed: Node | None) -> Node:
+    """A sum that keeps its axis, and is zero without running its loop where it is not needed."""
+    if needed is None:
+        return _views.unsqueeze(_reductions.reduce("sum", terms, axis, terms.dtype), axis)
+    needed = _views.with_rank(needed, len(terms.shape))
+    terms = _views.broadcast_to(terms, tuple(map(max, terms.shape, needed.shape)))
+    total = _reductions.reduce("sum", terms, axis, terms.dtype, _views.squeeze(needed, axis))
+    return where(needed, _views.unsqueeze(total, axis), 0)
+
+
+def _product(factors: Sequence[Node]) -> Node:
+    """The smallest factors first, so that their product is computed outside the loops over the others."""
+    return functools.reduce(functools.partial(apply, "mul"), sorted(factors, key=_variables))
+
+
+def _variables(factor: Node) -> int:
+    return sum(size > 1 for size in factor.shape)

@@ -1,0 +1,133 @@
+"""One recipe's derivatives: what its forward pass saves, and the recipes of its gradients and tangents."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from codegen import dtypes
+from codegen.formula import SHORT_AXIS
+from lazyops import _leaves
+from lazyops._derived import Derived, Graph, Interner, Strides, placeholder, replaced
+from lazyops._elementwise import alias, widened
+from lazyops._gradients.pullback import Pullback
+from lazyops._graph import Node, Recipe, walk
+
+Flags = tuple[bool, ...]
+
+
+class Results(NamedTuple):
+    """A recipe that gives values for some positions of a list. The others have none."""
+
+    derived: Derived
+    positions: tuple[int, ...]
+
+
+class Differentiation:
+    """Its recipes take the inputs, then the saved outputs of `forward`, then gradients or tangents."""
+
+    def __init__(self, recipe: Recipe, strides: Sequence[Strides], wanted: Flags) -> None:
+        graph = Graph.of(recipe)
+        self._intern = Interner()
+        self._inputs, self._outputs = graph.inputs, self._intern(graph.outputs)
+        self._elements = graph.elements(strides)
+        self._pullback = functools.cache(self._new_pullback)
+        self.differentiable = functools.cache(self._differentiable)
+        self.gradients = functools.cache(self._gradients)
+        self.tangents = functools.cache(self._tangents)
+
+        worth_saving = self._worth_saving(wanted)
+        # A half is saved as it was computed, not as it is returned.
+        self._outputs = [
+            alias(x, x.dtype) if x in worth_saving and x.dtype in dtypes.HALVES else x for x in self._outputs
+        ]
+        kept = self._intern([widened(node) for node in worth_saving])
+        self._outputs += [node for node in kept if node not in self._outputs]
+        self.saved = [self._outputs.index(node) for node in kept]
+        self.forward = Derived.of(self._outputs)
+        self._known = {}
+        for slot, (node, wide) in enumerate(zip(worth_saving, kept, strict=True), len(self._inputs)):
+            leaf = placeholder(wide, slot)
+            self._known[node] = leaf if wide is node else alias(leaf, node.dtype)
+        self._first_free_slot = len(self._inputs) + len(kept)
+
+    def _new_pullback(self, wanted: Flags) -> Pullback:
+        return Pullback(
+            [leaf for leaf, flag in zip(self._inputs, wanted, strict=True) if flag], self._elements
+        )
+
+    def _differentiable(self, wanted: Flags) -> Flags:
+        return tuple(map(self._pullback(wanted).is_active, self._outputs))
+
+    def _worth_saving(self, wanted: Flags) -> list[Node]:
+        """Small results of long loops that the gradients need and the forward pass has nearly for free."""
+        seeds = [(output, placeholder(output, -1)) for output in self._outputs]
+        gradients = self._intern(list(self._pullback(wanted)(seeds).values()))
+        forward = set(walk(self._outputs))
+        loops = {_loop_of(node) for node in forward if self._is_stored_loop(node)}
+        late = {seed for _, seed in seeds}
+        after_a_loop: set[Node] = set()
+        saved: set[Node] = set()
+        for node in walk(gradients):
+            is_loop = self._is_stored_loop(node) and len(node.operands) == 1
+            if not late.isdisjoint(node.operands):
+                late.add(node)
+            elif is_loop and (node in forward or _finds_positions(node)):
+                saved.add(node)
+            elif is_loop and _loop_of(node) in loops and after_a_loop.isdisjoint(node.operands):
+                # As the slope of a kernel sum along its rows, which can share the forward pass's loop.
+                saved.add(node)
+            if is_loop or not after_a_loop.isdisjoint(node.operands):
+                after_a_loop.add(node)
+        return [
+            node
+            for node in walk(gradients, lambda node: () if node in saved else node.operands)
+            if node in saved
+        ]
+
+    def _is_stored_loop(self, node: Node) -> bool:
+        if node.kind not in ("reduce", "amax", "topk") or node.numel > self._elements:
+            return False
+        return node.kind == "topk" or node.operands[0].numel > SHORT_AXIS * node.numel
+
+    def _results(self, values: dict[int, Node]) -> Results:
+        roots = replaced(self._intern(list(values.values())), self._known)
+        return Results(Derived.of(roots), tuple(values))
+
+    def _seeds(self, nodes: Sequence[Node], given: Flags) -> list[tuple[Node, Node]]:
+        slots = enumerate(zip(nodes, given, strict=True), self._first_free_slot)
+        return [(node, placeholder(node, slot)) for slot, (node, flag) in slots if flag]
+
+    def _gradients(self, given: Flags, wanted: Flags) -> Results:
+        found = self._pullback(wanted)(self._seeds(self._outputs, given))
+        return self._results(
+            {position: found[leaf] for position, leaf in enumerate(self._inputs) if leaf in found}
+        )
+
+    def _tangents(self, given: Flags, wanted: Flags) -> Results:
+        """The gradients are linear in those of the outputs, and their pullback is the forward derivative."""
+        unknowns = [_leaves.filled(output.shape, 0, output.dtype) for output in self._outputs]
+        gradients = self._pullback(given)(list(zip(self._outputs, unknowns, strict=True)))
+        seeds = [
+            (gradients[leaf], tangent)
+            for leaf, tangent in self._seeds(self._inputs, given)
+            if leaf in gradients
+        ]
+        found = Pullback(unknowns, self._elements)(seeds)
+        flags = zip(unknowns, wanted, strict=True)
+        return self._results(
+            {position: found.get(zero, zero) for position, (zero, flag) in enumerate(flags) if flag}
+        )
+
+
+def _finds_positions(node: Node) -> bool:
+    return node.kind == "topk" or "arg" in node.attr[0]
+
+
+def _loop_of(node: Node) -> tuple[tuple[int, bool], ...] | None:
+    """A reduction's long axes, and which of them it runs along."""
+    if node.kind != "reduce":
+        return None
+    sizes = enumerate(node.operands[0].shape)
+    return tuple((size, axis == node.attr[1]) for axis, size in sizes if size > SHORT_AXIS)

@@ -1,0 +1,264 @@
+"""Reverse mode: one rule for each kind of node, and the sweep that applies them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from codegen import dtypes
+from codegen.formula import SHORT_AXIS
+from lazyops import _gathers, _leaves, _reductions, _shaping, _views
+from lazyops._elementwise import apply, cast, detached, power, where, widened
+from lazyops._expression import Expression
+from lazyops._gradients import pushdown, transposes
+from lazyops._gradients.cotangent import Cotangent, summed_where
+from lazyops._gradients.slopes import Slope, slopes_of
+from lazyops._graph import Node, walk
+
+# Where a node's gradient goes, and what becomes of it on the way. None is a zero.
+Edge = tuple[Node, Callable[[Cotangent], Cotangent] | None]
+
+# Finding the windows that hold each element may take this many times the work of a scatter.
+MAX_PADDING_COST = 8
+# A long sum's last bits depend on its schedule, so values that hold one tie within this many ulp.
+TIE_ULPS = 64
+
+
+def passes_gradient(node: Node) -> bool:
+    is_constant = node.attr == "detach" or (node.kind == "reduce" and node.attr[0] == "shift")
+    return node.dtype.is_floating_point and not is_constant
+
+
+class Pullback:
+    def __init__(self, variables: Collection[Node], data_elements: int) -> None:
+        self._active = dict.fromkeys(variables, True)
+        self._data_elements = data_elements
+        self._pushed = pushdown.Pushdown(lambda node: self._is_large(node) and self.is_active(node))
+        self._edges = functools.cache(self._active_edges)
+        self._variables = set(variables)
+
+    def is_active(self, root: Node) -> bool:
+        """Whether a gradient can flow from the node to a variable."""
+        active = self._active
+        for node in walk([root], lambda node: () if node in active else node.operands):
+            if node not in active:
+                active[node] = passes_gradient(node) and any(active[operand] for operand in node.operands)
+        return active[root]
+
+    def _is_large(self, node: Node) -> bool:
+        return node.numel > self._data_elements
+
+    def __call__(self, seeds: Sequence[tuple[Node, Node]]) -> Mapping[Node, Node]:
+        """From outputs and their gradients, those of the variables that they depend on."""
+        arrived: dict[Node, Cotangent] = {}
+
+        def send(node: Node, gradient: Cotangent) -> None:
+            assert gradient.shape == node.shape
+            arrived[node] = arrived[node].plus(gradient) if node in arrived else gradient
+
+        seeds = [(output, gradient) for output, gradient in seeds if self.is_active(output)]
+        for output, gradient in seeds:
+            send(output, Cotangent.of(widened(gradient)))
+        outputs = [output for output, _ in seeds]
+        for node in reversed(walk(outputs, lambda node: [target for target, _ in self._edges(node)])):
+            for target, rule in self._edges(node):
+                if rule is not None and node in arrived:
+                    send(target, rule(arrived[node]))
+        reached = walk(outputs, lambda node: node.operands if self.is_active(node) else ())
+        return {
+            node: cast(arrived[node].dense(), node.dtype)
+            if node in arrived
+            else _leaves.filled(node.shape, 0, node.dtype)
+            for node in reached
+            if node in self._variables
+        }
+
+    def _active_edges(self, node: Node) -> list[Edge]:
+        if node in self._variables or not node.numel:
+            return []
+        return [edge for edge in self._all_edges(node) if edge[0].numel and self.is_active(edge[0])]
+
+    def _all_edges(self, node: Node) -> list[Edge]:
+        source = node.operands[0]
+        if not source.numel and node.kind != "cat":
+            return []
+        match node.kind:
+            case "map":
+                return _of_map(node)
+            case "view":
+                return self._of_view(node)
+            case "gather":
+                return self._of_gather(node)
+            case "scatter":
+                return [(source, functools.partial(transposes.of_scatter, node))]
+            case "reduce":
+                return self._of_reduction(node)
+            case "amax":
+                return self._of_shared_extreme(node)
+            case "scan":
+                return [(source, functools.partial(_of_cumulative_sum, node.attr[1]))]
+            case "reshape":
+                return [(source, functools.partial(_of_reshape, source))]
+            case "cat":
+                starts = itertools.accumulate((piece.shape[node.attr] for piece in node.operands), initial=0)
+                pieces = zip(node.operands, starts, strict=False)
+                return [
+                    (piece, functools.partial(_of_piece, piece, node.attr, start)) for piece, start in pieces
+                ]
+        return _as(pushdown.equivalent(node))
+
+    def _of_view(self, view: Node) -> list[Edge]:
+        source = view.operands[0]
+        if not transposes.covers_source(view):
+            if self._is_large(source) and source.kind not in ("input", "scatter"):
+                return _as(self._pushed(view))
+            if transposes.padding_cost(view) > MAX_PADDING_COST * max(view.numel, source.numel):
+                scattering = pushdown.Reindexing.of(source, view.shape, view.attr).as_gather()
+                return _as(_views.broadcast_to(scattering, view.shape))
+        return [(source, functools.partial(transposes.of_view, view))]
+
+    def _of_gather(self, gather: Node) -> list[Edge]:
+        source, (targets, _) = gather.operands[0], gather.attr
+        is_pairwise = any(map(self._is_large, gather.operands[1:]))
+        if is_pairwise and targets.count(None) == 1 and source.shape[targets.index(None)] <= SHORT_AXIS:
+            return _as(_by_comparison(gather))
+        if self._is_large(source) and source.kind not in ("input", "scatter"):
+            return _as(self._pushed(gather))
+        return [(source, functools.partial(transposes.of_gather, gather))]
+
+    def _of_reduction(self, node: Node) -> list[Edge]:
+        source, (name, axis) = node.operands[0], node.attr
+
+        def spread(gradient: Cotangent) -> Cotangent:
+            return gradient.spread([axis], source.shape)
+
+        if name == "sum" and node.operands[1:]:
+            needed = _views.with_rank(node.operands[1], len(node.shape))
+            return [(source, lambda gradient: spread(replace(gradient, support=needed)))]
+        if name == "sum" or (source.shape[axis] == 1 and name != "sumexp"):
+            return [(source, spread)]
+        if name == "prod":
+            others = Node("others", axis, source.shape, source.dtype, (source,))
+            return [(source, lambda gradient: spread(gradient).times(widened(others)))]
+        if name == "sumexp":
+            shift = _views.unsqueeze(_reductions.reduce("shift", source, axis, source.dtype), axis)
+            weights = widened(apply("exp", apply("rounded_sub", source, shift)))
+            return [(source, lambda gradient: spread(gradient).times(weights))]
+        winner = _views.unsqueeze(_reductions.reduce(f"arg{name}", source, axis, torch.int64), axis)
+        if self._picks_winners(source, [axis]):
+            return _as(_views.squeeze(_gathers.at_positions(source, axis, winner), axis))
+        wins = apply("eq", _leaves.positions(source.shape[axis], axis, len(source.shape)), winner)
+        return [(source, lambda gradient: spread(gradient).masked(wins))]
+
+    def _picks_winners(self, source: Node, axes: Sequence[int]) -> bool:
+        """Otherwise visiting every element costs little, and needs no scatter."""
+        return self._is_large(source) and math.prod(source.shape[axis] for axis in axes) > SHORT_AXIS
+
+    def _of_shared_extreme(self, node: Node) -> list[Edge]:
+        """Sole winners are picked. Only where there is a tie does a loop look for all of them."""
+        source, (name, axes) = node.operands[0], node.attr
+        wins, edges, tied = _equal(source, _views.with_axes(node, axes)), [], None
+        if self._picks_winners(source, axes):
+            winner, tied = _sole_winner(name, source, axes)
+            is_sole = _views.squeeze(apply("not", tied), axes)
+            edges.append((_views.squeeze(winner, axes), lambda gradient: gradient.masked(is_sole)))
+            wins = apply("and", wins, tied)
+        count = cast(wins, torch.int64)
+        for axis in reversed(axes):
+            count = summed_where(count, axis, tied)
+        share = power(cast(apply("maximum", count, 1), dtypes.computed_in(node.dtype)), -1)
+
+        def shared(gradient: Cotangent) -> Cotangent:
+            return replace(gradient.spread(axes, source.shape).times(share).masked(wins), support=tied)
+
+        return [*edges, (source, shared)]
+
+
+def _as(stand_in: Node) -> list[Edge]:
+    """The gradient is that of another node with the same values."""
+    return [(stand_in, lambda gradient: gradient)]
+
+
+def _of_map(node: Node) -> list[Edge]:
+    if node.attr in ("cast", "alias"):
+        source = node.operands[0]
+        dtype = dtypes.computed_in(source.dtype)
+        return [(source, lambda g: g if g.dtype is dtype else g.through(lambda value: cast(value, dtype)))]
+    pairs = zip(node.operands, slopes_of(node), strict=True)
+    return [(x, None if slope is None else functools.partial(_along, slope, x)) for x, slope in pairs]
+
+
+def _along(slope: Slope, operand: Node, gradient: Cotangent) -> Cotangent:
+    assert slope is not None
+    if callable(slope):
+        gradient = gradient.through(lambda value: slope(Expression._wrap(value))._node)
+    else:
+        factors = (
+            x._node if isinstance(x, Expression) else _leaves.constant(x, gradient.dtype) for x in slope
+        )
+        gradient = gradient.times(*factors)
+    return gradient.reduced_to(operand.shape)
+
+
+def _of_cumulative_sum(axis: int, gradient: Cotangent) -> Cotangent:
+    return Cotangent.of(_reductions.cumulative_sum(gradient.dense(), axis, None, reverse=True))
+
+
+def _of_reshape(source: Node, gradient: Cotangent) -> Cotangent:
+    if gradient.product().numel == 1:
+        return Cotangent.of(_shaping.reshape(gradient.product(), ()), source.shape)
+    return Cotangent.of(_shaping.reshape(gradient.dense(), source.shape))
+
+
+def _of_piece(piece: Node, axis: int, start: int, gradient: Cotangent) -> Cotangent:
+    def narrowed(value: Node) -> Node:
+        return value if value.shape[axis] == 1 else _views.narrow(value, axis, start, piece.shape[axis])
+
+    return gradient.viewed(piece.shape, narrowed)
+
+
+def _by_comparison(gather: Node) -> Node:
+    """A gather from a short axis as a sum over it, whose gradient is a sum too, and not a scatter."""
+    source, (targets, _), rank = gather.operands[0], gather.attr, len(gather.shape)
+    ((axis, index),) = transposes.indices_in_range(gather).items()
+    places = [(0, ((rank if target is None else target, 1),)) for target in targets]
+    table = pushdown.Reindexing.of(source, (*gather.shape, source.shape[axis]), places).applied()
+    matches = apply(
+        "eq", _views.unsqueeze(_views.with_rank(index, rank), -1), _leaves.iota(source.shape[axis])
+    )
+    return _views.broadcast_to(_reductions.total(where(matches, table, 0), [rank]), gather.shape)
+
+
+def _equal(values: Node, best: Node) -> Node:
+    same = apply("eq", values, best)
+    if not any(_is_long_sum(node) for node in walk([values])):
+        return same
+    values, best = widened(detached(values)), widened(detached(best))
+    tolerance = apply("mul", apply("abs", best), TIE_ULPS * torch.finfo(best.dtype).eps)
+    return apply("or", same, apply("lt", apply("abs", apply("sub", values, best)), tolerance))
+
+
+def _is_long_sum(node: Node) -> bool:
+    is_sum = node.kind in ("reduce", "scan") and node.attr[0] in ("sum", "prod", "sumexp")
+    return (
+        is_sum
+        and node.dtype.is_floating_point
+        and (node.kind == "scan" or node.operands[0].shape[node.attr[1]] > SHORT_AXIS)
+    )
+
+
+def _sole_winner(name: str, source: Node, axes: Sequence[int]) -> tuple[Node, Node]:
+    """The winner if there is just one, and whether there are more. Both keep the axes."""
+    tied = _leaves.constant(False, torch.bool)
+    for position, axis in enumerate(axes):
+        inner = axes[position + 1 :]
+        per_slice = _reductions.nested(name, source, inner, source.dtype)
+        here = _reductions.reduce(f"sole_arg{name}", per_slice, axis, torch.int64)
+        here = _views.with_axes(here, axes[position:])
+        tied, source = apply("or", tied, apply("lt", here, 0)), _gathers.at_positions(source, axis, here)
+    return source, tied

@@ -1,0 +1,180 @@
+"""Moves a view or a gather of a pairwise value down to the small values under it.
+
+Its gradient would otherwise be a scatter into the pairwise shape. Afterwards it costs what was picked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple
+
+from codegen import traversal
+from lazyops import _gathers, _leaves, _reductions, _views
+from lazyops._elementwise import apply, where
+from lazyops._expansion import rearrangements
+from lazyops._expansion.rearrangements import integer
+from lazyops._gradients import transposes
+from lazyops._graph import Node, Shape
+from lazyops._shapes import broadcast
+from lazyops._views import Coordinate
+
+_FIRST: Coordinate = (0, ())
+# A coordinate that is affine in the result's, or else an index of the result's rank that is in range.
+Place = Coordinate | Node
+
+
+class Reindexing(NamedTuple):
+    source: Node
+    # It has size 1 on the axes that no place depends on.
+    shape: Shape
+    places: tuple[Place, ...]
+
+    @staticmethod
+    def of(source: Node, shape: Shape, places: Sequence[Place]) -> Reindexing:
+        places = [_FIRST if size == 1 else place for size, place in zip(source.shape, places, strict=True)]
+        used: set[int] = set()
+        for position, place in enumerate(places):
+            if isinstance(place, Node):
+                used.update(axis for axis, size in enumerate(place.shape) if size > 1)
+            else:
+                places[position] = (place[0], tuple(sorted(term for term in place[1] if shape[term[0]] > 1)))
+                used.update(axis for axis, _ in place[1])
+        return Reindexing(
+            source, tuple(size if k in used else 1 for k, size in enumerate(shape)), tuple(places)
+        )
+
+    def position(self, place: Place) -> Node:
+        if isinstance(place, Node):
+            return place
+        total = _views.with_rank(_leaves.size(place[0]), len(self.shape))
+        for axis, step in place[1]:
+            total = apply(
+                "add",
+                total,
+                apply("mul", _leaves.positions(self.shape[axis], axis, len(self.shape)), integer(step)),
+            )
+        return total
+
+    def composed(self, offset: int, terms: Sequence[tuple[int, int]]) -> Place:
+        """Where a coordinate of a view of the source's operand lands."""
+        steps: dict[int, int] = {}
+        indices = []
+        for axis, step in terms:
+            place = self.places[axis]
+            if isinstance(place, Node):
+                indices.append(place if step == 1 else apply("mul", place, integer(step)))
+                continue
+            offset += step * place[0]
+            for own, factor in place[1]:
+                steps[own] = steps.get(own, 0) + step * factor
+        affine = (offset, tuple((axis, step) for axis, step in steps.items() if step))
+        if not indices:
+            return affine
+        total = indices.pop() if affine == _FIRST else self.position(affine)
+        for index in indices:
+            total = apply("add", total, index)
+        return total
+
+    def as_gather(self) -> Node:
+        def target(place: Place) -> int | Node:
+            follows = not isinstance(place, Node) and place[0] == 0 and [step for _, step in place[1]] == [1]
+            return place[1][0][0] if follows and not isinstance(place, Node) else self.position(place)
+
+        return _gathers.pick(self.source, self.shape, dict(enumerate(map(target, self.places))), "clamp")
+
+    def applied(self) -> Node:
+        coordinates = [place for place in self.places if not isinstance(place, Node)]
+        if len(coordinates) < len(self.places):
+            return self.as_gather()
+        return _views.view(self.source, self.shape, coordinates) if coordinates else self.source
+
+    def broadcast_to(self, operand: Node) -> Reindexing:
+        return Reindexing.of(operand, self.shape, self.places[len(self.places) - len(operand.shape) :])
+
+
+def identity(node: Node) -> Reindexing:
+    return Reindexing.of(node, node.shape, [(0, ((axis, 1),)) for axis in range(len(node.shape))])
+
+
+def equivalent(node: Node) -> Node:
+    """The same values by views, gathers and reductions, which is not always the quickest way to them."""
+    if node.kind in ("reshape", "cat"):
+        return rearrangements.spelled(node)
+    source, rank = node.operands[0], len(node.shape)
+    if node.kind == "topk":
+        axis, largest, _ = node.attr
+        return _gathers.at_positions(
+            source, axis, _reductions.topk(source, node.shape[axis], axis, largest)[1]
+        )
+    axis = node.attr if node.kind == "others" else node.attr[1]
+    own, other = (_leaves.positions(node.shape[axis], each, rank + 1) for each in (axis, rank))
+    terms = _views.place(source, [rank if each == axis else each for each in range(rank)], rank + 1)
+    if node.kind == "others":
+        return _reductions.reduce("prod", where(apply("eq", own, other), 1, terms), rank, node.dtype)
+    return _reductions.reduce("sum", where(apply("le", other, own), terms, 0), rank, node.dtype)
+
+
+class Pushdown:
+    def __init__(self, passes: Callable[[Node], bool]) -> None:
+        self._passes = passes
+        self._memo: dict[Reindexing, Node] = {}
+
+    def __call__(self, node: Node) -> Node:
+        """`node` is a view or a gather."""
+        result = traversal.memoised(self._pushed, self._of_operand(identity(node)), self._memo)
+        return _views.broadcast_to(result, node.shape)
+
+    def _of_operand(self, asked: Reindexing) -> Reindexing:
+        node, rank = asked.source, len(asked.shape)
+        places: list[Place]
+        if node.kind == "view":
+            places = [asked.composed(*coordinate) for coordinate in node.attr]
+        else:
+            indices = transposes.indices_in_range(node)
+            places = [
+                _views.with_rank(asked.broadcast_to(indices[own]).applied(), rank)
+                if axis is None
+                else asked.places[axis]
+                for own, axis in enumerate(node.attr[0])
+            ]
+        return Reindexing.of(node.operands[0], asked.shape, places)
+
+    def _pushed(self, asked: Reindexing) -> Generator[Reindexing, Node, Node]:
+        """The result broadcasts to the shape that is asked for."""
+        node = asked.source
+        if not node.numel or node.kind in ("input", "scatter") or not self._passes(node):
+            return asked.applied()
+        if node.kind in ("view", "gather"):
+            return (yield self._of_operand(asked))
+        if node.kind == "map":
+            operands = []
+            for operand in node.operands:
+                operands.append((yield asked.broadcast_to(operand)))
+            return Node(
+                "map",
+                node.attr,
+                broadcast(node.attr, [each.shape for each in operands]),
+                node.dtype,
+                tuple(operands),
+            )
+        if node.kind in ("reduce", "amax"):
+            return (yield from self._reduced(asked))
+        return (yield asked._replace(source=equivalent(node)))
+
+    def _reduced(self, asked: Reindexing) -> Generator[Reindexing, Node, Node]:
+        """The reduced axes become the last ones."""
+        node, rank = asked.source, len(asked.shape)
+        source, axes = node.operands[0], node.attr[1] if node.kind == "amax" else (node.attr[1],)
+        added = tuple(range(rank, rank + len(axes)))
+        lengths = tuple(source.shape[axis] for axis in axes)
+        places = [
+            _views.with_axes(place, added) if isinstance(place, Node) else place for place in asked.places
+        ]
+        for axis, new in zip(axes, added, strict=True):
+            places.insert(axis, (0, ((new, 1),)))
+        terms = _views.with_rank(
+            (yield Reindexing.of(source, (*asked.shape, *lengths), places)), rank + len(axes)
+        )
+        terms = _views.broadcast_to(terms, (*terms.shape[:rank], *lengths))
+        attr = (node.attr[0], added if node.kind == "amax" else rank)
+        return Node(node.kind, attr, terms.shape[:rank], node.dtype, (terms,))

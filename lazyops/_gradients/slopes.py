@@ -1,0 +1,127 @@
+"""The derivative of every elementwise op, with torch's choice wherever it has a kink.
+
+A rule takes the operands and the result, and gives a slope for each operand. A slope is the factors that
+multiply the gradient, or a function of the gradient where a product would turn a masked entry into NaN, or
+None if it is zero.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lazyops._elementwise import widened
+from lazyops._expression import Expression
+from lazyops._graph import Node
+
+Slope = Sequence[Expression | float] | Callable[[Expression], Expression] | None
+
+_LOG_2, _LOG_10, _ROOT_PI = math.log(2), math.log(10), math.sqrt(math.pi)
+# B(2n) / 2n, for the asymptotic series of the digamma function.
+_BERNOULLI_TERMS = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
+_DIGAMMA_SHIFT = 10
+
+
+def _only(condition: Expression, slope: Expression | None = None) -> Slope:
+    return lambda gradient: (gradient if slope is None else gradient * slope).where(condition, 0)
+
+
+def _inverse_or_zero(x: Expression) -> Expression:
+    """Its own slope at 0 is zero too."""
+    return x.where(x != 0, 1).reciprocal().where(x != 0, 0)
+
+
+def _winning(a: Expression, b: Expression, loses: Expression) -> Slope:
+    return lambda gradient: (gradient * 0.5).where(a == b, gradient).where(~loses, 0)
+
+
+def _power(base: Expression, exponent: Expression, out: Expression) -> Sequence[Slope]:
+    of_base = _only(exponent != 0, exponent * base ** (exponent - 1))
+    is_flat = (base == 0) & (exponent >= 0)
+    return of_base, [(out * base.log()).where(~is_flat, 0)]
+
+
+def _constant_power(base: Expression, exponent: float) -> Slope:
+    if exponent in (0, 1):
+        return [] if exponent else None
+    return [exponent, base if exponent == 2 else base ** (exponent - 1)]
+
+
+def _digamma(x: Expression) -> Expression:
+    is_reflected = x < 0.5
+    z = (1 - x).where(is_reflected, x)
+    inverse = (z + _DIGAMMA_SHIFT).reciprocal()
+    series: Any = 0.0
+    for term in reversed(_BERNOULLI_TERMS):
+        series = (series + term) * inverse**2
+    steps = sum((z + step).reciprocal() for step in reversed(range(_DIGAMMA_SHIFT)))
+    angle = (x - x.round()).where(is_reflected, 0.5) * math.pi
+    reflection = (math.pi * angle.cos() / angle.sin()).where(is_reflected, 0)
+    result: Expression = -inverse.log() - 0.5 * inverse - series - steps - reflection
+    return result
+
+
+SLOPES: dict[str, Callable[..., Sequence[Slope]]] = {
+    "add": lambda a, b, out: ([], []),
+    "sub": lambda a, b, out: ([], [-1]),
+    "rounded_sub": lambda a, b, out: ([], [-1]),
+    "mul": lambda a, b, out: ([b], [a]),
+    "div": lambda a, b, out: ([b.reciprocal()], [-1, out, b.reciprocal()]),
+    "pow": _power,
+    "fmod": lambda a, b, out: ([], [-1, (a / b).trunc()]),
+    "remainder": lambda a, b, out: ([], [-1, a // b]),
+    "floor_divide": lambda a, b, out: (None, None),
+    "atan2": lambda a, b, out: ([b, _inverse_or_zero(a**2 + b**2)], [-1, a, _inverse_or_zero(a**2 + b**2)]),
+    "hypot": lambda a, b, out: ([a / out], [b / out]),
+    "copysign": lambda a, b, out: ([a.sign() * out.sign()], None),
+    "xlogy": lambda a, b, out: (
+        lambda g: g.xlogy(b).where((a != 0) | ~(b <= 0), 0),
+        [a / b.where((a != 0) | (b != 0), 1)],
+    ),
+    "logaddexp": lambda a, b, out: ([(a - b).sigmoid()], [(b - a).sigmoid()]),
+    "maximum": lambda a, b, out: (_winning(a, b, loses=a < b), _winning(a, b, loses=a > b)),
+    "minimum": lambda a, b, out: (_winning(a, b, loses=a > b), _winning(a, b, loses=a < b)),
+    "clamp_min": lambda x, bound, out: (_only(x >= bound), _only(x < bound)),
+    "clamp_max": lambda x, bound, out: (_only(x <= bound), _only(x > bound)),
+    "where": lambda condition, a, b, out: (None, _only(condition), _only(~condition)),
+    "relu": lambda x, out: (_only(~(x <= 0)),),
+    "neg": lambda x, out: ([-1],),
+    "abs": lambda x, out: ([x.sign()],),
+    "exp": lambda x, out: ([out],),
+    "exp2": lambda x, out: ([_LOG_2, out],),
+    "expm1": lambda x, out: ([x.exp()],),
+    "log": lambda x, out: (lambda g: g / x,),
+    "log2": lambda x, out: (lambda g: g / (x * _LOG_2),),
+    "log10": lambda x, out: (lambda g: g / (x * _LOG_10),),
+    "log1p": lambda x, out: ([(1 + x).reciprocal()],),
+    "sqrt": lambda x, out: ([0.5, out.reciprocal()],),
+    "norm_root": lambda x, out: ([0.5, _inverse_or_zero(out)],),
+    "rsqrt": lambda x, out: ([-0.5, out**3],),
+    "sigmoid": lambda x, out: ([out * (1 - out)],),
+    "sin": lambda x, out: ([x.cos()],),
+    "cos": lambda x, out: ([-1, x.sin()],),
+    "tan": lambda x, out: ([1 + out**2],),
+    "asin": lambda x, out: ([((1 - x) * (1 + x)).rsqrt()],),
+    "acos": lambda x, out: ([-1, ((1 - x) * (1 + x)).rsqrt()],),
+    "atan": lambda x, out: ([(1 + x**2).reciprocal()],),
+    "sinh": lambda x, out: ([x.cosh()],),
+    "cosh": lambda x, out: ([x.sinh()],),
+    "tanh": lambda x, out: ([1 - out**2],),
+    "asinh": lambda x, out: ([(x**2 + 1).rsqrt()],),
+    "acosh": lambda x, out: ([((x - 1) * (x + 1)).rsqrt()],),
+    "atanh": lambda x, out: ([((1 - x) * (1 + x)).reciprocal()],),
+    "erf": lambda x, out: ([2 / _ROOT_PI, (-(x**2)).exp()],),
+    "erfc": lambda x, out: ([-2 / _ROOT_PI, (-(x**2)).exp()],),
+    "erfinv": lambda x, out: ([_ROOT_PI / 2, (out**2).exp()],),
+    "lgamma": lambda x, out: ([_digamma(x)],),
+    **dict.fromkeys(("floor", "ceil", "round", "trunc", "sign"), lambda x, out: (None,)),
+}
+
+
+def slopes_of(node: Node) -> Sequence[Slope]:
+    """Halves are differentiated in float32."""
+    values = [Expression._wrap(widened(each)) for each in (*node.operands, node)]
+    if node.attr == "pow" and node.operands[1].kind == "constant":
+        return _constant_power(values[0], float(node.operands[1].attr)), None
+    return SLOPES[node.attr](*values)

@@ -1,0 +1,130 @@
+"""`torch.exp(lazy)` and `tensor + lazy`: torch's functions and methods, with torch's meaning, on lazy values.
+
+Most are answered by the method of the same name. The modules here spell the rest.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lazyops import _elementwise, _leaves
+from lazyops._errors import Unsupported
+from lazyops._evaluate import evaluate
+from lazyops._expression import Expression, operand_of
+from lazyops._graph import Node
+from lazyops._reduction_methods import Reducible, ValuesAndIndices
+from lazyops._torch_functions import contractions, general, neural
+
+SPELLINGS: dict[str, Callable[..., Any]] = {
+    **general.LAZY,
+    **general.REDUCING,
+    **contractions.LAZY,
+    **contractions.REDUCING,
+    **neural.LAZY,
+    **neural.REDUCING,
+}
+# By the one rule, these give real tensors unless they are inside a fused function.
+_REDUCING = general.REDUCING.keys() | contractions.REDUCING.keys() | neural.REDUCING.keys()
+_RENAMED = {
+    "special_expit": "sigmoid",
+    "special_gammaln": "lgamma",
+    "linalg_matmul": "matmul",
+    "__rdiv__": "__rtruediv__",
+    "__div__": "__truediv__",
+    "nn.relu": "relu",
+    "nn.sigmoid": "sigmoid",
+    "nn.tanh": "tanh",
+}
+_MODULES = {"torch.nn.functional": "nn.", "torch._C._nn": "nn."}
+_MODULES |= dict.fromkeys(
+    ("torch", "torch._C", "torch._tensor", "torch.functional", "torch._C._special", "torch._C._linalg"), ""
+)
+_FIRST_ARGUMENTS = ("input", "tensors", "x", "x1", "A", "query", "condition")
+
+
+@functools.lru_cache(maxsize=4096)
+def name_of(function: Callable[..., Any]) -> str:
+    """The function's key here. Its module counts: `torch.nn.functional.unfold` is not `Tensor.unfold`."""
+    if function is torch.where:
+        return "torch.where"
+    name = getattr(function, "__name__", repr(function))
+    if name in ("__get__", "__set__"):
+        owner = function.__self__  # type: ignore[attr-defined]
+        return str(getattr(owner, "fget", owner).__name__) + "=" * (name == "__set__")
+    module = getattr(function, "__module__", None) or "torch"
+    name = _MODULES.get(module, f"{module}.") + name
+    return _RENAMED.get(name, name).removeprefix("special_")
+
+
+@functools.cache
+def _method(name: str) -> tuple[Callable[..., Any] | None, bool]:
+    """The method of that name, and whether it takes `lazy`."""
+    method = getattr(Reducible, name, None) if hasattr(torch.Tensor, name) else None
+    method = method.fget if isinstance(method, property) else method
+    return method, inspect.isfunction(method) and "lazy" in inspect.signature(method).parameters
+
+
+def is_known(name: str) -> bool:
+    return name in SPELLINGS or _method(name)[0] is not None
+
+
+def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) -> Any:
+    """Every tensor among the arguments is lazy already."""
+    if kwargs:
+        kwargs = dict(kwargs)
+        if kwargs.pop("out", None) is not None or kwargs.pop("inplace", False):
+            raise Unsupported("a lazy value cannot be written to memory")
+        if not args and (first := next((key for key in _FIRST_ARGUMENTS if key in kwargs), None)):
+            args = [kwargs.pop(first)]
+    if name in SPELLINGS:
+        result = SPELLINGS[name](*args, **kwargs)
+        is_elementwise = name in ("max", "min") and general.compares_two(args[1:], kwargs)
+        return result if lazy or name not in _REDUCING or is_elementwise else _evaluated(result)
+    method, takes_lazy = _method(name)
+    if method is None:
+        raise Unsupported("the compiler lacks it")
+    receiver, *rest = args
+    if not isinstance(receiver, Expression):
+        receiver = _number_beside(receiver, rest[0] if rest else next(iter(kwargs.values())))
+    return method(receiver, *rest, **kwargs, lazy=lazy) if takes_lazy else method(receiver, *rest, **kwargs)
+
+
+def _number_beside(number: float, other: Expression) -> Expression:
+    """As in torch.pow(2, lazy)."""
+    value = operand_of(number)
+    assert not isinstance(value, Node)
+    dtype = _elementwise.result_dtype([value, other._node])
+    # An integer keeps its width until the op has promoted it: div(300, uint8) is no div(44, uint8).
+    stays_wide = type(value) is int and not dtype.is_floating_point and other.ndim
+    return other._wrap(_leaves.scalar(value, torch.int64 if stays_wide else dtype))
+
+
+def _evaluated(result: Any) -> Any:
+    if isinstance(result, Expression):
+        return evaluate([result._node])[0]
+    tensors = evaluate([each._node for each in result])
+    return ValuesAndIndices(*tensors) if isinstance(result, ValuesAndIndices) else type(result)(tensors)
+
+
+def dispatch(
+    lazy: type[Any], function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    def wrapped(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(wrapped, value))
+        return lazy(value) if isinstance(value, torch.Tensor) else value
+
+    try:
+        keywords = {key: value if key in ("dim", "k") else wrapped(value) for key, value in kwargs.items()}
+        return call(name_of(function), wrapped(args), keywords, lazy=False)
+    except Unsupported as error:
+        name = name_of(function).rpartition(".")[2]
+        raise TypeError(
+            f"torch's {name} does not take a LazyTensor, or not with these arguments: {error}. "
+            "Call materialize() first if the value is small enough to store."
+        ) from None

@@ -1,0 +1,134 @@
+"""torch's sums of products: einsum, and the matrix products that have names."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lazyops import _views
+from lazyops._errors import ShapeError, Unsupported
+from lazyops._torch_functions.general import Lazy
+
+
+def _labels(term: str, rank: int) -> list[str]:
+    """An ellipsis stands for labels that count from its end, so that it broadcasts."""
+    before, dots, after = term.partition("...")
+    hidden = range(rank - len(before + after) - 1, -1, -1) if dots else ()
+    return [*before, *(f".{distance}" for distance in hidden), *after]
+
+
+def _parsed(equation: str, shapes: Sequence[tuple[int, ...]]) -> tuple[list[list[str]], list[str]]:
+    """The labels of each operand, and of the result."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    error = ShapeError(f"einsum: {equation!r} does not describe shapes {' and '.join(map(str, shapes))}")
+    letters = "".join(term.replace("...", "", 1) for term in (*terms, right))
+    if len(terms) != len(shapes) or (letters and not (letters.isascii() and letters.isalpha())):
+        raise error
+    inputs = [_labels(term, len(shape)) for term, shape in zip(terms, shapes, strict=True)]
+    counts = Counter(label for labels in inputs for label in labels)
+    if not arrow:
+        right = "..." + "".join(
+            sorted(label for label, count in counts.items() if count == 1 and label.isalpha())
+        )
+    hidden = sum(not label.isalpha() for label in counts)
+    output = _labels(right, len(right.replace("...", "")) + hidden)
+    fits = list(map(len, inputs)) == list(map(len, shapes))
+    if not fits or len(set(output)) < len(output) or not counts.keys() >= set(output):
+        raise error
+    return inputs, output
+
+
+def _einsum(equation: Any, *operands: Any) -> Lazy:
+    if not isinstance(equation, str):
+        raise Unsupported("only the form with an equation is lazy")
+    operands = tuple(operands[0]) if isinstance(operands[0], Sequence) else operands
+    shapes = [each._node.shape for each in operands]
+    inputs, output = _parsed(equation, shapes)
+    order = list(dict.fromkeys([*output, *(label for labels in inputs for label in labels)]))
+    lengths = dict.fromkeys(order, 1)
+    factors = []
+    for operand, labels, shape in zip(operands, inputs, shapes, strict=True):
+        own = dict(zip(labels, shape, strict=True))
+        for label, size in zip(labels, shape, strict=True):
+            if size != own[label] or (size != 1 and lengths[label] not in (1, size)):
+                raise ShapeError(f"einsum: {label} has unequal sizes in {equation!r} with shapes {shapes}")
+            lengths[label] = lengths[label] if size == 1 else size
+        coordinates = [(0, ((order.index(label), 1),)) for label in labels]
+        factors.append(
+            operand._wrap(_views.view(operand._node, [own.get(label, 1) for label in order], coordinates))
+        )
+    dtype = functools.reduce(operator.mul, factors).dtype
+
+    def cost(axis: int) -> int:
+        return int(
+            functools.reduce(operator.mul, (each for each in factors if each.shape[axis] != 1)).numel()
+        )
+
+    # The cheapest sum first, over just the factors that have its axis.
+    summed = {axis for axis in range(len(output), len(order)) if lengths[order[axis]] != 1}
+    while summed:
+        axis = min(sorted(summed, reverse=True), key=cost)
+        summed.remove(axis)
+        inside = functools.reduce(operator.mul, (each for each in factors if each.shape[axis] != 1))
+        factors = [
+            inside.sum(axis, True, dtype=dtype, lazy=True),
+            *(each for each in factors if each.shape[axis] == 1),
+        ]
+    return functools.reduce(operator.mul, factors)[(..., *[0] * (len(order) - len(output)))]
+
+
+def _product_of(name: str, ranks: tuple[int, int]) -> Callable[..., Lazy]:
+    def product(a: Lazy, *args: Lazy, **kwargs: Lazy) -> Lazy:
+        (b,) = (*args, *kwargs.values())
+        if (a.ndim, b.ndim) != ranks or a.shape[:-2] != b.shape[:-2]:
+            raise ShapeError(
+                f"{name}: it needs ranks {ranks}, but got shapes {tuple(a.shape)} and {tuple(b.shape)}"
+            )
+        return a.matmul(b, lazy=True)
+
+    return product
+
+
+def _added_to(product: Callable[..., Lazy]) -> Callable[..., Lazy]:
+    def total(x: Lazy, a: Lazy, b: Lazy, *, beta: float = 1, alpha: float = 1) -> Lazy:
+        result = product(a, b) * alpha
+        return result if beta == 0 else result + x.expand(result.shape) * beta
+
+    return total
+
+
+def _outer(a: Lazy, vec2: Lazy) -> Lazy:
+    if (a.ndim, vec2.ndim) != (1, 1):
+        raise ShapeError(
+            f"outer: it needs two vectors, but got shapes {tuple(a.shape)} and {tuple(vec2.shape)}"
+        )
+    return a[:, None] * vec2
+
+
+def _inner(a: Lazy, other: Lazy) -> Lazy:
+    if not a.ndim or not other.ndim:
+        return a * other
+    return a[(..., *[None] * other.ndim, slice(None))].matmul(other.unsqueeze(-1), lazy=True)[..., 0, 0]
+
+
+_MM, _BMM, _MV = _product_of("mm", (2, 2)), _product_of("bmm", (3, 3)), _product_of("mv", (2, 1))
+
+LAZY: dict[str, Callable[..., Any]] = {"outer": _outer, "ger": _outer}
+REDUCING: dict[str, Callable[..., Any]] = {
+    "einsum": _einsum,
+    "mm": _MM,
+    "bmm": _BMM,
+    "mv": _MV,
+    "dot": _product_of("dot", (1, 1)),
+    "addmm": _added_to(_MM),
+    "baddbmm": _added_to(_BMM),
+    "addmv": _added_to(_MV),
+    "inner": _inner,
+    "linalg_vecdot": lambda x, y, *, dim=-1: (x * y).sum(dim, lazy=True),
+    "__matmul__": lambda a, b: a.matmul(b, lazy=True),
+    "__rmatmul__": lambda b, a: a.matmul(b, lazy=True),
+}

@@ -1,0 +1,238 @@
+"""torch's general functions that no method answers, or that mean something else than the method."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lazyops import _elementwise, _leaves, _shaping, _views
+from lazyops._errors import ShapeError, Unsupported
+from lazyops._expression import Expression, node_of, operand_of
+from lazyops._reduction_methods import Reducible, ValuesAndIndices
+from lazyops._shapes import axis_of, broadcast
+from lazyops._view_methods import integers
+
+Lazy = Any
+
+
+def wrapper_of(*values: Any) -> Callable[..., Lazy]:
+    return next(value._wrap for value in values if isinstance(value, Expression))
+
+
+def positions(like: Lazy, length: int) -> Lazy:
+    return like._wrap(_leaves.narrow_positions(length, 0, 1))
+
+
+def _where(condition: Lazy, input: Any = None, other: Any = None) -> Lazy:
+    if input is None:
+        raise Unsupported("its result's shape depends on the data")
+    return wrapper_of(condition, input, other)(
+        _elementwise.where(*map(operand_of, (condition, input, other)))
+    )
+
+
+def _joining(join: Callable[..., Any]) -> Callable[..., Lazy]:
+    def joined(tensors: Sequence[Lazy], dim: int = 0, *, axis: int | None = None) -> Lazy:
+        node = join([node_of(each) for each in tensors], dim if axis is None else axis)
+        return tensors[0]._wrap(node)
+
+    return joined
+
+
+def _split(x: Lazy, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Lazy, ...]:
+    length, sizes = x.size(dim), split_size_or_sections
+    if isinstance(sizes, int):
+        sizes = [min(sizes, length - start) for start in range(0, max(length, 1), sizes)]
+    if sum(sizes) != length:
+        raise ShapeError(f"split: sizes {tuple(sizes)} do not add up to dim {dim} of shape {tuple(x.shape)}")
+    return tuple(x.narrow(dim, sum(sizes[:k]), size) for k, size in enumerate(sizes))
+
+
+def _chunk(x: Lazy, chunks: int, dim: int = 0) -> tuple[Lazy, ...]:
+    return _split(x, -(-x.size(dim) // chunks) if x.size(dim) else [0] * chunks, dim)
+
+
+def _repeat_interleave(x: Lazy, repeats: Any, dim: int | None = None) -> Lazy:
+    if not isinstance(repeats, int):
+        raise Unsupported("its result's shape depends on the data")
+    x, axis = (x.flatten(), 0) if dim is None else (x, axis_of("repeat_interleave", dim, x._node.shape))
+    shape = (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
+    return x.unsqueeze(axis + 1).expand(shape).flatten(axis, axis + 1)
+
+
+def _roll(x: Lazy, shifts: Any, dims: Any = None) -> Lazy:
+    if dims is None or dims == ():
+        return _roll(x.flatten(), shifts, 0).reshape(x.shape)
+    for shift, dim in zip(
+        *(each if isinstance(each, Sequence) else [each] for each in (shifts, dims)), strict=True
+    ):
+        cut = -shift % max(x.size(dim), 1)
+        x = LAZY["cat"](_split(x, [cut, x.size(dim) - cut], dim)[::-1], dim)
+    return x
+
+
+def _diag(x: Lazy, diagonal: int = 0) -> Lazy:
+    if x.ndim not in (1, 2):
+        raise ShapeError(f"diag: it needs a vector or a matrix, but got shape {tuple(x.shape)}")
+    return x.diagonal(diagonal) if x.ndim == 2 else _diag_embed(x, diagonal)
+
+
+def _diag_embed(x: Lazy, offset: int = 0) -> Lazy:
+    if offset:
+        raise Unsupported("only the main diagonal is lazy")
+    index = positions(x, x.size(-1))
+    return x.unsqueeze(-1).where(index[:, None] == index, x._wrap(_leaves.constant(0, x.dtype)))
+
+
+def _broadcast_tensors(*tensors: Lazy) -> tuple[Lazy, ...]:
+    shape = broadcast("broadcast_tensors", [each._node.shape for each in tensors])
+    return tuple(each.expand(shape) for each in tensors)
+
+
+def _meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Lazy, ...]:
+    vectors = tensors[0] if isinstance(tensors[0], Sequence) else tensors
+    if len({(each.ndim, each.dtype) for each in vectors}) > 1 or vectors[0].ndim != 1:
+        raise Unsupported("it needs vectors of one dtype")
+    axes = list(range(len(vectors)))
+    axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
+    placed = (
+        x._wrap(_views.place(x._node, [axis], len(axes))) for x, axis in zip(vectors, axes, strict=True)
+    )
+    return _broadcast_tensors(*placed)
+
+
+def _isclose(a: Lazy, other: Lazy, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Lazy:
+    if not a.dtype.is_floating_point or a.dtype is not other.dtype:
+        raise Unsupported("it needs floats of one dtype")
+    gap = (a - other).abs()
+    close = (a == other) | (gap.isfinite() & (gap <= atol + (rtol * other).abs()))
+    return close | (a.isnan() & other.isnan()) if equal_nan else close
+
+
+def _lerp(start: Lazy, end: Lazy, weight: Any) -> Lazy:
+    """From the nearer end, so that both ends are exact."""
+    near_start = (
+        start._wrap(_leaves.constant(abs(weight) < 0.5, torch.bool))
+        if isinstance(weight, int | float)
+        else abs(weight) < 0.5
+    )
+    return (start + weight * (end - start)).where(near_start, end - (end - start) * (1 - weight))
+
+
+def _sinc(x: Lazy) -> Lazy:
+    angle = x.where(x != 0, 1) * math.pi
+    return (angle.sin() / angle).where(x != 0, 1 - (math.pi * x) ** 2 / 6)
+
+
+def _logit(x: Lazy, eps: float | None = None) -> Lazy:
+    x = x if eps is None else x.clamp(eps, 1 - eps)
+    return (x / (1 - x)).log()
+
+
+def _nansum(x: Lazy, *args: Any, **kwargs: Any) -> Lazy:
+    return x.masked_fill(x.isnan(), 0).sum(*args, **kwargs, lazy=True)
+
+
+def compares_two(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return "other" in kwargs or (bool(args) and isinstance(args[0], Expression))
+
+
+def _extreme(name: str) -> Callable[..., Any]:
+    """torch.max is three functions: of all elements, of two tensors, and along a dimension with indices."""
+
+    def extreme(x: Lazy, *args: Any, **kwargs: Any) -> Any:
+        if compares_two(args, kwargs):
+            return getattr(x, f"{name}imum")(*args, **kwargs)
+        return getattr(x, f"{name}_arg{name}" if args or kwargs else name)(*args, **kwargs, lazy=True)
+
+    return extreme
+
+
+def _kthvalue(x: Lazy, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
+    last = (each.narrow(dim, operator.index(k) - 1, 1) for each in x.topk(k, dim, largest=False, lazy=True))
+    return ValuesAndIndices(*(each if keepdim else each.squeeze(dim) for each in last))
+
+
+def _with_mean(spread: Callable[..., Any]) -> Callable[..., Any]:
+    def both(x: Lazy, dim: Any = None, unbiased: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:
+        mean = x.mean(None if isinstance(dim, bool) else dim, keepdim, lazy=True)
+        return spread(x, dim, unbiased, keepdim, **kwargs, lazy=True), mean
+
+    return both
+
+
+def _norm(x: Lazy, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Lazy:
+    if p == "nuc":
+        raise Unsupported("the nuclear norm needs singular values")
+    return x.norm(p, dim, keepdim, dtype, lazy=True)
+
+
+def _vector_norm(
+    x: Lazy, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, **numpy: Any
+) -> Lazy:
+    given = {"dim": dim} if dim is not None else {}
+    given |= {"keepdim": keepdim} if keepdim else {}
+    return x.norm(ord, dtype=dtype, **given, **numpy, lazy=True)
+
+
+def _linalg_norm(x: Lazy, ord: Any = None, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Lazy:
+    dim = kwargs.pop("axis", dim)
+    axes = x.ndim if dim is None else len(dim) if isinstance(dim, Sequence) else 1
+    if ord is not None and (axes, ord == "fro") not in ((1, False), (2, True)):
+        raise Unsupported("only vector norms and the Frobenius norm are lazy")
+    return _vector_norm(x, ord, dim, keepdim, **kwargs)
+
+
+def _cdist(x1: Lazy, x2: Lazy, p: float = 2.0, compute_mode: Any = None) -> Lazy:
+    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1] or p < 0:
+        raise ShapeError(
+            f"cdist: shapes {tuple(x1.shape)} and {tuple(x2.shape)} with p = {p} are not two sets of points"
+        )
+    return x1.unsqueeze(-2).dist(x2.unsqueeze(-3), p)
+
+
+LAZY: dict[str, Callable[..., Any]] = {
+    "torch.where": _where,
+    **dict.fromkeys(("cat", "concat", "concatenate"), _joining(_shaping.cat)),
+    "stack": _joining(_shaping.stack),
+    "split": _split,
+    "chunk": _chunk,
+    "tile": lambda x, *dims: x.repeat(*[1] * (x.ndim - len(counts := integers(dims))), *counts),
+    "repeat_interleave": _repeat_interleave,
+    "roll": _roll,
+    "diag": _diag,
+    "diag_embed": _diag_embed,
+    "broadcast_tensors": _broadcast_tensors,
+    "meshgrid": _meshgrid,
+    "ravel": Reducible.flatten,
+    "rsub": lambda x, other, alpha=1: other - (x if alpha == 1 else alpha * x),
+    "addcmul": lambda x, tensor1, tensor2, *, value=1: x + value * tensor1 * tensor2,
+    "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + value * tensor1 / tensor2,
+    "lerp": _lerp,
+    "fmax": lambda a, other: a.where((a >= other) | other.isnan(), other),
+    "fmin": lambda a, other: a.where((a <= other) | other.isnan(), other),
+    "isclose": _isclose,
+    "isposinf": lambda x: x == math.inf,
+    "isneginf": lambda x: x == -math.inf,
+    "sinc": _sinc,
+    "logit": _logit,
+    "cdist": _cdist,
+}
+REDUCING: dict[str, Callable[..., Any]] = {
+    "max": _extreme("max"),
+    "min": _extreme("min"),
+    "kthvalue": _kthvalue,
+    "nansum": _nansum,
+    "count_nonzero": lambda x, dim=None: x.bool().sum(dim, lazy=True),
+    "var_mean": _with_mean(Reducible.var),
+    "std_mean": _with_mean(Reducible.std),
+    "norm": _norm,
+    "linalg_norm": _linalg_norm,
+    "linalg_vector_norm": _vector_norm,
+    "dist": lambda x, other, p=2: (x - other).norm(p, lazy=True),
+    "trace": lambda x: x.t().diagonal().sum(lazy=True),
+}

@@ -1,0 +1,173 @@
+"""The methods of LazyTensor that rearrange or pick elements."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from lazyops import _elementwise, _gathers, _leaves, _shaping, _subscripts, _views
+from lazyops._errors import ShapeError
+from lazyops._expression import Expression, node_of
+from lazyops._shapes import axis_of
+
+V = TypeVar("V", bound="Viewable")
+Dims = int | Sequence[int] | None
+
+
+def integers(arguments: Sequence[Any]) -> Sequence[int]:
+    """torch takes sizes one by one, or as one sequence."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
+
+
+class Viewable(Expression):
+    __slots__ = ()
+
+    # Sizes
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[axis_of("size", dim, self._node.shape)]
+
+    def numel(self) -> int:
+        return math.prod(self._node.shape)
+
+    def __len__(self) -> int:
+        if not self._node.shape:
+            raise TypeError("a LazyTensor with no dimensions has no len()")
+        return self._node.shape[0]
+
+    def __iter__(self: V) -> Iterator[V]:
+        return (self[row] for row in range(len(self)))
+
+    # Views
+
+    def __getitem__(self: V, key: Any) -> V:
+        """Index as torch does, except that a lone integer LazyTensor picks along the last axis."""
+        if isinstance(key, Expression):
+            return self._wrap(_gathers.along_last_axis(self._node, key._node))
+        items = key if isinstance(key, tuple) else (key,)
+        nodes = [item._node if isinstance(item, Expression) else item for item in items]
+        return self._wrap(_subscripts.subscript(self._node, nodes))
+
+    def permute(self: V, *order: Any, dims: Sequence[int] | None = None) -> V:
+        return self._wrap(_views.permute(self._node, integers(order) if dims is None else dims))
+
+    def transpose(self: V, dim0: int, dim1: int) -> V:
+        return self._wrap(_views.transpose(self._node, dim0, dim1))
+
+    def movedim(self: V, source: Any, destination: Any) -> V:
+        return self._wrap(_views.move(self._node, source, destination))
+
+    swapaxes, swapdims, moveaxis = transpose, transpose, movedim
+
+    @property
+    def T(self: V) -> V:
+        return self.permute(*reversed(range(self.ndim)))
+
+    @property
+    def mT(self: V) -> V:
+        return self.transpose(-2, -1)
+
+    def t(self: V) -> V:
+        if self.ndim > 2:
+            raise ShapeError(f"t: shape {self._node.shape} has more than two dimensions; use transpose")
+        return self.T
+
+    def unsqueeze(self: V, dim: int) -> V:
+        return self._wrap(_views.unsqueeze(self._node, dim))
+
+    def squeeze(self: V, dim: Dims = None) -> V:
+        return self._wrap(_views.squeeze(self._node, dim))
+
+    def expand(self: V, *sizes: Any, size: Sequence[int] | None = None) -> V:
+        return self._wrap(_views.expand(self._node, integers(sizes) if size is None else size))
+
+    broadcast_to = expand
+
+    def expand_as(self: V, other: Any) -> V:
+        return self.expand(other.shape)
+
+    def flip(self: V, *axes: Any, dims: Sequence[int] | None = None) -> V:
+        return self._wrap(_views.flip(self._node, integers(axes) if dims is None else dims))
+
+    def narrow(self: V, dim: int, start: int, length: int) -> V:
+        return self._wrap(_views.narrow(self._node, dim, operator.index(start), operator.index(length)))
+
+    def select(self: V, dim: int, index: int) -> V:
+        return self[(*[slice(None)] * axis_of("select", dim, self._node.shape), operator.index(index))]
+
+    def unbind(self: V, dim: int = 0) -> tuple[V, ...]:
+        return tuple(iter(self.movedim(dim, 0)))
+
+    def unfold(self: V, dimension: int, size: int, step: int) -> V:
+        """Windows along a dimension, as a new last one."""
+        return self._wrap(_views.unfold(self._node, dimension, size, step))
+
+    def diagonal(self: V, offset: int = 0, dim1: int = 0, dim2: int = 1) -> V:
+        return self._wrap(_views.diagonal(self._node, offset, dim1, dim2))
+
+    def reshape(self: V, *sizes: Any, shape: Sequence[int] | None = None) -> V:
+        """The elements in row-major order, in another shape. Nothing is copied, whatever the strides."""
+        return self._wrap(_shaping.reshape(self._node, integers(sizes) if shape is None else shape))
+
+    def reshape_as(self: V, other: Any) -> V:
+        return self.reshape(other.shape)
+
+    view, view_as = reshape, reshape_as
+
+    def flatten(self: V, start_dim: int = 0, end_dim: int = -1) -> V:
+        return self._wrap(_shaping.flatten(self._node, start_dim, end_dim))
+
+    def unflatten(self: V, dim: int, sizes: Sequence[int]) -> V:
+        axis, shape = axis_of("unflatten", dim, self._node.shape), self._node.shape
+        parts = _shaping.reshape(_leaves.iota(shape[axis]), sizes).shape
+        return self.reshape(*shape[:axis], *parts, *shape[axis + 1 :])
+
+    def repeat(self: V, *repeats: Any) -> V:
+        counts = integers(repeats)
+        if len(counts) < self.ndim or min(counts, default=0) < 0:
+            raise ShapeError(f"repeat: counts {tuple(counts)} do not suit shape {self._node.shape}")
+        result = self._wrap(_views.with_rank(self._node, len(counts)))
+        for axis, count in enumerate(counts):
+            shape = result.shape
+            if count != 1:
+                result = (
+                    result.unsqueeze(axis).expand(*shape[:axis], count, *shape[axis:]).flatten(axis, axis + 1)
+                )
+        return result
+
+    def tril(self: V, diagonal: int = 0) -> V:
+        """Zeros above a diagonal of the last two dimensions."""
+        return self._triangle("tril", "le", diagonal)
+
+    def triu(self: V, diagonal: int = 0) -> V:
+        """Zeros below a diagonal of the last two dimensions."""
+        return self._triangle("triu", "ge", diagonal)
+
+    def _triangle(self: V, operation: str, comparison: str, diagonal: int) -> V:
+        if self.ndim < 2:
+            raise ShapeError(f"{operation}: shape {self._node.shape} has fewer than two dimensions")
+        rows, columns = (_leaves.narrow_positions(size, axis, 2) for axis, size in enumerate(self.shape[-2:]))
+        diagonal = min(max(operator.index(diagonal), -rows.numel), columns.numel)
+        if diagonal:
+            rows = _elementwise.apply("add", rows, diagonal)
+        kept = _elementwise.apply(comparison, columns, rows)
+        return self._wrap(_elementwise.where(kept, self._node, _leaves.constant(0, self.dtype)))
+
+    # Index by tensor
+
+    def gather(self: V, dim: int, index: Any) -> V:
+        """As `torch.gather`: a negative index is out of range."""
+        return self._wrap(_gathers.gather(self._node, dim, node_of(index)))
+
+    def take_along_dim(self: V, indices: Any, dim: int | None = None) -> V:
+        """As `torch.take_along_dim`: the other dimensions broadcast."""
+        return self._wrap(_gathers.take_along_dim(self._node, node_of(indices), dim))
+
+    def index_select(self: V, dim: int, index: Any) -> V:
+        """As `torch.index_select`: a negative index is out of range."""
+        return self._wrap(_gathers.index_select(self._node, dim, node_of(index)))
