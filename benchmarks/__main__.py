@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
+import lazyops
 from benchmarks import report, workloads
-from benchmarks.measure import measure, reference
+from benchmarks.measure import measure, reference, reference_gradients, with_gradients
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
@@ -18,21 +19,33 @@ def peers_of(workload):
         return {}
     torch.compiler.reset()
     peers = {"torch.compile": torch.compile(workload.dense, dynamic=False), "eager torch": workload.eager}
-    return peers if workload.keops is None else {"KeOps": workload.keops, **peers}
+    return {name: peer for name, peer in {"KeOps": workload.keops, **peers}.items() if peer is not None}
 
 
 def run(workload, device):
     torch.manual_seed(0)
     with torch.device(device):
         inputs = workload.inputs()
-    rows, exact = reference(workload, inputs)
-    measured = {"lazyops": measure(workload.lazy, inputs, rows, exact)}
+    if workload.backward:
+        cotangent = torch.randn_like(workload.lazy(*inputs))
+        rows, exact = reference_gradients(workload, inputs, cotangent)
+    else:
+        rows, exact = reference(workload, inputs)
+
+    def timed(function):
+        return measure(
+            with_gradients(function, cotangent) if workload.backward else function, inputs, rows, exact
+        )
+
+    measured = {"lazyops": timed(workload.lazy)}
+    if workload.variant_of is None:
+        measured["fuse"] = timed(lazyops.fuse(workload.plain or workload.dense))
     for name, function in peers_of(workload).items():
         if name == "KeOps" and importlib.util.find_spec("pykeops") is None:
             measured[name] = "not installed"
             continue
         try:
-            measured[name] = measure(function, inputs, rows, exact)
+            measured[name] = timed(function)
         except torch.OutOfMemoryError:
             measured[name] = "out of memory"
         torch.cuda.empty_cache()

@@ -33,8 +33,10 @@ def tables(results):
         if workload.variant_of is None:
             timed = [measured[peer] for peer in PEERS if not isinstance(measured.get(peer, ""), str)]
             fastest = min(timed, key=lambda each: each.milliseconds)
-            ratio = f"**{fastest.milliseconds / own.milliseconds:.2f}×**"
-            peers = [_time(measured.get(peer, "")) for peer in PEERS]
+            ratio = " / ".join(
+                f"**{fastest.milliseconds / each.milliseconds:.2f}×**" for each in (own, measured["fuse"])
+            )
+            peers = [_time(measured.get(peer, "")) for peer in ("fuse", *PEERS)]
             quality = [
                 f"{a} / {b}" for a, b in zip(quality, [_error(fastest), _memory(fastest)], strict=True)
             ]
@@ -44,8 +46,11 @@ def tables(results):
                 f"{own.milliseconds / ours[workload.variant_of].milliseconds:.2f}× `{workload.variant_of}`"
             )
             variants.append([*label, ratio, *quality])
-    start, end = ["Workload", "Formula", "lazyops, ms"], ["Error", "Peak MiB"]
-    both = [_table([*start, *PEERS, "Speed-up", *end], compared), _table([*start, "Time", *end], variants)]
+    start, end = ["Workload", "Formula", "LazyTensor, ms"], ["Error", "Peak MiB"]
+    both = [
+        _table([*start, "`fuse`", *PEERS, "Speed-up", *end], compared),
+        _table([*start, "Time", *end], variants),
+    ]
     return "\n\n".join(filter(None, both))
 
 

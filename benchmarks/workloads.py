@@ -22,6 +22,10 @@ class Workload:
     row_inputs: int = 1
     eager: Callable | None = None
     keops: Callable | None = None
+    # What `fuse` gets, if that is not `dense`.
+    plain: Callable | None = None
+    # Whether the gradients to all inputs are timed too.
+    backward: bool = False
     # The workload whose time this one's is compared with, in place of the peers'.
     variant_of: str | None = None
 
@@ -56,13 +60,17 @@ def product(name, description, sizes, formula, **fields):
         lambda: (torch.randn(i, k), torch.randn(j, k)),
         fields.pop("lazy", lazy),
         dense,
-        eager=in_row_chunks(dense, torch.numel),
+        eager=None if fields.get("backward") else in_row_chunks(dense, torch.numel),
         **fields,
     )
 
 
 def max_plus(a, b):
     return (a + b).amax(2)
+
+
+def first_max_plus(a, b):
+    return torch.max(a + b, 2).values
 
 
 def max_plus_with_batch_axes(a, b, wrap=LazyTensor):
@@ -97,13 +105,13 @@ def keops_distances(x, y):
     return keops_tensor(x[:, None]).sqdist(keops_tensor(y[None]))
 
 
-def gaussian(name, rows, terms, width):
+def gaussian(name, rows, terms, width, backward=False):
     def through(distances):
         return lambda x, y, v: (-distances(x, y)).exp() @ v
 
     return Workload(
         name,
-        f"Gaussian sum, {rows:,}×{terms:,}, D={width}",
+        f"Gaussian sum{' and gradients' * backward}, {rows:,}×{terms:,}, D={width}",
         lambda: (
             torch.randn(rows, width) / width**0.5,
             torch.randn(terms, width) / width**0.5,
@@ -112,8 +120,43 @@ def gaussian(name, rows, terms, width):
         through(lazy_distances),
         # torch.compile fuses a product and a sum, but stores the whole matrix for `@`.
         lambda x, y, v: ((-dense_distances(x, y)).exp() * v.T).sum(1, keepdim=True),
-        eager=in_row_chunks(through(expanded_distances), lambda y, v: len(y)),
+        eager=None if backward else in_row_chunks(through(expanded_distances), lambda y, v: len(y)),
         keops=through(keops_distances),
+        plain=through(dense_distances),
+        backward=backward,
+    )
+
+
+def log_sum_exp(name, points, width):
+    def through(distances):
+        return lambda x, y, g: (g - 10 * distances(x, y)).logsumexp(1)
+
+    def keops(x, y, g):
+        return (keops_tensor(g[None, :, None]) - 10 * keops_distances(x, y)).logsumexp(1).flatten()
+
+    return Workload(
+        name,
+        f"logsumexp(g - 10 d²), {points:,}×{points:,}, D={width}",
+        lambda: (*(torch.randn(points, width) / width**0.5 for _ in "xy"), torch.randn(points)),
+        through(lazy_distances),
+        through(dense_distances),
+        eager=in_row_chunks(through(expanded_distances), lambda y, g: len(y)),
+        keops=keops,
+    )
+
+
+def neighbours(name, rows, terms, width, k):
+    def through(distances):
+        return lambda x, y: distances(x, y).topk(k, 1, largest=False).indices
+
+    return Workload(
+        name,
+        f"{k} nearest neighbours, {rows:,}×{terms:,}, D={width}",
+        lambda: (torch.randn(rows, width), torch.randn(terms, width)),
+        through(lazy_distances),
+        through(dense_distances),
+        eager=in_row_chunks(through(expanded_distances), len),
+        keops=lambda x, y: keops_distances(x, y).argKmin(k, dim=1),
     )
 
 
@@ -154,6 +197,7 @@ def windows(name, batch, rows, length):
         lambda a, b: (a * b.mT).sum(-1, keepdim=True),
         row_inputs=2,
         eager=torch.bmm,
+        plain=torch.bmm,
     )
 
 
@@ -166,9 +210,15 @@ def on_gpu():
             sizes,
             max_plus,
             keops=lambda a, b: max_plus_with_batch_axes(a, b, keops_tensor),
+            plain=lambda a, b: first_max_plus(a[:, None], b[None]),
         ),
         product("maxplus-4096", "max-plus", (4096,) * 3, max_plus),
+        product("maxplus-grad", "max-plus and gradients", sizes, first_max_plus, backward=True),
+        product("amaxplus-grad", "the same with ties sharing the gradient", sizes, max_plus, backward=True),
         gaussian("gauss3", 100_000, 100_000, 3),
+        gaussian("gauss3-grad", 100_000, 100_000, 3, backward=True),
+        log_sum_exp("lse3", 100_000, 3),
+        neighbours("knn3", 10_000, 1_000_000, 3, 10),
         gaussian("gauss3-thin", 100, 10_000_000, 3),
         gaussian("gauss64", 100_000, 100_000, 64),
         gaussian("small-call", 1000, 1000, 3),

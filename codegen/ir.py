@@ -290,20 +290,26 @@ def substitute(roots: Sequence[Expr], variable: Var, value: Expr) -> list[Expr]:
     )
 
 
-def linear_terms(index: Expr) -> dict[Var, int] | None:
-    """How far an index moves for a step of each variable, or None if it is not affine."""
+def linear_terms(index: Expr, roughly: bool = False) -> dict[Var, int] | None:
+    """How far an index moves for a step of each variable, or None if it is not affine.
+
+    With `roughly`, clamps count for nothing and whatever is not affine is left out.
+    """
     terms: dict[Var, int] = {}
     stack = [(index, 1)]
     while stack:
         node, factor = stack.pop()
+        op = node.op if isinstance(node, Apply) else None
         if isinstance(node, Var):
             terms[node] = terms.get(node, 0) + factor
         elif not node.free:
             continue
-        elif isinstance(node, Apply) and node.op == "add":
+        elif op == "add":
             stack += [(arg, factor) for arg in node.args]
-        elif isinstance(node, Apply) and node.op == "mul" and isinstance(node.args[1], Const | Size):
+        elif op == "mul" and isinstance(node.args[1], Const | Size):
             stack.append((node.args[0], factor * int(node.args[1].value)))
-        else:
+        elif not roughly:
             return None
+        elif op in ("minimum", "maximum", "cast", "sub"):
+            stack.append((node.args[0], factor))
     return terms

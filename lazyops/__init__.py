@@ -6,7 +6,8 @@ The names listed in `__all__` are the stable interface. Modules and names with a
 
 from codegen.runtime.memory import ResultTooLargeError
 from lazyops._cache import CacheInfo, cache_clear, cache_info
-from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError
+from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError, UnsupportedOperationError
+from lazyops._fuse import fuse
 from lazyops._options import options
 from lazyops._tensor import LazyTensor, arange, cat, from_sympy, stack, where
 
@@ -20,11 +21,13 @@ __all__ = [
     "LazyTensor",
     "ResultTooLargeError",
     "ShapeError",
+    "UnsupportedOperationError",
     "arange",
     "cache_clear",
     "cache_info",
     "cat",
     "from_sympy",
+    "fuse",
     "options",
     "stack",
     "where",

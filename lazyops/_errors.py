@@ -1,6 +1,8 @@
 """Each error is also a RuntimeError, which is what torch raises for the same mistake."""
 
 import inspect
+import linecache
+from types import FrameType
 
 
 class ShapeError(ValueError, RuntimeError):
@@ -19,13 +21,31 @@ class Unsupported(Exception):
     """The compiler has no such operation, or not with these arguments. Callers decide what follows."""
 
 
+class UnsupportedOperationError(NotImplementedError):
+    """Inside a fused function, an operation that the compiler lacks was applied to a pairwise value."""
+
+
 class LargeResultWarning(UserWarning):
     """A reduction was stored although it is far larger than its inputs, and was probably meant to be lazy."""
 
 
-def users_stack_level() -> int:
-    """The `stacklevel` that makes the caller's warning point at the first line outside lazyops."""
-    level, frame = 0, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("lazyops._"):
+def _users_frame() -> tuple[int, FrameType | None]:
+    """The first frame outside lazyops and torch, and how far it is from the caller."""
+    level, frame = -1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("lazyops._", "torch.")):
         level, frame = level + 1, frame.f_back
-    return level
+    return level, frame
+
+
+def users_stack_level() -> int:
+    """The `stacklevel` that makes the caller's warning point at the user's line."""
+    return _users_frame()[0]
+
+
+def unsupported(reason: str) -> UnsupportedOperationError:
+    frame = _users_frame()[1]
+    if frame is None:
+        return UnsupportedOperationError(f"{reason}.")
+    path, line = frame.f_code.co_filename, frame.f_lineno
+    code = linecache.getline(path, line, frame.f_globals).strip()
+    return UnsupportedOperationError(f"{reason}.\n  {path}:{line}: {code}")

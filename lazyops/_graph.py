@@ -23,7 +23,7 @@ Shape = tuple[int, ...]
 
 
 class Node:
-    """Never changed once built. `device` is None for what can join any device, such as a number."""
+    """Its values never change. `device` is None for what can join any device, such as a number."""
 
     __slots__ = ("attr", "data", "device", "dtype", "kind", "operands", "shape")
 
@@ -46,7 +46,7 @@ class Node:
                 places = " and ".join(f"{each.shape} on {each.device}" for each in operands if each.device)
                 raise DeviceError(f"operands must be on one device, but got shapes {places}")
         self.kind = kind
-        self.attr = attr
+        self.attr: Any = attr
         self.shape: Shape = shape
         self.dtype = dtype
         self.operands = operands
@@ -56,6 +56,10 @@ class Node:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    def become_alias(self, leaf: Node) -> None:
+        """Read the values from a leaf that holds them, and let go of the operands."""
+        self.kind, self.attr, self.operands = "map", "alias", (leaf,)
 
     def over(self, operands: Sequence[Node]) -> Node:
         """The same operation on other operands of the same shapes."""

@@ -12,13 +12,13 @@ from codegen.formula import Formula
 from codegen.lowering import lower
 from codegen.runtime import backends
 from lazyops import _options, _plans, _torch_internals
-from lazyops._graph import Node, device_of, with_data
+from lazyops._graph import CPU, Node, device_of, with_data
 
 REPR_LINES = 8
 
 
 def formula_of(nodes: Sequence[Node]) -> Formula:
-    device = device_of(nodes[0])
+    device = device_of(nodes[0]) if nodes else CPU
     recipe, tensors, _ = with_data(nodes, device)
     # A tensor under `torch.func` has no address.
     in_transform = _torch_internals.in_transform() or device.type == "meta"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,16 +11,12 @@ from torch.autograd import forward_ad
 
 without_torch_functions = torch._C.DisableTorchFunction
 in_transform = torch._C._are_functorch_transforms_active
+in_autocast = torch._C._is_any_autocast_enabled
 transform_level = _functorch.maybe_current_level
 
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
-
-
-def in_custom_function() -> bool:
-    """Only `torch.autograd.Function.forward` and inference mode turn forward-mode derivatives off."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def with_storage(tensor: torch.Tensor) -> torch.Tensor:
@@ -50,3 +47,29 @@ def legacy_batch(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def as_legacy_batch(batch: torch.Tensor) -> torch.Tensor:
     return torch._add_batch_dim(batch, 0, 1)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write. Inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def memory_of(tensor: torch.Tensor) -> int | None:
+    """Equal for tensors that share memory, or None where a transform's wrapper hides it."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):
+        return None
+
+
+def intercept_custom_functions(intercept: Callable[..., Any]) -> None:
+    """Route `Function.apply` through `intercept(name, apply, args, kwargs)`.
+
+    torch offers no hook there, and takes the arguments' autograd history before any that it does offer.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return intercept(cls.__name__, super(base, cls).apply, args, kwargs)
+
+    base.apply = classmethod(apply)

@@ -101,7 +101,8 @@ class Viewable(Expression):
         return self[(*[slice(None)] * axis_of("select", dim, self._node.shape), operator.index(index))]
 
     def unbind(self: V, dim: int = 0) -> tuple[V, ...]:
-        return tuple(iter(self.movedim(dim, 0)))
+        rows = self.movedim(dim, 0)
+        return tuple(rows[row] for row in range(len(rows)))
 
     def unfold(self: V, dimension: int, size: int, step: int) -> V:
         """Windows along a dimension, as a new last one."""

@@ -1,7 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 import lazyops
+from codegen import staging
+from codegen.schedule import accuracy, blocked, pairwise, runs, split
+from lazyops._expansion import selection
 
 TARGETS = [
     pytest.param(("torch", "cpu"), id="torch-cpu"),
@@ -58,3 +63,20 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LAZYOPS_CACHE_DIR", str(tmp_path / "cache"))
     lazyops.cache_clear()
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def low_thresholds(monkeypatch, empty_cache):
+    """Small formulas then take the paths of large ones: records, splits, two-level sums and many blocks."""
+    plan = split.plan
+    monkeypatch.setattr(
+        split, "plan", lambda choice, *rest: plan(replace(choice, min_steps=1, min_parts=2), *rest)
+    )
+    monkeypatch.setattr(staging, "SPARE_BYTES", 0)
+    monkeypatch.setattr(pairwise, "MANY_ROWS", 32)
+    monkeypatch.setattr(runs, "MIN_SEARCHED_RUNS", 1)
+    monkeypatch.setattr(selection, "TABLE_BYTES", 0)
+    monkeypatch.setattr(accuracy, "MAX_STEPS", 4)
+    monkeypatch.setattr(blocked, "CPU_WORKING_BYTES", 100_000)
+    yield
+    lazyops.cache_clear()

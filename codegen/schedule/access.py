@@ -9,11 +9,11 @@ from codegen import ir
 from codegen.ir import Expr, Load, Var
 
 
-def strides_of(access: Load) -> dict[Var, int]:
+def strides_of(access: Load, roughly: bool = False) -> dict[Var, int]:
     """Elements moved for a step of each variable. Gathered coordinates are left out."""
     strides: Counter[Var] = Counter()
     for index, stride in zip(access.args, access.buffer.strides, strict=True):
-        for variable, factor in (ir.linear_terms(index) or {}).items():
+        for variable, factor in (ir.linear_terms(index, roughly) or {}).items():
             strides[variable] += factor * stride
     return {variable: stride for variable, stride in strides.items() if stride}
 
@@ -29,7 +29,7 @@ def traffic(accesses: Iterable[Load], candidates: list[Var]) -> Counter[Var]:
     """
     weights: Counter[Var] = Counter()
     for access in accesses:
-        strides = strides_of(access)
+        strides = strides_of(access, roughly=True)
         moving = [variable for variable in candidates if variable in strides]
         if moving:
             weights[min(moving, key=lambda variable: abs(strides[variable]))] += 16 ** len(access.free)

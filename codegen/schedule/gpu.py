@@ -28,10 +28,9 @@ ROLES = {
 
 # Flushing subnormal numbers saves a quarter of a Gaussian's instructions. It is a switch for a whole kernel,
 # so it is off unless the exponential is all that it would touch.
-_UNAFFECTED_BY_FLUSHING = ir.COMPARISONS | {
-    *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "cast", "and", "or", "xor", "not"),
-    *("exp2", "fast_div", "div", "add_product", "quotient", "within_float32"),
-    *("rounded_add", "rounded_sub", "if_any"),
+_UNAFFECTED_BY_FLUSHING = {
+    *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "cast", "exp2", "fast_div", "div"),
+    *("add_product", "rounded_add", "rounded_sub", "within_float32"),
 }
 _UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "where", "cast", "sqrt", "div"}
 
@@ -71,6 +70,11 @@ def _kernels(task: Task, resources: Resources, role: str | None = None) -> Itera
         return
 
     choice = _choose(task, outer[0] if outer else None, resources, tuned=role != "merge")
+    takes_one_term_a_step = choice.kernel.name in TUNED and outer[0].var not in choice.kernel.blocks
+    if takes_one_term_a_step and (steps := runs.best_run_first(task, outer[0])):
+        for each in steps:
+            yield from _kernels(each, resources)
+        return
     for packing in choice.packing:
         yield from _kernels(packing, resources, "pack")
     kernel = choice.kernel if role is None else replace(choice.kernel, name=role, summary=ROLES[role])
@@ -138,7 +142,9 @@ def _without(loop: Loop, task: Task) -> tuple[Task, Task]:
 def _finished(kernel: Kernel, lengths: dict[ir.Var, int]) -> Kernel:
     kernel = accuracy.sum_in_two_levels(kernel, lengths)
     if kernel.name in TUNED:
-        kernel = runs.merged_together(kernel)
-    ops = {node.op for node in kernel.task.nodes() if isinstance(node, Apply)}
+        kernel = runs.extremes_of_runs(runs.merged_together(kernel))
+    ops = {
+        node.op for node in kernel.task.nodes() if isinstance(node, Apply) and node.dtype.is_floating_point
+    }
     flushes = "exp2" in ops and ops <= _UNAFFECTED_BY_FLUSHING and kernel.name in TUNED
     return replace(kernel, flush_denormals=flushes)

@@ -65,7 +65,8 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
 def _read_per_pair(body: list[Expr], rows: Var, over: Var) -> bool:
     """A table looked up by value does not count: no layout would coalesce it."""
     return any(
-        rows in load.free and access.strides_of(load).keys() & {rows, over} for load in access.loads_in(body)
+        rows in load.free and access.strides_of(load, roughly=True).keys() & {rows, over}
+        for load in access.loads_in(body)
     )
 
 

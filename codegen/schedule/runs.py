@@ -6,10 +6,15 @@ from dataclasses import replace
 
 from codegen import ir
 from codegen.ir import Expr, Fold, Part, Var
-from codegen.program import Kernel
+from codegen.loops import Loop
+from codegen.program import Kernel, Task
 from codegen.reductions import REDUCTIONS
+from codegen.schedule import temporaries
 
 MERGED_TERMS = 8
+SEARCHED_TERMS = 32
+# Searching the best run again reads memory for each of its terms, which must be few beside the whole axis.
+MIN_SEARCHED_RUNS = 16
 
 
 def _run_of(over: Var) -> Var:
@@ -44,3 +49,58 @@ def merged_together(kernel: Kernel) -> Kernel:
     return replace(
         kernel, task=kernel.task.computing(ir.transform(kernel.task.values, regroup)), unroll=unroll
     )
+
+
+def _number_of_run(position: Expr) -> Expr:
+    return ir.apply("quotient", position, ir.const(SEARCHED_TERMS, position.dtype))
+
+
+def finds_runs(fold: Fold) -> bool:
+    return fold.operands[1:] == (_number_of_run(fold.var),)
+
+
+def best_run_first(task: Task, loop: Loop) -> tuple[Task, Task] | None:
+    """For an argmax: a task that finds the best run at the cost of a max, and one that searches that run."""
+    over = loop.var
+    if over.extent < MIN_SEARCHED_RUNS * SEARCHED_TERMS or any(f.operands[1:] != (over,) for f in loop.folds):
+        return None
+    nodes, axes = set(task.nodes()), [axis for axis in task.axes if any(axis in f.free for f in loop.folds)]
+    within, zero = ir.var(over.level, over.position, SEARCHED_TERMS, over.dtype), ir.const(0, over.dtype)
+    stored: dict[ir.Load, Expr] = {}
+    changes: dict[Expr, Expr] = {}
+    for fold in loop.folds:
+        (value, position), term = ir.parts(fold), fold.operands[0]
+        best, best_run = ir.parts(ir.fold(fold.reduction, over, (term, _number_of_run(over))))
+        (run,) = temporaries.slots_for("best_run", axes, [best_run])
+        stored[run] = best_run
+        if value in nodes:
+            (changes[value],) = (slot,) = temporaries.slots_for("best", axes, [best])
+            stored[slot] = best
+        # The last run reaches back into the one before, where nothing is as good.
+        last = ir.size(over.extent - SEARCHED_TERMS, "last_run", over.dtype)
+        start = ir.apply("mul", ir.apply("maximum", run, zero), ir.const(SEARCHED_TERMS, over.dtype))
+        terms = ir.substitute(fold.operands, over, ir.apply("add", ir.apply("minimum", start, last), within))
+        found = ir.part(ir.fold(fold.reduction, within, terms), 1)
+        changes[position] = ir.apply("where", ir.apply("lt", run, zero), run, found)
+    return Task(tuple(axes), tuple(stored), tuple(stored.values())), task.computing(
+        ir.replace(task.values, changes)
+    )
+
+
+def extremes_of_runs(kernel: Kernel) -> Kernel:
+    """Track the number of the best run once a run, not once a term."""
+
+    def regroup(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Part) or not finds_runs(node.fold):
+            return node
+        fold, extreme = node.fold, REDUCTIONS[node.fold.reduction].extreme
+        assert extreme is not None
+        (start, stop, step), run = fold.span, _run_of(fold.var)
+        length = ir.const(SEARCHED_TERMS, run.dtype)
+        span = (run, ir.apply("minimum", ir.apply("add", run, length), stop), step)
+        best = ir.part(ir.fold(extreme, fold.var, fold.operands[:1], span), 0)
+        return ir.part(
+            ir.fold(fold.reduction, run, (best, _number_of_run(run)), (start, stop, length)), node.position
+        )
+
+    return replace(kernel, task=kernel.task.computing(ir.transform(kernel.task.values, regroup)))

@@ -12,7 +12,7 @@ from codegen import ir
 from codegen.ir import Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Task, ceil_div, round_up
-from codegen.schedule import temporaries
+from codegen.schedule import runs, temporaries
 from codegen.schedule.choice import Choice, Resources
 
 
@@ -36,7 +36,7 @@ def plan(choice: Choice, loop: Loop, resources: Resources) -> Parts | None:
     )
     if count < choice.min_parts:
         return None
-    length = round_up(ceil_div(over.extent, count), max(block, 16))
+    length = round_up(ceil_div(over.extent, count), max(block, runs.SEARCHED_TERMS))
     axis = temporaries.new_axis(kernel.task.axes, ceil_div(over.extent, length), over.dtype)
     chunk = ir.size(length, "chunk", over.dtype)
     start = ir.apply("mul", axis, chunk)

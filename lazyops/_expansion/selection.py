@@ -61,28 +61,31 @@ def _taken(table: Node, positions: Node) -> Node:
 
 
 def _scaled(positions: Node, factor: int) -> Node:
-    return positions if factor == 1 else apply("mul", positions, _leaves.size(factor))
+    return positions if factor == 1 else apply("mul", positions, _leaves.size(factor, positions.dtype))
 
 
 def _by_groups(keys: Node, k: int, largest: bool, fanout: int) -> tuple[Node, Node]:
     *rows, length = keys.shape
     width = next_power_of_two(ceil_div(length, k * fanout))
-    starts = _scaled(_leaves.positions(ceil_div(length, width), len(rows), len(keys.shape)), width)
+    dtype = torch.int32 if length < 2**30 else torch.int64
+    starts = _scaled(
+        cast(_leaves.positions(ceil_div(length, width), len(rows), len(keys.shape)), dtype), width
+    )
     table = keys if width == 1 else _group_values(keys, starts, width, largest)
     while True:
         order = _first_in_order(table, k, largest)
         every_start = _views.broadcast_to(starts, table.shape)
         if width == 1:
-            return _taken(order.operands[0], order), _taken(every_start, order)
+            return _taken(order.operands[0], order), cast(_taken(every_start, order), torch.int64)
         # In order of position, so that the next sort gives a tie to the lowest.
         chosen = _taken(every_start, order)
         ascending = _first_in_order(chosen, k, descending=False)
         chosen = _taken(ascending.operands[0], ascending)
         parts = min(fanout, width)
         width //= parts
-        starts = apply("add", _views.unsqueeze(chosen, -1), _scaled(_leaves.iota(parts), width))
+        starts = apply("add", _views.unsqueeze(chosen, -1), _scaled(cast(_leaves.iota(parts), dtype), width))
         starts = _flat(starts)
-        inside = apply("lt", starts, _leaves.size(length))
+        inside = apply("lt", starts, _leaves.size(length, dtype))
         table = where(inside, _group_values(keys, starts, width, largest), _worst(keys, largest))
 
 
@@ -97,7 +100,7 @@ def _flat(starts: Node) -> Node:
 def _group_values(keys: Node, starts: Node, width: int, largest: bool) -> Node:
     """A group that overhangs the axis repeats its last element."""
     *rows, _ = keys.shape
-    members = apply("add", _views.unsqueeze(starts, -1), _leaves.iota(width))
+    members = apply("add", _views.unsqueeze(starts, -1), cast(_leaves.iota(width), starts.dtype))
     places: dict[int, int | Node] = {**{axis: axis for axis in range(len(rows))}, len(rows): members}
     return _best(_gathers.pick(keys, (*rows, starts.shape[-1], width), places, "clamp"), largest)
 

@@ -168,10 +168,10 @@ class Pullback:
             is_sole = _views.squeeze(apply("not", tied), axes)
             edges.append((_views.squeeze(winner, axes), lambda gradient: gradient.masked(is_sole)))
             wins = apply("and", wins, tied)
-        count = cast(wins, torch.int64)
+        count = cast(wins, dtypes.computed_in(node.dtype))
         for axis in reversed(axes):
             count = summed_where(count, axis, tied)
-        share = power(cast(apply("maximum", count, 1), dtypes.computed_in(node.dtype)), -1)
+        share = power(apply("maximum", count, 1), -1)
 
         def shared(gradient: Cotangent) -> Cotangent:
             return replace(gradient.spread(axes, source.shape).times(share).masked(wins), support=tied)

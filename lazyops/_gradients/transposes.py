@@ -8,7 +8,7 @@ import math
 import torch
 
 from lazyops import _gathers, _leaves, _reductions, _views
-from lazyops._elementwise import apply, cast, where
+from lazyops._elementwise import Operand, apply, cast, truth, where
 from lazyops._expansion.rearrangements import integer
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._graph import Node
@@ -41,7 +41,7 @@ def of_view(view: Node, gradient: Cotangent) -> Cotangent:
     used = {axis for _, terms in moving_terms(view) for axis, _ in terms}
     gradient = gradient.summed([axis for axis in range(len(view.shape)) if axis not in used])
     if not covers_source(view):
-        return Cotangent.of(_padded(view, gradient.dense()), shape)
+        return Cotangent.of(padded(view, gradient.dense(), background=0), shape)
 
     def moved_back(value: Node) -> Node:
         sizes = [1] * len(shape)
@@ -65,8 +65,11 @@ def summed_axes(view: Node) -> list[int]:
     return summed
 
 
-def _padded(view: Node, gradient: Node) -> Node:
-    """Each element of the source looks for the elements of the view that show it, so no two writes meet."""
+def padded(view: Node, values: Node, background: Operand) -> Node:
+    """Values of the view's shape, at their places in the source's, and summed where windows overlap.
+
+    Each element of the source looks for those of the view that show it, so no two writes meet.
+    """
     summed, source_shape = summed_axes(view), view.operands[0].shape
     shape = (*source_shape, *(view.shape[axis] for axis in summed))
     positions = [_leaves.positions(size, axis, len(shape)) for axis, size in enumerate(shape)]
@@ -87,9 +90,9 @@ def _padded(view: Node, gradient: Node) -> Node:
             rest = apply("sub", rest, apply("mul", known[axis], integer(step)))
         conditions.append(apply("eq", rest, 0))
     places = {axis: known.get(axis, followed.get(axis, integer(0))) for axis in range(len(view.shape))}
-    shown = functools.reduce(functools.partial(apply, "and"), conditions)
-    found = where(shown, _gathers.pick(gradient, shape, places, "clamp"), 0)
-    return _reductions.total(found, range(len(source_shape), len(shape)))
+    shown = functools.reduce(functools.partial(apply, "and"), conditions or [truth(True)])
+    found = where(shown, _gathers.pick(values, shape, places, "clamp"), background)
+    return _reductions.nested("sum", found, range(len(source_shape), len(shape)), found.dtype)
 
 
 def padding_cost(view: Node) -> int:

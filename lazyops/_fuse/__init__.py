@@ -1,0 +1,80 @@
+"""`@lazyops.fuse`: plain torch code whose operations build a formula instead of running."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+from lazyops import _inspection
+from lazyops._fuse import trace
+from lazyops._fuse.trace import Trace
+from lazyops._graph import Node
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Fused(Generic[Arguments, Result]):
+    """A function under `fuse`. Its inspection methods take the same arguments as it does."""
+
+    def __init__(self, function: Callable[Arguments, Result]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+
+    def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if torch.compiler.is_compiling():
+            result: Result = torch.compiler.disable(Fused.__call__)(self, *args, **kwargs)
+        elif trace.is_recording():
+            result = self._function(*args, **kwargs)
+        else:
+            result = Trace().run(self._function, args, kwargs)
+        return result
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else Fused(types.MethodType(self._function, instance))
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function is found by its name, which now means this object."""
+        name = getattr(self._function, "__qualname__", "")
+        is_decorated = getattr(self._function, "__globals__", {}).get(name) is self
+        return name if is_decorated else (Fused, (self._function,))
+
+    def _formula(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Node], list[str]]:
+        recording = Trace()
+        return recording.formula(self._function, args, kwargs), list(recording.ran_in_torch)
+
+    def source(self, /, *args: Any, target: str = "triton", **kwargs: Any) -> str:
+        """The generated module that computes the results."""
+        nodes, _ = self._formula(args, kwargs)
+        return _inspection.source(nodes, target) if nodes else '"""Every result comes from torch."""\n'
+
+    def signature(self, /, *args: Any, **kwargs: Any) -> str:
+        """As `LazyTensor.signature`."""
+        return _inspection.signature(self._formula(args, kwargs)[0])
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """As `LazyTensor.explain`, after the operations that ran in torch."""
+        nodes, in_torch = self._formula(args, kwargs)
+        lines = [f"ran in torch, on stored operands: {', '.join(in_torch)}"] if in_torch else []
+        return "\n".join([*lines, _inspection.explain(nodes) if nodes else "kernels: 0"])
+
+
+def fuse(function: Callable[Arguments, Result]) -> Fused[Arguments, Result]:
+    """Run dense torch code as generated kernels, without storing its pairwise values.
+
+    >>> @lazyops.fuse
+    ... def nearest(x, y):
+    ...     return ((x[:, None] - y[None]) ** 2).sum(-1).argmin(1)
+    >>> nearest(torch.tensor([[0.0], [9.0]]), torch.tensor([[8.0], [1.0]]))
+    tensor([1, 0])
+
+    The function means what it means undecorated, and its body runs at every call. An operation that the
+    compiler lacks runs in torch, or raises `UnsupportedOperationError` if its operand is pairwise.
+    """
+    if not callable(function):
+        raise TypeError(f"fuse takes a function, not {type(function).__name__}")
+    return Fused(function)

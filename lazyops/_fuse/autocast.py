@@ -1,0 +1,74 @@
+"""The casts that `torch.autocast` puts before an operation, so that a fused function gives the same dtypes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from codegen import dtypes
+from lazyops._expression import Expression
+from lazyops._fuse.deferred import mapped
+
+_TO_HALF = {
+    *(
+        "matmul",
+        "__matmul__",
+        "__rmatmul__",
+        "mm",
+        "bmm",
+        "addmm",
+        "baddbmm",
+        "linalg_vecdot",
+        "einsum",
+        "inner",
+    ),
+    *("nn.linear", "nn.scaled_dot_product_attention"),
+}
+_TO_FLOAT32 = {"prod", "cdist", "nn.mse_loss", "nn.l1_loss", "nn.nll_loss", "nn.cross_entropy"}
+_CPU = (_TO_HALF, _TO_FLOAT32 | {"trace"})
+_GPU = (
+    _TO_HALF | {"mv", "addmv"},
+    _TO_FLOAT32
+    | {
+        *("acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p"),
+        *(
+            "reciprocal",
+            "__rtruediv__",
+            "rsqrt",
+            "pow",
+            "__pow__",
+            "__rpow__",
+            "square",
+            "sum",
+            "cumsum",
+            "dist",
+        ),
+        *(
+            "norm",
+            "linalg_norm",
+            "linalg_vector_norm",
+            "logsumexp",
+            "softmax",
+            "log_softmax",
+            "cosine_similarity",
+        ),
+        *("pairwise_distance", "nn.softmax", "nn.softmin", "nn.log_softmax", "nn.softplus", "nn.normalize"),
+    },
+)
+
+
+def converted(name: str, arguments: Any) -> Any:
+    def convert(value: Expression) -> Expression:
+        device_type = value.device.type
+        is_eligible = value.dtype in (torch.float32, *dtypes.HALVES) and torch.amp.is_autocast_available(
+            device_type
+        )
+        if not is_eligible or not torch.is_autocast_enabled(device_type):
+            return value
+        to_half, to_float32 = _CPU if device_type == "cpu" else _GPU
+        if name in to_half:
+            return value.to(torch.get_autocast_dtype(device_type))
+        return value.float() if name in to_float32 else value
+
+    return mapped(arguments, Expression, convert)

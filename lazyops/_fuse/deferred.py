@@ -1,0 +1,105 @@
+"""The tensors that a fused function sees in place of the results of its operations."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+
+from lazyops._errors import unsupported
+from lazyops._expression import Pending
+from lazyops._graph import Node
+
+
+class Handler(Protocol):
+    def handle(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def in_torch(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def node_of(self, tensor: torch.Tensor) -> Node: ...
+
+
+class View(NamedTuple):
+    """How a value follows from the tensor whose memory it would share, so that it sees writes to that."""
+
+    base: torch.Tensor
+    of_node: Callable[[Node], Node]
+    of_tensor: Callable[[torch.Tensor], torch.Tensor]
+
+
+class Deferred(torch.Tensor, Pending):
+    """Has a shape, a dtype and a device, and no memory. It stands for `node`, until `stored` is set."""
+
+    node: Node
+    handler: Handler
+    stored: torch.Tensor | None = None
+    view_of: View | None = None
+    # The base's node when a view's own node was made.
+    base_node: Node | None = None
+    # Whether it was made with gradients enabled, and whether torch would say that it requires one.
+    records: bool = True
+    needs_gradient: bool = False
+
+    @staticmethod
+    def of(node: Node, device: torch.device, handler: Handler) -> Deferred:
+        value = torch.Tensor._make_wrapper_subclass(Deferred, node.shape, dtype=node.dtype, device=device)
+        assert isinstance(value, Deferred)
+        value.node, value.handler = node, handler
+        return value
+
+    def lazy_node(self) -> Node:
+        return self.handler.node_of(self)
+
+    if not TYPE_CHECKING:  # torch's own annotations for these two do not describe them
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            """Reached only where no trace intercepts the call first, as after the function has returned."""
+            return _handler_among(args, kwargs).handle(function, args, kwargs or {})
+
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            """Reached from below autograd, as from an argument of `torch.func.vmap`."""
+            if any(each.needs_gradient for each in tensors_in((args, kwargs)) if isinstance(each, Deferred)):
+                raise unsupported(
+                    "a value that needs a gradient cannot go into a torch.func transform. "
+                    "Apply the transform to the fused function instead"
+                )
+            return _handler_among(args, kwargs).in_torch(str(function), function, args, kwargs or {})
+
+
+def _handler_among(*arguments: Any) -> Handler:
+    return next(each.handler for each in tensors_in(arguments) if isinstance(each, Deferred))
+
+
+def root_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that owns the memory, which is a plain one if that memory exists."""
+    while isinstance(tensor, Deferred):
+        if tensor.stored is not None:
+            return tensor.stored
+        if tensor.view_of is None:
+            break
+        tensor = tensor.view_of.base
+    return tensor
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    mapped(value, torch.Tensor, found.append, rebuilds=False)
+    return found
+
+
+def mapped(value: Any, kind: type, function: Callable[[Any], Any], rebuilds: bool = True) -> Any:
+    """Apply a function to each instance of a class within tuples, lists and dicts."""
+    if isinstance(value, kind):
+        return function(value)
+    if type(value) is dict:
+        old = list(value.values())
+        new = mapped(old, kind, function, rebuilds)
+        return value if new is old else dict(zip(value, new, strict=True))
+    if type(value) is not list and not isinstance(value, tuple):
+        return value
+    items = [mapped(each, kind, function, rebuilds) for each in value]
+    if not rebuilds or all(map(operator.is_, items, value)):
+        return value
+    return value._make(items) if hasattr(value, "_make") else type(value)(items)

@@ -1,0 +1,90 @@
+"""The real tensors that a fused function has used.
+
+Plain torch would have read each at once, so a later write must not reach the formulas that wait for it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+
+import torch
+
+from codegen.formula import Step
+from lazyops import _leaves, _torch_internals
+from lazyops._errors import unsupported
+from lazyops._graph import Node
+
+
+class Leaf(Node):
+    """Its `data` is `origin` until it takes a copy."""
+
+    __slots__ = ("__weakref__", "origin", "version")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        plain = _leaves.from_tensor(tensor)
+        super().__init__("input", None, plain.shape, plain.dtype, (), plain.device, tensor)
+        self.origin: torch.Tensor | None = tensor
+        self.version = _torch_internals.version_of(tensor)
+
+    def take_copy(self) -> None:
+        self.require_unchanged()
+        tensor = self.origin
+        if tensor is None or self.data is not tensor:
+            return
+        span = _layout(tensor).span
+        with torch.enable_grad():
+            if span >= tensor.numel():
+                self.data = tensor.clone()
+            else:  # overlapping, so a plain copy could be far larger
+                self.data = tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+    def require_unchanged(self) -> None:
+        tensor = self.origin
+        if tensor is not None and self.data is tensor and _torch_internals.version_of(tensor) != self.version:
+            raise unsupported(
+                f"a tensor of shape {self.shape} was changed in place, by a way that fuse cannot follow, "
+                "after the fused function had used it. Use a clone of it"
+            )
+
+
+def _layout(tensor: torch.Tensor) -> Step:
+    return Step("input", (tensor.stride(),), tuple(tensor.shape), tensor.dtype, ())
+
+
+def stored_elements(tensor: torch.Tensor) -> int:
+    return _layout(tensor).stored_elements if tensor.layout is torch.strided and not tensor.is_nested else 0
+
+
+class Inputs:
+    def __init__(self) -> None:
+        self._leaves: dict[int, weakref.ref[Leaf]] = {}
+        self.largest = 0
+
+    def leaf(self, tensor: torch.Tensor) -> Leaf:
+        known = self._leaves.get(id(tensor))
+        leaf = None if known is None else known()
+        if leaf is None or leaf.origin is not tensor or leaf.version != _torch_internals.version_of(tensor):
+            leaf = Leaf(tensor)
+            self._leaves[id(tensor)] = weakref.ref(leaf)
+            self.measure([tensor])
+        return leaf
+
+    def measure(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.numel() > self.largest:
+                self.largest = max(self.largest, stored_elements(tensor))
+
+    def leaves(self) -> list[Leaf]:
+        alive = {key: leaf for key, known in self._leaves.items() if (leaf := known()) is not None}
+        self._leaves = {key: self._leaves[key] for key in alive}
+        return list(alive.values())
+
+    def before_writing(self, tensor: torch.Tensor) -> None:
+        memory = _torch_internals.memory_of(tensor)
+        for leaf in self.leaves():
+            if leaf.origin is not None and (
+                memory is None or _torch_internals.memory_of(leaf.origin) in (memory, None)
+            ):
+                leaf.take_copy()
+                leaf.origin = None

@@ -1,0 +1,113 @@
+"""Kinds of operation that a fused function treats apart: those that alias, and those best left to torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyops._fuse.deferred import Deferred, tensors_in
+from lazyops._fuse.writes import is_basic
+
+# These read nothing but the shape, the dtype or the device.
+METADATA = {
+    *(
+        "shape",
+        "size",
+        "ndim",
+        "dim",
+        "ndimension",
+        "numel",
+        "nelement",
+        "__len__",
+        "stride",
+        "is_contiguous",
+    ),
+    *(
+        "dtype",
+        "itemsize",
+        "element_size",
+        "nbytes",
+        "is_floating_point",
+        "is_complex",
+        "is_signed",
+        "result_type",
+    ),
+    *(
+        "device",
+        "get_device",
+        "is_cuda",
+        "is_cpu",
+        "is_mps",
+        "is_meta",
+        "is_xpu",
+        "requires_grad",
+        "__hash__",
+    ),
+    *(
+        "layout",
+        "is_sparse",
+        "is_nested",
+        "is_quantized",
+        "is_mkldnn",
+        "is_sparse_csr",
+        "names",
+        "is_same_size",
+    ),
+}
+# A view that torch takes of a real tensor costs nothing. Those that repeat elements are formulas all the same,
+# or else their gradient would have their whole shape.
+_PLAIN_VIEWS = {
+    *(
+        "permute",
+        "transpose",
+        "swapaxes",
+        "swapdims",
+        "movedim",
+        "moveaxis",
+        "T",
+        "mT",
+        "t",
+        "diagonal",
+        "detach",
+    ),
+    *("unsqueeze", "squeeze", "reshape", "view", "flatten", "unflatten", "ravel"),
+    *("narrow", "select", "unbind", "split", "chunk"),
+}
+VIEWS = _PLAIN_VIEWS | {"expand", "expand_as", "broadcast_to", "unfold", "view_as", "reshape_as"}
+COPIES = {"clone", "contiguous"}
+# These return their operand itself if there is nothing to convert.
+CONVERSIONS = {"to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double", "nn.dropout"}
+
+MAX_JOINED_PIECES = 8
+# A layer's outputs are features, not pairs, up to this many.
+MAX_LAYER_ELEMENTS = 2**28
+
+
+def gives_view(name: str, args: Sequence[Any]) -> bool:
+    return name in VIEWS or (name == "__getitem__" and is_basic(args[1]))
+
+
+def stays_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether it only looks at a real tensor anew."""
+    if not args or not isinstance(args[0], Tensor) or isinstance(args[0], Deferred):
+        return False
+    return name in _PLAIN_VIEWS or name == "contiguous" or (name == "__getitem__" and is_basic(args[1]))
+
+
+def is_better_in_torch(
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], has_pairs: Callable[..., bool]
+) -> bool:
+    if name in ("cat", "concat", "concatenate", "stack"):
+        pieces = tensors_in((args, kwargs))
+        is_lazy = len(pieces) <= MAX_JOINED_PIECES and any(isinstance(piece, Deferred) for piece in pieces)
+        return not is_lazy and not has_pairs(pieces)
+    if name == "nn.linear" and len(args) > 1:
+        outputs = args[0].shape[:-1].numel() * args[1].shape[0]
+        return bool(outputs <= MAX_LAYER_ELEMENTS) and not has_pairs(args, kwargs)
+    if name == "__getitem__":
+        has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
+        return has_mask and not has_pairs(args)
+    return name == "to" and not args[0].ndim

@@ -1,0 +1,144 @@
+"""In-place operations as formulas for the new contents, for values that are too large to store."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lazyops import _gathers, _leaves, _shaping, _torch_functions, _views
+from lazyops._elementwise import cast
+from lazyops._errors import ShapeError, Unsupported
+from lazyops._expression import Expression
+from lazyops._gradients import transposes
+from lazyops._graph import Node
+from lazyops._torch_functions.general import Lazy, positions
+
+_OPERATORS = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+)
+_IN_PLACE_OPERATORS = {f"__i{name}__": f"__{name}__" for name in _OPERATORS} | {"__idiv__": "__truediv__"}
+# Whoever has the memory's address may write to it.
+_HANDING_OUT_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"}
+
+
+def written_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What a call writes to, if anything."""
+    if kwargs.get("out") is not None:
+        return kwargs["out"]
+    base = name.removesuffix(".Tensor").removesuffix(".default")
+    by_name = base[-1] == "=" or (base[-1] == "_" and base[-2] != "_") or name in _IN_PLACE_OPERATORS
+    if by_name or name == "__setitem__" or name in _HANDING_OUT_MEMORY or kwargs.get("inplace"):
+        return args[0] if args else next(iter(kwargs.values()), None)
+    return None
+
+
+def is_basic(key: Any) -> bool:
+    """Whether a subscript gives a view."""
+    items = key if isinstance(key, tuple) else (key,)
+    return all(item is None or item is Ellipsis or type(item) in (int, slice) for item in items)
+
+
+def contents_after(name: str, target: Lazy, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
+    if name in _WRITES:
+        result = _WRITES[name](target, *args, **kwargs)
+    else:
+        plain = _IN_PLACE_OPERATORS.get(name) or name.removesuffix("_")
+        keywords = {key: value for key, value in kwargs.items() if key != "inplace"}
+        result = _torch_functions.call(plain, [target, *args], keywords, lazy=True)
+        if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
+            raise ShapeError(
+                f"{name}: the result, {result.dtype} {tuple(result.shape)}, does not fit {target.dtype} {tuple(target.shape)}"
+            )
+    return cast(result._node, target.dtype)
+
+
+def _copy(target: Lazy, value: Any) -> Lazy:
+    if not isinstance(value, Expression):
+        return target.masked_fill(True, value)
+    extra = max(value.ndim - target.ndim, 0)
+    node = (
+        _views.squeeze(cast(value._node, target.dtype), tuple(range(extra)))
+        if extra
+        else cast(value._node, target.dtype)
+    )
+    return target._wrap(_views.expand(node, target.shape))
+
+
+def _fill_diagonal(target: Lazy, fill_value: float, wrap: bool = False) -> Lazy:
+    if target.ndim != 2 or wrap:
+        raise Unsupported("it is lazy for a matrix, without wrap")
+    rows, columns = (positions(target, size) for size in target.shape)
+    return target.masked_fill(rows[:, None] == columns, fill_value)
+
+
+def _set_item(target: Lazy, key: Any, value: Any) -> Lazy:
+    if is_basic(key):
+        part = target[key]
+        return target._wrap(written_through(part._node, target._node, _copy(part, value)._node))
+    if isinstance(value, Expression) and value.ndim:
+        raise Unsupported("through an index it takes one number")
+    match key:
+        case Expression(dtype=torch.bool) if key.shape == target.shape[: key.ndim]:
+            return target.masked_fill(
+                target._wrap(_views.place(key._node, range(key.ndim), target.ndim)), value
+            )
+        case (Expression() as rows, Expression() as columns) if (
+            _is_range(rows, target) and columns.shape == rows.shape
+        ):
+            # Reading the columns from a range wraps and checks them.
+            chosen = target._wrap(_gathers.by_indices(_leaves.iota(target.shape[1]), {0: columns._node}))
+            mask = chosen[:, None] == positions(target, target.shape[1])
+            return target.masked_fill(mask[(..., *[None] * (target.ndim - 2))], value)
+    raise Unsupported("it is lazy for slices, a mask, or one column in each row")
+
+
+def _is_range(index: Expression, target: Lazy) -> bool:
+    node = index._node
+    if node.kind == "view" and transposes.moving_terms(node) == [(0, ((0, 1),))]:  # it was given a device
+        node = node.operands[0]
+    return node.kind == "iota" and target.ndim >= 2 and index.shape == node.shape == target.shape[:1]
+
+
+def written_through(view: Node, base: Node, contents: Node) -> Node:
+    """The base's contents once a view of it has the given ones."""
+    while view is not base:
+        if view.kind == "reshape":
+            contents = _shaping.reshape(contents, view.operands[0].shape)
+        elif view.kind == "view" and _shows_each_element_once(view):
+            contents = (
+                transposes.padded(view, contents, background=view.operands[0])
+                if view.numel
+                else view.operands[0]
+            )
+        else:
+            raise Unsupported("its target is not a plain view")
+        view = view.operands[0]
+    return contents
+
+
+def _shows_each_element_once(view: Node) -> bool:
+    used = {axis for _, terms in transposes.moving_terms(view) for axis, _ in terms}
+    return not transposes.summed_axes(view) and len(used) == sum(size > 1 for size in view.shape)
+
+
+_WRITES: dict[str, Callable[..., Lazy]] = {
+    "copy_": _copy,
+    "fill_": _copy,
+    "zero_": functools.partial(_copy, value=0),
+    "fill_diagonal_": _fill_diagonal,
+    "__setitem__": _set_item,
+}
