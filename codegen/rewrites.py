@@ -113,6 +113,8 @@ def pin_exponents(task: Task) -> Task:
             return _without_choice_of_fusing(node)
         if node.dtype != torch.float32:
             return node
+        if node.op == "div" and not node.args[1].free:
+            return ir.apply("mul", node.args[0], ir.apply("div", ir.const(1, node.dtype), node.args[1]))
         if node.op == "exp":
             return ir.apply("exp2", ir.apply("mul", node.args[0], ir.const(math.log2(math.e), node.dtype)))
         return ir.apply(f"fast_{node.op}", *node.args) if node.op in ("div", "sqrt") else node

@@ -25,16 +25,23 @@ def evaluate(roots: Sequence[Node], last_axis_reduction: bool = False) -> Sequen
         results: Sequence[torch.Tensor] = torch.compiler.disable(evaluate)(roots, last_axis_reduction)
         return results
     device = device_of(roots[0])
-    device_type = device.type
-    if device_type == "meta":
-        raise DeviceError(f"a formula of shape {roots[0].shape} on the meta device has no data to evaluate")
-    setting = Setting(device, _options.backend_on(device_type), _options.current.get().check_bounds)
     with _torch_internals.without_torch_functions():
         recipe, tensors, scalars = with_data(roots, device)
-        results = _autograd.run(recipe, tensors, scalars, setting)
+        results = evaluate_recipe(recipe, tensors, scalars, device)
         if last_axis_reduction and _bytes(roots) > LARGE_RESULT_BYTES:
             warn_once_if_large(recipe, tuple(tensor.stride() for tensor in tensors))
         return results
+
+
+def evaluate_recipe(
+    recipe: Recipe, tensors: Sequence[torch.Tensor], scalars: Sequence[float], device: torch.device
+) -> Sequence[torch.Tensor]:
+    device_type = device.type
+    if device_type == "meta":
+        shape = recipe.steps[recipe.outputs[0]][2]
+        raise DeviceError(f"a formula of shape {shape} on the meta device has no data to evaluate")
+    setting = Setting(device, _options.backend_on(device_type), _options.current.get().check_bounds)
+    return _autograd.run(recipe, tensors, scalars, setting)
 
 
 def _bytes(nodes: Sequence[Node]) -> int:

@@ -19,6 +19,11 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def default_device() -> torch.device | None:
+    """None if none is set. Finding it is slow, and only a mode can have set it."""
+    return torch.get_default_device() if torch._C._len_torch_function_stack() else None
+
+
 def with_storage(tensor: torch.Tensor) -> torch.Tensor:
     """Without the wrapper of a finished transform, and with memory if it is one of autograd's zeros."""
     tensor = _functorch.unwrap_if_dead(tensor)

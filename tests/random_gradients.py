@@ -30,6 +30,13 @@ def method(name, domain=lambda x: x):
     return lambda x, *others: getattr(domain(x), name)(*others)
 
 
+def log_gamma(x):
+    """torch's own second derivative has only nine digits near 1, so the oracle takes it further out."""
+    if type(x) is not torch.Tensor or x.dtype != torch.float64:
+        return x.lgamma()
+    return (x + 8).lgamma() - sum((x + k).log() for k in range(8))
+
+
 def on_grid(x):
     """Far from every multiple of a half."""
     return x.sin() * 0.1 + 1.25
@@ -58,12 +65,13 @@ SMOOTH = {
     },
     **{
         name: method(name, positive)
-        for name in ["log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "lgamma"]
+        for name in ["log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal"]
     },
     **{
         name: lambda x, name=name: x * getattr(on_grid(x), name)()
         for name in ["floor", "ceil", "round", "trunc", "sign"]
     },
+    "lgamma": lambda x: log_gamma(positive(x)),
     "frac": method("frac", on_grid),
     "acosh": lambda x: (positive(x) + 1).acosh(),
     "pow": lambda x: positive(x) ** -1.5 + inside(x) ** 3 + positive(x) ** 0.3 + 1.5 ** inside(x),

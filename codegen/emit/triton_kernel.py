@@ -182,7 +182,7 @@ class KernelWriter(TritonWriter):
         bounds = [self.text(start), self.text(stop), self.text(step)][: 2 if ir.is_const(step, 1) else 3]
         unroll = self.kernel.unroll.get(over, 1)
         # With a 64-bit counter, the addresses of unrolled steps are one register plus constants.
-        widened = over in self.kernel.unroll and over.dtype != torch.int64
+        widened = unroll > 1 and over.dtype != torch.int64
         if widened:
             bounds[1] = text.call("tl.cast", bounds[1], "tl.int64")
         if len(bounds) == 2 and ir.is_const(start, 0):

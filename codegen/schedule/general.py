@@ -22,15 +22,25 @@ def choose(task: Task, loop: Loop | None, resources: Resources) -> Choice:
         kernel = Kernel("elementwise", task, blocks, "Elementwise.", warps=4 if blocks else 1)
         return Choice(kernel, warps_per_processor=0, min_steps=1)
     outputs = math.prod(axis.extent for axis in task.axes)
-    # The few tiles that do not skip their loop have the device to themselves, so they take wide steps.
-    fills_device = outputs >= 1024 * resources.processors and not loop.may_be_skipped
-    if fills_device and _by_traffic(task, loop.var)[0] is not loop.var:
+    if loop.may_be_skipped and (blocks := _tile_for_skipping(task, loop)):
+        kernel = Kernel("reduce", task, blocks, "General reduction, skipped for most rows.")
+    elif (
+        outputs >= 1024 * resources.processors
+        and _by_traffic(task, loop.var)[0] is not loop.var
+        and not loop.may_be_skipped
+    ):
         summary = "General reduction: outputs in lanes, one term a step."
         kernel = Kernel("reduce", task, tile(task, None, 512), summary, unroll={loop.var: 4})
     else:
         blocks = tile(task, loop.var, 2048 if len(loop.states) == 1 else 1024)
         kernel = Kernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
     return Choice(kernel, warps_per_processor=32, min_steps=8)
+
+
+def _tile_for_skipping(task: Task, loop: Loop) -> dict[Var, int]:
+    """One needed row then runs one row of tiles. They have the device to themselves, so steps are wide."""
+    others = [axis for axis in task.axes if axis not in loop.span[1].free and axis.extent >= 128]
+    return {loop.var: 16, others[-1]: 128} if others else {}
 
 
 def tile(task: Task, loop: Var | None, volume: int) -> dict[Var, int]:

@@ -15,7 +15,8 @@ from codegen.formula import SHORT_AXIS
 from codegen.ir import Expr, Fold, Load, Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Task, dense_buffer, round_up
-from codegen.schedule import access, columns, temporaries
+from codegen.reductions import REDUCTIONS
+from codegen.schedule import access, columns, runs, temporaries
 from codegen.schedule.choice import Choice, Refusal, Resources
 
 MIN_ROWS = 32
@@ -43,6 +44,7 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
 
     task, loop = columns.unrolled(task, loop, rows)
     held = len(loop.states) + len({n for f in loop.folds for n in loops.invariants(f) if rows in n.free})
+    held += runs.MERGED_TERMS * any(REDUCTIONS[fold.reduction].merge_many for fold in loop.folds)
     rows_per_lane = next((count for limit, count in ROWS_PER_LANE if held <= limit), 1)
     if rows.extent >= MANY_ROWS:
         warps = 4

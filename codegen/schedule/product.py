@@ -17,7 +17,7 @@ from codegen.formula import SHORT_AXIS
 from codegen.ir import Expr, Fold, Load, Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Task, dense_buffer, next_power_of_two, round_up
-from codegen.schedule import access, runs, temporaries
+from codegen.schedule import access, temporaries
 from codegen.schedule.choice import Choice, Refusal, Resources
 from codegen.schedule.columns import unrolled
 
@@ -113,9 +113,9 @@ def _is_pairwise(operand: Expr) -> bool:
 
 
 def _blocks(rows: Var, columns: Var, held: set[Loop]) -> dict[Var, int]:
-    # A float32 sum keeps a second accumulator for accuracy, and a search by runs one for the run.
+    # A float32 sum keeps a second accumulator for accuracy.
     words = sum(
-        state.dtype.itemsize // 4 * (2 if reductions.drifts(fold) or runs.finds_runs(fold) else 1)
+        state.dtype.itemsize // 4 * (2 if reductions.drifts(fold) else 1)
         for loop in held
         for fold in loop.folds
         for state in fold.operands

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from codegen import ir
 from codegen.ir import Expr, Fold, Part, Var
 from codegen.loops import Loop
@@ -17,9 +19,9 @@ SEARCHED_TERMS = 32
 MIN_SEARCHED_RUNS = 16
 
 
-def _run_of(over: Var) -> Var:
+def _run_of(over: Var, dtype: torch.dtype) -> Var:
     """Its position is beyond that of a two-level sum's outer variable."""
-    return ir.var(over.level, over.position + 2, over.extent, over.dtype)
+    return ir.var(over.level, over.position + 2, over.extent, dtype)
 
 
 def merged_together(kernel: Kernel) -> Kernel:
@@ -31,32 +33,35 @@ def merged_together(kernel: Kernel) -> Kernel:
         if not isinstance(node, Part) or node.fold.var not in gaining:
             return node
         fold, reduction = node.fold, REDUCTIONS[node.fold.reduction]
-        (start, stop, step), run = fold.span, _run_of(fold.var)
-        length = ir.const(MERGED_TERMS, run.dtype)
-        left_over = ir.apply("fmod", ir.apply("sub", stop, start), length)
+        (start, stop, step), run = fold.span, _run_of(fold.var, torch.int64)
+        left_over = ir.apply("fmod", ir.apply("sub", stop, start), ir.const(MERGED_TERMS, stop.dtype))
         middle = ir.apply("maximum", ir.apply("sub", stop, left_over), start)
-        terms = [
-            ir.substitute(fold.operands, fold.var, ir.apply("add", run, ir.const(k, run.dtype)))
-            for k in range(MERGED_TERMS)
-        ]
-        whole_runs = ir.fold(fold.reduction, run, reduction.joined(terms), (start, middle, length))
+        terms = [_at(fold, ir.apply("add", run, ir.const(k, run.dtype))) for k in range(MERGED_TERMS)]
+        span = (start, ir.cast(middle, run.dtype), ir.const(MERGED_TERMS, run.dtype))
+        whole_runs = ir.fold(fold.reduction, run, reduction.joined(terms), span)
         rest = ir.fold(fold.reduction, fold.var, fold.operands, (middle, stop, step))
         return reduction.extend(ir.parts(whole_runs), ir.parts(rest))[node.position]
 
-    unroll = {_run_of(over): 1 for over in gaining} | {
-        v: n for v, n in kernel.unroll.items() if v not in gaining
-    }
+    unroll = {over: steps for over, steps in kernel.unroll.items() if over not in gaining}
     return replace(
         kernel, task=kernel.task.computing(ir.transform(kernel.task.values, regroup)), unroll=unroll
     )
 
 
+def _at(fold: Fold, position: Expr) -> list[Expr]:
+    """The term at a 64-bit position. Loads take it as it is, which makes their addresses constants apart."""
+    narrow = ir.cast(position, fold.var.dtype)
+
+    def widen(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, ir.Load):
+            return node
+        return ir.load(node.buffer, (position if index is narrow else index for index in node.args))
+
+    return ir.transform(ir.substitute(fold.operands, fold.var, narrow), widen)
+
+
 def _number_of_run(position: Expr) -> Expr:
     return ir.apply("quotient", position, ir.const(SEARCHED_TERMS, position.dtype))
-
-
-def finds_runs(fold: Fold) -> bool:
-    return fold.operands[1:] == (_number_of_run(fold.var),)
 
 
 def best_run_first(task: Task, loop: Loop) -> tuple[Task, Task] | None:
@@ -91,11 +96,11 @@ def extremes_of_runs(kernel: Kernel) -> Kernel:
     """Track the number of the best run once a run, not once a term."""
 
     def regroup(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Part) or not finds_runs(node.fold):
+        if not isinstance(node, Part) or node.fold.operands[1:] != (_number_of_run(node.fold.var),):
             return node
         fold, extreme = node.fold, REDUCTIONS[node.fold.reduction].extreme
         assert extreme is not None
-        (start, stop, step), run = fold.span, _run_of(fold.var)
+        (start, stop, step), run = fold.span, _run_of(fold.var, fold.var.dtype)
         length = ir.const(SEARCHED_TERMS, run.dtype)
         span = (run, ir.apply("minimum", ir.apply("add", run, length), stop), step)
         best = ir.part(ir.fold(extreme, fold.var, fold.operands[:1], span), 0)

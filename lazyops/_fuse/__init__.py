@@ -11,6 +11,7 @@ import torch
 
 from lazyops import _inspection
 from lazyops._fuse import trace
+from lazyops._fuse.replay import Replays
 from lazyops._fuse.trace import Trace
 from lazyops._graph import Node
 
@@ -23,7 +24,7 @@ class Fused(Generic[Arguments, Result]):
 
     def __init__(self, function: Callable[Arguments, Result]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function, self._replays = function, Replays()
 
     def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if torch.compiler.is_compiling():
@@ -31,7 +32,7 @@ class Fused(Generic[Arguments, Result]):
         elif trace.is_recording():
             result = self._function(*args, **kwargs)
         else:
-            result = Trace().run(self._function, args, kwargs)
+            result = self._replays.call(self._function, args, kwargs)
         return result
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -45,7 +46,8 @@ class Fused(Generic[Arguments, Result]):
 
     def _formula(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Node], list[str]]:
         recording = Trace()
-        return recording.formula(self._function, args, kwargs), list(recording.ran_in_torch)
+        _, results = recording.record(self._function, args, kwargs)
+        return list(dict.fromkeys(result.node for result in results)), list(recording.ran_in_torch)
 
     def source(self, /, *args: Any, target: str = "triton", **kwargs: Any) -> str:
         """The generated module that computes the results."""
@@ -72,7 +74,7 @@ def fuse(function: Callable[Arguments, Result]) -> Fused[Arguments, Result]:
     >>> nearest(torch.tensor([[0.0], [9.0]]), torch.tensor([[8.0], [1.0]]))
     tensor([1, 0])
 
-    The function means what it means undecorated, and its body runs at every call. An operation that the
+    The function means what it means undecorated, and no result is ever stale. An operation that the
     compiler lacks runs in torch, or raises `UnsupportedOperationError` if its operand is pairwise.
     """
     if not callable(function):

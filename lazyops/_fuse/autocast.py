@@ -1,4 +1,4 @@
-"""The casts that `torch.autocast` puts before an operation, so that a fused function gives the same dtypes."""
+"""The casts that `torch.autocast` puts before an operation, so that fused code gives the same dtypes."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ def _like(factory: Callable[..., Node], takes_shape: bool) -> Callable[..., Node
 
 
 def _arange(*bounds: Any, dtype: torch.dtype | None = None, **options: Any) -> Node:
-    named = {name: options.pop(name) for name in ("start", "end", "step") if name in options}
+    named: dict[str, Any] = {name: options.pop(name) for name in ("start", "end", "step") if name in options}
     names: Sequence[str] = ("end",) if len(bounds) == 1 and "end" not in named else ("start", "end", "step")
     given: dict[str, Any] = {"start": 0, "step": 1, **dict(zip(names, bounds, strict=False)), **named}
     start, end, step = (_number(given.get(name)) for name in ("start", "end", "step"))

@@ -27,6 +27,13 @@ class Leaf(Node):
         self.origin: torch.Tensor | None = tensor
         self.version = _torch_internals.version_of(tensor)
 
+    @staticmethod
+    def private(tensor: torch.Tensor) -> Leaf:
+        """For a tensor that nothing else can write to."""
+        leaf = Leaf(tensor)
+        leaf.origin = None
+        return leaf
+
     def take_copy(self) -> None:
         self.require_unchanged()
         tensor = self.origin
@@ -52,14 +59,14 @@ def _layout(tensor: torch.Tensor) -> Step:
     return Step("input", (tensor.stride(),), tuple(tensor.shape), tensor.dtype, ())
 
 
-def stored_elements(tensor: torch.Tensor) -> int:
+def _stored_elements(tensor: torch.Tensor) -> int:
     return _layout(tensor).stored_elements if tensor.layout is torch.strided and not tensor.is_nested else 0
 
 
 class Inputs:
     def __init__(self) -> None:
         self._leaves: dict[int, weakref.ref[Leaf]] = {}
-        self.largest = 0
+        self._largest = 0
 
     def leaf(self, tensor: torch.Tensor) -> Leaf:
         known = self._leaves.get(id(tensor))
@@ -67,13 +74,18 @@ class Inputs:
         if leaf is None or leaf.origin is not tensor or leaf.version != _torch_internals.version_of(tensor):
             leaf = Leaf(tensor)
             self._leaves[id(tensor)] = weakref.ref(leaf)
-            self.measure([tensor])
+            self.measure((tensor,))
         return leaf
 
     def measure(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            if tensor.numel() > self.largest:
-                self.largest = max(self.largest, stored_elements(tensor))
+            if (count := tensor.numel()) > self._largest:
+                is_dense = tensor.layout is torch.strided and tensor.is_contiguous()
+                self._largest = max(self._largest, count if is_dense else _stored_elements(tensor))
+
+    def largest(self) -> int:
+        """The elements of the largest tensor so far."""
+        return self._largest
 
     def leaves(self) -> list[Leaf]:
         alive = {key: leaf for key, known in self._leaves.items() if (leaf := known()) is not None}

@@ -57,7 +57,7 @@ METADATA = {
         "is_same_size",
     ),
 }
-# A view that torch takes of a real tensor costs nothing. Those that repeat elements are formulas all the same,
+# A view that torch takes of a real tensor costs nothing. Those that repeat elements are formulas even so,
 # or else their gradient would have their whole shape.
 _PLAIN_VIEWS = {
     *(
@@ -82,6 +82,7 @@ COPIES = {"clone", "contiguous"}
 CONVERSIONS = {"to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double", "nn.dropout"}
 
 MAX_JOINED_PIECES = 8
+MAX_REPEATED_VIEWS = 64
 # A layer's outputs are features, not pairs, up to this many.
 MAX_LAYER_ELEMENTS = 2**28
 
@@ -90,7 +91,7 @@ def gives_view(name: str, args: Sequence[Any]) -> bool:
     return name in VIEWS or (name == "__getitem__" and is_basic(args[1]))
 
 
-def stays_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def only_views(name: str, args: Sequence[Any]) -> bool:
     """Whether it only looks at a real tensor anew."""
     if not args or not isinstance(args[0], Tensor) or isinstance(args[0], Deferred):
         return False
@@ -98,7 +99,7 @@ def stays_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def is_better_in_torch(
-    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], has_pairs: Callable[..., bool]
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], has_pairs: Callable[[Any], bool]
 ) -> bool:
     if name in ("cat", "concat", "concatenate", "stack"):
         pieces = tensors_in((args, kwargs))
@@ -106,7 +107,7 @@ def is_better_in_torch(
         return not is_lazy and not has_pairs(pieces)
     if name == "nn.linear" and len(args) > 1:
         outputs = args[0].shape[:-1].numel() * args[1].shape[0]
-        return bool(outputs <= MAX_LAYER_ELEMENTS) and not has_pairs(args, kwargs)
+        return bool(outputs <= MAX_LAYER_ELEMENTS) and not has_pairs((args, kwargs))
     if name == "__getitem__":
         has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
         return has_mask and not has_pairs(args)

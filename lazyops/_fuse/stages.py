@@ -34,7 +34,7 @@ def has_data(node: Node) -> bool:
     return any(each.kind == "input" for each in walk([node]))
 
 
-def _levels(nodes: Sequence[Node], is_small: Callable[[Node], bool]) -> dict[Node, int]:
+def _levels(nodes: Sequence[Node], elements: int) -> dict[Node, int]:
     """How many stages must finish before a node has its value."""
     levels: dict[Node, int] = {}
     chains: dict[Node, int] = {}
@@ -42,10 +42,18 @@ def _levels(nodes: Sequence[Node], is_small: Callable[[Node], bool]) -> dict[Nod
         level = max((levels[operand] for operand in node.operands), default=0)
         chain = 1 + max((chains[operand] for operand in node.operands if levels[operand] == level), default=0)
         reduces = node.kind in ("reduce", "amax", "topk") and node.operands[0].numel > SHORT_AXIS * node.numel
-        if is_small(node) and (reduces or chain > MAX_CHAIN):
+        if node.numel <= elements and (reduces or chain > MAX_CHAIN):
             level, chain = level + 1, 0
         levels[node], chains[node] = level, chain
     return levels
+
+
+def _is_long(levels: dict[Node, int]) -> bool:
+    return max(levels.values()) > MAX_DEPTH or len(levels) > MAX_DEPTH * MAX_CHAIN
+
+
+def is_long(roots: Sequence[Node], elements: int) -> bool:
+    return _is_long(_levels(walk(roots), elements))
 
 
 def _under_views(node: Node) -> Node:
@@ -69,9 +77,8 @@ def store_stages(
         return node.numel <= elements
 
     nodes = walk(roots)
-    levels = _levels(nodes, is_small)
-    depth = max(levels.values())
-    if depth <= MAX_DEPTH and len(nodes) <= MAX_DEPTH * MAX_CHAIN:
+    levels = _levels(nodes, elements)
+    if not _is_long(levels):
         if used_later is None:
             return
         kept, levels = set(), dict.fromkeys(nodes, 1)

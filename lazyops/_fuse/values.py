@@ -5,13 +5,16 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from lazyops import _torch_internals
 from lazyops._elementwise import detached
 from lazyops._errors import unsupported
 from lazyops._fuse import stages
-from lazyops._fuse.deferred import Deferred, Handler, root_of
+from lazyops._fuse.deferred import Deferred, Handler, root_of, tensors_in
 from lazyops._fuse.inputs import Inputs, Leaf
 from lazyops._graph import Node, device_of, walk
 
@@ -20,27 +23,40 @@ SIZE_RATIO = 16
 SIZE_FLOOR = 2**14
 # What holds no data, as `torch.zeros(n, d)`, has a size that the code asks for in so many words.
 MAX_DECLARED_ELEMENTS = 2**28
+# Between stages, values are stored up to this many times the largest input.
+STAGE_RATIO = 4
 # Fewer operations than this are always one program.
 STAGED_FROM = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """A value to compute. It takes a deferred one's place, so that what else refers to that can be told."""
+
+    node: Node
+    records: bool
 
 
 class Values:
     def __init__(self, handler: Handler) -> None:
         self._handler = weakref.ref(handler)
         self.inputs = Inputs()
+        self.arguments: Any = None
         self._made: list[weakref.ref[Deferred]] = []
         self._operations = 0
         self._records = False
+        self._has_read = False
 
-    def new(self, node: Node, records: bool, needs_gradient: bool) -> Deferred:
+    def new(self, node: Node, needs_gradient: bool) -> Deferred:
         handler = self._handler()
         assert handler is not None
         value = Deferred.of(node, device_of(node), handler)
-        self.assign(value, node, records, needs_gradient)
+        self.assign(value, node, needs_gradient)
         self._made.append(weakref.ref(value))
         return value
 
-    def assign(self, value: Deferred, node: Node, records: bool, needs_gradient: bool) -> None:
+    def assign(self, value: Deferred, node: Node, needs_gradient: bool) -> None:
+        records = torch.is_grad_enabled()
         value.node, value.records = node, records
         value.needs_gradient = needs_gradient and records and node.dtype.is_floating_point
         self._operations += 1
@@ -86,9 +102,36 @@ class Values:
         return self.node_of(tensor)
 
     def is_of_the_order_of_inputs(self, node: Node) -> bool:
-        return node.numel <= max(SIZE_FLOOR, SIZE_RATIO * self.inputs.largest)
+        return node.numel <= SIZE_FLOOR or node.numel <= SIZE_RATIO * self.inputs.largest()
 
-    def can_store(self, value: Deferred) -> bool:
+    def has_pairs(self, arguments: Any) -> bool:
+        with _torch_internals.without_torch_functions():
+            tensors = tensors_in(arguments)
+            self._measure(tensors)
+            return any(
+                isinstance(x, Deferred) and x.stored is None and not self._can_store(x) for x in tensors
+            )
+
+    def _measure(self, tensors: Iterable[torch.Tensor]) -> None:
+        every = (*tensors, *tensors_in(self.arguments))
+        self.inputs.measure(tensor for tensor in every if not isinstance(tensor, Deferred))
+
+    def read(self, value: torch.Tensor, name: str, reason: str) -> torch.Tensor:
+        """For a value whose data decides what is built."""
+        self._has_read = True
+        self.store([value], name, reason, ())
+        return self.tensor_of(value)
+
+    def is_one_program(self, results: Sequence[Node]) -> bool:
+        """Whether one call of `evaluate` on the results is all that there is to do."""
+        if self._has_read or len(set(map(device_of, results))) > 1 or self.alive():
+            return False
+        return self._operations < STAGED_FROM or not stages.is_long(results, self._stage_elements())
+
+    def _stage_elements(self) -> int:
+        return STAGE_RATIO * max(self.inputs.largest(), 1)
+
+    def _can_store(self, value: Deferred) -> bool:
         node = value.node
         if self.is_of_the_order_of_inputs(node):
             return True
@@ -99,9 +142,10 @@ class Values:
         return node.numel <= MAX_DECLARED_ELEMENTS and (needs_no_copy or not stages.has_data(node))
 
     def store(
-        self, tensors: Iterable[torch.Tensor], name: str, reason: str, written: Sequence[torch.Tensor]
+        self, tensors: Sequence[torch.Tensor], name: str, reason: str, written: Sequence[torch.Tensor]
     ) -> None:
         """Give memory to the operands of an operation that runs in torch."""
+        self._measure(tensors)
         owners: dict[int, Deferred] = {}
         for value in tensors:
             if not isinstance(value, Deferred) or value.stored is not None:
@@ -109,34 +153,37 @@ class Values:
             root = root_of(value)
             # A slice of a pairwise value can be stored to be read, but a write to it would be lost.
             owner = root if isinstance(root, Deferred) else None
-            if owner is not None and not self.can_store(owner) and not any(value is each for each in written):
+            if (
+                owner is not None
+                and not self._can_store(owner)
+                and not any(value is each for each in written)
+            ):
                 owner = value
-            if not self.can_store(value) or (owner is not None and not self.can_store(owner)):
+            if not self._can_store(value) or (owner is not None and not self._can_store(owner)):
                 shape = max(
                     (value, value if owner is None else owner), key=lambda each: each.node.numel
                 ).node.shape
                 raise unsupported(
                     f"{name} cannot be fused, as {reason}. To run it in torch would store a pairwise value "
-                    f"of shape {shape}, from inputs of at most {self.inputs.largest:,} elements"
+                    f"of shape {shape}, from inputs of at most {self.inputs.largest():,} elements"
                 )
             if owner is not None:
                 owners[id(owner)] = owner
         if owners:
             self._store_early(list(owners.values()))
 
+    def _results_of(self, values: Iterable[Deferred]) -> list[Result]:
+        return [Result(self.node_of(value, records=False), value.records) for value in values]
+
     def _store_early(self, values: list[Deferred]) -> None:
-        nodes = [self.node_of(value, records=False) for value in values]
-        leaves = [node for node in walk(nodes) if isinstance(node, Leaf)]
+        results = self._results_of(values)
+        leaves = [node for node in walk(result.node for result in results) if isinstance(node, Leaf)]
         if self._records and any(leaf.data.requires_grad for leaf in leaves):
             # The backward pass will read them, and the function may yet write to them.
             for leaf in leaves:
                 leaf.take_copy()
-        used_later = [value.node for value in self.alive()]
-        for value, tensor in zip(
-            values,
-            self.evaluate([(n, v.records) for n, v in zip(nodes, values, strict=True)], used_later),
-            strict=True,
-        ):
+        tensors = self._evaluate(results, used_later=[value.node for value in self.alive()])
+        for value, tensor in zip(values, tensors, strict=True):
             value.stored = tensor
 
     def tensor_of(self, value: torch.Tensor) -> torch.Tensor:
@@ -154,49 +201,37 @@ class Values:
                 value = view.view_of.of_tensor(value)
         return value
 
-    def evaluate(
-        self, roots: Sequence[tuple[Node, bool]], used_later: list[Node] | None
-    ) -> list[torch.Tensor]:
-        """Each root comes with whether it records gradients."""
-        nodes = [node for node, _ in roots]
+    def _evaluate(self, results: Sequence[Result], used_later: list[Node] | None) -> list[torch.Tensor]:
+        nodes = [result.node for result in results]
         for leaf in self.inputs.leaves():
             leaf.require_unchanged()
         with torch.set_grad_enabled(self._records):
-            if used_later is not None or self._operations >= STAGED_FROM:
-                stages.store_stages(nodes, max(self.inputs.largest, 1) * 4, self._private_leaf, used_later)
+            if nodes and (used_later is not None or self._operations >= STAGED_FROM):
+                stages.store_stages(nodes, self._stage_elements(), Leaf.private, used_later)
             tensors = stages.on_their_devices(nodes)
         return [
-            tensors[node] if records or not self._records else tensors[node].detach()
-            for node, records in roots
+            tensors[x.node] if x.records or not self._records else tensors[x.node].detach() for x in results
         ]
 
-    def _private_leaf(self, tensor: torch.Tensor) -> Leaf:
-        leaf = Leaf(tensor)
-        leaf.origin = None
-        return leaf
-
-    def finish(self, results: Sequence[tuple[Node, bool]]) -> list[torch.Tensor]:
+    def finish(self, results: Sequence[Result]) -> list[torch.Tensor]:
         """Evaluate the results, and the values that the function has left elsewhere, as in an attribute."""
-        left = self.alive()
-        if not left:
-            return self.evaluate(results, None) if results else []
-        nodes = [self.node_of(value, records=False) for value in left]
-        wanted = {node for node, _ in results}
+        left, wanted = self.alive(), {result.node for result in results}
         storable = [
-            (v, n)
-            for v, n in zip(left, nodes, strict=True)
-            if n in wanted or self.is_of_the_order_of_inputs(n)
+            (value, result)
+            for value, result in zip(left, self._results_of(left), strict=True)
+            if result.node in wanted or self.is_of_the_order_of_inputs(result.node)
         ]
         if len(storable) < len(left):  # these stay formulas, of the inputs as they are now
             for leaf in self.inputs.leaves():
                 leaf.take_copy()
-        roots = [*results, *((node, value.records) for value, node in storable)]
-        tensors = self.evaluate(roots, None) if roots else []
+        tensors = self._evaluate([*results, *(result for _, result in storable)], used_later=None)
         for (value, _), tensor in zip(storable, tensors[len(results) :], strict=True):
             value.stored = tensor
+        if self._made:
+            self._make_plain()
         return tensors[: len(results)]
 
-    def make_plain(self) -> None:
+    def _make_plain(self) -> None:
         """Turn each stored value that is still in use into an ordinary tensor, keeping its identity."""
         values = [value for made in self._made if (value := made()) is not None and value.stored is not None]
         self._made = []
@@ -204,8 +239,7 @@ class Values:
             assert value.stored is not None
             # One that something else refers to weakly stays a stand-in, which passes every operation on.
             with suppress(RuntimeError), torch.enable_grad():
-                stand_in = value.stored.view_as(value.stored)
-                torch.utils.swap_tensors(value, stand_in)
+                torch.utils.swap_tensors(value, value.stored.view_as(value.stored))
 
 
 def _as_seen(value: Deferred, records: bool) -> Node:

@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from lazyops import _gathers, _leaves, _shaping, _torch_functions, _views
-from lazyops._elementwise import cast
+from lazyops._elementwise import cast, describe
 from lazyops._errors import ShapeError, Unsupported
 from lazyops._expression import Expression
 from lazyops._gradients import transposes
@@ -31,6 +32,7 @@ _OPERATORS = (
     "rshift",
 )
 _IN_PLACE_OPERATORS = {f"__i{name}__": f"__{name}__" for name in _OPERATORS} | {"__idiv__": "__truediv__"}
+_PLAIN_BOUNDS = {int, type(None), np.int64, np.int32}
 # Whoever has the memory's address may write to it.
 _HANDING_OUT_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"}
 
@@ -49,7 +51,18 @@ def written_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 def is_basic(key: Any) -> bool:
     """Whether a subscript gives a view."""
     items = key if isinstance(key, tuple) else (key,)
-    return all(item is None or item is Ellipsis or type(item) in (int, slice) for item in items)
+    for item in items:
+        if type(item) is slice:
+            if not {type(item.start), type(item.stop), type(item.step)} <= _PLAIN_BOUNDS:
+                return False
+        elif (
+            item is not None
+            and item is not Ellipsis
+            and not isinstance(item, np.integer)
+            and type(item) is not int
+        ):
+            return False
+    return True
 
 
 def contents_after(name: str, target: Lazy, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
@@ -61,7 +74,7 @@ def contents_after(name: str, target: Lazy, args: Sequence[Any], kwargs: Mapping
         result = _torch_functions.call(plain, [target, *args], keywords, lazy=True)
         if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
             raise ShapeError(
-                f"{name}: the result, {result.dtype} {tuple(result.shape)}, does not fit {target.dtype} {tuple(target.shape)}"
+                f"{name}: the result, {describe([result._node])}, does not fit {describe([target._node])}"
             )
     return cast(result._node, target.dtype)
 
