@@ -82,6 +82,8 @@ class Kernel:
     summary: str
     warps: int = 4
     unroll: dict[Var, int] = field(default_factory=dict)
+    # In how many stages the loads of unrolled loops are pipelined.
+    stages: int = 1
     # An output axis that each program walks in order, for a scan, and the part of it that it covers.
     sweep: tuple[Var, ir.Span] | None = None
     # The axis of the grid that numbers the parts of a split loop.

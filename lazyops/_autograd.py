@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyops import _batching, _plans, _torch_internals
+from lazyops import _batching, _overlaps, _plans, _torch_internals
 from lazyops._derived import Derived
 from lazyops._gradients.differentiation import Differentiation, Results
 from lazyops._graph import Recipe
@@ -26,6 +26,15 @@ def run(
     wanted = tuple([records and tensor.requires_grad for tensor in tensors])
     if not (in_transform or True in wanted or _torch_internals.in_forward_mode()):
         return _plans.launch(recipe, tensors, scalars, setting)
+    memories = [
+        _overlaps.memory_behind(x) if flag and not in_transform else None
+        for x, flag in zip(tensors, wanted, strict=True)
+    ]
+    if any(memory is not None for memory in memories):
+        pairs = list(zip(tensors, memories, strict=True))
+        layouts = tuple(None if memory is None else (len(memory), x.stride()) for x, memory in pairs)
+        tensors = [x if memory is None else memory for x, memory in pairs]
+        return _run_derived(_overlaps.reading_memory(recipe, layouts), tensors, scalars, setting)
     call = _Call(_differentiation(recipe, tuple(map(Tensor.stride, tensors)), wanted), scalars, setting)
     outputs: Sequence[Tensor] = (_Transformable if in_transform else _Formula).apply(call, *tensors)
     return outputs[: len(recipe.outputs)]

@@ -36,7 +36,10 @@ class LazyTensor(Reducible):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        return _torch_functions.dispatch(cls, function, args, kwargs or {})
+        dispatch = _torch_functions.dispatch
+        if torch.compiler.is_compiling():
+            dispatch = torch.compiler.disable(dispatch)
+        return dispatch(cls, function, args, kwargs or {})
 
     def materialize(self) -> torch.Tensor:
         """Evaluate the formula into a new tensor."""

@@ -5,7 +5,9 @@ import torch
 
 import lazyops
 from codegen import staging
+from codegen.runtime.backends import backend_for, triton_is_installed
 from codegen.schedule import accuracy, blocked, pairwise, runs, split
+from lazyops import _plans
 from lazyops._expansion import selection
 
 TARGETS = [
@@ -22,8 +24,6 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    from codegen.runtime.backends import triton_is_installed
-
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -80,3 +80,17 @@ def low_thresholds(monkeypatch, empty_cache):
     monkeypatch.setattr(blocked, "CPU_WORKING_BYTES", 100_000)
     yield
     lazyops.cache_clear()
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """What each evaluation would run on a GPU. Nothing runs, so the inputs may be of any size."""
+    seen, cpu = [], torch.device("cpu")
+
+    def plan_only(recipe, tensors, scalars, setting):
+        formula, _ = _plans.for_compiler(recipe, _plans.layouts_of(tensors), cpu, False)
+        seen.append(backend_for("triton", cpu).generate(formula).program)
+        return [torch.zeros(buffer.shape, dtype=buffer.dtype) for buffer in seen[-1].outputs]
+
+    monkeypatch.setattr(_plans, "launch", plan_only)
+    return seen

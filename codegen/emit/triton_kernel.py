@@ -189,7 +189,8 @@ class KernelWriter(TritonWriter):
             del bounds[0]
         steps = text.call("range", *bounds)
         if unroll > 1:
-            steps = text.call("tl.range", *bounds, f"loop_unroll_factor={unroll}")
+            stages = [f"num_stages={self.kernel.stages}"] if self.kernel.stages > 1 else []
+            steps = text.call("tl.range", *bounds, f"loop_unroll_factor={unroll}", *stages)
         counter = self.names.new(f"{name}_start") if block else name
         with self.block(f"for {counter} in {steps}:"):
             self.known[over] = text.call("tl.cast", name, type_name(over.dtype)) if widened else Text(name)

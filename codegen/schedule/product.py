@@ -26,6 +26,7 @@ MIN_SIDE = 16
 TILES = ((2, (32, 64)), (4, (32, 32)))
 SMALLEST_TILE = (16, 32)
 UNROLL = 4
+STAGES = 3
 WARPS_PER_PROCESSOR = 128
 
 
@@ -60,6 +61,7 @@ def _tiled(
         "Product: one outer product a step, on a tile held in registers.",
         warps=1,
         unroll={inner.var: UNROLL} if _is_light(inner, rows, columns) else {},
+        stages=STAGES,
     )
     packing = tuple(
         temporaries.filling([axis for axis in slot.args if isinstance(axis, Var)], [slot], [operand])
