@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -65,6 +66,44 @@ def memory_of(tensor: torch.Tensor) -> int | None:
         return tensor.untyped_storage().data_ptr()
     except (RuntimeError, NotImplementedError):
         return None
+
+
+def is_only_reference(tensor: torch.Tensor) -> bool:
+    """Whether no view or saved tensor holds it."""
+    return bool(tensor._use_count() == 1)  # type: ignore[attr-defined]
+
+
+def may_be_an_array(tensor: torch.Tensor) -> bool:
+    """Memory that NumPy shares cannot be resized."""
+    return tensor.is_cpu and memory_of(tensor) is not None and not tensor.untyped_storage().resizable()
+
+
+@contextmanager
+def recording_gradients(enabled: bool) -> Iterator[None]:
+    """Also from within inference mode, where `enable_grad` has no effect."""
+    leaves_inference = enabled and torch.is_inference_mode_enabled()
+    with torch.inference_mode(False) if leaves_inference else torch.set_grad_enabled(enabled):
+        yield
+
+
+def checkpoint_hooks() -> Any:
+    """The hooks of the `torch.utils.checkpoint` that is running, if one is."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
+
+
+@contextmanager
+def outside_checkpoints(outer: Any) -> Iterator[None]:
+    """Suspend the checkpoints that began after `checkpoint_hooks` gave `outer`."""
+    suspended = []
+    while (hooks := checkpoint_hooks()) not in (None, outer):
+        suspended.append(hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(suspended):
+            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def intercept_custom_functions(intercept: Callable[..., Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import types
+import sys
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -11,6 +11,7 @@ import torch
 
 from lazyops import _inspection
 from lazyops._fuse import trace
+from lazyops._fuse.purity import Transparent
 from lazyops._fuse.replay import Replays
 from lazyops._fuse.trace import Trace
 from lazyops._graph import Node
@@ -19,12 +20,13 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-class Fused(Generic[Arguments, Result]):
+class Fused(Transparent, Generic[Arguments, Result]):
     """A function under `fuse`. Its inspection methods take the same arguments as it does."""
 
     def __init__(self, function: Callable[Arguments, Result]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._replays = function, Replays()
+        self._function: Callable[Arguments, Result] = function
+        self._replays = Replays()
 
     def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if torch.compiler.is_compiling():
@@ -36,18 +38,23 @@ class Fused(Generic[Arguments, Result]):
         return result
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else Fused(types.MethodType(self._function, instance))
+        if instance is None or not hasattr(self._function, "__get__"):
+            return self
+        return Fused(self._function.__get__(instance, owner))
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A decorated function is found by its name, which now means this object."""
         name = getattr(self._function, "__qualname__", "")
-        is_decorated = getattr(self._function, "__globals__", {}).get(name) is self
-        return name if is_decorated else (Fused, (self._function,))
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (Fused, (self._function,))
 
     def _formula(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Node], list[str]]:
         recording = Trace()
-        _, results = recording.record(self._function, args, kwargs)
-        return list(dict.fromkeys(result.node for result in results)), list(recording.ran_in_torch)
+        nodes = recording.record(self._function, args, kwargs).nodes()
+        recording.abandon()
+        return nodes, list(recording.ran_in_torch)
 
     def source(self, /, *args: Any, target: str = "triton", **kwargs: Any) -> str:
         """The generated module that computes the results."""

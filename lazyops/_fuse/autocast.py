@@ -11,51 +11,18 @@ from lazyops._expression import Expression
 from lazyops._fuse.deferred import mapped
 
 _TO_HALF = {
-    *(
-        "matmul",
-        "__matmul__",
-        "__rmatmul__",
-        "mm",
-        "bmm",
-        "addmm",
-        "baddbmm",
-        "linalg_vecdot",
-        "einsum",
-        "inner",
-    ),
-    *("nn.linear", "nn.scaled_dot_product_attention"),
-}
+    "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "linalg_vecdot", "einsum",
+    "inner", "nn.linear", "nn.scaled_dot_product_attention",
+}  # fmt: skip
 _TO_FLOAT32 = {"prod", "cdist", "nn.mse_loss", "nn.l1_loss", "nn.nll_loss", "nn.cross_entropy"}
+_TO_FLOAT32_ON_GPU = {
+    "acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p",
+    "reciprocal", "__rtruediv__", "rsqrt", "pow", "__pow__", "__rpow__", "square", "sum", "cumsum", "dist",
+    "norm", "linalg_norm", "linalg_vector_norm", "logsumexp", "softmax", "log_softmax", "cosine_similarity",
+    "pairwise_distance", "nn.softmax", "nn.softmin", "nn.log_softmax", "nn.softplus", "nn.normalize",
+}  # fmt: skip
 _CPU = (_TO_HALF, _TO_FLOAT32 | {"trace"})
-_GPU = (
-    _TO_HALF | {"mv", "addmv"},
-    _TO_FLOAT32
-    | {
-        *("acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p"),
-        *(
-            "reciprocal",
-            "__rtruediv__",
-            "rsqrt",
-            "pow",
-            "__pow__",
-            "__rpow__",
-            "square",
-            "sum",
-            "cumsum",
-            "dist",
-        ),
-        *(
-            "norm",
-            "linalg_norm",
-            "linalg_vector_norm",
-            "logsumexp",
-            "softmax",
-            "log_softmax",
-            "cosine_similarity",
-        ),
-        *("pairwise_distance", "nn.softmax", "nn.softmin", "nn.log_softmax", "nn.softplus", "nn.normalize"),
-    },
-)
+_GPU = (_TO_HALF | {"mv", "addmv"}, _TO_FLOAT32 | _TO_FLOAT32_ON_GPU)
 
 
 def converted(name: str, arguments: Any) -> Any:

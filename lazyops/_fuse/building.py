@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lazyops import _torch_functions, _torch_internals
+from lazyops import _leaves, _torch_functions, _torch_internals
 from lazyops._elementwise import alias
 from lazyops._errors import DeviceError, Unsupported
 from lazyops._expression import Expression
 from lazyops._fuse import autocast, routes, writes
-from lazyops._fuse.deferred import Deferred, View, mapped, root_of, tensors_in
+from lazyops._fuse.deferred import Deferred, View, layout_of, mapped, root_of, tensors_in
 from lazyops._fuse.factories import FACTORIES
 from lazyops._fuse.values import Values
+from lazyops._graph import Node, Shape
 from lazyops._reduction_methods import Reducible, ValuesAndIndices
 
 
@@ -24,10 +28,19 @@ def as_formula(values: Values, name: str, function: Callable[..., Any], args: An
     is_write = writes.written_argument(name, args, kwargs) is not None
     if not (is_write or _torch_functions.is_known(name) or name in FACTORIES or name in routes.COPIES):
         raise Unsupported("the compiler lacks it")
+    if name in routes.OF_OBJECTS:
+        raise Unsupported("it needs the elements")
     if routes.is_better_in_torch(name, args, kwargs, values.has_pairs):
         raise Unsupported("torch is quicker")
+    values.keep_graph_short()
     if name == "__getitem__" and not writes.is_basic(args[1]):
         args = (args[0], _subscript(values, args[1]))
+        if routes.only_views(name, args):
+            raise Unsupported("it is a view")
+    elif name == "__setitem__" and not writes.is_basic(args[1]) and values.has_pairs(args[0]):
+        args = (args[0], _subscript(values, args[1], reads_masks=False), args[2])
+    if not args and "input" in kwargs:
+        args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
     build = (
         functools.partial(_write, values, name)
         if is_write
@@ -48,16 +61,23 @@ def _as_number(values: Values, value: Tensor) -> Any:
     return stored if stored.is_floating_point() else stored.item()
 
 
-def _subscript(values: Values, key: Any) -> tuple[Any, ...]:
+def _subscript(values: Values, key: Any, reads_masks: bool = True) -> tuple[Any, ...]:
     """As a tuple, so that a lone index means what it does in torch."""
     as_number = functools.partial(_as_number, values)
 
     def normalised(item: Any) -> Any:
         if isinstance(item, slice):
             return slice(*mapped((item.start, item.stop, item.step), Tensor, as_number))
-        if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8):
+        if isinstance(item, np.ndarray):
+            return item.copy()  # NumPy may write to it before it is read
+        if not isinstance(item, Tensor):
+            return mapped(item, Tensor, as_number) if isinstance(item, list) else item
+        if item.dtype in (torch.bool, torch.uint8):
+            if not reads_masks:
+                return item
             return values.read(item, "indexing by a mask", "its result's shape depends on the data").bool()
-        return mapped(item, Tensor, as_number) if isinstance(item, list) else item
+        # To torch an integer with no dimensions is a number, and gives a view.
+        return item if _torch_internals.in_transform() else as_number(item)
 
     return tuple(map(normalised, key if isinstance(key, tuple) else (key,)))
 
@@ -74,7 +94,7 @@ def _lazy(values: Values, args: Any, kwargs: Any) -> tuple[list[Any], Any, bool]
             needs_gradient |= tensor.needs_gradient if tensor.stored is None else tensor.stored.requires_grad
         return Reducible._wrap(values.node_of(tensor, records))
 
-    operands = [mapped(each, Tensor, lazy) for each in args]
+    operands = [each.copy() if type(each) is np.ndarray else mapped(each, Tensor, lazy) for each in args]
     return operands, mapped(kwargs, Tensor, lazy) if kwargs else kwargs, needs_gradient
 
 
@@ -84,7 +104,7 @@ def _result(values: Values, name: str, function: Callable[..., Any], args: Any, 
         return values.new(FACTORIES[name](*operands, **keywords), False)
     if _torch_internals.in_autocast():
         operands, keywords = autocast.converted(name, (operands, keywords))
-    if name == "contiguous" and root_of(args[0]) is args[0]:
+    if name == "contiguous" and layout_of(args[0]).is_contiguous():
         return args[0]
     result = (
         operands[0] if name in routes.COPIES else _torch_functions.call(name, operands, keywords, lazy=True)
@@ -92,14 +112,12 @@ def _result(values: Values, name: str, function: Callable[..., Any], args: Any, 
 
     def deferred(part: Expression, position: int | None = None) -> Tensor:
         node = part._node
-        if operands and isinstance(operands[0], Expression) and node is operands[0]._node:
-            if name in routes.CONVERSIONS:
-                return args[0]
-            node = alias(node, node.dtype)
-        value = values.new(node, needs_gradient and name != "detach")
-        if args and routes.gives_view(name, args):
-            value.base_node = values.contents(args[0])
-            value.view_of = _view(name, function, args, kwargs, position)
+        if name in routes.CONVERSIONS and node is operands[0]._node and not kwargs.get("copy"):
+            return args[0]
+        value = values.new(_own(node, (operands, keywords)), needs_gradient and name != "detach")
+        if args and routes.gives_view(name, args, node.shape):
+            value.view_of = _view(name, function, (args, kwargs), position, node.shape)
+            value.base_node = values.contents(value.view_of.base)
         return value
 
     if isinstance(result, Expression):
@@ -108,22 +126,48 @@ def _result(values: Values, name: str, function: Callable[..., Any], args: Any, 
     return getattr(torch.return_types, name)(parts) if isinstance(result, ValuesAndIndices) else parts
 
 
-def _view(name: str, function: Callable[..., Any], args: Any, kwargs: Any, position: int | None) -> View:
-    # Any other tensor, as in `expand_as`, gives only its shape.
-    rest, keywords = mapped(
-        (args[1:], kwargs), Tensor, lambda other: torch.empty((), device="cpu").expand(other.shape)
-    )
+def _own(node: Node, operands: Any) -> Node:
+    """Values with one node would get the same memory, so an operand's node is wrapped."""
+    lazies: list[Expression] = []
+    mapped(operands, Expression, lazies.append, rebuilds=False)
+    return alias(node, node.dtype) if any(node is each._node for each in lazies) else node
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """Stands in a view's arguments for its base, or for another tensor that only gives its shape."""
+
+    shape: Shape
+    is_base: bool
+
+
+def _view(
+    name: str, function: Callable[..., Any], arguments: Any, position: int | None, shape: Shape
+) -> View:
+    place = (position or 0) if name in routes.VIEWS_OF_EACH else 0
+    places = itertools.count()
+    template = mapped(arguments, Tensor, lambda tensor: _Operand(tensor.shape, next(places) == place))
 
     def chosen(result: Any) -> Any:
         return result if position is None else result[position]
 
-    return View(
-        args[0],
-        lambda node: (
-            chosen(_torch_functions.call(name, (Reducible._wrap(node), *rest), keywords, lazy=True))._node
-        ),
-        lambda tensor: chosen(function(tensor, *rest, **keywords)),
-    )
+    def of_node(node: Node) -> Node:
+        def lazy(operand: _Operand) -> Reducible:
+            return Reducible._wrap(node if operand.is_base else _leaves.filled(operand.shape, 0, node.dtype))
+
+        args, kwargs = mapped(template, _Operand, lazy)
+        return _own(chosen(_torch_functions.call(name, args, kwargs, lazy=True))._node, (args, kwargs))
+
+    def of_tensor(tensor: Tensor) -> Any:
+        # A stored value is contiguous, where torch's own may have had the strides that `view` needs.
+        if name in ("view", "view_as"):
+            return tensor.reshape(shape)
+        args, kwargs = mapped(
+            template, _Operand, lambda x: tensor if x.is_base else tensor.new_empty(()).expand(x.shape)
+        )
+        return chosen(function(*args, **kwargs))
+
+    return View(tensors_in(arguments)[place], of_node, of_tensor)
 
 
 def _write(values: Values, name: str, args: Any, kwargs: Any) -> Any:
@@ -141,5 +185,5 @@ def _write(values: Values, name: str, args: Any, kwargs: Any) -> Any:
     contents = writes.contents_after(name, old, operands, keywords)
     if root is not target:
         contents = writes.written_through(target.node, root.node, contents)
-    values.assign(root, contents, needs_gradient or root.needs_gradient)
+    values.assign(root, _own(contents, (operands, keywords)), needs_gradient or root.needs_gradient)
     return None if name == "__setitem__" else target

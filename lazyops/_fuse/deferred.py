@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
@@ -11,6 +11,9 @@ import torch
 from lazyops._errors import unsupported
 from lazyops._expression import Pending
 from lazyops._graph import Node
+
+# How torch takes a view, and whether gradients were enabled for it.
+Step = tuple[Callable[[torch.Tensor], torch.Tensor], bool]
 
 
 class Handler(Protocol):
@@ -83,6 +86,33 @@ def root_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def views_above(tensor: torch.Tensor) -> list[Deferred]:
+    """The views that lead from `root_of(tensor)` to it, in that order."""
+    views = []
+    while isinstance(tensor, Deferred) and tensor.stored is None and tensor.view_of is not None:
+        views.append(tensor)
+        tensor = tensor.view_of.base
+    return views[::-1]
+
+
+def steps_to(tensor: torch.Tensor) -> list[Step]:
+    return [(view.view_of.of_tensor, view.records) for view in views_above(tensor) if view.view_of]
+
+
+def viewed(root: torch.Tensor, steps: Iterable[Step]) -> torch.Tensor:
+    """Torch takes the views, so that they share memory as they would undecorated."""
+    for of_tensor, records in steps:
+        with torch.set_grad_enabled(records):
+            root = of_tensor(root)
+    return root
+
+
+def layout_of(value: torch.Tensor) -> torch.Tensor:
+    """A tensor with no data and the strides that the value would have in memory."""
+    root, steps = root_of(value), steps_to(value)
+    return viewed(torch.empty_strided(root.shape, root.stride(), device="meta"), steps) if steps else root
+
+
 def tensors_in(value: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     mapped(value, torch.Tensor, found.append, rebuilds=False)
@@ -100,6 +130,11 @@ def mapped(value: Any, kind: type, function: Callable[[Any], Any], rebuilds: boo
     if type(value) is not list and not isinstance(value, tuple):
         return value
     items = [mapped(each, kind, function, rebuilds) for each in value]
-    if not rebuilds or all(map(operator.is_, items, value)):
+    return rebuilt(value, items) if rebuilds else value
+
+
+def rebuilt(value: Any, items: list[Any]) -> Any:
+    """A list or a tuple like `value`, with these items."""
+    if all(map(operator.is_, items, value)):
         return value
     return value._make(items) if hasattr(value, "_make") else type(value)(items)

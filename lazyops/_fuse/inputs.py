@@ -40,7 +40,7 @@ class Leaf(Node):
         if tensor is None or self.data is not tensor:
             return
         span = _layout(tensor).span
-        with torch.enable_grad():
+        with _torch_internals.recording_gradients(True):
             if span >= tensor.numel():
                 self.data = tensor.clone()
             else:  # overlapping, so a plain copy could be far larger
@@ -64,7 +64,8 @@ def _stored_elements(tensor: torch.Tensor) -> int:
 
 
 class Inputs:
-    def __init__(self) -> None:
+    def __init__(self, is_pure: bool) -> None:
+        self._is_pure = is_pure
         self._leaves: dict[int, weakref.ref[Leaf]] = {}
         self._largest = 0
 
@@ -75,6 +76,9 @@ class Inputs:
             leaf = Leaf(tensor)
             self._leaves[id(tensor)] = weakref.ref(leaf)
             self.measure((tensor,))
+            if not self._is_pure and _torch_internals.may_be_an_array(tensor):  # NumPy writes unseen
+                leaf.take_copy()
+                leaf.origin = None
         return leaf
 
     def measure(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -91,6 +95,10 @@ class Inputs:
         alive = {key: leaf for key, known in self._leaves.items() if (leaf := known()) is not None}
         self._leaves = {key: self._leaves[key] for key in alive}
         return list(alive.values())
+
+    def take_copies(self) -> None:
+        for leaf in self.leaves():
+            leaf.take_copy()
 
     def before_writing(self, tensor: torch.Tensor) -> None:
         memory = _torch_internals.memory_of(tensor)

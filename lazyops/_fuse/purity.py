@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import dis
 import functools
+import math
 import types
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -21,36 +22,14 @@ from lazyops._fuse.factories import FACTORIES
 _PLAIN_TYPES = {int, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device}
 _TENSOR_TYPES = {torch.Tensor, torch.nn.Parameter}
 _BUILTINS = {
-    abs,
-    all,
-    any,
-    bool,
-    enumerate,
-    float,
-    int,
-    len,
-    list,
-    max,
-    min,
-    pow,
-    range,
-    reversed,
-    round,
-    sum,
-    tuple,
-    zip,
-}
+    abs, all, any, bool, enumerate, float, int, len, list, max, min, pow, range, reversed, round, sum, tuple,
+    zip, *filter(callable, vars(math).values()),
+}  # fmt: skip
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 _EFFECTS = (
-    "STORE_GLOBAL",
-    "DELETE_GLOBAL",
-    "STORE_ATTR",
-    "DELETE_ATTR",
-    "IMPORT_",
-    "LOAD_NAME",
-    "LOAD_FROM_",
+    "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_", "LOAD_NAME", "LOAD_FROM_",
     "LOAD_BUILD_CLASS",
-)
+)  # fmt: skip
 MAX_FUNCTIONS = 32
 
 # A position in the closure or a global's name, then the attributes that are taken of it at once.
@@ -59,6 +38,12 @@ Read = tuple[int | str, tuple[str, ...]]
 
 class Opaque(Exception):
     """The function may depend on something that cannot be described."""
+
+
+class Transparent:
+    """Inside a fused function, to call it is to call `_function`."""
+
+    _function: Callable[..., Any]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -89,10 +74,12 @@ def _reads(code: types.CodeType) -> tuple[Read, ...] | None:
 
 @functools.lru_cache(maxsize=1024)
 def _is_pure_library_function(function: Callable[..., Any]) -> bool:
-    if function in _BUILTINS or getattr(function, "__module__", None) == "math":
+    if function in _BUILTINS:
         return True
     home = function.__globals__.get("__name__", "") if isinstance(function, types.FunctionType) else "torch"
     is_torchs = home.partition(".")[0] == "torch" and getattr(function, "__module__", None) is not None
+    if hasattr(function, "__wrapped__"):  # as by `torch.no_grad()(f)`, which takes the name of any f
+        return False
     name = _torch_functions.name_of(function)
     return is_torchs and (name in FACTORIES or _torch_functions.is_known(name))
 
@@ -125,6 +112,8 @@ class Description:
             return value
         if kind is types.FunctionType:
             return self._function(value)
+        if isinstance(value, Transparent):
+            return self.key(value._function)
         raise Opaque
 
     def _function(self, function: types.FunctionType) -> Hashable:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lazyops import _torch_internals
 from lazyops._evaluate import evaluate_recipe
+from lazyops._fuse.outcome import Outcome, Result
 from lazyops._fuse.purity import Description, Opaque
 from lazyops._fuse.trace import Trace
-from lazyops._fuse.values import Result
 from lazyops._graph import Recipe, device_of, flatten
 
 MAX_REPLAYS = 64
@@ -54,23 +54,21 @@ class Replays:
                 else:
                     if replay := self._known.get(key):
                         return replay(description.tensors)
-        trace = Trace()
-        outline, results = trace.record(function, args, kwargs)
-        if key is not None and (replay := _replay_of(trace, outline, results, description.tensors)):
+        trace = Trace(is_pure=key is not None)
+        outcome = trace.record(function, args, kwargs)
+        if key is not None and (replay := _replay_of(trace, outcome, description.tensors)):
             if len(self._known) >= MAX_REPLAYS:
                 self._known.clear()
             self._known[key] = replay
-        return trace.finish(outline, results)
+        return outcome.finish()
 
 
-def _replay_of(
-    trace: Trace, outline: Any, results: Sequence[Result], tensors: Sequence[Tensor]
-) -> _Replay | None:
+def _replay_of(trace: Trace, outcome: Outcome, tensors: Sequence[Tensor]) -> _Replay | None:
     """None unless the call is one program, on views of the described tensors, and gives nothing else."""
-    nodes = [result.node for result in results]
+    outline, nodes = outcome.outline, outcome.nodes()
     items = outline if isinstance(outline, tuple) else (outline,)
-    is_plain = len(items) == len(set(nodes)) > 0 and all(isinstance(item, Result) for item in items)
-    if trace.views is None or not is_plain or not trace.values.is_one_program(nodes):
+    is_plain = len(items) == len(nodes) > 0 and all(isinstance(item, Result) for item in items)
+    if trace.views is None or not is_plain or not outcome.is_one_program():
         return None
     slots = {id(tensor): slot for slot, tensor in enumerate(tensors)}
     views = []

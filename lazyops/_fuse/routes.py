@@ -8,78 +8,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyops._fuse.deferred import Deferred, tensors_in
+from lazyops._fuse.deferred import Deferred, layout_of, tensors_in
 from lazyops._fuse.writes import is_basic
 
 # These read nothing but the shape, the dtype or the device.
 METADATA = {
-    *(
-        "shape",
-        "size",
-        "ndim",
-        "dim",
-        "ndimension",
-        "numel",
-        "nelement",
-        "__len__",
-        "stride",
-        "is_contiguous",
-    ),
-    *(
-        "dtype",
-        "itemsize",
-        "element_size",
-        "nbytes",
-        "is_floating_point",
-        "is_complex",
-        "is_signed",
-        "result_type",
-    ),
-    *(
-        "device",
-        "get_device",
-        "is_cuda",
-        "is_cpu",
-        "is_mps",
-        "is_meta",
-        "is_xpu",
-        "requires_grad",
-        "__hash__",
-    ),
-    *(
-        "layout",
-        "is_sparse",
-        "is_nested",
-        "is_quantized",
-        "is_mkldnn",
-        "is_sparse_csr",
-        "names",
-        "is_same_size",
-    ),
-}
+    "shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "dtype", "itemsize",
+    "element_size", "nbytes", "is_floating_point", "is_complex", "is_signed", "result_type", "device",
+    "get_device", "is_cuda", "is_cpu", "is_mps", "is_meta", "is_xpu", "requires_grad", "__hash__", "layout",
+    "is_sparse", "is_nested", "is_quantized", "is_mkldnn", "is_sparse_csr", "names", "is_same_size", "stride",
+    "is_contiguous",
+}  # fmt: skip
 # A view that torch takes of a real tensor costs nothing. Those that repeat elements are formulas even so,
 # or else their gradient would have their whole shape.
 _PLAIN_VIEWS = {
-    *(
-        "permute",
-        "transpose",
-        "swapaxes",
-        "swapdims",
-        "movedim",
-        "moveaxis",
-        "T",
-        "mT",
-        "t",
-        "diagonal",
-        "detach",
-    ),
-    *("unsqueeze", "squeeze", "reshape", "view", "flatten", "unflatten", "ravel"),
-    *("narrow", "select", "unbind", "split", "chunk"),
-}
-VIEWS = _PLAIN_VIEWS | {"expand", "expand_as", "broadcast_to", "unfold", "view_as", "reshape_as"}
+    "permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "T", "mT", "t", "diagonal",
+    "detach", "unsqueeze", "squeeze", "reshape", "view", "flatten", "unflatten", "ravel", "view_as",
+    "reshape_as", "narrow", "select", "unbind", "split", "chunk",
+}  # fmt: skip
+VIEWS_OF_EACH = {"broadcast_tensors", "meshgrid"}
+VIEWS = _PLAIN_VIEWS | VIEWS_OF_EACH | {"expand", "expand_as", "broadcast_to", "unfold"}
+# These change the shape of a tensor in place.
+RESHAPING = {f"{name}_" for name in (*_PLAIN_VIEWS, "as_strided", "resize", "resize_as", "set")} | {"data="}
+# These ask for the gradient of a value.
+ON_GRADIENTS = {"torch.autograd.grad", "torch.autograd.backward", "backward", "register_hook", "retain_grad"}
+# A formula has these too, with another meaning.
+OF_OBJECTS = {"__repr__", "__format__", "__dir__", "__reduce_ex__", "__deepcopy__", "__bool__", "__array__"}
+# These copy where the strides allow no view.
+_RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
 COPIES = {"clone", "contiguous"}
 # These return their operand itself if there is nothing to convert.
-CONVERSIONS = {"to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double", "nn.dropout"}
+CONVERSIONS = {
+    "to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double", "nn.dropout", "positive",
+    "__pos__",
+}  # fmt: skip
 
 MAX_JOINED_PIECES = 8
 MAX_REPEATED_VIEWS = 64
@@ -87,13 +49,31 @@ MAX_REPEATED_VIEWS = 64
 MAX_LAYER_ELEMENTS = 2**28
 
 
-def gives_view(name: str, args: Sequence[Any]) -> bool:
+def gives_view(name: str, args: Sequence[Any], shape: Sequence[int]) -> bool:
+    if name in _RESHAPES and not (like := layout_of(args[0])).is_contiguous():
+        return name != "ravel" and _can_view(like, shape)
+    if name == "einsum" and len(operands := tensors_in(args)) == 1 and isinstance(args[0], str):
+        labels, arrow, _ = args[0].replace(" ", "").partition("->")
+        repeats = len(letters := labels.replace(".", "")) - len(set(letters))
+        return len(shape) == operands[0].ndim - repeats and bool(arrow or not repeats)  # nothing is summed
     return name in VIEWS or (name == "__getitem__" and is_basic(args[1]))
+
+
+def _can_view(tensor: Tensor, shape: Sequence[int]) -> bool:
+    try:
+        tensor.view(shape)
+    except RuntimeError:
+        return False
+    return True
 
 
 def only_views(name: str, args: Sequence[Any]) -> bool:
     """Whether it only looks at a real tensor anew."""
-    if not args or not isinstance(args[0], Tensor) or isinstance(args[0], Deferred):
+    if (
+        not args
+        or not isinstance(args[0], Tensor)
+        or (isinstance(args[0], Deferred) and args[0].stored is None)
+    ):
         return False
     return name in _PLAIN_VIEWS or name == "contiguous" or (name == "__getitem__" and is_basic(args[1]))
 

@@ -5,23 +5,33 @@ The stages of a loop are alike, so they share their kernels however many times i
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
 from codegen.formula import SHORT_AXIS
 from lazyops._elementwise import widened
 from lazyops._evaluate import evaluate
+from lazyops._fuse.inputs import Leaf
 from lazyops._graph import Node, device_of, walk
 
 # A graph is one program up to this many reductions in a row.
 MAX_DEPTH = 4
-# A stage also ends after a chain of this many operations.
-MAX_CHAIN = 256
+# A stage also ends within a chain of operations, at a length between these.
+MIN_CHAIN, MAX_CHAIN = 48, 256
+# In a chain, the use of a reduction counts as this many operations.
+REDUCTION_WEIGHT = 12
+# A stage with more values than this is several programs.
+MAX_WIDTH = 8
+
+_REDUCTIONS = ("reduce", "amax", "topk")
+_NO_MARK: tuple[str, ...] = ("~",)
+
+Tensors = dict[Node, torch.Tensor]
 
 
-def on_their_devices(roots: Sequence[Node]) -> dict[Node, torch.Tensor]:
+def on_their_devices(roots: Sequence[Node]) -> Tensors:
     groups = defaultdict(list)
     for root in dict.fromkeys(roots):
         groups[device_of(root)].append(root)
@@ -34,17 +44,30 @@ def has_data(node: Node) -> bool:
     return any(each.kind == "input" for each in walk([node]))
 
 
+def _mark(node: Node) -> tuple[str, ...]:
+    """It tells a place in a loop's body from most others, and is the same in every iteration."""
+    return tuple(each.attr if each.kind == "map" else each.kind for each in (node, *node.operands))
+
+
 def _levels(nodes: Sequence[Node], elements: int) -> dict[Node, int]:
-    """How many stages must finish before a node has its value."""
+    """How many stages must finish before a node has its value.
+
+    A chain is cut where its least mark recurs, so that the pieces of a loop start at the same place.
+    """
     levels: dict[Node, int] = {}
-    chains: dict[Node, int] = {}
+    chains: dict[Node, tuple[int, tuple[str, ...]]] = {}
     for node in nodes:
         level = max((levels[operand] for operand in node.operands), default=0)
-        chain = 1 + max((chains[operand] for operand in node.operands if levels[operand] == level), default=0)
-        reduces = node.kind in ("reduce", "amax", "topk") and node.operands[0].numel > SHORT_AXIS * node.numel
-        if node.numel <= elements and (reduces or chain > MAX_CHAIN):
-            level, chain = level + 1, 0
-        levels[node], chains[node] = level, chain
+        length, least = max((chains[x] for x in node.operands if levels[x] == level), default=(0, _NO_MARK))
+        if node.operands and node.numel <= elements:
+            mark = _mark(node)
+            reduces = node.kind in _REDUCTIONS and node.operands[0].numel > SHORT_AXIS * node.numel
+            if reduces or length >= MAX_CHAIN or (length >= MIN_CHAIN and mark == least):
+                level, length, least = level + 1, 0, _NO_MARK
+            elif length > MIN_CHAIN // 4:  # the start may come before the loop
+                least = min(least, mark)
+        weight = REDUCTION_WEIGHT if any(x.kind in _REDUCTIONS for x in node.operands) else 1
+        levels[node], chains[node] = level, (length + weight, least)
     return levels
 
 
@@ -62,43 +85,76 @@ def _under_views(node: Node) -> Node:
     return node
 
 
-def store_stages(
-    roots: Sequence[Node],
-    elements: int,
-    leaf_of: Callable[[torch.Tensor], Node],
-    used_later: Collection[Node] | None,
-) -> None:
-    """Compute the values of at most `elements` that later stages use, and make their nodes read the results.
+def operands_of(nodes: Iterable[Node]) -> set[Node]:
+    return {operand for node in nodes for operand in node.operands}
 
-    `used_later` is None if the roots are the last values to be computed.
-    """
 
-    def is_small(node: Node) -> bool:
-        return node.numel <= elements
-
+def _stages(
+    roots: Sequence[Node], elements: int, used_later: Collection[Node] | None, watched: Collection[Node]
+) -> list[tuple[int, list[Node]]]:
+    """Each with its level, in order. They hold values of at most `elements`, and the watched ones."""
     nodes = walk(roots)
     levels = _levels(nodes, elements)
-    if not _is_long(levels):
-        if used_later is None:
-            return
-        kept, levels = set(), dict.fromkeys(nodes, 1)
+    kept: set[Node] = set()
+    if _is_long(levels):
+        for node in nodes:
+            is_small = node.numel <= elements
+            kept.update(x for x in node.operands if levels[x] and (levels[node] > levels[x] or not is_small))
+    elif used_later is None and not watched:
+        return []
     else:
-        kept = {
-            x
-            for node in nodes
-            for x in node.operands
-            if levels[x] and (levels[node] > levels[x] or not is_small(node))
-        }
+        levels = dict.fromkeys(nodes, 1)
     kept = set(map(_under_views, (*kept, *roots, *(used_later or ()))))
     stages = defaultdict(list)
     with_data: set[Node] = set()
+    # How many watched values in a row come before each node.
+    generations: dict[Node, int] = {}
     for node in nodes:
         if node.kind == "input" or not with_data.isdisjoint(node.operands):
             with_data.add(node)
-        if node in kept and node.operands and is_small(node) and (node in with_data or levels[node] > 1):
-            stages[max(levels[node], 1)].append(node)
-    for _, stage in sorted(stages.items()):
-        unrounded = list(map(widened, stage))
-        tensors = on_their_devices(unrounded)
-        for node, wide in zip(stage, unrounded, strict=True):
-            node.become_alias(leaf_of(tensors[wide]))
+        generations[node] = max((generations[x] + (x in watched) for x in node.operands), default=0)
+        is_worth_storing = (
+            node.operands and node.numel <= elements and (node in with_data or levels[node] > 1)
+        )
+        if node in watched or (node in kept and is_worth_storing):
+            stages[max(levels[node], 1), generations[node]].append(node)
+    return [
+        (level, stage[start : start + MAX_WIDTH])
+        for (level, _), stage in sorted(stages.items())
+        for start in range(0, len(stage), MAX_WIDTH)
+    ]
+
+
+def _run(stage: Sequence[Node], wanted: Collection[Node], is_last: bool, elements: int) -> Tensors:
+    """Compute the nodes and make them read their results. Those that are wanted get a tensor of their own."""
+    computed = [node if node in wanted else widened(node) for node in stage]
+    tensors = on_their_devices(computed)
+    for node, source in zip(stage, computed, strict=True):
+        # Whoever gets the tensor may write to it.
+        needs_copy = node in wanted and (node.numel <= elements or not is_last)
+        node.become_alias(Leaf.private(tensors[source].clone() if needs_copy else tensors[source]))
+    return {node: tensors[node] for node in stage if node in wanted}
+
+
+def in_stages(
+    roots: Sequence[Node], elements: int, used_later: Collection[Node] | None, watched: Collection[Node]
+) -> Tensors:
+    """`used_later` is None if the roots are the last values to be computed.
+
+    Gradients pass through the tensor of each `watched` root, where a hook or `autograd.grad` finds them.
+    """
+    wanted = set(roots)
+    tensors: Tensors = {}
+    pending = deque(_stages(roots, elements, used_later, watched))
+    while pending:  # a finished stage is let go of, and so is its memory
+        tensors |= _run(pending.popleft()[1], wanted, used_later is None, elements)
+    return tensors | on_their_devices([root for root in roots if root not in tensors])
+
+
+def run_early_stages(alive: Sequence[Node], elements: int, watched: Collection[Node]) -> Tensors:
+    """The last stage of an unfinished graph may still grow, so it waits."""
+    tensors: Tensors = {}
+    pending = deque(_stages(alive, elements, None, watched))
+    while pending and pending[0][0] < pending[-1][0] - 1:
+        tensors |= _run(pending.popleft()[1], watched, False, elements)
+    return tensors

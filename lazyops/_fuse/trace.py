@@ -6,6 +6,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,19 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lazyops import _torch_functions, _torch_internals
-from lazyops._errors import DeviceError, DTypeError, ShapeError, Unsupported, users_stack_level
+from lazyops._errors import (
+    DeviceError,
+    DTypeError,
+    ShapeError,
+    Unsupported,
+    UnsupportedOperationError,
+    users_stack_level,
+)
 from lazyops._expression import Expression
 from lazyops._fuse import building, routes, writes
-from lazyops._fuse.deferred import Deferred, mapped, root_of, tensors_in
-from lazyops._fuse.values import Result, Values
+from lazyops._fuse.deferred import Deferred, layout_of, mapped, tensors_in
+from lazyops._fuse.outcome import Outcome
+from lazyops._fuse.values import Values
 from lazyops._graph import Node
 
 # What building a formula raises for arguments that it does not take. torch may take them, or else has its own
@@ -25,6 +34,7 @@ from lazyops._graph import Node
 _MISTAKES = (ShapeError, DTypeError, DeviceError, IndexError)
 _REFUSALS = (Unsupported, TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError)
 _LACKING = "the compiler lacks it"
+_CUSTOM = "it is a custom autograd function"
 
 
 class _Local(threading.local):
@@ -40,9 +50,7 @@ def is_recording() -> bool:
 
 def _custom_function(name: str, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if is_recording() or any(isinstance(each, Deferred) for each in args):
-        return (_local.trace or Trace()).in_torch(
-            name, apply, args, kwargs, "it is a custom autograd function"
-        )
+        return (_local.trace or Trace()).in_torch(name, apply, args, kwargs, _CUSTOM)
     return apply(*args, **kwargs)
 
 
@@ -60,9 +68,9 @@ class TorchView(NamedTuple):
 
 
 class Trace(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, is_pure: bool = False) -> None:
         super().__init__()
-        self.values = Values(self)
+        self.values = Values(self, is_pure)
         self.ran_in_torch: dict[str, None] = {}
         # The views that torch took of real tensors, or None once it has done anything else.
         self.views: list[TorchView] | None = []
@@ -73,33 +81,25 @@ class Trace(TorchFunctionMode):
     def is_recording(self) -> bool:
         return not self._busy and _torch_internals.transform_level() == self._level
 
-    def record(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Any, list[Result]]:
-        """What the function returns, with a `Result` in place of each formula, and those results."""
+    def record(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
         _intercept_custom_functions()
         outer, self.values.arguments = _local.trace, (args, kwargs)
         _local.trace, self._busy = self, False
         try:
             with self:
                 returned = function(*args, **kwargs)
+        except Exception:
+            self.abandon()
+            raise
         finally:
             _local.trace, self._busy, self.values.arguments = outer, True, None
-        results: list[Result] = []
-
-        def outlined(value: Deferred) -> Any:
-            if not isinstance(root_of(value), Deferred):
-                return self.values.tensor_of(value)
-            results.append(Result(self.values.node_of(value, records=False), value.records))
-            return results[-1]
-
         with _torch_internals.without_torch_functions():
-            return mapped(returned, Deferred, outlined), results
+            return Outcome(self.values, returned)
 
-    def finish(self, outline: Any, results: Sequence[Result]) -> Any:
-        with _torch_internals.without_torch_functions():
-            tensors = dict(zip(results, self.values.finish(results), strict=True))
-        return mapped(outline, Result, tensors.__getitem__)
+    def abandon(self) -> None:
+        """What the function has left elsewhere stays a formula, of the inputs as they are now."""
+        with _torch_internals.without_torch_functions(), suppress(UnsupportedOperationError):
+            self.values.inputs.take_copies()
 
     def node_of(self, tensor: Tensor) -> Node:
         with _torch_internals.without_torch_functions():
@@ -125,7 +125,10 @@ class Trace(TorchFunctionMode):
                 warnings.warn(f"{message}; fuse the function that it takes", stacklevel=users_stack_level())
             return self.in_torch(name, function, args, kwargs, "it is outside the fused function")
         if routes.only_views(name, args):
-            return self._view_in_torch(function, args, kwargs)
+            if Deferred not in types:
+                return self._view_in_torch(function, args, kwargs)
+            if not self.values.has_pairs((args, kwargs)):
+                return self.in_torch(name, function, args, kwargs)
         self._busy = True
         try:
             with _torch_internals.without_torch_functions():
@@ -161,14 +164,29 @@ class Trace(TorchFunctionMode):
                 target = writes.written_argument(name, args, kwargs)
                 operands = tensors_in((args, kwargs))
                 if any(isinstance(each, Deferred) for each in operands):
-                    self.ran_in_torch[name] = None
-                    self.values.store(operands, name.rpartition(".")[2], reason, tensors_in(target))
-                    args, kwargs = mapped((args, kwargs), Deferred, self.values.tensor_of)
+                    if not routes.only_views(name, args):
+                        self.ran_in_torch[name] = None
+                    if name in routes.ON_GRADIENTS:
+                        self.values.watch_views(operands, name.rpartition(".")[2], reason)
+                    real = self.values.store(operands, name.rpartition(".")[2], reason, tensors_in(target))
+                    args, kwargs = mapped((args, kwargs), Deferred, lambda value: real[id(value)])
                 written = writes.written_argument(name, args, kwargs)
-                for tensor in tensors_in(written):
+                may_write_any = reason is _CUSTOM or name in writes.WRITING_UNANNOUNCED
+                for tensor in tensors_in((args, kwargs) if may_write_any else written):
                     self.values.inputs.before_writing(tensor)
-            result = function(*args, **kwargs)
-            return target if result is written else result
+                if name in routes.RESHAPING:
+                    self.values.take_views()
+                if name.endswith("backward"):  # it adds to the gradients in place
+                    self.values.inputs.take_copies()
+            # A checkpoint would run the code again unfused, and find other tensors saved than it expects.
+            with _torch_internals.outside_checkpoints(self.values.checkpoint):
+                result = function(*args, **kwargs)
+            # As by `contiguous`, or any write. The stand-in and its memory are one tensor to the function.
+            return (
+                next((x for x in operands if isinstance(x, Deferred) and x.stored is result), result)
+                if isinstance(result, Tensor)
+                else result
+            )
         finally:
             self._busy = was_busy
 
@@ -180,4 +198,6 @@ def _metadata(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -
                 args = (args[0].stored, *args[1:])
             elif name == "requires_grad":
                 return args[0].needs_gradient
+            elif name in ("stride", "is_contiguous"):
+                args = (layout_of(args[0]), *args[1:])
         return function(*args, **kwargs)

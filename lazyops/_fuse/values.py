@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from lazyops import _torch_internals
 from lazyops._elementwise import detached
 from lazyops._errors import unsupported
 from lazyops._fuse import stages
-from lazyops._fuse.deferred import Deferred, Handler, root_of, tensors_in
+from lazyops._fuse.deferred import Deferred, Handler, root_of, steps_to, tensors_in, viewed, views_above
 from lazyops._fuse.inputs import Inputs, Leaf
 from lazyops._graph import Node, device_of, walk
 
@@ -27,32 +26,30 @@ MAX_DECLARED_ELEMENTS = 2**28
 STAGE_RATIO = 4
 # Fewer operations than this are always one program.
 STAGED_FROM = 40
-
-
-@dataclass(frozen=True, eq=False)
-class Result:
-    """A value to compute. It takes a deferred one's place, so that what else refers to that can be told."""
-
-    node: Node
-    records: bool
+# A loop is evaluated as it goes, so that it does not hold on to the tensors of every iteration.
+CUT_EVERY = 1024
 
 
 class Values:
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, is_pure: bool) -> None:
         self._handler = weakref.ref(handler)
-        self.inputs = Inputs()
+        self.inputs = Inputs(is_pure)
+        # None once the function has returned.
         self.arguments: Any = None
-        self._made: list[weakref.ref[Deferred]] = []
+        self._formulas: list[weakref.ref[Deferred]] = []
+        self._stored: list[weakref.ref[Deferred]] = []
         self._operations = 0
-        self._records = False
-        self._has_read = False
+        self._next_cut = CUT_EVERY
+        self.records = False
+        self.has_evaluated = False
+        self.checkpoint = _torch_internals.checkpoint_hooks()
 
     def new(self, node: Node, needs_gradient: bool) -> Deferred:
         handler = self._handler()
         assert handler is not None
         value = Deferred.of(node, device_of(node), handler)
         self.assign(value, node, needs_gradient)
-        self._made.append(weakref.ref(value))
+        self._formulas.append(weakref.ref(value))
         return value
 
     def assign(self, value: Deferred, node: Node, needs_gradient: bool) -> None:
@@ -60,12 +57,23 @@ class Values:
         value.node, value.records = node, records
         value.needs_gradient = needs_gradient and records and node.dtype.is_floating_point
         self._operations += 1
-        self._records |= records
+        self.records |= records
 
     def alive(self) -> list[Deferred]:
         """Those that are in use and have no memory."""
-        self._made = [made for made in self._made if made() is not None]
-        return [value for made in self._made if (value := made()) is not None and value.stored is None]
+        values = [value for made in self._formulas if (value := made()) is not None and value.stored is None]
+        self._formulas = list(map(weakref.ref, values))
+        return values
+
+    def give_memory(self, value: Deferred, tensor: torch.Tensor) -> None:
+        value.stored = tensor
+        self._stored.append(weakref.ref(value))
+
+    def take_stored(self) -> list[Deferred]:
+        """Those that are in use and have memory. Nothing here refers to them afterwards."""
+        values = [value for made in self._stored if (value := made()) is not None]
+        self._stored, self._formulas = [], []
+        return values
 
     def node_of(self, tensor: torch.Tensor, records: bool = True) -> Node:
         """Its contents now. `records` says whether their user takes part in gradients."""
@@ -78,12 +86,7 @@ class Values:
         return _as_seen(tensor, records)
 
     def _follow_base(self, value: Deferred) -> None:
-        views: list[Deferred] = []
-        base: torch.Tensor = value
-        while isinstance(base, Deferred) and base.stored is None and base.view_of is not None:
-            views.append(base)
-            base = base.view_of.base
-        for view in reversed(views):
+        for view in views_above(value):
             assert view.view_of is not None
             current = self.contents(view.view_of.base)
             if current is not view.base_node:
@@ -118,22 +121,18 @@ class Values:
 
     def read(self, value: torch.Tensor, name: str, reason: str) -> torch.Tensor:
         """For a value whose data decides what is built."""
-        self._has_read = True
-        self.store([value], name, reason, ())
-        return self.tensor_of(value)
+        return self.store([value], name, reason, ())[id(value)]
 
-    def is_one_program(self, results: Sequence[Node]) -> bool:
-        """Whether one call of `evaluate` on the results is all that there is to do."""
-        if self._has_read or len(set(map(device_of, results))) > 1 or self.alive():
-            return False
-        return self._operations < STAGED_FROM or not stages.is_long(results, self._stage_elements())
+    def is_one_program(self, nodes: Sequence[Node]) -> bool:
+        return self._operations < STAGED_FROM or not stages.is_long(nodes, self._stage_elements())
 
     def _stage_elements(self) -> int:
         return STAGE_RATIO * max(self.inputs.largest(), 1)
 
     def _can_store(self, value: Deferred) -> bool:
         node = value.node
-        if self.is_of_the_order_of_inputs(node):
+        # To use a value after the call is to ask for it as a result.
+        if self.arguments is None or self.is_of_the_order_of_inputs(node):
             return True
         root = root_of(value)
         needs_no_copy = root is not value and (
@@ -141,105 +140,116 @@ class Values:
         )
         return node.numel <= MAX_DECLARED_ELEMENTS and (needs_no_copy or not stages.has_data(node))
 
-    def store(
-        self, tensors: Sequence[torch.Tensor], name: str, reason: str, written: Sequence[torch.Tensor]
-    ) -> None:
-        """Give memory to the operands of an operation that runs in torch."""
-        self._measure(tensors)
-        owners: dict[int, Deferred] = {}
-        for value in tensors:
-            if not isinstance(value, Deferred) or value.stored is not None:
-                continue
-            root = root_of(value)
-            # A slice of a pairwise value can be stored to be read, but a write to it would be lost.
-            owner = root if isinstance(root, Deferred) else None
-            if (
-                owner is not None
-                and not self._can_store(owner)
-                and not any(value is each for each in written)
-            ):
-                owner = value
-            if not self._can_store(value) or (owner is not None and not self._can_store(owner)):
-                shape = max(
-                    (value, value if owner is None else owner), key=lambda each: each.node.numel
-                ).node.shape
+    def _owner(self, value: Deferred, name: str, reason: str, is_written: bool) -> torch.Tensor:
+        """What must have memory for torch to use the value."""
+        root = root_of(value)
+        # A slice of a pairwise value can be computed to be read, but a write to it would be lost.
+        owner = value if isinstance(root, Deferred) and not is_written and not self._can_store(root) else root
+        for each in (owner, value):
+            if isinstance(each, Deferred) and not self._can_store(each):
                 raise unsupported(
                     f"{name} cannot be fused, as {reason}. To run it in torch would store a pairwise value "
-                    f"of shape {shape}, from inputs of at most {self.inputs.largest():,} elements"
+                    f"of shape {each.node.shape}, from inputs of at most {self.inputs.largest():,} elements"
                 )
-            if owner is not None:
-                owners[id(owner)] = owner
-        if owners:
-            self._store_early(list(owners.values()))
+        return owner
 
-    def _results_of(self, values: Iterable[Deferred]) -> list[Result]:
-        return [Result(self.node_of(value, records=False), value.records) for value in values]
+    def store(
+        self, operands: Sequence[torch.Tensor], name: str, reason: str, written: Sequence[torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        """Real tensors for the operands of an operation that runs in torch, by the operands' `id`."""
+        self._measure(operands)
+        targets = set(map(id, written))
+        formulas = {id(x): x for x in operands if isinstance(x, Deferred) and x.stored is None}
+        owners = [self._owner(value, name, reason, key in targets) for key, value in formulas.items()]
+        tensors = self._store_early([owner for owner in owners if isinstance(owner, Deferred)])
+        for value in operands:
+            if id(value) not in tensors:
+                tensors[id(value)] = viewed(root_of(value), steps_to(value))
+                if id(value) in targets and id(value) in formulas and formulas[id(value)].stored is None:
+                    # A view keeps what is done to it, as by `requires_grad_`.
+                    self.give_memory(formulas[id(value)], tensors[id(value)])
+        return tensors
 
-    def _store_early(self, values: list[Deferred]) -> None:
-        results = self._results_of(values)
-        leaves = [node for node in walk(result.node for result in results) if isinstance(node, Leaf)]
-        if self._records and any(leaf.data.requires_grad for leaf in leaves):
-            # The backward pass will read them, and the function may yet write to them.
-            for leaf in leaves:
+    def take_views(self) -> None:
+        """Have torch take those whose base has memory."""
+        for value in self.alive():
+            if not isinstance(root := root_of(value), Deferred):
+                self.give_memory(value, viewed(root, steps_to(value)))
+
+    def watch_views(self, operands: Sequence[torch.Tensor], name: str, reason: str) -> None:
+        """Make the gradients of the formulas that use these views pass through their tensors."""
+        for value in operands:
+            if isinstance(value, Deferred) and value.stored is None and value.view_of and value.ndim:
+                node = self.node_of(value)
+                tensor = self.store([value], name, reason, [value])[id(value)]
+                node.become_alias(Leaf.private(tensor.clone()))
+
+    def _watched(self, values: Iterable[Deferred], nodes: Collection[Node]) -> list[Deferred]:
+        """Those among the nodes whose gradient the function may yet ask for."""
+        owners = (value for value in values if value.needs_gradient and value.view_of is None)
+        return [x for x in owners if x.node in nodes and x.node.numel <= self._stage_elements()]
+
+    def _before_evaluating_early(self, roots: Iterable[Node]) -> set[Node]:
+        self.has_evaluated = True
+        nodes = walk(roots)
+        leaves = [node for node in nodes if isinstance(node, Leaf)]
+        is_saved = self.records and any(leaf.data.requires_grad for leaf in leaves)
+        for leaf in leaves:
+            leaf.require_unchanged()
+            if is_saved:  # the backward pass will read it, and the function may yet write to it
                 leaf.take_copy()
-        tensors = self._evaluate(results, used_later=[value.node for value in self.alive()])
-        for value, tensor in zip(values, tensors, strict=True):
-            value.stored = tensor
+        return set(nodes)
 
-    def tensor_of(self, value: torch.Tensor) -> torch.Tensor:
-        """After `store`. A view is taken by torch, so that it shares memory as it would undecorated."""
-        views: list[Deferred] = []
-        while isinstance(value, Deferred) and value.stored is None and value.view_of is not None:
-            views.append(value)
-            value = value.view_of.base
-        if isinstance(value, Deferred):
-            assert value.stored is not None
-            value = value.stored
-        for view in reversed(views):
-            assert view.view_of is not None
-            with torch.set_grad_enabled(view.records):
-                value = view.view_of.of_tensor(value)
-        return value
+    def _store_early(self, values: list[Deferred]) -> dict[int, torch.Tensor]:
+        if not values:
+            return {}
+        nodes = self._before_evaluating_early([self.node_of(value, records=False) for value in values])
+        alive = self.alive()
+        watched = [*self._watched(alive, nodes), *(x for x in values if x.needs_gradient and not x.view_of)]
+        every = {id(value): value for value in (*values, *watched)}
+        roots, used_later = [value.node for value in every.values()], [value.node for value in alive]
+        with self._evaluating():
+            computed = stages.in_stages(roots, self._stage_elements(), used_later, {x.node for x in watched})
+        tensors = {key: self.as_made(computed[value.node], value.records) for key, value in every.items()}
+        for key, value in every.items():
+            if value.view_of is None:  # a slice of a pairwise value goes on following it
+                self.give_memory(value, tensors[key])
+        return tensors
 
-    def _evaluate(self, results: Sequence[Result], used_later: list[Node] | None) -> list[torch.Tensor]:
-        nodes = [result.node for result in results]
+    def keep_graph_short(self) -> None:
+        if self._operations < self._next_cut:
+            return
+        self._next_cut = self._operations + CUT_EVERY
+        self._measure(())
+        alive = self.alive()
+        roots = [value.node for value in alive]
+        watched = self._watched(alive, self._before_evaluating_early(roots))
+        with self._evaluating():
+            computed = stages.run_early_stages(roots, self._stage_elements(), {x.node for x in watched})
+        for value in watched:
+            if value.node in computed:
+                self.give_memory(value, computed[value.node])
+
+    def evaluate(self, nodes: Sequence[Node], watched: Collection[Node]) -> stages.Tensors:
+        """The last values of the call."""
         for leaf in self.inputs.leaves():
             leaf.require_unchanged()
-        with torch.set_grad_enabled(self._records):
-            if nodes and (used_later is not None or self._operations >= STAGED_FROM):
-                stages.store_stages(nodes, self._stage_elements(), Leaf.private, used_later)
-            tensors = stages.on_their_devices(nodes)
-        return [
-            tensors[x.node] if x.records or not self._records else tensors[x.node].detach() for x in results
-        ]
+        with torch.set_grad_enabled(self.records):
+            if nodes and (watched or self._operations >= STAGED_FROM):
+                return stages.in_stages(nodes, self._stage_elements(), None, watched)
+            return stages.on_their_devices(nodes)
 
-    def finish(self, results: Sequence[Result]) -> list[torch.Tensor]:
-        """Evaluate the results, and the values that the function has left elsewhere, as in an attribute."""
-        left, wanted = self.alive(), {result.node for result in results}
-        storable = [
-            (value, result)
-            for value, result in zip(left, self._results_of(left), strict=True)
-            if result.node in wanted or self.is_of_the_order_of_inputs(result.node)
-        ]
-        if len(storable) < len(left):  # these stay formulas, of the inputs as they are now
-            for leaf in self.inputs.leaves():
-                leaf.take_copy()
-        tensors = self._evaluate([*results, *(result for _, result in storable)], used_later=None)
-        for (value, _), tensor in zip(storable, tensors[len(results) :], strict=True):
-            value.stored = tensor
-        if self._made:
-            self._make_plain()
-        return tensors[: len(results)]
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """The formulas were not made in the modes that the function is in now."""
+        with (
+            _torch_internals.recording_gradients(self.records),
+            _torch_internals.outside_checkpoints(self.checkpoint),
+        ):
+            yield
 
-    def _make_plain(self) -> None:
-        """Turn each stored value that is still in use into an ordinary tensor, keeping its identity."""
-        values = [value for made in self._made if (value := made()) is not None and value.stored is not None]
-        self._made = []
-        for value in values:
-            assert value.stored is not None
-            # One that something else refers to weakly stays a stand-in, which passes every operation on.
-            with suppress(RuntimeError), torch.enable_grad():
-                torch.utils.swap_tensors(value, value.stored.view_as(value.stored))
+    def as_made(self, tensor: torch.Tensor, records: bool) -> torch.Tensor:
+        return tensor if records or not self.records else tensor.detach()
 
 
 def _as_seen(value: Deferred, records: bool) -> Node:

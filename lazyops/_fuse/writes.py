@@ -10,31 +10,25 @@ import numpy as np
 import torch
 
 from lazyops import _gathers, _leaves, _shaping, _torch_functions, _views
-from lazyops._elementwise import cast, describe
+from lazyops._elementwise import cast, describe, where
 from lazyops._errors import ShapeError, Unsupported
 from lazyops._expression import Expression
 from lazyops._gradients import transposes
 from lazyops._graph import Node
+from lazyops._reduction_methods import Reducible
 from lazyops._torch_functions.general import Lazy, positions
 
 _OPERATORS = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-)
+    "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift",
+)  # fmt: skip
 _IN_PLACE_OPERATORS = {f"__i{name}__": f"__{name}__" for name in _OPERATORS} | {"__idiv__": "__truediv__"}
 _PLAIN_BOUNDS = {int, type(None), np.int64, np.int32}
 # Whoever has the memory's address may write to it.
 _HANDING_OUT_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"}
+# These may write to an operand, though their names do not say so.
+WRITING_UNANNOUNCED = {
+    "batch_norm", "nn.batch_norm", "instance_norm", "nn.instance_norm", "nn.embedding", "nn.embedding_bag",
+}  # fmt: skip
 
 
 def written_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -102,21 +96,40 @@ def _set_item(target: Lazy, key: Any, value: Any) -> Lazy:
     if is_basic(key):
         part = target[key]
         return target._wrap(written_through(part._node, target._node, _copy(part, value)._node))
-    if isinstance(value, Expression) and value.ndim:
-        raise Unsupported("through an index it takes one number")
-    match key:
-        case Expression(dtype=torch.bool) if key.shape == target.shape[: key.ndim]:
-            return target.masked_fill(
-                target._wrap(_views.place(key._node, range(key.ndim), target.ndim)), value
-            )
+    items = key if isinstance(key, tuple) else (key,)
+    match items:
         case (Expression() as rows, Expression() as columns) if (
-            _is_range(rows, target) and columns.shape == rows.shape
+            _is_range(rows, target) and columns.shape == rows.shape and columns.dtype is not torch.bool
         ):
-            # Reading the columns from a range wraps and checks them.
-            chosen = target._wrap(_gathers.by_indices(_leaves.iota(target.shape[1]), {0: columns._node}))
-            mask = chosen[:, None] == positions(target, target.shape[1])
-            return target.masked_fill(mask[(..., *[None] * (target.ndim - 2))], value)
-    raise Unsupported("it is lazy for slices, a mask, or one column in each row")
+            mask = _picked(columns, target.shape[1])[:, None] == positions(target, target.shape[1])
+            return _where(mask, 0, _copy(target[:, 0], value)[:, None], target)
+    if isinstance(value, Expression) and value.ndim:
+        raise Unsupported("through this index it takes one number")
+    *before, index = items
+    if not isinstance(index, Reducible) or not all(_is_whole(item) for item in before):
+        raise Unsupported("it is lazy for slices, one index or mask, or one column in each row")
+    is_mask = index.dtype in (torch.bool, torch.uint8)
+    axis = target.ndim - (index.ndim if is_mask else 1) if Ellipsis in before else len(before)
+    if not 0 <= axis < target.ndim or (is_mask and index.shape != target.shape[axis : axis + index.ndim]):
+        raise ShapeError(f"an index of shape {tuple(index.shape)} does not fit {describe([target._node])}")
+    if not is_mask:
+        size = target.shape[axis]
+        index = (_picked(index.reshape(-1), size)[:, None] == positions(target, size)).any(0, lazy=True)
+    return _where(index.bool(), axis, _copy(target, value), target)
+
+
+def _is_whole(item: Any) -> bool:
+    return item is Ellipsis or (isinstance(item, slice) and item == slice(None))
+
+
+def _picked(index: Lazy, size: int) -> Lazy:
+    """Reading the indices from a range wraps and checks them."""
+    return index._wrap(_gathers.by_indices(_leaves.iota(size), {0: index._node}))
+
+
+def _where(mask: Lazy, axis: int, value: Lazy, target: Lazy) -> Lazy:
+    placed = _views.place(mask._node, range(axis, axis + mask.ndim), target.ndim)
+    return target._wrap(where(placed, value._node, target._node))
 
 
 def _is_range(index: Expression, target: Lazy) -> bool:
@@ -137,7 +150,7 @@ def written_through(view: Node, base: Node, contents: Node) -> Node:
                 if view.numel
                 else view.operands[0]
             )
-        else:
+        elif view.attr != "alias":
             raise Unsupported("its target is not a plain view")
         view = view.operands[0]
     return contents

@@ -1,0 +1,136 @@
+"""A repeated call may skip a fused function's body. That must never give a stale result or lose an effect."""
+
+import functools
+import math
+import types
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import lazyops
+from lazyops import fuse
+from lazyops._fuse.trace import Trace
+
+SCALE = 2.0
+WEIGHT = torch.ones(3)
+SETTINGS = types.ModuleType("settings")
+SETTINGS.scale = 2.0
+
+
+def scaled(x, by=2.0, *, plus=0.5):
+    return x * by * SCALE + plus
+
+
+def reads_everything():
+    shift = 1.0
+
+    def function(x):
+        terms = [scaled(x) + WEIGHT for _ in range(2)]
+        return (terms[0] * terms[1] * SETTINGS.scale + math.exp(shift) + torch.ones(3)).sum(0)
+
+    return function
+
+
+CHANGES = {
+    "global": lambda patch, f: patch.setitem(globals(), "SCALE", 3.0),
+    "global tensor": lambda patch, f: patch.setitem(globals(), "WEIGHT", torch.rand(3)),
+    "tensor in place": lambda patch, f: WEIGHT.add_(1),
+    "closure": lambda patch, f: setattr(f.__closure__[0], "cell_contents", 2.5),
+    "module attribute": lambda patch, f: patch.setattr(SETTINGS, "scale", 3.0),
+    "default": lambda patch, f: patch.setattr(scaled, "__defaults__", (3.0,)),
+    "keyword default": lambda patch, f: patch.setitem(scaled.__kwdefaults__, "plus", 1.5),
+    "callee": lambda patch, f: patch.setitem(globals(), "scaled", lambda x: x * 0.3 * SCALE + 0.1),
+}
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    calls, record = [], Trace.record
+    monkeypatch.setattr(Trace, "record", lambda *args: calls.append(None) or record(*args))
+    return calls
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_change_is_seen_and_compiles_nothing(change, monkeypatch, traces):
+    function, x = reads_everything(), torch.randn(5, 3)
+    fused = fuse(function)
+    before = fused(x)
+    assert_close(fused(x), before)
+    assert len(traces) == 1
+    compiles = lazyops.cache_info().compiles
+    change(monkeypatch, function)
+    assert_close(fused(x), function(x))
+    assert not torch.equal(fused(x), before)
+    assert lazyops.cache_info().compiles == compiles
+
+
+def test_arguments_that_are_equal_but_not_the_same():
+    def function(x, y, number):
+        return (x - y.T) / number * 1, x * number
+
+    fused, x, y = fuse(function), torch.arange(1, 5).view(2, 2), torch.ones(2, 2, dtype=torch.int64)
+    for arguments in [(x, x, 1), (x, y, 1), (x, y, 1.0), (x, y, 0.0), (x, y, -0.0), (x.T, y, 1)] * 2:
+        assert_close(fused(*arguments), function(*arguments), equal_nan=True)
+
+
+def test_gradient_mode_is_seen():
+    fused, x = fuse(lambda x: x.sum(0)), torch.ones(3, requires_grad=True)
+    with torch.no_grad():
+        assert not fused(x).requires_grad
+    assert fused(x).requires_grad and not fused(x.detach()).requires_grad
+
+
+def test_nested_fused_function_is_replayed_and_followed(monkeypatch, traces):
+    inner, x = fuse(scaled), torch.ones(3)
+    outer = fuse(lambda x: inner(x).sum())
+    assert outer(x) == outer(x) == 13.5 and len(traces) == 1
+    monkeypatch.setitem(globals(), "SCALE", 1.0)
+    assert outer(x) == 7.5
+
+
+def effects():
+    count, log, total, ticks = 0, [], torch.zeros(()), iter(range(9))
+
+    def counts(x):
+        nonlocal count
+        count += 1
+        return x * count
+
+    def appends(x):
+        log.append(None)
+        return x * len(log)
+
+    def accumulates(x):
+        total.add_(1)
+        return x * total
+
+    def disguised(like):
+        return functools.wraps(like)(lambda value: value * next(ticks))
+
+    as_math, as_torch = disguised(math.exp), disguised(torch.exp)
+    return [
+        counts, appends, accumulates, lambda x: x.add_(1) * 2, lambda x: x + torch.rand(3),
+        lambda x: torch.nn.functional.dropout(x.repeat(20) * 2) + 1, lambda x: x * as_math(1.0),
+        lambda x: as_torch(x), lambda x: x * 2 if x.sum() > 4 else x.add_(1) * 3,
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("position", range(len(effects())))
+def test_effects_happen_at_every_call(position):
+    def calls(function):
+        torch.manual_seed(0)
+        x = torch.ones(3)
+        return [function(x) for _ in range(3)]
+
+    assert_close(calls(fuse(effects()[position])), calls(effects()[position]))
+
+
+def test_number_read_from_a_tensor_is_read_again():
+    fused, x, k = (
+        fuse(lambda x, k: (x[:k] * 2).sum() + (x * 2).topk(k).values[-1]),
+        torch.arange(5.0),
+        torch.tensor(2),
+    )
+    assert fused(x, k) == 8
+    assert fused(x, k.add_(1)) == 10
