@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from codegen import bounds
+from codegen.emit import triton_module
 from codegen.runtime.backends import backend_for
 from lazyops import LazyTensor
 from lazyops._inspection import formula_of
 from tests.random_expressions import Generator
+from tests.random_gradients import Formula
 from tests.test_elementwise import BINARY, DTYPES, INTEGER_BINARY, INTEGERS, UNARY
 from tests.test_schedules import PAIRWISE, PRODUCTS
 
@@ -20,7 +22,10 @@ def compiled(expression, capability=90):
     """The PTX of each kernel, by name."""
     cpu = torch.device("cpu")
     formula, _ = bounds.with_checks(formula_of([expression._node]))
-    module = backend_for("triton", cpu).generate(formula)
+    return compiled_module(backend_for("triton", cpu).generate(formula), capability)
+
+
+def compiled_module(module, capability=90):
     kernels = triton_internals.compile_for_cuda(module.definitions, module.functions, capability)
     for kernel in kernels:
         assert kernel.asm["cubin"].startswith(b"\x7fELF")
@@ -36,6 +41,30 @@ def empty(*shape, dtype=torch.float32):
 def test_random_expression(seed):
     expression = Generator(seed).expression().lazy
     assert compiled(expression) or expression.numel() == 0
+
+
+@pytest.mark.parametrize("seed", range(0, 200, 9))
+def test_random_gradient(programs, seed):
+    formula = Formula(seed)
+    leaves = [leaf.float().requires_grad_() for leaf in formula.leaves]
+    formula(*map(LazyTensor, leaves)).sum().backward()
+    assert all(compiled_module(triton_module.emit(program)) for program in programs)
+
+
+@pytest.mark.parametrize("name", ["max", "amin", "logsumexp"])
+@pytest.mark.parametrize("shapes", [[(1000, 1, 3000), (2000, 3000)], [(10**5, 1, 3), (10**5, 3)]])
+def test_both_passes_of_a_tuned_schedule(programs, name, shapes):
+    a, b = (torch.empty(shape, requires_grad=True) for shape in shapes)
+    terms = LazyTensor(a).sqdist(b) if shapes[0][-1] == 3 else LazyTensor(a) + b
+    getattr(terms, name)(-1).sum().backward()
+    forward, backward = (compiled_module(triton_module.emit(program)) for program in programs)
+    assert forward.keys() & {"product", "pairwise"} and ("scatter" in backward) == (name != "logsumexp")
+
+
+def test_a_logsumexp_has_bare_exponentials_and_keeps_its_subtraction_apart():
+    ptx = compiled((empty(10**5, 1, 3).sqdist(empty(10**5, 3)) * -10).logsumexp(1, lazy=True))["pairwise"]
+    assert set(re.findall(r"ex2\.[\w.]+", ptx)) == {"ex2.approx.ftz.f32"}
+    assert re.search(r"(add|sub)\.rn\.(ftz\.)?f32", ptx)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

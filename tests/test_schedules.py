@@ -228,3 +228,27 @@ def test_tuned_sums_accumulate_in_two_levels(triton_target, monkeypatch, empty_c
     terms = 4000 if triton_target[1] == "cpu" else 200_000
     a, b = torch.full((rows, 1, terms), 0.1), torch.zeros(rows, terms)
     check(lambda a, b: formula(a, b, lazy=True), a, b, dense=formula)
+
+
+@pytest.mark.parametrize("terms", [511, 512, 513, 600])
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_a_search_by_runs_finds_the_first_winner(triton_target, name, terms):
+    rows, values = torch.arange(32.0), torch.randint(1, 5, (terms,)).float()
+    # Row r is best at the value r: one that repeats, one in the last run alone, or none.
+    values[[31, 32, terms - 33, terms - 1]] = torch.tensor([7.0, 7, 8, 9])
+    for last in (9, torch.nan):
+        values[-1] = last
+        sign = 1 if name == "min" else -1
+        gaps = (LazyTensor(rows)[:, None] - values).abs() * sign
+        assert ("reduce" in kernels(getattr(gaps, f"arg{name}")(1, lazy=True))) == (terms >= 512)
+        expected = getattr((rows[:, None] - values).abs() * sign, name)(1)
+        assert_same(list(getattr(gaps, f"{name}_arg{name}")(1)), list(expected))
+
+
+@pytest.mark.parametrize("terms", [17, 24, 255, 257, 700])
+def test_a_logsumexp_in_runs(triton_target, terms):
+    x, y = torch.randn(33, 1) * 30, torch.randn(terms)
+    x[:3, 0], y[3] = torch.tensor([-torch.inf, torch.inf, 1e30]), 4
+    assert "pairwise" in kernels((LazyTensor(x) * y).logsumexp(1, lazy=True))
+    for rows in (x[:3], x[3:]):
+        check(lambda x, y: (x * y.abs()).logsumexp(1), rows.repeat(11, 1), y)
