@@ -85,6 +85,12 @@ def test_repeated_points_share_the_gradient_in_high_dimension(target):
     check_gradients(lambda x, y: distances(x, y).amin(1), x, y)
 
 
+@pytest.mark.parametrize("terms", [3, 40])
+def test_a_winner_is_found_although_its_value_is_computed_again(target, terms):
+    check_gradients(lambda a, b: a.atan2(b).amin(1), torch.randn(45, terms, 7), torch.rand(terms, 1) + 1)
+    check_gradients(lambda a, b: (a.abs() ** b).amax(0), torch.randn(terms, 45), torch.rand(45) + 1)
+
+
 def test_topk_gives_a_tie_to_the_lowest_index(target):
     check_gradients(
         lambda x, y: distances(x, y).topk(3, largest=False).values,

@@ -13,10 +13,10 @@ import torch
 from codegen import dtypes
 from codegen.formula import SHORT_AXIS
 from lazyops import _gathers, _leaves, _reductions, _shaping, _views
-from lazyops._elementwise import apply, cast, detached, power, where, widened
+from lazyops._elementwise import apply, cast, where, widened
 from lazyops._expression import Expression
-from lazyops._gradients import pushdown, transposes
-from lazyops._gradients.cotangent import Cotangent, summed_where
+from lazyops._gradients import pushdown, ties, transposes
+from lazyops._gradients.cotangent import Cotangent
 from lazyops._gradients.slopes import Slope, slopes_of
 from lazyops._graph import Node, walk
 
@@ -25,8 +25,6 @@ Edge = tuple[Node, Callable[[Cotangent], Cotangent] | None]
 
 # Finding the windows that hold each element may take this many times the work of a scatter.
 MAX_PADDING_COST = 8
-# A long sum's last bits depend on its schedule, so values that hold one tie within this many ulp.
-TIE_ULPS = 64
 
 
 def passes_gradient(node: Node) -> bool:
@@ -160,23 +158,24 @@ class Pullback:
         return self._is_large(source) and math.prod(source.shape[axis] for axis in axes) > SHORT_AXIS
 
     def _of_shared_extreme(self, node: Node) -> list[Edge]:
-        """Sole winners are picked. Only where there is a tie does a loop look for all of them."""
+        """Sole winners are known by position. Only where there is a tie does a loop look for all winners."""
         source, (name, axes) = node.operands[0], node.attr
-        wins, edges, tied = _equal(source, _views.with_axes(node, axes)), [], None
-        if self._picks_winners(source, axes):
-            winner, tied = _sole_winner(name, source, axes)
-            is_sole = _views.squeeze(apply("not", tied), axes)
-            edges.append((_views.squeeze(winner, axes), lambda gradient: gradient.masked(is_sole)))
-            wins = apply("and", wins, tied)
-        count = cast(wins, dtypes.computed_in(node.dtype))
-        for axis in reversed(axes):
-            count = summed_where(count, axis, tied)
-        share = power(apply("maximum", count, 1), -1)
+        sole = ties.sole_winner(name, source, axes)
+        tying, share = ties.shares(source, _views.with_axes(node, axes), axes, sole.tied)
+        is_sole = apply("not", sole.tied)
 
-        def shared(gradient: Cotangent) -> Cotangent:
-            return replace(gradient.spread(axes, source.shape).times(share).masked(wins), support=tied)
+        def shared(gradient: Cotangent, wins: Node) -> Cotangent:
+            return gradient.spread(axes, source.shape).times(share).masked(wins)
 
-        return [*edges, (source, shared)]
+        if not self._picks_winners(source, axes):
+            return [(source, lambda gradient: shared(gradient, where(is_sole, sole.mask, tying)))]
+        return [
+            (
+                _views.squeeze(sole.value, axes),
+                lambda gradient: gradient.masked(_views.squeeze(is_sole, axes)),
+            ),
+            (source, lambda gradient: replace(shared(gradient, tying), support=sole.tied)),
+        ]
 
 
 def _as(stand_in: Node) -> list[Edge]:
@@ -232,33 +231,3 @@ def _by_comparison(gather: Node) -> Node:
         "eq", _views.unsqueeze(_views.with_rank(index, rank), -1), _leaves.iota(source.shape[axis])
     )
     return _views.broadcast_to(_reductions.total(where(matches, table, 0), [rank]), gather.shape)
-
-
-def _equal(values: Node, best: Node) -> Node:
-    same = apply("eq", values, best)
-    if not any(_is_long_sum(node) for node in walk([values])):
-        return same
-    values, best = widened(detached(values)), widened(detached(best))
-    tolerance = apply("mul", apply("abs", best), TIE_ULPS * torch.finfo(best.dtype).eps)
-    return apply("or", same, apply("lt", apply("abs", apply("sub", values, best)), tolerance))
-
-
-def _is_long_sum(node: Node) -> bool:
-    is_sum = node.kind in ("reduce", "scan") and node.attr[0] in ("sum", "prod", "sumexp")
-    return (
-        is_sum
-        and node.dtype.is_floating_point
-        and (node.kind == "scan" or node.operands[0].shape[node.attr[1]] > SHORT_AXIS)
-    )
-
-
-def _sole_winner(name: str, source: Node, axes: Sequence[int]) -> tuple[Node, Node]:
-    """The winner if there is just one, and whether there are more. Both keep the axes."""
-    tied = _leaves.constant(False, torch.bool)
-    for position, axis in enumerate(axes):
-        inner = axes[position + 1 :]
-        per_slice = _reductions.nested(name, source, inner, source.dtype)
-        here = _reductions.reduce(f"sole_arg{name}", per_slice, axis, torch.int64)
-        here = _views.with_axes(here, axes[position:])
-        tied, source = apply("or", tied, apply("lt", here, 0)), _gathers.at_positions(source, axis, here)
-    return source, tied
