@@ -1,4 +1,4 @@
-"""`fuse` among the rest of Python and torch: results, modules, transforms, loops, errors and inspection."""
+"""`fuse` among the rest of Python and torch: results, modules, transforms, errors and inspection."""
 
 import collections
 import copy
@@ -14,7 +14,6 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-import lazyops
 from lazyops import LazyTensor, fuse
 from lazyops._errors import UnsupportedOperationError
 from lazyops._fuse import stages
@@ -209,19 +208,22 @@ def test_autocast_gives_the_same_dtypes():
     def function(x):
         early = x @ x.T
         with torch.autocast("cpu"):
-            product = x @ x.T
-            return (
-                early.sum(1).sort().values,
-                product,
-                product.sum(1),
-                torch.cdist(x.bfloat16(), x),
-                x.prod(1),
-            )
+            products = [x @ x.T, torch.inner(x, x), torch.inner(x[0], x[1]), torch.cdist(x.bfloat16(), x)]
+            products += [torch.einsum(each, x, x) for each in ("ik,jk", "ik,ik->ik", "ik,ik->i", "ik,jl->ij")]
+            return early.sum(1).sort().values, *products
 
     x = torch.randn(20, 3)
     actual, expected = fuse(function)(x), function(x)
     assert_close(actual, expected, rtol=0.05, atol=0.05)
     assert_close(actual[0], expected[0])
+
+
+def test_operators_of_other_classes_get_their_turn():
+    class Identity:
+        __rmatmul__ = __radd__ = __rpow__ = lambda self, other: other
+
+    x = points()
+    assert_close(fuse(lambda x: ((x * 2) @ Identity() + Identity()) ** Identity())(x), x * 2)
 
 
 def test_nested_functions_and_lazy_tensors():
@@ -256,43 +258,6 @@ def test_nothing_waits_for_the_garbage_collector(function, container):
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
-
-
-def iterate(x, count, branches):
-    f = x[:, 0]
-    for _ in range(count):
-        f = 0.5 * (f[None] - pairs(x, x)).logsumexp(1) + 0.01 * torch.randn(len(x), dtype=x.dtype)
-        if branches and f.abs().max() > 100:
-            break
-    return f
-
-
-@pytest.mark.parametrize("branches", [False, True])
-def test_iterations_of_a_loop_share_their_kernels(branches, empty_cache):
-    x, fused = points(40, requires_grad=True), fuse(iterate)
-    fused(x, 200, branches).sum().backward()
-    compiles = lazyops.cache_info().compiles
-    outcomes = []
-    for function in (fused, iterate):
-        torch.manual_seed(1)
-        result = function(x, 400, branches)
-        outcomes.append((result, *torch.autograd.grad(result.sum(), x)))
-    assert_close(*outcomes)
-    assert lazyops.cache_info().compiles <= compiles + 2  # the last stages may differ
-
-
-def test_long_loop_lets_go_of_earlier_iterations():
-    @fuse
-    def walk(x):
-        position, steps = x, []
-        for _ in range(8000):
-            step = torch.rand(3)
-            steps.append(weakref.ref(step))
-            position = position * 1.0 + step
-        return position, sum(step() is not None for step in steps)
-
-    position, held = walk(torch.zeros(1, 3))
-    assert held < 1000 and (position - 4000).abs().max() < 200
 
 
 def test_unused_values_are_not_computed(monkeypatch):

@@ -182,6 +182,21 @@ def pairwise_values_written_by_index(x, y):
 
 
 @case
+def pairwise_values_scattered(x, y):
+    k = pairs(x, y)
+    nearest = torch.zeros_like(k).scatter_(1, k.topk(3, largest=False).indices, 1.0)
+    k.scatter_(0, y.argmax(1)[None], -2.0).index_fill_(-1, torch.tensor([5, 9]), 3.0)
+    return (k * nearest).sum(1), k.sum(0)
+
+
+@case
+def conversions_of_pairs(x, y):
+    k = pairs(x, y)
+    same = torch.as_tensor(k).cpu().type(torch.float64)
+    return (same * k.data).sum(1), k.new_tensor([1, 2]), k.new_empty(2).fill_(1)
+
+
+@case
 def table_filled_row_by_row(x, y):
     table = torch.zeros(6, N, dtype=x.dtype)
     table[0] = x[:, 0]

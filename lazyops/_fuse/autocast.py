@@ -25,6 +25,22 @@ _CPU = (_TO_HALF, _TO_FLOAT32 | {"trace"})
 _GPU = (_TO_HALF | {"mv", "addmv"}, _TO_FLOAT32 | _TO_FLOAT32_ON_GPU)
 
 
+def _multiplies_matrices(name: str, args: Any, device_type: str) -> bool:
+    """Autocast reaches these two only through the matrix products that torch makes of them."""
+    if name == "inner":
+        return all(operand.ndim for operand in args) and any(operand.ndim > 1 for operand in args)
+    if name == "einsum" and device_type == "cpu" and isinstance(args[0], str):
+        inputs, _, output = args[0].partition("->")
+        summed = [
+            label
+            for term in inputs.split(",")
+            for label in set(term)
+            if label.isalpha() and label not in output
+        ]
+        return len(summed) > len(set(summed))
+    return True
+
+
 def converted(name: str, arguments: Any) -> Any:
     def convert(value: Expression) -> Expression:
         device_type = value.device.type
@@ -34,7 +50,7 @@ def converted(name: str, arguments: Any) -> Any:
         if not is_eligible or not torch.is_autocast_enabled(device_type):
             return value
         to_half, to_float32 = _CPU if device_type == "cpu" else _GPU
-        if name in to_half:
+        if name in to_half and _multiplies_matrices(name, arguments[0], device_type):
             return value.to(torch.get_autocast_dtype(device_type))
         return value.float() if name in to_float32 else value
 

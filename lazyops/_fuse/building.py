@@ -23,6 +23,10 @@ from lazyops._fuse.values import Values
 from lazyops._graph import Node, Shape
 from lazyops._reduction_methods import Reducible, ValuesAndIndices
 
+# Each read of a formula searches through all the writes to its parts, so a table is better off in memory.
+MAX_WRITES_TO_DECLARED = 4
+MAX_WRITES_TO_PAIRWISE = 64
+
 
 def as_formula(values: Values, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     is_write = writes.written_argument(name, args, kwargs) is not None
@@ -174,11 +178,15 @@ def _write(values: Values, name: str, args: Any, kwargs: Any) -> Any:
     target = args[0] if args and kwargs.get("out") is None else None
     if not isinstance(target, Deferred) or not isinstance(root := root_of(target), Deferred):
         raise Unsupported("it writes to memory")
-    if (root is not target or name == "__setitem__") and not values.has_pairs(root):
-        # A chain of partial writes would make every read search through them all.
+    is_partial = root is not target or name in writes.BY_INDEX
+    is_declared = is_partial and not values.has_pairs(root)
+    if is_declared:
         takes_numbers = not any(each.ndim for each in tensors_in(args[-1] if args[1:] else ()))
-        if values.is_of_the_order_of_inputs(root.node) or not takes_numbers:
+        is_small = values.is_of_the_order_of_inputs(root.node)
+        if is_small or not takes_numbers or root.partial_writes >= MAX_WRITES_TO_DECLARED:
             raise Unsupported("it writes to memory")
+    if is_partial and root.partial_writes >= MAX_WRITES_TO_PAIRWISE:
+        raise Unsupported(f"a formula takes at most {MAX_WRITES_TO_PAIRWISE} writes to its parts")
     if name.removesuffix("_") in routes.VIEWS or (root.needs_gradient and not torch.is_grad_enabled()):
         raise Unsupported("it changes more than the elements")
     (old, *operands), keywords, needs_gradient = _lazy(values, args, kwargs)
@@ -186,4 +194,5 @@ def _write(values: Values, name: str, args: Any, kwargs: Any) -> Any:
     if root is not target:
         contents = writes.written_through(target.node, root.node, contents)
     values.assign(root, _own(contents, (operands, keywords)), needs_gradient or root.needs_gradient)
+    root.partial_writes, root.is_declared = root.partial_writes + is_partial, is_declared
     return None if name == "__setitem__" else target

@@ -42,6 +42,9 @@ class Deferred(torch.Tensor, Pending):
     # Whether it was made with gradients enabled, and whether torch would say that it requires one.
     records: bool = True
     needs_gradient: bool = False
+    partial_writes: int = 0
+    # Whether it held no data, as from `torch.zeros`, until parts of it were written to.
+    is_declared: bool = False
 
     @staticmethod
     def of(node: Node, device: torch.device, handler: Handler) -> Deferred:

@@ -34,6 +34,7 @@ RESHAPING = {f"{name}_" for name in (*_PLAIN_VIEWS, "as_strided", "resize", "res
 ON_GRADIENTS = {"torch.autograd.grad", "torch.autograd.backward", "backward", "register_hook", "retain_grad"}
 # A formula has these too, with another meaning.
 OF_OBJECTS = {"__repr__", "__format__", "__dir__", "__reduce_ex__", "__deepcopy__", "__bool__", "__array__"}
+RESPELLED = {"data", "cpu", "cuda", "as_tensor", "type", "new", "new_empty", "new_tensor"}
 # These copy where the strides allow no view.
 _RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
 COPIES = {"clone", "contiguous"}
@@ -47,6 +48,20 @@ MAX_JOINED_PIECES = 8
 MAX_REPEATED_VIEWS = 64
 # A layer's outputs are features, not pairs, up to this many.
 MAX_LAYER_ELEMENTS = 2**28
+
+
+def respelled(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Sequence[Any]] | None:
+    """For a call on a formula, an equal one that does not need its elements, to take the same keywords."""
+    value, *rest = args
+    if name == "data":
+        return Tensor.detach, args
+    if name in ("cpu", "cuda") and not rest and "device" not in kwargs:
+        return Tensor.to, (value, name)
+    if (name == "as_tensor" and not rest) or (name == "type" and rest and isinstance(rest[0], torch.dtype)):
+        return Tensor.to, args
+    if name in ("new", "new_empty", "new_tensor"):
+        return getattr(Tensor, name), (torch.empty(0, dtype=value.dtype, device=value.device), *rest)
+    return None
 
 
 def gives_view(name: str, args: Sequence[Any], shape: Sequence[int]) -> bool:

@@ -124,6 +124,11 @@ class Trace(TorchFunctionMode):
                 message = "a torch.func transform inside a fused function runs as plain torch"
                 warnings.warn(f"{message}; fuse the function that it takes", stacklevel=users_stack_level())
             return self.in_torch(name, function, args, kwargs, "it is outside the fused function")
+        if name in routes.RESPELLED and args and isinstance(args[0], Deferred) and args[0].stored is None:
+            with _torch_internals.without_torch_functions():
+                other = routes.respelled(name, args, kwargs)
+            if other is not None:
+                return self.handle(*other, kwargs, types)
         if routes.only_views(name, args):
             if Deferred not in types:
                 return self._view_in_torch(function, args, kwargs)
@@ -161,34 +166,39 @@ class Trace(TorchFunctionMode):
             with _torch_internals.without_torch_functions():
                 if name == "__repr__" and self.values.has_pairs(args):
                     return f"tensor(<pairwise>, size={args[0].node.shape}, dtype={args[0].node.dtype})"
-                target = writes.written_argument(name, args, kwargs)
-                operands = tensors_in((args, kwargs))
-                if any(isinstance(each, Deferred) for each in operands):
-                    if not routes.only_views(name, args):
-                        self.ran_in_torch[name] = None
-                    if name in routes.ON_GRADIENTS:
-                        self.values.watch_views(operands, name.rpartition(".")[2], reason)
-                    real = self.values.store(operands, name.rpartition(".")[2], reason, tensors_in(target))
-                    args, kwargs = mapped((args, kwargs), Deferred, lambda value: real[id(value)])
-                written = writes.written_argument(name, args, kwargs)
-                may_write_any = reason is _CUSTOM or name in writes.WRITING_UNANNOUNCED
-                for tensor in tensors_in((args, kwargs) if may_write_any else written):
-                    self.values.inputs.before_writing(tensor)
-                if name in routes.RESHAPING:
-                    self.values.take_views()
-                if name.endswith("backward"):  # it adds to the gradients in place
-                    self.values.inputs.take_copies()
+                stand_ins = [each for each in tensors_in((args, kwargs)) if isinstance(each, Deferred)]
+                if stand_ins:
+                    args, kwargs = self._with_memory(name, args, kwargs, reason)
+                self._before_writes(name, args, kwargs, reason)
             # A checkpoint would run the code again unfused, and find other tensors saved than it expects.
             with _torch_internals.outside_checkpoints(self.values.checkpoint):
                 result = function(*args, **kwargs)
-            # As by `contiguous`, or any write. The stand-in and its memory are one tensor to the function.
-            return (
-                next((x for x in operands if isinstance(x, Deferred) and x.stored is result), result)
-                if isinstance(result, Tensor)
-                else result
-            )
+            # A write returns its target, which the function knows by its stand-in.
+            return next((x for x in stand_ins if result is not None and x.stored is result), result)
         finally:
             self._busy = was_busy
+
+    def _with_memory(self, name: str, args: Any, kwargs: Any, reason: str) -> Any:
+        operands, short_name = tensors_in((args, kwargs)), name.rpartition(".")[2]
+        if not routes.only_views(name, args):
+            self.ran_in_torch[name] = None
+        if name in routes.ON_GRADIENTS:
+            self.values.watch_views(operands, short_name, reason)
+        written = tensors_in(writes.written_argument(name, args, kwargs))
+        real = self.values.store(operands, short_name, reason, written)
+        return mapped((args, kwargs), Deferred, lambda value: real[id(value)])
+
+    def _before_writes(self, name: str, args: Any, kwargs: Any, reason: str) -> None:
+        """Keep what the call changes from the formulas that were made before it."""
+        may_write_any = reason is _CUSTOM or name in writes.WRITING_UNANNOUNCED
+        for tensor in tensors_in(
+            (args, kwargs) if may_write_any else writes.written_argument(name, args, kwargs)
+        ):
+            self.values.inputs.before_writing(tensor)
+        if name in routes.RESHAPING:
+            self.values.take_views()
+        if name.endswith("backward"):  # it adds to the gradients in place
+            self.values.inputs.take_copies()
 
 
 def _metadata(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

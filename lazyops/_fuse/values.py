@@ -134,11 +134,11 @@ class Values:
         # To use a value after the call is to ask for it as a result.
         if self.arguments is None or self.is_of_the_order_of_inputs(node):
             return True
+        if node.numel > MAX_DECLARED_ELEMENTS:
+            return False
         root = root_of(value)
-        needs_no_copy = root is not value and (
-            not isinstance(root, Deferred) or self.is_of_the_order_of_inputs(root.node)
-        )
-        return node.numel <= MAX_DECLARED_ELEMENTS and (needs_no_copy or not stages.has_data(node))
+        needs_no_copy = root is not value and (not isinstance(root, Deferred) or self._can_store(root))
+        return needs_no_copy or value.is_declared or not stages.has_data(node)
 
     def _owner(self, value: Deferred, name: str, reason: str, is_written: bool) -> torch.Tensor:
         """What must have memory for torch to use the value."""

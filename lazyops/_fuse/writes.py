@@ -16,6 +16,7 @@ from lazyops._expression import Expression
 from lazyops._gradients import transposes
 from lazyops._graph import Node
 from lazyops._reduction_methods import Reducible
+from lazyops._shapes import axis_of
 from lazyops._torch_functions.general import Lazy, positions
 
 _OPERATORS = (
@@ -25,6 +26,7 @@ _IN_PLACE_OPERATORS = {f"__i{name}__": f"__{name}__" for name in _OPERATORS} | {
 _PLAIN_BOUNDS = {int, type(None), np.int64, np.int32}
 # Whoever has the memory's address may write to it.
 _HANDING_OUT_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"}
+BY_INDEX = {"__setitem__", "index_fill_", "scatter_"}
 # These may write to an operand, though their names do not say so.
 WRITING_UNANNOUNCED = {
     "batch_norm", "nn.batch_norm", "instance_norm", "nn.instance_norm", "nn.embedding", "nn.embedding_bag",
@@ -118,6 +120,22 @@ def _set_item(target: Lazy, key: Any, value: Any) -> Lazy:
     return _where(index.bool(), axis, _copy(target, value), target)
 
 
+def _index_fill(target: Lazy, dim: int, index: Lazy, value: Any) -> Lazy:
+    return _set_item(target, (*[slice(None)] * axis_of("index_fill_", dim, target.shape), index), value)
+
+
+def _scatter(target: Lazy, dim: int, index: Lazy, value: Any) -> Lazy:
+    axis = axis_of("scatter_", dim, target.shape)
+    covers = index.ndim == target.ndim and all(
+        index.shape[other] == size for other, size in enumerate(target.shape) if other != axis
+    )
+    if isinstance(value, Expression) or not covers:
+        raise Unsupported("it is lazy for one number, and an index for every row")
+    size = target.shape[axis]
+    mask = (_picked(index, size)[..., None] == positions(target, size)).any(axis, lazy=True)
+    return target.masked_fill(mask.movedim(-1, axis), value)
+
+
 def _is_whole(item: Any) -> bool:
     return item is Ellipsis or (isinstance(item, slice) and item == slice(None))
 
@@ -167,4 +185,6 @@ _WRITES: dict[str, Callable[..., Lazy]] = {
     "zero_": functools.partial(_copy, value=0),
     "fill_diagonal_": _fill_diagonal,
     "__setitem__": _set_item,
+    "index_fill_": _index_fill,
+    "scatter_": _scatter,
 }

@@ -1,8 +1,10 @@
-"""A repeated call may skip a fused function's body. That must never give a stale result or lose an effect."""
+"""Repeated work: calls that skip the body are never stale and lose no effect, and loops stay cheap."""
 
 import functools
+import itertools
 import math
 import types
+import weakref
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.testing import assert_close
 import lazyops
 from lazyops import fuse
 from lazyops._fuse.trace import Trace
+from tests.test_fuse import N, pairs, points
 
 SCALE = 2.0
 WEIGHT = torch.ones(3)
@@ -134,3 +137,63 @@ def test_number_read_from_a_tensor_is_read_again():
     )
     assert fused(x, k) == 8
     assert fused(x, k.add_(1)) == 10
+
+
+def iterate(x, count, branches):
+    f = x[:, 0]
+    for _ in range(count):
+        f = 0.5 * (f[None] - pairs(x, x)).logsumexp(1) + 0.01 * torch.randn(len(x), dtype=x.dtype)
+        if branches and f.abs().max() > 100:
+            break
+    return f
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_iterations_of_a_loop_share_their_kernels(branches, empty_cache):
+    x, fused = points(40, requires_grad=True), fuse(iterate)
+    fused(x, 200, branches).sum().backward()
+    compiles = lazyops.cache_info().compiles
+    outcomes = []
+    for function in (fused, iterate):
+        torch.manual_seed(1)
+        result = function(x, 400, branches)
+        outcomes.append((result, *torch.autograd.grad(result.sum(), x)))
+    assert_close(*outcomes)
+    assert lazyops.cache_info().compiles <= compiles + 2  # the last stages may differ
+
+
+def test_long_loop_lets_go_of_earlier_iterations():
+    @fuse
+    def walk(x):
+        position, steps = x, []
+        for _ in range(8000):
+            step = torch.rand(3)
+            steps.append(weakref.ref(step))
+            position = position * 1.0 + step
+        return position, sum(step() is not None for step in steps)
+
+    position, held = walk(torch.zeros(1, 3))
+    assert held < 1000 and (position - 4000).abs().max() < 200
+
+
+def test_large_table_filled_cell_by_cell():
+    def warp(x, y):
+        table = torch.full((N, N), 9.0)
+        table[0, 0] = x[0] - y[0]
+        for i, j in itertools.product(range(1, 12), repeat=2):
+            table[i, j] = (x[i] - y[j]).abs() + min(table[i - 1, j], table[i, j - 1], table[i - 1, j - 1])
+        return table
+
+    x, y = torch.randn(2, N)
+    torch.testing.assert_close(lazyops.fuse(warp)(x, y), warp(x, y))
+
+
+def test_pairwise_value_is_no_table():
+    @lazyops.fuse
+    def accumulate(x):
+        k = pairs(x, x)
+        for i in range(1, N):
+            k[i] = k[i - 1] + 1
+
+    with pytest.raises(NotImplementedError, match="__setitem__ cannot be fused, as a formula takes at most"):
+        accumulate(torch.randn(N, 3))
