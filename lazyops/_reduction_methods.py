@@ -20,7 +20,7 @@ from lazyops._view_methods import Dims, Viewable
 Result = Any
 R = TypeVar("R", bound="Reducible")
 
-_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -29,7 +29,7 @@ def _taking_numpy_keywords(method: Method) -> Method:
 
     @functools.wraps(method)
     def translating(*args: Any, **keywords: Any) -> Any:
-        translated = {_NUMPY_KEYWORDS.get(name, name): value for name, value in keywords.items()}
+        translated = {NUMPY_KEYWORDS.get(name, name): value for name, value in keywords.items()}
         if len(translated) < len(keywords):
             raise TypeError(f"{method.__name__}: got two names for one argument among {list(keywords)}")
         return method(*args, **translated)

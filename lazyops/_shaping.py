@@ -15,12 +15,18 @@ from lazyops._graph import Node
 from lazyops._shapes import axis_of
 
 
-def reshape(source: Node, sizes: Sequence[int]) -> Node:
+def completed(sizes: Sequence[int], elements: int) -> list[int] | None:
+    """The sizes with their -1 worked out, or None if they cannot hold that many elements."""
     shape = list(map(operator.index, sizes))
     known = -math.prod(shape)
     if shape.count(-1) == 1 and known > 0:
-        shape[shape.index(-1)] = source.numel // known
-    if min(shape, default=0) < 0 or math.prod(shape) != source.numel:
+        shape[shape.index(-1)] = elements // known
+    return shape if min(shape, default=0) >= 0 and math.prod(shape) == elements else None
+
+
+def reshape(source: Node, sizes: Sequence[int]) -> Node:
+    shape = completed(sizes, source.numel)
+    if shape is None:
         raise ShapeError(f"reshape: shape {source.shape} cannot be reshaped to {tuple(sizes)}")
     if [size for size in shape if size != 1] != [size for size in source.shape if size != 1]:
         return Node("reshape", None, tuple(shape), source.dtype, (source,))
@@ -54,6 +60,8 @@ def cat(pieces: Sequence[Node], dim: int) -> Node:
 
 
 def stack(pieces: Sequence[Node], dim: int) -> Node:
+    if not pieces:
+        raise ShapeError("stack: there are no tensors to join")
     if len({piece.shape for piece in pieces}) != 1:
         raise ShapeError(f"stack: it needs tensors of one shape, but got {[piece.shape for piece in pieces]}")
     axis = axis_of("stack", dim, pieces[0].shape, extra=1)

@@ -16,7 +16,6 @@ from lazyops._elementwise import (
     detached,
     power,
     square,
-    truth,
     where,
     widened,
 )
@@ -75,8 +74,10 @@ def norm(source: Node, axes: list[int], p: float, dtype: torch.dtype | None = No
         return apply("norm_root", total(square(source), axes))
     if p == 1:
         return total(absolute(source), axes)
-    if p == 0:
-        return total(truth(source), axes, source.dtype)
+    if p == 0:  # a count whose slope is zero, and not missing
+        return total(where(apply("eq", source, 0), absolute(source), _leaves.constant(1, source.dtype)), axes)
+    if not 0 < p < math.inf and any(source.shape[axis] == 0 for axis in axes):
+        raise ShapeError(f"norm: an empty dimension of shape {source.shape} has no norm of order {p}")
     if math.isinf(p):
         return _reductions.shared_extreme("max" if p > 0 else "min", absolute(source), axes)
     powers = power(absolute(source), p) if p > 1 else _flat_at_zero(absolute(source), p)
@@ -106,6 +107,8 @@ def squared_distance(a: Node, b: Node) -> Node:
 
 def distance(a: Node, b: Node, p: float) -> Node:
     axes = _last_axis("dist", a, b)
+    if not (a.dtype.is_floating_point or b.dtype.is_floating_point):
+        a, b = cast(a, torch.int64), cast(b, torch.int64)  # the difference of two bytes would wrap
     return norm(as_float(apply("sub", a, b)), axes, p)
 
 

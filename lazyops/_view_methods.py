@@ -7,6 +7,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+import torch
+
 from lazyops import _elementwise, _gathers, _leaves, _shaping, _subscripts, _views
 from lazyops._errors import ShapeError
 from lazyops._expression import Expression, node_of
@@ -30,7 +32,12 @@ class Viewable(Expression):
         return self.ndim
 
     def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[axis_of("size", dim, self._node.shape)]
+        return self.shape if dim is None else self.shape[self._existing_axis("size", dim)]
+
+    def _existing_axis(self, operation: str, dim: int) -> int:
+        if not self._node.shape:
+            raise IndexError(f"{operation}: shape () has no dim {dim}")
+        return axis_of(operation, dim, self._node.shape)
 
     def numel(self) -> int:
         return math.prod(self._node.shape)
@@ -62,7 +69,10 @@ class Viewable(Expression):
     def movedim(self: V, source: Any, destination: Any) -> V:
         return self._wrap(_views.move(self._node, source, destination))
 
-    swapaxes, swapdims, moveaxis = transpose, transpose, movedim
+    def swapaxes(self: V, axis0: int, axis1: int) -> V:
+        return self.transpose(axis0, axis1)
+
+    swapdims, moveaxis = transpose, movedim
 
     @property
     def T(self: V) -> V:
@@ -80,8 +90,8 @@ class Viewable(Expression):
     def unsqueeze(self: V, dim: int) -> V:
         return self._wrap(_views.unsqueeze(self._node, dim))
 
-    def squeeze(self: V, dim: Dims = None) -> V:
-        return self._wrap(_views.squeeze(self._node, dim))
+    def squeeze(self: V, dim: Dims = None, *more: int) -> V:
+        return self._wrap(_views.squeeze(self._node, (dim, *more) if more else dim))
 
     def expand(self: V, *sizes: Any, size: Sequence[int] | None = None) -> V:
         return self._wrap(_views.expand(self._node, integers(sizes) if size is None else size))
@@ -98,10 +108,10 @@ class Viewable(Expression):
         return self._wrap(_views.narrow(self._node, dim, operator.index(start), operator.index(length)))
 
     def select(self: V, dim: int, index: int) -> V:
-        return self[(*[slice(None)] * axis_of("select", dim, self._node.shape), operator.index(index))]
+        return self[(*[slice(None)] * self._existing_axis("select", dim), operator.index(index))]
 
     def unbind(self: V, dim: int = 0) -> tuple[V, ...]:
-        rows = self.movedim(dim, 0)
+        rows = self.movedim(self._existing_axis("unbind", dim), 0)
         return tuple(rows[row] for row in range(len(rows)))
 
     def unfold(self: V, dimension: int, size: int, step: int) -> V:
@@ -118,18 +128,29 @@ class Viewable(Expression):
     def reshape_as(self: V, other: Any) -> V:
         return self.reshape(other.shape)
 
-    view, view_as = reshape, reshape_as
+    def view(self: V, *sizes: Any, size: Sequence[int] | None = None, dtype: Any = None) -> V:
+        """The same as `reshape`."""
+        if dtype is not None or (sizes and isinstance(sizes[0], torch.dtype)):
+            raise TypeError(
+                f"view: the bits of a formula (shape {self._node.shape}) cannot be read as another dtype; "
+                "use to() to convert its values"
+            )
+        return self.reshape(*sizes, shape=size)
+
+    view_as = reshape_as
 
     def flatten(self: V, start_dim: int = 0, end_dim: int = -1) -> V:
         return self._wrap(_shaping.flatten(self._node, start_dim, end_dim))
 
     def unflatten(self: V, dim: int, sizes: Sequence[int]) -> V:
-        axis, shape = axis_of("unflatten", dim, self._node.shape), self._node.shape
-        parts = _shaping.reshape(_leaves.iota(shape[axis]), sizes).shape
+        axis, shape = self._existing_axis("unflatten", dim), self._node.shape
+        parts = _shaping.completed(sizes, shape[axis])
+        if not parts:
+            raise ShapeError(f"unflatten: dim {dim} of shape {shape} cannot be split into {tuple(sizes)}")
         return self.reshape(*shape[:axis], *parts, *shape[axis + 1 :])
 
-    def repeat(self: V, *repeats: Any) -> V:
-        counts = integers(repeats)
+    def repeat(self: V, *sizes: Any, repeats: Sequence[int] | None = None) -> V:
+        counts = integers(sizes) if repeats is None else repeats
         if len(counts) < self.ndim or min(counts, default=0) < 0:
             raise ShapeError(f"repeat: counts {tuple(counts)} do not suit shape {self._node.shape}")
         result = self._wrap(_views.with_rank(self._node, len(counts)))

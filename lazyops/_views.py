@@ -154,7 +154,8 @@ def narrow(source: Node, dim: int, start: int, length: int) -> Node:
     size = source.shape[axis] if source.shape else -1
     first = start + size if start < 0 else start
     if not 0 <= first <= first + length <= size:
-        raise ShapeError(f"narrow: {length} elements from {start} exceed dim {dim} of shape {source.shape}")
+        error = IndexError if abs(start) > size >= 0 else ShapeError  # as in torch
+        raise error(f"narrow: {length} elements from {start} exceed dim {dim} of shape {source.shape}")
     return subscript(source, [*[_ALL] * axis, slice(first, first + length)])
 
 

@@ -17,7 +17,7 @@ from lazyops._errors import Unsupported
 from lazyops._evaluate import evaluate
 from lazyops._expression import Expression, operand_of
 from lazyops._graph import Node
-from lazyops._reduction_methods import Reducible, ValuesAndIndices
+from lazyops._reduction_methods import NUMPY_KEYWORDS, Reducible, ValuesAndIndices
 from lazyops._torch_functions import contractions, general, neural
 
 SPELLINGS: dict[str, Callable[..., Any]] = {
@@ -45,7 +45,7 @@ _MODULES = {"torch.nn.functional": "nn.", "torch._C._nn": "nn."}
 _MODULES |= dict.fromkeys(
     ("torch", "torch._C", "torch._tensor", "torch.functional", "torch._C._special", "torch._C._linalg"), ""
 )
-_FIRST_ARGUMENTS = ("input", "tensors", "x", "x1", "A", "query", "condition")
+_FIRST_ARGUMENTS = ("condition", "input", "tensors", "x", "x1", "A", "query")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -77,15 +77,14 @@ def is_known(name: str) -> bool:
 def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) -> Any:
     """Every tensor among the arguments is lazy already."""
     if kwargs:
-        kwargs = dict(kwargs)
+        kwargs = {NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
         if kwargs.pop("out", None) is not None or kwargs.pop("inplace", False):
             raise Unsupported("a lazy value cannot be written to memory")
         if not args and (first := next((key for key in _FIRST_ARGUMENTS if key in kwargs), None)):
             args = [kwargs.pop(first)]
     if name in SPELLINGS:
         result = SPELLINGS[name](*args, **kwargs)
-        is_elementwise = name in ("max", "min") and general.compares_two(args[1:], kwargs)
-        return result if lazy or name not in _REDUCING or is_elementwise else _evaluated(result)
+        return result if lazy or not _reduces(name, args, kwargs) else _evaluated(result)
     method, takes_lazy = _method(name)
     if method is None:
         raise Unsupported("the compiler lacks it")
@@ -93,6 +92,14 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) 
     if not isinstance(receiver, Expression):
         receiver = _number_beside(receiver, rest[0] if rest else next(iter(kwargs.values())))
     return method(receiver, *rest, **kwargs, lazy=lazy) if takes_lazy else method(receiver, *rest, **kwargs)
+
+
+def _reduces(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if name in ("max", "min"):
+        return not general.compares_two(args[1:], kwargs)
+    if name in ("nn.mse_loss", "nn.l1_loss"):
+        return kwargs.get("reduction") != "none"
+    return name in _REDUCING
 
 
 def _number_beside(number: float, other: Expression) -> Expression:
@@ -112,17 +119,32 @@ def _evaluated(result: Any) -> Any:
     return ValuesAndIndices(*tensors) if isinstance(result, ValuesAndIndices) else type(result)(tensors)
 
 
+def _converted(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_converted(each, convert) for each in value])
+    return convert(value) if isinstance(value, torch.Tensor) else value
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.ndim and value.dtype in (torch.int32, torch.int64)
+
+
 def dispatch(
     lazy: type[Any], function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    def wrapped(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(wrapped, value))
-        return lazy(value) if isinstance(value, torch.Tensor) else value
+    def attempt(convert: Callable[[torch.Tensor], Any]) -> Any:
+        keywords = {key: _converted(value, convert) for key, value in kwargs.items()}
+        operands = (*_converted(args[:1], lazy), *_converted(args[1:], convert))
+        return call(name_of(function), operands, keywords, lazy=False)
 
     try:
-        keywords = {key: value if key in ("dim", "k") else wrapped(value) for key, value in kwargs.items()}
-        return call(name_of(function), wrapped(args), keywords, lazy=False)
+        try:
+            return attempt(lazy)
+        except TypeError:
+            if not any(map(_is_integer, (*args[1:], *kwargs.values()))):
+                raise
+        # It may stand for a dim or a count.
+        return attempt(lambda tensor: int(tensor) if _is_integer(tensor) else lazy(tensor))
     except Unsupported as error:
         name = name_of(function).rpartition(".")[2]
         raise TypeError(

@@ -8,9 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from lazyops import _views
 from lazyops._errors import ShapeError, Unsupported
-from lazyops._torch_functions.general import Lazy
+from lazyops._torch_functions.general import Lazy, promoted
 
 
 def _labels(term: str, rank: int) -> list[str]:
@@ -62,6 +64,11 @@ def _einsum(equation: Any, *operands: Any) -> Lazy:
             operand._wrap(_views.view(operand._node, [own.get(label, 1) for label in order], coordinates))
         )
     dtype = functools.reduce(operator.mul, factors).dtype
+    # torch sums an axis that one operand alone has with `sum`, which widens integers.
+    sharers = [sum(each.shape[axis] != 1 for each in factors) for axis in range(len(output), len(order))]
+    if not dtype.is_floating_point and (1 in sharers or (sharers and len(factors) == 1)):
+        dtype = torch.int64
+    factors = [each.to(dtype) for each in factors]
 
     def cost(axis: int) -> int:
         return int(
@@ -83,7 +90,9 @@ def _einsum(equation: Any, *operands: Any) -> Lazy:
 
 def _product_of(name: str, ranks: tuple[int, int]) -> Callable[..., Lazy]:
     def product(a: Lazy, *args: Lazy, **kwargs: Lazy) -> Lazy:
-        (b,) = (*args, *kwargs.values())
+        b, *others = (*args, *kwargs.values())
+        if others:
+            raise Unsupported("out_dtype is not lazy")
         if (a.ndim, b.ndim) != ranks or a.shape[:-2] != b.shape[:-2]:
             raise ShapeError(
                 f"{name}: it needs ranks {ranks}, but got shapes {tuple(a.shape)} and {tuple(b.shape)}"
@@ -93,9 +102,12 @@ def _product_of(name: str, ranks: tuple[int, int]) -> Callable[..., Lazy]:
     return product
 
 
-def _added_to(product: Callable[..., Lazy]) -> Callable[..., Lazy]:
-    def total(x: Lazy, a: Lazy, b: Lazy, *, beta: float = 1, alpha: float = 1) -> Lazy:
-        result = product(a, b) * alpha
+def _added_to(product: Callable[..., Lazy], names: tuple[str, str]) -> Callable[..., Lazy]:
+    def total(x: Lazy, *args: Lazy, beta: float = 1, alpha: float = 1, **kwargs: Lazy) -> Lazy:
+        if len(args) > 2 or kwargs.keys() != set(names[len(args) :]):
+            raise Unsupported(f"only {', '.join(names)}, beta and alpha are lazy")
+        x, result = promoted(x, product(*args, *map(kwargs.get, names[len(args) :])), factors=[beta, alpha])
+        result = result * alpha
         return result if beta == 0 else result + x.expand(result.shape) * beta
 
     return total
@@ -112,6 +124,8 @@ def _outer(a: Lazy, vec2: Lazy) -> Lazy:
 def _inner(a: Lazy, other: Lazy) -> Lazy:
     if not a.ndim or not other.ndim:
         return a * other
+    if a.shape[-1] != other.shape[-1]:
+        raise ShapeError(f"inner: shapes {tuple(a.shape)} and {tuple(other.shape)} differ in their last size")
     return a[(..., *[None] * other.ndim, slice(None))].matmul(other.unsqueeze(-1), lazy=True)[..., 0, 0]
 
 
@@ -124,9 +138,9 @@ REDUCING: dict[str, Callable[..., Any]] = {
     "bmm": _BMM,
     "mv": _MV,
     "dot": _product_of("dot", (1, 1)),
-    "addmm": _added_to(_MM),
-    "baddbmm": _added_to(_BMM),
-    "addmv": _added_to(_MV),
+    "addmm": _added_to(_MM, ("mat1", "mat2")),
+    "baddbmm": _added_to(_BMM, ("batch1", "batch2")),
+    "addmv": _added_to(_MV, ("mat", "vec")),
     "inner": _inner,
     "linalg_vecdot": lambda x, y, *, dim=-1: (x * y).sum(dim, lazy=True),
     "__matmul__": lambda a, b: a.matmul(b, lazy=True),

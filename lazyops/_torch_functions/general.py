@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,18 @@ def positions(like: Lazy, length: int) -> Lazy:
     return like._wrap(_leaves.narrow_positions(length, 0, 1))
 
 
+def promoted(*values: Any, factors: Sequence[Any] = ()) -> list[Any]:
+    """In their common dtype, so that no step of a composite op works in a narrower one or changes it."""
+    dtype = _elementwise.result_dtype([operand_of(value) for value in values])
+    if not dtype.is_floating_point and any(isinstance(factor, float) for factor in factors):
+        raise Unsupported("integers need integer factors")
+    return [value.to(dtype) if isinstance(value, Expression) else value for value in values]
+
+
+def _as_float(x: Lazy) -> Lazy:
+    return x._wrap(_elementwise.as_float(x._node))
+
+
 def _where(condition: Lazy, input: Any = None, other: Any = None) -> Lazy:
     if input is None:
         raise Unsupported("its result's shape depends on the data")
@@ -36,41 +49,59 @@ def _where(condition: Lazy, input: Any = None, other: Any = None) -> Lazy:
 
 
 def _joining(join: Callable[..., Any]) -> Callable[..., Lazy]:
-    def joined(tensors: Sequence[Lazy], dim: int = 0, *, axis: int | None = None) -> Lazy:
-        node = join([node_of(each) for each in tensors], dim if axis is None else axis)
-        return tensors[0]._wrap(node)
+    def joined(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
+        return tensors[0]._wrap(join([node_of(each) for each in tensors], dim))
 
     return joined
 
 
 def _split(x: Lazy, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Lazy, ...]:
     length, sizes = x.size(dim), split_size_or_sections
-    if isinstance(sizes, int):
-        sizes = [min(sizes, length - start) for start in range(0, max(length, 1), sizes)]
+    if not isinstance(sizes, Sequence):
+        size = operator.index(sizes)
+        sizes = (
+            [min(size, length - start) for start in range(0, max(length, 1), size)] if size > 0 else [size]
+        )
     if sum(sizes) != length:
         raise ShapeError(f"split: sizes {tuple(sizes)} do not add up to dim {dim} of shape {tuple(x.shape)}")
-    return tuple(x.narrow(dim, sum(sizes[:k]), size) for k, size in enumerate(sizes))
+    starts = itertools.accumulate(sizes, initial=0)
+    return tuple(x.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False))
 
 
 def _chunk(x: Lazy, chunks: int, dim: int = 0) -> tuple[Lazy, ...]:
+    if operator.index(chunks) <= 0:
+        raise ShapeError(f"chunk: shape {tuple(x.shape)} cannot be cut into {chunks} chunks")
     return _split(x, -(-x.size(dim) // chunks) if x.size(dim) else [0] * chunks, dim)
 
 
-def _repeat_interleave(x: Lazy, repeats: Any, dim: int | None = None) -> Lazy:
+def _tile(x: Lazy, *sizes: Any, dims: Sequence[int] | None = None) -> Lazy:
+    counts = integers(sizes) if dims is None else dims
+    return x.repeat([*[1] * (x.ndim - len(counts)), *counts])
+
+
+def _repeat_interleave(
+    x: Lazy, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
+) -> Lazy:
     if not isinstance(repeats, int):
         raise Unsupported("its result's shape depends on the data")
+    if repeats < 0 or output_size not in (None, repeats * (x.numel() if dim is None else x.size(dim))):
+        raise ShapeError(
+            f"repeat_interleave: {repeats} repeats and output_size {output_size} "
+            f"do not suit dim {dim} of shape {tuple(x.shape)}"
+        )
     x, axis = (x.flatten(), 0) if dim is None else (x, axis_of("repeat_interleave", dim, x._node.shape))
     shape = (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
     return x.unsqueeze(axis + 1).expand(shape).flatten(axis, axis + 1)
 
 
 def _roll(x: Lazy, shifts: Any, dims: Any = None) -> Lazy:
-    if dims is None or dims == ():
+    if dims is None or dims in ((), []):
         return _roll(x.flatten(), shifts, 0).reshape(x.shape)
-    for shift, dim in zip(
-        *(each if isinstance(each, Sequence) else [each] for each in (shifts, dims)), strict=True
-    ):
-        cut = -shift % max(x.size(dim), 1)
+    shifts, dims = (each if isinstance(each, Sequence) else [each] for each in (shifts, dims))
+    if len(shifts) != len(dims):
+        raise ShapeError(f"roll: shifts {shifts} and dims {dims} differ in number (shape {tuple(x.shape)})")
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -operator.index(shift) % max(x.size(dim), 1)
         x = LAZY["cat"](_split(x, [cut, x.size(dim) - cut], dim)[::-1], dim)
     return x
 
@@ -81,11 +112,13 @@ def _diag(x: Lazy, diagonal: int = 0) -> Lazy:
     return x.diagonal(diagonal) if x.ndim == 2 else _diag_embed(x, diagonal)
 
 
-def _diag_embed(x: Lazy, offset: int = 0) -> Lazy:
-    if offset:
-        raise Unsupported("only the main diagonal is lazy")
-    index = positions(x, x.size(-1))
-    return x.unsqueeze(-1).where(index[:, None] == index, x._wrap(_leaves.constant(0, x.dtype)))
+def _diag_embed(x: Lazy, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Lazy:
+    zero, margin = x._wrap(_leaves.constant(0, x.dtype)), abs(operator.index(offset))
+    rows = positions(x, x.size(-1) + margin)
+    columns = rows - margin if margin else rows
+    x = LAZY["cat"]([x, zero.expand(*x.shape[:-1], margin)], -1) if margin else x
+    upper = x.unsqueeze(-1).where(rows[:, None] == columns, zero)
+    return upper.movedim((-2, -1), (dim1, dim2) if offset >= 0 else (dim2, dim1))
 
 
 def _broadcast_tensors(*tensors: Lazy) -> tuple[Lazy, ...]:
@@ -95,12 +128,15 @@ def _broadcast_tensors(*tensors: Lazy) -> tuple[Lazy, ...]:
 
 def _meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Lazy, ...]:
     vectors = tensors[0] if isinstance(tensors[0], Sequence) else tensors
-    if len({(each.ndim, each.dtype) for each in vectors}) > 1 or vectors[0].ndim != 1:
+    if indexing not in (None, "ij", "xy"):
+        raise ValueError(f"meshgrid: indexing must be 'ij' or 'xy', not {indexing!r}")
+    if any(each.ndim > 1 or each.dtype is not vectors[0].dtype for each in vectors):
         raise Unsupported("it needs vectors of one dtype")
     axes = list(range(len(vectors)))
     axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
     placed = (
-        x._wrap(_views.place(x._node, [axis], len(axes))) for x, axis in zip(vectors, axes, strict=True)
+        x._wrap(_views.place(x._node, [axis][: x.ndim], len(axes)))
+        for x, axis in zip(vectors, axes, strict=True)
     )
     return _broadcast_tensors(*placed)
 
@@ -123,13 +159,29 @@ def _lerp(start: Lazy, end: Lazy, weight: Any) -> Lazy:
     return (start + weight * (end - start)).where(near_start, end - (end - start) * (1 - weight))
 
 
+def _rsub(x: Lazy, other: Any, alpha: float = 1) -> Lazy:
+    if alpha == 1:
+        return other - x
+    x, other = promoted(x, other, factors=[alpha])
+    return other - alpha * x
+
+
+def _added(combine: Callable[[Lazy, Lazy], Lazy]) -> Callable[..., Lazy]:
+    def added(x: Lazy, tensor1: Lazy, tensor2: Lazy, *, value: float = 1) -> Lazy:
+        x, tensor1, tensor2 = promoted(x, tensor1, tensor2, factors=[value])
+        return x + combine(value * tensor1, tensor2)
+
+    return added
+
+
 def _sinc(x: Lazy) -> Lazy:
+    x = _as_float(x)
     angle = x.where(x != 0, 1) * math.pi
     return (angle.sin() / angle).where(x != 0, 1 - (math.pi * x) ** 2 / 6)
 
 
 def _logit(x: Lazy, eps: float | None = None) -> Lazy:
-    x = x if eps is None else x.clamp(eps, 1 - eps)
+    x = _as_float(x) if eps is None else _as_float(x).clamp(eps, 1 - eps)
     return (x / (1 - x)).log()
 
 
@@ -153,7 +205,9 @@ def _extreme(name: str) -> Callable[..., Any]:
 
 
 def _kthvalue(x: Lazy, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
-    last = (each.narrow(dim, operator.index(k) - 1, 1) for each in x.topk(k, dim, largest=False, lazy=True))
+    if not 1 <= operator.index(k) <= (x.size(dim) if x.ndim else 1):
+        raise ShapeError(f"kthvalue: k = {k} is out of range for dim {dim} of shape {tuple(x.shape)}")
+    last = [each.narrow(dim, k - 1, 1) if x.ndim else each for each in x.topk(k, dim, False, lazy=True)]
     return ValuesAndIndices(*(each if keepdim else each.squeeze(dim) for each in last))
 
 
@@ -171,16 +225,11 @@ def _norm(x: Lazy, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype
     return x.norm(p, dim, keepdim, dtype, lazy=True)
 
 
-def _vector_norm(
-    x: Lazy, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, **numpy: Any
-) -> Lazy:
-    given = {"dim": dim} if dim is not None else {}
-    given |= {"keepdim": keepdim} if keepdim else {}
-    return x.norm(ord, dtype=dtype, **given, **numpy, lazy=True)
+def _vector_norm(x: Lazy, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy:
+    return x.norm(ord, dim, keepdim, dtype, lazy=True)
 
 
 def _linalg_norm(x: Lazy, ord: Any = None, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Lazy:
-    dim = kwargs.pop("axis", dim)
     axes = x.ndim if dim is None else len(dim) if isinstance(dim, Sequence) else 1
     if ord is not None and (axes, ord == "fro") not in ((1, False), (2, True)):
         raise Unsupported("only vector norms and the Frobenius norm are lazy")
@@ -201,7 +250,7 @@ LAZY: dict[str, Callable[..., Any]] = {
     "stack": _joining(_shaping.stack),
     "split": _split,
     "chunk": _chunk,
-    "tile": lambda x, *dims: x.repeat(*[1] * (x.ndim - len(counts := integers(dims))), *counts),
+    "tile": _tile,
     "repeat_interleave": _repeat_interleave,
     "roll": _roll,
     "diag": _diag,
@@ -209,9 +258,9 @@ LAZY: dict[str, Callable[..., Any]] = {
     "broadcast_tensors": _broadcast_tensors,
     "meshgrid": _meshgrid,
     "ravel": Reducible.flatten,
-    "rsub": lambda x, other, alpha=1: other - (x if alpha == 1 else alpha * x),
-    "addcmul": lambda x, tensor1, tensor2, *, value=1: x + value * tensor1 * tensor2,
-    "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + value * tensor1 / tensor2,
+    "rsub": _rsub,
+    "addcmul": _added(operator.mul),
+    "addcdiv": _added(operator.truediv),
     "lerp": _lerp,
     "fmax": lambda a, other: a.where((a >= other) | other.isnan(), other),
     "fmin": lambda a, other: a.where((a <= other) | other.isnan(), other),

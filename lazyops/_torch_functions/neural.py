@@ -10,7 +10,8 @@ import torch
 
 from lazyops import _gathers, _leaves
 from lazyops._errors import ShapeError, Unsupported
-from lazyops._torch_functions.general import Lazy, positions
+from lazyops._shapes import axis_of
+from lazyops._torch_functions.general import Lazy, positions, promoted
 
 
 def _softmax(logarithm: bool, negated: bool = False) -> Callable[..., Lazy]:
@@ -29,6 +30,8 @@ def _softplus(x: Lazy, beta: float = 1, threshold: float = 20) -> Lazy:
 
 
 def _gelu(x: Lazy, approximate: str = "none") -> Lazy:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
     if approximate == "tanh":
         return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
     return 0.5 * x * (-x * math.sqrt(0.5)).erfc()
@@ -45,12 +48,13 @@ def _normalize(x: Lazy, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Laz
 
 
 def _cosine_similarity(x1: Lazy, x2: Lazy, dim: int = 1, eps: float = 1e-8) -> Lazy:
-    shape = (x1 * x2).shape
-    axis = dim - len(shape) if dim >= 0 else dim
+    x1, x2 = promoted(x1, x2)
+    shape = (x1 * x2)._node.shape
+    axis = axis_of("cosine_similarity", dim, shape)
 
     def unit(x: Lazy) -> Lazy:
         sizes = [*[1] * (len(shape) - x.ndim), *x.shape]
-        sizes[axis] = shape[axis]
+        sizes[axis : axis + 1] = shape[axis : axis + 1]
         return _normalize(x.expand(sizes), 2, axis, eps)
 
     return (unit(x1) * unit(x2)).sum(axis, lazy=True)
@@ -90,9 +94,11 @@ def _attention(
         raise Unsupported("grouped queries are not lazy")
     scores = query.matmul(key.mT, lazy=True) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        scores = scores.where(
-            positions(key, key.shape[-2]) <= positions(query, query.shape[-2])[:, None], -math.inf
-        )
+        is_past = positions(key, key.shape[-2]) <= positions(query, query.shape[-2])[:, None]
+        if attn_mask is None:
+            scores = scores.where(is_past, -math.inf)
+        else:
+            attn_mask = attn_mask.where(is_past, False if attn_mask.dtype is torch.bool else -math.inf)
     if attn_mask is None:
         return _dropout(scores.softmax(-1), dropout_p).matmul(value, lazy=True)
     # A query that may see nothing gives zeros.
