@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lazyops
-from tests.fused_examples import SHAPES, inputs_of, sinkhorn
+from tests.fused_examples import SHAPES, inputs_of, kmeans_step, sinkhorn
 
 EXAMPLES = pytest.mark.parametrize("example", SHAPES, ids=lambda example: example.__name__)
 
@@ -40,6 +40,11 @@ def test_memory_at_100_000_points(example):
     data = sum(tensor.nbytes for tensor in (*inputs, *results, *gradients))
     assert torch.cuda.max_memory_allocated() - before <= 4 * data + 64 * 2**20
     assert all(tensor.isfinite().all() for tensor in (*results, *gradients))
+
+
+def test_the_labels_and_distances_of_k_means_take_one_pass(programs):
+    both_passes(lazyops.fuse(kmeans_step), inputs_of(kmeans_step, 100_000))
+    assert [kernel.name for program in programs for kernel in program.kernels].count("pairwise") == 1
 
 
 def test_more_iterations_compile_nothing(empty_cache):

@@ -6,7 +6,7 @@ The stages of a loop are alike, so they share their kernels however many times i
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import torch
 
@@ -83,6 +83,23 @@ def _under_views(node: Node) -> Node:
     while node.kind == "view" or node.attr in ("alias", "detach"):
         node = node.operands[0]
     return node
+
+
+def searches_in(roots: Iterable[Node]) -> set[Hashable]:
+    """The searches for the positions of extremes, each known by the node that gives the extremes."""
+    found: set[Hashable] = set()
+    for node in walk(roots):
+        if node.kind == "reduce" and node.attr[0] in ("argmax", "argmin"):
+            found.add(((node.attr[0][3:], node.attr[1]), node.operands, node.shape))
+        elif node.kind == "topk":
+            found.add(((*node.attr[:2], "values"), node.operands, node.shape))
+    return found
+
+
+def is_found_by(searches: Collection[Hashable], node: Node, elements: int) -> bool:
+    """Whether it is small and costs nothing beside them, where later it would take a pass of its own."""
+    source = _under_views(node)
+    return node.numel <= elements and (source.attr, source.operands, source.shape) in searches
 
 
 def operands_of(nodes: Iterable[Node]) -> set[Node]:

@@ -203,8 +203,17 @@ class Values:
     def _store_early(self, values: list[Deferred]) -> dict[int, torch.Tensor]:
         if not values:
             return {}
-        nodes = self._before_evaluating_early([self.node_of(value, records=False) for value in values])
         alive = self.alive()
+        searches = stages.searches_in(self.node_of(value, records=False) for value in values)
+        values = [
+            *values,
+            *(
+                x
+                for x in alive
+                if x.view_of is None and stages.is_found_by(searches, x.node, self._stage_elements())
+            ),
+        ]
+        nodes = self._before_evaluating_early([self.node_of(value, records=False) for value in values])
         watched = [*self._watched(alive, nodes), *(x for x in values if x.needs_gradient and not x.view_of)]
         every = {id(value): value for value in (*values, *watched)}
         roots, used_later = [value.node for value in every.values()], [value.node for value in alive]
