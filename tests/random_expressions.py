@@ -110,6 +110,13 @@ class Generator:
             self.convert,
             self.centre,
             self.matmul,
+            self.statistic,
+            self.statistic,
+            self.softmax,
+            self.topk,
+            self.rearrange,
+            self.rearrange,
+            self.join,
         ]
         for move in [self.binary, *self.random.choices(moves, k=self.random.randint(2, 9)), self.reduce]:
             self.pool.append(value)
@@ -215,6 +222,75 @@ class Generator:
             ),
             needs_exact=name.startswith("arg"),
         )
+
+    def statistic(self, value):
+        name = self.random.choice(["mean", "prod", "var", "any", "all", "norm", "logsumexp"])
+        dim, keepdim = self.axis(value), self.random.random() < 0.3
+        length = value.native.shape[dim]
+        if length < 1 + (name == "var") or (name == "prod" and length > 7):
+            raise Unsuitable
+        options = {"dim": dim, "keepdim": keepdim}
+        if name == "norm":
+            options["p"] = self.random.choice([1, 2, 3, math.inf])
+        bounds = {
+            "var": lambda m: 8 * (m * m).mean(**options),
+            "logsumexp": lambda m: (m + 1).logsumexp(**options),
+        }
+        return _combined(
+            lambda x: getattr(x, name)(**options, lazy=True),
+            lambda x: getattr(x, name)(**options),
+            [value],
+            bounds.get(name, lambda m: getattr(m, name)(**options)),
+            keeps_exact=name in ("prod", "any", "all"),
+            needs_exact=name in ("any", "all"),
+        )
+
+    def softmax(self, value):
+        dim, name = self.axis(value), self.random.choice(["softmax", "log_softmax"])
+        if value.native.numel() == 0:
+            raise Unsuitable
+        op = operator.methodcaller(name, dim)
+        return _combined(
+            op, op, [value], lambda m: (2 * m.amax(dim, True) + 6).expand_as(m), keeps_exact=False
+        )
+
+    def topk(self, value):
+        dim, largest, part = self.axis(value), self.random.random() < 0.5, self.random.randint(0, 1)
+        k = min(value.native.shape[dim], self.random.choice([1, 2, 3, 17]))
+        return _combined(
+            lambda x: x.topk(k, dim, largest, lazy=True)[part],
+            lambda x: (
+                x.cpu().sort(dim=dim, descending=largest, stable=True)[part].narrow(dim, 0, k).to(x.device)
+            ),
+            [value],
+            lambda m: m.amax(dim, True).expand_as(m).narrow(dim, 0, k),
+            needs_exact=True,
+        )
+
+    def rearrange(self, value):
+        dim, other, draw = self.axis(value), self.axis(value), self.random.random()
+        if value.native.numel() == 0:
+            raise Unsuitable
+        if draw < 0.25:
+            size, step = self.random.randint(1, value.native.shape[dim]), self.random.randint(1, 3)
+            return _rearranged(value, lambda x: x.unfold(dim, size, step))
+        if draw < 0.5 and (dim - other) % value.native.dim():
+            offset = self.random.randint(-1, 1)
+            return _rearranged(value, lambda x: x.diagonal(offset, dim, other))
+        sizes = self.random.sample(value.native.shape, self.random.randint(0, value.native.dim() - 1))
+        sizes.insert(self.random.randint(0, len(sizes)), -1)
+        return _rearranged(value, lambda x: x.reshape(sizes))
+
+    def join(self, value):
+        dim, shape = self.axis(value), list(value.native.shape)
+        join = self.random.choice([torch.cat, torch.stack])
+        if join is torch.cat:
+            shape[dim] = self.random.choice(LENGTHS)
+
+        def op(*pieces):
+            return join(pieces, dim)
+
+        return _combined(op, op, self.random.sample([value, self.leaf(shape, broadcasts=False)], 2), op)
 
     def centre(self, value):
         return _combined(operator.sub, operator.sub, [value, self.reduce(value, keepdim=True)], torch.add)
