@@ -197,3 +197,22 @@ def test_pairwise_value_is_no_table():
 
     with pytest.raises(NotImplementedError, match="__setitem__ cannot be fused, as a formula takes at most"):
         accumulate(torch.randn(N, 3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, k: torch.nn.functional.one_hot(k),
+        lambda x, k: x.topk(k).values,
+        lambda x, k: x.tril(k),
+        lambda x, k: x.norm(p=k),
+        lambda x, k: x.expand(k, 3, 4) + 1,
+        lambda x, k: (x + 1)[:, :k],
+        lambda x, k: (x + 1).roll(k, 1),
+        lambda x, k: (x + 1)[:, torch.arange(4) < k],
+    ],
+)
+def test_a_tensor_that_shapes_the_formula_is_read_at_every_call(function):
+    x, fused = torch.rand(3, 4), lazyops.fuse(function)
+    for k in torch.tensor([1, 2, 1]):
+        torch.testing.assert_close(fused(x, k), function(x, k))

@@ -131,6 +131,8 @@ def trained(model, x):
 @pytest.mark.parametrize("backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_training_a_module(points, spelling, backend):
     x = points[1]
+    if backend == "inductor" and x.is_cpu:
+        pytest.skip("it compiles C++ for minutes")
     ours, dense = (KernelLayer(wrap).to(x) for wrap in (spelling, lambda function: function))
     torch.compiler.reset()
     torch.testing.assert_close(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lazyops import _torch_internals
+from lazyops._cache import cache_info
 from lazyops._evaluate import evaluate_recipe
 from lazyops._fuse.outcome import Outcome, Result
 from lazyops._fuse.purity import Description, Opaque
@@ -54,9 +55,14 @@ class Replays:
                 else:
                     if replay := self._known.get(key):
                         return replay(description.tensors)
-        trace = Trace(is_pure=key is not None)
+        trace, counts = Trace(is_pure=key is not None), cache_info()
         outcome = trace.record(function, args, kwargs)
-        if key is not None and (replay := _replay_of(trace, outcome, description.tensors)):
+        # An operation that has evaluated something, as `one_hot` does to count classes, may depend on data.
+        if (
+            key is not None
+            and cache_info() == counts
+            and (replay := _replay_of(trace, outcome, description.tensors))
+        ):
             if len(self._known) >= MAX_REPLAYS:
                 self._known.clear()
             self._known[key] = replay

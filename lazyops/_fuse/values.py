@@ -121,6 +121,7 @@ class Values:
 
     def read(self, value: torch.Tensor, name: str, reason: str) -> torch.Tensor:
         """For a value whose data decides what is built."""
+        self.has_evaluated = True
         return self.store([value], name, reason, ())[id(value)]
 
     def is_one_program(self, nodes: Sequence[Node]) -> bool:

@@ -33,7 +33,6 @@ _REDUCING = general.REDUCING.keys() | contractions.REDUCING.keys() | neural.REDU
 _RENAMED = {
     "special_expit": "sigmoid",
     "special_gammaln": "lgamma",
-    "data": "detach",
     "linalg_matmul": "matmul",
     "__rdiv__": "__rtruediv__",
     "__div__": "__truediv__",
