@@ -25,6 +25,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,6 +33,18 @@ import torch
 
 # Reductions over at most this many elements are unrolled, so their length is part of the code.
 SHORT_AXIS = 16
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie between a tensor's first and last, inclusive."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def stored_elements(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Overlapping elements count once."""
+    return min(math.prod(shape), span(shape, strides))
 
 
 class Step(NamedTuple):
@@ -46,16 +59,9 @@ class Step(NamedTuple):
         return math.prod(self.shape)
 
     @property
-    def span(self) -> int:
-        """How many elements lie between an input's first and last, inclusive."""
-        if self.numel == 0:
-            return 0
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.attr[0], strict=True))
-
-    @property
     def stored_elements(self) -> int:
-        """How much data a leaf stands for. An input's overlapping elements count once."""
-        return min(self.numel, self.span) if self.kind == "input" else self.numel
+        """How much data a leaf stands for."""
+        return stored_elements(self.shape, self.attr[0]) if self.kind == "input" else self.numel
 
 
 @dataclass(frozen=True)

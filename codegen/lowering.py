@@ -10,7 +10,7 @@ import torch
 
 from codegen import bounds, dtypes, ir, sharing, staging, traversal
 from codegen.elementwise import lower_map
-from codegen.formula import SHORT_AXIS, Formula, Step
+from codegen.formula import SHORT_AXIS, Formula, Step, span
 from codegen.ir import Buffer, Expr, Var
 from codegen.program import Program, Task, dense_buffer
 from codegen.reductions import REDUCTIONS, result_of
@@ -69,7 +69,9 @@ class _Lowerer:
     def _index_dtype(self) -> torch.dtype:
         steps = self.formula.steps
         sizes = [size for step in steps for size in step.shape]
-        sizes += [max(step.span, *step.attr[0], 0) for step in steps if step.kind == "input"]
+        sizes += [
+            max(span(step.shape, step.attr[0]), *step.attr[0], 0) for step in steps if step.kind == "input"
+        ]
         sizes += [steps[position].numel for stage in self.stages for position in stage]
         return torch.int32 if max(sizes, default=0) < INT32_LIMIT else torch.int64
 

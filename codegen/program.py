@@ -59,9 +59,14 @@ class Task:
     def nodes(self) -> list[Expr]:
         return ir.walk((*self.values, *self.targets))
 
+    @property
+    def computed(self) -> tuple[Expr, ...]:
+        """The values, and the places too where those are a scatter's."""
+        places = (index for target in self.targets for index in target.args if self.action != "store")
+        return (*self.values, *places)
+
     def reads(self) -> set[Buffer]:
-        roots = (*self.values, *(index for target in self.targets for index in target.args))
-        return {node.buffer for node in ir.walk(roots) if isinstance(node, Load)}
+        return {node.buffer for node in ir.walk(self.computed) if isinstance(node, Load)}
 
     def writes(self) -> set[Buffer]:
         return {target.buffer for target in self.targets}

@@ -111,6 +111,13 @@ def _sole_position(extreme: str) -> Reduction:
     return _position(extreme, -1, merge, merge)
 
 
+def quick_exp(exponent: Expr) -> Expr:
+    """In float32, by the exp2 that a GPU has an instruction for."""
+    if exponent.dtype != torch.float32:
+        return ir.apply("exp", exponent)
+    return ir.apply("exp2", ir.apply("mul", exponent, ir.const(math.log2(math.e), exponent.dtype)))
+
+
 def _merge_exponentials(states: Sequence[State]) -> State:
     """A state stands for scaled * exp(shift). Merging makes the shift finite, which settles infinities."""
     dtype = states[0][0].dtype
@@ -119,11 +126,7 @@ def _merge_exponentials(states: Sequence[State]) -> State:
     shift = ir.apply("minimum", ir.apply("maximum", shift, ir.const(-limit, dtype)), ir.const(limit, dtype))
     terms = []
     for exponent, scaled in states:
-        gap = ir.apply("rounded_sub", exponent, shift)
-        if dtype == torch.float32:
-            weight = ir.apply("exp2", ir.apply("mul", gap, ir.const(math.log2(math.e), dtype)))
-        else:
-            weight = ir.apply("exp", gap)
+        weight = quick_exp(ir.apply("rounded_sub", exponent, shift))
         terms.append(weight if ir.is_const(scaled, 1) else ir.apply("mul", scaled, weight))
     return shift, functools.reduce(functools.partial(ir.apply, "add"), terms)
 

@@ -11,7 +11,7 @@ from codegen import ir
 from codegen.formula import SHORT_AXIS
 from codegen.ir import Apply, Expr, Fold, Load, Part, Var
 from codegen.program import Task
-from codegen.reductions import REDUCTIONS, State
+from codegen.reductions import REDUCTIONS, State, quick_exp
 
 MAX_UNROLLED_NODES = 1024
 
@@ -116,7 +116,7 @@ def pin_exponents(task: Task) -> Task:
         if node.op == "div" and not node.args[1].free:
             return ir.apply("mul", node.args[0], ir.apply("div", ir.const(1, node.dtype), node.args[1]))
         if node.op == "exp":
-            return ir.apply("exp2", ir.apply("mul", node.args[0], ir.const(math.log2(math.e), node.dtype)))
+            return quick_exp(node.args[0])
         return ir.apply(f"fast_{node.op}", *node.args) if node.op in ("div", "sqrt") else node
 
     return task.computing(ir.transform(task.values, pin))

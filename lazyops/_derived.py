@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from codegen.formula import Step
+from codegen.formula import stored_elements
 from lazyops import _elementwise, _leaves
 from lazyops._graph import Node, Recipe, flatten, walk
 
@@ -39,7 +39,7 @@ class Graph(NamedTuple):
 
     def stored_elements(self, strides: Sequence[Strides]) -> list[int]:
         inputs = zip(self.inputs, strides, strict=True)
-        return [Step("input", (each,), leaf.shape, leaf.dtype, ()).stored_elements for leaf, each in inputs]
+        return [stored_elements(leaf.shape, each) for leaf, each in inputs]
 
     def elements(self, strides: Sequence[Strides]) -> int:
         """How much data goes in and out. A value with more elements than this counts as pairwise."""
@@ -55,37 +55,28 @@ class Interner:
         self._interned: dict[Node, Node] = {}
 
     def __call__(self, roots: Sequence[Node]) -> list[Node]:
-        done = self._interned
-        for node in walk(roots, lambda node: () if node in done else node.operands):
-            if node not in done:
-                done[node] = same = self._one(node.over([done[operand] for operand in node.operands]))
-                done[same] = same
-        return [done[root] for root in roots]
+        return rewritten(roots, self._one, self._interned)
 
     def _one(self, node: Node) -> Node:
         if node.kind == "scalar" and not isinstance(node.data, Slot):  # a number in a rule
             node = _leaves.constant(node.data, node.dtype)
-        if node.kind in ("input", "scalar", "size"):
-            return node
-        return self._by_structure.setdefault(
-            (node.kind, node.attr, node.shape, node.dtype, node.operands), node
-        )
+        if node.kind not in ("input", "scalar", "size"):
+            key = (node.kind, node.attr, node.shape, node.dtype, node.operands)
+            node = self._by_structure.setdefault(key, node)
+        self._interned[node] = node
+        return node
 
 
-def rewritten(roots: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:
-    """Apply a rule to each node, after its operands."""
-    done: dict[Node, Node] = {}
-    for node in walk(roots):
-        done[node] = rule(node.over([done[operand] for operand in node.operands]))
+def rewritten(roots: Sequence[Node], rule: Callable[[Node], Node], done: dict[Node, Node]) -> list[Node]:
+    """Apply a rule to each node, after its operands. `done` has the results so far, and gains the rest."""
+    for node in walk(roots, lambda node: () if node in done else node.operands):
+        if node not in done:
+            done[node] = rule(node.over([done[operand] for operand in node.operands]))
     return [done[root] for root in roots]
 
 
 def replaced(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    done = dict(replacements)
-    for node in walk(roots, lambda node: () if node in replacements else node.operands):
-        if node not in done:
-            done[node] = node.over([done[operand] for operand in node.operands])
-    return [done[root] for root in roots]
+    return rewritten(roots, lambda node: node, dict(replacements))
 
 
 class Derived(NamedTuple):

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import torch
 
-from codegen.formula import Step
-from lazyops import _views
+from codegen import formula
+from lazyops import _torch_internals, _views
 from lazyops._derived import Derived, Graph, Strides, replaced
 from lazyops._graph import Node, Recipe
 
@@ -23,10 +23,10 @@ MIN_REPEATS = 4
 
 def memory_behind(tensor: torch.Tensor) -> torch.Tensor | None:
     """The vector of memory that it shows, with a gradient, if its own would be far larger."""
-    base = tensor._base
+    base = _torch_internals.base_of(tensor)
     if tensor.numel() < MIN_ELEMENTS or base is None or tensor.is_leaf or tensor.retains_grad:
         return None
-    span = Step("input", (tensor.stride(),), tuple(tensor.shape), tensor.dtype, ()).span
+    span = formula.span(tensor.shape, tensor.stride())
     is_plain = base.requires_grad and base.dtype is tensor.dtype and base.is_contiguous()
     start = int(tensor.storage_offset() - base.storage_offset())
     if not is_plain or MIN_REPEATS * span > tensor.numel() or not 0 <= start <= base.numel() - span:

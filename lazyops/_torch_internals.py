@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 without_torch_functions = torch._C.DisableTorchFunction
 in_transform = torch._C._are_functorch_transforms_active
 in_autocast = torch._C._is_any_autocast_enabled
+tensor_without_memory = torch.Tensor._make_wrapper_subclass
 transform_level = _functorch.maybe_current_level
 
 
@@ -53,6 +54,11 @@ def legacy_batch(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def as_legacy_batch(batch: torch.Tensor) -> torch.Tensor:
     return torch._add_batch_dim(batch, 0, 1)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that it is a view of."""
+    return tensor._base
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -79,11 +79,10 @@ class _KernelWriter(Writer):
         for number in numbers:
             name = self.argument(number)
             self.line(f"{name} = {self._tensor(Text(name), number)}")
-        indices = [index for target in task.targets for index in target.args if task.action != "store"]
         with ExitStack() as nest:
             for axis in (*self.kernel.grid_axes, *(sweep[:1] if sweep else ())):
-                nest.enter_context(self._walking(axis, ir.length(axis), (*task.values, *indices)))
-            self.compute((*task.values, *indices))
+                nest.enter_context(self._walking(axis, ir.length(axis), task.computed))
+            self.compute(task.computed)
             for target, value in zip(task.targets, task.values, strict=True):
                 if task.action == "store":
                     block = self._sliced(target) + ("" if target.free else self._subscript(()))

@@ -69,12 +69,11 @@ class KernelWriter(TritonWriter):
             self._store()
             return
         over, span = self.kernel.sweep
-        indices = [index for target in task.targets for index in target.args if task.action != "store"]
         fixed = ir.outermost(
-            (*task.values, *indices, *span), lambda node: over not in node.free and node.free <= {*task.axes}
+            (*task.computed, *span), lambda node: over not in node.free and node.free <= {*task.axes}
         )
         self.compute([], named=[node for node in fixed if not isinstance(node, Fold)])
-        with self._walking(over, span, (*task.values, *indices)):
+        with self._walking(over, span, task.computed):
             self._store()
 
     def _locate_tile(self) -> None:

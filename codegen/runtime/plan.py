@@ -31,7 +31,7 @@ class _Stage(NamedTuple):
 class Plan:
     def __init__(self, formula: Formula, backend: Backend, check_bounds: bool) -> None:
         self.device = backend.device
-        self.input_bytes, self.output_bytes = formula.input_bytes, formula.output_bytes
+        self.output_bytes = formula.output_bytes
         self.calls = 0
         results = (formula.steps[output] for output in formula.outputs)
         self._results = [dense_buffer("out", step.shape, step.dtype) for step in results]

@@ -55,7 +55,7 @@ def expanded(recipe: Recipe, layouts: Sequence[Layout], deterministic: bool, has
                 return scatters.accurate(node, deterministic, has_float64)
         return node
 
-    derived = Derived.of(rewritten(Interner()(graph.outputs), spell))
+    derived = Derived.of(rewritten(Interner()(graph.outputs), spell, {}))
     inputs = (layouts[slot] for slot in derived.tensors)
     steps = (Step._make(step) for step in derived.recipe.steps)
     placed = tuple(step._replace(attr=next(inputs)) if step.kind == "input" else step for step in steps)

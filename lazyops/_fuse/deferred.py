@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
+from lazyops import _torch_internals
 from lazyops._errors import unsupported
 from lazyops._expression import Pending
 from lazyops._graph import Node
@@ -48,7 +49,7 @@ class Deferred(torch.Tensor, Pending):
 
     @staticmethod
     def of(node: Node, device: torch.device, handler: Handler) -> Deferred:
-        value = torch.Tensor._make_wrapper_subclass(Deferred, node.shape, dtype=node.dtype, device=device)
+        value = _torch_internals.tensor_without_memory(Deferred, node.shape, dtype=node.dtype, device=device)
         assert isinstance(value, Deferred)
         value.node, value.handler = node, handler
         return value

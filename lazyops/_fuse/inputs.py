@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import torch
 
-from codegen.formula import Step
+from codegen import formula
 from lazyops import _leaves, _torch_internals
 from lazyops._errors import unsupported
 from lazyops._graph import Node
@@ -39,7 +39,7 @@ class Leaf(Node):
         tensor = self.origin
         if tensor is None or self.data is not tensor:
             return
-        span = _layout(tensor).span
+        span = formula.span(tensor.shape, tensor.stride())
         with _torch_internals.recording_gradients(True):
             if span >= tensor.numel():
                 self.data = tensor.clone()
@@ -53,14 +53,6 @@ class Leaf(Node):
                 f"a tensor of shape {self.shape} was changed in place, by a way that fuse cannot follow, "
                 "after the fused function had used it. Use a clone of it"
             )
-
-
-def _layout(tensor: torch.Tensor) -> Step:
-    return Step("input", (tensor.stride(),), tuple(tensor.shape), tensor.dtype, ())
-
-
-def _stored_elements(tensor: torch.Tensor) -> int:
-    return _layout(tensor).stored_elements if tensor.layout is torch.strided and not tensor.is_nested else 0
 
 
 class Inputs:
@@ -83,9 +75,8 @@ class Inputs:
 
     def measure(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            if (count := tensor.numel()) > self._largest:
-                is_dense = tensor.layout is torch.strided and tensor.is_contiguous()
-                self._largest = max(self._largest, count if is_dense else _stored_elements(tensor))
+            if tensor.numel() > self._largest and tensor.layout is torch.strided and not tensor.is_nested:
+                self._largest = max(self._largest, formula.stored_elements(tensor.shape, tensor.stride()))
 
     def largest(self) -> int:
         """The elements of the largest tensor so far."""

@@ -36,7 +36,7 @@ class Pullback:
     def __init__(self, variables: Collection[Node], data_elements: int) -> None:
         self._active = dict.fromkeys(variables, True)
         self._data_elements = data_elements
-        self._pushed = pushdown.Pushdown(lambda node: self._is_large(node) and self.is_active(node))
+        self._pushed = pushdown.Pushdown(self._is_pushed_through)
         self._edges = functools.cache(self._active_edges)
         self._variables = set(variables)
 
@@ -50,6 +50,10 @@ class Pullback:
 
     def _is_large(self, node: Node) -> bool:
         return node.numel > self._data_elements
+
+    def _is_pushed_through(self, node: Node) -> bool:
+        """Whether a view or a gather of it moves down to its operands."""
+        return self._is_large(node) and node.kind not in ("input", "scatter") and self.is_active(node)
 
     def __call__(self, seeds: Sequence[tuple[Node, Node]]) -> Mapping[Node, Node]:
         """From outputs and their gradients, those of the variables that they depend on."""
@@ -113,7 +117,7 @@ class Pullback:
     def _of_view(self, view: Node) -> list[Edge]:
         source = view.operands[0]
         if not transposes.covers_source(view):
-            if self._is_large(source) and source.kind not in ("input", "scatter"):
+            if self._is_pushed_through(source):
                 return _as(self._pushed(view))
             if transposes.padding_cost(view) > MAX_PADDING_COST * max(view.numel, source.numel):
                 scattering = pushdown.Reindexing.of(source, view.shape, view.attr).as_gather()
@@ -125,7 +129,7 @@ class Pullback:
         is_pairwise = any(map(self._is_large, gather.operands[1:]))
         if is_pairwise and targets.count(None) == 1 and source.shape[targets.index(None)] <= SHORT_AXIS:
             return _as(_by_comparison(gather))
-        if self._is_large(source) and source.kind not in ("input", "scatter"):
+        if self._is_pushed_through(source):
             return _as(self._pushed(gather))
         return [(source, functools.partial(transposes.of_gather, gather))]
 

@@ -142,7 +142,7 @@ class Pushdown:
     def _pushed(self, asked: Reindexing) -> Generator[Reindexing, Node, Node]:
         """The result broadcasts to the shape that is asked for."""
         node = asked.source
-        if not node.numel or node.kind in ("input", "scatter") or not self._passes(node):
+        if not self._passes(node):
             return asked.applied()
         if node.kind in ("view", "gather"):
             return (yield self._of_operand(asked))
