@@ -40,7 +40,8 @@ def evaluate_recipe(
     if device_type == "meta":
         shape = recipe.steps[recipe.outputs[0]][2]
         raise DeviceError(f"a formula of shape {shape} on the meta device has no data to evaluate")
-    setting = Setting(device, _options.backend_on(device_type), _options.current.get().check_bounds)
+    options = _options.current.get()
+    setting = Setting(device, _options.backend_on(device_type), options.check_bounds, options.precision)
     return _autograd.run(recipe, tensors, scalars, setting)
 
 

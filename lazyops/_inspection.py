@@ -37,13 +37,13 @@ def signature(nodes: Sequence[Node]) -> str:
 
 def source(nodes: Sequence[Node], target: str) -> str:
     _options.require_one_of("target", target, backends.NAMES)
-    backend = backends.backend_for(target, device_of(nodes[0]))
+    backend = backends.backend_for(target, device_of(nodes[0]), _options.current.get().precision)
     return backend.source(backend.generate(_as_evaluated(nodes)[0]))
 
 
 def explain(nodes: Sequence[Node]) -> str:
     device = device_of(nodes[0])
-    backend = backends.backend_for(_options.backend_on(device.type), device)
+    backend = backends.backend_for(_options.backend_on(device.type), device, _options.current.get().precision)
     formula, checks = _as_evaluated(nodes)
     return explanation.explain(backend.generate(formula), backend.description, len(checks))
 

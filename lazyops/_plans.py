@@ -23,6 +23,7 @@ class Setting(NamedTuple):
     device: torch.device
     backend: str
     check_bounds: bool
+    precision: str
 
 
 def layouts_of(tensors: Sequence[torch.Tensor]) -> tuple[Layout, ...]:
@@ -46,7 +47,8 @@ def plan_for(
     recipe: Recipe, layouts: tuple[Layout, ...], setting: Setting, deterministic: bool
 ) -> tuple[Plan, Derived]:
     formula, slots = for_compiler(recipe, layouts, setting.device, deterministic)
-    return Plan(formula, backend_for(setting.backend, setting.device), setting.check_bounds), slots
+    backend = backend_for(setting.backend, setting.device, setting.precision)
+    return Plan(formula, backend, setting.check_bounds), slots
 
 
 def launch(

@@ -27,6 +27,7 @@ Launch = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
 NAMES = ("triton", "torch")
 # Without a GPU, kernels are scheduled as for an H100 or H200.
 DEFAULT_PROCESSORS = 132
+DEFAULT_CAPABILITY = 90
 
 
 @functools.cache
@@ -48,8 +49,8 @@ def _sizes(call: Call) -> list[int]:
 
 
 class Backend(ABC):
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, precision: str) -> None:
+        self.device, self.precision = device, precision
 
     @property
     @abstractmethod
@@ -106,8 +107,12 @@ class InterpretedTriton(Backend):
     def processors(self) -> int:
         return DEFAULT_PROCESSORS
 
+    def capability(self) -> int:
+        return DEFAULT_CAPABILITY
+
     def generate(self, formula: Formula) -> Module:
-        resources = Resources(self.processors(), formula.input_bytes + formula.output_bytes)
+        data_bytes = formula.input_bytes + formula.output_bytes
+        resources = Resources(self.processors(), self.capability(), data_bytes, self.precision == "fast")
         return triton_module.emit(gpu.schedule(lower(formula), resources))
 
     def source(self, module: Module) -> str:
@@ -157,7 +162,7 @@ class CompiledTriton(InterpretedTriton):
         return kernel.launcher(call.kernel.programs, [kind for _, kind in call.function.types], _sizes(call))
 
 
-def backend_for(name: str, device: torch.device) -> Backend:
+def backend_for(name: str, device: torch.device, precision: str = "accurate") -> Backend:
     if name == "torch":
-        return BlockedTorch(device)
-    return CompiledTriton(device) if device.type == "cuda" else InterpretedTriton(device)
+        return BlockedTorch(device, precision)
+    return (CompiledTriton if device.type == "cuda" else InterpretedTriton)(device, precision)

@@ -78,8 +78,8 @@ def _argument(value: Any, kind: str) -> Any:
 def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
     """Triton's interpreter without TRITON_INTERPRET, which would rule out compiling in this process.
 
-    It also gains what it lacks: libdevice, typed loop counters, bfloat16 rounding, a `tl.minimum` that
-    drops NaN and a quick `tl.reduce`.
+    It also gains what it lacks: libdevice, typed loop counters, bfloat16 rounding and products, a
+    `tl.minimum` that drops NaN and a quick `tl.reduce`.
     """
     both_languages = types.FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core})
     patches = interpreter._patch_lang(both_languages)
@@ -90,6 +90,7 @@ def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
         patches.set_attr(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
         builder = interpreter.InterpreterBuilder
         patches.set_attr(builder, "cast_impl", _with_exact_bfloat16(builder.cast_impl))
+        patches.set_attr(builder, "create_dot", _with_float32_operands(builder.create_dot))
         patches.set_attr(builder, "binary_op", _with_boolean_comparisons(builder.binary_op))
         patches.set_attr(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
         # These checks are never asserted, and take most of the time.
@@ -131,6 +132,13 @@ def _with_exact_bfloat16(cast: Callable[[Any, Any, Any], Any]) -> Callable[[Any,
         return interpreter.TensorHandle(data, target.scalar)
 
     return exact
+
+
+def _with_float32_operands(dot: Callable[..., Any]) -> Callable[..., Any]:
+    def widened(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
+        return dot(builder, *(builder.cast_impl(each, tl.float32) for each in (left, right)), *rest)
+
+    return widened
 
 
 def _with_boolean_comparisons(binary_op: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,8 +15,11 @@ from codegen.program import Kernel, Task, size_in_bytes
 @dataclass(frozen=True)
 class Resources:
     processors: int
+    capability: int
     # The size of the formula's inputs and outputs, which bounds what a schedule may allocate.
     data_bytes: int
+    # Whether the user has given up float32 accuracy for speed.
+    fast: bool
 
     def can_pack(self, buffers: Sequence[Buffer], index_dtype: torch.dtype) -> bool:
         addressable = all(math.prod(buffer.shape) < torch.iinfo(index_dtype).max for buffer in buffers)
