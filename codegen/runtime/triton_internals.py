@@ -5,48 +5,98 @@ Importing this module imports Triton.
 
 from __future__ import annotations
 
-import tempfile
+import os
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter
 
 from codegen.emit.module import Function
 from codegen.runtime import python_code
 
-# The interpreter swaps out `triton.language` while it runs, and compiling redirects Triton's cache.
+# The interpreter swaps out `triton.language` while it runs.
 _lock = threading.RLock()
 
 
-def compile_for_cuda(definitions: str, functions: Sequence[Function], capability: int) -> list[Any]:
-    """Triton's compiled kernels. No GPU is needed."""
+class Compiled(NamedTuple):
+    name: str
+    # The "ptx" and the "cubin".
+    asm: dict[str, Any]
+    metadata: types.SimpleNamespace
+
+
+def compile_for_cuda(definitions: str, functions: Sequence[Function], capability: int) -> list[Compiled]:
+    """No GPU is needed.
+
+    This runs the stages of `triton.compile` without its cache, which would be a second copy of ours, and
+    whose key takes longer than most kernels do: it is a hash of Triton's whole installation.
+    """
     if triton.knobs.runtime.interpret:
         raise RuntimeError(
             "TRITON_INTERPRET is set, so Triton cannot compile for a GPU. Unset it: lazyops uses the "
             "interpreter by itself for CPU tensors under options(backend='triton')."
         )
-    # Triton's own cache would be a second copy of ours, and one that a damaged file breaks.
-    with _lock, tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = scratch
+    target, cores = GPUTarget("cuda", capability, 32), threading.Semaphore(os.cpu_count() or 1)
+    with _lock:
         namespace = python_code.load(definitions, python_code.build(definitions))
-        return [_compile(namespace[function.name], function, capability) for function in functions]
+        # Parsing is Python, and stays in this thread. The passes and ptxas mostly run without the GIL.
+        futures = [_in_thread(_parsed(namespace[each.name], each, target), cores) for each in functions]
+    return [future.result() for future in futures]
 
 
-def _compile(kernel: Any, function: Function, capability: int) -> Any:
+def _in_thread(job: Callable[[], Compiled], cores: threading.Semaphore) -> Future[Compiled]:
+    """Or in this one if none can start, as at exit, where a pool would refuse the job."""
+    future: Future[Compiled] = Future()
+
+    def run() -> None:
+        with cores:
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+
+    try:
+        threading.Thread(target=run).start()
+    except RuntimeError:
+        run()
+    return future
+
+
+def _parsed(kernel: Any, function: Function, target: Any) -> Callable[[], Compiled]:
+    """The rest of the compilation, which shares nothing with that of another kernel."""
     positions = {name: position for position, (name, _) in enumerate(function.types)}
     hints = {(positions[name],): [["tt.divisibility", 16]] for name in function.aligned}
-    source = ASTSource(kernel, dict(function.types), attrs=hints)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=dict(function.options))
+    source, backend = ASTSource(kernel, dict(function.types), attrs=hints), make_backend(target)
+    # The checks for overflow would be built, never asserted, and removed again.
+    options = backend.parse_options({"sanitize_overflow": False, **dict(function.options)})
+    stages: dict[str, Callable[[Any, dict[str, Any]], Any]] = {}
+    backend.add_stages(stages, options, source.language)
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    hooks = backend.get_codegen_implementation(options)
+    module = source.make_ir(target, options, hooks, backend.get_module_map(), context)
+
+    def finish() -> Compiled:
+        metadata, code, forms = {"target": target, **vars(options)}, module, {}
+        for form, stage in stages.items():
+            code = forms[form] = stage(code, metadata)
+        asm = {form: forms[form] for form in ("ptx", "cubin")}
+        return Compiled(metadata["name"], asm, types.SimpleNamespace(**metadata))
+
+    return finish
 
 
 def interpret(kernel: Any, function: Function, programs: int, arguments: Sequence[Any]) -> None:
