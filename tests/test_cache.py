@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lazyops
-from codegen.runtime import plan
+from codegen.runtime import backends, plan, stages
 from lazyops import LazyTensor, _plans
 from tests.oracle import assert_accurate
 from tests.processes import output_of, run_python, start_python
@@ -161,3 +161,44 @@ def test_no_tensor_is_kept(target):
     del x, result
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_a_repeated_call_neither_lowers_nor_looks_for_kernels(target, monkeypatch):
+    def both_passes():
+        x = torch.rand(40, 3, requires_grad=True)
+        (LazyTensor(x)[:, None].sqdist(x.detach() + 1)).logsumexp(1).sum().backward()
+
+    both_passes()
+    monkeypatch.setattr(backends, "lower", None)
+    monkeypatch.setattr(plan.kernel_cache, "get", None)
+    both_passes()
+
+
+@pytest.mark.parametrize(("pooled_bytes", "most_alive"), [(0, 2), (2**19, 1)])
+def test_temporaries_share_one_allocation_or_go_after_their_last_use(
+    triton_target, monkeypatch, pooled_bytes, most_alive
+):
+    alive, counts = weakref.WeakSet(), []
+    kind = type(backends.backend_for("triton", torch.device(triton_target[1])))
+    allocator = kind.allocator
+
+    def watched(backend, buffer):
+        def empty():
+            tensor = allocator(backend, buffer)()
+            alive.add(tensor)
+            counts.append(len(alive))
+            return tensor
+
+        return empty
+
+    def chain(x, **lazy):
+        for _ in range(6):
+            x = x.cumsum(0, **lazy).flip(0) % 7
+        return x
+
+    monkeypatch.setattr(kind, "allocator", watched)
+    monkeypatch.setattr(stages, "MAX_POOLED_BYTES", pooled_bytes)
+    x = torch.randint(9, (1001,))
+    assert torch.equal(chain(LazyTensor(x), lazy=True).materialize(), chain(x))
+    assert max(counts) == 1 + most_alive  # with the result
+    assert len(counts) == (2 if pooled_bytes else 7)

@@ -1,5 +1,7 @@
 """Streams, devices and memory on a GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -37,14 +39,99 @@ def test_kernels_launch_on_the_current_stream():
         assert LazyTensor(x).sum() == 1000
 
 
-def test_a_call_can_be_captured_in_a_graph():
+def distances(x, y):
+    return ((x[:, None] - y[None]) ** 2).sum(-1)
+
+
+def gaussian(x, y):
+    return (-distances(x, y)).exp().sum(1)
+
+
+def lazy_gaussian(x, y):
+    return (-LazyTensor(x)[:, None].sqdist(y)).exp().sum(1)
+
+
+def gradients(function):
+    def both(*inputs):
+        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+        return torch.cat(torch.autograd.grad(function(*inputs).square().sum(), inputs))
+
+    return both
+
+
+CALLS = {
+    "forward": (lazy_gaussian, gaussian),
+    "backward": (gradients(lazy_gaussian), gradients(gaussian)),
+    "fuse": (lazyops.fuse(gaussian), gaussian),
+    "fuse-backward": (gradients(lazyops.fuse(gaussian)), gradients(gaussian)),
+    "topk": (
+        lambda x, y: LazyTensor(x)[:, None].sqdist(y).topk(5, 1, largest=False).values,
+        lambda x, y: distances(x, y).topk(5, 1, largest=False).values,
+    ),
+}
+
+
+@pytest.fixture(params=CALLS)
+def warm_call(request):
+    """A function, its oracle, and inputs that it has been called with."""
+    function, oracle = CALLS[request.param]
+    inputs = torch.randn(300, 3), torch.randn(20_000, 3)
+    function(*inputs)
+    return function, lambda *tensors: oracle(*(tensor.double() for tensor in tensors)), inputs
+
+
+def test_a_call_can_be_captured_in_a_graph(warm_call):
+    function, oracle, inputs = warm_call
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = function(*inputs)
+    for _ in range(2):
+        # Another call in between must not change what the graph reads or writes.
+        function(*map(torch.randn_like, inputs))
+        for tensor in inputs:
+            tensor.normal_()
+        graph.replay()
+        assert_accurate(result, oracle(*inputs), torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_repeated_call_does_not_wait_for_the_device(warm_call):
+    function, _, inputs = warm_call
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(3):
+            function(*inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_threads_repeat_a_call_on_streams_of_their_own(warm_call):
+    function, oracle, inputs = warm_call
+    cases = [[torch.randn_like(tensor) for tensor in inputs] for _ in range(4)]
+    torch.cuda.synchronize()
+
+    def work(case):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return torch.stack([function(*case) for _ in range(20)]).cpu()
+
+    with ThreadPoolExecutor(len(cases)) as pool:
+        for case, results in zip(cases, pool.map(work, cases), strict=True):
+            assert_accurate(results.cuda(), oracle(*case).expand(results.shape), torch.float32)
+
+
+def test_a_thread_whose_first_use_of_the_device_is_a_launch():
     x = torch.ones(3, 100_000)
     LazyTensor(x).sum(1)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        total = LazyTensor(x).sum(1)
-    x.fill_(2)
-    graph.replay()
-    assert total.tolist() == [200_000] * 3
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(LazyTensor(x).sum, 1).result().tolist() == [100_000] * 3
+
+
+def test_results_are_ordinary_tensors_or_those_of_inference_mode():
+    x = LazyTensor(torch.ones(4, 1, 3))
+    result = x.materialize()
+    assert (result.stride(), result.is_inference()) == ((3, 3, 1), False)
+    assert x[:0].materialize().shape == (0, 1, 3)
+    with torch.inference_mode():
+        assert x.materialize().is_inference()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -8,7 +8,7 @@ import importlib.util
 import marshal
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,13 +16,16 @@ import torch
 from codegen.emit import sorting, torch_module, triton_module
 from codegen.emit.module import Call, Module
 from codegen.formula import Formula
-from codegen.ir import Size
+from codegen.ir import Buffer, Param, Size
 from codegen.lowering import lower
 from codegen.runtime import cuda_driver, python_code
+from codegen.runtime.stages import Place
 from codegen.schedule import blocked, gpu
 from codegen.schedule.choice import Resources
 
+# It takes all of a call's tensors and numbers, and picks its own by their slots.
 Launch = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
+Places = Mapping[Buffer, Place]
 
 NAMES = ("triton", "torch")
 # Without a GPU, kernels are scheduled as for an H100 or H200.
@@ -44,11 +47,35 @@ def _triton_version() -> str:
         return str(importlib.import_module("triton").__version__)
 
 
-def _sizes(call: Call) -> list[int]:
-    return [value.value for value in call.arguments.values() if isinstance(value, Size)]
+def _in_turn(
+    functions: Sequence[Callable[..., Any]],
+    calls: Sequence[Call],
+    places: Places,
+    buffer_at: Callable[[torch.Tensor, int], Any] = lambda tensor, offset: tensor,
+) -> Launch:
+    """Call Python functions. Their arguments are buffers, then numbers, then sizes."""
+    steps = [
+        (
+            function,
+            [places[value] for value in call.arguments.values() if isinstance(value, Buffer)],
+            [value.slot for value in call.arguments.values() if isinstance(value, Param)],
+            [value.value for value in call.arguments.values() if isinstance(value, Size)],
+        )
+        for function, call in zip(functions, calls, strict=True)
+    ]
+
+    def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+        for function, buffers, numbers, sizes in steps:
+            memory = [buffer_at(tensors[slot], offset) for slot, offset in buffers]
+            function(*memory, *[scalars[slot] for slot in numbers], *sizes)
+
+    return launch
 
 
 class Backend(ABC):
+    # Whether its kernels need only the address of a buffer.
+    takes_addresses = False
+
     def __init__(self, device: torch.device, precision: str) -> None:
         self.device, self.precision = device, precision
 
@@ -63,14 +90,22 @@ class Backend(ABC):
     def source(self, module: Module) -> str: ...
 
     @abstractmethod
-    def bind(self, loaded: Any, call: Call) -> Launch: ...
+    def bind(self, loaded: Any, calls: Sequence[Call], places: Places) -> Launch: ...
 
-    def launcher(self, loaded: Any, call: Call) -> Launch:
-        if not call.kernel.task.sorts:
-            return self.bind(loaded, call)
-        source = sorting.source(call.kernel)
-        sort = python_code.load(source, python_code.build(source))[call.kernel.name]
-        return lambda tensors, numbers: sort(*tensors)
+    def launcher(self, loaded: Any, calls: Sequence[Call], places: Places) -> Launch:
+        """For one sort, or for any number of kernels."""
+        kernel = calls[0].kernel
+        if not kernel.task.sorts:
+            return self.bind(loaded, calls, places)
+        source = sorting.source(kernel)
+        return _in_turn([python_code.load(source, python_code.build(source))[kernel.name]], calls, places)
+
+    def context(self) -> cuda_driver.Context | None:
+        """What must be current while its allocators and launchers are called."""
+        return None
+
+    def allocator(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
+        return functools.partial(torch.empty, buffer.shape, dtype=buffer.dtype, device=self.device)
 
     def toolchain(self) -> str:
         """What a built module depends on, beside its own text and types."""
@@ -94,12 +129,13 @@ class BlockedTorch(Backend):
     def source(self, module: Module) -> str:
         return torch_module.source(module)
 
-    def bind(self, loaded: Any, call: Call) -> Launch:
-        function, sizes = loaded[call.function.name], _sizes(call)
-        return lambda tensors, numbers: function(*tensors, *numbers, *sizes)
+    def bind(self, loaded: Any, calls: Sequence[Call], places: Places) -> Launch:
+        return _in_turn([loaded[call.function.name] for call in calls], calls, places)
 
 
 class InterpretedTriton(Backend):
+    takes_addresses = True
+
     @property
     def description(self) -> str:
         return "triton, in its interpreter on the CPU"
@@ -118,12 +154,14 @@ class InterpretedTriton(Backend):
     def source(self, module: Module) -> str:
         return triton_module.source(module)
 
-    def bind(self, loaded: Any, call: Call) -> Launch:
+    def bind(self, loaded: Any, calls: Sequence[Call], places: Places) -> Launch:
         from codegen.runtime.triton_internals import interpret
 
-        run = functools.partial(interpret, loaded[call.function.name], call.function, call.kernel.programs)
-        sizes = _sizes(call)
-        return lambda tensors, numbers: run([*tensors, *numbers, *sizes])
+        kernels = [
+            functools.partial(interpret, loaded[call.function.name], call.function, call.kernel.programs)
+            for call in calls
+        ]
+        return _in_turn(kernels, calls, places, lambda tensor, offset: tensor.data_ptr() + offset)
 
 
 class CompiledTriton(InterpretedTriton):
@@ -157,9 +195,15 @@ class CompiledTriton(InterpretedTriton):
         # Devices of one kind share an entry, and each loads it when it first needs it.
         return functools.cache(lambda function, device: cuda_driver.LoadedKernel(binaries[function], device))
 
-    def bind(self, loaded: Any, call: Call) -> Launch:
-        kernel: cuda_driver.LoadedKernel = loaded(call.function, self.device.index)
-        return kernel.launcher(call.kernel.programs, [kind for _, kind in call.function.types], _sizes(call))
+    def bind(self, loaded: Any, calls: Sequence[Call], places: Places) -> Launch:
+        kernels = [loaded(call.function, self.device.index) for call in calls]
+        return cuda_driver.launcher(kernels, calls, places, self.device.index)
+
+    def context(self) -> cuda_driver.Context:
+        return cuda_driver.context_of(self.device.index)
+
+    def allocator(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
+        return cuda_driver.allocator(buffer) or super().allocator(buffer)
 
 
 def backend_for(name: str, device: torch.device, precision: str = "accurate") -> Backend:

@@ -9,21 +9,30 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
+from codegen.emit.module import Call
+from codegen.emit.writer import Argument
+from codegen.ir import Buffer, Param, Size
+from codegen.program import dense_strides
+from codegen.runtime.stages import Place
+
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 # Triton appends pointers to scratch memory, which our kernels never use.
-_SCRATCH_POINTERS = (0, 0)
+_SCRATCH_POINTERS = 2
 # Every argument gets eight little-endian bytes, of which the driver copies as many as its type has.
-_SLOT_FORMATS = {"fp32": "f4x", "fp64": "d"}
+_SLOT_FORMATS = {torch.float32: "f4x", torch.float64: "d"}
 
 _current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+_current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+# `torch.empty` on the current device, without parsing keywords or passing through the dispatcher.
+_empty_strided = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 class Binary(NamedTuple):
@@ -33,11 +42,20 @@ class Binary(NamedTuple):
     shared_bytes: int
 
 
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
 @functools.cache
 def _driver() -> Any:
-    driver = ctypes.CDLL("libcuda.so.1")
-    driver.cuLaunchKernel.argtypes = [ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3]
-    return driver
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def _check(status: int) -> None:
@@ -47,62 +65,106 @@ def _check(status: int) -> None:
         raise RuntimeError(f"CUDA driver error {status}: {(message.value or b'unknown').decode()}")
 
 
-@functools.cache
-def _context(device: int) -> ctypes.c_void_p:
-    """The device's primary context, which is the one that torch uses."""
-    torch.cuda.init()
-    handle, context = ctypes.c_int(), ctypes.c_void_p()
-    _check(_driver().cuDeviceGet(ctypes.byref(handle), device))
-    _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), handle))
-    return context
+class _Answer(threading.local):
+    def __init__(self) -> None:
+        handle = ctypes.c_void_p()
+        self.place = handle, ctypes.byref(handle)
 
 
-@contextmanager
-def _on(device: int) -> Iterator[None]:
-    _check(_driver().cuCtxPushCurrent_v2(_context(device)))
-    try:
-        yield
-    finally:
-        _check(_driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())))
+class Context:
+    """A device's primary context, which is the one that torch uses."""
+
+    def __init__(self, device: int) -> None:
+        torch.cuda.init()
+        handle, self._context = ctypes.c_int(), ctypes.c_void_p()
+        _check(_driver().cuDeviceGet(ctypes.byref(handle), device))
+        _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(self._context), handle))
+        self._device, self._get_current, self._answer = device, _driver().cuCtxGetCurrent, _Answer()
+
+    def is_current(self) -> bool:
+        """For both the driver and torch, which puts off a change to a device that has no context yet."""
+        current, reference = self._answer.place
+        self._get_current(reference)
+        return bool(current.value == self._context.value) and _current_device() == self._device
+
+    @contextmanager
+    def made_current(self) -> Iterator[None]:
+        with torch.cuda.device(self._device):
+            _check(_driver().cuCtxPushCurrent_v2(self._context))
+            try:
+                yield
+            finally:
+                _check(_driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())))
+
+
+context_of = functools.cache(Context)
+
+
+def allocator(buffer: Buffer) -> Callable[[], torch.Tensor] | None:
+    """For the current device, if this version of torch has a shortcut."""
+    if _empty_strided is None:
+        return None
+    shape = tuple(map(int, buffer.shape))
+    return functools.partial(_empty_strided, shape, dense_strides(shape), buffer.dtype)
 
 
 class LoadedKernel:
     """Stays loaded for good, since a captured CUDA graph may outlive any plan."""
 
     def __init__(self, binary: Binary, device: int) -> None:
-        self.binary, self.device = binary, device
+        self.binary = binary
         module, self.handle = ctypes.c_void_p(), ctypes.c_void_p()
-        with _on(device):
+        with context_of(device).made_current():
             _check(_driver().cuModuleLoadData(ctypes.byref(module), binary.cubin))
             _check(_driver().cuModuleGetFunction(ctypes.byref(self.handle), module, binary.name.encode()))
             _check(
                 _driver().cuFuncSetAttribute(self.handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
             )
 
-    def launcher(
-        self, programs: int, types: Sequence[str], sizes: Sequence[int]
-    ) -> Callable[[Sequence[torch.Tensor], Sequence[float]], None]:
-        """A function of the tensors and numbers, which come before `sizes` among the arguments."""
-        slots = [_SLOT_FORMATS.get(kind, "q") for kind in types] + ["q"] * len(_SCRATCH_POINTERS)
-        pack_into, trailing = struct.Struct("<" + "".join(slots)).pack_into, (*sizes, *_SCRATCH_POINTERS)
-        values = (ctypes.c_uint64 * len(slots))()
-        addresses = (ctypes.c_void_p * len(slots))(
-            *(ctypes.addressof(values) + 8 * k for k in range(len(slots)))
+
+def launcher(
+    kernels: Sequence[LoadedKernel], calls: Sequence[Call], places: Mapping[Buffer, Place], device: int
+) -> Callable[[Sequence[torch.Tensor], Sequence[float]], None]:
+    """Launches the kernels in turn, on the current stream. The device's context must be current.
+
+    The driver takes pointers to a kernel's arguments. They all point into one table, which a call fills once.
+    """
+    arguments = dict.fromkeys(value for call in calls for value in call.arguments.values())
+    buffers = [value for value in arguments if isinstance(value, Buffer)]
+    numbers = [value for value in arguments if isinstance(value, Param)]
+    sizes = [value for value in arguments if isinstance(value, Size)]
+    entries: list[Argument | None] = [*buffers, *numbers, *sizes, None]
+    table = (ctypes.c_int64 * len(entries))(*(x.value if isinstance(x, Size) else 0 for x in entries))
+    pointers = {value: ctypes.addressof(table) + 8 * position for position, value in enumerate(entries)}
+    formats = "q" * len(buffers) + "".join(_SLOT_FORMATS.get(value.dtype, "q") for value in numbers)
+    fill = struct.Struct(f"<{formats}").pack_into
+    memory, slots = [tuple(places[buffer]) for buffer in buffers], [value.slot for value in numbers]
+
+    configs, launches = [], []
+    for kernel, call in zip(kernels, calls, strict=True):
+        binary, own = kernel.binary, [*call.arguments.values(), *[None] * _SCRATCH_POINTERS]
+        configs.append(
+            _LaunchConfig((call.kernel.programs, 1, 1), (binary.threads, 1, 1), binary.shared_bytes)
         )
-        shape = (self.handle, programs, 1, 1, self.binary.threads, 1, 1, self.binary.shared_bytes)
-        driver, device, wanted = _driver(), self.device, _context(self.device).value
-        current, lock = ctypes.c_void_p(), threading.Lock()
-        current_reference = ctypes.byref(current)
+        parameters = (ctypes.c_void_p * len(own))(*(pointers[value] for value in own))
+        launches.append((ctypes.byref(configs[-1]), kernel.handle, ctypes.byref(parameters), None))
+    launch_kernel, lock, configured = _driver().cuLaunchKernelEx, threading.Lock(), None
 
-        def launch(tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> None:
-            with lock:
-                pack_into(values, 0, *[tensor.data_ptr() for tensor in tensors], *numbers, *trailing)
-                driver.cuCtxGetCurrent(current_reference)
-                if current.value == wanted:
-                    status = driver.cuLaunchKernel(*shape, _current_stream(device), addresses, None)
-                else:
-                    with _on(device):
-                        status = driver.cuLaunchKernel(*shape, _current_stream(device), addresses, None)
-            _check(status)
+    def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+        nonlocal configured
+        values: list[float] = [tensors[slot].data_ptr() + offset for slot, offset in memory]
+        if slots:
+            values += [scalars[slot] for slot in slots]
+        stream = _current_stream(device)
+        with lock:
+            fill(table, 0, *values)
+            if stream != configured:
+                configured = None  # in case of an interrupt
+                for config in configs:
+                    config.stream = stream
+                configured = stream
+            for each in launches:
+                if status := launch_kernel(*each):
+                    _check(status)
 
-        return launch
+    return launch

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from codegen import bounds
 from codegen.formula import Formula
-from codegen.ir import Buffer, Param
 from codegen.program import dense_buffer
-from codegen.runtime import memory
+from codegen.runtime import memory, stages
 from codegen.runtime.backends import Backend, Launch
 from codegen.runtime.cache import KernelCache
 
@@ -19,12 +18,10 @@ kernel_cache = KernelCache()
 
 
 class _Stage(NamedTuple):
-    """One launch. Tensors are named by their slots in a list that starts with the inputs and outputs."""
+    """Tensors are named by their slots."""
 
-    allocate: list[tuple[int, tuple[int, ...], torch.dtype]]
+    allocate: list[tuple[int, Callable[[], torch.Tensor]]]
     launch: Launch
-    tensors: list[int]
-    numbers: list[int]
     release: list[int]
 
 
@@ -45,46 +42,48 @@ class Plan:
             load=lambda built: backend.load(module, built),
         )
         program = module.program
-        temporaries = program.temporaries()
-        slots = {
-            buffer: slot for slot, buffer in enumerate([*program.inputs, *program.outputs, *temporaries])
-        }
-        self._outputs = [(buffer.shape, buffer.dtype) for buffer in program.outputs]
-        self._unallocated = [None] * len(temporaries)
-        self._stages = []
-        users: dict[Buffer, list[_Stage]] = {buffer: [] for buffer in slots}
-        for call in module.calls:
-            buffers = [value for value in call.arguments.values() if isinstance(value, Buffer)]
-            numbers = [value.slot for value in call.arguments.values() if isinstance(value, Param)]
-            self._stages.append(
-                _Stage([], backend.launcher(loaded, call), [slots[b] for b in buffers], numbers, [])
+        arranged, places = stages.arrange(module, backend.takes_addresses)
+        # Whether any tensor that starts at an input's address can stand for it.
+        self.takes_addresses = backend.takes_addresses and stages.needing_tensors(module).isdisjoint(
+            program.inputs
+        )
+        self._outputs = [backend.allocator(buffer) for buffer in program.outputs]
+        self._unallocated = [None] * sum(len(stage.allocate) for stage in arranged)
+        self._stages = [
+            _Stage(
+                [(places[buffer].slot, backend.allocator(buffer)) for buffer in stage.allocate],
+                backend.launcher(loaded, stage.calls, places),
+                [places[buffer].slot for buffer in stage.release],
             )
-            for buffer in buffers:
-                users[buffer].append(self._stages[-1])
-        for buffer in temporaries:
-            users[buffer][0].allocate.append((slots[buffer], buffer.shape, buffer.dtype))
-            users[buffer][-1].release.append(slots[buffer])
+            for stage in arranged
+        ]
+        self._context = backend.context()
 
     def _require_room(self) -> None:
         if self.output_bytes >= memory.CHECKED_FROM_BYTES:
             memory.require_room(self._results, self.device)
 
     def __call__(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
-        device = self.device
+        if self._context is None or self._context.is_current():
+            return self._run(inputs, scalars)
+        with self._context.made_current():
+            return self._run(inputs, scalars)
+
+    def _run(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
         if self.calls:
             kernel_cache.hits += 1
         self.calls += 1
-        if self.output_bytes >= memory.CHECKED_FROM_BYTES and device.type == "cpu":
+        if self.output_bytes >= memory.CHECKED_FROM_BYTES and self.device.type == "cpu":
             self._require_room()
         try:
-            outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._outputs]
+            outputs = [empty() for empty in self._outputs]
         except torch.OutOfMemoryError as error:
-            raise memory.too_large(self._results, device) from error
+            raise memory.too_large(self._results, self.device) from error
         slots: list[Any] = [*inputs, *outputs, *self._unallocated]
-        for allocate, launch, tensors, numbers, release in self._stages:
-            for slot, shape, dtype in allocate:
-                slots[slot] = torch.empty(shape, dtype=dtype, device=device)
-            launch([slots[slot] for slot in tensors], [scalars[slot] for slot in numbers])
+        for allocate, launch, release in self._stages:
+            for slot, empty in allocate:
+                slots[slot] = empty()
+            launch(slots, scalars)
             for slot in release:
                 slots[slot] = None
         if not self._checks:

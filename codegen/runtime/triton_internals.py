@@ -99,11 +99,12 @@ def _parsed(kernel: Any, function: Function, target: Any) -> Callable[[], Compil
     return finish
 
 
-def interpret(kernel: Any, function: Function, programs: int, arguments: Sequence[Any]) -> None:
-    """Run a kernel on CPU tensors, with the argument types that it would be compiled for."""
+def interpret(kernel: Any, function: Function, programs: int, *arguments: float) -> None:
+    """Run a kernel on CPU addresses, with the argument types that it would be compiled for."""
     builder = interpreter.interpreter_builder
     with _lock, _interpreting(kernel.fn.__globals__), np.errstate(all="ignore"):
-        typed = [_argument(value, kind) for value, (_, kind) in zip(arguments, function.types, strict=True)]
+        kinds = (tl.str_to_ty(kind, None) for _, kind in function.types)
+        typed = [_scalar(value, kind) for value, kind in zip(arguments, kinds, strict=True)]
         builder.set_grid_dim(programs, 1, 1)
         for program in range(programs):
             builder.set_grid_idx(program, 0, 0)
@@ -118,10 +119,6 @@ def _tensor(data: np.ndarray, dtype: Any, shape: Sequence[int]) -> Any:
 
 def _scalar(value: float, dtype: Any) -> Any:
     return _tensor(np.array([value], dtype=interpreter._get_np_dtype(dtype)), dtype, ())
-
-
-def _argument(value: Any, kind: str) -> Any:
-    return _scalar(value.data_ptr() if kind.startswith("*") else value, tl.str_to_ty(kind, None))
 
 
 @contextmanager
