@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
@@ -17,6 +17,8 @@ from lazyops._plans import MAX_PLANS, Setting
 
 LARGE_RESULT_BYTES = 256 * 2**20
 LARGE_RESULT_RATIO = 100
+
+_settings: dict[Hashable, Setting] = {}
 
 
 def evaluate(roots: Sequence[Node], last_axis_reduction: bool = False) -> Sequence[torch.Tensor]:
@@ -36,13 +38,20 @@ def evaluate(roots: Sequence[Node], last_axis_reduction: bool = False) -> Sequen
 def evaluate_recipe(
     recipe: Recipe, tensors: Sequence[torch.Tensor], scalars: Sequence[float], device: torch.device
 ) -> Sequence[torch.Tensor]:
-    device_type = device.type
-    if device_type == "meta":
+    setting = _settings.get((device, _options.choices())) or setting_for(recipe, device)
+    return _autograd.run(recipe, tensors, scalars, setting)
+
+
+def setting_for(recipe: Recipe, device: torch.device) -> Setting:
+    if device.type == "meta":
         shape = recipe.steps[recipe.outputs[0]][2]
         raise DeviceError(f"a formula of shape {shape} on the meta device has no data to evaluate")
-    options = _options.current.get()
-    setting = Setting(device, _options.backend_on(device_type), options.check_bounds, options.precision)
-    return _autograd.run(recipe, tensors, scalars, setting)
+    options, chosen = choices = _options.choices()
+    setting = Setting(device, _options.backend_on(device.type), options.check_bounds, options.precision)
+    is_fallback = device.type == "cuda" and not chosen and setting.backend == "torch"
+    if not is_fallback:  # which warns at each call
+        _settings[device, choices] = setting
+    return setting
 
 
 def _bytes(nodes: Sequence[Node]) -> int:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -20,6 +21,7 @@ MAX_NODES = 20_000
 CPU = torch.device("cpu")
 
 Shape = tuple[int, ...]
+Steps = tuple[tuple[Any, ...], ...]
 
 
 class Node:
@@ -68,11 +70,19 @@ class Node:
         return Node(self.kind, self.attr, self.shape, self.dtype, tuple(operands))
 
 
-class Recipe(NamedTuple):
-    """A graph without its data. Steps are plain tuples, which are quick to build and to hash."""
+class Recipe:
+    """A graph without its data. Steps are plain tuples, which are quick to build and to hash.
 
-    steps: tuple[tuple[Any, ...], ...]
-    outputs: tuple[int, ...]
+    Equal recipes are one object for as long as it is in use, so the caches that it is a key of hash no steps.
+    """
+
+    __slots__ = ("__weakref__", "outputs", "steps")
+
+    def __init__(self, steps: Steps, outputs: tuple[int, ...]) -> None:
+        self.steps, self.outputs = steps, outputs
+
+
+_recipes: weakref.WeakValueDictionary[tuple[Steps, tuple[int, ...]], Recipe] = weakref.WeakValueDictionary()
 
 
 def device_of(node: Node) -> torch.device:
@@ -104,13 +114,15 @@ def flatten(roots: Sequence[Node]) -> tuple[Recipe, list[Node], list[Any]]:
             stack.pop()
             if node in positions:  # a root that an earlier root uses
                 continue
-            if node.kind == "input":
-                inputs.append(node)
-            elif node.kind == "scalar":
-                scalars.append(node.data)
+            if not operands:
+                if node.kind == "input":
+                    inputs.append(node)
+                elif node.kind == "scalar":
+                    scalars.append(node.data)
             positions[node] = len(steps)
             steps.append((node.kind, node.attr, node.shape, node.dtype, tuple(operands)))
-    return Recipe(tuple(steps), tuple([positions[root] for root in roots])), inputs, scalars
+    key = tuple(steps), tuple([positions[root] for root in roots])
+    return _recipes.get(key) or _recipes.setdefault(key, Recipe(*key)), inputs, scalars
 
 
 def with_data(roots: Sequence[Node], device: torch.device) -> tuple[Recipe, list[torch.Tensor], list[float]]:

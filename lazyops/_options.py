@@ -63,8 +63,14 @@ def require_one_of(name: str, value: object, allowed: Sequence[object]) -> None:
         raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, not {value!r}")
 
 
+def choices() -> tuple[Options, str | None]:
+    """All that the user has a say in: the options, and the backend that they or the variable name."""
+    options = current.get()
+    return options, options.backend or os.environ.get("LAZYOPS_BACKEND")
+
+
 def backend_on(device_type: str) -> str:
-    chosen = current.get().backend or os.environ.get("LAZYOPS_BACKEND")
+    chosen = choices()[1]
     if not chosen:
         if device_type != "cuda":
             return "torch"

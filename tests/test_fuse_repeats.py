@@ -8,10 +8,12 @@ import weakref
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import lazyops
-from lazyops import fuse
+from codegen.runtime.plan import Plan
+from lazyops import _plans, fuse
 from lazyops._fuse.trace import Trace
 from tests.test_fuse import N, pairs, points
 
@@ -90,6 +92,111 @@ def test_nested_fused_function_is_replayed_and_followed(monkeypatch, traces):
     assert outer(x) == outer(x) == 13.5 and len(traces) == 1
     monkeypatch.setitem(globals(), "SCALE", 1.0)
     assert outer(x) == 7.5
+
+
+def gaps(x, y):
+    return (x[:, None] - y[None]).abs().sum(1)
+
+
+def repeated(function, *arguments):
+    """Fused, and called until it goes straight to its plan."""
+    fused = fuse(function)
+    for _ in range(3):
+        assert_close(fused(*arguments), function(*arguments))
+    return fused
+
+
+@pytest.fixture
+def plans_run(monkeypatch):
+    plans, call = [], Plan.__call__
+    monkeypatch.setattr(Plan, "__call__", lambda plan, *rest: plans.append(plan) or call(plan, *rest))
+    return plans
+
+
+def test_repeated_call_looks_up_no_plan(target):
+    x, y = torch.randn(5), torch.randn(7)
+    fused, before, hits = repeated(gaps, x, y), _plans.plan_for.cache_info(), lazyops.cache_info().hits
+    assert_close(fused(x + 1, y), gaps(x + 1, y))
+    assert (_plans.plan_for.cache_info(), lazyops.cache_info().hits) == (before, hits + 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.T[None].sum(1),
+        lambda x: (x[1:, 2] * x[:-1, 0]).sum(),
+        lambda x: x.T.reshape(-1).cumsum(0),
+        lambda x: x.T.contiguous().cumsum(1),
+        lambda x: x.view(torch.int32).amax(0),
+        lambda x: x.view(2, 12).sort(1).values * 2,
+        lambda x: x.view(2, 12).topk(12).indices,
+        lambda x: x[:0].sum(0),
+    ],
+)
+def test_repeated_call_reads_views_of_its_new_arguments(target, function):
+    x = torch.randn(4, 6)
+    assert_close(repeated(function, torch.randn(4, 6))(x), function(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_repeated_call_sees_alignment_signs_and_tangents(target, plans_run):
+    memory = torch.randn(65)
+    x, y = memory[:64], torch.randn(7)
+    fused = repeated(gaps, x, y)
+    assert_close(fused(memory[1:], y), gaps(memory[1:], y))
+    assert plans_run[-1] is not plans_run[0]
+    fused(x, y)
+    assert_close(fused(torch._neg_view(x), y), gaps(-x, y))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.ones(64))
+        assert_close(*(forward_ad.unpack_dual(function(dual, y)).tangent for function in (fused, gaps)))
+    y.untyped_storage().resize_(0)
+    with pytest.raises((TypeError, RuntimeError)):
+        fused(x, y)
+
+
+def test_repeated_call_sees_options_and_modes(monkeypatch, plans_run):
+    def pick(x, index):
+        return (x * 2)[index].sum()
+
+    x, index = torch.arange(5.0), torch.tensor([1, 2])
+    with lazyops.options(check_bounds=False):
+        fused = repeated(pick, x, index)
+        assert fused(x, index + 9) == 16
+    with pytest.raises(IndexError):
+        fused(x, index + 9)
+    plain = plans_run[-1]
+    assert fused(x, index) == 6 and plans_run[-1] is plain
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert fused(x, index) == 6 and plans_run[-1] is not plain
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert fused(x, index) == 6 and plans_run[-1] is plain
+    monkeypatch.setenv("LAZYOPS_BACKEND", "gpu")
+    with pytest.raises(ValueError, match="LAZYOPS_BACKEND"):
+        fused(x, index)
+
+
+def test_repeated_call_compiles_again_after_the_cache_is_cleared(target, empty_cache):
+    x, y = torch.randn(5), torch.randn(7)
+    fused = repeated(gaps, x, y)
+    lazyops.cache_clear()
+    assert_close(fused(x, y), gaps(x, y))
+    assert lazyops.cache_info() == (0, 1)
+
+
+def test_repeated_call_is_seen_by_what_replaces_the_launch(request):
+    x, y = torch.randn(5), torch.randn(7)
+    fused, programs = repeated(gaps, x, y), request.getfixturevalue("programs")
+    for _ in range(3):
+        fused(x, y)
+    assert len(programs) == 3
+
+
+def test_keywords_are_not_taken_for_pairs():
+    fused, x = fuse(lambda x, *pairs, by=1: x * (by + len(pairs))), torch.ones(3)
+    assert fused(x, by=5)[0] == 5 and fused(x, ("by", 5))[0] == 2
 
 
 def effects():

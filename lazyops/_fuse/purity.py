@@ -11,7 +11,7 @@ import dis
 import functools
 import math
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from lazyops._fuse.factories import FACTORIES
 
 _PLAIN_TYPES = {int, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device}
 _TENSOR_TYPES = {torch.Tensor, torch.nn.Parameter}
+_CALLABLE_TYPES = {types.FunctionType, types.BuiltinFunctionType, type}
 _BUILTINS = {
     abs, all, any, bool, enumerate, float, int, len, list, max, min, pow, range, reversed, round, sum, tuple,
     zip, *filter(callable, vars(math).values()),
@@ -31,6 +32,7 @@ _EFFECTS = (
     "LOAD_BUILD_CLASS",
 )  # fmt: skip
 MAX_FUNCTIONS = 32
+MAX_CODES = 1024
 
 # A position in the closure or a global's name, then the attributes that are taken of it at once.
 Read = tuple[int | str, tuple[str, ...]]
@@ -46,7 +48,25 @@ class Transparent:
     _function: Callable[..., Any]
 
 
-@functools.lru_cache(maxsize=1024)
+class _Code:
+    """Stands for a code object in a key. To hash that itself takes a pass over all its parts."""
+
+    __slots__ = ("code", "reads")
+
+    def __init__(self, code: types.CodeType) -> None:
+        self.code, self.reads = code, _reads(code)
+
+
+# By the identity of the code, which its entry keeps alive.
+_codes: dict[int, _Code] = {}
+
+
+def _new_code(code: types.CodeType) -> _Code:
+    if len(_codes) >= MAX_CODES:
+        _codes.clear()
+    return _codes.setdefault(id(code), _Code(code))
+
+
 def _reads(code: types.CodeType) -> tuple[Read, ...] | None:
     reads: list[Read] = []
     pending = [code]
@@ -87,42 +107,50 @@ def _is_pure_library_function(function: Callable[..., Any]) -> bool:
 class Description:
     """Two calls with equal keys build the same formula, each of its own `tensors`."""
 
+    __slots__ = ("_functions", "_slots", "tensors")
+
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
         self._slots: dict[int, int] = {}
         self._functions = 0
 
-    def key(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in _TENSOR_TYPES:
-            slot = self._slots.setdefault(id(value), len(self.tensors))
-            if slot < len(self.tensors):
-                return slot
-            if value.__dict__ or value.layout is not torch.strided or value.is_nested:
+    def key(self, values: Iterable[Any]) -> Hashable:
+        keys: list[Any] = []
+        tensors, slots = self.tensors, self._slots
+        for value in values:
+            kind = type(value)
+            if kind in _TENSOR_TYPES:
+                if id(value) in slots:
+                    keys.append(slots[id(value)])
+                    continue
+                if value.__dict__ or value.layout is not torch.strided or value.is_nested:
+                    raise Opaque
+                slots[id(value)] = len(tensors)
+                tensors.append(value)
+                keys.append((value.shape, value.stride(), value.dtype, value.device, value.requires_grad))
+            elif kind in _CALLABLE_TYPES and _is_pure_library_function(value):
+                keys.append(value)
+            elif kind is types.FunctionType:
+                keys.append(self._function(value))
+            elif kind is float:
+                keys.append((kind, value.hex()))
+            elif kind in _PLAIN_TYPES:
+                keys.append((kind, value))
+            elif kind is tuple or kind is torch.Size:
+                keys.append((kind, self.key(value)))
+            elif isinstance(value, Transparent):
+                keys.append((Transparent, self.key((value._function,))))
+            else:
                 raise Opaque
-            self.tensors.append(value)
-            return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-        if kind is float:
-            return kind, value.hex()
-        if kind in _PLAIN_TYPES:
-            return kind, value
-        if kind is tuple or kind is torch.Size:
-            return kind, *map(self.key, value)
-        if kind in (types.FunctionType, types.BuiltinFunctionType, type) and _is_pure_library_function(value):
-            return value
-        if kind is types.FunctionType:
-            return self._function(value)
-        if isinstance(value, Transparent):
-            return self.key(value._function)
-        raise Opaque
+        return tuple(keys)
 
     def _function(self, function: types.FunctionType) -> Hashable:
-        reads = _reads(function.__code__)
+        code = _codes.get(id(function.__code__)) or _new_code(function.__code__)
         self._functions += 1
-        if reads is None or function.__dict__ or self._functions > MAX_FUNCTIONS:
+        if code.reads is None or function.__dict__ or self._functions > MAX_FUNCTIONS:
             raise Opaque
-        values = [function.__defaults__, tuple((function.__kwdefaults__ or {}).items())]
-        for source, attributes in reads:
+        values = []
+        for source, attributes in code.reads:
             try:
                 if isinstance(source, int):
                     value = (function.__closure__ or ())[source].cell_contents
@@ -138,4 +166,6 @@ class Description:
             except (AttributeError, ValueError):  # it is not defined yet
                 raise Opaque from None
             values.append(value)
-        return function.__code__, *map(self.key, values)
+        if function.__defaults__ or function.__kwdefaults__:
+            values += (function.__defaults__, *(function.__kwdefaults__ or {}).items())
+        return (code, self.key(values)) if values else code

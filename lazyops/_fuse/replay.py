@@ -2,41 +2,123 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lazyops import _torch_internals
+from codegen.runtime.plan import Plan
+from lazyops import _options, _plans, _torch_internals
 from lazyops._cache import cache_info
-from lazyops._evaluate import evaluate_recipe
+from lazyops._evaluate import evaluate_recipe, setting_for
 from lazyops._fuse.outcome import Outcome, Result
 from lazyops._fuse.purity import Description, Opaque
 from lazyops._fuse.trace import Trace
 from lazyops._graph import Recipe, device_of, flatten
+from lazyops._plans import launch
 
 MAX_REPLAYS = 64
 
 
-class _Replay(NamedTuple):
+class _View(NamedTuple):
+    function: Callable[..., Any]
+    slot: int
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+class _Shortcut(NamedTuple):
+    """Straight from the call's tensors to the plan, while the circumstances are the same."""
+
+    circumstances: Hashable
+    # Weak, so that it goes when the cache of plans lets it go.
+    plan: weakref.ref[Plan]
+    views: Sequence[_View]
+    # For each input of the plan, its slot and whether its address is a multiple of 16.
+    inputs: list[tuple[int, bool]]
+    scalars: list[float]
+
+    def results(self, tensors: list[Tensor]) -> list[Tensor] | None:
+        plan = self.plan()
+        if plan is None or _circumstances() != self.circumstances:
+            return None
+        if self.views:
+            tensors = _with_views(tensors, self.views)
+        inputs = []
+        for slot, is_aligned in self.inputs:
+            tensor = tensors[slot]
+            address = tensor.data_ptr()
+            if not address or (address % 16 == 0) is not is_aligned or tensor.is_neg():
+                return None
+            inputs.append(tensor)
+        return plan(inputs, self.scalars)
+
+
+def _circumstances() -> tuple[bool, Hashable, bool, Hashable]:
+    """What decides how a recipe runs, beside what a replay's key holds."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return deterministic, _options.choices(), _torch_internals.in_forward_mode(), _plans.launch
+
+
+def _with_views(tensors: Sequence[Tensor], views: Sequence[_View]) -> list[Tensor]:
+    tensors = list(tensors)
+    for function, slot, args, kwargs in views:
+        tensors.append(function(tensors[slot], *args, **kwargs))
+    return tensors
+
+
+def _start_alike(base: Tensor, view: Tensor) -> bool:
+    """A view as another dtype has demands on the address, which torch must check."""
+    return base.data_ptr() == view.data_ptr() and base.dtype is view.dtype
+
+
+@dataclass(slots=True)
+class _Replay:
     """Slots number the call's tensors, then the views."""
 
-    views: list[tuple[Callable[..., Any], int, Sequence[Any], Mapping[str, Any]]]
+    views: list[_View]
     recipe: Recipe
     slots: list[int]
     scalars: list[float]
     device: torch.device
     # The type of the tuple that is returned, if it is one.
     container: Callable[[Sequence[Tensor]], Any] | None
+    shortcut: _Shortcut | None = None
 
-    def __call__(self, tensors: list[Tensor]) -> Any:
-        for view, slot, args, kwargs in self.views:
-            tensors.append(view(tensors[slot], *args, **kwargs))
-        inputs = [tensors[slot] for slot in self.slots]
-        inputs = [tensor if tensor.ndim else tensor.to(self.device) for tensor in inputs]
-        results = evaluate_recipe(self.recipe, inputs, self.scalars, self.device)
+    def run(self, tensors: list[Tensor]) -> Any:
+        shortcut = self.shortcut
+        results = (shortcut and shortcut.results(tensors)) or self._evaluate(tensors)
         return results[0] if self.container is None else self.container(results)
+
+    def _evaluate(self, tensors: list[Tensor]) -> Sequence[Tensor]:
+        tensors = _with_views(tensors, self.views)
+        inputs = [tensors[slot] for slot in self.slots]
+        moved = [tensor if tensor.ndim else tensor.to(self.device) for tensor in inputs]
+        results = evaluate_recipe(self.recipe, moved, self.scalars, self.device)
+        records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        # A function that has taken the place of `launch`, to look at programs, sees every call.
+        is_direct = not records and not _torch_internals.in_forward_mode() and _plans.launch is launch
+        if is_direct and all(x is y and not x.is_neg() for x, y in zip(inputs, moved, strict=True)):
+            self.shortcut = self._shortcut(tensors)
+        return results
+
+    def _shortcut(self, tensors: Sequence[Tensor]) -> _Shortcut:
+        layouts = _plans.layouts_of([tensors[slot] for slot in self.slots])
+        setting, circumstances = setting_for(self.recipe, self.device), _circumstances()
+        plan, order = _plans.plan_for(self.recipe, layouts, setting, circumstances[0])
+        slots, views = self.slots, self.views
+        # A view costs as much as a launch, and one that starts where its base does adds nothing to a plan.
+        if plan.takes_addresses:
+            bases = list(range(len(tensors) - len(views)))
+            for view in views:
+                bases.append(bases[view.slot])
+            if all(_start_alike(tensors[bases[slot]], tensors[slot]) for slot in slots):
+                slots, views = [bases[slot] for slot in slots], []
+        inputs = [(slot, is_aligned) for slot, (_, is_aligned) in zip(slots, layouts, strict=True)]
+        return _Shortcut(circumstances, weakref.ref(plan), views, *order.arguments(inputs, self.scalars))
 
 
 class Replays:
@@ -49,12 +131,12 @@ class Replays:
             state = torch.is_grad_enabled(), torch.get_default_dtype(), _torch_internals.default_device()
             with _torch_internals.without_torch_functions():
                 try:
-                    key = state, description.key((function, args, *kwargs.items()))
+                    key = state, len(args), description.key((function, *args, *kwargs.items()))
                 except Opaque:
                     pass
                 else:
                     if replay := self._known.get(key):
-                        return replay(description.tensors)
+                        return replay.run(description.tensors)
         trace, counts = Trace(is_pure=key is not None), cache_info()
         outcome = trace.record(function, args, kwargs)
         # An operation that has evaluated something, as `one_hot` does to count classes, may depend on data.
@@ -81,7 +163,7 @@ def _replay_of(trace: Trace, outcome: Outcome, tensors: Sequence[Tensor]) -> _Re
     for count, view in enumerate(trace.views, len(tensors)):
         if id(view.base) not in slots:
             return None
-        views.append((view.function, slots[id(view.base)], view.args, view.kwargs))
+        views.append(_View(view.function, slots[id(view.base)], view.args, view.kwargs))
         slots[id(view.result)] = count
     recipe, leaves, scalars = flatten(nodes)
     if any(id(leaf.data) not in slots for leaf in leaves):
