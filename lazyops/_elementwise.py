@@ -146,7 +146,7 @@ def where(condition: Operand, chosen: Operand, other: Operand) -> Node:
 
 def power(base: Operand, exponent: Operand) -> Node:
     if isinstance(base, Node) and not isinstance(exponent, Node):
-        dtype = result_dtype([base, exponent])
+        dtype = base.dtype if base.dtype.is_floating_point else result_dtype([base, exponent])
         if exponent < 0 and not dtype.is_floating_point:
             raise DTypeError(
                 f"pow: integers cannot have negative powers, but got {describe([base, exponent])}"

@@ -16,6 +16,8 @@ from lazyops._graph import Node, device_of
 
 T = TypeVar("T", bound="Expression")
 
+_NUMBERS = (int, float)
+
 
 class Pending:
     """A tensor that stands for a formula, as those inside a fused function do."""
@@ -27,7 +29,9 @@ class Pending:
 def operand_or_none(value: Any) -> Operand | None:
     if isinstance(value, Expression):
         return value._node
-    if isinstance(value, int | float):
+    if type(value) is torch.Tensor:
+        return _leaves.from_tensor(value)
+    if isinstance(value, _NUMBERS):
         return value
     if isinstance(value, torch.Tensor):
         return value.lazy_node() if isinstance(value, Pending) else _leaves.from_tensor(value)

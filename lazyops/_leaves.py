@@ -30,7 +30,8 @@ def from_tensor(tensor: torch.Tensor) -> Node:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"only dense tensors can be lazy, and this one is {tensor.layout} or nested")
     shape, dtype = tuple(tensor.shape), tensor.dtype
-    require_supported(dtype, shape)
+    if dtype not in _SUPPORTED:
+        require_supported(dtype, shape)
     # As in torch, a CPU tensor with no dimensions mixes with any device.
     device = None if not shape and tensor.is_cpu else tensor.device
     return Node("input", None, shape, dtype, (), device, tensor)

@@ -29,8 +29,8 @@ def _taking_numpy_keywords(method: Method) -> Method:
 
     @functools.wraps(method)
     def translating(*args: Any, **keywords: Any) -> Any:
-        if not keywords:
-            return method(*args)
+        if "axis" not in keywords and "keepdims" not in keywords:
+            return method(*args, **keywords)
         translated = {NUMPY_KEYWORDS.get(name, name): value for name, value in keywords.items()}
         if len(translated) < len(keywords):
             raise TypeError(f"{method.__name__}: got two names for one argument among {list(keywords)}")

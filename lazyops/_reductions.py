@@ -15,6 +15,8 @@ from lazyops._shapes import axes_of, axis_of, broadcast
 
 
 def reduced_axes(operation: str, source: Node, dim: Any) -> list[int]:
+    if type(dim) is int:
+        return axes_of(operation, dim, source.shape)
     if dim is None or (isinstance(dim, tuple | list) and not dim):
         return list(range(len(source.shape)))
     return sorted(axes_of(operation, dim, source.shape))
@@ -145,7 +147,8 @@ def matmul(a: Node, b: Node) -> Node:
             f"matmul: shapes {a.shape} and {b.shape} have unequal inner sizes, {a.shape[-1]} and {inner}"
         )
     try:
-        broadcast("matmul", [a.shape[:-2], b.shape[:-2]])
+        if len(b.shape) > 2:
+            broadcast("matmul", [a.shape[:-2], b.shape[:-2]])
     except ShapeError:
         raise ShapeError(
             f"matmul: the batch dimensions of shapes {a.shape} and {b.shape} do not broadcast"

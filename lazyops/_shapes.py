@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -15,25 +16,37 @@ def broadcast(operation: str, shapes: Sequence[Shape]) -> Shape:
     for shape in shapes[1:]:
         if shape == result or not shape:
             continue
-        longer, shorter = (shape, result) if len(shape) > len(result) else (result, shape)
-        sizes = list(longer)
-        for axis in range(-len(shorter), 0):
-            if sizes[axis] == 1:
-                sizes[axis] = shorter[axis]
-            elif shorter[axis] not in (1, sizes[axis]):
-                raise ShapeError(
-                    f"{operation}: shapes {' and '.join(map(str, shapes))} do not broadcast: "
-                    f"dimension {axis} has sizes {result[axis]} and {shape[axis]}"
-                )
-        result = tuple(sizes)
+        joined = _joined(result, shape)
+        if isinstance(joined, int):
+            raise ShapeError(
+                f"{operation}: shapes {' and '.join(map(str, shapes))} do not broadcast: "
+                f"dimension {joined} has sizes {result[joined]} and {shape[joined]}"
+            )
+        result = joined
     return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _joined(first: Shape, second: Shape) -> Shape | int:
+    """Their common shape, or the dimension at which they have none."""
+    longer, shorter = (second, first) if len(second) > len(first) else (first, second)
+    sizes = list(longer)
+    for axis in range(-len(shorter), 0):
+        if sizes[axis] == 1:
+            sizes[axis] = shorter[axis]
+        elif shorter[axis] not in (1, sizes[axis]):
+            return axis
+    return tuple(sizes)
 
 
 def axis_of(operation: str, dim: Any, shape: Shape, extra: int = 0) -> int:
     """A dimension from 0. As in torch, a tensor with no dimensions accepts 0 and -1."""
+    rank = len(shape) + extra or 1
+    if type(dim) is int and -rank <= dim < rank:
+        return dim % rank
     if isinstance(dim, bool) or not hasattr(dim, "__index__"):
         raise TypeError(f"{operation}: dim must be an int, not {dim!r} (shape {shape})")
-    dim, rank = operator.index(dim), max(len(shape) + extra, 1)
+    dim = operator.index(dim)
     if not -rank <= dim < rank:
         raise IndexError(
             f"{operation}: dim {dim} is out of range for shape {shape}; expected {-rank} to {rank - 1}"
@@ -42,6 +55,8 @@ def axis_of(operation: str, dim: Any, shape: Shape, extra: int = 0) -> int:
 
 
 def axes_of(operation: str, dims: Any, shape: Shape) -> list[int]:
+    if type(dims) is int and shape:
+        return [axis_of(operation, dims, shape)]
     axes = [axis_of(operation, dim, shape) for dim in (dims if isinstance(dims, tuple | list) else [dims])]
     if len(set(axes)) < len(axes):
         raise ShapeError(f"{operation}: dims {tuple(dims)} name a dimension of shape {shape} twice")

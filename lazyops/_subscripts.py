@@ -22,10 +22,13 @@ class _Mask(NamedTuple):
     positions: Sequence[Node]
 
 
+def is_basic(key: Sequence[Any], shape: Shape) -> bool:
+    """Whether `_views.subscript` takes it as it is."""
+    return _BASIC.issuperset(map(type, key)) and len(key) - key.count(None) <= len(shape)
+
+
 def subscript(source: Node, key: Sequence[Any]) -> Node:
     """`key` is the subscript as a tuple, with nodes in place of lazy tensors."""
-    if len(key) <= len(source.shape) and _BASIC.issuperset(map(type, key)):
-        return _views.subscript(source, key)
     items = _without_ellipsis([_normalised(item, source) for item in key], source.shape)
     basic: list[Any] = []
     indices: dict[int, Node] = {}

@@ -57,6 +57,8 @@ class Viewable(Expression):
         if isinstance(key, Expression):
             return self._wrap(_gathers.along_last_axis(self._node, key._node))
         items = key if isinstance(key, tuple) else (key,)
+        if _subscripts.is_basic(items, self._node.shape):
+            return self._wrap(_views.subscript(self._node, items))
         nodes = [item._node if isinstance(item, Expression) else item for item in items]
         return self._wrap(_subscripts.subscript(self._node, nodes))
 

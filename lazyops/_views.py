@@ -49,6 +49,10 @@ def subscript(source: Node, items: Sequence[Any]) -> Node:
         axis = len(coordinates)
         size = source.shape[axis]
         if isinstance(item, slice):
+            if item.start is item.stop is item.step is None and len(shape) <= MAX_RANK:
+                coordinates.append(_FOLLOWING[len(shape)])
+                shape.append(size)
+                continue
             start, stop, step = item.indices(size)
             if step < 0:
                 raise ValueError(
@@ -84,9 +88,8 @@ def transpose(source: Node, first: int, second: int) -> Node:
 
 def unsqueeze(source: Node, dim: int) -> Node:
     new, shape = axis_of("unsqueeze", dim, source.shape, extra=1), source.shape
-    return view(
-        source, (*shape[:new], 1, *shape[new:]), _FOLLOWING[:new] + _FOLLOWING[new + 1 : len(shape) + 1]
-    )
+    coordinates = _FOLLOWING[:new] + _FOLLOWING[new + 1 : len(shape) + 1]
+    return Node("view", coordinates, (*shape[:new], 1, *shape[new:]), source.dtype, (source,))
 
 
 def squeeze(source: Node, dims: Any) -> Node:
