@@ -1,72 +1,70 @@
-"""Run the workloads beside the peers, on the GPU if there is one, and write the table into the docs."""
+"""Time workloads beside the peers, on the GPU if there is one. `benchmarks.report` writes up the results."""
 
 import argparse
-import importlib.util
-import sys
+import os
+import time
+from fnmatch import fnmatch
+from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import torch
 
-import lazyops
-from benchmarks import report, workloads
-from benchmarks.measure import measure, reference, reference_gradients, with_gradients
-
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+from benchmarks import first_call, pool, results
+from benchmarks.catalogue import SECTIONS, WORKLOADS
+from benchmarks.workloads import OURS, PEERS
 
 
-def peers_of(workload):
-    if workload.variant_of is not None:
-        return {}
-    torch.compiler.reset()
-    peers = {"torch.compile": torch.compile(workload.dense, dynamic=False), "eager torch": workload.eager}
-    return {name: peer for name, peer in {"KeOps": workload.keops, **peers}.items() if peer is not None}
-
-
-def run(workload, device):
-    torch.manual_seed(0)
-    with torch.device(device):
-        inputs = workload.inputs()
-    if workload.backward:
-        cotangent = torch.randn_like(workload.lazy(*inputs))
-        rows, exact = reference_gradients(workload, inputs, cotangent)
-    else:
-        rows, exact = reference(workload, inputs)
-
-    def timed(function):
-        return measure(
-            with_gradients(function, cotangent) if workload.backward else function, inputs, rows, exact
-        )
-
-    measured = {"lazyops": timed(workload.lazy)}
-    if workload.variant_of is None:
-        measured["fuse"] = timed(lazyops.fuse(workload.plain or workload.dense))
-    for name, function in peers_of(workload).items():
-        if name == "KeOps" and importlib.util.find_spec("pykeops") is None:
-            measured[name] = "not installed"
-            continue
-        try:
-            measured[name] = timed(function)
-        except torch.OutOfMemoryError:
-            measured[name] = "out of memory"
-        torch.cuda.empty_cache()
-    print(workload.name, measured, file=sys.stderr, flush=True)
-    return measured
+def parse(device):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    on_gpu, option = device.type == "cuda", parser.add_argument
+    option(
+        "patterns",
+        nargs="*",
+        default=[each for each in SECTIONS if each not in ("sweep", "cpu")] if on_gpu else ["cpu"],
+        help=f"sections ({', '.join(SECTIONS)}), or workloads such as main/gauss3 or 'hard/*-knn'",
+    )
+    columns = (*OURS, *PEERS, "specialist")
+    option("--columns", nargs="+", choices=columns, default=columns, help="time only these")
+    option("--results", type=Path, default=results.STORED, help="the file to add the measurements to")
+    option("--resume", action="store_true", help="skip what that file already has a time for")
+    option("--scale", type=float, default=1.0, help="a factor for the long axes, to try things out")
+    option("--workers", type=int, default=min(os.cpu_count(), 16) if on_gpu else 1, help="processes")
+    option("--limit", type=float, default=60, help="seconds after which one measurement is given up")
+    arguments = parser.parse_args()
+    if arguments.scale != 1 and arguments.results == results.STORED:
+        parser.error("--scale needs its own --results file")
+    arguments.keys = []
+    for pattern in arguments.patterns:
+        if not (keys := [key for key in WORKLOADS if fnmatch(key, pattern) or key.startswith(f"{pattern}/")]):
+            parser.error(f"no workload matches {pattern!r}; the sections are {', '.join(SECTIONS)}")
+        arguments.keys += keys
+    return arguments
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help="run only these workloads, and leave the docs alone")
-    parser.add_argument("--page", type=Path, default=PAGE, help="the Markdown page to update")
-    arguments = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    available = {each.name: each for each in (workloads.on_gpu() if device == "cuda" else workloads.on_cpu())}
-    if unknown := set(arguments.names) - available.keys():
-        parser.error(f"unknown workloads {sorted(unknown)}; on {device} there are {list(available)}")
-    results = [(available[name], run(available[name], device)) for name in arguments.names or available]
-    text = f"{report.setting(device)}\n\n{report.tables(results)}"
-    print(text)
-    if not arguments.names:
-        report.write(arguments.page, device, text)
+    start, device = time.perf_counter(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    arguments = parse(device)
+    earlier = results.read(arguments.results) if arguments.resume else {}
+    jobs = [
+        (key, column)
+        for key in dict.fromkeys(arguments.keys)
+        for column in WORKLOADS[key].columns
+        if column in arguments.columns and "milliseconds" not in earlier.get((key, column), {})
+    ]
+    cold = [job for job in jobs if job[0].startswith("first/")]
+    warm = [job for job in jobs if job not in cold]
+    setting = cache(lambda section: results.setting(device, arguments.scale, section))
+    for (key, column), measured in chain(
+        pool.measurements(warm, device, arguments.scale, arguments.workers, arguments.limit),
+        first_call.measurements(cold, device, arguments.scale, arguments.limit),
+    ):
+        record = {"key": key, "column": column, **measured, "setting": setting(key.split("/")[0])}
+        results.append(arguments.results, record)
+        outcome = measured.get("failure") or f"{measured['milliseconds']:.4g} ms"
+        if "error" in measured:
+            outcome += f", error {measured['error']:.0e}{'' if measured['accurate'] else ' (inaccurate)'}"
+        print(f"{time.perf_counter() - start:5.1f} s  {key} {column}: {outcome}", flush=True)
 
 
 if __name__ == "__main__":

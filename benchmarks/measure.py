@@ -1,82 +1,115 @@
-"""Time, error and peak memory of one implementation."""
+"""Warm up one implementation of one workload, then take its time, error and peak memory."""
 
 import statistics
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from functools import cache
+from unittest import mock
 
 import torch
 
+from benchmarks.accuracy import error_and_allowance
+from benchmarks.catalogue import WORKLOADS
 from lazyops._measuring import seconds_of, with_peak_memory
 
-WARM_UP_SECONDS = 0.1
-TIMED_SECONDS = 0.4
+TIMED_SECONDS = 0.2
+SWEEP_TIMED_SECONDS = 0.04
 MIN_RUNS = 5
-CHECKED_ROWS = 64
-REFERENCE_ELEMENTS = 2**28
+# A slow call gets fewer runs: none starts after this many times the timed seconds.
+PATIENCE = 2
+SMALL_SCALE = 0.01
+COMPILING_MEMORY_FRACTION = 0.05
 
 
-@dataclass(frozen=True)
-class Measurement:
-    milliseconds: float
-    error: float
-    peak_bytes: int | None
+def warm_up(key, column, device, scale):
+    """Compile, with as little use of the device as may be, since other processes are doing the same."""
+    compiles_once_for_all_sizes = column in ("keops", "eager")
+    call, _, _ = _prepared(
+        key, column, device, min(scale, SMALL_SCALE) if compiles_once_for_all_sizes else scale
+    )
+    if column == "compile":
+        with _compiling_only(device):
+            call()
+    else:
+        call()
+    return {}
 
 
-def with_gradients(function, cotangent):
-    """Both passes of a function, as one that returns the gradients."""
-
-    def both(*inputs):
-        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-        return torch.autograd.grad(function(*inputs), inputs, cotangent)
-
-    return both
-
-
-def reference_gradients(workload, inputs, cotangent):
-    """All of them in float64, from a few rows of the result at a time."""
-    first, *others = (tensor.double() for tensor in inputs)
-    rows = max(REFERENCE_ELEMENTS // others[0].numel(), 1)
-    by_row, totals = [], [torch.zeros_like(other) for other in others]
-    for chunk, weights in zip(first.split(rows), cotangent.double().split(rows), strict=True):
-        own, *shared = with_gradients(workload.dense, weights)(chunk, *others)
-        by_row.append(own)
-        totals = [total + part for total, part in zip(totals, shared, strict=True)]
-    return slice(None), [torch.cat(by_row), *totals]
-
-
-def reference(workload, inputs):
-    """Evenly spaced rows of the result in float64, or all of it where rows depend on each other."""
-    wide = [tensor.double() if k >= workload.row_inputs else tensor for k, tensor in enumerate(inputs)]
-    if not workload.row_inputs:
-        return slice(None), [workload.dense(*wide)]
-    rows = torch.linspace(0, len(inputs[0]) - 1, CHECKED_ROWS).long().tolist()
-    by_row, whole = wide[: workload.row_inputs], wide[workload.row_inputs :]
-    return rows, [
-        torch.cat([workload.dense(*(x[row : row + 1].double() for x in by_row), *whole) for row in rows])
-    ]
+def measure(key, column, device, scale):
+    call, inputs, cotangent = _prepared(key, column, device, scale)
+    duration = SWEEP_TIMED_SECONDS if key.startswith("sweep/") else TIMED_SECONDS
+    _times(call, device, duration / 4, 1)
+    times, results = [], []
+    _, peak = with_peak_memory(
+        lambda: times.append(seconds_of(lambda: results.append(call()), device)), device
+    )
+    times = _times(call, device, duration, MIN_RUNS, times)
+    (result,) = results
+    error, allowance = error_and_allowance(WORKLOADS[key], inputs, cotangent, result)
+    tensors = [*filter(torch.is_tensor, inputs), *(result if isinstance(result, tuple) else [result])]
+    return {
+        "milliseconds": 1000 * statistics.median(times),
+        "runs": len(times),
+        "error": error,
+        "accurate": error <= allowance,
+        "peak_bytes": peak,
+        "data_bytes": sum(tensor.untyped_storage().nbytes() for tensor in tensors),
+    }
 
 
-def error_of(result, exact):
-    if exact.is_floating_point():
-        return ((result.double() - exact).norm() / exact.norm()).item()
-    return (result != exact).double().mean().item()
+def _times(call, device, duration, at_least, earlier=()):
+    times, total = list(earlier), sum(earlier)
+    while total < (duration if len(times) >= at_least else PATIENCE * duration):
+        times.append(seconds_of(call, device))
+        total += times[-1]
+    return times
 
 
-def measure(function, inputs, rows, exact):
-    device = inputs[0].device
+@cache
+def _implementation(key, column):
+    if column == "compile":
+        from torch._dynamo import config
 
-    def seconds():
-        return seconds_of(lambda: function(*inputs), device)
+        config.recompile_limit = config.accumulated_recompile_limit  # workloads share their functions' code
+    return WORKLOADS[key].implementation(column)
 
-    def runs(duration, at_least):
-        times = []
-        while len(times) < at_least or sum(times) < duration:
-            times.append(seconds())
-        return times
 
-    seconds()  # compiles
-    runs(WARM_UP_SECONDS, 1)
-    milliseconds = 1000 * statistics.median(runs(TIMED_SECONDS, MIN_RUNS))
-    result, peak = with_peak_memory(lambda: function(*inputs), device)
-    results = result if isinstance(result, tuple) else (result,)
-    error = max(error_of(each[rows], truth) for each, truth in zip(results, exact, strict=True))
-    return Measurement(milliseconds, error, peak)
+def _prepared(key, column, device, scale):
+    """The call to time, its inputs, and the cotangent if it returns gradients."""
+    workload, function = WORKLOADS[key], _implementation(key, column)
+    inputs = workload.make_inputs(device, scale)
+    if not workload.backward:
+        return lambda: function(*inputs), inputs, None
+    x, y, *weights = inputs
+    cotangent = torch.randn(len(x), weights[0].shape[1] if weights else len(y), device=device)
+
+    def both_passes():
+        leaves = [each.detach().requires_grad_() for each in inputs if torch.is_tensor(each)]
+        return torch.autograd.grad(function(*leaves, *inputs[len(leaves) :]), leaves, cotangent)
+
+    return both_passes, inputs, cotangent
+
+
+class _Launched(Exception):
+    pass
+
+
+def _refuse_launch(*arguments, **keywords):
+    raise _Launched
+
+
+@contextmanager
+def _compiling_only(device):
+    """Stop torch.compile at its first launch. That launch tunes the kernel, which needs an idle device."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.set_per_process_memory_fraction(COMPILING_MEMORY_FRACTION)
+    try:
+        with (
+            mock.patch("torch._inductor.runtime.triton_heuristics.CachingAutotuner.run", _refuse_launch),
+            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+            suppress(_Launched, torch.OutOfMemoryError),
+        ):
+            yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

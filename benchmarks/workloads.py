@@ -1,39 +1,69 @@
-"""Each workload as lazyops, dense torch and KeOps spell it."""
+"""Each kind of workload as lazyops, dense torch and KeOps spell it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
+import lazyops
+from benchmarks import data
 from lazyops import LazyTensor
 
 CHUNK_ELEMENTS = 2**29
+SHORTEST_SCALED_AXIS = 128
+OURS = ("lazyops", "fuse", "fast")
+PEERS = ("keops", "compile", "eager")
 
 
 @dataclass(frozen=True)
 class Workload:
-    name: str
     description: str
-    inputs: Callable[[], tuple[torch.Tensor, ...]]
+    # Takes a function that scales the length of a long axis.
+    inputs: Callable[[Callable[[int], int]], tuple]
     lazy: Callable
     # The dense formula. torch.compile gets it whole, and the float64 reference comes from it.
     dense: Callable
     # Row r of the result needs row r of this many leading inputs, and all of the others.
     row_inputs: int = 1
+    row_axis: int = 0
     eager: Callable | None = None
     keops: Callable | None = None
+    specialist: Callable | None = None
     # What `fuse` gets, if that is not `dense`.
     plain: Callable | None = None
     # Whether the gradients to all inputs are timed too.
     backward: bool = False
-    # The workload whose time this one's is compared with, in place of the peers'.
-    variant_of: str | None = None
+    # Whether the result is the indices of the nearest points.
+    picks: bool = False
+    # The implementations to time, of those that there are.
+    wanted: tuple[str, ...] = ("lazyops", "fuse", *PEERS)
+
+    @property
+    def columns(self):
+        return [column for column in self.wanted if getattr(self, column, True) is not None]
+
+    def implementation(self, column):
+        if column == "fuse":
+            return lazyops.fuse(self.plain or self.dense)
+        if column == "compile":
+            return torch.compile(self.dense, dynamic=False)
+        return {"lazyops": self.lazy, "fast": self._fast}.get(column) or getattr(self, column)
+
+    def make_inputs(self, device, scale):
+        """The same ones in every process."""
+        torch.manual_seed(0)
+        with torch.device(device):
+            return self.inputs(lambda length: max(int(length * scale), min(length, SHORTEST_SCALED_AXIS)))
+
+    def _fast(self, *inputs):
+        with lazyops.options(precision="fast"):
+            return self.lazy(*inputs)
 
 
-def in_row_chunks(function, elements_per_row):
-    def chunked(x, *others):
-        rows = max(CHUNK_ELEMENTS // elements_per_row(*others), 1)
-        return torch.cat([function(chunk, *others) for chunk in x.split(rows)])
+def in_row_chunks(function, elements_per_row, axis=0):
+    def chunked(x, y, *others):
+        rows = max(CHUNK_ELEMENTS // elements_per_row(y), 1)
+        return torch.cat([function(chunk, y, *others) for chunk in x.split(rows, axis)], axis)
 
     return chunked
 
@@ -41,10 +71,10 @@ def in_row_chunks(function, elements_per_row):
 def keops_tensor(tensor):
     from pykeops.torch import LazyTensor
 
-    return LazyTensor(tensor)
+    return LazyTensor(tensor.contiguous())
 
 
-def product(name, description, sizes, formula, **fields):
+def product(description, sizes, formula, **fields):
     """`formula` takes operands of shapes (I, 1, K) and (1, J, K), lazy or dense."""
     i, j, k = sizes
 
@@ -55,9 +85,8 @@ def product(name, description, sizes, formula, **fields):
         return dense(LazyTensor(a), LazyTensor(b))
 
     return Workload(
-        name,
         f"{description}, {i}×{j}×{k}",
-        lambda: (torch.randn(i, k), torch.randn(j, k)),
+        lambda scaled: (torch.randn(scaled(i), scaled(k)), torch.randn(scaled(j), scaled(k))),
         fields.pop("lazy", lazy),
         dense,
         eager=None if fields.get("backward") else in_row_chunks(dense, torch.numel),
@@ -89,45 +118,91 @@ def max_plus_then_sum(a, b):
     return (LazyTensor(a.view(i, 1, 1, k)) + LazyTensor(b.view(1, j, 1, k))).max(dim=3).sum(dim=2)
 
 
+def paired(x, y):
+    """Points of shapes (I, D) and (J, D) as (I, 1, D) and (1, J, D), after a batch axis if there is one."""
+    return (x[:, None], y[None]) if x.ndim == 2 else (x[:, :, None], y[:, None])
+
+
 def dense_distances(x, y):
-    return ((x[:, None] - y[None]) ** 2).sum(-1)
+    x_i, y_j = paired(x, y)
+    return ((x_i - y_j) ** 2).sum(-1)
 
 
 def expanded_distances(x, y):
-    return torch.addmm((x * x).sum(1, keepdim=True) + (y * y).sum(1), x, y.T, alpha=-2)
+    norms = (x * x).sum(-1, keepdim=True) + (y * y).sum(-1).unsqueeze(-2)
+    return (torch.addmm if x.ndim == 2 else torch.baddbmm)(norms, x, y.mT, alpha=-2)
 
 
 def lazy_distances(x, y):
-    return LazyTensor(x)[:, None].sqdist(LazyTensor(y)[None])
+    x_i, y_j = paired(LazyTensor(x), LazyTensor(y))
+    return x_i.sqdist(y_j)
 
 
 def keops_distances(x, y):
-    return keops_tensor(x[:, None]).sqdist(keops_tensor(y[None]))
+    x_i, y_j = map(keops_tensor, paired(x, y))
+    return x_i.sqdist(y_j)
 
 
-def gaussian(name, rows, terms, width, backward=False):
+def nonnegative_expanded_distances(x, y):
+    return expanded_distances(x, y).clamp_(min=0)
+
+
+def weighted_sum(kernel, v):
+    """torch.compile fuses a product and a sum, but stores the whole matrix for `@`."""
+    return (kernel * v.mT).sum(-1, keepdim=True) if v.shape[-1] == 1 else kernel @ v
+
+
+def kernel_sum(description, inputs, kernel, expanded=expanded_distances, **fields):
+    """The inputs are x, y, v, and whatever `kernel` takes after the squared distances."""
+
     def through(distances):
-        return lambda x, y, v: (-distances(x, y)).exp() @ v
+        return lambda x, y, v, *parameters: kernel(distances(x, y), *parameters) @ v
 
     return Workload(
-        name,
-        f"Gaussian sum{' and gradients' * backward}, {rows:,}×{terms:,}, D={width}",
-        lambda: (
-            torch.randn(rows, width) / width**0.5,
-            torch.randn(terms, width) / width**0.5,
-            torch.randn(terms, 1),
-        ),
+        description,
+        inputs,
         through(lazy_distances),
-        # torch.compile fuses a product and a sum, but stores the whole matrix for `@`.
-        lambda x, y, v: ((-dense_distances(x, y)).exp() * v.T).sum(1, keepdim=True),
-        eager=None if backward else in_row_chunks(through(expanded_distances), lambda y, v: len(y)),
-        keops=through(keops_distances),
+        lambda x, y, v, *parameters: weighted_sum(kernel(dense_distances(x, y), *parameters), v),
+        eager=in_row_chunks(through(expanded), point_count, axis=-2),
+        keops=lambda x, y, v, *parameters: kernel(keops_distances(x, y), *parameters) @ v.contiguous(),
         plain=through(dense_distances),
-        backward=backward,
+        **fields,
     )
 
 
-def log_sum_exp(name, points, width):
+def point_count(points):
+    return points.shape[:-1].numel()
+
+
+def shape_text(rows, terms, width):
+    return f"{rows:,}×{terms:,}, D={width}"
+
+
+def gaussian(rows, terms, width, weights=torch.randn, backward=False, **fields):
+    def inputs(scaled):
+        return *data.unit(scaled(rows), scaled(terms), width)[:2], weights(scaled(terms), 1)
+
+    description = f"Gaussian sum{' and gradients' * backward}, {shape_text(rows, terms, width)}"
+    return kernel_sum(description, inputs, lambda d2: (-d2).exp(), backward=backward, **fields)
+
+
+def with_bandwidth(rows, terms, width, points, laplacian=False, backward=False, **fields):
+    """The weights are positive, since the accuracy promise is weaker where terms cancel."""
+
+    def inputs(scaled):
+        x, y, bandwidth = points(scaled(rows), scaled(terms), width)
+        return x, y, torch.rand(len(y), 1), bandwidth
+
+    def kernel(d2, bandwidth):
+        return (-(d2 / bandwidth).sqrt() if laplacian else -d2 / bandwidth).exp()
+
+    name = f"{'Laplacian' if laplacian else 'Gaussian'} sum{' and gradients' * backward}"
+    return kernel_sum(
+        f"{name}, {shape_text(rows, terms, width)}", inputs, kernel, backward=backward, **fields
+    )
+
+
+def log_sum_exp(rows, terms, width, **fields):
     def through(distances):
         return lambda x, y, g: (g - 10 * distances(x, y)).logsumexp(1)
 
@@ -135,62 +210,76 @@ def log_sum_exp(name, points, width):
         return (keops_tensor(g[None, :, None]) - 10 * keops_distances(x, y)).logsumexp(1).flatten()
 
     return Workload(
-        name,
-        f"logsumexp(g - 10 d²), {points:,}×{points:,}, D={width}",
-        lambda: (*(torch.randn(points, width) / width**0.5 for _ in "xy"), torch.randn(points)),
-        through(lazy_distances),
-        through(dense_distances),
-        eager=in_row_chunks(through(expanded_distances), lambda y, g: len(y)),
-        keops=keops,
-    )
-
-
-def neighbours(name, rows, terms, width, k):
-    def through(distances):
-        return lambda x, y: distances(x, y).topk(k, 1, largest=False).indices
-
-    return Workload(
-        name,
-        f"{k} nearest neighbours, {rows:,}×{terms:,}, D={width}",
-        lambda: (torch.randn(rows, width), torch.randn(terms, width)),
+        f"logsumexp(g - 10 d²), {shape_text(rows, terms, width)}",
+        lambda scaled: (*data.unit(scaled(rows), scaled(terms), width)[:2], torch.randn(scaled(terms))),
         through(lazy_distances),
         through(dense_distances),
         eager=in_row_chunks(through(expanded_distances), len),
-        keops=lambda x, y: keops_distances(x, y).argKmin(k, dim=1),
+        keops=keops,
+        **fields,
     )
 
 
-def nearest(name, rows, terms, width):
+def search(name, sizes, reduce, keops_reduce, points=data.normal, fewest_terms=1, **fields):
+    """A reduction of the squared distances themselves."""
+    rows, terms, width = sizes
+
+    def through(distances):
+        return lambda x, y: reduce(distances(x, y))
+
     return Workload(
-        name,
-        f"nearest centre, {rows:,}×{terms:,}, D={width}",
-        lambda: (torch.randn(rows, width), torch.randn(terms, width)),
-        lambda x, y: lazy_distances(x, y).argmin(1),
-        lambda x, y: dense_distances(x, y).argmin(1),
-        eager=in_row_chunks(lambda x, y: expanded_distances(x, y).argmin(1), len),
-        keops=lambda x, y: keops_distances(x, y).argmin(dim=1).flatten(),
+        f"{name}, {shape_text(*sizes)}",
+        lambda scaled: points(scaled(rows), max(scaled(terms), fewest_terms), width)[:2],
+        through(lazy_distances),
+        through(dense_distances),
+        eager=in_row_chunks(through(expanded_distances), len),
+        keops=lambda x, y: keops_reduce(keops_distances(x, y)),
+        **fields,
     )
 
 
-def cumsum(name, shape, dim):
+def neighbours(*sizes, k=10, **fields):
+    return search(
+        f"{k:,} nearest neighbour{'s' * (k > 1)}",
+        sizes,
+        lambda d2: d2.topk(k, 1, largest=False).indices,
+        lambda d2: d2.argKmin(k, dim=1),
+        fewest_terms=k,
+        picks=True,
+        **fields,
+    )
+
+
+def nearest(*sizes, **fields):
+    return search(
+        "argmin", sizes, lambda d2: d2.argmin(1), lambda d2: d2.argmin(dim=1).flatten(), picks=True, **fields
+    )
+
+
+def least_distance(*sizes, **fields):
+    return search("min", sizes, lambda d2: d2.amin(1), lambda d2: d2.min(dim=1).flatten(), **fields)
+
+
+def cumsum(shape, dim):
     def dense(x):
         return x.cumsum(dim)
 
-    description = f"cumsum of {'×'.join(f'{size:,}' for size in shape)}, dim {dim}"
     return Workload(
-        name, description, lambda: (torch.randn(shape),), lambda x: dense(LazyTensor(x)), dense, 0, dense
+        f"cumsum of {'×'.join(f'{size:,}' for size in shape)}, dim {dim}",
+        lambda scaled: (torch.randn(*map(scaled, shape)),),
+        lambda x: dense(LazyTensor(x)),
+        dense,
+        row_inputs=0,
+        eager=dense,
     )
 
 
-def windows(name, batch, rows, length):
-    def inputs():
-        left, right = torch.randn(batch + rows + length), torch.randn(batch + length)
-        return left.as_strided((batch, rows, length), (1, 1, 1)), right.as_strided(
-            (batch, length, 1), (1, 1, 1)
-        )
+def windows(batch, rows, length):
+    def inputs(scaled):
+        shapes = (scaled(batch), rows, scaled(length)), (scaled(batch), scaled(length), 1)
+        return tuple(torch.randn(sum(shape)).as_strided(shape, (1, 1, 1)) for shape in shapes)
 
     return Workload(
-        name,
         f"({batch}, {rows}, {length}) @ ({batch}, {length}, 1), all strides 1",
         inputs,
         lambda a, b: LazyTensor(a) @ b,
@@ -199,53 +288,3 @@ def windows(name, batch, rows, length):
         eager=torch.bmm,
         plain=torch.bmm,
     )
-
-
-def on_gpu():
-    sizes, variant = (1000, 2000, 3000), {"variant_of": "maxplus"}
-    return [
-        product(
-            "maxplus",
-            "max-plus",
-            sizes,
-            max_plus,
-            keops=lambda a, b: max_plus_with_batch_axes(a, b, keops_tensor),
-            plain=lambda a, b: first_max_plus(a[:, None], b[None]),
-        ),
-        product("maxplus-4096", "max-plus", (4096,) * 3, max_plus),
-        product("maxplus-grad", "max-plus and gradients", sizes, first_max_plus, backward=True),
-        product("amaxplus-grad", "the same with ties sharing the gradient", sizes, max_plus, backward=True),
-        gaussian("gauss3", 100_000, 100_000, 3),
-        gaussian("gauss3-grad", 100_000, 100_000, 3, backward=True),
-        log_sum_exp("lse3", 100_000, 3),
-        neighbours("knn3", 10_000, 1_000_000, 3, 10),
-        gaussian("gauss3-thin", 100, 10_000_000, 3),
-        gaussian("gauss64", 100_000, 100_000, 64),
-        gaussian("small-call", 1000, 1000, 3),
-        nearest("argmin128", 1_000_000, 1024, 128),
-        cumsum("cumsum-rows", (1024, 77824), 1),
-        cumsum("cumsum-cols", (77824, 1024), 0),
-        cumsum("cumsum-1d", (2**28,), 0),
-        windows("window-bmm", 1000, 100, 100_000),
-        product(
-            "maxplus-axes",
-            "max-plus with extra axes",
-            sizes,
-            max_plus,
-            lazy=max_plus_with_batch_axes,
-            **variant,
-        ),
-        product(
-            "maxplus-index", "max-plus through `b[k]`", sizes, max_plus, lazy=max_plus_by_index, **variant
-        ),
-        product(
-            "maxplus-sum", "max-plus, then a sum of one", sizes, max_plus, lazy=max_plus_then_sum, **variant
-        ),
-        product("minplus", "min-plus", sizes, lambda a, b: (a + b).amin(2), **variant),
-        product("maxtimes", "max-times", sizes, lambda a, b: (a * b).amax(2), **variant),
-        product("l1", "L1 distances", sizes, lambda a, b: (a - b).abs().sum(2), **variant),
-    ]
-
-
-def on_cpu():
-    return [gaussian("gauss3", 20_000, 20_000, 3), product("maxplus", "max-plus", (1000,) * 3, max_plus)]

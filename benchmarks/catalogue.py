@@ -1,0 +1,154 @@
+"""Every workload, by section and name."""
+
+from dataclasses import replace
+
+import torch
+
+from benchmarks import data, specialists, sweep
+from benchmarks import workloads as w
+
+PRODUCT = (1000, 2000, 3000)
+SQUARE = (100_000, 100_000)
+QUERIES = (10_000, 1_000_000)
+CENTRES = (1_000_000, 1024, 128)
+LARGEST_KEOPS_K = 16
+WITHOUT_COMPILE = ("lazyops", "fuse", "keops", "eager")
+BESIDE_KEOPS = ("lazyops", "keops")
+
+MAIN = {
+    "maxplus": w.product(
+        "max-plus",
+        PRODUCT,
+        w.max_plus,
+        keops=lambda a, b: w.max_plus_with_batch_axes(a, b, w.keops_tensor),
+        plain=lambda a, b: w.first_max_plus(a[:, None], b[None]),
+    ),
+    "maxplus-4096": w.product("max-plus", (4096,) * 3, w.max_plus),
+    "maxplus-grad": w.product("max-plus and gradients", PRODUCT, w.first_max_plus, backward=True),
+    "amaxplus-grad": w.product("the same with ties sharing the gradient", PRODUCT, w.max_plus, backward=True),
+    "gauss3": w.gaussian(*SQUARE, 3),
+    "gauss3-grad": w.gaussian(*SQUARE, 3, backward=True, wanted=("lazyops", "fuse", "keops", "compile")),
+    "gauss3-thin": w.gaussian(100, 10_000_000, 3),
+    "lse3": w.log_sum_exp(*SQUARE, 3),
+    "gauss64": w.gaussian(*SQUARE, 64),
+    "gauss64-grad": w.gaussian(*SQUARE, 64, backward=True, wanted=("lazyops", "fuse", "keops")),
+    "lse64": w.log_sum_exp(*SQUARE, 64),
+    "knn3": w.neighbours(*QUERIES, 3),
+    "knn128": w.neighbours(*QUERIES, 128, wanted=WITHOUT_COMPILE),
+    "argmin128": w.nearest(*CENTRES),
+    "small-call": w.gaussian(1000, 1000, 3),
+    "cumsum-rows": w.cumsum((1024, 77824), 1),
+    "cumsum-cols": w.cumsum((77824, 1024), 0),
+    "cumsum-1d": w.cumsum((2**28,), 0),
+    "window-bmm": w.windows(1000, 100, 100_000),
+}
+
+# Each data set's description, and its points.
+HARD_DATA = {
+    "far": ("1,000 from the origin in each coordinate", data.moved(offset=1000.0)),
+    "tight": ("100 clusters of radius 1e-4", data.clusters(100, 1e-4)),
+    "two": ("two clusters of radius 0.01, about 1,400 apart", data.clusters(2, 1e-2, spread=1000.0)),
+    "outlier": ("one point in each set at ±1e6", data.with_outlier),
+    "large": ("scaled by 1e7", data.moved(scale=1e7)),
+    "small": ("scaled by 1e-9", data.moved(scale=1e-9)),
+    "self": ("a set against itself, squared bandwidth 0.02", data.against_itself(0.02)),
+}
+
+
+def _variants():
+    def variant(description, formula=w.max_plus, **fields):
+        return w.product(description, PRODUCT, formula, wanted=("lazyops",), **fields)
+
+    return {
+        "maxplus": variant("max-plus"),
+        "maxplus-axes": variant("max-plus with extra axes", lazy=w.max_plus_with_batch_axes),
+        "maxplus-index": variant("max-plus through `b[k]`", lazy=w.max_plus_by_index),
+        "maxplus-sum": variant("max-plus, then a sum of one", lazy=w.max_plus_then_sum),
+        "minplus": variant("min-plus", lambda a, b: (a + b).amin(2)),
+        "maxtimes": variant("max-times", lambda a, b: (a * b).amax(2)),
+        "l1": variant("L1 distances", lambda a, b: (a - b).abs().sum(2)),
+    }
+
+
+def _on_points(*sizes, **fields):
+    kinds = {"gauss": w.with_bandwidth, "argmin": w.nearest, "knn": w.neighbours}
+    return {name: kind(*sizes, **fields) for name, kind in kinds.items()}
+
+
+def _hard():
+    def labelled(label, workload):
+        return replace(workload, description=f"{workload.description}; {label}", wanted=BESIDE_KEOPS)
+
+    sizes, found = (50_000, 50_000, 64), {}
+    for name, (label, points) in HARD_DATA.items():
+        kinds = _on_points(*sizes, points=points)
+        if name in ("far", "tight"):
+            kinds["grad"] = w.with_bandwidth(*sizes, points, backward=True)
+        found |= {f"{name}-{kind}": labelled(label, workload) for kind, workload in kinds.items()}
+    laplacian = w.with_bandwidth(*sizes, data.against_itself(0.02), laplacian=True)
+    centres = w.nearest(*CENTRES, points=data.clusters(32, 1e-4))
+    return found | {
+        "self-laplace": labelled(HARD_DATA["self"][0], laplacian),
+        "tight-argmin128": labelled("32 clusters of radius 1e-4", centres),
+    }
+
+
+def _fast():
+    rivals = {
+        "argmin128": specialists.flash_kmeans,
+        "lse64": specialists.flash_sinkhorn,
+        "knn128": specialists.flashlib,
+    }
+    return {
+        name: replace(MAIN[name], specialist=rival, wanted=("lazyops", "fast", "specialist"))
+        for name, rival in rivals.items()
+    }
+
+
+def _first_calls():
+    names = ("gauss3", "gauss64", "maxplus", "lse64", "knn3", "argmin128")
+    return {name: replace(MAIN[name], wanted=("lazyops", "compile")) for name in names}
+
+
+def _top_k():
+    found = {}
+    for sizes in ((*QUERIES, 3), (*QUERIES, 128), (*SQUARE, 64)):
+        found[f"d{sizes[2]}-min"] = w.least_distance(*sizes, wanted=("lazyops",))
+        for k in (1, 10, 16, 128, 1024):
+            wanted = ("lazyops", "keops", "eager") if k <= LARGEST_KEOPS_K else ("lazyops", "eager")
+            found[f"d{sizes[2]}-k{k}"] = w.neighbours(*sizes, k=k, wanted=wanted)
+    return found
+
+
+def _few_outputs():
+    found, wanted = {}, ("lazyops", "compile", "eager")
+    for rows in (1, 100):
+        sizes = (rows, 10_000_000, 3)
+        found |= {
+            f"sum-{rows}": w.gaussian(*sizes, torch.rand, wanted=wanted),
+            f"lse-{rows}": w.log_sum_exp(*sizes, wanted=wanted),
+            f"argmin-{rows}": w.nearest(*sizes, wanted=wanted),
+            f"top10-{rows}": w.neighbours(*sizes, wanted=wanted),
+            f"grad-{rows}": w.gaussian(*sizes, torch.rand, backward=True, wanted=wanted),
+        }
+    return found
+
+
+SECTIONS = {
+    "main": MAIN,
+    "variants": _variants(),
+    "fast": _fast(),
+    "digits": _on_points(*SQUARE, 64, points=data.digits, wanted=("lazyops", *w.PEERS)),
+    "hard": _hard(),
+    "topk": _top_k(),
+    "few": _few_outputs(),
+    "first": _first_calls(),
+    "sweep": {point.name: sweep.workload(point) for point in sweep.POINTS},
+    "cpu": {
+        "gauss3": w.gaussian(20_000, 20_000, 3),
+        "maxplus": w.product("max-plus", (1000,) * 3, w.max_plus),
+    },
+}
+WORKLOADS = {
+    f"{section}/{name}": workload for section, named in SECTIONS.items() for name, workload in named.items()
+}

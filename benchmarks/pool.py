@@ -1,0 +1,103 @@
+"""Worker processes that compile side by side, then time one at a time what each has compiled."""
+
+import importlib.util
+import multiprocessing
+import os
+import subprocess
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+import torch
+
+from benchmarks.measure import measure, warm_up
+
+# The longest compiles go first. KeOps goes last, as its first import builds a library.
+WARMING_ORDER = ("compile", "specialist", "lazyops", "fast", "fuse", "eager", "keops")
+WARMING_LIMIT_SECONDS = 120
+ENVIRONMENT = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "KEOPS_VERBOSE": "0", "PYKEOPS_VERBOSE": "0"}
+
+
+class Worker:
+    """A process that is replaced if it dies or overruns, so that one failure costs one measurement."""
+
+    def __init__(self, device, scale, environment):
+        self._setting = (device, scale, environment)
+        self._start()
+
+    def run(self, task, key, column, limit=WARMING_LIMIT_SECONDS):
+        try:
+            self._pipe.send((task, key, column))
+            if self._pipe.poll(limit):
+                return self._pipe.recv()
+            failure = "timed out"
+        except (EOFError, OSError):
+            failure = "crashed"
+        self.stop()
+        self._start()
+        return {"failure": failure}
+
+    def stop(self):
+        self._process.kill()
+        self._process.join()
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, *self._setting), daemon=True)
+        self._process.start()
+        theirs.close()
+
+
+def measurements(jobs, device, scale, worker_count, limit):
+    """Yield each job, which is a workload's key and a column, with its measurement."""
+    workers = [Worker(device, scale, ENVIRONMENT) for _ in range(min(worker_count, len(jobs)))]
+    try:
+        warmed = _warm_up(jobs, workers)
+        for job in jobs:
+            worker, outcome = warmed[job]
+            is_hopeless = outcome.get("failure") in ("timed out", "crashed", "not installed")
+            yield job, outcome if is_hopeless else worker.run(measure, *job, limit)
+    finally:
+        for worker in workers:
+            worker.stop()
+
+
+def _warm_up(jobs, workers):
+    needs_keops = any(column == "keops" for _, column in jobs) and importlib.util.find_spec("pykeops")
+    keops_build = subprocess.Popen([sys.executable, "-c", "import pykeops" if needs_keops else ""])
+    idle = SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def warm(job):
+        if job[1] == "keops":
+            keops_build.wait()
+        worker = idle.get()
+        try:
+            return job, (worker, worker.run(warm_up, *job))
+        finally:
+            idle.put(worker)
+
+    with ThreadPoolExecutor(max(len(workers), 1)) as threads:
+        return dict(threads.map(warm, sorted(jobs, key=lambda job: WARMING_ORDER.index(job[1]))))
+
+
+def _serve(pipe, device, scale, environment):
+    os.environ.update(environment)
+    while True:
+        task, key, column = pipe.recv()
+        try:
+            outcome = task(key, column, device, scale)
+        except torch.OutOfMemoryError:
+            outcome = {"failure": "out of memory"}
+        except ModuleNotFoundError as error:
+            outcome = {"failure": "not installed", "missing": error.name}
+        except Exception:
+            print(f"{key} {column}: {traceback.format_exc(limit=-3)}", file=sys.stderr, flush=True)
+            outcome = {"failure": "failed"}
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # ends a process whose context is broken
+            torch.cuda.empty_cache()
+        pipe.send(outcome)
