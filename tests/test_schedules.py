@@ -110,12 +110,19 @@ def test_three_spellings_of_max_plus(target):
         assert target[0] == "torch" or "product" in kernels(spelling)
 
 
+@pytest.fixture
+def rows_in_lanes(monkeypatch, empty_cache):
+    """Small problems then get the layout of large ones."""
+    monkeypatch.setattr(pairwise, "MIN_SPREAD_TERMS", math.inf)
+    yield
+    lazyops.cache_clear()
+
+
 @pytest.fixture(params=["direct", "records"])
-def packing(request, monkeypatch, empty_cache):
+def packing(request, monkeypatch, rows_in_lanes):
     if request.param == "records":
         monkeypatch.setattr(pairwise, "MANY_ROWS", 32)
-    yield request.param
-    lazyops.cache_clear()
+    return request.param
 
 
 @pytest.mark.parametrize("name", PAIRWISE)
@@ -138,10 +145,45 @@ def test_pairwise_with_batches(triton_target, packing):
 @pytest.mark.parametrize(
     ("rows", "terms"), [(32, 17), (127, 127), (128, 128), (129, 129), (4095, 18), (4096, 19), (4097, 21)]
 )
-def test_pairwise_at_tile_edges(triton_target, rows, terms):
+def test_pairwise_at_tile_edges(triton_target, rows_in_lanes, rows, terms):
     check_schedule(
         "pairwise", PAIRWISE["gaussian"], torch.randn(rows, 1, 2), torch.randn(terms, 2), torch.rand(terms)
     )
+
+
+@pytest.mark.parametrize("name", PAIRWISE)
+@pytest.mark.parametrize(("rows", "terms"), [(17, 128), (40, 257), (33, 700)])
+def test_a_small_problem_is_one_kernel(triton_target, name, rows, terms):
+    x, y, v = torch.randn(rows, 1, 3), torch.randn(terms, 3), torch.rand(terms)
+    x[3, 0, 1], x[4, 0, 0], y[-1] = math.nan, math.inf, y[5]
+    assert check_schedule("pairwise", PAIRWISE[name], x, y, v) == ["pairwise"]
+
+
+def test_a_small_problem_with_batches_columns_and_gradients(triton_target):
+    def formula(x, y, v, **lazy):
+        return (-squared(x, y, **lazy)).softmax(-1).matmul(v, **lazy)
+
+    tensors = [
+        torch.rand(shape, requires_grad=True) for shape in ((2, 130, 1, 2), (2, 1, 150, 2), (2, 150, 3))
+    ]
+    wide = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    result, exact = formula(*map(LazyTensor, tensors), lazy=True).materialize(), formula(*wide)
+    assert_accurate(result, exact, torch.float32)
+    weights = torch.randn_like(result)
+    expected = torch.autograd.grad(exact, wide, weights.double())
+    for pair in zip(torch.autograd.grad(result, tensors, weights), expected, strict=True):
+        assert_accurate(*pair, torch.float32)
+
+
+@pytest.mark.parametrize("name", ["sum", "amax", "argmin", "logsumexp"])
+def test_few_rows_share_a_long_axis(triton_target, name):
+    def formula(x, y, **lazy):
+        return getattr(squared(x, y, **lazy), name)(-1, **lazy)
+
+    assert "merge" in check_schedule("pairwise", formula, torch.randn(19, 1, 2), torch.randn(8200, 2))
+    for rows, shares_terms in ((31, True), (64, True), (100, False), (1000, False)):
+        large = formula(LazyTensor(torch.empty(rows, 1, 3)), torch.empty(10**6, 3), lazy=True)
+        assert ("share the terms" in large.explain()) == shares_terms
 
 
 def test_a_bandwidth_per_row_and_a_mask(target):
@@ -223,7 +265,7 @@ def test_nan_and_infinity_over_pairs(triton_target, packing):
     [(PRODUCTS["l1"], 16), (lambda a, b, **lazy: (a[:, 0, :1] - b[0]).abs().sum(-1, **lazy), 32)],
     ids=["product", "pairwise"],
 )
-def test_tuned_sums_accumulate_in_two_levels(triton_target, monkeypatch, empty_cache, formula, rows):
+def test_tuned_sums_accumulate_in_two_levels(triton_target, monkeypatch, rows_in_lanes, formula, rows):
     monkeypatch.setattr("codegen.schedule.split.plan", lambda *args: None)
     terms = 4000 if triton_target[1] == "cpu" else 200_000
     a, b = torch.full((rows, 1, terms), 0.1), torch.zeros(rows, terms)
@@ -232,7 +274,7 @@ def test_tuned_sums_accumulate_in_two_levels(triton_target, monkeypatch, empty_c
 
 @pytest.mark.parametrize("terms", [511, 512, 513, 600])
 @pytest.mark.parametrize("name", ["max", "min"])
-def test_a_search_by_runs_finds_the_first_winner(triton_target, name, terms):
+def test_a_search_by_runs_finds_the_first_winner(triton_target, rows_in_lanes, name, terms):
     rows, values = torch.arange(32.0), torch.randint(1, 5, (terms,)).float()
     # Row r is best at the value r: one that repeats, one in the last run alone, or none.
     values[[31, 32, terms - 33, terms - 1]] = torch.tensor([7.0, 7, 8, 9])
@@ -246,7 +288,7 @@ def test_a_search_by_runs_finds_the_first_winner(triton_target, name, terms):
 
 
 @pytest.mark.parametrize("terms", [17, 24, 255, 257, 700])
-def test_a_logsumexp_in_runs(triton_target, terms):
+def test_a_logsumexp_in_runs(triton_target, rows_in_lanes, terms):
     x, y = torch.randn(33, 1) * 30, torch.randn(terms)
     x[:3, 0], y[3] = torch.tensor([-torch.inf, torch.inf, 1e30]), 4
     assert "pairwise" in kernels((LazyTensor(x) * y).logsumexp(1, lazy=True))

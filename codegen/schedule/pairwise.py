@@ -1,11 +1,13 @@
 """Reductions over pairs (i, j) in which nothing is read per pair, such as kernel sums.
 
 Each lane keeps a few rows in registers and every lane visits the same j, so a step costs one broadcast load
-for all of them and no lane ever talks to another.
+for all of them and no lane ever talks to another. Where the rows are too few for that, the lanes take
+different terms and all keep the same rows.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import torch
@@ -27,6 +29,16 @@ RECORD_FIELDS = 4
 ROWS_PER_LANE = ((6, 8), (20, 4), (48, 2))
 UNROLL = 4
 WARPS_PER_PROCESSOR = 256
+LIGHT_BODY = 128
+
+# With terms in lanes. Wider formulas would spend their time on strided loads.
+SHARED_ROWS = 8
+MAX_SHARED_VALUES = 12
+MIN_SPREAD_TERMS = 128
+# Up to this many pairs the launches count, and terms in lanes fill the device without a split and a merge.
+FEW_PAIRS = 2**24
+# A pair then costs up to this many times as much, which pays if a tile of rows in lanes is that empty.
+SPREAD_COST = 1.6
 
 
 def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
@@ -34,16 +46,21 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     if any(isinstance(node, Fold) and (node.running or node.var.extent > SHORT_AXIS) for node in body):
         return Refusal(f"each term has a scan or an inner axis longer than {SHORT_AXIS}")
     used = {variable for operand in loop.operands for variable in operand.free}
-    long_axes = [axis for axis in task.axes if axis.extent >= MIN_ROWS and axis in used]
-    if not long_axes:
-        return Refusal(f"it needs an output axis of at least {MIN_ROWS} elements")
+    long_axes = [axis for axis in task.axes if axis.extent > SHORT_AXIS and axis in used]
+    too_few_rows = Refusal(f"it needs an output axis of at least {MIN_ROWS} elements")
     free_axes = [axis for axis in long_axes if not _read_per_pair(body, axis, loop.var)]
     if not free_axes:
-        return Refusal("it reads memory for every pair")
+        has_rows = any(axis.extent >= MIN_ROWS for axis in long_axes)
+        return Refusal("it reads memory for every pair") if has_rows else too_few_rows
     rows = max(free_axes, key=lambda axis: axis.extent)
 
     task, loop = columns.unrolled(task, loop, rows)
     held = len(loop.states) + len({n for f in loop.folds for n in loops.invariants(f) if rows in n.free})
+    is_light = len(body) <= LIGHT_BODY
+    if is_light and held <= MAX_SHARED_VALUES and _has_few_rows(loop, rows):
+        return _terms_in_lanes(task, loop, rows)
+    if rows.extent < MIN_ROWS:
+        return too_few_rows
     held += runs.MERGED_TERMS * any(REDUCTIONS[fold.reduction].merge_many for fold in loop.folds)
     rows_per_lane = next((count for limit, count in ROWS_PER_LANE if held <= limit), 1)
     if rows.extent >= MANY_ROWS:
@@ -57,11 +74,24 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
         {rows: 32 * warps * rows_per_lane},
         "Pairwise: rows stay in registers, and all lanes visit the same term.",
         warps=warps,
-        unroll={loop.var: UNROLL} if len(body) <= 128 else {},
+        unroll={loop.var: UNROLL} if is_light else {},
     )
     return Choice(
         kernel, warps_per_processor=WARPS_PER_PROCESSOR, min_steps=64, packing=(packing,) if packing else ()
     )
+
+
+def _has_few_rows(loop: Loop, rows: Var) -> bool:
+    outputs = math.prod(axis.extent for axis in frozenset().union(*(fold.free for fold in loop.folds)))
+    if loop.may_be_skipped or outputs >= MANY_ROWS or loop.var.extent < MIN_SPREAD_TERMS:
+        return False
+    return outputs * loop.var.extent <= FEW_PAIRS or round_up(rows.extent, 128) >= SPREAD_COST * rows.extent
+
+
+def _terms_in_lanes(task: Task, loop: Loop, rows: Var) -> Choice:
+    blocks = {rows: SHARED_ROWS, loop.var: 256 if len(loop.states) <= 2 else 128}
+    kernel = Kernel("pairwise", task, blocks, "Pairwise: all lanes keep the same rows, and share the terms.")
+    return Choice(kernel, warps_per_processor=64, min_steps=16)
 
 
 def _read_per_pair(body: list[Expr], rows: Var, over: Var) -> bool:
