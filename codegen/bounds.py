@@ -41,7 +41,7 @@ def provably_in_range(formula: Formula, index: int, size: int) -> bool:
         step = formula.steps[step.operands[0]]
     if step.kind == "iota":
         return step.shape[0] <= size
-    if step.kind == "sort":
+    if step.kind in ("sort", "select"):
         return formula.steps[step.operands[0]].shape[-1] <= size
     return step.kind == "reduce" and step.attr[0] in ("argmax", "argmin") and formula.extent(step) <= size
 

@@ -154,4 +154,5 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: _with("maximum", x, 0),
     "sign": lambda x: apply("sub", *(ir.cast(_with(op, x, 0), x.dtype) for op in ("gt", "lt"))),
     "alias": lambda x: x,
+    "candidates": lambda x: x,
 }

@@ -14,11 +14,12 @@
 | reduce   | (reduction's name, axis); the axis is dropped          | source, maybe `needed`   |
 | scan     | (reduction's name, axis)                               | source                   |
 | sort     | whether descending                                     | keys                     |
+| select   | a `Selection`                                          | keys                     |
 
 A gather's mode says what an index out of range does: "wrap" takes negative ones from the end and reports the
 rest, "strict" reports all, and "clamp" moves them into range. A scatter starts from zeros, and clamps.
 Where a reduction's `needed` is false its result is unspecified, so that its loop can be skipped.
-A sort gives the first positions in the stable order of its keys' last axis.
+A sort gives the first positions in the stable order of its keys' last axis. A select gives them ascending.
 """
 
 from __future__ import annotations
@@ -45,6 +46,15 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 def stored_elements(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Overlapping elements count once."""
     return min(math.prod(shape), span(shape, strides))
+
+
+class Selection(NamedTuple):
+    descending: bool
+    kept: int
+    # So many of the positions may be any others. The keys can then be approximate.
+    spare: int = 0
+    # If each key is the best of a group of adjacent terms, the number of all terms.
+    grouped: int | None = None
 
 
 class Step(NamedTuple):
@@ -93,6 +103,8 @@ class Formula:
         attr = step.attr
         if step.kind in ("input", "size"):
             attr = None
+        elif step.kind == "select":
+            attr = attr.descending
         elif step.kind == "view":
             attr = tuple(terms for _, terms in attr)
         elif step.kind == "reduce":

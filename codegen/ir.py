@@ -18,6 +18,8 @@ import torch
 from codegen import traversal
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+# Products on the tensor cores, whose operands are halves.
+MATRIX_PRODUCTS = frozenset({"inner_product", "outer_product"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,8 @@ class Buffer:
     padded: bool = False
     # If set, the last axis holds records with fields of these names, which are read four at a time.
     fields: tuple[str, ...] = ()
+    # Holds halves for the tensor cores, so that a load stands for a whole row of them.
+    tiles: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -205,7 +209,8 @@ def apply(op: str, *args: Expr) -> Expr:
         folded = _fold_integers(op, *args)
         if folded is not None:
             return folded
-    return _intern(Apply, torch.bool if op in COMPARISONS else args[-1].dtype, args, op)
+    dtype = torch.bool if op in COMPARISONS else torch.float32 if op in MATRIX_PRODUCTS else args[-1].dtype
+    return _intern(Apply, dtype, args, op)
 
 
 def _fold_integers(op: str, left: Expr, right: Expr) -> Expr | None:
@@ -223,6 +228,10 @@ def _fold_integers(op: str, left: Expr, right: Expr) -> Expr | None:
 
 def is_const(expr: Expr, value: float) -> bool:
     return isinstance(expr, Const) and expr.value == value
+
+
+def is_op(expr: Expr, *ops: str) -> bool:
+    return isinstance(expr, Apply) and expr.op in ops
 
 
 def scans_in(nodes: Iterable[Expr]) -> list[Fold]:

@@ -115,6 +115,12 @@ class _Lowerer:
         if step.kind == "sort":
             keys = ir.load(self.buffers[step.operands[0]], targets[0].args)
             return [Task(axes, targets, (keys,), "sort_descending" if step.attr else "sort")]
+        if step.kind == "select":
+            rows, start = self._domain((*step.shape[:-1], 1))
+            order, keys = (
+                ir.load(b, map(self._expr, start)) for b in (buffers[0], self.buffers[step.operands[0]])
+            )
+            return [Task(rows, (order,), (keys,), "select", step.attr)]
         if step.kind == "scatter":
             zeros = Task(axes, targets, (ir.const(0, buffers[0].dtype),))
             has_terms = self.formula.steps[step.operands[0]].numel

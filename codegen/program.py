@@ -5,11 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
 from codegen import ir, reductions
+from codegen.formula import Selection
 from codegen.ir import Buffer, Expr, Load, Var
+
+# Operands of the tensor cores up to this wide are held whole. Wider ones are read in chunks.
+HELD_WIDTH = 128
+CHUNK = 64
+# A kernel whose rows are counted on the device has no more programs than this, and each takes several tiles.
+MAX_LIMITED_PROGRAMS = 2**14
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -41,13 +49,15 @@ class Task:
     """For every value of the axes, write each of `values` to the element that its target names.
 
     The actions "add" and "max" combine with what is there, in any order. "sort" and "sort_descending" take
-    their value's whole buffer, and write the first positions in the stable order of its last axis.
+    their value's whole buffer, and write the first positions in the stable order of its last axis. "select"
+    and "judge" take the rows that start at their values, and "append" lists the rows whose value is true.
     """
 
     axes: tuple[Var, ...]
     targets: tuple[Load, ...]
     values: tuple[Expr, ...]
     action: str = "store"
+    selection: Selection | None = None
 
     @property
     def sorts(self) -> bool:
@@ -75,6 +85,21 @@ class Task:
         return list(dict.fromkeys(node.buffer for node in self.nodes() if isinstance(node, Load)))
 
 
+class Limit(NamedTuple):
+    """An axis whose length is read from memory. A kernel without that axis runs unless it is zero."""
+
+    axis: Var
+    length: Load
+
+
+@dataclass(frozen=True, eq=False)
+class Strips:
+    """Consecutive kernels that share one of these run in a loop, with these sizes taking these values."""
+
+    offsets: tuple[ir.Size, ...]
+    values: tuple[tuple[int, ...], ...]
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A task with every decision made. Emitters only print it."""
@@ -99,6 +124,16 @@ class Kernel:
     # Whether the compiler may fuse multiplications into additions.
     fuses: bool = False
     has_float64: bool = True
+    # Variables that no value has two of, and that take turns in the tile's last dimension.
+    shared: frozenset[Var] = frozenset()
+    # Variables that one block covers, so that they need no loop.
+    whole: tuple[Var, ...] = ()
+    # How many of a row's candidates a selection looks at in one step.
+    lanes: int = 1
+    # A cap on a thread's registers, to let one more program share a processor.
+    registers: int | None = None
+    limit: Limit | None = None
+    strips: Strips | None = None
 
     def carry_dtype(self, scan: ir.Fold) -> torch.dtype:
         return torch.float64 if self.has_float64 and reductions.drifts(scan) else scan.dtype
@@ -109,7 +144,8 @@ class Kernel:
 
     @property
     def programs(self) -> int:
-        return math.prod(ceil_div(axis.extent, self.blocks.get(axis, 1)) for axis in self.grid_axes)
+        tiles = math.prod(ceil_div(axis.extent, self.blocks.get(axis, 1)) for axis in self.grid_axes)
+        return tiles if self.limit is None else min(tiles, MAX_LIMITED_PROGRAMS)
 
 
 def sorting_kernel(task: Task) -> Kernel:

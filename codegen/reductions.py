@@ -125,10 +125,46 @@ def _merge_exponentials(states: Sequence[State]) -> State:
     shift = functools.reduce(functools.partial(ir.apply, "maximum"), [state[0] for state in states])
     shift = ir.apply("minimum", ir.apply("maximum", shift, ir.const(-limit, dtype)), ir.const(limit, dtype))
     terms = []
-    for exponent, scaled in states:
+    for exponent, *sums in states:
         weight = quick_exp(ir.apply("rounded_sub", exponent, shift))
-        terms.append(weight if ir.is_const(scaled, 1) else ir.apply("mul", scaled, weight))
-    return shift, functools.reduce(functools.partial(ir.apply, "add"), terms)
+        terms.append([weight if ir.is_const(each, 1) else ir.apply("mul", each, weight) for each in sums])
+    add = functools.partial(ir.apply, "add")
+    return shift, *(functools.reduce(add, column) for column in zip(*terms, strict=True))
+
+
+def _exponentials(*sums: str) -> Reduction:
+    return Reduction(
+        fields=("shift", *sums),
+        lift=lambda value, position: (value, *[ir.const(1, value.dtype)] * len(sums)),
+        initial=lambda state: (
+            ir.const(-math.inf, state[0].dtype),
+            *(ir.const(0, x.dtype) for x in state[1:]),
+        ),
+        merge=lambda a, b: _merge_exponentials([a, b]),
+        extend=lambda a, b: _merge_exponentials([a, b]),
+        merge_many=_merge_exponentials,
+        drifts=True,
+    )
+
+
+def _least(fields: tuple[str, ...]) -> Reduction:
+    """The least value, any position of it and, in a third field, the second least, which is NaN if any is."""
+
+    def merge(a: State, b: State) -> State:
+        state = [ir.apply("minimum", a[0], b[0]), ir.apply("where", ir.apply("lt", b[0], a[0]), b[1], a[1])]
+        if len(fields) == 3:
+            state.append(
+                ir.apply("minimum", ir.apply("minimum", a[2], b[2]), ir.apply("maximum", a[0], b[0]))
+            )
+        return state
+
+    def state_of(value: Expr, position: Expr) -> State:
+        return (value, position, ir.const(math.inf, value.dtype))[: len(fields)]
+
+    def initial(state: State) -> State:
+        return state_of(ir.const(math.inf, state[0].dtype), ir.const(0, state[1].dtype))
+
+    return Reduction(fields, state_of, initial, merge, merge)
 
 
 REDUCTIONS = {
@@ -142,15 +178,12 @@ REDUCTIONS = {
     "argmin": _first_position("min"),
     "sole_argmax": _sole_position("max"),
     "sole_argmin": _sole_position("min"),
-    "sumexp": Reduction(
-        fields=("shift", "scaled"),
-        lift=lambda value, position: (value, ir.const(1, value.dtype)),
-        initial=lambda state: (ir.const(-math.inf, state[0].dtype), ir.const(0, state[1].dtype)),
-        merge=lambda a, b: _merge_exponentials([a, b]),
-        extend=lambda a, b: _merge_exponentials([a, b]),
-        merge_many=_merge_exponentials,
-        drifts=True,
-    ),
+    "sumexp": _exponentials("scaled"),
+    # The rest are made by schedules. An ordered sum adds neighbours in a tree, whatever the layout.
+    "ordered_sum": replace(_monoid("add", lambda dtype: 0, _summand), drifts=True),
+    "sumexp_and_error": _exponentials("scaled", "error"),
+    "quick_argmin": _least(("best", "best_index")),
+    "runner_up": _least(("best", "best_index", "second")),
 }
 
 

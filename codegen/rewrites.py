@@ -91,7 +91,7 @@ def exact_values(task: Task) -> set[Expr]:
         if isinstance(node, Part):
             is_extreme = REDUCTIONS[node.fold.reduction].extreme and node.position == 0
             roots += node.fold.operands[:1] if is_extreme else ()
-        elif _needs_exact_operands(node):
+        elif needs_exact_operands(node):
             roots += node.args
     return set(ir.walk(roots, lambda node: () if _is_float_sum(node) else node.args))
 
@@ -103,7 +103,7 @@ def pin_exponents(task: Task) -> Task:
     """
     nodes, exact = task.nodes(), exact_values(task)
     roots = [node.operands[0] for node in nodes if isinstance(node, Fold) and node.reduction == "sumexp"]
-    roots += [node.args[0] for node in nodes if _is(node, "rounded_sub")]
+    roots += [node.args[0] for node in nodes if ir.is_op(node, "rounded_sub")]
     pinned = set(ir.walk(roots, lambda node: () if isinstance(node, Fold) else node.args)) - exact
 
     def pin(old: Expr, node: Expr) -> Expr:
@@ -122,18 +122,14 @@ def pin_exponents(task: Task) -> Task:
     return task.computing(ir.transform(task.values, pin))
 
 
-def _is(node: Expr, *ops: str) -> bool:
-    return isinstance(node, Apply) and node.op in ops
-
-
 def _without_choice_of_fusing(node: Apply) -> Expr:
     def signed(value: Expr) -> Expr:
         return ir.apply("neg", value) if node.op == "sub" else value
 
     left, right = node.args
-    if _is(right, "mul"):
+    if ir.is_op(right, "mul"):
         return ir.apply("add_product", left, signed(right.args[0]), right.args[1])
-    if _is(left, "mul"):
+    if ir.is_op(left, "mul"):
         return ir.apply("add_product", signed(right), *left.args)
     if isinstance(left, Apply) or isinstance(right, Apply):
         return ir.apply(f"rounded_{node.op}", left, right)
@@ -157,7 +153,7 @@ def relax_loop_math(task: Task) -> Task:
     return task.computing(ir.transform(task.values, relax))
 
 
-def _needs_exact_operands(node: Expr) -> bool:
+def needs_exact_operands(node: Expr) -> bool:
     if isinstance(node, Apply):
         return node.op in _DISCONTINUOUS or (node.op == "cast" and not node.dtype.is_floating_point)
     return isinstance(node, Load)

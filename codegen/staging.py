@@ -21,6 +21,8 @@ MAX_ROUTES = 8
 # Compile time grows faster than linearly with a kernel's size.
 MAX_KERNEL_STEPS = 128
 
+_ORDERINGS = ("sort", "select")
+
 
 @dataclass
 class _Demand:
@@ -41,7 +43,7 @@ def stages(formula: Formula, unordered_scans: Set[int]) -> list[list[int]]:
 
     def group_of(position: int) -> Hashable:
         step = formula.steps[position]
-        if position not in consumed and step.kind not in ("scan", "scatter", "sort"):
+        if position not in consumed and step.kind not in ("scan", "scatter", *_ORDERINGS):
             return "final", step.shape
         return ("reduce", step.operands, step.attr[1]) if step.kind == "reduce" else position
 
@@ -99,9 +101,11 @@ def _loops(formula: Formula) -> set[int]:
 
 
 def _always_stored(formula: Formula) -> set[int]:
-    """Steps whose elements cannot be computed one by one. Whoever builds them keeps them small."""
-    stored = {position for position, step in enumerate(formula.steps) if step.kind in ("scatter", "sort")}
-    return stored | {step.operands[0] for step in formula.steps if step.kind == "sort"}
+    """Steps whose elements cannot be computed one by one. They are small, or made in strips."""
+    stored = {
+        position for position, step in enumerate(formula.steps) if step.kind in ("scatter", *_ORDERINGS)
+    }
+    return stored | {step.operands[0] for step in formula.steps if step.kind in _ORDERINGS}
 
 
 def _stored_for_reuse(

@@ -6,7 +6,7 @@ import torch
 import lazyops
 from codegen import staging
 from codegen.runtime.backends import backend_for, triton_is_installed
-from codegen.schedule import accuracy, blocked, pairwise, runs, split
+from codegen.schedule import accuracy, blocked, pairwise, runs, split, strips
 from lazyops import _plans
 from lazyops._expansion import selection
 
@@ -75,7 +75,8 @@ def low_thresholds(monkeypatch, empty_cache):
     monkeypatch.setattr(staging, "SPARE_BYTES", 0)
     monkeypatch.setattr(pairwise, "MANY_ROWS", 32)
     monkeypatch.setattr(runs, "MIN_SEARCHED_RUNS", 1)
-    monkeypatch.setattr(selection, "TABLE_BYTES", 0)
+    monkeypatch.setattr(selection, "RESULT_BYTES", 0)
+    monkeypatch.setattr(strips, "TABLE_BYTES", 0)
     monkeypatch.setattr(accuracy, "MAX_STEPS", 4)
     monkeypatch.setattr(blocked, "CPU_WORKING_BYTES", 100_000)
     yield

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from codegen.schedule import strips
 from lazyops import LazyTensor
 from lazyops._expansion import selection
 from tests.oracle import assert_same
@@ -34,8 +35,10 @@ def awkward(dtype, shape):
 
 @pytest.fixture
 def narrow_groups(monkeypatch, empty_cache):
-    """Groups are then cut in four, so that a short axis has several levels."""
-    monkeypatch.setattr(selection, "TABLE_BYTES", 0)
+    """A short axis then has groups, and a small table has strips."""
+    monkeypatch.setattr(selection, "MIN_WIDTH", 1)
+    monkeypatch.setattr(selection, "RESULT_BYTES", 0)
+    monkeypatch.setattr(strips, "TABLE_BYTES", 0)
 
 
 @both_ends
@@ -66,7 +69,7 @@ def test_along_any_axis(target, dim):
 
 
 @both_ends
-def test_several_levels_of_groups(target, largest):
+def test_groups_with_nan_and_infinity(target, largest):
     x = torch.randint(-700, 700, (2, 4099)).float()
     x[1, [5, 4098]], x[1, [77, 4097]] = math.nan, -math.inf
     check_topk(x, 3, largest=largest)

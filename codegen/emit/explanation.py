@@ -26,8 +26,8 @@ def explain(module: Module, backend: str, checks: int) -> str:
     lines = [f"backend: {backend}", "formula:", *(f"  {line}" for line in notation.formulas(program))]
     lines.append("inputs:" if program.inputs else "inputs: none")
     lines += [f"  {names[buffer]}: {notation.describe(buffer)}" for buffer in program.inputs]
-    lines.append(f"kernels: {len(module.calls)}")
-    for call in module.calls:
+    lines.append(f"kernels: {len(module.written)}")
+    for call in module.written:
         lines += _kernel(call, names)
     lines += [f"temporaries: {len(program.temporaries())}", *listed(program.temporaries())]
     if program.repeats_scans:
@@ -45,6 +45,8 @@ def _kernel(call: Call, names: dict[Buffer, str]) -> list[str]:
         shape += [f"{kernel.programs} programs", f"{kernel.warps} warp{'s' * (kernel.warps > 1)}"]
     if kernel.split is not None:
         shape.append(f"{kernel.split.extent} parts")
+    if kernel.strips is not None:
+        shape.append(f"{len(kernel.strips.values)} strips")
     lines = [f"  {call.function.name} -> {', '.join(written)}: {', '.join(shape)}", f"    {kernel.summary}"]
     lines += [f"    {note}" for note in kernel.notes]
     return lines

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+from codegen import ir
 from codegen.emit import notation
 from codegen.emit.text import Names
 from codegen.emit.writer import Argument
 from codegen.ir import Buffer, Param
-from codegen.program import Kernel, Program
+from codegen.program import Kernel, Program, Strips
 
 LINE_WIDTH = 110
 
@@ -39,12 +42,35 @@ class Module:
     program: Program
     # Imports and functions. They hold no long length, so programs of other sizes share them.
     definitions: str
-    calls: tuple[Call, ...]
+    # One for each kernel.
+    written: tuple[Call, ...]
+
+    def loops(self) -> Iterator[tuple[Strips | None, list[Call]]]:
+        for strips, calls in itertools.groupby(self.written, key=lambda call: call.kernel.strips):
+            yield strips, list(calls)
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        """Every launch, in order."""
+        launches = []
+        for strips, calls in self.loops():
+            if strips is None:
+                launches += calls
+                continue
+            for values in strips.values:
+                sizes: dict[Argument, Argument] = {
+                    offset: ir.size(value, offset.role, offset.dtype, offset.owner)
+                    for offset, value in zip(strips.offsets, values, strict=True)
+                }
+                for call in calls:
+                    arguments = {name: sizes.get(value, value) for name, value in call.arguments.items()}
+                    launches.append(replace(call, arguments=arguments))
+        return launches
 
     @property
     def functions(self) -> list[Function]:
         """Those that a backend compiles."""
-        return list(dict.fromkeys(call.function for call in self.calls if not call.kernel.task.sorts))
+        return list(dict.fromkeys(call.function for call in self.written if not call.kernel.task.sorts))
 
 
 class Definitions:
@@ -101,16 +127,24 @@ def full_source(module: Module, callee: Callable[[Call], str]) -> str:
         lines.append(
             f"    {names[buffer]} = torch.empty({buffer.shape}, dtype={buffer.dtype}, device=device)"
         )
-    for call in module.calls:
-        arguments = [
-            names[value]
-            if isinstance(value, Buffer)
-            else f"c{value.slot}"
-            if isinstance(value, Param)
-            else f"{name}={value.value}"
-            for name, value in call.arguments.items()
-        ]
-        options = [f"{name}={value}" for name, value in call.function.options]
-        lines.append(wrapped(f"    {callee(call)}(", arguments + options, ")"))
+    for strips, calls in module.loops():
+        counters: dict[Argument, str] = {}
+        if strips is not None:
+            counters = {offset: f"start{count}" for count, offset in enumerate(strips.offsets)}
+            starts = [str(values if values[1:] else values[0]) for values in strips.values]
+            lines.append(wrapped(f"    for {', '.join(counters.values())} in [", starts, "]:"))
+        for call in calls:
+            arguments = [
+                names[value]
+                if isinstance(value, Buffer)
+                else f"c{value.slot}"
+                if isinstance(value, Param)
+                else f"{name}={counters.get(value, value.value)}"
+                for name, value in call.arguments.items()
+            ]
+            options = [f"{name}={value}" for name, value in call.function.options]
+            lines.append(
+                wrapped(f"{'    ' * (2 if counters else 1)}{callee(call)}(", arguments + options, ")")
+            )
     lines.append(f"    return {', '.join(names[buffer] for buffer in program.outputs)}")
     return f"{header}\n\n{module.definitions}\n\n" + "\n".join(lines) + "\n"

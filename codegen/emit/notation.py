@@ -20,6 +20,7 @@ _ACTIONS = {
     "max": "{0} = max({0}, {1})",
     "sort": "{} = argsort({})",
     "sort_descending": "{} = argsort({}, descending)",
+    "select": "{}... = positions of the best of {}...",
 }
 _OPERATORS = text.OPERATORS | {"rounded_sub": text.OPERATORS["sub"]}
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
+
 from codegen import ir, loops
 from codegen.emit import sorting, text
 from codegen.emit.module import Call, Definitions, Function, Module, docstring, full_source
 from codegen.emit.text import Text
 from codegen.emit.writer import Writer
+from codegen.formula import Selection
 from codegen.ir import Apply, Const, Expr, Fold, Load, Param, Size, Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Program
@@ -59,6 +62,12 @@ def source(module: Module) -> str:
     return full_source(module, lambda call: call.function.name)
 
 
+def _sliding(index: Expr) -> Var | None:
+    """The variable of an index that is a slice: one alone, or one plus an offset."""
+    start = index.args[0] if ir.is_op(index, "add") and isinstance(index.args[1], Size) else index
+    return start if isinstance(start, Var) else None
+
+
 class _KernelWriter(Writer):
     """Every value is a tensor with a dimension for each loop, or none. A variable's name is its slice."""
 
@@ -82,6 +91,9 @@ class _KernelWriter(Writer):
         with ExitStack() as nest:
             for axis in (*self.kernel.grid_axes, *(sweep[:1] if sweep else ())):
                 nest.enter_context(self._walking(axis, ir.length(axis), task.computed))
+            if task.selection is not None:
+                self._select(task.selection)
+                return
             self.compute(task.computed)
             for target, value in zip(task.targets, task.values, strict=True):
                 if task.action == "store":
@@ -89,6 +101,22 @@ class _KernelWriter(Writer):
                     self.line(f"{block}.copy_({self.tensor(value)})")
                 else:
                     self._combine(target, value)
+
+    def _select(self, selection: Selection) -> None:
+        task = self.kernel.task
+        (order,), (keys,) = task.targets, task.values
+        assert isinstance(keys, Load)
+        table, chosen = (
+            f"{self.argument(x.buffer)}[{', '.join([*map(self._slice, x.args[:-1]), ':'])}]"
+            for x in (keys, order)
+        )
+        if keys.dtype.is_floating_point:  # a radix sort tells apart the signs of zeros and NaNs
+            table = f"({table} + 0.0).nan_to_num_(torch.nan, torch.inf, -torch.inf)"
+        ranked = self.assign(
+            "ranked", f"{table}.argsort(dim=-1, descending={selection.descending}, stable=True)"
+        )
+        count = self.text(ir.size(selection.kept, "count", torch.int64))
+        self.line(f"{chosen} = {ranked}[..., :{count}].sort(-1).values")
 
     def _combine(self, target: Load, value: Expr) -> None:
         task = self.kernel.task
@@ -135,9 +163,20 @@ class _KernelWriter(Writer):
     def _expansion(self, variables: list[Var]) -> str:
         return self._subscript(set(map(self._axis, variables))) if variables else ""
 
+    def _slice(self, at: Expr) -> str:
+        variable = _sliding(at)
+        if variable is None:
+            return self.text(at).code
+        name = self.variables[variable]
+        return (
+            name
+            if at is variable
+            else f"{name}.start + {self.text(at.args[1])} : {name}.stop + {self.text(at.args[1])}"
+        )
+
     def _sliced(self, access: Load) -> str:
-        index = [self.variables[at] if isinstance(at, Var) else self.text(at).code for at in access.args]
-        variables = [at for at in access.args if isinstance(at, Var)]
+        index = list(map(self._slice, access.args))
+        variables = [variable for at in access.args if (variable := _sliding(at))]
         order = sorted(range(len(variables)), key=lambda position: self._axis(variables[position]))
         block = self.argument(access.buffer) + (f"[{', '.join(index)}]" if index else "")
         if order != sorted(order):
@@ -145,8 +184,8 @@ class _KernelWriter(Writer):
         return block + self._expansion(variables)
 
     def load(self, node: Load) -> Text:
-        moving = [at for at in node.args if not isinstance(at, Const | Size)]
-        if len(set(moving)) == len(moving) and all(isinstance(at, Var) for at in moving):
+        moving = [_sliding(at) for at in node.args if not isinstance(at, Const | Size)]
+        if len(set(moving)) == len(moving) and all(moving):
             return self.assign(self.element_name(node), self._sliced(node))
         index = ", ".join(self.text(at).code for at in node.args)
         return self.assign(self.element_name(node), f"{self.argument(node.buffer)}[{index}]")

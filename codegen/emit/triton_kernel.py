@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -25,6 +25,13 @@ _LOAD_RECORD = """\
     return first, second, third, fourth"""
 
 
+_ORDERED_SUM = """\
+    for _ in tl.static_range(16):
+        if terms.shape[1] > 1:
+            terms = tl.sum(tl.reshape(terms, (terms.shape[0], terms.shape[1] // 2, 2)), 2)
+    return terms"""
+
+
 def address_terms(access: Load) -> list[Expr]:
     """What to add to the buffer's pointer. Short strides are literals, which saves address arithmetic."""
     buffer, terms = access.buffer, []
@@ -40,6 +47,9 @@ class KernelWriter(TritonWriter):
         super().__init__(definitions)
         self.kernel = kernel
         self.tile = list(kernel.blocks)
+        own = [each for each in self.tile if each not in kernel.shared]
+        self.dimensions = {each: own.index(each) if each in own else len(own) for each in self.tile}
+        self.rank = len(own) + bool(kernel.shared)
         self.masks: dict[Var, str] = {}
         self.carries: dict[Fold, Text] = {}
         self.nodes = kernel.task.nodes()
@@ -63,10 +73,28 @@ class KernelWriter(TritonWriter):
             self.variables[self.kernel.split] = self.names.new("part")
 
     def write(self) -> None:
-        self._locate_tile()
+        axes, limit = self.kernel.grid_axes, self.kernel.limit
+        wide = ".to(tl.int64)" if axes and axes[0].dtype == torch.int64 else ""
+        program = Text(f"tl.program_id(0){wide}")
+        if limit is None:
+            self._locate_tile(self.assign("program", program) if len(axes) > 1 else program)
+            self.body()
+            return
+        rows = self.known[ir.length(limit.axis)] = self.load(limit.length)
+        counts = [self._tiles(axis).at(7) for axis in axes] + [f"({rows} > 0)"] * (limit.axis not in axes)
+        tiles, name = self.assign("tiles", " * ".join(counts)), self.names.new("program")
+        with self.block(
+            f"for {name} in range({program}, {tiles}{'' if axes else '.to(tl.int32)'}, tl.num_programs(0)):"
+        ):
+            self._locate_tile(Text(name))
+            self.body()
+
+    def body(self) -> None:
         task = self.kernel.task
+        stores = list(zip(task.targets, task.values, strict=False))
         if self.kernel.sweep is None:
-            self._store()
+            self._hold_vectors()
+            self.store(stores)
             return
         over, span = self.kernel.sweep
         fixed = ir.outermost(
@@ -74,22 +102,36 @@ class KernelWriter(TritonWriter):
         )
         self.compute([], named=[node for node in fixed if not isinstance(node, Fold)])
         with self._walking(over, span, task.computed):
-            self._store()
+            self.store(stores)
 
-    def _locate_tile(self) -> None:
+    def _hold_vectors(self) -> None:
+        """Load a row's vectors once, though the folds over them lie inside a loop."""
+        whole, axes = {*self.kernel.whole}, {*self.kernel.task.axes}
+        held = [node for node in self.nodes if node.free & whole and node.free <= axes | whole]
+        self.compute(
+            [node for node in held if isinstance(node, Load) and node not in self.kernel.task.targets]
+        )
+
+    def _tiles(self, axis: Var) -> Text:
+        count, block = self.text(ir.length(axis)), self.kernel.blocks.get(axis)
+        return text.call("tl.cdiv", count, block) if block else count
+
+    def _locate_tile(self, program: Text) -> None:
         """Unflatten the program's number. One grid axis is used because the others stop at 65,535."""
-        axes = self.kernel.grid_axes
-        if not axes:
-            return
-        program = Text("tl.program_id(0)" + (".to(tl.int64)" if axes[0].dtype == torch.int64 else ""))
-        if len(axes) > 1:
-            program = self.assign("program", program)
+        for variable in self.kernel.whole:
+            if variable.extent == self.kernel.blocks[variable]:  # lets the compiler drop the masks
+                self.known[ir.length(variable)] = text.literal(variable.extent)
+            self.known[variable] = Text(self.variable(variable))
+            self._spread(
+                variable,
+                None if variable.dtype == torch.int32 else "tl.zeros((), tl.int64)",
+                ir.length(variable),
+            )
+        axes = [axis for axis in self.kernel.grid_axes if axis not in self.kernel.whole]
         for axis in reversed(axes):
             name, block, position = self.variables[axis], self.kernel.blocks.get(axis), program
             if axis is not axes[0]:
-                count = self.text(ir.length(axis))
-                if block:
-                    count = self.assign(f"tiles_{name}", text.call("tl.cdiv", count, block))
+                count = self.assign(f"tiles_{name}", self._tiles(axis)) if block else self._tiles(axis)
                 position, program = (text.infix(program, symbol, 7, count) for symbol in ("%", "//"))
             self.known[axis] = Text(name)
             if block:
@@ -97,27 +139,32 @@ class KernelWriter(TritonWriter):
             else:
                 self.line(f"{name} = {position}")
 
-    def _spread(self, variable: Var, start: str, stop: Expr) -> None:
+    def _spread(self, variable: Var, start: str | None, stop: Expr) -> None:
         """Give a variable a block of values from `start`, and a mask of those before `stop`."""
         name = self.variables[variable]
-        expand = ", ".join(":" if each is variable else "None" for each in self.tile)
-        lanes = f"tl.arange(0, {self.kernel.blocks[variable]})" + (
-            f"[{expand}]" if len(self.tile) > 1 else ""
-        )
-        self.line(f"{name} = {start} + {lanes}")
+        expand = ", ".join(":" if each == self.dimensions[variable] else "None" for each in range(self.rank))
+        lanes = f"tl.arange(0, {self.kernel.blocks[variable]})" + (f"[{expand}]" if self.rank > 1 else "")
+        self.line(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
         self.masks[variable] = self.assign(f"{name}_ok", f"{name} < {self.text(stop)}").code
 
     def _shape(self, variables: Iterable[Var]) -> tuple[int, ...]:
-        held = self.always_held.union(variables)
-        shape = tuple(block if each in held else 1 for each, block in self.kernel.blocks.items())
-        return () if shape == (1,) else shape
+        shape = [1] * self.rank
+        for each in self.always_held.union(variables).intersection(self.tile):
+            shape[self.dimensions[each]] = self.kernel.blocks[each]
+        return () if shape == [1] else tuple(shape)
+
+    @contextmanager
+    def renamed(self, variable: Var, code: str) -> Iterator[None]:
+        name, self.variables[variable] = self.variables[variable], code
+        yield
+        self.variables[variable] = name
 
     def has_lanes(self, node: Expr) -> bool:
         return any(variable in node.free for variable in self.tile)
 
     def _across(self, variable: Var) -> list[object]:
         """The trailing arguments of a reduction across a variable's lanes."""
-        return [self.tile.index(variable), *(["keep_dims=True"] if len(self.tile) > 1 else [])]
+        return [self.dimensions[variable], *(["keep_dims=True"] if self.rank > 1 else [])]
 
     def _pointer(self, access: Load) -> str:
         # Scalar terms come first, so that they are added once and not in every lane.
@@ -151,15 +198,32 @@ class KernelWriter(TritonWriter):
         self.known.update(zip(fields, map(Text, names), strict=True))
         return self.known[node]
 
-    def _store(self) -> None:
-        task = self.kernel.task
-        self.compute([*task.values, *(index for target in task.targets for index in target.args)])
-        for target, value in zip(task.targets, task.values, strict=True):
-            if task.action == "store":
+    def store(self, stores: Sequence[tuple[Load, Expr]]) -> None:
+        action = self.kernel.task.action
+        self.compute([*(value for _, value in stores), *(at for target, _ in stores for at in target.args)])
+        for target, value in stores:
+            if action == "append":
+                self._append(value)
+            elif action == "store":
                 stored = text.call("tl.store", self._pointer(target), self.typed(value), *self._mask(target))
                 self.line(stored.code)
             else:
                 self._combine(target, value)
+
+    def _append(self, flag: Expr) -> None:
+        """Blocks take their places in any order, which changes no row's result."""
+        (rows,), (first, count, *most) = self.tile, map(self._pointer, self.kernel.task.targets)
+        flags = self.assign(
+            "flags", f"tl.where({self.masks[rows]}, {self.text(flag)}, 0).to({type_name(rows.dtype)})"
+        )
+        found = self.assign("found", f"tl.sum({flags})")
+        with self.block(f"if {found} > 0:"):
+            before = self.assign("before", f'tl.atomic_add({count}, {found}, sem="relaxed")')
+            self.line(
+                f"tl.store({first} + {before} + tl.cumsum({flags}, 0) - 1, {self.text(rows)}, {flags} != 0)"
+            )
+            for longest in most:
+                self.line(f'tl.atomic_max({longest}, {before} + {found}, sem="relaxed")')
 
     def _combine(self, target: Load, value: Expr) -> None:
         """Every lane counts, even where several have one target. Zeros change nothing and are left out."""
@@ -171,7 +235,7 @@ class KernelWriter(TritonWriter):
         self.line(f'tl.atomic_{self.kernel.task.action}({pointer}, {term}, {mask}, sem="relaxed")')
 
     @contextmanager
-    def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr]) -> Iterator[None]:
+    def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr]) -> Iterator[str]:
         for scan in loops.scans_along(over, body):
             nothing = ir.const(0, self.kernel.carry_dtype(scan))
             self.carries[scan] = self.assign("carry", filled(self._shape(scan.free - {over}), nothing))
@@ -186,16 +250,15 @@ class KernelWriter(TritonWriter):
             bounds[1] = text.call("tl.cast", bounds[1], "tl.int64")
         if len(bounds) == 2 and ir.is_const(start, 0):
             del bounds[0]
-        steps = text.call("range", *bounds)
-        if unroll > 1:
-            stages = [f"num_stages={self.kernel.stages}"] if self.kernel.stages > 1 else []
-            steps = text.call("tl.range", *bounds, f"loop_unroll_factor={unroll}", *stages)
+        hints = {"loop_unroll_factor": unroll, "num_stages": self.kernel.stages if unroll > 1 else 1}
+        keywords = [f"{hint}={value}" for hint, value in hints.items() if value > 1]
+        steps = text.call("tl.range" if keywords else "range", *bounds, *keywords)
         counter = self.names.new(f"{name}_start") if block else name
         with self.block(f"for {counter} in {steps}:"):
             self.known[over] = text.call("tl.cast", name, type_name(over.dtype)) if widened else Text(name)
             if block:
                 self._spread(over, counter, stop)
-            yield
+            yield counter
 
     def _masked(self, fold: Fold) -> list[Expr]:
         """The operands, with the identity in lanes past the end. Masking the loads is not enough."""
@@ -205,13 +268,30 @@ class KernelWriter(TritonWriter):
         identity = REDUCTIONS[fold.reduction].initial(fold.operands)
         return [ir.apply("where", mask, *pair) for pair in zip(fold.operands, identity, strict=True)]
 
+    def initialise(self, fold: Fold, shape: tuple[int, ...]) -> None:
+        reduction = REDUCTIONS[fold.reduction]
+        initial = reduction.initial(fold.operands)
+        for name, state, value in zip(reduction.fields, ir.parts(fold), initial, strict=True):
+            assert isinstance(value, Const)
+            self.known[state] = self.assign(name, filled(shape, value))
+
+    def _reduce_at_once(self, fold: Fold) -> None:
+        terms, shape = self._masked(fold), self._shape(fold.free | {fold.var})
+        self.compute(terms)
+        for name, state, term in zip(REDUCTIONS[fold.reduction].fields, ir.parts(fold), terms, strict=True):
+            value = self.text(term)
+            self.known[state] = self.assign(
+                name, text.call("tl.broadcast_to", value, shape) if terms[1:] else value
+            )
+        self._reduce_lanes(fold)
+
     def loop(self, loop: Loop) -> None:
+        if loop.var in self.kernel.whole:
+            for fold in loop.folds:
+                self._reduce_at_once(fold)
+            return
         for fold in loop.folds:
-            reduction = REDUCTIONS[fold.reduction]
-            initial = reduction.initial(fold.operands)
-            for name, state, value in zip(reduction.fields, ir.parts(fold), initial, strict=True):
-                assert isinstance(value, Const)
-                self.known[state] = self.assign(name, filled(self._shape(fold.free | {fold.var}), value))
+            self.initialise(fold, self._shape(fold.free | {fold.var}))
         with self._walking(loop.var, loop.span, loop.operands):
             updates = [REDUCTIONS[f.reduction].extend(ir.parts(f), self._masked(f)) for f in loop.folds]
             self.accumulate(loop.states, [value for update in updates for value in update])
@@ -230,6 +310,8 @@ class KernelWriter(TritonWriter):
         axis, *keep = self._across(fold.var)
         if fold.reduction == "sum":
             reduced = text.call("tl.sum", *lanes, axis, *keep)
+        elif fold.reduction == "ordered_sum":
+            reduced = text.call(self.definitions.add("ordered_sum", ["terms"], [_ORDERED_SUM]), *lanes)
         else:
             state = lanes[0] if len(lanes) == 1 else f"({', '.join(lanes)})"
             reduced = text.call("tl.reduce", state, axis, self.merge_function(fold), *keep)
@@ -248,7 +330,7 @@ class KernelWriter(TritonWriter):
             if not self.always_held.intersection(self.tile) <= terms.free:
                 block = text.call("tl.broadcast_to", block, shape)
             block = self.assign("terms", block)
-            within = text.call("tl.cumsum", block, self.tile.index(scan.var))
+            within = text.call("tl.cumsum", block, self.dimensions[scan.var])
             running = self.assign("running", f"{converted(carry, scan.dtype)} + {within}")
             total = text.call("tl.sum", block, *self._across(scan.var))
             self.line(f"{carry} += {converted(total, wide)}")

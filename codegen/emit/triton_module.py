@@ -8,7 +8,9 @@ from codegen import ir
 from codegen.emit import sorting
 from codegen.emit.module import Call, Definitions, Function, Module, docstring, full_source
 from codegen.emit.triton_kernel import KernelWriter, address_terms
+from codegen.emit.triton_matrix import MatrixWriter
 from codegen.emit.triton_ops import type_name
+from codegen.emit.triton_selection import SelectionWriter
 from codegen.emit.writer import Argument
 from codegen.formula import SHORT_AXIS
 from codegen.ir import Buffer, Load, Size
@@ -48,11 +50,14 @@ def source(module: Module) -> str:
 def _call(kernel: Kernel, definitions: Definitions) -> Call:
     if kernel.task.sorts:
         return sorting.call(kernel, definitions)
-    writer = KernelWriter(kernel, definitions)
+    special = SelectionWriter if kernel.task.selection else MatrixWriter if kernel.name == "matrix" else None
+    writer = (special or KernelWriter)(kernel, definitions)
     writer.write()
     arguments = writer.signature()
     parameters = [name + _annotation(value) for name, value in arguments.items()]
-    aligned = _aligned(kernel) | {v for v in arguments.values() if isinstance(v, Size) and v.role == "chunk"}
+    aligned = _aligned(kernel) | {
+        v for v in arguments.values() if isinstance(v, Size) and v.role in ("chunk", "padded_width")
+    }
     function = Function(
         name=definitions.add(kernel.name, parameters, [*docstring(kernel.summary), *writer.lines]),
         types=tuple(
@@ -63,6 +68,9 @@ def _call(kernel: Kernel, definitions: Definitions) -> Call:
             ("num_warps", kernel.warps),
             ("enable_fp_fusion", kernel.fuses),
             ("enable_reflect_ftz", kernel.flush_denormals),
+            # Unlike the hint on a loop, this pipelines only what the tensor cores read.
+            *[("num_stages", kernel.stages)] * (kernel.name == "matrix"),
+            *[("maxnreg", kernel.registers)] * bool(kernel.registers),
         ),
     )
     return Call(function, kernel, arguments)

@@ -20,6 +20,7 @@ FUNCTIONS = {op: f"tl.{op}" for op in _BUILT_IN} | {
     "round": "libdevice.rint",
     "rounded_add": "libdevice.add_rn",
     "rounded_sub": "libdevice.sub_rn",
+    "rounded_mul": "libdevice.mul_rn",
     "fmin": "tl.minimum",
 }
 FUNCTIONS |= {
@@ -46,6 +47,11 @@ _INTEGER_POWER = """\
 _WITHIN_FLOAT32 = """\
     size = tl.minimum(tl.maximum(tl.abs(x), 1.2e-38), 3.4e38)
     return tl.where((tl.abs(x) > 0) & (tl.abs(x) < float("inf")), tl.where(x < 0, -size, size), x)"""
+
+_HELPERS = {
+    "within_float32": _WITHIN_FLOAT32,
+    "power_of_two": "    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)",
+}
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -101,8 +107,8 @@ class TritonWriter(Writer):
             flags = text.call("tl.cast", self.typed(args[0]), "tl.int32")
             found = text.call("tl.max", flags) if self.has_lanes(args[0]) else flags
             return text.infix(found, "*", 7, self.text(args[1]))
-        if op == "within_float32":
-            return self._call(self.definitions.add(op, ["x"], [_WITHIN_FLOAT32]), args)
+        if op in _HELPERS:
+            return self._call(self.definitions.add(op, ["x"], [_HELPERS[op]]), args)
         if op == "pow" and not is_float:
             return self._call(
                 self.definitions.add("integer_power", ["base", "exponent"], [_INTEGER_POWER]), args

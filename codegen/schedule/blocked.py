@@ -8,16 +8,18 @@ from dataclasses import replace
 from codegen import ir, rewrites
 from codegen.ir import Apply, Expr, Fold, Load, Part, Var
 from codegen.program import Kernel, Program, Task, sorting_kernel
-from codegen.schedule import accuracy, scan
+from codegen.schedule import accuracy, scan, selecting, strips
 
 # What all the live blocks of a kernel may take. On a GPU each op is a launch, so blocks are large. On a CPU
 # larger ones leave the cache, and malloc hands them back to the system after every op.
 WORKING_BYTES = 48 * 2**20
 CPU_WORKING_BYTES = 7 * 2**20
+SORTED_ELEMENTS = 2**18
 
 
 def schedule(program: Program, device_type: str) -> Program:
-    return replace(program, kernels=tuple(_kernel(task, device_type) for task in program.tasks))
+    kernels = strips.scheduled(program, lambda tasks: [_kernel(task, device_type) for task in tasks])
+    return replace(program, kernels=kernels)
 
 
 def dimension_of(variable: Var) -> tuple[int, int]:
@@ -28,6 +30,10 @@ def dimension_of(variable: Var) -> tuple[int, int]:
 def _kernel(task: Task, device_type: str) -> Kernel:
     if task.sorts:
         return sorting_kernel(task)
+    if task.selection is not None:
+        length = next(iter(task.reads())).shape[-1]
+        blocks = _blocks(list(task.axes), {frozenset(task.axes)}, max(SORTED_ELEMENTS // length, 1))
+        return Kernel("select", task, blocks, selecting.SUMMARIES["select"])
     task = rewrites.unroll_short_folds(rewrites.share_winners(task))
     nodes = task.nodes()
     # A value keeps its block until the next round of its loop replaces it; inlined ones go sooner.

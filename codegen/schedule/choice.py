@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -20,6 +20,12 @@ class Resources:
     data_bytes: int
     # Whether the user has given up float32 accuracy for speed.
     fast: bool
+    # Whether the task is for the rows that a guard has listed, which are likely to be few.
+    is_redo: bool = False
+
+    def can_split(self, buffers: Sequence[Buffer], index_dtype: torch.dtype) -> bool:
+        """Halves for the tensor cores are padded further than other operands, and gain far more."""
+        return replace(self, data_bytes=self.data_bytes * 4 // 3 + 2**25).can_pack(buffers, index_dtype)
 
     def can_pack(self, buffers: Sequence[Buffer], index_dtype: torch.dtype) -> bool:
         addressable = all(math.prod(buffer.shape) < torch.iinfo(index_dtype).max for buffer in buffers)

@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from codegen import ir, loops, rewrites
+from codegen.formula import Selection
 from codegen.ir import Apply, Fold
 from codegen.loops import Loop
 from codegen.program import Kernel, Program, Task, sorting_kernel
-from codegen.schedule import accuracy, general, pairwise, product, runs, scan, split, temporaries
+from codegen.schedule import (
+    accuracy,
+    general,
+    matrix,
+    pairwise,
+    product,
+    runs,
+    scan,
+    selecting,
+    split,
+    strips,
+    temporaries,
+    vectors,
+)
 from codegen.schedule.choice import Choice, Resources
 
 REWRITES: tuple[Callable[[Task], Task], ...] = (
@@ -20,32 +34,40 @@ REWRITES: tuple[Callable[[Task], Task], ...] = (
     rewrites.pin_exponents,
     rewrites.relax_loop_math,
 )
-TUNED = {"product": product.choose, "pairwise": pairwise.choose}
+TUNED = {"product": product.choose, "pairwise": pairwise.choose, "vectors": vectors.choose}
 ROLES = {
     "pack": "Store an operand in the layout that a later kernel reads fastest.",
     "merge": "Merge the parts of a split reduction, in a fixed order.",
+    "finish": "Finish the results of the tensor cores, and judge their errors.",
 }
+# Splits a loop as finely as if only one row in so many were computed.
+REDO_SPREAD = 32
 
 # Flushing subnormal numbers saves a quarter of a Gaussian's instructions. It is a switch for a whole kernel,
 # so it is off unless the exponential is all that it would touch.
 _UNAFFECTED_BY_FLUSHING = {
     *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "cast", "exp2", "fast_div", "div"),
-    *("add_product", "rounded_add", "rounded_sub", "within_float32"),
+    *("add_product", "rounded_add", "rounded_sub", "within_float32", "rounded_mul"),
 }
 _UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "where", "cast", "sqrt", "div"}
 
 
 def schedule(program: Program, resources: Resources) -> Program:
-    kernels: list[Kernel] = []
-    for task in program.tasks:
-        if task.sorts:
-            kernels.append(sorting_kernel(task))
+    return replace(program, kernels=strips.scheduled(program, partial(_group, resources=resources)))
+
+
+def _group(tasks: Sequence[Task], resources: Resources) -> Iterator[Kernel]:
+    """If there are several tasks, the first makes a table and the second selects from it."""
+    for position, task in enumerate(tasks):
+        if task.sorts or task.selection is not None:
+            yield sorting_kernel(task) if task.sorts else selecting.kernel(task)
             continue
         for rewrite in REWRITES:
             task = rewrite(task)
-        fuses = _may_fuse(task)
-        kernels += (replace(each, fuses=fuses and each.name != "pack") for each in _kernels(task, resources))
-    return replace(program, kernels=tuple(kernels))
+        fuses, uses = _may_fuse(task), [later.selection for later in tasks[position + 1 :] if later.selection]
+        selection = uses[0]._replace(spare=uses[0].spare * (len(uses) == 1)) if uses else None
+        for kernel in _kernels(task, resources, selection=selection):
+            yield replace(kernel, fuses=kernel.name == "matrix" or (fuses and kernel.name != "pack"))
 
 
 def _may_fuse(task: Task) -> bool:
@@ -55,7 +77,9 @@ def _may_fuse(task: Task) -> bool:
     return ops <= _UNAFFECTED_BY_FUSING and any(isinstance(node, Fold) for node in task.nodes())
 
 
-def _kernels(task: Task, resources: Resources, role: str | None = None) -> Iterator[Kernel]:
+def _kernels(
+    task: Task, resources: Resources, role: str | None = None, selection: Selection | None = None
+) -> Iterator[Kernel]:
     running = scan.along_output(task)
     if task.action != "store":
         yield _scattering(task, running, resources)
@@ -66,11 +90,20 @@ def _kernels(task: Task, resources: Resources, role: str | None = None) -> Itera
     outer = loops.outer_loops(task.values)
     if len(outer) > 1:
         for each in _without(outer[0], task):
-            yield from _kernels(each, resources)
+            yield from _kernels(each, resources, role)
         return
 
-    choice = _choose(task, outer[0] if outer else None, resources, tuned=role != "merge")
-    takes_one_term_a_step = choice.kernel.name in TUNED and outer[0].var not in choice.kernel.blocks
+    notes = []
+    if outer and role is None and not resources.is_redo:
+        pipeline = matrix.choose(task, outer[0], selection, resources)
+        if isinstance(pipeline, matrix.Pipeline):
+            yield from _matrix_kernels(pipeline, resources)
+            return
+        notes.append(f"not matrix: {pipeline.reason}")
+    choice = _choose(task, outer[0] if outer else None, resources, role in (None, "pack"), notes)
+    takes_one_term_a_step = (
+        choice.kernel.name in ("product", "pairwise") and outer[0].var not in choice.kernel.blocks
+    )
     if takes_one_term_a_step and (steps := runs.best_run_first(task, outer[0])):
         for each in steps:
             yield from _kernels(each, resources)
@@ -81,6 +114,8 @@ def _kernels(task: Task, resources: Resources, role: str | None = None) -> Itera
     parts = None
     if outer:
         (loop,) = loops.outer_loops(kernel.task.values)
+        if resources.is_redo:
+            choice = replace(choice, warps_per_processor=choice.warps_per_processor * REDO_SPREAD)
         if not loops.scans_along(loop.var, loop.operands):
             parts = split.plan(choice, loop, resources)
     if parts is None:
@@ -91,6 +126,16 @@ def _kernels(task: Task, resources: Resources, role: str | None = None) -> Itera
     yield from _kernels(split.merging(kernel.task, loop, states, parts), resources, "merge")
 
 
+def _matrix_kernels(pipeline: matrix.Pipeline, resources: Resources) -> Iterator[Kernel]:
+    steps = [*((step, "pack") for step in pipeline.packing), (_flushing(pipeline.kernel), "matrix")]
+    for step, role in (*steps, *((step, "finish") for step in pipeline.finishing)):
+        yield from [step] if isinstance(step, Kernel) else _kernels(step, resources, role)
+    if pipeline.redo is not None:
+        task, limit = pipeline.redo
+        for kernel in _kernels(task, replace(resources, is_redo=True)):
+            yield replace(kernel, limit=limit, summary=f"{kernel.summary} Only for doubtful rows.")
+
+
 def _scattering(task: Task, running: Fold | None, resources: Resources) -> Kernel:
     """Never tuned or split, since those schedules may visit an output twice."""
     choice = scan.choose(task, running, resources) if running else general.choose(task, None, resources)
@@ -98,11 +143,10 @@ def _scattering(task: Task, running: Fold | None, resources: Resources) -> Kerne
     return _finished(replace(choice.kernel, name="scatter", summary=summary), {})
 
 
-def _choose(task: Task, loop: Loop | None, resources: Resources, tuned: bool) -> Choice:
-    notes: list[str] = []
+def _choose(task: Task, loop: Loop | None, resources: Resources, tuned: bool, notes: list[str]) -> Choice:
     if loop is not None and tuned:
-        for name, choose in TUNED.items():
-            answer = choose(task, loop, resources)
+        for name in sorted(TUNED, key=lambda name: name != "vectors" or not vectors.is_preferred(task, loop)):
+            answer = TUNED[name](task, loop, resources)
             if isinstance(answer, Choice):
                 return _noting(answer, notes)
             notes.append(f"not {name}: {answer.reason}")
@@ -141,10 +185,15 @@ def _without(loop: Loop, task: Task) -> tuple[Task, Task]:
 
 def _finished(kernel: Kernel, lengths: dict[ir.Var, int]) -> Kernel:
     kernel = accuracy.sum_in_two_levels(kernel, lengths)
-    if kernel.name in TUNED:
+    if kernel.name in ("product", "pairwise"):
         kernel = runs.extremes_of_runs(runs.merged_together(kernel))
-    ops = {
-        node.op for node in kernel.task.nodes() if isinstance(node, Apply) and node.dtype.is_floating_point
-    }
-    flushes = "exp2" in ops and ops <= _UNAFFECTED_BY_FLUSHING and kernel.name in TUNED
-    return replace(kernel, flush_denormals=flushes)
+    return _flushing(kernel) if kernel.name in TUNED else kernel
+
+
+def _flushing(kernel: Kernel) -> Kernel:
+    nodes = kernel.task.nodes()
+    ops = {node.op for node in nodes if isinstance(node, Apply) and node.dtype.is_floating_point}
+    if kernel.name == "matrix":  # the guard doubts a distance that is so small, so its root may be flushed
+        ops -= {*ir.MATRIX_PRODUCTS, "fast_sqrt", "sqrt"}
+        ops |= {"exp2" for node in nodes if isinstance(node, Fold) and node.reduction.startswith("sumexp")}
+    return replace(kernel, flush_denormals="exp2" in ops and ops <= _UNAFFECTED_BY_FLUSHING)

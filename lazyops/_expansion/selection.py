@@ -1,7 +1,7 @@
 """Top-k in linear memory.
 
 The axis is cut into groups, and one pass finds the best value of each. The k best elements lie in the k best
-groups, so only those are cut into smaller groups and looked at again, until a group is one element.
+groups, so only the members of those are looked at again.
 """
 
 from __future__ import annotations
@@ -11,15 +11,21 @@ import math
 import torch
 
 from codegen import dtypes
+from codegen.formula import SHORT_AXIS, Selection
 from codegen.program import ceil_div, next_power_of_two
+from codegen.schedule.matrix import MAX_GROUP
 from lazyops import _gathers, _leaves, _reductions, _shaping, _views
 from lazyops._elementwise import alias, apply, cast, isnan, truth, where, widened
 from lazyops._expansion import rearrangements
-from lazyops._graph import Node
+from lazyops._graph import Node, walk
 
-# How many groups one group is cut into: as many as keep the table of their values within `TABLE_BYTES`.
-FANOUTS = (32, 16, 8, 4)
-TABLE_BYTES = 24 * 2**20
+# A result of this size is stored, however small the inputs are.
+RESULT_BYTES = 16 * 2**20
+# Picoseconds on an H200: to store and select from one entry of a table, and to read a member's short vector.
+ENTRY_COST = 5
+MEMBER_COST = 4
+# Where keys have no long inner axis, narrower groups would be unrolled, and slower than none.
+MIN_WIDTH = 32
 
 
 def topk(source: Node, k: int, axis: int, largest: bool, data_elements: int) -> tuple[Node, Node]:
@@ -27,9 +33,8 @@ def topk(source: Node, k: int, axis: int, largest: bool, data_elements: int) -> 
     if not math.prod(shape):
         return _leaves.filled(shape, 0, source.dtype), _leaves.filled(shape, 0, torch.int64)
     keys = _views.move(cast(source, torch.int32) if source.dtype is torch.bool else widened(source), axis, -1)
-    fanouts = [each for each in FANOUTS if math.prod(shape) * each * keys.dtype.itemsize <= TABLE_BYTES]
-    if fanouts or math.prod(shape) <= data_elements:
-        values, positions = _by_groups(keys, k, largest, max(fanouts, default=FANOUTS[-1]))
+    if math.prod(shape) <= max(data_elements, RESULT_BYTES // 12):
+        values, positions = _by_groups(keys, k, largest)
     else:
         values, positions = _one_by_one(keys, k, largest)
     values = truth(values) if source.dtype is torch.bool else alias(values, source.dtype)
@@ -64,29 +69,56 @@ def _scaled(positions: Node, factor: int) -> Node:
     return positions if factor == 1 else apply("mul", positions, _leaves.size(factor, positions.dtype))
 
 
-def _by_groups(keys: Node, k: int, largest: bool, fanout: int) -> tuple[Node, Node]:
+def _inner_length(keys: Node) -> int:
+    """How many elements the long reductions take that are repeated for each key."""
+    nodes = walk([keys], lambda node: node.operands if node.numel >= keys.numel else ())
+    lengths = [n.operands[0].numel // n.numel for n in nodes if n.kind == "reduce" and n.numel >= keys.numel]
+    return sum(length for length in lengths if length > SHORT_AXIS)
+
+
+def _group_width(length: int, k: int, inner: int) -> int:
+    """Wide groups make the first table small, and narrow ones leave few members."""
+    balanced = math.sqrt(length * ENTRY_COST / (k * (ENTRY_COST + max(inner, MEMBER_COST))))
+    width = next_power_of_two(max(round(balanced * 0.7), 1))
+    if inner:
+        return min(width, MAX_GROUP)
+    return max(width, MIN_WIDTH) if length >= 4 * MIN_WIDTH * k else 1
+
+
+def _candidates(table: Node) -> Node:
+    """A node that nothing else can share, since it may be approximate, and stored a strip at a time."""
+    return Node("map", "candidates", table.shape, table.dtype, (table,))
+
+
+def _selected(table: Node, selection: Selection) -> Node:
+    return Node("select", selection, (*table.shape[:-1], selection.kept), torch.int64, (table,))
+
+
+def _by_groups(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
     *rows, length = keys.shape
-    width = next_power_of_two(ceil_div(length, k * fanout))
-    dtype = torch.int32 if length < 2**30 else torch.int64
-    starts = _scaled(
-        cast(_leaves.positions(ceil_div(length, width), len(rows), len(keys.shape)), dtype), width
+    inner = _inner_length(keys)
+    # Tensor cores give approximate keys, and so need room for a few more groups.
+    spare = 3 + k // 32 if inner and keys.dtype is torch.float32 else 0
+    width, dtype = _group_width(length, k + spare, inner), torch.int32 if length < 2**30 else torch.int64
+    groups = ceil_div(length, width)
+    table, members = keys, None
+    if (width > 1 or spare) and groups > k + spare:
+        if width > 1:
+            starts = _scaled(cast(_leaves.positions(groups, len(rows), len(keys.shape)), dtype), width)
+            table = _best(_at(keys, _members(starts, width)), largest)
+        selection = Selection(largest, k + spare, spare, length if width > 1 else None)
+        members = cast(_selected(_candidates(table), selection), dtype)
+        members = _flat(_members(_scaled(members, width), width)) if width > 1 else members
+        inside = apply("lt", members, _leaves.size(length, dtype))
+        table = where(inside, _at(keys, members), _worst(keys, largest))
+    table = _candidates(table)
+    # In order of position, so that the sort gives a tie to the lowest.
+    chosen = _selected(table, Selection(largest, k))
+    order = _first_in_order(_taken(table, chosen), k, largest)
+    places = _taken(chosen, order)
+    return _taken(order.operands[0], order), places if members is None else cast(
+        _taken(members, places), torch.int64
     )
-    table = keys if width == 1 else _group_values(keys, starts, width, largest)
-    while True:
-        order = _first_in_order(table, k, largest)
-        every_start = _views.broadcast_to(starts, table.shape)
-        if width == 1:
-            return _taken(order.operands[0], order), cast(_taken(every_start, order), torch.int64)
-        # In order of position, so that the next sort gives a tie to the lowest.
-        chosen = _taken(every_start, order)
-        ascending = _first_in_order(chosen, k, descending=False)
-        chosen = _taken(ascending.operands[0], ascending)
-        parts = min(fanout, width)
-        width //= parts
-        starts = apply("add", _views.unsqueeze(chosen, -1), _scaled(cast(_leaves.iota(parts), dtype), width))
-        starts = _flat(starts)
-        inside = apply("lt", starts, _leaves.size(length, dtype))
-        table = where(inside, _group_values(keys, starts, width, largest), _worst(keys, largest))
 
 
 def _flat(starts: Node) -> Node:
@@ -97,12 +129,15 @@ def _flat(starts: Node) -> Node:
     )
 
 
-def _group_values(keys: Node, starts: Node, width: int, largest: bool) -> Node:
+def _members(starts: Node, width: int) -> Node:
+    return apply("add", _views.unsqueeze(starts, -1), cast(_leaves.iota(width), starts.dtype))
+
+
+def _at(keys: Node, members: Node) -> Node:
     """A group that overhangs the axis repeats its last element."""
     *rows, _ = keys.shape
-    members = apply("add", _views.unsqueeze(starts, -1), cast(_leaves.iota(width), starts.dtype))
     places: dict[int, int | Node] = {**{axis: axis for axis in range(len(rows))}, len(rows): members}
-    return _best(_gathers.pick(keys, (*rows, starts.shape[-1], width), places, "clamp"), largest)
+    return _gathers.pick(keys, (*rows, *members.shape[len(rows) :]), places, "clamp")
 
 
 def _one_by_one(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:

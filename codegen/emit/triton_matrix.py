@@ -1,0 +1,203 @@
+"""A kernel of the matrix schedule in Triton's language: tiles of halves, products and lanes of states."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from codegen import ir
+from codegen.emit import text
+from codegen.emit.module import Definitions
+from codegen.emit.text import Text
+from codegen.emit.triton_kernel import KernelWriter
+from codegen.emit.triton_ops import filled, type_name
+from codegen.ir import Apply, Const, Expr, Fold, Load, Var
+from codegen.loops import Loop
+from codegen.program import CHUNK, HELD_WIDTH, Kernel
+from codegen.reductions import REDUCTIONS
+
+# The tensor cores spread a row of their result over this many threads, two adjacent terms at a time.
+LANES = 4
+
+_BY_LANE = f"""\
+    \"\"\"Put the terms that one thread holds along the last axis, so that reducing them moves no data.\"\"\"
+    pairs = tl.reshape(tile, (tile.shape[0], tile.shape[1] // {2 * LANES}, {LANES}, 2))
+    return tl.reshape(tl.permute(pairs, (0, 2, 1, 3)), (tile.shape[0], {LANES}, tile.shape[1] // {LANES}))"""
+
+_PIECES = ("high", "middle", "low")
+
+
+def _piece_names(side: str, count: int) -> list[str]:
+    return [side] if count == 1 else [f"{side}_{label}" for label in _PIECES[:: 2 if count == 2 else 1]]
+
+
+def _products(left: Sequence[str], right: Sequence[str], order: int) -> list[str]:
+    """The smallest products come first, since tensor cores round toward zero as they add."""
+    pairs = [(p, q) for p in range(len(left)) for q in range(len(right)) if p + q < order]
+    pairs.sort(key=lambda pair: -sum(pair))
+    lines = [f"total = tl.dot({left[p]}, {right[q]}{', total' * (k > 0)})" for k, (p, q) in enumerate(pairs)]
+    return [*lines[:-1], lines[-1].replace("total =", "return", 1)]
+
+
+class MatrixWriter(KernelWriter):
+    def __init__(self, kernel: Kernel, definitions: Definitions) -> None:
+        super().__init__(kernel, definitions)
+        assert kernel.sweep is not None
+        self.rows, (self.terms, self.span) = self.tile[0], kernel.sweep
+        self.variable(self.terms)
+        stores = list(zip(kernel.task.targets, kernel.task.values, strict=True))
+        self.streamed = [store for store in stores if self.terms in store[0].free]
+        self.final = [store for store in stores if store not in self.streamed]
+
+    def body(self) -> None:
+        values = [value for _, value in self.streamed]
+        steady = ir.outermost((*self.span, *values), lambda node: node.free <= {*self.kernel.task.axes})
+        self.compute([], named=[node for node in steady if not isinstance(node, Fold)])
+        if not any(isinstance(node, Fold) and node.var is self.terms for node in self.nodes):
+            self.loop(Loop(self.terms, self.span, ()))
+        self.store(self.final)
+
+    def load(self, node: Load) -> Text:
+        """A load of halves stands for a tile of them, or for a tile of pointers if it is too wide to hold."""
+        if not node.buffer.tiles:
+            return super().load(node)
+        name, width, column = self.argument(node.buffer), node.buffer.shape[-1], node.args[-1]
+        if isinstance(column, Var):
+            with self.renamed(self.terms, f"tl.trans({self.variables[self.terms]})"):
+                return self.assign(f"{name}_tile", text.call("tl.load", self._pointer(node)))
+        expand = "None, :" if self.rows in node.free else ":, None"
+        pointer = f"{self._pointer(node)} + tl.arange(0, {width if width <= HELD_WIDTH else CHUNK})[{expand}]"
+        if width > HELD_WIDTH:
+            return self.assign(f"{name}_start", pointer)
+        return self.assign(f"{name}_tile", text.call("tl.load", pointer))
+
+    def apply(self, node: Apply) -> Text:
+        if node.op == "inner_product":
+            return self.assign("inner", self._inner_product(node.args))
+        if node.op == "outer_product":
+            return self._outer_product(*node.args)
+        if node.op in ("group_min", "group_max"):
+            return self._of_groups(node)
+        return super().apply(node)
+
+    def _inner_product(self, pieces: Sequence[Expr]) -> Text:
+        count, first = len(pieces) // 2, pieces[0]
+        left, right = _piece_names("left", count), _piece_names("right", count)
+        body = [f"    {line}" for line in _products(left, right, count)]
+        function = self.definitions.add("inner_product", [*left, *right], body)
+        assert isinstance(first, Load)
+        if first.buffer.shape[-1] <= HELD_WIDTH:
+            return text.call(function, *map(self.text, pieces))
+        total = self.assign("inner", filled(self._shape({self.rows, self.terms}), ir.const(0, torch.float32)))
+        width = self.text(ir.size(first.buffer.shape[-1], "padded_width", self.terms.dtype, first.buffer))
+        start = self.names.new("start")
+        with self.block(f"for {start} in range(0, {width}, {CHUNK}):"):
+            chunks = [self.assign("chunk", f"tl.load({self.text(piece)} + {start})") for piece in pieces]
+            self._add_rounded(total, text.call(function, *chunks))
+        return total
+
+    def _add_rounded(self, total: Text, products: Text) -> None:
+        """Triton would leave a plain addition to the tensor cores, whose rounding drifts."""
+        self.line(f"{total} = tl.fma({products}, 1.0, {total})")
+
+    def _outer_product(self, order: Expr, weight: Expr, *pieces: Expr) -> Text:
+        assert isinstance(order, Const)
+        left, right = _piece_names("weight", int(order.value)), _piece_names("table", len(pieces))
+        lines = []
+        for name in left[
+            :-1
+        ]:  # a bfloat16 is the upper half of a float32, and a mask is the quickest way to it
+            lines.append("upper = (weight.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)")
+            lines.append(f"{name}, weight = upper.to(tl.bfloat16), weight - upper")
+        lines.append(f"{left[-1]} = weight.to({type_name(pieces[0].dtype)})")
+        body = [f"    {line}" for line in (*lines, *_products(left, right, int(order.value)))]
+        function = self.definitions.add("outer_product", ["weight", *right], body)
+        return text.call(function, self._on_tile(weight), *map(self.text, pieces))
+
+    def _of_groups(self, node: Apply) -> Text:
+        width, values = node.args
+        assert isinstance(width, Const)
+        rows, terms = self._shape({self.rows, self.terms})
+        merge = self.merge_function(ir.fold(node.op.removeprefix("group_"), self.terms, [values]))
+        if width.value == terms:
+            return text.call("tl.reduce", self._on_tile(values), 1, merge, "keep_dims=True")
+        groups = text.call("tl.reshape", self._on_tile(values), (rows, terms // width.value, width.value))
+        return text.call("tl.reduce", groups, 2, merge)
+
+    def _on_tile(self, value: Expr) -> Text:
+        if {self.rows, self.terms} <= value.free:
+            return self.text(value)
+        return text.call("tl.broadcast_to", self.typed(value), self._shape({self.rows, self.terms}))
+
+    def _in_lanes(self, value: Expr) -> Text:
+        return text.call(self.definitions.add("by_lane", ["tile"], [_BY_LANE]), self._on_tile(value))
+
+    def loop(self, loop: Loop) -> None:
+        if loop.var is not self.terms:
+            super().loop(loop)
+            return
+        in_lanes = [fold for fold in loop.folds if not ir.is_op(fold.operands[0], "outer_product")]
+        for fold in loop.folds:
+            self.initialise(
+                fold, (self._shape({self.rows})[0], LANES) if fold in in_lanes else self._shape(fold.free)
+            )
+        with self._walking(loop.var, loop.span, loop.operands) as start:
+            self.compute([*loop.operands, *(value for _, value in self.streamed)])
+            for fold in loop.folds:
+                if fold not in in_lanes:
+                    self._add_rounded(self.text(ir.part(fold, 0)), self.text(fold.operands[0]))
+                elif fold.reduction.startswith("sumexp"):
+                    self._add_exponentials(fold)
+                else:
+                    self._merge(fold)
+            self._stream(start)
+        for fold in in_lanes:
+            self._reduce_lanes(fold)
+
+    def _merge(self, fold: Fold) -> None:
+        states, terms = (
+            [self.text(state).code for state in ir.parts(fold)],
+            map(self._in_lanes, fold.operands),
+        )
+        if fold.reduction == "sum":
+            self.line(f"{states[0]} += {text.call('tl.sum', *terms, 2)}")
+            return
+        merge = self.merge_function(fold)
+        names = ", ".join(self.names.new(f"tile_{field}") for field in REDUCTIONS[fold.reduction].fields)
+        tiles = ", ".join(self.assign("terms", each).code for each in terms)
+        self.line(f"{names} = tl.reduce({tiles if len(states) == 1 else f'({tiles})'}, 2, {merge})")
+        self.line(f"{', '.join(states)} = {merge}({', '.join(states)}, {names})")
+
+    def _add_exponentials(self, fold: Fold) -> None:
+        shift, *sums = map(self.text, ir.parts(fold))
+        limit, log2_e = torch.finfo(torch.float32).max, math.log2(math.e)
+        exponents = self.assign("exponents", self._in_lanes(fold.operands[0]))
+        top = self.assign("top", f"tl.maximum({shift}, tl.max({exponents}, 2))")
+        self.line(f"{top} = tl.minimum(tl.maximum({top}, {-limit}), {limit})")
+        weights = self.assign("weights", f"tl.exp2(({exponents} - {top}[:, :, None]) * {log2_e})")
+        rescale = self.assign("rescale", f"tl.exp2(({shift} - {top}) * {log2_e})")
+        for total, factor in zip(sums, fold.operands[1:], strict=True):
+            terms = weights if ir.is_const(factor, 1) else f"{weights} * {self._in_lanes(factor)}"
+            self.line(f"{total} = {total} * {rescale} + tl.sum({terms}, 2)")
+        self.line(f"{shift} = {top}")
+
+    def _stream(self, start: str) -> None:
+        """A value for each group of terms is stored as if for the group's first term."""
+        if not self.streamed:
+            return
+        value = self.streamed[0][1]
+        if not ir.is_op(value, "group_min", "group_max"):
+            self.store(self.streamed)
+            return
+        assert isinstance(value.args[0], Const)
+        width, mask = int(value.args[0].value), self.masks[self.terms]
+        count = self.kernel.blocks[self.terms] // width
+        group = self.assign("group", f"{start} // {width} + tl.arange(0, {count})[None, :]")
+        self.masks[self.terms] = self.assign(
+            "group_ok", f"{group} * {width} < {self.text(self.span[1])}"
+        ).code
+        with self.assuming({self.streamed[0][0].args[-1]: group}):
+            self.store(self.streamed)
+        self.masks[self.terms] = mask

@@ -1,0 +1,180 @@
+"""The matrix schedule: sums of products and squared distances on the tensor cores, under an accuracy guard.
+
+A kernel walks tiles of rows by terms. Beside its results it estimates each row's error, from the error of the
+products and the formula's slope. Rows with too much are listed, and computed again by a direct schedule.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from codegen import ir
+from codegen.formula import Selection
+from codegen.ir import Expr, Fold, Part, Var
+from codegen.loops import Loop
+from codegen.program import Kernel, Task
+from codegen.schedule import columns as column_strips
+from codegen.schedule.choice import Refusal, Resources
+from codegen.schedule.matrix import matching, selections, sums, tiles
+from codegen.schedule.matrix.matching import Inner, Outer
+from codegen.schedule.matrix.site import Pipeline, Site
+
+__all__ = ["MAX_GROUP", "Pipeline", "choose"]
+
+MIN_CAPABILITY = 80
+MIN_SIDE = 32
+# With fewer multiplications than this, the direct schedules finish before the extra kernels have started.
+MIN_WORK = 5 * 10**7
+# A table of distances with fewer pairs than this leaves most of the device idle, however long they are.
+MIN_STORED_PAIRS = 2**16
+MAX_FOLDS = 8
+MAX_GROUP = 64
+
+_NO_PRODUCT = Refusal(
+    "it needs a float32 or half sum of products, or a squared distance, between two long axes"
+)
+
+
+def choose(task: Task, loop: Loop, selection: Selection | None, resources: Resources) -> Pipeline | Refusal:
+    """`selection` is what the task's result is for, if it is a table of candidates."""
+    if resources.capability < MIN_CAPABILITY:
+        return Refusal(f"it needs compute capability {MIN_CAPABILITY / 10}")
+    if loop.may_be_skipped or ir.scans_in(task.nodes()):
+        return Refusal("the reduction is skipped for most rows, or runs over a scan")
+    answer: Pipeline | Refusal = _NO_PRODUCT
+    for attempt in _attempts(task, loop, selection, resources):
+        if isinstance(attempt, Pipeline) and _fits(attempt, loop.var.dtype, resources):
+            return attempt
+        if isinstance(attempt, Pipeline):
+            attempt = Refusal("its packed operands would be far larger than the inputs")
+        answer = attempt if answer is _NO_PRODUCT else answer
+    return answer
+
+
+def _fits(pipeline: Pipeline, index_dtype: torch.dtype, resources: Resources) -> bool:
+    tasks = (step.task if isinstance(step, Kernel) else step for step in pipeline.packing)
+    return resources.can_split([buffer for task in tasks for buffer in task.writes()], index_dtype)
+
+
+def _attempts(
+    task: Task, loop: Loop, selection: Selection | None, resources: Resources
+) -> Iterator[Pipeline | Refusal]:
+    axes = sorted(task.axes, key=lambda axis: -axis.extent)
+    sides = [axis for axis in axes if axis.extent >= MIN_SIDE]
+    if selection is not None:
+        yield from (_shortlist(task, loop, rows, selection, resources) for rows in sides if selection.spare)
+        return
+    if loop.var.extent > 16:
+        for columns in (*axes[::-1], None):
+            yield from (
+                _reduced(task, loop, rows, columns, resources) for rows in sides if rows is not columns
+            )
+    for rows in sides:
+        yield from (
+            _stored(task, rows, terms, resources) for terms in sides if terms.position > rows.position
+        )
+
+
+def _site(
+    task: Task,
+    sides: tuple[Var, Var, Var | None],
+    batch: Sequence[Var],
+    inners: Sequence[Inner],
+    resources: Resources,
+    tables: int = 0,
+    group: int = 1,
+) -> Site | Refusal:
+    rows, terms, columns = sides
+    widths, columns_each = (
+        [inner.over.extent for inner in inners],
+        [columns.extent] * tables if columns else [],
+    )
+    if not inners and (not columns or columns.extent <= column_strips.MAX_COLUMNS):
+        return _NO_PRODUCT
+    if math.prod(axis.extent for axis in (*batch, rows, terms)) * sum(widths + columns_each) < MIN_WORK:
+        return Refusal("it is too small to pay for packing and guarding")
+    tile = tiles.choose(rows.extent, widths, columns_each, group, resources.capability)
+    if tile is None:
+        return Refusal("its products do not fit in shared memory together")
+    return Site(task, sides, batch, inners, tile, resources)
+
+
+def _reduced(
+    task: Task, loop: Loop, rows: Var, columns: Var | None, resources: Resources
+) -> Pipeline | Refusal:
+    terms, keys = loop.var, [fold.operands[0] for fold in loop.folds]
+    found = matching.with_inner_products(keys, rows, terms)
+    if found is None or not any({rows, terms} <= key.free for key in keys):
+        return _NO_PRODUCT
+    keys, inners = found
+    sides, batch = (rows, terms, columns), [axis for axis in task.axes if axis not in (rows, columns)]
+    if columns is None and selections.takes(loop.folds):
+        site = _site(task, sides, batch, inners, resources)
+        return site if isinstance(site, Refusal) else selections.extreme(site, loop.folds, keys[0])
+    if len(loop.folds) > MAX_FOLDS or not all(map(sums.takes, loop.folds)):
+        return Refusal("the guard has no rule for its reductions") if inners else _NO_PRODUCT
+
+    operands: dict[Fold, Expr | Sequence[Outer]] = dict(zip(loop.folds, keys, strict=True))
+    wide = [fold for fold in loop.folds if columns in fold.free]
+    if columns is not None and (not wide or any(columns in inner.value.free for inner in inners)):
+        return _NO_PRODUCT
+    tables = 0
+    for fold in wide:
+        assert columns is not None
+        outers = matching.outer_products(keys[loop.folds.index(fold)], rows, terms, columns, inners)
+        if not outers or not matching.is_float32_sum(fold):
+            return _NO_PRODUCT
+        operands[fold], tables = outers, tables + len(outers)
+    repeats = math.prod(a.extent for a in batch if inners and not any(a in x.value.free for x in inners))
+    if repeats > column_strips.MAX_COLUMNS:
+        return Refusal("each of many columns would repeat its products")
+    site = _site(task, sides, batch, inners, resources, tables)
+    return site if isinstance(site, Refusal) else sums.reduced(site, operands)
+
+
+def _stored(task: Task, rows: Var, terms: Var, resources: Resources) -> Pipeline | Refusal:
+    found = matching.with_inner_products(task.values, rows, terms)
+    is_large = math.prod(axis.extent for axis in task.axes) >= MIN_STORED_PAIRS
+    is_wide = any(value.dtype == torch.float64 for value in task.values)
+    if found is None or is_wide or not is_large or not all({rows, terms} <= x.free for x in task.values):
+        return _NO_PRODUCT
+    batch = [axis for axis in task.axes if axis not in (rows, terms)]
+    site = _site(task, (rows, terms, None), batch, found[1], resources)
+    return (
+        site
+        if isinstance(site, Refusal)
+        else sums.stored(site, dict(zip(task.targets, found[0], strict=True)))
+    )
+
+
+def _shortlist(
+    task: Task, loop: Loop, rows: Var, selection: Selection, resources: Resources
+) -> Pipeline | Refusal:
+    groups, (key, *others) = task.targets[0].args[-1], task.values
+    if others or not isinstance(groups, Var) or groups is rows or key.dtype != torch.float32:
+        return _NO_PRODUCT
+    terms, width = groups, 1
+    if selection.grouped is not None:
+        # The key of a group's member, with the position of that member as a variable of its own.
+        if not isinstance(key, Part) or loop.var.extent > MAX_GROUP:
+            return _NO_PRODUCT
+        terms, width = ir.var(loop.var.level, 1, selection.grouped, groups.dtype), loop.var.extent
+        pair = {groups, loop.var}
+        members = [node for node in ir.walk(key.fold.operands) if _is_member(node, pair)]
+        (key,) = ir.replace(key.fold.operands, dict.fromkeys(members[:1], terms))
+        if key.free & pair:
+            return _NO_PRODUCT
+    found = matching.with_inner_products([key], rows, terms)
+    if found is None:
+        return _NO_PRODUCT
+    batch = [axis for axis in task.axes if axis not in (rows, groups)]
+    site = _site(task, (rows, terms, None), batch, found[1], resources, group=width)
+    return site if isinstance(site, Refusal) else selections.shortlist(site, found[0][0], width, selection)
+
+
+def _is_member(node: Expr, pair: set[Var]) -> bool:
+    """The first clamp of an index made of the two variables is the one that cuts the last group short."""
+    return ir.is_op(node, "minimum") and node.free == pair and not node.dtype.is_floating_point

@@ -1,0 +1,166 @@
+"""Finds the sums that are matrix products: inner ones for each pair, and outer ones over the pairs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from codegen import dtypes, ir
+from codegen.formula import SHORT_AXIS
+from codegen.ir import Expr, Fold, Part, Var
+from codegen.schedule.matrix.factors import by_dependence, factors_of, number, product
+
+MAX_OUTER_PRODUCTS = 3
+
+
+@dataclass(frozen=True)
+class Inner:
+    """The sum over a variable of left * right or, for a distance, of ((left - right) * scale)**2."""
+
+    over: Var
+    left: Expr
+    right: Expr
+    scale: Expr | None = None
+
+    @property
+    def is_distance(self) -> bool:
+        return self.scale is not None
+
+    @property
+    def value(self) -> Expr:
+        term = ir.apply("mul", self.left, self.right)
+        if self.scale is not None:
+            gap = product([ir.apply("sub", self.left, self.right), self.scale])
+            term = ir.apply("mul", gap, gap)
+        return ir.part(ir.fold("sum", self.over, [term]), 0)
+
+    @property
+    def half(self) -> torch.dtype | None:
+        """The dtype in which both operands go into the product as they are, if there is one."""
+        is_plain = self.scale is None or ir.is_const(self.scale, 1)
+        return half_of(self.left) if is_plain and half_of(self.left) == half_of(self.right) else None
+
+    @property
+    def may_have_negative_weights(self) -> bool:
+        """They make the scale NaN, which only the guard repairs."""
+        return self.scale is not None and any(ir.is_op(node, "sqrt") for node in ir.walk([self.scale]))
+
+
+@dataclass(frozen=True)
+class Outer:
+    """`outside` times the sum over the terms of weight * table. A distance stands for its left - right."""
+
+    outside: Expr
+    weight: Expr
+    table: Expr | Inner
+
+
+def half_of(value: Expr) -> torch.dtype | None:
+    return value.args[0].dtype if ir.is_op(value, "cast") and value.args[0].dtype in dtypes.HALVES else None
+
+
+def is_float32_sum(fold: Fold) -> bool:
+    is_whole = not fold.running and fold.span == ir.whole(fold.var)
+    return fold.reduction == "sum" and fold.dtype == torch.float32 and is_whole
+
+
+def with_inner_products(
+    values: Sequence[Expr], rows: Var, terms: Var
+) -> tuple[list[Expr], list[Inner]] | None:
+    """The values in terms of `Inner.value`. None if a pair needs any other loop."""
+    found: dict[Expr, Inner] = {}
+
+    def normalised(_: Expr, node: Expr) -> Expr:
+        if isinstance(node, Part) and (match := _inner(node.fold, rows, terms)):
+            outside, inner = match
+            found[inner.value] = inner
+            return product([*outside, inner.value])
+        return node
+
+    values = ir.transform(values, normalised, enters=lambda node: {rows, terms} <= node.free)
+    loops = [node for node in ir.walk(values) if isinstance(node, Part) and {rows, terms} <= node.free]
+    return (list(values), list(found.values())) if all(loop in found for loop in loops) else None
+
+
+def _inner(fold: Fold, rows: Var, terms: Var) -> tuple[list[Expr], Inner] | None:
+    over, pair = fold.var, {rows, terms}
+    if not is_float32_sum(fold) or over.extent <= SHORT_AXIS or not pair <= fold.free:
+        return None
+    factors = factors_of(fold.operands[0], lambda node: {over, *pair} <= node.free)
+    outside, factors = by_dependence(factors, over)
+    weights, left, right, both = (
+        [each for each in factors if each.free & pair == sides] for sides in (set(), {rows}, {terms}, pair)
+    )
+    if left and right and not both:
+        return outside, Inner(over, product([*left, *weights]), product(right))
+    if left or right or len(both) != 2 or both[0] is not both[1]:
+        return None
+    gap = both[0].args[0] if ir.is_op(both[0], "abs") else both[0]
+    if not (sides := _sides(gap, rows, terms)) or not all(over in side.free for side in sides):
+        return None
+    counts = Counter(weights)
+    scale = [weight for weight, count in counts.items() for _ in range(count // 2)]
+    if unpaired := [weight for weight, count in counts.items() if count % 2]:
+        scale.append(ir.apply("sqrt", product(unpaired)))
+    return outside, Inner(over, *sides, product(scale))
+
+
+def _sides(gap: Expr, rows: Var, terms: Var) -> tuple[Expr, Expr] | None:
+    """The operands of a difference of a row's value and a term's, the row's first."""
+    if not ir.is_op(gap, "sub", "add"):
+        return None
+    left, right = gap.args if rows in gap.args[0].free else gap.args[::-1]
+    if terms in left.free or rows in right.free:
+        return None
+    return left, ir.apply("neg", right) if ir.is_op(gap, "add") else right
+
+
+def outer_products(
+    term: Expr, rows: Var, terms: Var, columns: Var, inners: Sequence[Inner]
+) -> list[Outer] | None:
+    """Products that add up to the sum of the term."""
+
+    def has_all(node: Expr) -> bool:
+        return {rows, terms, columns} <= node.free
+
+    found: list[Outer] = []
+    pending: list[tuple[list[Expr], tuple[Expr, ...]]] = [([term], ())]
+    while pending and len(found) + len(pending) <= MAX_OUTER_PRODUCTS:
+        unopened, conditions = pending.pop()
+        factors = [factor for each in unopened for factor in factors_of(each, has_all)]
+        outside, factors = by_dependence(factors, terms)
+        weights, wide = by_dependence(factors, columns)
+        tables, mixed = by_dependence(wide, rows)
+        weight = product(weights)
+        for condition in conditions:
+            weight = ir.apply("where", condition, weight, number(0))
+        if tables and not mixed and rows in weight.free:
+            found.append(Outer(product(outside), weight, product(tables)))
+            continue
+        if len(mixed) != 1:
+            return None
+        (node,), others = mixed, [*outside, *weights, *tables]
+        if distance := None if tables else _distance_along(node, rows, terms, columns, inners):
+            sign = number(1 if rows in node.args[0].free or ir.is_op(node, "add") else -1)
+            found.append(Outer(product([sign, *outside]), weight, distance))
+        elif ir.is_op(node, "add", "sub") and all(map(has_all, node.args)):
+            sign = number(1 if ir.is_op(node, "add") else -1)
+            pending += [([*others, node.args[0]], conditions), ([*others, sign, node.args[1]], conditions)]
+        elif ir.is_op(node, "where") and columns not in node.args[0].free and ir.is_const(node.args[2], 0):
+            pending.append(([*others, node.args[1]], (*conditions, node.args[0])))
+        else:
+            return None
+    return None if pending else found
+
+
+def _distance_along(gap: Expr, rows: Var, terms: Var, columns: Var, inners: Sequence[Inner]) -> Inner | None:
+    """The distance of which the gap is one coordinate. Only it can tell how much a product would cancel."""
+    for inner in inners:
+        if inner.is_distance and inner.over.extent == columns.extent:
+            sides = ir.substitute([inner.left, inner.right], inner.over, columns)
+            if tuple(sides) == _sides(gap, rows, terms):
+                return inner
+    return None

@@ -1,0 +1,192 @@
+"""How far a formula's value moves for the error of the inner products in it.
+
+Sums, products and exponentials are differentiated, which costs an instruction or two a pair. Any other
+formula is evaluated a second time, at a moved argument: its slope may be infinite or mislead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from codegen import ir, rewrites
+from codegen.ir import Apply, Expr, Var
+from codegen.schedule.matrix.factors import by_dependence, number, product, reciprocal, times, total
+from codegen.schedule.matrix.operands import WORST_CASE, Approximation
+
+# An exponent with a larger error could be hiding a term that underflowed and should not have.
+MAX_EXPONENT_ERROR = 0.25
+
+Factors = list[Expr]
+
+
+class Error(NamedTuple):
+    """About `outside` * `inside` for each pair, where only `inside` changes from term to term."""
+
+    outside: Expr
+    inside: Expr
+    # Whether one term may have nearly all of a row's error, as under a square root at zero.
+    is_uneven: bool
+    # What must hold of the row for the estimate to mean anything.
+    conditions: tuple[Expr, ...] = ()
+
+    @property
+    def value(self) -> Expr:
+        return times(self.outside, self.inside)
+
+
+class _Nonlinear(Exception):
+    pass
+
+
+class Sensitivity:
+    def __init__(self, approximations: Sequence[Approximation], terms: Var) -> None:
+        self.approximations, self.terms = approximations, terms
+        self._sampled: set[Expr] = set()
+
+    def approximated(self, values: Sequence[Expr]) -> list[Expr]:
+        """The values and their errors from the tensor cores. Call it after every `error`."""
+        replacements = {}
+        for each in self.approximations:
+            value = each.value
+            if each.inner.is_distance and each.inner.value in self._sampled:
+                # Above zero, so that moving it to zero shows what the formula does there.
+                value = ir.apply("maximum", value, times(each.unit, 1 / WORST_CASE, each.spread))
+            replacements[each.inner.value] = value
+        return ir.replace(values, replacements)
+
+    def error(self, value: Expr, is_exponent: bool = False, may_be_infinite: bool = False) -> Error | None:
+        """None if the value has no inner product in it."""
+        nodes, conditions, moves, is_uneven = set(ir.walk([value])), [], [], False
+        for each in self.approximations:
+            if each.inner.value not in nodes:
+                continue
+            try:
+                tangent = _Tangent(each, self.terms)
+                factors = tangent.of(value)
+                if is_exponent:
+                    tangent.require_small(factors)
+                conditions += tangent.conditions
+            except _Nonlinear:
+                self._sampled.add(each.inner.value)
+                factors, is_uneven = [_change(value, each, may_be_infinite or is_exponent)], True
+            moves.append([f if f is each.spread else ir.apply("abs", f) for f in factors])
+        if not moves:
+            return None
+        outside, inside = by_dependence(
+            moves[0] if len(moves) == 1 else [total(map(product, moves))], self.terms
+        )
+        return Error(product(outside), product(inside), is_uneven, tuple(conditions))
+
+
+class _Tangent:
+    """The first-order change of each node, as factors."""
+
+    def __init__(self, source: Approximation, terms: Var) -> None:
+        self.source, self.terms = source, terms
+        self.conditions: list[Expr] = []
+
+    def of(self, value: Expr) -> Factors:
+        start = self.source.inner.value
+        moves: dict[Expr, Factors] = {start: [self.source.unit, self.source.spread]}
+        for node in ir.walk([value], lambda node: () if node is start else node.args):
+            if node is not start and any(arg in moves for arg in node.args):
+                if not isinstance(node, Apply) or node.dtype != torch.float32:
+                    raise _Nonlinear
+                moves[node] = self._of_op(node, [moves.get(arg, []) for arg in node.args])
+        return moves[value]
+
+    def require_small(self, exponent: Factors) -> None:
+        if self.source.closest_spread is None:
+            return
+        steady, varying = by_dependence(exponent, self.terms)
+        if varying != [self.source.spread]:
+            raise _Nonlinear
+        error = ir.apply("abs", product([*steady, self.source.closest_spread]))
+        self.conditions.append(ir.apply("le", error, number(MAX_EXPONENT_ERROR)))
+
+    def _of_op(self, node: Apply, moves: list[Factors]) -> Factors:
+        op, args = node.op.removeprefix("rounded_").removeprefix("fast_"), node.args
+
+        def scaled(position: int, factor: Expr) -> Factors:
+            """A relative error stays one, which costs nothing."""
+            move = moves[position]
+            if args[position] in move and op != "add_product":
+                return [node, *_without(move, [args[position]])]
+            return move and [factor, *move]
+
+        match op:
+            case "neg":
+                return scaled(0, number(-1))
+            case "add" | "sub":
+                return _sum(moves[0], moves[1] and [number(1 if op == "add" else -1), *moves[1]])
+            case "mul":
+                return _sum(scaled(0, args[1]), scaled(1, args[0]))
+            case "add_product":
+                return _sum(moves[0], _sum(scaled(1, args[2]), scaled(2, args[1])))
+            case "div" if not moves[1]:
+                return scaled(0, reciprocal(args[1]))
+            case "exp" | "exp2":
+                self.require_small(moves[0])
+                return [number(math.log(2) if op == "exp2" else 1), node, *moves[0]]
+            case "where" if any(args[k] in moves[k] and ir.is_const(args[3 - k], 0) for k in (1, 2)):
+                return scaled(1 if moves[1] else 2, node)
+            case "where":
+                either = (product(move) if move else number(0) for move in moves[1:])
+                return [ir.apply("where", args[0], *either)]
+        raise _Nonlinear
+
+
+def _without(factors: Factors, dropped: Factors) -> Factors:
+    kept = list(factors)
+    for factor in dropped:
+        kept.remove(factor)
+    return kept
+
+
+def _sum(first: Factors, second: Factors) -> Factors:
+    if not first or not second:
+        return first or second
+    common = [factor for factor in dict.fromkeys(first) if factor in second]
+    return [*common, total(product(_without(side, common)) for side in (first, second))]
+
+
+def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
+    """Distances err upward, so they move down, to zero if they may be zero. Steps are tried both ways."""
+    start, step = source.inner.value, times(source.unit, source.spread)
+    reach = times(source.unit, WORST_CASE, source.spread)
+    moved, lowest, highest = (
+        ir.apply("sub", start, step),
+        ir.apply("sub", start, reach),
+        total([start, reach]),
+    )
+    if source.inner.is_distance:
+        moved = ir.apply("where", ir.apply("gt", start, reach), moved, number(0))
+        lowest = ir.apply("maximum", lowest, number(0))
+
+    def move(old: Expr, new: Expr) -> Expr:
+        if old is start:
+            return moved
+        if new is old or not isinstance(old, Apply) or not rewrites.needs_exact_operands(old):
+            return new
+        if not old.args[0].dtype.is_floating_point:
+            return new
+        below, above = (ir.replace([old], {start: end})[0] for end in (lowest, highest))
+        either = ir.apply("where", _differ(below, old), below, above)
+        if old.op in ("eq", "ne"):  # level at both ends, and different in between
+            first, second = (ir.apply("le", *end.args) for end in (below, above))
+            return ir.apply("where", _differ(first, second), ir.apply("not", old), either)
+        return either
+
+    (other,) = ir.transform([value], move, enters=lambda node: node is not start)
+    if value.dtype != torch.float32:
+        return ir.cast(_differ(other, value), torch.float32)
+    change = ir.apply("sub", other, value)
+    return ir.apply("where", _differ(other, value), change, number(0)) if may_be_infinite else change
+
+
+def _differ(a: Expr, b: Expr) -> Expr:
+    return ir.apply("xor" if a.dtype == torch.bool else "ne", a, b)

@@ -1,0 +1,118 @@
+"""Formulas over pairs of long vectors, with a vector's elements across the lanes.
+
+A row's vector and its accumulators stay in registers, so that a pair's inner reductions are done once for all
+the columns of the result, whatever the formula does with them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from codegen import ir
+from codegen.formula import SHORT_AXIS
+from codegen.ir import Expr, Fold, Part, Var
+from codegen.loops import Loop
+from codegen.program import Kernel, Task, next_power_of_two
+from codegen.schedule import columns as column_strips
+from codegen.schedule.choice import Choice, Refusal, Resources
+
+MAX_WIDTH = 4096
+MIN_ROWS = 16
+VOLUME = 2048
+WARPS = 4
+UNROLL = 2
+WARPS_PER_PROCESSOR = 128
+
+
+def is_preferred(task: Task, loop: Loop) -> bool:
+    """Whether the product schedule would repeat itself for many columns, or give a softmax other bits."""
+    inner = _inner_folds(loop)
+    columns = _columns(task, loop, inner)
+    return bool(inner) and (_is_pinned(task) or bool(columns and columns.extent > column_strips.MAX_COLUMNS))
+
+
+def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
+    inner = _inner_folds(loop)
+    if not inner or loop.may_be_skipped or ir.scans_in(task.nodes()):
+        return Refusal(f"it needs an inner reduction of more than {SHORT_AXIS} elements for each term")
+    if _is_pinned(task):
+        task = _with_ordered_sums(task, inner)
+    candidates = [a for a in task.axes if a.extent >= MIN_ROWS and any(a in fold.free for fold in inner)]
+    rows = max(candidates, key=lambda axis: axis.extent, default=loop.var)
+    found = kernel(task, rows, _columns(task, loop, inner), [fold.var for fold in inner])
+    if found is None:
+        return Refusal("its inner reductions are nested")
+    if rows is not loop.var and {fold.var.extent for fold in inner} <= {each.extent for each in found.whole}:
+        found = replace(found, unroll={loop.var: UNROLL})
+    return Choice(found, WARPS_PER_PROCESSOR, min_steps=32)
+
+
+def kernel(task: Task, rows: Var, columns: Var | None, inner: Iterable[Var]) -> Kernel | None:
+    """A tile of rows by lanes, which serve the columns and each of the inner variables in turn."""
+    lanes = list(dict.fromkeys([*([] if columns is None else [columns]), *inner]))
+    if any(len(node.free.intersection(lanes)) > 1 for node in task.nodes()):
+        return None
+    if columns is not None and columns.extent <= MAX_WIDTH:
+        alike = {each for each in lanes if each.extent == columns.extent} - {columns}
+        task, lanes = _renamed(task, alike, columns), [each for each in lanes if each not in alike]
+    widths = {each: min(next_power_of_two(each.extent), MAX_WIDTH) for each in lanes}
+    width = max(widths.values())
+    height = min(max(VOLUME // width, 1), next_power_of_two(rows.extent))
+    return Kernel(
+        "vectors",
+        task,
+        {rows: height, **widths},
+        "Vectors: each row's vector stays in registers, across the lanes.",
+        warps=max(min(WARPS, height * width // 128), 1) * (2 if width > VOLUME else 1),
+        shared=frozenset(lanes),
+        whole=tuple(each for each in lanes if each.extent <= MAX_WIDTH),
+    )
+
+
+def _inner_folds(loop: Loop) -> list[Fold]:
+    body = ir.dependents(loop.operands, loop.var)
+    return [node for node in body if isinstance(node, Fold) and node.var.extent > SHORT_AXIS]
+
+
+def _columns(task: Task, loop: Loop, inner: list[Fold]) -> Var | None:
+    used = {axis for fold in loop.folds for axis in fold.free} - {
+        axis for fold in inner for axis in fold.free
+    }
+    return max((axis for axis in task.axes if axis in used), key=lambda axis: axis.extent, default=None)
+
+
+def _renamed(task: Task, variables: set[Var], columns: Var) -> Task:
+    """Fold over the columns' own variable, so that a gap serves both its distance and its gradient."""
+
+    def rename(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Fold) or node.var not in variables:
+            return node
+        return ir.fold(node.reduction, columns, ir.substitute(node.operands, node.var, columns))
+
+    return task.computing(ir.transform(task.values, rename))
+
+
+def _is_pinned(task: Task) -> bool:
+    """Whether it stores a softmax's shift or subtracts one. All such tasks must agree on the exponent."""
+    stores_shift = any(
+        isinstance(value, Part) and value.fold.reduction == "sumexp" and value.position == 0
+        for value in task.values
+    )
+    return stores_shift or any(
+        ir.is_op(node, "exp", "exp2")
+        and any(ir.is_op(x, "rounded_sub") for x in (*node.args, *node.args[0].args))
+        for node in task.nodes()
+    )
+
+
+def _with_ordered_sums(task: Task, inner: list[Fold]) -> Task:
+    def order(old: Expr, node: Expr) -> Expr:
+        if old not in inner or not isinstance(node, Fold) or node.reduction != "sum":
+            return node
+        term = node.operands[0]
+        if ir.is_op(term, "mul") and term.dtype.is_floating_point:
+            term = ir.apply("rounded_mul", *term.args)
+        return ir.fold("ordered_sum", node.var, [term], node.span)
+
+    return task.computing(ir.transform(task.values, order))
