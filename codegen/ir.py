@@ -19,7 +19,7 @@ from codegen import traversal
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # Products on the tensor cores, whose operands are halves.
-MATRIX_PRODUCTS = frozenset({"inner_product", "outer_product"})
+MATRIX_PRODUCTS = frozenset({"inner_product", "outer_product", "scaled_product"})
 
 
 @dataclass(frozen=True, eq=False)

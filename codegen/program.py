@@ -16,6 +16,8 @@ from codegen.ir import Buffer, Expr, Load, Var
 # Operands of the tensor cores up to this wide are held whole. Wider ones are read in chunks.
 HELD_WIDTH = 128
 CHUNK = 64
+# The tensor cores spread a row of their result over this many threads, two adjacent terms at a time.
+LANES = 4
 # A kernel whose rows are counted on the device has no more programs than this, and each takes several tiles.
 MAX_LIMITED_PROGRAMS = 2**14
 
@@ -128,6 +130,8 @@ class Kernel:
     shared: frozenset[Var] = frozenset()
     # Variables that one block covers, so that they need no loop.
     whole: tuple[Var, ...] = ()
+    # A variable whose lanes are reduced at every step, so that its states need no whole tile of registers.
+    eager: Var | None = None
     # How many of a row's candidates a selection looks at in one step.
     lanes: int = 1
     # A cap on a thread's registers, to let one more program share a processor.

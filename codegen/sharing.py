@@ -89,7 +89,23 @@ def _joined(earlier: _Entry, later: _Entry) -> Task | None:
         ours, theirs = _over(first, {axis: axis for axis in pairing.values()}), _over(second, pairing)
         if not _pair_work(ours).isdisjoint(_pair_work(theirs)):
             return _side_by_side(ours, theirs)
-    return None
+    return _with_long_columns(first, second) or _with_long_columns(second, first)
+
+
+def _with_long_columns(wide: Task, narrow: Task) -> Task | None:
+    """The narrow task lacks only the last axis, as a gradient to weights does beside one to points."""
+    rows = wide.axes[:-1]
+    if not rows or wide.axes[-1].extent <= SHORT_AXIS or len(wide.values) > 1:
+        return None
+    if [axis.extent for axis in rows] != [axis.extent for axis in narrow.axes]:
+        return None
+    narrow = _over(narrow, dict(zip(narrow.axes, rows, strict=True)))
+    loops_of = [loops.outer_loops(task.values) for task in (wide, narrow)]
+    if any(len(each) != 1 or each[0].may_be_skipped for each in loops_of):
+        return None
+    shared = _pair_work(narrow).intersection(wide.nodes())
+    is_worth_it = loops_of[0][0].var is loops_of[1][0].var and any(isinstance(node, Part) for node in shared)
+    return _side_by_side(wide, narrow) if is_worth_it else None
 
 
 def _side_by_side(first: Task, second: Task) -> Task:
@@ -126,4 +142,5 @@ def _over(task: Task, names: dict[Var, Var]) -> Task:
         changes.update(names.items())
         targets += (each for each in ir.replace(task.targets, changes) if isinstance(each, Load))
         values += ir.replace(task.values, changes)
-    return Task(tuple(axis for axis in task.axes if axis in names.values()), tuple(targets), tuple(values))
+    axes = [axis for axis in task.axes if axis in names.values()]
+    return Task(tuple(axes if len(axes) == len(names) else names.values()), tuple(targets), tuple(values))

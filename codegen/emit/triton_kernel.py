@@ -26,10 +26,15 @@ _LOAD_RECORD = """\
 
 
 _ORDERED_SUM = """\
-    for _ in tl.static_range(16):
-        if terms.shape[1] > 1:
-            terms = tl.sum(tl.reshape(terms, (terms.shape[0], terms.shape[1] // 2, 2)), 2)
-    return terms"""
+    tree = tl.reshape(terms, (terms.shape[0], {halves}))
+    shape: tl.constexpr = tree.shape
+    for axis in tl.static_range({levels}, 0, -1):
+        tree = tl.sum(tree, axis, keep_dims=True)
+    {result}"""
+# A product with columns would otherwise take the tree's layout, in which one thread has them all.
+_IN_OLD_LAYOUT = (
+    "return tl.reduce(tl.reshape(tl.broadcast_to(tree, shape), terms.shape), 1, {first}, keep_dims=True)"
+)
 
 
 def address_terms(access: Load) -> list[Expr]:
@@ -275,20 +280,34 @@ class KernelWriter(TritonWriter):
             assert isinstance(value, Const)
             self.known[state] = self.assign(name, filled(shape, value))
 
-    def _reduce_at_once(self, fold: Fold) -> None:
+    def _reduced_at_once(self, fold: Fold) -> list[Text]:
+        """The state of the terms in this block."""
         terms, shape = self._masked(fold), self._shape(fold.free | {fold.var})
         self.compute(terms)
-        for name, state, term in zip(REDUCTIONS[fold.reduction].fields, ir.parts(fold), terms, strict=True):
-            value = self.text(term)
-            self.known[state] = self.assign(
-                name, text.call("tl.broadcast_to", value, shape) if terms[1:] else value
-            )
-        self._reduce_lanes(fold)
+        values = [
+            text.call("tl.broadcast_to", self.text(x), shape) if terms[1:] else self.text(x) for x in terms
+        ]
+        names = list(map(self.assign, REDUCTIONS[fold.reduction].fields, values))
+        self._reduce_lanes(fold, names)
+        return names
+
+    def _reduce_eagerly(self, loop: Loop) -> None:
+        for fold in loop.folds:
+            self.initialise(fold, self._shape(fold.free))
+        with self._walking(loop.var, loop.span, loop.operands):
+            self.compute(loop.operands)
+            for fold in loop.folds:
+                names = self._reduced_at_once(fold)
+                block = [ir.symbol(name.code, x.dtype) for name, x in zip(names, fold.operands, strict=True)]
+                self.accumulate(ir.parts(fold), REDUCTIONS[fold.reduction].extend(ir.parts(fold), block))
 
     def loop(self, loop: Loop) -> None:
         if loop.var in self.kernel.whole:
             for fold in loop.folds:
-                self._reduce_at_once(fold)
+                self.known.update(zip(ir.parts(fold), self._reduced_at_once(fold), strict=True))
+            return
+        if loop.var is self.kernel.eager:
+            self._reduce_eagerly(loop)
             return
         for fold in loop.folds:
             self.initialise(fold, self._shape(fold.free | {fold.var}))
@@ -305,17 +324,27 @@ class KernelWriter(TritonWriter):
         else:
             super().update(state, value)
 
-    def _reduce_lanes(self, fold: Fold) -> None:
-        lanes = [self.text(state).code for state in ir.parts(fold)]
+    def _reduce_lanes(self, fold: Fold, states: Sequence[Text] = ()) -> None:
+        lanes = [state.code for state in states or map(self.text, ir.parts(fold))]
         axis, *keep = self._across(fold.var)
         if fold.reduction == "sum":
             reduced = text.call("tl.sum", *lanes, axis, *keep)
         elif fold.reduction == "ordered_sum":
-            reduced = text.call(self.definitions.add("ordered_sum", ["terms"], [_ORDERED_SUM]), *lanes)
+            reduced = text.call(self._ordered_sum(fold), *lanes)
         else:
             state = lanes[0] if len(lanes) == 1 else f"({', '.join(lanes)})"
             reduced = text.call("tl.reduce", state, axis, self.merge_function(fold), *keep)
         self.line(f"{', '.join(lanes)} = {reduced}")
+
+    def _ordered_sum(self, fold: Fold) -> str:
+        levels, term = self.kernel.blocks[fold.var].bit_length() - 1, fold.operands[0]
+        is_square = len(set(term.args)) == 1 and fold.var in self.kernel.task.axes
+        is_alone = self.kernel.shared.isdisjoint(self.kernel.task.axes)
+        result = "return tl.reshape(tree, (terms.shape[0], 1))" if is_square or is_alone else _IN_OLD_LAYOUT
+        if result is _IN_OLD_LAYOUT:
+            result = result.format(first=self.merge_function(ir.fold("max", fold.var, [term])))
+        body = _ORDERED_SUM.format(halves=", ".join("2" * levels), levels=levels, result=result)
+        return self.definitions.add("ordered_sum", ["terms"], [body])
 
     def scan(self, scan: Fold) -> None:
         assert scan.reduction == "sum"

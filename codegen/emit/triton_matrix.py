@@ -15,16 +15,23 @@ from codegen.emit.triton_kernel import KernelWriter
 from codegen.emit.triton_ops import filled, type_name
 from codegen.ir import Apply, Const, Expr, Fold, Load, Var
 from codegen.loops import Loop
-from codegen.program import CHUNK, HELD_WIDTH, Kernel
+from codegen.program import CHUNK, HELD_WIDTH, LANES, Kernel
 from codegen.reductions import REDUCTIONS
-
-# The tensor cores spread a row of their result over this many threads, two adjacent terms at a time.
-LANES = 4
 
 _BY_LANE = f"""\
     \"\"\"Put the terms that one thread holds along the last axis, so that reducing them moves no data.\"\"\"
     pairs = tl.reshape(tile, (tile.shape[0], tile.shape[1] // {2 * LANES}, {LANES}, 2))
     return tl.reshape(tl.permute(pairs, (0, 2, 1, 3)), (tile.shape[0], {LANES}, tile.shape[1] // {LANES}))"""
+
+_SCALE_WEIGHT = """\
+    \"\"\"Each row of weights is scaled by a power of two, to near the top of float16's range.\"\"\"
+    exponent = tl.maximum(tl.max(tl.abs(weight), 1, keep_dims=True).to(tl.int32, bitcast=True) >> 23, 15)
+    unit = ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+    weight *= ((268 - exponent) << 23).to(tl.float32, bitcast=True)"""
+
+_SPLIT_WEIGHT = """\
+    upper = (weight.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    weight_high, weight_low = upper.to(tl.float16), (weight - upper).to(tl.float16)"""
 
 _PIECES = ("high", "middle", "low")
 
@@ -65,6 +72,9 @@ class MatrixWriter(KernelWriter):
             return super().load(node)
         name, width, column = self.argument(node.buffer), node.buffer.shape[-1], node.args[-1]
         if isinstance(column, Var):
+            held = ir.load(node.buffer, [*node.args[:-1], ir.const(0, column.dtype)])
+            if held in self.known and width <= HELD_WIDTH:
+                return text.call("tl.trans", self.known[held])
             with self.renamed(self.terms, f"tl.trans({self.variables[self.terms]})"):
                 return self.assign(f"{name}_tile", text.call("tl.load", self._pointer(node)))
         expand = "None, :" if self.rows in node.free else ":, None"
@@ -78,8 +88,8 @@ class MatrixWriter(KernelWriter):
             return self.assign("inner", self._inner_product(node.args))
         if node.op == "outer_product":
             return self._outer_product(*node.args)
-        if node.op in ("group_min", "group_max"):
-            return self._of_groups(node)
+        if node.op == "scaled_product":
+            return self._scaled_product(*node.args)
         return super().apply(node)
 
     def _inner_product(self, pieces: Sequence[Expr]) -> Text:
@@ -116,15 +126,13 @@ class MatrixWriter(KernelWriter):
         function = self.definitions.add("outer_product", ["weight", *right], body)
         return text.call(function, self._on_tile(weight), *map(self.text, pieces))
 
-    def _of_groups(self, node: Apply) -> Text:
-        width, values = node.args
-        assert isinstance(width, Const)
-        rows, terms = self._shape({self.rows, self.terms})
-        merge = self.merge_function(ir.fold(node.op.removeprefix("group_"), self.terms, [values]))
-        if width.value == terms:
-            return text.call("tl.reduce", self._on_tile(values), 1, merge, "keep_dims=True")
-        groups = text.call("tl.reshape", self._on_tile(values), (rows, terms // width.value, width.value))
-        return text.call("tl.reduce", groups, 2, merge)
+    def _scaled_product(self, weight: Expr, *pieces: Expr) -> Text:
+        left, right = _piece_names("weight", len(pieces)), _piece_names("table", len(pieces))
+        split = _SPLIT_WEIGHT if pieces[1:] else "    weight = weight.to(tl.float16)"
+        *lines, last = (f"    {line}" for line in _products(left, right, len(pieces)))
+        body = [_SCALE_WEIGHT, split, *lines, f"{last} * unit"]
+        function = self.definitions.add("scaled_product", ["weight", *right], body)
+        return text.call(function, self._on_tile(weight), *map(self.text, pieces))
 
     def _on_tile(self, value: Expr) -> Text:
         if {self.rows, self.terms} <= value.free:
@@ -138,29 +146,63 @@ class MatrixWriter(KernelWriter):
         if loop.var is not self.terms:
             super().loop(loop)
             return
-        in_lanes = [fold for fold in loop.folds if not ir.is_op(fold.operands[0], "outer_product")]
+        in_lanes = [
+            fold
+            for fold in loop.folds
+            if not ir.is_op(fold.operands[0], *ir.MATRIX_PRODUCTS - {"inner_product"})
+        ]
         for fold in loop.folds:
             self.initialise(
                 fold, (self._shape({self.rows})[0], LANES) if fold in in_lanes else self._shape(fold.free)
             )
-        with self._walking(loop.var, loop.span, loop.operands) as start:
-            self.compute([*loop.operands, *(value for _, value in self.streamed)])
-            for fold in loop.folds:
-                if fold not in in_lanes:
-                    self._add_rounded(self.text(ir.part(fold, 0)), self.text(fold.operands[0]))
-                elif fold.reduction.startswith("sumexp"):
-                    self._add_exponentials(fold)
-                else:
-                    self._merge(fold)
-            self._stream(start)
+        if groups := [
+            node for node in self.nodes if isinstance(node, Apply) and node.op.startswith("group_")
+        ]:
+            self._walk_groups(loop, groups)
+        else:
+            with self._walking(loop.var, loop.span, loop.operands):
+                self.compute([*loop.operands, *(value for _, value in self.streamed)])
+                for fold in loop.folds:
+                    if fold not in in_lanes:
+                        self._add_rounded(self.text(ir.part(fold, 0)), self.text(fold.operands[0]))
+                    elif fold.reduction.startswith("sumexp"):
+                        self._add_exponentials(fold)
+                    else:
+                        self._merge(fold, [self.text(state).code for state in ir.parts(fold)])
+                self.store(self.streamed)
         for fold in in_lanes:
             self._reduce_lanes(fold)
 
-    def _merge(self, fold: Fold) -> None:
-        states, terms = (
-            [self.text(state).code for state in ir.parts(fold)],
-            map(self._in_lanes, fold.operands),
-        )
+    def _walk_groups(self, loop: Loop, groups: list[Apply]) -> None:
+        """Each lane meets one group's terms after another's, and its best is stored at the end of each."""
+        width, (target, _) = groups[0].args[0], self.streamed[0]
+        assert isinstance(width, Const)
+        period, shape = LANES * int(width.value), (self._shape({self.rows})[0], LANES)
+        folds = [ir.fold(group.op.removeprefix("group_"), self.terms, group.args[1:]) for group in groups]
+        for group, fold in zip(groups, folds, strict=True):
+            self.initialise(fold, shape)
+            self.known[group] = self.known[ir.part(fold, 0)]
+        with self._walking(loop.var, loop.span, loop.operands) as start:
+            self.compute([fold.operands[0] for fold in folds])
+            for group, fold in zip(groups, folds, strict=True):
+                self._merge(fold, [self.text(group).code])
+            with self.block(f"if ({start} + {self.kernel.blocks[self.terms]}) % {period} == 0:"):
+                place = self.assign(
+                    "group", f"{start} // {period} * {LANES} + tl.arange(0, {LANES})[None, :]"
+                )
+                count = self.text(ir.size(target.buffer.shape[-1], "groups", self.terms.dtype))
+                self.masks[self.terms] = self.assign("group_ok", f"{place} < {count}").code
+                self.known[target.args[-1]] = place
+                self.store(self.streamed)
+                updates = [REDUCTIONS[f.reduction].extend(ir.parts(f), f.operands) for f in loop.folds]
+                self.accumulate(loop.states, [value for update in updates for value in update])
+                for group, fold in zip(groups, folds, strict=True):
+                    (worst,) = REDUCTIONS[fold.reduction].initial(fold.operands)
+                    assert isinstance(worst, Const)
+                    self.line(f"{self.text(group)} = {filled(shape, worst)}")
+
+    def _merge(self, fold: Fold, states: list[str]) -> None:
+        terms = map(self._in_lanes, fold.operands)
         if fold.reduction == "sum":
             self.line(f"{states[0]} += {text.call('tl.sum', *terms, 2)}")
             return
@@ -182,22 +224,3 @@ class MatrixWriter(KernelWriter):
             terms = weights if ir.is_const(factor, 1) else f"{weights} * {self._in_lanes(factor)}"
             self.line(f"{total} = {total} * {rescale} + tl.sum({terms}, 2)")
         self.line(f"{shift} = {top}")
-
-    def _stream(self, start: str) -> None:
-        """A value for each group of terms is stored as if for the group's first term."""
-        if not self.streamed:
-            return
-        value = self.streamed[0][1]
-        if not ir.is_op(value, "group_min", "group_max"):
-            self.store(self.streamed)
-            return
-        assert isinstance(value.args[0], Const)
-        width, mask = int(value.args[0].value), self.masks[self.terms]
-        count = self.kernel.blocks[self.terms] // width
-        group = self.assign("group", f"{start} // {width} + tl.arange(0, {count})[None, :]")
-        self.masks[self.terms] = self.assign(
-            "group_ok", f"{group} * {width} < {self.text(self.span[1])}"
-        ).code
-        with self.assuming({self.streamed[0][0].args[-1]: group}):
-            self.store(self.streamed)
-        self.masks[self.terms] = mask

@@ -10,15 +10,14 @@ from codegen.emit.triton_kernel import KernelWriter
 from codegen.emit.triton_ops import type_name
 from codegen.ir import Load
 
-_FLOAT_RANKS = """\
-    \"\"\"Integers in the order of a stable sort: zeros are equal, and NaN is the largest.\"\"\"
-    key = tl.load(keys + at, at < n)
+_FLOAT_RANK = """\
+    \"\"\"An integer in the order of a stable sort: zeros are equal, and NaN is the largest.\"\"\"
     bits = key.to({integer}, bitcast=True)
-    rank = tl.where(key != key, {worst}, tl.where(bits < 0, -(bits & {worst}), bits))
-    return tl.where(at < n, {flip}rank, {worst})"""
+    return {flip}tl.where(key != key, {worst}, tl.where(bits < 0, -(bits & {worst}), bits))"""
 
-_INTEGER_RANKS = """\
-    return tl.where(at < n, {flip}tl.load(keys + at, at < n).to({integer}), {worst})"""
+_INTEGER_RANK = "    return {flip}key.to({integer})"
+
+_RANKS = "    return tl.where(at < n, {rank}(tl.load(keys + at, at < n)), {worst})"
 
 _COUNT = """\
     counts = tl.zeros(({lanes},), {index})
@@ -27,32 +26,38 @@ _COUNT = """\
         counts += (({ranks}(keys, at, n) <= bound) & (at < n)).to({index})
     return tl.sum(counts)"""
 
+_KTH = """\
+    low, high = tl.min(ranks), tl.max(ranks)
+    least = low
+    while low < high:
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        count = tl.sum((ranks <= middle).to(tl.int32))
+        high = tl.where(count >= k, middle, high)
+        low = tl.where(count == k, middle, tl.where(count < k, middle + 1, low))
+    return tl.max(tl.where(ranks <= high, ranks, least))"""
+
 _THRESHOLD = """\
-    \"\"\"A rank that the k best do not exceed, and how many keys of just that rank are among them.\"\"\"
+    \"\"\"A rank that the k best do not exceed, and how many keys do not.\"\"\"
     best = tl.full(({lanes},), {worst}, {integer})
     for start in range(0, n, {lanes}):
         best = tl.minimum(best, {ranks}(keys, start + tl.arange(0, {lanes}), n))
-    # The k-th best of the lanes is a first guess that is never too low.
-    least, high = tl.min(best), tl.max(best)
-    low = least
-    while low < high:
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        count = tl.sum((best <= middle).to(tl.int32))
-        high = tl.where(count >= k, middle, high)
-        low = tl.where(count == k, middle, tl.where(count < k, middle + 1, low))
-    high = tl.where(k <= {lanes}, tl.max(tl.where(best <= high, best, least)), {worst})
-    low, count = least, {count}(keys, n, high)
-    below = count * 0
-    while (low < high) & (count > k):
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        found = {count}(keys, n, middle)
-        high, count = tl.where(found >= k, middle, high), tl.where(found >= k, found, count)
-        low, below = tl.where(found >= k, low, middle + 1), tl.where(found >= k, below, found)
-    return high, tl.where(count > k, k - below, k)"""
+    # The k-th best of the lanes is never too low, and each key too many lets in one lane too many at most.
+    high = tl.where(k <= {lanes}, {kth}(best, k), {worst})
+    count = {count}(keys, n, high)
+    if count > k:
+        low = {kth}(best, tl.where(k <= {lanes}, tl.maximum(k - (count - k), 1), 1))
+        while (low < high) & (count > k):
+            middle = (low >> 1) + (high >> 1) + (low & high & 1)
+            found = {count}(keys, n, middle)
+            high, count = tl.where(found >= k, middle, high), tl.where(found >= k, found, count)
+            low = tl.where(found >= k, low, middle + 1)
+    return high, count"""
 
 _SELECT = """\
-    bound, room = {threshold}(keys, n, k)
-    better, tied = room * 0, room * 0
+    bound, count = {threshold}(keys, n, k)
+    better, tied, room = count * 0, count * 0, count * 0 + k
+    if (count > k) & (bound > -{worst} - 1):
+        room -= {count}(keys, n, bound - 1)
     for start in range(0, n, {lanes}):
         at = start + tl.arange(0, {lanes})
         rank = {ranks}(keys, at, n)
@@ -68,14 +73,12 @@ _SELECT = """\
             tied += total >> 16"""
 
 _JUDGE = """\
-    bound, _ = {threshold}(assured, n, k)
-    counts = tl.zeros(({lanes},), {index})
-    for start in range(0, n, {lanes}):
-        at = start + tl.arange(0, {lanes})
-        hope = tl.load(hopes + at, at < n, 0.0)
-        hopeful = (({ranks}(hopes, at, n) <= bound) & (at < n)).to({index})
-        counts = tl.minimum(counts + tl.where(hope != hope, room + 1, hopeful), room + 1)
-    return tl.sum(counts.to(tl.int64)) > room"""
+    rank, _ = {threshold}(hopes, n, k)
+    rank = {flip}rank
+    kth = tl.where(rank < 0, -rank | (-{worst} - 1), rank).to(tl.float32, bitcast=True)
+    slack = tl.load(slack)
+    rank = {rank}(kth {away} slack)
+    return (slack != slack) | (kth != kth) | ({count}(hopes, n, rank) > room)"""
 
 
 class SelectionWriter(KernelWriter):
@@ -90,13 +93,16 @@ class SelectionWriter(KernelWriter):
             "integer": type_name(integer),
             "worst": dtypes.highest(integer),
             "flip": "~" if selection.descending else "",
+            "away": "-" if selection.descending else "+",
         }
 
         def define(name: str, parameters: str, template: str) -> str:
             fields[name] = self.definitions.add(f"{name}_of", parameters.split(), [template.format(**fields)])
             return str(fields[name])
 
-        define("ranks", "keys at n", _FLOAT_RANKS if keys.dtype.is_floating_point else _INTEGER_RANKS)
+        define("rank", "key", _FLOAT_RANK if keys.dtype.is_floating_point else _INTEGER_RANK)
+        define("ranks", "keys at n", _RANKS)
+        define("kth", "ranks k", _KTH)
         define("count", "keys n bound", _COUNT)
         define("threshold", "keys n k", _THRESHOLD)
         loads = [each for each in (*task.values, *task.targets) if isinstance(each, Load)]
@@ -112,5 +118,5 @@ class SelectionWriter(KernelWriter):
             )
             return
         needed = self.text(ir.size(selection.kept - selection.spare, "needed", index))
-        doubt = text.call(define("doubt", "hopes assured n k room", _JUDGE), *rows, length, needed, count)
+        doubt = text.call(define("doubt", "hopes slack n k room", _JUDGE), *rows, length, needed, count)
         self.line(f"tl.store({target}, {doubt}.to(tl.int8))")

@@ -31,6 +31,13 @@ NAMES = ("triton", "torch")
 # Without a GPU, kernels are scheduled as for an H100 or H200.
 DEFAULT_PROCESSORS = 132
 DEFAULT_CAPABILITY = 90
+# The shared memory that a program may use, by compute capability, and the least on any with tensor cores.
+SHARED_BYTES = {80: 163 * 1024, 87: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+LEAST_SHARED_BYTES = 99 * 1024
+
+
+class SharedMemoryError(RuntimeError):
+    """Triton has used more than was planned. The backend's next module is planned with less."""
 
 
 @functools.cache
@@ -135,6 +142,7 @@ class BlockedTorch(Backend):
 
 class InterpretedTriton(Backend):
     takes_addresses = True
+    overruns = 0
 
     @property
     def description(self) -> str:
@@ -146,9 +154,13 @@ class InterpretedTriton(Backend):
     def capability(self) -> int:
         return DEFAULT_CAPABILITY
 
+    def shared_bytes(self) -> int:
+        return SHARED_BYTES.get(self.capability(), LEAST_SHARED_BYTES)
+
     def generate(self, formula: Formula) -> Module:
         data_bytes = formula.input_bytes + formula.output_bytes
-        resources = Resources(self.processors(), self.capability(), data_bytes, self.precision == "fast")
+        device = self.processors(), self.capability(), self.shared_bytes() >> self.overruns
+        resources = Resources(*device, data_bytes, self.precision == "fast")
         return triton_module.emit(gpu.schedule(lower(formula), resources))
 
     def source(self, module: Module) -> str:
@@ -184,6 +196,11 @@ class CompiledTriton(InterpretedTriton):
 
         kernels = compile_for_cuda(module.definitions, module.functions, self.capability())
         assert not any(k.metadata.global_scratch_size or k.metadata.profile_scratch_size for k in kernels)
+        if (needed := max((k.metadata.shared for k in kernels), default=0)) > self.shared_bytes():
+            self.overruns += 1
+            raise SharedMemoryError(
+                f"a kernel needs {needed} bytes of shared memory, more than {self.device} has"
+            )
         return marshal.dumps(
             [(k.name, k.asm["cubin"], 32 * k.metadata.num_warps, k.metadata.shared) for k in kernels]
         )

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from codegen import bounds
+from codegen.emit.module import Module
 from codegen.formula import Formula
 from codegen.program import dense_buffer
 from codegen.runtime import memory, stages
-from codegen.runtime.backends import Backend, Launch
+from codegen.runtime.backends import Backend, Launch, SharedMemoryError
 from codegen.runtime.cache import KernelCache
 
 kernel_cache = KernelCache()
@@ -25,6 +26,20 @@ class _Stage(NamedTuple):
     release: list[int]
 
 
+def _built(formula: Formula, backend: Backend, attempts: int = 5) -> tuple[Module, Any]:
+    module = backend.generate(formula)
+    try:
+        return module, kernel_cache.get(
+            f"{backend.toolchain()}\n{module.functions}\n{module.definitions}",
+            build=lambda: backend.build(module),
+            load=lambda built: backend.load(module, built),
+        )
+    except SharedMemoryError:
+        if attempts == 1:
+            raise
+    return _built(formula, backend, attempts - 1)
+
+
 class Plan:
     def __init__(self, formula: Formula, backend: Backend, check_bounds: bool) -> None:
         self.device = backend.device
@@ -35,12 +50,7 @@ class Plan:
         self._require_room()
 
         formula, self._checks = bounds.with_checks(formula) if check_bounds else (formula, ())
-        module = backend.generate(formula)
-        loaded = kernel_cache.get(
-            f"{backend.toolchain()}\n{module.functions}\n{module.definitions}",
-            build=lambda: backend.build(module),
-            load=lambda built: backend.load(module, built),
-        )
+        module, loaded = _built(formula, backend)
         program = module.program
         arranged, places = stages.arrange(module, backend.takes_addresses)
         # Whether any tensor that starts at an input's address can stand for it.

@@ -16,6 +16,7 @@ from codegen.program import Kernel, Task, size_in_bytes
 class Resources:
     processors: int
     capability: int
+    shared_bytes: int
     # The size of the formula's inputs and outputs, which bounds what a schedule may allocate.
     data_bytes: int
     # Whether the user has given up float32 accuracy for speed.

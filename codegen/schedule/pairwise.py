@@ -26,6 +26,7 @@ MIN_ROWS = 32
 MANY_ROWS = 4096
 # With this many pairs, so do fewer rows that fill their tiles.
 MANY_PAIRS = 2**29
+MAX_PADDING = 1.08
 RECORD_FIELDS = 4
 # By how many values a row keeps in registers.
 ROWS_PER_LANE = ((6, 8), (20, 4), (48, 2))
@@ -65,9 +66,14 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
         return too_few_rows
     held += runs.MERGED_TERMS * any(REDUCTIONS[fold.reduction].merge_many for fold in loop.folds)
     rows_per_lane = next((count for limit, count in ROWS_PER_LANE if held <= limit), 1)
-    tile_rows = 128 * rows_per_lane
     is_large = math.prod(axis.extent for axis in (*task.axes, loop.var)) >= MANY_PAIRS
-    if rows.extent >= MANY_ROWS or (is_large and round_up(rows.extent, tile_rows) <= 1.05 * rows.extent):
+    filling = [
+        count
+        for count in (rows_per_lane, max(rows_per_lane // 2, 1))
+        if is_large and round_up(rows.extent, 128 * count) <= MAX_PADDING * rows.extent
+    ]
+    if rows.extent >= MANY_ROWS or filling:
+        rows_per_lane = (*filling, rows_per_lane)[0]
         warps = 4
         task, packing = _pack_records(task, loop, rows, resources)
     else:

@@ -50,7 +50,8 @@ def _tiled(
     operands = _operands(inner, rows, columns)
     if isinstance(operands, Refusal):
         return operands
-    blocks = _blocks(rows, columns, {loop, inner})
+    # Inside another reduction, rows go to the lanes, and each lane reduces its own terms at every step.
+    blocks = _blocks(rows, columns, inner) if inner is loop else _blocks(columns, rows, inner)
     slots = [_packed(operand, inner.var, blocks) for operand in operands]
     if not resources.can_pack([slot.buffer for slot in slots], inner.var.dtype):
         return Refusal("its packed operands would be far larger than the inputs")
@@ -62,6 +63,7 @@ def _tiled(
         warps=1,
         unroll={inner.var: UNROLL} if _is_light(inner, rows, columns) else {},
         stages=STAGES,
+        eager=None if inner is loop else loop.var,
     )
     packing = tuple(
         temporaries.filling([axis for axis in slot.args if isinstance(axis, Var)], [slot], [operand])
@@ -114,11 +116,10 @@ def _is_pairwise(operand: Expr) -> bool:
     return math.prod(each.extent for each in operand.free) > 2 * sum(math.prod(each.shape) for each in read)
 
 
-def _blocks(rows: Var, columns: Var, held: set[Loop]) -> dict[Var, int]:
+def _blocks(rows: Var, columns: Var, loop: Loop) -> dict[Var, int]:
     # A float32 sum keeps a second accumulator for accuracy.
     words = sum(
         state.dtype.itemsize // 4 * (2 if reductions.drifts(fold) else 1)
-        for loop in held
         for fold in loop.folds
         for state in fold.operands
     )

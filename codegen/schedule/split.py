@@ -49,7 +49,16 @@ def partial_states(kernel: Kernel, loop: Loop, parts: Parts) -> Kernel:
     axes = (parts.axis, *kernel.grid_axes)
     folds = [ir.fold(fold.reduction, fold.var, fold.operands, parts.span) for fold in loop.folds]
     states = [state for fold in folds for state in ir.parts(fold)]
-    task = Task(axes, tuple(temporaries.slots_for("partial", axes, states)), tuple(states))
+    slots: dict[ir.Expr, ir.Load] = {}
+    # A result that lacks an axis of the task must be merged from states that lack it too.
+    lacking = {axis for axis in axes for target in kernel.task.targets if axis not in target.free} - {
+        parts.axis
+    }
+    for unused in dict.fromkeys(frozenset(lacking - state.free) for state in states):
+        alike = [state for state in states if lacking - state.free == unused]
+        own = [axis for axis in axes if axis not in unused]
+        slots.update(zip(alike, temporaries.slots_for("partial", own, alike), strict=True))
+    task = Task(axes, tuple(slots[state] for state in states), tuple(states))
     summary = f"{kernel.summary} One part of the terms per program."
     return replace(kernel, task=task, summary=summary, sweep=None, split=parts.axis)
 

@@ -12,8 +12,8 @@ import torch
 
 from codegen import dtypes
 from codegen.formula import SHORT_AXIS, Selection
-from codegen.program import ceil_div, next_power_of_two
-from codegen.schedule.matrix import MAX_GROUP
+from codegen.program import ceil_div
+from codegen.schedule.matrix import MIN_GROUP
 from lazyops import _gathers, _leaves, _reductions, _shaping, _views
 from lazyops._elementwise import alias, apply, cast, isnan, truth, where, widened
 from lazyops._expansion import rearrangements
@@ -22,8 +22,10 @@ from lazyops._graph import Node, walk
 # A result of this size is stored, however small the inputs are.
 RESULT_BYTES = 16 * 2**20
 # Picoseconds on an H200: to store and select from one entry of a table, and to read a member's short vector.
-ENTRY_COST = 5
+ENTRY_COST = 10
 MEMBER_COST = 4
+# For more than these, a selection takes several times as many passes.
+FEW_WINNERS = 64
 # Where keys have no long inner axis, narrower groups would be unrolled, and slower than none.
 MIN_WIDTH = 32
 
@@ -78,11 +80,13 @@ def _inner_length(keys: Node) -> int:
 
 def _group_width(length: int, k: int, inner: int) -> int:
     """Wide groups make the first table small, and narrow ones leave few members."""
-    balanced = math.sqrt(length * ENTRY_COST / (k * (ENTRY_COST + max(inner, MEMBER_COST))))
-    width = next_power_of_two(max(round(balanced * 0.7), 1))
-    if inner:
-        return min(width, MAX_GROUP)
-    return max(width, MIN_WIDTH) if length >= 4 * MIN_WIDTH * k else 1
+    entry = ENTRY_COST * (1 if k <= FEW_WINNERS else 3)
+
+    def cost(width: int) -> float:
+        return length / width * entry + (width > 1) * k * width * (entry + max(inner, MEMBER_COST))
+
+    narrowest = MIN_GROUP if inner else MIN_WIDTH
+    return min([1, *(narrowest << doublings for doublings in range(16))], key=cost)
 
 
 def _candidates(table: Node) -> Node:

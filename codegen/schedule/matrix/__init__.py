@@ -13,16 +13,17 @@ import torch
 
 from codegen import ir
 from codegen.formula import Selection
-from codegen.ir import Expr, Fold, Part, Var
+from codegen.ir import Apply, Expr, Fold, Part, Var
 from codegen.loops import Loop
-from codegen.program import Kernel, Task
+from codegen.program import HELD_WIDTH, LANES, Kernel, Task, round_up
+from codegen.schedule import access
 from codegen.schedule import columns as column_strips
 from codegen.schedule.choice import Refusal, Resources
 from codegen.schedule.matrix import matching, selections, sums, tiles
 from codegen.schedule.matrix.matching import Inner, Outer
 from codegen.schedule.matrix.site import Pipeline, Site
 
-__all__ = ["MAX_GROUP", "Pipeline", "choose"]
+__all__ = ["MIN_GROUP", "Pipeline", "choose"]
 
 MIN_CAPABILITY = 80
 MIN_SIDE = 32
@@ -31,7 +32,10 @@ MIN_WORK = 5 * 10**7
 # A table of distances with fewer pairs than this leaves most of the device idle, however long they are.
 MIN_STORED_PAIRS = 2**16
 MAX_FOLDS = 8
-MAX_GROUP = 64
+# A thread takes this many terms of a tile, and all must be of one group.
+MIN_GROUP = 16
+
+_LIGHT_OPS = ("add", "sub", "mul", "neg", "add_product", "rounded_add", "rounded_sub", "exp2", "where")
 
 _NO_PRODUCT = Refusal(
     "it needs a float32 or half sum of products, or a squared distance, between two long axes"
@@ -82,21 +86,32 @@ def _site(
     task: Task,
     sides: tuple[Var, Var, Var | None],
     batch: Sequence[Var],
-    inners: Sequence[Inner],
+    found: tuple[Sequence[Expr], Sequence[Inner]],
     resources: Resources,
-    tables: int = 0,
-    group: int = 1,
+    outers: Sequence[Outer] = (),
+    group: int | None = None,
 ) -> Site | Refusal:
-    rows, terms, columns = sides
-    widths, columns_each = (
-        [inner.over.extent for inner in inners],
-        [columns.extent] * tables if columns else [],
-    )
-    if not inners and (not columns or columns.extent <= column_strips.MAX_COLUMNS):
+    """`group` is how many terms make one stored value, if any is stored."""
+    (rows, terms, columns), (values, inners) = sides, found
+    widths, width = [inner.over.extent for inner in inners], columns.extent if columns else 0
+    if not inners and width <= column_strips.MAX_COLUMNS:
         return _NO_PRODUCT
-    if math.prod(axis.extent for axis in (*batch, rows, terms)) * sum(widths + columns_each) < MIN_WORK:
+    if math.prod(axis.extent for axis in (*batch, rows, terms)) * (sum(widths) + width) < MIN_WORK:
         return Refusal("it is too small to pay for packing and guarding")
-    tile = tiles.choose(rows.extent, widths, columns_each, group, resources.capability)
+    nodes = ir.walk(values, lambda node: () if isinstance(node, Part) else node.args)
+    per_pair = [node for node in nodes if {rows, terms} <= node.free]
+    demand = tiles.Demand(
+        rows=rows.extent,
+        max_terms=LANES * group if group and group > 1 else terms.extent + 128,
+        widths=widths,
+        tables=[width for outer in outers if not outer.reuses_pieces or width > HELD_WIDTH],
+        columns=width,
+        operations=sum(
+            1 if ir.is_op(node, *_LIGHT_OPS) else 4 for node in per_pair if isinstance(node, Apply)
+        ),
+        transfers=len(access.loads_in(per_pair)) + len(values) * (group == 1),
+    )
+    tile = tiles.choose(demand, resources.shared_bytes)
     if tile is None:
         return Refusal("its products do not fit in shared memory together")
     return Site(task, sides, batch, inners, tile, resources)
@@ -112,7 +127,7 @@ def _reduced(
     keys, inners = found
     sides, batch = (rows, terms, columns), [axis for axis in task.axes if axis not in (rows, columns)]
     if columns is None and selections.takes(loop.folds):
-        site = _site(task, sides, batch, inners, resources)
+        site = _site(task, sides, batch, found, resources)
         return site if isinstance(site, Refusal) else selections.extreme(site, loop.folds, keys[0])
     if len(loop.folds) > MAX_FOLDS or not all(map(sums.takes, loop.folds)):
         return Refusal("the guard has no rule for its reductions") if inners else _NO_PRODUCT
@@ -121,17 +136,18 @@ def _reduced(
     wide = [fold for fold in loop.folds if columns in fold.free]
     if columns is not None and (not wide or any(columns in inner.value.free for inner in inners)):
         return _NO_PRODUCT
-    tables = 0
+    products: list[Outer] = []
     for fold in wide:
         assert columns is not None
         outers = matching.outer_products(keys[loop.folds.index(fold)], rows, terms, columns, inners)
         if not outers or not matching.is_float32_sum(fold):
             return _NO_PRODUCT
-        operands[fold], tables = outers, tables + len(outers)
+        operands[fold] = outers
+        products += outers
     repeats = math.prod(a.extent for a in batch if inners and not any(a in x.value.free for x in inners))
     if repeats > column_strips.MAX_COLUMNS:
         return Refusal("each of many columns would repeat its products")
-    site = _site(task, sides, batch, inners, resources, tables)
+    site = _site(task, sides, batch, found, resources, products)
     return site if isinstance(site, Refusal) else sums.reduced(site, operands)
 
 
@@ -142,7 +158,7 @@ def _stored(task: Task, rows: Var, terms: Var, resources: Resources) -> Pipeline
     if found is None or is_wide or not is_large or not all({rows, terms} <= x.free for x in task.values):
         return _NO_PRODUCT
     batch = [axis for axis in task.axes if axis not in (rows, terms)]
-    site = _site(task, (rows, terms, None), batch, found[1], resources)
+    site = _site(task, (rows, terms, None), batch, found, resources, group=1)
     return (
         site
         if isinstance(site, Refusal)
@@ -159,19 +175,21 @@ def _shortlist(
     terms, width = groups, 1
     if selection.grouped is not None:
         # The key of a group's member, with the position of that member as a variable of its own.
-        if not isinstance(key, Part) or loop.var.extent > MAX_GROUP:
+        if not isinstance(key, Part) or loop.var.extent < MIN_GROUP:
             return _NO_PRODUCT
-        terms, width = ir.var(loop.var.level, 1, selection.grouped, groups.dtype), loop.var.extent
+        width = loop.var.extent
+        terms = ir.var(loop.var.level, 1, round_up(selection.grouped, LANES * width), groups.dtype)
+        member = selections.in_thread_order(terms, width, selection.grouped)
         pair = {groups, loop.var}
         members = [node for node in ir.walk(key.fold.operands) if _is_member(node, pair)]
-        (key,) = ir.replace(key.fold.operands, dict.fromkeys(members[:1], terms))
+        (key,) = ir.replace(key.fold.operands, dict.fromkeys(members[:1], member))
         if key.free & pair:
             return _NO_PRODUCT
     found = matching.with_inner_products([key], rows, terms)
     if found is None:
         return _NO_PRODUCT
     batch = [axis for axis in task.axes if axis not in (rows, groups)]
-    site = _site(task, (rows, terms, None), batch, found[1], resources, group=width)
+    site = _site(task, (rows, terms, None), batch, found, resources, group=width)
     return site if isinstance(site, Refusal) else selections.shortlist(site, found[0][0], width, selection)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -56,3 +57,11 @@ def total(terms: Iterable[Expr]) -> Expr:
 def by_dependence(factors: Sequence[Expr], on: Var) -> tuple[list[Expr], list[Expr]]:
     """Those without the variable, and those with it."""
     return [each for each in factors if on not in each.free], [each for each in factors if on in each.free]
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return functools.reduce(functools.partial(ir.apply, "and"), conditions)
+
+
+def is_finite(value: Expr) -> Expr:
+    return ir.apply("lt", ir.apply("abs", value), number(math.inf))

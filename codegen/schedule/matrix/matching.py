@@ -38,10 +38,13 @@ class Inner:
         return ir.part(ir.fold("sum", self.over, [term]), 0)
 
     @property
+    def is_plain(self) -> bool:
+        return self.scale is None or ir.is_const(self.scale, 1)
+
+    @property
     def half(self) -> torch.dtype | None:
         """The dtype in which both operands go into the product as they are, if there is one."""
-        is_plain = self.scale is None or ir.is_const(self.scale, 1)
-        return half_of(self.left) if is_plain and half_of(self.left) == half_of(self.right) else None
+        return half_of(self.left) if self.is_plain and half_of(self.left) == half_of(self.right) else None
 
     @property
     def may_have_negative_weights(self) -> bool:
@@ -51,11 +54,17 @@ class Inner:
 
 @dataclass(frozen=True)
 class Outer:
-    """`outside` times the sum over the terms of weight * table. A distance stands for its left - right."""
+    """`outside` times the sum over the terms of weight * table."""
 
     outside: Expr
     weight: Expr
-    table: Expr | Inner
+    table: Expr
+    # The inner product whose right side the table is. For a distance, left - right stands in its place.
+    source: Inner | None
+
+    @property
+    def reuses_pieces(self) -> bool:
+        return self.source is not None and self.source.is_plain and not self.source.half
 
 
 def half_of(value: Expr) -> torch.dtype | None:
@@ -78,6 +87,14 @@ def with_inner_products(
             outside, inner = match
             found[inner.value] = inner
             return product([*outside, inner.value])
+        if (
+            ir.is_op(node, "sqrt", "div")
+            and node.dtype == torch.float32
+            and not found.keys().isdisjoint(ir.walk([node]))
+        ):
+            return ir.apply(
+                "fast_sqrt" if ir.is_op(node, "sqrt") else "fast_div", *node.args
+            )  # no bit is exact here
         return node
 
     values = ir.transform(values, normalised, enters=lambda node: {rows, terms} <= node.free)
@@ -138,14 +155,16 @@ def outer_products(
         for condition in conditions:
             weight = ir.apply("where", condition, weight, number(0))
         if tables and not mixed and rows in weight.free:
-            found.append(Outer(product(outside), weight, product(tables)))
+            table = product(tables)
+            alike = (x for x in inners if not x.is_distance and _along(x, columns)[1:] == (table,))
+            found.append(Outer(product(outside), weight, table, next(alike, None)))
             continue
         if len(mixed) != 1:
             return None
         (node,), others = mixed, [*outside, *weights, *tables]
         if distance := None if tables else _distance_along(node, rows, terms, columns, inners):
             sign = number(1 if rows in node.args[0].free or ir.is_op(node, "add") else -1)
-            found.append(Outer(product([sign, *outside]), weight, distance))
+            found.append(Outer(product([sign, *outside]), weight, _along(distance, columns)[1], distance))
         elif ir.is_op(node, "add", "sub") and all(map(has_all, node.args)):
             sign = number(1 if ir.is_op(node, "add") else -1)
             pending += [([*others, node.args[0]], conditions), ([*others, sign, node.args[1]], conditions)]
@@ -158,9 +177,11 @@ def outer_products(
 
 def _distance_along(gap: Expr, rows: Var, terms: Var, columns: Var, inners: Sequence[Inner]) -> Inner | None:
     """The distance of which the gap is one coordinate. Only it can tell how much a product would cancel."""
-    for inner in inners:
-        if inner.is_distance and inner.over.extent == columns.extent:
-            sides = ir.substitute([inner.left, inner.right], inner.over, columns)
-            if tuple(sides) == _sides(gap, rows, terms):
-                return inner
-    return None
+    sides = _sides(gap, rows, terms)
+    return next((inner for inner in inners if inner.is_distance and _along(inner, columns) == sides), None)
+
+
+def _along(inner: Inner, columns: Var) -> tuple[Expr, ...]:
+    """Its sides, with the columns for its own variable."""
+    is_alike = inner.over.extent == columns.extent
+    return tuple(ir.substitute([inner.left, inner.right], inner.over, columns)) if is_alike else ()

@@ -1,7 +1,8 @@
 """Packs float32 operands as sums of halves, which is all that tensor cores multiply at full speed.
 
 An inner product takes two float16 pieces of each row, scaled by a power of two, and three products. An outer
-product takes three bfloat16 pieces and six products, since the range of its weights is not known beforehand.
+product takes three bfloat16 pieces and six products, since its columns may be of any size beside each other.
+A gradient, whose table is an inner product's operand, reuses that one's pieces.
 """
 
 from __future__ import annotations
@@ -36,6 +37,12 @@ STREAMED_ERROR = 4e-7
 WORST_CASE = 4.0
 
 
+class Side(NamedTuple):
+    pieces: list[Load]
+    scale: Expr
+    norm: Expr
+
+
 @dataclass(frozen=True)
 class Approximation:
     """An inner product from the tensor cores. Its error is about `unit` * `spread`."""
@@ -44,15 +51,10 @@ class Approximation:
     value: Expr
     unit: Expr
     spread: Expr
+    right: Side
     # For a distance: the row's squared norm, and the spread of a term that lies on the row.
     norm: Expr | None = None
     closest_spread: Expr | None = None
-
-
-class _Side(NamedTuple):
-    pieces: list[Load]
-    scale: Expr
-    norm: Expr
 
 
 class _Layout:
@@ -133,8 +135,10 @@ def _name_of(value: Expr) -> str:
 class Operands:
     """Gives the tensor cores' operands, and collects the steps that pack them."""
 
-    def __init__(self, rows: Var, terms: Var, tile: tiles.Tile, fast: bool, capability: int) -> None:
-        self.rows, self.terms, self.tile, self.fast = rows, terms, tile, fast
+    def __init__(
+        self, sides: tuple[Var, Var, Var | None], tile: tiles.Tile, fast: bool, capability: int
+    ) -> None:
+        (self.rows, self.terms, self.columns), self.tile, self.fast = sides, tile, fast
         # Other generations keep fewer bits as they add, or have not been measured.
         self.caution = 1 if capability == 90 else 2
         self.steps: list[Task | Kernel] = []
@@ -162,11 +166,14 @@ class Operands:
         self.steps.append(temporaries.filling(axes, slots, [mean]))
         return slots[0]
 
-    def _side(self, inner: Inner, value: Expr, side: Var) -> _Side:
+    def _side(self, inner: Inner, value: Expr, side: Var) -> Side:
         name = _name_of(value)
         if inner.scale is not None and not inner.half:
             value = product([ir.apply("sub", value, self.centre(inner)), inner.scale])
-        layout = self._layout(value.free, side, inner.over, tiles.padded_width(inner.over.extent))
+        width = tiles.padded_width(inner.over.extent)
+        if self.columns is not None:  # the pieces may serve as a table too
+            width = round_up(width, tiles.column_block(width))
+        layout = self._layout(value.free, side, inner.over, width)
         value, first, scale = layout.padded(value), ir.const(0, side.dtype), number(1)
         if inner.half:
             pieces = layout.pieces(name, value, inner.half, 1, first)
@@ -182,7 +189,7 @@ class Operands:
         if inner.is_distance:
             norm = layout.per_row(f"{name}_norm", layout.across("sum", ir.apply("mul", value, value)))
         self.steps += layout.steps()
-        return _Side(pieces, scale, norm)
+        return Side(pieces, scale, norm)
 
     def approximation(self, inner: Inner) -> Approximation:
         right, left = self._side(inner, inner.right, self.terms), self._side(inner, inner.left, self.rows)
@@ -193,13 +200,14 @@ class Operands:
             # Products that cancel leave an error of the order of the largest.
             floor = times(right.scale, 0 if inner.half else SCALED_SIZE**2)
             spread = ir.apply("add", ir.apply("abs", scaled), floor)
-            return Approximation(inner, times(left.scale, scaled), times(left.scale, bias), spread)
+            return Approximation(inner, times(left.scale, scaled), times(left.scale, bias), spread, right)
         norms, ratio = ir.apply("add", left.norm, right.norm), bias / ROUNDING_ERROR
         return Approximation(
             inner,
             value=ir.apply("add_product", norms, times(left.scale, -2), scaled),
             unit=number(ROUNDING_ERROR),
             spread=ir.apply("add_product", norms, times(left.scale, 2 * ratio), ir.apply("abs", scaled)),
+            right=right,
             norm=left.norm,
             closest_spread=times(left.norm, 2 + 2 * ratio),
         )

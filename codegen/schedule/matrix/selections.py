@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
 from codegen import ir
 from codegen.formula import Selection
-from codegen.ir import Expr, Fold, Load
-from codegen.program import Task
+from codegen.ir import Expr, Fold, Var
+from codegen.program import LANES, Task
 from codegen.reductions import REDUCTIONS
 from codegen.schedule import selecting
-from codegen.schedule.matrix.factors import times
+from codegen.schedule.matrix.factors import number, times, total
 from codegen.schedule.matrix.operands import WORST_CASE
 from codegen.schedule.matrix.site import Pipeline, Site
 
@@ -63,22 +62,47 @@ def extreme(site: Site, folds: Sequence[Fold], key: Expr) -> Pipeline:
     return site.pipeline(results, [ir.apply("lt", ascending(best), bound) for bound in second])
 
 
+def in_thread_order(place: Var, width: int, length: int) -> Expr:
+    """The term at each place, such that a thread meets all of a group's terms, and no other thread does.
+
+    Places beyond the last term repeat it.
+    """
+
+    def by(op: str, value: Expr, operand: int) -> Expr:
+        return ir.apply(op, value, ir.const(operand, place.dtype))
+
+    within = by("fmod", place, LANES * width)
+    lane, pair = by("quotient", by("fmod", place, 2 * LANES), 2), by("quotient", within, 2 * LANES)
+    term = total(
+        [ir.apply("sub", place, within), by("mul", lane, width), by("mul", pair, 2), by("fmod", place, 2)]
+    )
+    return ir.apply("minimum", term, ir.size(length - 1, "last", place.dtype))
+
+
 def shortlist(site: Site, key: Expr, width: int, selection: Selection) -> Pipeline:
-    """Each group's best bound. A row is sound if the spare places take every group that could be needed."""
+    """Each group's best bound. A row is sound if the spare places take every group that could be needed.
+
+    The slack is the most by which a group's best value can fall short of its bound.
+    """
     (target,), terms, is_max = site.task.targets, site.terms, selection.descending
     size = ir.const(width, terms.dtype)
+
+    def best(upper: bool) -> Expr:
+        bound = _bound(site, key, upper)
+        return ir.apply("group_max" if is_max else "group_min", size, bound) if width > 1 else bound
+
+    hope, assured = best(upper=is_max), best(upper=not is_max)
     group = ir.apply("quotient", terms, size) if width > 1 else terms
-
-    def table(buffer: ir.Buffer, upper: bool) -> dict[Load, Expr]:
-        bound = site.masked(_bound(site, key, upper), -math.inf if is_max else math.inf)
-        best = ir.apply("group_max" if is_max else "group_min", size, bound) if width > 1 else bound
-        return {ir.load(buffer, [*target.args[:-1], group]): best}
-
-    hopes = table(target.buffer, upper=is_max)
+    table = {ir.load(target.buffer, [*target.args[:-1], group]): hope}
     if site.fast:
-        return site.pipeline({}, [], hopes)
-    assured = replace(target.buffer, name="assured")
-    start = [*target.args[:-1], ir.const(0, terms.dtype)]
-    rows = (ir.load(target.buffer, start), ir.load(assured, start))
-    judge = selecting.kernel(Task((*site.batch, site.rows), (site.doubtful,), rows, "judge", selection))
-    return site.pipeline({}, [], hopes | table(assured, upper=not is_max), [judge])
+        return site.pipeline({}, [], table, granule=LANES * width)
+    gap = ir.apply(
+        "where", ir.apply("eq", hope, assured), number(0), ir.apply("abs", ir.apply("sub", hope, assured))
+    )
+    slack = site.per_row("slack", torch.float32)
+    widest = ir.part(ir.fold("max", terms, [gap if width > 1 else site.masked(gap, 0)]), 0)
+    row = ir.load(target.buffer, [*target.args[:-1], ir.const(0, terms.dtype)])
+    judge = selecting.kernel(
+        Task((*site.batch, site.rows), (site.doubtful,), (row, slack), "judge", selection)
+    )
+    return site.pipeline({slack: widest}, [], table, [judge], LANES * width)

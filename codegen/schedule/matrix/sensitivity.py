@@ -172,7 +172,7 @@ def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
             return moved
         if new is old or not isinstance(old, Apply) or not rewrites.needs_exact_operands(old):
             return new
-        if not old.args[0].dtype.is_floating_point:
+        if not old.args[0].dtype.is_floating_point or _steps_at_zero(old, source):
             return new
         below, above = (ir.replace([old], {start: end})[0] for end in (lowest, highest))
         either = ir.apply("where", _differ(below, old), below, above)
@@ -186,6 +186,12 @@ def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
         return ir.cast(_differ(other, value), torch.float32)
     change = ir.apply("sub", other, value)
     return ir.apply("where", _differ(other, value), change, number(0)) if may_be_infinite else change
+
+
+def _steps_at_zero(step: Expr, source: Approximation) -> bool:
+    """Whether it compares the distance with zero, which the move itself tries."""
+    tested = step.args[0].args[0] if ir.is_op(step.args[0], "fast_sqrt") else step.args[0]
+    return source.inner.is_distance and tested is source.inner.value and ir.is_const(step.args[-1], 0)
 
 
 def _differ(a: Expr, b: Expr) -> Expr:

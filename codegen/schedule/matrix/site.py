@@ -14,6 +14,7 @@ from codegen.program import Kernel, Limit, Task, ceil_div, dense_buffer, round_u
 from codegen.schedule import access, accuracy, temporaries
 from codegen.schedule.choice import Resources
 from codegen.schedule.matrix import tiles
+from codegen.schedule.matrix.factors import all_of, is_finite
 from codegen.schedule.matrix.matching import Inner
 from codegen.schedule.matrix.operands import Operands
 from codegen.schedule.matrix.sensitivity import Sensitivity
@@ -24,6 +25,8 @@ HALF_TOLERANCE = 2.0**-13
 # Enough programs to even out the last wave, each with enough steps to pay for its start.
 PROGRAMS_PER_PROCESSOR = 24
 MIN_STEPS = 4
+# Parts spare a wide sum its second level, for which there are no registers.
+SPARE_PARTIAL_BYTES = 128 * 2**20
 # Beyond the position of any other axis, so that no temporary's axis is mistaken for the listed rows.
 _LISTED_ROWS = 64
 
@@ -52,12 +55,14 @@ class Site:
         self.fast = resources.fast and not any(inner.may_have_negative_weights for inner in inners)
         self.gives_halves = all(target.dtype in dtypes.HALVES for target in task.targets)
         self.tolerance = HALF_TOLERANCE if self.gives_halves else TOLERANCE
-        self.operands = Operands(self.rows, self.terms, tile, self.fast, resources.capability)
+        self.operands = Operands(sides, tile, self.fast, resources.capability)
         self.approximations = {inner: self.operands.approximation(inner) for inner in inners}
         self.sensitivity = Sensitivity(list(self.approximations.values()), self.terms)
-        self.doubtful = self._per_row("doubtful", torch.int8)
+        # Sums with columns that are sound if they are finite. An infinity's pieces are NaN.
+        self.unchecked: list[Expr] = []
+        self.doubtful = self.per_row("doubtful", torch.int8)
 
-    def _per_row(self, name: str, dtype: torch.dtype) -> Load:
+    def per_row(self, name: str, dtype: torch.dtype) -> Load:
         axes = [*self.batch, self.rows]
         return ir.load(dense_buffer(name, [axis.extent for axis in axes], dtype), axes)
 
@@ -93,21 +98,18 @@ class Site:
         sound: Sequence[Expr],
         streamed: dict[Load, Expr] | None = None,
         judging: Sequence[Kernel] = (),
+        granule: int = 1,
     ) -> Pipeline:
         """`results` and `sound` are made of folds over the terms. `streamed` is stored from inside the loop.
 
-        A row is doubtful unless all of `sound` hold, or else if the `judging` kernels say so.
+        A row is doubtful unless all of `sound` hold, or else if the `judging` kernels say so. A part
+        of the loop has a multiple of `granule` terms.
         """
         streamed = streamed or {}
-        if sound:
-            verdict = sound[0]
-            for condition in sound[1:]:
-                verdict = ir.apply("and", verdict, condition)
-            results = results | {self.doubtful: ir.cast(ir.apply("not", verdict), torch.int8)}
-        nodes = ir.walk(results.values())
+        nodes = ir.walk([*results.values(), *sound, *self.unchecked])
         folds = [node for node in nodes if isinstance(node, Fold) and node.var is self.terms]
         states = [state for fold in folds for state in ir.parts(fold)]
-        part, length = self._parts(states)
+        part, length = self._parts(states, granule)
         chunk = ir.size(length, "chunk", part.dtype)
         start = ir.apply("mul", part, chunk)
         stop = ir.apply("minimum", ir.apply("add", start, chunk), ir.length(self.terms))
@@ -127,11 +129,12 @@ class Site:
             merged.update(zip(ir.parts(fold), whole, strict=True))
         stored.update(zip(streamed, pairs, strict=True))
 
-        finishing: list[Task | Kernel] = [*judging]
-        if results:
-            axes = [axis for axis in self.task.axes if any(axis in target.free for target in results)]
-            values = ir.replace(list(results.values()), merged)
-            finishing.append(Task(tuple(axes), tuple(results), tuple(values)))
+        values = dict(zip(results, ir.replace(list(results.values()), merged), strict=True))
+        sound = [*ir.replace(sound, merged), *map(self._is_finite_row, ir.replace(self.unchecked, merged))]
+        verdict = {self.doubtful: ir.cast(ir.apply("not", all_of(sound)), torch.int8)} if sound else {}
+        groups = (values, verdict) if self.unchecked else (values | verdict,)
+        finishing: list[Task | Kernel] = [self._task(group) for group in groups if group]
+        finishing += judging
         redo = None
         if sound or judging:
             listing, emptied, redo = self._redo()
@@ -141,6 +144,16 @@ class Site:
         if not streamed:
             kernel = accuracy.sum_in_two_levels(kernel, {self.terms: length})
         return Pipeline(self.operands.steps, kernel, finishing, redo)
+
+    def _task(self, results: dict[Load, Expr]) -> Task:
+        axes = tuple(axis for axis in self.task.axes if any(axis in target.free for target in results))
+        return Task(axes, tuple(results), tuple(results.values()))
+
+    def _is_finite_row(self, value: Expr) -> Expr:
+        assert self.columns is not None
+        over = ir.var(2, 1, self.columns.extent, self.columns.dtype)
+        terms = ir.substitute([ir.apply("abs", value)], self.columns, over)
+        return is_finite(ir.part(ir.fold("max", over, terms), 0))
 
     def _from_tensor_cores(self, values: list[Expr]) -> Iterator[Expr]:
         if self.fast:
@@ -161,7 +174,7 @@ class Site:
     def _axes(self) -> list[Var]:
         return [*self.batch, self.rows, *([] if self.columns is None else [self.columns])]
 
-    def _parts(self, states: Sequence[Expr]) -> tuple[Var, int]:
+    def _parts(self, states: Sequence[Expr], granule: int) -> tuple[Var, int]:
         """The axis that numbers the parts of the loop, and how many terms each has."""
         blocks, steps = self._blocks(), ceil_div(self.terms.extent, self.tile.terms)
         programs = math.prod(ceil_div(axis.extent, blocks.get(axis, 1)) for axis in self._axes())
@@ -171,12 +184,13 @@ class Site:
         wanted = ceil_div(PROGRAMS_PER_PROCESSOR * self.resources.processors, programs)
         if any(isinstance(state, Part) and state.fold.reduction.startswith("sum") for state in states):
             wanted = max(wanted, ceil_div(steps, accuracy.MAX_STEPS))
-        fitting = self.resources.partial_bytes // max(rows * row_bytes, 1)
+        fitting = (self.resources.partial_bytes + SPARE_PARTIAL_BYTES * (columns > 1)) // max(
+            rows * row_bytes, 1
+        )
         count = max(min(wanted, steps // MIN_STEPS, fitting), 1)
-        length = round_up(ceil_div(self.terms.extent, count), self.tile.terms)
-        return temporaries.new_axis(
-            self.task.axes, ceil_div(self.terms.extent, length), self.terms.dtype
-        ), length
+        length = round_up(ceil_div(self.terms.extent, count), max(self.tile.terms, granule))
+        parts = ceil_div(self.terms.extent, length)
+        return temporaries.new_axis(self.task.axes, parts, self.terms.dtype), length
 
     def _kernel(self, stored: dict[Load, Expr], part: Var, span: ir.Span) -> Kernel:
         blocks = self._blocks()
@@ -200,7 +214,7 @@ class Site:
         Every batch then takes as many rows as the longest list has, and repeats row 0 beyond its own.
         """
         dtype, axes = self.rows.dtype, (*self.batch, self.rows)
-        listed = self._per_row("doubtful_rows", dtype)
+        listed = self.per_row("doubtful_rows", dtype)
         count = ir.load(dense_buffer("count", [axis.extent for axis in self.batch], dtype), self.batch)
         counts = [count, ir.load(dense_buffer("most", (), dtype), ())] if self.batch else [count]
         first = ir.load(listed.buffer, [*self.batch, ir.const(0, dtype)])

@@ -10,8 +10,8 @@ import torch
 from codegen import ir
 from codegen.ir import Const, Expr, Fold, Load
 from codegen.reductions import REDUCTIONS
-from codegen.schedule.matrix.factors import number, times, total
-from codegen.schedule.matrix.matching import Inner, Outer, half_of
+from codegen.schedule.matrix.factors import all_of, is_finite, number, times, total
+from codegen.schedule.matrix.matching import Outer, half_of
 from codegen.schedule.matrix.operands import PRODUCT_ERRORS
 from codegen.schedule.matrix.sensitivity import Error
 from codegen.schedule.matrix.site import Pipeline, Site
@@ -72,22 +72,18 @@ def _plain(site: Site, fold: Fold, term: Expr, sound: list[Expr]) -> Expr:
 
 def _soundness(site: Site, term: Expr, error: Error | None, result: Expr) -> list[Expr]:
     if error is None:
-        return [_is_finite(ir.apply("abs", result))] if term.dtype == torch.float32 else []
+        return [is_finite(result)] if term.dtype == torch.float32 else []
     estimate = times(error.outside, site.sum(error.inside))
     if term.dtype != torch.float32:
         return [ir.apply("eq", estimate, number(0))]
     size = site.sum(ir.apply("abs", term))
-    sound = [*error.conditions, _is_finite(size), ir.apply("le", estimate, times(size, site.tolerance))]
+    sound = [*error.conditions, is_finite(size), ir.apply("le", estimate, times(size, site.tolerance))]
     if error.is_uneven:
         # Terms of mixed signs add up to far less than their magnitudes, and one term's error does not.
         squares = times(error.outside, error.outside, site.sum(times(error.inside, error.inside)))
         expected = ir.apply("maximum", site.sum(times(term, term)), times(result, result))
         sound.append(ir.apply("le", squares, times(expected, site.tolerance**2)))
     return sound
-
-
-def _is_finite(size: Expr) -> Expr:
-    return ir.apply("lt", size, number(math.inf))
 
 
 def _exponentials(
@@ -97,11 +93,11 @@ def _exponentials(
     error = None if site.fast else site.sensitivity.error(exponent, is_exponent=True)
     if error is None:
         shift, scaled = ir.parts(ir.fold("sumexp", site.terms, state))
-        sound += [] if site.fast else [_is_finite(scaled)]
+        sound += [] if site.fast else [is_finite(scaled)]
         return [shift, scaled]
     inside = site.masked(error.inside, 0) if error.is_uneven else error.inside
     shift, scaled, weighted = ir.parts(ir.fold("sumexp_and_error", site.terms, [*state, inside]))
-    sound += [*error.conditions, _is_finite(scaled)]
+    sound += [*error.conditions, is_finite(scaled)]
     errors.append((scaled, times(error.outside, ir.apply("div", weighted, scaled))))
     return [shift, scaled]
 
@@ -112,26 +108,36 @@ def _is_harmless(site: Site, values: Sequence[Expr], scaled: Expr, error: Expr) 
     if site.columns is not None or any(value.dtype != torch.float32 for value in values):
         return is_small
     moved = ir.replace(values, {scaled: times(scaled, ir.apply("exp", error))})
-    unmoved: Expr = ir.const(True, torch.bool)
-    for value, other in zip(values, moved, strict=True):
-        change, size = ir.apply("abs", ir.apply("sub", other, value)), ir.apply("abs", value)
-        unmoved = ir.apply("and", unmoved, ir.apply("le", change, times(size, site.tolerance)))
+    unmoved = all_of(
+        ir.apply(
+            "le",
+            ir.apply("abs", ir.apply("sub", other, value)),
+            times(ir.apply("abs", value), site.tolerance),
+        )
+        for value, other in zip(values, moved, strict=True)
+    )
     return ir.apply("or", is_small, unmoved)
 
 
 def _outer_product(site: Site, outer: Outer, sound: list[Expr]) -> Expr:
     assert site.columns is not None
-    weight, distance = site.masked(outer.weight, 0), outer.table if isinstance(outer.table, Inner) else None
-    if isinstance(outer.table, Inner):
-        centre = site.operands.centre(outer.table)
-        centred = [ir.apply("sub", side, centre) for side in (outer.table.left, outer.table.right)]
-        own, table = ir.substitute(centred, outer.table.over, site.columns)
-    else:
-        own, table = None, outer.table
-    order = 2 if site.fast or site.gives_halves else 3
+    weight, table, own = site.masked(outer.weight, 0), outer.table, None
+    distance = outer.source if outer.source is not None and outer.source.is_distance else None
+    if distance is not None:
+        centre = site.operands.centre(distance)
+        centred = [ir.apply("sub", side, centre) for side in (distance.left, distance.right)]
+        own, table = ir.substitute(centred, distance.over, site.columns)
     half = half_of(table) if half_of(table) == half_of(outer.weight) else None
-    pieces, size = site.operands.table(table, site.columns, half or torch.bfloat16, order)
-    result = site.sum(ir.apply("outer_product", ir.const(1 if half else order, torch.int32), weight, *pieces))
+    if outer.source is not None and outer.reuses_pieces:
+        rows, size, _ = site.approximations[outer.source].right
+        pieces = [ir.load(row.buffer, [*row.args[:-1], site.columns]) for row in rows]
+        result = site.sum(ir.apply("scaled_product", times(weight, size), *pieces))
+    else:
+        order = 2 if site.fast or site.gives_halves else 3
+        pieces, size = site.operands.table(table, site.columns, half or torch.bfloat16, order)
+        result = site.sum(
+            ir.apply("outer_product", ir.const(1 if half else order, torch.int32), weight, *pieces)
+        )
     if own is not None:
         result = ir.apply("sub", times(own, site.sum(weight)), result)
     if site.fast or half:
@@ -152,7 +158,8 @@ def _outer_product(site: Site, outer: Outer, sound: list[Expr]) -> Expr:
         error = Error(number(1), inside, True, error.conditions if error else ())
     elif error is not None:
         error = error._replace(inside=times(error.inside, size))
-    term = times(weight, size)
-    # An infinity's pieces are NaN.
-    sound += _soundness(site, term, error, number(0) if error else site.sum(ir.apply("abs", term)))
+    if error is None:
+        site.unchecked.append(result)
+    else:
+        sound += _soundness(site, times(weight, size), error, number(0))
     return times(outer.outside, result)

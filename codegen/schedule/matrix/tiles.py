@@ -8,9 +8,9 @@ from typing import NamedTuple
 from codegen.program import CHUNK, HELD_WIDTH, next_power_of_two, round_up
 
 MAX_COLUMNS = 128
-# What a program may use, by compute capability.
-SHARED_BYTES = {80: 160 * 1024, 90: 224 * 1024}
-LEAST_SHARED_BYTES = 96 * 1024
+# A formula with more operations on each pair than this needs the registers that a large tile would take.
+LIGHT_FORMULA = 8
+HEAVY_FORMULA = 16
 
 
 class Tile(NamedTuple):
@@ -21,11 +21,21 @@ class Tile(NamedTuple):
     registers: int | None = None
 
 
+class Demand(NamedTuple):
+    rows: int
+    max_terms: int
+    # The lengths of the inner products, and the columns of the outer ones that have tables of their own.
+    widths: Sequence[int]
+    tables: Sequence[int]
+    columns: int
+    operations: int
+    # How many values are read or stored for each pair. They pass through shared memory.
+    transfers: int
+
+
 # Each list starts with the fastest on an H200, and goes on to those that need less shared memory.
-NARROW = [Tile(128, 64, 4, 2)]
-HELD = [Tile(256, 64, 8, 2), Tile(128, 64, 4, 2)]
-STREAMED = [Tile(128, 128, 8, 3), Tile(128, 64, 4, 3)]
-WITH_COLUMNS = [Tile(64, 64, 4, 2)]
+NARROW = [Tile(128, 64, 4, 2, registers=168)]
+STREAMED = [Tile(128, 128, 8, 3), Tile(128, 64, 8, 3)]
 WITH_WIDE_COLUMNS = [Tile(128, 64, 8, 2), Tile(128, 32, 8, 2)]
 SMALL = [Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 4, 1)]
 
@@ -38,24 +48,23 @@ def column_block(columns: int) -> int:
     return min(padded_width(columns), MAX_COLUMNS)
 
 
-def choose(
-    rows: int, widths: Sequence[int], tables: Sequence[int], min_terms: int, capability: int
-) -> Tile | None:
-    """`widths` are the lengths of the inner products, and `tables` the columns of the outer ones."""
-    padded = list(map(padded_width, widths))
+def choose(demand: Demand, shared_bytes: int) -> Tile | None:
+    padded = list(map(padded_width, demand.widths))
     held = sum(width for width in padded if width <= HELD_WIDTH)
-    streamed, columns = sum(width > HELD_WIDTH for width in padded), sum(map(column_block, tables))
-    if columns:
-        preferred = WITH_COLUMNS if columns <= 64 and held <= 64 and not streamed else WITH_WIDE_COLUMNS
-    elif len(widths) > 1:
-        preferred = []
+    streamed, columns = sum(width > HELD_WIDTH for width in padded), sum(map(column_block, demand.tables))
+    is_light = demand.operations <= LIGHT_FORMULA and len(padded) == 1
+    if demand.columns:
+        preferred = WITH_WIDE_COLUMNS if max(held, columns) > 128 or streamed else []
+        preferred = SMALL[1:] if demand.operations > HEAVY_FORMULA and not preferred else preferred
+    elif streamed:
+        preferred = STREAMED[not is_light :]
     else:
-        preferred = STREAMED if streamed else NARROW if held <= 64 else HELD
+        preferred = NARROW if is_light and held <= 64 and not demand.transfers else []
     for tile in (*preferred, *SMALL):
-        block = min(tile.rows, max(next_power_of_two(rows), 64))
-        # Two halves for each element of an inner product, three for a table's, and room to change layouts.
-        step = 4 * held * tile.terms + 4 * CHUNK * streamed * (block + tile.terms) + 6 * columns * tile.terms
-        needed = 4 * held * block + step * tile.stages + 4 * block * min(tile.terms, 64) * (not held)
-        if needed <= SHARED_BYTES.get(capability, LEAST_SHARED_BYTES) and tile.terms >= min_terms:
-            return tile._replace(rows=block, warps=min(tile.warps, block // 16))
+        rows = min(tile.rows, max(next_power_of_two(demand.rows), 64))
+        # Two halves for each element of an inner product, and three for a table's.
+        step = tile.terms * (4 * held + 6 * columns) + 4 * CHUNK * streamed * (rows + tile.terms)
+        needed = 4 * held * rows + step * tile.stages + 4 * rows * tile.terms * demand.transfers
+        if needed <= shared_bytes and tile.terms <= demand.max_terms:
+            return tile._replace(rows=rows, warps=min(tile.warps, rows // 16))
     return None
