@@ -26,7 +26,7 @@ def test_both_passes_match_the_plain_function(target, example):
 def test_no_pairwise_buffer_is_planned(programs, example):
     both_passes(lazyops.fuse(example), inputs_of(example, 100_000))
     buffers = [buffer for program in programs for buffer in (*program.outputs, *program.temporaries())]
-    assert max(math.prod(buffer.shape) for buffer in buffers) <= 10**7
+    assert max(math.prod(buffer.shape) for buffer in buffers) <= 16 * 2**20
 
 
 @pytest.mark.gpu

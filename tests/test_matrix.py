@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import lazyops
+from codegen import ir
 from codegen.schedule import accuracy, matrix, strips
-from codegen.schedule.matrix import site
+from codegen.schedule.matrix import redo, sweeps
 from lazyops import LazyTensor
 from tests.oracle import assert_accurate, assert_same, kernels
 
@@ -25,14 +26,14 @@ def _small_formulas_count_as_large(monkeypatch, empty_cache):
 @pytest.fixture
 def unrepaired(monkeypatch):
     """Doubtful rows come out as NaN or -1, so a right result is the tensor cores' own."""
-    redo = site.Site._redo
+    repairing = redo.of
 
-    def spoiling(self):
-        listing, emptied, (task, limit) = redo(self)
-        marks = [site.ir.const(math.nan if x.dtype.is_floating_point else -1, x.dtype) for x in task.values]
-        return listing, emptied, (task.computing(marks), limit)
+    def spoiling(*args):
+        found = repairing(*args)
+        marks = [ir.const(math.nan if x.dtype.is_floating_point else -1, x.dtype) for x in found.task.values]
+        return found._replace(task=found.task.computing(marks))
 
-    monkeypatch.setattr(site.Site, "_redo", spoiling)
+    monkeypatch.setattr(redo, "of", spoiling)
 
 
 def squared(x, y):
@@ -124,6 +125,15 @@ def test_any_lengths(triton_target, unrepaired, rows, terms, width, columns):
     check(gaussian, *points(rows, terms, width, columns), gradients=width < 200)
 
 
+def test_very_wide_gradients_store_their_weights_in_strips(triton_target, monkeypatch):
+    monkeypatch.setattr(matrix, "MAX_REPEATED_COLUMNS", 16)
+    monkeypatch.setattr(matrix, "WEIGHT_BYTES", 40_000)
+    x, y, v = points(150, 200, 20, 24)
+    assert "strips" in lazyops.fuse(gaussian).explain(x, y, v)
+    x[100:110] = y[:10] = y[:10] + 50
+    check(gaussian, x, y, v, gradients=True)
+
+
 def test_batches_and_strides(triton_target):
     x, y, v = points(40, 70, 20, 3, batch=(3,))
     x[1, :9] = y[1, :9] = y[1, :9] + 50
@@ -134,7 +144,7 @@ def test_batches_and_strides(triton_target):
 
 def test_long_sums_in_two_levels(triton_target, unrepaired, monkeypatch):
     monkeypatch.setattr(accuracy, "MAX_STEPS", 2)
-    monkeypatch.setattr(site, "MIN_STEPS", 5)
+    monkeypatch.setattr(sweeps, "MIN_STEPS", 5)
     for name in ("gaussian", "logsumexp", "attention"):
         check(SUMS[name], *points(40, 700, 20, 1 if name != "attention" else 12))
 
@@ -152,10 +162,18 @@ def test_infinity_in_a_product(triton_target):
     check(dots, x, y)
 
 
-def test_a_point_is_at_no_distance_from_itself(triton_target):
-    x, _, _ = points(70)
+def test_a_point_is_at_no_distance_from_itself(triton_target, unrepaired):
+    x, _, v = points(70, 70)
     assert "matrix" in kinds(distances, x, x)
     assert not lazyops.fuse(distances)(x, x).diagonal().any()
+    check(SUMS["laplacian"], x, x, v, gradients=True)
+
+
+def test_a_stored_distance_is_right_whatever_is_done_with_it(triton_target, monkeypatch):
+    monkeypatch.setattr("codegen.staging._Budget.is_small", lambda self, step: True)
+    x, y, v = points(70, 70)
+    x, y = clusters(7, 0.05)(x, y)
+    check(lambda x, y, v: gaussian(x, y, v, 1e-3), x, y, v)
 
 
 def clusters(count, spread, gap=1.0):

@@ -87,8 +87,8 @@ def test_columns_share_an_inner_product(triton_target, monkeypatch, empty_cache,
 
     monkeypatch.setattr(staging, "SPARE_BYTES", 0)
     tensors = torch.rand(200, 17), torch.rand(17, 200), torch.rand(200, columns)
-    check_schedule("product", formula, *tensors)
-    assert formula(*map(LazyTensor, tensors), lazy=True).source().count(" in tl.range(tl.cast(n_") == 1
+    check_schedule("product" if columns == 3 else "vectors", formula, *tensors)
+    assert formula(*map(LazyTensor, tensors), lazy=True).source().count(" in tl.range(tl.cast(") == 1
 
 
 def max_plus_spellings(a, b):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from codegen.emit import notation
 from codegen.emit.module import Call, Module
 from codegen.ir import Buffer
-from codegen.program import size_in_bytes
+from codegen.program import Kernel, size_in_bytes
 
 
 def readable_bytes(count: float) -> str:
@@ -37,10 +37,16 @@ def explain(module: Module, backend: str, checks: int) -> str:
     return "\n".join(lines)
 
 
+def _tile(kernel: Kernel) -> str:
+    own = [str(block) for each, block in kernel.blocks.items() if each not in kernel.shared]
+    shared = dict.fromkeys(str(block) for each, block in kernel.blocks.items() if each in kernel.shared)
+    return " x ".join(filter(None, [*own, " or ".join(shared)])) or str(kernel.lanes)
+
+
 def _kernel(call: Call, names: dict[Buffer, str]) -> list[str]:
     kernel = call.kernel
     written = dict.fromkeys(names[target.buffer] for target in kernel.task.targets)
-    shape = ["no tile" if kernel.task.sorts else f"tile {' x '.join(map(str, kernel.blocks.values())) or 1}"]
+    shape = ["no tile" if kernel.task.sorts else f"tile {_tile(kernel)}"]
     if call.function.options:
         shape += [f"{kernel.programs} programs", f"{kernel.warps} warp{'s' * (kernel.warps > 1)}"]
     if kernel.split is not None:

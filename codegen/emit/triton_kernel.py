@@ -312,6 +312,15 @@ class KernelWriter(TritonWriter):
         for fold in loop.folds:
             self.initialise(fold, self._shape(fold.free | {fold.var}))
         with self._walking(loop.var, loop.span, loop.operands):
+            if self.kernel.eager in self.known:  # Triton gives the lanes to the operand that is loaded last
+                body = ir.dependents(loop.operands, loop.var)
+                self.compute(
+                    [
+                        x
+                        for x in body
+                        if isinstance(x, Load) and self.kernel.eager in x.free and x.buffer.padded
+                    ]
+                )
             updates = [REDUCTIONS[f.reduction].extend(ir.parts(f), self._masked(f)) for f in loop.folds]
             self.accumulate(loop.states, [value for update in updates for value in update])
         if loop.var in self.kernel.blocks:

@@ -48,9 +48,19 @@ _WITHIN_FLOAT32 = """\
     size = tl.minimum(tl.maximum(tl.abs(x), 1.2e-38), 3.4e38)
     return tl.where((tl.abs(x) > 0) & (tl.abs(x) < float("inf")), tl.where(x < 0, -size, size), x)"""
 
+_HASH = """\
+    bits = (x.to(tl.int32, bitcast=True) + position * 0x3C6EF372) * 0x2C1B3C6D
+    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x297A2D39
+    return bits ^ ((bits >> 13) & 0x7FFFF)"""
+
+# The parameters and the body of each.
 _HELPERS = {
-    "within_float32": _WITHIN_FLOAT32,
-    "power_of_two": "    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)",
+    "within_float32": (["x"], _WITHIN_FLOAT32),
+    "power_of_two": (
+        ["x"],
+        "    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)",
+    ),
+    "hashed": (["x", "position"], _HASH),
 }
 
 
@@ -108,7 +118,8 @@ class TritonWriter(Writer):
             found = text.call("tl.max", flags) if self.has_lanes(args[0]) else flags
             return text.infix(found, "*", 7, self.text(args[1]))
         if op in _HELPERS:
-            return self._call(self.definitions.add(op, ["x"], [_HELPERS[op]]), args)
+            parameters, body = _HELPERS[op]
+            return self._call(self.definitions.add(op, parameters, [body]), args)
         if op == "pow" and not is_float:
             return self._call(
                 self.definitions.add("integer_power", ["base", "exponent"], [_INTEGER_POWER]), args

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import threading
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -102,7 +103,8 @@ def _parsed(kernel: Any, function: Function, target: Any) -> Callable[[], Compil
 def interpret(kernel: Any, function: Function, programs: int, *arguments: float) -> None:
     """Run a kernel on CPU addresses, with the argument types that it would be compiled for."""
     builder = interpreter.interpreter_builder
-    with _lock, _interpreting(kernel.fn.__globals__), np.errstate(all="ignore"):
+    with _lock, _interpreting(kernel.fn.__globals__), np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN slice")
         kinds = (tl.str_to_ty(kind, None) for _, kind in function.types)
         typed = [_scalar(value, kind) for value, kind in zip(arguments, kinds, strict=True)]
         builder.set_grid_dim(programs, 1, 1)

@@ -23,6 +23,8 @@ class Resources:
     fast: bool
     # Whether the task is for the rows that a guard has listed, which are likely to be few.
     is_redo: bool = False
+    # Whether later kernels read the task's result.
+    is_intermediate: bool = True
 
     def can_split(self, buffers: Sequence[Buffer], index_dtype: torch.dtype) -> bool:
         """Halves for the tensor cores are padded further than other operands, and gain far more."""

@@ -8,7 +8,7 @@ from functools import partial
 
 from codegen import ir, loops, rewrites
 from codegen.formula import Selection
-from codegen.ir import Apply, Fold
+from codegen.ir import Apply, Buffer, Fold
 from codegen.loops import Loop
 from codegen.program import Kernel, Program, Task, sorting_kernel
 from codegen.schedule import (
@@ -53,10 +53,11 @@ _UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "wher
 
 
 def schedule(program: Program, resources: Resources) -> Program:
-    return replace(program, kernels=strips.scheduled(program, partial(_group, resources=resources)))
+    final = set(program.outputs).difference(*(task.reads() for task in program.tasks))
+    return replace(program, kernels=strips.scheduled(program, partial(_group, final, resources)))
 
 
-def _group(tasks: Sequence[Task], resources: Resources) -> Iterator[Kernel]:
+def _group(final: set[Buffer], resources: Resources, tasks: Sequence[Task]) -> Iterator[Kernel]:
     """If there are several tasks, the first makes a table and the second selects from it."""
     for position, task in enumerate(tasks):
         if task.sorts or task.selection is not None:
@@ -66,7 +67,8 @@ def _group(tasks: Sequence[Task], resources: Resources) -> Iterator[Kernel]:
             task = rewrite(task)
         fuses, uses = _may_fuse(task), [later.selection for later in tasks[position + 1 :] if later.selection]
         selection = uses[0]._replace(spare=uses[0].spare * (len(uses) == 1)) if uses else None
-        for kernel in _kernels(task, resources, selection=selection):
+        own = replace(resources, is_intermediate=not task.writes() <= final)
+        for kernel in _kernels(task, own, selection=selection):
             yield replace(kernel, fuses=kernel.name == "matrix" or (fuses and kernel.name != "pack"))
 
 
@@ -90,7 +92,7 @@ def _kernels(
     outer = loops.outer_loops(task.values)
     if len(outer) > 1:
         for each in _without(outer[0], task):
-            yield from _kernels(each, resources, role)
+            yield from _kernels(each, replace(resources, is_intermediate=True), role)
         return
 
     notes = []
@@ -98,6 +100,9 @@ def _kernels(
         pipeline = matrix.choose(task, outer[0], selection, resources)
         if isinstance(pipeline, matrix.Pipeline):
             yield from _matrix_kernels(pipeline, resources)
+            return
+        if isinstance(pipeline, matrix.TooManyRows):
+            yield from strips.along(task, *pipeline, partial(_kernels, resources=resources))
             return
         notes.append(f"not matrix: {pipeline.reason}")
     choice = _choose(task, outer[0] if outer else None, resources, role in (None, "pack"), notes)
@@ -127,13 +132,19 @@ def _kernels(
 
 
 def _matrix_kernels(pipeline: matrix.Pipeline, resources: Resources) -> Iterator[Kernel]:
-    steps = [*((step, "pack") for step in pipeline.packing), (_flushing(pipeline.kernel), "matrix")]
-    for step, role in (*steps, *((step, "finish") for step in pipeline.finishing)):
-        yield from [step] if isinstance(step, Kernel) else _kernels(step, resources, role)
+    def scheduled(steps: Sequence[Task | Kernel], role: str) -> Iterator[Kernel]:
+        for step in steps:
+            yield from [step] if isinstance(step, Kernel) else _kernels(step, resources, role)
+
+    yield from scheduled(pipeline.packing, "pack")
+    yield from map(_flushing, pipeline.kernels)
+    yield from scheduled(pipeline.finishing, "finish")
     if pipeline.redo is not None:
-        task, limit = pipeline.redo
-        for kernel in _kernels(task, replace(resources, is_redo=True)):
-            yield replace(kernel, limit=limit, summary=f"{kernel.summary} Only for doubtful rows.")
+        yield pipeline.redo.listing
+        for kernel in _kernels(pipeline.redo.task, replace(resources, is_redo=True)):
+            yield replace(
+                kernel, limit=pipeline.redo.limit, summary=f"{kernel.summary} Only for doubtful rows."
+            )
 
 
 def _scattering(task: Task, running: Fold | None, resources: Resources) -> Kernel:

@@ -52,6 +52,7 @@ def _tiled(
         return operands
     # Inside another reduction, rows go to the lanes, and each lane reduces its own terms at every step.
     blocks = _blocks(rows, columns, inner) if inner is loop else _blocks(columns, rows, inner)
+    blocks = {side: blocks[side] for side in (rows, columns)}
     slots = [_packed(operand, inner.var, blocks) for operand in operands]
     if not resources.can_pack([slot.buffer for slot in slots], inner.var.dtype):
         return Refusal("its packed operands would be far larger than the inputs")

@@ -11,7 +11,7 @@ FEW_ROWS = 256
 MIN_LANES, MAX_LANES = 128, 4096
 LANES_PER_THREAD = 16
 # A pass over a row waits for memory at each of its steps.
-STEPS = 8
+STEPS = 4
 SUMMARIES = {
     "select": "Select each row's best candidates, in order of position.",
     "judge": "Doubt the rows in which more candidates could be among the best than there is room for.",

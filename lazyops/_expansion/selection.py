@@ -80,7 +80,7 @@ def _inner_length(keys: Node) -> int:
 
 def _group_width(length: int, k: int, inner: int) -> int:
     """Wide groups make the first table small, and narrow ones leave few members."""
-    entry = ENTRY_COST * (1 if k <= FEW_WINNERS else 3)
+    entry = ENTRY_COST * (1 if k <= FEW_WINNERS else 3) * (2 if inner else 1)  # a guard reads it too
 
     def cost(width: int) -> float:
         return length / width * entry + (width > 1) * k * width * (entry + max(inner, MEMBER_COST))

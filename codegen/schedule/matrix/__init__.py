@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -23,7 +24,7 @@ from codegen.schedule.matrix import matching, selections, sums, tiles
 from codegen.schedule.matrix.matching import Inner, Outer
 from codegen.schedule.matrix.site import Pipeline, Site
 
-__all__ = ["MIN_GROUP", "Pipeline", "choose"]
+__all__ = ["MIN_GROUP", "Pipeline", "TooManyRows", "choose"]
 
 MIN_CAPABILITY = 80
 MIN_SIDE = 32
@@ -32,6 +33,9 @@ MIN_WORK = 5 * 10**7
 # A table of distances with fewer pairs than this leaves most of the device idle, however long they are.
 MIN_STORED_PAIRS = 2**16
 MAX_FOLDS = 8
+# Every 128 columns would repeat the inner products. Beyond this many, the weights are stored instead.
+MAX_REPEATED_COLUMNS = 256
+WEIGHT_BYTES = 96 * 2**20
 # A thread takes this many terms of a tile, and all must be of one group.
 MIN_GROUP = 16
 
@@ -42,14 +46,26 @@ _NO_PRODUCT = Refusal(
 )
 
 
-def choose(task: Task, loop: Loop, selection: Selection | None, resources: Resources) -> Pipeline | Refusal:
+class TooManyRows(NamedTuple):
+    """The task must be cut into strips along these axes, each with no more points than there is room for."""
+
+    axes: tuple[Var, ...]
+    room: int
+
+
+Answer = Pipeline | TooManyRows | Refusal
+
+
+def choose(task: Task, loop: Loop, selection: Selection | None, resources: Resources) -> Answer:
     """`selection` is what the task's result is for, if it is a table of candidates."""
     if resources.capability < MIN_CAPABILITY:
         return Refusal(f"it needs compute capability {MIN_CAPABILITY / 10}")
     if loop.may_be_skipped or ir.scans_in(task.nodes()):
         return Refusal("the reduction is skipped for most rows, or runs over a scan")
-    answer: Pipeline | Refusal = _NO_PRODUCT
+    answer: Answer = _NO_PRODUCT
     for attempt in _attempts(task, loop, selection, resources):
+        if isinstance(attempt, TooManyRows):
+            return attempt
         if isinstance(attempt, Pipeline) and _fits(attempt, loop.var.dtype, resources):
             return attempt
         if isinstance(attempt, Pipeline):
@@ -63,9 +79,7 @@ def _fits(pipeline: Pipeline, index_dtype: torch.dtype, resources: Resources) ->
     return resources.can_split([buffer for task in tasks for buffer in task.writes()], index_dtype)
 
 
-def _attempts(
-    task: Task, loop: Loop, selection: Selection | None, resources: Resources
-) -> Iterator[Pipeline | Refusal]:
+def _attempts(task: Task, loop: Loop, selection: Selection | None, resources: Resources) -> Iterator[Answer]:
     axes = sorted(task.axes, key=lambda axis: -axis.extent)
     sides = [axis for axis in axes if axis.extent >= MIN_SIDE]
     if selection is not None:
@@ -90,7 +104,7 @@ def _site(
     resources: Resources,
     outers: Sequence[Outer] = (),
     group: int | None = None,
-) -> Site | Refusal:
+) -> Site | TooManyRows | Refusal:
     """`group` is how many terms make one stored value, if any is stored."""
     (rows, terms, columns), (values, inners) = sides, found
     widths, width = [inner.over.extent for inner in inners], columns.extent if columns else 0
@@ -111,15 +125,31 @@ def _site(
         ),
         transfers=len(access.loads_in(per_pair)) + len(values) * (group == 1),
     )
-    tile = tiles.choose(demand, resources.shared_bytes)
-    if tile is None:
-        return Refusal("its products do not fit in shared memory together")
-    return Site(task, sides, batch, inners, tile, resources)
+    demands = [demand]
+    if inners and width > MAX_REPEATED_COLUMNS:
+        room = (WEIGHT_BYTES + resources.data_bytes // 2) // (4 * len(outers) * terms.extent)
+        if room < math.prod(axis.extent for axis in (*batch, rows)):
+            return (
+                TooManyRows((*batch, rows), room)
+                if room >= 2 * MIN_SIDE
+                else Refusal("its rows are too long")
+            )
+        demands = [
+            demand._replace(tables=[], columns=0, transfers=demand.transfers + len(outers)),
+            demand._replace(widths=[], operations=0, transfers=len(outers)),
+        ]
+    shapes: list[tiles.Tile] = []
+    for each in demands:
+        tile = tiles.choose(
+            each._replace(max_terms=shapes[0].terms) if shapes else each, resources.shared_bytes
+        )
+        if tile is None:
+            return Refusal("its products do not fit in shared memory together")
+        shapes.append(tile)
+    return Site(task, sides, batch, inners, shapes, resources)
 
 
-def _reduced(
-    task: Task, loop: Loop, rows: Var, columns: Var | None, resources: Resources
-) -> Pipeline | Refusal:
+def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, resources: Resources) -> Answer:
     terms, keys = loop.var, [fold.operands[0] for fold in loop.folds]
     found = matching.with_inner_products(keys, rows, terms)
     if found is None or not any({rows, terms} <= key.free for key in keys):
@@ -128,7 +158,7 @@ def _reduced(
     sides, batch = (rows, terms, columns), [axis for axis in task.axes if axis not in (rows, columns)]
     if columns is None and selections.takes(loop.folds):
         site = _site(task, sides, batch, found, resources)
-        return site if isinstance(site, Refusal) else selections.extreme(site, loop.folds, keys[0])
+        return site if not isinstance(site, Site) else selections.extreme(site, loop.folds, keys[0])
     if len(loop.folds) > MAX_FOLDS or not all(map(sums.takes, loop.folds)):
         return Refusal("the guard has no rule for its reductions") if inners else _NO_PRODUCT
 
@@ -148,10 +178,10 @@ def _reduced(
     if repeats > column_strips.MAX_COLUMNS:
         return Refusal("each of many columns would repeat its products")
     site = _site(task, sides, batch, found, resources, products)
-    return site if isinstance(site, Refusal) else sums.reduced(site, operands)
+    return site if not isinstance(site, Site) else sums.reduced(site, operands)
 
 
-def _stored(task: Task, rows: Var, terms: Var, resources: Resources) -> Pipeline | Refusal:
+def _stored(task: Task, rows: Var, terms: Var, resources: Resources) -> Answer:
     found = matching.with_inner_products(task.values, rows, terms)
     is_large = math.prod(axis.extent for axis in task.axes) >= MIN_STORED_PAIRS
     is_wide = any(value.dtype == torch.float64 for value in task.values)
@@ -161,14 +191,12 @@ def _stored(task: Task, rows: Var, terms: Var, resources: Resources) -> Pipeline
     site = _site(task, (rows, terms, None), batch, found, resources, group=1)
     return (
         site
-        if isinstance(site, Refusal)
+        if not isinstance(site, Site)
         else sums.stored(site, dict(zip(task.targets, found[0], strict=True)))
     )
 
 
-def _shortlist(
-    task: Task, loop: Loop, rows: Var, selection: Selection, resources: Resources
-) -> Pipeline | Refusal:
+def _shortlist(task: Task, loop: Loop, rows: Var, selection: Selection, resources: Resources) -> Answer:
     groups, (key, *others) = task.targets[0].args[-1], task.values
     if others or not isinstance(groups, Var) or groups is rows or key.dtype != torch.float32:
         return _NO_PRODUCT
@@ -190,7 +218,7 @@ def _shortlist(
         return _NO_PRODUCT
     batch = [axis for axis in task.axes if axis not in (rows, groups)]
     site = _site(task, (rows, terms, None), batch, found, resources, group=width)
-    return site if isinstance(site, Refusal) else selections.shortlist(site, found[0][0], width, selection)
+    return site if not isinstance(site, Site) else selections.shortlist(site, found[0][0], width, selection)
 
 
 def _is_member(node: Expr, pair: set[Var]) -> bool:

@@ -141,9 +141,14 @@ class Operands:
         (self.rows, self.terms, self.columns), self.tile, self.fast = sides, tile, fast
         # Other generations keep fewer bits as they add, or have not been measured.
         self.caution = 1 if capability == 90 else 2
-        self.steps: list[Task | Kernel] = []
+        self._pending: list[Task | _Layout] = []
+        self._layouts: dict[tuple[Inner, Var], _Layout] = {}
         self.centre = functools.cache(self._centre)
         self.table = functools.cache(self._table)
+        self.are_identical = functools.cache(self._are_identical)
+
+    def steps(self) -> list[Task | Kernel]:
+        return [step for x in self._pending for step in ([x] if isinstance(x, Task) else x.steps())]
 
     def _layout(self, free: frozenset[Var], side: Var, over: Var | None = None, width: int = 1) -> _Layout:
         return _Layout(free, side, self.tile.rows if side is self.rows else self.tile.terms, over, width)
@@ -163,7 +168,7 @@ class Operands:
         mean = ir.part(ir.fold("sum", sample, [times(value, 1 / CENTRE_SAMPLES)]), 0)
         axes = ir.ordered(mean.free)
         slots = temporaries.slots_for("centre", axes, [mean])
-        self.steps.append(temporaries.filling(axes, slots, [mean]))
+        self._pending.append(temporaries.filling(axes, slots, [mean]))
         return slots[0]
 
     def _side(self, inner: Inner, value: Expr, side: Var) -> Side:
@@ -173,7 +178,7 @@ class Operands:
         width = tiles.padded_width(inner.over.extent)
         if self.columns is not None:  # the pieces may serve as a table too
             width = round_up(width, tiles.column_block(width))
-        layout = self._layout(value.free, side, inner.over, width)
+        layout = self._layouts[inner, side] = self._layout(value.free, side, inner.over, width)
         value, first, scale = layout.padded(value), ir.const(0, side.dtype), number(1)
         if inner.half:
             pieces = layout.pieces(name, value, inner.half, 1, first)
@@ -188,7 +193,7 @@ class Operands:
         norm = number(0)
         if inner.is_distance:
             norm = layout.per_row(f"{name}_norm", layout.across("sum", ir.apply("mul", value, value)))
-        self.steps += layout.steps()
+        self._pending.append(layout)
         return Side(pieces, scale, norm)
 
     def approximation(self, inner: Inner) -> Approximation:
@@ -212,6 +217,15 @@ class Operands:
             closest_spread=times(left.norm, 2 + 2 * ratio),
         )
 
+    def _are_identical(self, inner: Inner) -> Expr:
+        """Whether two points have one 32-bit hash. Those that are also too close to tell apart are equal."""
+        hashes = []
+        for value, side in ((inner.left, self.rows), (inner.right, self.terms)):
+            layout = self._layouts[inner, side]
+            mixed = ir.apply("hashed", layout.padded(value), ir.cast(layout.column, torch.int32))
+            hashes.append(layout.per_row(f"{_name_of(value)}_hash", layout.across("sum", mixed)))
+        return ir.apply("eq", *hashes)
+
     def _table(self, value: Expr, columns: Var, dtype: torch.dtype, order: int) -> tuple[list[Load], Expr]:
         """The pieces of an outer product's table, and the largest magnitude in each of its rows."""
         width = round_up(columns.extent, tiles.column_block(columns.extent))
@@ -221,7 +235,7 @@ class Operands:
         value = layout.padded(value)
         largest = layout.per_row(f"{name}_size", layout.across("max", ir.apply("abs", value)))
         pieces = layout.pieces(name, value, dtype, count, columns)
-        self.steps += layout.steps()
+        self._pending.append(layout)
         return pieces, largest
 
     def with_packed_terms(self, values: Sequence[Expr]) -> list[Expr]:
@@ -236,5 +250,5 @@ class Operands:
         for free, nodes in by_variables.items():
             layout = self._layout(free, self.terms)
             slots |= {node: layout.per_row(f"{_name_of(node)}_packed", layout.padded(node)) for node in nodes}
-            self.steps += layout.steps()
+            self._pending.append(layout)
         return ir.replace(values, slots)

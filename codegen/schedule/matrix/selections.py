@@ -93,9 +93,9 @@ def shortlist(site: Site, key: Expr, width: int, selection: Selection) -> Pipeli
 
     hope, assured = best(upper=is_max), best(upper=not is_max)
     group = ir.apply("quotient", terms, size) if width > 1 else terms
-    table = {ir.load(target.buffer, [*target.args[:-1], group]): hope}
+    site.streamed[ir.load(target.buffer, [*target.args[:-1], group])] = hope
     if site.fast:
-        return site.pipeline({}, [], table, granule=LANES * width)
+        return site.pipeline({}, [], granule=LANES * width)
     gap = ir.apply(
         "where", ir.apply("eq", hope, assured), number(0), ir.apply("abs", ir.apply("sub", hope, assured))
     )
@@ -105,4 +105,4 @@ def shortlist(site: Site, key: Expr, width: int, selection: Selection) -> Pipeli
     judge = selecting.kernel(
         Task((*site.batch, site.rows), (site.doubtful,), (row, slack), "judge", selection)
     )
-    return site.pipeline({slack: widest}, [], table, [judge], LANES * width)
+    return site.pipeline({slack: widest}, [], judge, LANES * width)

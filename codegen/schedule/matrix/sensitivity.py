@@ -15,7 +15,7 @@ import torch
 from codegen import ir, rewrites
 from codegen.ir import Apply, Expr, Var
 from codegen.schedule.matrix.factors import by_dependence, number, product, reciprocal, times, total
-from codegen.schedule.matrix.operands import WORST_CASE, Approximation
+from codegen.schedule.matrix.operands import WORST_CASE, Approximation, Operands
 
 # An exponent with a larger error could be hiding a term that underflowed and should not have.
 MAX_EXPONENT_ERROR = 0.25
@@ -43,20 +43,24 @@ class _Nonlinear(Exception):
 
 
 class Sensitivity:
-    def __init__(self, approximations: Sequence[Approximation], terms: Var) -> None:
-        self.approximations, self.terms = approximations, terms
-        self._sampled: set[Expr] = set()
+    def __init__(self, approximations: Sequence[Approximation], operands: Operands) -> None:
+        self.approximations, self.operands, self.terms = approximations, operands, operands.terms
+        # The inner products at which the formula is evaluated twice.
+        self.sampled: set[Expr] = set()
 
     def approximated(self, values: Sequence[Expr]) -> list[Expr]:
         """The values and their errors from the tensor cores. Call it after every `error`."""
-        replacements = {}
-        for each in self.approximations:
-            value = each.value
-            if each.inner.is_distance and each.inner.value in self._sampled:
-                # Above zero, so that moving it to zero shows what the formula does there.
-                value = ir.apply("maximum", value, times(each.unit, 1 / WORST_CASE, each.spread))
-            replacements[each.inner.value] = value
-        return ir.replace(values, replacements)
+        return ir.replace(values, {each.inner.value: self._value(each) for each in self.approximations})
+
+    def _value(self, source: Approximation) -> Expr:
+        if not source.inner.is_distance or source.inner.value not in self.sampled:
+            return source.value
+        # Above zero, so that moving it to zero shows what the formula does there, unless it is known to be
+        # zero. Otherwise every row of a point set against itself would be doubtful.
+        floored = ir.apply("maximum", source.value, times(source.unit, 1 / WORST_CASE, source.spread))
+        is_close = ir.apply("le", source.value, times(source.unit, WORST_CASE, source.spread))
+        is_zero = ir.apply("and", is_close, self.operands.are_identical(source.inner))
+        return ir.apply("where", is_zero, number(0), floored)
 
     def error(self, value: Expr, is_exponent: bool = False, may_be_infinite: bool = False) -> Error | None:
         """None if the value has no inner product in it."""
@@ -71,7 +75,7 @@ class Sensitivity:
                     tangent.require_small(factors)
                 conditions += tangent.conditions
             except _Nonlinear:
-                self._sampled.add(each.inner.value)
+                self.sampled.add(each.inner.value)
                 factors, is_uneven = [_change(value, each, may_be_infinite or is_exponent)], True
             moves.append([f if f is each.spread else ir.apply("abs", f) for f in factors])
         if not moves:

@@ -18,6 +18,8 @@ from codegen.schedule.matrix.site import Pipeline, Site
 
 # A stored distance keeps at least this fraction of accuracy, however small it is beside its row's others.
 STORED_DISTANCE_ERROR = 2.0**-12
+# One that later kernels compare or exponentiate, out of the guard's sight, must be right to float32 rounding.
+INTERMEDIATE_ERROR = 5e-7
 
 
 def takes(fold: Fold) -> bool:
@@ -55,9 +57,13 @@ def stored(site: Site, results: dict[Load, Expr]) -> Pipeline:
         sound += _soundness(site, term, site.sensitivity.error(term), number(0))
     for inner, each in site.approximations.items():
         if inner.is_distance and not site.fast:
-            lost = ir.apply("lt", each.value, times(each.unit, 1 / STORED_DISTANCE_ERROR, each.spread))
+            site.sensitivity.sampled.add(inner.value)
+            error = INTERMEDIATE_ERROR if site.resources.is_intermediate else STORED_DISTANCE_ERROR
+            lost = ir.apply("lt", inner.value, times(each.unit, 1 / error, each.spread))
+            lost = ir.apply("and", lost, ir.apply("ne", inner.value, number(0)))
             sound.append(ir.apply("eq", site.sum(site.masked(ir.cast(lost, torch.float32), 0)), number(0)))
-    return site.pipeline({}, sound, results)
+    site.streamed |= results
+    return site.pipeline({}, sound)
 
 
 def _plain(site: Site, fold: Fold, term: Expr, sound: list[Expr]) -> Expr:
@@ -131,12 +137,17 @@ def _outer_product(site: Site, outer: Outer, sound: list[Expr]) -> Expr:
     if outer.source is not None and outer.reuses_pieces:
         rows, size, _ = site.approximations[outer.source].right
         pieces = [ir.load(row.buffer, [*row.args[:-1], site.columns]) for row in rows]
-        result = site.sum(ir.apply("scaled_product", times(weight, size), *pieces))
+        result = site.sum(ir.apply("scaled_product", site.handed_over(times(weight, size)), *pieces))
     else:
         order = 2 if site.fast or site.gives_halves else 3
         pieces, size = site.operands.table(table, site.columns, half or torch.bfloat16, order)
         result = site.sum(
-            ir.apply("outer_product", ir.const(1 if half else order, torch.int32), weight, *pieces)
+            ir.apply(
+                "outer_product",
+                ir.const(1 if half else order, torch.int32),
+                site.handed_over(weight),
+                *pieces,
+            )
         )
     if own is not None:
         result = ir.apply("sub", times(own, site.sum(weight)), result)

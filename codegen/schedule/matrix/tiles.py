@@ -54,7 +54,7 @@ def choose(demand: Demand, shared_bytes: int) -> Tile | None:
     streamed, columns = sum(width > HELD_WIDTH for width in padded), sum(map(column_block, demand.tables))
     is_light = demand.operations <= LIGHT_FORMULA and len(padded) == 1
     if demand.columns:
-        preferred = WITH_WIDE_COLUMNS if max(held, columns) > 128 or streamed else []
+        preferred = WITH_WIDE_COLUMNS if held > 128 or streamed else []
         preferred = SMALL[1:] if demand.operations > HEAVY_FORMULA and not preferred else preferred
     elif streamed:
         preferred = STREAMED[not is_light :]
