@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 
@@ -148,9 +148,19 @@ def relax_loop_math(task: Task) -> Task:
             return node
         if node.op == "exp":
             return _as_exp2(node.args[0], innermost)
+        if node.op == "div" and (reciprocals := _reciprocals(node.args[1])):
+            return reduce(partial(ir.apply, "mul"), reciprocals, node.args[0])
         return ir.apply(f"fast_{node.op}", *node.args) if node.op in ("div", "sqrt") else node
 
     return task.computing(ir.transform(task.values, relax))
+
+
+def _reciprocals(divisor: Expr) -> list[Expr]:
+    """Those of a product's two factors, as of a cosine's norms, if each has fewer variables than it does."""
+    if not ir.is_op(divisor, "mul") or not all(factor.free < divisor.free for factor in divisor.args):
+        return []
+    factors = sorted(divisor.args, key=lambda factor: -max(variable.level for variable in factor.free))
+    return [ir.apply("fast_div", ir.const(1, divisor.dtype), factor) for factor in factors]
 
 
 def needs_exact_operands(node: Expr) -> bool:

@@ -8,7 +8,7 @@ import torch
 import lazyops
 from codegen import ir
 from codegen.schedule import accuracy, matrix, strips
-from codegen.schedule.matrix import redo, sweeps
+from codegen.schedule.matrix import redo, sums, sweeps
 from lazyops import LazyTensor
 from tests.oracle import assert_accurate, assert_same, kernels
 
@@ -116,12 +116,14 @@ def test_any_formula_and_its_gradients_on_ordinary_data(triton_target, unrepaire
         (32, 17, 17, 1),
         (129, 257, 64, 2),
         (64, 64, 100, 1),
+        (192, 450, 100, 1),
         (65, 70, 129, 130),
         (33, 40, 4100, 1),
         (70, 90, 3, 11),
     ],
 )
-def test_any_lengths(triton_target, unrepaired, rows, terms, width, columns):
+def test_any_lengths(triton_target, unrepaired, monkeypatch, rows, terms, width, columns):
+    monkeypatch.setattr(sums, "INTERMEDIATE_ERROR", 2e-6)  # few points save their distances for the gradient
     check(gaussian, *points(rows, terms, width, columns), gradients=width < 200)
 
 
@@ -334,3 +336,40 @@ def test_fast_precision_has_no_guard(triton_target):
             assert 0 < (lazyops.fuse(formula)(x, y, v) - exact).norm() <= 1e-3 * exact.norm()
         nearest = LazyTensor(x)[:, None].sqdist(y).topk(3, 1, largest=False).indices
     assert_same(nearest, squared(x, y).topk(3, largest=False).indices)
+
+
+AFTERMATHS = {
+    "logarithm": lambda x, v: (-6 * squared(x, x)).exp().sum(1).log(),
+    "logsumexp": lambda x, v: (-6 * squared(x, x)).logsumexp(1),
+    "by hand": lambda x, v: (100 * dots(x, x) - (100 * dots(x, x)).logsumexp(1, keepdim=True)).exp() @ v,
+    "shifted": lambda x, v: (
+        ((squared(x, x.flip(1)).amin(1, keepdim=True) - squared(x, x.flip(1))) * 1e4).exp() @ v
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AFTERMATHS)
+def test_what_is_made_of_a_sum_is_guarded_too(triton_target, name):
+    x, _, v = points(70, 70, 64)
+    check(AFTERMATHS[name], x, v)
+
+
+def test_a_bump_at_a_distance_too_small_to_resolve(triton_target):
+    x, y, v = points(40)
+    check(lambda x, y, v: (-100 * (distances(x, y) / 1e-4 - 1.4) ** 2).exp() @ v, *clusters(7, 1e-4)(x, y), v)
+
+
+def test_weights_that_are_rounded_to_halves_are_guarded(triton_target):
+    x, y, v = points(40, columns=16)
+    x, y = clusters(7, 1e-3)(x, y)
+    result = lazyops.fuse(lambda x, y, v: (-squared(x, y) / 1e-6).exp().half() @ v)(x, y, v.half())
+    assert_accurate(result, gaussian(x.double(), y.double(), v.half().double(), 1e-6), torch.float16)
+
+
+@pytest.mark.parametrize("terms", [300, 301])
+def test_operands_that_are_read_for_each_pair(triton_target, unrepaired, terms):
+    (x, y, _), bias = points(70, terms, 64), torch.randn(70, terms)
+    for stored in (bias, bias.T.contiguous().T):
+        check(lambda x, y, b: (b - squared(x, y)).logsumexp(1), x, y, stored)
+        check(lambda x, y, b: (b[..., None] * (x[:, None] - y[None])).sum(1), x, y, stored)
+        check_picks(x, y, 3, key=lambda x, y, b=stored: squared(x, y) + b.abs())

@@ -18,10 +18,10 @@ from codegen.loops import Loop
 from codegen.program import CHUNK, HELD_WIDTH, LANES, Kernel
 from codegen.reductions import REDUCTIONS
 
+# Axes 3 and 1 are reduced one after the other: Triton 3.6 sums them wrongly as one axis, in some layouts.
 _BY_LANE = f"""\
-    \"\"\"Put the terms that one thread holds along the last axis, so that reducing them moves no data.\"\"\"
-    pairs = tl.reshape(tile, (tile.shape[0], tile.shape[1] // {2 * LANES}, {LANES}, 2))
-    return tl.reshape(tl.permute(pairs, (0, 2, 1, 3)), (tile.shape[0], {LANES}, tile.shape[1] // {LANES}))"""
+    \"\"\"Each thread holds one place of axis 2, so that reducing axes 3 and 1 moves no data.\"\"\"
+    return tl.reshape(tile, (tile.shape[0], tile.shape[1] // {2 * LANES}, {LANES}, 2))"""
 
 _SCALE_WEIGHT = """\
     \"\"\"Each row of weights is scaled by a power of two, to near the top of float16's range.\"\"\"
@@ -34,6 +34,10 @@ _SPLIT_WEIGHT = """\
     weight_high, weight_low = upper.to(tl.float16), (weight - upper).to(tl.float16)"""
 
 _PIECES = ("high", "middle", "low")
+
+
+def _of_lanes(function: str, terms: Text | str) -> Text:
+    return text.call(function, text.call(function, terms, 3), 1)
 
 
 def _piece_names(side: str, count: int) -> list[str]:
@@ -204,23 +208,26 @@ class MatrixWriter(KernelWriter):
     def _merge(self, fold: Fold, states: list[str]) -> None:
         terms = map(self._in_lanes, fold.operands)
         if fold.reduction == "sum":
-            self.line(f"{states[0]} += {text.call('tl.sum', *terms, 2)}")
+            self.line(f"{states[0]} += {_of_lanes('tl.sum', *terms)}")
             return
         merge = self.merge_function(fold)
         names = ", ".join(self.names.new(f"tile_{field}") for field in REDUCTIONS[fold.reduction].fields)
         tiles = ", ".join(self.assign("terms", each).code for each in terms)
-        self.line(f"{names} = tl.reduce({tiles if len(states) == 1 else f'({tiles})'}, 2, {merge})")
+        for axis, source in ((3, tiles), (1, names)):
+            self.line(
+                f"{names} = tl.reduce({source if len(states) == 1 else f'({source})'}, {axis}, {merge})"
+            )
         self.line(f"{', '.join(states)} = {merge}({', '.join(states)}, {names})")
 
     def _add_exponentials(self, fold: Fold) -> None:
         shift, *sums = map(self.text, ir.parts(fold))
         limit, log2_e = torch.finfo(torch.float32).max, math.log2(math.e)
         exponents = self.assign("exponents", self._in_lanes(fold.operands[0]))
-        top = self.assign("top", f"tl.maximum({shift}, tl.max({exponents}, 2))")
+        top = self.assign("top", f"tl.maximum({shift}, {_of_lanes('tl.max', exponents)})")
         self.line(f"{top} = tl.minimum(tl.maximum({top}, {-limit}), {limit})")
-        weights = self.assign("weights", f"tl.exp2(({exponents} - {top}[:, :, None]) * {log2_e})")
+        weights = self.assign("weights", f"tl.exp2(({exponents} - {top}[:, None, :, None]) * {log2_e})")
         rescale = self.assign("rescale", f"tl.exp2(({shift} - {top}) * {log2_e})")
         for total, factor in zip(sums, fold.operands[1:], strict=True):
             terms = weights if ir.is_const(factor, 1) else f"{weights} * {self._in_lanes(factor)}"
-            self.line(f"{total} = {total} * {rescale} + tl.sum({terms}, 2)")
+            self.line(f"{total} = {total} * {rescale} + {_of_lanes('tl.sum', terms)}")
         self.line(f"{shift} = {top}")

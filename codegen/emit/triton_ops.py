@@ -117,6 +117,9 @@ class TritonWriter(Writer):
             flags = text.call("tl.cast", self.typed(args[0]), "tl.int32")
             found = text.call("tl.max", flags) if self.has_lanes(args[0]) else flags
             return text.infix(found, "*", 7, self.text(args[1]))
+        if op == "tile_mean":
+            value = self.assign("terms", self.typed(args[0]))
+            return Text(f"tl.sum({value}) / {value}.numel", 7) if self.has_lanes(args[0]) else value
         if op in _HELPERS:
             parameters, body = _HELPERS[op]
             return self._call(self.definitions.add(op, parameters, [body]), args)

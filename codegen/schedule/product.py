@@ -17,7 +17,7 @@ from codegen.formula import SHORT_AXIS
 from codegen.ir import Expr, Fold, Load, Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Task, dense_buffer, next_power_of_two, round_up
-from codegen.schedule import access, temporaries
+from codegen.schedule import access, accuracy, temporaries
 from codegen.schedule.choice import Choice, Refusal, Resources
 from codegen.schedule.columns import unrolled
 
@@ -27,6 +27,10 @@ TILES = ((2, (32, 64)), (4, (32, 32)))
 SMALLEST_TILE = (16, 32)
 UNROLL = 4
 STAGES = 3
+# Inside another reduction the loop is short and starts often, so other programs must hide its start.
+NESTED_UNROLL = 8
+NESTED_STAGES = 2
+NESTED_REGISTERS = 128
 WARPS_PER_PROCESSOR = 128
 
 
@@ -50,27 +54,45 @@ def _tiled(
     operands = _operands(inner, rows, columns)
     if isinstance(operands, Refusal):
         return operands
+    is_nested, is_light = inner is not loop, _is_light(inner, rows, columns)
     # Inside another reduction, rows go to the lanes, and each lane reduces its own terms at every step.
-    blocks = _blocks(rows, columns, inner) if inner is loop else _blocks(columns, rows, inner)
+    blocks = _blocks(columns, rows, inner) if is_nested else _blocks(rows, columns, inner)
     blocks = {side: blocks[side] for side in (rows, columns)}
     slots = [_packed(operand, inner.var, blocks) for operand in operands]
     if not resources.can_pack([slot.buffer for slot in slots], inner.var.dtype):
         return Refusal("its packed operands would be far larger than the inputs")
+    task = task.computing(ir.replace(task.values, dict(zip(operands, slots, strict=True))))
     kernel = Kernel(
         "product",
-        task.computing(ir.replace(task.values, dict(zip(operands, slots, strict=True)))),
+        _with_rounded_scores(task, {rows, columns}) if is_nested else task,
         blocks,
         "Product: one outer product a step, on a tile held in registers.",
         warps=1,
-        unroll={inner.var: UNROLL} if _is_light(inner, rows, columns) else {},
-        stages=STAGES,
-        eager=None if inner is loop else loop.var,
+        unroll={inner.var: NESTED_UNROLL if is_nested else UNROLL} if is_light else {},
+        stages=NESTED_STAGES if is_nested else STAGES,
+        registers=NESTED_REGISTERS
+        if is_nested and is_light and _needs_few_registers(inner) and len(loop.states) <= 2
+        else None,
+        eager=loop.var if is_nested else None,
     )
     packing = tuple(
         temporaries.filling([axis for axis in slot.args if isinstance(axis, Var)], [slot], [operand])
         for operand, slot in zip(operands, slots, strict=True)
     )
-    return Choice(kernel, WARPS_PER_PROCESSOR, min_steps=128 if inner is loop else 4, packing=packing)
+    return Choice(kernel, WARPS_PER_PROCESSOR, min_steps=4 if is_nested else 128, packing=packing)
+
+
+def _with_rounded_scores(task: Task, pair: set[Var]) -> Task:
+    """A multiple of the product is rounded as in every other kernel, so that s - logsumexp(s) can be zero."""
+
+    def round_it(_: Expr, node: Expr) -> Expr:
+        is_score = any(isinstance(arg, ir.Part) and pair <= arg.free for arg in node.args)
+        is_float = node.dtype.is_floating_point
+        return (
+            ir.apply("rounded_mul", *node.args) if ir.is_op(node, "mul") and is_float and is_score else node
+        )
+
+    return task.computing(ir.transform(task.values, round_it))
 
 
 def _candidates(task: Task, loop: Loop) -> Iterator[tuple[Task, Loop, Loop, Var, Var]]:
@@ -136,6 +158,11 @@ def _packed(operand: Expr, over: Var, blocks: dict[Var, int]) -> Load:
     source = access.loads_in(ir.walk([operand]))[-1].buffer.name
     buffer = replace(dense_buffer(f"{source}_packed", shape, operand.dtype), padded=True)
     return ir.load(buffer, [*batch, over, side])
+
+
+def _needs_few_registers(loop: Loop) -> bool:
+    """Whether it has a single accumulator, of 32 bits, which needs no second level."""
+    return [state.dtype.itemsize for state in loop.states] == [4] and loop.var.extent <= accuracy.MAX_STEPS
 
 
 def _is_light(loop: Loop, rows: Var, columns: Var) -> bool:

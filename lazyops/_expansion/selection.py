@@ -55,12 +55,17 @@ def _best(keys: Node, largest: bool) -> Node:
     return _reductions.reduce(name, keys, len(keys.shape) - 1, keys.dtype)
 
 
+def _position_dtype(keys: Node) -> torch.dtype:
+    """Leaves room for a group to overhang the axis."""
+    return torch.int32 if keys.shape[-1] < 2**30 else torch.int64
+
+
 def _first_in_order(keys: Node, k: int, descending: bool) -> Node:
     if keys.dtype.is_floating_point:  # a radix sort tells apart the signs of zeros and NaNs
         keys = where(isnan(keys), math.nan, apply("add", keys, 0.0))
     else:
         keys = alias(keys, keys.dtype)
-    return Node("sort", descending, (*keys.shape[:-1], k), torch.int64, (keys,))
+    return Node("sort", descending, (*keys.shape[:-1], k), _position_dtype(keys), (keys,))
 
 
 def _taken(table: Node, positions: Node) -> Node:
@@ -95,7 +100,7 @@ def _candidates(table: Node) -> Node:
 
 
 def _selected(table: Node, selection: Selection) -> Node:
-    return Node("select", selection, (*table.shape[:-1], selection.kept), torch.int64, (table,))
+    return Node("select", selection, (*table.shape[:-1], selection.kept), _position_dtype(table), (table,))
 
 
 def _by_groups(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
@@ -103,7 +108,7 @@ def _by_groups(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
     inner = _inner_length(keys)
     # Tensor cores give approximate keys, and so need room for a few more groups.
     spare = 3 + k // 32 if inner and keys.dtype is torch.float32 else 0
-    width, dtype = _group_width(length, k + spare, inner), torch.int32 if length < 2**30 else torch.int64
+    width, dtype = _group_width(length, k + spare, inner), _position_dtype(keys)
     groups = ceil_div(length, width)
     table, members = keys, None
     if (width > 1 or spare) and groups > k + spare:
@@ -120,9 +125,8 @@ def _by_groups(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
     chosen = _selected(table, Selection(largest, k))
     order = _first_in_order(_taken(table, chosen), k, largest)
     places = _taken(chosen, order)
-    return _taken(order.operands[0], order), places if members is None else cast(
-        _taken(members, places), torch.int64
-    )
+    positions = places if members is None else _taken(members, places)
+    return _taken(order.operands[0], order), cast(positions, torch.int64)
 
 
 def _flat(starts: Node) -> Node:

@@ -61,10 +61,12 @@ class Outer:
     table: Expr
     # The inner product whose right side the table is. For a distance, left - right stands in its place.
     source: Inner | None
+    # Whether the formula has that inner product, or only the differences of a distance.
+    has_source: bool = True
 
     @property
     def reuses_pieces(self) -> bool:
-        return self.source is not None and self.source.is_plain and not self.source.half
+        return self.has_source and self.source is not None and self.source.is_plain and not self.source.half
 
 
 def half_of(value: Expr) -> torch.dtype | None:
@@ -162,9 +164,14 @@ def outer_products(
         if len(mixed) != 1:
             return None
         (node,), others = mixed, [*outside, *weights, *tables]
-        if distance := None if tables else _distance_along(node, rows, terms, columns, inners):
+        if (
+            distance := None
+            if tables or rows not in weight.free
+            else _distance_along(node, rows, terms, columns, inners)
+        ):
             sign = number(1 if rows in node.args[0].free or ir.is_op(node, "add") else -1)
-            found.append(Outer(product([sign, *outside]), weight, _along(distance, columns)[1], distance))
+            table = _along(distance, columns)[1]
+            found.append(Outer(product([sign, *outside]), weight, table, distance, distance in inners))
         elif ir.is_op(node, "add", "sub") and all(map(has_all, node.args)):
             sign = number(1 if ir.is_op(node, "add") else -1)
             pending += [([*others, node.args[0]], conditions), ([*others, sign, node.args[1]], conditions)]
@@ -176,8 +183,12 @@ def outer_products(
 
 
 def _distance_along(gap: Expr, rows: Var, terms: Var, columns: Var, inners: Sequence[Inner]) -> Inner | None:
-    """The distance of which the gap is one coordinate. Only it can tell how much a product would cancel."""
+    """The distance of which the gap is one coordinate. If there are inner products, it must be one."""
     sides = _sides(gap, rows, terms)
+    if sides and not inners and columns.extent > SHORT_AXIS and all(columns in side.free for side in sides):
+        over = ir.var(terms.level + 1, 0, columns.extent, columns.dtype)
+        left, right = ir.substitute(sides, columns, over)
+        return Inner(over, left, right, number(1))
     return next((inner for inner in inners if inner.is_distance and _along(inner, columns) == sides), None)
 
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from codegen import ir
 from codegen.formula import Selection
 from codegen.ir import Expr, Fold, Var
-from codegen.program import LANES, Task
+from codegen.program import LANES, Kernel, Task
 from codegen.reductions import REDUCTIONS
-from codegen.schedule import selecting
+from codegen.schedule import accuracy, selecting
 from codegen.schedule.matrix.factors import number, times, total
 from codegen.schedule.matrix.operands import WORST_CASE
 from codegen.schedule.matrix.site import Pipeline, Site
@@ -34,7 +35,7 @@ def _is_max(fold: Fold) -> bool:
 
 
 def _bound(site: Site, key: Expr, upper: bool) -> Expr:
-    error = None if site.fast else site.sensitivity.error(key, may_be_infinite=True)
+    error = None if site.fast else site.sensitivity.error(key, is_key=True)
     if error is None:
         return key
     bound = ir.apply(
@@ -59,7 +60,16 @@ def extreme(site: Site, folds: Sequence[Fold], key: Expr) -> Pipeline:
     (best,) = ir.substitute(folds[0].operands[:1], terms, position)
     states = {old: new for f in folds for old, new in zip(ir.parts(f), (best, position), strict=False)}
     results = dict(zip(site.task.targets, ir.replace(site.task.values, states), strict=True))
-    return site.pipeline(results, [ir.apply("lt", ascending(best), bound) for bound in second])
+    pipeline = site.pipeline(results, [ir.apply("lt", ascending(best), bound) for bound in second])
+    if all(ir.part(fold, 0) not in site.task.nodes() for fold in folds):
+        return pipeline
+    # Summed in the order of the product schedule, so that d - d.min() is zero somewhere.
+    (task,) = pipeline.finishing
+    assert isinstance(task, Task)
+    unroll = {node.var: 4 for node in task.nodes() if isinstance(node, Fold)}
+    summary = "Evaluate each row's winner by the direct formula."
+    kernel = Kernel("finish", task, {site.rows: 128}, summary, unroll=unroll)
+    return replace(pipeline, finishing=[accuracy.sum_in_two_levels(kernel, {})])
 
 
 def in_thread_order(place: Var, width: int, length: int) -> Expr:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import ir, rewrites
+from codegen import dtypes, ir, rewrites
 from codegen.ir import Apply, Expr, Var
 from codegen.schedule.matrix.factors import by_dependence, number, product, reciprocal, times, total
 from codegen.schedule.matrix.operands import WORST_CASE, Approximation, Operands
@@ -62,7 +62,7 @@ class Sensitivity:
         is_zero = ir.apply("and", is_close, self.operands.are_identical(source.inner))
         return ir.apply("where", is_zero, number(0), floored)
 
-    def error(self, value: Expr, is_exponent: bool = False, may_be_infinite: bool = False) -> Error | None:
+    def error(self, value: Expr, is_exponent: bool = False, is_key: bool = False) -> Error | None:
         """None if the value has no inner product in it."""
         nodes, conditions, moves, is_uneven = set(ir.walk([value])), [], [], False
         for each in self.approximations:
@@ -76,7 +76,10 @@ class Sensitivity:
                 conditions += tangent.conditions
             except _Nonlinear:
                 self.sampled.add(each.inner.value)
-                factors, is_uneven = [_change(value, each, may_be_infinite or is_exponent)], True
+                change = _change(value, each, may_be_infinite=is_key or is_exponent)
+                if each.inner.is_distance and not is_key:
+                    change = ir.apply("where", _is_unresolved(each), number(math.inf), change)
+                factors, is_uneven = [change], True
             moves.append([f if f is each.spread else ir.apply("abs", f) for f in factors])
         if not moves:
             return None
@@ -98,7 +101,7 @@ class _Tangent:
         moves: dict[Expr, Factors] = {start: [self.source.unit, self.source.spread]}
         for node in ir.walk([value], lambda node: () if node is start else node.args):
             if node is not start and any(arg in moves for arg in node.args):
-                if not isinstance(node, Apply) or node.dtype != torch.float32:
+                if not isinstance(node, Apply) or node.dtype not in (torch.float32, *dtypes.HALVES):
                     raise _Nonlinear
                 moves[node] = self._of_op(node, [moves.get(arg, []) for arg in node.args])
         return moves[value]
@@ -123,6 +126,8 @@ class _Tangent:
             return move and [factor, *move]
 
         match op:
+            case "cast":
+                return moves[0]
             case "neg":
                 return scaled(0, number(-1))
             case "add" | "sub":
@@ -156,6 +161,12 @@ def _sum(first: Factors, second: Factors) -> Factors:
         return first or second
     common = [factor for factor in dict.fromkeys(first) if factor in second]
     return [*common, total(product(_without(side, common)) for side in (first, second))]
+
+
+def _is_unresolved(source: Approximation) -> Expr:
+    """Whether a distance is not zero but may be any fraction of what it seems, so that no sample tells."""
+    distance, reach = source.inner.value, times(source.unit, WORST_CASE, source.spread)
+    return ir.apply("and", ir.apply("gt", distance, number(0)), ir.apply("le", distance, reach))
 
 
 def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,7 +12,7 @@ from codegen.ir import Expr, Fold, Load, Var
 from codegen.program import Kernel, Task, dense_buffer, round_up
 from codegen.schedule.choice import Resources
 from codegen.schedule.matrix import redo, tiles
-from codegen.schedule.matrix.factors import all_of, is_finite
+from codegen.schedule.matrix.factors import all_of, is_finite, times
 from codegen.schedule.matrix.matching import Inner
 from codegen.schedule.matrix.operands import Operands
 from codegen.schedule.matrix.sensitivity import Sensitivity
@@ -55,8 +55,8 @@ class Site:
         self.sensitivity = Sensitivity(list(self.approximations.values()), self.operands)
         # What is stored from inside the loop.
         self.streamed: dict[Load, Expr] = {}
-        # Sums with columns that are sound if they are finite. An infinity's pieces are NaN.
-        self.unchecked: list[Expr] = []
+        # Sums with columns that are judged once they are complete, and the error of each if it has any.
+        self.wide_sums: dict[Expr, Expr | None] = {}
         self.doubtful = self.per_row("doubtful", torch.int8)
 
     def per_row(self, name: str, dtype: torch.dtype) -> Load:
@@ -105,15 +105,15 @@ class Site:
 
         A row is doubtful unless all of `sound` hold, or else if the judge says so.
         """
-        again = redo.of(self.task, self.doubtful) if sound or judge or self.unchecked else None
-        nodes = ir.walk([*results.values(), *sound, *self.unchecked])
+        again = redo.of(self.task, self.doubtful) if sound or judge or self.wide_sums else None
+        nodes = ir.walk([*results.values(), *sound, *self.wide_sums, *filter(None, self.wide_sums.values())])
         folds = [node for node in nodes if isinstance(node, Fold) and node.var is self.terms]
         kernels, merged = self._kernels(folds, again.emptied if again else [], granule)
 
         values = dict(zip(results, ir.replace(list(results.values()), merged), strict=True))
-        sound = [*ir.replace(sound, merged), *map(self._is_finite_row, ir.replace(self.unchecked, merged))]
+        sound = [*ir.replace(sound, merged), *self._of_wide_sums(merged)]
         verdict = {self.doubtful: ir.cast(ir.apply("not", all_of(sound)), torch.int8)} if sound else {}
-        groups = (values, verdict) if self.unchecked else (values | verdict,)
+        groups = (values, verdict) if self.wide_sums else (values | verdict,)
         finishing: list[Task | Kernel] = [
             *(self._task(group) for group in groups if group),
             *([judge] if judge else []),
@@ -145,11 +145,17 @@ class Site:
         axes = tuple(axis for axis in self.task.axes if any(axis in target.free for target in results))
         return Task(axes, tuple(results), tuple(results.values()))
 
-    def _is_finite_row(self, value: Expr) -> Expr:
-        assert self.columns is not None
-        over = ir.var(2, 1, self.columns.extent, self.columns.dtype)
-        terms = ir.substitute([ir.apply("abs", value)], self.columns, over)
-        return is_finite(ir.part(ir.fold("max", over, terms), 0))
+    def _of_wide_sums(self, merged: dict[Expr, Expr]) -> Iterator[Expr]:
+        def largest(value: Expr) -> Expr:
+            assert self.columns is not None
+            over = ir.var(2, 1, self.columns.extent, self.columns.dtype)
+            terms = ir.substitute(ir.replace([ir.apply("abs", value)], merged), self.columns, over)
+            return ir.part(ir.fold("max", over, terms), 0)
+
+        for value, error in self.wide_sums.items():
+            yield is_finite(largest(value))  # an infinity's pieces are NaN
+            if error is not None:
+                yield ir.apply("le", largest(error), times(largest(value), self.tolerance))
 
     def _from_tensor_cores(self, values: list[Expr]) -> list[Expr]:
         if self.fast:

@@ -54,17 +54,21 @@ def choose(demand: Demand, shared_bytes: int) -> Tile | None:
     streamed, columns = sum(width > HELD_WIDTH for width in padded), sum(map(column_block, demand.tables))
     is_light = demand.operations <= LIGHT_FORMULA and len(padded) == 1
     if demand.columns:
+        is_crowded = demand.operations > HEAVY_FORMULA or columns > 64
         preferred = WITH_WIDE_COLUMNS if held > 128 or streamed else []
-        preferred = SMALL[1:] if demand.operations > HEAVY_FORMULA and not preferred else preferred
+        preferred = SMALL[1:] if is_crowded and not preferred else preferred
     elif streamed:
         preferred = STREAMED[not is_light :]
     else:
         preferred = NARROW if is_light and held <= 64 and not demand.transfers else []
     for tile in (*preferred, *SMALL):
         rows = min(tile.rows, max(next_power_of_two(demand.rows), 64))
+        warps = min(tile.warps, rows // 16)
+        # With a term for each thread, Triton would move the products out of the tensor cores' layout.
+        tile = tile._replace(rows=rows, warps=warps, terms=min(tile.terms, 16 * warps))
         # Two halves for each element of an inner product, and three for a table's.
         step = tile.terms * (4 * held + 6 * columns) + 4 * CHUNK * streamed * (rows + tile.terms)
         needed = 4 * held * rows + step * tile.stages + 4 * rows * tile.terms * demand.transfers
         if needed <= shared_bytes and tile.terms <= demand.max_terms:
-            return tile._replace(rows=rows, warps=min(tile.warps, rows // 16))
+            return tile
     return None

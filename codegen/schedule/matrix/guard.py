@@ -1,0 +1,91 @@
+"""The conditions under which a row of sums is sound."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from codegen import ir
+from codegen.ir import Expr
+from codegen.schedule.matrix.factors import all_of, factors_of, is_finite, number, times
+from codegen.schedule.matrix.sensitivity import Error
+from codegen.schedule.matrix.site import Site
+
+# A relative error that a direct float32 sum could have too, whatever is then made of it.
+ROUNDING = 3e-7
+
+
+def _at_most(error: Expr, size: Expr, fraction: float) -> Expr:
+    return ir.apply("le", error, times(size, fraction))
+
+
+def _totals(site: Site, term: Expr, error: Error) -> tuple[Expr, Expr]:
+    """The sums of the terms' errors and of their magnitudes."""
+    return times(error.outside, site.sum(error.inside)), site.sum(ir.apply("abs", term))
+
+
+def relative_error(site: Site, term: Expr, error: Error) -> Expr:
+    estimate, size = _totals(site, term, error)
+    return ir.apply("where", ir.apply("eq", estimate, number(0)), number(0), ir.apply("div", estimate, size))
+
+
+def of_terms(site: Site, term: Expr, error: Error | None, result: Expr) -> list[Expr]:
+    """The terms' errors must be small beside their magnitudes, and integers must have none."""
+    if error is None:
+        return [is_finite(result)] if term.dtype == torch.float32 else []
+    estimate, size = _totals(site, term, error)
+    if term.dtype != torch.float32:
+        return [ir.apply("eq", estimate, number(0))]
+    sound = [*error.conditions, is_finite(size), _at_most(estimate, size, site.tolerance)]
+    if error.is_uneven:
+        # Terms of mixed signs add up to far less than their magnitudes, and one term's error does not.
+        squares = times(error.outside, error.outside, site.sum(times(error.inside, error.inside)))
+        expected = ir.apply("maximum", site.sum(times(term, term)), times(result, result))
+        sound.append(_at_most(squares, expected, site.tolerance**2))
+    return sound
+
+
+def _changes(site: Site, values: Sequence[Expr], state: Expr, error: Expr) -> list[tuple[Expr, Expr]]:
+    """Each value that is more than a multiple of the state, and how far that relative error moves it."""
+    changes = []
+    for value in values:
+        if ir.is_op(value, "cast") and value.dtype.is_floating_point and value.args[0].dtype == torch.float32:
+            value = value.args[0]
+        factors = factors_of(value, lambda node: True)
+        if site.columns in value.free or all(x is state or state not in ir.walk([x]) for x in factors):
+            continue
+        (moved,) = ir.replace([value], {state: times(state, ir.apply("exp", error))})
+        if value.dtype == torch.float32:
+            changes.append((value, ir.apply("abs", ir.apply("sub", moved, value))))
+        else:
+            differs = ir.apply("xor" if value.dtype == torch.bool else "ne", moved, value)
+            changes.append((number(0), ir.cast(differs, torch.float32)))
+    return changes
+
+
+def of_aftermath(site: Site, values: Sequence[Expr], state: Expr, error: Expr) -> list[Expr]:
+    """What is made of a sum must not magnify its error, as a logarithm near 1 does.
+
+    The promise is in norm, so a value that happens to be near zero is measured against its neighbours.
+    """
+    conditions = []
+    for value, change in _changes(site, values, state, error):
+        square = times(value, value)
+        counts = [ir.apply("lt", axis, ir.length(axis)) for axis in ir.ordered(value.free)]
+        typical = ir.apply(
+            "tile_mean", ir.apply("where", all_of([is_finite(square), *counts]), square, number(0))
+        )
+        size = ir.apply("maximum", ir.apply("abs", value), ir.apply("sqrt", typical))
+        conditions.append(_at_most(change, size, site.tolerance))
+    return [ir.apply("or", ir.apply("le", error, number(ROUNDING)), all_of(conditions))] if conditions else []
+
+
+def of_exponentials(site: Site, values: Sequence[Expr], scaled: Expr, error: Expr) -> Expr:
+    """Their sum may be off by more than its logarithm is, if nothing but that is stored or read again."""
+    is_small = ir.apply("le", error, number(site.tolerance))
+    changes = _changes(site, values, scaled, error)
+    if site.resources.is_intermediate or len(changes) < len(values):
+        return is_small
+    unmoved = (_at_most(change, ir.apply("abs", value), site.tolerance) for value, change in changes)
+    return ir.apply("or", is_small, all_of(unmoved))
