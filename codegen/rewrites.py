@@ -31,6 +31,36 @@ def share_winners(task: Task) -> Task:
     return task.computing(ir.replace(task.values, replacements))
 
 
+def flatten_inner_sums(task: Task) -> Task:
+    """Make one sum of a pair's nested ones, as over an image, if its operands will be packed anyway."""
+
+    def flatten(_: Expr, node: Expr) -> Expr:
+        variables, term = [], node
+        while isinstance(term, Part) and _is_whole_float_sum(term.fold):
+            variables.append(term.fold.var)
+            term = term.fold.operands[0]
+        length = math.prod(variable.extent for variable in variables)
+        if len(variables) < 2 or not SHORT_AXIS < length < 2**24:
+            return node
+        sides = {variable for variable in node.free if variable.extent > SHORT_AXIS}
+        reads = [x for x in ir.walk([term]) if isinstance(x, Load | Fold) and sides & x.free]
+        if not reads or not all(
+            isinstance(x, Load) and {*variables} <= x.free and sides - x.free for x in reads
+        ):
+            return node
+        over = ir.var(variables[0].level, 0, length, variables[0].dtype)
+        places: dict[Expr, Expr] = {variables[0]: over}
+        for variable in reversed(variables[1:]):
+            rest, width = places[variables[0]], ir.size(variable.extent, "width", over.dtype, variable)
+            places |= {
+                variable: ir.apply("fmod", rest, width),
+                variables[0]: ir.apply("quotient", rest, width),
+            }
+        return ir.part(ir.fold("sum", over, ir.replace([term], places)), 0)
+
+    return task.computing(ir.transform(task.values, flatten))
+
+
 def unroll_short_folds(task: Task, fuse: bool = False) -> Task:
     """Write out folds of a few terms, so that each term can be hoisted or packed on its own.
 
@@ -57,6 +87,10 @@ def unroll_short_folds(task: Task, fuse: bool = False) -> Task:
 
 def _is_float_sum(node: Expr) -> bool:
     return isinstance(node, Fold) and node.reduction == "sum" and node.dtype.is_floating_point
+
+
+def _is_whole_float_sum(fold: Fold) -> bool:
+    return _is_float_sum(fold) and not fold.running and fold.span == ir.whole(fold.var)
 
 
 def _can_unroll(fold: Fold) -> bool:

@@ -51,7 +51,7 @@ def test_importing_loads_neither_the_gpu_compiler_nor_sympy():
 
 def test_every_op_of_the_graph_can_be_lowered():
     lowered = elementwise.PRIMITIVES | elementwise._EXPANSIONS.keys() | elementwise._SYNONYMS.keys()
-    assert lowered == _elementwise.OPS | {"shift_left", "shift_right", "alias"}
+    assert lowered == _elementwise.OPS | {"shift_left", "shift_right", "alias", "candidates"}
 
 
 def test_every_op_on_floats_has_a_slope():

@@ -373,3 +373,29 @@ def test_operands_that_are_read_for_each_pair(triton_target, unrepaired, terms):
         check(lambda x, y, b: (b - squared(x, y)).logsumexp(1), x, y, stored)
         check(lambda x, y, b: (b[..., None] * (x[:, None] - y[None])).sum(1), x, y, stored)
         check_picks(x, y, 3, key=lambda x, y, b=stored: squared(x, y) + b.abs())
+
+
+SPELLINGS = {
+    "scaled points": lambda x, y, w: (-squared(x / w, y / w)).exp().sum(1),
+    "scaled gaps": lambda x, y, w: (-(((x[:, None] - y[None]) / w) ** 2).sum(-1)).exp().sum(1),
+    "images": lambda x, y, w: (
+        (-((x.view(-1, 1, 4, 3, 3) - y.view(-1, 4, 3, 3)) ** 2).sum((2, 3, 4))).exp().sum(1)
+    ),
+    "forces": lambda x, y, w: ((1 / (1 + squared(x, y)))[..., None] * (x[:, None] - y[None])).sum(1),
+    "gap twice": lambda x, y, w: (-((x[:, None] - y[None]) * (x[:, None] - y[None])).sum(-1)).exp().sum(1),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_other_spellings(triton_target, unrepaired, name):
+    x, y, _ = points(100, 150, 36)
+    check(SPELLINGS[name], x, y, 1 + torch.rand(36), gradients=name.startswith("scaled"))
+
+
+@pytest.mark.parametrize("name", ["scaled points", "scaled gaps"])
+def test_gradients_to_lengthscales_take_the_tensor_cores(programs, monkeypatch, name):
+    monkeypatch.setattr("codegen.staging._Budget.is_small", lambda self, step: step.numel < 10**6)
+    leaves = [torch.empty(shape, requires_grad=True) for shape in ((5000, 64), (6000, 64), (64,))]
+    lazyops.fuse(SPELLINGS[name])(*leaves).sum().backward()
+    direct = [x for x in programs[-1].kernels if x.name in ("vectors", "product") and x.limit is None]
+    assert not direct and "matrix" in [kernel.name for kernel in programs[-1].kernels]

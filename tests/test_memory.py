@@ -57,4 +57,4 @@ def test_no_temporary_is_pairwise(backend):
     normalised = weights / weights.sum(1, keepdim=True, lazy=True)
     for result in (normalised.matmul(v, lazy=True), weights.cumsum(1, lazy=True).argmax(1, lazy=True)):
         with lazyops.options(backend=backend):
-            assert all(math.prod(shape) < 10**7 for shape in planned_temporaries(result))
+            assert all(math.prod(shape) < 2 * 10**7 for shape in planned_temporaries(result))

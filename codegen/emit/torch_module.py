@@ -197,6 +197,9 @@ class _KernelWriter(Writer):
         name, blocks = self.variables[over], self.definitions.add("blocks", ["length", "size"], [_BLOCKS])
         size = self.text(ir.size(self.kernel.blocks[over], f"block_{name}", over.dtype))
         with self.block(f"for {name} in {blocks}({self.text(stop)}, {size}):"):
+            # Most such indices become slices, so they are not named beforehand.
+            offset = [x for x in self.kernel.task.nodes() if isinstance(x, Apply) and _sliding(x) is over]
+            self.known.update((index, self.apply(index)) for index in offset)
             yield
 
     def _spread(self, values: Expr, along: list[Var]) -> Text:

@@ -25,6 +25,8 @@ class Resources:
     is_redo: bool = False
     # Whether later kernels read the task's result.
     is_intermediate: bool = True
+    # Whether long inner sums must have the same bits in all direct kernels.
+    orders_sums: bool = False
 
     def can_split(self, buffers: Sequence[Buffer], index_dtype: torch.dtype) -> bool:
         """Halves for the tensor cores are padded further than other operands, and gain far more."""

@@ -29,6 +29,7 @@ from codegen.schedule.choice import Choice, Resources
 
 REWRITES: tuple[Callable[[Task], Task], ...] = (
     rewrites.share_winners,
+    rewrites.flatten_inner_sums,
     partial(rewrites.unroll_short_folds, fuse=True),
     rewrites.guard_integer_division,
     rewrites.pin_exponents,
@@ -53,6 +54,7 @@ _UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "wher
 
 
 def schedule(program: Program, resources: Resources) -> Program:
+    resources = replace(resources, orders_sums=vectors.needs_ordered_sums(program))
     final = set(program.outputs).difference(*(task.reads() for task in program.tasks))
     return replace(program, kernels=strips.scheduled(program, partial(_group, final, resources)))
 
@@ -156,7 +158,9 @@ def _scattering(task: Task, running: Fold | None, resources: Resources) -> Kerne
 
 def _choose(task: Task, loop: Loop | None, resources: Resources, tuned: bool, notes: list[str]) -> Choice:
     if loop is not None and tuned:
-        for name in sorted(TUNED, key=lambda name: name != "vectors" or not vectors.is_preferred(task, loop)):
+        for name in sorted(
+            TUNED, key=lambda name: name != "vectors" or not vectors.is_preferred(task, loop, resources)
+        ):
             answer = TUNED[name](task, loop, resources)
             if isinstance(answer, Choice):
                 return _noting(answer, notes)

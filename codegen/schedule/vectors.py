@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from codegen import ir
 from codegen.formula import SHORT_AXIS
-from codegen.ir import Expr, Fold, Part, Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Task, next_power_of_two
+from codegen.ir import Expr, Fold, Load, Var
+from codegen.loops import Loop, outer_loops
+from codegen.program import Kernel, Program, Task, next_power_of_two
 from codegen.schedule import columns as column_strips
 from codegen.schedule.choice import Choice, Refusal, Resources
 
@@ -25,18 +25,38 @@ UNROLL = 2
 WARPS_PER_PROCESSOR = 128
 
 
-def is_preferred(task: Task, loop: Loop) -> bool:
-    """Whether the product schedule would repeat itself for many columns, or give a softmax other bits."""
+def is_preferred(task: Task, loop: Loop, resources: Resources) -> bool:
+    return bool(_inner_folds(loop)) and (resources.orders_sums or _has_many_columns(task, loop))
+
+
+def _has_many_columns(task: Task, loop: Loop) -> bool:
+    """The product schedule would repeat the inner reductions for them."""
     inner = _inner_folds(loop)
     columns = _columns(task, loop, inner)
-    return bool(inner) and (_is_pinned(task) or bool(columns and columns.extent > column_strips.MAX_COLUMNS))
+    return bool(inner and columns and columns.extent > column_strips.MAX_COLUMNS)
+
+
+def needs_ordered_sums(program: Program) -> bool:
+    """Whether a softmax's exponent could come from here and from a product, which sums in another order.
+
+    A shift that is an output or an input is shared with a gradient, and those have many columns.
+    """
+    nodes = ir.walk(value for task in program.tasks for value in task.values)
+    shifts = {ir.part(x, 0) for x in nodes if isinstance(x, Fold) and x.reduction == "sumexp"}
+    subtracted = ir.walk(node.args[1] for node in nodes if ir.is_op(node, "rounded_sub"))
+    stores = (store for task in program.tasks for store in zip(task.targets, task.values, strict=True))
+    return (
+        any(isinstance(node, Load) and node.buffer in program.inputs for node in subtracted)
+        or any(target.buffer in program.outputs and value in shifts for target, value in stores)
+        or any(_has_many_columns(x, loop) for x in program.tasks if shifts for loop in outer_loops(x.values))
+    )
 
 
 def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     inner = _inner_folds(loop)
     if not inner or loop.may_be_skipped or ir.scans_in(task.nodes()):
         return Refusal(f"it needs an inner reduction of more than {SHORT_AXIS} elements for each term")
-    if _is_pinned(task):
+    if resources.orders_sums:
         task = _with_ordered_sums(task, inner)
     candidates = [a for a in task.axes if a.extent >= MIN_ROWS and any(a in fold.free for fold in inner)]
     rows = max(candidates, key=lambda axis: axis.extent, default=loop.var)
@@ -91,19 +111,6 @@ def _renamed(task: Task, variables: set[Var], columns: Var) -> Task:
         return ir.fold(node.reduction, columns, ir.substitute(node.operands, node.var, columns))
 
     return task.computing(ir.transform(task.values, rename))
-
-
-def _is_pinned(task: Task) -> bool:
-    """Whether it stores a softmax's shift or subtracts one. All such tasks must agree on the exponent."""
-    stores_shift = any(
-        isinstance(value, Part) and value.fold.reduction == "sumexp" and value.position == 0
-        for value in task.values
-    )
-    return stores_shift or any(
-        ir.is_op(node, "exp", "exp2")
-        and any(ir.is_op(x, "rounded_sub") for x in (*node.args, *node.args[0].args))
-        for node in task.nodes()
-    )
 
 
 def _with_ordered_sums(task: Task, inner: list[Fold]) -> Task:

@@ -35,7 +35,7 @@ def topk(source: Node, k: int, axis: int, largest: bool, data_elements: int) -> 
     if not math.prod(shape):
         return _leaves.filled(shape, 0, source.dtype), _leaves.filled(shape, 0, torch.int64)
     keys = _views.move(cast(source, torch.int32) if source.dtype is torch.bool else widened(source), axis, -1)
-    if math.prod(shape) <= max(data_elements, RESULT_BYTES // 12):
+    if math.prod(shape) // k <= data_elements or math.prod(shape) <= RESULT_BYTES // 12:
         values, positions = _by_groups(keys, k, largest)
     else:
         values, positions = _one_by_one(keys, k, largest)
@@ -149,7 +149,7 @@ def _at(keys: Node, members: Node) -> Node:
 
 
 def _one_by_one(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
-    """For a result that is too large to store: two passes for each of its elements, and no table."""
+    """For rows that are pairs themselves: two passes for each of its elements, and no table."""
     last = len(keys.shape) - 1
     position, place = _leaves.iota(keys.shape[-1]), _leaves.iota(k)
     left = _leaves.constant(True, torch.bool)

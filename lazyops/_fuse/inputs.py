@@ -55,13 +55,31 @@ class Leaf(Node):
             )
 
 
+def _alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A view that requires a gradient is a place in autograd's graph of its own."""
+    if a.requires_grad or b.requires_grad or a.layout is not torch.strided or a.is_nested:
+        return False
+    first, second = ((x.storage_offset(), x.shape, x.stride(), x.dtype, x.is_neg()) for x in (a, b))
+    return first == second
+
+
 class Inputs:
     def __init__(self, is_pure: bool) -> None:
         self._is_pure = is_pure
         self._leaves: dict[int, weakref.ref[Leaf]] = {}
         self._largest = 0
+        # For each view that torch took: the view itself, the tensor under it, and the first view like it.
+        self._views: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
+
+    def note_view(self, view: torch.Tensor, base: torch.Tensor) -> None:
+        """Equal views get one leaf, so that a gap that is written twice is known to be one."""
+        root = self._views[id(base)][1] if id(base) in self._views else base
+        twins = (first for _, under, first in self._views.values() if under is root and _alike(first, view))
+        self._views[id(view)] = view, root, next(twins, view)
 
     def leaf(self, tensor: torch.Tensor) -> Leaf:
+        if id(tensor) in self._views and _alike(first := self._views[id(tensor)][2], tensor):
+            tensor = first
         known = self._leaves.get(id(tensor))
         leaf = None if known is None else known()
         if leaf is None or leaf.origin is not tensor or leaf.version != _torch_internals.version_of(tensor):

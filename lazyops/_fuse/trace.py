@@ -156,6 +156,11 @@ class Trace(TorchFunctionMode):
             self.views.append(TorchView(function, args[0], args[1:], kwargs, result))
             if len(self.views) > routes.MAX_REPEATED_VIEWS or tensors_in((args[1:], kwargs)):
                 self.views = None
+            elif type(result) is Tensor and not (
+                _torch_internals.in_transform() or _torch_internals.in_forward_mode()
+            ):
+                with _torch_internals.without_torch_functions():
+                    self.values.inputs.note_view(result, args[0])
         return result
 
     def in_torch(

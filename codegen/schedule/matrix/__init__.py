@@ -118,16 +118,16 @@ def _site(
         rows=rows.extent,
         max_terms=LANES * group if group and group > 1 else terms.extent + 128,
         widths=widths,
-        tables=[width for outer in outers if not outer.reuses_pieces or width > HELD_WIDTH],
+        tables=[width] * sum(x.power - (x.reuses_pieces and width <= HELD_WIDTH) for x in outers),
         columns=width,
         operations=sum(
             1 if ir.is_op(node, *_LIGHT_OPS) else 4 for node in per_pair if isinstance(node, Apply)
         ),
         transfers=len(access.loads_in(per_pair)) + len(values) * (group == 1),
     )
-    demands = [demand]
+    demands, weights = [demand], sum(outer.power for outer in outers)
     if inners and width > MAX_REPEATED_COLUMNS:
-        room = (WEIGHT_BYTES + resources.data_bytes // 2) // (4 * len(outers) * terms.extent)
+        room = (WEIGHT_BYTES + resources.data_bytes // 2) // (4 * weights * terms.extent)
         if room < math.prod(axis.extent for axis in (*batch, rows)):
             return (
                 TooManyRows((*batch, rows), room)
@@ -135,8 +135,8 @@ def _site(
                 else Refusal("its rows are too long")
             )
         demands = [
-            demand._replace(tables=[], columns=0, transfers=demand.transfers + len(outers)),
-            demand._replace(widths=[], operations=0, transfers=len(outers)),
+            demand._replace(tables=[], columns=0, transfers=demand.transfers + weights),
+            demand._replace(widths=[], operations=0, transfers=weights),
         ]
     shapes: list[tiles.Tile] = []
     for each in demands:

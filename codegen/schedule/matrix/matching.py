@@ -63,6 +63,8 @@ class Outer:
     source: Inner | None
     # Whether the formula has that inner product, or only the differences of a distance.
     has_source: bool = True
+    # Of the difference. The gradient to a lengthscale has its square.
+    power: int = 1
 
     @property
     def reuses_pieces(self) -> bool:
@@ -158,20 +160,21 @@ def outer_products(
             weight = ir.apply("where", condition, weight, number(0))
         if tables and not mixed and rows in weight.free:
             table = product(tables)
-            alike = (x for x in inners if not x.is_distance and _along(x, columns)[1:] == (table,))
+            alike = (x for x in inners if not x.is_distance and _are_alike(_along(x, columns)[1:], (table,)))
             found.append(Outer(product(outside), weight, table, next(alike, None)))
             continue
-        if len(mixed) != 1:
+        if len(set(mixed)) != 1 or len(mixed) > 2:
             return None
-        (node,), others = mixed, [*outside, *weights, *tables]
-        if (
-            distance := None
-            if tables or rows not in weight.free
-            else _distance_along(node, rows, terms, columns, inners)
-        ):
-            sign = number(1 if rows in node.args[0].free or ir.is_op(node, "add") else -1)
+        node, others, power = mixed[0], [*outside, *weights, *tables], len(mixed)
+        distance = (
+            None if tables or rows not in weight.free else _distance_along(node, rows, terms, columns, inners)
+        )
+        if distance is not None and (power == 1 or distance in inners):
+            sign = number(1 if rows in node.args[0].free or ir.is_op(node, "add") or power == 2 else -1)
             table = _along(distance, columns)[1]
-            found.append(Outer(product([sign, *outside]), weight, table, distance, distance in inners))
+            found.append(Outer(product([sign, *outside]), weight, table, distance, distance in inners, power))
+        elif power == 2:
+            return None
         elif ir.is_op(node, "add", "sub") and all(map(has_all, node.args)):
             sign = number(1 if ir.is_op(node, "add") else -1)
             pending += [([*others, node.args[0]], conditions), ([*others, sign, node.args[1]], conditions)]
@@ -189,7 +192,23 @@ def _distance_along(gap: Expr, rows: Var, terms: Var, columns: Var, inners: Sequ
         over = ir.var(terms.level + 1, 0, columns.extent, columns.dtype)
         left, right = ir.substitute(sides, columns, over)
         return Inner(over, left, right, number(1))
-    return next((inner for inner in inners if inner.is_distance and _along(inner, columns) == sides), None)
+    return next(
+        (inner for inner in inners if inner.is_distance and _are_alike(_along(inner, columns), sides or ())),
+        None,
+    )
+
+
+def _are_alike(ours: Sequence[Expr], theirs: Sequence[Expr]) -> bool:
+    """Inside a loop, and only there, a division or a root has become the GPU's quick one."""
+
+    def exact(_: Expr, node: Expr) -> Expr:
+        return (
+            ir.apply(node.op.removeprefix("fast_"), *node.args)
+            if isinstance(node, ir.Apply) and node.op.startswith("fast_")
+            else node
+        )
+
+    return bool(ours) and ir.transform(ours, exact) == ir.transform(theirs, exact)
 
 
 def _along(inner: Inner, columns: Var) -> tuple[Expr, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -107,7 +108,10 @@ def _outer_product(site: Site, outer: Outer, sound: list[Expr]) -> Expr:
     half = half_of(table) if half_of(table) == half_of(outer.weight) else None
     result, size = _multiplied(site, outer, weight, table, half)
     if own is not None:
-        result = ir.apply("sub", times(own, site.sum(weight)), result)
+        crossed, result = result, ir.apply("sub", times(own, site.sum(weight)), result)
+        if outer.power == 2:
+            squares, _ = _multiplied(site, replace(outer, source=None), weight, times(table, table), None)
+            result = total([times(own, ir.apply("sub", result, crossed)), squares])
     if site.fast:
         return times(outer.outside, result)
 
@@ -117,8 +121,8 @@ def _outer_product(site: Site, outer: Outer, sound: list[Expr]) -> Expr:
         near = site.approximations[distance]
         assert near.norm is not None
         squared = ir.apply("add_product", ir.apply("abs", near.value), near.unit, near.spread)
-        size = ir.apply("fast_sqrt", squared)
-        lost = times(bias, ir.apply("sqrt", near.norm), ir.apply("abs", weight))
+        size, far = (ir.apply("fast_sqrt", x) if outer.power == 1 else x for x in (squared, near.norm))
+        lost = times(bias * outer.power, far, ir.apply("abs", weight))
         inside = lost if error is None else ir.apply("add_product", lost, error.value, size)
         error = Error(number(1), inside, True, error.conditions if error else ())
     elif error is not None:
