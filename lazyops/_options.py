@@ -34,7 +34,7 @@ def options(
     tensor(6)
 
     backend: "triton" or "torch". It overrides the LAZYOPS_BACKEND variable and the device's default.
-    precision: "accurate", or "fast" to allow shortcuts that lose float32 accuracy.
+    precision: "accurate", or "fast" for unguarded products of 11 bits on the tensor cores.
     check_bounds: False clamps indices that are out of range, and saves waiting on the device.
     """
     changes: dict[str, Any] = {}

@@ -7,6 +7,7 @@ import torch
 
 from codegen import bounds
 from codegen.emit import triton_module
+from codegen.runtime import backends
 from codegen.runtime.backends import backend_for
 from lazyops import LazyTensor
 from lazyops._inspection import formula_of
@@ -107,6 +108,20 @@ def test_the_gaussian_loop_has_one_load_a_term_and_a_bare_exponential(capability
 
 def test_a_matrix_product_is_not_turned_into_tf32():
     assert "mma" not in "".join(compiled(empty(256, 512).matmul(empty(512, 256), lazy=True)).values())
+
+
+@pytest.mark.parametrize(("capability", "width"), [(80, 64), (86, 300), (90, 100)])
+def test_both_passes_on_the_tensor_cores_fit_the_device(programs, monkeypatch, capability, width):
+    monkeypatch.setattr(backends, "DEFAULT_CAPABILITY", capability)
+    x, y = (torch.empty(20_000, width, requires_grad=grad) for grad in (True, False))
+    (-LazyTensor(x)[:, None].sqdist(y)).logsumexp(1).sum().backward()
+    LazyTensor(y)[:, None].sqdist(y).topk(8, 1, largest=False)
+    limit = backends.SHARED_BYTES.get(capability, backends.LEAST_SHARED_BYTES)
+    for module in map(triton_module.emit, programs):
+        functions = [each for each in module.functions if each.name.startswith(("matrix", "judge"))]
+        kernels = triton_internals.compile_for_cuda(module.definitions, functions, capability)
+        assert ("wgmma" if capability == 90 else "mma.sync") in kernels[0].asm["ptx"]
+        assert all(each.metadata.shared <= limit and "tf32" not in each.asm["ptx"] for each in kernels)
 
 
 def test_aligned_rows_are_scanned_with_vector_loads():

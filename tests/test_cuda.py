@@ -71,11 +71,11 @@ CALLS = {
 }
 
 
-@pytest.fixture(params=CALLS)
+@pytest.fixture(params=[(name, width) for name in CALLS for width in (3, 20)], ids=str)
 def warm_call(request):
     """A function, its oracle, and inputs that it has been called with."""
-    function, oracle = CALLS[request.param]
-    inputs = torch.randn(300, 3), torch.randn(20_000, 3)
+    function, oracle = CALLS[request.param[0]]
+    inputs = torch.randn(300, request.param[1]), torch.randn(20_000, request.param[1])
     function(*inputs)
     return function, lambda *tensors: oracle(*(tensor.double() for tensor in tensors)), inputs
 
@@ -184,6 +184,17 @@ def test_a_large_kernel_sum(backend, width, columns):
     assert_accurate(
         result[-30:], PAIRWISE["gaussian"](x[-30:].double(), y.double(), v.double()), torch.float32
     )
+
+
+@pytest.mark.parametrize(("width", "k"), [(3, 10), (100, 16), (64, 300)])
+def test_neighbours_in_strips_at_full_size(width, k):
+    x, y = torch.randn(30_001, width), torch.randn(200_003, width)
+    x[::1000] = y[:31] = y[5000:5031] = y[0] + 100  # ties, far from the centre
+    found = LazyTensor(x)[:, None].sqdist(y).topk(k, 1, largest=False)
+    exact = torch.cat([distances(rows.double(), y.double()) for rows in x[::250].split(4)])
+    best, order = (each[:, :k] for each in exact.sort(stable=True))
+    torch.testing.assert_close(exact.gather(1, found.indices[::250]), best, rtol=5e-7, atol=0)
+    assert_same(found.indices[::1000, :10], order[::4, :10])
 
 
 def test_a_large_product_of_halves():

@@ -11,7 +11,8 @@ from tests.processes import ROOT
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/operations.md", "docs/running.md", "docs/gradients.md", "docs/fuse.md"]
+    "page",
+    ["README.md", *(f"docs/{x}.md" for x in ("operations", "running", "gradients", "fuse", "tensor-cores"))],
 )
 def test_the_examples_of_a_page_run_in_order(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

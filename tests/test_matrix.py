@@ -7,6 +7,7 @@ import torch
 
 import lazyops
 from codegen import ir
+from codegen.runtime import backends
 from codegen.schedule import accuracy, matrix, strips
 from codegen.schedule.matrix import redo, sums, sweeps
 from lazyops import LazyTensor
@@ -324,6 +325,22 @@ def test_float64_and_old_devices_take_a_direct_schedule(triton_target, monkeypat
     monkeypatch.setattr(matrix, "MIN_CAPABILITY", 1000)
     assert "compute capability" in lazyops.fuse(gaussian).explain(*tensors)
     assert_accurate(lazyops.fuse(gaussian)(*tensors), gaussian(*wide), torch.float32)
+
+
+def test_a_kernel_that_overruns_shared_memory_is_scheduled_again(triton_target, monkeypatch):
+    backend = type(backends.backend_for("triton", torch.device(triton_target[1])))
+    build, built = backend.build, []
+
+    def strict(self, module):
+        built.append(module.definitions)
+        if "tl.dot" in module.definitions:
+            self.overruns += 2
+            raise backends.SharedMemoryError
+        return build(self, module)
+
+    monkeypatch.setattr(backend, "build", strict)
+    check(gaussian, *points(40, 40))
+    assert len(built) > 1
 
 
 def test_fast_precision_has_no_guard(triton_target):
