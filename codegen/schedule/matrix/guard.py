@@ -14,6 +14,7 @@ from codegen.schedule.matrix.site import Site
 
 # A relative error that a direct float32 sum could have too, whatever is then made of it.
 ROUNDING = 3e-7
+MAX_SHARE = 0.8
 
 
 def _at_most(error: Expr, size: Expr, fraction: float) -> Expr:
@@ -44,6 +45,12 @@ def of_terms(site: Site, term: Expr, error: Error | None, result: Expr) -> list[
         expected = ir.apply("maximum", site.sum(times(term, term)), times(result, result))
         sound.append(_at_most(squares, expected, site.tolerance**2))
     return sound
+
+
+def against_peaks(site: Site, total: Expr, largest: Expr) -> list[Expr]:
+    """Where one term has nearly all of a softmax's weight, its gradient is what little two sums differ by."""
+    matters = site.resources.orders_sums and site.resources.is_intermediate
+    return [_at_most(largest, total, MAX_SHARE)] if matters else []
 
 
 def _changes(site: Site, values: Sequence[Expr], state: Expr, error: Expr) -> list[tuple[Expr, Expr]]:

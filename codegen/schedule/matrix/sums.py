@@ -80,6 +80,8 @@ def _plain(site: Site, fold: Fold, term: Expr, sound: list[Expr], errors: dict[P
         sound += guard.of_terms(site, term, error, result)
         if error is not None and term.dtype == torch.float32:
             errors[result] = guard.relative_error(site, term, error)
+            largest = ir.apply("sqrt", site.sum(times(term, term)))
+            sound += guard.against_peaks(site, site.sum(ir.apply("abs", term)), largest)
     return result
 
 
@@ -92,7 +94,7 @@ def _exponentials(site: Site, exponent: Expr, sound: list[Expr], errors: dict[Pa
         inside = site.masked(error.inside, 0) if error.is_uneven else error.inside
         fold = ir.fold("sumexp_and_error", site.terms, [*state, inside])
         errors[ir.part(fold, 1)] = times(error.outside, ir.apply("div", ir.part(fold, 2), ir.part(fold, 1)))
-        sound += error.conditions
+        sound += [*error.conditions, *guard.against_peaks(site, ir.part(fold, 1), number(1))]
     sound += [] if site.fast else [is_finite(ir.part(fold, 1))]
     return ir.parts(fold)[:2]
 
