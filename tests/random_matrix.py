@@ -108,7 +108,7 @@ SHORTHAND = {
     "j": "torch.arange(m, device=x.device)",
 }
 SMALL = {
-    "rows": (33, 40, 64, 70),
+    "rows": (3, 33, 64, 70),
     "terms": (33, 64, 90, 150),
     "width": (17, 20, 32, 33, 64, 100, 130),
     "columns": (1, 2, 5, 9, 16, 17, 40),
