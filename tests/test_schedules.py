@@ -294,3 +294,25 @@ def test_a_logsumexp_in_runs(triton_target, rows_in_lanes, terms):
     assert "pairwise" in kernels((LazyTensor(x) * y).logsumexp(1, lazy=True))
     for rows in (x[:3], x[3:]):
         check(lambda x, y: (x * y.abs()).logsumexp(1), rows.repeat(11, 1), y)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("name", ["amin", "logsumexp", "sum"])
+def test_a_few_long_vectors_against_many(triton_target, monkeypatch, empty_cache, name, rows):
+    def gradients(wrap, *tensors, **lazy):
+        x, y, v = leaves = [each.detach().requires_grad_() for each in tensors]
+        result = getattr((-squared(wrap(x), y, **lazy)).exp() * v, name)(-1)
+        return result, *torch.autograd.grad(result.sum(), leaves)
+
+    monkeypatch.setattr(staging._Budget, "spends_on", lambda self, step: False)
+    tensors = torch.randn(rows, 1, 20) / 4, torch.randn(70, 20) / 4, torch.rand(70)
+    for pair in zip(
+        gradients(LazyTensor, *tensors, lazy=True),
+        gradients(torch.clone, *map(widened, tensors)),
+        strict=True,
+    ):
+        assert_accurate(*pair, torch.float32)
+    x, y, _ = tensors
+    alone = getattr(squared(LazyTensor(x), y, lazy=True), name)(-1, lazy=True)
+    assert "vectors" in kernels(alone)
+    assert_accurate(alone, getattr(squared(x.double(), y.double()), name)(-1), torch.float32)

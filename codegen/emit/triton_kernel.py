@@ -210,8 +210,12 @@ class KernelWriter(TritonWriter):
             if action == "append":
                 self._append(value)
             elif action == "store":
-                stored = text.call("tl.store", self._pointer(target), self.typed(value), *self._mask(target))
-                self.line(stored.code)
+                pointer = self._pointer(target)
+                if self.rank > 1 and not self.has_lanes(target) and not isinstance(value, Const):
+                    pointer += (
+                        f" + tl.zeros({(1,) * self.rank}, tl.int32)"  # as the reduced value has that shape
+                    )
+                self.line(text.call("tl.store", pointer, self.typed(value), *self._mask(target)).code)
             else:
                 self._combine(target, value)
 
