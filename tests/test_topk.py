@@ -33,6 +33,11 @@ def awkward(dtype, shape):
     return torch.tensor(values, dtype=dtype)[torch.randint(len(values), shape)]
 
 
+@pytest.fixture(autouse=True)
+def _small_tables_are_selected_from(monkeypatch, empty_cache):
+    monkeypatch.setattr(selection, "SORTED_ELEMENTS", 0)
+
+
 @pytest.fixture
 def narrow_groups(monkeypatch, empty_cache):
     """A short axis then has groups, and a small table has strips."""

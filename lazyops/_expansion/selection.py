@@ -21,6 +21,9 @@ from lazyops._graph import Node, walk
 
 # A result of this size is stored, however small the inputs are.
 RESULT_BYTES = 16 * 2**20
+# A table this small is simply sorted, and so is a larger one whose rows are too short to have a program each.
+SORTED_ELEMENTS = 2**16
+SHORT_ROW = 256
 # Picoseconds on an H200: to store and select from one entry of a table, and to read a member's short vector.
 ENTRY_COST = 10
 MEMBER_COST = 4
@@ -120,11 +123,14 @@ def _by_groups(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
         members = _flat(_members(_scaled(members, width), width)) if width > 1 else members
         inside = apply("lt", members, _leaves.size(length, dtype))
         table = where(inside, _at(keys, members), _worst(keys, largest))
-    table = _candidates(table)
-    # In order of position, so that the sort gives a tie to the lowest.
-    chosen = _selected(table, Selection(largest, k))
-    order = _first_in_order(_taken(table, chosen), k, largest)
-    places = _taken(chosen, order)
+    if table.shape[-1] <= 2 * k or table.numel <= SORTED_ELEMENTS * max(SHORT_ROW // table.shape[-1], 1):
+        order = places = _first_in_order(table, k, largest)
+    else:
+        # In order of position, so that the sort gives a tie to the lowest.
+        table = _candidates(table)
+        chosen = _selected(table, Selection(largest, k))
+        order = _first_in_order(_taken(table, chosen), k, largest)
+        places = _taken(chosen, order)
     positions = places if members is None else _taken(members, places)
     return _taken(order.operands[0], order), cast(positions, torch.int64)
 
