@@ -6,7 +6,7 @@ import torch
 import lazyops
 from codegen import staging
 from codegen.runtime.backends import backend_for, triton_is_installed
-from codegen.schedule import accuracy, blocked, pairwise, runs, split, strips
+from codegen.schedule import accuracy, blocked, matrix, pairwise, runs, split, strips
 from lazyops import _plans
 from lazyops._expansion import selection
 
@@ -79,6 +79,17 @@ def low_thresholds(monkeypatch, empty_cache):
     monkeypatch.setattr(strips, "TABLE_BYTES", 0)
     monkeypatch.setattr(accuracy, "MAX_STEPS", 4)
     monkeypatch.setattr(blocked, "CPU_WORKING_BYTES", 100_000)
+    yield
+    lazyops.cache_clear()
+
+
+@pytest.fixture
+def small_matrices(monkeypatch, empty_cache):
+    """Small formulas then take the tensor cores, and their pairs are not stored."""
+    monkeypatch.setattr(matrix, "MIN_WORK", 0)
+    monkeypatch.setattr(matrix, "MIN_STORED_PAIRS", 0)
+    for question in ("is_small", "allows_if_needed"):
+        monkeypatch.setattr(staging._Budget, question, lambda self, step: step.numel < 500)
     yield
     lazyops.cache_clear()
 

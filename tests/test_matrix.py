@@ -13,15 +13,7 @@ from codegen.schedule.matrix import redo, sums, sweeps
 from lazyops import LazyTensor
 from tests.oracle import assert_accurate, assert_same, kernels
 
-
-@pytest.fixture(autouse=True)
-def _small_formulas_count_as_large(monkeypatch, empty_cache):
-    monkeypatch.setattr(matrix, "MIN_WORK", 0)
-    monkeypatch.setattr(matrix, "MIN_STORED_PAIRS", 0)
-    for question in ("is_small", "allows_if_needed"):
-        monkeypatch.setattr(f"codegen.staging._Budget.{question}", lambda self, step: step.numel < 500)
-    yield
-    lazyops.cache_clear()
+pytestmark = pytest.mark.usefixtures("small_matrices")
 
 
 @pytest.fixture
@@ -59,7 +51,7 @@ def matern(x, y, v):
 
 
 def scaled_gaussian(x, y, v):
-    return (-(((x[:, None] - y[None]) / (1 + y[0].abs())) ** 2).sum(-1)).exp() @ v
+    return (-(((x[:, None] - y[None]) / (1 + y[0].abs().detach())) ** 2).sum(-1)).exp() @ v
 
 
 SUMS = {
@@ -67,7 +59,7 @@ SUMS = {
     "matern": matern,
     "laplacian": lambda x, y, v: (-distances(x, y)).exp() @ v,
     "lengthscales": scaled_gaussian,
-    "weighted": lambda x, y, v: (-((x[:, None] + y[None]) ** 2 * y[0].abs()).sum(-1)).exp() @ v,
+    "weighted": lambda x, y, v: (-((x[:, None] + y[None]) ** 2 * y[0].abs().detach()).sum(-1)).exp() @ v,
     "cosine": lambda x, y, v: (dots(x, y) / (x.norm(dim=1)[:, None] * y.norm(dim=1))).exp() @ v,
     "polynomial": lambda x, y, v: (dots(x, y) + 1) ** 3 @ v,
     "logsumexp": lambda x, y, v: (v[:, 0] - 3 * squared(x, y)).logsumexp(1),
@@ -108,7 +100,7 @@ def check(formula, *tensors, gradients=False):
 
 @pytest.mark.parametrize("name", SUMS)
 def test_any_formula_and_its_gradients_on_ordinary_data(triton_target, unrepaired, name):
-    check(SUMS[name], *points(columns=20 if name in ("attention", "masked") else 1), gradients=True)
+    check(SUMS[name], *points(80, 220, columns=20 if name in ("attention", "masked") else 1), gradients=True)
 
 
 @pytest.mark.parametrize(

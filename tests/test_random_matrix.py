@@ -6,21 +6,13 @@ import pytest
 import torch
 
 import lazyops
-from codegen.schedule import matrix
 from tests.oracle import TOLERANCE, widened
 from tests.random_matrix import Formula
 
 SEEDS = range(*map(int, os.environ.get("LAZYOPS_TEST_SEEDS", "0:13").split(":")))
 
 
-@pytest.fixture(autouse=True)
-def _small_formulas_count_as_large(monkeypatch, empty_cache):
-    monkeypatch.setattr(matrix, "MIN_WORK", 0)
-    monkeypatch.setattr(matrix, "MIN_STORED_PAIRS", 0)
-    for question in ("is_small", "allows_if_needed"):
-        monkeypatch.setattr(f"codegen.staging._Budget.{question}", lambda self, step: step.numel < 1000)
-    yield
-    lazyops.cache_clear()
+pytestmark = pytest.mark.usefixtures("small_matrices")
 
 
 def derivatives(function, tensors, orders):

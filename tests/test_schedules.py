@@ -1,6 +1,7 @@
 """Each schedule is found from a formula's structure, and is right at the edges of its tiles."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -88,7 +89,8 @@ def test_columns_share_an_inner_product(triton_target, monkeypatch, empty_cache,
     monkeypatch.setattr(staging, "SPARE_BYTES", 0)
     tensors = torch.rand(200, 17), torch.rand(17, 200), torch.rand(200, columns)
     check_schedule("product" if columns == 3 else "vectors", formula, *tensors)
-    assert formula(*map(LazyTensor, tensors), lazy=True).source().count(" in tl.range(tl.cast(") == 1
+    source = formula(*map(LazyTensor, tensors), lazy=True).source()
+    assert len(re.findall(r"x_\w+ \* y_\w+", source)) == 1
 
 
 def max_plus_spellings(a, b):

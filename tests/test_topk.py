@@ -111,9 +111,9 @@ def test_nearest_neighbours_stay_lazy(target):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
 def test_a_pairwise_result_is_found_one_by_one(target, narrow_groups, monkeypatch, dtype, largest):
     monkeypatch.delattr(selection, "_by_groups")
-    mask, a, b = awkward(torch.bool, (5,)), awkward(dtype, (12, 1, 5)), awkward(dtype, (16, 5))
+    mask, a, b = awkward(torch.bool, (5,)), awkward(dtype, (20, 1, 5)), awkward(dtype, (24, 5))
     found = torch.where(mask, LazyTensor(a), b).topk(3, largest=largest, lazy=True)
     values, indices = first_of_a_stable_sort(torch.where(mask, a, b), 3, largest=largest)
-    weights = torch.arange(1, 17)[:, None]
+    weights = torch.arange(1, 25)[:, None]
     assert_same((found.indices * weights).sum(1), (indices * weights).sum(1))
     assert_same((found.values.diagonal()).amax(0), values.diagonal().amax(0))

@@ -7,10 +7,11 @@ import torch
 from codegen import ir
 from codegen.emit import sorting
 from codegen.emit.module import Call, Definitions, Function, Module, docstring, full_source
-from codegen.emit.triton_kernel import KernelWriter, address_terms
+from codegen.emit.triton_kernel import KernelWriter
 from codegen.emit.triton_matrix import MatrixWriter
 from codegen.emit.triton_ops import type_name
 from codegen.emit.triton_selection import SelectionWriter
+from codegen.emit.triton_tiles import address_terms
 from codegen.emit.writer import Argument
 from codegen.formula import SHORT_AXIS
 from codegen.ir import Buffer, Load, Size

@@ -6,8 +6,8 @@ import torch
 
 from codegen import dtypes, ir
 from codegen.emit import text
-from codegen.emit.triton_kernel import KernelWriter
 from codegen.emit.triton_ops import type_name
+from codegen.emit.triton_tiles import TileWriter
 from codegen.ir import Load
 
 _FLOAT_RANK = """\
@@ -81,7 +81,7 @@ _JUDGE = """\
     return (slack != slack) | (kth != kth) | ({count}(hopes, n, rank) > room)"""
 
 
-class SelectionWriter(KernelWriter):
+class SelectionWriter(TileWriter):
     def body(self) -> None:
         task = self.kernel.task
         keys, selection = task.values[0], task.selection

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from codegen import ir
-from codegen.formula import Selection
+from codegen.formula import SHORT_AXIS, Selection
 from codegen.ir import Apply, Expr, Fold, Part, Var
 from codegen.loops import Loop
 from codegen.program import HELD_WIDTH, LANES, Kernel, Task, round_up
@@ -85,7 +85,7 @@ def _attempts(task: Task, loop: Loop, selection: Selection | None, resources: Re
     if selection is not None:
         yield from (_shortlist(task, loop, rows, selection, resources) for rows in sides if selection.spare)
         return
-    if loop.var.extent > 16:
+    if loop.var.extent > SHORT_AXIS:
         for columns in (*axes[::-1], None):
             yield from (
                 _reduced(task, loop, rows, columns, resources) for rows in sides if rows is not columns
