@@ -35,8 +35,8 @@ def _main(name, measured):
     best = _fastest(row, PEERS)
     ours_and_best = (row.get("lazyops"), best)
     return _times(row, "lazyops", "fuse", *PEERS) | {
-        "Speed-up": " / ".join(_ratio(best, row.get(column)) for column in ("lazyops", "fuse")),
-        "Error": " / ".join(map(_error, ours_and_best)),
+        "Speed-up": " / ".join(_ratio(best, row.get(column)) for column in ("lazyops", "fuse")).strip(" /"),
+        "Error": " / ".join(map(_error, ours_and_best)).strip(" /"),
         "Peak MiB": " / ".join(map(_memory, ours_and_best)),
     }
 

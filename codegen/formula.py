@@ -103,8 +103,6 @@ class Formula:
         attr = step.attr
         if step.kind in ("input", "size"):
             attr = None
-        elif step.kind == "select":
-            attr = attr.descending
         elif step.kind == "view":
             attr = tuple(terms for _, terms in attr)
         elif step.kind == "reduce":

@@ -17,13 +17,14 @@ from lazyops._graph import CPU, Node, device_of, with_data
 REPR_LINES = 8
 
 
-def formula_of(nodes: Sequence[Node]) -> Formula:
+def formula_of(nodes: Sequence[Node], for_signature: bool = False) -> Formula:
     device = device_of(nodes[0]) if nodes else CPU
     recipe, tensors, _ = with_data(nodes, device)
     # A tensor under `torch.func` has no address.
     in_transform = _torch_internals.in_transform() or device.type == "meta"
     layouts = [(tensor.stride(), True) for tensor in tensors] if in_transform else _plans.layouts_of(tensors)
-    return _plans.for_compiler(recipe, layouts, device, torch.are_deterministic_algorithms_enabled()).formula
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return _plans.for_compiler(recipe, layouts, device, deterministic, for_signature).formula
 
 
 def _as_evaluated(nodes: Sequence[Node]) -> tuple[Formula, tuple[bounds.Check, ...]]:
@@ -32,7 +33,7 @@ def _as_evaluated(nodes: Sequence[Node]) -> tuple[Formula, tuple[bounds.Check, .
 
 
 def signature(nodes: Sequence[Node]) -> str:
-    return formula_of(nodes).signature()
+    return formula_of(nodes, for_signature=True).signature()
 
 
 def source(nodes: Sequence[Node], target: str) -> str:

@@ -37,9 +37,13 @@ def layouts_of(tensors: Sequence[torch.Tensor]) -> tuple[Layout, ...]:
 
 
 def for_compiler(
-    recipe: Recipe, layouts: Sequence[Layout], device: torch.device, deterministic: bool
+    recipe: Recipe,
+    layouts: Sequence[Layout],
+    device: torch.device,
+    deterministic: bool,
+    for_signature: bool = False,
 ) -> Expanded:
-    return expanded(recipe, layouts, deterministic, has_float64=device.type != "mps")
+    return expanded(recipe, layouts, deterministic, device.type != "mps", for_signature)
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)

@@ -117,3 +117,12 @@ def test_a_pairwise_result_is_found_one_by_one(target, narrow_groups, monkeypatc
     weights = torch.arange(1, 25)[:, None]
     assert_same((found.indices * weights).sum(1), (indices * weights).sum(1))
     assert_same((found.values.diagonal()).amax(0), values.diagonal().amax(0))
+
+
+def test_the_signature_ignores_the_lengths_of_long_axes():
+    def signature(terms, k=5, largest=False):
+        distances = LazyTensor(torch.empty(100, 1, 3)).sqdist(torch.empty(terms, 3))
+        return distances.topk(k, 1, largest, lazy=True).indices.signature()
+
+    assert signature(50) == signature(5000) == signature(10**6)
+    assert len({signature(50), signature(50, k=6), signature(50, largest=True)}) == 3

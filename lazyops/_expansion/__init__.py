@@ -18,7 +18,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from codegen.formula import Formula, Step
+from codegen.formula import SHORT_AXIS, Formula, Step
 from lazyops import _reductions
 from lazyops._derived import Derived, Graph, Interner, Strides, rewritten
 from lazyops._expansion import products, rearrangements, scatters, selection
@@ -33,7 +33,14 @@ class Expanded(NamedTuple):
     slots: Derived
 
 
-def expanded(recipe: Recipe, layouts: Sequence[Layout], deterministic: bool, has_float64: bool) -> Expanded:
+def expanded(
+    recipe: Recipe,
+    layouts: Sequence[Layout],
+    deterministic: bool,
+    has_float64: bool,
+    for_signature: bool = False,
+) -> Expanded:
+    """For a signature, a `topk` stays whole, since its groups follow from the lengths of long axes."""
     graph = Graph.of(recipe)
     elements = graph.elements([strides for strides, _ in layouts])
     topk = functools.cache(functools.partial(selection.topk, data_elements=elements))
@@ -46,6 +53,9 @@ def expanded(recipe: Recipe, layouts: Sequence[Layout], deterministic: bool, has
                 return rearrangements.spelled(node)
             case "amax":
                 return _reductions.nested(node.attr[0], node.operands[0], node.attr[1], node.dtype)
+            case "topk" if for_signature:
+                attr = (*node.attr, min(node.shape[node.attr[0]], SHORT_AXIS + 1))
+                return Node(node.kind, attr, node.shape, node.dtype, node.operands)
             case "topk":
                 axis, largest, part = node.attr
                 return topk(node.operands[0], node.shape[axis], axis, largest)[part == "indices"]
