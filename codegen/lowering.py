@@ -72,7 +72,10 @@ class _Lowerer:
         sizes += [
             max(span(step.shape, step.attr[0]), *step.attr[0], 0) for step in steps if step.kind == "input"
         ]
-        sizes += [steps[position].numel for stage in self.stages for position in stage]
+        # A table of candidates exists one strip at a time, which has fewer elements than this.
+        strip = self.formula.input_bytes + self.formula.output_bytes + 2**26
+        stored = (steps[position] for stage in self.stages for position in stage)
+        sizes += [min(step.numel, strip) if step.attr == "candidates" else step.numel for step in stored]
         return torch.int32 if max(sizes, default=0) < INT32_LIMIT else torch.int64
 
     def program(self) -> Program:

@@ -408,3 +408,12 @@ def test_gradients_to_lengthscales_take_the_tensor_cores(programs, monkeypatch, 
     lazyops.fuse(SPELLINGS[name])(*leaves).sum().backward()
     direct = [x for x in programs[-1].kernels if x.name in ("vectors", "product") and x.limit is None]
     assert not direct and "matrix" in [kernel.name for kernel in programs[-1].kernels]
+
+
+def test_64_bit_offsets(triton_target, monkeypatch):
+    monkeypatch.setattr("codegen.lowering.INT32_LIMIT", 0)
+    x, y, v = points(40, 200, 20, batch=(2,))
+    x[1, :5] = y[1, :5] = y[1, 100:105] = 9
+    check(matern, x, y, v, gradients=True)
+    check_picks(x, y, 3)
+    check_picks(x, y, None)
