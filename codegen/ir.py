@@ -109,6 +109,11 @@ class Fold(Expr):
     def operands(self) -> tuple[Expr, ...]:
         return self.args[3:]
 
+    @property
+    def is_total(self) -> bool:
+        """Whether it is one result over the whole of its axis."""
+        return not self.running and self.span == whole(self.var)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Part(Expr):

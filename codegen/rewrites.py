@@ -36,7 +36,7 @@ def flatten_inner_sums(task: Task) -> Task:
 
     def flatten(_: Expr, node: Expr) -> Expr:
         variables, term = [], node
-        while isinstance(term, Part) and _is_whole_float_sum(term.fold):
+        while isinstance(term, Part) and _is_float_sum(term.fold) and term.fold.is_total:
             variables.append(term.fold.var)
             term = term.fold.operands[0]
         length = math.prod(variable.extent for variable in variables)
@@ -87,10 +87,6 @@ def unroll_short_folds(task: Task, fuse: bool = False) -> Task:
 
 def _is_float_sum(node: Expr) -> bool:
     return isinstance(node, Fold) and node.reduction == "sum" and node.dtype.is_floating_point
-
-
-def _is_whole_float_sum(fold: Fold) -> bool:
-    return _is_float_sum(fold) and not fold.running and fold.span == ir.whole(fold.var)
 
 
 def _can_unroll(fold: Fold) -> bool:

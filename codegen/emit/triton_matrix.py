@@ -120,9 +120,8 @@ class MatrixWriter(KernelWriter):
         assert isinstance(order, Const)
         left, right = _piece_names("weight", int(order.value)), _piece_names("table", len(pieces))
         lines = []
-        for name in left[
-            :-1
-        ]:  # a bfloat16 is the upper half of a float32, and a mask is the quickest way to it
+        # A bfloat16 is the upper half of a float32, and a mask is the quickest way to it.
+        for name in left[:-1]:
             lines.append("upper = (weight.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)")
             lines.append(f"{name}, weight = upper.to(tl.bfloat16), weight - upper")
         lines.append(f"{left[-1]} = weight.to({type_name(pieces[0].dtype)})")
@@ -151,9 +150,7 @@ class MatrixWriter(KernelWriter):
             super().loop(loop)
             return
         in_lanes = [
-            fold
-            for fold in loop.folds
-            if not ir.is_op(fold.operands[0], *ir.MATRIX_PRODUCTS - {"inner_product"})
+            fold for fold in loop.folds if not ir.is_op(fold.operands[0], "outer_product", "scaled_product")
         ]
         for fold in loop.folds:
             self.initialise(

@@ -158,9 +158,8 @@ def _scattering(task: Task, running: Fold | None, resources: Resources) -> Kerne
 
 def _choose(task: Task, loop: Loop | None, resources: Resources, tuned: bool, notes: list[str]) -> Choice:
     if loop is not None and tuned:
-        for name in sorted(
-            TUNED, key=lambda name: name != "vectors" or not vectors.is_preferred(task, loop, resources)
-        ):
+        first = ["vectors"] if vectors.is_preferred(task, loop, resources) else []
+        for name in dict.fromkeys([*first, *TUNED]):
             answer = TUNED[name](task, loop, resources)
             if isinstance(answer, Choice):
                 return _noting(answer, notes)

@@ -65,3 +65,7 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 def is_finite(value: Expr) -> Expr:
     return ir.apply("lt", ir.apply("abs", value), number(math.inf))
+
+
+def differ(a: Expr, b: Expr) -> Expr:
+    return ir.apply("xor" if a.dtype == torch.bool else "ne", a, b)

@@ -8,7 +8,7 @@ import torch
 
 from codegen import ir
 from codegen.ir import Expr
-from codegen.schedule.matrix.factors import all_of, factors_of, is_finite, number, times
+from codegen.schedule.matrix.factors import all_of, differ, factors_of, is_finite, number, times
 from codegen.schedule.matrix.sensitivity import Error
 from codegen.schedule.matrix.site import Site
 
@@ -66,8 +66,7 @@ def _changes(site: Site, values: Sequence[Expr], state: Expr, error: Expr) -> li
         if value.dtype == torch.float32:
             changes.append((value, ir.apply("abs", ir.apply("sub", moved, value))))
         else:
-            differs = ir.apply("xor" if value.dtype == torch.bool else "ne", moved, value)
-            changes.append((number(0), ir.cast(differs, torch.float32)))
+            changes.append((number(0), ir.cast(differ(moved, value), torch.float32)))
     return changes
 
 

@@ -76,8 +76,7 @@ def half_of(value: Expr) -> torch.dtype | None:
 
 
 def is_float32_sum(fold: Fold) -> bool:
-    is_whole = not fold.running and fold.span == ir.whole(fold.var)
-    return fold.reduction == "sum" and fold.dtype == torch.float32 and is_whole
+    return fold.reduction == "sum" and fold.dtype == torch.float32 and fold.is_total
 
 
 def with_inner_products(
@@ -91,14 +90,9 @@ def with_inner_products(
             outside, inner = match
             found[inner.value] = inner
             return product([*outside, inner.value])
-        if (
-            ir.is_op(node, "sqrt", "div")
-            and node.dtype == torch.float32
-            and not found.keys().isdisjoint(ir.walk([node]))
-        ):
-            return ir.apply(
-                "fast_sqrt" if ir.is_op(node, "sqrt") else "fast_div", *node.args
-            )  # no bit is exact here
+        is_slow = isinstance(node, ir.Apply) and node.op in ("sqrt", "div") and node.dtype == torch.float32
+        if is_slow and not found.keys().isdisjoint(ir.walk([node])):  # no bit of it is exact anyway
+            return ir.apply("fast_sqrt" if ir.is_op(node, "sqrt") else "fast_div", *node.args)
         return node
 
     values = ir.transform(values, normalised, enters=lambda node: {rows, terms} <= node.free)

@@ -8,7 +8,6 @@ A gradient, whose table is an inner product's operand, reuses that one's pieces.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -20,7 +19,7 @@ from codegen.ir import Expr, Fold, Load, Var
 from codegen.program import Kernel, Task, dense_buffer, round_up
 from codegen.schedule import access, temporaries, vectors
 from codegen.schedule.matrix import tiles
-from codegen.schedule.matrix.factors import number, product, times
+from codegen.schedule.matrix.factors import is_finite, number, product, times
 from codegen.schedule.matrix.matching import Inner, half_of
 
 # A row's largest element is scaled to between this and twice as much, near the top of float16's range.
@@ -55,6 +54,11 @@ class Approximation:
     # For a distance: the row's squared norm, and the spread of a term that lies on the row.
     norm: Expr | None = None
     closest_spread: Expr | None = None
+
+    @property
+    def reach(self) -> Expr:
+        """The most that it is taken to be off by."""
+        return times(self.unit, WORST_CASE, self.spread)
 
 
 class _Layout:
@@ -164,7 +168,7 @@ class Operands:
         last = ir.size(terms.extent - 1, "last", dtype, terms)
         position = ir.apply("minimum", ir.cast(times(place, ir.cast(last, torch.float32)), dtype), last)
         (value,) = ir.substitute([right], terms, position)
-        value = ir.apply("where", ir.apply("lt", ir.apply("abs", value), number(math.inf)), value, number(0))
+        value = ir.apply("where", is_finite(value), value, number(0))
         mean = ir.part(ir.fold("sum", sample, [times(value, 1 / CENTRE_SAMPLES)]), 0)
         axes = ir.ordered(mean.free)
         slots = temporaries.slots_for("centre", axes, [mean])

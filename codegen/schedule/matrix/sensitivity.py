@@ -14,7 +14,7 @@ import torch
 
 from codegen import dtypes, ir, rewrites
 from codegen.ir import Apply, Expr, Var
-from codegen.schedule.matrix.factors import by_dependence, number, product, reciprocal, times, total
+from codegen.schedule.matrix.factors import by_dependence, differ, number, product, reciprocal, times, total
 from codegen.schedule.matrix.operands import WORST_CASE, Approximation, Operands
 
 # An exponent with a larger error could be hiding a term that underflowed and should not have.
@@ -58,7 +58,7 @@ class Sensitivity:
         # Above zero, so that moving it to zero shows what the formula does there, unless it is known to be
         # zero. Otherwise every row of a point set against itself would be doubtful.
         floored = ir.apply("maximum", source.value, times(source.unit, 1 / WORST_CASE, source.spread))
-        is_close = ir.apply("le", source.value, times(source.unit, WORST_CASE, source.spread))
+        is_close = ir.apply("le", source.value, source.reach)
         is_zero = ir.apply("and", is_close, self.operands.are_identical(source.inner))
         return ir.apply("where", is_zero, number(0), floored)
 
@@ -165,14 +165,13 @@ def _sum(first: Factors, second: Factors) -> Factors:
 
 def _is_unresolved(source: Approximation) -> Expr:
     """Whether a distance is not zero but may be any fraction of what it seems, so that no sample tells."""
-    distance, reach = source.inner.value, times(source.unit, WORST_CASE, source.spread)
-    return ir.apply("and", ir.apply("gt", distance, number(0)), ir.apply("le", distance, reach))
+    distance = source.inner.value
+    return ir.apply("and", ir.apply("gt", distance, number(0)), ir.apply("le", distance, source.reach))
 
 
 def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
     """Distances err upward, so they move down, to zero if they may be zero. Steps are tried both ways."""
-    start, step = source.inner.value, times(source.unit, source.spread)
-    reach = times(source.unit, WORST_CASE, source.spread)
+    start, step, reach = source.inner.value, times(source.unit, source.spread), source.reach
     moved, lowest, highest = (
         ir.apply("sub", start, step),
         ir.apply("sub", start, reach),
@@ -190,24 +189,20 @@ def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
         if not old.args[0].dtype.is_floating_point or _steps_at_zero(old, source):
             return new
         below, above = (ir.replace([old], {start: end})[0] for end in (lowest, highest))
-        either = ir.apply("where", _differ(below, old), below, above)
+        either = ir.apply("where", differ(below, old), below, above)
         if old.op in ("eq", "ne"):  # level at both ends, and different in between
             first, second = (ir.apply("le", *end.args) for end in (below, above))
-            return ir.apply("where", _differ(first, second), ir.apply("not", old), either)
+            return ir.apply("where", differ(first, second), ir.apply("not", old), either)
         return either
 
     (other,) = ir.transform([value], move, enters=lambda node: node is not start)
     if value.dtype != torch.float32:
-        return ir.cast(_differ(other, value), torch.float32)
+        return ir.cast(differ(other, value), torch.float32)
     change = ir.apply("sub", other, value)
-    return ir.apply("where", _differ(other, value), change, number(0)) if may_be_infinite else change
+    return ir.apply("where", differ(other, value), change, number(0)) if may_be_infinite else change
 
 
 def _steps_at_zero(step: Expr, source: Approximation) -> bool:
     """Whether it compares the distance with zero, which the move itself tries."""
     tested = step.args[0].args[0] if ir.is_op(step.args[0], "fast_sqrt") else step.args[0]
     return source.inner.is_distance and tested is source.inner.value and ir.is_const(step.args[-1], 0)
-
-
-def _differ(a: Expr, b: Expr) -> Expr:
-    return ir.apply("xor" if a.dtype == torch.bool else "ne", a, b)

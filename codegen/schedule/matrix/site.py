@@ -24,6 +24,10 @@ HALF_TOLERANCE = 2.0**-13
 # For the parts of a sum with both an inner and an outer product, which has no registers to spare.
 SPARE_PARTIAL_BYTES = 128 * 2**20
 
+# The operands of each op that, when zero or infinite, make its result the same.
+_FACTORS: dict[str, tuple[int, ...]] = {"mul": (0, 1)}
+_ADDENDS: dict[str, tuple[int, ...]] = {"add": (0, 1), "sub": (0,), "add_product": (0,)}
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -78,17 +82,12 @@ class Site:
         A factor or addend that belongs to the term alone takes the mask when it is packed, which costs the
         loop nothing. That gives NaN where the rest is infinite, but then the guard doubts the row anyway.
         """
-        op = value.op if isinstance(value, ir.Apply) and is_summed and not self.fast else ""
-        absorbing: tuple[int, ...]
-        if identity == 0:
-            absorbing = {"mul": (0, 1)}.get(op, ())
-        else:
-            absorbing = {"add": (0, 1), "sub": (0,), "add_product": (0,)}.get(op, ())
-        for position in absorbing if value.dtype.is_floating_point else ():
-            own = value.args[position]
-            if self.terms in own.free and self.rows not in own.free:
-                args = [self._where_inside(own, identity) if x is own else x for x in value.args]
-                return ir.apply(op, *args)
+        if is_summed and not self.fast and isinstance(value, ir.Apply) and value.dtype.is_floating_point:
+            absorbing = _FACTORS if identity == 0 else _ADDENDS
+            for own in (value.args[position] for position in absorbing.get(value.op, ())):
+                if self.terms in own.free and self.rows not in own.free:
+                    masked = self._where_inside(own, identity)
+                    return ir.apply(value.op, *(masked if x is own else x for x in value.args))
         return self._where_inside(value, identity)
 
     def _where_inside(self, value: Expr, identity: float) -> Expr:
