@@ -15,11 +15,13 @@
 | scan     | (reduction's name, axis)                               | source                   |
 | sort     | whether descending                                     | keys                     |
 | select   | a `Selection`                                          | keys                     |
+| expm     | None                                                   | matrices, maybe a change |
 
 A gather's mode says what an index out of range does: "wrap" takes negative ones from the end and reports the
 rest, "strict" reports all, and "clamp" moves them into range. A scatter starts from zeros, and clamps.
 Where a reduction's `needed` is false its result is unspecified, so that its loop can be skipped.
 A sort gives the first positions in the stable order of its keys' last axis. A select gives them ascending.
+An expm takes inputs of shape (batch, n, n). It gives their exponentials, or the derivative along the change.
 """
 
 from __future__ import annotations

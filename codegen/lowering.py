@@ -124,6 +124,14 @@ class _Lowerer:
                 ir.load(b, map(self._expr, start)) for b in (buffers[0], self.buffers[step.operands[0]])
             )
             return [Task(rows, (order,), (keys,), "select", step.attr)]
+        if step.kind == "expm":
+            batch, corner = self._domain((step.shape[0], 1, 1))
+            result, *operands = (
+                ir.load(b, map(self._expr, corner))
+                for b in (buffers[0], *map(self.buffers.get, step.operands))
+                if b
+            )
+            return [Task(batch, (result,), tuple(operands), "expm")]
         if step.kind == "scatter":
             zeros = Task(axes, targets, (ir.const(0, buffers[0].dtype),))
             has_terms = self.formula.steps[step.operands[0]].numel

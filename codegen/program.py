@@ -53,6 +53,7 @@ class Task:
     The actions "add" and "max" combine with what is there, in any order. "sort" and "sort_descending" take
     their value's whole buffer, and write the first positions in the stable order of its last axis. "select"
     and "judge" take the rows that start at their values, and "append" lists the rows whose value is true.
+    "expm" takes the matrices that start at its values.
     """
 
     axes: tuple[Var, ...]

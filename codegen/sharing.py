@@ -34,7 +34,7 @@ class _Entry:
 
     @cached_property
     def stays_alone(self) -> bool:
-        return self.task.sorts or self.task.selection is not None or bool(ir.scans_in(self.task.nodes()))
+        return self.task.action not in ("store", "add", "max") or bool(ir.scans_in(self.task.nodes()))
 
     def needs(self, earlier: _Entry) -> bool:
         return not earlier.task.writes().isdisjoint(self.reads | self.task.writes())

@@ -43,7 +43,7 @@ def stages(formula: Formula, unordered_scans: Set[int]) -> list[list[int]]:
 
     def group_of(position: int) -> Hashable:
         step = formula.steps[position]
-        if position not in consumed and step.kind not in ("scan", "scatter", *_ORDERINGS):
+        if position not in consumed and step.kind not in ("scan", "scatter", "expm", *_ORDERINGS):
             return "final", step.shape
         return ("reduce", step.operands, step.attr[1]) if step.kind == "reduce" else position
 

@@ -5,6 +5,7 @@ The names listed in `__all__` are the stable interface. Modules and names with a
 """
 
 from codegen.runtime.memory import ResultTooLargeError
+from lazyops import linalg
 from lazyops._cache import CacheInfo, cache_clear, cache_info
 from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError, UnsupportedOperationError
 from lazyops._fuse import fuse
@@ -28,6 +29,7 @@ __all__ = [
     "cat",
     "from_sympy",
     "fuse",
+    "linalg",
     "options",
     "stack",
     "where",

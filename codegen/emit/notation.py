@@ -63,6 +63,9 @@ class _TaskNotation:
                 lines.append(f"{name} = {written}")
                 written = Text(name)
             self.texts[node] = written
+        if self.task.action == "expm":
+            result, *operands = (self.buffers[x.buffer] for x in self.nodes[::-1] if isinstance(x, Load))
+            return [f"{result} = {'derivative_of_' * (len(operands) - 1)}expm({', '.join(operands[::-1])})"]
         stores = zip(self.task.targets, self.task.values, strict=True)
         form = _ACTIONS[self.task.action]
         return lines + [form.format(self.texts[target], self.texts[value]) for target, value in stores]

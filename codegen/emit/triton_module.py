@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from codegen import ir
 from codegen.emit import sorting
 from codegen.emit.module import Call, Definitions, Function, Module, docstring, full_source
+from codegen.emit.triton_exponential import ExponentialWriter
 from codegen.emit.triton_kernel import KernelWriter
 from codegen.emit.triton_matrix import MatrixWriter
 from codegen.emit.triton_ops import type_name
 from codegen.emit.triton_selection import SelectionWriter
-from codegen.emit.triton_tiles import address_terms
+from codegen.emit.triton_tiles import TileWriter, address_terms
 from codegen.emit.writer import Argument
 from codegen.formula import SHORT_AXIS
 from codegen.ir import Buffer, Load, Size
@@ -29,6 +32,12 @@ SIGNATURE_TYPES = {
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
     torch.float64: "fp64",
+}
+_WRITERS: dict[str, Callable[[Kernel, Definitions], TileWriter]] = {
+    "select": SelectionWriter,
+    "judge": SelectionWriter,
+    "matrix": MatrixWriter,
+    "expm": ExponentialWriter,
 }
 
 
@@ -51,8 +60,7 @@ def source(module: Module) -> str:
 def _call(kernel: Kernel, definitions: Definitions) -> Call:
     if kernel.task.sorts:
         return sorting.call(kernel, definitions)
-    special = SelectionWriter if kernel.task.selection else MatrixWriter if kernel.name == "matrix" else None
-    writer = (special or KernelWriter)(kernel, definitions)
+    writer = _WRITERS.get(kernel.name, KernelWriter)(kernel, definitions)
     writer.write()
     arguments = writer.signature()
     parameters = [name + _annotation(value) for name, value in arguments.items()]

@@ -13,6 +13,7 @@ from codegen.loops import Loop
 from codegen.program import Kernel, Program, Task, sorting_kernel
 from codegen.schedule import (
     accuracy,
+    exponential,
     general,
     matrix,
     pairwise,
@@ -24,6 +25,7 @@ from codegen.schedule import (
     strips,
     temporaries,
     vectors,
+    windows,
 )
 from codegen.schedule.choice import Choice, Resources
 
@@ -35,7 +37,12 @@ REWRITES: tuple[Callable[[Task], Task], ...] = (
     rewrites.pin_exponents,
     rewrites.relax_loop_math,
 )
-TUNED = {"product": product.choose, "pairwise": pairwise.choose, "vectors": vectors.choose}
+TUNED = {
+    "windows": windows.choose,
+    "product": product.choose,
+    "pairwise": pairwise.choose,
+    "vectors": vectors.choose,
+}
 ROLES = {
     "pack": "Store an operand in the layout that a later kernel reads fastest.",
     "merge": "Merge the parts of a split reduction, in a fixed order.",
@@ -64,6 +71,9 @@ def _group(final: set[Buffer], resources: Resources, tasks: Sequence[Task]) -> I
     for position, task in enumerate(tasks):
         if task.sorts or task.selection is not None:
             yield sorting_kernel(task) if task.sorts else selecting.kernel(task)
+            continue
+        if task.action == "expm":
+            yield exponential.kernel(task, resources)
             continue
         for rewrite in REWRITES:
             task = rewrite(task)

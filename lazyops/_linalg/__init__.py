@@ -1,0 +1,1 @@
+"""What `lazyops.linalg` offers."""
