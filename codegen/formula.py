@@ -12,7 +12,8 @@
 | gather   | (for each source axis, an axis or None; mode)          | source, an index a None  |
 | scatter  | (for each own axis, an axis or None; "add" or "max")   | terms, an index a None   |
 | reduce   | (reduction's name, axis); the axis is dropped          | source, maybe `needed`   |
-| scan     | (reduction's name, axis)                               | source                   |
+| scan     | (reduction's name or a `Combiner`, axis)               | source, or a whole state |
+| nonzero  | None                                                   | flags, then coordinates  |
 | sort     | whether descending                                     | keys                     |
 | select   | a `Selection`                                          | keys                     |
 | expm     | None                                                   | matrices, maybe a change |
@@ -20,6 +21,7 @@
 A gather's mode says what an index out of range does: "wrap" takes negative ones from the end and reports the
 rest, "strict" reports all, and "clamp" moves them into range. A scatter starts from zeros, and clamps.
 Where a reduction's `needed` is false its result is unspecified, so that its loop can be skipped.
+A nonzero is the only output. It has a row for each true flag, and its shape says 0 for their number.
 A sort gives the first positions in the stable order of its keys' last axis. A select gives them ascending.
 An expm takes inputs of shape (batch, n, n). It gives their exponentials, or the derivative along the change.
 """

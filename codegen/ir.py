@@ -20,6 +20,8 @@ from codegen import traversal
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # Products on the tensor cores, whose operands are halves.
 MATRIX_PRODUCTS = frozenset({"inner_product", "outer_product", "scaled_product"})
+# A key of `reductions.REDUCTIONS`. It is a string, but for a scan with a user's combine function.
+ReductionName = Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +98,7 @@ class Fold(Expr):
     A running fold is a scan: it has a value at each `var`, which therefore stays free.
     """
 
-    reduction: str
+    reduction: ReductionName
     var: Var
     running: bool
 
@@ -188,7 +190,11 @@ def load(buffer: Buffer, index: Iterable[Expr]) -> Load:
 
 
 def fold(
-    reduction: str, over: Var, operands: Sequence[Expr], span: Span | None = None, running: bool = False
+    reduction: ReductionName,
+    over: Var,
+    operands: Sequence[Expr],
+    span: Span | None = None,
+    running: bool = False,
 ) -> Fold:
     return _intern(Fold, operands[0].dtype, (*(span or whole(over)), *operands), reduction, over, running)
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Generator, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from codegen import bounds, dtypes, ir, sharing, staging, traversal
+from codegen import bounds, dtypes, ir, reductions, sharing, staging, tables, traversal
 from codegen.elementwise import lower_map
 from codegen.formula import SHORT_AXIS, Formula, Step, span
 from codegen.ir import Buffer, Expr, Var
 from codegen.program import Program, Task, dense_buffer
-from codegen.reductions import REDUCTIONS, result_of
+from codegen.reductions import REDUCTIONS, State, result_of
 
 # Leaves room for a tile or a chunk to overhang the end of an axis.
 INT32_LIMIT = 2**31 - 2**26
@@ -37,26 +38,34 @@ Lowering = Generator[tuple[int, Index], Expr, Expr]
 
 
 def lower(formula: Formula) -> Program:
+    program = _lowered(formula, allows_strips=True)
+    return program if tables.can_cut(program) else _lowered(formula, allows_strips=False)
+
+
+def _lowered(formula: Formula, allows_strips: bool) -> Program:
     """Whether a scan is read in order shows only here, so staging is asked again about those that are not."""
     unordered: set[int] = set()
     while True:
-        lowerer = _Lowerer(formula, staging.stages(formula, unordered))
+        lowerer = _Lowerer(formula, staging.stages(formula, unordered, allows_strips))
         program = lowerer.program()
-        if lowerer.unordered_scans <= unordered:
+        if lowerer.unordered_scans.keys() <= unordered:
             return program
-        unordered |= lowerer.unordered_scans
+        unordered |= lowerer.unordered_scans.keys()
 
 
 class _Lowerer:
-    def __init__(self, formula: Formula, stages: list[list[int]]) -> None:
+    def __init__(self, formula: Formula, stages: staging.Stages) -> None:
         self.formula = formula
-        self.stages = stages
-        self.unordered_scans: set[int] = set()
+        self.stages, self.in_strips = stages
+        # With whether each is then computed afresh for every position along its axis.
+        self.unordered_scans: dict[int, bool] = {}
         self.index_dtype = self._index_dtype()
         self.buffers: dict[int, Buffer] = {}
         self.params: dict[int, ir.Param] = {}
         # The one output axis that the current task walks in order, for a scan.
         self.sweep: Var | None = None
+        # An output axis that a scan would take in order if the task walked it backwards.
+        self.backwards: Var | None = None
         self.memo: dict[tuple[int, Index], Expr] = {}
         for position, step in enumerate(formula.steps):
             if step.kind == "input":
@@ -72,10 +81,11 @@ class _Lowerer:
         sizes += [
             max(span(step.shape, step.attr[0]), *step.attr[0], 0) for step in steps if step.kind == "input"
         ]
-        # A table of candidates exists one strip at a time, which has fewer elements than this.
+        # A large table exists one strip at a time, which has fewer elements than this.
         strip = self.formula.input_bytes + self.formula.output_bytes + 2**26
-        stored = (steps[position] for stage in self.stages for position in stage)
-        sizes += [min(step.numel, strip) if step.attr == "candidates" else step.numel for step in stored]
+        for position in itertools.chain(*self.stages):
+            is_cut = steps[position].attr == "candidates" or position in self.in_strips
+            sizes.append(min(steps[position].numel, strip) if is_cut else steps[position].numel)
         return torch.int32 if max(sizes, default=0) < INT32_LIMIT else torch.int64
 
     def program(self) -> Program:
@@ -85,7 +95,9 @@ class _Lowerer:
         for stage in self.stages:
             targets = [self._new_buffer(position) for position in stage]
             written.update(zip(stage, targets, strict=True))
-            if self.formula.steps[stage[0]].numel:
+            if self.formula.steps[stage[0]].kind == "nonzero":
+                tasks.append(self._compaction(self.formula.steps[stage[0]], targets[0]))
+            elif self.formula.steps[stage[0]].numel:
                 tasks += self._tasks(stage, targets)
             self.buffers.update(zip(stage, targets, strict=True))
             self.memo.clear()
@@ -95,7 +107,8 @@ class _Lowerer:
             tuple(self.params.values()),
             outputs,
             tuple(sharing.shared(tasks)),
-            repeats_scans=bool(self.unordered_scans),
+            repeats_scans=any(self.unordered_scans.values()),
+            strip_tables=frozenset(written[position] for position in self.in_strips),
         )
 
     def _new_buffer(self, position: int) -> Buffer:
@@ -107,7 +120,7 @@ class _Lowerer:
 
     def _domain(self, shape: Sequence[int]) -> tuple[tuple[Var, ...], Index]:
         axes = {axis: ir.var(0, axis, size, self.index_dtype) for axis, size in enumerate(shape) if size > 1}
-        self.sweep = None
+        self.sweep = self.backwards = None
         index = tuple(Affine.of(axes[axis]) if axis in axes else Affine() for axis in range(len(shape)))
         return tuple(axes.values()), index
 
@@ -136,8 +149,31 @@ class _Lowerer:
             zeros = Task(axes, targets, (ir.const(0, buffers[0].dtype),))
             has_terms = self.formula.steps[step.operands[0]].numel
             return [zeros, self._scatter(stage[0], buffers[0])] if has_terms else [zeros]
-        values = (ir.cast(self._value(p, index), b.dtype) for p, b in zip(stage, buffers, strict=True))
-        return [Task(axes, targets, tuple(values))]
+        return [self._storing(stage, buffers)]
+
+    def _storing(self, stage: list[int], buffers: list[Buffer]) -> Task:
+        def task_at(index: Index) -> Task:
+            targets = tuple(ir.load(buffer, map(self._expr, index)) for buffer in buffers)
+            values = (ir.cast(self._value(p, index), b.dtype) for p, b in zip(stage, buffers, strict=True))
+            return Task(axes, targets, tuple(values))
+
+        (axes, index), unordered = self._domain(buffers[0].shape), dict(self.unordered_scans)
+        task = task_at(index)
+        if self.sweep is not None or (axis := self.backwards) is None:
+            return task
+        self.unordered_scans, self.memo = unordered, {}
+        return task_at((*index[: axis.position], _from_the_end(axis), *index[axis.position + 1 :]))
+
+    def _compaction(self, step: Step, buffer: Buffer) -> Task:
+        """Its last axis is walked in order, even if that has one element."""
+        shape = self.formula.steps[step.operands[0]].shape
+        rows, index = self._domain(shape[:-1])
+        self.sweep = last = ir.var(0, len(index), shape[-1], self.index_dtype)
+        place = (*index, Affine.of(last))
+        flag, *coordinates = (self._value(*self._broadcast(operand, place)) for operand in step.operands)
+        row = ir.const(0, torch.int64)
+        targets = tuple(ir.load(buffer, (row, ir.const(k, torch.int64))) for k in range(len(coordinates)))
+        return Task((*rows, last), targets, (*coordinates, flag), "compact")
 
     def _scatter(self, position: int, buffer: Buffer) -> Task:
         step = self.formula.steps[position]
@@ -234,46 +270,65 @@ class _Lowerer:
         first = ir.const(0, self.index_dtype)
         if extent == 0:
             state = reduction.lift(ir.const(0, dtypes.computed_in(step.dtype)), first)
-            return reduction.initial(state)[result]
+            return result(reduction.initial(state))
         if extent == 1:
             value = yield step.operands[0], (*index[:axis], Affine(), *index[axis:])
-            return reduction.lift(value, first)[result]
+            return result(reduction.lift(value, first))
         over = self._fresh_var(index, extent)
         value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis:])
         start, stop, stride = ir.whole(over)
         if step.operands[1:] and extent > SHORT_AXIS:
             stop = ir.apply("if_any", (yield self._broadcast(step.operands[1], index)), stop)
-        return ir.part(ir.fold(name, over, reduction.lift(value, over), (start, stop, stride)), result)
+        return result(ir.parts(ir.fold(name, over, reduction.lift(value, over), (start, stop, stride))))
 
     def _scan(self, position: int, index: Index) -> Lowering:
         step = self.formula.steps[position]
         name, axis = step.attr
         name, result = result_of(name)
         reduction, here = REDUCTIONS[name], self._expr(index[axis], position)
+        others = _variables(index[:axis] + index[axis + 1 :])
         if step.shape[axis] == 1:
-            return reduction.lift((yield step.operands[0], index), here)[result]
-        if isinstance(here, Var) and self._walks(here, _variables(index[:axis] + index[axis + 1 :])):
-            state = reduction.lift((yield step.operands[0], index), here)
-            return ir.part(ir.fold(name, here, state, running=True), result)
+            return result((yield from self._element(step, index, here)))
+        if isinstance(here, Var) and self._walks(here, others):
+            state = yield from self._element(step, index, here)
+            return result(ir.parts(ir.fold(name, here, state, running=True)))
         # Not read in order, so each element is a reduction of its own.
-        if here.free:
-            self.unordered_scans.add(position)
+        if here.free or reduction.is_ordered:
+            self.unordered_scans[position] = self.unordered_scans.get(position) or not here.free <= others
+        for variable in here.free:
+            if index[axis] == _from_the_end(variable) and _can_sweep(variable, others):
+                self.backwards = variable
         over = self._fresh_var(index, step.shape[axis])
-        value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis + 1 :])
-        state, reached = reduction.lift(value, over), ir.apply("le", over, here)
-        prefix = [
-            ir.apply("where", reached, a, b) for a, b in zip(state, reduction.initial(state), strict=True)
-        ]
-        return ir.part(ir.fold(name, over, prefix), result)
+        state = yield from self._element(step, (*index[:axis], Affine.of(over), *index[axis + 1 :]), over)
+        if reduction.is_ordered or reduction.compounds or step.operands[1:]:
+            return result(reductions.last_of(ir.fold(name, over, state, running=True), here))
+        reached, nothing = ir.apply("le", over, here), reduction.initial(state)
+        prefix = [ir.apply("where", reached, *pair) for pair in zip(state, nothing, strict=True)]
+        return result(ir.parts(ir.fold(name, over, prefix)))
+
+    def _element(self, scan: Step, index: Index, at: Expr) -> Generator[tuple[int, Index], Expr, State]:
+        values = []
+        for operand in scan.operands:
+            values.append((yield operand, index))
+        reduction = REDUCTIONS[result_of(scan.attr[0])[0]]
+        return reductions.state_of(values) if values[1:] else reduction.lift(values[0], at)
 
     def _walks(self, along: Var, others: set[Var]) -> bool:
         """Whether a loop visits `along` in order while the other variables stand still."""
         if along.level > 0:
             return all(other.level < along.level for other in others)
-        if along not in others and all(other.level == 0 for other in others):
+        if _can_sweep(along, others):
             self.sweep = self.sweep or along
             return self.sweep is along
         return False
+
+
+def _can_sweep(along: Var, others: set[Var]) -> bool:
+    return along not in others and all(each.level == 0 for each in (along, *others))
+
+
+def _from_the_end(axis: Var) -> Affine:
+    return Affine(((axis, -1),), axis.extent - 1)
 
 
 def _variables(index: Iterable[Affine]) -> set[Var]:

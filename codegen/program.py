@@ -18,6 +18,8 @@ HELD_WIDTH = 128
 CHUNK = 64
 # The tensor cores spread a row of their result over this many threads, two adjacent terms at a time.
 LANES = 4
+# A program of a long scan reads the totals of up to this many before it.
+LOOK_BACK = 256
 # A kernel whose rows are counted on the device has no more programs than this, and each takes several tiles.
 MAX_LIMITED_PROGRAMS = 2**14
 
@@ -53,7 +55,8 @@ class Task:
     The actions "add" and "max" combine with what is there, in any order. "sort" and "sort_descending" take
     their value's whole buffer, and write the first positions in the stable order of its last axis. "select"
     and "judge" take the rows that start at their values, and "append" lists the rows whose value is true.
-    "expm" takes the matrices that start at its values.
+    "expm" takes the matrices that start at its values. "compact" has one more value than targets, and writes
+    only where that is true.
     """
 
     axes: tuple[Var, ...]
@@ -86,6 +89,10 @@ class Task:
 
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(node.buffer for node in self.nodes() if isinstance(node, Load)))
+
+
+def words_in(state: Sequence[Expr]) -> int:
+    return sum(max(each.dtype.itemsize // 4, 1) for each in state)
 
 
 class Limit(NamedTuple):
@@ -139,9 +146,16 @@ class Kernel:
     registers: int | None = None
     limit: Limit | None = None
     strips: Strips | None = None
+    # Zeroed memory through which the programs of a scan tell their totals to the later ones.
+    relay: Buffer | None = None
+    # For "compact", where the number of the result's rows is. The host reads it, to allocate the result.
+    count: Load | None = None
+    # If not set, adjacent elements go to adjacent threads.
+    vectorises: bool = True
 
-    def carry_dtype(self, scan: ir.Fold) -> torch.dtype:
-        return torch.float64 if self.has_float64 and reductions.drifts(scan) else scan.dtype
+    def carried(self, scan: ir.Fold, state: Sequence[Expr]) -> list[Expr]:
+        """A scan's state in the dtypes in which it passes from block to block."""
+        return reductions.widened(state) if self.has_float64 and reductions.drifts(scan) else list(state)
 
     @property
     def grid_axes(self) -> list[Var]:
@@ -166,6 +180,8 @@ class Program:
     tasks: tuple[Task, ...]
     # Whether some scan is too large to store and is not read in order, which takes quadratic time.
     repeats_scans: bool
+    # Scans that are too large to store, and so are made a strip at a time for each task that reads them.
+    strip_tables: frozenset[Buffer] = frozenset()
     kernels: tuple[Kernel, ...] = ()
 
     def temporaries(self) -> list[Buffer]:

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from codegen import dtypes, ir
+from codegen.combiners import Combiner
 from codegen.ir import Expr
 
 State = Sequence[Expr]
@@ -37,6 +39,15 @@ class Reduction:
     drifts: bool = False
     # The reduction that gives the first part of the state, if that is one of the values.
     extreme: str | None = None
+    # Whether a scan of float32 should be computed in float64: the errors of products add up even in a tree.
+    compounds: bool = False
+    # If set, `merge` is `extend` and `initial` is no identity, so only a scan can use it.
+    is_ordered: bool = False
+
+    def continued(self, is_first: Expr, before: State, own: State) -> State:
+        """The state after some more elements. `before` means nothing where they are the first."""
+        extended = self.extend(before, own)
+        return _select(is_first, extended, own) if self.is_ordered else extended
 
     def joined(self, states: Sequence[State]) -> State:
         return self.merge_many(states) if self.merge_many else functools.reduce(self.extend, states)
@@ -111,6 +122,56 @@ def _sole_position(extreme: str) -> Reduction:
     return _position(extreme, -1, merge, merge)
 
 
+def _ordered(fields: tuple[str, ...], lift: Callable[[Expr, Expr], State], extend: Merge) -> Reduction:
+    def initial(state: State) -> State:
+        return [ir.const(0, each.dtype) for each in state]
+
+    return Reduction(fields, lift, initial, extend, extend, is_ordered=True)
+
+
+def _last_position(extreme: str) -> Reduction:
+    """The latest position wins ties, as in torch's cummax."""
+    first = _first_position(extreme)
+    latest = _ordered(first.fields, first.lift, lambda a, b: _select(_beats(extreme, a[0], b[0]), b, a))
+    return replace(latest, extreme=extreme)
+
+
+def _running_product() -> Reduction:
+    """The second part tells whether some factor is not finite. See `_zero_beats_overflow`."""
+
+    def lift(value: Expr, _: Expr) -> State:
+        is_finite = ir.apply("lt", ir.apply("abs", value), ir.const(math.inf, value.dtype))
+        return value, ir.cast(ir.apply("not", is_finite), torch.int32)
+
+    def merge(a: State, b: State) -> State:
+        return ir.apply("mul", a[0], b[0]), ir.apply("or", a[1], b[1])
+
+    def initial(state: State) -> State:
+        return ir.const(1, state[0].dtype), ir.const(0, torch.int32)
+
+    return Reduction(("product", "is_special"), lift, initial, merge, merge, compounds=True)
+
+
+def _zero_beats_overflow(state: State) -> Expr:
+    """A block's product may overflow where the running product is 0 already."""
+    product, is_special = state
+    is_right = ir.apply(
+        "or", ir.apply("eq", product, product), ir.apply("ne", is_special, ir.const(0, torch.int32))
+    )
+    return ir.apply("where", is_right, product, ir.const(0, product.dtype))
+
+
+@functools.lru_cache(maxsize=256)
+def _of_combiner(combiner: Combiner) -> Reduction:
+    fields = tuple(f"state_{part}" for part in range(len(combiner.outputs)))
+    record = _ordered(fields, lambda value, position: state_of([value]), combiner.combined)
+    return replace(record, drifts=combiner.rounds, compounds=combiner.multiplies_cheaply)
+
+
+def state_of(values: Sequence[Expr]) -> State:
+    return list(map(_comparable, values))
+
+
 def quick_exp(exponent: Expr) -> Expr:
     """In float32, by the exp2 that a GPU has an instruction for."""
     if exponent.dtype != torch.float32:
@@ -158,16 +219,21 @@ def _least(fields: tuple[str, ...]) -> Reduction:
             )
         return state
 
-    def state_of(value: Expr, position: Expr) -> State:
+    def lift(value: Expr, position: Expr) -> State:
         return (value, position, ir.const(math.inf, value.dtype))[: len(fields)]
 
     def initial(state: State) -> State:
-        return state_of(ir.const(math.inf, state[0].dtype), ir.const(0, state[1].dtype))
+        return lift(ir.const(math.inf, state[0].dtype), ir.const(0, state[1].dtype))
 
-    return Reduction(fields, state_of, initial, merge, merge)
+    return Reduction(fields, lift, initial, merge, merge)
 
 
-REDUCTIONS = {
+class _Records(dict[ir.ReductionName, Reduction]):
+    def __missing__(self, combiner: Combiner) -> Reduction:
+        return _of_combiner(combiner)
+
+
+REDUCTIONS = _Records({
     "sum": replace(_monoid("add", lambda dtype: 0, _summand), drifts=True),
     "prod": _monoid("mul", lambda dtype: 1, _summand),
     "max": replace(_monoid("maximum", dtypes.lowest, _comparable), extreme="max"),
@@ -179,22 +245,53 @@ REDUCTIONS = {
     "sole_argmax": _sole_position("max"),
     "sole_argmin": _sole_position("min"),
     "sumexp": _exponentials("scaled"),
+    # For scans.
+    "float_prod": _running_product(),
+    "last_argmax": _last_position("max"),
+    "last_argmin": _last_position("min"),
     # The rest are made by schedules. An ordered sum adds neighbours in a tree, whatever the layout.
     "ordered_sum": replace(_monoid("add", lambda dtype: 0, _summand), drifts=True),
     "sumexp_and_error": _exponentials("scaled", "error"),
     "quick_argmin": _least(("best", "best_index")),
     "runner_up": _least(("best", "best_index", "second")),
-}
+})  # fmt: skip
 
 
-def result_of(name: str) -> tuple[str, int]:
-    """The fold behind a step's reduction, and the part of its state that is the step's value.
+def result_of(name: ir.ReductionName) -> tuple[ir.ReductionName, Callable[[State], Expr]]:
+    """The fold behind a step's reduction, and how the step's value follows from its state.
 
-    "sumexp" is the sum of exp(value - shift), where "shift" is the largest value, made finite.
+    "sumexp" is the sum of exp(value - shift), where "shift" is the largest value, made finite. In a scan its
+    terms may have weights.
     """
-    return ("sumexp", 0) if name == "shift" else (name, len(REDUCTIONS[name].fields) - 1)
+    if isinstance(name, Combiner):
+        return name._replace(part=0), operator.itemgetter(name.part)
+    if name == "shift":
+        return "sumexp", operator.itemgetter(0)
+    return name, _zero_beats_overflow if name == "float_prod" else operator.itemgetter(-1)
+
+
+def arguments_of_merge(name: ir.ReductionName, like: State) -> tuple[list[ir.Symbol], list[ir.Symbol]]:
+    """Two states with these dtypes, as the parameters of a generated function."""
+    fields = ["", *(f"_{field.split('_')[-1]}" for field in REDUCTIONS[name].fields[1:])]
+    a, b = (
+        [ir.symbol(side + field, x.dtype) for field, x in zip(fields, like, strict=True)] for side in "ab"
+    )
+    return a, b
 
 
 def drifts(fold: ir.Fold) -> bool:
     """Whether one running float32 accumulator would lose accuracy over a long axis."""
-    return REDUCTIONS[fold.reduction].drifts and fold.dtype == torch.float32
+    return REDUCTIONS[fold.reduction].drifts and any(x.dtype == torch.float32 for x in fold.operands)
+
+
+def widened(state: State) -> list[Expr]:
+    return [ir.cast(each, torch.float64) if each.dtype == torch.float32 else each for each in state]
+
+
+def last_of(scan: ir.Fold, at: Expr, span: ir.Span | None = None) -> list[Expr]:
+    """A scan's state at one position, as sums over its variable, for a reduction that must keep its order."""
+    picked: list[Expr] = []
+    for state in ir.parts(scan):
+        term = ir.apply("where", ir.apply("eq", scan.var, at), state, ir.const(0, state.dtype))
+        picked.append(ir.part(ir.fold("sum", scan.var, [term], span), 0))
+    return picked

@@ -11,7 +11,7 @@ from codegen import ir
 from codegen.formula import SHORT_AXIS
 from codegen.ir import Apply, Expr, Fold, Load, Part, Var
 from codegen.program import Task
-from codegen.reductions import REDUCTIONS, State, quick_exp
+from codegen.reductions import REDUCTIONS, State, quick_exp, widened
 
 MAX_UNROLLED_NODES = 1024
 
@@ -26,9 +26,20 @@ def share_winners(task: Task) -> Task:
         if isinstance(node, Fold) and (extreme := REDUCTIONS[node.reduction].extreme):
             if extreme == node.reduction:
                 continue
-            alone = ir.fold(extreme, node.var, node.operands[:1], node.span)
+            alone = ir.fold(extreme, node.var, node.operands[:1], node.span, node.running)
             replacements[ir.part(alone, 0)] = ir.part(node, 0)
     return task.computing(ir.replace(task.values, replacements))
+
+
+def widen_compounding_scans(task: Task) -> Task:
+    def widen(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Part) or not REDUCTIONS[node.fold.reduction].compounds:
+            return node
+        scan = node.fold
+        wide = ir.fold(scan.reduction, scan.var, widened(scan.operands), scan.span, running=True)
+        return ir.cast(ir.part(wide, node.position), node.dtype)
+
+    return task.computing(ir.transform(task.values, widen))
 
 
 def flatten_inner_sums(task: Task) -> Task:

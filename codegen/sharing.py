@@ -71,7 +71,12 @@ def _pair_work(task: Task) -> set[Expr]:
 
 def _apart(task: Task) -> list[Task]:
     """Results that have only their shape in common are better off with a schedule each."""
-    if len(task.values) == 1 or not _long_loops(task) or ir.scans_in(task.nodes()):
+    if (
+        len(task.values) == 1
+        or task.action == "compact"
+        or not _long_loops(task)
+        or ir.scans_in(task.nodes())
+    ):
         return [task]
     pairs = zip(task.targets, task.values, strict=True)
     return [replace(task, targets=(target,), values=(value,)) for target, value in pairs]

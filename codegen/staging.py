@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from codegen import dtypes
 from codegen.formula import SHORT_AXIS, Formula, Step
@@ -20,6 +21,8 @@ MAX_UNROLLED_TERMS = 64
 MAX_ROUTES = 8
 # Compile time grows faster than linearly with a kernel's size.
 MAX_KERNEL_STEPS = 128
+# A scan that is stored in strips costs about as much as this many passes that store nothing.
+STRIP_COST = 8
 
 _ORDERINGS = ("sort", "select")
 
@@ -34,27 +37,38 @@ class _Demand:
     routes: set[int] = field(default_factory=set)
 
 
-def stages(formula: Formula, unordered_scans: Set[int]) -> list[list[int]]:
-    """The steps to store, in an order of execution. Each list is computed by one task.
+class Stages(NamedTuple):
+    # The steps to store, in an order of execution. Each list is computed by one task.
+    groups: list[list[int]]
+    # The scans among them that are too large to be stored whole.
+    in_strips: set[int]
 
-    `unordered_scans` are those that lowering could not compute in one pass where they are used.
-    """
+
+def stages(formula: Formula, unordered_scans: Set[int], allows_strips: bool) -> Stages:
+    """`unordered_scans` are those that lowering could not compute in one pass where they are used."""
     consumed = {operand for step in formula.steps for operand in step.operands}
 
     def group_of(position: int) -> Hashable:
         step = formula.steps[position]
-        if position not in consumed and step.kind not in ("scan", "scatter", "expm", *_ORDERINGS):
+        if step.kind == "scan":
+            return "scan", step.operands, step.attr[1], position in consumed
+        if position not in consumed and step.kind not in ("scatter", "expm", "nonzero", *_ORDERINGS):
             return "final", step.shape
         return ("reduce", step.operands, step.attr[1]) if step.kind == "reduce" else position
 
     groups = [group_of(position) for position in range(len(formula.steps))]
     budget = _Budget(formula)
-    stored = _stored_for_reuse(formula, budget, groups, unordered_scans)
+    stored, in_strips = _stored_for_reuse(formula, budget, groups, unordered_scans, allows_strips)
     stored |= _stored_for_size(formula, budget, stored)
     members = defaultdict(list)
     for position in sorted(stored):
         members[groups[position]].append(position)
-    return sorted(members.values(), key=lambda group: (group[0] not in consumed, group[0]))
+
+    def turn(group: list[int]) -> tuple[bool, bool, int]:
+        """A nonzero comes last, so that the one wait for its count also brings the bounds checks."""
+        return group[0] not in consumed, formula.steps[group[0]].kind == "nonzero", group[0]
+
+    return Stages(sorted(members.values(), key=turn), in_strips)
 
 
 def _stored_bytes(step: Step) -> int:
@@ -109,11 +123,12 @@ def _always_stored(formula: Formula) -> set[int]:
 
 
 def _stored_for_reuse(
-    formula: Formula, budget: _Budget, groups: list[Hashable], unordered_scans: Set[int]
-) -> set[int]:
+    formula: Formula, budget: _Budget, groups: list[Hashable], unordered_scans: Set[int], allows_strips: bool
+) -> tuple[set[int], set[int]]:
     loops = _loops(formula)
     stored = set(formula.outputs) | _always_stored(formula)
     demands = [_Demand() for _ in formula.steps]
+    in_strips = set()
     route_ids: dict[Hashable, int] = {}
 
     def route(*key: Hashable) -> int:
@@ -127,26 +142,34 @@ def _stored_for_reuse(
             return budget.allows_if_needed(step)
         # On its own it gets the whole device and a schedule that suits it.
         nested = demand.inside_loop and demand.evaluations == step.numel and budget.is_small(step)
-        return (nested or step.kind == "scan") and budget.spends_on(step)
+        return (nested or (step.kind == "scan" and demand.inside_loop)) and budget.spends_on(step)
+
+    def pays_in_strips(step: Step, demand: _Demand) -> bool:
+        """Otherwise each evaluation takes a pass over its row."""
+        return demand.evaluations * formula.extent(step) > STRIP_COST * step.numel
 
     for position in reversed(range(len(formula.steps))):
         step, demand = formula.steps[position], demands[position]
-        if position in stored or (demand.evaluations and pays_to_store(position, step, demand)):
+        if position not in stored and demand.evaluations and pays_to_store(position, step, demand):
             stored.add(position)
+        elif position in unordered_scans - stored and allows_strips and pays_in_strips(step, demand):
+            stored.add(position)
+            in_strips.add(position)
+        if position in stored:
             demand = _Demand(step.numel, routes={route("stored", groups[position])})
-        if step.kind == "scatter":
+        if step.kind in ("scatter", "nonzero"):
             demand.evaluations, demand.inside_loop = formula.steps[step.operands[0]].numel, True
         for order, operand in enumerate(step.operands):
             terms = formula.extent(step) if step.kind == "reduce" and order == 0 else 1
             routes = demand.routes
-            if step.kind != "map" and order == 0:
+            if step.kind not in ("map", "scan", "nonzero") and order == 0:
                 routes = {route(_reindexing(step), outer) for outer in routes}
             passed = demands[operand]
             passed.evaluations = max(passed.evaluations, demand.evaluations * terms)
             passed.inside_loop |= demand.inside_loop or terms > 1 or step.kind == "scan"
             if len(passed.routes) <= MAX_ROUTES:
                 passed.routes |= routes
-    return stored
+    return stored, in_strips
 
 
 def _reindexing(step: Step) -> Hashable:

@@ -6,6 +6,7 @@ The names listed in `__all__` are the stable interface. Modules and names with a
 
 from codegen.runtime.memory import ResultTooLargeError
 from lazyops import linalg
+from lazyops._associative import associative_scan
 from lazyops._cache import CacheInfo, cache_clear, cache_info
 from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError, UnsupportedOperationError
 from lazyops._fuse import fuse
@@ -24,6 +25,7 @@ __all__ = [
     "ShapeError",
     "UnsupportedOperationError",
     "arange",
+    "associative_scan",
     "cache_clear",
     "cache_info",
     "cat",

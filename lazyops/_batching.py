@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lazyops import _views
 from lazyops._derived import Derived, Graph
+from lazyops._errors import ShapeError
 from lazyops._graph import Node, Recipe, walk
 
 MAX_BATCHED_RECIPES = 256
@@ -21,12 +22,17 @@ def batched(recipe: Recipe, size: int, has_batch: tuple[bool, ...]) -> tuple[Der
         for leaf, flag in zip(graph.inputs, has_batch, strict=True)
         if flag
     }
-    for node in walk(graph.outputs):
+    outputs = over_batch(graph.outputs, done, size)
+    return Derived.of(outputs), [new is not old for new, old in zip(outputs, graph.outputs, strict=True)]
+
+
+def over_batch(roots: Sequence[Node], batches: Mapping[Node, Node], size: int) -> list[Node]:
+    """The roots with these leaves replaced. Those that depend on none stay as they are."""
+    done = dict(batches)
+    for node in walk(roots):
         if any(operand in done for operand in node.operands):
             done[node] = _batched(node, [done.get(x) or _views.unsqueeze(x, 0) for x in node.operands], size)
-    return Derived.of([done.get(output, output) for output in graph.outputs]), [
-        x in done for x in graph.outputs
-    ]
+    return [done.get(root, root) for root in roots]
 
 
 def _batched(node: Node, operands: Sequence[Node], size: int) -> Node:
@@ -52,7 +58,13 @@ def _batched(node: Node, operands: Sequence[Node], size: int) -> Node:
                 first,
                 *aligned(operands[1:], rank if node.kind == "gather" else len(first.shape) - 1),
             ]
-        case "reduce" | "scan":
+        case "scan":
+            attr, operands = (attr[0], attr[1] + 1), list(map(repeated, operands))
+        case "nonzero":
+            raise ShapeError(
+                f"vmap: nonzero of shape {node.operands[0].shape} has no length that a batch could share"
+            )
+        case "reduce":
             attr, operands = (attr[0], attr[1] + 1), [repeated(operands[0]), *aligned(operands[1:], rank)]
         case "amax":
             attr = (attr[0], tuple(axis + 1 for axis in attr[1]))

@@ -1,4 +1,4 @@
-"""The methods of LazyTensor that reduce or scan, and so evaluate unless they are told to stay lazy."""
+"""The methods of LazyTensor that reduce, and so evaluate unless they are told to stay lazy."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _taking_numpy_keywords(method: Method) -> Method:
+def taking_numpy_keywords(method: Method) -> Method:
     """As in torch, `axis` and `keepdims` stand for `dim` and `keepdim`."""
 
     @functools.wraps(method)
@@ -64,21 +64,21 @@ class Reducible(Viewable):
         axes = reduced_axes(name, self._node, dim)
         return self._reduced([build(self._node, axes, *more)], axes, keepdim, lazy)[0]
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def sum(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, lazy: bool = False
     ) -> Result:
         """The sum. Halves accumulate in float32, and bools and integers in int64."""
         return self._over("sum", _reductions.total, dim, keepdim, lazy, dtype)
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def mean(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, lazy: bool = False
     ) -> Result:
         """The mean of floats."""
         return self._over("mean", _statistics.mean, dim, keepdim, lazy, dtype)
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def prod(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, lazy: bool = False
     ) -> Result:
@@ -108,7 +108,7 @@ class Reducible(Viewable):
             float(unbiased in (None, True) if correction is None else correction),
         )
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def var(
         self,
         dim: Dims = None,
@@ -121,7 +121,7 @@ class Reducible(Viewable):
         """The variance, over n - `correction` terms (by default n - 1). It stays accurate far from zero."""
         return self._spread("var", _statistics.variance, dim, unbiased, correction, keepdim, lazy)
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def std(
         self,
         dim: Dims = None,
@@ -134,7 +134,7 @@ class Reducible(Viewable):
         """The square root of `var`."""
         return self._spread("std", _statistics.standard_deviation, dim, unbiased, correction, keepdim, lazy)
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def norm(
         self,
         p: float | str | None = 2,
@@ -147,17 +147,17 @@ class Reducible(Viewable):
         """The vector p-norm of the elements along `dim`. Its slope at 0 is 0."""
         return self._over("norm", _statistics.norm, dim, keepdim, lazy, 2 if p in (None, "fro") else p, dtype)
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def logsumexp(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """log(sum(exp(self))) in one pass, with no overflow."""
         return self._over("logsumexp", _statistics.logsumexp, dim, keepdim, lazy)
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def any(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """Whether some element is not zero."""
         return self._quantified("any", dim, keepdim, lazy)
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def all(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """Whether no element is zero."""
         return self._quantified("all", dim, keepdim, lazy)
@@ -174,27 +174,27 @@ class Reducible(Viewable):
         build = functools.partial(_reductions.shared_extreme if shares else _reductions.extreme, name)
         return self._over(name, build, dim, keepdim, lazy)
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def max(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The largest values, without their indices. Along one `dim`, the first winner gets the gradient."""
         return self._extreme("max", dim, keepdim, lazy, shares=False)
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def min(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The smallest values, without their indices. Along one `dim`, the first winner gets the gradient."""
         return self._extreme("min", dim, keepdim, lazy, shares=False)
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def amax(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """As `max`, but tied winners share the gradient."""
         return self._extreme("max", dim, keepdim, lazy, shares=True)
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def amin(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """As `min`, but tied winners share the gradient."""
         return self._extreme("min", dim, keepdim, lazy, shares=True)
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def topk(
         self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, lazy: bool = False
     ) -> ValuesAndIndices:
@@ -211,24 +211,24 @@ class Reducible(Viewable):
         values = [extreme(name, self._node, axes)] if with_values else []
         return [*values, _reductions.position_of_extreme(f"arg{name}", self._node, axes)], axes
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def argmax(self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The int64 index of the largest value: the first NaN if there is one, and the lowest in a tie."""
         return self._reduced(*self._winners("max", dim, with_values=False), keepdim, lazy)[0]
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def argmin(self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The int64 index of the smallest value: the first NaN if there is one, and the lowest in a tie."""
         return self._reduced(*self._winners("min", dim, with_values=False), keepdim, lazy)[0]
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def max_argmax(
         self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False
     ) -> ValuesAndIndices:
         """`max` and `argmax` in one pass."""
         return ValuesAndIndices(*self._reduced(*self._winners("max", dim, with_values=True), keepdim, lazy))
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def min_argmin(
         self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False
     ) -> ValuesAndIndices:
@@ -237,13 +237,6 @@ class Reducible(Viewable):
 
     def _result(self, node: Node, lazy: bool) -> Result:
         return self._wrap(node) if lazy else evaluate([node])[0]
-
-    @_taking_numpy_keywords
-    def cumsum(
-        self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
-    ) -> Result:
-        """The running sum along a dimension, from its end if `reverse`."""
-        return self._result(_reductions.cumulative_sum(self._node, dim, dtype, reverse), lazy)
 
     def matmul(self, other: Any, *, lazy: bool = False) -> Result:
         """`self @ other`, with torch's rules for vectors and batches."""
@@ -279,12 +272,12 @@ class Reducible(Viewable):
         """The inner product along the last axis, which is dropped. Always lazy."""
         return self._wrap(_statistics.dot(self._node, node_of(other)))
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def softmax(self: R, dim: int, dtype: torch.dtype | None = None) -> R:
         """Keeps the shape, and so is lazy."""
         return self._wrap(_statistics.softmax(self._node, dim, dtype, logarithm=False))
 
-    @_taking_numpy_keywords
+    @taking_numpy_keywords
     def log_softmax(self: R, dim: int, dtype: torch.dtype | None = None) -> R:
         """Keeps the shape, and so is lazy."""
         return self._wrap(_statistics.softmax(self._node, dim, dtype, logarithm=True))

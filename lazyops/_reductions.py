@@ -1,4 +1,4 @@
-"""Reductions, scans and the operations that are made of them. A node reduces one axis; several are nested."""
+"""Reductions and the operations that are made of them. A node reduces one axis; several are nested."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _require_elements(name: str, source: Node, axes: list[int]) -> None:
             )
 
 
-def _to_sum(source: Node, dtype: torch.dtype | None) -> tuple[Node, torch.dtype]:
+def to_sum(source: Node, dtype: torch.dtype | None) -> tuple[Node, torch.dtype]:
     """The terms, and the dtype of their sum."""
     if dtype is None:
         return source, source.dtype if source.dtype.is_floating_point else torch.int64
@@ -50,12 +50,12 @@ def _to_sum(source: Node, dtype: torch.dtype | None) -> tuple[Node, torch.dtype]
 
 
 def total(source: Node, axes: Sequence[int], dtype: torch.dtype | None = None) -> Node:
-    source, dtype = _to_sum(source, dtype)
+    source, dtype = to_sum(source, dtype)
     return _elementwise.cast(nested("sum", source, axes, dtype), dtype)
 
 
 def product(source: Node, axes: Sequence[int], dtype: torch.dtype | None = None) -> Node:
-    source, dtype = _to_sum(source, dtype)
+    source, dtype = to_sum(source, dtype)
     return _elementwise.cast(nested("prod", source, axes, dtype), dtype)
 
 
@@ -115,17 +115,6 @@ def position_of_extreme(name: str, source: Node, axes: list[int]) -> Node:
         source = _gathers.by_indices(source, {0: here})
     assert position is not None
     return position
-
-
-def cumulative_sum(source: Node, dim: int, dtype: torch.dtype | None, reverse: bool) -> Node:
-    axis = axis_of("cumsum", dim, source.shape)
-    source, dtype = _to_sum(source, dtype)
-    if not source.shape:
-        return _elementwise.cast(source, dtype)
-    scan = Node(
-        "scan", ("sum", axis), source.shape, dtype, (_views.flip(source, axis) if reverse else source,)
-    )
-    return _views.flip(scan, axis) if reverse else scan
 
 
 def _is_autocast(a: Node, b: Node) -> bool:

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lazyops import _gathers, _leaves, _views
-from lazyops._evaluate import evaluate
+from lazyops import _gathers, _leaves, _nonzero, _views
 from lazyops._graph import Node, Shape
 
 _ALL = slice(None)
@@ -61,10 +60,12 @@ def _normalised(item: Any, source: Node) -> Any:
     if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
         return item
     if isinstance(item, Node) and item.dtype is torch.bool:
-        (item,) = evaluate([item])
-    elif isinstance(item, np.integer):
+        return _Mask(
+            item.shape, [_leaves.from_tensor(each) for each in _nonzero.positions(item, as_tuple=True)]
+        )
+    if isinstance(item, np.integer):
         return operator.index(item)
-    elif isinstance(item, bool | np.bool_ | list | tuple | range | np.ndarray):
+    if isinstance(item, bool | np.bool_ | list | tuple | range | np.ndarray):
         array = np.array(item)
         item = torch.from_numpy(
             array if array.size or isinstance(item, np.ndarray) else array.astype(np.int64)

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyops import _elementwise, _inspection, _leaves, _shaping, _torch_functions
+from lazyops import _elementwise, _inspection, _leaves, _nonzero, _shaping, _torch_functions
 from lazyops._errors import ShapeError
 from lazyops._evaluate import evaluate
 from lazyops._expression import node_of, operand_of
-from lazyops._reduction_methods import Reducible
+from lazyops._scan_methods import Scannable
 
 
-class LazyTensor(Reducible):
+class LazyTensor(Scannable):
     """A formula over tensors that is evaluated only by a reduction, a scan, `@` or `materialize()`.
 
     >>> a, b = torch.tensor([[0.0, 1.0]]), torch.tensor([[5.0, 3.0], [1.0, 2.0]])
@@ -55,17 +55,20 @@ class LazyTensor(Reducible):
 
     # Inspection
 
-    def source(self, target: str = "triton") -> str:
-        """The generated Python module, for "triton" or "torch". Its `run` function evaluates the formula."""
-        return _inspection.source([self._node], target)
+    def source(self, target: str = "triton", *, nonzero: bool = False) -> str:
+        """The generated Python module, for "triton" or "torch". Its `run` function evaluates the formula.
+
+        With `nonzero`, it is that of `self.nonzero()`, which has no lazy form to ask.
+        """
+        return _inspection.source([_nonzero.node(self._node) if nonzero else self._node], target)
 
     def signature(self) -> str:
         """A digest of the formula that ignores its data, its Python numbers and the lengths of long axes."""
         return _inspection.signature([self._node])
 
-    def explain(self) -> str:
-        """The backend, kernels, tiles and temporaries, and why a fast path is not taken."""
-        return _inspection.explain([self._node])
+    def explain(self, *, nonzero: bool = False) -> str:
+        """The backend, kernels, tiles and temporaries, and why a fast path is not taken. See `source`."""
+        return _inspection.explain([_nonzero.node(self._node) if nonzero else self._node])
 
     def to_sympy(self) -> Any:
         """The formula for one element, as a sympy expression in the indices i, j, ..."""

@@ -5,8 +5,9 @@ import torch
 
 import lazyops
 from codegen import staging
+from codegen.emit import triton_scan
 from codegen.runtime.backends import backend_for, triton_is_installed
-from codegen.schedule import accuracy, blocked, matrix, pairwise, runs, split, strips
+from codegen.schedule import accuracy, blocked, matrix, pairwise, runs, scan, split, strips
 from lazyops import _plans
 from lazyops._expansion import selection
 
@@ -81,6 +82,16 @@ def low_thresholds(monkeypatch, empty_cache):
     monkeypatch.setattr(blocked, "CPU_WORKING_BYTES", 100_000)
     yield
     lazyops.cache_clear()
+
+
+@pytest.fixture
+def short_scans(monkeypatch, low_thresholds):
+    """Short scans then look back over several groups of blocks, and pairwise ones are made in strips."""
+    monkeypatch.setattr(scan, "LONG_ROW", 1000)
+    monkeypatch.setattr(scan, "LOOK_BACK_WORDS", 2)
+    monkeypatch.setattr(scan, "COLUMNS", 32)
+    monkeypatch.setattr(triton_scan, "LOOK_BACK", 2)
+    monkeypatch.setattr(strips, "TABLE_BYTES", 50_000)
 
 
 @pytest.fixture

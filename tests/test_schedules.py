@@ -218,24 +218,6 @@ def test_few_outputs_are_split_and_agree_from_run_to_run(triton_target):
     assert all(torch.equal(total.materialize(), total.materialize()) for _ in range(3))
 
 
-def test_few_rows_are_scanned_in_parts(triton_target):
-    x = torch.randint(-9, 9, (2, 70_000))
-    assert kernels(LazyTensor(x).cumsum(1, lazy=True)) == ["totals", "scan", "scan"]
-    assert kernels(LazyTensor(x[:1].expand(2000, -1)).cumsum(1, lazy=True)) == ["scan"]
-    assert_same(LazyTensor(x).cumsum(1), x.cumsum(1))
-
-
-@pytest.mark.parametrize(("scanned", "reduced"), [(1, 1), (0, 0), (0, 1), (1, 0)])
-@pytest.mark.parametrize("name", ["sum", "argmax"])
-def test_a_scan_that_is_too_large_to_store(target, monkeypatch, empty_cache, scanned, reduced, name):
-    monkeypatch.setattr(staging, "SPARE_BYTES", 0)
-    x, y = torch.randint(-9, 9, (150, 1)).float(), torch.randint(-9, 9, (130,)).float()
-    expression = getattr((LazyTensor(x) * y + 1).cumsum(scanned, lazy=True).abs(), name)(reduced, lazy=True)
-    assert "(150, 130)" not in expression.explain()
-    assert ("slow" in expression.explain()) == (scanned != reduced)
-    assert_same(expression, getattr((x * y + 1).cumsum(scanned).abs(), name)(reduced))
-
-
 @pytest.mark.parametrize("second", [0, 1])
 def test_scans_inside_a_result_that_is_narrower_than_they_are(target, monkeypatch, empty_cache, second):
     def formula(x, y, **lazy):

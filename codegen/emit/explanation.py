@@ -31,7 +31,9 @@ def explain(module: Module, backend: str, checks: int) -> str:
         lines += _kernel(call, names)
     lines += [f"temporaries: {len(program.temporaries())}", *listed(program.temporaries())]
     if program.repeats_scans:
-        lines.append("slow: a scan that is too large to store is summed afresh for each of its elements")
+        lines.append("slow: a scan that is too large to store is computed afresh for each of its elements")
+    if any(kernel.count is not None for kernel in program.kernels):
+        lines.append("the result's length is read back with one wait on the device")
     if checks:
         lines.append(f"bounds checks: {checks}, read back with one wait on the device")
     return "\n".join(lines)

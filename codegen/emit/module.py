@@ -123,7 +123,8 @@ def full_source(module: Module, callee: Callable[[Call], str]) -> str:
         inputs = [f"    {names[b]}: {notation.describe(b)}, strides {b.strides}" for b in program.inputs]
         lines += ['    """Evaluate the formula for inputs like these.', "", *inputs, '    """']
         lines.append(f"    device = {parameters[0]}.device")
-    for buffer in (*program.outputs, *program.temporaries()):
+    counted = {target.buffer for kernel in program.kernels if kernel.count for target in kernel.task.targets}
+    for buffer in (each for each in (*program.outputs, *program.temporaries()) if each not in counted):
         lines.append(
             f"    {names[buffer]} = torch.empty({buffer.shape}, dtype={buffer.dtype}, device=device)"
         )
@@ -134,6 +135,12 @@ def full_source(module: Module, callee: Callable[[Call], str]) -> str:
             starts = [str(values if values[1:] else values[0]) for values in strips.values]
             lines.append(wrapped(f"    for {', '.join(counters.values())} in [", starts, "]:"))
         for call in calls:
+            if call.kernel.count is not None:
+                (result,) = call.kernel.task.writes()
+                shape = f"({result.shape[1]}, int({names[call.kernel.count.buffer]}[-1]))"
+                lines.append(
+                    f"    {names[result]} = torch.empty({shape}, dtype={result.dtype}, device=device).T"
+                )
             arguments = [
                 names[value]
                 if isinstance(value, Buffer)

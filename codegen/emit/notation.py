@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from codegen import dtypes, ir
+from codegen.combiners import Combiner
 from codegen.emit import text
 from codegen.emit.text import Names, Text
 from codegen.ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Part, Size, Var
@@ -66,6 +67,10 @@ class _TaskNotation:
         if self.task.action == "expm":
             result, *operands = (self.buffers[x.buffer] for x in self.nodes[::-1] if isinstance(x, Load))
             return [f"{result} = {'derivative_of_' * (len(operands) - 1)}expm({', '.join(operands[::-1])})"]
+        if self.task.action == "compact":
+            *coordinates, flag = (self.texts[value] for value in self.task.values)
+            row = self._subscript([each.code for each in coordinates])
+            return [*lines, f"{self.buffers[self.task.targets[0].buffer]} = every {row} where {flag}"]
         stores = zip(self.task.targets, self.task.values, strict=True)
         form = _ACTIONS[self.task.action]
         return lines + [form.format(self.texts[target], self.texts[value]) for target, value in stores]
@@ -88,11 +93,19 @@ class _TaskNotation:
             case Load():
                 return Text(self.buffers[node.buffer] + self._subscript([arg.code for arg in args]))
             case Fold():
-                return args[3]
+                is_whole_state = isinstance(node.reduction, Combiner) or node.reduction == "sumexp"
+                given = zip(node.operands, args[3:], strict=True)
+                more = [code for operand, code in given if is_whole_state and not ir.is_const(operand, 1)]
+                return Text(", ".join(each.code for each in more or args[3:4]))
             case Part():
-                name = node.fold.reduction
+                name = str(node.fold.reduction)
                 name = "max" if name == "sumexp" and node.position == 0 else name
-                return text.call(f"{'cum' * node.fold.running}{name}_{self.variables[node.fold.var]}", *args)
+                value = text.call(f"{'cum' * node.fold.running}{name}_{self.variables[node.fold.var]}", *args)
+                return (
+                    Text(f"{value}[{node.position}]")
+                    if name == "combine" and node.fold.operands[1:]
+                    else value
+                )
             case Apply(op="cast"):
                 return text.call(dtypes.name_of(node.dtype), *args)
             case Apply(op="neg" | "not"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 ATOM = 100
@@ -50,6 +51,11 @@ def prefix(symbol: str, operand: Text) -> Text:
 
 def call(function: str, *args: object) -> Text:
     return Text(f"{function}({', '.join(map(str, args))})")
+
+
+def together(items: Sequence[object]) -> str:
+    """One item as it is, and several as a tuple."""
+    return str(items[0]) if len(items) == 1 else f"({', '.join(map(str, items))})"
 
 
 def literal(value: float) -> Text:

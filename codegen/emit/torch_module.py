@@ -11,7 +11,7 @@ from codegen import ir, loops
 from codegen.emit import sorting, text
 from codegen.emit.module import Call, Definitions, Function, Module, docstring, full_source
 from codegen.emit.text import Text
-from codegen.emit.writer import Writer
+from codegen.emit.torch_ops import TorchWriter
 from codegen.formula import Selection
 from codegen.ir import Apply, Const, Expr, Fold, Load, Param, Size, Var
 from codegen.loops import Loop
@@ -63,19 +63,25 @@ def source(module: Module) -> str:
 
 
 def _sliding(index: Expr) -> Var | None:
-    """The variable of an index that is a slice: one alone, or one plus an offset."""
+    """The variable of an index that is a slice: one alone, or one plus an offset, or an offset minus one."""
     start = index.args[0] if ir.is_op(index, "add") and isinstance(index.args[1], Size) else index
+    start = start.args[0] if _is_backwards(index) else start
     return start if isinstance(start, Var) else None
 
 
-class _KernelWriter(Writer):
+def _is_backwards(index: Expr) -> bool:
+    has_offset = ir.is_op(index, "add") and isinstance(index.args[1], Size)
+    return has_offset and ir.is_op(index.args[0], "mul") and ir.is_const(index.args[0].args[1], -1)
+
+
+class _KernelWriter(TorchWriter):
     """Every value is a tensor with a dimension for each loop, or none. A variable's name is its slice."""
 
     def __init__(self, kernel: Kernel, definitions: Definitions) -> None:
-        super().__init__()
-        self.kernel, self.definitions = kernel, definitions
+        super().__init__(definitions)
+        self.kernel = kernel
         self.dimensions = sorted(set(map(dimension_of, kernel.blocks)))
-        self.carries: dict[Fold, Text] = {}
+        self.carries: dict[Fold, list[Expr]] = {}
         for variable in kernel.blocks:
             self.variable(variable)
         for buffer in kernel.task.buffers():
@@ -94,13 +100,29 @@ class _KernelWriter(Writer):
             if task.selection is not None:
                 self._select(task.selection)
                 return
+            if task.action == "compact":
+                self._compact()
+                return
             self.compute(task.computed)
             for target, value in zip(task.targets, task.values, strict=True):
                 if task.action == "store":
-                    block = self._sliced(target) + ("" if target.free else self._subscript(()))
-                    self.line(f"{block}.copy_({self.tensor(value)})")
+                    self._store(target, value)
                 else:
                     self._combine(target, value)
+
+    def _store(self, target: Load, value: Expr) -> None:
+        block = self._sliced(target) + ("" if target.free else self._subscript(()))
+        self.line(f"{block}.copy_({self.tensor(value).at(text.ATOM)}{self._flips(target, value.free)})")
+
+    def _compact(self) -> None:
+        task = self.kernel.task
+        (*coordinates, flag), place = task.values, task.targets[0].args[0]
+        self.compute([*task.values, place])
+        every = [self.tensor(each) for each in (place, *coordinates)]
+        self.line(f"writes, *columns = {text.call('torch.broadcast_tensors', self.tensor(flag), *every)}")
+        self.line("found = writes.nonzero(as_tuple=True)")
+        self.line("place, *columns = (column[found] for column in columns)")
+        self.line(f"{self.argument(task.targets[0].buffer)}[place] = torch.stack(columns, 1)")
 
     def _select(self, selection: Selection) -> None:
         task = self.kernel.task
@@ -126,32 +148,12 @@ class _KernelWriter(Writer):
         reduce = "sum" if task.action == "add" else "amax"
         self.line(f'{scatter}({self.argument(target.buffer)}, [{index}], {terms}, "{reduce}")')
 
-    def _tensor(self, number: Text, like: Expr) -> Text:
-        return text.call("torch.scalar_tensor", number, f"dtype={like.dtype}", f"device={self.device}")
-
-    def tensor(self, node: Expr) -> Text:
-        return self._tensor(self.text(node), node) if isinstance(node, Const | Size) else self.text(node)
-
     def text(self, node: Expr) -> Text:
         if isinstance(node, Var):
             name = self.variables[node]
             bounds = f"{name}.start, {name}.stop, dtype={node.dtype}, device={self.device}"
             return Text(f"torch.arange({bounds}){self._expansion([node])}")
         return super().text(node)
-
-    def apply(self, node: Apply) -> Text:
-        op, args = node.op.removeprefix("rounded_"), node.args
-        if op == "if_any":
-            return Text(f"{self.text(args[1])} if {self.tensor(args[0]).at(text.ATOM)}.any() else 0", 0)
-        if op == "cast":
-            return Text(f"{self.tensor(args[0]).at(text.ATOM)}.to({node.dtype})")
-        if op in ("neg", "not"):
-            return text.prefix("-" if op == "neg" else "~", self.tensor(args[0]))
-        if op in text.OPERATORS:
-            return text.infix(self.tensor(args[0]), *text.OPERATORS[op], self.text(args[1]))
-        if op == "quotient":
-            return text.call("torch.div", *map(self.tensor, args), 'rounding_mode="trunc"')
-        return text.call(f"torch.{op}", *map(self.tensor, args))
 
     def _axis(self, variable: Var) -> int:
         return self.dimensions.index(dimension_of(variable))
@@ -168,11 +170,17 @@ class _KernelWriter(Writer):
         if variable is None:
             return self.text(at).code
         name = self.variables[variable]
-        return (
-            name
-            if at is variable
-            else f"{name}.start + {self.text(at.args[1])} : {name}.stop + {self.text(at.args[1])}"
-        )
+        if at is variable:
+            return name
+        offset = self.text(at.args[1])
+        if _is_backwards(at):
+            return f"{offset} + 1 - {name}.stop : {offset} + 1 - {name}.start"
+        return f"{name}.start + {offset} : {name}.stop + {offset}"
+
+    def _flips(self, access: Load, present: Container[Var]) -> str:
+        variables = (_sliding(at) for at in access.args if _is_backwards(at))
+        dims = [self._axis(variable) for variable in variables if variable and variable in present]
+        return f".flip({dims})" if dims else ""
 
     def _sliced(self, access: Load) -> str:
         index = list(map(self._slice, access.args))
@@ -186,14 +194,15 @@ class _KernelWriter(Writer):
     def load(self, node: Load) -> Text:
         moving = [_sliding(at) for at in node.args if not isinstance(at, Const | Size)]
         if len(set(moving)) == len(moving) and all(moving):
-            return self.assign(self.element_name(node), self._sliced(node))
+            return self.assign(self.element_name(node), self._sliced(node) + self._flips(node, node.free))
         index = ", ".join(self.text(at).code for at in node.args)
         return self.assign(self.element_name(node), f"{self.argument(node.buffer)}[{index}]")
 
     @contextmanager
     def _walking(self, over: Var, stop: Expr, body: Iterable[Expr]) -> Iterator[None]:
         for scan in loops.scans_along(over, body):
-            self.carries[scan] = self.assign("carry", "0")
+            state = self.kernel.carried(scan, scan.operands)
+            self.carries[scan] = self.named(["carry"] * len(state), state, ", ".join(["None"] * len(state)))
         name, blocks = self.variables[over], self.definitions.add("blocks", ["length", "size"], [_BLOCKS])
         size = self.text(ir.size(self.kernel.blocks[over], f"block_{name}", over.dtype))
         with self.block(f"for {name} in {blocks}({self.text(stop)}, {size}):"):
@@ -238,12 +247,19 @@ class _KernelWriter(Writer):
         return [ir.symbol(name, operand.dtype) for name, operand in zip(names, fold.operands, strict=True)]
 
     def scan(self, scan: Fold) -> None:
-        assert scan.reduction == "sum"
-        wide = self.kernel.carry_dtype(scan)
-        carry, axis = self.carries[scan], self._axis(scan.var)
-        within = f"{self._spread(scan.operands[0], [scan.var]).at(text.ATOM)}.cumsum({axis}, dtype={wide})"
-        running = self.assign("running", f"{carry} + {within}")
-        self.line(f"{carry} = {running}.narrow({axis}, -1, 1)")
-        if wide != scan.dtype:
-            self.line(f"{running} = {running}.to({scan.dtype})")
-        self.known[ir.part(scan, 0)] = running
+        record, carry, axis = REDUCTIONS[scan.reduction], self.carries[scan], self._axis(scan.var)
+        terms = [self.named(["terms"], [x], self._spread(x, [scan.var]))[0] for x in scan.operands]
+        # A tree is accurate as it is, but torch sums one term after another.
+        terms = self.kernel.carried(scan, terms) if scan.reduction == "sum" else terms
+        running = self.named(["running"] * len(terms), terms, self.scanned(scan, terms, axis))
+        totals: list[Expr] = [
+            ir.symbol(f"{self.text(each)}.narrow({axis}, -1, 1)", each.dtype) for each in running
+        ]
+        totals = self.named(["total"] * len(terms), carry, self.listed(self.kernel.carried(scan, totals)))
+        with self.block(f"if {self.variables[scan.var]}.start:"):
+            before = [ir.cast(old, new.dtype) for old, new in zip(carry, running, strict=True)]
+            self.line(f"{self.listed(running)} = {self.listed(record.extend(before, running))}")
+            self.line(f"{self.listed(totals)} = {self.listed(record.extend(carry, totals))}")
+        self.line(f"{self.listed(carry)} = {self.listed(totals)}")
+        for part, value in zip(ir.parts(scan), running, strict=True):
+            self.known[part] = self.text(ir.cast(value, part.dtype))

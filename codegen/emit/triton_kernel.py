@@ -1,4 +1,4 @@
-"""One scheduled kernel in Triton's language: its loops, reductions and scans."""
+"""One scheduled kernel in Triton's language: its loops and reductions."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ import torch
 
 from codegen import ir, loops
 from codegen.emit import text
-from codegen.emit.module import Definitions
 from codegen.emit.text import Text
 from codegen.emit.triton_ops import filled, type_name
-from codegen.emit.triton_tiles import TileWriter
+from codegen.emit.triton_scan import ScanWriter
 from codegen.ir import Const, Expr, Fold, Load, Var
 from codegen.loops import Loop
-from codegen.program import Kernel
 from codegen.reductions import REDUCTIONS
 
 _ORDERED_SUM = """\
@@ -30,11 +28,7 @@ _IN_OLD_LAYOUT = (
 )
 
 
-class KernelWriter(TileWriter):
-    def __init__(self, kernel: Kernel, definitions: Definitions) -> None:
-        super().__init__(kernel, definitions)
-        self.carries: dict[Fold, Text] = {}
-
+class KernelWriter(ScanWriter):
     def body(self) -> None:
         task = self.kernel.task
         stores = list(zip(task.targets, task.values, strict=False))
@@ -44,9 +38,11 @@ class KernelWriter(TileWriter):
             return
         over, span = self.kernel.sweep
         fixed = ir.outermost(
-            (*task.computed, *span), lambda node: over not in node.free and node.free <= {*task.axes}
+            (*task.computed, *span, *filter(None, [self.kernel.count])),
+            lambda node: over not in node.free and node.free <= {*task.axes},
         )
-        self.compute([], named=[node for node in fixed if not isinstance(node, Fold)])
+        nouns = {span[0]: "start", span[1]: "stop"}
+        self.compute([], named=[node for node in fixed if not isinstance(node, Fold)], nouns=nouns)
         with self._walking(over, span, task.computed):
             self.store(stores)
 
@@ -60,9 +56,9 @@ class KernelWriter(TileWriter):
 
     @contextmanager
     def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr]) -> Iterator[str]:
-        for scan in loops.scans_along(over, body):
-            nothing = ir.const(0, self.kernel.carry_dtype(scan))
-            self.carries[scan] = self.assign("carry", filled(self._shape(scan.free - {over}), nothing))
+        scans = loops.scans_along(over, body)
+        for scan in scans:
+            self.start_carry(scan)
         start, stop, step = span
         name, block = self.variables[over], self.kernel.blocks.get(over)
         step = ir.const(block, over.dtype) if block else step
@@ -74,12 +70,14 @@ class KernelWriter(TileWriter):
             bounds[1] = text.call("tl.cast", bounds[1], "tl.int64")
         if len(bounds) == 2 and ir.is_const(start, 0):
             del bounds[0]
-        hints = {"loop_unroll_factor": unroll, "num_stages": self.kernel.stages if unroll > 1 else 1}
+        is_pipelined = unroll > 1 or (bool(scans) and not self.kernel.unroll)
+        hints = {"loop_unroll_factor": unroll, "num_stages": self.kernel.stages if is_pipelined else 1}
         keywords = [f"{hint}={value}" for hint, value in hints.items() if value > 1]
         steps = text.call("tl.range" if keywords else "range", *bounds, *keywords)
         counter = self.names.new(f"{name}_start") if block else name
         with self.block(f"for {counter} in {steps}:"):
             self.known[over] = text.call("tl.cast", name, type_name(over.dtype)) if widened else Text(name)
+            self.is_first[over] = f"({counter} == {self.text(start)})"
             if block:
                 self._spread(over, counter, stop)
             yield counter
@@ -154,14 +152,10 @@ class KernelWriter(TileWriter):
 
     def _reduce_lanes(self, fold: Fold, states: Sequence[Text] = ()) -> None:
         lanes = [state.code for state in states or map(self.text, ir.parts(fold))]
-        axis, *keep = self._across(fold.var)
-        if fold.reduction == "sum":
-            reduced = text.call("tl.sum", *lanes, axis, *keep)
-        elif fold.reduction == "ordered_sum":
+        if fold.reduction == "ordered_sum":
             reduced = text.call(self._ordered_sum(fold), *lanes)
         else:
-            state = lanes[0] if len(lanes) == 1 else f"({', '.join(lanes)})"
-            reduced = text.call("tl.reduce", state, axis, self.merge_function(fold), *keep)
+            reduced = self.across_lanes(fold, lanes)
         self.line(f"{', '.join(lanes)} = {reduced}")
 
     def _ordered_sum(self, fold: Fold) -> str:
@@ -170,28 +164,6 @@ class KernelWriter(TileWriter):
         is_alone = self.kernel.shared.isdisjoint(self.kernel.task.axes)
         result = "return tl.reshape(tree, (terms.shape[0], 1))" if is_square or is_alone else _IN_OLD_LAYOUT
         if result is _IN_OLD_LAYOUT:
-            result = result.format(first=self.merge_function(ir.fold("max", fold.var, [term])))
+            result = result.format(first=self.merge_function("max", [term]))
         body = _ORDERED_SUM.format(halves=", ".join("2" * levels), levels=levels, result=result)
         return self.definitions.add("ordered_sum", ["terms"], [body])
-
-    def scan(self, scan: Fold) -> None:
-        assert scan.reduction == "sum"
-        wide = self.kernel.carry_dtype(scan)
-        carry, (terms,) = self.carries[scan], self._masked(scan)
-
-        def converted(value: Text, dtype: torch.dtype) -> Text:
-            return value if wide == scan.dtype else text.call("tl.cast", value, type_name(dtype))
-
-        if scan.var in self.kernel.blocks:
-            block, shape = self.typed(terms), self._shape(scan.free)
-            if not self.always_held.intersection(self.tile) <= terms.free:
-                block = text.call("tl.broadcast_to", block, shape)
-            block = self.assign("terms", block)
-            within = text.call("tl.cumsum", block, self.dimensions[scan.var])
-            running = self.assign("running", f"{converted(carry, scan.dtype)} + {within}")
-            total = text.call("tl.sum", block, *self._across(scan.var))
-            self.line(f"{carry} += {converted(total, wide)}")
-        else:
-            self.line(f"{carry} += {converted(self.typed(terms), wide)}")
-            running = self.assign("running", converted(carry, scan.dtype))
-        self.known[ir.part(scan, 0)] = running

@@ -207,7 +207,7 @@ class MatrixWriter(KernelWriter):
         if fold.reduction == "sum":
             self.line(f"{states[0]} += {_of_lanes('tl.sum', *terms)}")
             return
-        merge = self.merge_function(fold)
+        merge = self.merge_function(fold.reduction, fold.operands)
         names = ", ".join(self.names.new(f"tile_{field}") for field in REDUCTIONS[fold.reduction].fields)
         tiles = ", ".join(self.assign("terms", each).code for each in terms)
         for axis, source in ((3, tiles), (1, names)):

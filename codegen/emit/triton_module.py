@@ -106,7 +106,9 @@ def _aligned(kernel: Kernel) -> set[Argument]:
             always |= _address_parts(access)
         elif contiguous:
             wanted |= _address_parts(access) | set(map(ir.length, contiguous))
-    if all(each.aligned if isinstance(each, Buffer) else each.value % 16 == 0 for each in wanted):
+    if kernel.vectorises and all(
+        each.aligned if isinstance(each, Buffer) else each.value % 16 == 0 for each in wanted
+    ):
         always |= wanted
     return always
 

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from codegen import dtypes, ir
+from codegen import dtypes, ir, reductions
 from codegen.emit import text
 from codegen.emit.module import Definitions
 from codegen.emit.text import Text
 from codegen.emit.writer import Writer
 from codegen.ir import Apply, Const, Expr
-from codegen.reductions import REDUCTIONS
 
 _BUILT_IN = {"abs", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf", "floor", "ceil"}
 FUNCTIONS = {op: f"tl.{op}" for op in _BUILT_IN} | {
@@ -147,14 +146,10 @@ class TritonWriter(Writer):
         keywords = ["propagate_nan=tl.PropagateNan.ALL"] if dtype.is_floating_point else []
         return text.call(f"tl.{op}", *operands, *keywords)
 
-    def merge_function(self, fold: ir.Fold) -> str:
-        """The name of a Triton function that merges two of the fold's states."""
-        fields = ["", *(f"_{name.split('_')[-1]}" for name in REDUCTIONS[fold.reduction].fields[1:])]
-        a, b = (
-            [ir.symbol(side + field, each.dtype) for field, each in zip(fields, fold.operands, strict=True)]
-            for side in "ab"
-        )
-        writer, merged = TritonWriter(self.definitions), REDUCTIONS[fold.reduction].merge(a, b)
+    def merge_function(self, name: ir.ReductionName, like: Sequence[Expr]) -> str:
+        """The name of a Triton function that merges two states with these dtypes."""
+        a, b = reductions.arguments_of_merge(name, like)
+        writer, merged = TritonWriter(self.definitions), reductions.REDUCTIONS[name].merge(a, b)
         writer.compute(merged)
-        writer.line(f"return {', '.join(writer.text(each).code for each in merged)}")
-        return self.definitions.add(f"merge_{fold.reduction}", [each.name for each in a + b], writer.lines)
+        writer.line(f"return {', '.join(writer.typed(each).code for each in merged)}")
+        return self.definitions.add(f"merge_{name}", [each.name for each in a + b], writer.lines)

@@ -111,11 +111,13 @@ class TileWriter(TritonWriter):
             else:
                 self.line(f"{name} = {position}")
 
+    def lanes_of(self, variable: Var) -> str:
+        expand = ", ".join(":" if each == self.dimensions[variable] else "None" for each in range(self.rank))
+        return f"tl.arange(0, {self.kernel.blocks[variable]})" + (f"[{expand}]" if self.rank > 1 else "")
+
     def _spread(self, variable: Var, start: str | None, stop: Expr) -> None:
         """Give a variable a block of values from `start`, and a mask of those before `stop`."""
-        name = self.variables[variable]
-        expand = ", ".join(":" if each == self.dimensions[variable] else "None" for each in range(self.rank))
-        lanes = f"tl.arange(0, {self.kernel.blocks[variable]})" + (f"[{expand}]" if self.rank > 1 else "")
+        name, lanes = self.variables[variable], self.lanes_of(variable)
         self.line(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
         self.masks[variable] = self.assign(f"{name}_ok", f"{name} < {self.text(stop)}").code
 
@@ -137,6 +139,14 @@ class TileWriter(TritonWriter):
     def _across(self, variable: Var) -> list[object]:
         """The trailing arguments of a reduction across a variable's lanes."""
         return [self.dimensions[variable], *(["keep_dims=True"] if self.rank > 1 else [])]
+
+    def across_lanes(self, fold: Fold, lanes: Sequence[str], like: Sequence[Expr] = ()) -> Text:
+        """The merge of the states in the lanes of the fold's variable, if their order does not matter."""
+        axis, *keep = self._across(fold.var)
+        if fold.reduction == "sum":
+            return text.call("tl.sum", *lanes, axis, *keep)
+        merge = self.merge_function(fold.reduction, like or fold.operands)
+        return text.call("tl.reduce", text.together(lanes), axis, merge, *keep)
 
     def _pointer(self, access: Load) -> str:
         # Scalar terms come first, so that they are added once and not in every lane.
@@ -172,6 +182,9 @@ class TileWriter(TritonWriter):
 
     def store(self, stores: Sequence[tuple[Load, Expr]]) -> None:
         action = self.kernel.task.action
+        if action == "compact":
+            self._compact(stores)
+            return
         self.compute([*(value for _, value in stores), *(at for target, _ in stores for at in target.args)])
         for target, value in stores:
             if action == "append":
@@ -185,6 +198,23 @@ class TileWriter(TritonWriter):
                 self.line(text.call("tl.store", pointer, self.typed(value), *self._mask(target)).code)
             else:
                 self._combine(target, value)
+
+    def _compact(self, stores: Sequence[tuple[Load, Expr]]) -> None:
+        """The result's columns are contiguous, as torch's are."""
+        task, count = self.kernel.task, self.kernel.count
+        assert count is not None
+        self.compute([*task.values, task.targets[0].args[0]])
+        mask = self.assign("writes", " & ".join([self.text(task.values[-1]).at(4), *self.masks_in_tile()]))
+        place = self.assign(
+            "place", f"{self.argument(task.targets[0].buffer)} + {self.text(task.targets[0].args[0]).at(7)}"
+        )
+        for column, (_, coordinate) in enumerate(stores):
+            if column:
+                self.line(f"{place} += {self.text(count)}")
+            self.line(text.call("tl.store", place, self.typed(coordinate), mask).code)
+
+    def masks_in_tile(self) -> list[str]:
+        return [self.masks[each] for each in self.tile]
 
     def _append(self, flag: Expr) -> None:
         """Blocks take their places in any order, which changes no row's result."""
@@ -207,5 +237,5 @@ class TileWriter(TritonWriter):
         if self.tile:
             lanes = tuple(self.kernel.blocks.values())
             pointer = self.assign("place", text.call("tl.broadcast_to", pointer, lanes)).code
-        mask = " & ".join([*(self.masks[each] for each in self.tile), f"({term} != 0)"])
+        mask = " & ".join([*self.masks_in_tile(), f"({term} != 0)"])
         self.line(f'tl.atomic_{self.kernel.task.action}({pointer}, {term}, {mask}, sem="relaxed")')

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -89,11 +89,13 @@ class Writer(ABC):
         self.line(f"{name} = {value}")
         return Text(name)
 
-    def compute(self, roots: Sequence[Expr], named: Sequence[Expr] = ()) -> None:
+    def compute(
+        self, roots: Sequence[Expr], named: Sequence[Expr] = (), nouns: Mapping[Expr, str] | None = None
+    ) -> None:
         """Write what the roots need. Those in `named` will be used more than once."""
         statements = loops.statements([*named, *roots], self.known)
         uses = Counter([*roots, *named, *named])
-        nouns: dict[Expr, str] = {}
+        nouns = dict(nouns or {})
         for statement in statements:
             if isinstance(statement, Loop):
                 nouns.update(zip(statement.span, ("start", "stop"), strict=False))
@@ -124,6 +126,16 @@ class Writer(ABC):
         self.compute(args, named=[arg for arg in args if len(states) > 1 and arg in moving - own])
         for state, value in zip(states, values, strict=True):
             self.update(state, value)
+
+    def named(self, nouns: Sequence[str], values: Sequence[Expr], code: object) -> list[Expr]:
+        """Symbols with the values' dtypes, for the results of a call."""
+        names = [self.names.new(noun) for noun in nouns]
+        self.line(f"{', '.join(names)} = {code}")
+        return [ir.symbol(name, value.dtype) for name, value in zip(names, values, strict=True)]
+
+    def listed(self, values: Sequence[Expr]) -> str:
+        self.compute(values, named=values if len(values) > 1 else ())
+        return ", ".join(self.text(value).code for value in values)
 
     def update(self, state: Expr, value: Expr) -> None:
         self.line(f"{self.text(state)} = {self.text(value)}")

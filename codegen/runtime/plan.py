@@ -24,6 +24,8 @@ class _Stage(NamedTuple):
     allocate: list[tuple[int, Callable[[], torch.Tensor]]]
     launch: Launch
     release: list[int]
+    # If the stage fills a result whose length is known only now, the tensor that ends with that length.
+    length_in: int | None
 
 
 def _built(formula: Formula, backend: Backend, attempts: int = 5) -> tuple[Module, Any]:
@@ -57,13 +59,16 @@ class Plan:
         self.takes_addresses = backend.takes_addresses and stages.needing_tensors(module).isdisjoint(
             program.inputs
         )
-        self._outputs = [backend.allocator(buffer) for buffer in program.outputs]
+        is_counted = any(kernel.count is not None for kernel in program.kernels)
+        self._outputs = [backend.allocator(buffer) for buffer in program.outputs[is_counted:]]
+        self._late_outputs = [None] * is_counted
         self._unallocated = [None] * sum(len(stage.allocate) for stage in arranged)
         self._stages = [
             _Stage(
                 [(places[buffer].slot, backend.allocator(buffer)) for buffer in stage.allocate],
                 backend.launcher(loaded, stage.calls, places),
                 [places[buffer].slot for buffer in stage.release],
+                None if (count := stage.calls[0].kernel.count) is None else places[count.buffer].slot,
             )
             for stage in arranged
         ]
@@ -89,16 +94,36 @@ class Plan:
             outputs = [empty() for empty in self._outputs]
         except torch.OutOfMemoryError as error:
             raise memory.too_large(self._results, self.device) from error
-        slots: list[Any] = [*inputs, *outputs, *self._unallocated]
-        for allocate, launch, release in self._stages:
+        slots: list[Any] = [*inputs, *self._late_outputs, *outputs, *self._unallocated]
+        for allocate, launch, release, length_in in self._stages:
             for slot, empty in allocate:
                 slots[slot] = empty()
+            if length_in is not None:  # the last stage
+                slots[len(inputs)] = result = self._counted_result(slots[length_in][-1], outputs)
+                launch(slots, scalars)
+                return [result]
             launch(slots, scalars)
             for slot in release:
                 slots[slot] = None
         if not self._checks:
             return outputs
-        extremes = torch.stack(outputs[len(self._results) :]).view(-1, 2).tolist()
-        for check, (smallest, largest) in zip(self._checks, extremes, strict=True):
-            check.verify(smallest, largest)
+        self._verify(torch.stack(outputs[len(self._results) :]).tolist())
         return outputs[: len(self._results)]
+
+    def _verify(self, extremes: Sequence[int]) -> None:
+        for check, smallest, largest in zip(self._checks, extremes[::2], extremes[1::2], strict=True):
+            check.verify(smallest, largest)
+
+    def _counted_result(self, count: torch.Tensor, extremes: Sequence[torch.Tensor]) -> torch.Tensor:
+        if extremes:
+            rows, *found = torch.stack([count, *extremes]).tolist()
+            self._verify(found)
+        else:
+            rows = count.item()
+        shape, dtype = (rows, self._results[0].shape[1]), self._results[0].dtype
+        if self.device.type == "cpu" and rows * shape[1] * dtype.itemsize >= memory.CHECKED_FROM_BYTES:
+            memory.require_room([dense_buffer("out", shape, dtype)], self.device)
+        try:
+            return torch.empty_strided(shape, (1, max(rows, 1)), dtype=dtype, device=self.device)
+        except torch.OutOfMemoryError as error:
+            raise memory.too_large([dense_buffer("out", shape, dtype)], self.device) from error

@@ -128,7 +128,7 @@ def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
     """Triton's interpreter without TRITON_INTERPRET, which would rule out compiling in this process.
 
     It also gains what it lacks: libdevice, typed loop counters, bfloat16 rounding and products, a
-    `tl.minimum` that drops NaN and a quick `tl.reduce`.
+    `tl.minimum` that drops NaN, and a quick `tl.reduce` and `tl.associative_scan`.
     """
     both_languages = types.FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core})
     patches = interpreter._patch_lang(both_languages)
@@ -137,6 +137,7 @@ def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
             patches.set_attr(decorated, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
         patches.set_attr(tl, "range", _range)
         patches.set_attr(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
+        patches.set_attr(interpreter.ScanOps, "generic_scan", _scan_by_doubling)
         builder = interpreter.InterpreterBuilder
         patches.set_attr(builder, "cast_impl", _with_exact_bfloat16(builder.cast_impl))
         patches.set_attr(builder, "create_dot", _with_float32_operands(builder.create_dot))
@@ -168,6 +169,20 @@ def _reduce_by_halves(reduction: Any, states: Sequence[Any]) -> list[Any]:
     if reduction.keep_dims:
         return list(states)
     return [reduction.to_tensor(state.handle.data.squeeze(axis), state.dtype) for state in states]
+
+
+def _scan_by_doubling(scan: Any, states: Sequence[Any]) -> list[Any]:
+    shape, axis = states[0].handle.data.shape, scan.axis
+    position = np.arange(shape[axis]).reshape([-1 if each == axis else 1 for each in range(len(shape))])
+    for distance in (1 << level for level in range(shape[axis].bit_length() - 1)):
+        earlier = [_tensor(np.roll(x.handle.data, distance, axis), x.dtype, shape) for x in states]
+        merged = scan.combine_fn.fn(*earlier, *states)
+        pairs = zip(states, merged if isinstance(merged, tuple) else (merged,), strict=True)
+        states = [
+            _tensor(np.where(position < distance, old.handle.data, new.handle.data), old.dtype, shape)
+            for old, new in pairs
+        ]
+    return list(states)
 
 
 def _with_exact_bfloat16(cast: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any, Any], Any]:

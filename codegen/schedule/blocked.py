@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from codegen import ir, rewrites
 from codegen.ir import Apply, Expr, Fold, Load, Part, Var
 from codegen.program import Kernel, Program, Task, sorting_kernel
-from codegen.schedule import accuracy, scan, selecting, strips
+from codegen.schedule import accuracy, compaction, scan, selecting, strips
 
 # What all the live blocks of a kernel may take. On a GPU each op is a launch, so blocks are large. On a CPU
 # larger ones leave the cache, and malloc hands them back to the system after every op.
@@ -18,8 +19,30 @@ SORTED_ELEMENTS = 2**18
 
 
 def schedule(program: Program, device_type: str) -> Program:
-    kernels = strips.scheduled(program, lambda tasks: [_kernel(task, device_type) for task in tasks])
-    return replace(program, kernels=kernels)
+    def kernels(tasks: Sequence[Task]) -> list[Kernel]:
+        return [kernel for task in tasks for kernel in _kernels(task, device_type)]
+
+    return replace(program, kernels=strips.scheduled(program, kernels, has_float64=device_type != "mps"))
+
+
+def _kernels(task: Task, device_type: str) -> list[Kernel]:
+    if task.action != "compact":
+        return [_kernel(task, device_type)]
+    # The blocks of both passes are equal, and so are their flags.
+    kernel, over = _kernel(task, device_type), task.axes[-1]
+    counting, scanning, writing, total = compaction.tasks(kernel.task, None, ir.whole(over))
+    return [
+        replace(kernel, name="count", task=counting, summary=compaction.COUNT_SUMMARY, sweep=None),
+        _kernel(scanning, device_type),
+        replace(
+            kernel,
+            name="compact",
+            task=writing,
+            summary=compaction.WRITE_SUMMARY,
+            sweep=(over, ir.whole(over)),
+            count=total,
+        ),
+    ]
 
 
 def dimension_of(variable: Var) -> tuple[int, int]:
@@ -34,7 +57,9 @@ def _kernel(task: Task, device_type: str) -> Kernel:
         length = next(iter(task.reads())).shape[-1]
         blocks = _blocks(list(task.axes), {frozenset(task.axes)}, max(SORTED_ELEMENTS // length, 1))
         return Kernel("select", task, blocks, selecting.SUMMARIES["select"])
+    has_float64 = device_type != "mps"
     task = rewrites.unroll_short_folds(rewrites.share_winners(task))
+    task = rewrites.widen_compounding_scans(task) if has_float64 else task
     nodes = task.nodes()
     # A value keeps its block until the next round of its loop replaces it; inlined ones go sooner.
     live = sum(node.dtype.itemsize for node in nodes if isinstance(node, Apply | Load | Part)) + 8
@@ -49,10 +74,9 @@ def _kernel(task: Task, device_type: str) -> Kernel:
             return accuracy.in_float64(node) if steps > accuracy.MAX_STEPS else node
         return node
 
-    running = scan.along_output(task)
-    has_float64 = device_type != "mps"
     if has_float64:
         task = task.computing(ir.transform(task.values, widen))
+    running = scan.along_output(task)
     sweep = None if running is None else (running.var, running.span)
     return Kernel(
         "evaluate", task, blocks, "Torch ops on one block at a time.", sweep=sweep, has_float64=has_float64

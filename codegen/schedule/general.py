@@ -26,7 +26,7 @@ def choose(task: Task, loop: Loop | None, resources: Resources) -> Choice:
         kernel = Kernel("reduce", task, blocks, "General reduction, skipped for most rows.")
     elif (
         outputs >= 1024 * resources.processors
-        and _by_traffic(task, loop.var)[0] is not loop.var
+        and by_traffic(task, loop.var)[0] is not loop.var
         and not loop.may_be_skipped
     ):
         summary = "General reduction: outputs in lanes, one term a step."
@@ -48,7 +48,7 @@ def tile(task: Task, loop: Var | None, volume: int) -> dict[Var, int]:
     nodes = task.nodes()
     if sum(isinstance(node, ir.Apply) for node in nodes) > LARGE_FORMULA:
         volume = max(volume // 8, 128)
-    ranked = _by_traffic(task, loop)[:MAX_TILE_RANK]
+    ranked = by_traffic(task, loop)[:MAX_TILE_RANK]
     if not ranked:
         return {}
     blocks, limit = {}, _first_block_limit(access.loads_in(nodes), ranked, loop) or volume
@@ -64,7 +64,7 @@ def _candidates(task: Task, loop: Var | None) -> list[Var]:
     return [*task.axes, loop] if loop is not None and loop not in task.axes else list(task.axes)
 
 
-def _by_traffic(task: Task, loop: Var | None) -> list[Var]:
+def by_traffic(task: Task, loop: Var | None) -> list[Var]:
     candidates = _candidates(task, loop)[::-1]
     weights = access.traffic(access.loads_in(task.nodes()), candidates)
     ranked = sorted(candidates, key=lambda variable: -weights[variable])

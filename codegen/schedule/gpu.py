@@ -13,9 +13,11 @@ from codegen.loops import Loop
 from codegen.program import Kernel, Program, Task, sorting_kernel
 from codegen.schedule import (
     accuracy,
+    compaction,
     exponential,
     general,
     matrix,
+    narrowing,
     pairwise,
     product,
     runs,
@@ -27,7 +29,7 @@ from codegen.schedule import (
     vectors,
     windows,
 )
-from codegen.schedule.choice import Choice, Resources
+from codegen.schedule.choice import Choice, Refusal, Resources
 
 REWRITES: tuple[Callable[[Task], Task], ...] = (
     rewrites.share_winners,
@@ -63,7 +65,9 @@ _UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "wher
 def schedule(program: Program, resources: Resources) -> Program:
     resources = replace(resources, orders_sums=vectors.needs_ordered_sums(program))
     final = set(program.outputs).difference(*(task.reads() for task in program.tasks))
-    return replace(program, kernels=strips.scheduled(program, partial(_group, final, resources)))
+    return replace(
+        program, kernels=strips.scheduled(program, partial(_group, final, resources), has_float64=True)
+    )
 
 
 def _group(final: set[Buffer], resources: Resources, tasks: Sequence[Task]) -> Iterator[Kernel]:
@@ -77,6 +81,8 @@ def _group(final: set[Buffer], resources: Resources, tasks: Sequence[Task]) -> I
             continue
         for rewrite in REWRITES:
             task = rewrite(task)
+        if not resources.fast:
+            task = rewrites.widen_compounding_scans(task)
         fuses, uses = _may_fuse(task), [later.selection for later in tasks[position + 1 :] if later.selection]
         selection = uses[0]._replace(spare=uses[0].spare * (len(uses) == 1)) if uses else None
         own = replace(resources, is_intermediate=not task.writes() <= final)
@@ -95,16 +101,23 @@ def _kernels(
     task: Task, resources: Resources, role: str | None = None, selection: Selection | None = None
 ) -> Iterator[Kernel]:
     running = scan.along_output(task)
+    if task.action == "compact":
+        yield from compaction.kernels(task, resources, partial(_kernels, resources=resources, role="pack"))
+        return
     if task.action != "store":
         yield _scattering(task, running, resources)
         return
-    if running is not None:
-        yield from _scan_kernels(task, running, resources)
-        return
     outer = loops.outer_loops(task.values)
-    if len(outer) > 1:
+    if running is not None:
+        outer = [
+            loop for loop in outer if not any(x.var in task.axes for x in ir.scans_in(ir.walk(loop.folds)))
+        ]
+    if len(outer) > (running is None):
         for each in _without(outer[0], task):
             yield from _kernels(each, replace(resources, is_intermediate=True), role)
+        return
+    if running is not None:
+        yield from scan.kernels(task, running, resources, partial(_kernels, resources=resources))
         return
 
     notes = []
@@ -113,10 +126,11 @@ def _kernels(
         if isinstance(pipeline, matrix.Pipeline):
             yield from _matrix_kernels(pipeline, resources)
             return
-        if isinstance(pipeline, matrix.TooManyRows):
+        if isinstance(pipeline, Refusal):
+            notes.append(f"not matrix: {pipeline.reason}")
+        elif not narrowing.is_narrowed(task):
             yield from strips.along(task, *pipeline, partial(_kernels, resources=resources))
             return
-        notes.append(f"not matrix: {pipeline.reason}")
     choice = _choose(task, outer[0] if outer else None, resources, role in (None, "pack"), notes)
     takes_one_term_a_step = (
         choice.kernel.name in ("product", "pairwise") and outer[0].var not in choice.kernel.blocks
@@ -161,7 +175,7 @@ def _matrix_kernels(pipeline: matrix.Pipeline, resources: Resources) -> Iterator
 
 def _scattering(task: Task, running: Fold | None, resources: Resources) -> Kernel:
     """Never tuned or split, since those schedules may visit an output twice."""
-    choice = scan.choose(task, running, resources) if running else general.choose(task, None, resources)
+    choice = scan.choose(task, running) if running else general.choose(task, None, resources)
     summary = "Scatter: each term goes to its place by an atomic operation."
     return _finished(replace(choice.kernel, name="scatter", summary=summary), {})
 
@@ -179,21 +193,6 @@ def _choose(task: Task, loop: Loop | None, resources: Resources, tuned: bool, no
 
 def _noting(choice: Choice, notes: list[str]) -> Choice:
     return replace(choice, kernel=replace(choice.kernel, notes=tuple(notes)))
-
-
-def _scan_kernels(task: Task, running: Fold, resources: Resources) -> Iterator[Kernel]:
-    choice = scan.choose(task, running, resources)
-    loop = Loop(running.var, running.span, (running,))
-    alone = len(loops.scans_along(running.var, task.values)) == 1
-    parts = split.plan(choice, loop, resources) if alone else None
-    if parts is None:
-        yield _finished(choice.kernel, {})
-        return
-    totals = split.partial_states(replace(choice.kernel, name="totals", summary="Reduction."), loop, parts)
-    yield _finished(totals, {running.var: parts.length})
-    scan_of_totals, continued = scan.from_totals(choice.kernel, running, totals, parts)
-    yield from _kernels(scan_of_totals, resources)
-    yield _finished(continued, {})
 
 
 def _without(loop: Loop, task: Task) -> tuple[Task, Task]:

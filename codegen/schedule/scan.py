@@ -1,59 +1,140 @@
-"""Scans along an output axis: a program walks its rows block by block, with a carry.
+"""Scans along an output axis. The shape is seen as (before, axis, after).
 
-Too few rows are cut into parts. Each part is reduced, the totals are scanned, and then each part is scanned
-from the total before it.
+| Case                        | Kernel                                                                   |
+|-----------------------------|--------------------------------------------------------------------------|
+| Many rows                   | A program walks its rows block by block, with a carry.                   |
+| Memory runs across the axis | Columns go to the lanes, so that each thread scans its own.              |
+| Few long rows               | A program has one block, and looks back at the totals of earlier ones.   |
+| Few long columns            | Parts are reduced, the totals scanned, and each part continued from one. |
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from codegen import ir
-from codegen.ir import Fold
-from codegen.program import Kernel, Task
-from codegen.reductions import REDUCTIONS
-from codegen.schedule import access, general, temporaries
-from codegen.schedule.choice import Choice, Resources
-from codegen.schedule.split import Parts
+import torch
 
-# Rows of this length that are too few to fill the device take wide blocks, to keep more loads in flight.
-LONG_ROW = 2**15
-FEW_ROWS_PER_PROCESSOR = 6
+from codegen import ir, loops, reductions
+from codegen.ir import Expr, Fold, Var
+from codegen.loops import Loop
+from codegen.program import Kernel, Task, dense_buffer, next_power_of_two, words_in
+from codegen.reductions import REDUCTIONS
+from codegen.schedule import accuracy, general, split, temporaries
+from codegen.schedule.choice import Choice, Resources
+
+# A thread holds about this many 32-bit words of a block. Wider states therefore get smaller blocks.
+ROW_WORDS, COLUMN_WORDS, LOOK_BACK_WORDS = 16, 16, 64
+ROW_BLOCK = 1024
+ROW_STAGES = 1
+COLUMNS = 128
+COLUMN_WARPS = 32
+LOOK_BACK_WARPS = 4
+# Rows of this length that are too few to fill the device are spread over many programs.
+LONG_ROW = 2**14
+FEW_ROWS_PER_PROCESSOR = 4
 
 
 def along_output(task: Task) -> Fold | None:
     return next((scan for scan in ir.scans_in(task.nodes()) if scan.var in task.axes), None)
 
 
-def choose(task: Task, scan: Fold, resources: Resources) -> Choice:
-    blocks, warps = general.tile(task, scan.var, 1024), 4
-    rows = math.prod(axis.extent for axis in task.axes if axis is not scan.var)
-    is_long = blocks.get(scan.var) == 1024 and scan.var.extent >= LONG_ROW
-    if is_long and rows < FEW_ROWS_PER_PROCESSOR * resources.processors:
-        blocks, warps = general.tile(task, scan.var, 4096), 8
-    summary = "Scan: each program walks its rows with a carry."
-    kernel = Kernel("scan", task, blocks, summary, warps, sweep=(scan.var, scan.span))
+def _words(task: Task, over: Var) -> int:
+    return next_power_of_two(sum(words_in(scan.operands) for scan in loops.scans_along(over, task.computed)))
+
+
+def choose(task: Task, scan: Fold) -> Choice:
+    over, words = scan.var, _words(task, scan.var)
+    across = general.by_traffic(task, over)[0]
+    if across is not over and across.extent >= COLUMNS:
+        sizes = {over: max(COLUMN_WORDS // words, 2), across: COLUMNS // (1 if words <= 8 else 4)}
+        blocks = {axis: sizes[axis] for axis in task.axes if axis in sizes}
+        kernel = Kernel("scan", task, blocks, "Scan: each thread walks its own columns.", warps=1)
+    else:
+        blocks = general.tile(task, over, min(ROW_BLOCK, max(ROW_WORDS // words, 1) * 128))
+        kernel = Kernel(
+            "scan", task, blocks, "Scan: each program walks its rows with a carry.", stages=ROW_STAGES
+        )
     # Splitting reads the input twice, so it pays only when the device would be mostly idle.
-    return Choice(kernel, warps_per_processor=64, min_steps=1, min_parts=8)
+    return Choice(replace(kernel, sweep=(over, scan.span)), COLUMN_WARPS, min_steps=2, min_parts=8)
 
 
-def from_totals(kernel: Kernel, scan: Fold, totals: Kernel, parts: Parts) -> tuple[Task, Kernel]:
-    """The task that scans the totals before each part, and the kernel that continues from them."""
-    reduction, axis = REDUCTIONS[scan.reduction], parts.axis
-    zero = ir.const(0, axis.dtype)
-    previous = ir.apply("maximum", ir.apply("sub", axis, ir.const(1, axis.dtype)), zero)
-    shifted = ir.substitute(totals.task.targets, axis, previous)
-    terms = [
-        ir.apply("where", ir.apply("gt", axis, zero), total, nothing)
-        for total, nothing in zip(shifted, reduction.initial(shifted), strict=True)
-    ]
-    running = ir.parts(ir.fold(scan.reduction, axis, terms, running=True))
-    before = access.loads_in(temporaries.slots_for("before", totals.task.axes, running))
+def kernels(
+    task: Task, scan: Fold, resources: Resources, schedule: Callable[[Task], Iterable[Kernel]]
+) -> Iterator[Kernel]:
+    choice, over = choose(task, scan), scan.var
+    kernel, scans = choice.kernel, loops.scans_along(over, task.values)
+    is_few = kernel.programs < FEW_ROWS_PER_PROCESSOR * resources.processors
+    if is_few and [*kernel.blocks] == [over] and over.extent >= LONG_ROW:
+        yield from _looking_back(accuracy.sum_in_two_levels(kernel, {}), over, schedule)
+        return
+    is_chained = any(loops.scans_along(over, each.operands) for each in scans)
+    parts = None if is_chained else split.plan(choice, Loop(over, scan.span, tuple(scans)), resources)
+    if parts is None:
+        yield accuracy.sum_in_two_levels(kernel, {})
+    else:
+        yield from _in_parts(kernel, scans, parts)
 
-    own = ir.parts(scan)
-    values = ir.replace(kernel.task.values, dict(zip(own, reduction.extend(before, own), strict=True)))
-    task = Task((axis, *kernel.task.axes), kernel.task.targets, tuple(values))
+
+def _looking_back(
+    kernel: Kernel, over: Var, schedule: Callable[[Task], Iterable[Kernel]]
+) -> Iterator[Kernel]:
+    """A row's programs are consecutive, and each waits only for earlier ones, which have started."""
+    task = replace(kernel.task, axes=(*kernel.grid_axes, over))
+    is_light = sum(isinstance(node, ir.Apply) for node in task.nodes()) <= general.LARGE_FORMULA // 4
+    per_thread = max(LOOK_BACK_WORDS // _words(task, over) // (1 if is_light else 4), 1)
+    summary = "Scan: each program scans one block, and looks back at the totals of those before it."
+    kernel = Kernel("scan", task, {over: 32 * LOOK_BACK_WARPS * per_thread}, summary, LOOK_BACK_WARPS)
+    words = sum(
+        words_in(kernel.carried(scan, scan.operands)) for scan in loops.scans_along(over, task.values)
+    )
+    relay = dense_buffer("relay", [kernel.programs * words], torch.int64)
+    slot = ir.var(0, 0, math.prod(relay.shape), over.dtype)
+    (zeros,) = schedule(Task((slot,), (ir.load(relay, [slot]),), (ir.const(0, torch.int64),)))
+    yield replace(zeros, name="clear", summary="Mark every block's total as missing.", vectorises=False)
+    yield replace(kernel, relay=relay)
+
+
+def _total(scan: Fold, span: ir.Span) -> list[Expr]:
+    if REDUCTIONS[scan.reduction].is_ordered:
+        return reductions.last_of(scan, ir.apply("sub", span[1], ir.const(1, scan.var.dtype)), span)
+    return list(ir.parts(ir.fold(scan.reduction, scan.var, scan.operands, span)))
+
+
+def _in_parts(kernel: Kernel, scans: list[Fold], parts: split.Parts) -> Iterator[Kernel]:
+    over, part, axes = scans[0].var, parts.axis, (parts.axis, *kernel.grid_axes)
+    totals = [_total(scan, parts.span) for scan in scans]
+    slots = [temporaries.slots_for("totals", axes, total) for total in totals]
+    reducing = Task(axes, tuple(x for each in slots for x in each), tuple(x for each in totals for x in each))
+    summary = "Reduce each part of a scan."
+    reduction = replace(kernel, name="totals", task=reducing, summary=summary, sweep=None, split=part)
+    yield accuracy.sum_in_two_levels(reduction, {over: parts.length})
+
+    zero = ir.const(0, part.dtype)
+    is_first, previous = ir.apply("eq", part, zero), ir.apply("sub", part, ir.const(1, part.dtype))
+    changes: dict[Expr, Expr] = {}
+    for scan, stored in zip(scans, slots, strict=True):
+        record, running = (
+            REDUCTIONS[scan.reduction],
+            ir.parts(ir.fold(scan.reduction, part, stored, running=True)),
+        )
+        through = temporaries.slots_for("before", axes, running)
+        # Without parts of its own, which would only add launches.
+        short = Task(axes, tuple(through), running)
+        yield replace(choose(short, ir.scans_in(short.nodes())[0]).kernel, name="prefixes")
+        pairs = zip(
+            record.initial(through),
+            ir.substitute(through, part, ir.apply("maximum", previous, zero)),
+            strict=True,
+        )
+        before = [
+            total if record.is_ordered else ir.apply("where", is_first, none, total) for none, total in pairs
+        ]
+        changes.update(zip(ir.parts(scan), record.continued(is_first, before, ir.parts(scan)), strict=True))
+    task = Task(
+        (part, *kernel.task.axes), kernel.task.targets, tuple(ir.replace(kernel.task.values, changes))
+    )
     summary = "Scan: each program continues from the total before its part."
-    continued = replace(kernel, task=task, summary=summary, sweep=(scan.var, parts.span), split=axis)
-    return Task(totals.task.axes, tuple(before), running), continued
+    continued = replace(kernel, task=task, summary=summary, sweep=(over, parts.span), split=part)
+    yield accuracy.sum_in_two_levels(continued, {})

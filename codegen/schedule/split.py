@@ -38,10 +38,13 @@ def plan(choice: Choice, loop: Loop, resources: Resources) -> Parts | None:
         return None
     length = round_up(ceil_div(over.extent, count), max(block, runs.SEARCHED_TERMS))
     axis = temporaries.new_axis(kernel.task.axes, ceil_div(over.extent, length), over.dtype)
-    chunk = ir.size(length, "chunk", over.dtype)
-    start = ir.apply("mul", axis, chunk)
-    stop = ir.apply("minimum", ir.apply("add", start, chunk), loop.span[1])
-    return Parts(axis, (start, stop, ir.const(1, over.dtype)), length)
+    return Parts(axis, span_of(axis, length, loop.span[1]), length)
+
+
+def span_of(part: Var, length: int, end: ir.Expr) -> ir.Span:
+    chunk = ir.size(length, "chunk", part.dtype)
+    start = ir.apply("mul", part, chunk)
+    return start, ir.apply("minimum", ir.apply("add", start, chunk), end), ir.const(1, part.dtype)
 
 
 def partial_states(kernel: Kernel, loop: Loop, parts: Parts) -> Kernel:

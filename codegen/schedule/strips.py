@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
-import torch
-
-from codegen import ir
+from codegen import ir, reductions, tables
 from codegen.formula import stored_elements
-from codegen.ir import Buffer, Expr, Var
-from codegen.program import Kernel, Program, Strips, Task, ceil_div, dense_buffer, round_up, size_in_bytes
-from codegen.schedule import access
+from codegen.ir import Buffer, Expr, Fold, Load, Var
+from codegen.program import Kernel, Program, Task, dense_buffer, size_in_bytes
+from codegen.reductions import REDUCTIONS
+from codegen.schedule import access, temporaries
+from codegen.schedule.narrowing import Narrowing
 
 TABLE_BYTES = 48 * 2**20
-# Strips of a multiple of so many rows fill whole tiles.
-ROUND_ROWS = (1024, 128, 1)
+
+Schedule = Callable[[Sequence[Task]], Iterable[Kernel]]
 
 
-def scheduled(program: Program, schedule: Callable[[Sequence[Task]], Iterable[Kernel]]) -> tuple[Kernel, ...]:
-    """`schedule` gets the tasks of one table together, and the others one by one."""
+def scheduled(program: Program, schedule: Schedule, has_float64: bool) -> tuple[Kernel, ...]:
+    """`schedule` gets the tasks of one table of candidates together, and the others one by one."""
     stored = sum(stored_elements(x.shape, x.strides) * x.dtype.itemsize for x in program.inputs)
     budget = TABLE_BYTES + (stored + sum(map(size_in_bytes, program.outputs))) // 2
-    tables = {table for task in program.tasks if task.selection is not None for table in task.reads()}
+    candidates = {table for task in program.tasks if task.selection is not None for table in task.reads()}
     kernels: list[Kernel] = []
-    pending = list(program.tasks)
+    pending = [task for task in program.tasks if program.strip_tables.isdisjoint(task.writes())]
     while pending:
-        own = tables & pending[0].writes()
+        if program.strip_tables and program.strip_tables & pending[0].reads():
+            cut = tables.cut_for(pending.pop(0), program)
+            assert cut is not None
+            kernels += _with_scans(cut, budget, schedule, has_float64)
+            continue
+        own = candidates & pending[0].writes()
         group = [pending[0], *(task for task in pending[1:] if own and own & task.reads())]
         pending = [task for task in pending if not any(task is member for member in group)]
         if sum(map(size_in_bytes, own)) <= budget:
@@ -42,85 +45,96 @@ def along(
     task: Task, axes: Sequence[Var], room: int, schedule: Callable[[Task], Iterable[Kernel]]
 ) -> list[Kernel]:
     """For a task whose schedule makes a table of its own, with room for so many rows."""
-    cut = _Cut([axis.extent for axis in axes], room, axes[0].dtype)
+    cut = Narrowing([axis.extent for axis in axes], room, axes[0].dtype)
     return cut.repeated(schedule(cut.narrowed(task, axes, {})), set())
 
 
-def _around(
-    group: list[Task],
-    tables: set[Buffer],
-    budget: int,
-    schedule: Callable[[Sequence[Task]], Iterable[Kernel]],
-) -> list[Kernel]:
-    rows = next(iter(tables)).shape[:-1]
-    cut = _Cut(rows, budget * math.prod(rows) // sum(map(size_in_bytes, tables)), group[0].axes[0].dtype)
+def _around(group: list[Task], candidates: set[Buffer], budget: int, schedule: Schedule) -> list[Kernel]:
+    rows = next(iter(candidates)).shape[:-1]
+    cut = Narrowing(
+        rows, budget * math.prod(rows) // sum(map(size_in_bytes, candidates)), group[0].axes[0].dtype
+    )
     narrow = {
         table: dense_buffer(
             table.name, [cut.lengths.get(k, n) for k, n in enumerate(table.shape)], table.dtype
         )
-        for table in tables
+        for table in candidates
     }
     # Whatever reads or writes a table does so at its own rows.
-    places = (next(x for x in access.loads_in(task.nodes()) if x.buffer in tables).args for task in group)
+    places = (next(x for x in access.loads_in(task.nodes()) if x.buffer in candidates).args for task in group)
     tasks = [cut.narrowed(task, place, narrow) for task, place in zip(group, places, strict=True)]
     return cut.repeated(schedule(tasks), set(narrow.values()))
 
 
-class _Cut:
-    def __init__(self, rows: Sequence[int], room: int, dtype: torch.dtype) -> None:
-        self.rows, self.lengths = rows, _lengths(rows, room)
-        self.offsets = {axis: ir.size(0, "first_row", dtype, axis) for axis in self.lengths}
-
-    def narrowed(self, task: Task, rows: Sequence[Expr], narrow: dict[Buffer, Buffer]) -> Task:
-        axes: dict[Expr, Var] = {}
-        moved: dict[Expr, Expr] = {}
-        for axis, length in self.lengths.items():
-            old = rows[axis]
-            assert isinstance(old, Var)
-            axes[old] = ir.var(0, old.position, length, old.dtype)
-            moved[old] = ir.apply("add", axes[old], self.offsets[axis])
-
-        def rewrite(old: Expr, node: Expr) -> Expr:
-            if not isinstance(old, ir.Load) or old.buffer not in narrow:
-                return moved.get(old, node)
-            index = (axes.get(before, after) for before, after in zip(old.args, node.args, strict=True))
-            return ir.load(narrow[old.buffer], index)
-
-        return replace(
-            task,
-            axes=tuple(axes.get(axis, axis) for axis in task.axes),
-            targets=tuple(access.loads_in(ir.transform(task.targets, rewrite))),
-            values=tuple(ir.transform(task.values, rewrite)),
+def _with_scans(cut: tables.Cut, budget: int, schedule: Schedule, has_float64: bool) -> list[Kernel]:
+    *fillers, (reader, variable) = cut.tasks
+    room = budget * variable.extent // sum(map(size_in_bytes, cut.axes))
+    strip = Narrowing([variable.extent], room, variable.dtype)
+    if not strip.lengths:
+        return [kernel for task, _ in cut.tasks for kernel in schedule([task])]
+    narrow = {
+        table: dense_buffer(
+            table.name, [*table.shape[:k], strip.lengths[0], *table.shape[k + 1 :]], table.dtype
         )
-
-    def repeated(self, kernels: Iterable[Kernel], changing: set[Buffer]) -> list[Kernel]:
-        """Kernels that do the same for every strip, such as those that pack the terms, run once."""
-        # The last strip reaches back, so that all have one size.
-        starts = [
-            [min(start, self.rows[axis] - length) for start in range(0, self.rows[axis], length)]
-            for axis, length in self.lengths.items()
+        for table, k in cut.axes.items()
+    }
+    before: list[Task] = []
+    after: list[Task] = []
+    if variable in reader.axes:
+        each_strip = [
+            _once_each(strip.narrowed(reader, [variable], narrow), reader.axes.index(variable), strip)
         ]
-        strips = Strips(tuple(self.offsets.values()), tuple(itertools.product(*starts)))
-        once, repeated = [], []
-        for kernel in kernels:
-            has_offset = not set(kernel.task.nodes()).isdisjoint(strips.offsets)
-            if has_offset or kernel.limit or not changing.isdisjoint(kernel.task.buffers()):
-                repeated.append(replace(kernel, strips=strips))
-                changing |= kernel.task.writes()
-            else:
-                once.append(kernel)
-        return once + repeated
+    else:
+        before, each_strip, after = _accumulating(reader, variable, strip, narrow, has_float64)
+    each_strip = [*(strip.narrowed(task, [axis], narrow) for task, axis in fillers), *each_strip]
+
+    def kernels(tasks: list[Task]) -> list[Kernel]:
+        return [kernel for task in tasks for kernel in schedule([task])]
+
+    return [*kernels(before), *strip.repeated(kernels(each_strip), set(narrow.values())), *kernels(after)]
 
 
-def _lengths(rows: Sequence[int], room: int) -> dict[int, int]:
-    """How long a strip is along each axis that is cut. Outer axes are cut first."""
-    lengths = {}
-    for axis, extent in enumerate(rows):
-        longest = max(room // math.prod(rows[axis + 1 :]), 1)
-        if longest < extent:
-            even = ceil_div(extent, ceil_div(extent, longest))
-            roundings = (round_up(even, multiple) for multiple in ROUND_ROWS)
-            lengths[axis] = next(length for length in roundings if length <= longest)
-        if room >= math.prod(rows[axis + 1 :]):
-            break
-    return lengths
+def _once_each(task: Task, axis: int, strip: Narrowing) -> Task:
+    if task.action != "add":
+        return task
+    is_new = ir.apply("ge", task.axes[axis], strip.overlaps[0])
+    return task.computing([ir.apply("where", is_new, term, ir.const(0, term.dtype)) for term in task.values])
+
+
+def _accumulating(
+    task: Task, variable: Var, strip: Narrowing, narrow: dict[Buffer, Buffer], has_float64: bool
+) -> tuple[list[Task], list[Task], list[Task]]:
+    """For a loop across the strips, the tasks before, in and after them. The state is kept in memory."""
+    folds = tables.folds_over(task, variable)
+    axes = [axis for axis in task.axes if any(axis in fold.free for fold in folds)]
+    starting: dict[Load, Expr] = {}
+    reducing: dict[Load, Expr] = {}
+    merging: dict[Load, Expr] = {}
+    results: dict[Expr, Expr] = {}
+    for fold in folds:
+        record, state = REDUCTIONS[fold.reduction], _of_strip(fold, strip, narrow)
+        partial = [temporaries.slots_for("partial", axes, [each])[0] for each in state]
+        wide = reductions.widened(partial) if has_float64 and reductions.drifts(fold) else partial
+        so_far = [temporaries.slots_for("so_far", axes, [each])[0] for each in wide]
+        starting.update(zip(so_far, record.initial(so_far), strict=True))
+        reducing.update(zip(partial, state, strict=True))
+        merging.update(zip(so_far, record.merge(so_far, wide), strict=True))
+        results.update((x, ir.cast(slot, x.dtype)) for x, slot in zip(ir.parts(fold), so_far, strict=True))
+    first, own, merge = (
+        Task(tuple(axes), tuple(x), tuple(x.values())) for x in (starting, reducing, merging)
+    )
+    return [first], [own, merge], [task.computing(ir.replace(task.values, results))]
+
+
+def _of_strip(fold: Fold, strip: Narrowing, narrow: dict[Buffer, Buffer]) -> list[Expr]:
+    record = REDUCTIONS[fold.reduction]
+    terms = strip.narrowed(Task((fold.var,), (), fold.operands), [fold.var], narrow)
+    (over,), state = terms.axes, list(terms.values)
+    if record.extreme is None:  # for which a repeated term would count twice
+        is_new = ir.apply("ge", over, strip.overlaps[0])
+        state = [ir.apply("where", is_new, *pair) for pair in zip(state, record.initial(state), strict=True)]
+    if fold.operands[1:] != (fold.var,):
+        return list(ir.parts(ir.fold(fold.reduction, over, state)))
+    best, position = ir.parts(ir.fold(fold.reduction, over, (state[0], over)))
+    is_tie = ir.apply("lt", position, ir.const(0, position.dtype))
+    return [best, ir.apply("where", is_tie, position, ir.apply("add", position, strip.offsets[0]))]

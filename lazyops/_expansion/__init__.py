@@ -9,6 +9,7 @@ They exist because their gradient is not that of their spelling, or because the 
 | amax    | ("max" or "min", axes)                  | an extreme whose winners share the gradient      |
 | topk    | (axis, largest, "values" or "indices")  |                                                  |
 | others  | axis                                    | the product of all the other elements            |
+| nonzero | None                                    | with only its flags                              |
 | map     | "detach"                                | its operand, without a gradient                  |
 """
 
@@ -21,7 +22,7 @@ from typing import NamedTuple
 from codegen.formula import SHORT_AXIS, Formula, Step
 from lazyops import _reductions
 from lazyops._derived import Derived, Graph, Interner, Strides, rewritten
-from lazyops._expansion import products, rearrangements, scatters, selection
+from lazyops._expansion import compaction, products, rearrangements, scatters, selection
 from lazyops._graph import Node, Recipe
 
 # A tensor's strides, and whether its address is a multiple of 16.
@@ -61,6 +62,8 @@ def expanded(
                 return topk(node.operands[0], node.shape[axis], axis, largest)[part == "indices"]
             case "others":
                 return products.others(node.operands[0], node.attr)
+            case "nonzero":
+                return compaction.with_coordinates(node, elements)
             case "scatter":
                 return scatters.accurate(node, deterministic, has_float64)
         return node

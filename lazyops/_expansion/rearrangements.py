@@ -18,7 +18,7 @@ from lazyops._graph import Node, Shape
 def spelled(node: Node) -> Node:
     if not node.numel:
         return _leaves.filled(node.shape, 0, node.dtype)
-    return _reshape(node.operands[0], node.shape) if node.kind == "reshape" else _cat(node)
+    return reshaped(node.operands[0], node.shape) if node.kind == "reshape" else _cat(node)
 
 
 def integer(value: int, dtype: torch.dtype = torch.int64) -> Node:
@@ -26,7 +26,7 @@ def integer(value: int, dtype: torch.dtype = torch.int64) -> Node:
     return _leaves.constant(value, dtype) if abs(value) <= SHORT_AXIS else _leaves.size(value, dtype)
 
 
-def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+def groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of old and new axes that have as many elements as each other."""
     olds, news = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (old, new))
     while olds:
@@ -39,31 +39,33 @@ def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
         yield ours, theirs
 
 
-def _reshape(source: Node, shape: Shape) -> Node:
+def reshaped(source: Node, shape: Shape) -> Node:
     """Merge each group of axes by a gather, then split it by a view."""
-    groups = list(_groups(source.shape, shape))
+    runs = list(groups(source.shape, shape))
     source = _views.squeeze(source, None)
     sizes = iter(source.shape)
     merged, coordinates = [], []
     places: list[int | Node] = []
-    for position, (olds, news) in enumerate(groups):
+    for position, (olds, news) in enumerate(runs):
         lengths = [next(sizes) for _ in olds]
         merged.append(math.prod(lengths))
-        places += _digits(lengths, position, len(groups)) if len(olds) > 1 else [position]
+        places += digits(lengths, position, len(runs)) if len(olds) > 1 else [position]
         coordinates.append((0, tuple(zip(news, dense_strides([shape[axis] for axis in news]), strict=True))))
-    if len(groups) < len(source.shape):
+    if len(runs) < len(source.shape):
         source = _gathers.pick(source, tuple(merged), dict(enumerate(places)), "clamp")
     return _views.view(source, shape, coordinates)
 
 
-def _digits(lengths: Sequence[int], axis: int, rank: int) -> list[int | Node]:
+def digits(lengths: Sequence[int], axis: int, rank: int) -> list[Node]:
+    if len(lengths) == 1:
+        return [_leaves.positions(lengths[0], axis, rank)]
     rest = _leaves.narrow_positions(math.prod(lengths), axis, rank)
-    digits: list[int | Node] = []
+    lower: list[Node] = []
     for length in reversed(lengths[1:]):
         base = integer(length, rest.dtype)
-        digits.insert(0, apply("fmod", rest, base))
+        lower.insert(0, apply("fmod", rest, base))
         rest = apply("quotient", rest, base)
-    return [rest, *digits]
+    return [rest, *lower]
 
 
 def _cat(node: Node) -> Node:

@@ -18,6 +18,7 @@ _TO_FLOAT32 = {"prod", "cdist", "nn.mse_loss", "nn.l1_loss", "nn.nll_loss", "nn.
 _TO_FLOAT32_ON_GPU = {
     "acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p",
     "reciprocal", "__rtruediv__", "rsqrt", "pow", "__pow__", "__rpow__", "square", "sum", "cumsum", "dist",
+    "cumprod",
     "norm", "linalg_norm", "linalg_vector_norm", "logsumexp", "softmax", "log_softmax", "cosine_similarity",
     "pairwise_distance", "nn.softmax", "nn.softmin", "nn.log_softmax", "nn.softplus", "nn.normalize",
 }  # fmt: skip

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyops import _leaves, _torch_functions, _torch_internals
+from lazyops import _leaves, _nonzero, _torch_functions, _torch_internals
 from lazyops._elementwise import alias
 from lazyops._errors import DeviceError, Unsupported
 from lazyops._expression import Expression
@@ -21,7 +21,8 @@ from lazyops._fuse.deferred import Deferred, View, layout_of, mapped, root_of, t
 from lazyops._fuse.factories import FACTORIES
 from lazyops._fuse.values import Values
 from lazyops._graph import Node, Shape
-from lazyops._reduction_methods import Reducible, ValuesAndIndices
+from lazyops._reduction_methods import ValuesAndIndices
+from lazyops._scan_methods import Scannable
 
 # Each read of a formula searches through all the writes to its parts, so a table is better off in memory.
 MAX_WRITES_TO_DECLARED = 4
@@ -37,6 +38,10 @@ def as_formula(values: Values, name: str, function: Callable[..., Any], args: An
     if routes.is_better_in_torch(name, args, kwargs, values.has_pairs):
         raise Unsupported("torch is quicker")
     values.keep_graph_short()
+    if routes.lists_positions(name, args, kwargs) and not is_write:
+        return _positions(
+            values, tensors_in((args, kwargs))[0], name == "torch.where" or kwargs.get("as_tuple", False)
+        )
     if name == "__getitem__" and not writes.is_basic(args[1]):
         args = (args[0], _subscript(values, args[1]))
         if routes.only_views(name, args):
@@ -56,6 +61,14 @@ def as_formula(values: Values, name: str, function: Callable[..., Any], args: An
         # A tensor with no dimensions may stand for a number, or be on the CPU.
         rest, keywords = mapped((args[1:], kwargs), Tensor, functools.partial(_as_number, values))
         return build((*args[:1], *rest), keywords)
+
+
+def _positions(values: Values, flags: Tensor, as_tuple: bool) -> Any:
+    if not flags.is_cuda and not values.has_pairs(flags):
+        raise Unsupported("torch is quicker")
+    node = values.node_of(flags, records=False)
+    with values.reading(node):
+        return _nonzero.positions(node, as_tuple)
 
 
 def _as_number(values: Values, value: Tensor) -> Any:
@@ -83,20 +96,28 @@ def _subscript(values: Values, key: Any, reads_masks: bool = True) -> tuple[Any,
         # To torch an integer with no dimensions is a number, and gives a view.
         return item if _torch_internals.in_transform() else as_number(item)
 
-    return tuple(map(normalised, key if isinstance(key, tuple) else (key,)))
+    def listed(item: Any) -> Any:
+        is_mask = isinstance(item, Tensor) and item.dtype is torch.bool
+        return (
+            _positions(values, item, True) if is_mask and reads_masks and values.has_pairs(item) else [item]
+        )
+
+    return tuple(
+        normalised(each) for item in (key if isinstance(key, tuple) else (key,)) for each in listed(item)
+    )
 
 
 def _lazy(values: Values, args: Any, kwargs: Any) -> tuple[list[Any], Any, bool]:
     """The arguments with formulas for tensors, and whether any of those needs a gradient."""
     records, needs_gradient = torch.is_grad_enabled(), False
 
-    def lazy(tensor: Tensor) -> Reducible:
+    def lazy(tensor: Tensor) -> Scannable:
         nonlocal needs_gradient
         if not isinstance(tensor, Deferred):
             needs_gradient |= tensor.requires_grad
         else:
             needs_gradient |= tensor.needs_gradient if tensor.stored is None else tensor.stored.requires_grad
-        return Reducible._wrap(values.node_of(tensor, records))
+        return Scannable._wrap(values.node_of(tensor, records))
 
     operands = [each.copy() if type(each) is np.ndarray else mapped(each, Tensor, lazy) for each in args]
     return operands, mapped(kwargs, Tensor, lazy) if kwargs else kwargs, needs_gradient
@@ -156,8 +177,8 @@ def _view(
         return result if position is None else result[position]
 
     def of_node(node: Node) -> Node:
-        def lazy(operand: _Operand) -> Reducible:
-            return Reducible._wrap(node if operand.is_base else _leaves.filled(operand.shape, 0, node.dtype))
+        def lazy(operand: _Operand) -> Scannable:
+            return Scannable._wrap(node if operand.is_base else _leaves.filled(operand.shape, 0, node.dtype))
 
         args, kwargs = mapped(template, _Operand, lazy)
         return _own(chosen(_torch_functions.call(name, args, kwargs, lazy=True))._node, (args, kwargs))

@@ -48,6 +48,11 @@ def is_recording() -> bool:
     return _local.trace is not None and _local.trace.is_recording()
 
 
+def current() -> Trace | None:
+    """The call of a fused function whose operations become formulas just now."""
+    return _local.trace if is_recording() else None
+
+
 def _custom_function(name: str, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if is_recording() or any(isinstance(each, Deferred) for each in args):
         return (_local.trace or Trace()).in_torch(name, apply, args, kwargs, _CUSTOM)

@@ -124,6 +124,16 @@ class Values:
         self.has_evaluated = True
         return self.store([value], name, reason, ())[id(value)]
 
+    @contextmanager
+    def reading(self, node: Node) -> Iterator[None]:
+        """To evaluate something without a gradient from a node, which itself stays a formula."""
+        self.has_evaluated = True
+        for leaf in walk([node]):
+            if isinstance(leaf, Leaf):
+                leaf.require_unchanged()
+        with torch.no_grad():
+            yield
+
     def is_one_program(self, nodes: Sequence[Node]) -> bool:
         return self._operations < STAGED_FROM or not stages.is_long(nodes, self._stage_elements())
 

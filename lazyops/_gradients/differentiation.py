@@ -73,7 +73,9 @@ class Differentiation:
             is_loop = self._is_stored_loop(node) and len(node.operands) == 1
             if not late.isdisjoint(node.operands):
                 late.add(node)
-            elif is_loop and (node in forward or _finds_positions(node)):
+            elif (node.kind == "scan" and node in self._outputs) or (
+                is_loop and (node in forward or _finds_positions(node))
+            ):
                 saved.add(node)
             elif is_loop and _loop_of(node) in loops and after_a_loop.isdisjoint(node.operands):
                 # As the slope of a kernel sum along its rows, which can share the forward pass's loop.

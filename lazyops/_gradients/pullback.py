@@ -11,11 +11,12 @@ from dataclasses import replace
 import torch
 
 from codegen import dtypes
+from codegen.combiners import Combiner
 from codegen.formula import SHORT_AXIS
-from lazyops import _gathers, _leaves, _reductions, _shaping, _views
+from lazyops import _combiners, _gathers, _leaves, _reductions, _scans, _shaping, _views
 from lazyops._elementwise import apply, cast, where, widened
 from lazyops._expression import Expression
-from lazyops._gradients import pushdown, ties, transposes
+from lazyops._gradients import pushdown, scans, ties, transposes
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._gradients.slopes import Slope, slopes_of
 from lazyops._graph import Node, walk
@@ -28,7 +29,7 @@ MAX_PADDING_COST = 8
 
 
 def passes_gradient(node: Node) -> bool:
-    is_constant = node.attr == "detach" or (node.kind == "reduce" and node.attr[0] == "shift")
+    is_constant = node.attr == "detach" or (node.kind in ("reduce", "scan") and node.attr[0] == "shift")
     return node.dtype.is_floating_point and not is_constant
 
 
@@ -39,6 +40,8 @@ class Pullback:
         self._pushed = pushdown.Pushdown(self._is_pushed_through)
         self._edges = functools.cache(self._active_edges)
         self._variables = set(variables)
+        # One node for all the parts of a scan's state, at which their gradients meet.
+        self._state = functools.cache(functools.partial(Node, "state"))
 
     def is_active(self, root: Node) -> bool:
         """Whether a gradient can flow from the node to a variable."""
@@ -103,7 +106,9 @@ class Pullback:
             case "amax":
                 return self._of_shared_extreme(node)
             case "scan":
-                return [(source, functools.partial(_of_cumulative_sum, node.attr[1]))]
+                return self._of_scan(node)
+            case "state":
+                return self._of_state(node)
             case "reshape":
                 return [(source, functools.partial(_of_reshape, source))]
             case "cat":
@@ -117,7 +122,7 @@ class Pullback:
     def _of_view(self, view: Node) -> list[Edge]:
         source = view.operands[0]
         if not transposes.covers_source(view):
-            if self._is_pushed_through(source):
+            if self._is_pushed_through(source) and not pushdown.keeps_rows(view):
                 return _as(self._pushed(view))
             if transposes.padding_cost(view) > MAX_PADDING_COST * max(view.numel, source.numel):
                 scattering = pushdown.Reindexing.of(source, view.shape, view.attr).as_gather()
@@ -156,6 +161,35 @@ class Pullback:
             return _as(_views.squeeze(_gathers.at_positions(source, axis, winner), axis))
         wins = apply("eq", _leaves.positions(source.shape[axis], axis, len(source.shape)), winner)
         return [(source, lambda gradient: spread(gradient).masked(wins))]
+
+    def _of_scan(self, node: Node) -> list[Edge]:
+        name, axis = node.attr
+        if name == "sum":
+            return [(node.operands[0], functools.partial(scans.of_sum, axis))]
+        if name == "sumexp":
+            return [
+                (x, functools.partial(scans.of_exponentials, node, k)) for k, x in enumerate(node.operands)
+            ]
+        whole, part = (name._replace(part=0), name.part) if isinstance(name, Combiner) else (name, 0)
+        state = self._state((whole, axis), node.shape, torch.float32, node.operands)
+        return [(state, functools.partial(scans.OfState.at, part))]
+
+    def _of_state(self, state: Node) -> list[Edge]:
+        (name, axis), operands = state.attr, state.operands
+        if isinstance(name, Combiner):
+            combine, results = _combiners.as_function(name), _scans.combined(name, operands, axis)
+        else:
+            combine, results = scans.COMBINES[name], [_scans.scan(name, operands, axis, operands[0].dtype)]
+
+        def differentiate(
+            variables: Collection[Node], seeds: Sequence[tuple[Node, Node]]
+        ) -> Mapping[Node, Node]:
+            return Pullback(variables, self._data_elements)(seeds)
+
+        solved = functools.cache(
+            functools.partial(scans.of_state, combine, operands, results, axis, differentiate)
+        )
+        return [(x, functools.partial(_of_operand, solved, k)) for k, x in enumerate(operands)]
 
     def _picks_winners(self, source: Node, axes: Sequence[int]) -> bool:
         """Otherwise visiting every element costs little, and needs no scatter."""
@@ -208,8 +242,10 @@ def _along(slope: Slope, operand: Node, gradient: Cotangent) -> Cotangent:
     return gradient.reduced_to(operand.shape)
 
 
-def _of_cumulative_sum(axis: int, gradient: Cotangent) -> Cotangent:
-    return Cotangent.of(_reductions.cumulative_sum(gradient.dense(), axis, None, reverse=True))
+def _of_operand(
+    solved: Callable[[Cotangent], list[Cotangent]], operand: int, gradient: Cotangent
+) -> Cotangent:
+    return solved(gradient)[operand]
 
 
 def _of_reshape(source: Node, gradient: Cotangent) -> Cotangent:

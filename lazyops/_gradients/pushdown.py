@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 from codegen import traversal
-from lazyops import _gathers, _leaves, _reductions, _views
+from lazyops import _gathers, _leaves, _reductions, _scans, _views
 from lazyops._elementwise import apply, where
 from lazyops._expansion import rearrangements
 from lazyops._expansion.rearrangements import integer
@@ -92,6 +92,11 @@ class Reindexing(NamedTuple):
         return Reindexing.of(operand, self.shape, self.places[len(self.places) - len(operand.shape) :])
 
 
+def _moves(place: Place) -> bool:
+    """Whether it is affine and not constant."""
+    return not isinstance(place, Node) and bool(place[1])
+
+
 def identity(node: Node) -> Reindexing:
     return Reindexing.of(node, node.shape, [(0, ((axis, 1),)) for axis in range(len(node.shape))])
 
@@ -112,6 +117,12 @@ def equivalent(node: Node) -> Node:
     if node.kind == "others":
         return _reductions.reduce("prod", where(apply("eq", own, other), 1, terms), rank, node.dtype)
     return _reductions.reduce("sum", where(apply("le", other, own), terms, 0), rank, node.dtype)
+
+
+def keeps_rows(view: Node) -> bool:
+    """Whether it is a view that moves along its source's scanned axis, and so needs the scan as it is."""
+    source = view.operands[0]
+    return source.kind == "scan" and bool(transposes.moving_terms(view)[source.attr[1]][1])
 
 
 class Pushdown:
@@ -159,7 +170,27 @@ class Pushdown:
             )
         if node.kind in ("reduce", "amax"):
             return (yield from self._reduced(asked))
+        if node.kind == "scan" and (node.attr[0] != "sum" or _moves(asked.places[node.attr[1]])):
+            return (yield from self._scanned(asked))
         return (yield asked._replace(source=equivalent(node)))
+
+    def _scanned(self, asked: Reindexing) -> Generator[Reindexing, Node, Node]:
+        """The rows that are asked for are scanned along a new last axis, and read from there."""
+        node, rank, (name, axis) = asked.source, len(asked.shape), asked.source.attr
+        places = [
+            _views.unsqueeze(place, rank) if isinstance(place, Node) else place for place in asked.places
+        ]
+        places[axis] = (0, ((rank, 1),))
+        rows = Reindexing.of(node, (*asked.shape, node.shape[axis]), places)
+        operands = []
+        for operand in node.operands:
+            operands.append(_views.broadcast_to((yield rows._replace(source=operand)), rows.shape))
+        scan, place = _scans.scan(name, operands, rank, node.dtype), asked.places[axis]
+        if _moves(place):
+            return Reindexing.of(scan, asked.shape, [*identity(scan).places[:-1], place]).applied()
+        here = _views.unsqueeze(asked.position(place), rank)
+        picked = where(apply("eq", _leaves.iota(node.shape[axis]), here), scan, 0)
+        return _reductions.reduce("sum", picked, rank, node.dtype)
 
     def _reduced(self, asked: Reindexing) -> Generator[Reindexing, Node, Node]:
         """The reduced axes become the last ones."""

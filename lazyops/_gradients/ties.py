@@ -67,4 +67,6 @@ def _has_fixed_bits(node: Node) -> bool:
         return is_expanded or node.attr not in _SPECIAL_FUNCTIONS
     if node.kind == "reduce" and node.attr[0] in ("sum", "prod"):
         return bool(node.operands[0].shape[node.attr[1]] <= SHORT_AXIS)
-    return node.kind != "scan" and (node.kind != "reduce" or node.attr[0] != "sumexp")
+    if node.kind == "scan":
+        return node.attr[0] in ("max", "min")
+    return node.kind != "reduce" or node.attr[0] != "sumexp"

@@ -13,7 +13,7 @@ import sympy
 import torch
 
 from codegen import dtypes, traversal
-from lazyops import _elementwise, _gathers, _leaves, _reductions, _views
+from lazyops import _elementwise, _gathers, _leaves, _reductions, _scans, _views
 from lazyops._elementwise import Operand, apply, cast, truth
 from lazyops._errors import DTypeError
 from lazyops._graph import Node
@@ -258,7 +258,7 @@ class _Reader:
         is_running = firsts[0] == firsts[1] <= lasts[0] < lasts[1] and not term.has(*last.free_symbols)
         # A scan takes linear time where a mask takes quadratic, but it reads every term.
         if isinstance(expr, sympy.Sum) and is_running and scope.used is None:
-            sums = _reductions.cumulative_sum(self._terms((yield term, inner), inner), 0, None, False)
+            sums = _scans.cumulative_sum(self._terms((yield term, inner), inner), 0, None, False)
             return self._taken(sums, apply("sub", (yield last, scope), firsts[0]))
         inside = None
         for op, end, (least, greatest) in (("ge", first, firsts), ("le", last, lasts)):

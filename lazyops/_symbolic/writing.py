@@ -268,7 +268,10 @@ class _Writer:
         term = as_number((yield _broadcast(source, _replaced(index, axis, at), level + 1)))
         here, last = index[axis], number(source.shape[axis] - 1)
         if node.kind == "scan":
-            return _ZERO if node.attr[0] == "shift" else _reduced(node.attr[0], term, at, here)
+            name = str(node.attr[0]).removeprefix("float_")
+            if name.startswith("last_"):  # the first, seen from the end
+                return here - _reduced(name.removeprefix("last_"), term.subs(at, here - at), at, here)
+            return _ZERO if name == "shift" else _reduced(name, term, at, here)
         if node.kind == "others":
             return _reduced("prod", piecewise((term, written("ne", at, here)), (1, sympy.true)), at, last)
         descending, part = node.attr[1:] if node.kind == "topk" else (node.attr, "indices")

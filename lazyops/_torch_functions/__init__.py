@@ -17,7 +17,8 @@ from lazyops._errors import Unsupported
 from lazyops._evaluate import evaluate
 from lazyops._expression import Expression, operand_of
 from lazyops._graph import Node
-from lazyops._reduction_methods import NUMPY_KEYWORDS, Reducible, ValuesAndIndices
+from lazyops._reduction_methods import NUMPY_KEYWORDS, ValuesAndIndices
+from lazyops._scan_methods import Scannable
 from lazyops._torch_functions import contractions, general, neural
 
 SPELLINGS: dict[str, Callable[..., Any]] = {
@@ -64,7 +65,7 @@ def name_of(function: Callable[..., Any]) -> str:
 @functools.cache
 def _method(name: str) -> tuple[Callable[..., Any] | None, bool]:
     """The method of that name, and whether it takes `lazy`."""
-    method = getattr(Reducible, name, None) if hasattr(torch.Tensor, name) else None
+    method = getattr(Scannable, name, None) if hasattr(torch.Tensor, name) else None
     method = method.fget if isinstance(method, property) else method
     return method, inspect.isfunction(method) and "lazy" in inspect.signature(method).parameters
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lazyops import _elementwise, _leaves, _shaping, _views
+from lazyops import _elementwise, _leaves, _nonzero, _shaping, _views
 from lazyops._errors import ShapeError, Unsupported
 from lazyops._expression import Expression, node_of, operand_of
 from lazyops._reduction_methods import Reducible, ValuesAndIndices
@@ -40,9 +40,9 @@ def _as_float(x: Lazy) -> Lazy:
     return x._wrap(_elementwise.as_float(x._node))
 
 
-def _where(condition: Lazy, input: Any = None, other: Any = None) -> Lazy:
+def _where(condition: Lazy, input: Any = None, other: Any = None) -> Any:
     if input is None:
-        raise Unsupported("its result's shape depends on the data")
+        return _nonzero.positions(condition._node, as_tuple=True)
     return wrapper_of(condition, input, other)(
         _elementwise.where(*map(operand_of, (condition, input, other)))
     )

@@ -1,0 +1,36 @@
+"""A `nonzero` as rows of flags, with the coordinates of each."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from lazyops import _leaves
+from lazyops._elementwise import cast
+from lazyops._expansion import rearrangements
+from lazyops._graph import Node
+
+# Each row has a count. So trailing axes are merged until rows are this long, and not far more than the data.
+MIN_ROW = 128
+SPARE_ROWS = 2**20
+
+
+def with_coordinates(nonzero: Node, data_elements: int) -> Node:
+    flags = nonzero.operands[0]
+    shape, kept = flags.shape, len(flags.shape) - 1
+    while kept and (
+        math.prod(shape[kept:]) < MIN_ROW or math.prod(shape[:kept]) > data_elements + SPARE_ROWS
+    ):
+        kept -= 1
+    coordinates = [_leaves.positions(length, axis, kept + 1) for axis, length in enumerate(shape[:kept])]
+    digits = iter(
+        rearrangements.digits([length for length in shape[kept:] if length > 1] or [1], kept, kept + 1)
+    )
+    coordinates += [
+        next(digits) if length > 1 else _leaves.constant(0, torch.int64) for length in shape[kept:]
+    ]
+    if kept + 1 < len(shape):
+        flags = rearrangements.reshaped(flags, (*shape[:kept], math.prod(shape[kept:])))
+    operands = (flags, *(cast(each, torch.int64) for each in coordinates))
+    return Node("nonzero", None, nonzero.shape, nonzero.dtype, operands)

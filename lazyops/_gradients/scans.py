@@ -1,0 +1,162 @@
+"""The gradients of scans, which are scans from the other end. None divides, so all are right at zeros.
+
+If y[i] = f(y[i - 1], x[i]), the whole gradient of y[i] is r[i] = g[i] + r[i + 1] df/dy. That is a linear
+recurrence, and so a scan with a combine function of its own, to which the same rule applies.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from lazyops import _combiners, _gathers, _leaves, _scans, _views
+from lazyops._combiners import Combine
+from lazyops._elementwise import apply, cast, isnan, where, widened
+from lazyops._gradients.cotangent import Cotangent
+from lazyops._graph import Node
+
+# From variables, and outputs with their gradients, to the gradients of the variables that those depend on.
+Differentiate = Callable[[Collection[Node], Sequence[tuple[Node, Node]]], Mapping[Node, Node]]
+# The entries of a matrix that are not always zero, by row and column.
+Matrix = Mapping[tuple[int, int], Node]
+
+
+def _later_unless_beaten(comparison: str) -> Combine:
+    return lambda a, b: [where(apply("or", apply(comparison, b[0], a[0]), isnan(b[0])), b[0], a[0])]
+
+
+COMBINES: dict[str, Combine] = {
+    "float_prod": lambda a, b: [apply("mul", a[0], b[0])],
+    "max": _later_unless_beaten("ge"),
+    "min": _later_unless_beaten("le"),
+}
+
+
+@dataclass(frozen=True)
+class OfState(Cotangent):
+    """The gradients that have arrived at the parts of one scan's state, which go back together."""
+
+    parts: tuple[tuple[int, Node], ...] = ()
+
+    @staticmethod
+    def at(part: int, gradient: Cotangent) -> OfState:
+        return OfState(gradient.shape, gradient.dtype, (), parts=((part, gradient.dense()),))
+
+    def plus(self, other: Cotangent) -> Cotangent:
+        assert isinstance(other, OfState)
+        parts = dict(self.parts)
+        for part, value in other.parts:
+            parts[part] = apply("add", parts[part], value) if part in parts else value
+        return replace(self, parts=tuple(sorted(parts.items())))
+
+
+def of_sum(axis: int, gradient: Cotangent) -> Cotangent:
+    return Cotangent.of(_scans.cumulative_sum(gradient.dense(), axis, None, reverse=True))
+
+
+def of_exponentials(scan: Node, operand: int, gradient: Cotangent) -> Cotangent:
+    """The shifts never fall, so the reversed scan of their negatives has those very shifts."""
+    axis, (exponents, *weights) = scan.attr[1], scan.operands
+    shift = _scans.scan("shift", scan.operands, axis, scan.dtype)
+    (later,) = _scans.directed(
+        lambda state: [_scans.scan("sumexp", state, axis, gradient.dtype)],
+        [apply("neg", widened(shift)), gradient.dense()],
+        axis,
+        reverse=True,
+    )
+    of_weights = Cotangent.of(later).times(widened(apply("exp", apply("rounded_sub", exponents, shift))))
+    return of_weights if operand else of_weights.times(*weights)
+
+
+def of_state(
+    combine: Combine,
+    operands: Sequence[Node],
+    results: Sequence[Node],
+    axis: int,
+    differentiate: Differentiate,
+    arrived: OfState,
+) -> list[Cotangent]:
+    """The gradient of each operand."""
+    xs, ys = ([widened(node) for node in nodes] for nodes in (operands, results))
+    earlier, later = _combiners.arguments([x.dtype for x in xs])
+    outputs, shape = combine(earlier, later), xs[0].shape
+    position = _leaves.narrow_positions(shape[axis], axis, len(shape))
+
+    def moved(values: Sequence[Node], by: int) -> list[Node]:
+        return [_gathers.at_positions(value, axis, apply("add", position, by)) for value in values]
+
+    next_step = dict(zip([*earlier, *later], [*ys, *moved(xs, 1)], strict=True))
+    slopes: dict[tuple[int, int], Node] = {}
+    reached = [part for part, _ in arrived.parts]
+    for part in reached:  # which grows
+        found = differentiate(_floats(earlier), [(outputs[part], _leaves.constant(1, xs[part].dtype))])
+        for argument, slope in found.items():
+            slopes[argument.attr, part] = _combiners.on_tensors(slope, next_step)
+            reached += [argument.attr] * (argument.attr not in reached)
+    zeros = {part: _leaves.constant(0, xs[part].dtype) for part in reached}
+    whole = _backwards(slopes, zeros | dict(arrived.parts), shape, axis)
+
+    seeds = {part: Node("argument", None, (), xs[part].dtype) for part in whole}
+    found = differentiate(_floats(later), [(outputs[part], seed) for part, seed in seeds.items()])
+    own_step = dict(zip([*earlier, *later], [*moved(ys, -1), *xs], strict=True))
+    own_step |= {seed: whole[part] for part, seed in seeds.items()}
+    is_first, gradients = apply("eq", position, 0), []
+    for part, argument in enumerate(later):
+        zero = _leaves.constant(0, argument.dtype)
+        combined = _combiners.on_tensors(found.get(argument, zero), own_step)
+        gradients.append(Cotangent.of(where(is_first, whole.get(part, zero), combined), shape))
+    return gradients
+
+
+def _floats(nodes: Sequence[Node]) -> list[Node]:
+    return [node for node in nodes if node.dtype.is_floating_point]
+
+
+def _backwards(matrix: Matrix, terms: Mapping[int, Node], shape: Sequence[int], axis: int) -> dict[int, Node]:
+    """Solves r[i] = terms[i] + matrix[i] @ r[i + 1], with one scan for each set of rows that are linked."""
+    entries = set(matrix)
+    for middle, row, column in itertools.product(terms, repeat=3):
+        if {(row, middle), (middle, column)} <= entries:
+            entries.add((row, column))
+    groups = [{row} for row in sorted(terms)]
+    for entry in sorted(entries):
+        linked = [group for group in groups if not group.isdisjoint(entry)]
+        groups = [group for group in groups if group not in linked] + [set().union(*linked)]
+
+    solved = dict(terms)
+    for rows in map(sorted, groups):
+        if own := sorted(entry for entry in entries if entry[0] in rows):
+            zero = _leaves.constant(0, terms[rows[0]].dtype)
+            state = [*(terms[row] for row in rows), *(matrix.get(entry, zero) for entry in own)]
+            dtype = functools.reduce(torch.promote_types, [each.dtype for each in state])
+            combiner = _combiners.of_function(functools.partial(_affine, rows, own), [dtype] * len(state))
+            sources = [_views.broadcast_to(cast(each, dtype), shape) for each in state]
+            results = _scans.directed(
+                functools.partial(_scans.combined, combiner, axis=axis), sources, axis, True
+            )
+            solved.update(
+                (row, cast(each, terms[row].dtype)) for row, each in zip(rows, results, strict=False)
+            )
+    return solved
+
+
+def _affine(
+    rows: Sequence[int], entries: Sequence[tuple[int, int]], first: Sequence[Node], second: Sequence[Node]
+) -> list[Node]:
+    """Composes two maps, each of which is a vector and then the entries of a matrix."""
+    (u, a), (v, b) = (
+        (dict(zip(rows, state, strict=False)), dict(zip(entries, state[len(rows) :], strict=True)))
+        for state in (first, second)
+    )
+
+    def row_times(row: int, column: Mapping[int, Node], *start: Node) -> Node:
+        products = [apply("mul", b[row, k], value) for k, value in column.items() if (row, k) in b]
+        terms = [*products, *start] or [_leaves.constant(0, first[0].dtype)]
+        return functools.reduce(functools.partial(apply, "add"), terms)
+
+    vector = [row_times(row, u, v[row]) for row in rows]
+    return vector + [row_times(row, {k: a[k, at] for k in rows if (k, at) in a}) for row, at in entries]

@@ -1,0 +1,55 @@
+"""The methods of LazyTensor that scan or list positions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from lazyops import _nonzero, _scans
+from lazyops._reduction_methods import Reducible, Result, ValuesAndIndices, taking_numpy_keywords
+
+
+class Scannable(Reducible):
+    __slots__ = ()
+
+    @taking_numpy_keywords
+    def cumsum(
+        self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
+    ) -> Result:
+        """The running sum along a dimension, from its end if `reverse`."""
+        return self._result(_scans.cumulative_sum(self._node, dim, dtype, reverse), lazy)
+
+    @taking_numpy_keywords
+    def cumprod(
+        self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
+    ) -> Result:
+        """The running product. Its gradient is right at zeros."""
+        return self._result(_scans.cumulative_product(self._node, dim, dtype, reverse), lazy)
+
+    def _running_extreme(self, name: str, dim: int, reverse: bool, lazy: bool) -> ValuesAndIndices:
+        nodes = _scans.cumulative_extreme(name, self._node, dim, reverse)
+        return ValuesAndIndices(*self._reduced(list(nodes), [], False, lazy))
+
+    @taking_numpy_keywords
+    def cummax(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> ValuesAndIndices:
+        """The running maximum and its index. NaN wins, and of equal values the one that is met last."""
+        return self._running_extreme("max", dim, reverse, lazy)
+
+    @taking_numpy_keywords
+    def cummin(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> ValuesAndIndices:
+        """As `cummax`, for the minimum."""
+        return self._running_extreme("min", dim, reverse, lazy)
+
+    @taking_numpy_keywords
+    def logcumsumexp(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> Result:
+        """log(cumsum(exp(self))), with no overflow."""
+        return self._result(_scans.log_cumulative_sum(self._node, dim, reverse), lazy)
+
+    def nonzero(self, *, as_tuple: bool = False) -> Any:
+        """The positions of the elements that are not zero, in row-major order. No mask is stored."""
+        return _nonzero.positions(self._node, as_tuple)
+
+    def argwhere(self) -> Any:
+        """The same as `nonzero()`."""
+        return self.nonzero()
