@@ -24,7 +24,7 @@ def parse(device):
         default=[each for each in SECTIONS if each not in ("sweep", "cpu")] if on_gpu else ["cpu"],
         help=f"sections ({', '.join(SECTIONS)}), or workloads such as main/gauss3 or 'hard/*-knn'",
     )
-    columns = (*OURS, *PEERS, "specialist")
+    columns = (*OURS, *PEERS, "specialist", "copy")
     option("--columns", nargs="+", choices=columns, default=columns, help="time only these")
     option("--results", type=Path, default=results.STORED, help="the file to add the measurements to")
     option("--resume", action="store_true", help="skip what that file already has a time for")

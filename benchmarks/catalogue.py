@@ -1,11 +1,13 @@
 """Every workload, by section and name."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from benchmarks import data, specialists, sweep
+from benchmarks import data, matrices, scans, selections, specialists, sweep
 from benchmarks import workloads as w
+from benchmarks.distances import keops_tensor
 
 PRODUCT = (1000, 2000, 3000)
 SQUARE = (100_000, 100_000)
@@ -14,13 +16,17 @@ CENTRES = (1_000_000, 1024, 128)
 LARGEST_KEOPS_K = 16
 WITHOUT_COMPILE = ("lazyops", "fuse", "keops", "eager")
 BESIDE_KEOPS = ("lazyops", "keops")
+BESIDE_EAGER = ("lazyops", "eager")
+BOTH_BESIDE_EAGER = ("lazyops", "fuse", "eager")
+# Sections of many short calls, which a short time is enough to measure.
+BRIEFLY_TIMED = ("scans", "cumsum-sizes", "nonzero-sizes", "matmul", "expm", "sweep")
 
 MAIN = {
     "maxplus": w.product(
         "max-plus",
         PRODUCT,
         w.max_plus,
-        keops=lambda a, b: w.max_plus_with_batch_axes(a, b, w.keops_tensor),
+        keops=lambda a, b: w.max_plus_with_batch_axes(a, b, keops_tensor),
         plain=lambda a, b: w.first_max_plus(a[:, None], b[None]),
     ),
     "maxplus-4096": w.product("max-plus", (4096,) * 3, w.max_plus),
@@ -37,10 +43,14 @@ MAIN = {
     "knn128": w.neighbours(*QUERIES, 128, wanted=WITHOUT_COMPILE),
     "argmin128": w.nearest(*CENTRES),
     "small-call": w.gaussian(1000, 1000, 3),
-    "cumsum-rows": w.cumsum((1024, 77824), 1),
-    "cumsum-cols": w.cumsum((77824, 1024), 0),
-    "cumsum-1d": w.cumsum((2**28,), 0),
-    "window-bmm": w.windows(1000, 100, 100_000),
+    "cumsum-rows": scans.scan("cumsum", (1024, 77824), 1),
+    "cumsum-cols": scans.scan("cumsum", (77824, 1024), 0),
+    "cumsum-1d": scans.scan("cumsum", (2**28,), 0),
+    "nonzero": selections.nonzero(77824, torch.bool, wanted=BOTH_BESIDE_EAGER),
+    "window-bmm": matrices.windows(1000, 100, 100_000),
+    "expm4": matrices.exponential(100_000, 4, wanted=BOTH_BESIDE_EAGER),
+    "expm16": matrices.exponential(100_000, 16, wanted=BOTH_BESIDE_EAGER),
+    "expm64": matrices.exponential(10_000, 64, wanted=BOTH_BESIDE_EAGER),
 }
 
 # Each data set's description, and its points.
@@ -134,6 +144,62 @@ def _few_outputs():
     return found
 
 
+def _scans():
+    layouts = {"1d": ((2**26,), 0), "rows": ((1024, 77824), 1), "cols": ((77824, 1024), 0)}
+    kinds = {name: partial(scans.scan, name) for name in ("cumprod", "cummax", "logcumsumexp")}
+    kinds["reversed"] = scans.reversed_cumsum
+    found = {
+        f"{name}-{label}": kind(*layout) for name, kind in kinds.items() for label, layout in layouts.items()
+    } | {
+        "count": scans.running_count(2**26),
+        "recurrence": scans.recurrence(8, 8192, 1024),
+        "recurrence-grad": scans.recurrence(8, 8192, 1024, backward=True),
+        "pairwise": scans.pairwise(30_000, 30_000, 3),
+    }
+    return _only((*BESIDE_EAGER, "copy"), found)
+
+
+def _cumsum_sizes():
+    found = {f"1d-{2**power}": scans.scan("cumsum", (2**power,), 0) for power in range(10, 25, 2)}
+    for dtype in (torch.float16, torch.bfloat16):
+        for length in (1024, 6144, 20480, 77824):
+            found[f"{w.dtype_name(dtype)}-{length}"] = scans.scan("cumsum", (1024, length), 1, dtype)
+    return _only(BESIDE_EAGER, found)
+
+
+def _nonzero_sizes():
+    found = {
+        selections.size_name(length, dtype): selections.nonzero(length, dtype)
+        for length in selections.ROW_LENGTHS
+        for dtype in selections.DTYPES
+    }
+    found |= {f"radius{width}": selections.radius_search(*SQUARE, width) for width in (3, 64)}
+    return _only(BESIDE_EAGER, found)
+
+
+def _products():
+    found = {f"square{size}": matrices.product((size, size), (size, size)) for size in (256, 1024, 4096)}
+    found |= {
+        "batched": matrices.product((64, 128, 128), (64, 128, 128)),
+        "transposed": matrices.product((1024, 1024), (1024, 1024), transposed=True),
+        "vector": matrices.product((4096, 4096), (4096,)),
+        "float16": matrices.product((4096, 4096), (4096, 4096), torch.float16),
+    }
+    return _only(BESIDE_EAGER, found)
+
+
+def _exponentials():
+    batches = {2: 100_000, 3: 100_000, 8: 100_000, 32: 10_000, 128: 1000}
+    found = {f"expm{size}": matrices.exponential(batch, size) for size, batch in batches.items()}
+    found |= {f"expm{size}-float64": matrices.exponential(100_000, size, torch.float64) for size in (4, 16)}
+    found["expm16-grad"] = matrices.exponential(100_000, 16, backward=True)
+    return _only(BESIDE_EAGER, found)
+
+
+def _only(columns, workloads):
+    return {name: replace(workload, wanted=columns) for name, workload in workloads.items()}
+
+
 SECTIONS = {
     "main": MAIN,
     "variants": _variants(),
@@ -142,6 +208,11 @@ SECTIONS = {
     "hard": _hard(),
     "topk": _top_k(),
     "few": _few_outputs(),
+    "scans": _scans(),
+    "cumsum-sizes": _cumsum_sizes(),
+    "nonzero-sizes": _nonzero_sizes(),
+    "matmul": _products(),
+    "expm": _exponentials(),
     "first": _first_calls(),
     "sweep": {point.name: sweep.workload(point) for point in sweep.POINTS},
     "cpu": {

@@ -8,11 +8,11 @@ from unittest import mock
 import torch
 
 from benchmarks.accuracy import error_and_allowance
-from benchmarks.catalogue import WORKLOADS
+from benchmarks.catalogue import BRIEFLY_TIMED, WORKLOADS
 from lazyops._measuring import seconds_of, with_peak_memory
 
 TIMED_SECONDS = 0.2
-SWEEP_TIMED_SECONDS = 0.04
+BRIEF_SECONDS = 0.04
 MIN_RUNS = 5
 # A slow call gets fewer runs: none starts after this many times the timed seconds.
 PATIENCE = 2
@@ -22,7 +22,7 @@ COMPILING_MEMORY_FRACTION = 0.05
 
 def warm_up(key, column, device, scale):
     """Compile, with as little use of the device as may be, since other processes are doing the same."""
-    compiles_once_for_all_sizes = column in ("keops", "eager")
+    compiles_once_for_all_sizes = column in ("keops", "eager", "copy")
     call, _, _ = _prepared(
         key, column, device, min(scale, SMALL_SCALE) if compiles_once_for_all_sizes else scale
     )
@@ -36,19 +36,20 @@ def warm_up(key, column, device, scale):
 
 def measure(key, column, device, scale):
     call, inputs, cotangent = _prepared(key, column, device, scale)
-    duration = SWEEP_TIMED_SECONDS if key.startswith("sweep/") else TIMED_SECONDS
+    duration = BRIEF_SECONDS if key.split("/")[0] in BRIEFLY_TIMED else TIMED_SECONDS
     _times(call, device, duration / 4, 1)
     times, results = [], []
     _, peak = with_peak_memory(
         lambda: times.append(seconds_of(lambda: results.append(call()), device)), device
     )
     times = _times(call, device, duration, MIN_RUNS, times)
+    timing = {"milliseconds": 1000 * statistics.median(times), "runs": len(times)}
+    if column == "copy":
+        return timing
     (result,) = results
     error, allowance = error_and_allowance(WORKLOADS[key], inputs, cotangent, result)
     tensors = [*filter(torch.is_tensor, inputs), *(result if isinstance(result, tuple) else [result])]
-    return {
-        "milliseconds": 1000 * statistics.median(times),
-        "runs": len(times),
+    return timing | {
         "error": error,
         "accurate": error <= allowance,
         "peak_bytes": peak,
@@ -79,8 +80,7 @@ def _prepared(key, column, device, scale):
     inputs = workload.make_inputs(device, scale)
     if not workload.backward:
         return lambda: function(*inputs), inputs, None
-    x, y, *weights = inputs
-    cotangent = torch.randn(len(x), weights[0].shape[1] if weights else len(y), device=device)
+    cotangent = torch.randn(workload.cotangent_shape(*inputs), device=device)
 
     def both_passes():
         leaves = [each.detach().requires_grad_() for each in inputs if torch.is_tensor(each)]

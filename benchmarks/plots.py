@@ -3,7 +3,7 @@
 import math
 
 from benchmarks import sweep
-from benchmarks.tables import TITLES
+from benchmarks.cells import TITLES
 
 STYLES = {"lazyops": "o-k", "keops": "s-C0", "compile": "^-C1", "eager": "v-C2"}
 

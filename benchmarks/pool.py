@@ -7,6 +7,7 @@ import subprocess
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from queue import SimpleQueue
 
 import torch
@@ -14,7 +15,7 @@ import torch
 from benchmarks.measure import measure, warm_up
 
 # The longest compiles go first. KeOps goes last, as its first import builds a library.
-WARMING_ORDER = ("compile", "specialist", "lazyops", "fast", "fuse", "eager", "keops")
+WARMING_ORDER = ("compile", "specialist", "lazyops", "fast", "fuse", "eager", "copy", "keops")
 WARMING_LIMIT_SECONDS = 120
 ENVIRONMENT = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "KEOPS_VERBOSE": "0", "PYKEOPS_VERBOSE": "0"}
 
@@ -36,6 +37,7 @@ class Worker:
             failure = "crashed"
         self.stop()
         self._start()
+        self._wait_until_idle()
         return {"failure": failure}
 
     def stop(self):
@@ -48,6 +50,12 @@ class Worker:
         self._process = context.Process(target=_serve, args=(theirs, *self._setting), daemon=True)
         self._process.start()
         theirs.close()
+
+    def _wait_until_idle(self):
+        """A new process spends seconds on imports, which would slow the calls that another is timing."""
+        with suppress(EOFError, OSError):
+            self._pipe.send((_do_nothing, None, None))
+            self._pipe.recv()
 
 
 def measurements(jobs, device, scale, worker_count, limit):
@@ -82,6 +90,10 @@ def _warm_up(jobs, workers):
 
     with ThreadPoolExecutor(max(len(workers), 1)) as threads:
         return dict(threads.map(warm, sorted(jobs, key=lambda job: WARMING_ORDER.index(job[1]))))
+
+
+def _do_nothing(key, column, device, scale):
+    return {}
 
 
 def _serve(pipe, device, scale, environment):

@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import normalize
 
 from benchmarks import workloads as w
+from benchmarks.distances import keops_tensor, nonnegative_expanded_distances, paired
 from lazyops import LazyTensor
 
 FORMULAS = {"gaussian": "Gaussian", "matern": "Matérn 3/2", "cosine": "Cosine"}
@@ -88,7 +89,7 @@ def workload(point):
     if point.formula == "gaussian":
         return w.kernel_sum(*start, lambda d2: (-d2).exp(), **fields)
     if point.formula == "matern":
-        return w.kernel_sum(*start, _matern, w.nonnegative_expanded_distances, **fields)
+        return w.kernel_sum(*start, _matern, nonnegative_expanded_distances, **fields)
     eager = w.in_row_chunks(_eager_cosine, w.point_count, axis=-2)
     return w.Workload(*start, _lazy_cosine, _dense_cosine, eager=eager, keops=_keops_cosine, **fields)
 
@@ -107,12 +108,12 @@ def _matern(d2):
 
 
 def _lazy_cosine(x, y, v):
-    x_i, y_j = w.paired(LazyTensor(x), LazyTensor(y))
+    x_i, y_j = paired(LazyTensor(x), LazyTensor(y))
     return (x_i.dot(y_j) / (x_i.dot(x_i).sqrt() * y_j.dot(y_j).sqrt())).exp() @ v
 
 
 def _dense_cosine(x, y, v):
-    x_i, y_j = w.paired(normalize(x, dim=-1), normalize(y, dim=-1))
+    x_i, y_j = paired(normalize(x, dim=-1), normalize(y, dim=-1))
     return w.weighted_sum((x_i * y_j).sum(-1).exp(), v)
 
 
@@ -121,5 +122,5 @@ def _eager_cosine(x, y, v):
 
 
 def _keops_cosine(x, y, v):
-    x_i, y_j = map(w.keops_tensor, w.paired(normalize(x, dim=-1), normalize(y, dim=-1)))
+    x_i, y_j = map(keops_tensor, paired(normalize(x, dim=-1), normalize(y, dim=-1)))
     return (x_i | y_j).exp() @ v.contiguous()

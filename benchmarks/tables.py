@@ -1,112 +1,170 @@
 """Each section's measurements as Markdown."""
 
-from benchmarks.catalogue import SECTIONS
-from benchmarks.workloads import OURS, PEERS
+import operator
+from functools import partial
 
-TITLES = {
-    "lazyops": "LazyTensor",
-    "fuse": "`fuse`",
-    "fast": '`precision="fast"`',
-    "keops": "KeOps",
-    "compile": "torch.compile",
-    "eager": "eager torch",
-    "specialist": "Specialist",
-}
+from benchmarks import selections
+from benchmarks.catalogue import SECTIONS
+from benchmarks.cells import (
+    error_text,
+    fastest,
+    is_timed,
+    memory_text,
+    ratio,
+    speed_up,
+    table,
+    times,
+    times_and_errors,
+    verdict,
+)
+from benchmarks.workloads import OURS, PEERS, dtype_name
+
 MEMORY_FACTOR, MEMORY_ALLOWANCE = 4, 256 * 2**20
+# How much longer than torch a call may take and still count as level with it.
+LEVEL_FACTOR, LEVEL_MILLISECONDS = 1.1, 0.03
+SHORTEST_ROW_TO_WIN = 6144
 
 
 def section_text(section, measured):
     """`measured` holds a record for each workload's name and column."""
     settings = dict.fromkeys(record["setting"] for row in measured.values() for record in row.values())
     if section == "sweep":
-        body = _sweep(measured)
+        parts = [_sweep(measured)]
+    elif section == "nonzero-sizes":
+        parts = _nonzero_sizes(measured)
     else:
-        rows = [
-            {"Workload": f"`{name}`", "Formula": SECTIONS[section][name].description}
-            | _CELLS[section](name, measured)
+        parts = [_row_for_each_workload(section, measured, _CELLS[section])]
+    return "\n\n".join([*settings, *parts, *_broken_promises(measured)])
+
+
+def _row_for_each_workload(section, measured, cells):
+    return table(
+        [
+            {"Workload": f"`{name}`", "Formula": SECTIONS[section][name].description} | cells(name, measured)
             for name in measured
         ]
-        body = _table(rows)
-    return "\n\n".join([*settings, body, *_broken_promises(measured)])
+    )
 
 
-def _main(name, measured):
+def _main(name, measured, yardsticks=("copy",)):
     row = measured[name]
-    best = _fastest(row, PEERS)
+    best = fastest(row, PEERS)
     ours_and_best = (row.get("lazyops"), best)
-    return _times(row, "lazyops", "fuse", *PEERS) | {
-        "Speed-up": " / ".join(_ratio(best, row.get(column)) for column in ("lazyops", "fuse")).strip(" /"),
-        "Error": " / ".join(map(_error, ours_and_best)).strip(" /"),
-        "Peak MiB": " / ".join(map(_memory, ours_and_best)),
+    return times(row, "lazyops", "fuse", *PEERS, *yardsticks) | {
+        "Speed-up": " / ".join(ratio(best, row.get(column)) for column in ("lazyops", "fuse")).strip(" /"),
+        "Error": " / ".join(map(error_text, ours_and_best)).strip(" /"),
+        "Peak MiB": " / ".join(map(memory_text, ours_and_best)),
     }
 
 
 def _variants(name, measured):
     own = measured[name].get("lazyops")
-    relative = _ratio(own, measured.get("maxplus", {}).get("lazyops"))
-    quality = {"Error": _error(own), "Peak MiB": _memory(own)}
-    return _times(measured[name], "lazyops") | {"Time over `maxplus`": relative} | quality
+    relative = ratio(own, measured.get("maxplus", {}).get("lazyops"))
+    quality = {"Error": error_text(own), "Peak MiB": memory_text(own)}
+    return times(measured[name], "lazyops") | {"Time over `maxplus`": relative} | quality
 
 
 def _fast(name, measured):
     row = measured[name]
-    return _times_and_errors(row, "lazyops", "fast", "specialist") | {
-        "Speed-up of fast": _ratio(row.get("specialist"), row.get("fast"))
+    return times_and_errors(row, "lazyops", "fast", "specialist") | {
+        "Speed-up of fast": ratio(row.get("specialist"), row.get("fast"))
     }
 
 
 def _digits(name, measured):
     row = measured[name]
     accurate = [peer for peer in PEERS if row.get(peer, {}).get("accurate")]
-    return _times_and_errors(row, "lazyops", *PEERS) | _speed_up(row, accurate)
+    return times_and_errors(row, "lazyops", *PEERS) | speed_up(row, accurate)
 
 
 def _hard(name, measured):
-    return _times_and_errors(measured[name], "lazyops", "keops") | _speed_up(measured[name], ["keops"])
+    return times_and_errors(measured[name], "lazyops", "keops") | speed_up(measured[name], ["keops"])
 
 
 def _top_k(name, measured):
     row, least = measured[name], measured.get(f"{name.split('-')[0]}-min", {})
-    relative = {"Time over min": _ratio(row.get("lazyops"), least.get("lazyops"))}
-    return _times_and_errors(row, "lazyops", "keops", "eager") | _speed_up(row, PEERS) | relative
+    relative = {"Time over min": ratio(row.get("lazyops"), least.get("lazyops"))}
+    return times_and_errors(row, "lazyops", "keops", "eager") | speed_up(row, PEERS) | relative
 
 
 def _few(name, measured):
-    return _times_and_errors(measured[name], "lazyops", "compile", "eager") | _speed_up(measured[name], PEERS)
+    return times_and_errors(measured[name], "lazyops", "compile", "eager") | speed_up(measured[name], PEERS)
 
 
 def _first(name, measured):
-    return _times(measured[name], "lazyops", "compile") | _speed_up(measured[name], ["compile"])
+    return times(measured[name], "lazyops", "compile") | speed_up(measured[name], ["compile"])
+
+
+def _beside_eager(name, measured, unit="ms"):
+    row = measured[name]
+    return times_and_errors(row, "lazyops", "eager", unit=unit) | speed_up(row, ["eager"])
+
+
+def _scans(name, measured):
+    row = measured[name]
+    relative = {"Time over copy": ratio(row.get("lazyops"), row.get("copy"))}
+    return _beside_eager(name, measured) | times(row, "copy") | relative
+
+
+def _cumsum_sizes(name, measured):
+    is_level = verdict(
+        [measured[name]], lambda own, theirs: own <= LEVEL_FACTOR * theirs + LEVEL_MILLISECONDS
+    )
+    return _beside_eager(name, measured, "µs") | {"Within 10% + 30 µs": is_level}
+
+
+def _matmul(name, measured):
+    is_level = verdict([measured[name]], lambda own, theirs: own <= LEVEL_FACTOR * theirs)
+    return _beside_eager(name, measured, "µs") | {"Within 10%": is_level}
 
 
 _CELLS = {
     "main": _main,
-    "cpu": _main,
+    "cpu": partial(_main, yardsticks=()),
     "variants": _variants,
     "fast": _fast,
     "digits": _digits,
     "hard": _hard,
     "topk": _top_k,
     "few": _few,
+    "scans": _scans,
+    "cumsum-sizes": _cumsum_sizes,
+    "matmul": _matmul,
+    "expm": _beside_eager,
     "first": _first,
 }
 
 
+def _nonzero_sizes(measured):
+    searches = {name: row for name, row in measured.items() if name.startswith("radius")}
+    if len(searches) < len(measured):
+        yield table([_nonzero_speed_ups(length, measured) for length in selections.ROW_LENGTHS])
+    if searches:
+        yield _row_for_each_workload("nonzero-sizes", searches, _beside_eager)
+
+
+def _nonzero_speed_ups(length, measured):
+    rows = {dtype: measured.get(selections.size_name(length, dtype), {}) for dtype in selections.DTYPES}
+    cells = {dtype_name(dtype): ratio(row.get("eager"), row.get("lazyops")) for dtype, row in rows.items()}
+    is_ahead = verdict(rows.values(), operator.le) if length >= SHORTEST_ROW_TO_WIN else ""
+    return {"n": f"{length:,}"} | cells | {"At least 1×": is_ahead}
+
+
 def _sweep(measured):
-    ours = {name: row["lazyops"] for name, row in measured.items() if _is_timed(row.get("lazyops"))}
+    ours = {name: row["lazyops"] for name, row in measured.items() if is_timed(row.get("lazyops"))}
     slower = [
         {"Case": SECTIONS["sweep"][name].description}
-        | _times(measured[name], "lazyops", *PEERS)
-        | _speed_up(measured[name], PEERS)
+        | times(measured[name], "lazyops", *PEERS)
+        | speed_up(measured[name], PEERS)
         for name, own in ours.items()
-        if (best := _fastest(measured[name], PEERS)) and best["milliseconds"] < own["milliseconds"]
+        if (best := fastest(measured[name], PEERS)) and best["milliseconds"] < own["milliseconds"]
     ]
     worst = max(ours.values(), key=lambda record: record["error"], default=None)
     summary = (
         f"lazyops was timed at {len(ours)} of {len(SECTIONS['sweep'])} points, and its largest error is "
-        f"{_error(worst)}. A peer is faster at {len(slower) or 'none'} of them."
+        f"{error_text(worst)}. A peer is faster at {len(slower) or 'none'} of them."
     )
-    return f"{summary} Times are in milliseconds.\n\n{_table(slower)}" if slower else summary
+    return f"{summary} Times are in milliseconds.\n\n{table(slower)}" if slower else summary
 
 
 def _broken_promises(measured):
@@ -123,55 +181,3 @@ def _broken_promises(measured):
         names = [name for name, row in measured.items() if any(is_faulty(row[c]) for c in OURS if c in row)]
         if names:
             yield f"Where {text}: {', '.join(f'`{name}`' for name in names)}."
-
-
-def _table(rows):
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _is_timed(record):
-    return record is not None and "milliseconds" in record
-
-
-def _fastest(row, columns):
-    timed = filter(_is_timed, map(row.get, columns))
-    return min(timed, key=lambda record: record["milliseconds"], default=None)
-
-
-def _speed_up(row, peers):
-    return {"Speed-up": _ratio(_fastest(row, peers), row.get("lazyops"))}
-
-
-def _ratio(above, below):
-    is_known = _is_timed(above) and _is_timed(below)
-    return f"**{above['milliseconds'] / below['milliseconds']:.2f}×**" if is_known else ""
-
-
-def _times(row, *columns):
-    return {TITLES[column]: _time(row.get(column)) for column in columns}
-
-
-def _times_and_errors(row, *columns):
-    return {
-        TITLES[column]: _time(record) + f" ({_error(record)})" * _is_timed(record)
-        for column, record in zip(columns, map(row.get, columns), strict=True)
-    }
-
-
-def _time(record):
-    if not _is_timed(record):
-        return record["failure"] if record else ""
-    return f"{record['milliseconds']:{'.3g' if record['milliseconds'] < 100 else ',.0f'}}"
-
-
-def _error(record):
-    if not _is_timed(record):
-        return ""
-    return (f"{record['error']:.0e}" if record["error"] else "0") + " ✗" * (not record["accurate"])
-
-
-def _memory(record):
-    if not _is_timed(record) or record["peak_bytes"] is None:
-        return "unknown"
-    return f"{record['peak_bytes'] / 2**20:,.{int(record['peak_bytes'] < 10 * 2**20)}f}"

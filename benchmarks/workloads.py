@@ -1,4 +1,4 @@
-"""Each kind of workload as lazyops, dense torch and KeOps spell it."""
+"""What a workload is, and the pairwise reductions as lazyops, dense torch and KeOps spell them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,12 +7,24 @@ import torch
 
 import lazyops
 from benchmarks import data
+from benchmarks.distances import (
+    dense_distances,
+    expanded_distances,
+    keops_distances,
+    keops_tensor,
+    lazy_distances,
+)
+from benchmarks.mistakes import wrong_picks
 from lazyops import LazyTensor
 
 CHUNK_ELEMENTS = 2**29
 SHORTEST_SCALED_AXIS = 128
 OURS = ("lazyops", "fuse", "fast")
 PEERS = ("keops", "compile", "eager")
+
+
+def _pairwise_result_shape(x, y, *weights):
+    return len(x), weights[0].shape[1] if weights else len(y)
 
 
 @dataclass(frozen=True)
@@ -29,14 +41,17 @@ class Workload:
     eager: Callable | None = None
     keops: Callable | None = None
     specialist: Callable | None = None
+    # A copy of an input: a yardstick for the memory's speed, and no peer.
+    copy: Callable | None = None
     # What `fuse` gets, if that is not `dense`.
     plain: Callable | None = None
     # Whether the gradients to all inputs are timed too.
     backward: bool = False
-    # Whether the result is the indices of the nearest points.
-    picks: bool = False
+    cotangent_shape: Callable = _pairwise_result_shape
+    # For a result that must be exact: takes the inputs and the result, and returns the wrong fraction.
+    mistakes: Callable | None = None
     # The implementations to time, of those that there are.
-    wanted: tuple[str, ...] = ("lazyops", "fuse", *PEERS)
+    wanted: tuple[str, ...] = ("lazyops", "fuse", *PEERS, "copy")
 
     @property
     def columns(self):
@@ -60,18 +75,16 @@ class Workload:
             return self.lazy(*inputs)
 
 
+def row_chunks(x, elements_per_row, axis=0):
+    return x.split(max(CHUNK_ELEMENTS // elements_per_row, 1), axis)
+
+
 def in_row_chunks(function, elements_per_row, axis=0):
     def chunked(x, y, *others):
-        rows = max(CHUNK_ELEMENTS // elements_per_row(y), 1)
-        return torch.cat([function(chunk, y, *others) for chunk in x.split(rows, axis)], axis)
+        chunks = row_chunks(x, elements_per_row(y), axis)
+        return torch.cat([function(chunk, y, *others) for chunk in chunks], axis)
 
     return chunked
-
-
-def keops_tensor(tensor):
-    from pykeops.torch import LazyTensor
-
-    return LazyTensor(tensor.contiguous())
 
 
 def product(description, sizes, formula, **fields):
@@ -118,35 +131,6 @@ def max_plus_then_sum(a, b):
     return (LazyTensor(a.view(i, 1, 1, k)) + LazyTensor(b.view(1, j, 1, k))).max(dim=3).sum(dim=2)
 
 
-def paired(x, y):
-    """Points of shapes (I, D) and (J, D) as (I, 1, D) and (1, J, D), after a batch axis if there is one."""
-    return (x[:, None], y[None]) if x.ndim == 2 else (x[:, :, None], y[:, None])
-
-
-def dense_distances(x, y):
-    x_i, y_j = paired(x, y)
-    return ((x_i - y_j) ** 2).sum(-1)
-
-
-def expanded_distances(x, y):
-    norms = (x * x).sum(-1, keepdim=True) + (y * y).sum(-1).unsqueeze(-2)
-    return (torch.addmm if x.ndim == 2 else torch.baddbmm)(norms, x, y.mT, alpha=-2)
-
-
-def lazy_distances(x, y):
-    x_i, y_j = paired(LazyTensor(x), LazyTensor(y))
-    return x_i.sqdist(y_j)
-
-
-def keops_distances(x, y):
-    x_i, y_j = map(keops_tensor, paired(x, y))
-    return x_i.sqdist(y_j)
-
-
-def nonnegative_expanded_distances(x, y):
-    return expanded_distances(x, y).clamp_(min=0)
-
-
 def weighted_sum(kernel, v):
     """torch.compile fuses a product and a sum, but stores the whole matrix for `@`."""
     return (kernel * v.mT).sum(-1, keepdim=True) if v.shape[-1] == 1 else kernel @ v
@@ -176,6 +160,14 @@ def point_count(points):
 
 def shape_text(rows, terms, width):
     return f"{rows:,}×{terms:,}, D={width}"
+
+
+def tensor_text(shape, dtype=torch.float32):
+    return "×".join(f"{size:,}" for size in shape) + f" {dtype_name(dtype)}" * (dtype != torch.float32)
+
+
+def dtype_name(dtype):
+    return str(dtype).removeprefix("torch.")
 
 
 def gaussian(rows, terms, width, weights=torch.randn, backward=False, **fields):
@@ -245,46 +237,21 @@ def neighbours(*sizes, k=10, **fields):
         lambda d2: d2.topk(k, 1, largest=False).indices,
         lambda d2: d2.argKmin(k, dim=1),
         fewest_terms=k,
-        picks=True,
+        mistakes=wrong_picks,
         **fields,
     )
 
 
 def nearest(*sizes, **fields):
     return search(
-        "argmin", sizes, lambda d2: d2.argmin(1), lambda d2: d2.argmin(dim=1).flatten(), picks=True, **fields
+        "argmin",
+        sizes,
+        lambda d2: d2.argmin(1),
+        lambda d2: d2.argmin(dim=1).flatten(),
+        mistakes=wrong_picks,
+        **fields,
     )
 
 
 def least_distance(*sizes, **fields):
     return search("min", sizes, lambda d2: d2.amin(1), lambda d2: d2.min(dim=1).flatten(), **fields)
-
-
-def cumsum(shape, dim):
-    def dense(x):
-        return x.cumsum(dim)
-
-    return Workload(
-        f"cumsum of {'×'.join(f'{size:,}' for size in shape)}, dim {dim}",
-        lambda scaled: (torch.randn(*map(scaled, shape)),),
-        lambda x: dense(LazyTensor(x)),
-        dense,
-        row_inputs=0,
-        eager=dense,
-    )
-
-
-def windows(batch, rows, length):
-    def inputs(scaled):
-        shapes = (scaled(batch), rows, scaled(length)), (scaled(batch), scaled(length), 1)
-        return tuple(torch.randn(sum(shape)).as_strided(shape, (1, 1, 1)) for shape in shapes)
-
-    return Workload(
-        f"({batch}, {rows}, {length}) @ ({batch}, {length}, 1), all strides 1",
-        inputs,
-        lambda a, b: LazyTensor(a) @ b,
-        lambda a, b: (a * b.mT).sum(-1, keepdim=True),
-        row_inputs=2,
-        eager=torch.bmm,
-        plain=torch.bmm,
-    )
