@@ -7,6 +7,7 @@ import math
 
 import torch
 
+from codegen.program import ceil_div
 from lazyops import _gathers, _leaves, _reductions, _views
 from lazyops._elementwise import Operand, apply, cast, truth, where
 from lazyops._expansion.rearrangements import integer
@@ -54,15 +55,28 @@ def of_view(view: Node, gradient: Cotangent) -> Cotangent:
     return gradient.viewed(shape, moved_back)
 
 
-def summed_axes(view: Node) -> list[int]:
-    """The axes along which windows overlap. Of those in one coordinate, the longest is solved for."""
+def summed_axes(view: Node) -> dict[int, int]:
+    """The axes along which windows overlap. Of those in one coordinate, the longest is solved for.
+
+    Each has a period: if windows start h apart, only every h-th place in them can hold a given element.
+    """
     solved: set[int] = set()
-    summed: list[int] = []
+    periods: dict[int, int] = {}
     for _, terms in moving_terms(view):
-        unknown = sorted({axis for axis, _ in terms} - solved - {*summed}, key=view.shape.__getitem__)
-        summed += unknown[:-1]
+        steps = dict(terms)
+        unknown = sorted(steps.keys() - solved - periods.keys(), key=view.shape.__getitem__)
+        periods |= dict.fromkeys(unknown[:-1], 1)
         solved.update(unknown[-1:])
-    return summed
+        within = next((axis for axis in unknown[:-1] if steps[axis] == 1), None)
+        if within is not None:
+            periods[within] = max(steps[unknown[-1]], 1)
+    return periods
+
+
+def _loop_lengths(view: Node) -> dict[int, int]:
+    """By summed axis. The longest comes first, as the outer loop is the one that a schedule can split."""
+    lengths = {axis: ceil_div(view.shape[axis], period) for axis, period in summed_axes(view).items()}
+    return dict(sorted(lengths.items(), key=lambda item: -item[1]))
 
 
 def padded(view: Node, values: Node, background: Operand) -> Node:
@@ -70,33 +84,49 @@ def padded(view: Node, values: Node, background: Operand) -> Node:
 
     Each element of the source looks for those of the view that show it, so no two writes meet.
     """
-    summed, source_shape = summed_axes(view), view.operands[0].shape
-    shape = (*source_shape, *(view.shape[axis] for axis in summed))
+    periods, lengths, source_shape = summed_axes(view), _loop_lengths(view), view.operands[0].shape
+    shape = (*source_shape, *lengths.values())
+    dtype = torch.int32 if max(shape, default=0) < 2**30 else torch.int64
     positions = [_leaves.positions(size, axis, len(shape)) for axis, size in enumerate(shape)]
-    known = dict(zip(summed, positions[len(source_shape) :], strict=True))
+    counters = dict(zip(lengths, positions[len(source_shape) :], strict=True))
+    known = {axis: counters[axis] for axis, period in periods.items() if period == 1}
     followed = {axis: own for own, (axis, step) in _whole_axes(view).items() if step == 1}
-    conditions = []
+    conditions, zero = [], integer(0, dtype)
+
+    def plus(value: Node, steps: Node, step: int) -> Node:
+        return apply("add", value, apply("mul", cast(steps, dtype), integer(step, dtype)))
+
     for own, (offset, terms) in enumerate(moving_terms(view)):
         if own in followed.values():
             continue
-        rest = apply("sub", positions[own], _leaves.size(offset))
-        for axis, step in sorted(terms, key=lambda term: term[0] not in known):
-            if axis not in known:
-                known[axis] = rest if step == 1 else apply("quotient", rest, integer(step))
-                conditions += [
-                    apply("ge", known[axis], 0),
-                    apply("lt", known[axis], _leaves.size(view.shape[axis])),
-                ]
-            rest = apply("sub", rest, apply("mul", known[axis], integer(step)))
-        conditions.append(apply("eq", rest, 0))
-    places = {axis: known.get(axis, followed.get(axis, integer(0))) for axis in range(len(view.shape))}
+        rest = apply("sub", cast(positions[own], dtype), _leaves.size(offset, dtype))
+        unknown = {axis: step for axis, step in terms if axis not in known}
+        for axis, step in terms:
+            if axis in known:
+                rest = plus(rest, known[axis], -step)
+        if not unknown:
+            conditions.append(apply("eq", rest, zero))
+            continue
+        ((solved, step),) = (term for term in unknown.items() if term[0] not in periods)
+        known[solved] = apply("mul" if abs(step) == 1 else "quotient", rest, integer(step, dtype))
+        remainder = plus(rest, known[solved], -step)
+        if len(unknown) > 1:
+            (within,) = unknown.keys() - {solved}
+            known[within] = plus(remainder, counters[within], step)
+            known[solved] = plus(known[solved], counters[within], -1)
+        elif abs(step) > 1:
+            conditions.append(apply("eq", remainder, zero))
+        for axis in unknown:
+            length = _leaves.size(view.shape[axis], dtype)
+            conditions += [apply("ge", known[axis], zero), apply("lt", known[axis], length)]
+    places = {axis: known.get(axis, followed.get(axis, zero)) for axis in range(len(view.shape))}
     shown = functools.reduce(functools.partial(apply, "and"), conditions or [truth(True)])
     found = where(shown, _gathers.pick(values, shape, places, "clamp"), background)
     return _reductions.nested("sum", found, range(len(source_shape), len(shape)), found.dtype)
 
 
 def padding_cost(view: Node) -> int:
-    return view.operands[0].numel * math.prod(view.shape[axis] for axis in summed_axes(view))
+    return view.operands[0].numel * math.prod(_loop_lengths(view).values())
 
 
 def indices_in_range(gather: Node) -> dict[int, Node]:
