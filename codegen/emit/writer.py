@@ -176,7 +176,7 @@ class Writer(ABC):
     def element_name(self, load: Load) -> str:
         """x[i, 2] is called x_i2."""
         index = [
-            self.variables[at] if isinstance(at, Var) else str(at.value) if isinstance(at, Const) else ""
+            self.variables[at] if isinstance(at, Var) else str(abs(at.value)) if isinstance(at, Const) else ""
             for at in load.args
         ]
         base = self.argument(load.buffer).removesuffix("_packed")
