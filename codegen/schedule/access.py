@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
@@ -16,6 +17,13 @@ def strides_of(access: Load, roughly: bool = False) -> dict[Var, int]:
         for variable, factor in (ir.linear_terms(index, roughly) or {}).items():
             strides[variable] += factor * stride
     return {variable: stride for variable, stride in strides.items() if stride}
+
+
+def overlaps(access: Load) -> bool:
+    """Whether it reads each element more than twice on average, as one of windows does."""
+    strides = strides_of(access, roughly=True)
+    reach = 1 + sum(abs(stride) * (variable.extent - 1) for variable, stride in strides.items())
+    return math.prod(variable.extent for variable in strides) > 2 * reach
 
 
 def loads_in(nodes: Iterable[Expr]) -> list[Load]:
