@@ -210,6 +210,7 @@ def _finished(kernel: Kernel, lengths: dict[ir.Var, int]) -> Kernel:
     kernel = accuracy.sum_in_two_levels(kernel, lengths)
     if kernel.name in ("product", "pairwise"):
         kernel = runs.extremes_of_runs(runs.merged_together(kernel))
+    kernel = windows.written_out(kernel)
     return _flushing(kernel) if kernel.name in TUNED else kernel
 
 
