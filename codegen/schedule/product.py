@@ -130,6 +130,8 @@ def _operands(loop: Loop, rows: Var, columns: Var) -> list[Expr] | Refusal:
         return Refusal("no two operands each lack one axis")
     if any(map(_is_pairwise, operands)):
         return Refusal("an operand is itself a formula over pairs")
+    if any(map(access.overlaps, access.loads_in(ir.walk(operands)))):
+        return Refusal("it would pack overlapping windows at their whole shape")
     return operands
 
 

@@ -66,12 +66,23 @@ def choose(task: Task, loop: Loop, selection: Selection | None, resources: Resou
     for attempt in _attempts(task, loop, selection, resources):
         if isinstance(attempt, TooManyRows):
             return attempt
+        if isinstance(attempt, Pipeline) and _copies_windows(attempt, loop):
+            attempt = Refusal("it would pack overlapping windows at their whole shape")
         if isinstance(attempt, Pipeline) and _fits(attempt, loop.var.dtype, resources):
             return attempt
         if isinstance(attempt, Pipeline):
             attempt = Refusal("its packed operands would be far larger than the inputs")
         answer = attempt if answer is _NO_PRODUCT else answer
     return answer
+
+
+def _copies_windows(pipeline: Pipeline, loop: Loop) -> bool:
+    """A plain matrix product promises to read them in place."""
+    nodes = ir.walk(loop.operands, lambda node: () if isinstance(node, ir.Load) else node.args)
+    if not all(isinstance(node, ir.Load) or ir.is_op(node, "mul", "cast") for node in nodes):
+        return False
+    tasks = (step.task if isinstance(step, Kernel) else step for step in pipeline.packing)
+    return any(access.overlaps(load) for task in tasks for load in access.loads_in(task.nodes()))
 
 
 def _fits(pipeline: Pipeline, index_dtype: torch.dtype, resources: Resources) -> bool:
