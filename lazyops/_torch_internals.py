@@ -15,6 +15,8 @@ in_transform = torch._C._are_functorch_transforms_active
 in_autocast = torch._C._is_any_autocast_enabled
 tensor_without_memory = torch.Tensor._make_wrapper_subclass
 transform_level = _functorch.maybe_current_level
+# What `torch.backends.cuda.matmul.fp32_precision` gives, in a tenth of the time.
+float32_precision = torch._C._get_fp32_precision_getter
 
 
 def in_forward_mode() -> bool:
