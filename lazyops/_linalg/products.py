@@ -1,11 +1,137 @@
-"""Matrix products."""
+"""Matrix products that read their operands in place: by torch where it does so, or by generated kernels."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
 
-def matmul(a: Any, b: Any) -> Any:
-    raise NotImplementedError
+from lazyops import _reductions
+from lazyops._elementwise import describe
+from lazyops._errors import DTypeError, ShapeError
+from lazyops._expression import node_of
+from lazyops._fuse import autocast, trace
+from lazyops._fuse.purity import Transparent
+from lazyops._graph import Node
+from lazyops._linalg import blas
+from lazyops._tensor import LazyTensor
+from lazyops._torch_internals import in_autocast
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_IN_PLACE = "which reads both operands in place"
 
 
-def bmm(a: Any, b: Any) -> Any:
-    raise NotImplementedError
+class Product(Transparent):
+    """A matrix product, with the inspection methods of a fused function."""
+
+    def __init__(self, in_torch: Callable[[Tensor, Tensor], Tensor], doc: str) -> None:
+        self._function = in_torch
+        self.__name__ = self.__qualname__ = in_torch.__name__
+        self.__doc__ = doc
+
+    def __call__(self, a: Any, b: Any, *, lazy: bool = False) -> Any:
+        if is_compiling():
+            return torch.compiler.disable(Product.__call__)(self, a, b, lazy=lazy)
+        if type(a) in _PLAIN_TYPES and type(b) in _PLAIN_TYPES and not lazy:
+            try:
+                if blas.obstacle(a, b) is None:
+                    return self._function(a, b)
+            except RuntimeError:
+                pass  # the operands are checked below, which gives the better message
+        if lazy:
+            return self._formula(a, b)
+        if trace.is_recording() and isinstance(a, Tensor) and isinstance(b, Tensor):
+            self._check(a, b)
+            return self._function(a, b)
+        a, b = _stored(a), _stored(b)
+        return self._function(a, b) if self._obstacle(a, b) is None else self._formula(a, b).materialize()
+
+    def explain(self, a: Any, b: Any) -> str:
+        """Whether torch or generated kernels would run and why, and then as `LazyTensor.explain`."""
+        a, b = _stored(a), _stored(b)
+        if (obstacle := self._obstacle(a, b)) is None:
+            return f"runs in torch.{self.__name__}, {_IN_PLACE}\nkernels: 0"
+        return f"runs in generated kernels: {obstacle}\n{self._formula(a, b).explain()}"
+
+    def source(self, a: Any, b: Any, *, target: str = "triton") -> str:
+        """The generated module that computes the product."""
+        a, b = _stored(a), _stored(b)
+        if self._obstacle(a, b) is None:
+            return f'"""The result comes from torch.{self.__name__}, {_IN_PLACE}."""\n'
+        return self._formula(a, b).source(target)
+
+    def __repr__(self) -> str:
+        return f"<lazyops.linalg.{self.__name__}>"
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def _obstacle(self, a: Any, b: Any) -> str | None:
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+            return "an operand is a formula"
+        obstacle = blas.obstacle(a, b) if _is_dense(a) and _is_dense(b) and not a.is_meta else None
+        if obstacle is None or a.is_complex():
+            self._check(a, b)
+        if obstacle and a.is_complex():
+            name, shapes = self.__name__, f"{tuple(a.shape)} and {tuple(b.shape)}"
+            raise DTypeError(
+                f"{name}: generated kernels take no complex numbers, and with shapes {shapes} {obstacle}. "
+                f"Use torch.{name}, or multiply the real and imaginary parts."
+            )
+        return obstacle
+
+    def _check(self, a: Tensor, b: Tensor) -> None:
+        """Raise what the formula would, also for complex and sparse operands."""
+        if not (a.is_nested or b.is_nested):
+            self._formula(_stand_in(a), _stand_in(b))
+
+    def _formula(self, a: Any, b: Any) -> LazyTensor:
+        operands = LazyTensor(a), LazyTensor(b)
+        left, right = map(node_of, autocast.converted("matmul", operands) if in_autocast() else operands)
+        is_batch = len(left.shape) == len(right.shape) == 3 and left.shape[0] == right.shape[0]
+        if self._function is torch.bmm and not is_batch:
+            raise ShapeError(
+                f"bmm: it needs two 3-D operands of one batch size, "
+                f"but got shapes {left.shape} and {right.shape}"
+            )
+        if left.dtype is not right.dtype or left.dtype is torch.bool:
+            raise DTypeError(
+                f"{self.__name__}: operands need one numeric dtype, but got {describe([left, right])}"
+            )
+        return LazyTensor._wrap(_reductions.matmul(left, right))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _stand_in(tensor: Tensor) -> LazyTensor:
+    return LazyTensor._wrap(Node("input", None, tuple(tensor.shape), tensor.dtype, (), tensor.device, tensor))
+
+
+def _stored(operand: Any) -> Tensor | LazyTensor:
+    """As a tensor, if it is no more than one."""
+    if isinstance(operand, Tensor):
+        return operand
+    if isinstance(operand, np.ndarray) and operand.dtype.kind == "c":
+        return torch.from_numpy(operand)
+    node = node_of(operand)
+    return node.data if node.kind == "input" else LazyTensor._wrap(node)
+
+
+matmul = Product(
+    torch.matmul,
+    """`torch.matmul`, with no copy of a strided or broadcast operand.
+
+    >>> lazyops.linalg.matmul(torch.arange(5.0).unfold(0, 3, 1), torch.ones(3))
+    tensor([3., 6., 9.])
+
+    It takes tensors, NumPy arrays and LazyTensors, and returns a tensor, or with `lazy=True` a LazyTensor.
+    `matmul.explain(a, b)` says whether torch or generated kernels run, and why.
+    """,
+)
+bmm = Product(torch.bmm, """As `matmul`, for shapes (B, N, L) and (B, L, M).""")
