@@ -12,7 +12,10 @@ from tests.processes import ROOT
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{x}.md" for x in ("operations", "running", "gradients", "fuse", "tensor-cores"))],
+    [
+        "README.md",
+        *(f"docs/{x}.md" for x in ("operations", "running", "gradients", "fuse", "tensor-cores", "matmul")),
+    ],
 )
 def test_the_examples_of_a_page_run_in_order(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
