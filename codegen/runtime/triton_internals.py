@@ -200,7 +200,9 @@ def _with_exact_bfloat16(cast: Callable[[Any, Any, Any], Any]) -> Callable[[Any,
 
 def _with_float32_operands(dot: Callable[..., Any]) -> Callable[..., Any]:
     def widened(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
-        return dot(builder, *(builder.cast_impl(each, tl.float32) for each in (left, right)), *rest)
+        if left.dtype.scalar != tl.float64:
+            left, right = (builder.cast_impl(each, tl.float32) for each in (left, right))
+        return dot(builder, left, right, *rest)
 
     return widened
 
