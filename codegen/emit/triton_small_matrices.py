@@ -11,7 +11,7 @@ Each form of matrix has these operations, where `ones` is a diagonal of zeros an
 | `add_product(z, x, y)`   | z + x @ y                                                        |
 | `identity(like)`         | `ones` with no zeros                                             |
 | `cross_terms(x, ones)`   | ones @ x + x @ ones                                              |
-| `absorb(x, ones)`        | both anew, with the same sum: x takes the ones that it is near   |
+| `absorb(x, ones)`        | both anew, with the same sum: x takes the ones of large entries  |
 | `add_ones(x, ones)`      | x + ones                                                         |
 | `either(flag, x, y)`     | x in the lanes with the flag, and y in the others                |
 """
@@ -23,6 +23,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from codegen import dtypes
 from codegen.emit.module import Definitions, wrapped
 from codegen.taylor import MAX_DIFFERENCE
 
@@ -63,8 +64,8 @@ columns = tl.sum(tl.abs(x), 0)
 return tl.max(tl.where(columns == columns, columns, float("inf")))""",
     "scaled": "return c * x",
     "add_scaled": "return z + c * x",
-    "product": "return tl.dot(x, y{precision})",
-    "add_product": "return z + tl.dot(x, y{precision})",
+    "product": "return {dot}(x, y)",
+    "add_product": "return z + {dot}(x, y)",
     "identity": "return tl.full(({side},), 1, like.dtype)",
     "cross_terms": "return (ones[:, None] + ones[None, :]) * x",
     "absorb": """\
@@ -74,27 +75,44 @@ return tl.where(on_diagonal, x + moved[:, None], x), ones - moved""",
     "add_ones": "return tl.where({on_diagonal}, x + ones[:, None], x)",
 }
 
+_SPLIT = """\
+    high = x.to(tl.float16)
+    return high, ((x - high.to(tl.float32)) * 2048).to(tl.float16)"""
+
+_DOT_OF_HALVES = """\
+    \"\"\"x @ y to 22 bits. The small terms come first, since the tensor cores truncate as they add.\"\"\"
+    x_high, x_low = {split}(x)
+    y_high, y_low = {split}(y)
+    small = tl.dot(x_high, y_low, tl.dot(x_low, y_high))
+    return tl.dot(x_high, y_high, small * (1 / 2048))"""
+
 
 class Tile(Form):
-    """A program's one matrix, padded with zeros."""
+    """A program's one matrix, padded with zeros. In float32, factors must be in the range of float16."""
 
     def __init__(self, definitions: Definitions, dtype: torch.dtype, side: int) -> None:
         super().__init__(definitions, dtype)
         self.side = side
 
     def name(self, operation: str) -> str:
-        return f"{operation}_tf32x3" if "product" in operation and self.dtype == torch.float32 else operation
+        return f"{operation}_{dtypes.name_of(self.dtype)}" if "product" in operation else operation
+
+    def _dot(self) -> str:
+        if self.dtype == torch.float64:
+            return "tl.dot"
+        split = self.definitions.add("split", ["x"], [_SPLIT])
+        return self.definitions.add("dot_of_halves", ["x", "y"], [_DOT_OF_HALVES.format(split=split)])
 
     def body(self, operation: str) -> str:
         return _ON_TILES[operation].format(
             side=self.side,
-            precision=', input_precision="tf32x3"' if self.dtype == torch.float32 else "",
+            dot=self._dot(),
             on_diagonal=f"tl.arange(0, {self.side})[:, None] == tl.arange(0, {self.side})[None, :]",
             limit=MAX_DIFFERENCE,
         )
 
 
-def as_tuple(opening: str, items: Iterable[str]) -> str:
+def _as_tuple(opening: str, items: Iterable[str]) -> str:
     """The statement is to be indented once."""
     items = list(items)
     lines = wrapped(f"    {opening}(", items, ",)" if len(items) == 1 else ")").splitlines()
@@ -109,12 +127,12 @@ class Entries(Form):
         self.axis = range(size)
 
     def _each(self, opening: str, entry: Callable[[int, int], str]) -> str:
-        return as_tuple(opening, (entry(i, j) for i in self.axis for j in self.axis))
+        return _as_tuple(opening, (entry(i, j) for i in self.axis for j in self.axis))
 
     def body(self, operation: str) -> str:
         matrices = (name for name in _PARAMETERS[operation].split() if name in ("x", "y", "z"))
         entries = [f"{{0}}{i}{j}" for i in self.axis for j in self.axis]
-        unpacking = [f"{as_tuple('', entries).format(name)} = {name}" for name in matrices]
+        unpacking = [f"{_as_tuple('', entries).format(name)} = {name}" for name in matrices]
         return "\n".join([*unpacking, *self._statements(operation)])
 
     def _statements(self, operation: str) -> list[str]:
@@ -124,23 +142,29 @@ class Entries(Form):
             larger = "norm = tl.where((column > norm) | (column != column), column, norm)"
             return [f"norm = {first}", *(f"column = {each}\n{larger}" for each in others), "return norm"]
         if operation == "identity":
-            return ["one = tl.full(like.shape, 1, like.dtype)", as_tuple("return ", ["one" for _ in axis])]
+            return ["one = tl.full(like.shape, 1, like.dtype)", _as_tuple("return ", ["one" for _ in axis])]
         if operation == "absorb":
             return [
                 *(f"moved{i} = tl.where(tl.abs(x{i}{i}) > {MAX_DIFFERENCE}, ones[{i}], 0)" for i in axis),
                 self._each("x = ", lambda i, j: f"x{i}{j}" + f" + moved{i}" * (i == j)),
-                as_tuple("return x, ", (f"ones[{i}] - moved{i}" for i in axis)),
+                _as_tuple("return x, ", (f"ones[{i}] - moved{i}" for i in axis)),
             ]
 
         def dot(i: int, j: int) -> str:
             return " + ".join(f"x{i}{k} * y{k}{j}" for k in axis)
+
+        def cross_term(i: int, j: int) -> str:
+            """An entry that has overflowed is not multiplied by 0."""
+            return (
+                f"tl.where(ones[{i}] > 0, 2 * x{i}{i}, 0)" if i == j else f"(ones[{i}] + ones[{j}]) * x{i}{j}"
+            )
 
         entry: dict[str, Callable[[int, int], str]] = {
             "scaled": lambda i, j: f"c * x{i}{j}",
             "add_scaled": lambda i, j: f"z{i}{j} + c * x{i}{j}",
             "product": dot,
             "add_product": lambda i, j: f"z{i}{j} + {dot(i, j)}",
-            "cross_terms": lambda i, j: f"(ones[{i}] + ones[{j}]) * x{i}{j}",
+            "cross_terms": cross_term,
             "add_ones": lambda i, j: f"x{i}{j}" + f" + ones[{i}]" * (i == j),
             "either": lambda i, j: f"tl.where(flag, x{i}{j}, y{i}{j})",
         }

@@ -13,17 +13,29 @@ MAX_THREAD_SIZE = 4
 MAX_SIZE = 64
 MIN_TILE = 16
 THREADS = 32
+MIN_CAPABILITY = 80
+SPARE_SHARED_BYTES = 8 * 1024
 # By the tile's side, for the exponential and for its derivative.
-WARPS = {16: (1, 1), 32: (2, 4), 64: (4, 8)}
-REGISTERS: dict[int, int] = {}
+WARPS = {16: (1, 1), 32: (2, 2), 64: (4, 8)}
+# A warp with one small matrix mostly waits, so it pays to make room for more of them.
+SMALL_TILE_REGISTERS = 96
 
 
-def obstacle(size: int, dtype: torch.dtype) -> str | None:
-    """Why no kernel takes such matrices."""
+def _side(size: int) -> int:
+    return max(next_power_of_two(size), MIN_TILE)
+
+
+def obstacle(size: int, dtype: torch.dtype, operands: int, capability: int, shared_bytes: int) -> str | None:
+    """Why no kernel takes such matrices. The derivative has two operands."""
     if dtype.is_complex:
         return "Triton has no complex numbers"
     if size > MAX_SIZE:
         return f"matrices larger than {MAX_SIZE} x {MAX_SIZE} do not fit on chip"
+    if size > MAX_THREAD_SIZE and capability < MIN_CAPABILITY:
+        return "Triton does not use this device's tensor cores"
+    # Both factors of each float64 product pass through it.
+    if 2 * operands * _side(size) ** 2 * torch.float64.itemsize + SPARE_SHARED_BYTES > shared_bytes:
+        return "the device has too little shared memory"
     return None
 
 
@@ -39,7 +51,8 @@ def kernel(task: Task, resources: Resources) -> Kernel:
     if size <= MAX_THREAD_SIZE:
         summary = f"{subject}: each thread holds a matrix, in float64."
         return Kernel("expm", task, {batch: THREADS}, summary, warps=1, fuses=True)
-    side = max(next_power_of_two(size), MIN_TILE)
+    side = _side(size)
+    is_light = side == MIN_TILE and target.dtype == torch.float32 and not is_derivative
     return Kernel(
         "expm",
         task,
@@ -48,5 +61,5 @@ def kernel(task: Task, resources: Resources) -> Kernel:
         warps=WARPS[side][is_derivative],
         fuses=True,
         whole=(row, column),
-        registers=REGISTERS.get(side),
+        registers=SMALL_TILE_REGISTERS if is_light else None,
     )

@@ -11,12 +11,11 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from codegen import dtypes
 from codegen.runtime import backends
-from codegen.schedule.exponential import obstacle
 from lazyops import _inspection, _leaves, _options
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._graph import Node
 from lazyops._linalg import exponential_matmul
-from lazyops._linalg.exponential_derivatives import derivative
+from lazyops._linalg.exponential_derivatives import derivative, obstacle_to_kernel
 from lazyops._tensor import LazyTensor
 
 Matrices = Tensor | np.ndarray | LazyTensor
@@ -53,14 +52,18 @@ class MatrixExp:
         a = _as_tensor(a)
         backend = _options.backend_on(a.device.type)
         reason = _without_kernel(a, backend)
-        return _inspection.explain([_node(a)]) if reason is None else f"backend: {backend}\nkernels: 0\n{reason}"
+        return (
+            _inspection.explain([_node(a)]) if reason is None else f"backend: {backend}\nkernels: 0\n{reason}"
+        )
 
     def source(self, a: Matrices, *, target: str = "triton") -> str:
         """The generated module. Its `run` takes the matrices in the shape (batch, n, n)."""
         _options.require_one_of("target", target, backends.NAMES)
         a = _as_tensor(a)
         reason = _without_kernel(a, target)
-        return _inspection.source([_node(a)], target) if reason is None else f'"""No kernel.\n\n{reason}\n"""\n'
+        return (
+            _inspection.source([_node(a)], target) if reason is None else f'"""No kernel.\n\n{reason}\n"""\n'
+        )
 
 
 def _as_tensor(a: Matrices) -> Tensor:
@@ -70,7 +73,9 @@ def _as_tensor(a: Matrices) -> Tensor:
         raise TypeError(f"matrix_exp takes dense tensors, and this one is {a.layout} or nested")
     shape = a.shape
     if len(shape) < 2 or shape[-1] != shape[-2]:
-        raise ShapeError(f"matrix_exp takes square matrices in the last two axes, but got shape {tuple(shape)}")
+        raise ShapeError(
+            f"matrix_exp takes square matrices in the last two axes, but got shape {tuple(shape)}"
+        )
     if isinstance(a, np.ndarray) and a.dtype.char in "efdFD":
         a = torch.from_numpy(a.astype(a.dtype.newbyteorder("="), order="C"))
     if isinstance(a, np.ndarray) or a.dtype not in _DTYPES:
@@ -88,7 +93,7 @@ def _without_kernel(a: Tensor, backend: str) -> str | None:
     """What runs in place of a kernel, and why."""
     if not a.numel():
         return "nothing runs: the result is empty"
-    reason = obstacle(a.shape[-1], a.dtype) if backend == "triton" else f"the {backend} backend has none"
+    reason = obstacle_to_kernel(backend, a.device, a.shape[-1], a.dtype, 1)
     if reason is None:
         return None
     dtype = dtypes.name_of(exponential_matmul.working_dtype(_computed_in(a), a.device))

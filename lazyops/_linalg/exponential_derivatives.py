@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from codegen.schedule.exponential import obstacle
+from codegen.runtime.backends import InterpretedTriton, backend_for
+from codegen.schedule import exponential
 from lazyops import _plans, _torch_internals
 from lazyops._graph import Node, Recipe, Shape, flatten
 from lazyops._linalg import exponential_matmul
@@ -29,7 +30,17 @@ def derivative(backend: str, *operands: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=_plans.MAX_PLANS)
-def recipe_for(shape: Shape, dtype: torch.dtype, operands: int) -> Recipe:
+def obstacle_to_kernel(
+    backend: str, device: torch.device, size: int, dtype: torch.dtype, operands: int
+) -> str | None:
+    target = backend_for(backend, device)
+    if not isinstance(target, InterpretedTriton):
+        return f"the {backend} backend has none"
+    return exponential.obstacle(size, dtype, operands, target.capability(), target.shared_bytes())
+
+
+@functools.lru_cache(maxsize=_plans.MAX_PLANS)
+def _recipe(shape: Shape, dtype: torch.dtype, operands: int) -> Recipe:
     leaves = tuple(Node("input", None, tuple(shape), dtype) for _ in range(operands))
     return flatten([Node("expm", None, tuple(shape), dtype, leaves)])[0]
 
@@ -44,9 +55,9 @@ def _evaluate(backend: str, operands: Sequence[Tensor]) -> Tensor:
         return _evaluate(backend, [x.reshape(-1, *shape[-2:]) for x in operands]).view(shape).detach()
     if len(operands) > 2:
         return _by_blocks(backend, *operands)
-    if backend == "triton" and obstacle(shape[-1], a.dtype) is None:
+    if obstacle_to_kernel(backend, a.device, shape[-1], a.dtype, len(operands)) is None:
         setting = _plans.Setting(a.device, backend, check_bounds=False, precision="accurate")
-        return _plans.launch(recipe_for(shape, a.dtype, len(operands)), operands, (), setting)[0]
+        return _plans.launch(_recipe(shape, a.dtype, len(operands)), operands, (), setting)[0]
     if not _torch_internals.in_autocast():
         return exponential_matmul.exponential(operands)
     with torch.autocast(a.device.type, enabled=False):
@@ -56,12 +67,12 @@ def _evaluate(backend: str, operands: Sequence[Tensor]) -> Tensor:
 def _by_blocks(backend: str, a: Tensor, change: Tensor, *others: Tensor) -> Tensor:
     """The upper right block of exp([[a, change], [0, a]]) is the derivative along the change.
 
-    That change is scaled to a norm near 1. A larger one would add squarings, and a smaller one could leave
+    That change is scaled to a norm of 1. A larger one would add squarings, and a smaller one could leave
     the polynomial with a degree under the order of the derivative.
     """
     size = a.shape[-1]
-    largest = change.abs().amax((1, 2), keepdim=True)
-    scale = largest.where(largest > 0, 1)
+    norm = change.abs().sum(1, keepdim=True).amax(2, keepdim=True)
+    scale = norm.where(norm > 0, 1)
 
     def blocks(diagonal: Tensor, corner: Tensor | float) -> Tensor:
         whole = a.new_zeros(len(a), 2 * size, 2 * size)
@@ -69,8 +80,8 @@ def _by_blocks(backend: str, a: Tensor, change: Tensor, *others: Tensor) -> Tens
         whole[:, :size, size:] = corner
         return whole
 
-    result = _evaluate(backend, [blocks(a, change / scale / size), *(blocks(each, 0) for each in others)])
-    return result[:, :size, size:] * size * scale
+    result = _evaluate(backend, [blocks(a, change / scale), *(blocks(each, 0) for each in others)])
+    return result[:, :size, size:] * scale
 
 
 def _in_autograd(backend: str, *operands: Tensor) -> Tensor:

@@ -115,7 +115,9 @@ def _squared(f: Jet, counts: Sequence[int]) -> Jet:
         diagonal += moved
         apart -= moved
         both = apart[:, :, None] + apart[:, None, :]
-        f = _with_leading(f, _product(active, active, tuple(both * part for part in active)))
+        # An entry that has overflowed is not to be multiplied by 0.
+        cross_terms = tuple(torch.where(both == 0, 0, both * part) for part in active)
+        f = _with_leading(f, _product(active, active, cross_terms))
     f[0].diagonal(dim1=1, dim2=2).add_(ones)
     for count in reversed(counts[:PLAIN_SQUARINGS]):
         active = tuple(part[:count] for part in f)
