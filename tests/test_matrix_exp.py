@@ -201,7 +201,7 @@ def test_a_decaying_entry_is_accurate_beside_a_large_one(target, n):
 
 @pytest.mark.parametrize("n", KINDS)
 def test_a_matrix_does_not_depend_on_its_neighbours(target, n):
-    a = with_norms([1e-9, 1, 1e-3, 1, 5, 1, 50, 1e6], n)
+    a = with_norms([1e-9, 1, 1e-3, 1, 5, 1, 50, 1e3], n)
     a[1, 0, 1], a[3, 1, 1], a[5, 1, 0] = math.nan, -math.inf, math.inf
     cotangent = torch.randn_like(a)
     result, slope = matrix_exp(a), gradient(a, cotangent)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -58,7 +57,7 @@ def _chunk_length(a: Tensor) -> int:
 def _levels(norms: Tensor, thresholds: tuple[float, ...]) -> Tensor:
     norms = norms.nan_to_num(nan=0, posinf=0)
     squarings = (norms / thresholds[-1]).clamp(min=1).log2().ceil()
-    return squarings + torch.bucketize(norms, _constants(thresholds[:-1], norms.dtype, norms.device))
+    return sum((norms > threshold for threshold in thresholds[:-1]), start=squarings)
 
 
 def _chunks(reaching: Sequence[int], length: int) -> Iterator[tuple[int, int, int]]:
@@ -69,11 +68,6 @@ def _chunks(reaching: Sequence[int], length: int) -> Iterator[tuple[int, int, in
             yield degree, start, min(start + length, last)
 
 
-@functools.cache
-def _constants(values: tuple[object, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device=device)
-
-
 def _product(x: Jet, y: Jet, plus: Jet | None = None) -> Jet:
     """It overwrites `plus`."""
     if plus is None:
@@ -81,6 +75,16 @@ def _product(x: Jet, y: Jet, plus: Jet | None = None) -> Jet:
     else:
         terms = [total.baddbmm_(x[0], part) for total, part in zip(plus, y, strict=True)]
     return terms[0], *(total.baddbmm_(change, y[0]) for total, change in zip(terms[1:], x[1:], strict=True))
+
+
+def _combination(factors: taylor.Row, powers: Sequence[Jet]) -> Jet:
+    terms = [(factor, power) for factor, power in zip(factors, powers, strict=True) if factor]
+    (first, start), *others = terms or [(0, powers[0])]
+    total = tuple(part * first for part in start)
+    for factor, power in others:
+        for whole, part in zip(total, power, strict=True):
+            whole.add_(part, alpha=factor)
+    return total
 
 
 class _Batch:
@@ -93,11 +97,8 @@ class _Batch:
         return _product(x, y, plus) if self.degree >= degree else plus or ()
 
     def tables(self, powers: Sequence[Jet]) -> Sequence[Jet]:
-        powers = [power for power in powers if power]
-        rows = tuple(tuple(row[: len(powers)]) for row in self.coefficients.tables)
-        factors = _constants(rows, powers[0][0].dtype, powers[0][0].device)
-        parts = (torch.tensordot(factors, torch.stack(part), 1) for part in zip(*powers, strict=True))
-        return list(zip(*parts, strict=True))
+        """Elementwise, since a product with the coefficients would round by the position in the batch."""
+        return [_combination(row, powers) for row in self.coefficients.tables]
 
     def add(self, name: str, x: Jet, y: Jet, weighted: bool = False) -> Jet:
         weight = self.coefficients.weight if weighted else 1
