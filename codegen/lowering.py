@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Generator, Hashable, Iterable, Sequence
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from codegen.reductions import REDUCTIONS, State, result_of
 
 # Leaves room for a tile or a chunk to overhang the end of an axis.
 INT32_LIMIT = 2**31 - 2**26
+# To scan a row for each of this many elements costs no more than to store it in strips.
+FEW_PICKS = 8
 INPUT_NAMES = "xyzuvw"
 
 
@@ -45,20 +48,24 @@ def lower(formula: Formula) -> Program:
 def _lowered(formula: Formula, allows_strips: bool) -> Program:
     """Whether a scan is read in order shows only here, so staging is asked again about those that are not."""
     unordered: set[int] = set()
+    in_strips: set[int] = set()
     while True:
-        lowerer = _Lowerer(formula, staging.stages(formula, unordered, allows_strips))
+        lowerer = _Lowerer(formula, staging.stages(formula, unordered, in_strips))
         program = lowerer.program()
-        if lowerer.unordered_scans.keys() <= unordered:
+        repeated = lowerer.repeated_scans if allows_strips else set()
+        if lowerer.unordered_scans <= unordered and repeated <= in_strips:
             return program
-        unordered |= lowerer.unordered_scans.keys()
+        unordered |= lowerer.unordered_scans
+        in_strips |= repeated
 
 
 class _Lowerer:
     def __init__(self, formula: Formula, stages: staging.Stages) -> None:
         self.formula = formula
         self.stages, self.in_strips = stages
-        # With whether each is then computed afresh for every position along its axis.
-        self.unordered_scans: dict[int, bool] = {}
+        self.unordered_scans: set[int] = set()
+        # Those of them whose rows are each scanned many times.
+        self.repeated_scans: set[int] = set()
         self.index_dtype = self._index_dtype()
         self.buffers: dict[int, Buffer] = {}
         self.params: dict[int, ir.Param] = {}
@@ -107,7 +114,7 @@ class _Lowerer:
             tuple(self.params.values()),
             outputs,
             tuple(sharing.shared(tasks)),
-            repeats_scans=any(self.unordered_scans.values()),
+            repeats_scans=bool(self.repeated_scans),
             strip_tables=frozenset(written[position] for position in self.in_strips),
         )
 
@@ -157,11 +164,12 @@ class _Lowerer:
             values = (ir.cast(self._value(p, index), b.dtype) for p, b in zip(stage, buffers, strict=True))
             return Task(axes, targets, tuple(values))
 
-        (axes, index), unordered = self._domain(buffers[0].shape), dict(self.unordered_scans)
+        axes, index = self._domain(buffers[0].shape)
+        found = set(self.unordered_scans), set(self.repeated_scans)
         task = task_at(index)
         if self.sweep is not None or (axis := self.backwards) is None:
             return task
-        self.unordered_scans, self.memo = unordered, {}
+        (self.unordered_scans, self.repeated_scans), self.memo = found, {}
         return task_at((*index[: axis.position], _from_the_end(axis), *index[axis.position + 1 :]))
 
     def _compaction(self, step: Step, buffer: Buffer) -> Task:
@@ -188,7 +196,7 @@ class _Lowerer:
     def _lower(self, position: int, index: Index) -> Lowering:
         step = self.formula.steps[position]
         dtype = dtypes.computed_in(step.dtype)
-        if position in self.buffers:
+        if position in self.buffers and (position not in self.in_strips or _reads_along(index, step.attr[1])):
             buffer = self.buffers[position]
             moving = (at if stride else Affine() for at, stride in zip(index, buffer.strides, strict=True))
             return ir.cast(
@@ -294,7 +302,9 @@ class _Lowerer:
             return result(ir.parts(ir.fold(name, here, state, running=True)))
         # Not read in order, so each element is a reduction of its own.
         if here.free or reduction.is_ordered:
-            self.unordered_scans[position] = self.unordered_scans.get(position) or not here.free <= others
+            self.unordered_scans.add(position)
+        if _reads_along(index, axis):
+            self.repeated_scans.add(position)
         for variable in here.free:
             if index[axis] == _from_the_end(variable) and _can_sweep(variable, others):
                 self.backwards = variable
@@ -321,6 +331,12 @@ class _Lowerer:
             self.sweep = self.sweep or along
             return self.sweep is along
         return False
+
+
+def _reads_along(index: Index, axis: int) -> bool:
+    """Whether it reaches more than a few elements of each row."""
+    own = _variables([index[axis]]) - _variables(index[:axis] + index[axis + 1 :])
+    return math.prod(variable.extent for variable in own) > FEW_PICKS
 
 
 def _can_sweep(along: Var, others: set[Var]) -> bool:

@@ -21,8 +21,6 @@ MAX_UNROLLED_TERMS = 64
 MAX_ROUTES = 8
 # Compile time grows faster than linearly with a kernel's size.
 MAX_KERNEL_STEPS = 128
-# A scan that is stored in strips costs about as much as this many passes that store nothing.
-STRIP_COST = 8
 
 _ORDERINGS = ("sort", "select")
 
@@ -44,8 +42,11 @@ class Stages(NamedTuple):
     in_strips: set[int]
 
 
-def stages(formula: Formula, unordered_scans: Set[int], allows_strips: bool) -> Stages:
-    """`unordered_scans` are those that lowering could not compute in one pass where they are used."""
+def stages(formula: Formula, unordered_scans: Set[int], repeated_scans: Set[int]) -> Stages:
+    """`unordered_scans` are those that lowering could not compute in one pass where they are used.
+
+    The `repeated_scans` among them are stored whatever their size.
+    """
     consumed = {operand for step in formula.steps for operand in step.operands}
 
     def group_of(position: int) -> Hashable:
@@ -58,7 +59,7 @@ def stages(formula: Formula, unordered_scans: Set[int], allows_strips: bool) -> 
 
     groups = [group_of(position) for position in range(len(formula.steps))]
     budget = _Budget(formula)
-    stored, in_strips = _stored_for_reuse(formula, budget, groups, unordered_scans, allows_strips)
+    stored, in_strips = _stored_for_reuse(formula, budget, groups, unordered_scans, repeated_scans)
     stored |= _stored_for_size(formula, budget, stored)
     members = defaultdict(list)
     for position in sorted(stored):
@@ -123,7 +124,11 @@ def _always_stored(formula: Formula) -> set[int]:
 
 
 def _stored_for_reuse(
-    formula: Formula, budget: _Budget, groups: list[Hashable], unordered_scans: Set[int], allows_strips: bool
+    formula: Formula,
+    budget: _Budget,
+    groups: list[Hashable],
+    unordered_scans: Set[int],
+    repeated_scans: Set[int],
 ) -> tuple[set[int], set[int]]:
     loops = _loops(formula)
     stored = set(formula.outputs) | _always_stored(formula)
@@ -144,15 +149,11 @@ def _stored_for_reuse(
         nested = demand.inside_loop and demand.evaluations == step.numel and budget.is_small(step)
         return (nested or (step.kind == "scan" and demand.inside_loop)) and budget.spends_on(step)
 
-    def pays_in_strips(step: Step, demand: _Demand) -> bool:
-        """Otherwise each evaluation takes a pass over its row."""
-        return demand.evaluations * formula.extent(step) > STRIP_COST * step.numel
-
     for position in reversed(range(len(formula.steps))):
         step, demand = formula.steps[position], demands[position]
         if position not in stored and demand.evaluations and pays_to_store(position, step, demand):
             stored.add(position)
-        elif position in unordered_scans - stored and allows_strips and pays_in_strips(step, demand):
+        elif position in repeated_scans and position not in stored:
             stored.add(position)
             in_strips.add(position)
         if position in stored:

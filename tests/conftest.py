@@ -86,12 +86,21 @@ def low_thresholds(monkeypatch, empty_cache):
 
 @pytest.fixture
 def short_scans(monkeypatch, low_thresholds):
-    """Short scans then look back over several groups of blocks, and pairwise ones are made in strips."""
+    """Short scans then look back over several groups of blocks."""
     monkeypatch.setattr(scan, "LONG_ROW", 1000)
     monkeypatch.setattr(scan, "LOOK_BACK_WORDS", 2)
     monkeypatch.setattr(scan, "COLUMNS", 32)
     monkeypatch.setattr(triton_scan, "LOOK_BACK", 2)
-    monkeypatch.setattr(strips, "TABLE_BYTES", 50_000)
+
+
+@pytest.fixture
+def small_budget(monkeypatch, empty_cache):
+    """Small formulas then have too many pairs to store, and their scans are made in strips."""
+    monkeypatch.setattr(strips, "TABLE_BYTES", 3000)
+    for question in ("is_small", "allows_if_needed", "spends_on"):
+        monkeypatch.setattr(staging._Budget, question, lambda self, step: step.numel < 500)
+    yield
+    lazyops.cache_clear()
 
 
 @pytest.fixture

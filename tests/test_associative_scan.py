@@ -196,14 +196,14 @@ def test_second_forward_and_batched_derivatives(name):
 
 
 @pytest.mark.parametrize("dim", [0, 1])
-def test_over_pairs_that_are_too_many_to_store(target, short_scans, dim):
+def test_over_pairs_that_are_too_many_to_store(target, small_budget, dim):
     def formula(scan, x, y):
         return scan(affine, ((x * y).sigmoid(), x + y), dim)[1].square().sum(1)
 
     def lazy(x, y):
         return formula(lambda *rest: associative_scan(*rest, lazy=True), LazyTensor(x), LazyTensor(y))
 
-    x, y = torch.randn(150, 1), torch.randn(131)
+    x, y = torch.randn(37, 1), torch.randn(31)
     assert_accurate(lazy(x, y), formula(by_loop, x.double(), y.double()), x.dtype)
     exact = gradients(lambda x, y: formula(by_loop, x, y), [x.double(), y.double()])
     for actual, expected in zip(gradients(lazy, [x, y]), exact, strict=True):

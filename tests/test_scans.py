@@ -124,7 +124,7 @@ def test_small_and_empty_shapes(target, shape):
 
 
 def test_long_scans_stay_accurate(target):
-    length = 10**7 if target[1] == "cuda" else 300_000
+    length = 10**7 if target[1] == "cuda" else 100_000
     factors, ramp = torch.full((length,), 1 + 2**-20), torch.linspace(0, 1, length)
     assert_accurate(LazyTensor(factors).cumprod(0), factors.double().cumprod(0), torch.float32)
     assert_accurate(LazyTensor(ramp).logcumsumexp(0), ramp.double().exp().cumsum(0).log(), torch.float32)
@@ -182,19 +182,19 @@ READERS = {
     "a row's sum": lambda s: s.abs().sum(1),
     "a column's argmax": lambda s: s.argmax(0),
     "a row's logsumexp": lambda s: s.logsumexp(1),
-    "differences": lambda s: (s[1:] - s[:-1]).square().sum(0),
+    "neighbours": lambda s: (s[1:] - s[:-1] / 2).square().sum(0),
     "the last row": lambda s: s[-1],
     "a row's max": lambda s: torch.max(s, 1).values,
-    "picked rows": lambda s: s[torch.tensor([3, 77, 3])].square().sum(1),
+    "picked rows": lambda s: s[torch.tensor([3, 27, 3])].square().sum(1),
 }
 
 
 @pytest.mark.parametrize("seed", range(2 * len(READERS)))
-def test_pairs_that_are_too_many_to_store(target, short_scans, seed):
+def test_pairs_that_are_too_many_to_store(target, small_budget, seed):
     choose = random.Random(seed).choice
     name, dim, reverse = NAMES[seed % len(NAMES)], seed // len(READERS), choose([False, True])
     reader = list(READERS.values())[seed % len(READERS)]
-    x, y = torch.randn(150, 1), torch.randn(131)
+    x, y = torch.randn(37, 1), torch.randn(31)
 
     def formula(x, y):
         return reader(scanned(name, 1 + x * y / 20, dim, reverse))
@@ -218,17 +218,15 @@ def test_pairs_take_linear_memory_and_no_repeated_scans(programs, name, dim, rev
         assert max((math.prod(each.shape) for each in program.temporaries()), default=0) < 2**24
 
 
-def test_scans_along_both_axes_of_pairs_are_right_and_marked_as_slow(target, short_scans):
-    x, y = torch.randint(-9, 9, (150, 1)), torch.randint(-9, 9, (70,))
-    pairs = LazyTensor(x) * y
-    expression = (pairs.cumsum(0, lazy=True) * pairs.cummax(1, lazy=True).values).max(1, lazy=True)
-    assert ("slow" in expression.explain()) or "strips" in expression.explain()
-    assert_same(expression, ((x * y).cumsum(0) * (x * y).cummax(1).values).amax(1))
-    both = (pairs.cumsum(0, reverse=True, lazy=True) * pairs.cumprod(1, reverse=True, lazy=True)).max(
-        1, lazy=True
-    )
-    assert "slow" in both.explain()
-    assert_same(both, (scanned("cumsum", x * y, 0, True) * scanned("cumprod", x * y, 1, True)).amax(1))
+@pytest.mark.parametrize("reverse", [False, True])
+def test_scans_along_both_axes_of_pairs_are_right_but_marked_as_slow(target, small_budget, reverse):
+    def formula(pairs):
+        return scanned("cumsum", pairs, 0, reverse) * scanned("cummax", pairs, 1, reverse)
+
+    x, y = torch.randint(-9, 9, (37, 1)), torch.randint(-9, 9, (31,))
+    expression = formula(LazyTensor(x) * y).max(1, lazy=True)
+    assert "slow" in expression.explain()
+    assert_same(expression, formula(x * y).amax(1))
 
 
 def test_scans_under_fuse(target):

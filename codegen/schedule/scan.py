@@ -31,6 +31,7 @@ ROW_STAGES = 1
 COLUMNS = 128
 COLUMN_WARPS = 32
 LOOK_BACK_WARPS = 4
+TOTALS_BLOCK = 128
 # Rows of this length that are too few to fill the device are spread over many programs.
 LONG_ROW = 2**14
 FEW_ROWS_PER_PROCESSOR = 4
@@ -102,6 +103,13 @@ def _total(scan: Fold, span: ir.Span) -> list[Expr]:
     return list(ir.parts(ir.fold(scan.reduction, scan.var, scan.operands, span)))
 
 
+def _of_totals(task: Task) -> Kernel:
+    """The table is small, so what counts is that programs are many and their steps few."""
+    part, *rows = task.axes
+    blocks = {part: TOTALS_BLOCK} | dict.fromkeys(rows[-1:], max(16 // _words(task, part), 2))
+    return Kernel("prefixes", task, blocks, "Scan the totals of the parts.", sweep=(part, ir.whole(part)))
+
+
 def _in_parts(kernel: Kernel, scans: list[Fold], parts: split.Parts) -> Iterator[Kernel]:
     over, part, axes = scans[0].var, parts.axis, (parts.axis, *kernel.grid_axes)
     totals = [_total(scan, parts.span) for scan in scans]
@@ -109,6 +117,8 @@ def _in_parts(kernel: Kernel, scans: list[Fold], parts: split.Parts) -> Iterator
     reducing = Task(axes, tuple(x for each in slots for x in each), tuple(x for each in totals for x in each))
     summary = "Reduce each part of a scan."
     reduction = replace(kernel, name="totals", task=reducing, summary=summary, sweep=None, split=part)
+    if any(REDUCTIONS[scan.reduction].is_ordered for scan in scans):
+        reduction = replace(reduction, eager=over)
     yield accuracy.sum_in_two_levels(reduction, {over: parts.length})
 
     zero = ir.const(0, part.dtype)
@@ -120,9 +130,7 @@ def _in_parts(kernel: Kernel, scans: list[Fold], parts: split.Parts) -> Iterator
             ir.parts(ir.fold(scan.reduction, part, stored, running=True)),
         )
         through = temporaries.slots_for("before", axes, running)
-        # Without parts of its own, which would only add launches.
-        short = Task(axes, tuple(through), running)
-        yield replace(choose(short, ir.scans_in(short.nodes())[0]).kernel, name="prefixes")
+        yield _of_totals(Task(axes, tuple(through), running))
         pairs = zip(
             record.initial(through),
             ir.substitute(through, part, ir.apply("maximum", previous, zero)),

@@ -44,7 +44,7 @@ def needs_ordered_sums(program: Program) -> bool:
     nodes = ir.walk(value for task in program.tasks for value in task.values)
     shifts = {ir.part(x, 0) for x in nodes if isinstance(x, Fold) and x.reduction == "sumexp"}
     subtracted = ir.walk(node.args[1] for node in nodes if ir.is_op(node, "rounded_sub"))
-    tasks = (task for task in program.tasks if task.action != "expm")
+    tasks = (task for task in program.tasks if task.action == "store")
     stores = (store for task in tasks for store in zip(task.targets, task.values, strict=True))
     return (
         any(isinstance(node, Load) and node.buffer in program.inputs for node in subtracted)
