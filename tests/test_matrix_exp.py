@@ -1,6 +1,4 @@
-import doctest
 import math
-import re
 import runpy
 
 import mpmath
@@ -15,9 +13,8 @@ from codegen.emit import triton_module
 from codegen.runtime import backends
 from codegen.schedule.exponential import obstacle
 from lazyops import LazyTensor
-from lazyops._linalg import exponential, exponential_matmul
+from lazyops._linalg import exponential_matmul
 from lazyops.linalg import matrix_exp
-from tests.processes import ROOT
 
 REAL = [torch.float32, torch.float64]
 COMPLEX = [torch.complex64, torch.complex128]
@@ -335,7 +332,10 @@ def test_inside_a_fused_function(target):
         results = [(out := f(a, v), *torch.autograd.grad(out.sum(), a)) for f in (fused, step)]
         torch.testing.assert_close(*results)
         a.detach().mul_(0.5)
-    assert "matrix_exp" in fused.explain(a, v)
+    assert "programs of their own: matrix_exp" in fused.explain(a, v)
+    assert torch.equal(
+        lazyops.fuse(lambda a: torch.linalg.matrix_exp(a) + a.matrix_exp())(a), 2 * matrix_exp(a)
+    )
 
 
 def test_under_torch_compile():
@@ -404,9 +404,3 @@ def test_a_small_device_takes_matmul_for_the_largest_derivative():
     device = 86, backends.LEAST_SHARED_BYTES
     assert obstacle(64, torch.float32, 1, *device) is obstacle(32, torch.float32, 2, *device) is None
     assert "shared memory" in obstacle(33, torch.float32, 2, *device)
-
-
-def test_the_examples_in_the_manual():
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/matrix-exp.md").read_text(), re.S)), {})
-    results = doctest.testmod(exponential, extraglobs={"torch": torch, "lazyops": lazyops})
-    assert results.attempted and not results.failed

@@ -92,7 +92,7 @@ def test_special_values(target, name, row):
 def test_a_product_stays_zero_though_what_follows_overflows(target, dtype):
     x = torch.full((3000,), 10.0, dtype=dtype)
     x[2] = 0
-    assert_same(LazyTensor(x).cumprod(0), x.cumprod(0))
+    assert_same(LazyTensor(x).cumprod(0), torch.tensor([10, 100] + [0] * 2998, dtype=dtype))
 
 
 @pytest.mark.parametrize(

@@ -56,8 +56,7 @@ class KernelWriter(ScanWriter):
 
     @contextmanager
     def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr]) -> Iterator[str]:
-        scans = loops.scans_along(over, body)
-        for scan in scans:
+        for scan in loops.scans_along(over, body):
             self.start_carry(scan)
         start, stop, step = span
         name, block = self.variables[over], self.kernel.blocks.get(over)
@@ -70,8 +69,7 @@ class KernelWriter(ScanWriter):
             bounds[1] = text.call("tl.cast", bounds[1], "tl.int64")
         if len(bounds) == 2 and ir.is_const(start, 0):
             del bounds[0]
-        is_pipelined = unroll > 1 or (bool(scans) and not self.kernel.unroll)
-        hints = {"loop_unroll_factor": unroll, "num_stages": self.kernel.stages if is_pipelined else 1}
+        hints = {"loop_unroll_factor": unroll, "num_stages": self.kernel.stages if unroll > 1 else 1}
         keywords = [f"{hint}={value}" for hint, value in hints.items() if value > 1]
         steps = text.call("tl.range" if keywords else "range", *bounds, *keywords)
         counter = self.names.new(f"{name}_start") if block else name

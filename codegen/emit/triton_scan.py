@@ -23,6 +23,13 @@ _SEND = """\
     bits = value.to({integer}, bitcast=True).to(tl.int64)
     tl.atomic_xchg(slot, (bits << 32) | 1, wanted, sem="relaxed")"""
 _SEND_HIGH_HALF = '    tl.atomic_xchg(slot + 1, (bits >> 32 << 32) | 1, wanted, sem="relaxed")'
+_RUNNING_COUNT = """\
+    \"\"\"A thread's eight flags share one integer, so that one scan across the lanes serves all.\"\"\"
+    shift = 8 * tl.arange(0, 8)[:, None]
+    packed = tl.sum(tl.reshape(flags, (8, 128)).to(tl.int64) << shift, 0)
+    within = (tl.cumsum(packed, 0)[None, :] >> shift).to(tl.int32) & 255
+    totals = tl.broadcast_to((tl.sum(packed) >> shift).to(tl.int32) & 255, (8, 128))
+    return tl.reshape(within + tl.cumsum(totals, 0) - totals, (1024,))"""
 
 
 def _like(values: State, model: State) -> list[Expr]:
@@ -68,12 +75,20 @@ class ScanWriter(TileWriter):
 
     def _scanned(self, scan: Fold, state: State) -> list[Expr]:
         lanes, axis = text.together([self.text(each) for each in state]), self.dimensions[scan.var]
+        if scan.reduction == "sum" and self._counts_in_bytes(scan):
+            count = self.definitions.add("running_count", ["flags"], [_RUNNING_COUNT])
+            return self.named(["within"], state, text.call(count, lanes))
         if scan.reduction == "sum":
             return self.named(["within"], state, text.call("tl.cumsum", lanes, axis))
         merge = self.merge_function(scan.reduction, state)
         return self.named(
             ["within"] * len(state), state, text.call("tl.associative_scan", lanes, axis, merge)
         )
+
+    def _counts_in_bytes(self, scan: Fold) -> bool:
+        (term,), kernel = scan.operands, self.kernel
+        is_flag = ir.is_op(term, "cast") and (term.args[0].dtype, term.dtype) == (torch.bool, torch.int32)
+        return is_flag and kernel.blocks == {scan.var: 1024} and not kernel.vectorises
 
     def _reduced(self, noun: str, scan: Fold, state: State) -> list[Expr]:
         lanes = [self.text(each).code for each in state]

@@ -203,11 +203,13 @@ class TileWriter(TritonWriter):
         """The result's columns are contiguous, as torch's are."""
         task, count = self.kernel.task, self.kernel.count
         assert count is not None
-        self.compute([*task.values, task.targets[0].args[0]])
+        start, widened = task.targets[0].args[0].args
+        (within,) = widened.args
+        self.compute([*task.values, within])
         mask = self.assign("writes", " & ".join([self.text(task.values[-1]).at(4), *self.masks_in_tile()]))
-        place = self.assign(
-            "place", f"{self.argument(task.targets[0].buffer)} + {self.text(task.targets[0].args[0]).at(7)}"
-        )
+        # The position within a part has 32 bits, which saves address arithmetic.
+        terms = (self.argument(task.targets[0].buffer), self.text(start).at(7), self.text(within).at(7))
+        place = self.assign("place", " + ".join(terms))
         for column, (_, coordinate) in enumerate(stores):
             if column:
                 self.line(f"{place} += {self.text(count)}")

@@ -18,6 +18,7 @@ from codegen.emit.module import Call, Module
 from codegen.formula import Formula
 from codegen.ir import Buffer, Param, Size
 from codegen.lowering import lower
+from codegen.program import dense_strides
 from codegen.runtime import cuda_driver, python_code
 from codegen.runtime.stages import Place
 from codegen.schedule import blocked, gpu
@@ -111,8 +112,15 @@ class Backend(ABC):
         """What must be current while its allocators and launchers are called."""
         return None
 
+    def empty_strided(self) -> Callable[..., torch.Tensor]:
+        """It takes a shape, strides and a dtype."""
+        return lambda shape, strides, dtype: torch.empty_strided(
+            shape, strides, dtype=dtype, device=self.device
+        )
+
     def allocator(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
-        return functools.partial(torch.empty, buffer.shape, dtype=buffer.dtype, device=self.device)
+        shape = tuple(map(int, buffer.shape))
+        return functools.partial(self.empty_strided(), shape, dense_strides(shape), buffer.dtype)
 
     def toolchain(self) -> str:
         """What a built module depends on, beside its own text and types."""
@@ -219,8 +227,8 @@ class CompiledTriton(InterpretedTriton):
     def context(self) -> cuda_driver.Context:
         return cuda_driver.context_of(self.device.index)
 
-    def allocator(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
-        return cuda_driver.allocator(buffer) or super().allocator(buffer)
+    def empty_strided(self) -> Callable[..., torch.Tensor]:
+        return cuda_driver.empty_strided or super().empty_strided()
 
 
 def backend_for(name: str, device: torch.device, precision: str = "accurate") -> Backend:

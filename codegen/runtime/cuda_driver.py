@@ -18,7 +18,6 @@ import torch
 from codegen.emit.module import Call
 from codegen.emit.writer import Argument
 from codegen.ir import Buffer, Param, Size
-from codegen.program import dense_strides
 from codegen.runtime.stages import Place
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
@@ -32,7 +31,9 @@ _current_stream: Callable[[int], int] = getattr(
 )
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 # `torch.empty` on the current device, without parsing keywords or passing through the dispatcher.
-_empty_strided = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+empty_strided: Callable[..., torch.Tensor] | None = getattr(
+    torch._C._dynamo.guards, "_empty_strided_cuda", None
+)
 
 
 class Binary(NamedTuple):
@@ -98,14 +99,6 @@ class Context:
 
 
 context_of = functools.cache(Context)
-
-
-def allocator(buffer: Buffer) -> Callable[[], torch.Tensor] | None:
-    """For the current device, if this version of torch has a shortcut."""
-    if _empty_strided is None:
-        return None
-    shape = tuple(map(int, buffer.shape))
-    return functools.partial(_empty_strided, shape, dense_strides(shape), buffer.dtype)
 
 
 class LoadedKernel:

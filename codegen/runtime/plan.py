@@ -72,7 +72,7 @@ class Plan:
             )
             for stage in arranged
         ]
-        self._context = backend.context()
+        self._context, self._empty_strided = backend.context(), backend.empty_strided()
 
     def _require_room(self) -> None:
         if self.output_bytes >= memory.CHECKED_FROM_BYTES:
@@ -124,6 +124,6 @@ class Plan:
         if self.device.type == "cpu" and rows * shape[1] * dtype.itemsize >= memory.CHECKED_FROM_BYTES:
             memory.require_room([dense_buffer("out", shape, dtype)], self.device)
         try:
-            return torch.empty_strided(shape, (1, max(rows, 1)), dtype=dtype, device=self.device)
+            return self._empty_strided(shape, (1, max(rows, 1)), dtype)
         except torch.OutOfMemoryError as error:
             raise memory.too_large([dense_buffer("out", shape, dtype)], self.device) from error

@@ -21,6 +21,7 @@ from codegen.schedule.choice import Choice, Resources
 WRITE_BLOCK, COUNT_BLOCK = 1024, 4096
 # Rows are cut into parts until each processor gets so many warps.
 WARPS_PER_PROCESSOR = 128
+MIN_PART_BLOCKS = 2
 # Counts within a part have 32 bits.
 MAX_PART = 2**30
 # From so many rows on, those of a formula over pairs go to the lanes.
@@ -30,6 +31,10 @@ UNROLL = 4
 
 COUNT_SUMMARY = "Count the true flags in each part of each row."
 WRITE_SUMMARY = "Compute the flags again, and write each true one's coordinates after those before it."
+
+
+def _has_folds(task: Task) -> bool:
+    return any(isinstance(node, Fold) for node in task.nodes())
 
 
 def tasks(task: Task, part: Var | None, span: ir.Span) -> tuple[Task, Task, Task, Load]:
@@ -56,8 +61,9 @@ def tasks(task: Task, part: Var | None, span: ir.Span) -> tuple[Task, Task, Task
     start = ir.apply("sub", ir.load(ends, [own]), ir.cast(counts, torch.int64))
     so_far = ir.part(ir.fold("sum", over, [one], running=True), 0)
     place = ir.apply("add", ir.apply("add", start, ir.const(-1, torch.int64)), ir.cast(so_far, torch.int64))
-    # Whatever the flags are now, no write leaves its part.
-    writes = ir.apply("and", task.values[-1], ir.apply("le", so_far, counts))
+    writes = task.values[-1]
+    if _has_folds(task):  # even if a last bit differed, no write would leave its part
+        writes = ir.apply("and", writes, ir.apply("le", so_far, counts))
     targets = tuple(ir.load(target.buffer, (place, target.args[1])) for target in task.targets)
     return (
         Task(tuple(axes), (counts,), (count,)),
@@ -81,7 +87,7 @@ def kernels(
     counting, scanning, writing, total = tasks(kernel.task, part, span)
 
     counter = replace(kernel, name="count", task=counting, summary=COUNT_SUMMARY, sweep=None, split=part)
-    if kernel.blocks == {over: WRITE_BLOCK} and not any(isinstance(node, Fold) for node in task.nodes()):
+    if kernel.blocks == {over: WRITE_BLOCK} and not _has_folds(task):
         counter = replace(counter, blocks={over: COUNT_BLOCK}, vectorises=True)
     yield replace(counter, eager=over) if choice.packing and over in kernel.blocks else counter
     yield from schedule(scanning)
@@ -119,6 +125,7 @@ def _parts(kernel: Kernel, over: Var, resources: Resources) -> tuple[Var | None,
         return None, ir.whole(over)
     wanted = WARPS_PER_PROCESSOR * resources.processors // (kernel.programs * kernel.warps)
     step = COUNT_BLOCK if kernel.blocks == {over: WRITE_BLOCK} else max(kernel.blocks.get(over, 1), 64)
-    length = min(round_up(ceil_div(over.extent, max(wanted, 1)), step), MAX_PART)
+    length = round_up(ceil_div(over.extent, max(wanted, 1)), step)
+    length = min(max(length, MIN_PART_BLOCKS * step), MAX_PART)
     part = temporaries.new_axis(kernel.task.axes, ceil_div(over.extent, length), over.dtype)
     return part, split.span_of(part, length, ir.length(over))

@@ -21,16 +21,14 @@ from codegen.ir import Expr, Fold, Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Task, dense_buffer, next_power_of_two, words_in
 from codegen.reductions import REDUCTIONS
-from codegen.schedule import accuracy, general, split, temporaries
+from codegen.schedule import access, accuracy, general, split, temporaries
 from codegen.schedule.choice import Choice, Resources
 
 # A thread holds about this many 32-bit words of a block. Wider states therefore get smaller blocks.
 ROW_WORDS, COLUMN_WORDS, LOOK_BACK_WORDS = 16, 16, 64
 ROW_BLOCK = 1024
-ROW_STAGES = 1
 COLUMNS = 128
 COLUMN_WARPS = 32
-LOOK_BACK_WARPS = 4
 TOTALS_BLOCK = 128
 # Rows of this length that are too few to fill the device are spread over many programs.
 LONG_ROW = 2**14
@@ -53,10 +51,10 @@ def choose(task: Task, scan: Fold) -> Choice:
         blocks = {axis: sizes[axis] for axis in task.axes if axis in sizes}
         kernel = Kernel("scan", task, blocks, "Scan: each thread walks its own columns.", warps=1)
     else:
-        blocks = general.tile(task, over, min(ROW_BLOCK, max(ROW_WORDS // words, 1) * 128))
-        kernel = Kernel(
-            "scan", task, blocks, "Scan: each program walks its rows with a carry.", stages=ROW_STAGES
-        )
+        is_narrow = all(each.dtype.itemsize <= 2 for each in access.loads_in(task.nodes()))
+        volume = min(ROW_BLOCK * (2 if is_narrow else 1), max(ROW_WORDS // words, 1) * 128)
+        summary = "Scan: each program walks its rows with a carry."
+        kernel = Kernel("scan", task, general.tile(task, over, volume), summary)
     # Splitting reads the input twice, so it pays only when the device would be mostly idle.
     return Choice(replace(kernel, sweep=(over, scan.span)), COLUMN_WARPS, min_steps=2, min_parts=8)
 
@@ -84,12 +82,15 @@ def _looking_back(
     """A row's programs are consecutive, and each waits only for earlier ones, which have started."""
     task = replace(kernel.task, axes=(*kernel.grid_axes, over))
     is_light = sum(isinstance(node, ir.Apply) for node in task.nodes()) <= general.LARGE_FORMULA // 4
-    per_thread = max(LOOK_BACK_WORDS // _words(task, over) // (1 if is_light else 4), 1)
-    summary = "Scan: each program scans one block, and looks back at the totals of those before it."
-    kernel = Kernel("scan", task, {over: 32 * LOOK_BACK_WARPS * per_thread}, summary, LOOK_BACK_WARPS)
-    words = sum(
-        words_in(kernel.carried(scan, scan.operands)) for scan in loops.scans_along(over, task.values)
+    scans = loops.scans_along(over, task.values)
+    # A block waits for microseconds, and only the bytes that waiting blocks hold keep the memory busy.
+    held = next_power_of_two(sum(words_in(scan.operands) for scan in scans) * 3 // 4 or 1) * (
+        1 if is_light else 4
     )
+    warps = 8 if all(REDUCTIONS[scan.reduction].compounds for scan in scans) else 4
+    summary = "Scan: each program scans one block, and looks back at the totals of those before it."
+    kernel = Kernel("scan", task, {over: 32 * warps * max(LOOK_BACK_WORDS // held, 1)}, summary, warps)
+    words = sum(words_in(kernel.carried(scan, scan.operands)) for scan in scans)
     relay = dense_buffer("relay", [kernel.programs * words], torch.int64)
     slot = ir.var(0, 0, math.prod(relay.shape), over.dtype)
     (zeros,) = schedule(Task((slot,), (ir.load(relay, [slot]),), (ir.const(0, torch.int64),)))

@@ -54,21 +54,24 @@ class Fused(Transparent, Generic[Arguments, Result]):
         recording = Trace()
         nodes = recording.record(self._function, args, kwargs).nodes()
         recording.abandon()
-        return nodes, list(recording.ran_in_torch)
+        aside = {
+            "ran in torch, on stored operands": recording.ran_in_torch,
+            "ran in lazyops, as programs of their own": recording.values.ran_apart,
+        }
+        return nodes, [f"{how}: {', '.join(names)}" for how, names in aside.items() if names]
 
     def source(self, /, *args: Any, target: str = "triton", **kwargs: Any) -> str:
         """The generated module that computes the results."""
         nodes, _ = self._formula(args, kwargs)
-        return _inspection.source(nodes, target) if nodes else '"""Every result comes from torch."""\n'
+        return _inspection.source(nodes, target) if nodes else '"""No result is a formula."""\n'
 
     def signature(self, /, *args: Any, **kwargs: Any) -> str:
         """As `LazyTensor.signature`."""
         return _inspection.signature(self._formula(args, kwargs)[0])
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        """As `LazyTensor.explain`, after the operations that ran in torch."""
-        nodes, in_torch = self._formula(args, kwargs)
-        lines = [f"ran in torch, on stored operands: {', '.join(in_torch)}"] if in_torch else []
+        """As `LazyTensor.explain`, after the operations that ran on their own."""
+        nodes, lines = self._formula(args, kwargs)
         return "\n".join([*lines, _inspection.explain(nodes) if nodes else "kernels: 0"])
 
 

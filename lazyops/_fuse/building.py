@@ -67,6 +67,7 @@ def _positions(values: Values, flags: Tensor, as_tuple: bool) -> Any:
     if not flags.is_cuda and not values.has_pairs(flags):
         raise Unsupported("torch is quicker")
     node = values.node_of(flags, records=False)
+    values.ran_apart["nonzero"] = None
     with values.reading(node):
         return _nonzero.positions(node, as_tuple)
 

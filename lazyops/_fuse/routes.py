@@ -35,6 +35,7 @@ ON_GRADIENTS = {"torch.autograd.grad", "torch.autograd.backward", "backward", "r
 # A formula has these too, with another meaning.
 OF_OBJECTS = {"__repr__", "__format__", "__dir__", "__reduce_ex__", "__deepcopy__", "__bool__", "__array__"}
 RESPELLED = {"data", "cpu", "cuda", "as_tensor", "type", "new", "new_empty", "new_tensor"}
+EXPONENTIALS = {"matrix_exp", "linalg_matrix_exp", "lazyops._linalg.exponential.matrix_exp"}
 # These copy where the strides allow no view.
 _RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
 COPIES = {"clone", "contiguous"}

@@ -28,6 +28,7 @@ from lazyops._fuse.deferred import Deferred, layout_of, mapped, tensors_in
 from lazyops._fuse.outcome import Outcome
 from lazyops._fuse.values import Values
 from lazyops._graph import Node
+from lazyops._linalg.exponential import matrix_exp
 
 # What building a formula raises for arguments that it does not take. torch may take them, or else has its own
 # error for them.
@@ -129,6 +130,12 @@ class Trace(TorchFunctionMode):
                 message = "a torch.func transform inside a fused function runs as plain torch"
                 warnings.warn(f"{message}; fuse the function that it takes", stacklevel=users_stack_level())
             return self.in_torch(name, function, args, kwargs, "it is outside the fused function")
+        if name in routes.EXPONENTIALS and len(args) + len(kwargs) == 1:
+            result = self.in_torch(
+                "matrix_exp", matrix_exp, (*args, *kwargs.values()), {}, "it takes whole matrices"
+            )
+            self.values.ran_apart["matrix_exp"] = self.ran_in_torch.pop("matrix_exp", None)
+            return result
         if name in routes.RESPELLED and args and isinstance(args[0], Deferred) and args[0].stored is None:
             with _torch_internals.without_torch_functions():
                 other = routes.respelled(name, args, kwargs)

@@ -42,6 +42,8 @@ class Values:
         self._next_cut = CUT_EVERY
         self.records = False
         self.has_evaluated = False
+        # The operations that were programs of their own.
+        self.ran_apart: dict[str, None] = {}
         self.checkpoint = _torch_internals.checkpoint_hooks()
 
     def new(self, node: Node, needs_gradient: bool) -> Deferred:
