@@ -19,8 +19,10 @@ def scan(name, shape, dim, dtype=torch.float32):
         # Factors this near 1 keep a whole product near 1.
         return ((x / x.shape[dim] ** 0.5).exp() if name == "cumprod" else x,)
 
+    function = getattr(torch, name)
+
     def dense(x):
-        return getattr(x, name)(dim)
+        return function(x, dim)
 
     return Workload(
         f"{name} of {tensor_text(shape, dtype)}, dim {dim}",

@@ -18,8 +18,6 @@ HELD_WIDTH = 128
 CHUNK = 64
 # The tensor cores spread a row of their result over this many threads, two adjacent terms at a time.
 LANES = 4
-# A program of a long scan reads the totals of up to this many before it.
-LOOK_BACK = 256
 # A kernel whose rows are counted on the device has no more programs than this, and each takes several tiles.
 MAX_LIMITED_PROGRAMS = 2**14
 
@@ -140,7 +138,7 @@ class Kernel:
     whole: tuple[Var, ...] = ()
     # A variable whose lanes are reduced at every step, so that its states need no whole tile of registers.
     eager: Var | None = None
-    # How many of a row's candidates a selection looks at in one step.
+    # How many of a row's candidates a selection looks at in one step, or how many totals a scan looks back at.
     lanes: int = 1
     # A cap on a thread's registers, to let one more program share a processor.
     registers: int | None = None

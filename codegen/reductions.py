@@ -208,6 +208,21 @@ def _exponentials(*sums: str) -> Reduction:
     )
 
 
+def _finite_exponentials() -> Reduction:
+    """As "sumexp", for states whose shifts are finite already. A merge then takes one exponential."""
+
+    def merge(a: State, b: State) -> State:
+        is_later = ir.apply("gt", b[0], a[0])
+        (shift, kept), (lower, rescaled) = _select(is_later, a, b), _select(is_later, b, a)
+        weight = quick_exp(ir.apply("rounded_sub", lower, shift))
+        return shift, ir.apply("add", kept, ir.apply("mul", rescaled, weight))
+
+    def initial(state: State) -> State:
+        return ir.const(torch.finfo(state[0].dtype).min, state[0].dtype), ir.const(0, state[1].dtype)
+
+    return replace(_exponentials("scaled"), initial=initial, merge=merge, extend=merge, merge_many=None)
+
+
 def _least(fields: tuple[str, ...]) -> Reduction:
     """The least value, any position of it and, in a third field, the second least, which is NaN if any is."""
 
@@ -252,6 +267,7 @@ REDUCTIONS = _Records({
     # The rest are made by schedules. An ordered sum adds neighbours in a tree, whatever the layout.
     "ordered_sum": replace(_monoid("add", lambda dtype: 0, _summand), drifts=True),
     "sumexp_and_error": _exponentials("scaled", "error"),
+    "sumexp_of_finite": _finite_exponentials(),
     "quick_argmin": _least(("best", "best_index")),
     "runner_up": _least(("best", "best_index", "second")),
 })  # fmt: skip

@@ -42,6 +42,23 @@ def widen_compounding_scans(task: Task) -> Task:
     return task.computing(ir.transform(task.values, widen))
 
 
+def settle_scanned_exponents(task: Task) -> Task:
+    """A scan merges each element several times, so infinities are better moved into the weights once."""
+
+    def settle(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Fold) or not node.running or node.reduction != "sumexp":
+            return node
+        (exponent, weight), limit = node.operands, torch.finfo(node.dtype).max
+        low, high, zero = (ir.const(each, node.dtype) for each in (-limit, limit, 0))
+        shift = ir.apply("minimum", ir.apply("maximum", exponent, low), high)
+        special = ir.apply("maximum", exponent, zero)  # the exponential of an infinity or a NaN
+        special = special if ir.is_const(weight, 1) else ir.apply("mul", weight, special)
+        state = shift, ir.apply("where", ir.apply("eq", shift, exponent), weight, special)
+        return ir.fold("sumexp_of_finite", node.var, state, node.span, running=True)
+
+    return task.computing(ir.transform(task.values, settle))
+
+
 def flatten_inner_sums(task: Task) -> Task:
     """Make one sum of a pair's nested ones, as over an image, if its operands will be packed anyway."""
 

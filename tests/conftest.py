@@ -5,7 +5,6 @@ import torch
 
 import lazyops
 from codegen import staging
-from codegen.emit import triton_scan
 from codegen.runtime.backends import backend_for, triton_is_installed
 from codegen.schedule import accuracy, blocked, matrix, pairwise, runs, scan, split, strips
 from lazyops import _plans
@@ -90,7 +89,7 @@ def short_scans(monkeypatch, low_thresholds):
     monkeypatch.setattr(scan, "LONG_ROW", 1000)
     monkeypatch.setattr(scan, "LOOK_BACK_WORDS", 2)
     monkeypatch.setattr(scan, "COLUMNS", 32)
-    monkeypatch.setattr(triton_scan, "LOOK_BACK", 2)
+    monkeypatch.setattr(scan, "LOOK_BACK", 2)
 
 
 @pytest.fixture

@@ -15,14 +15,16 @@ from codegen.emit.module import Definitions
 from codegen.emit.triton_ops import filled, type_name
 from codegen.emit.triton_tiles import TileWriter
 from codegen.ir import Const, Expr, Fold, Var
-from codegen.program import LOOK_BACK, Kernel, words_in
+from codegen.program import Kernel, words_in
 from codegen.reductions import REDUCTIONS, State
 
 _SEND = """\
     \"\"\"A word holds 32 bits of the value above a 1, which tells a reader without a fence.\"\"\"
     bits = value.to({integer}, bitcast=True).to(tl.int64)
     tl.atomic_xchg(slot, (bits << 32) | 1, wanted, sem="relaxed")"""
-_SEND_HIGH_HALF = '    tl.atomic_xchg(slot + 1, (bits >> 32 << 32) | 1, wanted, sem="relaxed")'
+_SEND_HIGH_HALF = (
+    '    tl.atomic_xchg(slot + tl.num_programs(0), (bits >> 32 << 32) | 1, wanted, sem="relaxed")'
+)
 _RUNNING_COUNT = """\
     \"\"\"A thread's eight flags share one integer, so that one scan across the lanes serves all.\"\"\"
     shift = 8 * tl.arange(0, 8)[:, None]
@@ -30,6 +32,11 @@ _RUNNING_COUNT = """\
     within = (tl.cumsum(packed, 0)[None, :] >> shift).to(tl.int32) & 255
     totals = tl.broadcast_to((tl.sum(packed) >> shift).to(tl.int32) & 255, (8, 128))
     return tl.reshape(within + tl.cumsum(totals, 0) - totals, (1024,))"""
+
+
+def _word(slot: str, position: int) -> str:
+    """The relay has a row for each word of a state, and a column for each program."""
+    return slot + ("" if not position else f" + {f'{position} * ' * (position > 1)}tl.num_programs(0)")
 
 
 def _like(values: State, model: State) -> list[Expr]:
@@ -101,7 +108,8 @@ class ScanWriter(TileWriter):
         return [self.named([noun], [each], total)[0] for each, total in zip(state, sums, strict=True)]
 
     def _total(self, scan: Fold, terms: State, within: State) -> list[Expr]:
-        if not REDUCTIONS[scan.reduction].is_ordered:
+        """Merging a state of several parts again costs more than to pick the last."""
+        if not within or not (terms[1:] or REDUCTIONS[scan.reduction].is_ordered):
             return self._reduced("total", scan, terms)
         return self._picked(
             "total", scan, within, f"{self.lanes_of(scan.var)} == {self.kernel.blocks[scan.var] - 1}"
@@ -128,22 +136,20 @@ class ScanWriter(TileWriter):
 
         So each block merges the same totals in the same order at every run.
         """
-        record, relay = REDUCTIONS[scan.reduction], self.kernel.relay
+        record, relay, group = REDUCTIONS[scan.reduction], self.kernel.relay, self.kernel.lanes
         assert relay is not None
         within = self._scanned(scan, terms) if record.is_ordered else ()
         total = self._state("total", self.kernel.carried(scan, self._total(scan, terms, within)))
-        stride = relay.shape[0] // self.kernel.programs
         block = self.assign("block", f"tl.program_id(0) % {self._tiles(scan.var)}")
-        own = f"{self.argument(relay)} + tl.program_id(0) * {stride}"
-        slot = self.assign("slot", f"{own} + {self._relayed_words}" if self._relayed_words else own)
+        slot = self.assign("slot", _word(f"{self.argument(relay)} + tl.program_id(0)", self._relayed_words))
         self._relayed_words += words_in(total)
-        ends_group = self.assign("ends_group", f"{block} % {LOOK_BACK} == {LOOK_BACK - 1}")
+        ends_group = self.assign("ends_group", f"{block} % {group} == {group - 1}")
         self._send(slot.code, total, f"~{ends_group}")
 
-        count = self.assign("count", f"tl.minimum({block}, {block} % {LOOK_BACK} + 1)")
-        lane = self.assign("lane", f"tl.arange(0, {LOOK_BACK})")
+        count = self.assign("count", f"tl.minimum({block}, {block} % {group} + 1)")
+        lane = self.assign("lane", f"tl.arange(0, {group})")
         is_earlier = self.assign("is_earlier", f"{lane} < {count}")
-        receive = text.call(self._receiver(total), f"{slot} + ({lane} - {count}) * {stride}", is_earlier)
+        receive = text.call(self._receiver(total), f"{slot} - {count} + {lane}", is_earlier)
         earlier = self.named(["earlier"] * len(total), total, receive)
         if record.is_ordered:
             before = self._picked("before", scan, self._scanned(scan, earlier), f"{lane} == {count} - 1")
@@ -166,15 +172,17 @@ class ScanWriter(TileWriter):
             is_wide, offset = value.dtype.itemsize == 8, words_in(state[:position])
             body = [_SEND.format(integer="tl.int64" if is_wide else "tl.int32"), *[_SEND_HIGH_HALF] * is_wide]
             send = self.definitions.add("send", ["slot", "value", "wanted"], body)
-            self.line(
-                text.call(send, f"{slot} + {offset}" if offset else slot, self.typed(value), wanted).code
-            )
+            self.line(text.call(send, _word(slot, offset), self.typed(value), wanted).code)
 
     def _receiver(self, state: Sequence[Expr]) -> str:
         words = [f"word_{offset}" for offset in range(words_in(state))]
-        loads = [
-            f"{word} = tl.load(slots + {k}, wanted, other=1, volatile=True)" for k, word in enumerate(words)
-        ]
+
+        def loads(mask: str, others: Sequence[object]) -> list[str]:
+            return [
+                f"{word} = tl.load({_word('slots', k)}, {mask}, other={other}, volatile=True)"
+                for k, (word, other) in enumerate(zip(words, others, strict=True))
+            ]
+
         values, unread = [], iter(words)
         for value in state:
             bits = f"({next(unread)} >> 32)"
@@ -184,11 +192,13 @@ class ScanWriter(TileWriter):
                 else f"{bits}.to(tl.int32)"
             )
             values.append(f"{bits}.to({type_name(value.dtype)}, bitcast=True)")
+        has_all = f"({' & '.join(words)}).to(tl.int32)"
         body = [
-            '"""Wait until all have been sent."""',
-            *loads,
-            f"while tl.min(({' & '.join(words)}).to(tl.int32)) == 0:",
-            *(f"    {load}" for load in loads),
+            '"""Wait until all have been sent. Reading those that have again would only slow the senders."""',
+            *loads("wanted", [1] * len(words)),
+            f"while tl.min({has_all}) == 0:",
+            f"    missing = {has_all} == 0",
+            *(f"    {load}" for load in loads("missing", words)),
             f"return {', '.join(values)}",
         ]
         return self.definitions.add("receive", ["slots", "wanted"], [f"    {line}" for line in body])

@@ -58,7 +58,7 @@ def _kernel(task: Task, device_type: str) -> Kernel:
         blocks = _blocks(list(task.axes), {frozenset(task.axes)}, max(SORTED_ELEMENTS // length, 1))
         return Kernel("select", task, blocks, selecting.SUMMARIES["select"])
     has_float64 = device_type != "mps"
-    task = rewrites.unroll_short_folds(rewrites.share_winners(task))
+    task = rewrites.settle_scanned_exponents(rewrites.unroll_short_folds(rewrites.share_winners(task)))
     task = rewrites.widen_compounding_scans(task) if has_float64 else task
     nodes = task.nodes()
     # A value keeps its block until the next round of its loop replaces it; inlined ones go sooner.

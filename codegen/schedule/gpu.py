@@ -38,6 +38,7 @@ REWRITES: tuple[Callable[[Task], Task], ...] = (
     rewrites.guard_integer_division,
     rewrites.pin_exponents,
     rewrites.relax_loop_math,
+    rewrites.settle_scanned_exponents,
 )
 TUNED = {
     "windows": windows.choose,

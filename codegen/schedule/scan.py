@@ -30,6 +30,8 @@ ROW_BLOCK = 1024
 COLUMNS = 128
 COLUMN_WARPS = 32
 TOTALS_BLOCK = 128
+# A block waits for the totals of up to this many before it.
+LOOK_BACK = 128
 # Rows of this length that are too few to fill the device are spread over many programs.
 LONG_ROW = 2**14
 FEW_ROWS_PER_PROCESSOR = 4
@@ -84,12 +86,10 @@ def _looking_back(
     is_light = sum(isinstance(node, ir.Apply) for node in task.nodes()) <= general.LARGE_FORMULA // 4
     scans = loops.scans_along(over, task.values)
     # A block waits for microseconds, and only the bytes that waiting blocks hold keep the memory busy.
-    held = next_power_of_two(sum(words_in(scan.operands) for scan in scans) * 3 // 4 or 1) * (
-        1 if is_light else 4
-    )
-    warps = 8 if all(REDUCTIONS[scan.reduction].compounds for scan in scans) else 4
+    held = LOOK_BACK_WORDS * (2 if all(REDUCTIONS[scan.reduction].compounds for scan in scans) else 1)
+    per_thread = min(max(held // _words(task, over) // (1 if is_light else 4), 1), LOOK_BACK_WORDS)
     summary = "Scan: each program scans one block, and looks back at the totals of those before it."
-    kernel = Kernel("scan", task, {over: 32 * warps * max(LOOK_BACK_WORDS // held, 1)}, summary, warps)
+    kernel = Kernel("scan", task, {over: 128 * per_thread}, summary, lanes=LOOK_BACK)
     words = sum(words_in(kernel.carried(scan, scan.operands)) for scan in scans)
     relay = dense_buffer("relay", [kernel.programs * words], torch.int64)
     slot = ir.var(0, 0, math.prod(relay.shape), over.dtype)
