@@ -138,7 +138,7 @@ class Kernel:
     whole: tuple[Var, ...] = ()
     # A variable whose lanes are reduced at every step, so that its states need no whole tile of registers.
     eager: Var | None = None
-    # How many of a row's candidates a selection looks at in one step, or how many totals a scan looks back at.
+    # How many candidates a selection looks at in one step, or how many totals a scan looks back at.
     lanes: int = 1
     # A cap on a thread's registers, to let one more program share a processor.
     registers: int | None = None
