@@ -1,7 +1,6 @@
 """Time workloads beside the peers, on the GPU if there is one. `benchmarks.report` writes up the results."""
 
 import argparse
-import os
 import time
 from fnmatch import fnmatch
 from functools import cache
@@ -11,7 +10,8 @@ from pathlib import Path
 import torch
 
 from benchmarks import first_call, pool, results
-from benchmarks.catalogue import SECTIONS, WORKLOADS
+from benchmarks.catalogue import FIRST_CALLS, ON_CPU, SECTIONS, WORKLOADS
+from benchmarks.threads import CORES
 from benchmarks.workloads import OURS, PEERS
 
 
@@ -21,7 +21,7 @@ def parse(device):
     option(
         "patterns",
         nargs="*",
-        default=[each for each in SECTIONS if each not in ("sweep", "cpu")] if on_gpu else ["cpu"],
+        default=[each for each in SECTIONS if each not in ("sweep", *ON_CPU)] if on_gpu else ON_CPU,
         help=f"sections ({', '.join(SECTIONS)}), or workloads such as main/gauss3 or 'hard/*-knn'",
     )
     columns = (*OURS, *PEERS, "specialist", "copy")
@@ -29,7 +29,8 @@ def parse(device):
     option("--results", type=Path, default=results.STORED, help="the file to add the measurements to")
     option("--resume", action="store_true", help="skip what that file already has a time for")
     option("--scale", type=float, default=1.0, help="a factor for the long axes, to try things out")
-    option("--workers", type=int, default=min(os.cpu_count(), 16) if on_gpu else 1, help="processes")
+    # On a CPU torch.compile warms up at full size, which takes gigabytes in each process.
+    option("--workers", type=int, default=min(CORES, 16 if on_gpu else 2), help="processes")
     option("--limit", type=float, default=60, help="seconds after which one measurement is given up")
     arguments = parser.parse_args()
     if arguments.scale != 1 and arguments.results == results.STORED:
@@ -52,7 +53,7 @@ def main():
         for column in WORKLOADS[key].columns
         if column in arguments.columns and "milliseconds" not in earlier.get((key, column), {})
     ]
-    cold = [job for job in jobs if job[0].startswith("first/")]
+    cold = [job for job in jobs if job[0].split("/")[0] in FIRST_CALLS]
     warm = [job for job in jobs if job not in cold]
     setting = cache(lambda section: results.setting(device, arguments.scale, section))
     for (key, column), measured in chain(

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import data, matrices, scans, selections, specialists, sweep
 from benchmarks import workloads as w
-from benchmarks.distances import keops_tensor
+from benchmarks.distances import expanded_distances
 
 PRODUCT = (1000, 2000, 3000)
 SQUARE = (100_000, 100_000)
@@ -20,13 +20,15 @@ BESIDE_EAGER = ("lazyops", "eager")
 BOTH_BESIDE_EAGER = ("lazyops", "fuse", "eager")
 # Sections of many short calls, which a short time is enough to measure.
 BRIEFLY_TIMED = ("scans", "cumsum-sizes", "nonzero-sizes", "matmul", "expm", "sweep")
+FIRST_CALLS = ("first", "cpu-first")
+ON_CPU = ("cpu", "cpu-first")
 
 MAIN = {
     "maxplus": w.product(
         "max-plus",
         PRODUCT,
         w.max_plus,
-        keops=lambda a, b: w.max_plus_with_batch_axes(a, b, keops_tensor),
+        keops=w.keops_max_plus,
         plain=lambda a, b: w.first_max_plus(a[:, None], b[None]),
     ),
     "maxplus-4096": w.product("max-plus", (4096,) * 3, w.max_plus),
@@ -196,6 +198,39 @@ def _exponentials():
     return _only(BESIDE_EAGER, found)
 
 
+def _cpu():
+    square, smaller = (20_000, 20_000), (10_000, 10_000)
+    found = {
+        "gauss3": w.gaussian(*square, 3),
+        "maxplus": w.product("max-plus", (1000,) * 3, w.max_plus, keops=w.keops_max_plus),
+        "knn3": w.neighbours(4000, 100_000, 3),
+        "knn128": w.neighbours(2000, 50_000, 128),
+        "lse3": w.log_sum_exp(*square, 3),
+        "gauss3-grad": w.gaussian(*smaller, 3, backward=True),
+        "gauss64": w.gaussian(*smaller, 64),
+        "cumsum-1d": scans.scan("cumsum", (2**25,), 0),
+        "cumsum-rows": scans.scan("cumsum", (512, 65536), 1),
+        "cumsum-cols": scans.scan("cumsum", (512, 65536), 0),
+        "expm4": matrices.exponential(100_000, 4),
+        "radius3": selections.radius_search(*square, 3),
+        # Splitting into chunks and joining them would be a good part of so short a call.
+        "small-call": replace(
+            w.gaussian(100, 100, 3), eager=lambda x, y, v: (-expanded_distances(x, y)).exp() @ v
+        ),
+    }
+    return _only(("lazyops", "fuse", "serial", *w.PEERS), found)
+
+
+def _cpu_first_calls():
+    found = {
+        "gauss3": w.gaussian(2000, 2000, 3),
+        "maxplus": w.product("max-plus", (256,) * 3, w.max_plus, keops=w.keops_max_plus),
+        "knn3": w.neighbours(400, 10_000, 3),
+        "lse3": w.log_sum_exp(2000, 2000, 3),
+    }
+    return _only(("lazyops", "keops", "compile"), found)
+
+
 def _only(columns, workloads):
     return {name: replace(workload, wanted=columns) for name, workload in workloads.items()}
 
@@ -215,10 +250,8 @@ SECTIONS = {
     "expm": _exponentials(),
     "first": _first_calls(),
     "sweep": {point.name: sweep.workload(point) for point in sweep.POINTS},
-    "cpu": {
-        "gauss3": w.gaussian(20_000, 20_000, 3),
-        "maxplus": w.product("max-plus", (1000,) * 3, w.max_plus),
-    },
+    "cpu": _cpu(),
+    "cpu-first": _cpu_first_calls(),
 }
 WORKLOADS = {
     f"{section}/{name}": workload for section, named in SECTIONS.items() for name, workload in named.items()

@@ -4,6 +4,7 @@ TITLES = {
     "lazyops": "LazyTensor",
     "fuse": "`fuse`",
     "fast": '`precision="fast"`',
+    "serial": "One thread",
     "keops": "KeOps",
     "compile": "torch.compile",
     "eager": "eager torch",
@@ -36,9 +37,9 @@ def ratio(above, below):
     return f"**{above['milliseconds'] / below['milliseconds']:.2f}×**" if is_known else ""
 
 
-def verdict(rows, is_enough):
-    """Whether `is_enough` holds in every row, for the milliseconds of lazyops and of eager torch."""
-    pairs = [(row.get("lazyops"), row.get("eager")) for row in rows]
+def verdict(rows, is_enough, column="lazyops"):
+    """Whether `is_enough` holds in every row, for the milliseconds of `column` and of eager torch."""
+    pairs = [(row.get(column), row.get("eager")) for row in rows]
     if not all(is_timed(record) for pair in pairs for record in pair):
         return ""
     holds = all(is_enough(own["milliseconds"], theirs["milliseconds"]) for own, theirs in pairs)

@@ -5,17 +5,19 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.catalogue import WORKLOADS
-from benchmarks.pool import Worker
+from benchmarks.pool import QUIET_KEOPS, Worker
 from lazyops._measuring import seconds_of
 
-CACHE_VARIABLES = ("LAZYOPS_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+CACHE_VARIABLES = ("LAZYOPS_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "KEOPS_CACHE_FOLDER")
+GPU_MODULES = ("torch._inductor.compile_fx", "triton")
+CPU_MODULES = {"lazyops": (), "keops": ("pykeops.torch",), "compile": ("torch._inductor.compile_fx",)}
 
 
 def measurements(jobs, device, scale, limit):
     """Yield each job with its measurement. The processes start side by side and are timed one at a time."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as root:
         workers = [
-            Worker(device, scale, {name: f"{root}/{number}/{name}" for name in CACHE_VARIABLES})
+            Worker(device, scale, QUIET_KEOPS | {name: f"{root}/{number}/{name}" for name in CACHE_VARIABLES})
             for number in range(len(jobs))
         ]
         with ThreadPoolExecutor(max(len(jobs), 1)) as threads:
@@ -28,7 +30,7 @@ def measurements(jobs, device, scale, limit):
 def _get_ready(key, column, device, scale):
     """Imports and the CUDA context are not what is compared."""
     WORKLOADS[key].make_inputs(device, scale)
-    for module in ("torch._inductor.compile_fx", "triton"):
+    for module in GPU_MODULES if device.type == "cuda" else CPU_MODULES[column]:
         importlib.import_module(module)
     return {}
 

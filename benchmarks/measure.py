@@ -1,7 +1,7 @@
 """Warm up one implementation of one workload, then take its time, error and peak memory."""
 
 import statistics
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from unittest import mock
 
@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.accuracy import error_and_allowance
 from benchmarks.catalogue import BRIEFLY_TIMED, WORKLOADS
+from benchmarks.threads import one_thread
 from lazyops._measuring import seconds_of, with_peak_memory
 
 TIMED_SECONDS = 0.2
@@ -26,10 +27,7 @@ def warm_up(key, column, device, scale):
     call, _, _ = _prepared(
         key, column, device, min(scale, SMALL_SCALE) if compiles_once_for_all_sizes else scale
     )
-    if column == "compile":
-        with _compiling_only(device):
-            call()
-    else:
+    with _compiling_only(device) if column == "compile" else _threads_of(column):
         call()
     return {}
 
@@ -37,12 +35,13 @@ def warm_up(key, column, device, scale):
 def measure(key, column, device, scale):
     call, inputs, cotangent = _prepared(key, column, device, scale)
     duration = BRIEF_SECONDS if key.split("/")[0] in BRIEFLY_TIMED else TIMED_SECONDS
-    _times(call, device, duration / 4, 1)
     times, results = [], []
-    _, peak = with_peak_memory(
-        lambda: times.append(seconds_of(lambda: results.append(call()), device)), device
-    )
-    times = _times(call, device, duration, MIN_RUNS, times)
+    with _threads_of(column):
+        _times(call, device, duration / 4, 1)
+        _, peak = with_peak_memory(
+            lambda: times.append(seconds_of(lambda: results.append(call()), device)), device
+        )
+        times = _times(call, device, duration, MIN_RUNS, times)
     timing = {"milliseconds": 1000 * statistics.median(times), "runs": len(times)}
     if column == "copy":
         return timing
@@ -55,6 +54,10 @@ def measure(key, column, device, scale):
         "peak_bytes": peak,
         "data_bytes": sum(tensor.untyped_storage().nbytes() for tensor in tensors),
     }
+
+
+def _threads_of(column):
+    return one_thread() if column == "serial" else nullcontext()
 
 
 def _times(call, device, duration, at_least, earlier=()):

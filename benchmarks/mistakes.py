@@ -5,7 +5,7 @@ import torch
 from benchmarks.distances import expanded_distances
 from benchmarks.sampling import spaced
 
-CHECKED_PAIRS = 2**29
+CHECKED_PAIRS = {"cuda": 2**29, "cpu": 2**24}
 CHECKED_RADIUS_ROWS = 1024
 # What rounding may do to a float32 sum of about a hundred squares.
 DISTANCE_ROUNDING = 2e-6
@@ -20,7 +20,7 @@ def differences(expected, result):
 def wrong_picks(x, y, picks):
     """The fraction that are repeated, or farther than the true one of their rank by more than rounding."""
     per_row = max(len(y), picks[0].numel() * y.shape[1])
-    rows = spaced(x, count=CHECKED_PAIRS // per_row)
+    rows = spaced(x, count=CHECKED_PAIRS[x.device.type] // per_row)
     x, y, picks = x[rows].double(), y.double(), picks[rows].long().view(len(rows), -1)
     if picks.min() < 0 or picks.max() >= len(y):
         return 1.0

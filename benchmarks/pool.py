@@ -13,11 +13,13 @@ from queue import SimpleQueue
 import torch
 
 from benchmarks.measure import measure, warm_up
+from benchmarks.threads import use_all_cores, wait_until_asleep
 
 # The longest compiles go first. KeOps goes last, as its first import builds a library.
-WARMING_ORDER = ("compile", "specialist", "lazyops", "fast", "fuse", "eager", "copy", "keops")
+WARMING_ORDER = ("compile", "specialist", "lazyops", "fast", "fuse", "serial", "eager", "copy", "keops")
 WARMING_LIMIT_SECONDS = 120
-ENVIRONMENT = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "KEOPS_VERBOSE": "0", "PYKEOPS_VERBOSE": "0"}
+QUIET_KEOPS = {"KEOPS_VERBOSE": "0", "PYKEOPS_VERBOSE": "0"}
+ENVIRONMENT = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **QUIET_KEOPS}
 
 
 class Worker:
@@ -98,6 +100,8 @@ def _do_nothing(key, column, device, scale):
 
 def _serve(pipe, device, scale, environment):
     os.environ.update(environment)
+    if device.type == "cpu":
+        use_all_cores()
     while True:
         task, key, column = pipe.recv()
         try:
@@ -112,4 +116,6 @@ def _serve(pipe, device, scale, environment):
         if device.type == "cuda":
             torch.cuda.synchronize()  # ends a process whose context is broken
             torch.cuda.empty_cache()
+        else:
+            wait_until_asleep()
         pipe.send(outcome)

@@ -2,12 +2,13 @@
 
 import importlib.metadata
 import json
-import os
 import platform
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+
+from benchmarks.threads import CORES
 
 STORED = Path(__file__).parent / "results.jsonl"
 PACKAGES = ("torch", "triton", "pykeops")
@@ -20,7 +21,7 @@ def setting(device, scale, section):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
     on_gpu = device.type == "cuda"
-    hardware = torch.cuda.get_device_name() if on_gpu else f"{os.cpu_count()} {platform.machine()} cores"
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{CORES} {platform.machine()} cores"
     return f"{hardware}; {', '.join(versions)}." + f" **Long axes are scaled by {scale}.**" * (scale != 1)
 
 

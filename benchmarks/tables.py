@@ -32,6 +32,8 @@ def section_text(section, measured):
         parts = [_sweep(measured)]
     elif section == "nonzero-sizes":
         parts = _nonzero_sizes(measured)
+    elif section == "cpu":
+        parts = _cpu(measured)
     else:
         parts = [_row_for_each_workload(section, measured, _CELLS[section])]
     return "\n\n".join([*settings, *parts, *_broken_promises(measured)])
@@ -91,8 +93,8 @@ def _few(name, measured):
     return times_and_errors(measured[name], "lazyops", "compile", "eager") | speed_up(measured[name], PEERS)
 
 
-def _first(name, measured):
-    return times(measured[name], "lazyops", "compile") | speed_up(measured[name], ["compile"])
+def _first(name, measured, peers=("compile",)):
+    return times(measured[name], "lazyops", *peers) | speed_up(measured[name], peers)
 
 
 def _beside_eager(name, measured, unit="ms"):
@@ -120,7 +122,6 @@ def _matmul(name, measured):
 
 _CELLS = {
     "main": _main,
-    "cpu": partial(_main, yardsticks=()),
     "variants": _variants,
     "fast": _fast,
     "digits": _digits,
@@ -132,7 +133,20 @@ _CELLS = {
     "matmul": _matmul,
     "expm": _beside_eager,
     "first": _first,
+    "cpu-first": partial(_first, peers=("keops", "compile")),
 }
+
+
+def _cpu(measured):
+    yield _row_for_each_workload("cpu", measured, _with_gain_of_threads)
+    if is_level := verdict([measured.get("small-call", {})], operator.le, "fuse"):
+        yield f"`small-call` through `fuse` is at least as fast as eager torch: {is_level}."
+
+
+def _with_gain_of_threads(name, measured):
+    row = measured[name]
+    gain = {"Gain from threads": ratio(row.get("serial"), row.get("lazyops"))}
+    return _main(name, measured, yardsticks=()) | times(row, "serial") | gain
 
 
 def _nonzero_sizes(measured):

@@ -17,9 +17,11 @@ from benchmarks.distances import (
 from benchmarks.mistakes import wrong_picks
 from lazyops import LazyTensor
 
-CHUNK_ELEMENTS = 2**29
+# On a CPU a chunk should stay in the cache, and be small enough for malloc to reuse its pages.
+CHUNK_ELEMENTS = {"cuda": 2**29, "cpu": 2**21}
 SHORTEST_SCALED_AXIS = 128
-OURS = ("lazyops", "fuse", "fast")
+# "serial" is the LazyTensor spelling on one thread.
+OURS = ("lazyops", "fuse", "fast", "serial")
 PEERS = ("keops", "compile", "eager")
 
 
@@ -62,7 +64,8 @@ class Workload:
             return lazyops.fuse(self.plain or self.dense)
         if column == "compile":
             return torch.compile(self.dense, dynamic=False)
-        return {"lazyops": self.lazy, "fast": self._fast}.get(column) or getattr(self, column)
+        ours = {"lazyops": self.lazy, "serial": self.lazy, "fast": self._fast}
+        return ours.get(column) or getattr(self, column)
 
     def make_inputs(self, device, scale):
         """The same ones in every process."""
@@ -75,13 +78,13 @@ class Workload:
             return self.lazy(*inputs)
 
 
-def row_chunks(x, elements_per_row, axis=0):
-    return x.split(max(CHUNK_ELEMENTS // elements_per_row, 1), axis)
+def row_chunks(x, elements_per_row, axis=0, fewest_rows=1):
+    return x.split(max(CHUNK_ELEMENTS[x.device.type] // elements_per_row, fewest_rows), axis)
 
 
-def in_row_chunks(function, elements_per_row, axis=0):
+def in_row_chunks(function, elements_per_row, axis=0, fewest_rows=1):
     def chunked(x, y, *others):
-        chunks = row_chunks(x, elements_per_row(y), axis)
+        chunks = row_chunks(x, elements_per_row(y), axis, fewest_rows)
         return torch.cat([function(chunk, y, *others) for chunk in chunks], axis)
 
     return chunked
@@ -118,6 +121,10 @@ def first_max_plus(a, b):
 def max_plus_with_batch_axes(a, b, wrap=LazyTensor):
     (i, k), j = a.shape, len(b)
     return (wrap(a.view(i, 1, 1, k, 1)) + wrap(b.view(1, j, 1, k, 1))).max(dim=3).view(i, j)
+
+
+def keops_max_plus(a, b):
+    return max_plus_with_batch_axes(a, b, keops_tensor)
 
 
 def max_plus_by_index(a, b):
@@ -224,7 +231,8 @@ def search(name, sizes, reduce, keops_reduce, points=data.normal, fewest_terms=1
         lambda scaled: points(scaled(rows), max(scaled(terms), fewest_terms), width)[:2],
         through(lazy_distances),
         through(dense_distances),
-        eager=in_row_chunks(through(expanded_distances), len),
+        # Each chunk reads all of y, which must not outweigh its distances.
+        eager=in_row_chunks(through(expanded_distances), len, fewest_rows=width),
         keops=lambda x, y: keops_reduce(keops_distances(x, y)),
         **fields,
     )
