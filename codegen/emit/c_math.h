@@ -1,0 +1,135 @@
+// The C backend's math library: bits, arithmetic and half precision. Exponentials are in c_math_exp.h,
+// and the remaining functions in c_math_special.h.
+//
+// Functions are scalar and select where they might branch, so that gcc and clang vectorise the loops
+// around them for any processor. c_math.py copies definitions out one by one, each with the comment right
+// above it, so a definition comes after all that it uses.
+
+#define INLINE static inline __attribute__((always_inline))
+
+#define HAS_FMA (__FMA__ || __ARM_FEATURE_FMA || __FP_FAST_FMA)
+
+INLINE uint32_t f32_to_bits(float x) { return (union { float f; uint32_t u; }){x}.u; }
+INLINE uint64_t f64_to_bits(double x) { return (union { double f; uint64_t u; }){x}.u; }
+INLINE float bits_to_f32(uint32_t x) { return (union { uint32_t u; float f; }){x}.f; }
+INLINE double bits_to_f64(uint64_t x) { return (union { uint64_t u; double f; }){x}.f; }
+
+// c ? a : b, as data. Given ?:, gcc specialises the code that follows to each side, and after a few such
+// steps can no longer flatten the branches to vectorise the loop.
+INLINE uint32_t select_u32(bool c, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & -(uint32_t)c); }
+INLINE uint64_t select_u64(bool c, uint64_t a, uint64_t b) { return b ^ ((a ^ b) & -(uint64_t)c); }
+
+INLINE float select_f32(bool c, float a, float b) {
+    return bits_to_f32(select_u32(c, f32_to_bits(a), f32_to_bits(b)));
+}
+
+INLINE double select_f64(bool c, double a, double b) {
+    return bits_to_f64(select_u64(c, f64_to_bits(a), f64_to_bits(b)));
+}
+
+// Setting every bit makes a NaN, and is cheaper than selecting one.
+INLINE float nan_where_f32(bool c, float x) { return bits_to_f32(f32_to_bits(x) | -(uint32_t)c); }
+INLINE double nan_where_f64(bool c, double x) { return bits_to_f64(f64_to_bits(x) | -(uint64_t)c); }
+
+INLINE float abs_f32(float x) { return __builtin_fabsf(x); }
+INLINE float copysign_f32(float x, float y) { return __builtin_copysignf(x, y); }
+INLINE float floor_f32(float x) { return __builtin_floorf(x); }
+INLINE float ceil_f32(float x) { return __builtin_ceilf(x); }
+INLINE float round_f32(float x) { return __builtin_rintf(x); }
+INLINE float trunc_f32(float x) { return __builtin_truncf(x); }
+INLINE float fmod_f32(float x, float y) { return __builtin_fmodf(x, y); }
+INLINE float sqrt_f32(float x) { return __builtin_sqrtf(x); }
+INLINE float rsqrt_f32(float x) { return 1 / sqrt_f32(x); }
+
+INLINE double abs_f64(double x) { return __builtin_fabs(x); }
+INLINE double copysign_f64(double x, double y) { return __builtin_copysign(x, y); }
+INLINE double floor_f64(double x) { return __builtin_floor(x); }
+INLINE double ceil_f64(double x) { return __builtin_ceil(x); }
+INLINE double round_f64(double x) { return __builtin_rint(x); }
+INLINE double trunc_f64(double x) { return __builtin_trunc(x); }
+INLINE double fmod_f64(double x, double y) { return __builtin_fmod(x, y); }
+INLINE double sqrt_f64(double x) { return __builtin_sqrt(x); }
+INLINE double rsqrt_f64(double x) { return 1 / sqrt_f64(x); }
+
+INLINE float hypot_f32(float x, float y) {
+    float length = sqrt_f64((double)x * x + (double)y * y), inf = __builtin_inff();
+    return select_f32(abs_f32(x) == inf, inf, select_f32(abs_f32(y) == inf, inf, length));
+}
+
+INLINE double hypot_f64(double x, double y) { return __builtin_hypot(x, y); }
+
+INLINE float fma_f32(float a, float b, float c) {
+#if HAS_FMA
+    return __builtin_fmaf(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE double fma_f64(double a, double b, double c) {
+#if HAS_FMA
+    return __builtin_fma(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+// Three steps of Horner's rule: p x^3 + a x^2 + b x + c.
+INLINE float horner_f32(float x, float p, float a, float b, float c) {
+    return fma_f32(fma_f32(fma_f32(p, x, a), x, b), x, c);
+}
+
+INLINE double horner_f64(double x, double p, double a, double b, double c) {
+    return fma_f64(fma_f64(fma_f64(p, x, a), x, b), x, c);
+}
+
+// This ?: is one instruction, and keeps a NaN in a.
+INLINE float maximum_f32(float a, float b) { return nan_where_f32(b != b, b > a ? b : a); }
+INLINE float minimum_f32(float a, float b) { return nan_where_f32(b != b, b < a ? b : a); }
+INLINE double maximum_f64(double a, double b) { return nan_where_f64(b != b, b > a ? b : a); }
+INLINE double minimum_f64(double a, double b) { return nan_where_f64(b != b, b < a ? b : a); }
+
+INLINE float fmin_f32(float a, float b) { return select_f32((b < a) | (a != a), b, a); }
+INLINE double fmin_f64(double a, double b) { return select_f64((b < a) | (a != a), b, a); }
+
+// Weak and without an initialiser, so that it is not folded. Given bounds that it knows, gcc evaluates what
+// follows a clamp at each bound and blends the three results, where a max and a min would do.
+__attribute__((weak, visibility("hidden"))) const float opaque_zero;
+
+// NaN passes through.
+INLINE float clamp_f32(float x, float low, float high) {
+    low += opaque_zero;
+    high += opaque_zero;
+    x = x < low ? low : x;
+    return x > high ? high : x;
+}
+
+INLINE double clamp_f64(double x, double low, double high) {
+    low += opaque_zero;
+    high += opaque_zero;
+    x = x < low ? low : x;
+    return x > high ? high : x;
+}
+
+INLINE float float16_to_f32(uint16_t x) {
+    int32_t a = x & 0x7fff;
+    uint32_t normal = (a << 13) + select_u32(a < 0x7c00, 112 << 23, 224 << 23);
+    uint32_t subnormal = f32_to_bits(a * 0x1p-24f);
+    return bits_to_f32(select_u32(a < 0x400, subnormal, normal) | (uint32_t)(x & 0x8000) << 16);
+}
+
+// Floats just above 0.5 are spaced as subnormal halves are, so adding 0.5 rounds to one of those.
+INLINE uint16_t f32_to_float16(float x) {
+    int32_t a = f32_to_bits(x) & 0x7fffffff;
+    int32_t normal = (a - (112 << 23) + 0xfff + (a >> 13 & 1)) >> 13;
+    int32_t subnormal = f32_to_bits(bits_to_f32(a) + 0.5f) - f32_to_bits(0.5f);
+    int32_t number = select_u32(a < 113 << 23, subnormal, normal < 0x7c00 ? normal : 0x7c00);
+    return select_u32(x != x, 0x7e00, number) | (f32_to_bits(x) >> 16 & 0x8000);
+}
+
+INLINE float bfloat16_to_f32(uint16_t x) { return bits_to_f32((uint32_t)x << 16); }
+
+INLINE uint16_t f32_to_bfloat16(float x) {
+    uint32_t bits = f32_to_bits(x);
+    return select_u32(x != x, 0x7fc00000, bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
