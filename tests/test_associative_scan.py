@@ -146,6 +146,11 @@ def test_small_states_take_one_pass(triton_target):
     ]
 
 
+@pytest.mark.parametrize("reduce", [lambda x: x.max(1).values, lambda x: x.amax(1)])
+def test_ties_inside_a_combine_function(reduce):
+    check(lambda a, b: reduce(a[:, :, None] + b), [torch.randint(0, 2, (5, 3, 3)).float()], 0)
+
+
 def test_a_slow_decay_stays_accurate(target):
     length = 100_000
     a, b = torch.full((length,), 1 - 2**-15 - 2**-24), torch.ones(length)

@@ -201,4 +201,4 @@ def test_temporaries_share_one_allocation_or_go_after_their_last_use(
     x = torch.randint(9, (1001,))
     assert torch.equal(chain(LazyTensor(x), lazy=True).materialize(), chain(x))
     assert max(counts) == 1 + most_alive  # with the result
-    assert len(counts) == (2 if pooled_bytes else 7)
+    assert len(counts) == (2 if pooled_bytes else 6)

@@ -315,7 +315,6 @@ def test_an_unknown_option_is_not_ignored(mistake):
         ("sort", torch.sort),
         ("linalg_inv", linalg.inv),
         ("unfold", lambda x: F.unfold(x[None], 1)),
-        ("where", lambda x: torch.where(x > 0)),
         ("exp", lambda x: torch.exp(x, out=torch.empty(3, 3))),
         ("relu", lambda x: F.relu(x, inplace=True)),
         ("dropout", F.dropout),

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from lazyops import _batching, _leaves, _scans, _shaping, _torch_internals, _views
@@ -19,6 +20,8 @@ from lazyops._fuse.deferred import rebuilt
 from lazyops._graph import Node, device_of, walk
 from lazyops._shapes import axis_of
 from lazyops._tensor import LazyTensor
+
+_TENSORS = (torch.Tensor, np.ndarray, Expression)
 
 
 def associative_scan(
@@ -36,8 +39,11 @@ def associative_scan(
     """
     container, fused = xs if isinstance(xs, tuple | list) else None, trace.current()
     given = [xs] if container is None else list(container)
-    if not callable(combine) or not given:
-        raise TypeError("associative_scan takes a function, then a tensor or a tuple with at least one")
+    if not callable(combine) or not given or not all(isinstance(x, _TENSORS) for x in given):
+        kinds = ", ".join(type(each).__name__ for each in (combine, *given))
+        raise TypeError(
+            f"associative_scan takes a function, then a tensor or a flat tuple of them, but got {kinds}"
+        )
     with _torch_internals.without_torch_functions():
         sources = [fused.node_of(x) if fused and isinstance(x, torch.Tensor) else node_of(x) for x in given]
     axes, device = _scanned_axes(sources, dim), _device(sources)

@@ -18,7 +18,7 @@ from codegen import dtypes, traversal
 from codegen.combiners import Combiner
 from codegen.formula import SHORT_AXIS
 from lazyops import _combiners, _leaves, _views
-from lazyops._elementwise import apply, cast, detached
+from lazyops._elementwise import apply, cast, detached, isfinite, isnan, where
 from lazyops._errors import ShapeError
 from lazyops._expansion import rearrangements
 from lazyops._graph import Node, Shape, walk
@@ -184,6 +184,8 @@ class _Reader:
             for axis, at in zip(axes, point, strict=True):
                 place.insert(axis, at)
             terms.append(cast((yield source, tuple(place)), dtype))
+        if name in ("max", "min") and dtype.is_floating_point:
+            return (_shared_extreme if node.kind == "amax" else _first_extreme)(name, terms)
         if name in _MERGES:
             return _merged(name, terms)
         limit = torch.finfo(dtype).max
@@ -197,6 +199,27 @@ class _Reader:
 
 def _merged(name: str, terms: Sequence[Node]) -> Node:
     return functools.reduce(functools.partial(apply, _MERGES[name]), terms)
+
+
+def _first_extreme(name: str, terms: Sequence[Node]) -> Node:
+    """The first winner gets the gradient."""
+
+    def better(best: Node, term: Node) -> Node:
+        return where(apply("or", apply("ge" if name == "max" else "le", best, term), isnan(best)), best, term)
+
+    return functools.reduce(better, terms)
+
+
+def _shared_extreme(name: str, terms: Sequence[Node]) -> Node:
+    """The winners share the gradient, through terms that are zero."""
+    best = _merged(name, terms)
+    if len(terms) <= 2:
+        return best
+    best = detached(best)
+    wins = [apply("and", apply("eq", term, best), isfinite(best)) for term in terms]
+    zeros = [where(won, apply("sub", term, best), 0) for won, term in zip(wins, terms, strict=True)]
+    count = apply("maximum", _merged("sum", [cast(won, best.dtype) for won in wins]), 1)
+    return apply("add", best, apply("div", _merged("sum", zeros), count))
 
 
 def _composed(coordinate: _views.Coordinate, index: Index) -> int | Batch:
