@@ -51,10 +51,9 @@ class Task:
     """For every value of the axes, write each of `values` to the element that its target names.
 
     The actions "add" and "max" combine with what is there, in any order. "sort" and "sort_descending" take
-    their value's whole buffer, and write the first positions in the stable order of its last axis. "select"
-    and "judge" take the rows that start at their values, and "append" lists the rows whose value is true.
-    "expm" takes the matrices that start at its values. "compact" has one more value than targets, and writes
-    only where that is true.
+    their value's whole buffer, and write the first positions in the stable order of its last axis. "select",
+    "rank" and "judge" take the rows that start at their values, and "expm" the matrices. "append" lists the
+    rows whose value is true. "compact" has one more value than targets, and writes only where that is true.
     """
 
     axes: tuple[Var, ...]
@@ -150,6 +149,9 @@ class Kernel:
     count: Load | None = None
     # If not set, adjacent elements go to adjacent threads.
     vectorises: bool = True
+    # On a CPU, the variables whose blocks may be vector loops, and about how many cycles all programs take.
+    in_lanes: frozenset[Var] = frozenset()
+    cycles: float = 0
 
     def carried(self, scan: ir.Fold, state: Sequence[Expr]) -> list[Expr]:
         """A scan's state in the dtypes in which it passes from block to block."""

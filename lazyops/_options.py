@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from codegen.runtime import backends
+from codegen.runtime import backends, c_compiler
 from lazyops._errors import DeviceError, users_stack_level
 
 
@@ -33,7 +34,7 @@ def options(
     ...     lazyops.arange(4).sum()
     tensor(6)
 
-    backend: "triton" or "torch". It overrides the LAZYOPS_BACKEND variable and the device's default.
+    backend: "triton", "c" or "torch". It overrides the LAZYOPS_BACKEND variable and the device's default.
     precision: "accurate", or "fast" for unguarded products of 11 bits on the tensor cores.
     check_bounds: False clamps indices that are out of range, and saves waiting on the device.
     """
@@ -71,18 +72,27 @@ def choices() -> tuple[Options, str | None]:
 
 def backend_on(device_type: str) -> str:
     chosen = choices()[1]
-    if not chosen:
-        if device_type != "cuda":
-            return "torch"
-        if obstacle := _obstacle_to_triton(device_type):
-            warnings.warn(
-                f"lazyops is using its slower torch backend: {obstacle}", stacklevel=users_stack_level()
-            )
-        return "torch" if obstacle else "triton"
-    require_one_of("LAZYOPS_BACKEND", chosen, backends.NAMES)
+    if chosen:
+        require_one_of("LAZYOPS_BACKEND", chosen, backends.NAMES)
+    if chosen == "c" and device_type != "cpu":
+        raise DeviceError(f"the c backend runs on the CPU, and the tensors are on a {device_type} device")
     if chosen == "triton" and (obstacle := _obstacle_to_triton(device_type)):
         raise DeviceError(f"the triton backend cannot run: {obstacle}. Use backend='torch'.")
-    return chosen
+    backend = chosen or {"cpu": "c", "cuda": "triton"}.get(device_type, "torch")
+    if backend == "triton" and (obstacle := _obstacle_to_triton(device_type)):
+        _warn_of_fallback(obstacle)
+        return "torch"
+    if backend == "c" and isinstance(compiler := c_compiler.find(), str):
+        _warn_once_of_fallback(compiler)
+        return "torch"
+    return backend
+
+
+def _warn_of_fallback(obstacle: str) -> None:
+    warnings.warn(f"lazyops is using its slower torch backend: {obstacle}", stacklevel=users_stack_level())
+
+
+_warn_once_of_fallback = functools.cache(_warn_of_fallback)
 
 
 def _obstacle_to_triton(device_type: str) -> str | None:

@@ -56,7 +56,7 @@ class LazyTensor(Scannable):
     # Inspection
 
     def source(self, target: str = "triton", *, nonzero: bool = False) -> str:
-        """The generated Python module, for "triton" or "torch". Its `run` function evaluates the formula.
+        """The generated module, for "triton", "c" or "torch". Its `run` function evaluates the formula.
 
         With `nonzero`, it is that of `self.nonzero()`, which has no lazy form to ask.
         """

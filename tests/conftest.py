@@ -6,7 +6,7 @@ import torch
 import lazyops
 from codegen import staging
 from codegen.runtime.backends import backend_for, triton_is_installed
-from codegen.schedule import accuracy, blocked, matrix, pairwise, runs, scan, split, strips
+from codegen.schedule import accuracy, blocked, cpu, matrix, pairwise, runs, scan, split, strips
 from lazyops import _plans
 from lazyops._expansion import selection
 
@@ -15,6 +15,7 @@ TARGETS = [
     pytest.param(("triton", "cpu"), id="triton-cpu"),
     pytest.param(("torch", "cuda"), id="torch-cuda", marks=pytest.mark.gpu),
     pytest.param(("triton", "cuda"), id="triton-cuda", marks=pytest.mark.gpu),
+    pytest.param(("c", "cpu"), id="c-cpu"),
 ]
 
 
@@ -73,6 +74,8 @@ def low_thresholds(monkeypatch, empty_cache):
         split, "plan", lambda choice, *rest: plan(replace(choice, min_steps=1, min_parts=2), *rest)
     )
     monkeypatch.setattr(staging, "SPARE_BYTES", 0)
+    monkeypatch.setattr(cpu, "MIN_PROGRAM_CYCLES", 16)
+    monkeypatch.setattr(cpu, "WEIGHTS_BYTES", 0)
     monkeypatch.setattr(pairwise, "MANY_ROWS", 32)
     monkeypatch.setattr(runs, "MIN_SEARCHED_RUNS", 1)
     monkeypatch.setattr(selection, "RESULT_BYTES", 0)

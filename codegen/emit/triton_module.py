@@ -14,8 +14,8 @@ from codegen.emit.triton_kernel import KernelWriter
 from codegen.emit.triton_matrix import MatrixWriter
 from codegen.emit.triton_ops import type_name
 from codegen.emit.triton_selection import SelectionWriter
-from codegen.emit.triton_tiles import TileWriter, address_terms
-from codegen.emit.writer import Argument
+from codegen.emit.triton_tiles import TileWriter
+from codegen.emit.writer import Argument, address_terms
 from codegen.formula import SHORT_AXIS
 from codegen.ir import Buffer, Load, Size
 from codegen.program import Kernel, Program

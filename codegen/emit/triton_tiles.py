@@ -13,7 +13,7 @@ from codegen.emit import text
 from codegen.emit.module import Definitions
 from codegen.emit.text import Text
 from codegen.emit.triton_ops import TritonWriter, type_name
-from codegen.formula import SHORT_AXIS
+from codegen.emit.writer import address_terms
 from codegen.ir import Const, Expr, Fold, Load, Var
 from codegen.program import Kernel
 
@@ -22,16 +22,6 @@ _LOAD_RECORD = """\
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
     return first, second, third, fourth"""
-
-
-def address_terms(access: Load) -> list[Expr]:
-    """What to add to the buffer's pointer. Short strides are literals, which saves address arithmetic."""
-    buffer, terms = access.buffer, []
-    for axis, (index, stride) in enumerate(zip(access.args, buffer.strides, strict=True)):
-        literal = stride <= SHORT_AXIS or (buffer.fields and axis == len(buffer.shape) - 2)
-        factor = ir.const(stride, index.dtype) if literal else ir.size(stride, (buffer, axis), index.dtype)
-        terms.append(ir.apply("mul", index, factor))
-    return [term for term in terms if not ir.is_const(term, 0)]
 
 
 class TileWriter(TritonWriter):

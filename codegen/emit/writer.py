@@ -12,6 +12,7 @@ import torch
 from codegen import ir, loops
 from codegen.emit import text
 from codegen.emit.text import Names, Text
+from codegen.formula import SHORT_AXIS
 from codegen.ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Size, Symbol, Var
 from codegen.loops import Loop
 
@@ -41,6 +42,16 @@ _NOUNS = {
     "exp": "weight",
     "exp2": "weight",
 }
+
+
+def address_terms(access: Load) -> list[Expr]:
+    """What to add to the buffer's pointer. Short strides are literals, which saves address arithmetic."""
+    buffer, terms = access.buffer, []
+    for axis, (index, stride) in enumerate(zip(access.args, buffer.strides, strict=True)):
+        literal = stride <= SHORT_AXIS or (buffer.fields and axis == len(buffer.shape) - 2)
+        factor = ir.const(stride, index.dtype) if literal else ir.size(stride, (buffer, axis), index.dtype)
+        terms.append(ir.apply("mul", index, factor))
+    return [term for term in terms if not ir.is_const(term, 0)]
 
 
 class Writer(ABC):
@@ -89,6 +100,10 @@ class Writer(ABC):
         self.line(f"{name} = {value}")
         return Text(name)
 
+    def bind(self, wanted: str, value: Text, node: Expr) -> Text:
+        """Name a node's value."""
+        return self.assign(wanted, value)
+
     def compute(
         self, roots: Sequence[Expr], named: Sequence[Expr] = (), nouns: Mapping[Expr, str] | None = None
     ) -> None:
@@ -112,7 +127,7 @@ class Writer(ABC):
             elif isinstance(statement, Apply):
                 value = self.apply(statement)
                 if uses[statement] > 1 or len(value.code) > INLINE_WIDTH:
-                    value = self.assign(nouns.get(statement) or self._noun(statement), value)
+                    value = self.bind(nouns.get(statement) or self.noun(statement), value, statement)
                 self.known[statement] = value
 
     def accumulate(self, states: Sequence[Expr], values: Sequence[Expr]) -> None:
@@ -194,7 +209,7 @@ class Writer(ABC):
         return value.role
 
     @staticmethod
-    def _noun(node: Apply) -> str:
+    def noun(node: Apply) -> str:
         if not node.dtype.is_floating_point:
             return "flag" if node.dtype == torch.bool else "index"
         return (

@@ -13,22 +13,22 @@ from typing import Any
 
 import torch
 
-from codegen.emit import sorting, torch_module, triton_module
+from codegen.emit import c_module, sorting, torch_module, triton_module
 from codegen.emit.module import Call, Module
 from codegen.formula import Formula
 from codegen.ir import Buffer, Param, Size
 from codegen.lowering import lower
 from codegen.program import dense_strides
-from codegen.runtime import cuda_driver, python_code
+from codegen.runtime import c_compiler, c_threads, cuda_driver, python_code
 from codegen.runtime.stages import Place
-from codegen.schedule import blocked, gpu
+from codegen.schedule import blocked, cpu, gpu
 from codegen.schedule.choice import Resources
 
 # It takes all of a call's tensors and numbers, and picks its own by their slots.
 Launch = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
 Places = Mapping[Buffer, Place]
 
-NAMES = ("triton", "torch")
+NAMES = ("triton", "c", "torch")
 # Without a GPU, kernels are scheduled as for an H100 or H200.
 DEFAULT_PROCESSORS = 132
 DEFAULT_CAPABILITY = 90
@@ -148,6 +148,44 @@ class BlockedTorch(Backend):
         return _in_turn([loaded[call.function.name] for call in calls], calls, places)
 
 
+class CompiledC(Backend):
+    takes_addresses = True
+
+    @property
+    def description(self) -> str:
+        return f"c, on up to {torch.get_num_threads()} threads"
+
+    @functools.cached_property
+    def _compiler(self) -> c_compiler.Compiler:
+        if isinstance(found := c_compiler.find(), str):
+            raise c_compiler.CompilerError(found)
+        return found
+
+    def generate(self, formula: Formula) -> Module:
+        vector_bytes = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
+        data_bytes, fast = formula.input_bytes + formula.output_bytes, self.precision == "fast"
+        resources = Resources(1, 0, 0, data_bytes, fast, vector_bytes=vector_bytes)
+        return c_module.emit(cpu.schedule(lower(formula), resources))
+
+    def source(self, module: Module) -> str:
+        return c_module.source(module)
+
+    def toolchain(self) -> str:
+        return self._compiler.identity
+
+    def build(self, module: Module) -> bytes:
+        return self._compiler.build(module.definitions)
+
+    def load(self, module: Module, built: bytes) -> Any:
+        return c_compiler.Library(built)
+
+    def bind(self, loaded: Any, calls: Sequence[Call], places: Places) -> Launch:
+        return c_threads.launcher(self._compiler.runtime, loaded, calls, places)
+
+    def empty_strided(self) -> Callable[..., torch.Tensor]:
+        return c_threads.empty_strided
+
+
 class InterpretedTriton(Backend):
     takes_addresses = True
     overruns = 0
@@ -232,6 +270,6 @@ class CompiledTriton(InterpretedTriton):
 
 
 def backend_for(name: str, device: torch.device, precision: str = "accurate") -> Backend:
-    if name == "torch":
-        return BlockedTorch(device, precision)
+    if name != "triton":
+        return (BlockedTorch if name == "torch" else CompiledC)(device, precision)
     return (CompiledTriton if device.type == "cuda" else InterpretedTriton)(device, precision)

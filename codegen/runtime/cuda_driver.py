@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,14 +16,13 @@ import torch
 
 from codegen.emit.module import Call
 from codegen.emit.writer import Argument
-from codegen.ir import Buffer, Param, Size
+from codegen.ir import Buffer
+from codegen.runtime.arguments import Table
 from codegen.runtime.stages import Place
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 # Triton appends pointers to scratch memory, which our kernels never use.
 _SCRATCH_POINTERS = 2
-# Every argument gets eight little-endian bytes, of which the driver copies as many as its type has.
-_SLOT_FORMATS = {torch.float32: "f4x", torch.float64: "d"}
 
 _current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
@@ -122,16 +120,11 @@ def launcher(
 
     The driver takes pointers to a kernel's arguments. They all point into one table, which a call fills once.
     """
-    arguments = dict.fromkeys(value for call in calls for value in call.arguments.values())
-    buffers = [value for value in arguments if isinstance(value, Buffer)]
-    numbers = [value for value in arguments if isinstance(value, Param)]
-    sizes = [value for value in arguments if isinstance(value, Size)]
-    entries: list[Argument | None] = [*buffers, *numbers, *sizes, None]
-    table = (ctypes.c_int64 * len(entries))(*(x.value if isinstance(x, Size) else 0 for x in entries))
-    pointers = {value: ctypes.addressof(table) + 8 * position for position, value in enumerate(entries)}
-    formats = "q" * len(buffers) + "".join(_SLOT_FORMATS.get(value.dtype, "q") for value in numbers)
-    fill = struct.Struct(f"<{formats}").pack_into
-    memory, slots = [tuple(places[buffer]) for buffer in buffers], [value.slot for value in numbers]
+    arguments = Table(calls, places)
+    table, fill = (ctypes.c_int64 * (len(arguments.fixed) + 1))(*arguments.fixed), arguments.fill
+    positions: dict[Argument | None, int] = {None: len(arguments.fixed)}
+    positions.update(arguments.positions.items())
+    pointers = {value: ctypes.addressof(table) + 8 * position for value, position in positions.items()}
 
     configs, launches = [], []
     for kernel, call in zip(kernels, calls, strict=True):
@@ -145,12 +138,9 @@ def launcher(
 
     def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
         nonlocal configured
-        values: list[float] = [tensors[slot].data_ptr() + offset for slot, offset in memory]
-        if slots:
-            values += [scalars[slot] for slot in slots]
         stream = _current_stream(device)
         with lock:
-            fill(table, 0, *values)
+            fill(table, 0, tensors, scalars)
             if stream != configured:
                 configured = None  # in case of an interrupt
                 for config in configs:

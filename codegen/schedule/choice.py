@@ -27,6 +27,8 @@ class Resources:
     is_intermediate: bool = True
     # Whether long inner sums must have the same bits in all direct kernels.
     orders_sums: bool = False
+    # The width of a CPU's vector registers.
+    vector_bytes: int = 0
 
     def can_split(self, buffers: Sequence[Buffer], index_dtype: torch.dtype) -> bool:
         """Halves for the tensor cores are padded further than other operands, and gain far more."""

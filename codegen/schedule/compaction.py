@@ -33,6 +33,18 @@ COUNT_SUMMARY = "Count the true flags in each part of each row."
 WRITE_SUMMARY = "Compute the flags again, and write each true one's coordinates after those before it."
 
 
+def unless_empty(span: ir.Span, counting: Task) -> ir.Span:
+    """Parts that have nothing are not read again."""
+    has_any = ir.apply("gt", counting.targets[0], ir.const(0, torch.int32))
+    return span[0], ir.apply("if_any", has_any, span[1]), span[2]
+
+
+def flag_of(writing: Task) -> Expr:
+    """The flag that the writing task counts, without the guard on its place."""
+    (count,) = ir.scans_in(ir.outermost(writing.targets[0].args, lambda node: isinstance(node, Fold)))
+    return count.operands[0].args[0]
+
+
 def _has_folds(task: Task) -> bool:
     return any(isinstance(node, Fold) for node in task.nodes())
 
@@ -91,9 +103,7 @@ def kernels(
         counter = replace(counter, blocks={over: COUNT_BLOCK}, vectorises=True)
     yield replace(counter, eager=over) if choice.packing and over in kernel.blocks else counter
     yield from schedule(scanning)
-    # Parts that have nothing are not read again.
-    has_any = ir.apply("gt", counting.targets[0], ir.const(0, torch.int32))
-    sweep = (over, (span[0], ir.apply("if_any", has_any, span[1]), span[2]))
+    sweep = over, unless_empty(span, counting)
     yield replace(
         kernel, name="compact", task=writing, summary=WRITE_SUMMARY, sweep=sweep, split=part, count=total
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +15,7 @@ from codegen.schedule import (
     accuracy,
     compaction,
     exponential,
+    flushing,
     general,
     matrix,
     narrowing,
@@ -31,15 +32,6 @@ from codegen.schedule import (
 )
 from codegen.schedule.choice import Choice, Refusal, Resources
 
-REWRITES: tuple[Callable[[Task], Task], ...] = (
-    rewrites.share_winners,
-    rewrites.flatten_inner_sums,
-    partial(rewrites.unroll_short_folds, fuse=True),
-    rewrites.guard_integer_division,
-    rewrites.pin_exponents,
-    rewrites.relax_loop_math,
-    rewrites.settle_scanned_exponents,
-)
 TUNED = {
     "windows": windows.choose,
     "product": product.choose,
@@ -54,12 +46,6 @@ ROLES = {
 # Splits a loop as finely as if only one row in so many were computed.
 REDO_SPREAD = 32
 
-# Flushing subnormal numbers saves a quarter of a Gaussian's instructions. It is a switch for a whole kernel,
-# so it is off unless the exponential is all that it would touch.
-_UNAFFECTED_BY_FLUSHING = {
-    *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "cast", "exp2", "fast_div", "div"),
-    *("add_product", "rounded_add", "rounded_sub", "within_float32", "rounded_mul"),
-}
 _UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "where", "cast", "sqrt", "div"}
 
 
@@ -80,10 +66,7 @@ def _group(final: set[Buffer], resources: Resources, tasks: Sequence[Task]) -> I
         if task.action == "expm":
             yield exponential.kernel(task, resources)
             continue
-        for rewrite in REWRITES:
-            task = rewrite(task)
-        if not resources.fast:
-            task = rewrites.widen_compounding_scans(task)
+        task = rewrites.for_compiled_code(task, resources.fast)
         fuses, uses = _may_fuse(task), [later.selection for later in tasks[position + 1 :] if later.selection]
         selection = uses[0]._replace(spare=uses[0].spare * (len(uses) == 1)) if uses else None
         own = replace(resources, is_intermediate=not task.writes() <= final)
@@ -108,13 +91,9 @@ def _kernels(
     if task.action != "store":
         yield _scattering(task, running, resources)
         return
-    outer = loops.outer_loops(task.values)
-    if running is not None:
-        outer = [
-            loop for loop in outer if not any(x.var in task.axes for x in ir.scans_in(ir.walk(loop.folds)))
-        ]
+    outer = temporaries.movable_loops(task)
     if len(outer) > (running is None):
-        for each in _without(outer[0], task):
+        for each in temporaries.without(outer[0], task):
             yield from _kernels(each, replace(resources, is_intermediate=True), role)
         return
     if running is not None:
@@ -164,7 +143,7 @@ def _matrix_kernels(pipeline: matrix.Pipeline, resources: Resources) -> Iterator
             yield from [step] if isinstance(step, Kernel) else _kernels(step, resources, role)
 
     yield from scheduled(pipeline.packing, "pack")
-    yield from map(_flushing, pipeline.kernels)
+    yield from map(flushing.where_harmless, pipeline.kernels)
     yield from scheduled(pipeline.finishing, "finish")
     if pipeline.redo is not None:
         yield pipeline.redo.listing
@@ -196,29 +175,9 @@ def _noting(choice: Choice, notes: list[str]) -> Choice:
     return replace(choice, kernel=replace(choice.kernel, notes=tuple(notes)))
 
 
-def _without(loop: Loop, task: Task) -> tuple[Task, Task]:
-    """A task for one loop's results and a task for the rest, so that each loop gets its own schedule."""
-    nodes = set(task.nodes())
-    states = [state for state in loop.states if state in nodes]
-    axes = [axis for axis in task.axes if any(axis in state.free for state in states)]
-    # A buffer each, since a shared one could outgrow 32-bit offsets.
-    slots = [slot for state in states for slot in temporaries.slots_for("tmp", axes, [state])]
-    rest = task.computing(ir.replace(task.values, dict(zip(states, slots, strict=True))))
-    return temporaries.filling(axes, slots, states), rest
-
-
 def _finished(kernel: Kernel, lengths: dict[ir.Var, int]) -> Kernel:
     kernel = accuracy.sum_in_two_levels(kernel, lengths)
     if kernel.name in ("product", "pairwise"):
         kernel = runs.extremes_of_runs(runs.merged_together(kernel))
     kernel = windows.written_out(kernel)
-    return _flushing(kernel) if kernel.name in TUNED else kernel
-
-
-def _flushing(kernel: Kernel) -> Kernel:
-    nodes = kernel.task.nodes()
-    ops = {node.op for node in nodes if isinstance(node, Apply) and node.dtype.is_floating_point}
-    if kernel.name == "matrix":  # the guard doubts a distance that is so small, so its root may be flushed
-        ops -= {*ir.MATRIX_PRODUCTS, "fast_sqrt", "sqrt"}
-        ops |= {"exp2" for node in nodes if isinstance(node, Fold) and node.reduction.startswith("sumexp")}
-    return replace(kernel, flush_denormals="exp2" in ops and ops <= _UNAFFECTED_BY_FLUSHING)
+    return flushing.where_harmless(kernel) if kernel.name in TUNED else kernel

@@ -39,7 +39,7 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     answer: Choice | Refusal = Refusal(
         f"it needs two axes of at least {MIN_SIDE} elements around a reduction"
     )
-    for candidate in _candidates(task, loop):
+    for candidate in candidates(task, loop):
         answer = _tiled(*candidate, resources)
         if isinstance(answer, Choice):
             break
@@ -51,10 +51,10 @@ def _tiled(
 ) -> Choice | Refusal:
     if inner.may_be_skipped:
         return Refusal("most tiles skip the loop, so packing would not pay")
-    operands = _operands(inner, rows, columns)
+    operands = operands_of(inner, rows, columns)
     if isinstance(operands, Refusal):
         return operands
-    is_nested, is_light = inner is not loop, _is_light(inner, rows, columns)
+    is_nested, is_light = inner is not loop, is_light_step(inner, rows, columns)
     # Inside another reduction, rows go to the lanes, and each lane reduces its own terms at every step.
     blocks = _blocks(columns, rows, inner) if is_nested else _blocks(rows, columns, inner)
     blocks = {side: blocks[side] for side in (rows, columns)}
@@ -95,7 +95,7 @@ def _with_rounded_scores(task: Task, pair: set[Var]) -> Task:
     return task.computing(ir.transform(task.values, round_it))
 
 
-def _candidates(task: Task, loop: Loop) -> Iterator[tuple[Task, Loop, Loop, Var, Var]]:
+def candidates(task: Task, loop: Loop) -> Iterator[tuple[Task, Loop, Loop, Var, Var]]:
     """The task, its loop, the product's loop, and the two sides of the tile."""
     sides = sorted((axis for axis in task.axes if axis.extent >= MIN_SIDE), key=lambda axis: -axis.extent)
     for pair in itertools.combinations(sides, 2):
@@ -114,7 +114,7 @@ def _inner_loops(loop: Loop) -> list[Loop]:
     return [each for each in statements if isinstance(each, Loop) and each.var.extent > SHORT_AXIS]
 
 
-def _operands(loop: Loop, rows: Var, columns: Var) -> list[Expr] | Refusal:
+def operands_of(loop: Loop, rows: Var, columns: Var) -> list[Expr] | Refusal:
     body = ir.dependents(loop.operands, loop.var)
     shared = {node for node in body if rows in node.free and columns in node.free}
     if any(isinstance(node, Load | Fold) for node in shared):
@@ -167,7 +167,7 @@ def _needs_few_registers(loop: Loop) -> bool:
     return [state.dtype.itemsize for state in loop.states] == [4] and loop.var.extent <= accuracy.MAX_STEPS
 
 
-def _is_light(loop: Loop, rows: Var, columns: Var) -> bool:
+def is_light_step(loop: Loop, rows: Var, columns: Var) -> bool:
     """Whether a step is so short that its loads would show without unrolling."""
     body = ir.dependents(loop.operands, loop.var)
     return sum(rows in node.free and columns in node.free for node in body) <= 4

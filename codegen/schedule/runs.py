@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 
 import torch
@@ -28,24 +29,27 @@ def merged_together(kernel: Kernel) -> Kernel:
     """Unroll a few terms and merge them at once: a logsumexp then rescales once a run, not once a term."""
     folds = [node for node in kernel.task.nodes() if isinstance(node, Fold)]
     gaining = {fold.var for fold in folds if REDUCTIONS[fold.reduction].merge_many} & kernel.unroll.keys()
+    unroll = {over: steps for over, steps in kernel.unroll.items() if over not in gaining}
+    return replace(kernel, task=in_runs(kernel.task, gaining, MERGED_TERMS), unroll=unroll)
+
+
+def in_runs(task: Task, variables: Container[Var], length: int) -> Task:
+    """The folds over these variables take so many terms a step, and then those that are left one by one."""
 
     def regroup(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Part) or node.fold.var not in gaining:
+        if not isinstance(node, Part) or node.fold.var not in variables:
             return node
         fold, reduction = node.fold, REDUCTIONS[node.fold.reduction]
         (start, stop, step), run = fold.span, _run_of(fold.var, torch.int64)
-        left_over = ir.apply("fmod", ir.apply("sub", stop, start), ir.const(MERGED_TERMS, stop.dtype))
+        left_over = ir.apply("fmod", ir.apply("sub", stop, start), ir.const(length, stop.dtype))
         middle = ir.apply("maximum", ir.apply("sub", stop, left_over), start)
-        terms = [_at(fold, ir.apply("add", run, ir.const(k, run.dtype))) for k in range(MERGED_TERMS)]
-        span = (start, ir.cast(middle, run.dtype), ir.const(MERGED_TERMS, run.dtype))
+        terms = [_at(fold, ir.apply("add", run, ir.const(k, run.dtype))) for k in range(length)]
+        span = (start, ir.cast(middle, run.dtype), ir.const(length, run.dtype))
         whole_runs = ir.fold(fold.reduction, run, reduction.joined(terms), span)
         rest = ir.fold(fold.reduction, fold.var, fold.operands, (middle, stop, step))
         return reduction.extend(ir.parts(whole_runs), ir.parts(rest))[node.position]
 
-    unroll = {over: steps for over, steps in kernel.unroll.items() if over not in gaining}
-    return replace(
-        kernel, task=kernel.task.computing(ir.transform(kernel.task.values, regroup)), unroll=unroll
-    )
+    return task.computing(ir.transform(task.values, regroup))
 
 
 def _at(fold: Fold, position: Expr) -> list[Expr]:

@@ -65,17 +65,24 @@ def kernels(
     task: Task, scan: Fold, resources: Resources, schedule: Callable[[Task], Iterable[Kernel]]
 ) -> Iterator[Kernel]:
     choice, over = choose(task, scan), scan.var
-    kernel, scans = choice.kernel, loops.scans_along(over, task.values)
+    kernel = choice.kernel
     is_few = kernel.programs < FEW_ROWS_PER_PROCESSOR * resources.processors
     if is_few and [*kernel.blocks] == [over] and over.extent >= LONG_ROW:
         yield from _looking_back(accuracy.sum_in_two_levels(kernel, {}), over, schedule)
         return
-    is_chained = any(loops.scans_along(over, each.operands) for each in scans)
-    parts = None if is_chained else split.plan(choice, Loop(over, scan.span, tuple(scans)), resources)
-    if parts is None:
-        yield accuracy.sum_in_two_levels(kernel, {})
+    if parts := parts_for(choice, resources):
+        yield from in_parts(kernel, parts, _of_totals)
     else:
-        yield from _in_parts(kernel, scans, parts)
+        yield accuracy.sum_in_two_levels(kernel, {})
+
+
+def parts_for(choice: Choice, resources: Resources) -> split.Parts | None:
+    """The totals of a scan of a scan would need the other's."""
+    assert choice.kernel.sweep is not None
+    over, span = choice.kernel.sweep
+    scans = loops.scans_along(over, choice.kernel.task.values)
+    is_chained = any(loops.scans_along(over, each.operands) for each in scans)
+    return None if is_chained else split.plan(choice, Loop(over, span, tuple(scans)), resources)
 
 
 def _looking_back(
@@ -111,7 +118,9 @@ def _of_totals(task: Task) -> Kernel:
     return Kernel("prefixes", task, blocks, "Scan the totals of the parts.", sweep=(part, ir.whole(part)))
 
 
-def _in_parts(kernel: Kernel, scans: list[Fold], parts: split.Parts) -> Iterator[Kernel]:
+def in_parts(kernel: Kernel, parts: split.Parts, of_totals: Callable[[Task], Kernel]) -> Iterator[Kernel]:
+    assert kernel.sweep is not None
+    scans = loops.scans_along(kernel.sweep[0], kernel.task.values)
     over, part, axes = scans[0].var, parts.axis, (parts.axis, *kernel.grid_axes)
     totals = [_total(scan, parts.span) for scan in scans]
     slots = [temporaries.slots_for("totals", axes, total) for total in totals]
@@ -126,20 +135,14 @@ def _in_parts(kernel: Kernel, scans: list[Fold], parts: split.Parts) -> Iterator
     is_first, previous = ir.apply("eq", part, zero), ir.apply("sub", part, ir.const(1, part.dtype))
     changes: dict[Expr, Expr] = {}
     for scan, stored in zip(scans, slots, strict=True):
-        record, running = (
-            REDUCTIONS[scan.reduction],
-            ir.parts(ir.fold(scan.reduction, part, stored, running=True)),
-        )
+        record = REDUCTIONS[scan.reduction]
+        running = ir.parts(ir.fold(scan.reduction, part, stored, running=True))
         through = temporaries.slots_for("before", axes, running)
-        yield _of_totals(Task(axes, tuple(through), running))
-        pairs = zip(
-            record.initial(through),
-            ir.substitute(through, part, ir.apply("maximum", previous, zero)),
-            strict=True,
-        )
-        before = [
-            total if record.is_ordered else ir.apply("where", is_first, none, total) for none, total in pairs
-        ]
+        yield of_totals(Task(axes, tuple(through), running))
+        before = ir.substitute(through, part, ir.apply("maximum", previous, zero))
+        if not record.is_ordered:
+            pairs = zip(record.initial(through), before, strict=True)
+            before = [ir.apply("where", is_first, *pair) for pair in pairs]
         changes.update(zip(ir.parts(scan), record.continued(is_first, before, ir.parts(scan)), strict=True))
     task = Task(
         (part, *kernel.task.axes), kernel.task.targets, tuple(ir.replace(kernel.task.values, changes))

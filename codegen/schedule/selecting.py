@@ -14,6 +14,7 @@ LANES_PER_THREAD = 16
 STEPS = 4
 SUMMARIES = {
     "select": "Select each row's best candidates, in order of position.",
+    "rank": "Order each row's best candidates, as a stable sort would.",
     "judge": "Doubt the rows in which more candidates could be among the best than there is room for.",
 }
 

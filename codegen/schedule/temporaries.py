@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from codegen import ir
+from codegen import ir, loops
 from codegen.ir import Expr, Load, Var
+from codegen.loops import Loop
 from codegen.program import Task, dense_buffer
 
 
@@ -39,3 +40,20 @@ def slots_for(name: str, axes: Sequence[Var], values: Sequence[Expr]) -> list[Lo
         for field, position in enumerate(alike):
             slots[position] = ir.load(buffer, [axes[0], ir.const(field, axes[0].dtype), *axes[1:]])
     return [slots[position] for position in range(len(values))]
+
+
+def without(loop: Loop, task: Task) -> tuple[Task, Task]:
+    """A task for one loop's results and a task for the rest, so that each loop gets its own schedule."""
+    nodes = set(task.nodes())
+    states = [state for state in loop.states if state in nodes]
+    axes = [axis for axis in task.axes if any(axis in state.free for state in states)]
+    # A buffer each, since a shared one could outgrow 32-bit offsets.
+    slots = [slot for state in states for slot in slots_for("tmp", axes, [state])]
+    rest = task.computing(ir.replace(task.values, dict(zip(states, slots, strict=True))))
+    return filling(axes, slots, states), rest
+
+
+def movable_loops(task: Task) -> list[Loop]:
+    """The outer loops that need no scan along an output axis."""
+    outer = loops.outer_loops(task.values)
+    return [loop for loop in outer if not any(x.var in task.axes for x in ir.scans_in(ir.walk(loop.folds)))]

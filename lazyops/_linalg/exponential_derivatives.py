@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from codegen.runtime.backends import InterpretedTriton, backend_for
+from codegen.emit import c_exponential
+from codegen.runtime.backends import CompiledC, InterpretedTriton, backend_for
 from codegen.schedule import exponential
 from lazyops import _plans, _torch_internals
 from lazyops._graph import Node, Recipe, Shape, flatten
@@ -34,6 +35,15 @@ def obstacle_to_kernel(
     backend: str, device: torch.device, size: int, dtype: torch.dtype, operands: int
 ) -> str | None:
     target = backend_for(backend, device)
+    if isinstance(target, CompiledC):
+        is_small = size <= c_exponential.MAX_SIZE
+        return (
+            "kernels take no complex numbers"
+            if dtype.is_complex
+            else None
+            if is_small
+            else "BLAS is quicker at this size"
+        )
     if not isinstance(target, InterpretedTriton):
         return f"the {backend} backend has none"
     return exponential.obstacle(size, dtype, operands, target.capability(), target.shared_bytes())

@@ -1,0 +1,126 @@
+"""Finds the system's C compiler, builds libraries with it and loads them. No shell is involved."""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from codegen.runtime import cache
+
+# Nothing here changes a value: there is no -ffast-math, and the only fused products are those written out.
+FLAGS = (
+    *("-std=c11", "-O2", "-fopenmp-simd", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing"),
+    *("-fno-math-errno", "-fno-trapping-math", "-fPIC", "-shared", "-pipe", "-w"),
+)
+# The first of these that the compiler takes is used.
+_NATIVE = (
+    ("-march=native", "-mprefer-vector-width=512")
+    if platform.machine() in ("x86_64", "AMD64")
+    else ("-mcpu=native",)
+)
+TUNINGS = ((*_NATIVE, "-fpeel-loops", "--param=vect-epilogues-nomask=0"), _NATIVE, ())
+# On Linux the process has the C and math libraries already, and linking them takes as long as compiling.
+_LIBRARIES = ("-nostdlib", "-lgcc") if sys.platform == "linux" else ("-lm",)
+_CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part", "isa")
+MAX_MESSAGE = 2000
+
+
+class CompilerError(RuntimeError):
+    """The C compiler is missing or failed, or what it built cannot be loaded."""
+
+
+@functools.cache
+def cpu_features() -> str:
+    """Where the system does not list them, the machine's name stands for them."""
+    with suppress(OSError), open("/proc/cpuinfo") as description:
+        first = description.read(2**14).partition("\n\n")[0].splitlines()
+        if lines := [line for line in first if line.partition(":")[0].strip() in _CPU_FIELDS]:
+            return "\n".join(lines)
+    return f"{platform.machine()} {platform.node()}"
+
+
+class Library:
+    """Unloaded once nothing refers to it, as a process can map only so many files."""
+
+    def __init__(self, built: bytes) -> None:
+        errors = []
+        # A temporary folder may forbid running what is in it.
+        for parent in (None, cache.folder().parent):
+            try:
+                with tempfile.TemporaryDirectory(prefix="lazyops-", dir=parent) as folder:
+                    (path := Path(folder) / "kernels.so").write_bytes(built)
+                    self.symbols: Any = ctypes.CDLL(str(path))
+                weakref.finalize(self, _ctypes.dlclose, self.symbols._handle).atexit = False
+                return
+            except OSError as error:
+                errors.append(error)
+        raise CompilerError(f"a compiled library cannot be loaded: {errors[0]}")
+
+    def address_of(self, name: str) -> int:
+        return int(ctypes.cast(self.symbols[name], ctypes.c_void_p).value or 0)
+
+
+class Compiler:
+    def __init__(self, command: tuple[str, ...]) -> None:
+        self.command = command
+        status = os.stat(command[0])
+        # Home folders are shared between unlike machines.
+        self.identity = repr((command, status.st_size, status.st_mtime_ns, cpu_features()))
+        source = Path(__file__).with_name("c_threads.c").read_text()
+        # To build and load the runtime is also the test of whether this compiler works.
+        self.runtime = cache.KernelCache().get(
+            f"{self.identity}\n{source}", lambda: self.build(source), Library
+        )
+
+    def build(self, source: str) -> bytes:
+        try:
+            with tempfile.TemporaryDirectory(prefix="lazyops-") as folder:
+                path = Path(folder) / "kernels.so"
+                command = [*self.command, "-x", "c", "-", "-o", str(path), *_LIBRARIES]
+                done = subprocess.run(
+                    command, input=source.encode(), capture_output=True, cwd=folder, check=False
+                )
+                if done.returncode == 0:
+                    return path.read_bytes()
+                problem = (
+                    done.stderr.decode(errors="replace").strip()[:MAX_MESSAGE]
+                    or f"exit status {done.returncode}"
+                )
+        except OSError as error:
+            problem = str(error)
+        raise CompilerError(f"{self.command[0]} failed: {problem}")
+
+
+@functools.cache
+def _found(name: str, search_path: str | None) -> Compiler | str:
+    try:
+        program, *options = shlex.split(name)
+    except ValueError as error:
+        return f"CC is {name!r}: {error}"
+    if os.name != "posix":
+        return "it needs Linux or macOS"
+    if (path := shutil.which(program, path=search_path)) is None:
+        return f"no C compiler was found as {program!r}. Install one, or set CC"
+    for tuning in TUNINGS:
+        try:
+            return Compiler((os.path.abspath(path), *FLAGS, *tuning, *options))
+        except CompilerError as error:
+            problem = str(error)
+    return problem
+
+
+def find() -> Compiler | str:
+    """The compiler that CC names, or else cc, or why it does not work."""
+    return _found(os.environ.get("CC", "").strip() or "cc", os.environ.get("PATH"))

@@ -1,0 +1,97 @@
+"""Estimates a kernel's cycles, and from that picks the variables whose loops become vector code.
+
+At most one output axis is in lanes. A fold may have lanes of its own wherever it does not depend on any.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Sequence
+
+from codegen import ir
+from codegen.formula import SHORT_AXIS
+from codegen.ir import Apply, Expr, Fold, Load, Var
+from codegen.program import Task
+from codegen.schedule import access
+
+WIDTH = 8
+# What does not depend on the axis in lanes is computed once for about so many of its values.
+BLOCK = 64
+# Long axes all count as this long when lanes are chosen, so that new lengths keep their kernel.
+LONG = 256
+MAX_FOLDS_TRIED = 4
+# In cycles.
+MERGING_LANES = 40
+SCAN_STEP = 3
+_QUICK = ir.COMPARISONS | {
+    *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "fmin", "where", "cast", "and", "or", "xor"),
+    *("not", "add_product", "rounded_add", "rounded_sub", "rounded_mul"),
+}
+
+
+def _of_one(node: Expr) -> float:
+    if isinstance(node, Apply):
+        return 0.5 if node.op in _QUICK else 8
+    return SCAN_STEP if isinstance(node, Fold) and node.running else 1
+
+
+def _in_lanes(node: Expr, lane: Var) -> float:
+    """For each lane."""
+    if isinstance(node, Fold) and node.running and node.var is lane:
+        return SCAN_STEP
+    share = 1 / min(WIDTH, lane.extent) if lane.extent >= WIDTH else 1
+    if not isinstance(node, Load):
+        return _of_one(node) * share
+    is_affine = all(ir.linear_terms(at) is not None for at in node.args if lane in at.free)
+    stride = abs(access.strides_of(node).get(lane, 0)) if is_affine else math.inf
+    return share if stride <= 1 else max(share, 0.4) if stride <= 4 else 2
+
+
+def _per_output(
+    nodes: Sequence[Expr], lanes: Collection[Var], length: Callable[[Var], int], axes: Collection[Var]
+) -> float:
+    total = 0.0
+    for node in nodes:
+        variables = node.free | {node.var} if isinstance(node, Fold) else node.free
+        own = [each for each in ir.ordered(variables) if each in lanes]
+        cost = _in_lanes(node, own[0]) if own else _of_one(node)
+        if isinstance(node, Fold) and not node.running and own[:1] == [node.var]:
+            cost += MERGING_LANES / length(node.var)
+        hoisted = math.prod(
+            min(length(each), BLOCK) for each in lanes if each in axes and each not in variables
+        )
+        total += cost * math.prod(length(each) for each in variables if each not in axes) / hoisted
+    return total
+
+
+def _costly(task: Task) -> list[Expr]:
+    """Index arithmetic is left out, as compilers reduce it to next to nothing."""
+    nodes = (node for node in task.nodes() if isinstance(node, Apply | Load | Fold))
+    return [node for node in nodes if not isinstance(node, Apply) or ir.linear_terms(node) is None]
+
+
+def cycles(task: Task, lanes: Collection[Var]) -> float:
+    per_output = _per_output(_costly(task), lanes, lambda each: each.extent, task.axes)
+    return (per_output + 0.1) * math.prod(axis.extent for axis in task.axes)
+
+
+def best_lanes(task: Task, axes: Sequence[Var], orders_sums: bool) -> frozenset[Var]:
+    """`axes` are the output axes that may be in lanes. An ordered inner sum takes its terms in sequence."""
+    nodes = _costly(task)
+    folds = ir.ordered({node.var for node in nodes if isinstance(node, Fold)} - {*task.axes})
+    folds = [each for each in folds if each.extent >= WIDTH and not (orders_sums and each.level > 1)]
+    subsets = [
+        subset
+        for count in range(MAX_FOLDS_TRIED + 1)
+        for subset in itertools.combinations(folds[:MAX_FOLDS_TRIED], count)
+    ]
+    options = [
+        frozenset((*axis, *subset)) for axis in (*((each,) for each in axes[::-1]), ()) for subset in subsets
+    ]
+
+    def length(variable: Var) -> int:
+        return variable.extent if variable.extent <= SHORT_AXIS else LONG
+
+    # In a tie, the one with the fewest lanes.
+    return min(sorted(options, key=len), key=lambda lanes: _per_output(nodes, lanes, length, task.axes))

@@ -1,0 +1,126 @@
+"""Products over any semiring, on a tile that stays in registers.
+
+One side is packed into panels that are two vectors wide, with the reduced axis between them, so the loop
+reads one stream. A few values of the other side are written out, and each has its own accumulators.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from codegen import ir, loops
+from codegen.ir import Expr, Load, Var
+from codegen.loops import Loop
+from codegen.program import Kernel, Task, ceil_div, dense_buffer, words_in
+from codegen.schedule import access, product, temporaries
+from codegen.schedule.choice import Choice, Refusal, Resources
+
+VECTORS = 2
+# So many rows of two vectors leave room for the operands in sixteen registers.
+ROWS = 4
+# The rows that meet every panel in turn should stay in the second-level cache.
+ROWS_BYTES = 2**18
+
+
+def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
+    answer: Choice | Refusal = Refusal(
+        f"it needs two axes of at least {product.MIN_SIDE} elements around a reduction"
+    )
+    for widened, outer, inner, rows, columns in product.candidates(task, loop):
+        sides = (columns, rows) if inner is outer else (rows, columns)
+        answer = _tiled(widened, inner, sides[0], sides[1], resources)
+        if isinstance(answer, Choice):
+            break
+    return answer
+
+
+def _tiled(task: Task, inner: Loop, across: Var, along: Var, resources: Resources) -> Choice | Refusal:
+    """`across` goes to the lanes, and `along`, an output axis or an outer loop's variable, is written out."""
+    if inner.may_be_skipped or ir.scans_in(task.nodes()):
+        return Refusal("it has a scan, or most tiles skip the loop")
+    operands = product.operands_of(inner, across, along)
+    if isinstance(operands, Refusal):
+        return operands
+    width = VECTORS * resources.vector_bytes // max(state.dtype.itemsize for state in inner.states)
+    width = min(width, product.MIN_SIDE if across.extent < width else width)
+    panel = temporaries.new_axis(task.axes, ceil_div(across.extent, width), across.dtype)
+    lane = temporaries.new_axis([*task.axes, panel], width, across.dtype)
+    # The last panel reaches back, so none needs a mask.
+    start = ir.apply("mul", panel, ir.const(width, panel.dtype))
+    position = ir.apply(
+        "add", ir.apply("minimum", start, ir.size(across.extent - width, "last_panel", panel.dtype)), lane
+    )
+
+    slots: dict[Expr, Load] = {}
+    for operand in operands:
+        batch = ir.ordered(operand.free - {across, inner.var})
+        if across in operand.free:
+            slots[operand] = _slot(operand, [*batch, panel, inner.var, lane])
+        elif not isinstance(operand, Load) or access.strides_of(operand).get(inner.var) != 1:
+            slots[operand] = _slot(operand, [*batch, inner.var])
+    if not resources.can_pack([slot.buffer for slot in slots.values()], across.dtype):
+        return Refusal("its packed operands would be far larger than the inputs")
+    packing = tuple(
+        temporaries.filling(
+            [x for x in slot.args if isinstance(x, Var)], [slot], ir.substitute([operand], across, position)
+        )
+        for operand, slot in slots.items()
+    )
+    packed = _moved(task.computing(ir.replace(task.values, dict(slots.items()))), across, [position])
+    axes = [axis for axis in task.axes if axis is not across and axis is not along]
+    rows = max(ROWS // words_in(inner.states), 1) if product.is_light_step(inner, across, along) else 1
+    if along in task.axes:
+        row_bytes = inner.var.extent * sum(x.dtype.itemsize for x in operands if along in x.free)
+        block, strip, places = _in_strips(along, rows, ROWS_BYTES // row_bytes, [*task.axes, panel, lane])
+        task, unroll = replace(_moved(packed, along, places), axes=(*axes, block, panel, strip, lane)), {}
+    else:
+        task, unroll = replace(packed, axes=(*axes, panel, lane)), {along: rows}
+    summary = "Product: a few rows meet one packed panel, on a tile held in registers."
+    kernel = Kernel(
+        "product", task, {lane: width}, summary, 1, unroll, whole=(lane,), in_lanes=frozenset({lane})
+    )
+    return Choice(kernel, 0, min_steps=64, packing=packing)
+
+
+def _slot(operand: Expr, index: Sequence[Var]) -> Load:
+    source = access.loads_in(ir.walk([operand]))[-1].buffer.name
+    return ir.load(dense_buffer(f"{source}_packed", [each.extent for each in index], operand.dtype), index)
+
+
+def _moved(task: Task, axis: Var, places: Sequence[Expr]) -> Task:
+    """The task's stores, once for each of these values of an axis."""
+    targets = access.loads_in(each for at in places for each in ir.substitute(task.targets, axis, at))
+    values = tuple(each for at in places for each in ir.substitute(task.values, axis, at))
+    return replace(task, targets=tuple(targets), values=values)
+
+
+def _in_strips(axis: Var, rows: int, cached_rows: int, beside: Sequence[Var]) -> tuple[Var, Var, list[Expr]]:
+    """Blocks of strips of rows. The last strips reach back."""
+    dtype, strips = axis.dtype, ceil_div(axis.extent, rows)
+    block = temporaries.new_axis(beside, ceil_div(strips, max(cached_rows // rows, 4)), dtype)
+    strip = temporaries.new_axis([*beside, block], ceil_div(strips, block.extent), dtype)
+    number = ir.apply("add", ir.apply("mul", block, ir.length(strip)), strip)
+    last = ir.size(axis.extent - rows, "last_strip", dtype)
+    first = ir.apply("minimum", ir.apply("mul", number, ir.const(rows, dtype)), last)
+    return block, strip, [ir.apply("add", first, ir.const(row, dtype)) for row in range(rows)]
+
+
+def shared_weights(task: Task, loop: Loop) -> tuple[list[Var], list[Expr]] | None:
+    """For a result with many columns, its rows and the values on pairs that every column would repeat."""
+    for columns in reversed(task.axes):
+        rows = [axis for axis in task.axes if axis is not columns]
+        if columns.extent < product.MIN_SIDE or not rows or not any(columns in x.free for x in loop.operands):
+            continue
+        common = ir.outermost(loop.operands, lambda node, c=columns: c not in node.free)  # type: ignore[misc]
+        weights = [
+            x for x in common if loop.var in x.free and x.free & {*rows} and _is_computed_on_pairs(x, loop)
+        ]
+        if weights and not loop.may_be_skipped and not loops.scans_along(loop.var, loop.operands):
+            return rows, weights
+    return None
+
+
+def _is_computed_on_pairs(value: Expr, loop: Loop) -> bool:
+    loads = access.loads_in(ir.walk([value]))
+    return value.dtype.is_floating_point and all(value.free - each.free for each in loads) and bool(loads)
