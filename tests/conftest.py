@@ -5,6 +5,7 @@ import torch
 
 import lazyops
 from codegen import staging
+from codegen.runtime import c_compiler
 from codegen.runtime.backends import backend_for, triton_is_installed
 from codegen.schedule import accuracy, blocked, cpu, matrix, pairwise, runs, scan, split, strips
 from lazyops import _plans
@@ -37,6 +38,7 @@ def _own_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LAZYOPS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("LAZYOPS_BACKEND", raising=False)
+        c_compiler.find()  # so that its runtime is in no test's own folder
         yield
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from codegen import elementwise, ir
-from codegen.emit import text, triton_ops
+from codegen.emit import c_math, text, triton_ops
 from lazyops import _elementwise
 from lazyops._gradients.slopes import SLOPES
 from tests.processes import ROOT, run_python
@@ -62,6 +62,13 @@ def test_every_op_on_floats_has_a_slope():
 def test_every_primitive_can_be_printed(op):
     assert op in text.OPERATORS or hasattr(torch, op.removeprefix("rounded_"))
     assert op in text.OPERATORS or op in triton_ops.FUNCTIONS or op in ("minimum", "maximum")
+
+
+@pytest.mark.parametrize(
+    "op", sorted(_elementwise.TO_FLOAT & elementwise.PRIMITIVES - {"div", "rounded_sub"})
+)
+def test_every_function_of_floats_exists_in_c(op):
+    assert c_math.needed(f"{op}_f32") and c_math.needed(f"{op}_f64")
 
 
 def test_constants_are_keyed_by_type_and_bits():

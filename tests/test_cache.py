@@ -94,9 +94,9 @@ def test_another_process_reads_the_disk(target):
 
 def test_many_processes_on_a_cold_cache(empty_cache):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    processes = [start_python(script("triton" if device == "cuda" else "torch", device)) for _ in range(8)]
+    processes = [start_python(script("triton" if device == "cuda" else "c", device)) for _ in range(8)]
     assert len({output_of(process)[1:] for process in processes}) == 1
-    assert len(entries(empty_cache)) == 1
+    assert len(entries(empty_cache)) == (1 if device == "cuda" else 2)  # C has a runtime too
 
 
 @pytest.mark.parametrize(

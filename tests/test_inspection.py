@@ -28,7 +28,7 @@ def test_inspection_compiles_nothing(empty_cache):
     expression = max_plus()
     assert "max_k(x[i, k] + y[j, k])" in expression.source().split("import")[0]
     assert "@triton.jit" in expression.source() and "triton" not in expression.source("torch")
-    assert "backend: torch" in expression.explain()
+    assert "backend: c" in expression.explain()
     assert lazyops.cache_info() == (0, 0)
 
 

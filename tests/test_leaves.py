@@ -59,7 +59,7 @@ def test_a_negated_view_is_resolved():
         lambda a: a[0, 0, ...],
     ],
 )
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["torch", "triton", "c"])
 @pytest.mark.filterwarnings("error")
 def test_numpy_arrays(backend, variant):
     array = variant(np.arange(24, dtype=np.float32).reshape(4, 6))

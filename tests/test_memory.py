@@ -50,7 +50,7 @@ def test_temporaries_that_are_only_quicker_share_one_allowance():
     assert len(planned_temporaries(total)) <= 3
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["torch", "triton", "c"])
 def test_no_temporary_is_pairwise(backend):
     x, v = LazyTensor(torch.empty(100_000, 64)), torch.empty(100_000, 20)
     weights = (-x[:, None].sqdist(x)).exp()

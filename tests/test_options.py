@@ -15,7 +15,7 @@ def backend():
 
 
 def test_options_override_the_variable_and_nest_for_triton(monkeypatch):
-    assert backend() == "torch"
+    assert backend() == "c"
     monkeypatch.setenv("LAZYOPS_BACKEND", "triton")
     assert backend() == "triton"
     with lazyops.options(backend="torch"), lazyops.options(precision="fast"):
@@ -35,7 +35,7 @@ def test_choosing_triton_is_local_to_the_thread():
         thread = threading.Thread(target=lambda: seen.append(backend()))
         thread.start()
         thread.join()
-    assert seen == ["torch"]
+    assert seen == ["c"]
 
 
 def test_threads_share_a_plan(target):

@@ -9,7 +9,7 @@ import torch
 
 from codegen import ir, loops
 from codegen.emit import text
-from codegen.emit.c_lanes import LANE, Lanes, LaneWriter
+from codegen.emit.c_lanes import LANE, SIMD, Lanes, LaneWriter
 from codegen.emit.c_ops import Functions
 from codegen.emit.text import Text
 from codegen.ir import Expr, Fold, Var
@@ -165,9 +165,9 @@ class KernelWriter(LaneWriter):
                 self.set_all(places, update)
             self.known.update(zip(ir.parts(scan), map(self.text, running), strict=True))
             return
-        self.hold([term for term in scan.operands if not isinstance(term, ir.Load)])
+        self.hold([term for term in scan.operands if not _is_read(term)])
         arrays = [self.declare("running", value.dtype, self.kernel.blocks[scan.var]) for value in running]
-        with self.computing(_without(update, carry), in_lanes=True, in_order=True):
+        with self.computing(_without(update, carry), in_lanes=True, pragma=None):
             self.set_all(places, update)
             self.set_all(arrays, running)
         self.known.update(zip(ir.parts(scan), arrays, strict=True))
@@ -183,7 +183,7 @@ class KernelWriter(LaneWriter):
         in_lanes = [store for store in stores if self.lanes and (is_scatter or any(map(self.varies, store)))]
         for group in filter(None, (in_lanes, [store for store in stores if store not in in_lanes])):
             roots = [node for target, value in group for node in (value, *target.args)]
-            with self.computing(roots, group is in_lanes, in_order=is_scatter):
+            with self.computing(roots, group is in_lanes, None if is_scatter else SIMD):
                 for target, value in group:
                     place = self.element(target)
                     if task.action == "max":
@@ -198,7 +198,7 @@ class KernelWriter(LaneWriter):
         self.hold([flag := flag_of(task)])
         with (
             self.braces(f"if ({self.any_of(flag)})"),
-            self.computing([writes, place, *coordinates], self.lanes is not None, in_order=True),
+            self.computing([writes, place, *coordinates], self.lanes is not None, pragma=None),
             self.braces(f"if ({self.text(writes)})"),
         ):
             for column, coordinate in enumerate(coordinates):
@@ -206,6 +206,11 @@ class KernelWriter(LaneWriter):
                     f" + {f'{column} * ' * (column > 1)}{self.text(count)}" if column else ""
                 )
                 self.line(f"{self.argument(task.targets[0].buffer)}[{at}] = {self.text(coordinate)};")
+
+
+def _is_read(term: Expr) -> bool:
+    """Such a term gains nothing from a vector loop of its own."""
+    return isinstance(term.args[0] if ir.is_op(term, "cast") else term, ir.Load)
 
 
 def _symbols(names: Sequence[object], like: State) -> list[Expr]:

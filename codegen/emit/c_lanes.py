@@ -23,6 +23,7 @@ from codegen.loops import Loop
 from codegen.program import Kernel
 
 LANE = "lane"
+SIMD = "#pragma omp simd"
 
 
 class Lanes(NamedTuple):
@@ -79,11 +80,12 @@ class LaneWriter(CWriter):
         return Text(f"{name}[{LANE}]" if width else name)
 
     @contextmanager
-    def over_lanes(self, roots: Sequence[Expr] = (), in_order: bool = False) -> Iterator[None]:
+    def over_lanes(self, roots: Sequence[Expr] = (), pragma: str | None = SIMD) -> Iterator[None]:
+        """Without a pragma the lanes run in order."""
         assert self.lanes is not None
         variable, start, count = self.lanes
-        if not in_order:
-            self.line("#pragma omp simd")
+        if pragma:
+            self.line(pragma)
         with self.braces(f"for (int64_t {LANE} = 0; {LANE} < {count}; {LANE}++)"):
             unknown = ir.walk(roots, lambda node: () if node in self.known else node.args)
             if start is not None and variable in unknown:
@@ -92,15 +94,15 @@ class LaneWriter(CWriter):
             yield
 
     @contextmanager
-    def computing(self, roots: Sequence[Expr], in_lanes: bool, in_order: bool = False) -> Iterator[None]:
-        """A scope in which the roots are known: the body of a loop over the lanes, or else the current one."""
+    def computing(self, roots: Sequence[Expr], in_lanes: bool, pragma: str | None = SIMD) -> Iterator[None]:
+        """A scope in which the roots are known: the body of a loop over the lanes, or the current one."""
         self._prepare(roots)
         if not in_lanes:
             self.compute(roots)
             yield
             return
         self._name(self._unknown(roots, lambda node: not self.varies(node)))
-        with self.over_lanes(roots, in_order):
+        with self.over_lanes(roots, pragma):
             self.compute(roots)
             yield
 
@@ -128,7 +130,7 @@ class LaneWriter(CWriter):
     def any_of(self, flag: Expr) -> str:
         found = self.names.new("any")
         self.line(f"int32_t {found} = 0;")
-        with self.computing([flag], self.varies(flag), in_order=True):
+        with self.computing([flag], self.varies(flag), f"{SIMD} reduction(|: {found})"):
             self.line(f"{found} |= {self.text(flag)};")
         return found
 
@@ -142,7 +144,7 @@ class LaneWriter(CWriter):
         assert self.lanes is not None
         width = self.kernel.blocks[self.lanes.variable]
         nouns = (
-            f"{self.element_name(x)}s" if isinstance(x, Load) else f"{self.noun(x)}s"
+            f"{self.element_name(x) if isinstance(x, Load) else self.noun(x)}_lanes"
             for x in held
             if isinstance(x, Apply | Load)
         )

@@ -105,7 +105,7 @@ def _run(module: Module) -> Iterator[str]:
     parameters += [_declared(f"c{each.slot}", each, is_written=False) for each in program.scalars]
     for buffer in program.outputs:
         parameters += (
-            ["int64_t **found", "int64_t *count"]
+            ["int64_t **found", "int64_t *rows"]
             if buffer in counted
             else [_declared(names[buffer], buffer, True)]
         )
@@ -116,9 +116,9 @@ def _run(module: Module) -> Iterator[str]:
     for strips, calls in module.loops():
         offsets: dict[Argument, str] = {}
         if strips is not None:
-            offsets = {offset: f"starts[strip][{k}]" for k, offset in enumerate(strips.offsets)}
+            offsets = {offset: f"starts[turn][{k}]" for k, offset in enumerate(strips.offsets)}
             rows = [f"{{{', '.join(map(str, values))}}}" for values in strips.values]
-            yield f"    for (int64_t strip = 0; strip < {len(rows)}; strip++) {{"
+            yield f"    for (int64_t turn = 0; turn < {len(rows)}; turn++) {{"
             yield wrapped(f"        static const int64_t starts[][{len(offsets)}] = {{", rows, "};")
         for call in calls:
             yield from _launch(call, names, offsets, "    " * (2 if offsets else 1))
@@ -130,8 +130,8 @@ def _run(module: Module) -> Iterator[str]:
 def _launch(call: Call, names: dict[Buffer, str], offsets: dict[Argument, str], indent: str) -> Iterator[str]:
     if (count := call.kernel.count) is not None:
         (result,) = call.kernel.task.writes()
-        yield f"{indent}*count = {names[count.buffer]}[{count.buffer.shape[0] - 1}];"
-        yield f"{indent}*found = malloc(*count * {result.shape[1]} * sizeof **found);"
+        yield f"{indent}*rows = {names[count.buffer]}[{count.buffer.shape[0] - 1}];"
+        yield f"{indent}*found = malloc(*rows * {result.shape[1]} * sizeof **found);"
         yield f"{indent}int64_t *{names[result]} = *found;"
     arguments = [
         names[x]

@@ -196,7 +196,7 @@ def _operator(op: str, args: Sequence[Text], dtype: torch.dtype) -> Text | None:
     if op == "where" and dtype.is_floating_point:  # gcc may turn ?: into branches, and then not vectorise
         return text.call(f"select_{suffix(dtype)}", *args)
     if op == "where":
-        return Text(f"{args[0].at(1)} ? {args[1].at(1)} : {args[2].at(1)}", 0)
+        return Text(f"{args[0].at(2)} ? {args[1].at(1)} : {args[2].at(1)}", 0)
     if op in ("neg", "not"):
         return text.prefix("-" if op == "neg" else "!" if dtype == torch.bool else "~", args[0])
     if op in ("shift_left", "shift_right"):  # a distance that is too large gives a result that is not used

@@ -42,6 +42,8 @@ def explain(module: Module, backend: str, checks: int) -> str:
 def _tile(kernel: Kernel) -> str:
     own = [str(block) for each, block in kernel.blocks.items() if each not in kernel.shared]
     shared = dict.fromkeys(str(block) for each, block in kernel.blocks.items() if each in kernel.shared)
+    if kernel.cycles:  # on a CPU, where a program's lanes belong to one variable at a time
+        return " or ".join(dict.fromkeys(own)) or "1"
     return " x ".join(filter(None, [*own, " or ".join(shared)])) or str(kernel.lanes)
 
 
@@ -49,6 +51,8 @@ def _kernel(call: Call, names: dict[Buffer, str]) -> list[str]:
     kernel = call.kernel
     written = dict.fromkeys(names[target.buffer] for target in kernel.task.targets)
     shape = ["no tile" if kernel.task.sorts else f"tile {_tile(kernel)}"]
+    if kernel.cycles:
+        shape.append(f"{kernel.programs} programs")
     if call.function.options:
         shape += [f"{kernel.programs} programs", f"{kernel.warps} warp{'s' * (kernel.warps > 1)}"]
     if kernel.split is not None:

@@ -24,13 +24,23 @@ FLAGS = (
     *("-std=c11", "-O2", "-fopenmp-simd", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing"),
     *("-fno-math-errno", "-fno-trapping-math", "-fPIC", "-shared", "-pipe", "-w"),
 )
-# The first of these that the compiler takes is used.
 _NATIVE = (
     ("-march=native", "-mprefer-vector-width=512")
     if platform.machine() in ("x86_64", "AMD64")
     else ("-mcpu=native",)
 )
-TUNINGS = ((*_NATIVE, "-fpeel-loops", "--param=vect-epilogues-nomask=0"), _NATIVE, ())
+# The first of these that the compiler takes is used. gcc's own flags keep tiles in registers.
+TUNINGS = (
+    (
+        *_NATIVE,
+        "-fpeel-loops",
+        "--param=vect-epilogues-nomask=0",
+        "--param=max-completely-peel-times=4",
+        "-fno-tree-loop-distribute-patterns",
+    ),
+    _NATIVE,
+    (),
+)
 # On Linux the process has the C and math libraries already, and linking them takes as long as compiling.
 _LIBRARIES = ("-nostdlib", "-lgcc") if sys.platform == "linux" else ("-lm",)
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part", "isa")

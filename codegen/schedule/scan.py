@@ -123,7 +123,7 @@ def in_parts(kernel: Kernel, parts: split.Parts, of_totals: Callable[[Task], Ker
     scans = loops.scans_along(kernel.sweep[0], kernel.task.values)
     over, part, axes = scans[0].var, parts.axis, (parts.axis, *kernel.grid_axes)
     totals = [_total(scan, parts.span) for scan in scans]
-    slots = [temporaries.slots_for("totals", axes, total) for total in totals]
+    slots = [temporaries.slots_for("partial", axes, total) for total in totals]
     reducing = Task(axes, tuple(x for each in slots for x in each), tuple(x for each in totals for x in each))
     summary = "Reduce each part of a scan."
     reduction = replace(kernel, name="totals", task=reducing, summary=summary, sweep=None, split=part)

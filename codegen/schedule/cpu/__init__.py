@@ -44,7 +44,6 @@ MAX_PROGRAM_CYCLES = 2**27
 MIN_PARTS = 4
 # The weights of a result with many columns are stored for a strip of this size at a time.
 WEIGHTS_BYTES = 2**23
-MERGED_TERMS = 4
 
 _ROLES = {
     "pack": "Store an operand in the layout that a later kernel reads fastest.",
@@ -168,7 +167,7 @@ def _in_lanes(task: Task, resources: Resources, axes: Sequence[Var] | None = Non
         name, summary = "scan", "Scan: each program walks its rows with a carry."
     merges_many = [f.var for loop in outer for f in loop.folds if REDUCTIONS[f.reduction].merge_many]
     unroll = dict.fromkeys(
-        merges_many if name == "pairwise" and not ir.scans_in(task.nodes()) else (), MERGED_TERMS
+        merges_many if name == "pairwise" and not ir.scans_in(task.nodes()) else (), runs.MERGED_TERMS
     )
     sweep = None if running is None else (running.var, running.span)
     return Kernel(
@@ -191,11 +190,16 @@ def _finished(kernel: Kernel) -> Kernel:
     """An outer float32 sum has two levels at any length, which costs little and saves a class of lengths."""
     outer = dict.fromkeys((loop.var for loop in loops.outer_loops(kernel.task.values)), 2**40)
     kernel = replace(accuracy.sum_in_two_levels(_with_true_steps(kernel), outer), blocks=kernel.blocks)
+    # Beside the largest of a logsumexp's terms, which is 1, a subnormal one counts for nothing.
+    nodes = kernel.task.nodes()
+    only_in_merges = not any(ir.is_op(node, "exp2") for node in nodes) and not ir.scans_in(nodes)
+    kernel = flushing.where_harmless(kernel) if kernel.name in ("pairwise", "product") else kernel
+    kernel = replace(kernel, flush_denormals=kernel.flush_denormals or only_in_merges)
     for over, length in kernel.unroll.items():
         kernel = replace(
             kernel, task=runs.in_runs(kernel.task, [over], length) if length > 1 else kernel.task
         )
-    return flushing.where_harmless(kernel) if kernel.name in ("pairwise", "product") else kernel
+    return kernel
 
 
 def _with_true_steps(kernel: Kernel) -> Kernel:
