@@ -1,7 +1,10 @@
 """The named scans on every path: rows, columns, parts, looking back and strips."""
 
+import itertools
 import math
+import operator
 import random
+from fractions import Fraction
 
 import pytest
 import torch
@@ -144,6 +147,42 @@ def test_two_orders_of_a_product_at_zeros(target, zeros):
 
     check_gradients(lambda x: x.cumprod(0), x, dense=by_hand)
     torch.testing.assert_close(hessian(lambda x: LazyTensor(x).cumprod(0)), hessian(by_hand))
+
+
+@pytest.mark.parametrize("special", [INF, NAN])
+@pytest.mark.parametrize("name", ["cummax", "cummin"])
+def test_a_special_gradient_reaches_only_its_winner(target, name, special):
+    x, weights = data_for(name, (2, 70)), torch.ones(2, 70)
+    weights[:, [30, -1]] = special
+    (ours,) = gradients(lambda x: evaluated(scanned(name, LazyTensor(x), 1)), [x], weights)
+    assert_same(ours, gradients(lambda x: scanned(name, x, 1), [x], weights)[0])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        [0, 0] + [2] * 200,
+        [3, 0] + [2] * 200,
+        [3, 0, 5, 0] + [2] * 1100,
+        [0.5] * 200 + [2] * 200,
+        [1e-30, 1e-30, 1e30, 1e30],
+        [1e-10, 1e-37, 2],
+    ],
+    ids=["two zeros", "one zero", "beyond float64", "a dip", "a steep dip", "a tiny factor"],
+)
+def test_the_gradient_of_a_product_that_leaves_the_range(target, row):
+    x = torch.tensor(row, dtype=torch.float32)
+    (ours,) = gradients(lambda x: LazyTensor(x).cumprod(0), [x])
+    factors = [Fraction(each) for each in x.tolist()]
+    before = itertools.accumulate(factors[:-1], operator.mul, initial=Fraction(1))
+    after = list(itertools.accumulate(factors[:0:-1], lambda total, each: 1 + each * total, initial=1))
+    exact = torch.tensor([float(a * b) for a, b in zip(before, after[::-1], strict=True)])
+    torch.testing.assert_close(ours, exact, rtol=1e-6, atol=0)
+
+
+def test_the_gradient_of_a_product_that_comes_back_into_range(target):
+    x = torch.tensor([2.0] * 200 + [0.5] * 200)
+    assert_same(gradients(lambda x: LazyTensor(x).cumprod(0)[-1], [x])[0], 1 / x)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,4 +1,4 @@
-"""The gradients of scans, which are scans from the other end. None divides, so all are right at zeros.
+"""The gradients of scans, which are scans from the other end. None divides by zero, so all are right there.
 
 If y[i] = f(y[i - 1], x[i]), the whole gradient of y[i] is r[i] = g[i] + r[i + 1] df/dy. That is a linear
 recurrence, and so a scan with a combine function of its own, to which the same rule applies.
@@ -15,7 +15,7 @@ import torch
 
 from lazyops import _combiners, _gathers, _leaves, _scans, _views
 from lazyops._combiners import Combine
-from lazyops._elementwise import apply, cast, isnan, where, widened
+from lazyops._elementwise import apply, cast, isfinite, isnan, where, widened
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._graph import Node
 
@@ -23,6 +23,9 @@ from lazyops._graph import Node
 Differentiate = Callable[[Collection[Node], Sequence[tuple[Node, Node]]], Mapping[Node, Node]]
 # The entries of a matrix that are not always zero, by row and column.
 Matrix = Mapping[tuple[int, int], Node]
+
+# Guards in a product of matrices grow with the cube of the rows, and larger kernels are slow to compile.
+MAX_GUARDED_ROWS = 3
 
 
 def _later_unless_beaten(comparison: str) -> Combine:
@@ -99,17 +102,44 @@ def of_state(
             reached += [argument.attr] * (argument.attr not in reached)
     zeros = {part: _leaves.constant(0, xs[part].dtype) for part in reached}
     whole = _backwards(slopes, zeros | dict(arrived.parts), shape, axis)
+    is_first = apply("eq", position, 0)
+    if combine is COMBINES["float_prod"]:
+        before = where(is_first, _leaves.constant(1, ys[0].dtype), *moved(ys, -1))
+        terms = _guarded_product(dict(arrived.parts)[0], ys[0])
+        return [Cotangent.of(_of_factors(xs[0], before, whole[0], terms, axis), shape)]
 
     seeds = {part: Node("argument", None, (), xs[part].dtype) for part in whole}
     found = differentiate(_floats(later), [(outputs[part], seed) for part, seed in seeds.items()])
     own_step = dict(zip([*earlier, *later], [*moved(ys, -1), *xs], strict=True))
     own_step |= {seed: whole[part] for part, seed in seeds.items()}
-    is_first, gradients = apply("eq", position, 0), []
+    gradients = []
     for part, argument in enumerate(later):
         zero = _leaves.constant(0, argument.dtype)
         combined = _combiners.on_tensors(found.get(argument, zero), own_step)
         gradients.append(Cotangent.of(where(is_first, whole.get(part, zero), combined), shape))
     return gradients
+
+
+def _of_factors(x: Node, before: Node, whole: Node, terms: Node, axis: int) -> Node:
+    """The gradient of `cumprod` is y[i - 1] r[i], whose factors may be out of range though it is not.
+
+    There it is the sum of the `terms` g[j] y[j] from i on, over x[i]. Unless x[i] is zero that is the same
+    function, with the same derivatives.
+    """
+    product, later = _guarded_product(before, whole), _scans.cumulative_sum(terms, axis, None, reverse=True)
+    tiny = _leaves.constant(torch.finfo(x.dtype).tiny, x.dtype)
+    underflows = apply("or", *(apply("lt", apply("abs", factor), tiny) for factor in (before, whole)))
+    is_lost = apply("or", underflows, apply("not", isfinite(product)))
+    can_divide = apply("and", apply("ge", apply("abs", x), tiny), isfinite(later))
+    divides = apply("and", is_lost, can_divide)
+    return where(divides, apply("div", later, where(divides, x, _leaves.constant(1, x.dtype))), product)
+
+
+def _guarded_product(a: Node, b: Node) -> Node:
+    """Zero times anything is zero. Finite factors keep their slopes, which second derivatives need."""
+    product, zero = apply("mul", a, b), _leaves.constant(0, a.dtype)
+    has_zero = apply("or", apply("eq", a, zero), apply("eq", b, zero))
+    return where(apply("and", has_zero, isnan(product)), zero, product)
 
 
 def _floats(nodes: Sequence[Node]) -> list[Node]:
@@ -154,7 +184,10 @@ def _affine(
     )
 
     def row_times(row: int, column: Mapping[int, Node], *start: Node) -> Node:
-        products = [apply("mul", b[row, k], value) for k, value in column.items() if (row, k) in b]
+        times = (
+            _guarded_product if start or len(rows) <= MAX_GUARDED_ROWS else functools.partial(apply, "mul")
+        )
+        products = [times(b[row, k], value) for k, value in column.items() if (row, k) in b]
         terms = [*products, *start] or [_leaves.constant(0, first[0].dtype)]
         return functools.reduce(functools.partial(apply, "add"), terms)
 
