@@ -151,6 +151,32 @@ def test_ties_inside_a_combine_function(reduce):
     check(lambda a, b: reduce(a[:, :, None] + b), [torch.randint(0, 2, (5, 3, 3)).float()], 0)
 
 
+def test_a_nan_gradient_stays_in_its_segment(target):
+    x, flags = torch.tensor([1.0, 1, -1, 1]), torch.tensor([False, False, True, False])
+
+    def gradient(scan, x):
+        return gradients(lambda x: scan(segmented_sum, (flags, x), 0)[1].sqrt(), [x])[0]
+
+    assert_accurate(gradient(associative_scan, x), gradient(by_loop, x.double()), x.dtype)
+
+
+@pytest.mark.parametrize("size", [2, 20])
+def test_autocast_leaves_a_combine_function_alone(target, size):
+    x = near_identity(4, size, size)
+    with torch.autocast(x.device.type):
+        products = associative_scan(lambda a, b: b @ a, x, 0)
+    assert_accurate(products, by_loop(lambda a, b: b @ a, x.double(), 0), x.dtype)
+
+
+def test_inside_torch_compile():
+    def model(scan, x):
+        return scan(lambda a, b: a + b + x[0] * a * b, x / 3, 0)
+
+    x = torch.rand(6, 3)
+    (ours,) = gradients(torch.compile(lambda x: model(associative_scan, x), backend="aot_eager"), [x])
+    assert_accurate(ours, gradients(lambda x: model(by_loop, x), [x.double()])[0], x.dtype)
+
+
 def test_a_slow_decay_stays_accurate(target):
     length = 100_000
     a, b = torch.full((length,), 1 - 2**-15 - 2**-24), torch.ones(length)

@@ -37,6 +37,8 @@ def associative_scan(
     `combine` is plain torch code on slices without that dimension, and must keep their shapes and dtypes. It
     must be associative, and need not be commutative. `reverse` scans the flipped tensors and flips them back.
     """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(associative_scan)(combine, xs, dim, reverse, lazy=lazy)
     container, fused = xs if isinstance(xs, tuple | list) else None, trace.current()
     given = [xs] if container is None else list(container)
     if not callable(combine) or not given or not all(isinstance(x, _TENSORS) for x in given):

@@ -58,11 +58,14 @@ class _WithArguments(Values):
 
 def traced(combine: Callable[..., Any], elements: tuple[Element, ...], container: Any) -> Traced:
     """`container` is the user's tuple or list, or None for a lone tensor."""
+    device_type = elements[0].device.type
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        with torch.autocast(device_type, enabled=False):  # as the state must keep its dtype
+            return traced(combine, elements, container)
     description = Description()
     key: Any = None
-    if not _torch_internals.in_autocast():
-        with _torch_internals.without_torch_functions(), suppress(Opaque):
-            key = description.key([combine]), elements, type(container), torch.get_default_dtype()
+    with _torch_internals.without_torch_functions(), suppress(Opaque):
+        key = description.key([combine]), elements, type(container), torch.get_default_dtype()
     if key is None or description.tensors:
         return _trace(combine, elements, container)[0]
     if (known := _remembered.get(key)) is None:
