@@ -365,8 +365,9 @@ def test_explain_says_which_path_runs_and_why(target):
     if target[0] == "torch":
         assert "batched matmul in float64" in matrix_exp.explain(small)
         return
-    assert "kernels: 1" in matrix_exp.explain(small) and "tile 16 x 16" in matrix_exp.explain(small)
-    assert "larger than 64" in matrix_exp.explain(large) and "larger than 64" in matrix_exp.source(large)
+    assert "kernels: 1" in matrix_exp.explain(small) and "not a kernel" in matrix_exp.explain(large)
+    assert "larger than 64" in matrix_exp.source(large)
+    assert ("tile 16 x 16" in matrix_exp.explain(small)) == (target[0] == "triton")
     assert "no complex" in matrix_exp.explain(imaginary)
 
 
