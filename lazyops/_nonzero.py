@@ -6,8 +6,8 @@ import torch
 
 from lazyops import _leaves, _views
 from lazyops._elementwise import truth
-from lazyops._evaluate import evaluate
 from lazyops._graph import Node
+from lazyops._shortcuts import evaluate_built
 
 
 def node(source: Node) -> Node:
@@ -18,5 +18,5 @@ def node(source: Node) -> Node:
 
 
 def positions(source: Node, as_tuple: bool) -> torch.Tensor | tuple[torch.Tensor, ...]:
-    (found,) = evaluate([node(source)])
+    found = evaluate_built(node, source)
     return found.unbind(1) if as_tuple else found if source.shape else found[:, :0]

@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from lazyops import _nonzero, _scans
+from lazyops._graph import Node
 from lazyops._reduction_methods import Reducible, Result, ValuesAndIndices, taking_numpy_keywords
+from lazyops._shortcuts import evaluate_built
 
 
 class Scannable(Reducible):
     __slots__ = ()
+
+    def _accumulated(
+        self, build: Callable[..., Node], dim: int, dtype: torch.dtype | None, reverse: bool, lazy: bool
+    ) -> Result:
+        if lazy or type(dim) is not int or dtype is not None:
+            return self._result(build(self._node, dim, dtype, reverse), lazy)
+        return evaluate_built(build, self._node, dim, None, bool(reverse))
 
     @taking_numpy_keywords
     def cumsum(
         self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
     ) -> Result:
         """The running sum along a dimension, from its end if `reverse`."""
-        return self._result(_scans.cumulative_sum(self._node, dim, dtype, reverse), lazy)
+        return self._accumulated(_scans.cumulative_sum, dim, dtype, reverse, lazy)
 
     @taking_numpy_keywords
     def cumprod(
         self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
     ) -> Result:
         """The running product. Its gradient is right at zeros."""
-        return self._result(_scans.cumulative_product(self._node, dim, dtype, reverse), lazy)
+        return self._accumulated(_scans.cumulative_product, dim, dtype, reverse, lazy)
 
     def _running_extreme(self, name: str, dim: int, reverse: bool, lazy: bool) -> ValuesAndIndices:
         nodes = _scans.cumulative_extreme(name, self._node, dim, reverse)

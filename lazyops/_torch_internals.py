@@ -14,6 +14,7 @@ without_torch_functions = torch._C.DisableTorchFunction
 in_transform = torch._C._are_functorch_transforms_active
 in_autocast = torch._C._is_any_autocast_enabled
 tensor_without_memory = torch.Tensor._make_wrapper_subclass
+has_function_modes = torch._C._is_torch_function_mode_enabled
 transform_level = _functorch.maybe_current_level
 # What `torch.backends.cuda.matmul.fp32_precision` gives, in a tenth of the time.
 float32_precision = torch._C._get_fp32_precision_getter

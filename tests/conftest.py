@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 
 import pytest
@@ -20,12 +21,25 @@ TARGETS = [
 ]
 
 
+# To save time, the slow backends take only every so many of the random formulas, and tests of the graph alone
+# use the backend that compiles nothing. LAZYOPS_TEST_SEEDS or LAZYOPS_TEST_ALL turns both off.
+IS_THOROUGH = bool(os.environ.get("LAZYOPS_TEST_ALL") or os.environ.get("LAZYOPS_TEST_SEEDS"))
+SEED_STEPS = {("triton", "cpu"): 3, ("c", "cpu"): 5}
+
+
+def _is_sampled_out(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    is_random = item.path.name in ("test_random_expressions.py", "test_random_gradients.py")
+    return is_random and parameters.get("seed", 0) % SEED_STEPS.get(parameters.get("target"), 1) != 0
+
+
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)  # the other cores have workers of their own
 
 
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if IS_THOROUGH or not _is_sampled_out(item)]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -59,6 +73,12 @@ def target(request):
 def triton_target(request):
     with lazyops.options(backend="triton"), torch.device(request.param[1]):
         yield request.param
+
+
+@pytest.fixture
+def any_backend(request):
+    with lazyops.options(backend=None if IS_THOROUGH or "target" in request.fixturenames else "torch"):
+        yield
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import lazyops
 
+pytestmark = pytest.mark.usefixtures("any_backend")
+
 N = 160  # an N by N value is pairwise
 CASES = []
 

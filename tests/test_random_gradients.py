@@ -10,6 +10,8 @@ from lazyops import LazyTensor
 from tests.oracle import evaluated
 from tests.random_gradients import OPERATIONS, Formula
 
+pytestmark = pytest.mark.usefixtures("any_backend")
+
 USUAL_SEEDS = 2 * len(OPERATIONS)
 SEEDS = range(*map(int, os.environ.get("LAZYOPS_TEST_SEEDS", f"0:{USUAL_SEEDS}").split(":")))
 

@@ -210,6 +210,19 @@ def test_a_long_inner_sum_gets_a_kernel_of_its_own(triton_target):
     assert_accurate(running, (x.double() - y).square().sum(-1).cumsum(1), torch.float32)
 
 
+def test_a_repeated_scan_of_a_tensor_follows_every_change():
+    x = torch.arange(40.0)
+    lazy = LazyTensor(x)
+    for tensor in (x, x, x[1:], x[1:], x[::2], x.double(), x.view(4, 10)):
+        assert_same(LazyTensor(tensor).cumsum(0), tensor.cumsum(0))
+    x += 1
+    assert_same(lazy.cumsum(0, reverse=True), x.flip(0).cumsum(0).flip(0))
+    assert LazyTensor(x.clone().requires_grad_()).cumsum(0).requires_grad
+    x.unsqueeze_(0)
+    with pytest.raises(lazyops.ShapeError, match="Build the expression again"):
+        lazy.cumsum(0)
+
+
 def test_a_new_length_compiles_nothing(target, empty_cache):
     for length in (20_000, 50_016):
         x = LazyTensor(torch.ones(length))

@@ -11,6 +11,8 @@ from lazyops import LazyTensor, _elementwise
 from lazyops._gradients.slopes import SLOPES
 from lazyops._graph import walk
 
+pytestmark = pytest.mark.usefixtures("any_backend")
+
 a, b = sympy.symbols("a b", real=True)
 
 ANYWHERE = [-3.7, -1.2, -0.3, 0.01, 0.6, 2.4]

@@ -15,6 +15,8 @@ from lazyops import LazyTensor, _elementwise, _leaves, _reductions, from_sympy
 from lazyops._graph import Node, flatten, walk
 from tests.oracle import assert_same, evaluated
 
+pytestmark = pytest.mark.usefixtures("any_backend")
+
 i, j, k = sympy.symbols("i j k", integer=True)
 a, b, n = sympy.symbols("a b n")
 X, Y = IndexedBase("x"), IndexedBase("y")

@@ -12,6 +12,8 @@ import lazyops
 from lazyops import LazyTensor, _torch_functions
 from tests.oracle import assert_accurate, assert_same, evaluated
 
+pytestmark = pytest.mark.usefixtures("any_backend")
+
 
 def labels(*values):
     return torch.tensor(values)

@@ -17,7 +17,7 @@ from lazyops import _combiners, _gathers, _leaves, _scans, _views
 from lazyops._combiners import Combine
 from lazyops._elementwise import apply, cast, isfinite, isnan, where, widened
 from lazyops._gradients.cotangent import Cotangent
-from lazyops._graph import Node
+from lazyops._graph import Node, walk
 
 # From variables, and outputs with their gradients, to the gradients of the variables that those depend on.
 Differentiate = Callable[[Collection[Node], Sequence[tuple[Node, Node]]], Mapping[Node, Node]]
@@ -95,13 +95,16 @@ def of_state(
     next_step = dict(zip([*earlier, *later], [*ys, *moved(xs, 1)], strict=True))
     slopes: dict[tuple[int, int], Node] = {}
     reached = [part for part, _ in arrived.parts]
+    # A choice, or a factor of `cumprod`, gives exact zeros that must stop an infinite gradient.
+    is_guarded = combine is COMBINES["float_prod"]
     for part in reached:  # which grows
         found = differentiate(_floats(earlier), [(outputs[part], _leaves.constant(1, xs[part].dtype))])
         for argument, slope in found.items():
             slopes[argument.attr, part] = _combiners.on_tensors(slope, next_step)
+            is_guarded |= any(not node.dtype.is_floating_point for node in walk([slope]))
             reached += [argument.attr] * (argument.attr not in reached)
     zeros = {part: _leaves.constant(0, xs[part].dtype) for part in reached}
-    whole = _backwards(slopes, zeros | dict(arrived.parts), shape, axis)
+    whole = _backwards(slopes, zeros | dict(arrived.parts), shape, axis, is_guarded)
     is_first = apply("eq", position, 0)
     if combine is COMBINES["float_prod"]:
         before = where(is_first, _leaves.constant(1, ys[0].dtype), *moved(ys, -1))
@@ -146,7 +149,9 @@ def _floats(nodes: Sequence[Node]) -> list[Node]:
     return [node for node in nodes if node.dtype.is_floating_point]
 
 
-def _backwards(matrix: Matrix, terms: Mapping[int, Node], shape: Sequence[int], axis: int) -> dict[int, Node]:
+def _backwards(
+    matrix: Matrix, terms: Mapping[int, Node], shape: Sequence[int], axis: int, is_guarded: bool
+) -> dict[int, Node]:
     """Solves r[i] = terms[i] + matrix[i] @ r[i + 1], with one scan for each set of rows that are linked."""
     entries = set(matrix)
     for middle, row, column in itertools.product(terms, repeat=3):
@@ -163,7 +168,9 @@ def _backwards(matrix: Matrix, terms: Mapping[int, Node], shape: Sequence[int], 
             zero = _leaves.constant(0, terms[rows[0]].dtype)
             state = [*(terms[row] for row in rows), *(matrix.get(entry, zero) for entry in own)]
             dtype = functools.reduce(torch.promote_types, [each.dtype for each in state])
-            combiner = _combiners.of_function(functools.partial(_affine, rows, own), [dtype] * len(state))
+            combiner = _combiners.of_function(
+                functools.partial(_affine, rows, own, is_guarded), [dtype] * len(state)
+            )
             sources = [_views.broadcast_to(cast(each, dtype), shape) for each in state]
             results = _scans.directed(
                 functools.partial(_scans.combined, combiner, axis=axis), sources, axis, True
@@ -175,7 +182,11 @@ def _backwards(matrix: Matrix, terms: Mapping[int, Node], shape: Sequence[int], 
 
 
 def _affine(
-    rows: Sequence[int], entries: Sequence[tuple[int, int]], first: Sequence[Node], second: Sequence[Node]
+    rows: Sequence[int],
+    entries: Sequence[tuple[int, int]],
+    is_guarded: bool,
+    first: Sequence[Node],
+    second: Sequence[Node],
 ) -> list[Node]:
     """Composes two maps, each of which is a vector and then the entries of a matrix."""
     (u, a), (v, b) = (
@@ -185,7 +196,9 @@ def _affine(
 
     def row_times(row: int, column: Mapping[int, Node], *start: Node) -> Node:
         times = (
-            _guarded_product if start or len(rows) <= MAX_GUARDED_ROWS else functools.partial(apply, "mul")
+            _guarded_product
+            if is_guarded and (start or len(rows) <= MAX_GUARDED_ROWS)
+            else functools.partial(apply, "mul")
         )
         products = [times(b[row, k], value) for k, value in column.items() if (row, k) in b]
         terms = [*products, *start] or [_leaves.constant(0, first[0].dtype)]
