@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Generator, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -41,8 +42,12 @@ Lowering = Generator[tuple[int, Index], Expr, Expr]
 
 
 def lower(formula: Formula) -> Program:
-    program = _lowered(formula, allows_strips=True)
-    return program if tables.can_cut(program) else _lowered(formula, allows_strips=False)
+    program = tables.with_single_rows(_lowered(formula, allows_strips=True))
+    for arranged in (sharing.shared, sharing.apart):
+        if tables.can_cut(result := replace(program, tasks=tuple(arranged(program.tasks)))):
+            return result
+    program = _lowered(formula, allows_strips=False)
+    return replace(program, tasks=tuple(sharing.shared(program.tasks)))
 
 
 def _lowered(formula: Formula, allows_strips: bool) -> Program:
@@ -113,7 +118,7 @@ class _Lowerer:
             inputs,
             tuple(self.params.values()),
             outputs,
-            tuple(sharing.shared(tasks)),
+            tuple(tasks),
             repeats_scans=bool(self.repeated_scans),
             strip_tables=frozenset(written[position] for position in self.in_strips),
         )
@@ -196,7 +201,7 @@ class _Lowerer:
     def _lower(self, position: int, index: Index) -> Lowering:
         step = self.formula.steps[position]
         dtype = dtypes.computed_in(step.dtype)
-        if position in self.buffers and (position not in self.in_strips or _reads_along(index, step.attr[1])):
+        if position in self.buffers and (position not in self.in_strips or _reads_along(step, index)):
             buffer = self.buffers[position]
             moving = (at if stride else Affine() for at, stride in zip(index, buffer.strides, strict=True))
             return ir.cast(
@@ -301,16 +306,17 @@ class _Lowerer:
             state = yield from self._element(step, index, here)
             return result(ir.parts(ir.fold(name, here, state, running=True)))
         # Not read in order, so each element is a reduction of its own.
-        if here.free or reduction.is_ordered:
+        needs_order = reduction.is_ordered or reduction.compounds or len(step.operands) > 1
+        if here.free or needs_order:
             self.unordered_scans.add(position)
-        if _reads_along(index, axis):
+        if _reads_along(step, index):
             self.repeated_scans.add(position)
         for variable in here.free:
             if index[axis] == _from_the_end(variable) and _can_sweep(variable, others):
                 self.backwards = variable
         over = self._fresh_var(index, step.shape[axis])
         state = yield from self._element(step, (*index[:axis], Affine.of(over), *index[axis + 1 :]), over)
-        if reduction.is_ordered or reduction.compounds or step.operands[1:]:
+        if needs_order:
             return result(reductions.last_of(ir.fold(name, over, state, running=True), here))
         reached, nothing = ir.apply("le", over, here), reduction.initial(state)
         prefix = [ir.apply("where", reached, *pair) for pair in zip(state, nothing, strict=True)]
@@ -333,10 +339,13 @@ class _Lowerer:
         return False
 
 
-def _reads_along(index: Index, axis: int) -> bool:
+def _reads_along(scan: Step, index: Index) -> bool:
     """Whether it reaches more than a few elements of each row."""
-    own = _variables([index[axis]]) - _variables(index[:axis] + index[axis + 1 :])
-    return math.prod(variable.extent for variable in own) > FEW_PICKS
+    axis = scan.attr[1]
+    along, across = _variables([index[axis]]), _variables(index[:axis] + index[axis + 1 :])
+    # One variable may run through both rows and their elements, as that of a flattened scan does.
+    visits = math.prod(each.extent for each in along & across) * scan.shape[axis] // max(scan.numel, 1)
+    return math.prod(each.extent for each in along - across) * max(visits, 1) > FEW_PICKS
 
 
 def _can_sweep(along: Var, others: set[Var]) -> bool:

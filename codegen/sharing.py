@@ -42,7 +42,7 @@ class _Entry:
 
 def shared(tasks: Sequence[Task]) -> list[Task]:
     done: list[_Entry] = []
-    for entry in (_Entry(each) for task in tasks for each in _apart(task)):
+    for entry in map(_Entry, apart(tasks)):
         for position in reversed(range(max(len(done) - MAX_DISTANCE, 0), len(done))):
             earlier, between = done[position], done[position + 1 :]
             moves_up = not any(map(entry.needs, between))
@@ -55,6 +55,10 @@ def shared(tasks: Sequence[Task]) -> list[Task]:
         else:
             done.append(entry)
     return [entry.task for entry in done]
+
+
+def apart(tasks: Sequence[Task]) -> list[Task]:
+    return [each for task in tasks for each in _apart(task)]
 
 
 def _long_loops(task: Task) -> list[loops.Loop]:

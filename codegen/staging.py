@@ -5,6 +5,7 @@ Only what is of the order of the inputs and outputs may be stored, so memory sta
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ MAX_UNROLLED_TERMS = 64
 MAX_ROUTES = 8
 # Compile time grows faster than linearly with a kernel's size.
 MAX_KERNEL_STEPS = 128
+# A range takes no memory, so one that is longer than this says nothing of how much there is.
+MAX_COUNTED_RANGE = 2**28
 
 _ORDERINGS = ("sort", "select")
 
@@ -76,12 +79,26 @@ def _stored_bytes(step: Step) -> int:
     return step.numel * dtypes.computed_in(step.dtype).itemsize
 
 
+def _range_elements(formula: Formula) -> int:
+    """Ranges stand for data, but for those that number the elements of several axes, as in a reshape."""
+    shapes = {tuple(size for size in step.shape if size > 1) for step in formula.steps}
+    merged = {
+        math.prod(shape[start:stop])
+        for shape in shapes
+        for start in range(len(shape))
+        for stop in range(start + 2, len(shape) + 1)
+        if math.prod(shape[start:stop]) > MAX_UNROLLED_TERMS * max(shape[start:stop])
+    }
+    lengths = (step.numel for step in formula.steps if step.kind == "iota")
+    return sum(length for length in lengths if length not in merged and length <= MAX_COUNTED_RANGE)
+
+
 class _Budget:
     """Which steps are of the order of the data."""
 
     def __init__(self, formula: Formula) -> None:
-        leaves = [step for step in formula.steps if step.kind in ("input", "iota")]
-        self._elements = sum(step.stored_elements for step in leaves)
+        self._elements = sum(step.stored_elements for step in formula.steps if step.kind == "input")
+        self._elements += _range_elements(formula)
         self._elements += sum(formula.steps[output].numel for output in formula.outputs)
         self._bytes = formula.input_bytes + formula.output_bytes + 2**16
         self._optional_bytes = self._bytes + SPARE_BYTES
@@ -123,6 +140,22 @@ def _always_stored(formula: Formula) -> set[int]:
     return stored | {step.operands[0] for step in formula.steps if step.kind in _ORDERINGS}
 
 
+def _small_readers(formula: Formula, budget: _Budget, scans: Set[int]) -> set[int]:
+    """The first steps that are small enough to store, on each way up from those scans that are not."""
+    large: set[int] = set()
+    readers = set()
+    stored = _always_stored(formula)
+    for position, step in enumerate(formula.steps if scans else ()):
+        reads_large = not large.isdisjoint(step.operands)
+        if position in stored or not (reads_large or position in scans):
+            continue
+        if not budget.allows_if_needed(step):
+            large.add(position)
+        elif reads_large and step.numel:
+            readers.add(position)
+    return readers
+
+
 def _stored_for_reuse(
     formula: Formula,
     budget: _Budget,
@@ -130,8 +163,11 @@ def _stored_for_reuse(
     unordered_scans: Set[int],
     repeated_scans: Set[int],
 ) -> tuple[set[int], set[int]]:
-    loops = _loops(formula)
-    stored = set(formula.outputs) | _always_stored(formula)
+    scans = {position for position, step in enumerate(formula.steps) if step.kind == "scan"}
+    # To pick an element of a scan that is not stored takes a loop.
+    loops = _loops(formula) | _small_readers(formula, budget, scans)
+    # Each reader of strips has a task of its own, since a task is cut along one variable only.
+    stored = set(formula.outputs) | _always_stored(formula) | _small_readers(formula, budget, repeated_scans)
     demands = [_Demand() for _ in formula.steps]
     in_strips = set()
     route_ids: dict[Hashable, int] = {}

@@ -7,7 +7,7 @@ then be filled and read a strip at a time.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from codegen import ir, loops
@@ -16,7 +16,7 @@ from codegen.ir import Buffer, Expr, Fold, Load, Var
 from codegen.program import Program, Task, dense_buffer
 
 # A strip of one row may have this many elements beyond the data's.
-SPARE_ELEMENTS = 2**22
+SPARE_ELEMENTS = 2**24
 MAX_TABLES = 48
 
 
@@ -46,10 +46,10 @@ class Cut:
         )
 
     def _from_own_table(self, access: Load, variable: Var) -> Load:
-        filler = next(task for task in self._program.tasks if access.buffer in task.writes())
-        place = filler.targets[0].args
-        axes = [axis for axis, at in enumerate(access.args) if variable in at.free] or [
-            axis for axis, at in enumerate(access.args) if not at.free and place[axis] in _rows(filler)
+        filler = _filler(access.buffer, self._program)
+        place, rows = filler.targets[0].args, _rows_read(access, filler)
+        axes = [axis for axis, at in rows.items() if variable in at.free] or [
+            axis for axis, at in rows.items() if not at.free
         ][:1]
         if len(axes) != 1 or len(self.axes) > MAX_TABLES:
             raise _CannotCut
@@ -58,7 +58,11 @@ class Cut:
         is_plain = not any(
             isinstance(x, Fold) or getattr(x, "buffer", None) in self.axes for x in ir.walk([row])
         )
-        if not isinstance(old, Var) or old not in _rows(filler) or not is_plain or not row.free <= {variable}:
+        if not isinstance(old, Var) or not is_plain or not row.free <= {variable}:
+            raise _CannotCut
+        # Places in a row may depend on the variable, unless it would then take many steps through each row.
+        within = [at for other, at in enumerate(access.args) if other != axis and variable in at.free]
+        if within and (variable in within or variable.extent > access.buffer.shape[axis]):
             raise _CannotCut
         new = ir.var(0, old.position, variable.extent, old.dtype)
         (row,) = ir.substitute([row], variable, new)
@@ -77,6 +81,42 @@ class Cut:
         )
 
 
+def with_single_rows(program: Program) -> Program:
+    """A task that reads only one row of a table gets that row in an ordinary temporary."""
+    if not program.strip_tables:
+        return program
+    tasks: list[Task] = []
+    copies: dict[Hashable, dict[Buffer, Buffer]] = {}
+
+    def own(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Load) or node.buffer not in program.strip_tables:
+            return node
+        filler = _filler(node.buffer, program)
+        place, rows = filler.targets[0].args, _rows_read(node, filler)
+        shape = [1 if axis in rows else size for axis, size in enumerate(node.buffer.shape)]
+        if any(x.free for x in ir.walk(rows.values())) or math.prod(shape) > _room(program):
+            return node
+
+        def in_row(buffer: Buffer, index: Sequence[Expr]) -> Load:
+            return ir.load(buffer, (ir.const(0, x.dtype) if k in rows else x for k, x in enumerate(index)))
+
+        if (key := (filler, *rows.values())) not in copies:
+            copies[key] = {x.buffer: dense_buffer("tmp", shape, x.dtype) for x in filler.targets}
+            fixed = {place[axis]: at for axis, at in rows.items()}
+            axes = tuple(axis for axis in filler.axes if axis not in fixed)
+            targets = tuple(in_row(copy, place) for copy in copies[key].values())
+            add(Task(axes, targets, tuple(ir.replace(filler.values, fixed))))
+        return in_row(copies[key][node.buffer], node.args)
+
+    def add(task: Task) -> None:
+        values = ir.transform(task.values, own)
+        tasks.append(task.computing(values))
+
+    for task in program.tasks:
+        add(task)
+    return replace(program, tasks=tuple(tasks))
+
+
 def can_cut(program: Program) -> bool:
     tables = program.strip_tables
     for task in program.tasks if tables else ():
@@ -89,38 +129,57 @@ def can_cut(program: Program) -> bool:
 
 
 def cut_for(reader: Task, program: Program) -> Cut | None:
-    # A table of candidates may need strips of its own.
-    is_selected_from = any(task.selection and task.reads() & reader.writes() for task in program.tasks)
-    if reader.action not in ("store", "add", "max") or is_selected_from:
-        return None
-    room = SPARE_ELEMENTS + sum(
-        stored_elements(x.shape, x.strides) for x in (*program.inputs, *program.outputs)
+    candidates = reader.writes() & candidates_in(program)
+    selects_from_scans = any(
+        task.reads() & candidates and task.reads() & program.strip_tables for task in program.tasks
     )
+    if reader.action not in ("store", "add", "max") or selects_from_scans:
+        return None
     accesses = (x for x in reader.nodes() if isinstance(x, Load) and x.buffer in program.strip_tables)
     variables = ir.ordered({variable for access in accesses for variable in access.free})
+    # Candidates may be too many to store as well, so they are selected from strip by strip.
+    rows = reader.targets[0].args[:-1]
+    variables = [variable for variable in variables if not candidates or variable in rows]
     for variable in sorted(variables, key=lambda each: -each.extent):
         try:
             cut = Cut(reader, variable, program)
         except _CannotCut:
             continue
-        if all(math.prod(table.shape) <= room * variable.extent for table in cut.axes):
+        cut.axes |= {table: rows.index(variable) for table in candidates}
+        if all(math.prod(table.shape) <= _room(program) * variable.extent for table in cut.axes):
             return cut
     return None
+
+
+def candidates_in(program: Program) -> set[Buffer]:
+    return {table for task in program.tasks if task.selection is not None for table in task.reads()}
 
 
 def folds_over(task: Task, variable: Var) -> list[Fold]:
     return [node for node in task.nodes() if isinstance(node, Fold) and node.var is variable]
 
 
-def _rows(filler: Task) -> list[Var]:
-    return [axis for axis in filler.axes if not folds_over(filler, axis)]
+def _room(program: Program) -> int:
+    data = (*program.inputs, *program.outputs)
+    return SPARE_ELEMENTS + sum(stored_elements(each.shape, each.strides) for each in data)
+
+
+def _filler(table: Buffer, program: Program) -> Task:
+    return next(task for task in program.tasks if table in task.writes())
+
+
+def _rows_read(access: Load, filler: Task) -> dict[int, Expr]:
+    """The coordinates of an access by axis, without the axis that is scanned and those of size 1."""
+    rows = [axis for axis in filler.axes if not folds_over(filler, axis)]
+    return {axis: at for axis, at in enumerate(access.args) if filler.targets[0].args[axis] in rows}
 
 
 def _can_narrow(task: Task, variable: Var) -> bool:
-    """It must be an axis that no scan runs along, or that of one outermost loop."""
+    """It must be an axis that no scan runs along, or that of outermost loops that need no other's result."""
     folds = folds_over(task, variable)
     if variable in task.axes:
         return not folds
     is_swept = any(scan.var in task.axes for scan in ir.scans_in(task.nodes()))
-    own = [loop for loop in loops.outer_loops(task.values) if loop.var is variable]
-    return task.action == "store" and not is_swept and len(own) == 1 and {*own[0].folds} == {*folds}
+    own = {fold for loop in loops.outer_loops(task.values) if loop.var is variable for fold in loop.folds}
+    are_independent = own.isdisjoint(ir.walk([arg for fold in own for arg in fold.args]))
+    return task.action == "store" and not is_swept and bool(own) and own == {*folds} and are_independent

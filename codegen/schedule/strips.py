@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from codegen import ir, reductions, tables
 from codegen.formula import stored_elements
@@ -22,19 +22,18 @@ def scheduled(program: Program, schedule: Schedule, has_float64: bool) -> tuple[
     """`schedule` gets the tasks of one table of candidates together, and the others one by one."""
     stored = sum(stored_elements(x.shape, x.strides) * x.dtype.itemsize for x in program.inputs)
     budget = TABLE_BYTES + (stored + sum(map(size_in_bytes, program.outputs))) // 2
-    candidates = {table for task in program.tasks if task.selection is not None for table in task.reads()}
+    candidates = tables.candidates_in(program)
     kernels: list[Kernel] = []
     pending = [task for task in program.tasks if program.strip_tables.isdisjoint(task.writes())]
     while pending:
-        if program.strip_tables and program.strip_tables & pending[0].reads():
-            cut = tables.cut_for(pending.pop(0), program)
-            assert cut is not None
-            kernels += _with_scans(cut, budget, schedule, has_float64)
-            continue
         own = candidates & pending[0].writes()
         group = [pending[0], *(task for task in pending[1:] if own and own & task.reads())]
         pending = [task for task in pending if not any(task is member for member in group)]
-        if sum(map(size_in_bytes, own)) <= budget:
+        if program.strip_tables and program.strip_tables & group[0].reads():
+            cut = tables.cut_for(group[0], program)
+            assert cut is not None
+            kernels += _with_scans(cut, group[1:], budget, schedule, has_float64)
+        elif sum(map(size_in_bytes, own)) <= budget:
             kernels += schedule(group)
         else:
             kernels += _around(group, own, budget, schedule)
@@ -60,38 +59,43 @@ def _around(group: list[Task], candidates: set[Buffer], budget: int, schedule: S
         )
         for table in candidates
     }
-    # Whatever reads or writes a table does so at its own rows.
-    places = (next(x for x in access.loads_in(task.nodes()) if x.buffer in candidates).args for task in group)
-    tasks = [cut.narrowed(task, place, narrow) for task, place in zip(group, places, strict=True)]
+    tasks = [cut.narrowed(task, _access_to(candidates, task).args, narrow) for task in group]
     return cut.repeated(schedule(tasks), set(narrow.values()))
 
 
-def _with_scans(cut: tables.Cut, budget: int, schedule: Schedule, has_float64: bool) -> list[Kernel]:
+def _access_to(candidates: Container[Buffer], task: Task) -> Load:
+    """Whatever reads or writes a table does so at its own rows."""
+    return next(each for each in access.loads_in(task.nodes()) if each.buffer in candidates)
+
+
+def _with_scans(
+    cut: tables.Cut, selecting: list[Task], budget: int, schedule: Schedule, has_float64: bool
+) -> list[Kernel]:
+    """`selecting` are the tasks that read the candidates which the cut's last task writes, if it does."""
+
+    def kernels(tasks: Iterable[Task]) -> list[Kernel]:
+        return [kernel for task in tasks for kernel in schedule([task])]
+
     *fillers, (reader, variable) = cut.tasks
     room = budget * variable.extent // sum(map(size_in_bytes, cut.axes))
     strip = Narrowing([variable.extent], room, variable.dtype)
     if not strip.lengths:
-        return [kernel for task, _ in cut.tasks for kernel in schedule([task])]
+        return [*kernels(task for task, _ in fillers), *schedule([reader, *selecting])]
     narrow = {
         table: dense_buffer(
             table.name, [*table.shape[:k], strip.lengths[0], *table.shape[k + 1 :]], table.dtype
         )
         for table, k in cut.axes.items()
     }
-    before: list[Task] = []
-    after: list[Task] = []
-    if variable in reader.axes:
-        each_strip = [
-            _once_each(strip.narrowed(reader, [variable], narrow), reader.axes.index(variable), strip)
-        ]
-    else:
-        before, each_strip, after = _accumulating(reader, variable, strip, narrow, has_float64)
-    each_strip = [*(strip.narrowed(task, [axis], narrow) for task, axis in fillers), *each_strip]
-
-    def kernels(tasks: list[Task]) -> list[Kernel]:
-        return [kernel for task in tasks for kernel in schedule([task])]
-
-    return [*kernels(before), *strip.repeated(kernels(each_strip), set(narrow.values())), *kernels(after)]
+    filling = kernels(strip.narrowed(task, [axis], narrow) for task, axis in fillers)
+    if variable not in reader.axes:
+        before, each_strip, after = map(kernels, _accumulating(reader, variable, strip, narrow, has_float64))
+        return [*before, *strip.repeated([*filling, *each_strip], set(narrow.values())), *after]
+    group = [_once_each(strip.narrowed(reader, [variable], narrow), reader.axes.index(variable), strip)]
+    for task in selecting:
+        place = _access_to(cut.axes, task)
+        group.append(strip.narrowed(task, [place.args[cut.axes[place.buffer]]], narrow))
+    return strip.repeated([*filling, *schedule(group)], set(narrow.values()))
 
 
 def _once_each(task: Task, axis: int, strip: Narrowing) -> Task:

@@ -120,9 +120,10 @@ def equivalent(node: Node) -> Node:
 
 
 def keeps_rows(view: Node) -> bool:
-    """Whether it is a view that moves along its source's scanned axis, and so needs the scan as it is."""
+    """Whether it is a view that moves along every axis of a scan, and so needs the scan as it is."""
     source = view.operands[0]
-    return source.kind == "scan" and bool(transposes.moving_terms(view)[source.attr[1]][1])
+    coordinates = zip(source.shape, transposes.moving_terms(view), strict=True)
+    return source.kind == "scan" and all(terms or size == 1 for size, (_, terms) in coordinates)
 
 
 class Pushdown:
