@@ -47,38 +47,40 @@ class Cut:
 
     def _from_own_table(self, access: Load, variable: Var) -> Load:
         filler = _filler(access.buffer, self._program)
-        place, rows = filler.targets[0].args, _rows_read(access, filler)
-        axes = [axis for axis, at in rows.items() if variable in at.free] or [
-            axis for axis, at in rows.items() if not at.free
-        ][:1]
-        if len(axes) != 1 or len(self.axes) > MAX_TABLES:
-            raise _CannotCut
-        (axis,), row = axes, access.args[axes[0]]
-        old = place[axis]
+        # The variable settles these coordinates. One axis takes its values, and the others get size 1.
+        rows = {axis: at for axis, at in _rows_read(access, filler).items() if at.free <= {variable}}
         is_plain = not any(
-            isinstance(x, Fold) or getattr(x, "buffer", None) in self.axes for x in ir.walk([row])
+            isinstance(x, Fold) or getattr(x, "buffer", None) in self.axes for x in ir.walk(rows.values())
         )
-        if not isinstance(old, Var) or not is_plain or not row.free <= {variable}:
+        if not rows or not is_plain or len(self.axes) > MAX_TABLES:
             raise _CannotCut
+        place, axis = filler.targets[0].args, max(rows, key=lambda each: len(rows[each].free))
         # Places in a row may depend on the variable, unless it would then take many steps through each row.
-        within = [at for other, at in enumerate(access.args) if other != axis and variable in at.free]
-        if within and (variable in within or variable.extent > access.buffer.shape[axis]):
+        within = [at for other, at in enumerate(access.args) if other not in rows and variable in at.free]
+        count = math.prod(access.buffer.shape[each] for each, at in rows.items() if at.free)
+        if within and (variable in within or variable.extent > count):
             raise _CannotCut
+        old = place[axis]
+        assert isinstance(old, Var)
         new = ir.var(0, old.position, variable.extent, old.dtype)
-        (row,) = ir.substitute([row], variable, new)
-        if (key := (filler, axis, row, new)) not in self._copies:
-            shape = [*access.buffer.shape[:axis], new.extent, *access.buffer.shape[axis + 1 :]]
+        fixed = dict(
+            zip((place[k] for k in rows), ir.substitute([*rows.values()], variable, new), strict=True)
+        )
+
+        def at_row(buffer: Buffer, index: Sequence[Expr], row: Var) -> Load:
+            settled: dict[int, Expr] = {**dict.fromkeys(rows, ir.const(0, row.dtype)), axis: row}
+            return ir.load(buffer, (settled.get(k, at) for k, at in enumerate(index)))
+
+        if (key := (filler, new, *fixed.items())) not in self._copies:
+            sizes = dict.fromkeys(rows, 1) | {axis: new.extent}
+            shape = [sizes.get(k, size) for k, size in enumerate(access.buffer.shape)]
             copies = {x.buffer: dense_buffer("strip", shape, x.dtype) for x in filler.targets}
             self._copies[key] = copies
             self.axes |= dict.fromkeys(copies.values(), axis)
-            targets = tuple(
-                ir.load(copy, (*place[:axis], new, *place[axis + 1 :])) for copy in copies.values()
-            )
-            own_axes = tuple(new if each is old else each for each in filler.axes)
-            self._add(Task(own_axes, targets, tuple(ir.substitute(filler.values, old, row))), new)
-        return ir.load(
-            self._copies[key][access.buffer], (*access.args[:axis], variable, *access.args[axis + 1 :])
-        )
+            targets = tuple(at_row(copy, place, new) for copy in copies.values())
+            own_axes = tuple(new if x is old else x for x in filler.axes if x is old or x not in fixed)
+            self._add(Task(own_axes, targets, tuple(ir.replace(filler.values, fixed))), new)
+        return at_row(self._copies[key][access.buffer], access.args, variable)
 
 
 def with_single_rows(program: Program) -> Program:

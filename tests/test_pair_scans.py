@@ -72,6 +72,21 @@ def test_candidates_are_selected_from_strip_by_strip(target, small_budget):
     assert_same(values, (x * y).cumsum(1).topk(2, 1).values)
 
 
+def batched_amax(x, y):
+    return scanned("cumprod", 1 + x * y / 20, 2, reverse=True).amax((1, 2))
+
+
+def test_a_different_row_of_each_batch_is_planned_in_strips(programs):
+    tensors = [torch.empty(8, 20_000, 1), torch.empty(8, 1, 30_000)]
+    gradients(lambda x, y: batched_amax(LazyTensor(x), y), tensors)
+    assert_linear(programs)
+
+
+def test_a_different_row_of_each_batch(small_budget):
+    with lazyops.options(backend="torch"):
+        check_gradients(batched_amax, torch.randn(3, 19, 1), torch.randn(3, 1, 23))
+
+
 def test_a_rolled_scan_under_fuse(programs):
     def compositing(x, y, v):
         alpha = (x * y).sigmoid()
