@@ -268,6 +268,8 @@ REDUCTIONS = _Records({
     "ordered_sum": replace(_monoid("add", lambda dtype: 0, _summand), drifts=True),
     "sumexp_and_error": _exponentials("scaled", "error"),
     "sumexp_of_finite": _finite_exponentials(),
+    "max_of_numbers": _monoid("larger", dtypes.lowest, _comparable),
+    "min_of_numbers": _monoid("smaller", dtypes.highest, _comparable),
     "quick_argmin": _least(("best", "best_index")),
     "runner_up": _least(("best", "best_index", "second")),
 })  # fmt: skip

@@ -312,7 +312,7 @@ def custom_function_that_writes(x, y):
 @case
 def checkpoints(x, y):
     def block(z):
-        return pairs(z.sin(), y).logsumexp(1).sort().values.exp()
+        return (-pairs(z.sin(), y)).logsumexp(1).sort().values.exp()
 
     reentrant = checkpoint(torch.sin, x * 3, use_reentrant=x.requires_grad)
     return checkpoint(block, x * 2, use_reentrant=False), reentrant

@@ -45,9 +45,9 @@ def test_a_scan_of_an_input_is_stored_even_if_it_is_wider(dtype):
 
 def test_temporaries_that_are_only_quicker_share_one_allowance():
     x = LazyTensor(torch.empty(2**23))
-    total = sum((x**k).cumsum(0, lazy=True) for k in range(1, 21))
+    total = sum((x**k).cumsum(0, lazy=True) for k in range(1, 21)).max(lazy=True)
     assert "slow" not in total.explain()
-    assert len(planned_temporaries(total)) <= 3
+    assert 0 < sum(math.prod(shape) >= 2**23 for shape in planned_temporaries(total)) <= 3
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton", "c"])

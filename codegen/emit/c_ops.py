@@ -35,6 +35,7 @@ _INTEGER_FUNCTIONS = {
         "return power;",
     ),
 }
+_WITHOUT_NAN = {"larger": "maximum", "smaller": "minimum"}
 _WITHIN_FLOAT32 = (
     "double size = abs_f64(a);\n"
     "if (!(size > 0 && size < INFINITY)) return a;\n"
@@ -167,8 +168,8 @@ class CWriter(Writer):
         name = f"{op}_{suffix(dtype)}"
         if op == "within_float32":
             return self._defined(op, dtype, "a", _WITHIN_FLOAT32)
-        if not dtype.is_floating_point:
-            parameters, body = _INTEGER_FUNCTIONS[op]
+        if not dtype.is_floating_point or op in _WITHOUT_NAN:
+            parameters, body = _INTEGER_FUNCTIONS[_WITHOUT_NAN.get(op, op)]
             return self._defined(name, dtype, parameters, body.replace("{type}", type_name(dtype)))
         if op == "add_product":
             return f"fma_{suffix(dtype)}"

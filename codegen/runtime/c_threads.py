@@ -21,8 +21,10 @@ from codegen.runtime.arguments import Table
 from codegen.runtime.c_compiler import Library
 from codegen.runtime.stages import Place
 
-# A thread takes programs for about so many cycles at once, and is not woken for fewer than the second.
-TURN_CYCLES, THREAD_CYCLES = 2**15, 2**17
+# No thread is woken for fewer cycles.
+THREAD_CYCLES = 2**17
+# A thread takes many programs at once, since neighbours often write to the same cache lines.
+TURNS, MIN_TURN_CYCLES, MAX_TURN_CYCLES = 256, 2**15, 2**22
 # The words of the runtime's `Call` before its table.
 _HEADER_WORDS = 5
 # A fresh large tensor costs more in page faults than most kernels do, unless it gets huge pages.
@@ -69,7 +71,8 @@ def launcher(
     words = []
     for call, own in zip(calls, positions, strict=True):
         kernel = call.kernel
-        turn = ceil_div(TURN_CYCLES * kernel.programs, int(kernel.cycles) + 1)
+        turn_cycles = min(max(int(kernel.cycles) // TURNS, MIN_TURN_CYCLES), MAX_TURN_CYCLES)
+        turn = ceil_div(turn_cycles * kernel.programs, int(kernel.cycles) + 1)
         words += [
             entries[call.function],
             ctypes.addressof(own),

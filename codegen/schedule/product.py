@@ -128,14 +128,14 @@ def operands_of(loop: Loop, rows: Var, columns: Var) -> list[Expr] | Refusal:
     ]
     if not all(any(side in operand.free for operand in operands) for side in (rows, columns)):
         return Refusal("no two operands each lack one axis")
-    if any(map(_is_pairwise, operands)):
+    if any(map(is_pairwise, operands)):
         return Refusal("an operand is itself a formula over pairs")
     if any(map(access.overlaps, access.loads_in(ir.walk(operands)))):
         return Refusal("it would pack overlapping windows at their whole shape")
     return operands
 
 
-def _is_pairwise(operand: Expr) -> bool:
+def is_pairwise(operand: Expr) -> bool:
     """Whether it has more elements than all that it reads, as the kernel matrix in K @ v does."""
     read = {load.buffer for load in access.loads_in(ir.walk([operand]))}
     return math.prod(each.extent for each in operand.free) > 2 * sum(math.prod(each.shape) for each in read)

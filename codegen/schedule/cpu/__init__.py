@@ -31,8 +31,8 @@ from codegen.schedule import (
     temporaries,
     vectors,
 )
-from codegen.schedule.choice import Choice, Resources
-from codegen.schedule.cpu import costs, panels
+from codegen.schedule.choice import Choice, Refusal, Resources
+from codegen.schedule.cpu import costs, extremes, panels
 
 # Lanes that stream through memory, and lanes that stay in the first-level cache through a loop.
 STREAMED_LANES, HELD_LANES = 1024, 64
@@ -47,6 +47,7 @@ WEIGHTS_BYTES = 2**23
 
 _ROLES = {
     "pack": "Store an operand in the layout that a later kernel reads fastest.",
+    "range": "Find an operand's extreme, to tell whether any term can be NaN.",
     "merge": "Merge the parts of a split reduction, in a fixed order.",
 }
 
@@ -123,25 +124,29 @@ def _with_stored_weights(
 
 def _reducing(task: Task, loop: Loop | None, resources: Resources, role: str | None) -> Iterator[Kernel]:
     tiled = panels.choose(task, loop, resources) if loop and role is None else None
-    if isinstance(tiled, Choice):
+    check = None
+    if loop and isinstance(tiled, Choice):
         for packing in tiled.packing:
             yield from _kernels(packing, resources, "pack")
+        check = extremes.range_check(loop)
+        for each in check.tasks if check else ():
+            yield from _kernels(each, resources, "range")
         kernel = replace(tiled.kernel, cycles=costs.cycles(tiled.kernel.task, tiled.kernel.in_lanes))
     else:
         kernel = _in_lanes(task, resources)
-        kernel = replace(kernel, notes=(f"not product: {tiled.reason}",) if tiled else ())
+        kernel = replace(
+            kernel, notes=(f"not product: {tiled.reason}",) if isinstance(tiled, Refusal) else ()
+        )
     kernel = kernel if role is None else replace(kernel, name=role, summary=_ROLES[role])
     parts = None
     if loop is not None:
         (loop,) = loops.outer_loops(kernel.task.values)
-        if role != "merge" and not loops.scans_along(loop.var, loop.operands):
+        if role not in ("merge", "range") and not loops.scans_along(loop.var, loop.operands):
             parts = split.plan(_wanting_programs(kernel), loop, resources)
-    if loop is None or parts is None:
-        yield _finished(kernel)
-        return
-    states = split.partial_states(kernel, loop, parts)
-    yield _finished(states)
-    yield from _kernels(split.merging(kernel.task, loop, states, parts), resources, "merge")
+    states = split.partial_states(kernel, loop, parts) if loop and parts else kernel
+    yield _finished(extremes.with_quick_loop(states, check) if check else states)
+    if loop and parts:
+        yield from _kernels(split.merging(kernel.task, loop, states, parts), resources, "merge")
 
 
 def _in_lanes(task: Task, resources: Resources, axes: Sequence[Var] | None = None) -> Kernel:

@@ -26,7 +26,7 @@ MERGING_LANES = 40
 SCAN_STEP = 3
 _QUICK = ir.COMPARISONS | {
     *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "fmin", "where", "cast", "and", "or", "xor"),
-    *("not", "add_product", "rounded_add", "rounded_sub", "rounded_mul"),
+    *("larger", "smaller", "not", "add_product", "rounded_add", "rounded_sub", "rounded_mul"),
 }
 
 
