@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from codegen import ir, loops
+from codegen import ir
 from codegen.ir import Expr, Load, Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Task, ceil_div, dense_buffer, words_in
@@ -57,7 +57,7 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, resources: Resource
         batch = ir.ordered(operand.free - {across, inner.var})
         if across in operand.free:
             slots[operand] = _slot(operand, [*batch, panel, inner.var, lane])
-        elif not isinstance(operand, Load) or access.strides_of(operand).get(inner.var) != 1:
+        elif not _streams(operand, inner.var):
             slots[operand] = _slot(operand, [*batch, inner.var])
     if not resources.can_pack([slot.buffer for slot in slots.values()], across.dtype):
         return Refusal("its packed operands would be far larger than the inputs")
@@ -108,19 +108,24 @@ def _in_strips(axis: Var, rows: int, cached_rows: int, beside: Sequence[Var]) ->
 
 def shared_weights(task: Task, loop: Loop) -> tuple[list[Var], list[Expr]] | None:
     """For a result with many columns, its rows and the values on pairs that every column would repeat."""
-    for columns in reversed(task.axes):
-        rows = [axis for axis in task.axes if axis is not columns]
-        if columns.extent < product.MIN_SIDE or not rows or not any(columns in x.free for x in loop.operands):
-            continue
-        common = ir.outermost(loop.operands, lambda node, c=columns: c not in node.free)  # type: ignore[misc]
-        weights = [
-            x for x in common if loop.var in x.free and x.free & {*rows} and _is_computed_on_pairs(x, loop)
-        ]
-        if weights and not loop.may_be_skipped and not loops.scans_along(loop.var, loop.operands):
-            return rows, weights
-    return None
+    if loop.may_be_skipped or ir.scans_in(task.nodes()):
+        return None
+    long_axes = [axis for axis in task.axes if axis.extent >= product.MIN_SIDE]
+    used = [axis for axis in reversed(long_axes) if any(axis in term.free for term in loop.operands)]
+
+    def weights_for(columns: Var) -> list[Expr]:
+        common = ir.outermost(loop.operands, lambda node: columns not in node.free)
+        on_pairs = (x for x in common if loop.var in x.free and not x.free.isdisjoint(long_axes))
+        return [x for x in on_pairs if x.dtype.is_floating_point and not _streams(x, loop.var)]
+
+    def work(columns: Var) -> int:
+        return sum(isinstance(node, ir.Apply | ir.Fold) for node in ir.walk(weights_for(columns)))
+
+    columns = max(used, key=work, default=None)
+    weights = weights_for(columns) if columns else []
+    return ([axis for axis in task.axes if axis is not columns], weights) if weights else None
 
 
-def _is_computed_on_pairs(value: Expr, loop: Loop) -> bool:
-    loads = access.loads_in(ir.walk([value]))
-    return value.dtype.is_floating_point and all(value.free - each.free for each in loads) and bool(loads)
+def _streams(operand: Expr, over: Var) -> bool:
+    """Whether it lies in memory as the loop reads it."""
+    return isinstance(operand, Load) and access.strides_of(operand).get(over) == 1
