@@ -28,7 +28,7 @@ TURNS, MIN_TURN_CYCLES, MAX_TURN_CYCLES = 256, 2**15, 2**22
 # The words of the runtime's `Call` before its table.
 _HEADER_WORDS = 5
 # A fresh large tensor costs more in page faults than most kernels do, unless it gets huge pages.
-HUGE_FROM_BYTES = 2**24
+HUGE_FROM_BYTES = 2**22
 
 _is_forked = False
 

@@ -92,7 +92,7 @@ def _kernels(task: Task, resources: Resources, role: str | None = None) -> Itera
         yield _finished(
             replace(kernel, name="scatter", summary="Scatter: one thread adds each term in turn.")
         )
-    elif len(outer) > (running is None):
+    elif len(outer) > (running is None) or (outer and _is_repeated(outer[0], task)):
         for each in temporaries.without(outer[0], task):
             yield from _kernels(each, resources, role)
     elif running is not None:
@@ -105,6 +105,11 @@ def _kernels(task: Task, resources: Resources, role: str | None = None) -> Itera
         yield from _with_stored_weights(task, outer[0], shared[0], shared[1], resources)
     else:
         yield from _reducing(task, outer[0] if outer else None, resources, role)
+
+
+def _is_repeated(loop: Loop, task: Task) -> bool:
+    """As in the gradient of a sum, which is the same for every column."""
+    return any(all(axis not in fold.free for fold in loop.folds) for axis in task.axes)
 
 
 def _with_stored_weights(

@@ -28,10 +28,10 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
         f"it needs two axes of at least {product.MIN_SIDE} elements around a reduction"
     )
     for widened, outer, inner, rows, columns in product.candidates(task, loop):
-        sides = (columns, rows) if inner is outer else (rows, columns)
-        answer = _tiled(widened, inner, sides[0], sides[1], resources)
-        if isinstance(answer, Choice):
-            break
+        # Lanes along the last axis make the stores contiguous, but that side may be too large to pack.
+        for across, along in [(columns, rows)] * (inner is outer) + [(rows, columns)]:
+            if isinstance(answer := _tiled(widened, inner, across, along, resources), Choice):
+                return answer
     return answer
 
 
