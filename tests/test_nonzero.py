@@ -99,6 +99,22 @@ def test_masks_over_pairs_as_subscripts_and_under_fuse(target):
     torch.testing.assert_close(d[d < 0.1, ...].sum(), theirs[0])
 
 
+def test_a_repeated_fused_search_follows_its_data(target):
+    def listed(x, y):
+        return (x[:, None] - y[None] > 3).nonzero()
+
+    def counted(x, y):
+        found = listed(x, y)
+        return found if len(found) else torch.ones(1, device=x.device)
+
+    for function in (listed, counted):
+        fused = lazyops.fuse(function)
+        for scale in (1, 2, 0, 1):
+            x, y = scale * torch.randn(300), scale * torch.randn(200)
+            assert_same(fused(x, y), function(x, y))
+        assert len(fused._replays._known) == (function is listed)
+
+
 def test_vmap_is_refused():
     with pytest.raises(lazyops.ShapeError, match=r"nonzero of shape \(3,\)"):
         torch.func.vmap(lambda x: LazyTensor(x).nonzero())(torch.ones(2, 3))

@@ -69,7 +69,10 @@ def _positions(values: Values, flags: Tensor, as_tuple: bool) -> Any:
     node = values.node_of(flags, records=False)
     values.ran_apart["nonzero"] = None
     with values.reading(node):
-        return _nonzero.positions(node, as_tuple)
+        found = _nonzero.positions(node, as_tuple)
+    if not as_tuple and node.shape:
+        values.last_listing = _nonzero.node(node), found
+    return found
 
 
 def _as_number(values: Values, value: Tensor) -> Any:

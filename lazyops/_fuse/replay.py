@@ -17,7 +17,7 @@ from lazyops._evaluate import evaluate_recipe, setting_for
 from lazyops._fuse.outcome import Outcome, Result
 from lazyops._fuse.purity import Description, Opaque
 from lazyops._fuse.trace import Trace
-from lazyops._graph import Recipe, device_of, flatten
+from lazyops._graph import Node, Recipe, device_of, flatten
 from lazyops._plans import launch
 
 MAX_REPLAYS = 64
@@ -140,23 +140,28 @@ class Replays:
         trace, counts = Trace(is_pure=key is not None), cache_info()
         outcome = trace.record(function, args, kwargs)
         # An operation that has evaluated something, as `one_hot` does to count classes, may depend on data.
-        if (
-            key is not None
-            and cache_info() == counts
-            and (replay := _replay_of(trace, outcome, description.tensors))
-        ):
+        evaluations = sum(cache_info()) - sum(counts)
+        if key is not None and (replay := _replay_of(trace, outcome, description.tensors, evaluations)):
             if len(self._known) >= MAX_REPLAYS:
                 self._known.clear()
             self._known[key] = replay
         return outcome.finish()
 
 
-def _replay_of(trace: Trace, outcome: Outcome, tensors: Sequence[Tensor]) -> _Replay | None:
-    """None unless the call is one program, on views of the described tensors, and gives nothing else."""
-    outline, nodes = outcome.outline, outcome.nodes()
+def _roots(trace: Trace, outcome: Outcome, evaluations: int) -> list[Node] | None:
+    """Those of the one program that is all of the call, if there is such a program."""
+    outline, nodes, listing = outcome.outline, outcome.nodes(), trace.values.last_listing
+    if listing is not None and outline is listing[1] and evaluations == 1:
+        return [listing[0]]
     items = outline if isinstance(outline, tuple) else (outline,)
     is_plain = len(items) == len(nodes) > 0 and all(isinstance(item, Result) for item in items)
-    if trace.views is None or not is_plain or not outcome.is_one_program():
+    return nodes if is_plain and not evaluations and outcome.is_one_program() else None
+
+
+def _replay_of(trace: Trace, outcome: Outcome, tensors: Sequence[Tensor], evaluations: int) -> _Replay | None:
+    """None unless the call is one program, on views of the described tensors, and gives nothing else."""
+    outline, nodes = outcome.outline, _roots(trace, outcome, evaluations)
+    if trace.views is None or nodes is None:
         return None
     slots = {id(tensor): slot for slot, tensor in enumerate(tensors)}
     views = []

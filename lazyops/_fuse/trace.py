@@ -115,7 +115,7 @@ class Trace(TorchFunctionMode):
         return self.handle(function, args, kwargs or {}, types)
 
     def handle(self, function: Callable[..., Any], args: Any, kwargs: Any, types: Sequence[Any] = ()) -> Any:
-        name = _torch_functions.name_of(function)
+        name, self.values.last_listing = _torch_functions.name_of(function), None
         if name in routes.METADATA:
             return _metadata(name, function, args, kwargs)
         for kind in types:

@@ -42,6 +42,8 @@ class Values:
         self._next_cut = CUT_EVERY
         self.records = False
         self.has_evaluated = False
+        # The node and the result of a `nonzero`, for as long as it is the function's last use of torch.
+        self.last_listing: tuple[Node, Any] | None = None
         # The operations that were programs of their own.
         self.ran_apart: dict[str, None] = {}
         self.checkpoint = _torch_internals.checkpoint_hooks()
