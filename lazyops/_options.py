@@ -61,7 +61,8 @@ def _changed(changes: dict[str, Any]) -> Iterator[None]:
 
 def require_one_of(name: str, value: object, allowed: Sequence[object]) -> None:
     if value not in allowed:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, not {value!r}")
+        *first, last = map(repr, allowed)
+        raise ValueError(f"{name} must be {', '.join(first)} or {last}, not {value!r}")
 
 
 def choices() -> tuple[Options, str | None]:

@@ -59,9 +59,9 @@ INDEX = torch.zeros(2, dtype=torch.int64)
         (lambda: bool(X > 0), TypeError, "truth value"),
         (lambda: torch.linalg.inv(X), TypeError, "inv.*materialize"),
         (lambda: lazyops.arange(-1), ShapeError, "-1"),
-        (lambda: lazyops.options(backend="cuda"), ValueError, "'triton' or 'torch', not 'cuda'"),
+        (lambda: lazyops.options(backend="cuda"), ValueError, "'triton', 'c' or 'torch', not 'cuda'"),
         (lambda: lazyops.options(precision="high"), ValueError, "'accurate' or 'fast'"),
-        (lambda: X.source("ptx"), ValueError, "'triton' or 'torch'"),
+        (lambda: X.source("ptx"), ValueError, "'triton', 'c' or 'torch'"),
     ],
 )
 def test_a_mistake_is_named_and_the_next_call_works(mistake, error, message):
