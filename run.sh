@@ -21,7 +21,7 @@ esac
 
 case "$task" in
   demo) .venv/bin/python -m lazyops.demo "$@" ;;
-  test) .venv/bin/python -m pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal "$@" ;;
+  test) .venv/bin/python -m pytest --quiet --numprocesses auto --maxprocesses 8 "$@" ;;
   lint) .venv/bin/ruff check . && .venv/bin/ruff format --check . && .venv/bin/mypy ;;
   benchmark) .venv/bin/python -m benchmarks "$@" ;;
   report) .venv/bin/python -m benchmarks.report "$@" ;;

@@ -141,7 +141,8 @@ def test_forked_workers_do_not_hang():
 def test_a_long_call_lets_other_threads_run_and_can_be_interrupted():
     """Its 10^13 pairs would take hours, and only another thread can say that they have begun."""
     process = start_python("""
-        import threading, torch, lazyops
+        import signal, threading, torch, lazyops
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
         def total(rows, terms):
             return (torch.rand(rows, 1) * lazyops.arange(terms)).sin().sum(1)
         total(100, 10**5)
@@ -151,9 +152,12 @@ def test_a_long_call_lets_other_threads_run_and_can_be_interrupted():
         except KeyboardInterrupt:
             print(len(total(3, 5)))
     """)
-    assert process.stdout.readline() == "running\n"
-    process.send_signal(signal.SIGINT)
-    assert output_of(process) == "3"
+    try:
+        assert process.stdout.readline() == "running\n"
+        process.send_signal(signal.SIGINT)
+        assert output_of(process) == "3"
+    finally:
+        process.kill()
 
 
 def test_calls_from_several_threads_overlap_safely():
