@@ -77,10 +77,10 @@ def backend_on(device_type: str) -> str:
         require_one_of("LAZYOPS_BACKEND", chosen, backends.NAMES)
     if chosen == "c" and device_type != "cpu":
         raise DeviceError(f"the c backend runs on the CPU, and the tensors are on a {device_type} device")
-    if chosen == "triton" and (obstacle := _obstacle_to_triton(device_type)):
-        raise DeviceError(f"the triton backend cannot run: {obstacle}. Use backend='torch'.")
     backend = chosen or {"cpu": "c", "cuda": "triton"}.get(device_type, "torch")
     if backend == "triton" and (obstacle := _obstacle_to_triton(device_type)):
+        if chosen:
+            raise DeviceError(f"the triton backend cannot run: {obstacle}. Use backend='torch'.")
         _warn_of_fallback(obstacle)
         return "torch"
     if backend == "c" and isinstance(compiler := c_compiler.find(), str):

@@ -117,12 +117,16 @@ def short_scans(monkeypatch, low_thresholds):
     monkeypatch.setattr(scan, "LOOK_BACK", 2)
 
 
+def _store_only_tiny_steps(monkeypatch, *questions):
+    for question in questions:
+        monkeypatch.setattr(staging._Budget, question, lambda self, step: step.numel < 500)
+
+
 @pytest.fixture
 def small_budget(monkeypatch, empty_cache):
     """Small formulas then have too many pairs to store, and their scans are made in strips."""
     monkeypatch.setattr(strips, "TABLE_BYTES", 3000)
-    for question in ("is_small", "allows_if_needed", "spends_on"):
-        monkeypatch.setattr(staging._Budget, question, lambda self, step: step.numel < 500)
+    _store_only_tiny_steps(monkeypatch, "is_small", "allows_if_needed", "spends_on")
     yield
     lazyops.cache_clear()
 
@@ -132,8 +136,7 @@ def small_matrices(monkeypatch, empty_cache):
     """Small formulas then take the tensor cores, and their pairs are not stored."""
     monkeypatch.setattr(matrix, "MIN_WORK", 0)
     monkeypatch.setattr(matrix, "MIN_STORED_PAIRS", 0)
-    for question in ("is_small", "allows_if_needed"):
-        monkeypatch.setattr(staging._Budget, question, lambda self, step: step.numel < 500)
+    _store_only_tiny_steps(monkeypatch, "is_small", "allows_if_needed")
     yield
     lazyops.cache_clear()
 
