@@ -4,6 +4,8 @@ import inspect
 import linecache
 from types import FrameType
 
+_INTERNAL = ("lazyops._", "lazyops.solvers._", "torch.")
+
 
 class ShapeError(ValueError, RuntimeError):
     """The operands' shapes do not suit the operation."""
@@ -32,7 +34,7 @@ class LargeResultWarning(UserWarning):
 def _users_frame() -> tuple[int, FrameType | None]:
     """The first frame outside lazyops and torch, and how far it is from the caller."""
     level, frame = -1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(("lazyops._", "torch.")):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_INTERNAL):
         level, frame = level + 1, frame.f_back
     return level, frame
 
