@@ -12,6 +12,7 @@
 | gather   | (for each source axis, an axis or None; mode)          | source, an index a None  |
 | scatter  | (for each own axis, an axis or None; "add" or "max")   | terms, an index a None   |
 | reduce   | (reduction's name, axis); the axis is dropped          | source, maybe `needed`   |
+| reduce   | (reduction's name, axis, a `Sparsity`)                 | source, first, last, ... |
 | scan     | (reduction's name or a `Combiner`, axis)               | source, or a whole state |
 | nonzero  | None                                                   | flags, then coordinates  |
 | sort     | whether descending                                     | keys                     |
@@ -21,6 +22,8 @@
 A gather's mode says what an index out of range does: "wrap" takes negative ones from the end and reports the
 rest, "strict" reports all, and "clamp" moves them into range. A scatter starts from zeros, and clamps.
 Where a reduction's `needed` is false its result is unspecified, so that its loop can be skipped.
+With a `Sparsity`, a result takes only the ranges of terms in rows `first` to `last` of the final
+operand, an input table.
 A nonzero is the only output. It has a row for each true flag, and its shape says 0 for their number.
 A sort gives the first positions in the stable order of its keys' last axis. A select gives them ascending.
 An expm takes inputs of shape (batch, n, n). It gives their exponentials, or the derivative along the change.
@@ -61,6 +64,22 @@ class Selection(NamedTuple):
     grouped: int | None = None
 
 
+class Sparsity(NamedTuple):
+    """Figures of a table of ranges. They are rounded, so that similar tables share a plan."""
+
+    # Typical numbers of adjacent rows that have the same ranges, and of terms in one range.
+    height: int
+    width: int
+    # No row has more terms, or more ranges.
+    longest: int
+    most_ranges: int
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether so few rows share their ranges that lanes are better spent on a row's terms."""
+        return self.height < 8 and self.width >= 4 * self.height
+
+
 class Step(NamedTuple):
     kind: str
     attr: Any
@@ -71,6 +90,10 @@ class Step(NamedTuple):
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def has_ranges(self) -> bool:
+        return self.kind == "reduce" and isinstance(self.attr[-1], Sparsity)
 
     @property
     def stored_elements(self) -> int:

@@ -20,6 +20,8 @@ from codegen import traversal
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # Products on the tensor cores, whose operands are halves.
 MATRIX_PRODUCTS = frozenset({"inner_product", "outer_product", "scaled_product"})
+# Ops whose value is one for a whole tile, though their first operand has a value in each lane.
+ACROSS_TILE = frozenset({"if_any", "tile_min", "tile_max"})
 # A key of `reductions.REDUCTIONS`. It is a string, but for a scan with a user's combine function.
 ReductionName = Any
 

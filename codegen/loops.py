@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
-from codegen import ir
+from codegen import ir, ranges
+from codegen.formula import Sparsity
 from codegen.ir import Expr, Fold, Var
 
 
@@ -24,6 +25,15 @@ class Loop:
     @property
     def may_be_skipped(self) -> bool:
         return self.span != ir.whole(self.var)
+
+    @property
+    def sparsity(self) -> Sparsity | None:
+        """Set if it visits only the ranges in a table."""
+        return ranges.sparsity_of(self.span)
+
+    @property
+    def most_terms(self) -> int:
+        return self.sparsity.longest if self.sparsity else self.var.extent
 
     @property
     def states(self) -> list[Expr]:

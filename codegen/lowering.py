@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import bounds, dtypes, ir, reductions, sharing, staging, tables, traversal
+from codegen import bounds, dtypes, ir, ranges, reductions, sharing, staging, tables, traversal
 from codegen.elementwise import lower_map
 from codegen.formula import SHORT_AXIS, Formula, Step, span
 from codegen.ir import Buffer, Expr, Var
@@ -79,10 +79,13 @@ class _Lowerer:
         # An output axis that a scan would take in order if the task walked it backwards.
         self.backwards: Var | None = None
         self.memo: dict[tuple[int, Index], Expr] = {}
+        names = _names_of_tables(formula)
         for position, step in enumerate(formula.steps):
             if step.kind == "input":
                 count = len(self.buffers)
-                name = INPUT_NAMES[count] if count < len(INPUT_NAMES) else f"x{count}"
+                name = names.get(position) or (
+                    INPUT_NAMES[count] if count < len(INPUT_NAMES) else f"x{count}"
+                )
                 self.buffers[position] = Buffer(name, step.shape, step.attr[0], step.dtype, step.attr[1])
             elif step.kind == "scalar":
                 self.params[position] = ir.param(len(self.params), dtypes.computed_in(step.dtype))
@@ -277,8 +280,7 @@ class _Lowerer:
         return ir.var(level, 0, extent, self.index_dtype)
 
     def _reduce(self, step: Step, index: Index) -> Lowering:
-        name, axis = step.attr
-        name, result = result_of(name)
+        (name, result), axis = result_of(step.attr[0]), step.attr[1]
         reduction, extent = REDUCTIONS[name], self.formula.extent(step)
         first = ir.const(0, self.index_dtype)
         if extent == 0:
@@ -290,7 +292,12 @@ class _Lowerer:
         over = self._fresh_var(index, extent)
         value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis:])
         start, stop, stride = ir.whole(over)
-        if step.operands[1:] and extent > SHORT_AXIS:
+        if step.has_ranges:
+            ends = []
+            for operand in step.operands[1:3]:
+                ends.append(ir.cast((yield self._broadcast(operand, index)), self.index_dtype))
+            stop = ranges.marker(ends[0], ends[1], self.buffers[step.operands[3]], step.attr[2])
+        elif step.operands[1:] and extent > SHORT_AXIS:
             stop = ir.apply("if_any", (yield self._broadcast(step.operands[1], index)), stop)
         return result(ir.parts(ir.fold(name, over, reduction.lift(value, over), (start, stop, stride))))
 
@@ -337,6 +344,15 @@ class _Lowerer:
             self.sweep = self.sweep or along
             return self.sweep is along
         return False
+
+
+def _names_of_tables(formula: Formula) -> dict[int, str]:
+    names = {}
+    for _, rows, _, table in (step.operands for step in formula.steps if step.has_ranges):
+        while formula.steps[rows].operands:
+            rows = formula.steps[rows].operands[0]
+        names |= {rows: "entries", table: "ranges"}
+    return names
 
 
 def _reads_along(scan: Step, index: Index) -> bool:

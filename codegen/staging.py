@@ -58,7 +58,7 @@ def stages(formula: Formula, unordered_scans: Set[int], repeated_scans: Set[int]
             return "scan", step.operands, step.attr[1], position in consumed
         if position not in consumed and step.kind not in ("scatter", "expm", "nonzero", *_ORDERINGS):
             return "final", step.shape
-        return ("reduce", step.operands, step.attr[1]) if step.kind == "reduce" else position
+        return ("reduce", step.operands, step.attr[1:]) if step.kind == "reduce" else position
 
     groups = [group_of(position) for position in range(len(formula.steps))]
     budget = _Budget(formula)
@@ -133,9 +133,10 @@ def _loops(formula: Formula) -> set[int]:
 
 
 def _always_stored(formula: Formula) -> set[int]:
-    """Steps whose elements cannot be computed one by one. They are small, or made in strips."""
+    """Steps whose elements cannot be computed inside another's loop. They are small, or made in strips."""
+    steps = enumerate(formula.steps)
     stored = {
-        position for position, step in enumerate(formula.steps) if step.kind in ("scatter", *_ORDERINGS)
+        position for position, step in steps if step.kind in ("scatter", *_ORDERINGS) or step.has_ranges
     }
     return stored | {step.operands[0] for step in formula.steps if step.kind in _ORDERINGS}
 

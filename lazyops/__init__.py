@@ -11,7 +11,7 @@ from lazyops._cache import CacheInfo, cache_clear, cache_info
 from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError, UnsupportedOperationError
 from lazyops._fuse import fuse
 from lazyops._options import options
-from lazyops._tensor import LazyTensor, arange, cat, from_sympy, stack, where
+from lazyops._tensor import LazyTensor, arange, block_mask, cat, from_sympy, stack, where
 
 __version__ = "0.1.0"
 
@@ -26,6 +26,7 @@ __all__ = [
     "UnsupportedOperationError",
     "arange",
     "associative_scan",
+    "block_mask",
     "cache_clear",
     "cache_info",
     "cat",

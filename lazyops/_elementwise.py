@@ -11,7 +11,7 @@ from codegen import dtypes
 from codegen.ir import COMPARISONS
 from lazyops import _leaves
 from lazyops._errors import DTypeError
-from lazyops._graph import Node
+from lazyops._graph import Node, walk
 from lazyops._shapes import broadcast
 
 Operand = Node | float
@@ -32,6 +32,7 @@ _PASSING_ON = frozenset({"minimum", "maximum", "clamp_min", "clamp_max", "where"
 SELECTING = COMPARISONS | _PASSING_ON
 OPS = TO_FLOAT | NO_BOOLS | NO_FLOATS | SELECTING | {"add", "mul"}
 _FLOAT_TO_FLOAT = OPS - NO_FLOATS - COMPARISONS
+_LOGICAL = ("and", "or", "not")
 _FULL_FLOATS = (torch.float32, torch.float64)
 
 # Larger constant exponents are arguments of the kernel.
@@ -136,10 +137,21 @@ def apply(op: str, *operands: Operand) -> Node:
     return Node("map", op, shape, torch.bool if op in COMPARISONS else dtype, tuple(nodes))
 
 
+def _as_filling(value: Operand, dtype: torch.dtype, condition: Operand) -> Operand:
+    """Loops skip what a block mask leaves out only if it is filled with a constant, and not an argument."""
+    if isinstance(value, Node) or not isinstance(condition, Node):
+        return value
+    if value not in (0, 1) and not (dtype.is_floating_point and abs(value) == math.inf):
+        return value
+    nodes = walk([condition], lambda x: x.operands if x.kind == "view" or x.attr in _LOGICAL else ())
+    return _leaves.constant(value, dtype) if any(node.kind == "blocks" for node in nodes) else value
+
+
 def where(condition: Operand, chosen: Operand, other: Operand) -> Node:
     if _dtype_of(condition) is not torch.bool:
         raise DTypeError(f"where: the condition must be bool, but is {describe([condition])}")
     dtype = result_dtype([chosen, other])
+    chosen, other = (_as_filling(each, dtype, condition) for each in (chosen, other))
     nodes = (*_converted("where", [condition], torch.bool), *_converted("where", [chosen, other], dtype))
     return Node("map", "where", broadcast("where", [node.shape for node in nodes]), dtype, nodes)
 
@@ -195,7 +207,7 @@ def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
 
 
 def masked_fill(x: Node, mask: Operand, value: Operand) -> Node:
-    return where(mask, _converted("where", [value], x.dtype)[0], x)
+    return where(mask, _converted("where", [_as_filling(value, x.dtype, mask)], x.dtype)[0], x)
 
 
 def absolute(x: Node) -> Node:

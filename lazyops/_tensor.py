@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyops import _elementwise, _inspection, _leaves, _nonzero, _shaping, _torch_functions
+from lazyops import _blocks, _elementwise, _inspection, _leaves, _nonzero, _shaping, _torch_functions
 from lazyops._errors import ShapeError
 from lazyops._evaluate import evaluate
 from lazyops._expression import node_of, operand_of
@@ -94,6 +94,20 @@ def arange(n: int, *, dtype: torch.dtype = torch.int64, device: Any = None) -> L
     if operator.index(n) < 0:
         raise ShapeError(f"arange: the length must not be negative, but is {n}")
     return LazyTensor._wrap(_leaves.iota(operator.index(n))).to(dtype=dtype, device=device)
+
+
+def block_mask(row_offsets: Any, column_offsets: Any = None, keep: Any = None) -> LazyTensor:
+    """A matrix that is true on some blocks. Reductions skip the others, forward and backward.
+
+    >>> same_cloud = lazyops.block_mask([0, 1, 3])
+    >>> LazyTensor(torch.ones(3, 3)).where(same_cloud, 0).sum(dim=1)
+    tensor([1., 2., 2.])
+
+    Segment k of the rows is `row_offsets[k]:row_offsets[k + 1]`, and the columns' are by default the same.
+    It meets segment k of the columns, as in a ragged batch, or else each l for which `keep[k, l]` is true.
+    The arguments are read now, and the mask can be used any number of times.
+    """
+    return LazyTensor._wrap(_blocks.of_segments(row_offsets, column_offsets, keep))
 
 
 def where(condition: Any, input: Any, other: Any) -> LazyTensor:

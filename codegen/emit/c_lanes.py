@@ -65,7 +65,7 @@ class LaneWriter(CWriter):
             [root], lambda node: () if node in known or variable not in node.free else node.args
         ):
             if node not in known:
-                is_free = variable in node.free and not ir.is_op(node, "if_any")
+                is_free = variable in node.free and not ir.is_op(node, *ir.ACROSS_TILE)
                 is_own = node is variable or (isinstance(node, Fold) and node.var is variable)
                 known[node] = is_free and (is_own or any(map(known.__getitem__, node.args)))
         return known[root]
@@ -126,6 +126,17 @@ class LaneWriter(CWriter):
                 self.compute([statement.args[1]])
                 stop = Text(f"{found} ? {self.text(statement.args[1]).at(1)} : 0")
                 self.known[statement] = self.bind("stop", stop, statement)
+            elif ir.is_op(statement, "tile_min", "tile_max") and statement not in self.known:
+                self.known[statement] = self._extreme_of(statement)
+
+    def _extreme_of(self, node: Expr) -> Text:
+        (value,), is_least = node.args, ir.is_op(node, "tile_min")
+        found = self.names.new("first" if is_least else "last")
+        self.line(f"int64_t {found} = {'INT64_MAX' if is_least else 0};")
+        with self.computing([value], self.varies(value), pragma=None):
+            own = self.bind("own", self.text(value), value)
+            self.line(f"{found} = {own} {'<' if is_least else '>'} {found} ? {own} : {found};")
+        return Text(found)
 
     def any_of(self, flag: Expr) -> str:
         found = self.names.new("any")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from codegen import dtypes, ir
+from codegen import dtypes, ir, ranges
 from codegen.combiners import Combiner
 from codegen.emit import text
 from codegen.emit.text import Names, Text
@@ -56,10 +56,12 @@ class _TaskNotation:
     def lines(self) -> list[str]:
         lines: list[str] = []
         uses = Counter(arg for node in self.nodes for arg in set(node.args))
+        roots = (*self.task.values, *self.task.targets)
+        shown = set(ir.walk(roots, lambda node: node.operands if isinstance(node, Fold) else node.args))
         for node in self.nodes:
             written = self._text(node)
             too_long = len(written.code) > (SHARED_WIDTH if uses[node] > 1 else LINE_WIDTH)
-            if too_long and uses[node] and isinstance(node, Apply | Part | Load):
+            if too_long and uses[node] and node in shown and isinstance(node, Apply | Part | Load):
                 name = f"t{len(lines)}{self._subscript([self.variables[v] for v in ir.ordered(node.free)])}"
                 lines.append(f"{name} = {written}")
                 written = Text(name)
@@ -100,7 +102,8 @@ class _TaskNotation:
             case Part():
                 name = str(node.fold.reduction)
                 name = "max" if name == "sumexp" and node.position == 0 else name
-                value = text.call(f"{'cum' * node.fold.running}{name}_{self.variables[node.fold.var]}", *args)
+                over = self.variables[node.fold.var] + "_in_ranges" * bool(ranges.sparsity_of(node.fold.span))
+                value = text.call(f"{'cum' * node.fold.running}{name}_{over}", *args)
                 return (
                     Text(f"{value}[{node.position}]")
                     if name == "combine" and node.fold.operands[1:]

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from codegen import ir, loops
+from codegen import ir, loops, ranges
 from codegen.emit import sorting, text
 from codegen.emit.module import Call, Definitions, Function, Module, docstring, full_source
 from codegen.emit.text import Text
@@ -20,7 +20,7 @@ from codegen.reductions import REDUCTIONS
 from codegen.schedule.blocked import dimension_of
 
 _BLOCKS = """\
-    return (slice(start, min(start + size, length)) for start in range(0, length, size))"""
+    return (slice(start, min(start + size, int(stop))) for start in range(first, stop, size))"""
 
 # How the state of a block is found: by a method of torch's, or else by a function of `values` and `dim`.
 _METHODS = {"sum": "sum", "prod": "prod", "max": "amax", "min": "amin", "argmax": "max", "argmin": "min"}
@@ -96,7 +96,7 @@ class _KernelWriter(TorchWriter):
             self.line(f"{name} = {self._tensor(Text(name), number)}")
         with ExitStack() as nest:
             for axis in (*self.kernel.grid_axes, *(sweep[:1] if sweep else ())):
-                nest.enter_context(self._walking(axis, ir.length(axis), task.computed))
+                nest.enter_context(self._walking(axis, ir.whole(axis), task.computed))
             if task.selection is not None:
                 self._select(task.selection)
                 return
@@ -199,13 +199,16 @@ class _KernelWriter(TorchWriter):
         return self.assign(self.element_name(node), f"{self.argument(node.buffer)}[{index}]")
 
     @contextmanager
-    def _walking(self, over: Var, stop: Expr, body: Iterable[Expr]) -> Iterator[None]:
+    def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr]) -> Iterator[None]:
         for scan in loops.scans_along(over, body):
             state = self.kernel.carried(scan, scan.operands)
             self.carries[scan] = self.named(["carry"] * len(state), state, ", ".join(["None"] * len(state)))
-        name, blocks = self.variables[over], self.definitions.add("blocks", ["length", "size"], [_BLOCKS])
+        name, blocks = (
+            self.variables[over],
+            self.definitions.add("blocks", ["first", "stop", "size"], [_BLOCKS]),
+        )
         size = self.text(ir.size(self.kernel.blocks[over], f"block_{name}", over.dtype))
-        with self.block(f"for {name} in {blocks}({self.text(stop)}, {size}):"):
+        with self.block(f"for {name} in {blocks}({self.text(span[0])}, {self.text(span[1])}, {size}):"):
             # Most such indices become slices, so they are not named beforehand.
             offset = [x for x in self.kernel.task.nodes() if isinstance(x, Apply) and _sliding(x) is over]
             self.known.update((index, self.apply(index)) for index in offset)
@@ -224,11 +227,12 @@ class _KernelWriter(TorchWriter):
             initial = reduction.initial(fold.operands)
             for name, state, value in zip(reduction.fields, ir.parts(fold), initial, strict=True):
                 self.known[state] = self.assign(name, self.tensor(value))
-        with self._walking(loop.var, loop.span[1], loop.operands):
-            self.compute([fold.operands[0] for fold in loop.folds])
+        takes_states = ranges.takes_ranges(loop.folds[0])  # one at a time
+        with self._walking(loop.var, loop.span, loop.operands):
+            self.compute(loop.operands if takes_states else [fold.operands[0] for fold in loop.folds])
             for fold in loop.folds:
-                update = REDUCTIONS[fold.reduction].extend(ir.parts(fold), self._reduce_block(fold))
-                self.accumulate(ir.parts(fold), update)
+                terms = fold.operands if takes_states else self._reduce_block(fold)
+                self.accumulate(ir.parts(fold), REDUCTIONS[fold.reduction].extend(ir.parts(fold), terms))
 
     def _reduce_block(self, fold: Fold) -> list[Expr]:
         values, dim = self._spread(fold.operands[0], [fold.var]), self._axis(fold.var)

@@ -41,6 +41,8 @@ class TorchWriter(Writer):
         op, args = node.op.removeprefix("rounded_"), node.args
         if op == "if_any":
             return Text(f"{self.text(args[1])} if {self.tensor(args[0]).at(text.ATOM)}.any() else 0", 0)
+        if op in ("tile_min", "tile_max"):
+            return Text(f"{self.text(args[0]).at(text.ATOM)}.{op.removeprefix('tile_')}()")
         if op == "cast":
             return Text(f"{self.tensor(args[0]).at(text.ATOM)}.to({node.dtype})")
         if op in ("neg", "not"):

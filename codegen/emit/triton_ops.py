@@ -116,6 +116,9 @@ class TritonWriter(Writer):
             flags = text.call("tl.cast", self.typed(args[0]), "tl.int32")
             found = text.call("tl.max", flags) if self.has_lanes(args[0]) else flags
             return text.infix(found, "*", 7, self.text(args[1]))
+        if op in ("tile_min", "tile_max"):
+            value = self.text(args[0])
+            return text.call(f"tl.{op.removeprefix('tile_')}", value) if self.has_lanes(args[0]) else value
         if op == "tile_mean":
             value = self.assign("terms", self.typed(args[0]))
             return Text(f"tl.sum({value}) / {value}.numel", 7) if self.has_lanes(args[0]) else value

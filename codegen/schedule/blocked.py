@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from codegen import ir, rewrites
+from codegen import ir, loops, ranges, rewrites
 from codegen.ir import Apply, Expr, Fold, Load, Part, Var
 from codegen.program import Kernel, Program, Task, sorting_kernel
 from codegen.schedule import accuracy, compaction, scan, selecting, strips
@@ -16,6 +16,8 @@ from codegen.schedule import accuracy, compaction, scan, selecting, strips
 WORKING_BYTES = 48 * 2**20
 CPU_WORKING_BYTES = 7 * 2**20
 SORTED_ELEMENTS = 2**18
+# Under a block mask, a block of rows visits the ranges of them all.
+MIN_RANGED_ROWS = 64
 
 
 def schedule(program: Program, device_type: str) -> Program:
@@ -67,6 +69,13 @@ def _kernel(task: Task, device_type: str) -> Kernel:
     variables = ir.ordered({*task.axes, *(node.var for node in nodes if isinstance(node, Fold))})
     shapes = {node.free | {node.var} if isinstance(node, Fold) else node.free for node in nodes}
     blocks = _blocks(variables, shapes, volume)
+    for loop in loops.outer_loops(task.values):
+        if loop.sparsity:
+            height = max(loop.sparsity.height, MIN_RANGED_ROWS)
+            blocks |= {axis: min(blocks[axis], height) for axis in loop.span[1].free}
+    kernel = ranges.as_loops(Kernel("evaluate", task, blocks, "Torch ops on one block at a time."))
+    task = kernel.task
+    blocks |= {node.var: 1 for node in task.nodes() if isinstance(node, Fold) and ranges.takes_ranges(node)}
 
     def widen(_: Expr, node: Expr) -> Expr:
         if isinstance(node, Part) and not node.fold.running:
@@ -78,9 +87,7 @@ def _kernel(task: Task, device_type: str) -> Kernel:
         task = task.computing(ir.transform(task.values, widen))
     running = scan.along_output(task)
     sweep = None if running is None else (running.var, running.span)
-    return Kernel(
-        "evaluate", task, blocks, "Torch ops on one block at a time.", sweep=sweep, has_float64=has_float64
-    )
+    return replace(kernel, task=task, blocks=blocks, sweep=sweep, has_float64=has_float64)
 
 
 def _blocks(variables: list[Var], shapes: set[frozenset[Var]], volume: int) -> dict[Var, int]:

@@ -22,7 +22,7 @@ def choose(task: Task, loop: Loop | None, resources: Resources) -> Choice:
         kernel = Kernel("elementwise", task, blocks, "Elementwise.", warps=4 if blocks else 1)
         return Choice(kernel, warps_per_processor=0, min_steps=1)
     outputs = math.prod(axis.extent for axis in task.axes)
-    if loop.may_be_skipped and (blocks := _tile_for_skipping(task, loop)):
+    if loop.may_be_skipped and not loop.sparsity and (blocks := _tile_for_skipping(task, loop)):
         kernel = Kernel("reduce", task, blocks, "General reduction, skipped for most rows.")
     elif (
         outputs >= 1024 * resources.processors

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from codegen import ir, loops, rewrites
+from codegen import ir, loops, ranges, rewrites
 from codegen.formula import Selection
 from codegen.ir import Apply, Buffer, Fold
 from codegen.loops import Loop
@@ -130,7 +130,7 @@ def _kernels(
         if not loops.scans_along(loop.var, loop.operands):
             parts = split.plan(choice, loop, resources)
     if parts is None:
-        yield _finished(kernel, {})
+        yield _finished(kernel, {loop.var: loop.most_terms} if outer else {})
         return
     states = split.partial_states(kernel, loop, parts)
     yield _finished(states, {loop.var: parts.length})
@@ -176,7 +176,7 @@ def _noting(choice: Choice, notes: list[str]) -> Choice:
 
 
 def _finished(kernel: Kernel, lengths: dict[ir.Var, int]) -> Kernel:
-    kernel = accuracy.sum_in_two_levels(kernel, lengths)
+    kernel = accuracy.sum_in_two_levels(ranges.as_loops(kernel), lengths)
     if kernel.name in ("product", "pairwise"):
         kernel = runs.extremes_of_runs(runs.merged_together(kernel))
     kernel = windows.written_out(kernel)

@@ -33,6 +33,8 @@ ROWS_PER_LANE = ((6, 8), (20, 4), (48, 2))
 UNROLL = 4
 WARPS_PER_PROCESSOR = 256
 LIGHT_BODY = 128
+# Under a block mask, the tiles that straddle two blocks then waste about as much as larger ones would save.
+TILES_PER_BLOCK = 4
 
 # With terms in lanes. Wider formulas would spend their time on strided loads.
 SHARED_ROWS = 8
@@ -60,12 +62,13 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     task, loop = columns.unrolled(task, loop, rows)
     held = len(loop.states) + len({n for f in loop.folds for n in loops.invariants(f) if rows in n.free})
     is_light = len(body) <= LIGHT_BODY
+    if loop.sparsity and rows in loop.span[1].free:
+        return _in_ranges(task, loop, rows, held, is_light, resources)
     if is_light and held <= MAX_SHARED_VALUES and _has_few_rows(loop, rows):
         return _terms_in_lanes(task, loop, rows)
     if rows.extent < MIN_ROWS:
         return too_few_rows
-    held += runs.MERGED_TERMS * any(REDUCTIONS[fold.reduction].merge_many for fold in loop.folds)
-    rows_per_lane = next((count for limit, count in ROWS_PER_LANE if held <= limit), 1)
+    rows_per_lane = _rows_per_lane(loop, held)
     is_large = math.prod(axis.extent for axis in (*task.axes, loop.var)) >= MANY_PAIRS
     filling = [
         count
@@ -78,17 +81,34 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
         task, packing = _pack_records(task, loop, rows, resources)
     else:
         warps, packing, rows_per_lane = 1, None, min(rows_per_lane, 4)
-    kernel = Kernel(
-        "pairwise",
-        task,
-        {rows: 32 * warps * rows_per_lane},
-        "Pairwise: rows stay in registers, and all lanes visit the same term.",
-        warps=warps,
-        unroll={loop.var: UNROLL} if is_light else {},
+    return _rows_in_lanes(
+        task, {rows: 32 * warps * rows_per_lane}, warps, loop if is_light else None, packing
     )
-    return Choice(
-        kernel, warps_per_processor=WARPS_PER_PROCESSOR, min_steps=64, packing=(packing,) if packing else ()
-    )
+
+
+def _rows_per_lane(loop: Loop, held: int) -> int:
+    held += runs.MERGED_TERMS * any(REDUCTIONS[fold.reduction].merge_many for fold in loop.folds)
+    return next((count for limit, count in ROWS_PER_LANE if held <= limit), 1)
+
+
+def _rows_in_lanes(
+    task: Task, blocks: dict[Var, int], warps: int, unrolled: Loop | None, packing: Task | None
+) -> Choice:
+    summary = "Pairwise: rows stay in registers, and all lanes visit the same term."
+    kernel = Kernel("pairwise", task, blocks, summary, warps, {unrolled.var: UNROLL} if unrolled else {})
+    return Choice(kernel, WARPS_PER_PROCESSOR, min_steps=64, packing=(packing,) if packing else ())
+
+
+def _in_ranges(task: Task, loop: Loop, rows: Var, held: int, is_light: bool, resources: Resources) -> Choice:
+    """A tile visits the ranges of all its rows, so it is small beside the blocks."""
+    sparsity = loop.sparsity
+    assert sparsity is not None
+    if sparsity.is_ragged:
+        kernel = Kernel("pairwise", task, {loop.var: 32}, "Pairwise: the lanes share one row's terms.", 1)
+        return Choice(kernel, warps_per_processor=64, min_steps=16)
+    rows_per_lane = min(_rows_per_lane(loop, held), max(sparsity.height // (32 * TILES_PER_BLOCK), 1))
+    task, packing = _pack_records(task, loop, rows, resources) if rows.extent >= MANY_ROWS else (task, None)
+    return _rows_in_lanes(task, {rows: 32 * rows_per_lane}, 1, loop if is_light else None, packing)
 
 
 def _has_few_rows(loop: Loop, rows: Var) -> bool:

@@ -49,7 +49,7 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
 def _tiled(
     task: Task, loop: Loop, inner: Loop, rows: Var, columns: Var, resources: Resources
 ) -> Choice | Refusal:
-    if inner.may_be_skipped:
+    if inner.may_be_skipped or loop.sparsity:
         return Refusal("most tiles skip the loop, so packing would not pay")
     operands = operands_of(inner, rows, columns)
     if isinstance(operands, Refusal):

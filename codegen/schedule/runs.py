@@ -71,7 +71,8 @@ def _number_of_run(position: Expr) -> Expr:
 def best_run_first(task: Task, loop: Loop) -> tuple[Task, Task] | None:
     """For an argmax: a task that finds the best run at the cost of a max, and one that searches that run."""
     over = loop.var
-    if over.extent < MIN_SEARCHED_RUNS * SEARCHED_TERMS or any(f.operands[1:] != (over,) for f in loop.folds):
+    is_long = over.extent >= MIN_SEARCHED_RUNS * SEARCHED_TERMS and not loop.sparsity
+    if not is_long or any(fold.operands[1:] != (over,) for fold in loop.folds):
         return None
     nodes, axes = set(task.nodes()), [axis for axis in task.axes if any(axis in f.free for f in loop.folds)]
     within, zero = ir.var(over.level, over.position, SEARCHED_TERMS, over.dtype), ir.const(0, over.dtype)

@@ -31,13 +31,13 @@ def plan(choice: Choice, loop: Loop, resources: Resources) -> Parts | None:
     outputs = math.prod(axis.extent for axis in kernel.grid_axes)
     count = min(
         choice.warps_per_processor * resources.processors // (kernel.programs * kernel.warps),
-        over.extent // (block * choice.min_steps),
+        loop.most_terms // (block * choice.min_steps),
         resources.partial_bytes // (outputs * sum(state.dtype.itemsize for state in states)),
     )
     if count < choice.min_parts:
         return None
-    length = round_up(ceil_div(over.extent, count), max(block, runs.SEARCHED_TERMS))
-    axis = temporaries.new_axis(kernel.task.axes, ceil_div(over.extent, length), over.dtype)
+    length = round_up(ceil_div(loop.most_terms, count), max(block, runs.SEARCHED_TERMS))
+    axis = temporaries.new_axis(kernel.task.axes, ceil_div(loop.most_terms, length), over.dtype)
     return Parts(axis, span_of(axis, length, loop.span[1]), length)
 
 

@@ -55,7 +55,7 @@ def needs_ordered_sums(program: Program) -> bool:
 
 def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     inner = _inner_folds(loop)
-    if not inner or loop.may_be_skipped or ir.scans_in(task.nodes()):
+    if not inner or (loop.may_be_skipped and not loop.sparsity) or ir.scans_in(task.nodes()):
         return Refusal(f"it needs an inner reduction of more than {SHORT_AXIS} elements for each term")
     if resources.orders_sums:
         task = _with_ordered_sums(task, inner)

@@ -10,6 +10,7 @@ They exist because their gradient is not that of their spelling, or because the 
 | topk    | (axis, largest, "values" or "indices")  |                                                  |
 | others  | axis                                    | the product of all the other elements            |
 | nonzero | None                                    | with only its flags                              |
+| blocks  | a `Sparsity` by row and one by column   | a block mask, from two tables for each           |
 | map     | "detach"                                | its operand, without a gradient                  |
 """
 
@@ -22,7 +23,7 @@ from typing import NamedTuple
 from codegen.formula import SHORT_AXIS, Formula, Step
 from lazyops import _reductions
 from lazyops._derived import Derived, Graph, Interner, Strides, rewritten
-from lazyops._expansion import compaction, products, rearrangements, scatters, selection
+from lazyops._expansion import blocks, compaction, products, rearrangements, scatters, selection
 from lazyops._graph import Node, Recipe
 
 # A tensor's strides, and whether its address is a multiple of 16.
@@ -41,10 +42,12 @@ def expanded(
     has_float64: bool,
     for_signature: bool = False,
 ) -> Expanded:
-    """For a signature, a `topk` stays whole, since its groups follow from the lengths of long axes."""
+    """For a signature, a `topk` and a block mask stay whole, since their spelling follows from sizes."""
     graph = Graph.of(recipe)
     elements = graph.elements([strides for strides, _ in layouts])
-    topk = functools.cache(functools.partial(selection.topk, data_elements=elements))
+    has_masks = any(step[0] == "blocks" for step in recipe.steps) and not for_signature
+    dense_topk = functools.partial(selection.topk, data_elements=elements)
+    topk = functools.cache(functools.partial(blocks.topk, dense_topk) if has_masks else dense_topk)
 
     def spell(node: Node) -> Node:
         match node.kind:
@@ -52,6 +55,8 @@ def expanded(
                 return node.operands[0]
             case "reshape" | "cat":
                 return rearrangements.spelled(node)
+            case "blocks" if for_signature:
+                return Node(node.kind, None, node.shape, node.dtype, node.operands)
             case "amax":
                 return _reductions.nested(node.attr[0], node.operands[0], node.attr[1], node.dtype)
             case "topk" if for_signature:
@@ -68,7 +73,8 @@ def expanded(
                 return scatters.accurate(node, deterministic, has_float64)
         return node
 
-    derived = Derived.of(rewritten(Interner()(graph.outputs), spell, {}))
+    outputs = rewritten(Interner()(graph.outputs), spell, {})
+    derived = Derived.of(blocks.spelled(outputs, elements) if has_masks else outputs)
     inputs = (layouts[slot] for slot in derived.tensors)
     steps = (Step._make(step) for step in derived.recipe.steps)
     placed = tuple(step._replace(attr=next(inputs)) if step.kind == "input" else step for step in steps)

@@ -176,6 +176,8 @@ class _Writer:
                 return (yield from self._cat(node, index, level))
             case "gather":
                 return (yield node.operands[0], (yield from self._picked(node, index, level)), level)
+            case "blocks":
+                return sympy.Ne(sympy.IndexedBase(self.names[node.operands[0]])[index], 0)
             case "scatter":
                 return (yield from self._scatter(node, index, level))
             case "reduce" | "amax":

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from codegen import ir, loops, rewrites
+from codegen import ir, loops, ranges, rewrites
 from codegen.formula import Selection
 from codegen.ir import Expr, Load, Var
 from codegen.loops import Loop
@@ -36,6 +36,7 @@ from codegen.schedule.cpu import costs, extremes, panels
 
 # Lanes that stream through memory, and lanes that stay in the first-level cache through a loop.
 STREAMED_LANES, HELD_LANES = 1024, 64
+FEWEST_LANES = 16
 SCANNED_LANES = 256
 # A loop is split to get up to so many programs, of no fewer cycles than this.
 PROGRAMS, MIN_PROGRAM_CYCLES = 256, 2**19
@@ -156,7 +157,10 @@ def _reducing(task: Task, loop: Loop | None, resources: Resources, role: str | N
 
 def _in_lanes(task: Task, resources: Resources, axes: Sequence[Var] | None = None) -> Kernel:
     running, outer = scan.along_output(task), loops.outer_loops(task.values)
-    lanes = costs.best_lanes(task, task.axes if axes is None else axes, resources.orders_sums)
+    axes, sparsity = task.axes if axes is None else axes, outer[0].sparsity if outer else None
+    if sparsity and sparsity.is_ragged:
+        axes = [each for each in axes if each not in outer[0].span[1].free]
+    lanes = costs.best_lanes(task, axes, resources.orders_sums)
     axis = next((each for each in task.axes if each in lanes), None)
     if len(outer) == 1 and task.action == "store" and not ir.scans_in(task.nodes()):
         task, _ = columns.unrolled(task, outer[0], axis or outer[0].var)
@@ -173,6 +177,8 @@ def _in_lanes(task: Task, resources: Resources, axes: Sequence[Var] | None = Non
             task = replace(task, axes=(*(each for each in task.axes if each is not other), other))
         else:
             blocks[axis] = STREAMED_LANES
+        if sparsity and axis in outer[0].span[1].free:  # its lanes visit the ranges of all their rows
+            blocks[axis] = min(max(sparsity.height // 4, FEWEST_LANES), HELD_LANES)
     if running is not None:
         name, summary = "scan", "Scan: each program walks its rows with a carry."
     merges_many = [f.var for loop in outer for f in loop.folds if REDUCTIONS[f.reduction].merge_many]
@@ -198,7 +204,8 @@ def _wanting_programs(kernel: Kernel) -> Choice:
 
 def _finished(kernel: Kernel) -> Kernel:
     """An outer float32 sum has two levels at any length, which costs little and saves a class of lengths."""
-    outer = dict.fromkeys((loop.var for loop in loops.outer_loops(kernel.task.values)), 2**40)
+    outer = {x.var: x.most_terms if x.sparsity else 2**40 for x in loops.outer_loops(kernel.task.values)}
+    kernel = ranges.as_loops(kernel)
     kernel = replace(accuracy.sum_in_two_levels(_with_true_steps(kernel), outer), blocks=kernel.blocks)
     # Beside the largest of a logsumexp's terms, which is 1, a subnormal one counts for nothing.
     nodes = kernel.task.nodes()

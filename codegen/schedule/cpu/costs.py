@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from codegen import ir
+from codegen import ir, loops
 from codegen.formula import SHORT_AXIS
 from codegen.ir import Apply, Expr, Fold, Load, Var
 from codegen.program import Task
@@ -72,7 +72,8 @@ def _costly(task: Task) -> list[Expr]:
 
 
 def cycles(task: Task, lanes: Collection[Var]) -> float:
-    per_output = _per_output(_costly(task), lanes, lambda each: each.extent, task.axes)
+    terms = {loop.var: loop.most_terms for loop in loops.outer_loops(task.values)}
+    per_output = _per_output(_costly(task), lanes, lambda each: terms.get(each, each.extent), task.axes)
     return (per_output + 0.1) * math.prod(axis.extent for axis in task.axes)
 
 
