@@ -347,7 +347,7 @@ class _Lowerer:
 
 
 def _names_of_tables(formula: Formula) -> dict[int, str]:
-    names = {}
+    names: dict[int, str] = {}
     for _, rows, _, table in (step.operands for step in formula.steps if step.has_ranges):
         while formula.steps[rows].operands:
             rows = formula.steps[rows].operands[0]

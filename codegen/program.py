@@ -97,6 +97,8 @@ class Limit(NamedTuple):
 
     axis: Var
     length: Load
+    # A shorter length that depends on other axes. Tiles that lie wholly beyond it are skipped.
+    own_length: Load | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+import lazyops
 from codegen import bounds
 from codegen.emit import triton_module
 from codegen.runtime import backends
@@ -122,6 +123,20 @@ def test_both_passes_on_the_tensor_cores_fit_the_device(programs, monkeypatch, c
         kernels = triton_internals.compile_for_cuda(module.definitions, functions, capability)
         assert ("wgmma" if capability == 90 else "mma.sync") in kernels[0].asm["ptx"]
         assert all(each.metadata.shared <= limit and "tf32" not in each.asm["ptx"] for each in kernels)
+
+
+@pytest.mark.parametrize(("segment", "width"), [(1, 3), (100, 3), (100, 40)])
+def test_both_passes_under_a_block_mask(programs, segment, width):
+    mask = lazyops.block_mask(torch.arange(0, 5001, segment), torch.arange(0, 40 * 5000 // segment + 1, 40))
+    x, y = (torch.empty(count, width, requires_grad=True) for count in mask.shape)
+    LazyTensor(x)[:, None].sqdist(y).where(mask, -torch.inf).logsumexp(1).sum().backward()
+    for program in programs:
+        assert compiled_module(triton_module.emit(program)).keys() & {"pairwise", "vectors"}
+
+
+def test_a_mended_sum():
+    total = (-empty(10**5, 1, 32).sqdist(empty(10**5, 32))).exp().sum(1, lazy=True)
+    assert "mend" in compiled(total)
 
 
 def test_aligned_rows_are_scanned_with_vector_loads():

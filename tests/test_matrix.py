@@ -9,7 +9,7 @@ import lazyops
 from codegen import ir
 from codegen.runtime import backends
 from codegen.schedule import accuracy, matrix, strips
-from codegen.schedule.matrix import redo, sums, sweeps
+from codegen.schedule.matrix import mending, redo, sums, sweeps
 from lazyops import LazyTensor
 from tests.oracle import assert_accurate, assert_same, kernels
 
@@ -19,14 +19,20 @@ pytestmark = pytest.mark.usefixtures("small_matrices")
 @pytest.fixture
 def unrepaired(monkeypatch):
     """Doubtful rows come out as NaN or -1, so a right result is the tensor cores' own."""
-    repairing = redo.of
+    repairing = redo.whole_rows
 
-    def spoiling(*args):
-        found = repairing(*args)
-        marks = [ir.const(math.nan if x.dtype.is_floating_point else -1, x.dtype) for x in found.task.values]
-        return found._replace(task=found.task.computing(marks))
+    def spoiling(task, *args):
+        marks = [ir.const(math.nan if x.dtype.is_floating_point else -1, x.dtype) for x in task.values]
+        return repairing(task.computing(marks), *args)
 
-    monkeypatch.setattr(redo, "of", spoiling)
+    monkeypatch.setattr(redo, "whole_rows", spoiling)
+
+
+@pytest.fixture
+def mended(monkeypatch):
+    """Doubtful rows of a thousand terms are then repaired in parts."""
+    monkeypatch.setattr(mending, "MIN_PAIRS", 0)
+    monkeypatch.setattr(mending, "MIN_TERMS", 64)
 
 
 def squared(x, y):
@@ -417,3 +423,53 @@ def test_64_bit_offsets(triton_target, monkeypatch):
     check(matern, x, y, v, gradients=True)
     check_picks(x, y, 3)
     check_picks(x, y, None)
+
+
+def sharp_logsumexp(x, y, v):
+    return (v[:, 0] - 300 * squared(x, y)).logsumexp(1)
+
+
+SHARP = {
+    "gaussian": lambda x, y, v: gaussian(x, y, v, 0.02),
+    "logsumexp": sharp_logsumexp,
+    "laplacian": lambda x, y, v: (-30 * distances(x, y)).exp() @ v,
+}
+
+
+def near_some_terms(columns=1, batch=()):
+    x, y, v = points(40, 1000, 20, columns, batch)
+    return y[..., ::25, :] + x * (torch.arange(40) % 2 / 50)[:, None], y, v
+
+
+@pytest.mark.parametrize("name", SHARP)
+def test_a_few_heavy_terms_are_mended_in_their_parts(triton_target, mended, unrepaired, name):
+    tensors = near_some_terms()
+    assert "mend" in kinds(SHARP[name], *tensors)
+    check(SHARP[name], *tensors)
+
+
+def test_mended_gradients_in_strips(triton_target, mended, monkeypatch):
+    monkeypatch.setattr(matrix, "MIN_STRIP", 1)
+    monkeypatch.setattr(matrix, "ROW_BYTES", 40_000)
+    x, y, v = near_some_terms()
+    x = torch.cat([x, -x])
+
+    def formula(x):
+        return sharp_logsumexp(x, y.to(x.dtype), v.to(x.dtype))
+
+    assert "mend" in kinds(formula, x) and "strips" in lazyops.fuse(formula).explain(x)
+    check(formula, x, gradients=True)
+
+
+def test_mended_batches_and_columns(triton_target, mended, unrepaired):
+    check(SHARP["gaussian"], *near_some_terms(columns=3, batch=(2,)))
+
+
+@pytest.mark.parametrize("spoil", ["cluster", "nan"])
+def test_rows_with_errors_in_many_parts_or_special_terms(triton_target, mended, spoil):
+    x, y, v = near_some_terms()
+    if spoil == "nan":
+        v[700] = x[3, 0] = math.nan
+    else:
+        y[::3] = x[0] + y[::3] / 1000
+    check(SHARP["gaussian"], x, y, v)

@@ -68,7 +68,13 @@ class TileWriter(TritonWriter):
         tiles, name = self.assign("tiles", " * ".join(counts)), self.names.new("program")
         with self.block(f"for {name} in range({program}, {tiles}, tl.num_programs(0)):"):
             self._locate_tile(Text(name))
-            self.body()
+            if limit.own_length is None:
+                self.body()
+                return
+            is_listed = ir.apply("lt", limit.axis, limit.own_length)
+            self.compute([is_needed := ir.apply("if_any", is_listed, ir.const(1, torch.int32))])
+            with self.block(f"if {self.text(is_needed).at(6)} > 0:"):
+                self.body()
 
     @abstractmethod
     def body(self) -> None:

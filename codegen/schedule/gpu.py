@@ -42,6 +42,7 @@ ROLES = {
     "pack": "Store an operand in the layout that a later kernel reads fastest.",
     "merge": "Merge the parts of a split reduction, in a fixed order.",
     "finish": "Finish the results of the tensor cores, and judge their errors.",
+    "judge_parts": "Find the parts of the terms that hold the errors.",
 }
 # Splits a loop as finely as if only one row in so many were computed.
 REDO_SPREAD = 32
@@ -145,11 +146,11 @@ def _matrix_kernels(pipeline: matrix.Pipeline, resources: Resources) -> Iterator
     yield from scheduled(pipeline.packing, "pack")
     yield from map(flushing.where_harmless, pipeline.kernels)
     yield from scheduled(pipeline.finishing, "finish")
-    if pipeline.redo is not None:
-        yield pipeline.redo.listing
-        for kernel in _kernels(pipeline.redo.task, replace(resources, is_redo=True)):
+    for work, limit, role in pipeline.redo:
+        own = replace(resources, is_redo=role is None)
+        for kernel in [work] if isinstance(work, Kernel) else _kernels(work, own, role):
             yield replace(
-                kernel, limit=pipeline.redo.limit, summary=f"{kernel.summary} Only for doubtful rows."
+                kernel, limit=limit, summary=kernel.summary + " Only for doubtful rows." * bool(limit)
             )
 
 

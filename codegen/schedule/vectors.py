@@ -57,16 +57,22 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     inner = _inner_folds(loop)
     if not inner or (loop.may_be_skipped and not loop.sparsity) or ir.scans_in(task.nodes()):
         return Refusal(f"it needs an inner reduction of more than {SHORT_AXIS} elements for each term")
+    found = around(task, loop, resources)
+    if found is None:
+        return Refusal("its inner reductions are nested")
+    return Choice(found, WARPS_PER_PROCESSOR, min_steps=32)
+
+
+def around(task: Task, loop: Loop, resources: Resources) -> Kernel | None:
+    inner = _inner_folds(loop)
     if resources.orders_sums:
         task = _with_ordered_sums(task, inner)
     candidates = [a for a in task.axes if a.extent >= MIN_ROWS and any(a in fold.free for fold in inner)]
     rows = max(candidates, key=lambda axis: axis.extent, default=loop.var)
     found = kernel(task, rows, _columns(task, loop, inner), [fold.var for fold in inner])
-    if found is None:
-        return Refusal("its inner reductions are nested")
-    if rows is not loop.var and {fold.var.extent for fold in inner} <= {each.extent for each in found.whole}:
+    if found and rows is not loop.var and {x.var.extent for x in inner} <= {x.extent for x in found.whole}:
         found = replace(found, unroll={loop.var: UNROLL})
-    return Choice(found, WARPS_PER_PROCESSOR, min_steps=32)
+    return found
 
 
 def kernel(task: Task, rows: Var, columns: Var | None, inner: Iterable[Var]) -> Kernel | None:

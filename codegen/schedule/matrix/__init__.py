@@ -17,10 +17,10 @@ from codegen.formula import SHORT_AXIS, Selection
 from codegen.ir import Apply, Expr, Fold, Part, Var
 from codegen.loops import Loop
 from codegen.program import HELD_WIDTH, LANES, Kernel, Task, round_up
-from codegen.schedule import access
+from codegen.schedule import access, narrowing
 from codegen.schedule import columns as column_strips
 from codegen.schedule.choice import Refusal, Resources
-from codegen.schedule.matrix import matching, selections, sums, tiles
+from codegen.schedule.matrix import matching, mending, selections, sums, tiles
 from codegen.schedule.matrix.matching import Inner, Outer
 from codegen.schedule.matrix.site import Pipeline, Site
 
@@ -36,6 +36,9 @@ MAX_FOLDS = 8
 # Every 128 columns would repeat the inner products. Beyond this many, the weights are stored instead.
 MAX_REPEATED_COLUMNS = 256
 WEIGHT_BYTES = 96 * 2**20
+# What is kept for each row may take this much, if that leaves strips of so many rows.
+ROW_BYTES = 192 * 2**20
+MIN_STRIP = 2048
 # A thread takes this many terms of a tile, and all must be of one group.
 MIN_GROUP = 16
 
@@ -169,7 +172,9 @@ def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, resources: 
     sides, batch = (rows, terms, columns), [axis for axis in task.axes if axis not in (rows, columns)]
     if columns is None and selections.takes(loop.folds):
         site = _site(task, sides, batch, found, resources)
-        return site if not isinstance(site, Site) else selections.extreme(site, loop.folds, keys[0])
+        if not isinstance(site, Site):
+            return site
+        return _too_many_rows(site) or selections.extreme(site, loop.folds, keys[0])
     if len(loop.folds) > MAX_FOLDS or not all(map(sums.takes, loop.folds)):
         return Refusal("the guard has no rule for its reductions") if inners else _NO_PRODUCT
 
@@ -189,7 +194,27 @@ def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, resources: 
     if repeats > column_strips.MAX_COLUMNS:
         return Refusal("each of many columns would repeat its products")
     site = _site(task, sides, batch, found, resources, products)
-    return site if not isinstance(site, Site) else sums.reduced(site, operands)
+    if not isinstance(site, Site):
+        return site
+    # A part has a few sums for each fold and its guard, and the columns of its products and of their repairs.
+    widths = (columns.extent if columns else 0) * (sum(outer.power for outer in products) + len(wide))
+    return _too_many_rows(site, part_bytes=24 * len(loop.folds) + 4 * widths) or sums.reduced(site, operands)
+
+
+def _too_many_rows(site: Site, part_bytes: int = 0) -> TooManyRows | None:
+    """Also decides whether doubtful rows are mended, which takes `part_bytes` for each part of each row."""
+    if site.fast or not site.approximations or len(site.shapes) > 1:
+        return None
+    axes, is_strip = (*site.batch, site.rows), narrowing.is_narrowed(site.task)
+    rows = math.prod(axis.extent for axis in axes)
+    is_large = is_strip or rows * site.terms.extent >= mending.MIN_PAIRS
+    parts = mending.parts_wanted(site.terms, site.columns is not None) if part_bytes and is_large else 0
+    # A row is packed once in halves, and once for the direct schedule.
+    packed = 8 * sum(tiles.padded_width(inner.over.extent) for inner in site.approximations)
+    room = ROW_BYTES // (packed + parts * part_bytes)
+    if rows <= room:
+        site.mended_parts = parts
+    return TooManyRows(axes, room) if rows > room >= MIN_STRIP and not is_strip else None
 
 
 def _stored(task: Task, rows: Var, terms: Var, resources: Resources) -> Answer:

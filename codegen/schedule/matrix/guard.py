@@ -1,4 +1,4 @@
-"""The conditions under which a row of sums is sound."""
+"""The conditions under which a row of sums is sound. Those for a part of it go to the site's criteria."""
 
 from __future__ import annotations
 
@@ -7,17 +7,16 @@ from collections.abc import Sequence
 import torch
 
 from codegen import ir
-from codegen.ir import Expr
+from codegen.ir import Expr, Fold
 from codegen.schedule.matrix.factors import all_of, differ, factors_of, is_finite, number, times
+from codegen.schedule.matrix.mending import ROUNDING, Budget, of_whole_row
 from codegen.schedule.matrix.sensitivity import Error
 from codegen.schedule.matrix.site import Site
 
-# A relative error that a direct float32 sum could have too, whatever is then made of it.
-ROUNDING = 3e-7
 MAX_SHARE = 0.8
 
 
-def _at_most(error: Expr, size: Expr, fraction: float) -> Expr:
+def _at_most(error: Expr, size: Expr, fraction: Expr | float) -> Expr:
     return ir.apply("le", error, times(size, fraction))
 
 
@@ -34,23 +33,41 @@ def relative_error(site: Site, term: Expr, error: Error) -> Expr:
 def of_terms(site: Site, term: Expr, error: Error | None, result: Expr) -> list[Expr]:
     """The terms' errors must be small beside their magnitudes, and integers must have none."""
     if error is None:
-        return [is_finite(result)] if term.dtype == torch.float32 else []
+        return in_every_part(site, [is_finite(result)] if term.dtype == torch.float32 else [])
     estimate, size = _totals(site, term, error)
     if term.dtype != torch.float32:
-        return [ir.apply("eq", estimate, number(0))]
-    sound = [*error.conditions, is_finite(size), _at_most(estimate, size, site.tolerance)]
+        return in_every_part(site, [ir.apply("eq", estimate, number(0))])
+    sound = in_every_part(site, [*error.conditions, is_finite(size)])
+    sound.append(_at_most(estimate, size, site.tolerance))
+    site.criteria.budgets.append(Budget(estimate, size))
     if error.is_uneven:
         # Terms of mixed signs add up to far less than their magnitudes, and one term's error does not.
         squares = times(error.outside, error.outside, site.sum(times(error.inside, error.inside)))
-        expected = ir.apply("maximum", site.sum(times(term, term)), times(result, result))
-        sound.append(_at_most(squares, expected, site.tolerance**2))
+        energy = site.sum(times(term, term))
+        sound.append(_at_most(squares, ir.apply("maximum", energy, times(result, result)), site.tolerance**2))
+        site.criteria.budgets.append(Budget(squares, energy, power=2))
     return sound
+
+
+def in_every_part(site: Site, conditions: list[Expr]) -> list[Expr]:
+    site.criteria.conditions += conditions
+    return conditions
+
+
+def of_weights(site: Site, fold: Fold, error: Error) -> list[Expr]:
+    """The fold has a shift, and the sums of the exponentials and of their errors."""
+    shift, scaled, errors = ir.parts(fold)
+    weight = ir.apply("exp", ir.apply("sub", shift, of_whole_row(shift)))
+    site.criteria.budgets.append(Budget(times(error.outside, errors, weight), times(scaled, weight)))
+    return [*in_every_part(site, list(error.conditions)), *against_peaks(site, scaled, number(1))]
 
 
 def against_peaks(site: Site, total: Expr, largest: Expr) -> list[Expr]:
     """Where one term has nearly all of a softmax's weight, its gradient is what little two sums differ by."""
     matters = site.resources.orders_sums and site.resources.is_intermediate
-    return [_at_most(largest, total, MAX_SHARE)] if matters else []
+    conditions = [_at_most(largest, total, MAX_SHARE)] if matters else []
+    site.criteria.tolerant += conditions
+    return conditions
 
 
 def _changes(site: Site, values: Sequence[Expr], state: Expr, error: Expr) -> list[tuple[Expr, Expr]]:
@@ -71,10 +88,18 @@ def _changes(site: Site, values: Sequence[Expr], state: Expr, error: Expr) -> li
 
 
 def of_aftermath(site: Site, values: Sequence[Expr], state: Expr, error: Expr) -> list[Expr]:
-    """What is made of a sum must not magnify its error, as a logarithm near 1 does.
+    """What is made of a sum must not magnify its error, as a logarithm near 1 does."""
+    # A mended row has at most the tolerance, but only a move by its present error is sure to show a step.
+    reach = ir.apply("maximum", error, number(site.tolerance))
+    site.criteria.tolerant += _moving_little(site, values, state, reach, reach)
+    conditions = _moving_little(site, values, state, error, site.tolerance)
+    return [ir.apply("or", ir.apply("le", error, number(ROUNDING)), all_of(conditions))] if conditions else []
 
-    The promise is in norm, so a value that happens to be near zero is measured against its neighbours.
-    """
+
+def _moving_little(
+    site: Site, values: Sequence[Expr], state: Expr, error: Expr, fraction: Expr | float
+) -> list[Expr]:
+    """The promise is in norm, so a value that happens to be near zero is measured against its neighbours."""
     conditions = []
     for value, change in _changes(site, values, state, error):
         square = times(value, value)
@@ -83,8 +108,8 @@ def of_aftermath(site: Site, values: Sequence[Expr], state: Expr, error: Expr) -
             "tile_mean", ir.apply("where", all_of([is_finite(square), *counts]), square, number(0))
         )
         size = ir.apply("maximum", ir.apply("abs", value), ir.apply("sqrt", typical))
-        conditions.append(_at_most(change, size, site.tolerance))
-    return [ir.apply("or", ir.apply("le", error, number(ROUNDING)), all_of(conditions))] if conditions else []
+        conditions.append(_at_most(change, size, fraction))
+    return conditions
 
 
 def of_exponentials(site: Site, values: Sequence[Expr], scaled: Expr, error: Expr) -> Expr:

@@ -1,12 +1,13 @@
-"""Lists the rows that the guard doubts, on the device, and states the original task for those alone."""
+"""Lists the rows that the guard doubts, on the device, and states a task for those alone."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from codegen import ir
-from codegen.ir import Load, Var
+from codegen.ir import Expr, Load, Var
 from codegen.program import Kernel, Limit, Task, dense_buffer
 from codegen.schedule import access
 
@@ -14,28 +15,37 @@ from codegen.schedule import access
 _LISTED_ROWS = 64
 
 
-class Redo(NamedTuple):
+class Step(NamedTuple):
+    work: Task | Kernel
+    limit: Limit | None
+    # None for a task that is to have a direct schedule.
+    role: str | None = None
+
+
+class Listed(NamedTuple):
     # What must be zero before the rows are listed.
     emptied: list[Load]
     listing: Kernel
     task: Task
     limit: Limit
+    # The length of each batch's own list.
+    own_length: Load
 
 
-def of(task: Task, doubtful: Load) -> Redo:
+def listed(task: Task, axes: Sequence[Var], doubtful: Expr) -> Listed:
     """Every batch takes as many rows as the longest list has, and repeats row 0 beyond its own."""
-    *batch, rows = axes = [axis for axis in doubtful.args if isinstance(axis, Var)]
-    listed = dense_buffer("doubtful_rows", doubtful.buffer.shape, rows.dtype)
-    counts = [ir.load(dense_buffer("count", listed.shape[:-1], rows.dtype), batch)]
+    *batch, rows = axes
+    table = dense_buffer("doubtful_rows", [axis.extent for axis in axes], rows.dtype)
+    counts = [ir.load(dense_buffer("count", table.shape[:-1], rows.dtype), batch)]
     if batch:
         counts.append(ir.load(dense_buffer("most", (), rows.dtype), ()))
-    first = ir.load(listed, [*batch, ir.const(0, rows.dtype)])
+    first = ir.load(table, [*batch, ir.const(0, rows.dtype)])
     appending = Task(tuple(axes), (first, *counts), (doubtful,), "append")
 
     place = ir.var(0, _LISTED_ROWS, rows.extent, rows.dtype)
-    row = ir.load(listed, [*batch, place])
-    return Redo(
-        emptied=[*counts, ir.load(listed, axes)] if batch else counts,
+    row = ir.load(table, [*batch, place])
+    return Listed(
+        emptied=[*counts, ir.load(table, axes)] if batch else counts,
         listing=Kernel("list_rows", appending, {rows: 1024}, "List the rows that the guard doubts."),
         task=replace(
             task,
@@ -44,4 +54,15 @@ def of(task: Task, doubtful: Load) -> Redo:
             values=tuple(ir.substitute(task.values, rows, row)),
         ),
         limit=Limit(place, counts[-1]),
+        own_length=counts[0],
     )
+
+
+class Redo(NamedTuple):
+    emptied: list[Load]
+    steps: list[Step]
+
+
+def whole_rows(task: Task, axes: Sequence[Var], doubtful: Expr, gate: Limit | None = None) -> Redo:
+    rows = listed(task, axes, doubtful)
+    return Redo(rows.emptied, [Step(rows.listing, gate), Step(rows.task, rows.limit)])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,12 +11,12 @@ from codegen import dtypes, ir
 from codegen.ir import Expr, Fold, Load, Var
 from codegen.program import Kernel, Task, dense_buffer, round_up
 from codegen.schedule.choice import Resources
-from codegen.schedule.matrix import redo, tiles
+from codegen.schedule.matrix import mending, redo, tiles
 from codegen.schedule.matrix.factors import all_of, is_finite, times
 from codegen.schedule.matrix.matching import Inner
 from codegen.schedule.matrix.operands import Operands
 from codegen.schedule.matrix.sensitivity import Sensitivity
-from codegen.schedule.matrix.sweeps import Sweep
+from codegen.schedule.matrix.sweeps import Parts, Sweep
 
 # The relative error that a row may be estimated to have. For results that are halves it is larger.
 TOLERANCE = 8e-6
@@ -34,7 +34,7 @@ class Pipeline:
     packing: Sequence[Task | Kernel]
     kernels: Sequence[Kernel]
     finishing: Sequence[Task | Kernel]
-    redo: redo.Redo | None
+    redo: Sequence[redo.Step]
 
 
 class Site:
@@ -62,6 +62,9 @@ class Site:
         # Sums with columns that are judged once they are complete, and the error of each if it has any.
         self.wide_sums: dict[Expr, Expr | None] = {}
         self.doubtful = self.per_row("doubtful", torch.int8)
+        self.criteria = mending.Criteria()
+        # If not zero, doubtful rows are mended in at least so many parts.
+        self.mended_parts = 0
 
     def per_row(self, name: str, dtype: torch.dtype) -> Load:
         axes = [*self.batch, self.rows]
@@ -98,47 +101,59 @@ class Site:
         return ir.part(ir.fold("sum", self.terms, [term]), 0)
 
     def pipeline(
-        self, results: dict[Load, Expr], sound: Sequence[Expr], judge: Kernel | None = None, granule: int = 1
+        self,
+        results: dict[Load, Expr],
+        sound: Sequence[Expr],
+        judge: Kernel | None = None,
+        granule: int = 1,
+        states: Mapping[Expr, Expr] | None = None,
     ) -> Pipeline:
-        """`results` and `sound` are made of folds over the terms.
+        """`results` and `sound` are made of folds over the terms, as are the `states` of the task's own.
 
         A row is doubtful unless all of `sound` hold, or else if the judge says so.
         """
-        again = redo.of(self.task, self.doubtful) if sound or judge or self.wide_sums else None
         nodes = ir.walk([*results.values(), *sound, *self.wide_sums, *filter(None, self.wide_sums.values())])
         folds = [node for node in nodes if isinstance(node, Fold) and node.var is self.terms]
-        kernels, merged = self._kernels(folds, again.emptied if again else [], granule)
+        kernels, parts = self._kernels(folds, granule)
+        again = self._redo(states, parts) if sound or judge or self.wide_sums else redo.Redo([], [])
+        kernels[0] = _emptying(kernels[0], again.emptied)
 
-        values = dict(zip(results, ir.replace(list(results.values()), merged), strict=True))
-        sound = [*ir.replace(sound, merged), *self._of_wide_sums(merged)]
+        values = dict(zip(results, ir.replace(list(results.values()), parts.merged), strict=True))
+        sound = [*ir.replace(sound, parts.merged), *self._of_wide_sums(parts.merged)]
         verdict = {self.doubtful: ir.cast(ir.apply("not", all_of(sound)), torch.int8)} if sound else {}
         groups = (values, verdict) if self.wide_sums else (values | verdict,)
         finishing: list[Task | Kernel] = [
             *(self._task(group) for group in groups if group),
             *([judge] if judge else []),
         ]
-        return Pipeline(self.operands.steps(), kernels, finishing, again)
+        return Pipeline(self.operands.steps(), kernels, finishing, again.steps)
 
-    def _kernels(
-        self, folds: list[Fold], emptied: list[Load], granule: int
-    ) -> tuple[list[Kernel], dict[Expr, Expr]]:
+    def _redo(self, states: Mapping[Expr, Expr] | None, parts: Parts) -> redo.Redo:
+        axes, mended = [*self.batch, self.rows], None
+        if states and self.mended_parts and self.criteria.budgets and not self.wide_sums:
+            mender = mending.Mending(self.task, axes, states, parts)
+            mended = mender.steps(self.doubtful, self.criteria, self.tolerance, self.resources)
+        return mended or redo.whole_rows(self.task, axes, self.doubtful)
+
+    def _kernels(self, folds: list[Fold], granule: int) -> tuple[list[Kernel], Parts]:
         values = self._from_tensor_cores([*(x for f in folds for x in f.operands), *self.streamed.values()])
         pairs = iter(values)
         operands = {fold: [next(pairs) for _ in fold.operands] for fold in folds}
         stores = dict(zip(self.streamed, pairs, strict=True))
-        stores.update((slot, ir.const(0, slot.dtype)) for slot in emptied)
-        spare = SPARE_PARTIAL_BYTES * bool(self.columns and self.approximations and len(self.shapes) == 1)
+        has_both = self.columns and self.approximations and len(self.shapes) == 1
+        spare = SPARE_PARTIAL_BYTES * bool(has_both and not self.mended_parts)
         device = self.resources.processors, self.resources.partial_bytes + spare
-        sweep = Sweep(self.batch, self.rows, self.terms, self.columns, self.shapes[-1], *device, granule)
+        sides = self.batch, self.rows, self.terms, self.columns
+        sweep = Sweep(*sides, self.shapes[-1], *device, granule, max(self.mended_parts, 1))
         summary = "Matrix: products of halves on the tensor cores"
         guarded = f"{summary}, with {'no guard' if self.fast else 'an estimate of the error of each row'}."
         if len(self.shapes) == 1:
-            kernel, merged = sweep.kernel(operands, stores, guarded)
-            return [kernel], merged
+            kernel, parts = sweep.kernel(operands, stores, guarded)
+            return [kernel], parts
         wide = {fold: operands.pop(fold) for fold in folds if self.columns in fold.free}
-        first, merged = replace(sweep, columns=None, tile=self.shapes[0]).kernel(operands, stores, guarded)
+        first, parts = replace(sweep, columns=None, tile=self.shapes[0]).kernel(operands, stores, guarded)
         second, products = sweep.kernel(wide, {}, f"{summary}, of the stored weights.")
-        return [first, second], merged | products
+        return [first, second], parts._replace(merged=parts.merged | products.merged)
 
     def _task(self, results: dict[Load, Expr]) -> Task:
         axes = tuple(axis for axis in self.task.axes if any(axis in target.free for target in results))
@@ -165,3 +180,8 @@ class Site:
             }
             values = ir.replace(values, clamped)
         return self.operands.with_packed_terms(self.sensitivity.approximated(values))
+
+
+def _emptying(kernel: Kernel, slots: Sequence[Load]) -> Kernel:
+    task, zeros = kernel.task, (ir.const(0, slot.dtype) for slot in slots)
+    return replace(kernel, task=Task(task.axes, (*task.targets, *slots), (*task.values, *zeros)))

@@ -14,7 +14,7 @@ from codegen.reductions import REDUCTIONS
 from codegen.schedule.matrix import guard
 from codegen.schedule.matrix.factors import is_finite, number, times, total
 from codegen.schedule.matrix.matching import Outer, half_of
-from codegen.schedule.matrix.operands import PRODUCT_ERRORS
+from codegen.schedule.matrix.operands import PRODUCT_ERRORS, WORST_CASE
 from codegen.schedule.matrix.sensitivity import Error
 from codegen.schedule.matrix.site import Pipeline, Site
 
@@ -48,7 +48,7 @@ def reduced(site: Site, terms: Mapping[Fold, Expr | Sequence[Outer]]) -> Pipelin
         sound += guard.of_aftermath(site, values, state, error)
         if state.fold.reduction != "sum":
             sound.append(guard.of_exponentials(site, values, state, error))
-    return site.pipeline(dict(zip(site.task.targets, values, strict=True)), sound)
+    return site.pipeline(dict(zip(site.task.targets, values, strict=True)), sound, states=states)
 
 
 def stored(site: Site, results: dict[Load, Expr]) -> Pipeline:
@@ -94,8 +94,8 @@ def _exponentials(site: Site, exponent: Expr, sound: list[Expr], errors: dict[Pa
         inside = site.masked(error.inside, 0) if error.is_uneven else error.inside
         fold = ir.fold("sumexp_and_error", site.terms, [*state, inside])
         errors[ir.part(fold, 1)] = times(error.outside, ir.apply("div", ir.part(fold, 2), ir.part(fold, 1)))
-        sound += [*error.conditions, *guard.against_peaks(site, ir.part(fold, 1), number(1))]
-    sound += [] if site.fast else [is_finite(ir.part(fold, 1))]
+        sound += guard.of_weights(site, fold, error)
+    sound += [] if site.fast else guard.in_every_part(site, [is_finite(ir.part(fold, 1))])
     return ir.parts(fold)[:2]
 
 
@@ -122,7 +122,9 @@ def _outer_product(site: Site, outer: Outer, sound: list[Expr]) -> Expr:
     if distance is not None and outer.has_source:
         near = site.approximations[distance]
         assert near.norm is not None
-        squared = ir.apply("add_product", ir.apply("abs", near.value), near.unit, near.spread)
+        # The least that it may be, so that a point on the row does not seem to add to the row's size.
+        squared = ir.apply("add_product", near.value, times(near.unit, -WORST_CASE), near.spread)
+        squared = ir.apply("maximum", squared, number(0))
         size, far = (ir.apply("fast_sqrt", x) if outer.power == 1 else x for x in (squared, near.norm))
         lost = times(bias * outer.power, far, ir.apply("abs", weight))
         inside = lost if error is None else ir.apply("add_product", lost, error.value, size)

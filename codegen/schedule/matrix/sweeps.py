@@ -5,17 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from codegen import ir
 from codegen.ir import Expr, Fold, Load, Var
 from codegen.program import Kernel, Task, ceil_div, round_up
 from codegen.reductions import drifts
-from codegen.schedule import accuracy, temporaries
+from codegen.schedule import accuracy, split, temporaries
 from codegen.schedule.matrix import tiles
 
 # Enough programs to even out the last wave, each with enough steps to pay for its start.
 PROGRAMS_PER_PROCESSOR = 24
 MIN_STEPS = 4
+
+
+class Parts(NamedTuple):
+    """The axis of the grid that numbers the parts, and the terms of each."""
+
+    axis: Var
+    span: ir.Span
+    length: int
+    # For each state of the folds: where a part's is stored, and what gives the whole row's from those.
+    slots: dict[Expr, Expr]
+    merged: dict[Expr, Expr]
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,7 @@ class Sweep:
     partial_bytes: int
     # A part has a multiple of this many terms.
     granule: int = 1
+    min_parts: int = 1
 
     @property
     def _axes(self) -> list[Var]:
@@ -45,23 +58,21 @@ class Sweep:
 
     def kernel(
         self, folds: Mapping[Fold, Sequence[Expr]], stores: Mapping[Load, Expr], summary: str
-    ) -> tuple[Kernel, dict[Expr, Expr]]:
-        """`folds` has each one's operands. The kernel, and what gives each state after it has run."""
+    ) -> tuple[Kernel, Parts]:
+        """`folds` has each one's operands."""
         length = self._part_length(list(folds))
         part = temporaries.new_axis(self._axes, ceil_div(self.terms.extent, length), self.terms.dtype)
-        chunk = ir.size(length, "chunk", part.dtype)
-        start = ir.apply("mul", part, chunk)
-        stop = ir.apply("minimum", ir.apply("add", start, chunk), ir.length(self.terms))
-        span = (start, stop, ir.const(1, part.dtype))
+        span = split.span_of(part, length, ir.length(self.terms))
 
         stored: dict[Load, Expr] = {}
-        merged: dict[Expr, Expr] = {}
+        parts = Parts(part, span, length, {}, {})
         for fold, operands in folds.items():
             states = ir.parts(ir.fold(fold.reduction, self.terms, operands, span))
             axes = [part, *(axis for axis in self._axes if axis is not self.columns or axis in fold.free)]
             slots = [temporaries.slots_for("partial", axes, [state])[0] for state in states]
             stored.update(zip(slots, states, strict=True))
-            merged.update(zip(ir.parts(fold), _merged(fold.reduction, slots, part), strict=True))
+            parts.slots.update(zip(ir.parts(fold), slots, strict=True))
+            parts.merged.update(zip(ir.parts(fold), _merged(fold.reduction, slots, part), strict=True))
         stored.update(stores)
         kernel = Kernel(
             "matrix",
@@ -75,7 +86,7 @@ class Sweep:
             split=part,
             shared=frozenset(self._blocks) - {self.rows},
         )
-        return accuracy.sum_in_two_levels(kernel, {self.terms: length}), merged
+        return accuracy.sum_in_two_levels(kernel, {self.terms: length}), parts
 
     def _part_length(self, folds: Sequence[Fold]) -> int:
         steps = ceil_div(self.terms.extent, self.tile.terms)
@@ -89,7 +100,9 @@ class Sweep:
             for fold in folds
             for state in fold.operands
         )
-        count = max(min(wanted, steps // MIN_STEPS, self.partial_bytes // max(rows * row_bytes, 1)), 1)
+        count = max(
+            min(wanted, steps // MIN_STEPS, self.partial_bytes // max(rows * row_bytes, 1)), self.min_parts
+        )
         return round_up(ceil_div(self.terms.extent, count), max(self.tile.terms, self.granule))
 
 
