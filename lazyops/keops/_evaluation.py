@@ -1,0 +1,248 @@
+"""From a formula and its data to results. The graph is built once for each formula and set of shapes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lazyops import _leaves, _shaping, _torch_internals, _views
+from lazyops._derived import Derived, Graph, Slot
+from lazyops._elementwise import cast
+from lazyops._errors import DeviceError, ShapeError
+from lazyops._evaluate import evaluate_recipe
+from lazyops._gradients.pullback import passes_gradient
+from lazyops._graph import CPU, MAX_NODES, Node, Recipe, Shape, walk, with_data
+from lazyops._plans import MAX_PLANS
+from lazyops._shapes import broadcast
+from lazyops.keops import _operations, _ranges, _reductions, _settings
+from lazyops.keops._arrays import REAL_DTYPES, Arrays, dtype_name, tensor_of
+from lazyops.keops._reductions import Domain, Reduction
+from lazyops.keops._terms import CATEGORY_NAMES, PARAMETER, Formula, Source, Variable
+
+
+class Layout(NamedTuple):
+    """A variable without its values. One that is a Python number has no shape."""
+
+    shape: Shape | None
+    batch: Shape
+    length: int
+    dim: int
+    category: int
+
+
+class Compiled(NamedTuple):
+    derived: Derived
+    # Positions of tensors from which no gradient reaches the first result.
+    inert: tuple[int, ...]
+
+
+def _bound(symbol: Variable, array: Any, arrays: Arrays, name: str) -> Variable:
+    """With an argument of shape (batch..., length, dim) as its data, or (batch..., dim) for a parameter."""
+    _, dim, category = symbol
+    if category == PARAMETER and isinstance(array, int | float | list):
+        array = [float(each) for each in array] if isinstance(array, list) else float(array)
+        shape: Shape = (len(array),) if isinstance(array, list) else ()
+    else:
+        arrays.require(array, name)
+        shape = tuple(array.shape)
+        if dtype_name(array) not in REAL_DTYPES:
+            raise ValueError(f"{name} of shape {shape} is {array.dtype}. Pass it as pairs of real numbers.")
+    if category == PARAMETER and (shape[-1:] or (1,)) == (dim,):
+        return Variable(Source(array, shape[:-1]), dim, category)
+    if len(shape) < 2 or shape[-1] != dim:
+        expected = ("(..., M, {})", "(..., N, {})", "(..., {})")[category].format(dim)
+        raise ShapeError(
+            f"{name} is a {CATEGORY_NAMES[category]}({dim}) and must have shape {expected}, but has {shape}"
+        )
+    return Variable(Source(array, shape[:-2], shape[-2]), dim, category)
+
+
+def with_arguments(
+    symbols: Sequence[Variable], arguments: Sequence[Any], arrays: Arrays, labels: Sequence[str]
+) -> list[Variable]:
+    """Each symbolic variable gets the argument at its position."""
+    variables = [
+        _bound(each, arguments[each.origin], arrays, label) if isinstance(each.origin, int) else each
+        for each, label in zip(symbols, labels, strict=True)
+    ]
+    rank = max((len(_source(x).batch) for x in variables if x.category != PARAMETER), default=0)
+    for position, each in enumerate(variables):
+        source = _source(each)
+        # A parameter's last axes of size 1 add no batch axis, as in a Pm of shape (1, D).
+        if isinstance(symbols[position].origin, int) and set(source.batch[rank:]) == {1}:
+            variables[position] = each._replace(origin=Source(source.data, source.batch[:rank]))
+    return variables
+
+
+def _source(variable: Variable) -> Source:
+    assert isinstance(variable.origin, Source)
+    return variable.origin
+
+
+class Data(NamedTuple):
+    """The variables of a call, on the device that runs it."""
+
+    layouts: tuple[Layout, ...]
+    tensors: list[torch.Tensor]
+    numbers: list[float]
+    dtype: torch.dtype
+    home: torch.device
+    device: torch.device
+
+    @staticmethod
+    def of(variables: Sequence[Variable], backend: str, device_id: int | None) -> Data:
+        values = [_source(each).data for each in variables]
+        values = [x if isinstance(x, float | list) else tensor_of(x) for x in values]
+        dtype, home = _kind_of([x for x in values if isinstance(x, torch.Tensor)])
+        device = _settings.device_for(home, backend, device_id)
+        layouts, tensors, numbers = [], [], []
+        for (source, dim, category), value in zip(variables, values, strict=True):
+            assert isinstance(source, Source)
+            if isinstance(value, float):
+                numbers.append(_leaves.scalar(value, dtype).data)
+                shape = None
+            else:
+                if isinstance(value, list):
+                    value = torch.tensor(value, dtype=dtype, device=device)
+                tensors.append(value if value.device == device else value.to(device))
+                shape = value.shape
+            layouts.append(Layout(shape, source.batch, source.length, dim, category))
+        return Data(tuple(layouts), tensors, numbers, dtype, home, device)
+
+
+def _kind_of(tensors: Sequence[torch.Tensor]) -> tuple[torch.dtype, torch.device]:
+    if not tensors:
+        return torch.get_default_dtype(), torch.get_default_device()
+    if len({x.dtype for x in tensors}) > 1:
+        found = " and ".join(f"{x.dtype} {tuple(x.shape)}" for x in tensors)
+        raise ValueError(f"the variables must have one dtype, but are {found}")
+    # As in torch, a CPU tensor with no dimensions mixes with any device.
+    devices = {x.device for x in tensors if x.ndim or not x.is_cpu} or {CPU}
+    if len(devices) > 1:
+        found = " and ".join(f"{tuple(x.shape)} on {x.device}" for x in tensors)
+        raise DeviceError(f"the variables must be on one device, but are {found}")
+    return tensors[0].dtype, devices.pop()
+
+
+@functools.lru_cache(maxsize=MAX_PLANS)
+def pairs_of(layouts: tuple[Layout, ...]) -> Shape:
+    """The sizes of the batch axes, of i and of j."""
+    lengths = []
+    for category, name in enumerate(CATEGORY_NAMES[:2]):
+        members = [each for each in layouts if each.category == category]
+        if len({each.length for each in members}) > 1:
+            shapes = " and ".join(str(tuple(each.shape or ())) for each in members)
+            raise ShapeError(f"the {name} variables must have one length, but have shapes {shapes}")
+        lengths.append(members[0].length if members else 1)
+    return (*broadcast("batch dimensions", [(), *(each.batch for each in layouts)]), *lengths)
+
+
+class Mask(NamedTuple):
+    """The pairs that `ranges` keep: a graph, and its data."""
+
+    recipe: Recipe | None
+    tensors: list[torch.Tensor]
+    numbers: list[float]
+
+    @staticmethod
+    def of(ranges: Any, data: Data, axis: int) -> Mask:
+        if ranges is None or (isinstance(ranges, tuple | list) and not ranges):
+            return Mask(None, [], [])
+        rows, columns = pairs_of(data.layouts)[-2:]
+        return Mask(*with_data([_ranges.mask(ranges, (rows, columns), data.device, axis)], data.device))
+
+
+@functools.lru_cache(maxsize=MAX_PLANS)
+def _compiled(
+    formula: Formula,
+    reduction: Reduction,
+    layouts: tuple[Layout, ...],
+    dtype: torch.dtype,
+    mask: Recipe | None,
+) -> Compiled:
+    """Its tensors and numbers are those of the mask, and then those of the variables."""
+    pairs, kept = pairs_of(layouts), None
+    rank = len(pairs) + 1
+    counts = {
+        kind: sum(step[0] == kind for step in mask.steps) if mask else 0 for kind in ("input", "scalar")
+    }
+    if mask is not None:
+        kept = _views.place(Graph.of(mask).outputs[0], [rank - 3, rank - 2], rank)
+    variables, inputs = [], []
+    for shape, batch, length, dim, category in layouts:
+        kind = "scalar" if shape is None else "input"
+        leaf = Node(kind, None, tuple(shape or ()), dtype, data=Slot(counts[kind]))
+        counts[kind] += 1
+        inputs += [leaf] * (kind == "input")
+        own = (*batch, *(length if category == axis else 1 for axis in (0, 1)), dim)
+        node = _shaping.reshape(leaf, (*[1] * (rank - len(own)), *own))
+        if reduction.sums_in_float64 and kind == "input":
+            # Repeated for the pairs while in float64, so that its gradient is summed in float64 too.
+            node = cast(_views.broadcast_to(cast(node, torch.float64), (*pairs, dim)), dtype)
+        variables.append(node)
+    values = _operations.build(formula, variables, _leaves.filled([1] * rank, 1, dtype), pairs)
+    results = _reductions.results(Domain(reduction, pairs, kept), values, dtype)
+    derived = Derived.of(results)
+    if (count := len(derived.recipe.steps)) > MAX_NODES:
+        raise ValueError(f"the formula has {count:,} nodes, and the limit is {MAX_NODES:,} nodes")
+    active = set(walk(results[:1], lambda node: node.operands if passes_gradient(node) else ()))
+    inert = [leaf.data.position for leaf in inputs if leaf not in active and passes_gradient(results[0])]
+    return Compiled(derived, tuple(inert))
+
+
+def reduced(formula: Formula, reduction: Reduction, data: Data, mask: Mask) -> list[torch.Tensor]:
+    """The results, on the device that ran the call."""
+    derived, inert = _compiled(formula, reduction, data.layouts, data.dtype, mask.recipe)
+    tensors = mask.tensors + data.tensors
+    results = list(
+        evaluate_recipe(derived.recipe, *derived.arguments(tensors, mask.numbers + data.numbers), data.device)
+    )
+    for position in inert:
+        if tensors[position].requires_grad:  # its gradient is zero in KeOps, and not missing
+            results[0] = results[0] + tensors[position][None][:0].sum()
+    return results
+
+
+def evaluate(
+    formula: Formula,
+    reduction: Reduction,
+    variables: Sequence[Variable],
+    arrays: Arrays,
+    is_complex: bool = False,
+    *,
+    backend: str = "auto",
+    device_id: int | None = -1,
+    ranges: Any = None,
+    out: Any = None,
+) -> Any:
+    """Variables beyond the formula's slots count only for the sizes."""
+    if torch.compiler.is_compiling():
+        call = {"backend": backend, "device_id": device_id, "ranges": ranges, "out": out}
+        return torch.compiler.disable(evaluate)(formula, reduction, variables, arrays, is_complex, **call)
+    with _torch_internals.without_torch_functions():
+        data = Data.of(variables, backend, device_id)
+        tensors = reduced(formula, reduction, data, Mask.of(ranges, data, reduction.axis))
+        if data.device != data.home:
+            tensors = [tensor.to(data.home) for tensor in tensors]
+    if is_complex:
+        tensors = [torch.view_as_complex(tensors[0].unflatten(-1, (-1, 2)))]
+    results = [arrays.result(tensor) for tensor in tensors]
+    if out is not None:
+        return _written(results, out, arrays)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _written(results: Sequence[Any], out: Any, arrays: Arrays) -> Any:
+    arrays.require(out, "out")
+    if len(results) > 1:
+        raise ValueError("out cannot hold both the values and the indices of this reduction")
+    (result,) = results
+    if out.shape != result.shape or out.dtype != result.dtype:
+        raise ShapeError(
+            f"out must be {result.dtype} {tuple(result.shape)}, but is {out.dtype} {tuple(out.shape)}"
+        )
+    out[...] = result
+    return out

@@ -1,0 +1,38 @@
+"""KeOps's LazyTensor, before it is tied to torch or NumPy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lazyops.keops._lazy_tensor.base import Lazy
+from lazyops.keops._lazy_tensor.mathematics import unary_method
+from lazyops.keops._lazy_tensor.reductions import Reductions
+
+
+class GenericLazyTensor(Reductions):
+    """A symbolic array with the axes (batch..., i, j, vector).
+
+    `x` is one of these:
+
+    - an array of shape (..., M, 1, D) or (..., 1, N, D), or of shape (M, D) with `axis` 0 for i or 1 for j;
+    - a parameter: a number, a list, or an array of shape (D,) or (..., 1, 1, D);
+    - (index, dimension, category): a symbolic variable, whose data come when a reduction is called.
+    """
+
+
+class ComplexGenericLazyTensor(GenericLazyTensor):
+    """A LazyTensor of complex numbers. `ndim` and `_shape` count their real and imaginary parts."""
+
+    is_complex = True
+
+    real = property(unary_method("ComplexReal", "The real part."))
+    imag = property(unary_method("ComplexImag", "The imaginary part."))
+    angle = unary_method("ComplexAngle", "The argument.")
+    conj = unary_method("Conj", "The conjugate.")
+
+
+def variable(
+    lazy_tensor: type[GenericLazyTensor], category: int, x_or_ind: Any, dim: int | None = None
+) -> Lazy:
+    """`Vi(x)` wraps an array of shape (M, D), and `Vi(index, dim)` is symbolic. So for `Vj` and `Pm`."""
+    return lazy_tensor(x_or_ind, category) if dim is None else lazy_tensor((x_or_ind, dim, category))

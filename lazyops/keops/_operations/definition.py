@@ -1,0 +1,93 @@
+"""What the table holds for an operation, and the forms that a value takes in the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from lazyops import _leaves, _shaping, _views
+from lazyops._errors import ShapeError
+from lazyops._graph import Node
+
+
+class Pair(NamedTuple):
+    """A complex vector. Its parts are interleaved only if an operation on reals reads it."""
+
+    real: Node
+    imag: Node
+
+
+# Every node has the axes (batch..., i, j, vector), with size 1 where it does not vary.
+Value = Node | Pair
+
+
+class Operation(NamedTuple):
+    """`arguments` has a letter for each: first formulas, then parameters.
+
+    f: a formula. c: a formula that is read as complex numbers. v: a variable.
+    i: an integer. n: a number. l: a list of integers.
+
+    `dimension` takes the arguments with each formula's dimension in its place, and `build` with its value.
+    An operation without formulas is built from the constant 1. `defaults` stand for the last arguments.
+    """
+
+    arguments: str
+    dimension: Callable[..., int]
+    build: Callable[..., Value]
+    defaults: tuple[Any, ...] = ()
+
+
+def require(condition: object, expectation: str) -> None:
+    """The caller of the rule adds the operation's name and what it was given."""
+    if not condition:
+        raise ShapeError(expectation)
+
+
+def common(*dims: int) -> int:
+    largest = max(dims)
+    for dim in dims:
+        if dim != largest and dim != 1:
+            raise ShapeError("inputs of the same dimension or dimension 1")
+    return largest
+
+
+def constant(value: float, like: Node) -> Node:
+    return _leaves.constant(value, like.dtype)
+
+
+def zeros(like: Node, dim: int) -> Node:
+    return _leaves.filled((*[1] * (len(like.shape) - 1), dim), 0, like.dtype)
+
+
+def components(vector: Node, start: int, stop: int | None = None, step: int = 1) -> Node:
+    return _views.subscript(vector, [*[slice(None)] * (len(vector.shape) - 1), slice(start, stop, step)])
+
+
+def reshaped(vector: Node, *sizes: int, merging: int = 1) -> Node:
+    """With other sizes in place of the last `merging` axes."""
+    return _shaping.reshape(vector, (*vector.shape[:-merging], *sizes))
+
+
+def joined(*pieces: Node) -> Node:
+    """Concatenated along the last axis, and broadcast along the others."""
+    if len(pieces) == 1:
+        return pieces[0]
+    outer = [max(sizes) * (0 not in sizes) for sizes in zip(*(p.shape[:-1] for p in pieces), strict=True)]
+    return _shaping.cat([_views.broadcast_to(piece, (*outer, piece.shape[-1])) for piece in pieces], -1)
+
+
+def stacked(pair: Pair) -> Node:
+    """With a new last axis for the two parts."""
+    dim = max(part.shape[-1] for part in pair)
+    return joined(*(_views.unsqueeze(_views.broadcast_to(x, (*x.shape[:-1], dim)), -1) for x in pair))
+
+
+def as_vector(value: Value) -> Node:
+    if isinstance(value, Node):
+        return value
+    parts = stacked(value)
+    return reshaped(parts, 2 * parts.shape[-2], merging=2)
+
+
+def as_pair(value: Value) -> Pair:
+    return value if isinstance(value, Pair) else Pair(*(components(value, k, None, 2) for k in (0, 1)))

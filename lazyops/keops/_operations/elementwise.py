@@ -1,0 +1,118 @@
+"""Constants, and operations on each component, with KeOps's choices at kinks."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from lazyops import _leaves
+from lazyops._elementwise import apply, cast, power, reciprocal, square, where
+from lazyops._graph import Node
+from lazyops.keops._operations.definition import Operation, common, constant, require, zeros
+
+# Below this, the slope of sin(x) / x cancels, and a series that is exact to float64 takes over.
+_SERIES_RADIUS = 0.5
+_SERIES_TERMS = 8
+
+
+def inverse_root(x: Node) -> Node:
+    """Zero at zero, and so is its slope."""
+    is_zero = apply("eq", x, constant(0, x))
+    return where(is_zero, constant(0, x), apply("rsqrt", where(is_zero, constant(1, x), x)))
+
+
+def rounded(x: Node, decimals: int = 0) -> Node:
+    """Halves go away from zero."""
+    if decimals:
+        scale = constant(10.0**decimals, x)
+        return apply("div", rounded(apply("mul", x, scale)), scale)
+    whole = apply("trunc", x)
+    goes_up = apply("ge", apply("abs", apply("sub", x, whole)), constant(0.5, x))
+    return where(goes_up, apply("add", whole, apply("sign", x)), whole)
+
+
+def _sin_over_argument(x: Node) -> Node:
+    is_near = apply("lt", apply("abs", x), constant(_SERIES_RADIUS, x))
+    near, far = square(where(is_near, x, constant(0, x))), where(is_near, constant(1, x), x)
+    series = constant(0, x)
+    for k in reversed(range(_SERIES_TERMS)):
+        series = apply("add", apply("mul", series, near), constant((-1) ** k / math.factorial(2 * k + 1), x))
+    return where(is_near, series, apply("div", apply("sin", far), far))
+
+
+def _clamped(x: Node, low: Node, high: Node) -> Node:
+    return where(apply("lt", x, low), low, where(apply("gt", x, high), high, x))
+
+
+def _modulo(x: Node, modulus: Node, offset: Node) -> Node:
+    turns = apply("floor", apply("div", apply("sub", x, offset), modulus))
+    return apply("sub", x, apply("mul", modulus, turns))
+
+
+def _is(comparison: str, a: Node, b: Node) -> Node:
+    return cast(apply(comparison, a, b), a.dtype)
+
+
+def _is_between(x: Node, low: float, high: float) -> Node:
+    return apply("mul", _is("ge", x, constant(low, x)), _is("le", x, constant(high, x)))
+
+
+def _dimension_of_ratio(numerator: int, denominator: int = 1) -> int:
+    require(denominator, "a denominator other than zero")
+    return 1
+
+
+def _dimension_of_zeros(dim: int) -> int:
+    require(dim > 0, "a positive dimension")
+    return dim
+
+
+def _dimension_of_rounded(dim: int, decimals: int) -> int:
+    require(abs(decimals) <= 30, "at most 30 decimals")
+    return dim
+
+
+def _filled(like: Node, value: float) -> Node:
+    return _leaves.filled(like.shape, value, like.dtype)
+
+
+def _mapping(arguments: str, build: Callable[..., Node], *defaults: int) -> Operation:
+    count = arguments.count("f")
+    dimension = common if count == len(arguments) else lambda *given: common(*given[:count])
+    return Operation(arguments, dimension, build, defaults)
+
+
+_UNARY = {
+    "Abs": "abs", "Acos": "acos", "Asin": "asin", "Atan": "atan", "Cos": "cos", "Exp": "exp",
+    "Floor": "floor", "Log": "log", "Minus": "neg", "Sign": "sign", "Sin": "sin", "Sqrt": "norm_root",
+}  # fmt: skip
+_BINARY = {"Add": "add", "Subtract": "sub", "Mult": "mul", "Divide": "div", "Atan2": "atan2", "Powf": "pow"}
+_COMPARISONS = {"Equal": "eq", "NotEqual": "ne", "LessThan": "lt", "LessOrEqual": "le"}
+
+OPERATIONS = {
+    "IntCst": Operation("n", lambda value: 1, _filled),
+    "IntInv": Operation("i", lambda n: _dimension_of_ratio(1, n), lambda one, n: _filled(one, 1 / n)),
+    "RatCst": Operation("ii", _dimension_of_ratio, lambda one, a, b: _filled(one, a / b)),
+    "Zero": Operation("i", _dimension_of_zeros, zeros),
+    **{name: _mapping("f", functools.partial(apply, op)) for name, op in _UNARY.items()},
+    **{name: _mapping("ff", functools.partial(apply, op)) for name, op in _BINARY.items()},
+    **{name: _mapping("ff", functools.partial(_is, op)) for name, op in _COMPARISONS.items()},
+    "Inv": _mapping("f", reciprocal),
+    "Square": _mapping("f", square),
+    "Pow": _mapping("fn", power),
+    "Rsqrt": _mapping("f", inverse_root),
+    "XLogX": _mapping("f", lambda x: apply("xlogy", x, x)),
+    "SinXDivX": _mapping("f", _sin_over_argument),
+    "Step": _mapping("f", lambda x: _is("ge", x, constant(0, x))),
+    "ReLU": _mapping("f", lambda x: apply("clamp_min", x, constant(0, x))),  # whose slope at 0 is 1
+    "IfElse": _mapping("fff", lambda x, a, b: where(apply("ge", x, constant(0, x)), a, b)),
+    "Clamp": _mapping("fff", _clamped),
+    "ClampInt": _mapping("fnn", lambda x, low, high: _clamped(x, constant(low, x), constant(high, x))),
+    "DiffClampInt": _mapping("fnn", _is_between),
+    "Mod": _mapping("fff", _modulo, 0),
+    "Round": Operation("fi", _dimension_of_rounded, rounded, (0,)),
+    # Hints for KeOps's code generator. Common parts are always shared here.
+    "AutoFactorize": _mapping("f", lambda x: x),
+    "Factorize": Operation("ff", lambda dim, part: dim, lambda x, part: x),
+}

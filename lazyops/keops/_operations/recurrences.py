@@ -1,0 +1,57 @@
+"""Operations that are short recurrences along the vector: B-splines and soft dynamic time warping."""
+
+from __future__ import annotations
+
+import functools
+
+from lazyops._elementwise import apply, cast, square, where
+from lazyops._graph import Node
+from lazyops.keops._operations.definition import Operation, components, constant, require
+
+# Each cell of the table is a few nodes, and a formula has a limit on those.
+MAX_WARPING_CELLS = 2048
+
+
+def _b_splines(knots: Node, x: Node, order: int) -> Node:
+    """The recurrence of Cox and de Boor. Between equal knots a spline is zero."""
+    is_inside = apply("and", apply("le", components(knots, 0, -1), x), apply("lt", x, components(knots, 1)))
+    splines = cast(is_inside, x.dtype)
+    for degree in range(1, order + 1):
+        starts, ends = components(knots, 0, -degree), components(knots, degree)
+        widths = apply("sub", ends, starts)
+        scaled = apply("div", splines, where(apply("eq", widths, constant(0, x)), constant(1, x), widths))
+        rising, falling = (apply("mul", apply("sub", a, b), scaled) for a, b in ((x, starts), (ends, x)))
+        splines = apply("add", components(rising, 0, -1), components(falling, 1))
+    return splines
+
+
+def _soft_warping(x: Node, y: Node, gamma: Node) -> Node:
+    """The table holds costs over -gamma, so that a soft minimum is a `logaddexp`."""
+    scale = apply("div", constant(-1, x), gamma)
+    rows, columns = ([components(v, k, k + 1) for k in range(v.shape[-1])] for v in (x, y))
+    table: dict[tuple[int, int], Node] = {}
+    for i, a in enumerate(rows):
+        for j, b in enumerate(columns):
+            score = apply("mul", square(apply("sub", a, b)), scale)
+            if before := [table[cell] for cell in ((i - 1, j - 1), (i - 1, j), (i, j - 1)) if cell in table]:
+                score = apply("add", score, functools.reduce(functools.partial(apply, "logaddexp"), before))
+            table[i, j] = score
+    return apply("mul", apply("neg", gamma), table[len(rows) - 1, len(columns) - 1])
+
+
+def _dimension_of_splines(knots: int, x: int, order: int) -> int:
+    require(x == 1, "a point of dimension 1")
+    require(0 <= order <= knots - 2, "an order from 0 to the number of knots minus 2")
+    return knots - order - 1
+
+
+def _dimension_of_warping(x: int, y: int, gamma: int) -> int:
+    require(gamma == 1, "a gamma of dimension 1")
+    require(x * y <= MAX_WARPING_CELLS, f"series whose lengths multiply to at most {MAX_WARPING_CELLS}")
+    return 1
+
+
+OPERATIONS = {
+    "BSpline": Operation("ffi", _dimension_of_splines, _b_splines),
+    "SoftDTW_SqDist": Operation("fff", _dimension_of_warping, _soft_warping),
+}

@@ -1,0 +1,65 @@
+"""`pykeops.numpy.cluster`: clusters of points, and the `ranges` of a block-sparse reduction."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from lazyops.keops import _clusters
+from lazyops.keops._clusters import swap_axes
+
+__all__ = [
+    "cluster_centroids",
+    "cluster_ranges",
+    "cluster_ranges_centroids",
+    "from_matrix",
+    "grid_cluster",
+    "sort_clusters",
+    "swap_axes",
+]
+
+
+def _to_torch(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W"]))
+    return type(value)(map(_to_torch, value)) if isinstance(value, list | tuple) else value
+
+
+def _to_numpy(value: Any) -> Any:
+    return value.numpy() if isinstance(value, torch.Tensor) else type(value)(map(_to_numpy, value))
+
+
+def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def converting(*arguments: Any, **keywords: Any) -> Any:
+        return _to_numpy(function(*_to_torch(arguments), **{k: _to_torch(x) for k, x in keywords.items()}))
+
+    return converting
+
+
+sort_clusters = _on_arrays(_clusters.sort_clusters)
+cluster_ranges = _on_arrays(_clusters.cluster_ranges)
+cluster_centroids = _on_arrays(_clusters.cluster_centroids)
+from_matrix = _on_arrays(_clusters.from_matrix)
+
+
+def grid_cluster(x: np.ndarray, size: Any) -> np.ndarray:
+    """An int64 label from 0 for each of the points (M, D), equal for those in one cell of a grid.
+
+    `size` is the side of the cells, or has one for each dimension. The grid starts at the origin.
+    """
+    labels: np.ndarray = _on_arrays(_clusters.labels_of_cells)(x / size)
+    return labels
+
+
+def cluster_ranges_centroids(
+    x: np.ndarray, lab: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each cluster's range, centroid and total weight."""
+    centroids = cluster_centroids(x, lab, weights=weights)
+    totals = np.bincount(lab.ravel(), None if weights is None else weights.ravel())
+    return cluster_ranges(lab), centroids, totals.astype(np.float64)
