@@ -96,7 +96,7 @@ class Reductions(Mathematics):
         first = self.nbatchdims
         if axis not in (first, first + 1, -3, -2):
             raise ShapeError(
-                f"{operation} runs over axis {first} (i) or {first + 1} (j) of shape {self._shape}, not {axis}"
+                f"{operation} takes axis {first} (i) or {first + 1} (j) of shape {self._shape}, not {axis}"
             )
         return int(axis - first if axis >= 0 else axis + 3)
 
