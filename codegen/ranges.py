@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -17,7 +18,7 @@ from codegen import ir
 from codegen.formula import Sparsity
 from codegen.ir import Buffer, Expr, Fold, Load, Part, Var
 from codegen.program import Kernel
-from codegen.reductions import REDUCTIONS
+from codegen.reductions import REDUCTIONS, State
 
 # The columns of the table of ranges. The last has how many of its row's terms come before a range.
 START, STOP, BEFORE = range(3)
@@ -31,59 +32,75 @@ def marker(first: Expr, last: Expr, table: Buffer, sparsity: Sparsity) -> Expr:
     )
 
 
-def _marker_in(span: ir.Span) -> Expr | None:
+def marker_in(span: ir.Span) -> Expr | None:
     return next((node for node in ir.walk([span[1]]) if ir.is_op(node, "ranges")), None)
 
 
 def sparsity_of(span: ir.Span) -> Sparsity | None:
-    found = _marker_in(span)
+    found = marker_in(span)
     size = found.args[-1] if found else None
     return size.owner if isinstance(size, ir.Size) and isinstance(size.owner, Sparsity) else None
 
 
-def as_loops(kernel: Kernel) -> Kernel:
-    """A loop over the ranges of all the tile's rows, in which a row keeps the results of its own."""
+class Visit(NamedTuple):
+    """A loop over the ranges of all the rows in a tile, around one over the terms of each."""
 
-    def nest(_: Expr, node: Expr) -> Expr:
-        found = _marker_in(node.fold.span) if isinstance(node, Part) else None
-        if not isinstance(node, Part) or found is None:
-            return node
-        return ir.part(_nested(node.fold, found, kernel.blocks), node.position)
-
-    task = kernel.task.computing(ir.transform(kernel.task.values, nest))
-    if task.values == kernel.task.values:
-        return kernel
-    return replace(kernel, task=task, summary=f"{kernel.summary} It skips what a block mask leaves out.")
+    entry: Var
+    entries: ir.Span
+    terms: ir.Span
+    # Whether the range is the row's. None if the tile has one row.
+    is_own: Expr | None
 
 
-def _nested(fold: Fold, found: Expr, in_tile: Iterable[Var]) -> Fold:
-    (first, last, corner, longest), over, sparsity = found.args, fold.var, sparsity_of(fold.span)
-    assert isinstance(corner, Load) and sparsity is not None
+def visit(over: Var, span: ir.Span, in_tile: Iterable[Var]) -> Visit:
+    found, sparsity, dtype = marker_in(span), sparsity_of(span), over.dtype
+    assert found is not None and sparsity is not None
+    first, last, corner, longest = found.args
+    assert isinstance(corner, Load)
     # Its position is beyond those of the variables that later passes make of the inner one.
-    entry, dtype = ir.var(over.level, over.position + 3, sparsity.most_ranges, over.dtype), over.dtype
+    entry = ir.var(over.level, over.position + 3, sparsity.most_ranges, dtype)
     start, stop, before = (
         ir.cast(ir.load(corner.buffer, [entry, ir.const(column, dtype)]), dtype)
         for column in (START, STOP, BEFORE)
     )
     zero, one = ir.const(0, dtype), ir.const(1, dtype)
-    if fold.span[1] is not found:
-        length, ends = ir.apply("sub", stop, start), ir.replace(fold.span[:2], {found: longest})
+    if span[1] is not found:
+        length, ends = ir.apply("sub", stop, start), ir.replace(span[:2], {found: longest})
         within = (ir.apply("maximum", ir.apply("sub", end, before), zero) for end in ends)
         start, stop = [ir.apply("add", start, ir.apply("minimum", each, length)) for each in within]
-    inner = ir.parts(ir.fold(fold.reduction, over, fold.operands, (start, stop, one)))
     lanes = [axis for axis in in_tile if axis in found.free]
     if not lanes:
-        return ir.fold(fold.reduction, entry, inner, (ir.apply("tile_min", first), last, one))
-    is_own = ir.apply("and", ir.apply("le", first, entry), ir.apply("lt", entry, last))
-    nothing = REDUCTIONS[fold.reduction].initial(inner)
-    kept = [ir.apply("where", is_own, *pair) for pair in zip(inner, nothing, strict=True)]
+        return Visit(entry, (ir.apply("tile_min", first), last, one), (start, stop, one), None)
     # Lanes past the end of an axis hold anything.
     exists = functools.reduce(
         functools.partial(ir.apply, "and"), [ir.apply("lt", axis, ir.length(axis)) for axis in lanes]
     )
     least = ir.apply("tile_min", ir.apply("where", exists, first, ir.const(torch.iinfo(dtype).max, dtype)))
     most = ir.apply("tile_max", ir.apply("where", exists, last, zero))
-    return ir.fold(fold.reduction, entry, kept, (least, most, one))
+    is_own = ir.apply("and", ir.apply("le", first, entry), ir.apply("lt", entry, last))
+    return Visit(entry, (least, most, one), (start, stop, one), is_own)
+
+
+def as_loops(kernel: Kernel) -> Kernel:
+    """All rows of a tile reduce each of its ranges, and keep the results of their own."""
+
+    def nest(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Part) or marker_in(node.fold.span) is None:
+            return node
+        name, over = node.fold.reduction, node.fold.var
+        entry, entries, terms, is_own = visit(over, node.fold.span, kernel.blocks)
+        state: State = ir.parts(ir.fold(name, over, node.fold.operands, terms))
+        if is_own is not None:
+            nothing = REDUCTIONS[name].initial(state)
+            state = [ir.apply("where", is_own, *pair) for pair in zip(state, nothing, strict=True)]
+        return ir.part(ir.fold(name, entry, state, entries), node.position)
+
+    task = kernel.task.computing(ir.transform(kernel.task.values, nest))
+    return kernel if task.values == kernel.task.values else skipping(replace(kernel, task=task))
+
+
+def skipping(kernel: Kernel) -> Kernel:
+    return replace(kernel, summary=f"{kernel.summary} It skips what a block mask leaves out.")
 
 
 def takes_ranges(fold: Fold) -> bool:

@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -240,12 +241,12 @@ def test_bad_ranges_are_named(position, value, message):
         _ranges.mask(list(map(torch.tensor, arrays)), (6, 4), torch.device("cpu"), axis=1)
 
 
-@pytest.mark.gpu
-def test_checked_ranges_are_reused_until_they_change():
-    arrays = [torch.tensor(each, device="cuda") for each in 2 * ([[0, 3]], [1], [[0, 2]])]
+@pytest.mark.parametrize("array", [torch.tensor, np.array])
+def test_checked_ranges_are_reused_until_they_change(target, array):
+    arrays = [array(each) for each in 2 * ([[0, 3]], [1], [[0, 2]])]
 
     def mask():
-        return _ranges.mask(arrays, (3, 3), arrays[0].device, axis=1)
+        return _ranges.mask(arrays, (3, 3), torch.empty(0).device, axis=1)
 
     assert mask().operands[1].data is mask().operands[1].data
     arrays[2][0, 1] = 1

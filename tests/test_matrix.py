@@ -11,6 +11,7 @@ from codegen.runtime import backends
 from codegen.schedule import accuracy, matrix, strips
 from codegen.schedule.matrix import mending, redo, sums, sweeps
 from lazyops import LazyTensor
+from tests import test_blocks
 from tests.oracle import assert_accurate, assert_same, kernels
 
 pytestmark = pytest.mark.usefixtures("small_matrices")
@@ -33,6 +34,7 @@ def mended(monkeypatch):
     """Doubtful rows of a thousand terms are then repaired in parts."""
     monkeypatch.setattr(mending, "MIN_PAIRS", 0)
     monkeypatch.setattr(mending, "MIN_TERMS", 64)
+    monkeypatch.setattr(mending, "MIN_ROWS", 3)
 
 
 def squared(x, y):
@@ -473,3 +475,33 @@ def test_rows_with_errors_in_many_parts_or_special_terms(triton_target, mended, 
     else:
         y[::3] = x[0] + y[::3] / 1000
     check(SHARP["gaussian"], x, y, v)
+
+
+UNDER_A_MASK = ["sum", "logsumexp", "softmax", "min"]
+
+
+def with_mask(name):
+    """Ranges that start anywhere, two to a row, and one row that has none."""
+    keep = [[1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 0, 1]]
+    formula, masks = (
+        test_blocks.FORMULAS[name],
+        test_blocks.masks([0, 70, 71, 130], [0, 37, 150, 201, 300], keep),
+    )
+    return formula, *masks, *points(width=20, columns=12)
+
+
+@pytest.mark.parametrize("name", UNDER_A_MASK)
+def test_block_masks(triton_target, name):
+    test_blocks.compare(*with_mask(name))
+
+
+@pytest.mark.parametrize("name", UNDER_A_MASK)
+def test_block_masks_take_the_tensor_cores(programs, name):
+    formula, mask, _, *tensors = with_mask(name)
+    formula(mask, *(LazyTensor(each.requires_grad_()) for each in tensors)).sum().backward()
+    for program in programs[: 1 if name == "min" else 2]:
+        assert any(each.name == "matrix" and "block mask" in each.summary for each in program.kernels)
+
+
+def test_a_block_mask_leaves_ordinary_rows_sound(triton_target, unrepaired):
+    test_blocks.compare(*with_mask("sum"))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 
-from codegen import ir
+from codegen import ir, ranges
 from codegen.emit import text
 from codegen.emit.module import Definitions
 from codegen.emit.text import Text
@@ -63,12 +64,29 @@ class MatrixWriter(KernelWriter):
         self.final = [store for store in stores if store not in self.streamed]
 
     def body(self) -> None:
+        if marker := ranges.marker_in(self.span):
+            self.known[marker] = self.text(marker.args[-1])
         values = [value for _, value in self.streamed]
         steady = ir.outermost((*self.span, *values), lambda node: node.free <= {*self.kernel.task.axes})
         self.compute([], named=[node for node in steady if not isinstance(node, Fold)])
         if not any(isinstance(node, Fold) and node.var is self.terms for node in self.nodes):
             self.loop(Loop(self.terms, self.span, ()))
         self.store(self.final)
+
+    @contextmanager
+    def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr]) -> Iterator[str]:
+        """Under a block mask the states stay in their lanes from range to range, so each term is masked."""
+        with ExitStack() as scope:
+            if over is self.terms and ranges.marker_in(span):
+                entry, entries, span, is_own = ranges.visit(over, span, self.tile)
+                assert is_own is not None
+                self.variables[entry] = self.names.new("entry")
+                self.compute([], named=entries[:2], nouns={entries[0]: "first", entries[1]: "last"})
+                scope.enter_context(super()._walking(entry, entries, ()))
+                stop = ir.apply("where", is_own, span[1], ir.const(0, over.dtype))
+                self.compute([], named=[*span[:2], stop], nouns={span[0]: "start", span[1]: "stop"})
+                self.known.update((x, self.text(stop)) for x in self.nodes if ir.is_op(x, "stop_of_range"))
+            yield scope.enter_context(super()._walking(over, span, body))
 
     def load(self, node: Load) -> Text:
         """A load of halves stands for a tile of them, or for a tile of pointers if it is too wide to hold."""

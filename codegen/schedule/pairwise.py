@@ -34,7 +34,7 @@ UNROLL = 4
 WARPS_PER_PROCESSOR = 256
 LIGHT_BODY = 128
 # Under a block mask, the tiles that straddle two blocks then waste about as much as larger ones would save.
-TILES_PER_BLOCK = 4
+TILES_PER_BLOCK = 8
 
 # With terms in lanes. Wider formulas would spend their time on strided loads.
 SHARED_ROWS = 8

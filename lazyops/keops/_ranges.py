@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,7 +18,7 @@ from lazyops._graph import Node
 
 _NAMES = (("ranges_i", "slices_i", "redranges_j"), ("ranges_j", "slices_j", "redranges_i"))
 
-# Checking ranges waits on the device, and a solver passes the same ones at every step.
+# Checking ranges takes longer than a small reduction, and a solver passes the same ones at every step.
 _checked = WeakIdKeyDictionary()
 
 
@@ -33,18 +34,34 @@ def mask(ranges: Any, shape: tuple[int, int], device: torch.device, axis: int) -
     return _views.transpose(_blocks.node(by_column, by_row), 0, 1)
 
 
+class _Stamp:
+    """Tells whether an array still has the values that it had."""
+
+    def __init__(self, array: Tensor | np.ndarray) -> None:
+        self._array = weakref.ref(array)
+        # Only on a GPU does every write show in a tensor's version. Elsewhere it is cheap to compare.
+        if isinstance(array, Tensor) and array.is_cuda and not array.is_inference():
+            self._state: Any = _torch_internals.version_of(array)
+        else:
+            self._state = array.clone() if isinstance(array, Tensor) else array.copy()
+
+    def matches(self, array: Any) -> bool:
+        if id(self._array()) != id(array):
+            return False
+        if isinstance(self._state, int):
+            return self._state == _torch_internals.version_of(array)
+        return bool((torch.equal if isinstance(array, Tensor) else np.array_equal)(self._state, array))
+
+
 def _tables(
     arrays: Sequence[Any], names: Sequence[str], shape: tuple[int, int], device: torch.device
 ) -> Tables:
-    # Only there does every write show in a tensor's version.
-    is_tracked = all(isinstance(x, Tensor) and x.is_cuda and not x.is_inference() for x in arrays)
-    if not is_tracked or _torch_internals.in_transform():
+    if _torch_internals.in_transform() or not all(type(each) in (Tensor, np.ndarray) for each in arrays):
         return _built(arrays, names, shape, device)
-    state = shape, device, [(id(each), _torch_internals.version_of(each)) for each in arrays]
-    known, references, tables = _checked.get(arrays[2], (None, (), None))
-    if known != state or any(reference() is None for reference in references):
+    setting, stamps, tables = _checked.get(arrays[2], (None, (), None))
+    if setting != (shape, device) or not all(map(_Stamp.matches, stamps, arrays)):
         tables = _built(arrays, names, shape, device)
-        _checked[arrays[2]] = state, list(map(weakref.ref, arrays)), tables
+        _checked[arrays[2]] = (shape, device), list(map(_Stamp, arrays)), tables
     return tables
 
 

@@ -22,7 +22,7 @@ from codegen.schedule import columns as column_strips
 from codegen.schedule.choice import Refusal, Resources
 from codegen.schedule.matrix import matching, mending, selections, sums, tiles
 from codegen.schedule.matrix.matching import Inner, Outer
-from codegen.schedule.matrix.site import Pipeline, Site
+from codegen.schedule.matrix.site import Pipeline, Site, ranged_loop
 
 __all__ = ["MIN_GROUP", "Pipeline", "TooManyRows", "choose"]
 
@@ -63,7 +63,9 @@ def choose(task: Task, loop: Loop, selection: Selection | None, resources: Resou
     """`selection` is what the task's result is for, if it is a table of candidates."""
     if resources.capability < MIN_CAPABILITY:
         return Refusal(f"it needs compute capability {MIN_CAPABILITY / 10}")
-    if loop.may_be_skipped or ir.scans_in(task.nodes()):
+    if loop.sparsity and (loop.sparsity.is_ragged or loop.sparsity.width < MIN_SIDE or selection):
+        return Refusal("the mask's blocks are too small")
+    if (loop.may_be_skipped and not loop.sparsity) or ir.scans_in(task.nodes()):
         return Refusal("the reduction is skipped for most rows, or runs over a scan")
     answer: Answer = _NO_PRODUCT
     for attempt in _attempts(task, loop, selection, resources):
@@ -96,6 +98,7 @@ def _fits(pipeline: Pipeline, index_dtype: torch.dtype, resources: Resources) ->
 def _attempts(task: Task, loop: Loop, selection: Selection | None, resources: Resources) -> Iterator[Answer]:
     axes = sorted(task.axes, key=lambda axis: -axis.extent)
     sides = [axis for axis in axes if axis.extent >= MIN_SIDE]
+    sides = [axis for axis in sides if axis in loop.span[1].free] if loop.sparsity else sides
     if selection is not None:
         yield from (_shortlist(task, loop, rows, selection, resources) for rows in sides if selection.spare)
         return
@@ -104,7 +107,7 @@ def _attempts(task: Task, loop: Loop, selection: Selection | None, resources: Re
             yield from (
                 _reduced(task, loop, rows, columns, resources) for rows in sides if rows is not columns
             )
-    for rows in sides:
+    for rows in () if loop.sparsity else sides:
         yield from (
             _stored(task, rows, terms, resources) for terms in sides if terms.position > rows.position
         )
@@ -124,12 +127,16 @@ def _site(
     widths, width = [inner.over.extent for inner in inners], columns.extent if columns else 0
     if not inners and width <= column_strips.MAX_COLUMNS:
         return _NO_PRODUCT
-    if math.prod(axis.extent for axis in (*batch, rows, terms)) * (sum(widths) + width) < MIN_WORK:
+    ranged = ranged_loop(task)
+    pairs = math.prod(axis.extent for axis in (*batch, rows)) * (
+        ranged.most_terms if ranged else terms.extent
+    )
+    if pairs * (sum(widths) + width) < MIN_WORK:
         return Refusal("it is too small to pay for packing and guarding")
     nodes = ir.walk(values, lambda node: () if isinstance(node, Part) else node.args)
     per_pair = [node for node in nodes if {rows, terms} <= node.free]
     demand = tiles.Demand(
-        rows=rows.extent,
+        rows=ranged.sparsity.height // 4 if ranged and ranged.sparsity else rows.extent,
         max_terms=LANES * group if group and group > 1 else terms.extent + 128,
         widths=widths,
         tables=[width] * sum(x.power - (x.reuses_pieces and width <= HELD_WIDTH) for x in outers),
@@ -140,7 +147,7 @@ def _site(
         transfers=len(access.loads_in(per_pair)) + len(values) * (group == 1),
     )
     demands, weights = [demand], sum(outer.power for outer in outers)
-    if inners and width > MAX_REPEATED_COLUMNS:
+    if inners and width > MAX_REPEATED_COLUMNS and not ranged:
         room = (WEIGHT_BYTES + resources.data_bytes // 2) // (4 * weights * terms.extent)
         if room < math.prod(axis.extent for axis in (*batch, rows)):
             return (
@@ -186,7 +193,7 @@ def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, resources: 
     for fold in wide:
         assert columns is not None
         outers = matching.outer_products(keys[loop.folds.index(fold)], rows, terms, columns, inners)
-        if not outers or not matching.is_float32_sum(fold):
+        if not outers or (fold.reduction, fold.dtype) != ("sum", torch.float32):
             return _NO_PRODUCT
         operands[fold] = outers
         products += outers
@@ -207,8 +214,9 @@ def _too_many_rows(site: Site, part_bytes: int = 0) -> TooManyRows | None:
         return None
     axes, is_strip = (*site.batch, site.rows), narrowing.is_narrowed(site.task)
     rows = math.prod(axis.extent for axis in axes)
-    is_large = is_strip or rows * site.terms.extent >= mending.MIN_PAIRS
-    parts = mending.parts_wanted(site.terms, site.columns is not None) if part_bytes and is_large else 0
+    is_large = rows > mending.MIN_ROWS and (is_strip or rows * site.terms.extent >= mending.MIN_PAIRS)
+    mends = part_bytes and is_large and not site.ranged
+    parts = mending.parts_wanted(site.terms, site.columns is not None) if mends else 0
     # A row is packed once in halves, and once for the direct schedule.
     packed = 8 * sum(tiles.padded_width(inner.over.extent) for inner in site.approximations)
     room = ROW_BYTES // (packed + parts * part_bytes)

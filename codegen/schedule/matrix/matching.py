@@ -75,7 +75,7 @@ def half_of(value: Expr) -> torch.dtype | None:
     return value.args[0].dtype if ir.is_op(value, "cast") and value.args[0].dtype in dtypes.HALVES else None
 
 
-def is_float32_sum(fold: Fold) -> bool:
+def _is_float32_sum(fold: Fold) -> bool:
     return fold.reduction == "sum" and fold.dtype == torch.float32 and fold.is_total
 
 
@@ -102,7 +102,7 @@ def with_inner_products(
 
 def _inner(fold: Fold, rows: Var, terms: Var) -> tuple[list[Expr], Inner] | None:
     over, pair = fold.var, {rows, terms}
-    if not is_float32_sum(fold) or over.extent <= SHORT_AXIS or not pair <= fold.free:
+    if not _is_float32_sum(fold) or over.extent <= SHORT_AXIS or not pair <= fold.free:
         return None
     factors = factors_of(fold.operands[0], lambda node: {over, *pair} <= node.free)
     outside, factors = by_dependence(factors, over)

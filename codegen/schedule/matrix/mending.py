@@ -30,6 +30,8 @@ PARTS, PARTS_WITH_COLUMNS, MIN_PARTS = 32, 16, 8
 MIN_TERMS = 2048
 # With fewer pairs, the extra launches would show.
 MIN_PAIRS = 2**30
+# One program takes a part's terms in turn. Fewer doubtful rows than this are quicker whole, split finely.
+MIN_ROWS = 1024
 # A part costs so many times its share of a whole row, where that can take the product schedule.
 PART_COST = 4
 
@@ -82,7 +84,11 @@ class Mending:
         (count,) = self._over_parts("sum", [ir.cast(self.flags, torch.int32)])
         has_product = self.task.axes == tuple(self._axes_of(doubtful)) and not resources.orders_sums
         most = ir.size(self.parts.axis.extent // (PART_COST if has_product else 1), "most_parts", torch.int32)
-        is_crowded = ir.cast(ir.apply("ge", count, most), torch.int8)
+        rows = redo.listed(self._merging(exact), self.axes, doubtful)
+        are_few = ir.apply("lt", rows.limit.length, ir.const(MIN_ROWS, rows.limit.axis.dtype))
+        is_crowded = ir.cast(
+            ir.apply("ge", count, ir.apply("where", are_few, ir.const(1, torch.int32), most)), torch.int8
+        )
         crowded = self._slot("too_doubtful", self.axes, is_crowded)
 
         wanted = ir.apply("and", self.is_flagged, ir.apply("eq", crowded, ir.const(0, torch.int8)))
@@ -90,7 +96,6 @@ class Mending:
         kernel = self._kernel(cells.task, resources)
         if kernel is None:
             return None
-        rows = redo.listed(self._merging(exact), self.axes, doubtful)
         gate = rows.limit._replace(axis=temporaries.new_axis([rows.limit.axis], 1, rows.limit.axis.dtype))
         judging = [
             *self._judging(doubtful, criteria, tolerance),

@@ -64,10 +64,10 @@ class Approximation:
 class _Layout:
     """Buffers for values along one side of the tile. They are padded with its last row, and with zeros."""
 
-    def __init__(self, free: frozenset[Var], side: Var, block: int, over: Var | None, width: int) -> None:
+    def __init__(self, free: frozenset[Var], side: Var, length: int, over: Var | None, width: int) -> None:
         self.side, self.over = side, over
         self.batch = ir.ordered(free - {side, over})
-        self.row = temporaries.new_axis(free, round_up(side.extent, block), side.dtype)
+        self.row = temporaries.new_axis(free, length, side.dtype)
         self.column = temporaries.new_axis([self.row], width, side.dtype)
         self.stored: dict[Load, Expr] = {}
 
@@ -140,9 +140,16 @@ class Operands:
     """Gives the tensor cores' operands, and collects the steps that pack them."""
 
     def __init__(
-        self, sides: tuple[Var, Var, Var | None], tile: tiles.Tile, fast: bool, capability: int
+        self,
+        sides: tuple[Var, Var, Var | None],
+        tile: tiles.Tile,
+        fast: bool,
+        capability: int,
+        in_ranges: bool,
     ) -> None:
         (self.rows, self.terms, self.columns), self.tile, self.fast = sides, tile, fast
+        # A range starts anywhere, and so its last tile may reach this far beyond the terms.
+        self._overhang = tile.terms * in_ranges
         # Other generations keep fewer bits as they add, or have not been measured.
         self.caution = 1 if capability == 90 else 2
         self._pending: list[Task | _Layout] = []
@@ -155,7 +162,8 @@ class Operands:
         return [step for x in self._pending for step in ([x] if isinstance(x, Task) else x.steps())]
 
     def _layout(self, free: frozenset[Var], side: Var, over: Var | None = None, width: int = 1) -> _Layout:
-        return _Layout(free, side, self.tile.rows if side is self.rows else self.tile.terms, over, width)
+        block, overhang = (self.tile.rows, 0) if side is self.rows else (self.tile.terms, self._overhang)
+        return _Layout(free, side, round_up(side.extent, block) + overhang, over, width)
 
     def _centre(self, inner: Inner) -> Expr:
         """The mean of a few terms. Any point would be right, and a central one cancels least."""

@@ -55,9 +55,11 @@ def extreme(site: Site, folds: Sequence[Fold], key: Expr) -> Pipeline:
 
     hope = site.masked(ascending(_bound(site, key, upper=is_max)), math.inf)
     name = "quick_argmin" if site.fast else "runner_up"
-    _, position, *second = ir.parts(ir.fold(name, terms, REDUCTIONS[name].lift(hope, terms)))
+    least, position, *second = ir.parts(ir.fold(name, terms, REDUCTIONS[name].lift(hope, terms)))
     position = ir.apply("minimum", position, ir.size(terms.extent - 1, "last", terms.dtype, terms))
     (best,) = ir.substitute(folds[0].operands[:1], terms, position)
+    if site.ranged:  # a row may have no terms
+        best = ir.apply("where", ir.apply("eq", least, number(math.inf)), ascending(number(math.inf)), best)
     states = {old: new for f in folds for old, new in zip(ir.parts(f), (best, position), strict=False)}
     results = dict(zip(site.task.targets, ir.replace(site.task.values, states), strict=True))
     pipeline = site.pipeline(results, [ir.apply("lt", ascending(best), bound) for bound in second])

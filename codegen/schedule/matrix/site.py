@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from codegen import dtypes, ir
+from codegen import dtypes, ir, loops
 from codegen.ir import Expr, Fold, Load, Var
 from codegen.program import Kernel, Task, dense_buffer, round_up
 from codegen.schedule.choice import Resources
@@ -37,6 +37,10 @@ class Pipeline:
     redo: Sequence[redo.Step]
 
 
+def ranged_loop(task: Task) -> loops.Loop | None:
+    return next((loop for loop in loops.outer_loops(task.values) if loop.sparsity), None)
+
+
 class Site:
     """With two tiles, one kernel stores the weights of outer products and another multiplies them."""
 
@@ -54,7 +58,8 @@ class Site:
         self.fast = resources.fast and not any(inner.may_have_negative_weights for inner in inners)
         self.gives_halves = all(target.dtype in dtypes.HALVES for target in task.targets)
         self.tolerance = HALF_TOLERANCE if self.gives_halves else TOLERANCE
-        self.operands = Operands(sides, shapes[0], self.fast, resources.capability)
+        self.ranged = ranged_loop(task)
+        self.operands = Operands(sides, shapes[0], self.fast, resources.capability, bool(self.ranged))
         self.approximations = {inner: self.operands.approximation(inner) for inner in inners}
         self.sensitivity = Sensitivity(list(self.approximations.values()), self.operands)
         # What is stored from inside the loop.
@@ -85,7 +90,8 @@ class Site:
         A factor or addend that belongs to the term alone takes the mask when it is packed, which costs the
         loop nothing. That gives NaN where the rest is infinite, but then the guard doubts the row anyway.
         """
-        if is_summed and not self.fast and isinstance(value, ir.Apply) and value.dtype.is_floating_point:
+        is_guarded = is_summed and not self.fast and not self.ranged
+        if is_guarded and isinstance(value, ir.Apply) and value.dtype.is_floating_point:
             absorbing = _FACTORS if identity == 0 else _ADDENDS
             for own in (value.args[position] for position in absorbing.get(value.op, ())):
                 if self.terms in own.free and self.rows not in own.free:
@@ -94,7 +100,8 @@ class Site:
         return self._where_inside(value, identity)
 
     def _where_inside(self, value: Expr, identity: float) -> Expr:
-        inside = ir.apply("lt", self.terms, ir.length(self.terms))
+        stop = ir.apply("stop_of_range", self.rows, self.terms) if self.ranged else ir.length(self.terms)
+        inside = ir.apply("lt", self.terms, stop)
         return ir.apply("where", inside, value, ir.const(identity, value.dtype))
 
     def sum(self, term: Expr) -> Expr:
@@ -144,7 +151,7 @@ class Site:
         spare = SPARE_PARTIAL_BYTES * bool(has_both and not self.mended_parts)
         device = self.resources.processors, self.resources.partial_bytes + spare
         sides = self.batch, self.rows, self.terms, self.columns
-        sweep = Sweep(*sides, self.shapes[-1], *device, granule, max(self.mended_parts, 1))
+        sweep = Sweep(*sides, self.shapes[-1], *device, granule, max(self.mended_parts, 1), self.ranged)
         summary = "Matrix: products of halves on the tensor cores"
         guarded = f"{summary}, with {'no guard' if self.fast else 'an estimate of the error of each row'}."
         if len(self.shapes) == 1:

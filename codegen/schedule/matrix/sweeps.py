@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from codegen import ir
+from codegen import ir, ranges
 from codegen.ir import Expr, Fold, Load, Var
+from codegen.loops import Loop
 from codegen.program import Kernel, Task, ceil_div, round_up
 from codegen.reductions import drifts
 from codegen.schedule import accuracy, split, temporaries
@@ -42,10 +43,16 @@ class Sweep:
     # A part has a multiple of this many terms.
     granule: int = 1
     min_parts: int = 1
+    # The task's loop, if it visits only some ranges of the terms.
+    ranged: Loop | None = None
 
     @property
     def _axes(self) -> list[Var]:
         return [*self.batch, self.rows, *([] if self.columns is None else [self.columns])]
+
+    @property
+    def _most_terms(self) -> int:
+        return self.ranged.most_terms if self.ranged else self.terms.extent
 
     @property
     def _blocks(self) -> dict[Var, int]:
@@ -61,8 +68,8 @@ class Sweep:
     ) -> tuple[Kernel, Parts]:
         """`folds` has each one's operands."""
         length = self._part_length(list(folds))
-        part = temporaries.new_axis(self._axes, ceil_div(self.terms.extent, length), self.terms.dtype)
-        span = split.span_of(part, length, ir.length(self.terms))
+        part = temporaries.new_axis(self._axes, ceil_div(self._most_terms, length), self.terms.dtype)
+        span = split.span_of(part, length, self.ranged.span[1] if self.ranged else ir.length(self.terms))
 
         stored: dict[Load, Expr] = {}
         parts = Parts(part, span, length, {}, {})
@@ -86,10 +93,11 @@ class Sweep:
             split=part,
             shared=frozenset(self._blocks) - {self.rows},
         )
+        kernel = ranges.skipping(kernel) if self.ranged else kernel
         return accuracy.sum_in_two_levels(kernel, {self.terms: length}), parts
 
     def _part_length(self, folds: Sequence[Fold]) -> int:
-        steps = ceil_div(self.terms.extent, self.tile.terms)
+        steps = ceil_div(self._most_terms, self.tile.terms)
         programs = math.prod(ceil_div(axis.extent, self._blocks.get(axis, 1)) for axis in self._axes)
         wanted = ceil_div(PROGRAMS_PER_PROCESSOR * self.processors, programs)
         if any(map(drifts, folds)):  # a second level of sums would take registers
@@ -103,7 +111,7 @@ class Sweep:
         count = max(
             min(wanted, steps // MIN_STEPS, self.partial_bytes // max(rows * row_bytes, 1)), self.min_parts
         )
-        return round_up(ceil_div(self.terms.extent, count), max(self.tile.terms, self.granule))
+        return round_up(ceil_div(self._most_terms, count), max(self.tile.terms, self.granule))
 
 
 def _merged(reduction: str, slots: Sequence[Load], part: Var) -> Sequence[Expr]:
