@@ -125,13 +125,17 @@ def test_both_passes_on_the_tensor_cores_fit_the_device(programs, monkeypatch, c
         assert all(each.metadata.shared <= limit and "tf32" not in each.asm["ptx"] for each in kernels)
 
 
-@pytest.mark.parametrize(("segment", "width"), [(1, 3), (100, 3), (100, 40)])
-def test_both_passes_under_a_block_mask(programs, segment, width):
-    mask = lazyops.block_mask(torch.arange(0, 5001, segment), torch.arange(0, 40 * 5000 // segment + 1, 40))
+@pytest.mark.parametrize(
+    ("height", "length", "width", "name"),
+    [(1, 40, 3, "pairwise"), (100, 40, 3, "pairwise"), (100, 20, 40, "vectors"), (100, 400, 40, "matrix")],
+)
+def test_both_passes_under_a_block_mask(programs, height, length, width, name):
+    segments = torch.arange(5000 // height + 1)
+    mask = lazyops.block_mask(segments * height, segments * length)
     x, y = (torch.empty(count, width, requires_grad=True) for count in mask.shape)
     LazyTensor(x)[:, None].sqdist(y).where(mask, -torch.inf).logsumexp(1).sum().backward()
     for program in programs:
-        assert compiled_module(triton_module.emit(program)).keys() & {"pairwise", "vectors"}
+        assert name in compiled_module(triton_module.emit(program))
 
 
 def test_a_mended_sum():
