@@ -73,6 +73,9 @@ class Sparsity(NamedTuple):
     # No row has more terms, or more ranges.
     longest: int
     most_ranges: int
+    # The rows that have terms fit in so many panels of this height, each of rows with the same ranges.
+    panels: int
+    panel_height: int
 
     @property
     def is_ragged(self) -> bool:

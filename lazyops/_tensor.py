@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyops import _blocks, _elementwise, _inspection, _leaves, _nonzero, _shaping, _torch_functions
+from lazyops import _elementwise, _inspection, _leaves, _nonzero, _segments, _shaping, _torch_functions
 from lazyops._errors import ShapeError
 from lazyops._evaluate import evaluate
 from lazyops._expression import node_of, operand_of
@@ -107,7 +107,7 @@ def block_mask(row_offsets: Any, column_offsets: Any = None, keep: Any = None) -
     It meets segment k of the columns, as in a ragged batch, or else each l for which `keep[k, l]` is true.
     The arguments are read now, and the mask can be used any number of times.
     """
-    return LazyTensor._wrap(_blocks.of_segments(row_offsets, column_offsets, keep))
+    return LazyTensor._wrap(_segments.mask(row_offsets, column_offsets, keep))
 
 
 def where(condition: Any, input: Any, other: Any) -> LazyTensor:

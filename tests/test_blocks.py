@@ -135,6 +135,13 @@ def test_topk_fills_short_rows_as_the_dense_mask_does(target, k, dim, largest):
         assert_same(ours, theirs.narrow(dim, 0, k))
 
 
+def test_neighbours_in_batches_with_their_gradient(target):
+    def nearest(mask, x, y, v):
+        return distances(x, y).where(mask, INF).topk(4, -1, largest=False).values[:, :33]
+
+    compare(nearest, *masks(), torch.randn(2, 75, 3), torch.randn(70, 3), torch.rand(1))
+
+
 def test_what_is_left_out_cannot_spoil_a_gradient(target):
     x = torch.randn(40, 2, requires_grad=True)
     others = lazyops.block_mask(torch.arange(41), keep=~torch.eye(40, dtype=torch.bool))

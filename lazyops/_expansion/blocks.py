@@ -6,6 +6,7 @@ else it is a binary search of its row's ranges.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from codegen import dtypes
 from codegen.formula import SHORT_AXIS, Sparsity
 from codegen.ranges import BEFORE, START, STOP
 from lazyops import _gathers, _leaves, _views
+from lazyops._blocks import FIRST, LAST, PANEL_START, PLACE, TERMS
 from lazyops._derived import Interner, rewritten
 from lazyops._elementwise import apply, cast, where
 from lazyops._expansion import masking
@@ -28,14 +30,18 @@ STORED_RATIO, STORED_SPARE = 16, 2**22
 TopK = Callable[[Node, int, int, bool], tuple[Node, Node]]
 
 
+def _looked_up(table: Node, row: Node, column: int) -> Node:
+    return _gathers.pick(_views.subscript(table, [slice(None), column]), row.shape, {0: row}, "clamp")
+
+
 class _Rows(NamedTuple):
     """The ranges of each row, along one axis of a value. Everything here has that value's rank."""
 
-    first: Node
-    last: Node
-    columns: Node
+    rows: Node
     table: Node
     sparsity: Sparsity
+    # A column of the table of rows, along that axis.
+    column: Callable[[int], Node]
 
     @staticmethod
     def of(mask: Mask, axis: int, rank: int) -> _Rows:
@@ -43,12 +49,24 @@ class _Rows(NamedTuple):
         (rows, table), across = mask.node.operands[2 * side :][:2], mask.axes[side]
         shape = [rows.shape[0] if k == across else 1 for k in range(rank)]
         row = (0, () if across is None else ((across, 1),))
-        first, last, columns = (_views.view(rows, shape, [row, (column, ())]) for column in range(3))
-        return _Rows(first, last, columns, table, mask.node.attr[side])
+        column = functools.cache(lambda number: _views.view(rows, shape, [row, (number, ())]))
+        return _Rows(rows, table, mask.node.attr[side], column)
+
+    @property
+    def first(self) -> Node:
+        return self.column(FIRST)
+
+    @property
+    def last(self) -> Node:
+        return self.column(LAST)
+
+    def of_panels(self) -> tuple[Node, _Rows]:
+        """The first row of each panel, and its ranges, as the third axis from the end."""
+        start = _views.view(self.rows, (self.sparsity.panels, 1, 1), [(0, ((0, 1),)), (PANEL_START, ())])
+        return start, self._replace(column=functools.cache(functools.partial(_looked_up, self.rows, start)))
 
     def _at(self, entry: Node, column: int) -> Node:
-        values = _views.subscript(self.table, [slice(None), column])
-        return _gathers.pick(values, entry.shape, {0: entry}, "clamp")
+        return _looked_up(self.table, entry, column)
 
     def _last_entry(self, is_reached: Callable[[Node], Node]) -> Node:
         """The last range that is reached, or else the first."""
@@ -131,18 +149,34 @@ def _restricted(reduction: Node, data_elements: int) -> Node:
 
 
 def topk(dense: TopK, source: Node, k: int, axis: int, largest: bool) -> tuple[Node, Node]:
-    """Each row's own columns are moved to the front, and k of the others after them."""
-    worst = _identity("max" if largest else "min", source.dtype)
-    found = masking.without_mask(source, axis, worst)
-    if found is None:
+    """A panel of rows with the same ranges is a dense problem: its own columns, and then k of the others."""
+    identity = _identity("max" if largest else "min", source.dtype)
+    found, worst = masking.without_mask(source, axis, identity), _leaves.constant(identity, source.dtype)
+    if found is None or None in found[0].axes or not k:
         return dense(source, k, axis, largest)
     mask, keys = found
-    rows = _Rows.of(mask, axis, len(source.shape))
-    place = rows.positions(min(rows.sparsity.longest + k, source.shape[axis]), axis)
-    own = _gathers.at_positions(keys, axis, rows.kept(place))
-    values, places = dense(
-        where(apply("lt", place, rows.columns), own, _leaves.constant(worst, source.dtype)), k, axis, largest
+    pair = [*(each for each in mask.axes if each != axis), axis]
+    keys = _views.move(keys, pair, [-2, -1])
+    *batch, _, length = keys.shape
+    rows = _Rows.of(Mask(mask.node, (0, 1) if mask.axes[1] == axis else (1, 0)), 1, 2)
+    (start, panels), height, dtype = rows.of_panels(), rows.sparsity.panel_height, rows.first.dtype
+
+    def picked(value: Node, shape: Sequence[int], *indices: int | Node) -> Node:
+        return _gathers.pick(
+            value, (*batch, *shape), dict(enumerate([*range(len(batch)), *indices])), "clamp"
+        )
+
+    place = panels.positions(min(rows.sparsity.longest + k, length), 2)
+    row = apply("add", start, panels.positions(height, 1))
+    own = picked(keys, (*row.shape[:2], place.shape[2]), row, panels.kept(place))
+    own = where(apply("lt", place, panels.column(TERMS)), own, worst)
+    slot = [apply(op, rows.column(PLACE), _leaves.constant(height, dtype)) for op in ("quotient", "fmod")]
+    values, places = (
+        picked(each, (rows.first.shape[0], k), *slot, len(batch) + 1)
+        for each in dense(own, k, len(batch) + 2, largest)
     )
-    places = cast(places, place.dtype)
-    others = rows.left_out(apply("sub", places, rows.columns))
-    return values, cast(where(apply("lt", places, rows.columns), rows.kept(places), others), torch.int64)
+    has_terms, terms = apply("lt", rows.first, rows.last), rows.column(TERMS)
+    places = where(has_terms, cast(places, dtype), rows.positions(k, 1))
+    columns = where(apply("lt", places, terms), rows.kept(places), rows.left_out(apply("sub", places, terms)))
+    results = where(has_terms, values, worst), cast(columns, torch.int64)
+    return _views.move(results[0], [-2, -1], pair), _views.move(results[1], [-2, -1], pair)
