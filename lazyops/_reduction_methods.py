@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
 from lazyops import _reductions, _statistics, _views
+from lazyops._errors import ShapeError
 from lazyops._evaluate import evaluate
 from lazyops._expression import Expression, node_of, operand_or_none
 from lazyops._graph import Node
 from lazyops._reductions import reduced_axes
 from lazyops._shapes import axis_of
+from lazyops._shards import Reduction, ShortShard
 from lazyops._view_methods import Dims, Viewable
 
 # A torch.Tensor, or a LazyTensor where lazy=True.
@@ -45,24 +48,42 @@ class ValuesAndIndices(NamedTuple):
 
 
 class Reducible(Viewable):
-    __slots__ = ()
+    # Set on a lazy reduction: which it is, and which of its results.
+    __slots__ = ("_origin",)
+    _origin: tuple[Reduction, int]
 
-    def _reduced(self, nodes: list[Node], axes: list[int], keepdim: bool, lazy: bool) -> list[Result]:
+    def _reduced(self, reduction: Reduction, build: Callable[[], Sequence[Node]], lazy: bool) -> list[Result]:
+        name, _, axes, keepdim, _ = reduction
         if not isinstance(keepdim, bool):
             raise TypeError(f"keepdim must be a bool, not {keepdim!r}; give several dims as a tuple")
         if lazy:
-            return [self._wrap(_views.with_axes(node, axes) if keepdim else node) for node in nodes]
-        results = list(evaluate(nodes, last_axis_reduction=axes == [self.ndim - 1]))
+            return self._lazily(reduction, build)
+        results = list(evaluate(build(), last_axis_reduction=axes == [self.ndim - 1] and name != "topk"))
         if keepdim:
             kept = tuple(None if axis in axes else slice(None) for axis in range(self.ndim))
             results = [result[kept] for result in results]
         return results
 
+    def _lazily(self, reduction: Reduction, build: Callable[[], Sequence[Node]]) -> list[Result]:
+        try:
+            nodes = build()
+        except ShapeError as error:
+            if not reduction.may_be_a_short_shard():
+                raise
+            parts = 2 if reduction.name in ("topk", "max_argmax", "min_argmin") else 1
+            return [ShortShard((reduction, part), error) for part in range(parts)]
+        kept = reduction.axes if reduction.keepdim else []
+        results = [self._wrap(_views.with_axes(node, kept)) for node in nodes]
+        for part, result in enumerate(results):
+            result._origin = reduction, part
+        return results
+
     def _over(
         self, name: str, build: Callable[..., Node], dim: Dims, keepdim: bool, lazy: bool, *more: Any
     ) -> Result:
-        axes = reduced_axes(name, self._node, dim)
-        return self._reduced([build(self._node, axes, *more)], axes, keepdim, lazy)[0]
+        node, axes = self._node, reduced_axes(name, self._node, dim)
+        reduction = Reduction(name, node, axes, keepdim, more)
+        return self._reduced(reduction, lambda: [build(node, axes, *more)], lazy)[0]
 
     @taking_numpy_keywords
     def sum(
@@ -165,14 +186,15 @@ class Reducible(Viewable):
     def _quantified(self, name: str, dim: Dims, keepdim: bool, lazy: bool) -> Result:
         # Unlike its other reductions, torch takes an empty tuple for no dimensions here.
         axes = [] if dim in ((), []) else reduced_axes(name, self._node, dim)
-        return self._reduced([_reductions.quantified(name, self._node, axes)], axes, keepdim, lazy)[0]
+        reduction = Reduction(name, self._node, axes, keepdim, ())
+        return self._reduced(reduction, lambda: [_reductions.quantified(name, self._node, axes)], lazy)[0]
 
     def _extreme(self, name: str, dim: Any, keepdim: bool, lazy: bool, shares: bool) -> Result:
         if isinstance(dim, torch.Tensor | Expression) and (dim.ndim or dim.dtype.is_floating_point):
             raise TypeError(f"{name}: dim must be an int, not a tensor; for two tensors use {name}imum()")
         shares = shares or dim is None or isinstance(dim, tuple | list)
         build = functools.partial(_reductions.shared_extreme if shares else _reductions.extreme, name)
-        return self._over(name, build, dim, keepdim, lazy)
+        return self._over(f"a{name}" if shares else name, build, dim, keepdim, lazy)
 
     @taking_numpy_keywords
     def max(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
@@ -199,41 +221,51 @@ class Reducible(Viewable):
         self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, lazy: bool = False
     ) -> ValuesAndIndices:
         """The first k values and indices of a stable sort, in which NaN is the largest. Always sorted."""
+        node, axes = self._node, [axis_of("topk", dim, self._node.shape)] if self.ndim else []
+        reduction = Reduction("topk", node, axes, False, (operator.index(k), bool(largest)))
         return ValuesAndIndices(
-            *self._reduced(list(_reductions.topk(self._node, k, dim, largest)), [], False, lazy)
+            *self._reduced(reduction, lambda: _reductions.topk(node, k, dim, largest), lazy)
         )
 
-    def _winners(self, name: str, dim: int | None, with_values: bool) -> tuple[list[Node], list[int]]:
+    def _winners(
+        self, name: str, dim: int | None, with_values: bool, keepdim: bool, lazy: bool
+    ) -> list[Result]:
         if dim is not None:
             dim = axis_of(f"arg{name}", dim, self._node.shape)
         axes = reduced_axes(name, self._node, dim)
         extreme = _reductions.shared_extreme if dim is None else _reductions.extreme
-        values = [extreme(name, self._node, axes)] if with_values else []
-        return [*values, _reductions.position_of_extreme(f"arg{name}", self._node, axes)], axes
+
+        def build() -> list[Node]:
+            values = [extreme(name, self._node, axes)] if with_values else []
+            return [*values, _reductions.position_of_extreme(f"arg{name}", self._node, axes)]
+
+        method = f"{name}_arg{name}" if with_values else f"arg{name}"
+        arguments = ("shared",) if with_values and dim is None else ()
+        return self._reduced(Reduction(method, self._node, axes, keepdim, arguments), build, lazy)
 
     @taking_numpy_keywords
     def argmax(self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The int64 index of the largest value: the first NaN if there is one, and the lowest in a tie."""
-        return self._reduced(*self._winners("max", dim, with_values=False), keepdim, lazy)[0]
+        return self._winners("max", dim, False, keepdim, lazy)[0]
 
     @taking_numpy_keywords
     def argmin(self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The int64 index of the smallest value: the first NaN if there is one, and the lowest in a tie."""
-        return self._reduced(*self._winners("min", dim, with_values=False), keepdim, lazy)[0]
+        return self._winners("min", dim, False, keepdim, lazy)[0]
 
     @taking_numpy_keywords
     def max_argmax(
         self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False
     ) -> ValuesAndIndices:
         """`max` and `argmax` in one pass."""
-        return ValuesAndIndices(*self._reduced(*self._winners("max", dim, with_values=True), keepdim, lazy))
+        return ValuesAndIndices(*self._winners("max", dim, True, keepdim, lazy))
 
     @taking_numpy_keywords
     def min_argmin(
         self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False
     ) -> ValuesAndIndices:
         """`min` and `argmin` in one pass."""
-        return ValuesAndIndices(*self._reduced(*self._winners("min", dim, with_values=True), keepdim, lazy))
+        return ValuesAndIndices(*self._winners("min", dim, True, keepdim, lazy))
 
     def _result(self, node: Node, lazy: bool) -> Result:
         return self._wrap(node) if lazy else evaluate([node])[0]

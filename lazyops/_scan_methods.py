@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lazyops import _nonzero, _scans
+from lazyops._evaluate import evaluate
 from lazyops._graph import Node
 from lazyops._reduction_methods import Reducible, Result, ValuesAndIndices, taking_numpy_keywords
 from lazyops._shortcuts import evaluate_built
@@ -39,7 +40,7 @@ class Scannable(Reducible):
 
     def _running_extreme(self, name: str, dim: int, reverse: bool, lazy: bool) -> ValuesAndIndices:
         nodes = _scans.cumulative_extreme(name, self._node, dim, reverse)
-        return ValuesAndIndices(*self._reduced(list(nodes), [], False, lazy))
+        return ValuesAndIndices(*(map(self._wrap, nodes) if lazy else evaluate(list(nodes))))
 
     @taking_numpy_keywords
     def cummax(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> ValuesAndIndices:

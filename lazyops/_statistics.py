@@ -129,6 +129,12 @@ def logsumexp(source: Node, axes: list[int]) -> Node:
         return source
     if not source.numel:
         return apply("log", total(source, axes))
+    shift, scaled = shifted_sum_of_exponentials(source, axes)
+    return apply("add", shift, apply("log", scaled))
+
+
+def shifted_sum_of_exponentials(source: Node, axes: list[int]) -> tuple[Node, Node]:
+    """As `_exponentials`, over several axes."""
     shift, scaled = _exponentials(source, axes[-1])
     if outer := axes[:-1]:
         # Nested logarithms would give a NaN gradient wherever one inner sum is zero.
@@ -136,7 +142,7 @@ def logsumexp(source: Node, axes: list[int]) -> Node:
         largest = _like(_within(largest, torch.finfo(largest.dtype).max), shift)
         weights = apply("exp", apply("sub", shift, _views.with_axes(largest, outer)))
         shift, scaled = largest, total(apply("mul", scaled, weights), outer)
-    return apply("add", shift, apply("log", scaled))
+    return shift, scaled
 
 
 def _within(value: Node, limit: float) -> Node:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 Operator = Callable[[Tensor], Tensor]
-Ending = Literal["converged", "max_iter", "not finite", "not definite"]
+Ending = Literal["converged", "max_iter", "not finite", "not definite", "interrupted"]
 
 
 class Iterate(NamedTuple):
@@ -39,11 +39,12 @@ def iterate(
     goals: Tensor,
     max_iter: int,
     precondition: Operator | None = None,
-    after_step: Callable[[Tensor], None] | None = None,
+    interrupts: Callable[[Tensor, Tensor], bool] | None = None,
 ) -> Iterate:
     """Start from zero, and stop each column of `b` (..., n, k) once its residual's norm is within its goal.
 
-    The residual is the recurrence's own, which rounding can take below the true one.
+    The residual is the recurrence's own, which rounding can take below the true one. After each step but
+    the last allowed, `interrupts` gets the iterate and the residuals' norms.
     """
     x, direction, residual = torch.zeros_like(b), torch.zeros_like(b), b
     norms = column_norms(b)
@@ -57,8 +58,8 @@ def iterate(
         if has_failed:
             x, norms = x.masked_fill(failed, torch.nan), norms.masked_fill(failed, torch.nan)
             return Iterate(x, iterations, norms, "not finite")
-        if after_step is not None and iterations:
-            after_step(norms)
+        if interrupts is not None and 0 < iterations < max_iter and interrupts(x, norms):
+            return Iterate(x, iterations, norms, "interrupted")
         if not is_active or iterations == max_iter:
             ending: Ending = "not definite" if is_stuck else "max_iter" if is_active else "converged"
             return Iterate(x, iterations, norms, ending)

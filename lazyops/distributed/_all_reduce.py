@@ -1,0 +1,165 @@
+"""`all_reduce`: each rank reduces its shard to a state, and all merge the states alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyops import _options, _reductions, _views
+from lazyops._elementwise import cast
+from lazyops._errors import ShapeError
+from lazyops._evaluate import evaluate
+from lazyops._fuse.deferred import rebuilt
+from lazyops._shards import Reduction, ShortShard
+from lazyops._tensor import LazyTensor
+from lazyops.distributed._merges import Merge, Shards, merge_of
+from lazyops.distributed._ranks import Ranks, with_summed_gradient
+
+
+def all_reduce(node: Any, group: Any = None) -> Any:
+    """Finish a lazy reduction whose axis is sharded over the ranks. Each gets the result for the whole axis.
+
+    >>> shard = LazyTensor(torch.tensor([3.0, 1.0, 2.0]))
+    >>> lazyops.distributed.all_reduce(shard.min_argmin(0, lazy=True))
+    ValuesAndIndices(values=tensor(1.), indices=tensor(1))
+
+    `node` is what a reduction or `matmul` returns with `lazy=True`, or a tuple of those. The whole axis is
+    the shards in the order of the ranks, and indices count along it. Shards may be uneven or empty.
+
+    If every rank takes the same loss of the result, each gets the gradient of its own shard. For a
+    tensor that the ranks share, see `replicated`.
+    """
+    ranks, items = Ranks("all_reduce", group), node if isinstance(node, tuple | list) else [node]
+
+    def reduce_locally() -> list[tuple[_Local, int]]:
+        origins = list(map(_origin, items))
+        distinct = {id(reduction): reduction for reduction, _ in origins}
+        states = {key: _local(reduction) for key, reduction in distinct.items()}
+        return [(states[id(reduction)], part) for reduction, part in origins]
+
+    def summary(parts: list[tuple[_Local, int]]) -> tuple[list[str], list[int]]:
+        firsts = [next(i for i, (other, _) in enumerate(parts) if other is local) for local, _ in parts]
+        described = [
+            _described(local.reduction) if first == position else f"result {part} of item {first}"
+            for position, (first, (local, part)) in enumerate(zip(firsts, parts, strict=True))
+        ]
+        return described, [_count(local.reduction) for local, _ in parts]
+
+    parts, summaries = ranks.exchange(reduce_locally, summary)
+    ranks.require_equal("reduction", [described for described, _ in summaries])
+    merged: dict[int, Sequence[Tensor]] = {}
+    for position, (local, _) in enumerate(parts):
+        if id(local) not in merged:
+            merged[id(local)] = _merged(local, [counts[position] for _, counts in summaries], ranks)
+    results = [
+        _finished(merged[id(local)][part], local.reduction, item)
+        for item, (local, part) in zip(items, parts, strict=True)
+    ]
+    return rebuilt(node, results) if items is node else results[0]
+
+
+def replicated(tensor: Tensor, group: Any = None) -> Tensor:
+    """Mark a tensor that is the same on all ranks, where it enters a formula over shards.
+
+    >>> scale = torch.tensor(2.0, requires_grad=True)
+    >>> terms = LazyTensor(torch.ones(3)) * lazyops.distributed.replicated(scale)
+    >>> lazyops.distributed.all_reduce(terms.sum(0, lazy=True)).backward()
+    >>> scale.grad
+    tensor(3.)
+
+    Its gradient is then summed over the ranks, so all must run the backward pass. Unmarked, it gets only the
+    share of this rank's shard.
+    """
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"replicated takes a tensor, not {type(tensor).__name__}")
+    return with_summed_gradient(tensor, Ranks("the gradient of a replicated tensor", group))
+
+
+class _Local(NamedTuple):
+    reduction: Reduction
+    merge: Merge
+    states: Sequence[Tensor]
+
+
+def _origin(item: Any) -> tuple[Reduction, int]:
+    """The reduction, and which of its results the item is."""
+    if not isinstance(item, LazyTensor | ShortShard):
+        raise TypeError(
+            f"all_reduce takes a lazy reduction, not a {type(item).__name__}; pass lazy=True to it"
+        )
+    origin: tuple[Reduction, int] | None = getattr(item, "_origin", None)
+    if origin is not None and origin[0].axes:
+        return origin
+    node = item._node
+    if node.kind == "reduce" and node.attr[0] == "sum":  # from `matmul`, `dot` or `sqdist`
+        return Reduction("sum", node.operands[0], [node.attr[1]], False, ()), 0
+    raise ValueError(
+        f"all_reduce: the last operation of this formula of shape {node.shape} is not a reduction along an "
+        "axis, so its shards cannot be merged. Pass the reduction itself, and apply the rest to the result."
+    )
+
+
+def _count(reduction: Reduction) -> int:
+    return math.prod(reduction.source.shape[axis] for axis in reduction.axes)
+
+
+def _described(reduction: Reduction) -> str:
+    name, source, axes, _, arguments = reduction
+    # A position in several axes counts in row-major order, so only the first may be the sharded one.
+    sharded = axes[:1] if "arg" in name else axes
+    shape = ", ".join("*" if axis in sharded else str(size) for axis, size in enumerate(source.shape))
+    details = "".join(f", {each}" for each in arguments if each is not None)
+    return f"{name}({source.dtype} ({shape}){details})"
+
+
+def _local(reduction: Reduction) -> _Local:
+    source, axes = reduction.source, reduction.axes
+    if not _count(reduction):
+        # One term, which the merge leaves out. It is a sum so that a backward pass reaches the inputs.
+        source = cast(_views.with_axes(_reductions.total(source, axes), axes), source.dtype)
+    merge = merge_of(reduction._replace(source=source))
+    states = list(evaluate(merge.states))
+    if reduction.name == "topk":
+        states = [torch.nn.functional.pad(x, (0, reduction.arguments[0] - x.shape[-1])) for x in states]
+    return _Local(reduction, merge, states)
+
+
+def _merged(local: _Local, counts: list[int], ranks: Ranks) -> Sequence[Tensor]:
+    reduction, merge, states = local
+    if merge.is_additive:
+        return merge.finish(Shards([ranks.summed(each)[None] for each in states], [sum(counts)]))
+    if not any(counts):
+        return _of_no_terms(reduction)
+    present = [rank for rank, count in enumerate(counts) if count]
+    shards = Shards([ranks.stacked(each)[present] for each in states], [counts[rank] for rank in present])
+    with _options.options(backend="torch"):  # a few terms are not worth a compilation
+        return merge.finish(shards)
+
+
+def _of_no_terms(reduction: Reduction) -> Sequence[Tensor]:
+    name, source, axes, _, arguments = reduction
+    terms = LazyTensor._wrap(source)
+    try:
+        if name == "topk":
+            return terms.topk(arguments[0], axes[0])
+        if name == "norm":
+            return [terms.norm(arguments[0], tuple(axes))]
+        return [getattr(terms, name)(axes[0] if len(axes) == 1 else None if "arg" in name else tuple(axes))]
+    except ShapeError as error:
+        raise ShapeError(f"all_reduce: the shard of every rank is empty. {error}") from None
+
+
+def _finished(result: Tensor, reduction: Reduction, item: Any) -> Tensor:
+    if reduction.keepdim:
+        result = result[
+            tuple(None if x in reduction.axes else slice(None) for x in range(len(reduction.source.shape)))
+        ]
+    if isinstance(item, LazyTensor):
+        return result.to(item.dtype)
+    if not result.is_floating_point():
+        return result
+    return result.to((reduction.name == "norm" and reduction.arguments[1]) or reduction.source.dtype)

@@ -1,0 +1,67 @@
+"""A kernel from any formula, and its two products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyops._parameters import Parametrised
+from lazyops._tensor import LazyTensor
+from lazyops.kernels import _operands
+from lazyops.kernels._tracing import Pairs, pairs_of
+
+
+class Kernel(Parametrised):
+    """The kernel whose matrix is `fn(x_i, y_j)`, for points of shapes (N, 1, D) and (1, M, D).
+
+    >>> cauchy = lazyops.kernels.Kernel(lambda x, y: 1 / (1 + ((x - y) ** 2).sum(-1)))
+    >>> points = torch.tensor([[0.0], [1.0]])
+    >>> cauchy.mmv(points, points, torch.tensor([2.0, 4.0]))
+    tensor([4., 5.])
+
+    `fn` is plain torch code. It is traced as under `fuse` at each call, so its reductions are lazy, and
+    gradients reach the tensors that it closes over. A subclass may define `fn` as a method instead.
+    """
+
+    def __init__(self, fn: Callable[[Tensor, Tensor], Any]) -> None:
+        if not callable(fn):
+            raise TypeError(f"Kernel takes a function of x_i and y_j, not {type(fn).__name__}")
+        self.fn: Callable[..., Any] = fn
+
+    def __call__(self, x1: Any, x2: Any) -> Tensor:
+        """The stored matrix, of shape (N, M)."""
+        return self.lazy(x1, x2).materialize()
+
+    def lazy(self, x1: Any, x2: Any) -> LazyTensor:
+        """The matrix as a formula, of shape (N, M)."""
+        x1, x2 = _operands.points("kernel", x1, x2)
+        return self._pairs(x1, x2, _operands.float_dtype(x1, x2)).matrix
+
+    def mmv(self, x1: Any, x2: Any, v: Any) -> Tensor:
+        """K(x1, x2) v, for `v` of shape (M,) or (M, k)."""
+        x1, x2, v, _, dtype = _operands.operands("mmv", x1, x2, v)
+        product: Tensor = self._pairs(x1, x2, dtype).matrix @ v.to(dtype)
+        return product
+
+    def dmmv(self, x1: Any, x2: Any, v: Any, w: Any = None) -> Tensor:
+        """Kᵀ(K v + w) for K = K(x1, x2), which need not be symmetric. `w` has the shape of K v."""
+        x1, x2, v, w, dtype = _operands.operands("dmmv", x1, x2, v, w)
+        matrix = self._pairs(x1, x2, dtype).matrix
+        inner = matrix @ v.to(dtype)
+        inner = inner if w is None else inner + w
+        product: Tensor = (matrix.mT @ inner[..., None])[..., 0] if v.ndim == 1 else matrix.mT @ inner
+        return product
+
+    def _pairs(self, x1: Tensor, x2: Tensor, dtype: torch.dtype) -> Pairs:
+        return pairs_of(self.fn, x1, x2, dtype)
+
+
+def as_kernel(kernel: Any) -> Kernel:
+    if isinstance(kernel, Kernel):
+        return kernel
+    if isinstance(kernel, type) or not callable(kernel):
+        raise TypeError(f"the kernel must be a lazyops.kernels.Kernel, such as Gaussian(1.0), not {kernel!r}")
+    return Kernel(kernel)

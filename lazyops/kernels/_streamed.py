@@ -1,0 +1,167 @@
+"""`Streamed`: which side of a product moves through the devices, and in blocks of what size."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from codegen.emit.explanation import readable_bytes
+from lazyops import _options
+from lazyops._arguments import require_number
+from lazyops._errors import DeviceError, ShapeError
+from lazyops._graph import walk
+from lazyops._parameters import Parametrised
+from lazyops.kernels import _operands, _sweep
+from lazyops.kernels._kernel import Kernel, as_kernel
+from lazyops.kernels._sweep import Block, Lane, Sweep
+from lazyops.kernels._tracing import Pairs
+
+# Larger blocks gain nothing, and the first one's copy overlaps no work.
+MAX_BLOCK_BYTES = 32 * 2**20
+MAX_REMEMBERED = 64
+
+
+class Streamed(Parametrised):
+    """An `mmv_ops` for points that do not fit on the device: host tensors, NumPy arrays and memory maps.
+
+    >>> ops = lazyops.kernels.Streamed(memory=2**20, devices=["cpu"])
+    >>> ops.mmv(lazyops.kernels.Linear(), torch.ones(2, 3), torch.ones(100_000, 3), torch.ones(100_000))
+    tensor([300000., 300000.])
+
+    memory: the bytes that a product may take on each device, for its blocks and their temporaries.
+    devices: by default every GPU, or the CPU if there is none.
+
+    Results are on the device of `v`, and have no gradient.
+    """
+
+    def __init__(
+        self, memory: float = 2**30, devices: Sequence[Any] | str | torch.device | None = None
+    ) -> None:
+        self.memory, self.devices = memory, devices
+        # The block that last fitted a sweep of each kind. It is checked again at every use.
+        self._blocks: dict[Hashable, Block] = {}
+        self._budget()
+
+    def mmv(self, kernel: Any, x1: Any, x2: Any, v: Any) -> Tensor:
+        """K(x1, x2) v."""
+        return self._product("mmv", as_kernel(kernel), _operands.operands("mmv", x1, x2, v))
+
+    def dmmv(self, kernel: Any, x1: Any, x2: Any, v: Any, w: Any = None) -> Tensor:
+        """Kᵀ(K v + w). It reads `x1` once if `x2` fits on the device, and else twice."""
+        return self._product("dmmv", as_kernel(kernel), _operands.operands("dmmv", x1, x2, v, w))
+
+    def _budget(self) -> int:
+        return int(require_number("Streamed: memory, in bytes,", self.memory, minimum=1))
+
+    def _devices(self) -> list[torch.device]:
+        gpus, named = torch.cuda.device_count(), self.devices
+        if named is None:
+            named = list(range(gpus)) or ["cpu"]
+        named = [named] if isinstance(named, str | int | torch.device) else named
+        devices = [
+            torch.device("cuda", each) if isinstance(each, int) else torch.device(each) for each in named
+        ]
+        if not devices or any(each.type == "cuda" and (each.index or 0) >= gpus for each in devices):
+            raise DeviceError(f"Streamed: cannot use devices {self.devices!r}, on a machine with {gpus} GPUs")
+        return devices
+
+    def _product(self, name: str, kernel: Kernel, operands: _operands.Operands) -> Tensor:
+        x1, x2, v, w, dtype = operands
+        if max(x1.ndim, x2.ndim, v.ndim) > 2:
+            shapes = ", ".join(str(tuple(each.shape)) for each in (x1, x2, v))
+            raise ShapeError(f"Streamed.{name} takes no batch axes, but got shapes {shapes}")
+        needs_gradient = torch.is_grad_enabled()
+        if needs_gradient and any(each is not None and each.requires_grad for each in (x1, x2, v, w)):
+            raise _no_gradient()
+
+        def pairs(a: Tensor, b: Tensor) -> Pairs:
+            found = kernel._pairs(a, b, dtype)
+            inputs = (node.data for node in walk([found.matrix._node]) if node.kind == "input")
+            if needs_gradient and any(each.requires_grad for each in inputs):
+                raise _no_gradient()
+            return found
+
+        def transposed(b: Tensor, a: Tensor) -> Pairs:
+            matrix, follows_points = pairs(a, b)
+            return Pairs(matrix.mT, follows_points)
+
+        def times(forward: Any, backward: Any, a: Tensor, b: Tensor, weights: Tensor) -> Tensor:
+            if len(a) >= len(b):
+                sweep = Sweep(forward, a, b, weights, None, False, weights.shape[1], dtype)
+            else:
+                sweep = Sweep(backward, b, a, None, weights, True, weights.shape[1], dtype)
+            return _sweep.run(sweep, *self._arranged(sweep))
+
+        columns, w = (each if each is None or each.ndim == 2 else each[:, None] for each in (v, w))
+        assert columns is not None
+        if not (len(x1) and columns.numel()):
+            result = torch.zeros(len(x1 if name == "mmv" else x2), columns.shape[1], dtype=dtype)
+        elif name == "mmv":
+            result = times(pairs, transposed, x1, x2, columns)
+        elif (
+            single := self._in_one_pass(Sweep(pairs, x1, x2, columns, w, True, columns.shape[1], dtype))
+        ) is not None:
+            result = single
+        else:
+            inner = times(pairs, transposed, x1, x2, columns)
+            result = times(transposed, pairs, x2, x1, inner if w is None else inner.add_(w.cpu()))
+        return (result if v.ndim == 2 else result[:, 0]).to(v.device)
+
+    def _in_one_pass(self, sweep: Sweep) -> Tensor | None:
+        block, lanes = self._arranged(sweep)
+        return _sweep.run(sweep, block, lanes) if block.held == len(sweep.held) else None
+
+    def _arranged(self, sweep: Sweep) -> tuple[Block, list[Lane]]:
+        """Shrink the longer side of a block until its schedule fits in the budget."""
+        budget, devices = self._budget(), self._devices()
+        totals = Block(len(sweep.streamed), len(sweep.held))
+        shape = totals, sweep.held.shape[1], sweep.columns, sweep.v is None, sweep.sums
+        key = shape, sweep.streamed.dtype, sweep.dtype, budget, tuple(devices), _options.choices()
+        block = self._blocks.get(key) or _first_guess(sweep, budget, len(devices))
+        while True:
+            block = Block(*map(_even_part, totals, block))
+            lanes = [
+                Lane(sweep, block, device) for device in devices[: -(-totals.streamed // block.streamed)]
+            ]
+            needed = max(lane.peak_bytes() for lane in lanes)
+            if needed <= budget:
+                break
+            del lanes
+            if block == (1, 1):
+                raise ValueError(
+                    f"Streamed: memory = {budget} bytes is too little for points of shapes "
+                    f"{tuple(sweep.streamed.shape)} and {tuple(sweep.held.shape)}: one pair takes "
+                    f"{readable_bytes(needed)}"
+                )
+            factor = min(max(budget / needed, 0.5), 0.9)
+            side = "streamed" if block.streamed >= block.held else "held"
+            block = block._replace(**{side: max(int(getattr(block, side) * factor), 1)})
+        if len(self._blocks) >= MAX_REMEMBERED:
+            self._blocks.clear()
+        self._blocks[key] = block
+        return block, lanes
+
+
+def _no_gradient() -> Exception:
+    return NotImplementedError(
+        "Streamed products have no gradient, but an operand or a parameter of the kernel requires one. "
+        "Call them under torch.no_grad(), or use the kernel's own mmv."
+    )
+
+
+def _first_guess(sweep: Sweep, budget: int, devices: int) -> Block:
+    """One whose buffers alone are well within the budget, so that it can be allocated and tried."""
+    weights = sweep.columns * sweep.dtype.itemsize
+    streamed = sweep.streamed.shape[1] * sweep.streamed.itemsize + weights
+    held = sweep.held.shape[1] * sweep.held.itemsize + weights + 8 * sweep.columns * sweep.sums
+    rows = min(budget // 4, MAX_BLOCK_BYTES) // streamed
+    return Block(max(min(rows, -(-len(sweep.streamed) // devices)), 1), max(budget // (3 * held), 1))
+
+
+def _even_part(total: int, most: int) -> int:
+    """The shortest length that covers the total in as many parts as `most` does."""
+    parts = -(-total // most)
+    return -(-total // parts)

@@ -1,0 +1,77 @@
+"""Runs a kernel's function as `fuse` would, and keeps the formula instead of evaluating it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyops import _torch_internals
+from lazyops._cache import cache_info
+from lazyops._elementwise import cast, detached
+from lazyops._errors import ShapeError, unsupported
+from lazyops._fuse import trace
+from lazyops._fuse.deferred import tensors_in
+from lazyops._fuse.outcome import Result
+from lazyops._fuse.values import SIZE_FLOOR, SIZE_RATIO
+from lazyops._shapes import broadcast
+from lazyops._tensor import LazyTensor
+
+
+class Pairs(NamedTuple):
+    matrix: LazyTensor
+    # Whether it reads the points only when it is evaluated, and so holds for new points in the same memory.
+    follows_points: bool
+
+
+class _KernelTrace(trace.Trace):
+    def __init__(self, x1: Tensor, x2: Tensor) -> None:
+        # Pure in that it writes to no NumPy array, so a memory map needs no protective copy.
+        super().__init__(is_pure=True)
+        self._counts = x1.shape[-2], x2.shape[-2]
+        self._has_many_pairs = math.prod(self._counts) > max(SIZE_FLOOR, SIZE_RATIO * sum(self._counts))
+
+    def in_torch(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, *reason: Any) -> Any:
+        """Torch would make the pairs out of one operand for each side, though neither is large."""
+        with _torch_internals.without_torch_functions():
+            shapes = [tuple(each.shape) for each in tensors_in((args, kwargs))]
+        n, m = self._counts
+        for side in (slice(-3, -1), slice(-2, None)):
+            if self._has_many_pairs and {(n, 1), (1, m)} <= {shape[side] for shape in shapes}:
+                raise unsupported(
+                    f"the kernel applies {name.rpartition('.')[2]}, which cannot be fused. To run it in "
+                    f"torch on shapes {' and '.join(map(str, shapes))} would store every pair"
+                )
+        return super().in_torch(name, function, args, kwargs, *reason)
+
+
+def pairs_of(fn: Callable[..., Any], x1: Tensor, x2: Tensor, dtype: torch.dtype) -> Pairs:
+    if torch.compiler.is_compiling():
+        pairs: Pairs = torch.compiler.disable(pairs_of)(fn, x1, x2, dtype)
+        return pairs
+    shape = (*broadcast("kernel", [tuple(x1.shape[:-2]), tuple(x2.shape[:-2])]), x1.shape[-2], x2.shape[-2])
+    x_i, y_j = x1.unsqueeze(-2), x2.unsqueeze(-3)
+
+    def call(x_i: Tensor, y_j: Tensor) -> Any:
+        return fn(*(each if each.dtype is dtype else each.to(dtype) for each in (x_i, y_j)))
+
+    if trace.is_recording():
+        result, follows_points = call(x_i, y_j), False
+    else:
+        recording, evaluations = _KernelTrace(x1, x2), sum(cache_info())
+        result = recording.record(call, (x_i, y_j), {}).outline
+        follows_points = recording.views is not None and sum(cache_info()) == evaluations
+    if isinstance(result, Result):
+        hides_gradient = torch.is_grad_enabled() and not result.records
+        result = LazyTensor._wrap(detached(result.node) if hides_gradient else result.node)
+    if not isinstance(result, Tensor | LazyTensor):
+        raise TypeError(f"a kernel's function must return a tensor, not {type(result).__name__}")
+    if result.shape != shape:
+        raise ShapeError(
+            f"a kernel's function must map shapes {tuple(x_i.shape)} and {tuple(y_j.shape)} to {shape}, but "
+            f"gives {tuple(result.shape)}. It should reduce the last axis, as .sum(-1) does."
+        )
+    return Pairs(LazyTensor._wrap(cast(LazyTensor(result)._node, dtype)), follows_points)

@@ -1,0 +1,173 @@
+"""One fit of Falkon: its settings and data are checked, the ranks agree on them, and centres are chosen."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lazyops._arguments import require_count, require_number
+from lazyops._errors import ShapeError, users_stack_level
+from lazyops.distributed._ranks import OneProcess, Ranks
+from lazyops.distributed._sharded import Sharded
+from lazyops.kernels._kernel import Kernel, as_kernel
+from lazyops.kernels._products import Products
+from lazyops.kernels._ready_made import BY_NAME, Gaussian
+from lazyops.kernels._streamed import Streamed
+from lazyops.solvers import _data, _nystrom
+from lazyops.solvers._cg import ConvergenceWarning
+from lazyops.solvers._nystrom import Problem, Solution
+
+DEFAULT_CENTERS = 1000
+DEFAULT_MAX_ITER = 200
+DEFAULT_TOL = {torch.float32: 1e-5, torch.float64: 1e-8}
+
+
+class Fit(NamedTuple):
+    kernel: Kernel
+    centers: Tensor
+    coefficients: Tensor
+    iterations: int
+    residual: float
+
+
+class _Job(NamedTuple):
+    """This rank's part. The problem has no centres yet unless they are given."""
+
+    problem: Problem
+    products: Products
+    x: Tensor
+    y: Tensor
+    device: torch.device
+    wanted_centers: int | None
+    seed: int
+
+
+def local_ops(mmv_ops: Any) -> Any:
+    return mmv_ops.mmv_ops if isinstance(mmv_ops, Sharded) else mmv_ops
+
+
+def as_operand(x: Tensor, dtype: torch.dtype, mmv_ops: Any, device: Any) -> Tensor:
+    """The points as the products take them. Ours convert as they read, so a memory map is not copied."""
+    if mmv_ops is None:
+        return x if device is None else x.to(device)
+    return x if isinstance(mmv_ops, Streamed) else x.to(dtype)
+
+
+@torch.no_grad()
+def fit(model: Any, X: Any, y: Any) -> Fit:
+    is_sharded = isinstance(model.mmv_ops, Sharded)
+    ranks = Ranks("Falkon.fit", model.mmv_ops.group) if is_sharded else OneProcess()
+    job, summaries = ranks.exchange(
+        lambda: _job(model, X, y), lambda job: (len(job.x), job.seed, _terms(job) if is_sharded else {})
+    )
+    counts, seeds, terms = zip(*summaries, strict=True)
+    for name in terms[0]:
+        ranks.require_equal(name, [each[name] for each in terms])
+    if not sum(counts):
+        raise ShapeError(f"Falkon: X has no points (shape {tuple(job.x.shape)})")
+
+    x, centers = job.x, job.problem.centers
+    if not len(centers):
+        picks = _picks(sum(counts), job.wanted_centers, seeds[0]) - sum(counts[: ranks.rank])
+        centers = ranks.sum_of(lambda: _rows(x, picks).to(centers.dtype))
+    problem = job.problem._replace(centers=centers.to(job.device), rows=sum(counts))
+    columns = job.y if job.y.ndim == 2 else job.y[:, None]
+    projected = ranks.sum_of(lambda: job.products.mmv(centers, x, columns))
+    solution = ranks.led(
+        lambda product: _nystrom.solve(problem, product, projected),
+        lambda v, with_targets: job.products.dmmv(x, centers, v, columns if with_targets else None),
+        projected,
+    )
+    _report(solution, problem, has_own_limit=model.max_iter is not None)
+    coefficients = solution.coefficients.to(centers).reshape(len(centers), *job.y.shape[1:])
+    return Fit(problem.kernel, centers, coefficients, solution.iterations, solution.residual)
+
+
+def _job(model: Any, X: Any, y: Any) -> _Job:
+    kernel, mmv_ops = (
+        Gaussian() if model.kernel is None else as_kernel(model.kernel),
+        local_ops(model.mmv_ops),
+    )
+    penalty = require_number("Falkon: penalty", model.penalty, minimum=0)
+    max_iter = (
+        DEFAULT_MAX_ITER if model.max_iter is None else require_count("Falkon: max_iter", model.max_iter, 1)
+    )
+    products, x = Products(mmv_ops, kernel), _data.points(X, "X").detach()
+    dtype, targets = _data.working_dtype(x), _data.targets(y, x).detach()
+    tol = DEFAULT_TOL[dtype] if model.tol is None else require_number("Falkon: tol", model.tol, minimum=0)
+    x = as_operand(x, dtype, mmv_ops, model.device)
+    wanted, seed = None, 0
+    if model.centers is None:
+        centers, seed = x[:0], _data.seed_of(model.random_state)
+        wanted = None if model.n_centers is None else require_count("Falkon: n_centers", model.n_centers, 1)
+    else:
+        centers = _data.points(model.centers, "centers").detach()
+        if not len(centers) or centers.shape[1] != x.shape[1]:
+            raise ShapeError(
+                f"Falkon: centers must have shape (m, {x.shape[1]}) with m > 0 for X of shape "
+                f"{tuple(x.shape)}, but has shape {tuple(centers.shape)}"
+            )
+    centers = centers.to(x.device, dtype, copy=True, memory_format=torch.contiguous_format)
+    device = x.device if model.device is None else torch.device(model.device)
+    device = torch.device("cpu") if device.type == "mps" else device  # which lacks float64
+    problem = Problem(kernel, centers, penalty, len(x), tol, max_iter)
+    return _Job(problem, products, x, targets.to(x.device, dtype), device, wanted, seed)
+
+
+def _terms(job: _Job) -> dict[str, Any]:
+    """What must be the same on all ranks."""
+    kernel, centers, penalty, _, tol, max_iter = job.problem
+    digest = hashlib.sha256(centers.cpu().numpy().tobytes()).hexdigest()[:12]
+    parameters = kernel.get_params() if type(kernel) in BY_NAME.values() else {}
+    plain = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in parameters.items()}
+    return {
+        "number of features": job.x.shape[1],
+        "dtype of X": centers.dtype,
+        "shape of a row of y": tuple(job.y.shape[1:]),
+        "kernel": (type(kernel).__name__, plain),
+        "penalty, tol and max_iter": (penalty, tol, max_iter),
+        "centres": f"{len(centers)} with digest {digest}"
+        if len(centers)
+        else f"n_centers={job.wanted_centers}",
+    }
+
+
+def _picks(rows: int, wanted: int | None, seed: int) -> Tensor:
+    """Distinct rows, in order, so that a memory map is read from front to back."""
+    if wanted is not None and wanted > rows:
+        message = f"Falkon: n_centers = {wanted} is more than the {rows} points, so every point is a centre"
+        warnings.warn(message, stacklevel=users_stack_level())
+    count = min(DEFAULT_CENTERS if wanted is None else wanted, rows)
+    return torch.from_numpy(np.sort(np.random.default_rng(seed).choice(rows, count, replace=False)))
+
+
+def _rows(x: Tensor, picks: Tensor) -> Tensor:
+    """With zeros for those that other ranks have."""
+    picks = picks.to(x.device)
+    rows, is_here = x.new_zeros(len(picks), x.shape[1]), (picks >= 0) & (picks < len(x))
+    rows[is_here] = x[picks[is_here]]
+    return rows
+
+
+def _report(solution: Solution, problem: Problem, has_own_limit: bool) -> None:
+    """Stopping early is a usual way to run Falkon, so a limit that the user has set gets no warning."""
+    if solution.ending == "not finite":
+        raise ValueError(
+            f"Falkon: a product with {problem.kernel!r} gave NaN or infinity in {problem.centers.dtype}, "
+            f"after {solution.iterations} iterations"
+        )
+    if solution.ending == "not definite" or (solution.ending == "max_iter" and not has_own_limit):
+        cause = "Raise max_iter, n_centers or penalty."
+        if solution.ending == "not definite":
+            cause = "The kernel is not symmetric, or its products are wrong or too inexact."
+        warnings.warn(
+            f"Falkon stopped after {solution.iterations} iterations at a relative residual of "
+            f"{solution.residual:.2g}, above tol = {problem.tol:g}. {cause}",
+            ConvergenceWarning,
+            stacklevel=users_stack_level(),
+        )

@@ -1,0 +1,93 @@
+"""What scikit-learn expects of a regressor, without importing it before it asks."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lazyops._errors import ShapeError
+from lazyops._parameters import Parametrised
+from lazyops.solvers import _data
+
+
+class NotFittedError(ValueError, AttributeError, RuntimeError):
+    """The model has not been fitted. Where scikit-learn is in use, this is also its error of that name."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _not_fitted, self.args
+
+
+@functools.cache
+def _joined_with(other: type) -> type[NotFittedError]:
+    return type("NotFittedError", (NotFittedError, other), {"__module__": __name__})
+
+
+def _not_fitted(message: str) -> NotFittedError:
+    theirs = sys.modules.get("sklearn.exceptions")
+    return (NotFittedError if theirs is None else _joined_with(theirs.NotFittedError))(message)
+
+
+class Regressor(Parametrised):
+    _estimator_type = "regressor"  # for scikit-learn before 1.6
+    n_features_in_: int
+    feature_names_in_: np.ndarray
+
+    def predict(self, X: Any) -> Any:
+        raise NotImplementedError
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² of the predictions, averaged over the targets."""
+        predicted = _data.numeric(self.predict(X), "the prediction").detach().cpu().double()
+        truth = _data.targets(y, predicted).detach().cpu().double()
+        if truth.numel() != predicted.numel():
+            raise ShapeError(
+                f"score: y has shape {tuple(truth.shape)}, and the predictions {tuple(predicted.shape)}"
+            )
+        truth, predicted = truth.reshape(len(truth), -1), predicted.reshape(len(truth), -1)
+        weights = (
+            torch.ones_like(truth[:, 0])
+            if sample_weight is None
+            else _data.numeric(sample_weight, "sample_weight").to(truth)
+        )
+        errors = weights @ (truth - predicted) ** 2
+        spreads = weights @ (truth - weights @ truth / weights.sum()) ** 2
+        return torch.where(spreads == 0, (errors == 0).double(), 1 - errors / spreads).mean().item()
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "n_features_in_")
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import RegressorTags, Tags, TargetTags
+
+        targets = TargetTags(required=True, multi_output=True)
+        return Tags(estimator_type="regressor", target_tags=targets, regressor_tags=RegressorTags())
+
+    def _require_fitted(self, method: str) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise _not_fitted(f"this {type(self).__name__} is not fitted yet; call fit before {method}")
+
+    def _note_features(self, count: int, names: np.ndarray | None) -> None:
+        self.n_features_in_ = count
+        vars(self).pop("feature_names_in_", None)
+        if names is not None:
+            self.feature_names_in_ = names
+
+    def _points_like_those_fitted(self, X: Any) -> Tensor:
+        names, fitted = _data.feature_names(X), getattr(self, "feature_names_in_", None)
+        if names is not None and fitted is not None and list(names) != list(fitted):
+            raise ValueError(
+                f"The feature names should match those that were passed during fit, {list(fitted)}, in the "
+                f"same order, but are {list(names)}"
+            )
+        points = _data.points(X, "X")
+        if points.shape[1] != self.n_features_in_:
+            raise ShapeError(
+                f"X has {points.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input (shape {tuple(points.shape)})"
+            )
+        return points
