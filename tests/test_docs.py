@@ -10,7 +10,7 @@ from lazyops import _associative, _fuse, _options, _tensor
 from lazyops._linalg import exponential
 from tests.processes import ROOT
 
-PAGES = ["operations", "scans", "matmul", "matrix-exp", "running", "cpu", "gradients", "fuse", "tensor-cores"]
+PAGES = [path.stem for path in sorted((ROOT / "docs").glob("*.md")) if "```python" in path.read_text()]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
