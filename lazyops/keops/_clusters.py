@@ -56,7 +56,7 @@ def _require_points(x: Tensor, labels: Tensor | None = None) -> None:
 def _require_one_each(x: Tensor, labels: Tensor) -> None:
     if len(x) != labels.numel():
         raise ShapeError(
-            f"shape {tuple(labels.shape)} does not have one label for each row of {tuple(x.shape)}"
+            f"shape {tuple(labels.shape)} does not have one entry for each row of {tuple(x.shape)}"
         )
 
 

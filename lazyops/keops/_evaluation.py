@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazyops import _leaves, _shaping, _torch_internals, _views
+from lazyops import _leaves, _shaping, _views
 from lazyops._derived import Derived, Graph, Slot
 from lazyops._elementwise import cast
 from lazyops._errors import DeviceError, ShapeError
@@ -18,68 +18,25 @@ from lazyops._graph import CPU, MAX_NODES, Node, Recipe, Shape, walk, with_data
 from lazyops._plans import MAX_PLANS
 from lazyops._shapes import broadcast
 from lazyops.keops import _operations, _ranges, _reductions, _settings
-from lazyops.keops._arrays import REAL_DTYPES, Arrays, dtype_name, tensor_of
+from lazyops.keops._arrays import tensor_of
 from lazyops.keops._reductions import Domain, Reduction
-from lazyops.keops._terms import CATEGORY_NAMES, PARAMETER, Formula, Source, Variable
+from lazyops.keops._terms import CATEGORY_NAMES, Formula, Variable
 
 
 class Layout(NamedTuple):
-    """A variable without its values. One that is a Python number has no shape."""
+    """A variable without its values. A Python number has no shape, and a table of pairs no category."""
 
     shape: Shape | None
     batch: Shape
     length: int
     dim: int
-    category: int
+    category: int | None
 
 
 class Compiled(NamedTuple):
     derived: Derived
     # Positions of tensors from which no gradient reaches the first result.
     inert: tuple[int, ...]
-
-
-def _bound(symbol: Variable, array: Any, arrays: Arrays, name: str) -> Variable:
-    """With an argument of shape (batch..., length, dim) as its data, or (batch..., dim) for a parameter."""
-    _, dim, category = symbol
-    if category == PARAMETER and isinstance(array, int | float | list):
-        array = [float(each) for each in array] if isinstance(array, list) else float(array)
-        shape: Shape = (len(array),) if isinstance(array, list) else ()
-    else:
-        arrays.require(array, name)
-        shape = tuple(array.shape)
-        if dtype_name(array) not in REAL_DTYPES:
-            raise ValueError(f"{name} of shape {shape} is {array.dtype}. Pass it as pairs of real numbers.")
-    if category == PARAMETER and (shape[-1:] or (1,)) == (dim,):
-        return Variable(Source(array, shape[:-1]), dim, category)
-    if len(shape) < 2 or shape[-1] != dim:
-        expected = ("(..., M, {})", "(..., N, {})", "(..., {})")[category].format(dim)
-        raise ShapeError(
-            f"{name} is a {CATEGORY_NAMES[category]}({dim}) and must have shape {expected}, but has {shape}"
-        )
-    return Variable(Source(array, shape[:-2], shape[-2]), dim, category)
-
-
-def with_arguments(
-    symbols: Sequence[Variable], arguments: Sequence[Any], arrays: Arrays, labels: Sequence[str]
-) -> list[Variable]:
-    """Each symbolic variable gets the argument at its position."""
-    variables = [
-        _bound(each, arguments[each.origin], arrays, label) if isinstance(each.origin, int) else each
-        for each, label in zip(symbols, labels, strict=True)
-    ]
-    rank = max((len(_source(x).batch) for x in variables if x.category != PARAMETER), default=0)
-    for position, each in enumerate(variables):
-        source = _source(each)
-        # A parameter's last axes of size 1 add no batch axis, as in a Pm of shape (1, D).
-        if isinstance(symbols[position].origin, int) and set(source.batch[rank:]) == {1}:
-            variables[position] = each._replace(origin=Source(source.data, source.batch[:rank]))
-    return variables
-
-
-def _source(variable: Variable) -> Source:
-    assert isinstance(variable.origin, Source)
-    return variable.origin
 
 
 class Data(NamedTuple):
@@ -94,13 +51,12 @@ class Data(NamedTuple):
 
     @staticmethod
     def of(variables: Sequence[Variable], backend: str, device_id: int | None) -> Data:
-        values = [_source(each).data for each in variables]
+        values = [each.source.data for each in variables]
         values = [x if isinstance(x, float | list) else tensor_of(x) for x in values]
         dtype, home = _kind_of([x for x in values if isinstance(x, torch.Tensor)])
         device = _settings.device_for(home, backend, device_id)
         layouts, tensors, numbers = [], [], []
-        for (source, dim, category), value in zip(variables, values, strict=True):
-            assert isinstance(source, Source)
+        for variable, value in zip(variables, values, strict=True):
             if isinstance(value, float):
                 numbers.append(_leaves.scalar(value, dtype).data)
                 shape = None
@@ -109,7 +65,7 @@ class Data(NamedTuple):
                     value = torch.tensor(value, dtype=dtype, device=device)
                 tensors.append(value if value.device == device else value.to(device))
                 shape = value.shape
-            layouts.append(Layout(shape, source.batch, source.length, dim, category))
+            layouts.append(Layout(shape, variable.source.batch, variable.source.length, *variable[1:]))
         return Data(tuple(layouts), tensors, numbers, dtype, home, device)
 
 
@@ -143,14 +99,14 @@ def pairs_of(layouts: tuple[Layout, ...]) -> Shape:
 class Mask(NamedTuple):
     """The pairs that `ranges` keep: a graph, and its data."""
 
-    recipe: Recipe | None
-    tensors: list[torch.Tensor]
-    numbers: list[float]
+    recipe: Recipe | None = None
+    tensors: Sequence[torch.Tensor] = ()
+    numbers: Sequence[float] = ()
 
     @staticmethod
     def of(ranges: Any, data: Data, axis: int) -> Mask:
         if ranges is None or (isinstance(ranges, tuple | list) and not ranges):
-            return Mask(None, [], [])
+            return Mask()
         rows, columns = pairs_of(data.layouts)[-2:]
         return Mask(*with_data([_ranges.mask(ranges, (rows, columns), data.device, axis)], data.device))
 
@@ -178,7 +134,7 @@ def _compiled(
         counts[kind] += 1
         inputs += [leaf] * (kind == "input")
         own = (*batch, *(length if category == axis else 1 for axis in (0, 1)), dim)
-        node = _shaping.reshape(leaf, (*[1] * (rank - len(own)), *own))
+        node = leaf if category is None else _shaping.reshape(leaf, (*[1] * (rank - len(own)), *own))
         if reduction.sums_in_float64 and kind == "input":
             # Repeated for the pairs while in float64, so that its gradient is summed in float64 too.
             node = cast(_views.broadcast_to(cast(node, torch.float64), (*pairs, dim)), dtype)
@@ -196,53 +152,10 @@ def _compiled(
 def reduced(formula: Formula, reduction: Reduction, data: Data, mask: Mask) -> list[torch.Tensor]:
     """The results, on the device that ran the call."""
     derived, inert = _compiled(formula, reduction, data.layouts, data.dtype, mask.recipe)
-    tensors = mask.tensors + data.tensors
-    results = list(
-        evaluate_recipe(derived.recipe, *derived.arguments(tensors, mask.numbers + data.numbers), data.device)
-    )
+    tensors = [*mask.tensors, *data.tensors]
+    arguments = derived.arguments(tensors, [*mask.numbers, *data.numbers])
+    results = list(evaluate_recipe(derived.recipe, *arguments, data.device))
     for position in inert:
         if tensors[position].requires_grad:  # its gradient is zero in KeOps, and not missing
             results[0] = results[0] + tensors[position][None][:0].sum()
     return results
-
-
-def evaluate(
-    formula: Formula,
-    reduction: Reduction,
-    variables: Sequence[Variable],
-    arrays: Arrays,
-    is_complex: bool = False,
-    *,
-    backend: str = "auto",
-    device_id: int | None = -1,
-    ranges: Any = None,
-    out: Any = None,
-) -> Any:
-    """Variables beyond the formula's slots count only for the sizes."""
-    if torch.compiler.is_compiling():
-        call = {"backend": backend, "device_id": device_id, "ranges": ranges, "out": out}
-        return torch.compiler.disable(evaluate)(formula, reduction, variables, arrays, is_complex, **call)
-    with _torch_internals.without_torch_functions():
-        data = Data.of(variables, backend, device_id)
-        tensors = reduced(formula, reduction, data, Mask.of(ranges, data, reduction.axis))
-        if data.device != data.home:
-            tensors = [tensor.to(data.home) for tensor in tensors]
-    if is_complex:
-        tensors = [torch.view_as_complex(tensors[0].unflatten(-1, (-1, 2)))]
-    results = [arrays.result(tensor) for tensor in tensors]
-    if out is not None:
-        return _written(results, out, arrays)
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def _written(results: Sequence[Any], out: Any, arrays: Arrays) -> Any:
-    arrays.require(out, "out")
-    if len(results) > 1:
-        raise ValueError("out cannot hold both the values and the indices of this reduction")
-    (result,) = results
-    if out.shape != result.shape or out.dtype != result.dtype:
-        raise ShapeError(
-            f"out must be {result.dtype} {tuple(result.shape)}, but is {out.dtype} {tuple(out.shape)}"
-        )
-    out[...] = result
-    return out

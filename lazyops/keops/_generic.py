@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from lazyops._errors import ShapeError
-from lazyops.keops import _evaluation, _parsing, _reductions, _settings, _solving
+from lazyops.keops import _calls, _parsing, _reductions, _settings, _solving
 from lazyops.keops._arrays import Arrays
 from lazyops.keops._terms import CATEGORY_NAMES, PARAMETER, Variable
 
@@ -34,7 +34,7 @@ class _Routine:
     def _bound(self, arguments: Sequence[Any]) -> list[Variable]:
         if len(arguments) != self.nargs:
             raise ValueError(f"the formula takes {self.nargs} arguments, but got {len(arguments)}")
-        return _evaluation.with_arguments(self._parsed.variables, arguments, self._arrays, self._labels)
+        return _calls.with_arguments(self._parsed.variables, arguments, self._arrays, self._labels)
 
 
 class Genred(_Routine):
@@ -70,7 +70,7 @@ class Genred(_Routine):
         self, *args: Any, backend: str = "auto", device_id: int = -1, ranges: Any = None, out: Any = None
     ) -> Any:
         """A Vi has shape (..., M, D), a Vj (..., N, D) and a Pm (..., D). Leading axes broadcast."""
-        return _evaluation.evaluate(
+        return _calls.evaluate(
             self._parsed.formula,
             self._reduction,
             self._bound(args),

@@ -23,7 +23,7 @@ MAX_ARGUMENTS = 10_000
 _CONTEXT = 40
 
 _ALIAS = re.compile(r"\s*(?:(\w+)\s*=\s*)?(Vi|Vj|Pm|Var)\s*\(\s*(\d{1,9}(?:\s*,\s*\d{1,9})*)\s*\)\s*")
-_TOKEN = re.compile(r"\*\*|[<>=!]=|[\w.]+|\S")
+_TOKEN = re.compile(r"\*\*|[<>=!]=|\d*\.\d+|\w+|\S")
 _ARITHMETIC: dict[type, tuple[str, Callable[[Any, Any], Any] | None]] = {
     ast.Add: ("Add", operator.add),
     ast.Sub: ("Subtract", operator.sub),
@@ -87,24 +87,26 @@ def alias(text: str, position: int) -> tuple[str | None, Variable]:
 
 def _require_within_limits(text: str) -> None:
     """Before Python's parser sees it, which recurses."""
-    # For each open bracket: the levels that it adds with the signs before it, and the operators inside it.
+    # The counts outside each open bracket.
     brackets: list[tuple[int, int]] = []
     levels = signs = operators = 0
-    expects_operand = True
+    expects_operand, previous = True, ""
     for match in _TOKEN.finditer(text):
         token = match[0]
+        is_word = token[-1].isalnum() or token[-1] == "_"
         if token in "([":
+            operators += previous in (")", "]")
             brackets.append((levels, operators))
             levels, signs = levels + signs + 1, 0
         elif token in ")]":
-            levels, operators = brackets.pop() if brackets else (0, 0)
-        elif token in "#\\\"'{}:;\0":
+            (levels, operators), signs = brackets.pop() if brackets else (0, 0), 0
+        elif token in "#\\\"'{}:;" or not token.isprintable():
             raise _error(f"a formula cannot hold {token!r}", text, match.start())
-        elif token == "**" or (expects_operand and token in "+-~"):
+        elif token in ("**", "not", "if") or (expects_operand and token in "+-~"):
             signs += 1
-        elif not token[0].isalnum() and token[0] not in "_.":
+        elif not is_word:
             operators, signs = operators + (token != ","), 0
-        expects_operand = not (token[-1].isalnum() or token[-1] in "_.)]")
+        expects_operand, previous = not (is_word or token in ")]"), token
         if levels + signs > MAX_LEVELS:
             raise _error(
                 f"the formula is nested beyond the limit of {MAX_LEVELS} levels", text, match.start()

@@ -18,7 +18,8 @@ from lazyops.keops._operations.definition import Pair, Value, as_vector, constan
 
 
 class Reduction(NamedTuple):
-    name: str
+    # None gives the formula's own values, with size 1 on the axes that they do not vary along.
+    name: str | None
     # 0 runs over i, and 1 over j.
     axis: int
     # How many of the smallest terms are kept.
@@ -158,5 +159,6 @@ def checked(name: str, axis: int, k: Any, dims: Sequence[int], accurate: bool) -
 
 
 def results(domain: Domain, values: Sequence[Value], dtype: torch.dtype) -> list[Node]:
-    nodes = REDUCTIONS[domain.reduction.name](domain, *values)
+    name = domain.reduction.name
+    nodes = list(map(as_vector, values)) if name is None else REDUCTIONS[name](domain, *values)
     return [cast(node, dtype) if node.dtype.is_floating_point else node for node in nodes]

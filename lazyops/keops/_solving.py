@@ -11,12 +11,14 @@ import torch
 from lazyops._arguments import require_number
 from lazyops._errors import ShapeError
 from lazyops.keops._arrays import Arrays
+from lazyops.keops._calls import untraced
 from lazyops.keops._evaluation import Data, Mask, pairs_of, reduced
 from lazyops.keops._reductions import Reduction
 from lazyops.keops._terms import Formula, Variable
 from lazyops.solvers import cg
 
 
+@untraced
 def solve(
     formula: Formula,
     reduction: Reduction,

@@ -39,6 +39,11 @@ class Variable(NamedTuple):
     dim: int
     category: int
 
+    @property
+    def source(self) -> Source:
+        assert isinstance(self.origin, Source)
+        return self.origin
+
 
 class Term:
     """A vector of `dim` numbers for each pair (i, j). The parameters of a "Var" are a `Variable`."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazyops._errors import ShapeError
-from lazyops.keops import _evaluation, _reductions, _settings, _solving, _terms
+from lazyops.keops import _calls, _reductions, _settings, _solving, _terms
 from lazyops.keops._arrays import Arrays
 from lazyops.keops._lazy_tensor.base import Base, Lazy
 from lazyops.keops._lazy_tensor.mathematics import Mathematics
@@ -58,9 +58,7 @@ def _with_arguments(
     if len(arguments) != count:
         raise ValueError(f"the symbolic variables take {count} arguments, but got {len(arguments)}")
     labels = [f"argument {each.origin}" for each in symbols]
-    return run(
-        variables=_evaluation.with_arguments(symbols, arguments, arrays, labels), arrays=arrays, **keywords
-    )
+    return run(variables=_calls.with_arguments(symbols, arguments, arrays, labels), arrays=arrays, **keywords)
 
 
 class Reductions(Mathematics):
@@ -89,7 +87,7 @@ class Reductions(Mathematics):
             reduction_op, axis, opt_arg, dims, _settings.asks_for_accuracy(kwargs)
         )
         formula, variables = _terms.flatten([each._term for each in operands])
-        run = functools.partial(_evaluation.evaluate, formula, reduction, is_complex=self.is_complex)
+        run = functools.partial(_calls.evaluate, formula, reduction, is_complex=self.is_complex)
         return whole._run(run, variables, axis, call, kwargs)
 
     def _axis_of_pairs(self, operation: str, axis: int | None) -> int:

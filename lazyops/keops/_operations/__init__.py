@@ -38,8 +38,9 @@ def term(name: str, *arguments: Any) -> Term:
     kinds, dimension, _, defaults = OPERATIONS[name]
     if missing := len(kinds) - len(arguments):
         if not 0 < missing <= len(defaults):
+            count = f"{len(kinds)} argument{'s' * (len(kinds) > 1)}"
             expected = ", ".join(_EXPECTED[kind] for kind in kinds)
-            raise TypeError(f"{name} takes {len(kinds)} arguments ({expected}), but got {len(arguments)}")
+            raise TypeError(f"{name} takes {count} ({expected}), but got {len(arguments)}")
         arguments += defaults[-missing:]
     operands: list[Term] = []
     parameters: list[Any] = []

@@ -11,12 +11,19 @@ import sys
 from lazyops import _leaves, _views
 from lazyops._elementwise import apply, cast
 from lazyops._gradients.pullback import Pullback
-from lazyops._graph import Node
+from lazyops._graph import MAX_NODES, Node, walk
 from lazyops.keops._operations.definition import Operation, components, joined, require, zeros
 from lazyops.keops._operations.vectors import along_vector
 
 
+def _require_room(f: Node, gradients: int) -> None:
+    """Nested derivatives grow exponentially, so the limit cannot wait for the whole formula."""
+    if (count := gradients * len(walk([f]))) > MAX_NODES:
+        raise ValueError(f"a derivative takes about {count:,} nodes, and the limit is {MAX_NODES:,} nodes")
+
+
 def _gradient(f: Node, x: Node, cotangent: Node) -> Node:
+    _require_room(f, 1)
     # Nothing counts as too large to visit: the result is pairwise anyway.
     pullback = Pullback([x], data_elements=sys.maxsize)
     if not pullback.is_active(f):
@@ -32,6 +39,7 @@ def _differential(f: Node, x: Node, tangent: Node) -> Node:
 
 def _jacobian_rows(f: Node, x: Node) -> list[Node]:
     dim, rank = f.shape[-1], len(f.shape)
+    _require_room(f, dim)
     positions = _leaves.positions(dim, rank - 1, rank)
     units = (apply("eq", positions, _leaves.constant(k, positions.dtype)) for k in range(dim))
     return [_gradient(f, x, cast(unit, f.dtype)) for unit in units]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 
 from lazyops._elementwise import apply, cast, square, where
+from lazyops._errors import ShapeError
 from lazyops._graph import Node
 from lazyops.keops._operations.definition import Operation, components, constant, require
 
-# Each cell of the table is a few nodes, and a formula has a limit on those.
-MAX_WARPING_CELLS = 2048
+# Each cell of an unrolled table adds to the time of a compilation.
+MAX_UNROLLED_CELLS = 256
 
 
 def _b_splines(knots: Node, x: Node, order: int) -> Node:
@@ -26,7 +27,12 @@ def _b_splines(knots: Node, x: Node, order: int) -> Node:
 
 
 def _soft_warping(x: Node, y: Node, gamma: Node) -> Node:
-    """The table holds costs over -gamma, so that a soft minimum is a `logaddexp`."""
+    """Unrolled, for what `_warping` does not take. Over -gamma, a soft minimum of costs is a `logaddexp`."""
+    if x.shape[-1] * y.shape[-1] > MAX_UNROLLED_CELLS:
+        raise ShapeError(
+            f"with ranges, a solve or a derivative in the formula, the lengths of SoftDTW_SqDist's series "
+            f"may multiply to at most {MAX_UNROLLED_CELLS}, but they are {x.shape[-1]} and {y.shape[-1]}"
+        )
     scale = apply("div", constant(-1, x), gamma)
     rows, columns = ([components(v, k, k + 1) for k in range(v.shape[-1])] for v in (x, y))
     table: dict[tuple[int, int], Node] = {}
@@ -47,7 +53,6 @@ def _dimension_of_splines(knots: int, x: int, order: int) -> int:
 
 def _dimension_of_warping(x: int, y: int, gamma: int) -> int:
     require(gamma == 1, "a gamma of dimension 1")
-    require(x * y <= MAX_WARPING_CELLS, f"series whose lengths multiply to at most {MAX_WARPING_CELLS}")
     return 1
 
 

@@ -1,0 +1,112 @@
+"""A call of a reduction: its arguments are checked, and its results go back in the caller's form."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lazyops import _torch_internals
+from lazyops._errors import ShapeError
+from lazyops._graph import Shape
+from lazyops.keops import _warping
+from lazyops.keops._arrays import REAL_DTYPES, Arrays, dtype_name
+from lazyops.keops._evaluation import Data, Mask, reduced
+from lazyops.keops._reductions import Reduction
+from lazyops.keops._terms import CATEGORY_NAMES, PARAMETER, Formula, Source, Variable
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` calls it as it is. Disabling it up front would import that compiler."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        chosen = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return chosen(*arguments, **keywords)
+
+    return wrapper
+
+
+def _bound(symbol: Variable, array: Any, arrays: Arrays, name: str) -> Variable:
+    """With an argument of shape (batch..., length, dim) as its data, or (batch..., dim) for a parameter."""
+    _, dim, category = symbol
+    if category == PARAMETER and isinstance(array, int | float | list):
+        array = [float(each) for each in array] if isinstance(array, list) else float(array)
+        shape: Shape = (len(array),) if isinstance(array, list) else ()
+    else:
+        arrays.require(array, name)
+        shape = tuple(array.shape)
+        if dtype_name(array) not in REAL_DTYPES:
+            raise ValueError(f"{name} of shape {shape} is {array.dtype}. Pass it as pairs of real numbers.")
+    if category == PARAMETER and (shape[-1:] or (1,)) == (dim,):
+        return Variable(Source(array, shape[:-1]), dim, category)
+    if len(shape) < 2 or shape[-1] != dim:
+        expected = ("(..., M, {})", "(..., N, {})", "(..., {})")[category].format(dim)
+        raise ShapeError(
+            f"{name} is a {CATEGORY_NAMES[category]}({dim}) and must have shape {expected}, but has {shape}"
+        )
+    return Variable(Source(array, shape[:-2], shape[-2]), dim, category)
+
+
+@untraced
+def with_arguments(
+    symbols: Sequence[Variable], arguments: Sequence[Any], arrays: Arrays, labels: Sequence[str]
+) -> list[Variable]:
+    """Each symbolic variable gets the argument at its position."""
+    variables = [
+        _bound(each, arguments[each.origin], arrays, label) if isinstance(each.origin, int) else each
+        for each, label in zip(symbols, labels, strict=True)
+    ]
+    rank = max((len(x.source.batch) for x in variables if x.category != PARAMETER), default=0)
+    for position, each in enumerate(variables):
+        source = each.source
+        # A parameter's last axes of size 1 add no batch axis, as in a Pm of shape (1, D).
+        if isinstance(symbols[position].origin, int) and set(source.batch[rank:]) == {1}:
+            variables[position] = each._replace(origin=Source(source.data, source.batch[:rank]))
+    return variables
+
+
+@untraced
+def evaluate(
+    formula: Formula,
+    reduction: Reduction,
+    variables: Sequence[Variable],
+    arrays: Arrays,
+    is_complex: bool = False,
+    *,
+    backend: str = "auto",
+    device_id: int | None = -1,
+    ranges: Any = None,
+    out: Any = None,
+) -> Any:
+    """Variables beyond the formula's slots count only for the sizes."""
+    with _torch_internals.without_torch_functions():
+        data = Data.of(variables, backend, device_id)
+        mask = Mask.of(ranges, data, reduction.axis)
+        if mask.recipe is None and _warping.takes(formula):
+            tensors = _warping.reduced_in_strips(formula, reduction, data)
+        else:
+            tensors = reduced(formula, reduction, data, mask)
+        if data.device != data.home:
+            tensors = [tensor.to(data.home) for tensor in tensors]
+    if is_complex:
+        tensors = [torch.view_as_complex(tensors[0].unflatten(-1, (-1, 2)))]
+    results = [arrays.result(tensor) for tensor in tensors]
+    if out is not None:
+        return _written(results, out, arrays)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _written(results: Sequence[Any], out: Any, arrays: Arrays) -> Any:
+    arrays.require(out, "out")
+    if len(results) > 1:
+        raise ValueError("out cannot hold both the values and the indices of this reduction")
+    (result,) = results
+    if out.shape != result.shape or out.dtype != result.dtype:
+        raise ShapeError(
+            f"out must be {result.dtype} {tuple(result.shape)}, but is {out.dtype} {tuple(out.shape)}"
+        )
+    out[...] = result
+    return out
