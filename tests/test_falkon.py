@@ -1,5 +1,6 @@
 import io
 import pickle
+import re
 import sys
 
 import numpy as np
@@ -19,6 +20,7 @@ from sklearn.preprocessing import StandardScaler
 import lazyops
 from lazyops.kernels import Gaussian, Kernel, Laplacian, Linear, Polynomial, Streamed
 from lazyops.solvers import ConvergenceWarning, Falkon, NotFittedError, _nystrom, _triangular
+from tests.processes import ROOT
 
 pytestmark = [pytest.mark.usefixtures("any_backend"), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -80,6 +82,17 @@ def test_float32_stays_sound_with_a_singular_kernel_matrix_and_any_penalty(penal
     model = Falkon(Gaussian(0.5), penalty, centers=x[:60].repeat(2, 0)).fit(x, np.sin(x[:, 0]))
     assert model.coef_.dtype == torch.float32
     assert np.abs(model.predict(x) - np.sin(x[:, 0])).max() < (0.1 if penalty == 1e-3 else 1e-3)
+
+
+def test_the_homemade_mmv_ops_of_the_docs_is_used():
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.DOTALL)
+    (source,) = (each.split("\n\n\n")[0] for each in examples if each.startswith("class Chunked"))
+    namespace = {"torch": torch}
+    exec(source, namespace)
+    (x, y), ops = data(), namespace["Chunked"](rows=25)
+    model = Falkon(Gaussian(1.0), 1e-3, centers=x[:8], mmv_ops=ops).fit(x, y)
+    np.testing.assert_allclose(model.predict(x), nystrom(x, y, x[:8], 1e-3, x), atol=1e-6)
+    assert len(source.splitlines()) <= 10 and ops.calls == 1 + 2 * model.n_iter_ + 1
 
 
 def test_it_fits_on_every_backend(target):

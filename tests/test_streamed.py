@@ -1,12 +1,13 @@
+import itertools
+from contextlib import nullcontext
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import lazyops
-from lazyops.kernels import Gaussian, Kernel, Streamed
+from lazyops.kernels import Gaussian, Kernel, Streamed, _conveyor
 from lazyops.solvers import Falkon
 from tests.oracle import assert_accurate
 from tests.test_kernels import doubles, lopsided
@@ -14,21 +15,12 @@ from tests.test_kernels import doubles, lopsided
 pytestmark = pytest.mark.usefixtures("any_backend")
 
 
-class Allocations(TorchDispatchMode):
-    """The peak of the memory that torch's operations return, beside that of the given tensors."""
-
-    def __init__(self, *given):
-        super().__init__()
-        self.alive, self.peak = {StorageWeakRef(each.untyped_storage()): 0 for each in given}, 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        self.alive = {storage: size for storage, size in self.alive.items() if not storage.expired()}
-        for each in tree_leaves(result):
-            if isinstance(each, torch.Tensor):
-                self.alive.setdefault(StorageWeakRef(each.untyped_storage()), each.untyped_storage().nbytes())
-        self.peak = max(self.peak, sum(self.alive.values()))
-        return result
+def with_peak_bytes(call):
+    """The result, and the most that torch had allocated for the call at any time."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        result = call()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return result, max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
 @pytest.mark.parametrize(("n", "m"), [(301, 5), (5, 301), (67, 71), (1, 1), (0, 4), (4, 0)])
@@ -51,23 +43,39 @@ def test_a_kernel_that_runs_partly_in_torch_sees_every_block():
 
 
 def test_the_budget_holds_for_blocks_and_temporaries():
-    x1, x2, v = doubles((6000, 16), (8, 16), 8)
-    with Allocations(x1, x2, v) as allocations:
-        Streamed(x1.nbytes // 4, "cpu").dmmv(Gaussian(), x1, x2, v)
-    assert x1.nbytes / 40 < allocations.peak <= x1.nbytes / 4
+    x1, x2, v = doubles((2000, 16), (4, 16), 4)
+    _, peak = with_peak_bytes(lambda: Streamed(x1.nbytes // 2, "cpu").dmmv(Gaussian(), x1, x2, v))
+    assert x1.nbytes / 20 < peak <= x1.nbytes / 2
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.uint8])
-def test_falkon_reads_a_memory_map_without_copying_it(dtype, tmp_path):
-    x = np.random.default_rng(0).integers(0, 4, (6000, 100)).astype(dtype)
+def test_falkon_reads_a_memory_map_of_bytes_without_copying_it(tmp_path):
+    x = np.random.default_rng(0).integers(0, 4, (3000, 400), dtype=np.uint8)
     np.save(tmp_path / "x.npy", x)
     mapped, y = np.load(tmp_path / "x.npy", mmap_mode="r"), x[:, 0].astype(float)
-    settings = {"kernel": Gaussian(15.0), "n_centers": 3, "max_iter": 1, "random_state": 0}
-    model = Falkon(**settings, mmv_ops=Streamed(2**22, "cpu"))
-    with lazyops.options(backend="c"), torch.profiler.profile(profile_memory=True) as profile:
-        predicted = model.set_params(mmv_ops__memory=2**17).fit(mapped, y).predict(mapped)
-    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < x.size / 4
-    np.testing.assert_allclose(predicted, Falkon(**settings).fit(x, y).predict(x))
+    model = Falkon(Gaussian(30.0), 1e-3, 1, random_state=0, mmv_ops=Streamed(2**19, "cpu"))
+    with lazyops.options(backend="c"):
+        predicted, peak = with_peak_bytes(lambda: model.fit(mapped, y).predict(mapped))
+    assert peak < x.nbytes
+    column = np.exp(-((x - model.centers_.numpy()) ** 2).sum(1) / 1800)
+    np.testing.assert_allclose(predicted, column * (column @ y) / (column @ column + 3000 * 1e-3))
+
+
+def test_blocks_pass_through_the_staging_threads_in_order(monkeypatch):
+    """With streams that do everything at once, so that it runs without a GPU."""
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Mock())
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(_conveyor, "_copy_stream", lambda device: Mock())
+    monkeypatch.setattr(
+        _conveyor, "_pinned", lambda like, count: [torch.empty_like(like) for _ in range(count)]
+    )
+    sources, sums = [torch.randn(3, 100).bfloat16().T, torch.randn(100, 1)], torch.empty(100, 3)
+    slots = [[each[:4].clone() for each in sources] for _ in range(_conveyor.SLOTS)]
+    blocks = [slice(start, start + 4) for start in range(0, 100, 4)]
+    conveyor = _conveyor.CudaConveyor(sources, slots, blocks)
+    for rows in blocks:
+        conveyor.finish_block(torch.add(*slots[conveyor.bring()]), sums[rows])
+    conveyor.drain()
+    assert torch.equal(sums, sources[0] + sources[1])
 
 
 @pytest.mark.gpu

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from lazyops._errors import DeviceError, ShapeError
 from lazyops._graph import walk
 from lazyops._parameters import Parametrised
 from lazyops.kernels import _operands, _sweep
-from lazyops.kernels._kernel import Kernel, as_kernel
+from lazyops.kernels._kernel import as_kernel
 from lazyops.kernels._sweep import Block, Lane, Sweep
 from lazyops.kernels._tracing import Pairs
 
@@ -47,11 +47,35 @@ class Streamed(Parametrised):
 
     def mmv(self, kernel: Any, x1: Any, x2: Any, v: Any) -> Tensor:
         """K(x1, x2) v."""
-        return self._product("mmv", as_kernel(kernel), _operands.operands("mmv", x1, x2, v))
+        operands = _operands.operands("mmv", x1, x2, v)
+        product = self._times(_Matrix.of(kernel, operands), _columns(operands.v, operands.dtype))
+        return _like(operands.v, product)
 
     def dmmv(self, kernel: Any, x1: Any, x2: Any, v: Any, w: Any = None) -> Tensor:
         """Kᵀ(K v + w). It reads `x1` once if `x2` fits on the device, and else twice."""
-        return self._product("dmmv", as_kernel(kernel), _operands.operands("dmmv", x1, x2, v, w))
+        operands = _operands.operands("dmmv", x1, x2, v, w)
+        matrix, v = _Matrix.of(kernel, operands), _columns(operands.v, operands.dtype)
+        w = None if operands.w is None else _columns(operands.w, operands.dtype)
+        if len(matrix.x1) and v.numel():
+            sweep = Sweep(*matrix, v, w, sums=True, columns=v.shape[1], dtype=v.dtype)
+            block, lanes = self._arranged(sweep)
+            if block.held == len(matrix.x2):
+                return _like(operands.v, _sweep.run(sweep, block, lanes))
+            del lanes
+        inner = self._times(matrix, v)
+        return _like(
+            operands.v, self._times(matrix.transposed(), inner if w is None else inner.add_(w.cpu()))
+        )
+
+    def _times(self, matrix: _Matrix, v: Tensor) -> Tensor:
+        """The longer side is the one that moves."""
+        if not (len(matrix.x1) and v.numel()):
+            return torch.zeros(len(matrix.x1), v.shape[1], dtype=v.dtype, device="cpu")
+        if len(matrix.x1) >= len(matrix.x2):
+            sweep = Sweep(*matrix, v, None, sums=False, columns=v.shape[1], dtype=v.dtype)
+        else:
+            sweep = Sweep(*matrix.transposed(), None, v, sums=True, columns=v.shape[1], dtype=v.dtype)
+        return _sweep.run(sweep, *self._arranged(sweep))
 
     def _budget(self) -> int:
         return int(require_number("Streamed: memory, in bytes,", self.memory, minimum=1))
@@ -67,52 +91,6 @@ class Streamed(Parametrised):
         if not devices or any(each.type == "cuda" and (each.index or 0) >= gpus for each in devices):
             raise DeviceError(f"Streamed: cannot use devices {self.devices!r}, on a machine with {gpus} GPUs")
         return devices
-
-    def _product(self, name: str, kernel: Kernel, operands: _operands.Operands) -> Tensor:
-        x1, x2, v, w, dtype = operands
-        if max(x1.ndim, x2.ndim, v.ndim) > 2:
-            shapes = ", ".join(str(tuple(each.shape)) for each in (x1, x2, v))
-            raise ShapeError(f"Streamed.{name} takes no batch axes, but got shapes {shapes}")
-        needs_gradient = torch.is_grad_enabled()
-        if needs_gradient and any(each is not None and each.requires_grad for each in (x1, x2, v, w)):
-            raise _no_gradient()
-
-        def pairs(a: Tensor, b: Tensor) -> Pairs:
-            found = kernel._pairs(a, b, dtype)
-            inputs = (node.data for node in walk([found.matrix._node]) if node.kind == "input")
-            if needs_gradient and any(each.requires_grad for each in inputs):
-                raise _no_gradient()
-            return found
-
-        def transposed(b: Tensor, a: Tensor) -> Pairs:
-            matrix, follows_points = pairs(a, b)
-            return Pairs(matrix.mT, follows_points)
-
-        def times(forward: Any, backward: Any, a: Tensor, b: Tensor, weights: Tensor) -> Tensor:
-            if len(a) >= len(b):
-                sweep = Sweep(forward, a, b, weights, None, False, weights.shape[1], dtype)
-            else:
-                sweep = Sweep(backward, b, a, None, weights, True, weights.shape[1], dtype)
-            return _sweep.run(sweep, *self._arranged(sweep))
-
-        columns, w = (each if each is None or each.ndim == 2 else each[:, None] for each in (v, w))
-        assert columns is not None
-        if not (len(x1) and columns.numel()):
-            result = torch.zeros(len(x1 if name == "mmv" else x2), columns.shape[1], dtype=dtype)
-        elif name == "mmv":
-            result = times(pairs, transposed, x1, x2, columns)
-        elif (
-            single := self._in_one_pass(Sweep(pairs, x1, x2, columns, w, True, columns.shape[1], dtype))
-        ) is not None:
-            result = single
-        else:
-            inner = times(pairs, transposed, x1, x2, columns)
-            result = times(transposed, pairs, x2, x1, inner if w is None else inner.add_(w.cpu()))
-        return (result if v.ndim == 2 else result[:, 0]).to(v.device)
-
-    def _in_one_pass(self, sweep: Sweep) -> Tensor | None:
-        block, lanes = self._arranged(sweep)
-        return _sweep.run(sweep, block, lanes) if block.held == len(sweep.held) else None
 
     def _arranged(self, sweep: Sweep) -> tuple[Block, list[Lane]]:
         """Shrink the longer side of a block until its schedule fits in the budget."""
@@ -136,7 +114,7 @@ class Streamed(Parametrised):
                     f"{tuple(sweep.streamed.shape)} and {tuple(sweep.held.shape)}: one pair takes "
                     f"{readable_bytes(needed)}"
                 )
-            factor = min(max(budget / needed, 0.5), 0.9)
+            factor = min(max(0.98 * budget / needed, 0.5), 0.96)
             side = "streamed" if block.streamed >= block.held else "held"
             block = block._replace(**{side: max(int(getattr(block, side) * factor), 1)})
         if len(self._blocks) >= MAX_REMEMBERED:
@@ -145,11 +123,48 @@ class Streamed(Parametrised):
         return block, lanes
 
 
-def _no_gradient() -> Exception:
-    return NotImplementedError(
-        "Streamed products have no gradient, but an operand or a parameter of the kernel requires one. "
-        "Call them under torch.no_grad(), or use the kernel's own mmv."
-    )
+class _Matrix(NamedTuple):
+    pairs: Callable[[Tensor, Tensor], Pairs]
+    x1: Tensor
+    x2: Tensor
+
+    @staticmethod
+    def of(kernel: Any, operands: _operands.Operands) -> _Matrix:
+        kernel, (x1, x2, v, w, dtype) = as_kernel(kernel), operands
+        if max(x1.ndim, x2.ndim, v.ndim) > 2:
+            shapes = ", ".join(str(tuple(each.shape)) for each in (x1, x2, v))
+            raise ShapeError(f"Streamed takes no batch axes, but got shapes {shapes}")
+        _refuse_gradient([x1, x2, v] if w is None else [x1, x2, v, w])
+
+        def pairs(a: Tensor, b: Tensor) -> Pairs:
+            found: Pairs = kernel._pairs(a, b, dtype)
+            _refuse_gradient(node.data for node in walk([found.matrix._node]) if node.kind == "input")
+            return found
+
+        return _Matrix(pairs, x1.detach(), x2.detach())
+
+    def transposed(self) -> _Matrix:
+        def pairs(b: Tensor, a: Tensor) -> Pairs:
+            matrix, follows_points = self.pairs(a, b)
+            return Pairs(matrix.mT, follows_points)
+
+        return _Matrix(pairs, self.x2, self.x1)
+
+
+def _refuse_gradient(tensors: Iterable[Tensor]) -> None:
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        raise NotImplementedError(
+            "Streamed products have no gradient, but an operand or a parameter of the kernel requires one. "
+            "Call them under torch.no_grad(), or use the kernel's own mmv."
+        )
+
+
+def _columns(vectors: Tensor, dtype: torch.dtype) -> Tensor:
+    return (vectors if vectors.ndim == 2 else vectors[:, None]).detach().to(dtype)
+
+
+def _like(v: Tensor, columns: Tensor) -> Tensor:
+    return (columns if v.ndim == 2 else columns[:, 0]).to(v.device)
 
 
 def _first_guess(sweep: Sweep, budget: int, devices: int) -> Block:

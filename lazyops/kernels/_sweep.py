@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from codegen.program import round_up
 from lazyops.kernels._conveyor import SLOTS, Conveyor, CudaConveyor
 from lazyops.kernels._footprint import Prepared, allocated
 from lazyops.kernels._tracing import Pairs
+
+ALIGNMENT = 16
 
 
 class Sweep(NamedTuple):
@@ -55,10 +60,8 @@ class Lane:
         width, columns = sweep.held.shape[1], sweep.columns
         self._held = self._buffer(block.held, width, sweep.held.dtype)
         self._v = None if sweep.v is None else self._buffer(block.held, columns, sweep.dtype)
-        self._points = [self._buffer(block.streamed, width, sweep.streamed.dtype) for _ in range(SLOTS)]
-        self._weights = [
-            self._buffer(block.streamed, columns, sweep.dtype) for _ in range(SLOTS * sweep.sums)
-        ]
+        self._points = self._slots(block.streamed, width, sweep.streamed.dtype)
+        self._weights = self._slots(block.streamed, columns, sweep.dtype) if sweep.sums else []
         # So that thousands of blocks add no rounding error.
         wide = sweep.dtype if device.type == "mps" else torch.float64
         self.total = self._buffer(block.held * sweep.sums, columns, wide)
@@ -67,6 +70,11 @@ class Lane:
     def _buffer(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         self._bytes += allocated(rows * columns * dtype.itemsize, self._device)
         return torch.zeros(rows, columns, dtype=dtype, device=self._device)
+
+    def _slots(self, rows: int, columns: int, dtype: torch.dtype) -> list[Tensor]:
+        """From one allocation, and each aligned, so that they share their kernels."""
+        padded = round_up(rows, ALIGNMENT)
+        return [slot[:rows] for slot in self._buffer(SLOTS * padded, columns, dtype).split(padded)]
 
     def _formulas(self, slot: int) -> tuple[Prepared | None, Prepared | None]:
         """K v and Kᵀ weights, of those that the sweep needs."""
@@ -85,29 +93,27 @@ class Lane:
         working = max(formula.peak_bytes() for formula in self._formulas(0) if formula is not None)
         return self._bytes + max(working, 2 * allocated(self.total.nbytes, self._device))
 
-    def start(self, span: _Span) -> None:
-        """Take these of the held points."""
-        sweep = self._sweep
-        self._held.copy_(sweep.held[span.rows])
+    def start(self, held: _Span, spans: Sequence[_Span]) -> None:
+        """Take these of the held points, and expect those of the streamed ones."""
+        sweep, blocks = self._sweep, [span.rows for span in spans]
+        self._held.copy_(sweep.held[held.rows])
         if self._v is not None and sweep.v is not None:
-            self._v.copy_(sweep.v[span.rows])[: span.repeated].zero_()
+            self._v.copy_(sweep.v[held.rows])[: held.repeated].zero_()
         self.total.zero_()
         kind = CudaConveyor if self._device.type == "cuda" else Conveyor
         if sweep.w is None:
-            self.conveyor = kind([sweep.streamed], [[points] for points in self._points])
+            self.conveyor = kind([sweep.streamed], [[points] for points in self._points], blocks)
         else:
-            self.conveyor = kind(
-                [sweep.streamed, sweep.w], list(zip(self._points, self._weights, strict=True))
-            )
+            slots = list(zip(self._points, self._weights, strict=True))
+            self.conveyor = kind([sweep.streamed, sweep.w], slots, blocks)
 
     def work_on(self, span: _Span, result: Tensor) -> None:
-        """Queue these of the streamed points. Their part is added to `total`, or else to `result`."""
-        slot = self.conveyor.bring(span.rows)
+        """Queue the next block. Its part is added to `total`, or else goes to its rows of `result`."""
+        slot = self.conveyor.bring()
         forward, backward = self._formulas(slot)
         if backward is None:
             assert forward is not None
-            own = result[span.rows][span.repeated :]
-            self.conveyor.finish_block(forward(), lambda part: own.add_(part[span.repeated :]))
+            self.conveyor.finish_block(forward(), result[span.rows])
             return
         weights = self._weights[slot]
         if forward is not None:
@@ -119,18 +125,24 @@ class Lane:
 
 
 def run(sweep: Sweep, block: Block, lanes: Sequence[Lane]) -> Tensor:
-    """The result is on the host. Devices take the blocks in turn, so it does not depend on their speed."""
-    rows = len(sweep.held if sweep.sums else sweep.streamed)
-    result = torch.zeros(rows, sweep.columns, dtype=sweep.dtype, device="cpu")
-    for held in _spans(len(sweep.held), block.held):
-        for lane in lanes:
-            lane.start(held)
-        try:
-            for span, lane in zip(_spans(len(sweep.streamed), block.streamed), itertools.cycle(lanes)):
-                lane.work_on(span, result)
-        finally:  # no copy may outlive its buffers
-            for lane in lanes:
-                lane.conveyor.drain()
-        if sweep.sums:
-            result[held.rows] = torch.stack([lane.total.cpu() for lane in lanes]).sum(0)
-    return result
+    """The result is on the host."""
+    spans = list(_spans(len(sweep.streamed), block.streamed))
+    parts = (_against(held, sweep, spans, lanes) for held in _spans(len(sweep.held), block.held))
+    return torch.cat(list(parts)) if sweep.sums else functools.reduce(Tensor.add_, parts)
+
+
+def _against(held: _Span, sweep: Sweep, spans: Sequence[_Span], lanes: Sequence[Lane]) -> Tensor:
+    """Devices take the blocks in turn, so that the result does not depend on their speed."""
+    rows = torch.empty(
+        0 if sweep.sums else len(sweep.streamed), sweep.columns, dtype=sweep.dtype, device="cpu"
+    )
+    with ExitStack() as drains:  # no copy may outlive its buffers
+        for position, lane in enumerate(lanes):
+            lane.start(held, spans[position :: len(lanes)])
+            drains.callback(lane.conveyor.drain)
+        for span, lane in zip(spans, itertools.cycle(lanes)):
+            lane.work_on(span, rows)
+    if not sweep.sums:
+        return rows
+    total = functools.reduce(torch.add, [lane.total.cpu() for lane in lanes])
+    return total[held.repeated :].to(sweep.dtype, copy=True)
