@@ -9,6 +9,7 @@ import re
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -176,9 +177,11 @@ def a_failed_fit_raises_on_every_rank(group):
 
 
 def the_examples_in_the_docs_run(_):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/scale.md").read_text(), re.DOTALL)
-    with lazyops.options(backend="c"):
-        exec("\n".join(examples).replace("dist.init_process_group", "print"), {})
+    """Those that need ranks are marked `py`, which test_docs.py leaves out."""
+    examples = re.findall(r"```py\n(.*?)```", (ROOT / "docs/scale.md").read_text(), re.DOTALL)
+    assert examples
+    with mock.patch.object(dist, "init_process_group"):
+        exec("\n".join(examples), {})
 
 
 def a_rank_that_dies_makes_the_others_raise(_):

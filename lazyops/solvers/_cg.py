@@ -56,7 +56,7 @@ def cg(
 
     >>> a = LazyTensor(torch.tensor([[4.0, 1.0], [1.0, 3.0]]))
     >>> x, info = lazyops.solvers.cg(a, torch.tensor([6.0, 7.0]))
-    >>> x, info.iterations, info.converged
+    >>> x.round(decimals=4), info.iterations, info.converged
     (tensor([1., 2.]), 2, True)
 
     a: a LazyTensor or a tensor of shape (..., n, n), or a linear function of tensors of the shape of `b`.

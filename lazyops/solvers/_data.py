@@ -17,7 +17,8 @@ CHECKED_ELEMENTS = 2**24
 
 def numeric(data: Any, name: str) -> Tensor:
     if data is None:
-        raise ValueError(f"Falkon requires {name} to be passed, but the target {name} is None")
+        role = "the target y" if name == "y" else name
+        raise ValueError(f"Falkon requires {name} to be passed, but {role} is None")
     if hasattr(data, "toarray") or (isinstance(data, Tensor) and data.layout is not torch.strided):
         raise TypeError(f"Falkon: {name} is sparse, and only dense data is supported")
     if isinstance(data, Tensor):
