@@ -9,7 +9,7 @@ from functools import cache, partial
 
 import torch
 
-import lazyops.keops
+import lazyops
 from benchmarks import cells, pool, results
 from lazyops._measuring import seconds_of, with_peak_memory
 

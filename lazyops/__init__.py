@@ -5,7 +5,7 @@ The names listed in `__all__` are the stable interface. Modules and names with a
 """
 
 from codegen.runtime.memory import ResultTooLargeError
-from lazyops import distributed, kernels, linalg, solvers
+from lazyops import distributed, keops, kernels, linalg, solvers
 from lazyops._associative import associative_scan
 from lazyops._cache import CacheInfo, cache_clear, cache_info
 from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError, UnsupportedOperationError
@@ -33,6 +33,7 @@ __all__ = [
     "distributed",
     "from_sympy",
     "fuse",
+    "keops",
     "kernels",
     "linalg",
     "options",

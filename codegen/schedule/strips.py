@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from codegen import ir, reductions, tables
-from codegen.formula import stored_elements
+from codegen.formula import SHORT_AXIS, stored_elements
 from codegen.ir import Buffer, Expr, Fold, Load, Var
 from codegen.program import Kernel, Program, Task, dense_buffer, size_in_bytes
 from codegen.reductions import REDUCTIONS
@@ -33,10 +33,10 @@ def scheduled(program: Program, schedule: Schedule, has_float64: bool) -> tuple[
             cut = tables.cut_for(group[0], program)
             assert cut is not None
             kernels += _with_scans(cut, group[1:], budget, schedule, has_float64)
-        elif sum(map(size_in_bytes, own)) <= budget:
+        elif not own or (needed := max(sum(map(size_in_bytes, own)), _gathered_bytes(group[0]))) <= budget:
             kernels += schedule(group)
         else:
-            kernels += _around(group, own, budget, schedule)
+            kernels += _around(group, own, budget / needed, schedule)
     return tuple(kernels)
 
 
@@ -48,11 +48,23 @@ def along(
     return cut.repeated(schedule(cut.narrowed(task, axes, {})), set())
 
 
-def _around(group: list[Task], candidates: set[Buffer], budget: int, schedule: Schedule) -> list[Kernel]:
-    rows = next(iter(candidates)).shape[:-1]
-    cut = Narrowing(
-        rows, budget * math.prod(rows) // sum(map(size_in_bytes, candidates)), group[0].axes[0].dtype
+def _gathered_bytes(task: Task) -> int:
+    """Half of what it takes to pack the long vectors that each batch of rows picks for itself."""
+    if len(task.axes) < 3:
+        return 0
+    *_, batch, rows, _ = task.axes
+    picked = (
+        load
+        for load in access.loads_in(task.nodes())
+        if batch in load.free and rows not in load.free and load.buffer.shape[-1] > SHORT_AXIS
+        if batch not in access.strides_of(load)
     )
+    return sum(math.prod(each.extent for each in load.free) * load.dtype.itemsize // 2 for load in picked)
+
+
+def _around(group: list[Task], candidates: set[Buffer], share: float, schedule: Schedule) -> list[Kernel]:
+    rows = next(iter(candidates)).shape[:-1]
+    cut = Narrowing(rows, int(share * math.prod(rows)), group[0].axes[0].dtype)
     narrow = {
         table: dense_buffer(
             table.name, [cut.lengths.get(k, n) for k, n in enumerate(table.shape)], table.dtype

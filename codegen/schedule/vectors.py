@@ -14,6 +14,7 @@ from codegen.formula import SHORT_AXIS
 from codegen.ir import Expr, Fold, Load, Var
 from codegen.loops import Loop, outer_loops
 from codegen.program import Kernel, Program, Task, next_power_of_two
+from codegen.schedule import access
 from codegen.schedule import columns as column_strips
 from codegen.schedule.choice import Choice, Refusal, Resources
 
@@ -68,7 +69,11 @@ def around(task: Task, loop: Loop, resources: Resources) -> Kernel | None:
     if resources.orders_sums:
         task = _with_ordered_sums(task, inner)
     candidates = [a for a in task.axes if a.extent >= MIN_ROWS and any(a in fold.free for fold in inner)]
-    rows = max(candidates, key=lambda axis: axis.extent, default=loop.var)
+    loads = access.loads_in(ir.dependents(loop.operands, loop.var))
+    # Rows that share each term's vector read it once.
+    rows = max(
+        candidates, key=lambda x: (all(x not in load.free for load in loads), x.extent), default=loop.var
+    )
     found = kernel(task, rows, _columns(task, loop, inner), [fold.var for fold in inner])
     if found and rows is not loop.var and {x.var.extent for x in inner} <= {x.extent for x in found.whole}:
         found = replace(found, unroll={loop.var: UNROLL})
