@@ -9,18 +9,14 @@ import torch
 
 from lazyops._arguments import as_tensor
 
-REAL_DTYPES = {
-    name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")
-}  # fmt: skip
+REAL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 PARTS_OF_COMPLEX = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _NAMES: dict[Any, str] = {getattr(torch, name): name for name in (*REAL_DTYPES, *PARTS_OF_COMPLEX)}
 _NAMES |= {np.dtype(name): name for name in ("float16", "float32", "float64", "complex64", "complex128")}
 
 
 def dtype_name(array: Any) -> str:
-    name = _NAMES.get(array.dtype) or _NAMES.get(
-        array.dtype.newbyteorder("=") if isinstance(array, np.ndarray) else None
-    )
+    name = _NAMES.get(array.dtype.newbyteorder("=") if isinstance(array, np.ndarray) else array.dtype)
     if name is None:
         raise ValueError(f"variables must be floats, but one of shape {tuple(array.shape)} is {array.dtype}")
     return name

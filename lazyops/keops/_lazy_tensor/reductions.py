@@ -196,7 +196,7 @@ class Reductions(Mathematics):
             raise TypeError("solve is not defined for complex LazyTensors")
         if other._term.name != "Var" or other.axis == PARAMETER:
             raise ValueError(
-                f"the right-hand side must be a variable, Vi or Vj, but has shape {other._shape}"
+                f"the right-hand side must be an array (M, D), a Vi or a Vj, but has shape {other._shape}"
             )
         if var is None:
             # Its data are only a name for it.
