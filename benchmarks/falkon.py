@@ -1,6 +1,6 @@
 """Falkon with lazyops's products and with its peers', and streamed products beside resident ones.
 
-python -m benchmarks.falkon [--scale 0.01]
+python -m benchmarks.falkon [--scale 0.01] [--only streaming]
 """
 
 import argparse
@@ -112,14 +112,17 @@ def main():
     parser.add_argument(
         "--scale", type=float, default=1.0, help="a factor for the numbers of points and centres"
     )
-    scale = parser.parse_args().scale
+    parser.add_argument("--only", choices=["streaming", "fits"])
+    arguments = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    points, tests, centers = (int(count * scale) for count in (POINTS, TEST_POINTS, CENTERS))
+    points, tests, centers = (int(count * arguments.scale) for count in (POINTS, TEST_POINTS, CENTERS))
     x, y = regression_data(points + tests, device)
     machine = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     print(f"{machine}; torch {torch.__version__}; {points:,}×{WIDTH} points and {centers:,} centres.\n")
-    compare_streaming(x[:points], y[:points], centers, device)
-    compare_fits((x[:points], y[:points]), (x[points:], y[points:]), centers, device)
+    if arguments.only != "fits":
+        compare_streaming(x[:points], y[:points], centers, device)
+    if arguments.only != "streaming":
+        compare_fits((x[:points], y[:points]), (x[points:], y[points:]), centers, device)
 
 
 if __name__ == "__main__":

@@ -60,27 +60,38 @@ def test_falkon_reads_a_memory_map_of_bytes_without_copying_it(tmp_path):
     np.testing.assert_allclose(predicted, column * (column @ y) / (column @ column + 3000 * 1e-3))
 
 
-def test_blocks_pass_through_the_staging_threads_in_order(monkeypatch):
+@pytest.mark.parametrize("pinned_whole_bytes", [0, 1000])
+def test_blocks_pass_through_pinned_memory_in_order(pinned_whole_bytes, monkeypatch):
     """With streams that do everything at once, so that it runs without a GPU."""
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Mock())
+
+    def pinned(shape, dtype):
+        storages.append((tensor := torch.empty(shape, dtype=dtype)).untyped_storage())
+        return tensor
+
+    storages = []
+    for name in ("current_stream", "Stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda device: Mock())
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(_conveyor, "_copy_stream", lambda device: Mock())
-    monkeypatch.setattr(
-        _conveyor, "_pinned", lambda like, count: [torch.empty_like(like) for _ in range(count)]
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: tensor.untyped_storage() in storages)
+    monkeypatch.setattr(_conveyor, "_pinned", pinned)
+    monkeypatch.setattr(_conveyor, "PINNED_WHOLE_BYTES", pinned_whole_bytes)
+    sources, sums = (
+        [torch.randn(2, 100).T, torch.randn(100, 1)],
+        _conveyor.host_result(100, 2, torch.float32, True),
     )
-    sources, sums = [torch.randn(3, 100).bfloat16().T, torch.randn(100, 1)], torch.empty(100, 3)
     slots = [[each[:4].clone() for each in sources] for _ in range(_conveyor.SLOTS)]
-    blocks = [slice(start, start + 4) for start in range(0, 100, 4)]
-    conveyor = _conveyor.CudaConveyor(sources, slots, blocks)
-    for rows in blocks:
-        conveyor.finish_block(torch.add(*slots[conveyor.bring()]), sums[rows])
+    conveyor = _conveyor.CudaConveyor(sources, slots)
+    for rows in (slice(start, start + 4) for start in range(0, 100, 4)):
+        conveyor.finish_block(torch.add(*slots[conveyor.bring(rows)]), sums[rows])
     conveyor.drain()
     assert torch.equal(sums, sources[0] + sources[1])
+    assert len(storages) == (3 if pinned_whole_bytes else 9)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("width", "columns", "pinned"), [(28, 1, False), (3, 4, True)])
-def test_a_gpu_stays_within_the_budget(width, columns, pinned):
+def test_a_gpu_stays_within_the_budget(width, columns, pinned, monkeypatch):
+    monkeypatch.setattr(_conveyor, "PINNED_WHOLE_BYTES", 2**21)  # between the sizes of the two cases' vectors
     x, centers, v, w = (
         torch.rand(shape) for shape in [(300_001, width), (3000, width), (3000, columns), (300_001, columns)]
     )

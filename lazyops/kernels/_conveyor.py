@@ -1,43 +1,41 @@
-"""Brings blocks of rows to a device and takes results back, while the device works on other blocks."""
+"""Brings blocks of rows to a device and takes results back, while the device works on other blocks.
+
+Under a small budget the host is the limit, so a block takes as few calls as may be. Staging on other threads
+was slower: passing the interpreter's lock to and fro cost more than the copies.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 # One block is being used while the next arrives.
 SLOTS = 2
-# So many threads copy later blocks into pinned memory. Launching kernels keeps the caller's thread busy.
-STAGERS = 6
-# The host queues at most so many blocks ahead of the device.
+# Meanwhile the host fills a third.
 _TRIPS = SLOTS + 1
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A source or a result up to this size is pinned whole, which saves a copy on the host for each block.
+PINNED_WHOLE_BYTES = 16 * 2**20
 
 
 class Conveyor:
     """For a device that has no streams. `slots[s][i]` takes blocks of the i-th source."""
 
-    def __init__(
-        self, sources: Sequence[Tensor], slots: Sequence[Sequence[Tensor]], blocks: Sequence[slice]
-    ) -> None:
-        self._sources, self._slots, self._blocks, self._finished = sources, slots, blocks, 0
+    def __init__(self, sources: Sequence[Tensor], slots: Sequence[Sequence[Tensor]]) -> None:
+        self._sources, self._slots, self._finished = sources, slots, 0
 
-    def bring(self) -> int:
-        """The slot that holds the next block, for the work that is queued until `finish_block`."""
+    def bring(self, rows: slice) -> int:
+        """The slot that holds these rows, for the work that is queued until `finish_block`."""
         slot = self._finished % SLOTS
         for source, target in zip(self._sources, self._slots[slot], strict=True):
-            target.copy_(source[self._blocks[self._finished]])
+            target.copy_(source[rows])
         return slot
 
     def finish_block(self, result: Tensor | None = None, target: Tensor | None = None) -> None:
-        """The result is copied to its target on the host, by the end of `drain` at the latest."""
+        """The result is copied to its rows of a `host_result`, by the end of `drain` at the latest."""
         self._finished += 1
         if result is not None and target is not None:
             target.copy_(result)
@@ -48,107 +46,85 @@ class Conveyor:
 
 class _Trip(NamedTuple):
     done: torch.cuda.Event
-    result: Tensor | None
-    target: Tensor | None
-
-
-class _Ring:
-    """Pinned buffers that take turns to hold a source's blocks."""
-
-    def __init__(self, source: Tensor, block: Tensor, turns: int) -> None:
-        self._source, self._buffers = _bits(source), [(each, _bits(each)) for each in _pinned(block, turns)]
-
-    def holding(self, rows: slice, turn: int) -> Tensor:
-        buffer, bits = self._buffers[turn % len(self._buffers)]
-        np.copyto(bits, self._source[rows])
-        return buffer
+    # A result in pinned memory, and where it belongs.
+    delivery: tuple[Tensor, Tensor] | None
 
 
 class CudaConveyor(Conveyor):
-    """Rows pass through pinned memory and a stream of their own."""
+    """Rows pass through pinned memory and a stream of their own. The host waits only for its oldest block."""
 
-    def __init__(
-        self, sources: Sequence[Tensor], slots: Sequence[Sequence[Tensor]], blocks: Sequence[slice]
-    ) -> None:
-        super().__init__(sources, slots, blocks)
-        self._device = slots[0][0].device
-        turns = min(STAGERS + SLOTS, len(blocks))
-        self._staging = [
-            _Ring(source, target, turns) if _needs_staging(source) else None
-            for source, target in zip(sources, slots[0], strict=True)
-        ]
-        self._staged = deque(self._stage_soon(block, None) for block in range(turns))
-        self._computing, self._copying = torch.cuda.current_stream(self._device), _copy_stream(self._device)
+    def __init__(self, sources: Sequence[Tensor], slots: Sequence[Sequence[Tensor]]) -> None:
+        super().__init__(list(map(_pinned_if_small, sources)), slots)
+        device = slots[0][0].device
+        self._computing, self._copying = torch.cuda.current_stream(device), torch.cuda.Stream(device)
         # Queued work may still use the memory that the slots were given.
         self._copying.wait_stream(self._computing)
-        self._results: Sequence[Tensor] = ()
+        self._staging = [
+            _ring(target) if _needs_staging(source) else None
+            for source, target in zip(self._sources, slots[0], strict=True)
+        ]
+        self._results: Sequence[Tensor] | None = None
         self._trips: deque[_Trip] = deque()
 
-    def _stage_soon(self, block: int, after: torch.cuda.Event | None) -> Future[list[Tensor]]:
-        """`after` is when the block that had its turn before has been sent."""
-
-        def stage() -> list[Tensor]:
-            if after is not None:
-                after.synchronize()
-            pairs = zip(self._sources, self._staging, strict=True)
-            rows = self._blocks[block]
-            return [source[rows] if ring is None else ring.holding(rows, block) for source, ring in pairs]
-
-        return _stagers(self._device).submit(stage)
-
-    def bring(self) -> int:
+    def bring(self, rows: slice) -> int:
         if len(self._trips) == _TRIPS:
             self._complete_oldest()
-        slot, parts = self._finished % SLOTS, self._staged.popleft().result()
+        slot, turn = self._finished % SLOTS, self._finished % _TRIPS
+        blocks = [
+            source[rows] if staging is None else staging[turn].copy_(source[rows])
+            for source, staging in zip(self._sources, self._staging, strict=True)
+        ]
         if len(self._trips) >= SLOTS:
             self._copying.wait_event(self._trips[-SLOTS].done)
         with torch.cuda.stream(self._copying):
-            for part, target in zip(parts, self._slots[slot], strict=True):
-                target.copy_(part, non_blocking=True)
-        sent = self._copying.record_event()
-        self._computing.wait_event(sent)
-        if (later := self._finished + len(self._staged) + 1) < len(self._blocks):
-            self._staged.append(self._stage_soon(later, sent))
+            for block, target in zip(blocks, self._slots[slot], strict=True):
+                target.copy_(block, non_blocking=True)
+        self._computing.wait_stream(self._copying)
         return slot
 
     def finish_block(self, result: Tensor | None = None, target: Tensor | None = None) -> None:
-        if result is not None:
-            self._results = self._results or _pinned(result, _TRIPS)
-            result = self._results[self._finished % _TRIPS].copy_(result, non_blocking=True)
-        self._trips.append(_Trip(self._computing.record_event(), result, target))
+        delivery = None
+        if result is not None and target is not None:
+            if self._results is None:
+                self._results = _ring(result) if _needs_staging(target) else ()
+            if self._results:
+                delivery = self._results[self._finished % _TRIPS], target
+            (target if delivery is None else delivery[0]).copy_(result, non_blocking=True)
+        self._trips.append(_Trip(self._computing.record_event(), delivery))
         self._finished += 1
 
     def drain(self) -> None:
-        wait(self._staged)
         self._copying.synchronize()
         while self._trips:
             self._complete_oldest()
 
     def _complete_oldest(self) -> None:
-        done, result, target = self._trips.popleft()
+        done, delivery = self._trips.popleft()
         done.synchronize()
-        if result is not None and target is not None:
-            np.copyto(_bits(target), _bits(result))
+        if delivery is not None:
+            result, target = delivery
+            target.copy_(result)
 
 
-@functools.cache
-def _stagers(device: torch.device) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(STAGERS, f"lazyops staging for {device}")
+def host_result(rows: int, columns: int, dtype: torch.dtype, from_cuda: bool) -> Tensor:
+    if from_cuda and rows * columns * dtype.itemsize <= PINNED_WHOLE_BYTES:
+        return _pinned((rows, columns), dtype)
+    return torch.empty(rows, columns, dtype=dtype, device="cpu")
 
 
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _pinned(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
-def _bits(tensor: Tensor) -> np.ndarray:
-    """NumPy copies on one thread, where torch would wake all of its own. It has no bfloat16."""
-    return tensor.detach().resolve_neg().view(_INTEGERS[tensor.itemsize]).numpy()
+def _ring(like: Tensor) -> Sequence[Tensor]:
+    return [_pinned(like.shape, like.dtype) for _ in range(_TRIPS)]
 
 
-def _needs_staging(source: Tensor) -> bool:
-    return source.is_cpu and not (source.is_contiguous() and source.is_pinned())
+def _needs_staging(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not (tensor.is_contiguous() and tensor.is_pinned())
 
 
-def _pinned(like: Tensor, count: int) -> Sequence[Tensor]:
-    return [torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True) for _ in range(count)]
+def _pinned_if_small(source: Tensor) -> Tensor:
+    if source.nbytes <= PINNED_WHOLE_BYTES and _needs_staging(source):
+        return _pinned(source.shape, source.dtype).copy_(source)
+    return source

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from codegen.program import round_up
-from lazyops.kernels._conveyor import SLOTS, Conveyor, CudaConveyor
+from lazyops.kernels._conveyor import SLOTS, Conveyor, CudaConveyor, host_result
 from lazyops.kernels._footprint import Prepared, allocated
 from lazyops.kernels._tracing import Pairs
 
@@ -93,23 +93,23 @@ class Lane:
         working = max(formula.peak_bytes() for formula in self._formulas(0) if formula is not None)
         return self._bytes + max(working, 2 * allocated(self.total.nbytes, self._device))
 
-    def start(self, held: _Span, spans: Sequence[_Span]) -> None:
-        """Take these of the held points, and expect those of the streamed ones."""
-        sweep, blocks = self._sweep, [span.rows for span in spans]
+    def start(self, held: _Span) -> None:
+        """Take these of the held points."""
+        sweep = self._sweep
         self._held.copy_(sweep.held[held.rows])
         if self._v is not None and sweep.v is not None:
             self._v.copy_(sweep.v[held.rows])[: held.repeated].zero_()
         self.total.zero_()
         kind = CudaConveyor if self._device.type == "cuda" else Conveyor
         if sweep.w is None:
-            self.conveyor = kind([sweep.streamed], [[points] for points in self._points], blocks)
+            self.conveyor = kind([sweep.streamed], [[points] for points in self._points])
         else:
             slots = list(zip(self._points, self._weights, strict=True))
-            self.conveyor = kind([sweep.streamed, sweep.w], slots, blocks)
+            self.conveyor = kind([sweep.streamed, sweep.w], slots)
 
     def work_on(self, span: _Span, result: Tensor) -> None:
-        """Queue the next block. Its part is added to `total`, or else goes to its rows of `result`."""
-        slot = self.conveyor.bring()
+        """Queue a block. Its part is added to `total`, or else goes to its rows of `result`."""
+        slot = self.conveyor.bring(span.rows)
         forward, backward = self._formulas(slot)
         if backward is None:
             assert forward is not None
@@ -133,12 +133,11 @@ def run(sweep: Sweep, block: Block, lanes: Sequence[Lane]) -> Tensor:
 
 def _against(held: _Span, sweep: Sweep, spans: Sequence[_Span], lanes: Sequence[Lane]) -> Tensor:
     """Devices take the blocks in turn, so that the result does not depend on their speed."""
-    rows = torch.empty(
-        0 if sweep.sums else len(sweep.streamed), sweep.columns, dtype=sweep.dtype, device="cpu"
-    )
+    from_cuda = not sweep.sums and any(lane.total.is_cuda for lane in lanes)
+    rows = host_result(0 if sweep.sums else len(sweep.streamed), sweep.columns, sweep.dtype, from_cuda)
     with ExitStack() as drains:  # no copy may outlive its buffers
-        for position, lane in enumerate(lanes):
-            lane.start(held, spans[position :: len(lanes)])
+        for lane in lanes:
+            lane.start(held)
             drains.callback(lane.conveyor.drain)
         for span, lane in zip(spans, itertools.cycle(lanes)):
             lane.work_on(span, rows)

@@ -7,6 +7,8 @@ the matrix into nearly the identity: A⁻¹ (L⁻¹ KᵀK L⁻ᵀ / n + λ I) A�
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,7 +22,7 @@ from lazyops.solvers._iteration import Ending, column_norms, column_scales, iter
 
 # A fit that is over by then shows no progress bar.
 QUIET_SECONDS = 0.5
-# The coefficients' rounding is looked at once the relative residual is below this.
+# The coefficients' rounding is looked at once the relative residual is below this, and whenever it halves.
 NEARLY_SOLVED = 1e-2
 
 # Kᵀ(K v + y) if the flag is set, and else KᵀK v.
@@ -46,11 +48,24 @@ class Solution(NamedTuple):
 
 def solve(problem: Problem, gram_product: GramProduct, projected: Tensor) -> Solution:
     """`projected` is Kᵀy. All but the products is in float64."""
-    with tqdm(
-        total=problem.max_iter, desc="Falkon", disable=None, leave=False, delay=QUIET_SECONDS, miniters=0
-    ) as bar:
-        bar.set_postfix_str("factoring", refresh=False)
+    with _progress_bar(problem.max_iter) as bar:
         return _Solver(problem, gram_product, projected, bar).solution()
+
+
+def _progress_bar(total: int) -> tqdm:
+    # Left to itself, tqdm shows nothing on a terminal that reports no size, as in many containers.
+    columns, lines = shutil.get_terminal_size()
+    return tqdm(
+        total=total,
+        desc="Falkon",
+        postfix="factoring",
+        disable=True if os.environ.get("TQDM_DISABLE") else None,  # None shows it on a terminal only
+        leave=False,
+        delay=QUIET_SECONDS,
+        miniters=0,
+        ncols=(columns or 80) - 1,
+        nrows=lines or 24,
+    )
 
 
 class _Solver:
@@ -64,7 +79,7 @@ class _Solver:
         self._b = b / self._scales
         self._sizes = column_norms(self._b)
         self._goals = self._sizes * max(problem.tol, torch.finfo(b.dtype).eps)
-        self._start, self._noise_at_start = torch.zeros_like(b), torch.inf
+        self._start, self._noise_at_start, self._next_look = torch.zeros_like(b), torch.inf, NEARLY_SOLVED
 
     def solution(self) -> Solution:
         """Rounding leaves large coefficients that cancel, and that the recurrence's residual does not see.
@@ -104,12 +119,13 @@ class _Solver:
         residual = self._relative(norms)
         self._bar.set_postfix_str(f"residual {residual:.1e}", refresh=False)
         self._bar.update()
-        if residual > NEARLY_SOLVED:
+        if residual > max(self._next_look, self._problem.tol):
             return False
+        self._next_look = residual / 2
         noise = self._factors.rounding * self._relative(
             column_norms(self._coefficients(self._start + progress))
         )
         if not max(residual, 10 * self._problem.tol) < noise < self._noise_at_start / 2:
             return False
-        self._noise_at_start = noise
+        self._noise_at_start, self._next_look = noise, NEARLY_SOLVED
         return True

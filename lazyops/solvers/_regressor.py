@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -32,13 +33,13 @@ def _not_fitted(message: str) -> NotFittedError:
     return (NotFittedError if theirs is None else _joined_with(theirs.NotFittedError))(message)
 
 
-class Regressor(Parametrised):
+class Regressor(Parametrised, ABC):
     _estimator_type = "regressor"  # for scikit-learn before 1.6
     n_features_in_: int
     feature_names_in_: np.ndarray
 
-    def predict(self, X: Any) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def predict(self, X: Any) -> Any: ...
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² of the predictions, averaged over the targets."""
