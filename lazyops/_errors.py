@@ -4,7 +4,14 @@ import inspect
 import linecache
 from types import FrameType
 
-_INTERNAL = ("lazyops._", "lazyops.kernels._", "lazyops.solvers._", "lazyops.distributed._", "torch.")
+_INTERNAL = (
+    "lazyops._",
+    "lazyops.keops.",
+    "lazyops.kernels._",
+    "lazyops.solvers._",
+    "lazyops.distributed._",
+    "torch.",
+)
 
 
 class ShapeError(ValueError, RuntimeError):
