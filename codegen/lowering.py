@@ -288,7 +288,7 @@ class _Lowerer:
             return result(reduction.initial(state))
         if extent == 1:
             value = yield step.operands[0], (*index[:axis], Affine(), *index[axis:])
-            return result(reduction.lift(value, first))
+            return result(reduction.joined([reduction.lift(value, first)]))
         over = self._fresh_var(index, extent)
         value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis:])
         start, stop, stride = ir.whole(over)

@@ -135,6 +135,7 @@ def test_kinks_take_torchs_side(op):
 MASKED = {
     "logsumexp": lambda s, mask: s.masked_fill(mask, -math.inf).logsumexp(1),
     "logsumexp of all": lambda s, mask: s.masked_fill(mask, -math.inf).logsumexp((0, 1)),
+    "logsumexp of a column": lambda s, mask: s.masked_fill(mask, -math.inf)[:, :1].logsumexp((0, 1)),
     "softmax": lambda s, mask: s.masked_fill(mask, -math.inf).softmax(1).nan_to_num() * s,
     "huge mask": lambda s, mask: s.masked_fill(mask, -1e30).softmax(1) * s,
     "min": lambda s, mask: s.masked_fill(mask, math.inf).amin(1),

@@ -15,6 +15,8 @@ from codegen.program import Kernel, Task, ceil_div, round_up
 from codegen.schedule import runs, temporaries
 from codegen.schedule.choice import Choice, Resources
 
+MIN_REDO_PARTS = 16
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -28,12 +30,14 @@ class Parts:
 def plan(choice: Choice, loop: Loop, resources: Resources) -> Parts | None:
     kernel, over, states = choice.kernel, loop.var, loop.states
     block = kernel.blocks.get(over, 1)
-    outputs = math.prod(axis.extent for axis in kernel.grid_axes)
+    part_bytes = math.prod(axis.extent for axis in kernel.grid_axes) * sum(x.dtype.itemsize for x in states)
     count = min(
         choice.warps_per_processor * resources.processors // (kernel.programs * kernel.warps),
         loop.most_terms // (block * choice.min_steps),
-        resources.partial_bytes // (outputs * sum(state.dtype.itemsize for state in states)),
+        resources.partial_bytes // part_bytes,
     )
+    if resources.is_redo:  # which has room for all rows and mostly none to compute, so must not set the peak
+        count = min(count, max(resources.data_bytes // 2 // part_bytes, MIN_REDO_PARTS))
     if count < choice.min_parts:
         return None
     length = round_up(ceil_div(loop.most_terms, count), max(block, runs.SEARCHED_TERMS))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lazyops import _reductions, _shaping, _statistics, _views
+from lazyops import _reductions, _statistics, _views
 from lazyops._elementwise import absolute, apply, as_float, cast, detached, square, widened
 from lazyops._errors import ShapeError
 from lazyops._graph import Node, walk
@@ -131,10 +131,9 @@ def _topk(reduction: Reduction) -> Merge:
 
 def _logsumexp(reduction: Reduction) -> Merge:
     """Merging logarithms instead would give a NaN gradient wherever one rank's sum is zero."""
-    source, axes = widened(as_float(reduction.source)), reduction.axes
-    if source.shape[axes[-1]] == 1:  # it takes a second term to make an infinite shift finite
-        source = _shaping.cat([source, filled(source.shape, -math.inf, source.dtype)], axes[-1])
-    shift, scaled = _statistics.shifted_sum_of_exponentials(source, axes)
+    shift, scaled = _statistics.shifted_sum_of_exponentials(
+        widened(as_float(reduction.source)), reduction.axes
+    )
 
     def finish(shards: Shards) -> list[Tensor]:
         shifts, sums = shards.states[0].detach(), shards.states[1]

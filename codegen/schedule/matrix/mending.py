@@ -82,12 +82,9 @@ class Mending:
             for state in self.states
         }
         (count,) = self._over_parts("sum", [ir.cast(self.flags, torch.int32)])
-        has_product = self.task.axes == tuple(self._axes_of(doubtful)) and not resources.orders_sums
-        most = ir.size(self.parts.axis.extent // (PART_COST if has_product else 1), "most_parts", torch.int32)
         rows = redo.listed(self._merging(exact), self.axes, doubtful)
-        are_few = ir.apply("lt", rows.limit.length, ir.const(MIN_ROWS, rows.limit.axis.dtype))
         is_crowded = ir.cast(
-            ir.apply("ge", count, ir.apply("where", are_few, ir.const(1, torch.int32), most)), torch.int8
+            ir.apply("ge", count, self._too_many_parts(rows.limit.length, resources)), torch.int8
         )
         crowded = self._slot("too_doubtful", self.axes, is_crowded)
 
@@ -110,6 +107,16 @@ class Mending:
             Step(rows.task, rows.limit, "merge"),
         ]
         return Redo([*rows.emptied, *cells.emptied, *whole.emptied], [*steps, *whole.steps])
+
+    def _too_many_parts(self, doubtful_rows: Expr, resources: Resources) -> Expr:
+        """From how many doubtful parts on a row is quicker whole."""
+        has_columns = len(self.task.axes) > len(self.axes)
+        cost = 1 if has_columns or resources.orders_sums else PART_COST
+        most = ir.size(self.parts.axis.extent // cost, "most_parts", torch.int32)
+        if has_columns:  # which leave no memory to split a whole row more finely
+            return most
+        are_few = ir.apply("lt", doubtful_rows, ir.const(MIN_ROWS, doubtful_rows.dtype))
+        return ir.apply("where", are_few, ir.const(1, torch.int32), most)
 
     @staticmethod
     def _slot(name: str, axes: Sequence[Var], like: Expr) -> Load:
