@@ -1,6 +1,5 @@
 import itertools
-from contextlib import nullcontext
-from unittest.mock import Mock
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -69,9 +68,8 @@ def test_blocks_pass_through_pinned_memory_in_order(pinned_whole_bytes, monkeypa
         return tensor
 
     storages = []
-    for name in ("current_stream", "Stream"):
-        monkeypatch.setattr(torch.cuda, name, lambda device: Mock())
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    for name in ("current_stream", "Stream", "Event"):
+        monkeypatch.setattr(torch.cuda, name, lambda *device: MagicMock())
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: tensor.untyped_storage() in storages)
     monkeypatch.setattr(_conveyor, "_pinned", pinned)
     monkeypatch.setattr(_conveyor, "PINNED_WHOLE_BYTES", pinned_whole_bytes)

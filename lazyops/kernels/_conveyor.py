@@ -1,7 +1,7 @@
 """Brings blocks of rows to a device and takes results back, while the device works on other blocks.
 
-Under a small budget the host is the limit, so a block takes as few calls as may be. Staging on other threads
-was slower: passing the interpreter's lock to and fro cost more than the copies.
+Under a small budget the host is the limit, so a block takes as few calls as may be. The copy into pinned
+memory is torch's, on all its threads.
 """
 
 from __future__ import annotations
@@ -65,6 +65,7 @@ class CudaConveyor(Conveyor):
         ]
         self._results: Sequence[Tensor] | None = None
         self._trips: deque[_Trip] = deque()
+        self._arrival, *self._events = (torch.cuda.Event() for _ in range(1 + _TRIPS))
 
     def bring(self, rows: slice) -> int:
         if len(self._trips) == _TRIPS:
@@ -76,10 +77,10 @@ class CudaConveyor(Conveyor):
         ]
         if len(self._trips) >= SLOTS:
             self._copying.wait_event(self._trips[-SLOTS].done)
-        with torch.cuda.stream(self._copying):
+        with self._copying:
             for block, target in zip(blocks, self._slots[slot], strict=True):
                 target.copy_(block, non_blocking=True)
-        self._computing.wait_stream(self._copying)
+        self._computing.wait_event(self._copying.record_event(self._arrival))
         return slot
 
     def finish_block(self, result: Tensor | None = None, target: Tensor | None = None) -> None:
@@ -90,7 +91,9 @@ class CudaConveyor(Conveyor):
             if self._results:
                 delivery = self._results[self._finished % _TRIPS], target
             (target if delivery is None else delivery[0]).copy_(result, non_blocking=True)
-        self._trips.append(_Trip(self._computing.record_event(), delivery))
+        self._trips.append(
+            _Trip(self._computing.record_event(self._events[self._finished % _TRIPS]), delivery)
+        )
         self._finished += 1
 
     def drain(self) -> None:

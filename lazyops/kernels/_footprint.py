@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from codegen import bounds, ir
 from codegen.program import Kernel, size_in_bytes
 from codegen.runtime import stages
 from codegen.runtime.backends import backend_for
-from lazyops import _plans
+from lazyops import _plans, _torch_internals
 from lazyops._evaluate import setting_for
 from lazyops._expansion import Layout
 from lazyops._graph import Recipe, with_data
@@ -38,6 +40,19 @@ class Prepared:
 
     def __call__(self) -> Tensor:
         return _plans.launch(self._recipe, self._tensors, self._scalars, self._setting)[0]
+
+    def reading(self, moves: Sequence[tuple[Tensor, Tensor]]) -> Prepared:
+        """The same formula, on the second of each pair in place of the first. They share their storage."""
+        other = copy.copy(self)
+        for old, new in moves:
+            memory, distance = _torch_internals.memory_of(old), new.storage_offset() - old.storage_offset()
+            other._tensors = [
+                x.as_strided(x.shape, x.stride(), x.storage_offset() + distance)
+                if _torch_internals.memory_of(x) == memory
+                else x
+                for x in other._tensors
+            ]
+        return other
 
     def peak_bytes(self) -> int:
         """Of its result and temporaries, from its schedule. Nothing is compiled or run."""

@@ -65,7 +65,7 @@ class Lane:
         # So that thousands of blocks add no rounding error.
         wide = sweep.dtype if device.type == "mps" else torch.float64
         self.total = self._buffer(block.held * sweep.sums, columns, wide)
-        self._prepared: dict[int, tuple[Prepared | None, Prepared | None]] = {}
+        self._prepared: dict[int, Sequence[Prepared | None]] = {}
 
     def _buffer(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         self._bytes += allocated(rows * columns * dtype.itemsize, self._device)
@@ -76,7 +76,7 @@ class Lane:
         padded = round_up(rows, ALIGNMENT)
         return [slot[:rows] for slot in self._buffer(SLOTS * padded, columns, dtype).split(padded)]
 
-    def _formulas(self, slot: int) -> tuple[Prepared | None, Prepared | None]:
+    def _formulas(self, slot: int) -> Sequence[Prepared | None]:
         """K v and Kᵀ weights, of those that the sweep needs."""
         if slot in self._prepared:
             return self._prepared[slot]
@@ -85,8 +85,9 @@ class Lane:
             None if self._v is None else Prepared(matrix.matmul(self._v, lazy=True)),
             Prepared(matrix.mT.matmul(self._weights[slot], lazy=True)) if self._sweep.sums else None,
         )
-        if follows_points:
-            self._prepared[slot] = formulas
+        for other in range(SLOTS * follows_points):
+            moves = [(each[slot], each[other]) for each in (self._points, self._weights) if each]
+            self._prepared[other] = [formula and formula.reading(moves) for formula in formulas]
         return formulas
 
     def peak_bytes(self) -> int:
