@@ -24,11 +24,14 @@ TARGETS = [
 # To save time, the slow backends take only every so many of the random formulas, and tests of the graph alone
 # use the backend that compiles nothing. LAZYOPS_TEST_SEEDS or LAZYOPS_TEST_ALL turns both off.
 IS_THOROUGH = bool(os.environ.get("LAZYOPS_TEST_ALL") or os.environ.get("LAZYOPS_TEST_SEEDS"))
-SEED_STEPS = {("triton", "cpu"): 3, ("c", "cpu"): 5}
+SEED_STEPS = {("triton", "cpu"): 5, ("c", "cpu"): 7}
+COMPILED_SEED_STEP = 2
 
 
 def _is_sampled_out(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if item.path.name == "test_compile_for_gpu.py":
+        return parameters.get("seed", 0) % COMPILED_SEED_STEP != 0
     is_random = item.path.name in ("test_random_expressions.py", "test_random_gradients.py")
     return is_random and parameters.get("seed", 0) % SEED_STEPS.get(parameters.get("target"), 1) != 0
 

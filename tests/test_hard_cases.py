@@ -10,6 +10,7 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
+from tests.conftest import IS_THOROUGH
 from tests.oracle import assert_accurate, assert_same, check
 
 NAN, INF = math.nan, math.inf
@@ -119,7 +120,9 @@ def test_bools_accumulate_in_int64(target):
 
 
 def test_many_bools_accumulate_exactly(target):
-    assert LazyTensor(torch.ones(2**26, dtype=torch.bool)).cumsum(0)[-1] == 67108864
+    # The interpreter takes a minute for the whole count, and float32 cannot hold the smaller one either.
+    count = 2**24 + 1 if target == ("triton", "cpu") and not IS_THOROUGH else 2**26
+    assert LazyTensor(torch.ones(count, dtype=torch.bool)).cumsum(0)[-1].item() == count
 
 
 def test_long_sums(target):

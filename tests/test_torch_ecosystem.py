@@ -57,6 +57,8 @@ def lazy(formula):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def points(request):
+    if request.param == "cpu":
+        request.getfixturevalue("any_backend")
     return [torch.randn(rows, 2, dtype=torch.float64, device=request.param) for rows in (6, 20)]
 
 
