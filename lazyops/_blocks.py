@@ -25,10 +25,10 @@ PANEL_HEIGHTS = (1, *(32 << doublings for doublings in range(10)))
 # To fetch a panel's terms costs as much as this many of its rows.
 PANEL_COST = 24
 
-# The columns of the table of rows. The first three are a row's first entry in the table of ranges, the entry
-# after its last, and its number of terms. Then come its place among the rows of all panels, and the row at
-# which the panel of its number starts.
-FIRST, LAST, TERMS, PLACE, PANEL_START = range(5)
+# The columns of the table of rows. The first two are a row's first entry in the table of ranges, and the
+# entry after its last. Then come its place among the rows of all panels, and the row at which the panel of
+# its number starts.
+FIRST, LAST, PLACE, PANEL_START = range(4)
 
 
 class Tables(NamedTuple):
@@ -85,7 +85,7 @@ def tables(shape: tuple[int, int], groups: Tensor, owners: Tensor, ranges: Tenso
     place = _from_zero(_panels(heights, height).cumsum(0))[ended] * height + within
     # Rows without terms have the place of the next row that has some.
     panel_start = torch.searchsorted(place, position * height, right=True) - 1
-    rows = torch.stack([first, last, so_far[last] - so_far[first], place, panel_start], 1)
+    rows = torch.stack([first, last, place, panel_start], 1)
     return Tables(rows.to(dtype), listed, sparsity)
 
 

@@ -11,7 +11,7 @@ from codegen import dtypes
 from codegen.ir import COMPARISONS
 from lazyops import _leaves
 from lazyops._errors import DTypeError
-from lazyops._graph import Node, walk
+from lazyops._graph import Node
 from lazyops._shapes import broadcast
 
 Operand = Node | float
@@ -32,9 +32,10 @@ _PASSING_ON = frozenset({"minimum", "maximum", "clamp_min", "clamp_max", "where"
 SELECTING = COMPARISONS | _PASSING_ON
 OPS = TO_FLOAT | NO_BOOLS | NO_FLOATS | SELECTING | {"add", "mul"}
 _FLOAT_TO_FLOAT = OPS - NO_FLOATS - COMPARISONS
-_LOGICAL = ("and", "or", "not")
 _FULL_FLOATS = (torch.float32, torch.float64)
 
+# How many ops back a number looks for a block mask.
+_MASK_DEPTH = 12
 # Larger constant exponents are arguments of the kernel.
 MAX_EXPANDED_POWER = 16
 
@@ -132,26 +133,37 @@ def apply(op: str, *operands: Operand) -> Node:
         return operands[0]
     if op == "sub" and torch.bool in map(_dtype_of, operands):
         raise DTypeError(f"sub is not defined for bools, but got {describe(operands)}; use ~ or ^, or to()")
+    if op in ("eq", "ne") and isinstance(first, Node) and first.dtype is torch.bool:  # as in `mask == 0`
+        operands = first, _as_filling(last, dtype, first)
     nodes = _converted(op, operands, dtype)
     shape = broadcast(op, [node.shape for node in nodes])
     return Node("map", op, shape, torch.bool if op in COMPARISONS else dtype, tuple(nodes))
 
 
-def _as_filling(value: Operand, dtype: torch.dtype, condition: Operand) -> Operand:
+def _follows_mask(operands: Sequence[Operand]) -> bool:
+    """Whether a block mask is a few ops away. A search of the whole graph would take quadratic time."""
+    nodes = {each for each in operands if isinstance(each, Node)}
+    for _ in range(_MASK_DEPTH):
+        if any(node.kind == "blocks" for node in nodes):
+            return True
+        nodes = {operand for node in nodes for operand in node.operands}
+    return False
+
+
+def _as_filling(value: Operand, dtype: torch.dtype, *beside: Operand) -> Operand:
     """Loops skip what a block mask leaves out only if it is filled with a constant, and not an argument."""
-    if isinstance(value, Node) or not isinstance(condition, Node):
+    if isinstance(value, Node):
         return value
     if value not in (0, 1) and not (dtype.is_floating_point and abs(value) == math.inf):
         return value
-    nodes = walk([condition], lambda x: x.operands if x.kind == "view" or x.attr in _LOGICAL else ())
-    return _leaves.constant(value, dtype) if any(node.kind == "blocks" for node in nodes) else value
+    return _leaves.constant(value, dtype) if _follows_mask(beside) else value
 
 
 def where(condition: Operand, chosen: Operand, other: Operand) -> Node:
     if _dtype_of(condition) is not torch.bool:
         raise DTypeError(f"where: the condition must be bool, but is {describe([condition])}")
     dtype = result_dtype([chosen, other])
-    chosen, other = (_as_filling(each, dtype, condition) for each in (chosen, other))
+    chosen, other = _as_filling(chosen, dtype, condition, other), _as_filling(other, dtype, condition, chosen)
     nodes = (*_converted("where", [condition], torch.bool), *_converted("where", [chosen, other], dtype))
     return Node("map", "where", broadcast("where", [node.shape for node in nodes]), dtype, nodes)
 
@@ -207,7 +219,7 @@ def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
 
 
 def masked_fill(x: Node, mask: Operand, value: Operand) -> Node:
-    return where(mask, _converted("where", [_as_filling(value, x.dtype, mask)], x.dtype)[0], x)
+    return where(mask, _converted("where", [_as_filling(value, x.dtype, mask, x)], x.dtype)[0], x)
 
 
 def absolute(x: Node) -> Node:

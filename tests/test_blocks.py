@@ -135,6 +135,25 @@ def test_topk_fills_short_rows_as_the_dense_mask_does(target, k, dim, largest):
         assert_same(ours, theirs.narrow(dim, 0, k))
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_random_masks_give_what_dense_ones_give(any_backend, seed):
+    """Small integers are exact and tie, and some terms inside the mask equal the value outside it."""
+    rng = random.Random(seed)
+    rows, columns = ([0, *sorted(rng.choices(range(50), k=rng.randrange(9))), 50] for _ in range(2))
+    mask, dense = masks(rows, columns, torch.rand(len(rows) - 1, len(columns) - 1) < rng.random())
+    counts, dim, k = torch.randint(4, (2, 50, 50)), rng.choice([1, 2]), rng.choice([1, 7, 30, 50])
+    keys = torch.tensor([0, INF, INF, math.nan])[counts]
+    expected = keys.where(dense, INF).sort(dim=dim, stable=True).indices.narrow(dim, 0, k)
+    assert_same(LazyTensor(keys).where(mask, INF).topk(k, dim, largest=False).indices, expected)
+    formula = [
+        lambda m, x: (x.to(torch.uint8) * m).argmax(dim),
+        lambda m, x: (x * m * ~m.to(torch.int64)).sum(dim),
+        lambda m, x: (x * m * (-m.to(torch.uint8) > m.to(torch.uint8))).sum(dim),
+        lambda m, x: x.masked_fill(m == 0, 1).masked_fill(x > 1, 1).prod(dim),
+    ][seed % 4]
+    assert_same(formula(mask, LazyTensor(counts)), formula(dense, counts))
+
+
 def test_neighbours_in_batches_with_their_gradient(target):
     def nearest(mask, x, y, v):
         return distances(x, y).where(mask, INF).topk(4, -1, largest=False).values[:, :33]
@@ -169,6 +188,13 @@ def test_explain_tells_that_blocks_are_skipped():
     keys = LazyTensor(torch.zeros(75, 70))
     assert "block mask" in keys.where(mask, 0).sum(1, lazy=True).explain()
     assert "block mask" not in keys.where(mask, 2).sum(1, lazy=True).explain()
+
+
+def test_other_spellings_and_later_fillings_skip_blocks_too():
+    (mask, _), keys = masks(), LazyTensor(torch.zeros(75, 70))
+    assert "block mask" in keys.masked_fill(mask == 0, -INF).logsumexp(1, lazy=True).explain()
+    assert "block mask" in keys.where(mask * (keys < 1), 0).sum(1, lazy=True).explain()
+    assert "block mask" in (keys.where(mask, INF) + 1).masked_fill(keys > 1, INF).min(1, lazy=True).explain()
 
 
 def test_other_tables_keep_the_signature_and_similar_ones_the_kernels(empty_cache):

@@ -16,7 +16,7 @@ from codegen import dtypes
 from codegen.formula import SHORT_AXIS, Sparsity
 from codegen.ranges import BEFORE, START, STOP
 from lazyops import _gathers, _leaves, _views
-from lazyops._blocks import FIRST, LAST, PANEL_START, PLACE, TERMS
+from lazyops._blocks import FIRST, LAST, PANEL_START, PLACE
 from lazyops._derived import Interner, rewritten
 from lazyops._elementwise import apply, cast, where
 from lazyops._expansion import masking
@@ -76,26 +76,28 @@ class _Rows(NamedTuple):
             entry = where(apply("and", apply("lt", later, self.last), is_reached(later)), later, entry)
         return entry
 
-    def contain(self, column: Node) -> Node:
-        entry = self._last_entry(lambda later: apply("le", self._at(later, START), column))
+    def _is_in(self, entry: Node, column: Node) -> Node:
         inside = apply("le", self._at(entry, START), column), apply("lt", column, self._at(entry, STOP))
         return apply("and", apply("lt", entry, self.last), apply("and", *inside))
 
-    def kept(self, place: Node) -> Node:
-        """The column that has so many of the row's own before it."""
-        entry = self._last_entry(lambda later: apply("le", self._at(later, BEFORE), place))
-        return apply("add", self._skipped(entry), place)
-
-    def left_out(self, place: Node) -> Node:
-        """The column that has so many of the others before it."""
-        entry = self._last_entry(lambda later: apply("le", self._skipped(later), place))
-        is_past = apply("and", apply("lt", entry, self.last), apply("le", self._skipped(entry), place))
-        return apply(
-            "add", place, where(is_past, apply("sub", self._at(entry, STOP), self._skipped(entry)), 0)
+    def contain(self, column: Node) -> Node:
+        return self._is_in(
+            self._last_entry(lambda later: apply("le", self._at(later, START), column)), column
         )
 
-    def _skipped(self, entry: Node) -> Node:
-        return apply("sub", self._at(entry, START), self._at(entry, BEFORE))
+    def candidate(self, place: Node, others: int) -> tuple[Node, Node]:
+        """Whether a place holds one of the row's own columns, and if so which. Else it holds its own number.
+
+        The places list the row's columns and the first few of the others, ascending, as ties need.
+        """
+
+        def begin(entry: Node) -> Node:
+            latest = apply("add", self._at(entry, BEFORE), _leaves.size(others, entry.dtype))
+            return apply("minimum", self._at(entry, START), latest)
+
+        entry = self._last_entry(lambda later: apply("le", begin(later), place))
+        column = apply("add", apply("sub", self._at(entry, START), begin(entry)), place)
+        return self._is_in(entry, column), column
 
     def positions(self, length: int, axis: int) -> Node:
         return cast(_leaves.positions(length, axis, len(self.first.shape)), self.first.dtype)
@@ -149,7 +151,7 @@ def _restricted(reduction: Node, data_elements: int) -> Node:
 
 
 def topk(dense: TopK, source: Node, k: int, axis: int, largest: bool) -> tuple[Node, Node]:
-    """A panel of rows with the same ranges is a dense problem: its own columns, and then k of the others."""
+    """A panel of rows with the same ranges is a dense problem: its own columns, and k of the others."""
     identity = _identity("max" if largest else "min", source.dtype)
     found, worst = masking.without_mask(source, axis, identity), _leaves.constant(identity, source.dtype)
     if found is None or None in found[0].axes or not k:
@@ -168,15 +170,15 @@ def topk(dense: TopK, source: Node, k: int, axis: int, largest: bool) -> tuple[N
 
     place = panels.positions(min(rows.sparsity.longest + k, length), 2)
     row = apply("add", start, panels.positions(height, 1))
-    own = picked(keys, (*row.shape[:2], place.shape[2]), row, panels.kept(place))
-    own = where(apply("lt", place, panels.column(TERMS)), own, worst)
+    is_own, column = panels.candidate(place, k)
+    own = where(is_own, picked(keys, (*row.shape[:2], place.shape[2]), row, column), worst)
     slot = [apply(op, rows.column(PLACE), _leaves.constant(height, dtype)) for op in ("quotient", "fmod")]
     values, places = (
         picked(each, (rows.first.shape[0], k), *slot, len(batch) + 1)
         for each in dense(own, k, len(batch) + 2, largest)
     )
-    has_terms, terms = apply("lt", rows.first, rows.last), rows.column(TERMS)
+    has_terms = apply("lt", rows.first, rows.last)
     places = where(has_terms, cast(places, dtype), rows.positions(k, 1))
-    columns = where(apply("lt", places, terms), rows.kept(places), rows.left_out(apply("sub", places, terms)))
+    columns = where(*rows.candidate(places, k), places)
     results = where(has_terms, values, worst), cast(columns, torch.int64)
     return _views.move(results[0], [-2, -1], pair), _views.move(results[1], [-2, -1], pair)
