@@ -84,6 +84,13 @@ def test_float32_stays_sound_with_a_singular_kernel_matrix_and_any_penalty(penal
     assert np.abs(model.predict(x) - np.sin(x[:, 0])).max() < (0.1 if penalty == 1e-3 else 1e-3)
 
 
+@pytest.mark.parametrize("kernel", [Gaussian(20.0), Linear()], ids=repr)
+def test_float32_is_accurate_with_a_singular_kernel_matrix_and_a_large_penalty(kernel):
+    x, y = data(150)
+    narrow, wide = (Falkon(kernel, 10.0).fit(each, y).predict(each) for each in (x.astype(np.float32), x))
+    assert np.linalg.norm(narrow - wide) < 1e-4 * np.linalg.norm(wide)
+
+
 def test_the_homemade_mmv_ops_of_the_docs_is_used():
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.DOTALL)
     (source,) = (each.split("\n\n\n")[0] for each in examples if each.startswith("class Chunked"))

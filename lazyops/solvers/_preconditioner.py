@@ -15,6 +15,8 @@ from lazyops.solvers._triangular import Inverse, Panels
 
 # The preconditioner magnifies a product's rounding to about 1 / sqrt(this) of the product.
 LEAST_WEIGHT = 10
+# In units of the trace's rounding. Less leaves noise where the penalty is large, and more smooths the fit.
+MIN_SHIFT = 0.01
 # A matrix that needs a shift of more than this fraction of its trace is not a victim of rounding.
 MAX_SHIFT = 1e-5
 
@@ -48,7 +50,10 @@ def factored(kernel: Kernel, centers: Tensor, penalty: float, tick: Callable[[],
     # Rounding errors grow with the coefficients, and swamp the solution unless |a|² has a least weight. A
     # shift of C's diagonal gives it one of λ times the shift, but a large shift spoils the preconditioner.
     weight = LEAST_WEIGHT * (precision * trace) ** 2 / count
-    shift = max(min(weight / penalty if penalty else math.inf, math.sqrt(weight * count)), least_shift)
+    shift = min(weight / penalty if penalty else math.inf, math.sqrt(weight * count))
+    # That weight ties the noise to the size of the targets. A large penalty shrinks the predictions far below
+    # that size, so the weight must grow with it.
+    shift = max(shift, MIN_SHIFT * precision * trace, least_shift)
     outer = _factor(count, kernel_panel, shift, trace)
     inner = _factor(count, gram_panel, penalty + least_shift / count, trace)
     return Preconditioner(
