@@ -99,6 +99,13 @@ def test_a_radial_kernel_is_one_and_flat_at_distance_zero_and_zero_far_away(kern
     assert torch.autograd.grad(values.sum(), x)[0].tolist() == [[0, 0]]
 
 
+@pytest.mark.parametrize(("sigma", "nu"), [(0.5, 1.5), ([0.5, 2.0], 3.5)])
+def test_a_matern_kernel_has_its_curvature_where_points_coincide(sigma, nu):
+    (x,), sigma = doubles((1, 2)), torch.tensor(sigma, dtype=torch.float64)
+    hessian = torch.autograd.functional.hessian(lambda z: Matern(sigma, nu)(z[None], x).sum(), x[0])
+    torch.testing.assert_close(hessian, torch.diag(-nu / (nu - 1) / sigma.expand(2) ** 2))
+
+
 def test_a_changed_bandwidth_counts_and_compiles_nothing():
     x, v, sigma = torch.randn(40, 2), torch.randn(40), torch.tensor([1.0, 2.0])
     by_tensor, compiles = Matern(sigma), []

@@ -139,7 +139,8 @@ class Matern(_Radial):
         if self.nu == math.inf:
             return self._gaussian(x_i, y_j)
         gaps, factor = self._gaps(x_i, y_j)
-        scaled, degree = vector_norm(gaps, dim=-1) * (math.sqrt(2 * self.nu) * factor), int(self.nu)
+        distance, degree = vector_norm(gaps, dim=-1), int(self.nu)
+        scaled = distance * (math.sqrt(2 * self.nu) * factor)
         if not degree:
             return torch.exp(-scaled)
         if degree > 2:  # or the polynomial would overflow, and meet a zero
@@ -148,7 +149,11 @@ class Matern(_Radial):
         for power in range(degree, 1, -1):
             ratio = 2 * (degree - power + 1) / (power * (2 * degree - power + 1))
             polynomial = 1 + scaled * (ratio * polynomial)
-        return (1 + (scaled if degree == 1 else scaled * polynomial)) * torch.exp(-scaled)
+        values = (1 + (scaled if degree == 1 else scaled * polynomial)) * torch.exp(-scaled)
+        # A norm has no derivatives at zero. This term is zero everywhere, and has the curvature there.
+        curvature = self.nu / (2 * self.nu - 2) * factor * factor
+        curved: Tensor = values - torch.where(distance == 0, (gaps**2).sum(-1), 0) * curvature
+        return curved
 
 
 class Polynomial(_ReadyMade):
