@@ -152,6 +152,15 @@ def test_a_function_may_use_layers_and_subclasses_may_define_it():
     assert kernels(kernel.lazy(x, x).sum(1, lazy=True)) == ["evaluate"]
 
 
+def test_a_subclass_needs_no_constructor():
+    class Lopsided(Kernel):
+        fn = staticmethod(lopsided)
+
+    (x,) = doubles((3, 2))
+    torch.testing.assert_close(Lopsided()(x, x), lopsided(x[:, None], x[None]))
+    assert repr(Lopsided()) == "Lopsided()"
+
+
 def test_products_work_inside_a_fused_function():
     x, v = doubles((200, 2), 200)
     fused = lazyops.fuse(lambda x, v: Gaussian().dmmv(2 * x, x, v) + 1)

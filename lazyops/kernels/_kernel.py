@@ -26,10 +26,15 @@ class Kernel(Parametrised):
     gradients reach the tensors that it closes over. A subclass may define `fn` as a method instead.
     """
 
-    def __init__(self, fn: Callable[[Tensor, Tensor], Any]) -> None:
-        if not callable(fn):
+    def __init__(self, fn: Callable[[Tensor, Tensor], Any] | None = None) -> None:
+        if callable(fn):
+            self.fn: Callable[..., Any] = fn
+        elif fn is not None or not hasattr(type(self), "fn"):
             raise TypeError(f"Kernel takes a function of x_i and y_j, not {type(fn).__name__}")
-        self.fn: Callable[..., Any] = fn
+
+    @classmethod
+    def _parameter_names(cls) -> list[str]:
+        return [name for name in super()._parameter_names() if name != "fn" or not hasattr(cls, "fn")]
 
     def __call__(self, x1: Any, x2: Any) -> Tensor:
         """The stored matrix, of shape (N, M)."""
