@@ -159,6 +159,15 @@ def test_a_kernel_with_float32_weights_is_fitted():
     )
 
 
+def test_a_fitted_model_keeps_the_bandwidth_that_it_was_fitted_with():
+    (x, y), kernel = data(), Gaussian(torch.ones(3))
+    model = Falkon(kernel, 1e-2, 9).fit(x, y)
+    predicted = model.predict(x)
+    kernel.sigma.mul_(2)
+    kernel.set_params(sigma=3.0)
+    np.testing.assert_array_equal(model.predict(x), predicted)
+
+
 def test_the_seed_decides_the_centres():
     x, y = data()
     first, again, other = (Falkon(None, 1e-2, 9, random_state=seed).fit(x, y).centers_ for seed in (1, 1, 2))

@@ -60,6 +60,10 @@ class Kernel(Parametrised):
         product: Tensor = (matrix.mT @ inner[..., None])[..., 0] if v.ndim == 1 else matrix.mT @ inner
         return product
 
+    def _frozen(self) -> Kernel:
+        """One that later changes to the parameters do not reach. What a function reads cannot be copied."""
+        return self
+
     def _pairs(self, x1: Tensor, x2: Tensor, dtype: torch.dtype) -> Pairs:
         return pairs_of(self.fn, x1, x2, dtype)
 

@@ -32,6 +32,15 @@ class _ReadyMade(Kernel):
         Kernel.set_params(copy.copy(self), **parameters)._check()
         return super().set_params(**parameters)
 
+    def _frozen(self) -> Kernel:
+        parameters = {
+            name: value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
+            for name, value in vars(self).items()
+        }
+        frozen = copy.copy(self)
+        vars(frozen).update(parameters)
+        return frozen
+
     def _pairs(self, x1: Tensor, x2: Tensor, dtype: torch.dtype) -> Pairs:
         # All that these run in torch is the conversion of their parameters.
         return Pairs(super()._pairs(x1, x2, dtype).matrix, follows_points=True)

@@ -85,7 +85,7 @@ def fit(model: Any, X: Any, y: Any) -> Fit:
     )
     _report(solution, problem, has_own_limit=model.max_iter is not None)
     coefficients = solution.coefficients.to(centers).reshape(len(centers), *job.y.shape[1:])
-    return Fit(problem.kernel, centers, coefficients, solution.iterations, solution.residual)
+    return Fit(problem.kernel._frozen(), centers, coefficients, solution.iterations, solution.residual)
 
 
 def _job(model: Any, X: Any, y: Any) -> _Job:

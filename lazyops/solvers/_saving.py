@@ -103,7 +103,7 @@ def read(path: str | os.PathLike[str], kernel: Any) -> tuple[dict[str, Any], dic
             f"{path} was fitted with a custom kernel, and a file holds no code. Pass it again: "
             "Falkon.load(path, kernel=...)"
         )
-    return parameters | {"kernel": kernel}, fitted | {"kernel_": as_kernel(kernel)}
+    return parameters | {"kernel": kernel}, fitted | {"kernel_": as_kernel(kernel)._frozen()}
 
 
 def _unpickled(file: BinaryIO, path: object) -> Any:
