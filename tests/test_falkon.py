@@ -149,6 +149,16 @@ def test_every_product_with_the_data_goes_through_the_mmv_ops(ops, step):
     assert ops.calls == [("mmv", 8, 60), *step * model.n_iter_, ("mmv", 20, 8)]
 
 
+def test_an_mmv_ops_gets_one_dtype_whatever_it_returns():
+    class Widening:
+        def mmv(self, kernel, x1, x2, v):
+            return (kernel.fn(x1[:, None], x2[None]) @ v).double()
+
+    x, y = data()
+    model = Falkon(Gaussian(1.0), 1e-2, centers=x[:8], mmv_ops=Widening()).fit(x.astype(np.float32), y)
+    np.testing.assert_allclose(model.predict(x), nystrom(x, y, x[:8], 1e-2, x), atol=1e-4)
+
+
 def test_a_kernel_with_float32_weights_is_fitted():
     x, y = (torch.from_numpy(each).float() for each in data())
     layer = torch.nn.Linear(3, 3)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lazyops._arguments import as_tensor
 from lazyops._errors import ShapeError
 from lazyops.kernels._kernel import Kernel
+from lazyops.kernels._operands import float_dtype
 
 
 class Products:
@@ -26,7 +27,7 @@ class Products:
         if self._ops is None:
             return self._kernel.mmv(x1, x2, v)
         if not (len(x1) and len(x2)):
-            return v.new_zeros(len(x1), *v.shape[1:])
+            return v.new_zeros(len(x1), *v.shape[1:], dtype=float_dtype(x1, x2, v))
         return _checked("mmv", self._ops.mmv(self._kernel, x1, x2, v), x1, x2, v)
 
     def dmmv(self, x1: Tensor, x2: Tensor, v: Tensor, w: Tensor | None = None) -> Tensor:
@@ -46,4 +47,4 @@ def _checked(name: str, result: Any, x1: Tensor, x2: Tensor, v: Tensor) -> Tenso
             f"mmv_ops.{name} must return shape {wanted} for x1 {tuple(x1.shape)}, x2 {tuple(x2.shape)} and "
             f"v {tuple(v.shape)}, but returned {tuple(product.shape)}"
         )
-    return product.to(v.device)
+    return product.to(v.device, float_dtype(x1, x2, v))
