@@ -283,6 +283,7 @@ X, Y = data()
         ({}, X[:, 0], Y, ValueError, r"\(points, features\), but has shape \(60,\)"),
         ({}, X[:0], Y[:0], ValueError, "X has no points"),
         ({}, X, np.array(["a"] * 60), ValueError, "y must hold numbers"),
+        ({}, np.zeros((60, 1), "datetime64[s]"), Y, TypeError, "X must hold numbers"),
         ({"centers": X[:, :2]}, X, Y, ValueError, r"centers must have shape \(m, 3\)"),
         ({"centers": spoiled(X, np.nan)}, X, Y, ValueError, "centers of shape .* contains NaN"),
         ({"penalty": -1}, X, Y, ValueError, "penalty must be finite and at least 0"),
@@ -310,3 +311,5 @@ def test_predict_checks_its_points():
         model.predict(X[:, :2])
     with pytest.raises(ValueError, match="contains NaN"):
         model.predict(spoiled(X, np.nan))
+    with pytest.raises(ValueError, match=r"sample_weight has shape \(3,\) for 60 points"):
+        model.score(X, Y, np.ones(3))

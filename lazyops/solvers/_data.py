@@ -28,6 +28,8 @@ def numeric(data: Any, name: str) -> Tensor:
     array = np.ma.filled(data.astype(float), np.nan) if np.ma.is_masked(data) else np.asarray(data)
     if array.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {name} is {array.dtype} {array.shape}")
+    if array.dtype.kind in "mM":  # as numbers they depend on the unit, which may differ in `predict`
+        raise DTypeError(f"Falkon: {name} must hold numbers, but is {array.dtype} {array.shape}")
     if (array.dtype.kind not in "bif" and array.dtype != np.uint8) or array.itemsize > 8:
         try:
             is_frame = hasattr(data, "iloc")

@@ -45,7 +45,7 @@ class Regressor(Parametrised, ABC):
         """R² of the predictions, averaged over the targets."""
         predicted = _data.numeric(self.predict(X), "the prediction").detach().cpu().double()
         truth = _data.targets(y, predicted).detach().cpu().double()
-        if truth.numel() != predicted.numel():
+        if truth.numel() != predicted.numel() or not len(truth):
             raise ShapeError(
                 f"score: y has shape {tuple(truth.shape)}, and the predictions {tuple(predicted.shape)}"
             )
@@ -55,6 +55,8 @@ class Regressor(Parametrised, ABC):
             if sample_weight is None
             else _data.numeric(sample_weight, "sample_weight").to(truth)
         )
+        if weights.shape != (len(truth),):
+            raise ShapeError(f"score: sample_weight has shape {tuple(weights.shape)} for {len(truth)} points")
         errors = weights @ (truth - predicted) ** 2
         spreads = weights @ (truth - weights @ truth / weights.sum()) ** 2
         return torch.where(spreads == 0, (errors == 0).double(), 1 - errors / spreads).mean().item()
