@@ -155,6 +155,14 @@ def test_a_gradient_takes_one_solve():
     assert info.iterations / 2 < a.calls < info.iterations + 5
 
 
+def test_a_function_that_has_changed_by_the_backward_pass_raises():
+    a, (b,), ridge = definite(4), leaves(torch.randn(4)), 1.0
+    x, _ = cg(lambda v: a @ v + ridge * v, b)
+    ridge = 1.01
+    with pytest.raises(RuntimeError, match="a has changed since it was solved"):
+        x.sum().backward()
+
+
 def test_function_transforms_differentiate_it():
     a, b = definite(4), torch.randn(4, dtype=torch.float64)
     for transform in (torch.func.jacrev, torch.func.jacfwd):

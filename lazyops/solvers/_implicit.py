@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from lazyops.solvers._iteration import Operator
+from lazyops.solvers._iteration import Operator, column_norms
 
 MAX_ORDER = 3
 
@@ -27,14 +27,34 @@ class _Steps:
 
 def with_derivatives(x: Tensor, b: Tensor, multiply: Operator, image: Tensor, solve: Operator) -> Tensor:
     """`x` is the solution, `image` is `multiply(x)`, and `solve` applies the inverse with no gradient."""
-    steps = _Steps(solve, has_parameters=_has_derivative(image))
-    if not (steps.has_parameters or _has_derivative(b)):
+    has_parameters = _has_derivative(image)
+    if not (has_parameters or _has_derivative(b)):
         return x
-    x = x + _Inverse.apply(b - image, steps, 0)
+    residual = b - image
+    # The image is copied, since a function may write each product to one buffer.
+    steps = _Steps(_guarded(solve, multiply, x, image.detach().clone(), residual.detach()), has_parameters)
+    x = x + _Inverse.apply(residual, steps, 0)
     for _ in range(MAX_ORDER - 1 if image.requires_grad else 0):
         x = _Gate.apply(x, steps)
         x = x + _Inverse.apply(b - multiply(x), steps, 0)
     return x
+
+
+def _guarded(solve: Operator, multiply: Operator, x: Tensor, image: Tensor, residual: Tensor) -> Operator:
+    """By the backward pass, a closure may read something else, such as a loop's last value."""
+
+    def solve_if_unchanged(columns: Tensor) -> Tensor:
+        # A product need not round alike twice. The residual shows how large its rounding can be.
+        allowed = 10 * column_norms(residual) + torch.finfo(x.dtype).eps ** 0.5 * column_norms(image)
+        if (column_norms(multiply(x) - image) > allowed).any():
+            raise RuntimeError(
+                f"cg: a has changed since it was solved for shape {tuple(x.shape)}, so its derivative is "
+                "lost. Change no tensor that it reads before backward, and bind a loop's variables, as in "
+                "lambda v, ridge=ridge: ..."
+            )
+        return solve(columns)
+
+    return solve_if_unchanged
 
 
 def _has_derivative(tensor: Tensor) -> bool:
