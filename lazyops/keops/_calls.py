@@ -104,9 +104,10 @@ def _written(results: Sequence[Any], out: Any, arrays: Arrays) -> Any:
     if len(results) > 1:
         raise ValueError("out cannot hold both the values and the indices of this reduction")
     (result,) = results
-    if out.shape != result.shape or out.dtype != result.dtype:
+    # As in KeOps, (M,) takes a result of shape (M, 1).
+    if out.squeeze().shape != result.squeeze().shape or out.dtype != result.dtype:
         raise ShapeError(
             f"out must be {result.dtype} {tuple(result.shape)}, but is {out.dtype} {tuple(out.shape)}"
         )
-    out[...] = result
+    out[...] = result.reshape(out.shape)
     return out

@@ -10,7 +10,7 @@ import torch
 
 from lazyops._arguments import require_number
 from lazyops._errors import ShapeError
-from lazyops.keops._arrays import Arrays
+from lazyops.keops._arrays import Arrays, tensor_of
 from lazyops.keops._calls import untraced
 from lazyops.keops._evaluation import Data, Mask, pairs_of, reduced
 from lazyops.keops._reductions import Reduction
@@ -28,7 +28,7 @@ def solve(
     *,
     backend: str = "auto",
     device_id: int | None = -1,
-    alpha: float = 1e-10,
+    alpha: Any = 1e-10,
     eps: float = 1e-6,
     ranges: Any = None,
 ) -> Any:
@@ -45,14 +45,14 @@ def solve(
     right_side = data.tensors[position].reshape(*given.batch, rows, given.dim).expand(shape)
     layouts = list(data.layouts)
     layouts[unknown] = given._replace(shape=shape, batch=tuple(batch))
-    ridge = alpha.to(data.device) if isinstance(alpha, torch.Tensor) else float(alpha)
+    ridge = tensor_of(alpha).to(data.device) if isinstance(alpha, arrays.array_type) else float(alpha)
 
     # The formula may couple the components of x, so each batch is one system with one right-hand side.
     def multiply(column: torch.Tensor) -> torch.Tensor:
         x = column.reshape(shape)
         tensors = [*data.tensors[:position], x.to(data.dtype), *data.tensors[position + 1 :]]
         (image,) = reduced(formula, reduction, data._replace(layouts=tuple(layouts), tensors=tensors), mask)
-        return (image + ridge * x).reshape(column.shape)
+        return (image + ridge * x).reshape(column.shape).to(column.dtype)
 
     column = right_side.reshape(*batch, rows * given.dim, 1).to(
         torch.promote_types(data.dtype, torch.float32)

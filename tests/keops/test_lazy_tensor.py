@@ -99,6 +99,7 @@ def test_out_receives_the_result():
     assert out[:, 0].tolist() == [0, 3, 3, 3, 0]
     (Vi(x) | Vj(x)).__matmul__(x[:, 0], out=out[:3, 1])
     assert out[:, 1].tolist() == [6, 6, 6, 3, 0]
+    assert (Vi(x) | Vj(x)).sum(1, out=torch.zeros(3)).tolist() == [6, 6, 6]
     with pytest.raises(
         lazyops.ShapeError, match=r"out must be torch.float32 \(3, 2\), but is torch.float32 \(5, 2\)"
     ):
@@ -239,6 +240,12 @@ def test_solve_in_all_its_forms():
             assert_close(actual, expected, 1e-8)
     with pytest.raises(lazyops.ShapeError, match="must be square"):
         routine(x[:5], x, b)
+
+
+def test_a_numpy_solve_takes_a_ridge_for_each_point():
+    x, alpha = np.float32([[1], [2], [3]]), np.float64([[1], [2], [4]])
+    a = (keops_numpy.Vi(x) | keops_numpy.Vj(x)).solve(x, alpha=alpha)
+    assert_close(x @ x.T @ a + np.float32(alpha) * a, x, 1e-5)
 
 
 def test_solve_couples_components_and_meets_eps_in_float32():
