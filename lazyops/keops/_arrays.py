@@ -31,6 +31,8 @@ def tensor_of(array: Any) -> torch.Tensor:
             array = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
         else:
             array = as_tensor(array, "a variable")
+    elif array.layout is not torch.strided:
+        raise TypeError(f"variables must be dense, but one of shape {tuple(array.shape)} is {array.layout}")
     return torch.view_as_real(array.resolve_conj()) if array.is_complex() else array
 
 

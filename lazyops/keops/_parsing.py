@@ -7,6 +7,7 @@ import difflib
 import functools
 import operator
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -80,7 +81,9 @@ def alias(text: str, position: int) -> tuple[str | None, Variable]:
             "an alias must look like 'x = Vi(3)', with Vi, Vj or Pm", text, name.end() if name else 0
         )
     try:
-        return match[1], _declared(match[2], [int(each) for each in match[3].split(",")], position)
+        # Python's parser normalizes the names in a formula, such as µ and ϵ.
+        known_as = match[1] and unicodedata.normalize("NFKC", match[1])
+        return known_as, _declared(match[2], [int(each) for each in match[3].split(",")], position)
     except (TypeError, ValueError) as error:
         raise _error(str(error), text, *match.span(3)) from None
 

@@ -205,6 +205,7 @@ def test_nested_derivatives_are_refused_before_they_explode():
         (lambda: LazyTensor(torch.zeros(4, 5, 3)), ValueError, r"not \(4, 5, 3\)"),
         (lambda: LazyTensor(torch.zeros(4, 1, 3).long()), ValueError, "must be floats"),
         (lambda: LazyTensor(np.zeros((4, 1, 3))), TypeError, "must be a torch.Tensor"),
+        (lambda: Vi(torch.zeros(4, 3).to_sparse()).sum(0), TypeError, "must be dense"),
         (lambda: LazyTensor((0, 0, 1)), ValueError, "positive dimension"),
         (lambda: Vi(torch.zeros(4, 3)) + Vi(torch.zeros(5, 3)), ValueError, "different lengths along i"),
         (lambda: Vi(torch.zeros(4, 3)) + Vj(torch.zeros(5, 3).double()), ValueError, "one dtype"),
