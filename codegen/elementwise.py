@@ -38,13 +38,19 @@ PRIMITIVES = ir.COMPARISONS | {
 }
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+_MAX_EXPANDED_POWER = 16
+
+
+def is_expanded_power(exponent: float) -> bool:
+    """Whether a power with this constant exponent is made of products and a square root."""
+    return abs(exponent) <= _MAX_EXPANDED_POWER and (2 * exponent) % 1 == 0
 
 
 def lower_map(op: str, args: Sequence[Expr], dtype: torch.dtype) -> Expr:
     op = _SYNONYMS.get(op, op)
     if op == "cast":
         return _cast(args[0], dtype)
-    if op == "pow" and isinstance(args[1], Const):
+    if op == "pow" and isinstance(args[1], Const) and is_expanded_power(args[1].value):
         return _constant_power(args[0], args[1].value)
     if op in _EXPANSIONS:
         return _EXPANSIONS[op](*args)

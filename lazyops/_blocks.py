@@ -116,6 +116,8 @@ def _roughly(count: int) -> int:
 
 
 def integers(name: str, value: Any, device: torch.device) -> Tensor:
+    if value is None:
+        raise DTypeError(f"{name} must hold integers, but is None")
     tensor = torch.as_tensor(
         value.astype(value.dtype.name) if isinstance(value, np.ndarray) else value, device=device
     )

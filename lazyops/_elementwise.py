@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from codegen import dtypes
+from codegen.elementwise import is_expanded_power
 from codegen.ir import COMPARISONS
 from lazyops import _leaves
 from lazyops._errors import DTypeError
@@ -36,8 +37,6 @@ _FULL_FLOATS = (torch.float32, torch.float64)
 
 # How many ops back a number looks for a block mask.
 _MASK_DEPTH = 12
-# Larger constant exponents are arguments of the kernel.
-MAX_EXPANDED_POWER = 16
 
 
 def _kind(dtype: torch.dtype) -> int:
@@ -175,7 +174,7 @@ def power(base: Operand, exponent: Operand) -> Node:
             raise DTypeError(
                 f"pow: integers cannot have negative powers, but got {describe([base, exponent])}"
             )
-        if abs(exponent) <= MAX_EXPANDED_POWER and (2 * exponent) % 1 == 0:
+        if is_expanded_power(exponent):  # other exponents are arguments of the kernel
             return Node(
                 "map", "pow", base.shape, dtype, (cast(base, dtype), _leaves.constant(exponent, dtype))
             )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from codegen import dtypes
+from codegen.elementwise import is_expanded_power
 from codegen.formula import SHORT_AXIS
 from lazyops import _gathers, _leaves, _reductions, _views
 from lazyops._elementwise import TO_FLOAT, apply, cast, detached, power, truth, widened
@@ -63,8 +64,9 @@ def _has_fixed_bits(node: Node) -> bool:
     if not node.dtype.is_floating_point:
         return True
     if node.kind == "map":
-        is_expanded = node.attr == "pow" and node.operands[1].kind == "constant"
-        return is_expanded or node.attr not in _SPECIAL_FUNCTIONS
+        if node.attr == "pow" and node.operands[1].kind == "constant":
+            return is_expanded_power(node.operands[1].attr)
+        return node.attr not in _SPECIAL_FUNCTIONS
     if node.kind == "reduce" and node.attr[0] in ("sum", "prod"):
         return bool(node.operands[0].shape[node.attr[1]] <= SHORT_AXIS)
     if node.kind == "scan":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,12 +31,16 @@ def asks_for_accuracy(settings: Mapping[str, Any]) -> bool:
     return accumulator == "float64" or scheme == "kahan_scheme" or bool(settings.get("use_double_acc"))
 
 
-def device_for(home: torch.device, backend: str, device_id: int | None) -> torch.device:
+def device_for(home: torch.device, backend: str, device_id: int | torch.device | None) -> torch.device:
     """Where a reduction of data on `home` runs."""
     if backend == "CPU":
         return CPU
     if backend != "auto":
         _options.require_one_of("backend", backend, BACKENDS)
+    if isinstance(device_id, torch.device):
+        device_id = device_id.index
+    if not isinstance(device_id, numbers.Integral | None):
+        raise TypeError(f"device_id must be the number of a GPU, but is {device_id!r}")
     chosen = None if device_id is None or device_id < 0 else device_id
     if home.type != "cpu":
         if chosen not in (None, home.index):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -46,6 +47,9 @@ def solve(
     layouts = list(data.layouts)
     layouts[unknown] = given._replace(shape=shape, batch=tuple(batch))
     ridge = tensor_of(alpha).to(data.device) if isinstance(alpha, arrays.array_type) else float(alpha)
+    sizes = tuple(getattr(ridge, "shape", ()))
+    if any(size not in (1, wanted) for size, wanted in zip_longest(sizes[::-1], shape[::-1], fillvalue=1)):
+        raise ShapeError(f"alpha has shape {sizes}, which does not broadcast to the solution's {shape}")
 
     # The formula may couple the components of x, so each batch is one system with one right-hand side.
     def multiply(column: torch.Tensor) -> torch.Tensor:

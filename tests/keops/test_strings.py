@@ -170,3 +170,31 @@ def test_wrong_declarations_are_named(attempt, error, message):
 def test_wrong_arguments_are_named(shapes, message):
     with pytest.raises(ValueError, match=message):
         Genred("(x | y) * b", ALIASES)(*map(torch.zeros, shapes))
+
+
+@pytest.mark.parametrize(
+    ("formula", "exponent"),
+    [("Powf(x, IntInv(3))", 1 / 3), ("Pow(x, -0.3)", -0.3), ("Pow(x, 1e400)", torch.inf)],
+)
+def test_any_constant_is_an_exponent(target, formula, exponent):
+    x = torch.tensor([[0.25], [1.0], [3.0]])
+    assert_close(Genred(formula, ["x = Vi(1)"], axis=1)(x), x**exponent)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"ranges": [None] * 6}, TypeError, "ranges_i must hold integers, but is None"),
+        ({"alpha": torch.ones(7)}, lazyops.ShapeError, r"alpha has shape \(7,\).*\(5, 2\)"),
+        ({"device_id": "first"}, TypeError, "device_id must be the number of a GPU"),
+    ],
+)
+def test_wrong_options_are_named(keywords, error, message):
+    solve, x = KernelSolve("Exp(-SqDist(x, y)) * b", ALIASES, "b", axis=1), torch.randn(5, 3)
+    with pytest.raises(error, match=message):
+        solve(x, x, torch.randn(5, 2), **keywords)
+
+
+def test_a_device_may_stand_for_its_number():
+    x = torch.randn(4, 1)
+    assert_close(Genred("x", ["x = Vi(1)"], axis=1)(x, device_id=torch.device("cpu")), x)

@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lazyops._elementwise import MAX_EXPANDED_POWER
+from codegen.elementwise import is_expanded_power
 from lazyops._errors import ShapeError
 from lazyops.keops._lazy_tensor.base import Base, Lazy
 from lazyops.keops._operations import OPERATIONS
@@ -105,8 +105,7 @@ class Mathematics(Base):
             exponent = float(other)
             if exponent in _NAMED_POWERS:
                 return self._apply(_NAMED_POWERS[exponent], self)
-            is_expanded = math.fabs(exponent) <= MAX_EXPANDED_POWER and (2 * exponent).is_integer()
-            if is_expanded or isinstance(other, numbers.Integral):
+            if is_expanded_power(exponent) or isinstance(other, numbers.Integral):
                 return self._apply(
                     "Pow", self, parameters=(int(exponent) if exponent.is_integer() else exponent,)
                 )
