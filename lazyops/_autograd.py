@@ -23,6 +23,8 @@ def run(
     recipe: Recipe, tensors: Sequence[Tensor], scalars: Sequence[float], setting: Setting
 ) -> Sequence[Tensor]:
     in_transform, records = _torch_internals.in_transform(), torch.is_grad_enabled()
+    if not in_transform:
+        tensors = [_torch_internals.unwrapped(tensor) for tensor in tensors]
     wanted = tuple([records and tensor.requires_grad for tensor in tensors])
     if not (in_transform or True in wanted or _torch_internals.in_forward_mode()):
         return _plans.launch(recipe, tensors, scalars, setting)

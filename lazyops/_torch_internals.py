@@ -35,6 +35,13 @@ def with_storage(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor._is_zerotensor() else tensor
 
 
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """For use where no transform is active. A formula may have kept the wrappers of one that was."""
+    while _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def gradients_asked_for(ctx: Any, count: int) -> tuple[bool, ...]:
     """For the last `count` arguments, all tensors. `needs_input_grad` also counts those that a call skips."""
     needed = ctx.needs_input_grad[len(ctx.needs_input_grad) - count :]

@@ -195,3 +195,18 @@ def test_function_transforms_differentiate_it():
 def test_bad_arguments_are_named(a, b, keywords, error, message):
     with pytest.raises(error, match=message):
         cg(a, b, **keywords)
+
+
+def test_function_transforms_reach_through_a_lazy_matrix():
+    x, b = torch.randn(5, 2, dtype=torch.float64), torch.randn(5, dtype=torch.float64)
+
+    def lazy(scale):
+        matrix = (-LazyTensor(x)[:, None].sqdist(LazyTensor(x)[None]) * scale).exp()
+        return cg(lambda u: matrix @ u + u, b)[0].sin().sum()
+
+    def dense(scale):
+        matrix = (-(x[:, None] - x).square().sum(-1) * scale).exp()
+        return torch.linalg.solve(matrix + torch.eye(5), b).sin().sum()
+
+    scale = torch.tensor(0.7, dtype=torch.float64)
+    torch.testing.assert_close(torch.func.grad(lazy)(scale), torch.func.grad(dense)(scale))
