@@ -39,7 +39,7 @@ def lopsided(x, y):
     return (x.sin() * y - x).sum(-1).tanh()
 
 
-@pytest.mark.parametrize(("kernel", "oracle"), READY_MADE, ids=lambda each: str(each)[:30])
+@pytest.mark.parametrize(("kernel", "oracle"), READY_MADE, ids=[str(kernel)[:30] for kernel, _ in READY_MADE])
 def test_ready_made_kernels_are_those_of_scikit_learn(kernel, oracle):
     x1, x2, v = doubles((9, 3), (7, 3), 7)
     expected = torch.from_numpy(oracle(x1.numpy(), x2.numpy()))

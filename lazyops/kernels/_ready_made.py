@@ -148,8 +148,7 @@ class Matern(_Radial):
         if self.nu == math.inf:
             return self._gaussian(x_i, y_j)
         gaps, factor = self._gaps(x_i, y_j)
-        distance, degree = vector_norm(gaps, dim=-1), int(self.nu)
-        scaled = distance * (math.sqrt(2 * self.nu) * factor)
+        scaled, degree = vector_norm(gaps, dim=-1) * (math.sqrt(2 * self.nu) * factor), int(self.nu)
         if not degree:
             return torch.exp(-scaled)
         if degree > 2:  # or the polynomial would overflow, and meet a zero
@@ -160,8 +159,8 @@ class Matern(_Radial):
             polynomial = 1 + scaled * (ratio * polynomial)
         values = (1 + (scaled if degree == 1 else scaled * polynomial)) * torch.exp(-scaled)
         # A norm has no derivatives at zero. This term is zero everywhere, and has the curvature there.
-        curvature = self.nu / (2 * self.nu - 2) * factor * factor
-        curved: Tensor = values - torch.where(distance == 0, (gaps**2).sum(-1), 0) * curvature
+        squares, curvature = (gaps**2).sum(-1), self.nu / (2 * self.nu - 2) * factor * factor
+        curved: Tensor = values - torch.where(squares == 0, squares, 0) * curvature
         return curved
 
 
