@@ -65,7 +65,7 @@ def _has_fixed_bits(node: Node) -> bool:
         return True
     if node.kind == "map":
         if node.attr == "pow" and node.operands[1].kind == "constant":
-            return is_expanded_power(node.operands[1].attr)
+            return is_expanded_power(float(node.operands[1].attr))
         return node.attr not in _SPECIAL_FUNCTIONS
     if node.kind == "reduce" and node.attr[0] in ("sum", "prod"):
         return bool(node.operands[0].shape[node.attr[1]] <= SHORT_AXIS)
