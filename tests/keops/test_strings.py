@@ -177,7 +177,7 @@ def test_wrong_arguments_are_named(shapes, message):
     [("Powf(x, IntInv(3))", 1 / 3), ("Pow(x, -0.3)", -0.3), ("Pow(x, 1e400)", torch.inf)],
 )
 def test_any_constant_is_an_exponent(target, formula, exponent):
-    x = torch.tensor([[0.25], [1.0], [3.0]])
+    x = torch.tensor([[0.25], [1.0], [3.0]], dtype=torch.float64)
     assert_close(Genred(formula, ["x = Vi(1)"], axis=1)(x), x**exponent)
 
 
