@@ -36,10 +36,14 @@ def with_storage(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """For use where no transform is active. A formula may have kept the wrappers of one that was."""
+    """Without the outer wrappers of `torch.func`'s derivatives, which a formula can keep beyond their end."""
     while _functorch.is_gradtrackingtensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
+
+
+def is_vmapped(tensor: torch.Tensor) -> bool:
+    return _functorch.is_batchedtensor(unwrapped(tensor))
 
 
 def gradients_asked_for(ctx: Any, count: int) -> tuple[bool, ...]:

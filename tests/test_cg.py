@@ -210,3 +210,10 @@ def test_function_transforms_reach_through_a_lazy_matrix():
 
     scale = torch.tensor(0.7, dtype=torch.float64)
     torch.testing.assert_close(torch.func.grad(lazy)(scale), torch.func.grad(dense)(scale))
+
+
+def test_vmap_is_refused_with_advice():
+    a, b = definite(4), torch.randn(3, 4, dtype=torch.float64)
+    for solve in (lambda t: cg(a, t)[0], torch.func.grad(lambda t: cg(a + t.diag().abs(), b[0])[0].sum())):
+        with pytest.raises(RuntimeError, match=r"vmap does not apply.* b \(4,\) batch axes"):
+            torch.vmap(solve)(b)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyops import _options
+from lazyops import _options, _torch_internals
 from lazyops._arguments import as_tensor, require_count, require_number
 from lazyops._errors import DTypeError, ShapeError, users_stack_level
 from lazyops._shapes import broadcast
@@ -82,6 +82,10 @@ def cg(
     if _is_matrix(a):
         batch = broadcast("cg", [tuple(a.shape[:-2]), tuple(columns.shape[:-2])])
         columns = columns.expand(*batch, -1, -1)
+    if _torch_internals.in_transform() and _torch_internals.is_vmapped(multiply(columns)):
+        raise RuntimeError(
+            f"cg: torch.vmap does not apply to a solve. Give b {tuple(b.shape)} batch axes instead."
+        )
     if max_iter is None:
         max_iter = min(10 * columns.shape[-2], MAX_DEFAULT_ITERATIONS)
     system = _System(
