@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyops import _elementwise, _inspection, _leaves, _nonzero, _segments, _shaping, _torch_functions
+from lazyops import _torch_functions
 from lazyops._errors import ShapeError
-from lazyops._evaluate import evaluate
-from lazyops._expression import node_of, operand_of
-from lazyops._scan_methods import Scannable
+from lazyops._evaluation import inspection
+from lazyops._evaluation.evaluate import evaluate
+from lazyops._evaluation.nonzero import nonzero_node
+from lazyops._graph import elementwise, leaves, shaping
+from lazyops._methods import segments
+from lazyops._methods.expression import node_of, operand_of
+from lazyops._methods.scans import Scannable
 
 
 class LazyTensor(Scannable):
@@ -60,15 +64,15 @@ class LazyTensor(Scannable):
 
         With `nonzero`, it is that of `self.nonzero()`, which has no lazy form to ask.
         """
-        return _inspection.source([_nonzero.node(self._node) if nonzero else self._node], target)
+        return inspection.source([nonzero_node(self._node) if nonzero else self._node], target)
 
     def signature(self) -> str:
         """A digest of the formula that ignores its data, its Python numbers and the lengths of long axes."""
-        return _inspection.signature([self._node])
+        return inspection.signature([self._node])
 
     def explain(self, *, nonzero: bool = False) -> str:
         """The backend, kernels, tiles and temporaries, and why a fast path is not taken. See `source`."""
-        return _inspection.explain([_nonzero.node(self._node) if nonzero else self._node])
+        return inspection.explain([nonzero_node(self._node) if nonzero else self._node])
 
     def to_sympy(self) -> Any:
         """The formula for one element, as a sympy expression in the indices i, j, ..."""
@@ -82,7 +86,7 @@ class LazyTensor(Scannable):
         return to_latex(self._node)
 
     def __repr__(self) -> str:
-        return _inspection.summary(self._node)
+        return inspection.summary(self._node)
 
 
 def arange(n: int, *, dtype: torch.dtype = torch.int64, device: Any = None) -> LazyTensor:
@@ -93,7 +97,7 @@ def arange(n: int, *, dtype: torch.dtype = torch.int64, device: Any = None) -> L
     """
     if operator.index(n) < 0:
         raise ShapeError(f"arange: the length must not be negative, but is {n}")
-    return LazyTensor._wrap(_leaves.iota(operator.index(n))).to(dtype=dtype, device=device)
+    return LazyTensor._wrap(leaves.iota(operator.index(n))).to(dtype=dtype, device=device)
 
 
 def block_mask(row_offsets: Any, column_offsets: Any = None, keep: Any = None) -> LazyTensor:
@@ -107,22 +111,22 @@ def block_mask(row_offsets: Any, column_offsets: Any = None, keep: Any = None) -
     It meets segment k of the columns, as in a ragged batch, or else each l for which `keep[k, l]` is true.
     The arguments are read now, and the mask can be used any number of times.
     """
-    return LazyTensor._wrap(_segments.mask(row_offsets, column_offsets, keep))
+    return LazyTensor._wrap(segments.mask(row_offsets, column_offsets, keep))
 
 
 def where(condition: Any, input: Any, other: Any) -> LazyTensor:
     """As `torch.where`, but lazy even if no argument is."""
-    return LazyTensor._wrap(_elementwise.where(*map(operand_of, (condition, input, other))))
+    return LazyTensor._wrap(elementwise.where(*map(operand_of, (condition, input, other))))
 
 
 def cat(tensors: Sequence[Any], dim: int = 0) -> LazyTensor:
     """As `torch.cat`, but lazy even if no argument is."""
-    return LazyTensor._wrap(_shaping.cat([node_of(each) for each in tensors], dim))
+    return LazyTensor._wrap(shaping.cat([node_of(each) for each in tensors], dim))
 
 
 def stack(tensors: Sequence[Any], dim: int = 0) -> LazyTensor:
     """As `torch.stack`, but lazy even if no argument is."""
-    return LazyTensor._wrap(_shaping.stack([node_of(each) for each in tensors], dim))
+    return LazyTensor._wrap(shaping.stack([node_of(each) for each in tensors], dim))
 
 
 def from_sympy(expr: Any, /, **tensors: Any) -> LazyTensor:

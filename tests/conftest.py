@@ -9,7 +9,7 @@ from codegen import staging
 from codegen.runtime import c_compiler
 from codegen.runtime.backends import backend_for, triton_is_installed
 from codegen.schedule import accuracy, blocked, cpu, matrix, pairwise, runs, scan, split, strips
-from lazyops import _plans
+from lazyops._evaluation import plans
 from lazyops._expansion import selection
 
 TARGETS = [
@@ -150,9 +150,9 @@ def programs(monkeypatch):
     seen, cpu = [], torch.device("cpu")
 
     def plan_only(recipe, tensors, scalars, setting):
-        formula, _ = _plans.for_compiler(recipe, _plans.layouts_of(tensors), cpu, False)
+        formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), cpu, False)
         seen.append(backend_for("triton", cpu).generate(formula).program)
         return [torch.zeros(buffer.shape, dtype=buffer.dtype) for buffer in seen[-1].outputs]
 
-    monkeypatch.setattr(_plans, "launch", plan_only)
+    monkeypatch.setattr(plans, "launch", plan_only)
     return seen

@@ -6,8 +6,8 @@ import torch
 
 from codegen import elementwise, ir
 from codegen.emit import c_math, text, triton_ops
-from lazyops import _elementwise
 from lazyops._gradients.slopes import SLOPES
+from lazyops._graph.elementwise import NO_FLOATS, OPS, TO_FLOAT
 from tests.processes import ROOT, run_python
 
 
@@ -25,7 +25,7 @@ def import_graph():
                 graph[module] |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 submodules = {f"{node.module}.{alias.name}" for alias in node.names}
-                graph[module] |= submodules if submodules <= modules.keys() else {node.module}
+                graph[module] |= {name if name in modules else node.module for name in submodules}
     return graph
 
 
@@ -51,11 +51,11 @@ def test_importing_loads_neither_the_gpu_compiler_nor_sympy():
 
 def test_every_op_of_the_graph_can_be_lowered():
     lowered = elementwise.PRIMITIVES | elementwise._EXPANSIONS.keys() | elementwise._SYNONYMS.keys()
-    assert lowered == _elementwise.OPS | {"shift_left", "shift_right", "alias", "candidates"}
+    assert lowered == OPS | {"shift_left", "shift_right", "alias", "candidates"}
 
 
 def test_every_op_on_floats_has_a_slope():
-    assert SLOPES.keys() == _elementwise.OPS - _elementwise.NO_FLOATS - ir.COMPARISONS
+    assert SLOPES.keys() == OPS - NO_FLOATS - ir.COMPARISONS
 
 
 @pytest.mark.parametrize("op", sorted(elementwise.PRIMITIVES - {"neg", "not", "quotient", "where"}))
@@ -64,9 +64,7 @@ def test_every_primitive_can_be_printed(op):
     assert op in text.OPERATORS or op in triton_ops.FUNCTIONS or op in ("minimum", "maximum")
 
 
-@pytest.mark.parametrize(
-    "op", sorted(_elementwise.TO_FLOAT & elementwise.PRIMITIVES - {"div", "rounded_sub"})
-)
+@pytest.mark.parametrize("op", sorted(TO_FLOAT & elementwise.PRIMITIVES - {"div", "rounded_sub"}))
 def test_every_function_of_floats_exists_in_c(op):
     assert c_math.needed(f"{op}_f32") and c_math.needed(f"{op}_f64")
 

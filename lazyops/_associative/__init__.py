@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyops import _batching, _leaves, _scans, _shaping, _torch_internals, _views
+from lazyops import _torch_internals
 from lazyops._associative import halving, scalars, tracing
-from lazyops._elementwise import alias, widened
 from lazyops._errors import DeviceError, ShapeError
-from lazyops._evaluate import evaluate
-from lazyops._expression import Expression, node_of
+from lazyops._evaluation.evaluate import evaluate
 from lazyops._fuse import trace
 from lazyops._fuse.deferred import rebuilt
-from lazyops._graph import Node, device_of, walk
-from lazyops._shapes import axis_of
+from lazyops._graph import Node, batching, device_of, leaves, scans, shaping, views, walk
+from lazyops._graph.elementwise import alias, widened
+from lazyops._graph.shapes import axis_of
+from lazyops._methods.expression import Expression, node_of
 from lazyops._tensor import LazyTensor
 
 _TENSORS = (torch.Tensor, np.ndarray, Expression)
@@ -93,7 +93,7 @@ def _nodes(
     traced: tracing.Traced, sources: Sequence[Node], axes: Sequence[int], reverse: bool, stays_lazy: bool
 ) -> list[Node]:
     device = traced.earlier[0].device
-    sources = [each if each.device else _views.on_device(each, device) for each in sources]
+    sources = [each if each.device else views.on_device(each, device) for each in sources]
     if sources[0].shape[axes[0]] < 2 or not any(each.numel for each in sources):
         return [alias(each, each.dtype) for each in sources]
     if traced.scalars is not None and all(each.numel for each in sources):
@@ -101,22 +101,22 @@ def _nodes(
 
     def combine(earlier: Sequence[Node], later: Sequence[Node]) -> Sequence[Node]:
         batches = dict(zip([*traced.earlier, *traced.later], [*earlier, *later], strict=True))
-        results = _batching.over_batch(traced.outputs, batches, earlier[0].shape[0])
+        results = batching.over_batch(traced.outputs, batches, earlier[0].shape[0])
         pairs = zip(results, earlier, strict=True)
-        return [alias(_views.broadcast_to(result, like.shape), like.dtype) for result, like in pairs]
+        return [alias(views.broadcast_to(result, like.shape), like.dtype) for result, like in pairs]
 
     def store(nodes: Sequence[Node]) -> Sequence[Node]:
         """The levels are alike, so on their own they share their kernels."""
         wide = evaluate([widened(node) for node in nodes])
         return [
-            alias(_leaves.from_tensor(tensor), node.dtype) for tensor, node in zip(wide, nodes, strict=True)
+            alias(leaves.from_tensor(tensor), node.dtype) for tensor, node in zip(wide, nodes, strict=True)
         ]
 
     scan = functools.partial(halving.scanned, combine, list if stays_lazy else store)
-    leading = [_views.move(each, axis, 0) for each, axis in zip(sources, axes, strict=True)]
+    leading = [views.move(each, axis, 0) for each, axis in zip(sources, axes, strict=True)]
     return [
-        _views.move(x, 0, axis)
-        for x, axis in zip(_scans.directed(scan, leading, 0, reverse), axes, strict=True)
+        views.move(x, 0, axis)
+        for x, axis in zip(scans.directed(scan, leading, 0, reverse), axes, strict=True)
     ]
 
 
@@ -133,9 +133,9 @@ def _in_one_pass(
             coordinates = scalars.coordinates(element, others)
             coordinates.insert(axis, (0, ((along, 1),)))
             state.append(_viewed(widened(source), shape, coordinates))
-    state += [_views.expand(_views.unsqueeze(widened(each), along), shape) for each in form.parameters]
+    state += [views.expand(views.unsqueeze(widened(each), along), shape) for each in form.parameters]
     parts = iter(
-        _scans.directed(functools.partial(_scans.combined, form.combiner, axis=along), state, along, reverse)
+        scans.directed(functools.partial(scans.combined, form.combiner, axis=along), state, along, reverse)
     )
 
     results = []
@@ -148,16 +148,14 @@ def _in_one_pass(
         pieces = [_viewed(next(parts), sizes, coordinates) for _ in elements]
         for k in reversed(written_out):
             count = source.shape[k]
-            pieces = [
-                _shaping.cat(pieces[start : start + count], k) for start in range(0, len(pieces), count)
-            ]
+            pieces = [shaping.cat(pieces[start : start + count], k) for start in range(0, len(pieces), count)]
         results.append(pieces[0] if pieces[0].dtype is source.dtype else alias(pieces[0], source.dtype))
     return results
 
 
-def _viewed(source: Node, shape: Sequence[int], coordinates: Sequence[_views.Coordinate]) -> Node:
+def _viewed(source: Node, shape: Sequence[int], coordinates: Sequence[views.Coordinate]) -> Node:
     is_same = source.shape == tuple(shape) and all(
         size == 1 or at == (0, ((axis, 1),))
         for axis, (size, at) in enumerate(zip(shape, coordinates, strict=True))
     )
-    return source if is_same else _views.view(source, shape, coordinates)
+    return source if is_same else views.view(source, shape, coordinates)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from lazyops import _shaping, _views
-from lazyops._combiners import Combine
-from lazyops._graph import Node
+from lazyops._graph import Node, shaping, views
+from lazyops._graph.combiners import Combine
 
 Store = Callable[[Sequence[Node]], Sequence[Node]]
 
@@ -20,16 +19,16 @@ def scanned(combine: Combine, store: Store, xs: Sequence[Node]) -> Sequence[Node
     evens = _rows(xs, 0, 1)
     if length > 2:
         later = store(combine(_rows(odds, 0, (length - 1) // 2), _rows(xs, 2, length, 2)))
-        evens = [_shaping.cat(pair, 0) for pair in zip(evens, later, strict=True)]
+        evens = [shaping.cat(pair, 0) for pair in zip(evens, later, strict=True)]
     return store([_interleaved(*pair, length) for pair in zip(evens, odds, strict=True)])
 
 
 def _rows(xs: Sequence[Node], start: int, stop: int, step: int = 1) -> list[Node]:
-    return [_views.subscript(x, [slice(start, stop, step)]) for x in xs]
+    return [views.subscript(x, [slice(start, stop, step)]) for x in xs]
 
 
 def _interleaved(evens: Node, odds: Node, length: int) -> Node:
     if length % 2:  # any row will do, as it is cut off again
-        odds = _shaping.cat([odds, *_rows([odds], 0, 1)], 0)
-    pairs = _shaping.stack([evens, odds], 1)
-    return _rows([_shaping.reshape(pairs, (2 * evens.shape[0], *evens.shape[1:]))], 0, length)[0]
+        odds = shaping.cat([odds, *_rows([odds], 0, 1)], 0)
+    pairs = shaping.stack([evens, odds], 1)
+    return _rows([shaping.reshape(pairs, (2 * evens.shape[0], *evens.shape[1:]))], 0, length)[0]

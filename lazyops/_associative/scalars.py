@@ -17,12 +17,11 @@ import torch
 from codegen import dtypes, traversal
 from codegen.combiners import Combiner
 from codegen.formula import SHORT_AXIS
-from lazyops import _combiners, _leaves, _views
-from lazyops._elementwise import apply, cast, detached, isfinite, isnan, where
 from lazyops._errors import ShapeError
 from lazyops._expansion import rearrangements
-from lazyops._graph import Node, Shape, walk
-from lazyops._shapes import broadcast
+from lazyops._graph import Node, Shape, combiners, leaves, views, walk
+from lazyops._graph.elementwise import apply, cast, detached, isfinite, isnan, where
+from lazyops._graph.shapes import broadcast
 
 # Limits on what is written out. The gradient's state grows with the square of the parts.
 MAX_PARTS = 20
@@ -69,7 +68,7 @@ def of(earlier: Sequence[Node], later: Sequence[Node], outputs: Sequence[Node]) 
     return None
 
 
-def coordinates(index: Index, axes: Sequence[int]) -> list[_views.Coordinate]:
+def coordinates(index: Index, axes: Sequence[int]) -> list[views.Coordinate]:
     """Of a view in which the batch's axes are these."""
     return [(0, ((axes[at.axis], 1),)) if isinstance(at, Batch) else (at, ()) for at in index]
 
@@ -131,7 +130,7 @@ class _Reader:
         ):
             for position, argument in enumerate(state, first):
                 argument.attr = position
-        combiner = _combiners.of_graph([*values, *self.parameters])
+        combiner = combiners.of_graph([*values, *self.parameters])
         return Scalars(combiner, self.batch, self.elements, list(self.parameters.values()))
 
     def _element(self, node: Node, index: Index) -> Reading:
@@ -140,7 +139,7 @@ class _Reader:
             raise _NotScalar
         if node in self.with_data and node not in self.varying:
             argument = Node("argument", None, (), dtype)
-            self.parameters[argument] = _views.view(
+            self.parameters[argument] = views.view(
                 node, self.batch, coordinates(index, range(len(self.batch)))
             )
             return argument
@@ -148,7 +147,7 @@ class _Reader:
             case "constant":
                 return Node("constant", node.attr, (), dtype)
             case "scalar" | "size":
-                return _leaves.constant(node.data if node.kind == "scalar" else node.attr, dtype)
+                return leaves.constant(node.data if node.kind == "scalar" else node.attr, dtype)
             case "map":
                 operands = []
                 for operand in node.operands:
@@ -189,7 +188,7 @@ class _Reader:
         if name in _MERGES:
             return _merged(name, terms)
         limit = torch.finfo(dtype).max
-        shift = detached(apply("minimum", _merged("max", [*terms, _leaves.constant(-limit, dtype)]), limit))
+        shift = detached(apply("minimum", _merged("max", [*terms, leaves.constant(-limit, dtype)]), limit))
         return (
             shift
             if name == "shift"
@@ -222,7 +221,7 @@ def _shared_extreme(name: str, terms: Sequence[Node]) -> Node:
     return apply("add", best, apply("div", _merged("sum", zeros), count))
 
 
-def _composed(coordinate: _views.Coordinate, index: Index) -> int | Batch:
+def _composed(coordinate: views.Coordinate, index: Index) -> int | Batch:
     offset, terms = coordinate
     moving = [(index[axis], step) for axis, step in terms if index[axis] != 0]
     if not offset and len(moving) == 1 and moving[0][1] == 1:

@@ -11,13 +11,13 @@ import torch
 from lazyops import _torch_internals
 from lazyops._associative import scalars
 from lazyops._errors import DTypeError, ShapeError, unsupported
-from lazyops._expression import node_of, operand_or_none
 from lazyops._fuse import trace
 from lazyops._fuse.deferred import Deferred, rebuilt
 from lazyops._fuse.outcome import Result
 from lazyops._fuse.purity import Description, Opaque
 from lazyops._fuse.values import Values
 from lazyops._graph import Node, Shape, walk
+from lazyops._methods.expression import node_of, operand_or_none
 
 MAX_REMEMBERED = 256
 

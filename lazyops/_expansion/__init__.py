@@ -21,10 +21,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from codegen.formula import SHORT_AXIS, Formula, Step
-from lazyops import _reductions
-from lazyops._derived import Derived, Graph, Interner, Strides, rewritten
 from lazyops._expansion import blocks, compaction, products, rearrangements, scatters, selection
-from lazyops._graph import Node, Recipe
+from lazyops._graph import Node, Recipe, reductions
+from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
 
 # A tensor's strides, and whether its address is a multiple of 16.
 Layout = tuple[Strides, bool]
@@ -58,7 +57,7 @@ def expanded(
             case "blocks" if for_signature:
                 return Node(node.kind, None, node.shape, node.dtype, node.operands)
             case "amax":
-                return _reductions.nested(node.attr[0], node.operands[0], node.attr[1], node.dtype)
+                return reductions.nested(node.attr[0], node.operands[0], node.attr[1], node.dtype)
             case "topk" if for_signature:
                 attr = (*node.attr, min(node.shape[node.attr[0]], SHORT_AXIS + 1))
                 return Node(node.kind, attr, node.shape, node.dtype, node.operands)

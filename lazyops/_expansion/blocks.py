@@ -15,13 +15,12 @@ import torch
 from codegen import dtypes
 from codegen.formula import SHORT_AXIS, Sparsity
 from codegen.ranges import BEFORE, START, STOP
-from lazyops import _gathers, _leaves, _views
-from lazyops._blocks import FIRST, LAST, PANEL_START, PLACE
-from lazyops._derived import Interner, rewritten
-from lazyops._elementwise import apply, cast, where
 from lazyops._expansion import masking
 from lazyops._expansion.masking import Mask
-from lazyops._graph import Node, walk
+from lazyops._graph import Node, gathers, leaves, views, walk
+from lazyops._graph.blocks import FIRST, LAST, PANEL_START, PLACE
+from lazyops._graph.derived import Interner, rewritten
+from lazyops._graph.elementwise import apply, cast, where
 
 # A reduction over ranges is always stored, so its result may have no more elements than this many times the
 # data's, plus a few million.
@@ -31,7 +30,7 @@ TopK = Callable[[Node, int, int, bool], tuple[Node, Node]]
 
 
 def _looked_up(table: Node, row: Node, column: int) -> Node:
-    return _gathers.pick(_views.subscript(table, [slice(None), column]), row.shape, {0: row}, "clamp")
+    return gathers.pick(views.subscript(table, [slice(None), column]), row.shape, {0: row}, "clamp")
 
 
 class _Rows(NamedTuple):
@@ -49,7 +48,7 @@ class _Rows(NamedTuple):
         (rows, table), across = mask.node.operands[2 * side :][:2], mask.axes[side]
         shape = [rows.shape[0] if k == across else 1 for k in range(rank)]
         row = (0, () if across is None else ((across, 1),))
-        column = functools.cache(lambda number: _views.view(rows, shape, [row, (number, ())]))
+        column = functools.cache(lambda number: views.view(rows, shape, [row, (number, ())]))
         return _Rows(rows, table, mask.node.attr[side], column)
 
     @property
@@ -62,7 +61,7 @@ class _Rows(NamedTuple):
 
     def of_panels(self) -> tuple[Node, _Rows]:
         """The first row of each panel, and its ranges, as the third axis from the end."""
-        start = _views.view(self.rows, (self.sparsity.panels, 1, 1), [(0, ((0, 1),)), (PANEL_START, ())])
+        start = views.view(self.rows, (self.sparsity.panels, 1, 1), [(0, ((0, 1),)), (PANEL_START, ())])
         return start, self._replace(column=functools.cache(functools.partial(_looked_up, self.rows, start)))
 
     def _at(self, entry: Node, column: int) -> Node:
@@ -72,7 +71,7 @@ class _Rows(NamedTuple):
         """The last range that is reached, or else the first."""
         entry = self.first
         for level in reversed(range(self.sparsity.most_ranges.bit_length() - 1)):
-            later = apply("add", entry, _leaves.constant(2**level, entry.dtype))
+            later = apply("add", entry, leaves.constant(2**level, entry.dtype))
             entry = where(apply("and", apply("lt", later, self.last), is_reached(later)), later, entry)
         return entry
 
@@ -92,7 +91,7 @@ class _Rows(NamedTuple):
         """
 
         def begin(entry: Node) -> Node:
-            latest = apply("add", self._at(entry, BEFORE), _leaves.size(others, entry.dtype))
+            latest = apply("add", self._at(entry, BEFORE), leaves.size(others, entry.dtype))
             return apply("minimum", self._at(entry, START), latest)
 
         entry = self._last_entry(lambda later: apply("le", begin(later), place))
@@ -100,14 +99,14 @@ class _Rows(NamedTuple):
         return self._is_in(entry, column), column
 
     def positions(self, length: int, axis: int) -> Node:
-        return cast(_leaves.positions(length, axis, len(self.first.shape)), self.first.dtype)
+        return cast(leaves.positions(length, axis, len(self.first.shape)), self.first.dtype)
 
     def mask(self, length: int, axis: int) -> Node:
         return self.contain(self.positions(length, axis))
 
 
 def _searched(blocks: Node) -> Node:
-    return _views.broadcast_to(_Rows.of(Mask(blocks, (0, 1)), 1, 2).mask(blocks.shape[1], 1), blocks.shape)
+    return views.broadcast_to(_Rows.of(Mask(blocks, (0, 1)), 1, 2).mask(blocks.shape[1], 1), blocks.shape)
 
 
 def spelled(roots: Sequence[Node], data_elements: int) -> list[Node]:
@@ -140,39 +139,37 @@ def _restricted(reduction: Node, data_elements: int) -> Node:
         or any(node.kind == "scan" for node in walk([terms]))  # it would need the terms that are skipped
         or (is_narrow and "arg" in name)
     ):
-        masked = where(rows.mask(source.shape[axis], axis), terms, _leaves.constant(identity, source.dtype))
+        masked = where(rows.mask(source.shape[axis], axis), terms, leaves.constant(identity, source.dtype))
         return reduction.over([masked, *needed])
-    first, last = (_views.squeeze(each, axis) for each in (rows.first, rows.last))
+    first, last = (views.squeeze(each, axis) for each in (rows.first, rows.last))
     operands = (terms, first, where(needed[0], last, 0) if needed else last, rows.table)
     result = Node("reduce", (name, axis, rows.sparsity), reduction.shape, reduction.dtype, operands)
     if is_narrow and name in ("max", "min"):
-        return where(apply("lt", first, last), result, _leaves.constant(identity, source.dtype))
+        return where(apply("lt", first, last), result, leaves.constant(identity, source.dtype))
     return result
 
 
 def topk(dense: TopK, source: Node, k: int, axis: int, largest: bool) -> tuple[Node, Node]:
     """A panel of rows with the same ranges is a dense problem: its own columns, and k of the others."""
     identity = _identity("max" if largest else "min", source.dtype)
-    found, worst = masking.without_mask(source, axis, identity), _leaves.constant(identity, source.dtype)
+    found, worst = masking.without_mask(source, axis, identity), leaves.constant(identity, source.dtype)
     if found is None or None in found[0].axes or not k:
         return dense(source, k, axis, largest)
     mask, keys = found
     pair = [*(each for each in mask.axes if each != axis), axis]
-    keys = _views.move(keys, pair, [-2, -1])
+    keys = views.move(keys, pair, [-2, -1])
     *batch, _, length = keys.shape
     rows = _Rows.of(Mask(mask.node, (0, 1) if mask.axes[1] == axis else (1, 0)), 1, 2)
     (start, panels), height, dtype = rows.of_panels(), rows.sparsity.panel_height, rows.first.dtype
 
     def picked(value: Node, shape: Sequence[int], *indices: int | Node) -> Node:
-        return _gathers.pick(
-            value, (*batch, *shape), dict(enumerate([*range(len(batch)), *indices])), "clamp"
-        )
+        return gathers.pick(value, (*batch, *shape), dict(enumerate([*range(len(batch)), *indices])), "clamp")
 
     place = panels.positions(min(rows.sparsity.longest + k, length), 2)
     row = apply("add", start, panels.positions(height, 1))
     is_own, column = panels.candidate(place, k)
     own = where(is_own, picked(keys, (*row.shape[:2], place.shape[2]), row, column), worst)
-    slot = [apply(op, rows.column(PLACE), _leaves.constant(height, dtype)) for op in ("quotient", "fmod")]
+    slot = [apply(op, rows.column(PLACE), leaves.constant(height, dtype)) for op in ("quotient", "fmod")]
     values, places = (
         picked(each, (rows.first.shape[0], k), *slot, len(batch) + 1)
         for each in dense(own, k, len(batch) + 2, largest)
@@ -181,4 +178,4 @@ def topk(dense: TopK, source: Node, k: int, axis: int, largest: bool) -> tuple[N
     places = where(has_terms, cast(places, dtype), rows.positions(k, 1))
     columns = where(*rows.candidate(places, k), places)
     results = where(has_terms, values, worst), cast(columns, torch.int64)
-    return _views.move(results[0], [-2, -1], pair), _views.move(results[1], [-2, -1], pair)
+    return views.move(results[0], [-2, -1], pair), views.move(results[1], [-2, -1], pair)

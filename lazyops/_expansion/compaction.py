@@ -6,10 +6,9 @@ import math
 
 import torch
 
-from lazyops import _leaves
-from lazyops._elementwise import cast
 from lazyops._expansion import rearrangements
-from lazyops._graph import Node
+from lazyops._graph import Node, leaves
+from lazyops._graph.elementwise import cast
 
 # Each row has a count. So trailing axes are merged until rows are this long, and not far more than the data.
 MIN_ROW = 128
@@ -23,12 +22,12 @@ def with_coordinates(nonzero: Node, data_elements: int) -> Node:
         math.prod(shape[kept:]) < MIN_ROW or math.prod(shape[:kept]) > data_elements + SPARE_ROWS
     ):
         kept -= 1
-    coordinates = [_leaves.positions(length, axis, kept + 1) for axis, length in enumerate(shape[:kept])]
+    coordinates = [leaves.positions(length, axis, kept + 1) for axis, length in enumerate(shape[:kept])]
     digits = iter(
         rearrangements.digits([length for length in shape[kept:] if length > 1] or [1], kept, kept + 1)
     )
     coordinates += [
-        next(digits) if length > 1 else _leaves.constant(0, torch.int64) for length in shape[kept:]
+        next(digits) if length > 1 else leaves.constant(0, torch.int64) for length in shape[kept:]
     ]
     if kept + 1 < len(shape):
         flags = rearrangements.reshaped(flags, (*shape[:kept], math.prod(shape[kept:])))

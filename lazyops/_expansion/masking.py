@@ -14,9 +14,8 @@ import torch
 
 from codegen import traversal
 from codegen.ir import COMPARISONS
-from lazyops import _leaves, _views
 from lazyops._gradients.transposes import moving_terms
-from lazyops._graph import Node
+from lazyops._graph import Node, leaves, views
 
 # For each axis of a node, the axis of the value that it runs along, if it simply does.
 Axes = tuple[int | None, ...]
@@ -140,11 +139,11 @@ def _inside(uses: list[Use], operands: dict[Use, list[Use]], mask: Mask) -> dict
         node, given = use[0], [known.get(operand) for operand in operands[use]]
         changed = [done[operand] for operand in operands[use]]
         if use in known:
-            done[use] = _leaves.filled(node.shape, known[use], node.dtype)
+            done[use] = leaves.filled(node.shape, known[use], node.dtype)
         elif node.attr == "where" and given[0] is not None:
-            done[use] = _views.broadcast_to(changed[1 if given[0] else 2], node.shape)
+            done[use] = views.broadcast_to(changed[1 if given[0] else 2], node.shape)
         elif 1 in given and (node.attr == "mul" or (node.attr == "and" and node.dtype is torch.bool)):
-            done[use] = _views.broadcast_to(changed[1 - given.index(1)], node.shape)
+            done[use] = views.broadcast_to(changed[1 - given.index(1)], node.shape)
         else:
             done[use] = node.over([*changed, *node.operands[len(changed) :]])
     return done

@@ -10,20 +10,19 @@ import torch
 
 from codegen.formula import SHORT_AXIS
 from codegen.program import dense_strides
-from lazyops import _gathers, _leaves, _views
-from lazyops._elementwise import apply, where
-from lazyops._graph import Node, Shape
+from lazyops._graph import Node, Shape, gathers, leaves, views
+from lazyops._graph.elementwise import apply, where
 
 
 def spelled(node: Node) -> Node:
     if not node.numel:
-        return _leaves.filled(node.shape, 0, node.dtype)
+        return leaves.filled(node.shape, 0, node.dtype)
     return reshaped(node.operands[0], node.shape) if node.kind == "reshape" else _cat(node)
 
 
 def integer(value: int, dtype: torch.dtype = torch.int64) -> Node:
     """Short lengths are part of the code, so that an unrolled axis costs no arithmetic."""
-    return _leaves.constant(value, dtype) if abs(value) <= SHORT_AXIS else _leaves.size(value, dtype)
+    return leaves.constant(value, dtype) if abs(value) <= SHORT_AXIS else leaves.size(value, dtype)
 
 
 def groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
@@ -42,7 +41,7 @@ def groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
 def reshaped(source: Node, shape: Shape) -> Node:
     """Merge each group of axes by a gather, then split it by a view."""
     runs = list(groups(source.shape, shape))
-    source = _views.squeeze(source, None)
+    source = views.squeeze(source, None)
     sizes = iter(source.shape)
     merged, coordinates = [], []
     places: list[int | Node] = []
@@ -52,14 +51,14 @@ def reshaped(source: Node, shape: Shape) -> Node:
         places += digits(lengths, position, len(runs)) if len(olds) > 1 else [position]
         coordinates.append((0, tuple(zip(news, dense_strides([shape[axis] for axis in news]), strict=True))))
     if len(runs) < len(source.shape):
-        source = _gathers.pick(source, tuple(merged), dict(enumerate(places)), "clamp")
-    return _views.view(source, shape, coordinates)
+        source = gathers.pick(source, tuple(merged), dict(enumerate(places)), "clamp")
+    return views.view(source, shape, coordinates)
 
 
 def digits(lengths: Sequence[int], axis: int, rank: int) -> list[Node]:
     if len(lengths) == 1:
-        return [_leaves.positions(lengths[0], axis, rank)]
-    rest = _leaves.narrow_positions(math.prod(lengths), axis, rank)
+        return [leaves.positions(lengths[0], axis, rank)]
+    rest = leaves.narrow_positions(math.prod(lengths), axis, rank)
     lower: list[Node] = []
     for length in reversed(lengths[1:]):
         base = integer(length, rest.dtype)
@@ -72,7 +71,7 @@ def _cat(node: Node) -> Node:
     axis, rank = node.attr, len(node.shape)
     pieces = [piece for piece in node.operands if piece.numel]
     starts = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
-    position = _leaves.positions(node.shape[axis], axis, rank)
+    position = leaves.positions(node.shape[axis], axis, rank)
 
     def joined(first: int, stop: int) -> Node:
         if stop - first > 1:
@@ -82,6 +81,6 @@ def _cat(node: Node) -> Node:
             )
         if pieces[first].shape[axis] in (1, node.shape[axis]):
             return pieces[first]
-        return _gathers.at_positions(pieces[first], axis, apply("sub", position, integer(starts[first])))
+        return gathers.at_positions(pieces[first], axis, apply("sub", position, integer(starts[first])))
 
     return joined(0, len(pieces))

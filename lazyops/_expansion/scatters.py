@@ -7,9 +7,8 @@ import math
 import torch
 
 from codegen.schedule.accuracy import MAX_STEPS
-from lazyops import _leaves
-from lazyops._elementwise import apply, cast, isfinite, where
-from lazyops._graph import Node
+from lazyops._graph import Node, leaves
+from lazyops._graph.elementwise import apply, cast, isfinite, where
 
 # Makes the exponent of every float64 positive, so that the largest can be found by a scatter onto zeros.
 _EXPONENT_BIAS = 1100
@@ -49,14 +48,14 @@ def _in_fixed_point(scatter: Node, meeting: int) -> Node:
     units = Node("gather", (scatter.attr[0], "clamp"), terms.shape, unit.dtype, (unit, *scatter.operands[1:]))
 
     # Each term is below 2 units, and no sum of digits may overflow.
-    base = apply("exp2", _leaves.size(60 - meeting.bit_length(), torch.float64))
+    base = apply("exp2", leaves.size(60 - meeting.bit_length(), torch.float64))
     rest, sums = apply("div", finite, units), []
     for _ in range(3 if scatter.dtype is torch.float64 else 2):
         rest = apply("mul", rest, base)
         digit = apply("round", rest)
         sums.append(cast(_of(scatter, cast(digit, torch.int64)), torch.float64))
         rest = apply("sub", rest, digit)
-    total = _leaves.constant(0, torch.float64)
+    total = leaves.constant(0, torch.float64)
     for each in reversed(sums):
         total = apply("div", apply("add", total, each), base)
     # Infinities and NaN add up to the same in any order.

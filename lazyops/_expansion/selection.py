@@ -14,10 +14,9 @@ from codegen import dtypes
 from codegen.formula import SHORT_AXIS, Selection
 from codegen.program import ceil_div
 from codegen.schedule.matrix import MIN_GROUP
-from lazyops import _gathers, _leaves, _reductions, _shaping, _views
-from lazyops._elementwise import alias, apply, cast, isnan, truth, where, widened
 from lazyops._expansion import rearrangements
-from lazyops._graph import Node, walk
+from lazyops._graph import Node, gathers, leaves, reductions, shaping, views, walk
+from lazyops._graph.elementwise import alias, apply, cast, isnan, truth, where, widened
 
 # A result of this size is stored, however small the inputs are.
 RESULT_BYTES = 16 * 2**20
@@ -36,14 +35,14 @@ MIN_WIDTH = 32
 def topk(source: Node, k: int, axis: int, largest: bool, data_elements: int) -> tuple[Node, Node]:
     shape = (*source.shape[:axis], k, *source.shape[axis + 1 :])
     if not math.prod(shape):
-        return _leaves.filled(shape, 0, source.dtype), _leaves.filled(shape, 0, torch.int64)
-    keys = _views.move(cast(source, torch.int32) if source.dtype is torch.bool else widened(source), axis, -1)
+        return leaves.filled(shape, 0, source.dtype), leaves.filled(shape, 0, torch.int64)
+    keys = views.move(cast(source, torch.int32) if source.dtype is torch.bool else widened(source), axis, -1)
     if math.prod(shape) // k <= data_elements or math.prod(shape) <= RESULT_BYTES // 12:
         values, positions = _by_groups(keys, k, largest)
     else:
         values, positions = _one_by_one(keys, k, largest)
     values = truth(values) if source.dtype is torch.bool else alias(values, source.dtype)
-    return _views.move(values, -1, axis), _views.move(positions, -1, axis)
+    return views.move(values, -1, axis), views.move(positions, -1, axis)
 
 
 def _worst(keys: Node, largest: bool) -> float:
@@ -55,7 +54,7 @@ def _worst(keys: Node, largest: bool) -> float:
 
 def _best(keys: Node, largest: bool) -> Node:
     name = "max" if largest else "nanmin" if keys.dtype.is_floating_point else "min"
-    return _reductions.reduce(name, keys, len(keys.shape) - 1, keys.dtype)
+    return reductions.reduce(name, keys, len(keys.shape) - 1, keys.dtype)
 
 
 def _position_dtype(keys: Node) -> torch.dtype:
@@ -72,11 +71,11 @@ def _first_in_order(keys: Node, k: int, descending: bool) -> Node:
 
 
 def _taken(table: Node, positions: Node) -> Node:
-    return _gathers.at_positions(table, len(table.shape) - 1, positions)
+    return gathers.at_positions(table, len(table.shape) - 1, positions)
 
 
 def _scaled(positions: Node, factor: int) -> Node:
-    return positions if factor == 1 else apply("mul", positions, _leaves.size(factor, positions.dtype))
+    return positions if factor == 1 else apply("mul", positions, leaves.size(factor, positions.dtype))
 
 
 def _inner_length(keys: Node) -> int:
@@ -116,12 +115,12 @@ def _by_groups(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
     table, members = keys, None
     if (width > 1 or spare) and groups > k + spare:
         if width > 1:
-            starts = _scaled(cast(_leaves.positions(groups, len(rows), len(keys.shape)), dtype), width)
+            starts = _scaled(cast(leaves.positions(groups, len(rows), len(keys.shape)), dtype), width)
             table = _best(_at(keys, _members(starts, width)), largest)
         selection = Selection(largest, k + spare, spare, length if width > 1 else None)
         members = cast(_selected(_candidates(table), selection), dtype)
         members = _flat(_members(_scaled(members, width), width)) if width > 1 else members
-        inside = apply("lt", members, _leaves.size(length, dtype))
+        inside = apply("lt", members, leaves.size(length, dtype))
         table = where(inside, _at(keys, members), _worst(keys, largest))
     if table.shape[-1] <= 2 * k or table.numel <= SORTED_ELEMENTS * max(SHORT_ROW // table.shape[-1], 1):
         order = places = _first_in_order(table, k, largest)
@@ -138,34 +137,32 @@ def _by_groups(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
 def _flat(starts: Node) -> Node:
     return (
         rearrangements.spelled(merged)
-        if (merged := _shaping.flatten(starts, -2)).kind == "reshape"
+        if (merged := shaping.flatten(starts, -2)).kind == "reshape"
         else merged
     )
 
 
 def _members(starts: Node, width: int) -> Node:
-    return apply("add", _views.unsqueeze(starts, -1), cast(_leaves.iota(width), starts.dtype))
+    return apply("add", views.unsqueeze(starts, -1), cast(leaves.iota(width), starts.dtype))
 
 
 def _at(keys: Node, members: Node) -> Node:
     """A group that overhangs the axis repeats its last element."""
     *rows, _ = keys.shape
     places: dict[int, int | Node] = {**{axis: axis for axis in range(len(rows))}, len(rows): members}
-    return _gathers.pick(keys, (*rows, *members.shape[len(rows) :]), places, "clamp")
+    return gathers.pick(keys, (*rows, *members.shape[len(rows) :]), places, "clamp")
 
 
 def _one_by_one(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
     """For rows that are pairs themselves: two passes for each of its elements, and no table."""
     last = len(keys.shape) - 1
-    position, place = _leaves.iota(keys.shape[-1]), _leaves.iota(k)
-    left = _leaves.constant(True, torch.bool)
+    position, place = leaves.iota(keys.shape[-1]), leaves.iota(k)
+    left = leaves.constant(True, torch.bool)
     found: list[tuple[Node, Node]] = []
     for _ in range(k):
-        value = _views.unsqueeze(_best(where(left, keys, _worst(keys, largest)), largest), -1)
+        value = views.unsqueeze(_best(where(left, keys, _worst(keys, largest)), largest), -1)
         same = apply("or", apply("eq", keys, value), apply("and", isnan(keys), isnan(value)))
-        index = _views.unsqueeze(
-            _reductions.reduce("argmax", apply("and", left, same), last, torch.int64), -1
-        )
+        index = views.unsqueeze(reductions.reduce("argmax", apply("and", left, same), last, torch.int64), -1)
         left = apply("and", left, apply("ne", position, index))
         found.append((value, index))
     values, indices = found[0]

@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from lazyops import _inspection
+from lazyops._evaluation import inspection
 from lazyops._fuse import trace
 from lazyops._fuse.purity import Transparent
 from lazyops._fuse.replay import Replays
@@ -63,16 +63,16 @@ class Fused(Transparent, Generic[Arguments, Result]):
     def source(self, /, *args: Any, target: str = "triton", **kwargs: Any) -> str:
         """The generated module that computes the results."""
         nodes, _ = self._formula(args, kwargs)
-        return _inspection.source(nodes, target) if nodes else '"""No result is a formula."""\n'
+        return inspection.source(nodes, target) if nodes else '"""No result is a formula."""\n'
 
     def signature(self, /, *args: Any, **kwargs: Any) -> str:
         """As `LazyTensor.signature`."""
-        return _inspection.signature(self._formula(args, kwargs)[0])
+        return inspection.signature(self._formula(args, kwargs)[0])
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """As `LazyTensor.explain`, after the operations that ran on their own."""
         nodes, lines = self._formula(args, kwargs)
-        return "\n".join([*lines, _inspection.explain(nodes) if nodes else "kernels: 0"])
+        return "\n".join([*lines, inspection.explain(nodes) if nodes else "kernels: 0"])
 
 
 def fuse(function: Callable[Arguments, Result]) -> Fused[Arguments, Result]:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from codegen import dtypes
-from lazyops._expression import Expression
 from lazyops._fuse.deferred import mapped
+from lazyops._methods.expression import Expression
 
 _TO_HALF = {
     "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "linalg_vecdot", "einsum",

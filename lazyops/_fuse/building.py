@@ -12,17 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyops import _leaves, _nonzero, _torch_functions, _torch_internals
-from lazyops._elementwise import alias
+from lazyops import _torch_functions, _torch_internals
 from lazyops._errors import DeviceError, Unsupported
-from lazyops._expression import Expression
+from lazyops._evaluation import nonzero
 from lazyops._fuse import autocast, routes, writes
 from lazyops._fuse.deferred import Deferred, View, layout_of, mapped, root_of, tensors_in
 from lazyops._fuse.factories import FACTORIES
 from lazyops._fuse.values import Values
-from lazyops._graph import Node, Shape
-from lazyops._reduction_methods import ValuesAndIndices
-from lazyops._scan_methods import Scannable
+from lazyops._graph import Node, Shape, leaves
+from lazyops._graph.elementwise import alias
+from lazyops._methods.expression import Expression
+from lazyops._methods.reductions import ValuesAndIndices
+from lazyops._methods.scans import Scannable
 
 # Each read of a formula searches through all the writes to its parts, so a table is better off in memory.
 MAX_WRITES_TO_DECLARED = 4
@@ -69,9 +70,9 @@ def _positions(values: Values, flags: Tensor, as_tuple: bool) -> Any:
     node = values.node_of(flags, records=False)
     values.ran_apart["nonzero"] = None
     with values.reading(node):
-        found = _nonzero.positions(node, as_tuple)
+        found = nonzero.positions(node, as_tuple)
     if not as_tuple and node.shape:
-        values.last_listing = _nonzero.node(node), found
+        values.last_listing = nonzero.nonzero_node(node), found
     return found
 
 
@@ -182,7 +183,7 @@ def _view(
 
     def of_node(node: Node) -> Node:
         def lazy(operand: _Operand) -> Scannable:
-            return Scannable._wrap(node if operand.is_base else _leaves.filled(operand.shape, 0, node.dtype))
+            return Scannable._wrap(node if operand.is_base else leaves.filled(operand.shape, 0, node.dtype))
 
         args, kwargs = mapped(template, _Operand, lazy)
         return _own(chosen(_torch_functions.call(name, args, kwargs, lazy=True))._node, (args, kwargs))

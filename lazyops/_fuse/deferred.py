@@ -10,8 +10,8 @@ import torch
 
 from lazyops import _torch_internals
 from lazyops._errors import unsupported
-from lazyops._expression import Pending
 from lazyops._graph import Node
+from lazyops._methods.expression import Pending
 
 # How torch takes a view, and whether gradients were enabled for it.
 Step = tuple[Callable[[torch.Tensor], torch.Tensor], bool]

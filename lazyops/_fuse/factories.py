@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 
-from lazyops import _leaves, _views
-from lazyops._elementwise import apply, cast, masked_fill, result_dtype
 from lazyops._errors import Unsupported
-from lazyops._graph import Node
-from lazyops._view_methods import integers
+from lazyops._graph import Node, leaves, views
+from lazyops._graph.elementwise import apply, cast, masked_fill, result_dtype
+from lazyops._methods.views import integers
 
 
 def _placed(node: Node, dtype: torch.dtype, device: Any = None, **options: Any) -> Node:
     """Without a device, the node joins that of the formula that it enters."""
     if any(value not in (None, False, torch.strided, torch.preserve_format) for value in options.values()):
         raise Unsupported("it needs memory of its own")
-    _leaves.require_supported(dtype, node.shape)
-    return cast(node, dtype) if device is None else _leaves.pinned(cast(node, dtype), device)
+    leaves.require_supported(dtype, node.shape)
+    return cast(node, dtype) if device is None else leaves.pinned(cast(node, dtype), device)
 
 
 def _number(value: Any) -> Any:
@@ -32,18 +31,18 @@ def _number(value: Any) -> Any:
 
 def _full(size: Sequence[int], fill_value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Node:
     dtype = dtype or result_dtype([_number(fill_value)])
-    _leaves.require_supported(dtype, tuple(size))
+    leaves.require_supported(dtype, tuple(size))
     if min(size, default=0) < 0:
         raise Unsupported("a size is negative")
-    value = masked_fill(_leaves.constant(0, dtype), True, _number(fill_value))
-    return _placed(_views.expand(value, size), dtype, **options)
+    value = masked_fill(leaves.constant(0, dtype), True, _number(fill_value))
+    return _placed(views.expand(value, size), dtype, **options)
 
 
 def _filled(value: int) -> Callable[..., Node]:
     def filled(*sizes: Any, size: Any = None, dtype: torch.dtype | None = None, **options: Any) -> Node:
         dtype, shape = dtype or torch.get_default_dtype(), integers(sizes) if size is None else size
-        _leaves.require_supported(dtype, tuple(shape))
-        return _placed(_leaves.filled(shape, value, dtype), dtype, **options)
+        leaves.require_supported(dtype, tuple(shape))
+        return _placed(leaves.filled(shape, value, dtype), dtype, **options)
 
     return filled
 
@@ -70,7 +69,7 @@ def _arange(*bounds: Any, dtype: torch.dtype | None = None, **options: Any) -> N
     dtype = dtype or (torch.int64 if is_integer else torch.get_default_dtype())
     if not step or not 0 <= (end - start) / step < math.inf or not (is_integer or dtype.is_floating_point):
         raise Unsupported("its bounds do not give a range")
-    node = _leaves.iota(len(range(start, end, step)) if is_integer else math.ceil((end - start) / step))
+    node = leaves.iota(len(range(start, end, step)) if is_integer else math.ceil((end - start) / step))
     if (start, step) != (0, 1):
         node = apply("add", apply("mul", node if is_integer else cast(node, torch.float64), step), start)
     return _placed(node, dtype, **options)
@@ -80,7 +79,7 @@ def _eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None, **op
     sizes = [operator.index(size) for size in (n, n if m is None else m)]
     if min(sizes) < 0:
         raise Unsupported("a size is negative")
-    rows, columns = (_leaves.narrow_positions(size, axis, 2) for axis, size in enumerate(sizes))
+    rows, columns = (leaves.narrow_positions(size, axis, 2) for axis, size in enumerate(sizes))
     return _placed(apply("eq", rows, columns), dtype or torch.get_default_dtype(), **options)
 
 

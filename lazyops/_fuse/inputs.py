@@ -11,9 +11,9 @@ from collections.abc import Iterable
 import torch
 
 from codegen import formula
-from lazyops import _leaves, _torch_internals
+from lazyops import _torch_internals
 from lazyops._errors import unsupported
-from lazyops._graph import Node
+from lazyops._graph import Node, leaves
 
 
 class Leaf(Node):
@@ -22,7 +22,7 @@ class Leaf(Node):
     __slots__ = ("__weakref__", "origin", "version")
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        plain = _leaves.from_tensor(tensor)
+        plain = leaves.from_tensor(tensor)
         super().__init__("input", None, plain.shape, plain.dtype, (), plain.device, tensor)
         self.origin: torch.Tensor | None = tensor
         self.version = _torch_internals.version_of(tensor)

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from codegen.runtime.plan import Plan
-from lazyops import _options, _plans, _torch_internals
-from lazyops._cache import cache_info
-from lazyops._evaluate import evaluate_recipe, setting_for
+from lazyops import _options, _torch_internals
+from lazyops._evaluation import plans
+from lazyops._evaluation.cache import cache_info
+from lazyops._evaluation.evaluate import evaluate_recipe, setting_for
+from lazyops._evaluation.plans import launch
 from lazyops._fuse.outcome import Outcome, Result
 from lazyops._fuse.purity import Description, Opaque
 from lazyops._fuse.trace import Trace
 from lazyops._graph import Node, Recipe, device_of, flatten
-from lazyops._plans import launch
 
 MAX_REPLAYS = 64
 
@@ -60,7 +61,7 @@ class _Shortcut(NamedTuple):
 def _circumstances() -> tuple[bool, Hashable, bool, Hashable]:
     """What decides how a recipe runs, beside what a replay's key holds."""
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return deterministic, _options.choices(), _torch_internals.in_forward_mode(), _plans.launch
+    return deterministic, _options.choices(), _torch_internals.in_forward_mode(), plans.launch
 
 
 def _with_views(tensors: Sequence[Tensor], views: Sequence[_View]) -> list[Tensor]:
@@ -100,15 +101,15 @@ class _Replay:
         results = evaluate_recipe(self.recipe, moved, self.scalars, self.device)
         records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         # A function that has taken the place of `launch`, to look at programs, sees every call.
-        is_direct = not records and not _torch_internals.in_forward_mode() and _plans.launch is launch
+        is_direct = not records and not _torch_internals.in_forward_mode() and plans.launch is launch
         if is_direct and all(x is y and not x.is_neg() for x, y in zip(inputs, moved, strict=True)):
             self.shortcut = self._shortcut(tensors)
         return results
 
     def _shortcut(self, tensors: Sequence[Tensor]) -> _Shortcut:
-        layouts = _plans.layouts_of([tensors[slot] for slot in self.slots])
+        layouts = plans.layouts_of([tensors[slot] for slot in self.slots])
         setting, circumstances = setting_for(self.recipe, self.device), _circumstances()
-        plan, order = _plans.plan_for(self.recipe, layouts, setting, circumstances[0])
+        plan, order = plans.plan_for(self.recipe, layouts, setting, circumstances[0])
         slots, views = self.slots, self.views
         # A view costs as much as a launch, and one that starts where its base does adds nothing to a plan.
         if plan.takes_addresses:

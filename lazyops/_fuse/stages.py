@@ -11,10 +11,10 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 import torch
 
 from codegen.formula import SHORT_AXIS
-from lazyops._elementwise import widened
-from lazyops._evaluate import evaluate
+from lazyops._evaluation.evaluate import evaluate
 from lazyops._fuse.inputs import Leaf
 from lazyops._graph import Node, device_of, walk
+from lazyops._graph.elementwise import widened
 
 # A graph is one program up to this many reductions in a row.
 MAX_DEPTH = 4

@@ -22,13 +22,13 @@ from lazyops._errors import (
     UnsupportedOperationError,
     users_stack_level,
 )
-from lazyops._expression import Expression
 from lazyops._fuse import building, routes, writes
 from lazyops._fuse.deferred import Deferred, layout_of, mapped, tensors_in
 from lazyops._fuse.outcome import Outcome
 from lazyops._fuse.values import Values
 from lazyops._graph import Node
 from lazyops._linalg.exponential import matrix_exp
+from lazyops._methods.expression import Expression
 
 # What building a formula raises for arguments that it does not take. torch may take them, or else has its own
 # error for them.

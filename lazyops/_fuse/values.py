@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from lazyops import _torch_internals
-from lazyops._elementwise import detached
 from lazyops._errors import unsupported
 from lazyops._fuse import stages
 from lazyops._fuse.deferred import Deferred, Handler, root_of, steps_to, tensors_in, viewed, views_above
 from lazyops._fuse.inputs import Inputs, Leaf
 from lazyops._graph import Node, device_of, walk
+from lazyops._graph.elementwise import detached
 
 # A value is of the order of the inputs up to this many times the largest, and always up to the floor.
 SIZE_RATIO = 16

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyops import _gathers, _leaves, _shaping, _torch_functions, _views
-from lazyops._elementwise import cast, describe, where
+from lazyops import _torch_functions
 from lazyops._errors import ShapeError, Unsupported
-from lazyops._expression import Expression
 from lazyops._gradients import transposes
-from lazyops._graph import Node
-from lazyops._reduction_methods import Reducible
-from lazyops._shapes import axis_of
+from lazyops._graph import Node, gathers, leaves, shaping, views
+from lazyops._graph.elementwise import cast, describe, where
+from lazyops._graph.shapes import axis_of
+from lazyops._methods.expression import Expression
+from lazyops._methods.reductions import Reducible
 from lazyops._torch_functions.general import Lazy, positions
 
 _OPERATORS = (
@@ -80,11 +80,11 @@ def _copy(target: Lazy, value: Any) -> Lazy:
         return target.masked_fill(True, value)
     extra = max(value.ndim - target.ndim, 0)
     node = (
-        _views.squeeze(cast(value._node, target.dtype), tuple(range(extra)))
+        views.squeeze(cast(value._node, target.dtype), tuple(range(extra)))
         if extra
         else cast(value._node, target.dtype)
     )
-    return target._wrap(_views.expand(node, target.shape))
+    return target._wrap(views.expand(node, target.shape))
 
 
 def _fill_diagonal(target: Lazy, fill_value: float, wrap: bool = False) -> Lazy:
@@ -142,11 +142,11 @@ def _is_whole(item: Any) -> bool:
 
 def _picked(index: Lazy, size: int) -> Lazy:
     """Reading the indices from a range wraps and checks them."""
-    return index._wrap(_gathers.by_indices(_leaves.iota(size), {0: index._node}))
+    return index._wrap(gathers.by_indices(leaves.iota(size), {0: index._node}))
 
 
 def _where(mask: Lazy, axis: int, value: Lazy, target: Lazy) -> Lazy:
-    placed = _views.place(mask._node, range(axis, axis + mask.ndim), target.ndim)
+    placed = views.place(mask._node, range(axis, axis + mask.ndim), target.ndim)
     return target._wrap(where(placed, value._node, target._node))
 
 
@@ -161,7 +161,7 @@ def written_through(view: Node, base: Node, contents: Node) -> Node:
     """The base's contents once a view of it has the given ones."""
     while view is not base:
         if view.kind == "reshape":
-            contents = _shaping.reshape(contents, view.operands[0].shape)
+            contents = shaping.reshape(contents, view.operands[0].shape)
         elif view.kind == "view" and _shows_each_element_once(view):
             contents = (
                 transposes.padded(view, contents, background=view.operands[0])

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from lazyops import _leaves, _reductions, _views
-from lazyops._elementwise import apply, where
-from lazyops._graph import Node, Shape
+from lazyops._graph import Node, Shape, leaves, reductions, views
+from lazyops._graph.elementwise import apply, where
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Cotangent:
     def times(self, *factors: Node) -> Cotangent:
         by_shape = {factor.shape: factor for factor in self.factors}
         for factor in factors:
-            factor = _views.with_rank(factor, len(self.shape)) if factor.shape else factor
+            factor = views.with_rank(factor, len(self.shape)) if factor.shape else factor
             known = by_shape.get(factor.shape)
             by_shape[factor.shape] = factor if known is None else apply("mul", known, factor)
         return replace(self, factors=tuple(by_shape.values()))
@@ -39,7 +38,7 @@ class Cotangent:
         return _product(self.factors)
 
     def dense(self) -> Node:
-        return _views.broadcast_to(self.product(), self.shape)
+        return views.broadcast_to(self.product(), self.shape)
 
     def through(self, function: Callable[[Node], Node]) -> Cotangent:
         """`function` is elementwise, and keeps zeros."""
@@ -51,8 +50,8 @@ class Cotangent:
     def plus(self, other: Cotangent) -> Cotangent:
         ours, theirs = set(self.factors), set(other.factors)
         if ours == theirs:  # as from x * x
-            return replace(self.times(_leaves.constant(2, self.dtype)), support=None)
-        one = (_leaves.constant(1, self.dtype),)
+            return replace(self.times(leaves.constant(2, self.dtype)), support=None)
+        one = (leaves.constant(1, self.dtype),)
         rests = [
             [each for each in side.factors if each not in ours & theirs] or one for side in (self, other)
         ]
@@ -73,7 +72,7 @@ class Cotangent:
 
     def spread(self, axes: Sequence[int], shape: Shape) -> Cotangent:
         """Repeated along new axes."""
-        return self.viewed(shape, lambda value: _views.with_axes(value, axes))
+        return self.viewed(shape, lambda value: views.with_axes(value, axes))
 
     def summed(self, axes: Sequence[int]) -> Cotangent:
         """The axes are kept, with size 1."""
@@ -89,7 +88,7 @@ class Cotangent:
         total = self.summed(
             [axis for axis in range(len(self.shape)) if axis < added or shape[axis - added] == 1]
         )
-        return total.viewed(shape, lambda value: _views.subscript(value, [0] * added)) if added else total
+        return total.viewed(shape, lambda value: views.subscript(value, [0] * added)) if added else total
 
     def _summed(self, axis: int) -> Cotangent:
         def varies(value: Node) -> bool:
@@ -97,22 +96,22 @@ class Cotangent:
 
         needed = self.support
         if needed is not None and varies(needed):
-            needed = _views.unsqueeze(_reductions.quantified("any", needed, [axis]), axis)
+            needed = views.unsqueeze(reductions.quantified("any", needed, [axis]), axis)
         shape = (*self.shape[:axis], 1, *self.shape[axis + 1 :])
         outside = Cotangent(shape, self.dtype, tuple(f for f in self.factors if not varies(f)), needed)
         if len(outside.factors) == len(self.factors):
-            return outside.times(_leaves.size(self.shape[axis], self.dtype))
+            return outside.times(leaves.size(self.shape[axis], self.dtype))
         return outside.times(summed_where(_product(list(filter(varies, self.factors))), axis, needed))
 
 
 def summed_where(terms: Node, axis: int, needed: Node | None) -> Node:
     """A sum that keeps its axis, and is zero without running its loop where it is not needed."""
     if needed is None:
-        return _views.unsqueeze(_reductions.reduce("sum", terms, axis, terms.dtype), axis)
-    needed = _views.with_rank(needed, len(terms.shape))
-    terms = _views.broadcast_to(terms, tuple(map(max, terms.shape, needed.shape)))
-    total = _reductions.reduce("sum", terms, axis, terms.dtype, _views.squeeze(needed, axis))
-    return where(needed, _views.unsqueeze(total, axis), 0)
+        return views.unsqueeze(reductions.reduce("sum", terms, axis, terms.dtype), axis)
+    needed = views.with_rank(needed, len(terms.shape))
+    terms = views.broadcast_to(terms, tuple(map(max, terms.shape, needed.shape)))
+    total = reductions.reduce("sum", terms, axis, terms.dtype, views.squeeze(needed, axis))
+    return where(needed, views.unsqueeze(total, axis), 0)
 
 
 def _product(factors: Sequence[Node]) -> Node:

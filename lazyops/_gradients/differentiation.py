@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from codegen import dtypes
 from codegen.formula import SHORT_AXIS
-from lazyops import _leaves
-from lazyops._derived import Derived, Graph, Interner, Strides, placeholder, replaced
-from lazyops._elementwise import alias, widened
 from lazyops._gradients.pullback import Pullback
-from lazyops._graph import Node, Recipe, walk
+from lazyops._graph import Node, Recipe, leaves, walk
+from lazyops._graph.derived import Derived, Graph, Interner, Strides, placeholder, replaced
+from lazyops._graph.elementwise import alias, widened
 
 Flags = tuple[bool, ...]
 
@@ -109,7 +108,7 @@ class Differentiation:
 
     def _tangents(self, given: Flags, wanted: Flags) -> Results:
         """The gradients are linear in those of the outputs, and their pullback is the forward derivative."""
-        unknowns = [_leaves.filled(output.shape, 0, output.dtype) for output in self._outputs]
+        unknowns = [leaves.filled(output.shape, 0, output.dtype) for output in self._outputs]
         gradients = self._pullback(given)(list(zip(self._outputs, unknowns, strict=True)))
         seeds = [
             (gradients[leaf], tangent)

@@ -13,13 +13,13 @@ import torch
 from codegen import dtypes
 from codegen.combiners import Combiner
 from codegen.formula import SHORT_AXIS
-from lazyops import _combiners, _gathers, _leaves, _reductions, _scans, _shaping, _views
-from lazyops._elementwise import apply, cast, where, widened
-from lazyops._expression import Expression
 from lazyops._gradients import pushdown, scans, ties, transposes
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._gradients.slopes import Slope, slopes_of
-from lazyops._graph import Node, walk
+from lazyops._graph import Node, combiners, gathers, leaves, reductions, shaping, views, walk
+from lazyops._graph.elementwise import apply, cast, where, widened
+from lazyops._graph.scans import combined, scan
+from lazyops._methods.expression import Expression
 
 # Where a node's gradient goes, and what becomes of it on the way. None is a zero.
 Edge = tuple[Node, Callable[[Cotangent], Cotangent] | None]
@@ -78,7 +78,7 @@ class Pullback:
         return {
             node: cast(arrived[node].dense(), node.dtype)
             if node in arrived
-            else _leaves.filled(node.shape, 0, node.dtype)
+            else leaves.filled(node.shape, 0, node.dtype)
             for node in reached
             if node in self._variables
         }
@@ -126,7 +126,7 @@ class Pullback:
                 return _as(self._pushed(view))
             if transposes.padding_cost(view) > MAX_PADDING_COST * max(view.numel, source.numel):
                 scattering = pushdown.Reindexing.of(source, view.shape, view.attr).as_gather()
-                return _as(_views.broadcast_to(scattering, view.shape))
+                return _as(views.broadcast_to(scattering, view.shape))
         return [(source, functools.partial(transposes.of_view, view))]
 
     def _of_gather(self, gather: Node) -> list[Edge]:
@@ -145,7 +145,7 @@ class Pullback:
             return gradient.spread([axis], source.shape)
 
         if name == "sum" and node.operands[1:]:
-            needed = _views.with_rank(node.operands[1], len(node.shape))
+            needed = views.with_rank(node.operands[1], len(node.shape))
             return [(source, lambda gradient: spread(replace(gradient, support=needed)))]
         if name == "sum" or (source.shape[axis] == 1 and name != "sumexp"):
             return [(source, spread)]
@@ -153,13 +153,13 @@ class Pullback:
             others = Node("others", axis, source.shape, source.dtype, (source,))
             return [(source, lambda gradient: spread(gradient).times(widened(others)))]
         if name == "sumexp":
-            shift = _views.unsqueeze(_reductions.reduce("shift", source, axis, source.dtype), axis)
+            shift = views.unsqueeze(reductions.reduce("shift", source, axis, source.dtype), axis)
             weights = widened(apply("exp", apply("rounded_sub", source, shift)))
             return [(source, lambda gradient: spread(gradient).times(weights))]
-        winner = _views.unsqueeze(_reductions.reduce(f"arg{name}", source, axis, torch.int64), axis)
+        winner = views.unsqueeze(reductions.reduce(f"arg{name}", source, axis, torch.int64), axis)
         if self._picks_winners(source, [axis]):
-            return _as(_views.squeeze(_gathers.at_positions(source, axis, winner), axis))
-        wins = apply("eq", _leaves.positions(source.shape[axis], axis, len(source.shape)), winner)
+            return _as(views.squeeze(gathers.at_positions(source, axis, winner), axis))
+        wins = apply("eq", leaves.positions(source.shape[axis], axis, len(source.shape)), winner)
         return [(source, lambda gradient: spread(gradient).masked(wins))]
 
     def _of_scan(self, node: Node) -> list[Edge]:
@@ -177,9 +177,9 @@ class Pullback:
     def _of_state(self, state: Node) -> list[Edge]:
         (name, axis), operands = state.attr, state.operands
         if isinstance(name, Combiner):
-            combine, results = _combiners.as_function(name), _scans.combined(name, operands, axis)
+            combine, results = combiners.as_function(name), combined(name, operands, axis)
         else:
-            combine, results = scans.COMBINES[name], [_scans.scan(name, operands, axis, operands[0].dtype)]
+            combine, results = scans.COMBINES[name], [scan(name, operands, axis, operands[0].dtype)]
 
         def differentiate(
             variables: Collection[Node], seeds: Sequence[tuple[Node, Node]]
@@ -199,7 +199,7 @@ class Pullback:
         """Sole winners are known by position. Only where there is a tie does a loop look for all winners."""
         source, (name, axes) = node.operands[0], node.attr
         sole = ties.sole_winner(name, source, axes)
-        tying, share = ties.shares(source, _views.with_axes(node, axes), axes, sole.tied)
+        tying, share = ties.shares(source, views.with_axes(node, axes), axes, sole.tied)
         is_sole = apply("not", sole.tied)
 
         def shared(gradient: Cotangent, wins: Node) -> Cotangent:
@@ -209,8 +209,8 @@ class Pullback:
             return [(source, lambda gradient: shared(gradient, where(is_sole, sole.mask, tying)))]
         return [
             (
-                _views.squeeze(sole.value, axes),
-                lambda gradient: gradient.masked(_views.squeeze(is_sole, axes)),
+                views.squeeze(sole.value, axes),
+                lambda gradient: gradient.masked(views.squeeze(is_sole, axes)),
             ),
             (source, lambda gradient: replace(shared(gradient, tying), support=sole.tied)),
         ]
@@ -236,7 +236,7 @@ def _along(slope: Slope, operand: Node, gradient: Cotangent) -> Cotangent:
         gradient = gradient.through(lambda value: slope(Expression._wrap(value))._node)
     else:
         factors = (
-            x._node if isinstance(x, Expression) else _leaves.constant(x, gradient.dtype) for x in slope
+            x._node if isinstance(x, Expression) else leaves.constant(x, gradient.dtype) for x in slope
         )
         gradient = gradient.times(*factors)
     return gradient.reduced_to(operand.shape)
@@ -250,13 +250,13 @@ def _of_operand(
 
 def _of_reshape(source: Node, gradient: Cotangent) -> Cotangent:
     if gradient.product().numel == 1:
-        return Cotangent.of(_shaping.reshape(gradient.product(), ()), source.shape)
-    return Cotangent.of(_shaping.reshape(gradient.dense(), source.shape))
+        return Cotangent.of(shaping.reshape(gradient.product(), ()), source.shape)
+    return Cotangent.of(shaping.reshape(gradient.dense(), source.shape))
 
 
 def _of_piece(piece: Node, axis: int, start: int, gradient: Cotangent) -> Cotangent:
     def narrowed(value: Node) -> Node:
-        return value if value.shape[axis] == 1 else _views.narrow(value, axis, start, piece.shape[axis])
+        return value if value.shape[axis] == 1 else views.narrow(value, axis, start, piece.shape[axis])
 
     return gradient.viewed(piece.shape, narrowed)
 
@@ -267,7 +267,5 @@ def _by_comparison(gather: Node) -> Node:
     ((axis, index),) = transposes.indices_in_range(gather).items()
     places = [(0, ((rank if target is None else target, 1),)) for target in targets]
     table = pushdown.Reindexing.of(source, (*gather.shape, source.shape[axis]), places).applied()
-    matches = apply(
-        "eq", _views.unsqueeze(_views.with_rank(index, rank), -1), _leaves.iota(source.shape[axis])
-    )
-    return _views.broadcast_to(_reductions.total(where(matches, table, 0), [rank]), gather.shape)
+    matches = apply("eq", views.unsqueeze(views.with_rank(index, rank), -1), leaves.iota(source.shape[axis]))
+    return views.broadcast_to(reductions.total(where(matches, table, 0), [rank]), gather.shape)

@@ -9,14 +9,13 @@ from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 from codegen import traversal
-from lazyops import _gathers, _leaves, _reductions, _scans, _views
-from lazyops._elementwise import apply, where
 from lazyops._expansion import rearrangements
 from lazyops._expansion.rearrangements import integer
 from lazyops._gradients import transposes
-from lazyops._graph import Node, Shape
-from lazyops._shapes import broadcast
-from lazyops._views import Coordinate
+from lazyops._graph import Node, Shape, gathers, leaves, reductions, scans, views
+from lazyops._graph.elementwise import apply, where
+from lazyops._graph.shapes import broadcast
+from lazyops._graph.views import Coordinate
 
 _FIRST: Coordinate = (0, ())
 # A coordinate that is affine in the result's, or else an index of the result's rank that is in range.
@@ -46,12 +45,12 @@ class Reindexing(NamedTuple):
     def position(self, place: Place) -> Node:
         if isinstance(place, Node):
             return place
-        total = _views.with_rank(_leaves.size(place[0]), len(self.shape))
+        total = views.with_rank(leaves.size(place[0]), len(self.shape))
         for axis, step in place[1]:
             total = apply(
                 "add",
                 total,
-                apply("mul", _leaves.positions(self.shape[axis], axis, len(self.shape)), integer(step)),
+                apply("mul", leaves.positions(self.shape[axis], axis, len(self.shape)), integer(step)),
             )
         return total
 
@@ -80,13 +79,13 @@ class Reindexing(NamedTuple):
             follows = not isinstance(place, Node) and place[0] == 0 and [step for _, step in place[1]] == [1]
             return place[1][0][0] if follows and not isinstance(place, Node) else self.position(place)
 
-        return _gathers.pick(self.source, self.shape, dict(enumerate(map(target, self.places))), "clamp")
+        return gathers.pick(self.source, self.shape, dict(enumerate(map(target, self.places))), "clamp")
 
     def applied(self) -> Node:
         coordinates = [place for place in self.places if not isinstance(place, Node)]
         if len(coordinates) < len(self.places):
             return self.as_gather()
-        return _views.view(self.source, self.shape, coordinates) if coordinates else self.source
+        return views.view(self.source, self.shape, coordinates) if coordinates else self.source
 
     def broadcast_to(self, operand: Node) -> Reindexing:
         return Reindexing.of(operand, self.shape, self.places[len(self.places) - len(operand.shape) :])
@@ -108,15 +107,13 @@ def equivalent(node: Node) -> Node:
     source, rank = node.operands[0], len(node.shape)
     if node.kind == "topk":
         axis, largest, _ = node.attr
-        return _gathers.at_positions(
-            source, axis, _reductions.topk(source, node.shape[axis], axis, largest)[1]
-        )
+        return gathers.at_positions(source, axis, reductions.topk(source, node.shape[axis], axis, largest)[1])
     axis = node.attr if node.kind == "others" else node.attr[1]
-    own, other = (_leaves.positions(node.shape[axis], each, rank + 1) for each in (axis, rank))
-    terms = _views.place(source, [rank if each == axis else each for each in range(rank)], rank + 1)
+    own, other = (leaves.positions(node.shape[axis], each, rank + 1) for each in (axis, rank))
+    terms = views.place(source, [rank if each == axis else each for each in range(rank)], rank + 1)
     if node.kind == "others":
-        return _reductions.reduce("prod", where(apply("eq", own, other), 1, terms), rank, node.dtype)
-    return _reductions.reduce("sum", where(apply("le", other, own), terms, 0), rank, node.dtype)
+        return reductions.reduce("prod", where(apply("eq", own, other), 1, terms), rank, node.dtype)
+    return reductions.reduce("sum", where(apply("le", other, own), terms, 0), rank, node.dtype)
 
 
 def keeps_rows(view: Node) -> bool:
@@ -134,7 +131,7 @@ class Pushdown:
     def __call__(self, node: Node) -> Node:
         """`node` is a view or a gather."""
         result = traversal.memoised(self._pushed, self._of_operand(identity(node)), self._memo)
-        return _views.broadcast_to(result, node.shape)
+        return views.broadcast_to(result, node.shape)
 
     def _of_operand(self, asked: Reindexing) -> Reindexing:
         node, rank = asked.source, len(asked.shape)
@@ -144,7 +141,7 @@ class Pushdown:
         else:
             indices = transposes.indices_in_range(node)
             places = [
-                _views.with_rank(asked.broadcast_to(indices[own]).applied(), rank)
+                views.with_rank(asked.broadcast_to(indices[own]).applied(), rank)
                 if axis is None
                 else asked.places[axis]
                 for own, axis in enumerate(node.attr[0])
@@ -179,19 +176,19 @@ class Pushdown:
         """The rows that are asked for are scanned along a new last axis, and read from there."""
         node, rank, (name, axis) = asked.source, len(asked.shape), asked.source.attr
         places = [
-            _views.unsqueeze(place, rank) if isinstance(place, Node) else place for place in asked.places
+            views.unsqueeze(place, rank) if isinstance(place, Node) else place for place in asked.places
         ]
         places[axis] = (0, ((rank, 1),))
         rows = Reindexing.of(node, (*asked.shape, node.shape[axis]), places)
         operands = []
         for operand in node.operands:
-            operands.append(_views.broadcast_to((yield rows._replace(source=operand)), rows.shape))
-        scan, place = _scans.scan(name, operands, rank, node.dtype), asked.places[axis]
+            operands.append(views.broadcast_to((yield rows._replace(source=operand)), rows.shape))
+        scan, place = scans.scan(name, operands, rank, node.dtype), asked.places[axis]
         if _moves(place):
             return Reindexing.of(scan, asked.shape, [*identity(scan).places[:-1], place]).applied()
-        here = _views.unsqueeze(asked.position(place), rank)
-        picked = where(apply("eq", _leaves.iota(node.shape[axis]), here), scan, 0)
-        return _reductions.reduce("sum", picked, rank, node.dtype)
+        here = views.unsqueeze(asked.position(place), rank)
+        picked = where(apply("eq", leaves.iota(node.shape[axis]), here), scan, 0)
+        return reductions.reduce("sum", picked, rank, node.dtype)
 
     def _reduced(self, asked: Reindexing) -> Generator[Reindexing, Node, Node]:
         """The reduced axes become the last ones."""
@@ -200,13 +197,13 @@ class Pushdown:
         added = tuple(range(rank, rank + len(axes)))
         lengths = tuple(source.shape[axis] for axis in axes)
         places = [
-            _views.with_axes(place, added) if isinstance(place, Node) else place for place in asked.places
+            views.with_axes(place, added) if isinstance(place, Node) else place for place in asked.places
         ]
         for axis, new in zip(axes, added, strict=True):
             places.insert(axis, (0, ((new, 1),)))
-        terms = _views.with_rank(
+        terms = views.with_rank(
             (yield Reindexing.of(source, (*asked.shape, *lengths), places)), rank + len(axes)
         )
-        terms = _views.broadcast_to(terms, (*terms.shape[:rank], *lengths))
+        terms = views.broadcast_to(terms, (*terms.shape[:rank], *lengths))
         attr = (node.attr[0], added if node.kind == "amax" else rank)
         return Node(node.kind, attr, terms.shape[:rank], node.dtype, (terms,))

@@ -13,11 +13,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from lazyops import _combiners, _gathers, _leaves, _scans, _views
-from lazyops._combiners import Combine
-from lazyops._elementwise import apply, cast, isfinite, isnan, where, widened
 from lazyops._gradients.cotangent import Cotangent
-from lazyops._graph import Node, walk
+from lazyops._graph import Node, combiners, gathers, leaves, scans, views, walk
+from lazyops._graph.combiners import Combine
+from lazyops._graph.elementwise import apply, cast, isfinite, isnan, where, widened
 
 # From variables, and outputs with their gradients, to the gradients of the variables that those depend on.
 Differentiate = Callable[[Collection[Node], Sequence[tuple[Node, Node]]], Mapping[Node, Node]]
@@ -58,15 +57,15 @@ class OfState(Cotangent):
 
 
 def of_sum(axis: int, gradient: Cotangent) -> Cotangent:
-    return Cotangent.of(_scans.cumulative_sum(gradient.dense(), axis, None, reverse=True))
+    return Cotangent.of(scans.cumulative_sum(gradient.dense(), axis, None, reverse=True))
 
 
 def of_exponentials(scan: Node, operand: int, gradient: Cotangent) -> Cotangent:
     """The shifts never fall, so the reversed scan of their negatives has those very shifts."""
     axis, (exponents, *weights) = scan.attr[1], scan.operands
-    shift = _scans.scan("shift", scan.operands, axis, scan.dtype)
-    (later,) = _scans.directed(
-        lambda state: [_scans.scan("sumexp", state, axis, gradient.dtype)],
+    shift = scans.scan("shift", scan.operands, axis, scan.dtype)
+    (later,) = scans.directed(
+        lambda state: [scans.scan("sumexp", state, axis, gradient.dtype)],
         [apply("neg", widened(shift)), gradient.dense()],
         axis,
         reverse=True,
@@ -85,12 +84,12 @@ def of_state(
 ) -> list[Cotangent]:
     """The gradient of each operand."""
     xs, ys = ([widened(node) for node in nodes] for nodes in (operands, results))
-    earlier, later = _combiners.arguments([x.dtype for x in xs])
+    earlier, later = combiners.arguments([x.dtype for x in xs])
     outputs, shape = combine(earlier, later), xs[0].shape
-    position = _leaves.narrow_positions(shape[axis], axis, len(shape))
+    position = leaves.narrow_positions(shape[axis], axis, len(shape))
 
     def moved(values: Sequence[Node], by: int) -> list[Node]:
-        return [_gathers.at_positions(value, axis, apply("add", position, by)) for value in values]
+        return [gathers.at_positions(value, axis, apply("add", position, by)) for value in values]
 
     next_step = dict(zip([*earlier, *later], [*ys, *moved(xs, 1)], strict=True))
     slopes: dict[tuple[int, int], Node] = {}
@@ -98,16 +97,16 @@ def of_state(
     # A choice, or a factor of `cumprod`, gives exact zeros that must stop an infinite gradient.
     is_guarded = combine is COMBINES["float_prod"]
     for part in reached:  # which grows
-        found = differentiate(_floats(earlier), [(outputs[part], _leaves.constant(1, xs[part].dtype))])
+        found = differentiate(_floats(earlier), [(outputs[part], leaves.constant(1, xs[part].dtype))])
         for argument, slope in found.items():
-            slopes[argument.attr, part] = _combiners.on_tensors(slope, next_step)
+            slopes[argument.attr, part] = combiners.on_tensors(slope, next_step)
             is_guarded |= any(not node.dtype.is_floating_point for node in walk([slope]))
             reached += [argument.attr] * (argument.attr not in reached)
-    zeros = {part: _leaves.constant(0, xs[part].dtype) for part in reached}
+    zeros = {part: leaves.constant(0, xs[part].dtype) for part in reached}
     whole = _backwards(slopes, zeros | dict(arrived.parts), shape, axis, is_guarded)
     is_first = apply("eq", position, 0)
     if combine is COMBINES["float_prod"]:
-        before = where(is_first, _leaves.constant(1, ys[0].dtype), *moved(ys, -1))
+        before = where(is_first, leaves.constant(1, ys[0].dtype), *moved(ys, -1))
         terms = _guarded_product(dict(arrived.parts)[0], ys[0])
         return [Cotangent.of(_of_factors(xs[0], before, whole[0], terms, axis), shape)]
 
@@ -117,8 +116,8 @@ def of_state(
     own_step |= {seed: whole[part] for part, seed in seeds.items()}
     gradients = []
     for part, argument in enumerate(later):
-        zero = _leaves.constant(0, argument.dtype)
-        combined = _combiners.on_tensors(found.get(argument, zero), own_step)
+        zero = leaves.constant(0, argument.dtype)
+        combined = combiners.on_tensors(found.get(argument, zero), own_step)
         gradients.append(Cotangent.of(where(is_first, whole.get(part, zero), combined), shape))
     return gradients
 
@@ -129,18 +128,18 @@ def _of_factors(x: Node, before: Node, whole: Node, terms: Node, axis: int) -> N
     There it is the sum of the `terms` g[j] y[j] from i on, over x[i]. Unless x[i] is zero that is the same
     function, with the same derivatives.
     """
-    product, later = _guarded_product(before, whole), _scans.cumulative_sum(terms, axis, None, reverse=True)
-    tiny = _leaves.constant(torch.finfo(x.dtype).tiny, x.dtype)
+    product, later = _guarded_product(before, whole), scans.cumulative_sum(terms, axis, None, reverse=True)
+    tiny = leaves.constant(torch.finfo(x.dtype).tiny, x.dtype)
     underflows = apply("or", *(apply("lt", apply("abs", factor), tiny) for factor in (before, whole)))
     is_lost = apply("or", underflows, apply("not", isfinite(product)))
     can_divide = apply("and", apply("ge", apply("abs", x), tiny), isfinite(later))
     divides = apply("and", is_lost, can_divide)
-    return where(divides, apply("div", later, where(divides, x, _leaves.constant(1, x.dtype))), product)
+    return where(divides, apply("div", later, where(divides, x, leaves.constant(1, x.dtype))), product)
 
 
 def _guarded_product(a: Node, b: Node) -> Node:
     """Zero times anything is zero. Finite factors keep their slopes, which second derivatives need."""
-    product, zero = apply("mul", a, b), _leaves.constant(0, a.dtype)
+    product, zero = apply("mul", a, b), leaves.constant(0, a.dtype)
     has_zero = apply("or", apply("eq", a, zero), apply("eq", b, zero))
     return where(apply("and", has_zero, isnan(product)), zero, product)
 
@@ -165,15 +164,15 @@ def _backwards(
     solved = dict(terms)
     for rows in map(sorted, groups):
         if own := sorted(entry for entry in entries if entry[0] in rows):
-            zero = _leaves.constant(0, terms[rows[0]].dtype)
+            zero = leaves.constant(0, terms[rows[0]].dtype)
             state = [*(terms[row] for row in rows), *(matrix.get(entry, zero) for entry in own)]
             dtype = functools.reduce(torch.promote_types, [each.dtype for each in state])
-            combiner = _combiners.of_function(
+            combiner = combiners.of_function(
                 functools.partial(_affine, rows, own, is_guarded), [dtype] * len(state)
             )
-            sources = [_views.broadcast_to(cast(each, dtype), shape) for each in state]
-            results = _scans.directed(
-                functools.partial(_scans.combined, combiner, axis=axis), sources, axis, True
+            sources = [views.broadcast_to(cast(each, dtype), shape) for each in state]
+            results = scans.directed(
+                functools.partial(scans.combined, combiner, axis=axis), sources, axis, True
             )
             solved.update(
                 (row, cast(each, terms[row].dtype)) for row, each in zip(rows, results, strict=False)
@@ -201,7 +200,7 @@ def _affine(
             else functools.partial(apply, "mul")
         )
         products = [times(b[row, k], value) for k, value in column.items() if (row, k) in b]
-        terms = [*products, *start] or [_leaves.constant(0, first[0].dtype)]
+        terms = [*products, *start] or [leaves.constant(0, first[0].dtype)]
         return functools.reduce(functools.partial(apply, "add"), terms)
 
     vector = [row_times(row, u, v[row]) for row in rows]

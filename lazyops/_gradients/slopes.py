@@ -11,9 +11,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lazyops._elementwise import widened
-from lazyops._expression import Expression
 from lazyops._graph import Node
+from lazyops._graph.elementwise import widened
+from lazyops._methods.expression import Expression
 
 Slope = Sequence[Expression | float] | Callable[[Expression], Expression] | None
 

@@ -10,10 +10,9 @@ import torch
 from codegen import dtypes
 from codegen.elementwise import is_expanded_power
 from codegen.formula import SHORT_AXIS
-from lazyops import _gathers, _leaves, _reductions, _views
-from lazyops._elementwise import TO_FLOAT, apply, cast, detached, power, truth, widened
 from lazyops._gradients.cotangent import summed_where
-from lazyops._graph import Node, walk
+from lazyops._graph import Node, gathers, leaves, reductions, views, walk
+from lazyops._graph.elementwise import TO_FLOAT, apply, cast, detached, power, truth, widened
 
 # The last bits of a long sum depend on its schedule, and on a CPU those of torch's special functions on an
 # element's place in its block. Once a row is known to have a tie, such values tie within this many ulp.
@@ -33,12 +32,12 @@ def sole_winner(name: str, source: Node, axes: Sequence[int]) -> SoleWinner:
     """Find the best slice along the first axis, then look inside that slice alone."""
     tied, mask = truth(False), truth(True)
     for position, axis in enumerate(axes):
-        per_slice = _reductions.nested(name, source, axes[position + 1 :], source.dtype)
-        here = _reductions.reduce(f"sole_arg{name}", per_slice, axis, torch.int64)
-        here = _views.with_axes(here, axes[position:])
-        is_here = apply("eq", _leaves.positions(source.shape[axis], axis, len(source.shape)), here)
+        per_slice = reductions.nested(name, source, axes[position + 1 :], source.dtype)
+        here = reductions.reduce(f"sole_arg{name}", per_slice, axis, torch.int64)
+        here = views.with_axes(here, axes[position:])
+        is_here = apply("eq", leaves.positions(source.shape[axis], axis, len(source.shape)), here)
         tied, mask = apply("or", tied, apply("lt", here, 0)), apply("and", mask, is_here)
-        source = _gathers.at_positions(source, axis, here)
+        source = gathers.at_positions(source, axis, here)
     return SoleWinner(tied, source, mask)
 
 

@@ -8,12 +8,11 @@ import math
 import torch
 
 from codegen.program import ceil_div
-from lazyops import _gathers, _leaves, _reductions, _views
-from lazyops._elementwise import Operand, apply, cast, truth, where
 from lazyops._expansion.rearrangements import integer
 from lazyops._gradients.cotangent import Cotangent
-from lazyops._graph import Node
-from lazyops._views import Coordinate
+from lazyops._graph import Node, gathers, leaves, reductions, views
+from lazyops._graph.elementwise import Operand, apply, cast, truth, where
+from lazyops._graph.views import Coordinate
 
 
 def moving_terms(view: Node) -> list[Coordinate]:
@@ -50,7 +49,7 @@ def of_view(view: Node, gradient: Cotangent) -> Cotangent:
         for own, (axis, step) in whole.items():
             sizes[own] = value.shape[axis]
             coordinates[axis] = (0 if step > 0 else sizes[own] - 1, ((own, step),))
-        return _views.view(value, sizes, coordinates)
+        return views.view(value, sizes, coordinates)
 
     return gradient.viewed(shape, moved_back)
 
@@ -87,7 +86,7 @@ def padded(view: Node, values: Node, background: Operand) -> Node:
     periods, lengths, source_shape = summed_axes(view), _loop_lengths(view), view.operands[0].shape
     shape = (*source_shape, *lengths.values())
     dtype = torch.int32 if max(shape, default=0) < 2**30 else torch.int64
-    positions = [_leaves.positions(size, axis, len(shape)) for axis, size in enumerate(shape)]
+    positions = [leaves.positions(size, axis, len(shape)) for axis, size in enumerate(shape)]
     counters = dict(zip(lengths, positions[len(source_shape) :], strict=True))
     known = {axis: counters[axis] for axis, period in periods.items() if period == 1}
     followed = {axis: own for own, (axis, step) in _whole_axes(view).items() if step == 1}
@@ -99,7 +98,7 @@ def padded(view: Node, values: Node, background: Operand) -> Node:
     for own, (offset, terms) in enumerate(moving_terms(view)):
         if own in followed.values():
             continue
-        rest = apply("sub", cast(positions[own], dtype), _leaves.size(offset, dtype))
+        rest = apply("sub", cast(positions[own], dtype), leaves.size(offset, dtype))
         unknown = {axis: step for axis, step in terms if axis not in known}
         for axis, step in terms:
             if axis in known:
@@ -117,12 +116,12 @@ def padded(view: Node, values: Node, background: Operand) -> Node:
         elif abs(step) > 1:
             conditions.append(apply("eq", remainder, zero))
         for axis in unknown:
-            length = _leaves.size(view.shape[axis], dtype)
+            length = leaves.size(view.shape[axis], dtype)
             conditions += [apply("ge", known[axis], zero), apply("lt", known[axis], length)]
     places = {axis: known.get(axis, followed.get(axis, zero)) for axis in range(len(view.shape))}
     shown = functools.reduce(functools.partial(apply, "and"), conditions or [truth(True)])
-    found = where(shown, _gathers.pick(values, shape, places, "clamp"), background)
-    return _reductions.nested("sum", found, range(len(source_shape), len(shape)), found.dtype)
+    found = where(shown, gathers.pick(values, shape, places, "clamp"), background)
+    return reductions.nested("sum", found, range(len(source_shape), len(shape)), found.dtype)
 
 
 def padding_cost(view: Node) -> int:
@@ -136,8 +135,8 @@ def indices_in_range(gather: Node) -> dict[int, Node]:
     for axis, index in zip((k for k, target in enumerate(targets) if target is None), indices, strict=True):
         index = cast(index, torch.int64)
         if mode == "wrap":
-            index = where(apply("lt", index, 0), apply("add", index, _leaves.size(source.shape[axis])), index)
-        result[axis] = apply("minimum", apply("maximum", index, 0), _leaves.size(source.shape[axis] - 1))
+            index = where(apply("lt", index, 0), apply("add", index, leaves.size(source.shape[axis])), index)
+        result[axis] = apply("minimum", apply("maximum", index, 0), leaves.size(source.shape[axis] - 1))
     return result
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from codegen import dtypes, formula
 from codegen.program import dense_strides
 from lazyops import _options
-from lazyops._plans import MAX_PLANS
+from lazyops._evaluation.plans import MAX_PLANS
 from lazyops._torch_internals import float32_precision, in_autocast
 
 _FULL_PRECISION = ("none", "ieee")

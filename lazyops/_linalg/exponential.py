@@ -11,9 +11,10 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from codegen import dtypes
 from codegen.runtime import backends
-from lazyops import _inspection, _leaves, _options
+from lazyops import _options
 from lazyops._errors import DTypeError, ShapeError
-from lazyops._graph import Node
+from lazyops._evaluation import inspection
+from lazyops._graph import Node, leaves
 from lazyops._linalg import exponential_matmul
 from lazyops._linalg.exponential_derivatives import derivative, obstacle_to_kernel
 from lazyops._tensor import LazyTensor
@@ -53,7 +54,7 @@ class MatrixExp:
         backend = _options.backend_on(a.device.type)
         reason = _without_kernel(a, backend)
         return (
-            _inspection.explain([_node(a)]) if reason is None else f"backend: {backend}\nkernels: 0\n{reason}"
+            inspection.explain([_node(a)]) if reason is None else f"backend: {backend}\nkernels: 0\n{reason}"
         )
 
     def source(self, a: Matrices, *, target: str = "triton") -> str:
@@ -62,7 +63,7 @@ class MatrixExp:
         a = _as_tensor(a)
         reason = _without_kernel(a, target)
         return (
-            _inspection.source([_node(a)], target) if reason is None else f'"""No kernel.\n\n{reason}\n"""\n'
+            inspection.source([_node(a)], target) if reason is None else f'"""No kernel.\n\n{reason}\n"""\n'
         )
 
 
@@ -102,7 +103,7 @@ def _without_kernel(a: Tensor, backend: str) -> str | None:
 
 def _node(a: Tensor) -> Node:
     batch = a.detach().to(_computed_in(a)).reshape(math.prod(a.shape[:-2]), *a.shape[-2:])
-    leaf = _leaves.from_tensor(batch)
+    leaf = leaves.from_tensor(batch)
     return Node("expm", None, leaf.shape, leaf.dtype, (leaf,))
 
 

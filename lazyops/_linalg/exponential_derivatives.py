@@ -16,7 +16,8 @@ from torch import Tensor
 from codegen.emit import c_exponential
 from codegen.runtime.backends import CompiledC, InterpretedTriton, backend_for
 from codegen.schedule import exponential
-from lazyops import _plans, _torch_internals
+from lazyops import _torch_internals
+from lazyops._evaluation import plans
 from lazyops._graph import Node, Recipe, Shape, flatten
 from lazyops._linalg import exponential_matmul
 
@@ -30,7 +31,7 @@ def derivative(backend: str, *operands: Tensor) -> Tensor:
     return _evaluate(backend, operands)
 
 
-@functools.lru_cache(maxsize=_plans.MAX_PLANS)
+@functools.lru_cache(maxsize=plans.MAX_PLANS)
 def obstacle_to_kernel(
     backend: str, device: torch.device, size: int, dtype: torch.dtype, operands: int
 ) -> str | None:
@@ -49,7 +50,7 @@ def obstacle_to_kernel(
     return exponential.obstacle(size, dtype, operands, target.capability(), target.shared_bytes())
 
 
-@functools.lru_cache(maxsize=_plans.MAX_PLANS)
+@functools.lru_cache(maxsize=plans.MAX_PLANS)
 def _recipe(shape: Shape, dtype: torch.dtype, operands: int) -> Recipe:
     leaves = tuple(Node("input", None, tuple(shape), dtype) for _ in range(operands))
     return flatten([Node("expm", None, tuple(shape), dtype, leaves)])[0]
@@ -66,8 +67,8 @@ def _evaluate(backend: str, operands: Sequence[Tensor]) -> Tensor:
     if len(operands) > 2:
         return _by_blocks(backend, *operands)
     if obstacle_to_kernel(backend, a.device, shape[-1], a.dtype, len(operands)) is None:
-        setting = _plans.Setting(a.device, backend, check_bounds=False, precision="accurate")
-        return _plans.launch(_recipe(shape, a.dtype, len(operands)), operands, (), setting)[0]
+        setting = plans.Setting(a.device, backend, check_bounds=False, precision="accurate")
+        return plans.launch(_recipe(shape, a.dtype, len(operands)), operands, (), setting)[0]
     if not _torch_internals.in_autocast():
         return exponential_matmul.exponential(operands)
     with torch.autocast(a.device.type, enabled=False):

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from lazyops import _reductions
-from lazyops._elementwise import describe
 from lazyops._errors import DTypeError, ShapeError
-from lazyops._expression import node_of
 from lazyops._fuse import autocast, trace
 from lazyops._fuse.purity import Transparent
-from lazyops._graph import Node
+from lazyops._graph import Node, reductions
+from lazyops._graph.elementwise import describe
 from lazyops._linalg import blas
+from lazyops._methods.expression import node_of
 from lazyops._tensor import LazyTensor
 from lazyops._torch_internals import in_autocast
 
@@ -102,7 +101,7 @@ class Product(Transparent):
             raise DTypeError(
                 f"{self.__name__}: operands need one numeric dtype, but got {describe([left, right])}"
             )
-        return LazyTensor._wrap(_reductions.matmul(left, right))
+        return LazyTensor._wrap(reductions.matmul(left, right))
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import sympy
 
 from codegen import traversal
-from lazyops._elementwise import Operand
 from lazyops._errors import ShapeError
 from lazyops._graph import Node
+from lazyops._graph.elementwise import Operand
 from lazyops._symbolic import Selection
 
 NAMED = (sympy.Symbol, sympy.Idx, sympy.IndexedBase)

@@ -13,10 +13,9 @@ import torch
 from sympy.codegen import cfunctions
 
 from codegen import traversal
-from lazyops import _elementwise, _leaves
-from lazyops._elementwise import Operand, cast, truth
-from lazyops._expression import Expression
-from lazyops._graph import Node
+from lazyops._graph import Node, elementwise, leaves
+from lazyops._graph.elementwise import Operand, cast, truth
+from lazyops._methods.expression import Expression
 from lazyops._symbolic import Abs, BitAnd, BitOr, BitXor, FloorDiv, IsNaN, Round, Trunc, Where
 
 _SHARED_NAMES = (
@@ -226,7 +225,7 @@ _OF_FLOATS: dict[type, Callable[..., Any]] = {
     # sympy brings these in by itself, for symbols that are not declared real.
     sympy.re: lambda x: x,
     sympy.conjugate: lambda x: x,
-    sympy.im: lambda x: Expression._wrap(_leaves.filled(x.shape, 0, x.dtype, x._node.device)),
+    sympy.im: lambda x: Expression._wrap(leaves.filled(x.shape, 0, x.dtype, x._node.device)),
 }
 READABLE = frozenset({*_OPS, *_CONNECTIVES, *_OF_FLOATS})
 
@@ -251,7 +250,7 @@ class Arithmetic:
     def floating(self, value: Operand) -> Node:
         if isinstance(value, Node):
             return value if is_float(value) else cast(value, self.float_dtype)
-        return _leaves.scalar(value, self.float_dtype)
+        return leaves.scalar(value, self.float_dtype)
 
     def _promoted(self, operands: Sequence[Operand], to_float: bool) -> Sequence[Operand]:
         floats = [each for each in operands if is_float(each)]
@@ -261,21 +260,21 @@ class Arithmetic:
 
     def apply(self, op: str, *operands: Operand) -> Node:
         numbers = [counted(each) for each in operands]
-        return _elementwise.apply(op, *self._promoted(numbers, op in _elementwise.TO_FLOAT))
+        return elementwise.apply(op, *self._promoted(numbers, op in elementwise.TO_FLOAT))
 
     def folded(self, op: str, operands: Sequence[Operand]) -> Operand:
         return functools.reduce(functools.partial(self.apply, op), operands)
 
     def where(self, condition: Operand, chosen: Operand, other: Operand) -> Node:
-        return _elementwise.where(truth(condition), *self._promoted([chosen, other], False))
+        return elementwise.where(truth(condition), *self._promoted([chosen, other], False))
 
     def power(self, base: Operand, exponent: Operand) -> Node:
         if not isinstance(exponent, Node) and abs(exponent) == 0.5:
             return self.apply("sqrt" if exponent > 0 else "rsqrt", base)
         stays_whole = isinstance(exponent, int) and exponent >= 0
         if isinstance(base, Node) and not isinstance(exponent, Node):
-            return _elementwise.power(counted(base) if stays_whole else self.floating(base), exponent)
-        return _elementwise.power(*self._promoted([base, exponent], not stays_whole))
+            return elementwise.power(counted(base) if stays_whole else self.floating(base), exponent)
+        return elementwise.power(*self._promoted([base, exponent], not stays_whole))
 
     def call(self, function: type, operands: Sequence[Operand]) -> Operand:
         if function in _CONNECTIVES:

@@ -13,11 +13,10 @@ import sympy
 import torch
 
 from codegen import dtypes, traversal
-from lazyops import _elementwise, _gathers, _leaves, _reductions, _scans, _views
-from lazyops._elementwise import Operand, apply, cast, truth
 from lazyops._errors import DTypeError
-from lazyops._graph import Node
-from lazyops._shapes import broadcast
+from lazyops._graph import Node, elementwise, gathers, leaves, reductions, scans, views
+from lazyops._graph.elementwise import Operand, apply, cast, truth
+from lazyops._graph.shapes import broadcast
 from lazyops._symbolic import Selection, Where
 from lazyops._symbolic.indices import NAMED, REDUCTIONS, Limits, Survey, extremes, linear, outermost
 from lazyops._symbolic.operations import READABLE, Arithmetic, counted, is_float
@@ -87,7 +86,7 @@ class _Reader:
         self.tensors = {symbol: each for symbol, each in survey.values.items() if isinstance(each, Node)}
         given = self.tensors.values() or survey.operands.values()
         floats = [each for each in given if isinstance(each, Node) and is_float(each)]
-        dtype = _elementwise.result_dtype(floats) if floats else torch.get_default_dtype()
+        dtype = elementwise.result_dtype(floats) if floats else torch.get_default_dtype()
         self.arithmetic = Arithmetic(dtypes.computed_in(dtype))
 
     def result(self, expr: sympy.Basic) -> Node:
@@ -96,14 +95,14 @@ class _Reader:
         shape = broadcast("from_sympy", [tuple(int(last - first) + 1 for _, first, last in limits), *shapes])
         scope = Scope(limits, tuple(range(-len(limits), 0)), len(shape))
         value = traversal.memoised(lambda request: self._read(*request), (expr, scope), {})
-        return _views.broadcast_to(self._as_node(value), shape)
+        return views.broadcast_to(self._as_node(value), shape)
 
     def _as_node(self, value: Operand) -> Node:
         if isinstance(value, Node):
             return value
         if isinstance(value, float):
             return self.arithmetic.floating(value)
-        return _leaves.scalar(value, torch.bool if isinstance(value, bool) else torch.int64)
+        return leaves.scalar(value, torch.bool if isinstance(value, bool) else torch.int64)
 
     def _all(self, exprs: Sequence[sympy.Basic], scope: Scope) -> Generator[Request, Operand, list[Operand]]:
         values = []
@@ -147,7 +146,7 @@ class _Reader:
     def _named(self, symbol: sympy.Basic, scope: Scope) -> Operand:
         if found := scope.find(symbol):
             axis, first, length = found
-            positions = _leaves.positions(length, axis, scope.rank)
+            positions = leaves.positions(length, axis, scope.rank)
             return apply("add", positions, first) if first else positions
         if isinstance(symbol, sympy.IndexedBase):
             raise TypeError(f"from_sympy: the IndexedBase {symbol} needs subscripts")
@@ -217,7 +216,7 @@ class _Reader:
         subscripts = {}
         for axis, at in enumerate(element.indices):
             subscripts[axis] = yield from self._subscript(at, scope, fits[axis])
-        return _gathers.by_indices(tensor, subscripts)
+        return gathers.by_indices(tensor, subscripts)
 
     def _view(self, tensor: Node, subscripts: Sequence[sympy.Expr], scope: Scope) -> Node:
         shape, coordinates = [1] * scope.rank, []
@@ -232,7 +231,7 @@ class _Reader:
                 offset += first * step
                 terms.append((axis, step))
             coordinates.append((offset, tuple(sorted(terms))))
-        return _views.view(tensor, shape, coordinates)
+        return views.view(tensor, shape, coordinates)
 
     def _subscript(
         self, at: sympy.Expr, scope: Scope, fits: bool = False
@@ -243,7 +242,7 @@ class _Reader:
             if not at.xreplace(roundings).is_integer:
                 raise DTypeError(f"from_sympy: the subscript {at} must be an integer, but is {node.dtype}")
         node = cast(node, torch.int64)
-        return node if fits or scope.used is None else _elementwise.where(scope.used, node, 0)
+        return node if fits or scope.used is None else elementwise.where(scope.used, node, 0)
 
     def _reduction(self, expr: sympy.Expr, scope: Scope) -> Reading:
         """Limits that depend on other indices become the widest ones, with a mask."""
@@ -258,7 +257,7 @@ class _Reader:
         is_running = firsts[0] == firsts[1] <= lasts[0] < lasts[1] and not term.has(*last.free_symbols)
         # A scan takes linear time where a mask takes quadratic, but it reads every term.
         if isinstance(expr, sympy.Sum) and is_running and scope.used is None:
-            sums = _scans.cumulative_sum(self._terms((yield term, inner), inner), 0, None, False)
+            sums = scans.cumulative_sum(self._terms((yield term, inner), inner), 0, None, False)
             return self._taken(sums, apply("sub", (yield last, scope), firsts[0]))
         inside = None
         for op, end, (least, greatest) in (("ge", first, firsts), ("le", last, lasts)):
@@ -267,32 +266,30 @@ class _Reader:
                 inside = within if inside is None else apply("and", inside, within)
         terms = self._terms((yield term, inner if inside is None else inner.only_where(inside)), inner)
         if inside is not None:
-            terms = _elementwise.where(inside, terms, _identity(expr, terms.dtype))
+            terms = elementwise.where(inside, terms, _identity(expr, terms.dtype))
         if not isinstance(expr, Selection):
-            return (_reductions.total if isinstance(expr, sympy.Sum) else _reductions.product)(terms, [0])
+            return (reductions.total if isinstance(expr, sympy.Sum) else reductions.product)(terms, [0])
         chosen = yield from self._selection(expr, terms, scope)
         return apply("add", chosen, firsts[0]) if expr.gives_index and firsts[0] else chosen
 
     def _terms(self, value: Operand, scope: Scope) -> Node:
         """With every value of the innermost index on the first axis, even if the terms do not use it."""
-        terms = _views.with_rank(self._as_node(counted(value)), scope.rank)
+        terms = views.with_rank(self._as_node(counted(value)), scope.rank)
         _, first, last = scope.limits[-1]
-        return _views.broadcast_to(terms, (int(last - first) + 1, *terms.shape[1:]))
+        return views.broadcast_to(terms, (int(last - first) + 1, *terms.shape[1:]))
 
     def _taken(self, table: Node, position: Node) -> Node:
-        return _views.squeeze(
-            _gathers.take_along_dim(table, _views.with_rank(position, len(table.shape)), 0), 0
-        )
+        return views.squeeze(gathers.take_along_dim(table, views.with_rank(position, len(table.shape)), 0), 0)
 
     def _selection(self, expr: Selection, terms: Node, scope: Scope) -> Reading:
         name = "max" if expr.descending else "min"
         if expr.rank == 0 and expr.gives_index:
-            return _reductions.position_of_extreme(f"arg{name}", terms, [0])
+            return reductions.position_of_extreme(f"arg{name}", terms, [0])
         if expr.rank == 0:
-            return _reductions.extreme(name, terms, [0])
+            return reductions.extreme(name, terms, [0])
         ranks = self._range_of(expr.rank, scope)
         count = min(ranks[1] + 1, terms.shape[0]) if ranks and ranks[0] >= 0 else terms.shape[0]
-        best = _reductions.topk(terms, count, 0, expr.descending)[expr.gives_index]
+        best = reductions.topk(terms, count, 0, expr.descending)[expr.gives_index]
         return self._taken(best, (yield from self._subscript(expr.rank, scope)))
 
 

@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 
-from lazyops import _elementwise, _leaves
 from lazyops._errors import Unsupported
-from lazyops._evaluate import evaluate
-from lazyops._expression import Expression, operand_of
-from lazyops._graph import Node
-from lazyops._reduction_methods import NUMPY_KEYWORDS, ValuesAndIndices
-from lazyops._scan_methods import Scannable
+from lazyops._evaluation.evaluate import evaluate
+from lazyops._graph import Node, elementwise, leaves
+from lazyops._methods.expression import Expression, operand_of
+from lazyops._methods.reductions import NUMPY_KEYWORDS, ValuesAndIndices
+from lazyops._methods.scans import Scannable
 from lazyops._torch_functions import contractions, general, neural
 
 SPELLINGS: dict[str, Callable[..., Any]] = {
@@ -106,10 +105,10 @@ def _number_beside(number: float, other: Expression) -> Expression:
     """As in torch.pow(2, lazy)."""
     value = operand_of(number)
     assert not isinstance(value, Node)
-    dtype = _elementwise.result_dtype([value, other._node])
+    dtype = elementwise.result_dtype([value, other._node])
     # An integer keeps its width until the op has promoted it: div(300, uint8) is no div(44, uint8).
     stays_wide = type(value) is int and not dtype.is_floating_point and other.ndim
-    return other._wrap(_leaves.scalar(value, torch.int64 if stays_wide else dtype))
+    return other._wrap(leaves.scalar(value, torch.int64 if stays_wide else dtype))
 
 
 def _evaluated(result: Any) -> Any:

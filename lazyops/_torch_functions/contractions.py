@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from lazyops import _views
 from lazyops._errors import ShapeError, Unsupported
+from lazyops._graph import views
 from lazyops._torch_functions.general import Lazy, promoted
 
 
@@ -61,7 +61,7 @@ def _einsum(equation: Any, *operands: Any) -> Lazy:
             lengths[label] = lengths[label] if size == 1 else size
         coordinates = [(0, ((order.index(label), 1),)) for label in labels]
         factors.append(
-            operand._wrap(_views.view(operand._node, [own.get(label, 1) for label in order], coordinates))
+            operand._wrap(views.view(operand._node, [own.get(label, 1) for label in order], coordinates))
         )
     dtype = functools.reduce(operator.mul, factors).dtype
     # torch sums an axis that one operand alone has with `sum`, which widens integers.

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from lazyops import _elementwise, _leaves, _nonzero, _shaping, _views
 from lazyops._errors import ShapeError, Unsupported
-from lazyops._expression import Expression, node_of, operand_of
-from lazyops._reduction_methods import Reducible, ValuesAndIndices
-from lazyops._shapes import axis_of, broadcast
-from lazyops._view_methods import integers
+from lazyops._evaluation import nonzero
+from lazyops._graph import elementwise, leaves, shaping, views
+from lazyops._graph.shapes import axis_of, broadcast
+from lazyops._methods.expression import Expression, node_of, operand_of
+from lazyops._methods.reductions import Reducible, ValuesAndIndices
+from lazyops._methods.views import integers
 
 Lazy = Any
 
@@ -25,27 +26,25 @@ def wrapper_of(*values: Any) -> Callable[..., Lazy]:
 
 
 def positions(like: Lazy, length: int) -> Lazy:
-    return like._wrap(_leaves.narrow_positions(length, 0, 1))
+    return like._wrap(leaves.narrow_positions(length, 0, 1))
 
 
 def promoted(*values: Any, factors: Sequence[Any] = ()) -> list[Any]:
     """In their common dtype, so that no step of a composite op works in a narrower one or changes it."""
-    dtype = _elementwise.result_dtype([operand_of(value) for value in values])
+    dtype = elementwise.result_dtype([operand_of(value) for value in values])
     if not dtype.is_floating_point and any(isinstance(factor, float) for factor in factors):
         raise Unsupported("integers need integer factors")
     return [value.to(dtype) if isinstance(value, Expression) else value for value in values]
 
 
 def _as_float(x: Lazy) -> Lazy:
-    return x._wrap(_elementwise.as_float(x._node))
+    return x._wrap(elementwise.as_float(x._node))
 
 
 def _where(condition: Lazy, input: Any = None, other: Any = None) -> Any:
     if input is None:
-        return _nonzero.positions(condition._node, as_tuple=True)
-    return wrapper_of(condition, input, other)(
-        _elementwise.where(*map(operand_of, (condition, input, other)))
-    )
+        return nonzero.positions(condition._node, as_tuple=True)
+    return wrapper_of(condition, input, other)(elementwise.where(*map(operand_of, (condition, input, other))))
 
 
 def _joining(join: Callable[..., Any]) -> Callable[..., Lazy]:
@@ -113,7 +112,7 @@ def _diag(x: Lazy, diagonal: int = 0) -> Lazy:
 
 
 def _diag_embed(x: Lazy, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Lazy:
-    zero, margin = x._wrap(_leaves.constant(0, x.dtype)), abs(operator.index(offset))
+    zero, margin = x._wrap(leaves.constant(0, x.dtype)), abs(operator.index(offset))
     rows = positions(x, x.size(-1) + margin)
     columns = rows - margin if margin else rows
     x = LAZY["cat"]([x, zero.expand(*x.shape[:-1], margin)], -1) if margin else x
@@ -135,7 +134,7 @@ def _meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Lazy, ...]:
     axes = list(range(len(vectors)))
     axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
     placed = (
-        x._wrap(_views.place(x._node, [axis][: x.ndim], len(axes)))
+        x._wrap(views.place(x._node, [axis][: x.ndim], len(axes)))
         for x, axis in zip(vectors, axes, strict=True)
     )
     return _broadcast_tensors(*placed)
@@ -152,7 +151,7 @@ def _isclose(a: Lazy, other: Lazy, rtol: float = 1e-5, atol: float = 1e-8, equal
 def _lerp(start: Lazy, end: Lazy, weight: Any) -> Lazy:
     """From the nearer end, so that both ends are exact."""
     near_start = (
-        start._wrap(_leaves.constant(abs(weight) < 0.5, torch.bool))
+        start._wrap(leaves.constant(abs(weight) < 0.5, torch.bool))
         if isinstance(weight, int | float)
         else abs(weight) < 0.5
     )
@@ -246,8 +245,8 @@ def _cdist(x1: Lazy, x2: Lazy, p: float = 2.0, compute_mode: Any = None) -> Lazy
 
 LAZY: dict[str, Callable[..., Any]] = {
     "torch.where": _where,
-    **dict.fromkeys(("cat", "concat", "concatenate"), _joining(_shaping.cat)),
-    "stack": _joining(_shaping.stack),
+    **dict.fromkeys(("cat", "concat", "concatenate"), _joining(shaping.cat)),
+    "stack": _joining(shaping.stack),
     "split": _split,
     "chunk": _chunk,
     "tile": _tile,

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from lazyops import _gathers, _leaves
 from lazyops._errors import ShapeError, Unsupported
-from lazyops._shapes import axis_of
+from lazyops._graph import gathers, leaves
+from lazyops._graph.shapes import axis_of
 from lazyops._torch_functions.general import Lazy, positions, promoted
 
 
@@ -69,9 +69,7 @@ def _one_hot(labels: Lazy, num_classes: int = -1) -> Lazy:
         raise Unsupported("it needs int64 labels")
     count = int(labels.max()) + 1 if num_classes == -1 else num_classes
     # Reading the labels from a range checks them.
-    checked = labels._wrap(
-        _gathers.pick(_leaves.iota(count), labels._node.shape, {0: labels._node}, "strict")
-    )
+    checked = labels._wrap(gathers.pick(leaves.iota(count), labels._node.shape, {0: labels._node}, "strict"))
     return (checked.unsqueeze(-1) == positions(labels, count)).long()
 
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lazyops import _options, _reductions, _views
-from lazyops._elementwise import cast
+from lazyops import _options
 from lazyops._errors import ShapeError
-from lazyops._evaluate import evaluate
+from lazyops._evaluation.evaluate import evaluate
 from lazyops._fuse.deferred import rebuilt
-from lazyops._shards import Reduction, ShortShard
+from lazyops._graph import reductions, views
+from lazyops._graph.elementwise import cast
+from lazyops._graph.shards import Reduction, ShortShard
 from lazyops._tensor import LazyTensor
 from lazyops.distributed._merges import Merge, Shards, merge_of
 from lazyops.distributed._ranks import Ranks, with_summed_gradient
@@ -120,7 +121,7 @@ def _local(reduction: Reduction) -> _Local:
     source, axes = reduction.source, reduction.axes
     if not _count(reduction):
         # One term, which the merge leaves out. It is a sum so that a backward pass reaches the inputs.
-        source = cast(_views.with_axes(_reductions.total(source, axes), axes), source.dtype)
+        source = cast(views.with_axes(reductions.total(source, axes), axes), source.dtype)
     merge = merge_of(reduction._replace(source=source))
     states = list(evaluate(merge.states))
     if reduction.name == "topk":

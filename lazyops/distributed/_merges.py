@@ -10,12 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lazyops import _reductions, _statistics, _views
-from lazyops._elementwise import absolute, apply, as_float, cast, detached, square, widened
 from lazyops._errors import ShapeError
-from lazyops._graph import Node, walk
-from lazyops._leaves import filled
-from lazyops._shards import Reduction
+from lazyops._graph import Node, reductions, statistics, views, walk
+from lazyops._graph.elementwise import absolute, apply, as_float, cast, detached, square, widened
+from lazyops._graph.leaves import filled
+from lazyops._graph.shards import Reduction
 from lazyops._tensor import LazyTensor
 
 
@@ -51,19 +50,19 @@ def _terms(reduction: Reduction, dtype: torch.dtype | None = None) -> Node:
 
 
 def _sum(reduction: Reduction) -> Merge:
-    total = _reductions.total(_terms(reduction, *reduction.arguments), reduction.axes)
+    total = reductions.total(_terms(reduction, *reduction.arguments), reduction.axes)
     if reduction.name == "mean":
         return Merge([total], lambda shards: [shards.states[0][0] / shards.counts[0]], is_additive=True)
     return Merge([total], lambda shards: [shards.states[0][0]], is_additive=True)
 
 
 def _product(reduction: Reduction) -> Merge:
-    product = _reductions.product(_terms(reduction, *reduction.arguments), reduction.axes)
+    product = reductions.product(_terms(reduction, *reduction.arguments), reduction.axes)
     return Merge([product], lambda shards: [LazyTensor(shards.states[0]).prod(0)])
 
 
 def _quantified(reduction: Reduction) -> Merge:
-    truth = _reductions.quantified(reduction.name, reduction.source, reduction.axes)
+    truth = reductions.quantified(reduction.name, reduction.source, reduction.axes)
     return Merge([truth], lambda shards: [getattr(shards.states[0], reduction.name)(0)])
 
 
@@ -77,12 +76,12 @@ def _extreme(reduction: Reduction) -> Merge:
     name, source, axes = reduction.name, _terms(reduction), reduction.axes
     side = "max" if "max" in name else "min"
     shares = name in ("amax", "amin") or reduction.arguments == ("shared",)
-    best = (_reductions.shared_extreme if shares else _reductions.extreme)(side, source, axes)
+    best = (reductions.shared_extreme if shares else reductions.extreme)(side, source, axes)
     states = [best]
     if "arg" in name:
-        states.append(_reductions.position_of_extreme(f"arg{side}", source, axes))
+        states.append(reductions.position_of_extreme(f"arg{side}", source, axes))
     if shares:
-        ties = _reductions.total(apply("eq", source, _views.with_axes(best, axes)), axes)
+        ties = reductions.total(apply("eq", source, views.with_axes(best, axes)), axes)
         states.append(ties if _needs_gradient(source) else filled(best.shape, 1, torch.int64, best.device))
 
     def finish(shards: Shards) -> list[Tensor]:
@@ -111,7 +110,7 @@ def _topk(reduction: Reduction) -> Merge:
     (axis,), (k, largest), source = reduction.axes, reduction.arguments, _terms(reduction)
     kept = min(k, source.shape[axis])
     # All ranks send k candidates, of which a short shard has fewer.
-    states = [_views.move(each, axis, -1) for each in _reductions.topk(source, kept, axis, largest)]
+    states = [views.move(each, axis, -1) for each in reductions.topk(source, kept, axis, largest)]
 
     def finish(shards: Shards) -> list[Tensor]:
         if k > sum(shards.counts):
@@ -131,7 +130,7 @@ def _topk(reduction: Reduction) -> Merge:
 
 def _logsumexp(reduction: Reduction) -> Merge:
     """Merging logarithms instead would give a NaN gradient wherever one rank's sum is zero."""
-    shift, scaled = _statistics.shifted_sum_of_exponentials(
+    shift, scaled = statistics.shifted_sum_of_exponentials(
         widened(as_float(reduction.source)), reduction.axes
     )
 
@@ -146,9 +145,9 @@ def _logsumexp(reduction: Reduction) -> Merge:
 def _variance(reduction: Reduction) -> Merge:
     """Each rank sums its deviations from its own rounded mean, which stays accurate far from zero."""
     source, axes, (correction,) = _terms(reduction), reduction.axes, reduction.arguments
-    pivot = detached(_statistics.mean(source, axes))
-    deviations = apply("sub", source, _views.with_axes(pivot, axes))
-    states = [pivot, _reductions.total(deviations, axes), _reductions.total(square(deviations), axes)]
+    pivot = detached(statistics.mean(source, axes))
+    deviations = apply("sub", source, views.with_axes(pivot, axes))
+    states = [pivot, reductions.total(deviations, axes), reductions.total(square(deviations), axes)]
 
     def finish(shards: Shards) -> list[Tensor]:
         pivots, sums, squares = (each.double() for each in shards.states)
@@ -168,7 +167,7 @@ def _norm(reduction: Reduction) -> Merge:
     source = _terms(reduction, dtype)
     if math.isinf(p):
         return _extreme(reduction._replace(name="amax" if p > 0 else "amin", source=absolute(source)))
-    norm = _statistics.norm(source, reduction.axes, p)
+    norm = statistics.norm(source, reduction.axes, p)
     return Merge([norm], lambda shards: [LazyTensor(shards.states[0]).norm(p or 1, 0)])
 
 

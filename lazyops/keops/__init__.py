@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyops._cache import cache_clear
+from lazyops._evaluation.cache import cache_clear
 from lazyops.keops import _installation, config, numpy, torch
 from lazyops.keops._arrays import NUMPY, TORCH, Arrays, tensor_of
 from lazyops.keops._parsing import FormulaError

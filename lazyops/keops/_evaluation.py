@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazyops import _leaves, _shaping, _views
-from lazyops._derived import Derived, Graph, Slot
-from lazyops._elementwise import cast
 from lazyops._errors import DeviceError, ShapeError
-from lazyops._evaluate import evaluate_recipe
+from lazyops._evaluation.evaluate import evaluate_recipe
+from lazyops._evaluation.plans import MAX_PLANS
 from lazyops._gradients.pullback import passes_gradient
-from lazyops._graph import CPU, MAX_NODES, Node, Recipe, Shape, walk, with_data
-from lazyops._plans import MAX_PLANS
-from lazyops._shapes import broadcast
+from lazyops._graph import CPU, MAX_NODES, Node, Recipe, Shape, leaves, shaping, views, walk, with_data
+from lazyops._graph.derived import Derived, Graph, Slot
+from lazyops._graph.elementwise import cast
+from lazyops._graph.shapes import broadcast
 from lazyops.keops import _operations, _ranges, _reductions, _settings
 from lazyops.keops._arrays import tensor_of
 from lazyops.keops._reductions import Domain, Reduction
@@ -58,7 +57,7 @@ class Data(NamedTuple):
         layouts, tensors, numbers = [], [], []
         for variable, value in zip(variables, values, strict=True):
             if isinstance(value, float):
-                numbers.append(_leaves.scalar(value, dtype).data)
+                numbers.append(leaves.scalar(value, dtype).data)
                 shape = None
             else:
                 if isinstance(value, list):
@@ -126,7 +125,7 @@ def _compiled(
         kind: sum(step[0] == kind for step in mask.steps) if mask else 0 for kind in ("input", "scalar")
     }
     if mask is not None:
-        kept = _views.place(Graph.of(mask).outputs[0], [rank - 3, rank - 2], rank)
+        kept = views.place(Graph.of(mask).outputs[0], [rank - 3, rank - 2], rank)
     variables, inputs = [], []
     for shape, batch, length, dim, category in layouts:
         kind = "scalar" if shape is None else "input"
@@ -134,12 +133,12 @@ def _compiled(
         counts[kind] += 1
         inputs += [leaf] * (kind == "input")
         own = (*batch, *(length if category == axis else 1 for axis in (0, 1)), dim)
-        node = leaf if category is None else _shaping.reshape(leaf, (*[1] * (rank - len(own)), *own))
+        node = leaf if category is None else shaping.reshape(leaf, (*[1] * (rank - len(own)), *own))
         if reduction.sums_in_float64 and kind == "input":
             # Repeated for the pairs while in float64, so that its gradient is summed in float64 too.
-            node = cast(_views.broadcast_to(cast(node, torch.float64), (*pairs, dim)), dtype)
+            node = cast(views.broadcast_to(cast(node, torch.float64), (*pairs, dim)), dtype)
         variables.append(node)
-    values = _operations.build(formula, variables, _leaves.filled([1] * rank, 1, dtype), pairs)
+    values = _operations.build(formula, variables, leaves.filled([1] * rank, 1, dtype), pairs)
     results = _reductions.results(Domain(reduction, pairs, kept), values, dtype)
     derived = Derived.of(results)
     if (count := len(derived.recipe.steps)) > MAX_NODES:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lazyops import _blocks, _torch_internals, _views
-from lazyops._blocks import Tables
+from lazyops import _torch_internals
 from lazyops._errors import ShapeError
-from lazyops._graph import Node
+from lazyops._graph import Node, blocks, views
+from lazyops._graph.blocks import Tables
 
 _NAMES = (("ranges_i", "slices_i", "redranges_j"), ("ranges_j", "slices_j", "redranges_i"))
 
@@ -30,8 +30,8 @@ def mask(ranges: Any, shape: tuple[int, int], device: torch.device, axis: int) -
     by_row = _tables(ranges[:3], _NAMES[0], shape, device)
     by_column = _tables(ranges[3:], _NAMES[1], (shape[1], shape[0]), device)
     if axis == 1:
-        return _blocks.node(by_row, by_column)
-    return _views.transpose(_blocks.node(by_column, by_row), 0, 1)
+        return blocks.node(by_row, by_column)
+    return views.transpose(blocks.node(by_column, by_row), 0, 1)
 
 
 class _Stamp:
@@ -68,8 +68,8 @@ def _tables(
 def _built(
     arrays: Sequence[Any], names: Sequence[str], shape: tuple[int, int], device: torch.device
 ) -> Tables:
-    with _blocks.making_tables():
-        groups, ends, ranges = (_blocks.integers(*each, device) for each in zip(names, arrays, strict=True))
+    with blocks.making_tables():
+        groups, ends, ranges = (blocks.integers(*each, device) for each in zip(names, arrays, strict=True))
         groups, ranges = _intervals(names[0], groups), _intervals(names[2], ranges)
         if ends.shape != (len(groups),):
             raise ShapeError(
@@ -92,7 +92,7 @@ def _built(
         # Ranges after the last slice belong to no group.
         owners = torch.searchsorted(ends.contiguous(), torch.arange(len(ranges), device=device), right=True)
         places = torch.cat([order.argsort(), order.new_zeros(1)])
-        return _blocks.tables(shape, ordered, places[owners], ranges * (owners < len(groups))[:, None])
+        return blocks.tables(shape, ordered, places[owners], ranges * (owners < len(groups))[:, None])
 
 
 def _intervals(name: str, table: Tensor) -> Tensor:

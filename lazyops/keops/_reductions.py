@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazyops import _leaves, _reductions, _statistics, _views
-from lazyops._elementwise import apply, cast, where
 from lazyops._errors import ShapeError
-from lazyops._graph import Node, Shape
+from lazyops._graph import Node, Shape, leaves, reductions, statistics, views
+from lazyops._graph.elementwise import apply, cast, where
 from lazyops.keops._operations.definition import Pair, Value, as_vector, constant, joined
 
 
@@ -43,7 +42,7 @@ class Domain(NamedTuple):
         vector = as_vector(value)
         if self.reduction.sums_in_float64:
             vector = cast(vector, torch.float64)
-        vector = _views.broadcast_to(vector, (*self.shape, vector.shape[-1]))
+        vector = views.broadcast_to(vector, (*self.shape, vector.shape[-1]))
         return vector if self.kept is None else where(self.kept, vector, constant(identity, vector))
 
     def require_terms(self, count: int) -> None:
@@ -57,14 +56,14 @@ class Domain(NamedTuple):
 def _total(domain: Domain, value: Value) -> Node:
     if isinstance(value, Pair):
         return as_vector(Pair(*(_total(domain, part) for part in value)))
-    return _reductions.total(domain.terms(value, 0), [domain.axis])
+    return reductions.total(domain.terms(value, 0), [domain.axis])
 
 
 def _extreme(name: str, parts: slice, domain: Domain, value: Value) -> list[Node]:
     domain.require_terms(1)
     terms, axes = domain.terms(value, math.inf if name == "min" else -math.inf), [domain.axis]
-    positions = _reductions.position_of_extreme(f"arg{name}", terms, axes)
-    return [_reductions.extreme(name, terms, axes), positions][parts]
+    positions = reductions.position_of_extreme(f"arg{name}", terms, axes)
+    return [reductions.extreme(name, terms, axes), positions][parts]
 
 
 def _smallest(parts: slice, domain: Domain, value: Value) -> list[Node]:
@@ -72,10 +71,10 @@ def _smallest(parts: slice, domain: Domain, value: Value) -> list[Node]:
     count = domain.reduction.k
     assert count is not None
     domain.require_terms(count)
-    terms = _views.move(domain.terms(value, math.inf), domain.axis, -2)
+    terms = views.move(domain.terms(value, math.inf), domain.axis, -2)
     is_scalar = terms.shape[-1] == 1
-    values, indices = _reductions.topk(
-        _views.squeeze(terms, -1) if is_scalar else terms, count, -1 if is_scalar else -2, largest=False
+    values, indices = reductions.topk(
+        views.squeeze(terms, -1) if is_scalar else terms, count, -1 if is_scalar else -2, largest=False
     )
     if domain.kept is not None:  # as in KeOps, a row with too few terms ends in zeros
         is_missing = apply("eq", values, constant(math.inf, values))
@@ -87,12 +86,12 @@ def _shift_and_sum(domain: Domain, exponent: Value, weights: Value | None = None
     """The largest exponent, which has no gradient, and the sum of weights * exp(exponent - that)."""
     terms, axis = domain.terms(exponent, -math.inf), domain.axis
     if not domain.shape[axis]:
-        shift = _leaves.filled((*terms.shape[:axis], *terms.shape[axis + 1 :]), 0, terms.dtype)
+        shift = leaves.filled((*terms.shape[:axis], *terms.shape[axis + 1 :]), 0, terms.dtype)
     else:
-        shift = _reductions.reduce("shift", terms, axis, terms.dtype)
+        shift = reductions.reduce("shift", terms, axis, terms.dtype)
         if weights is None:
-            return shift, _reductions.reduce("sumexp", terms, axis, terms.dtype)
-    gaps = apply("rounded_sub", cast(as_vector(exponent), terms.dtype), _views.unsqueeze(shift, axis))
+            return shift, reductions.reduce("sumexp", terms, axis, terms.dtype)
+    gaps = apply("rounded_sub", cast(as_vector(exponent), terms.dtype), views.unsqueeze(shift, axis))
     if domain.kept is not None:  # a pair that is left out may overflow, and turn its zero gradient into NaN
         gaps = where(domain.kept, gaps, constant(0, gaps))
     scaled = apply("exp", gaps)
@@ -101,7 +100,7 @@ def _shift_and_sum(domain: Domain, exponent: Value, weights: Value | None = None
 
 def _log_sum_exp(domain: Domain, exponent: Value, weights: Value | None = None) -> list[Node]:
     if weights is None:
-        return [_statistics.logsumexp(domain.terms(exponent, -math.inf), [domain.axis])]
+        return [statistics.logsumexp(domain.terms(exponent, -math.inf), [domain.axis])]
     shift, total = _shift_and_sum(domain, exponent, weights)
     return [apply("add", shift, apply("log", total))]
 

@@ -14,8 +14,9 @@ from codegen import bounds, ir
 from codegen.program import Kernel, size_in_bytes
 from codegen.runtime import stages
 from codegen.runtime.backends import backend_for
-from lazyops import _plans, _torch_internals
-from lazyops._evaluate import setting_for
+from lazyops import _torch_internals
+from lazyops._evaluation import plans
+from lazyops._evaluation.evaluate import setting_for
 from lazyops._expansion import Layout
 from lazyops._graph import Recipe, with_data
 from lazyops._tensor import LazyTensor
@@ -39,7 +40,7 @@ class Prepared:
         self._setting = setting_for(self._recipe, formula.device)
 
     def __call__(self) -> Tensor:
-        return _plans.launch(self._recipe, self._tensors, self._scalars, self._setting)[0]
+        return plans.launch(self._recipe, self._tensors, self._scalars, self._setting)[0]
 
     def reading(self, moves: Sequence[tuple[Tensor, Tensor]]) -> Prepared:
         """The same formula, on the second of each pair in place of the first. They share their storage."""
@@ -56,12 +57,12 @@ class Prepared:
 
     def peak_bytes(self) -> int:
         """Of its result and temporaries, from its schedule. Nothing is compiled or run."""
-        return _peak_bytes(self._recipe, _plans.layouts_of(self._tensors), self._setting)
+        return _peak_bytes(self._recipe, plans.layouts_of(self._tensors), self._setting)
 
 
-@functools.lru_cache(maxsize=_plans.MAX_PLANS)
-def _peak_bytes(recipe: Recipe, layouts: tuple[Layout, ...], setting: _plans.Setting) -> int:
-    formula, _ = _plans.for_compiler(recipe, layouts, setting.device, False)
+@functools.lru_cache(maxsize=plans.MAX_PLANS)
+def _peak_bytes(recipe: Recipe, layouts: tuple[Layout, ...], setting: plans.Setting) -> int:
+    formula, _ = plans.for_compiler(recipe, layouts, setting.device, False)
     backend = backend_for(setting.backend, setting.device, setting.precision)
     module = backend.generate(bounds.with_checks(formula)[0] if setting.check_bounds else formula)
 

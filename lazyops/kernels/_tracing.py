@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from lazyops import _torch_internals
-from lazyops._cache import cache_info
-from lazyops._elementwise import cast, detached
 from lazyops._errors import ShapeError, unsupported
+from lazyops._evaluation.cache import cache_info
 from lazyops._fuse import trace
 from lazyops._fuse.deferred import tensors_in
 from lazyops._fuse.outcome import Result
 from lazyops._fuse.values import SIZE_FLOOR, SIZE_RATIO
-from lazyops._shapes import broadcast
+from lazyops._graph.elementwise import cast, detached
+from lazyops._graph.shapes import broadcast
 from lazyops._tensor import LazyTensor
 
 

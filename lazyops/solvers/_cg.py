@@ -13,7 +13,7 @@ from torch import Tensor
 from lazyops import _options, _torch_internals
 from lazyops._arguments import as_tensor, require_count, require_number
 from lazyops._errors import DTypeError, ShapeError, users_stack_level
-from lazyops._shapes import broadcast
+from lazyops._graph.shapes import broadcast
 from lazyops._tensor import LazyTensor
 from lazyops.solvers._implicit import with_derivatives
 from lazyops.solvers._iteration import Ending, Operator, column_norms, column_scales, iterate

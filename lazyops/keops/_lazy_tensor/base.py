@@ -11,7 +11,7 @@ import torch
 
 from lazyops._errors import ShapeError
 from lazyops._graph import Shape
-from lazyops._shapes import broadcast
+from lazyops._graph.shapes import broadcast
 from lazyops.keops import _terms
 from lazyops.keops._arrays import PARTS_OF_COMPLEX, Arrays, dtype_name
 from lazyops.keops._clusters import swap_axes

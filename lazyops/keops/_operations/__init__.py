@@ -7,9 +7,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from lazyops import _views
 from lazyops._errors import ShapeError
-from lazyops._graph import Node, Shape
+from lazyops._graph import Node, Shape, views
 from lazyops.keops._operations import calculus, complex_numbers, elementwise, recurrences, vectors
 from lazyops.keops._operations.definition import Operation, Value, as_pair, as_vector
 from lazyops.keops._terms import Formula, Term, number
@@ -83,7 +82,7 @@ def build(formula: Formula, variables: Sequence[Node], one: Node, pairs: Shape) 
     for name, _, operands in steps:
         if name != "Var" and "v" in (kinds := OPERATIONS[name].arguments):
             slot = steps[operands[kinds.index("v")]][1]
-            variables[slot] = _views.broadcast_to(variables[slot], (*pairs, variables[slot].shape[-1]))
+            variables[slot] = views.broadcast_to(variables[slot], (*pairs, variables[slot].shape[-1]))
     values: list[Value] = []
     for name, parameters, operands in steps:
         if name == "Var":

@@ -8,10 +8,9 @@ from __future__ import annotations
 import functools
 import sys
 
-from lazyops import _leaves, _views
-from lazyops._elementwise import apply, cast
 from lazyops._gradients.pullback import Pullback
-from lazyops._graph import MAX_NODES, Node, walk
+from lazyops._graph import MAX_NODES, Node, leaves, views, walk
+from lazyops._graph.elementwise import apply, cast
 from lazyops.keops._operations.definition import Operation, components, joined, require, zeros
 from lazyops.keops._operations.vectors import along_vector
 
@@ -28,20 +27,20 @@ def _gradient(f: Node, x: Node, cotangent: Node) -> Node:
     pullback = Pullback([x], data_elements=sys.maxsize)
     if not pullback.is_active(f):
         return zeros(x, x.shape[-1])
-    return pullback([(f, _views.broadcast_to(cotangent, f.shape))])[x]
+    return pullback([(f, views.broadcast_to(cotangent, f.shape))])[x]
 
 
 def _differential(f: Node, x: Node, tangent: Node) -> Node:
     """The gradient is linear in its cotangent, and the gradient of that is the forward derivative."""
-    unknown = _leaves.filled((*x.shape[:-1], f.shape[-1]), 0, f.dtype)
+    unknown = leaves.filled((*x.shape[:-1], f.shape[-1]), 0, f.dtype)
     return _gradient(_gradient(f, x, unknown), unknown, tangent)
 
 
 def _jacobian_rows(f: Node, x: Node) -> list[Node]:
     dim, rank = f.shape[-1], len(f.shape)
     _require_room(f, dim)
-    positions = _leaves.positions(dim, rank - 1, rank)
-    units = (apply("eq", positions, _leaves.constant(k, positions.dtype)) for k in range(dim))
+    positions = leaves.positions(dim, rank - 1, rank)
+    units = (apply("eq", positions, leaves.constant(k, positions.dtype)) for k in range(dim))
     return [_gradient(f, x, cast(unit, f.dtype)) for unit in units]
 
 
@@ -51,7 +50,7 @@ def _divergence(f: Node, x: Node) -> Node:
 
 
 def _gradient_of_sum(f: Node, x: Node) -> Node:
-    return _gradient(f, x, _leaves.constant(1, f.dtype))
+    return _gradient(f, x, leaves.constant(1, f.dtype))
 
 
 def _dimension_of_gradient(f: int, x: int, cotangent: int) -> int:

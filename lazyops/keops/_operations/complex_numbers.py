@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
-from lazyops._elementwise import apply, square
 from lazyops._graph import Node
+from lazyops._graph.elementwise import apply, square
 from lazyops.keops._operations.definition import Operation, Pair, common, require, zeros
 from lazyops.keops._operations.vectors import along_vector, repeated
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from lazyops import _leaves, _shaping, _views
 from lazyops._errors import ShapeError
-from lazyops._graph import Node
+from lazyops._graph import Node, leaves, shaping, views
 
 
 class Pair(NamedTuple):
@@ -52,20 +51,20 @@ def common(*dims: int) -> int:
 
 
 def constant(value: float, like: Node) -> Node:
-    return _leaves.constant(value, like.dtype)
+    return leaves.constant(value, like.dtype)
 
 
 def zeros(like: Node, dim: int) -> Node:
-    return _leaves.filled((*[1] * (len(like.shape) - 1), dim), 0, like.dtype)
+    return leaves.filled((*[1] * (len(like.shape) - 1), dim), 0, like.dtype)
 
 
 def components(vector: Node, start: int, stop: int | None = None, step: int = 1) -> Node:
-    return _views.subscript(vector, [*[slice(None)] * (len(vector.shape) - 1), slice(start, stop, step)])
+    return views.subscript(vector, [*[slice(None)] * (len(vector.shape) - 1), slice(start, stop, step)])
 
 
 def reshaped(vector: Node, *sizes: int, merging: int = 1) -> Node:
     """With other sizes in place of the last `merging` axes."""
-    return _shaping.reshape(vector, (*vector.shape[:-merging], *sizes))
+    return shaping.reshape(vector, (*vector.shape[:-merging], *sizes))
 
 
 def joined(*pieces: Node) -> Node:
@@ -73,13 +72,13 @@ def joined(*pieces: Node) -> Node:
     if len(pieces) == 1:
         return pieces[0]
     outer = [max(sizes) * (0 not in sizes) for sizes in zip(*(p.shape[:-1] for p in pieces), strict=True)]
-    return _shaping.cat([_views.broadcast_to(piece, (*outer, piece.shape[-1])) for piece in pieces], -1)
+    return shaping.cat([views.broadcast_to(piece, (*outer, piece.shape[-1])) for piece in pieces], -1)
 
 
 def stacked(pair: Pair) -> Node:
     """With a new last axis for the two parts."""
     dim = max(part.shape[-1] for part in pair)
-    return joined(*(_views.unsqueeze(_views.broadcast_to(x, (*x.shape[:-1], dim)), -1) for x in pair))
+    return joined(*(views.unsqueeze(views.broadcast_to(x, (*x.shape[:-1], dim)), -1) for x in pair))
 
 
 def as_vector(value: Value) -> Node:

@@ -6,9 +6,8 @@ import functools
 import math
 from collections.abc import Callable
 
-from lazyops import _leaves
-from lazyops._elementwise import apply, cast, power, reciprocal, square, where
-from lazyops._graph import Node
+from lazyops._graph import Node, leaves
+from lazyops._graph.elementwise import apply, cast, power, reciprocal, square, where
 from lazyops.keops._operations.definition import Operation, common, constant, require, zeros
 
 # Below this, the slope of sin(x) / x cancels, and a series that is exact to float64 takes over.
@@ -74,7 +73,7 @@ def _dimension_of_rounded(dim: int, decimals: int) -> int:
 
 
 def _filled(like: Node, value: float) -> Node:
-    return _leaves.filled(like.shape, value, like.dtype)
+    return leaves.filled(like.shape, value, like.dtype)
 
 
 def _mapping(arguments: str, build: Callable[..., Node], *defaults: int) -> Operation:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from lazyops._elementwise import apply, cast, square, where
 from lazyops._errors import ShapeError
 from lazyops._graph import Node
+from lazyops._graph.elementwise import apply, cast, square, where
 from lazyops.keops._operations.definition import Operation, components, constant, require
 
 # Each cell of an unrolled table adds to the time of a compilation.

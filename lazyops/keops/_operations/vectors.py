@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from lazyops import _leaves, _reductions, _views
-from lazyops._elementwise import apply, cast, square
-from lazyops._graph import Node
+from lazyops._graph import Node, leaves, reductions, views
+from lazyops._graph.elementwise import apply, cast, square
 from lazyops.keops._operations.definition import (
     Operation,
     common,
@@ -27,8 +26,8 @@ Sizes = Sequence[int]
 def along_vector(name: str, x: Node) -> Node:
     axis = len(x.shape) - 1
     if name.startswith("arg"):
-        return cast(_views.unsqueeze(_reductions.reduce(name, x, axis, torch.int64), axis), x.dtype)
-    return x if x.shape[axis] == 1 else _views.unsqueeze(_reductions.reduce(name, x, axis, x.dtype), axis)
+        return cast(views.unsqueeze(reductions.reduce(name, x, axis, torch.int64), axis), x.dtype)
+    return x if x.shape[axis] == 1 else views.unsqueeze(reductions.reduce(name, x, axis, x.dtype), axis)
 
 
 def dot(a: Node, b: Node) -> Node:
@@ -36,7 +35,7 @@ def dot(a: Node, b: Node) -> Node:
 
 
 def repeated(x: Node, dim: int) -> Node:
-    return _views.broadcast_to(x, (*x.shape[:-1], dim))
+    return views.broadcast_to(x, (*x.shape[:-1], dim))
 
 
 def _squared_norm(x: Node) -> Node:
@@ -57,14 +56,14 @@ def _padded(x: Node, start: int, dim: int) -> Node:
 
 
 def _one_hot(x: Node, dim: int) -> Node:
-    positions = cast(_leaves.positions(dim, len(x.shape) - 1, len(x.shape)), x.dtype)
+    positions = cast(leaves.positions(dim, len(x.shape) - 1, len(x.shape)), x.dtype)
     return cast(apply("eq", rounded(x), positions), x.dtype)
 
 
 def _spread(x: Node, sizes: Sizes, places: Sizes, rank: int) -> Node:
     """The vector as a tensor of these sizes, whose axes are at the given places among `rank` last axes."""
     outer = len(x.shape) - 1
-    return _views.place(reshaped(x, *sizes), [*range(outer), *(outer + k for k in places)], outer + rank)
+    return views.place(reshaped(x, *sizes), [*range(outer), *(outer + k for k in places)], outer + rank)
 
 
 def _tensor_dot(
@@ -77,11 +76,11 @@ def _tensor_dot(
     for x, sizes, summed in ((a, sizes_a, summed_a), (b, sizes_b, summed_b)):
         places = [kept + summed.index(k) if k in summed else next(destinations) for k in range(len(sizes))]
         factors.append(_spread(x, sizes, places, rank))
-    result = _reductions.total(apply("mul", *factors), range(outer + kept, outer + rank))
+    result = reductions.total(apply("mul", *factors), range(outer + kept, outer + rank))
     return (
         reshaped(result, math.prod(result.shape[outer:]), merging=kept)
         if kept
-        else _views.unsqueeze(result, -1)
+        else views.unsqueeze(result, -1)
     )
 
 
@@ -101,7 +100,7 @@ def _vector_times_matrix(vector: Node, matrix: Node) -> Node:
 
 
 def _outer(op: str, a: Node, b: Node) -> Node:
-    table = apply(op, _views.unsqueeze(a, -1), _views.unsqueeze(b, -2))
+    table = apply(op, views.unsqueeze(a, -1), views.unsqueeze(b, -2))
     return reshaped(table, a.shape[-1] * b.shape[-1], merging=2)
 
 

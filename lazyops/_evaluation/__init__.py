@@ -1,0 +1,1 @@
+"""From a graph to tensors: plans, their cache, and the way through autograd."""

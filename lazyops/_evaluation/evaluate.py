@@ -1,0 +1,73 @@
+"""From nodes to tensors."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from codegen.emit.explanation import readable_bytes
+from lazyops import _options, _torch_internals
+from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
+from lazyops._evaluation import autograd
+from lazyops._evaluation.plans import MAX_PLANS, Setting
+from lazyops._graph import Node, Recipe, device_of, with_data
+from lazyops._graph.derived import Graph, Strides
+
+LARGE_RESULT_BYTES = 256 * 2**20
+LARGE_RESULT_RATIO = 100
+
+_settings: dict[Hashable, Setting] = {}
+
+
+def evaluate(roots: Sequence[Node], last_axis_reduction: bool = False) -> Sequence[torch.Tensor]:
+    """The roots are distinct and on one device."""
+    if torch.compiler.is_compiling():
+        results: Sequence[torch.Tensor] = torch.compiler.disable(evaluate)(roots, last_axis_reduction)
+        return results
+    device = device_of(roots[0])
+    with _torch_internals.without_torch_functions():
+        recipe, tensors, scalars = with_data(roots, device)
+        results = evaluate_recipe(recipe, tensors, scalars, device)
+        if last_axis_reduction and _bytes(roots) > LARGE_RESULT_BYTES:
+            warn_once_if_large(recipe, tuple(tensor.stride() for tensor in tensors))
+        return results
+
+
+def evaluate_recipe(
+    recipe: Recipe, tensors: Sequence[torch.Tensor], scalars: Sequence[float], device: torch.device
+) -> Sequence[torch.Tensor]:
+    setting = _settings.get((device, _options.choices())) or setting_for(recipe, device)
+    return autograd.run(recipe, tensors, scalars, setting)
+
+
+def setting_for(recipe: Recipe, device: torch.device) -> Setting:
+    if device.type == "meta":
+        shape = recipe.steps[recipe.outputs[0]][2]
+        raise DeviceError(f"a formula of shape {shape} on the meta device has no data to evaluate")
+    options, chosen = choices = _options.choices()
+    setting = Setting(device, _options.backend_on(device.type), options.check_bounds, options.precision)
+    is_fallback = device.type == "cuda" and not chosen and setting.backend == "torch"
+    if not is_fallback:  # which warns at each call
+        _settings[device, choices] = setting
+    return setting
+
+
+def _bytes(nodes: Sequence[Node]) -> int:
+    return sum([node.numel * node.dtype.itemsize for node in nodes])
+
+
+@functools.lru_cache(maxsize=MAX_PLANS)
+def warn_once_if_large(recipe: Recipe, strides: tuple[Strides, ...]) -> None:
+    graph = Graph.of(recipe)
+    inputs = zip(graph.inputs, graph.stored_elements(strides), strict=True)
+    read, stored = sum(leaf.dtype.itemsize * count for leaf, count in inputs), _bytes(graph.outputs)
+    if stored > LARGE_RESULT_RATIO * read:
+        warnings.warn(
+            f"this reduction stores shape {graph.outputs[0].shape}, {readable_bytes(stored)}, from "
+            f"{readable_bytes(read)} of inputs. If it is an intermediate value, pass lazy=True.",
+            LargeResultWarning,
+            stacklevel=users_stack_level(),
+        )

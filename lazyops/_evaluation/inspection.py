@@ -1,0 +1,59 @@
+"""What a formula would run. Nothing here compiles, and nothing needs a GPU or Triton."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from codegen import bounds
+from codegen.emit import explanation, notation
+from codegen.formula import Formula
+from codegen.lowering import lower
+from codegen.runtime import backends
+from lazyops import _options, _torch_internals
+from lazyops._evaluation import plans
+from lazyops._graph import CPU, Node, device_of, with_data
+
+REPR_LINES = 8
+
+
+def formula_of(nodes: Sequence[Node], for_signature: bool = False) -> Formula:
+    device = device_of(nodes[0]) if nodes else CPU
+    recipe, tensors, _ = with_data(nodes, device)
+    # A tensor under `torch.func` has no address.
+    in_transform = _torch_internals.in_transform() or device.type == "meta"
+    layouts = [(tensor.stride(), True) for tensor in tensors] if in_transform else plans.layouts_of(tensors)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return plans.for_compiler(recipe, layouts, device, deterministic, for_signature).formula
+
+
+def _as_evaluated(nodes: Sequence[Node]) -> tuple[Formula, tuple[bounds.Check, ...]]:
+    formula = formula_of(nodes)
+    return bounds.with_checks(formula) if _options.current.get().check_bounds else (formula, ())
+
+
+def signature(nodes: Sequence[Node]) -> str:
+    return formula_of(nodes, for_signature=True).signature()
+
+
+def source(nodes: Sequence[Node], target: str) -> str:
+    _options.require_one_of("target", target, backends.NAMES)
+    backend = backends.backend_for(target, device_of(nodes[0]), _options.current.get().precision)
+    return backend.source(backend.generate(_as_evaluated(nodes)[0]))
+
+
+def explain(nodes: Sequence[Node]) -> str:
+    device = device_of(nodes[0])
+    backend = backends.backend_for(_options.backend_on(device.type), device, _options.current.get().precision)
+    formula, checks = _as_evaluated(nodes)
+    return explanation.explain(backend.generate(formula), backend.description, len(checks))
+
+
+def summary(node: Node) -> str:
+    heading = f"LazyTensor(shape={node.shape}, dtype={node.dtype}, device='{device_of(node)}')"
+    try:
+        lines = notation.formulas(lower(formula_of([node])), REPR_LINES)
+    except ValueError as error:  # too many nodes, or an input that has changed shape
+        lines = [f"cannot be evaluated: {error}"]
+    return "\n  ".join([heading, *lines])

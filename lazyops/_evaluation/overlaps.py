@@ -1,0 +1,46 @@
+"""Gradients for huge inputs that repeat their elements, as an expanded tensor or one of windows does.
+
+Autograd wants a gradient of the input's whole shape. So such an input is read as a view of the tensor that it
+was taken from, which gets the gradient directly.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from codegen import formula
+from lazyops import _torch_internals
+from lazyops._graph import Node, Recipe, views
+from lazyops._graph.derived import Derived, Graph, Strides, replaced
+
+# A smaller input gets its own gradient, which hooks and `autograd.grad` can then see.
+MIN_ELEMENTS = 2**22
+MIN_REPEATS = 4
+
+
+def memory_behind(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The vector of memory that it shows, with a gradient, if its own would be far larger."""
+    base = _torch_internals.base_of(tensor)
+    if tensor.numel() < MIN_ELEMENTS or base is None or tensor.is_leaf or tensor.retains_grad:
+        return None
+    span = formula.span(tensor.shape, tensor.stride())
+    is_plain = base.requires_grad and base.dtype is tensor.dtype and base.is_contiguous()
+    start = int(tensor.storage_offset() - base.storage_offset())
+    if not is_plain or MIN_REPEATS * span > tensor.numel() or not 0 <= start <= base.numel() - span:
+        return None
+    return base.view(-1)[start : start + span]
+
+
+@functools.lru_cache(maxsize=64)
+def reading_memory(recipe: Recipe, layouts: Sequence[tuple[int, Strides] | None]) -> Derived:
+    """The recipe that takes a vector of the given length in place of each input that has a layout."""
+    graph, rereads = Graph.of(recipe), {}
+    for leaf, layout in zip(graph.inputs, layouts, strict=True):
+        if layout is not None:
+            memory = Node("input", None, (layout[0],), leaf.dtype, data=leaf.data)
+            terms = tuple((axis, stride) for axis, stride in enumerate(layout[1]) if stride)
+            rereads[leaf] = views.view(memory, leaf.shape, [(0, terms)])
+    return Derived.of(replaced(graph.outputs, rereads))

@@ -1,0 +1,63 @@
+"""From a recipe and plain tensors to results, through a cache of plans."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from codegen.runtime.backends import backend_for
+from codegen.runtime.plan import Plan
+from lazyops._expansion import Expanded, Layout, expanded
+from lazyops._graph import Recipe
+from lazyops._graph.derived import Derived
+
+MAX_PLANS = 1024
+
+
+class Setting(NamedTuple):
+    """Where and how a call runs. Its backward pass may be in another thread, and so takes this along."""
+
+    device: torch.device
+    backend: str
+    check_bounds: bool
+    precision: str
+
+
+def layouts_of(tensors: Sequence[torch.Tensor]) -> tuple[Layout, ...]:
+    layouts = []
+    for tensor in tensors:
+        address = tensor.data_ptr()
+        if not address and tensor.numel():
+            raise TypeError(f"a {type(tensor).__name__} of shape {tuple(tensor.shape)} has no memory to read")
+        layouts.append((tensor.stride(), address % 16 == 0))
+    return tuple(layouts)
+
+
+def for_compiler(
+    recipe: Recipe,
+    layouts: Sequence[Layout],
+    device: torch.device,
+    deterministic: bool,
+    for_signature: bool = False,
+) -> Expanded:
+    return expanded(recipe, layouts, deterministic, device.type != "mps", for_signature)
+
+
+@functools.lru_cache(maxsize=MAX_PLANS)
+def plan_for(
+    recipe: Recipe, layouts: tuple[Layout, ...], setting: Setting, deterministic: bool
+) -> tuple[Plan, Derived]:
+    formula, slots = for_compiler(recipe, layouts, setting.device, deterministic)
+    backend = backend_for(setting.backend, setting.device, setting.precision)
+    return Plan(formula, backend, setting.check_bounds), slots
+
+
+def launch(
+    recipe: Recipe, tensors: Sequence[torch.Tensor], scalars: Sequence[float], setting: Setting
+) -> list[torch.Tensor]:
+    tensors = [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors]
+    plan, slots = plan_for(recipe, layouts_of(tensors), setting, torch.are_deterministic_algorithms_enabled())
+    return plan(*slots.arguments(tensors, scalars))

@@ -1,0 +1,56 @@
+"""From one operation on a plain tensor straight to its plan, as a short scan is quicker than its graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from codegen.runtime.plan import Plan
+from lazyops import _options
+from lazyops._evaluation import plans
+from lazyops._evaluation.evaluate import evaluate, setting_for
+from lazyops._evaluation.plans import launch
+from lazyops._graph import Node, device_of, flatten
+from lazyops._torch_internals import has_function_modes, in_forward_mode, in_transform
+
+# Weak, so that a plan goes when the cache of plans lets it go.
+_known: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
+
+
+def evaluate_built(build: Callable[..., Node], source: Node, *arguments: Any) -> torch.Tensor:
+    """As `evaluate([build(source, *arguments)])[0]`. Equal arguments must mean the same."""
+    tensor = source.data
+    if type(tensor) is not torch.Tensor or source.kind != "input" or not _is_plain(tensor):
+        return evaluate([build(source, *arguments)])[0]
+    address, now = tensor.data_ptr(), (tensor.shape, tensor.dtype, tensor.device)
+    if not address or now != (source.shape, source.dtype, source.device):
+        return evaluate([build(source, *arguments)])[0]
+    key = (build, arguments, now, tensor.stride(), address % 16 == 0, _options.choices())
+    if (plan := _known.get(key)) is not None:
+        return plan((tensor,), ())[0]
+    node = build(source, *arguments)
+    results = evaluate([node])
+    _remember(key, node, [tensor])
+    return results[0]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """A function that has taken the place of `launch`, to look at programs, sees every call."""
+    if is_compiling() or has_function_modes() or in_transform() or in_forward_mode():
+        return False
+    return not (tensor.requires_grad or tensor.is_neg()) and plans.launch is launch
+
+
+def _remember(key: Hashable, node: Node, tensors: Sequence[torch.Tensor]) -> None:
+    recipe = flatten([node])[0]
+    setting, deterministic = (
+        setting_for(recipe, device_of(node)),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    plan, slots = plans.plan_for(recipe, plans.layouts_of(tensors), setting, deterministic)
+    if slots.tensors == (0,) and not slots.scalars:
+        _known[key] = plan

@@ -1,0 +1,74 @@
+"""A recipe over a leading batch axis, for `torch.func.vmap`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from lazyops._errors import ShapeError
+from lazyops._graph import Node, Recipe, views, walk
+from lazyops._graph.derived import Derived, Graph
+
+MAX_BATCHED_RECIPES = 256
+
+
+@functools.lru_cache(maxsize=MAX_BATCHED_RECIPES)
+def batched(recipe: Recipe, size: int, has_batch: tuple[bool, ...]) -> tuple[Derived, list[bool]]:
+    """The recipe for inputs of which some have the batch axis, and which of its outputs have it."""
+    graph = Graph.of(recipe)
+    done = {
+        leaf: Node("input", None, (size, *leaf.shape), leaf.dtype, data=leaf.data)
+        for leaf, flag in zip(graph.inputs, has_batch, strict=True)
+        if flag
+    }
+    outputs = over_batch(graph.outputs, done, size)
+    return Derived.of(outputs), [new is not old for new, old in zip(outputs, graph.outputs, strict=True)]
+
+
+def over_batch(roots: Sequence[Node], batches: Mapping[Node, Node], size: int) -> list[Node]:
+    """The roots with these leaves replaced. Those that depend on none stay as they are."""
+    done = dict(batches)
+    for node in walk(roots):
+        if any(operand in done for operand in node.operands):
+            done[node] = _batched(node, [done.get(x) or views.unsqueeze(x, 0) for x in node.operands], size)
+    return [done.get(root, root) for root in roots]
+
+
+def _batched(node: Node, operands: Sequence[Node], size: int) -> Node:
+    """Each operand has a leading axis, of the batch's size or of size 1."""
+
+    def repeated(value: Node) -> Node:
+        return views.broadcast_to(value, (size, *value.shape[1:]))
+
+    def aligned(values: Sequence[Node], rank: int) -> list[Node]:
+        return [views.with_axes(value, range(1, 2 + rank - len(value.shape))) for value in values]
+
+    attr, rank = node.attr, len(node.shape)
+    match node.kind:
+        case "map":
+            operands = aligned(operands, rank)
+        case "view":
+            moved = ((offset, tuple((axis + 1, step) for axis, step in terms)) for offset, terms in attr)
+            attr = ((0, ((0, 1),)), *moved)
+        case "gather" | "scatter":
+            attr = ((0, *(None if axis is None else axis + 1 for axis in attr[0])), attr[1])
+            first = operands[0] if node.kind == "gather" else repeated(operands[0])
+            operands = [
+                first,
+                *aligned(operands[1:], rank if node.kind == "gather" else len(first.shape) - 1),
+            ]
+        case "scan":
+            attr, operands = (attr[0], attr[1] + 1), list(map(repeated, operands))
+        case "nonzero":
+            raise ShapeError(
+                f"vmap: nonzero of shape {node.operands[0].shape} has no length that a batch could share"
+            )
+        case "reduce":
+            attr, operands = (attr[0], attr[1] + 1), [repeated(operands[0]), *aligned(operands[1:], rank)]
+        case "amax":
+            attr = (attr[0], tuple(axis + 1 for axis in attr[1]))
+        case "topk":
+            attr = (attr[0] + 1, *attr[1:])
+        case "cat" | "others":
+            attr, operands = attr + 1, list(map(repeated, operands))
+    return Node(node.kind, attr, (size, *node.shape), node.dtype, tuple(operands))

@@ -1,0 +1,60 @@
+"""A combine function in its two forms: a graph on scalar arguments, and the steps that a scan node holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from codegen.combiners import Combiner
+from codegen.formula import Step
+from lazyops._graph import Node, flatten, walk
+from lazyops._graph.derived import Interner
+from lazyops._graph.shapes import broadcast
+
+Combine = Callable[[Sequence[Node], Sequence[Node]], Sequence[Node]]
+
+
+def arguments(dtypes: Sequence[torch.dtype]) -> tuple[list[Node], list[Node]]:
+    """The earlier state and the later one."""
+    both = [Node("argument", position, (), dtype) for position, dtype in enumerate([*dtypes, *dtypes])]
+    return both[: len(dtypes)], both[len(dtypes) :]
+
+
+def of_graph(outputs: Sequence[Node]) -> Combiner:
+    recipe, _, _ = flatten(Interner()(outputs))
+    return Combiner(tuple(map(Step._make, recipe.steps)), recipe.outputs)
+
+
+def of_function(combine: Combine, dtypes: Sequence[torch.dtype]) -> Combiner:
+    return of_graph(combine(*arguments(dtypes)))
+
+
+def as_function(combiner: Combiner) -> Combine:
+    """It takes scalar nodes."""
+
+    def combine(earlier: Sequence[Node], later: Sequence[Node]) -> Sequence[Node]:
+        given = [*earlier, *later]
+        nodes: list[Node] = []
+        for kind, attr, shape, dtype, operands in combiner.steps:
+            is_given = kind == "argument"
+            nodes.append(
+                given[attr] if is_given else Node(kind, attr, shape, dtype, tuple(nodes[k] for k in operands))
+            )
+        return [nodes[output] for output in combiner.outputs]
+
+    return combine
+
+
+def on_tensors(root: Node, values: Mapping[Node, Node]) -> Node:
+    """A scalar graph, applied to each element of the values of its arguments."""
+    done = dict(values)
+    for node in walk([root]):
+        operands = tuple(done[operand] for operand in node.operands)
+        if node.kind == "map":
+            done[node] = Node(
+                "map", node.attr, broadcast(node.attr, [x.shape for x in operands]), node.dtype, operands
+            )
+        elif node not in done:
+            done[node] = operands[0] if node.kind == "view" else node
+    return done[root]

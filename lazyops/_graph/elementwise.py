@@ -1,0 +1,274 @@
+"""Elementwise nodes: torch's type promotion and broadcasting, and the ops that are made of others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from codegen import dtypes
+from codegen.elementwise import is_expanded_power
+from codegen.ir import COMPARISONS
+from lazyops._errors import DTypeError
+from lazyops._graph import Node, leaves
+from lazyops._graph.shapes import broadcast
+
+Operand = Node | float
+
+# Integers and bools become floats.
+TO_FLOAT = frozenset({
+    "div", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sigmoid", "hypot",
+    "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
+    "erf", "erfc", "erfinv", "lgamma", "copysign", "xlogy", "logaddexp", "norm_root", "rounded_sub",
+})  # fmt: skip
+ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc"})
+SHIFTS = frozenset({"bitwise_left_shift", "bitwise_right_shift"})
+NO_BOOLS = ROUNDINGS | SHIFTS | {"sub", "neg", "abs", "sign", "relu", "pow"}
+NO_BOOLS |= {"floor_divide", "remainder", "fmod", "quotient"}
+NO_FLOATS = SHIFTS | {"and", "or", "xor", "not", "quotient"}
+# These compare or pass on a number, so they need it as the tensor's dtype would hold it.
+_PASSING_ON = frozenset({"minimum", "maximum", "clamp_min", "clamp_max", "where"})
+SELECTING = COMPARISONS | _PASSING_ON
+OPS = TO_FLOAT | NO_BOOLS | NO_FLOATS | SELECTING | {"add", "mul"}
+_FLOAT_TO_FLOAT = OPS - NO_FLOATS - COMPARISONS
+_FULL_FLOATS = (torch.float32, torch.float64)
+
+# How many ops back a number looks for a block mask.
+_MASK_DEPTH = 12
+
+
+def _kind(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_floating_point else 0 if dtype is torch.bool else 1
+
+
+def _dtype_of(operand: Operand) -> torch.dtype:
+    if isinstance(operand, Node):
+        return operand.dtype
+    if isinstance(operand, float):
+        return torch.get_default_dtype()
+    return torch.bool if isinstance(operand, bool) else torch.int64
+
+
+def result_dtype(operands: Sequence[Operand]) -> torch.dtype:
+    """As in torch, numbers and 0-d tensors count only if they are of a higher kind than the rest."""
+    tiers: list[torch.dtype | None] = [None, None, None]
+    for operand in operands:
+        tier = (0 if operand.shape else 1) if isinstance(operand, Node) else 2
+        dtype, so_far = _dtype_of(operand), tiers[tier]
+        tiers[tier] = dtype if so_far is None or so_far is dtype else torch.promote_types(so_far, dtype)
+    result = None
+    for each in tiers:
+        if each is not None and (result is None or _kind(each) > _kind(result)):
+            result = each
+    assert result is not None
+    return result
+
+
+def describe(operands: Sequence[Operand]) -> str:
+    return " and ".join(f"{x.dtype} {x.shape}" if isinstance(x, Node) else repr(x) for x in operands)
+
+
+def cast(source: Node, dtype: torch.dtype) -> Node:
+    return source if source.dtype is dtype else Node("map", "cast", source.shape, dtype, (source,))
+
+
+def widened(source: Node) -> Node:
+    """In the dtype that it is computed in anyway."""
+    return cast(source, dtypes.computed_in(source.dtype))
+
+
+def alias(source: Node, dtype: torch.dtype) -> Node:
+    """The same values as a node of their own. Unlike a cast, it does not round float32 to a half."""
+    return Node("map", "alias", source.shape, dtype, (source,))
+
+
+def detached(source: Node) -> Node:
+    return Node("map", "detach", source.shape, source.dtype, (source,))
+
+
+def _converted(op: str, operands: Sequence[Operand], dtype: torch.dtype) -> list[Node]:
+    nodes = []
+    for operand in operands:
+        if isinstance(operand, Node):
+            nodes.append(cast(operand, dtype))
+        elif op in SELECTING and dtype in dtypes.HALVES:
+            nodes.append(cast(leaves.scalar(operand, torch.float32), dtype))
+        else:
+            if op in _PASSING_ON and not dtype.is_floating_point and dtype is not torch.bool:
+                _require_in_range(operand, dtype)
+            nodes.append(leaves.scalar(operand, dtype))
+    return nodes
+
+
+def _require_in_range(number: float, dtype: torch.dtype) -> None:
+    """As in torch, unsigned dtypes take negative numbers, which wrap."""
+    limits = torch.iinfo(dtype)
+    if not (limits.min or -limits.max) <= number <= limits.max:
+        raise DTypeError(f"{number} cannot be converted to {dtype} without overflow")
+
+
+def apply(op: str, *operands: Operand) -> Node:
+    first, last = operands[0], operands[-1]
+    if isinstance(first, Node) and first.dtype in _FULL_FLOATS and op in _FLOAT_TO_FLOAT:
+        # Most calls need no promotion, and building the graph is most of a small call's time.
+        if len(operands) == 1:
+            return Node("map", op, first.shape, first.dtype, (first,))
+        if not isinstance(last, Node) and not isinstance(last, bool):
+            return Node("map", op, first.shape, first.dtype, (first, leaves.scalar(last, first.dtype)))
+        if isinstance(last, Node) and last.dtype is first.dtype:
+            return Node("map", op, broadcast(op, (first.shape, last.shape)), first.dtype, (first, last))
+    dtype = result_dtype(operands)
+    if dtype.is_floating_point:
+        if op in NO_FLOATS:
+            raise DTypeError(f"bitwise {op} needs integers or bools, but got {describe(operands)}")
+    elif op in TO_FLOAT:
+        dtype = torch.get_default_dtype()
+    elif dtype is torch.bool and op in NO_BOOLS:
+        raise DTypeError(f"{op} is not defined for bools, but got {describe(operands)}")
+    elif op in ROUNDINGS:
+        assert isinstance(operands[0], Node)
+        return operands[0]
+    if op == "sub" and torch.bool in map(_dtype_of, operands):
+        raise DTypeError(f"sub is not defined for bools, but got {describe(operands)}; use ~ or ^, or to()")
+    if op in ("eq", "ne") and isinstance(first, Node) and first.dtype is torch.bool:  # as in `mask == 0`
+        operands = first, _as_filling(last, dtype, first)
+    nodes = _converted(op, operands, dtype)
+    shape = broadcast(op, [node.shape for node in nodes])
+    return Node("map", op, shape, torch.bool if op in COMPARISONS else dtype, tuple(nodes))
+
+
+def _follows_mask(operands: Sequence[Operand]) -> bool:
+    """Whether a block mask is a few ops away. A search of the whole graph would take quadratic time."""
+    nodes = {each for each in operands if isinstance(each, Node)}
+    for _ in range(_MASK_DEPTH):
+        if any(node.kind == "blocks" for node in nodes):
+            return True
+        nodes = {operand for node in nodes for operand in node.operands}
+    return False
+
+
+def _as_filling(value: Operand, dtype: torch.dtype, *beside: Operand) -> Operand:
+    """Loops skip what a block mask leaves out only if it is filled with a constant, and not an argument."""
+    if isinstance(value, Node):
+        return value
+    if value not in (0, 1) and not (dtype.is_floating_point and abs(value) == math.inf):
+        return value
+    return leaves.constant(value, dtype) if _follows_mask(beside) else value
+
+
+def where(condition: Operand, chosen: Operand, other: Operand) -> Node:
+    if _dtype_of(condition) is not torch.bool:
+        raise DTypeError(f"where: the condition must be bool, but is {describe([condition])}")
+    dtype = result_dtype([chosen, other])
+    chosen, other = _as_filling(chosen, dtype, condition, other), _as_filling(other, dtype, condition, chosen)
+    nodes = (*_converted("where", [condition], torch.bool), *_converted("where", [chosen, other], dtype))
+    return Node("map", "where", broadcast("where", [node.shape for node in nodes]), dtype, nodes)
+
+
+def power(base: Operand, exponent: Operand) -> Node:
+    if isinstance(base, Node) and not isinstance(exponent, Node):
+        dtype = base.dtype if base.dtype.is_floating_point else result_dtype([base, exponent])
+        if exponent < 0 and not dtype.is_floating_point:
+            raise DTypeError(
+                f"pow: integers cannot have negative powers, but got {describe([base, exponent])}"
+            )
+        if is_expanded_power(exponent):  # other exponents are arguments of the kernel
+            return Node(
+                "map", "pow", base.shape, dtype, (cast(base, dtype), leaves.constant(exponent, dtype))
+            )
+    return apply("pow", base, exponent)
+
+
+def divide(a: Operand, b: Operand, rounding_mode: str | None) -> Node:
+    if rounding_mode is None:
+        return apply("div", a, b)
+    if rounding_mode == "floor":
+        return apply("floor_divide", a, b)
+    if rounding_mode != "trunc":
+        raise ValueError(f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+    return (
+        apply("trunc", apply("div", a, b))
+        if result_dtype([a, b]).is_floating_point
+        else apply("quotient", a, b)
+    )
+
+
+def _like(x: Node, value: float) -> Node:
+    return leaves.constant(value, x.dtype)
+
+
+def as_float(x: Node) -> Node:
+    return x if x.dtype.is_floating_point else cast(x, torch.get_default_dtype())
+
+
+def truth(x: Operand) -> Node:
+    return cast(x, torch.bool) if isinstance(x, Node) else leaves.constant(bool(x), torch.bool)
+
+
+def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
+    bounds = [(op, bound) for op, bound in (("clamp_min", low), ("clamp_max", high)) if bound is not None]
+    if not bounds:
+        raise ValueError(f"clamp: give min, max or both (shape {x.shape})")
+    dtype = result_dtype([x, *(bound for _, bound in bounds)])
+    for op, bound in bounds:
+        x = apply(op, cast(x, dtype), *_converted(op, [bound], dtype))
+    return x
+
+
+def masked_fill(x: Node, mask: Operand, value: Operand) -> Node:
+    return where(mask, _converted("where", [_as_filling(value, x.dtype, mask, x)], x.dtype)[0], x)
+
+
+def absolute(x: Node) -> Node:
+    return x if x.dtype is torch.bool else apply("abs", x)
+
+
+def sign(x: Node) -> Node:
+    return x if x.dtype is torch.bool else apply("sign", x)
+
+
+def square(x: Node) -> Node:
+    return power(x, 2)
+
+
+def reciprocal(x: Node) -> Node:
+    x = as_float(x)
+    return apply("div", _like(x, 1), x)
+
+
+def round_to(x: Node, decimals: int) -> Node:
+    if decimals == 0:
+        return apply("round", x)
+    if not x.dtype.is_floating_point:
+        raise DTypeError(f"round: decimals need floats, but got {describe([x])}")
+    there, back = ("mul", "div") if decimals > 0 else ("div", "mul")
+    scale = 10.0 ** abs(decimals)
+    return apply(back, apply("round", apply(there, x, scale)), scale)
+
+
+def frac(x: Node) -> Node:
+    return apply("sub", x, apply("trunc", x))
+
+
+def isnan(x: Node) -> Node:
+    return apply("ne", x, x)
+
+
+def isinf(x: Node) -> Node:
+    return apply("eq", apply("abs", x), _like(x, math.inf)) if x.dtype.is_floating_point else isnan(x)
+
+
+def isfinite(x: Node) -> Node:
+    return (
+        apply("lt", apply("abs", x), _like(x, math.inf)) if x.dtype.is_floating_point else apply("eq", x, x)
+    )
+
+
+def nan_to_num(x: Node, nan: float | None, posinf: float | None, neginf: float | None) -> Node:
+    if not x.dtype.is_floating_point:
+        return x
+    limits = torch.finfo(x.dtype)
+    result = where(apply("eq", x, _like(x, math.inf)), limits.max if posinf is None else posinf, x)
+    result = where(apply("eq", x, _like(x, -math.inf)), limits.min if neginf is None else neginf, result)
+    return where(isnan(x), nan or 0.0, result)

@@ -1,0 +1,150 @@
+"""Reductions and the operations that are made of them. A node reduces one axis; several are nested."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lazyops._errors import DTypeError, ShapeError
+from lazyops._graph import Node, device_of, elementwise, gathers, leaves, views
+from lazyops._graph.shapes import axes_of, axis_of, broadcast
+
+
+def reduced_axes(operation: str, source: Node, dim: Any) -> list[int]:
+    if type(dim) is int:
+        return axes_of(operation, dim, source.shape)
+    if dim is None or (isinstance(dim, tuple | list) and not dim):
+        return list(range(len(source.shape)))
+    return sorted(axes_of(operation, dim, source.shape))
+
+
+def reduce(name: str, source: Node, axis: int, dtype: torch.dtype, needed: Node | None = None) -> Node:
+    shape, operands = source.shape, (source,) if needed is None else (source, needed)
+    return Node("reduce", (name, axis), shape[:axis] + shape[axis + 1 :], dtype, operands)
+
+
+def nested(name: str, source: Node, axes: Sequence[int], dtype: torch.dtype) -> Node:
+    for axis in reversed(axes):
+        source = reduce(name, source, axis, dtype)
+    return source
+
+
+def _require_elements(name: str, source: Node, axes: list[int]) -> None:
+    for axis in axes:
+        if source.shape[axis] == 0:
+            raise ShapeError(
+                f"{name}: dimension {axis} of shape {source.shape} is empty, so it has no {name[-3:]}"
+            )
+
+
+def to_sum(source: Node, dtype: torch.dtype | None) -> tuple[Node, torch.dtype]:
+    """The terms, and the dtype of their sum."""
+    if dtype is None:
+        return source, source.dtype if source.dtype.is_floating_point else torch.int64
+    leaves.require_supported(dtype, source.shape)
+    return elementwise.cast(source, dtype), dtype
+
+
+def total(source: Node, axes: Sequence[int], dtype: torch.dtype | None = None) -> Node:
+    source, dtype = to_sum(source, dtype)
+    return elementwise.cast(nested("sum", source, axes, dtype), dtype)
+
+
+def product(source: Node, axes: Sequence[int], dtype: torch.dtype | None = None) -> Node:
+    source, dtype = to_sum(source, dtype)
+    return elementwise.cast(nested("prod", source, axes, dtype), dtype)
+
+
+def extreme(name: str, source: Node, axes: list[int]) -> Node:
+    """The first winner gets the gradient."""
+    _require_elements(name, source, axes)
+    return nested(name, source, axes, source.dtype)
+
+
+def shared_extreme(name: str, source: Node, axes: list[int]) -> Node:
+    """The winners share the gradient."""
+    if not axes or not source.dtype.is_floating_point:
+        return extreme(name, source, axes)
+    _require_elements(name, source, axes)
+    shape = tuple(size for axis, size in enumerate(source.shape) if axis not in axes)
+    return Node("amax", (name, tuple(axes)), shape, source.dtype, (source,))
+
+
+def quantified(name: str, source: Node, axes: list[int]) -> Node:
+    """`any` or `all`."""
+    if any(source.shape[axis] == 0 for axis in axes):
+        shape = [size for axis, size in enumerate(source.shape) if axis not in axes]
+        result = leaves.filled(shape, name == "all", torch.bool, source.device)
+    else:
+        result = nested("max" if name == "any" else "min", elementwise.truth(source), axes, torch.bool)
+    return elementwise.cast(result, torch.uint8) if source.dtype is torch.uint8 else result
+
+
+def topk(source: Node, k: int, dim: int, largest: bool) -> tuple[Node, Node]:
+    axis, k, shape = axis_of("topk", dim, source.shape), operator.index(k), source.shape
+    if not 0 <= k <= (shape[axis] if shape else 1):
+        raise ShapeError(f"topk: k = {k} is out of range for dim {dim} of shape {shape}")
+    if not shape:
+        return source, leaves.constant(0, torch.int64, source.device)
+    shape = (*shape[:axis], k, *shape[axis + 1 :])
+    return (
+        Node("topk", (axis, bool(largest), "values"), shape, source.dtype, (source,)),
+        Node("topk", (axis, bool(largest), "indices"), shape, torch.int64, (source,)),
+    )
+
+
+def position_of_extreme(name: str, source: Node, axes: list[int]) -> Node:
+    """`axes` is one axis, or all of them for a position in row-major order."""
+    _require_elements(name, source, axes)
+    if not axes:
+        return leaves.constant(0, torch.int64, source.device)
+    if len(axes) == 1:
+        return reduce(name, source, axes[0], torch.int64)
+    # Find the first slice that holds the extreme, then look inside that slice alone.
+    position = None
+    while source.shape:
+        per_slice = extreme(name[-3:], source, list(range(1, len(source.shape))))
+        here = reduce(name, per_slice, 0, torch.int64)
+        if position is not None:
+            position = elementwise.apply("mul", position, source.shape[0])
+        position = here if position is None else elementwise.apply("add", position, here)
+        source = gathers.by_indices(source, {0: here})
+    assert position is not None
+    return position
+
+
+def _is_autocast(a: Node, b: Node) -> bool:
+    """There a layer's half output may meet a float32 tensor, and torch multiplies them."""
+    device_type = device_of(a if a.device else b).type
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    if not a.shape or not b.shape:
+        raise ShapeError(f"matmul: both operands need a dimension, but got shapes {a.shape} and {b.shape}")
+    if a.dtype is not b.dtype and _is_autocast(a, b):
+        a, b = elementwise.widened(a), elementwise.widened(b)
+    if a.dtype is not b.dtype or a.dtype is torch.bool:
+        raise DTypeError(f"matmul: operands need one numeric dtype, but got {elementwise.describe([a, b])}")
+    inner = b.shape[-2:][0]
+    if a.shape[-1] != inner:
+        raise ShapeError(
+            f"matmul: shapes {a.shape} and {b.shape} have unequal inner sizes, {a.shape[-1]} and {inner}"
+        )
+    try:
+        if len(b.shape) > 2:
+            broadcast("matmul", [a.shape[:-2], b.shape[:-2]])
+    except ShapeError:
+        raise ShapeError(
+            f"matmul: the batch dimensions of shapes {a.shape} and {b.shape} do not broadcast"
+        ) from None
+    summed = -1
+    if len(b.shape) > 1:
+        summed = -2
+        b = views.unsqueeze(b, -3) if len(a.shape) > 1 else b
+        a = views.unsqueeze(a, -1)
+    products = elementwise.apply("mul", a, b)
+    return reduce("sum", products, len(products.shape) + summed, products.dtype)

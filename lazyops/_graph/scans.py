@@ -1,0 +1,73 @@
+"""Scans. A node always runs forwards, so a reversed one lies between two flips."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from codegen.combiners import Combiner
+from lazyops._graph import Node, leaves, views
+from lazyops._graph.elementwise import apply, as_float, cast
+from lazyops._graph.reductions import to_sum
+from lazyops._graph.shapes import axis_of
+
+
+def scan(name: Any, operands: Sequence[Node], axis: int, dtype: torch.dtype) -> Node:
+    """The operands have one shape."""
+    return Node("scan", (name, axis), operands[0].shape, dtype, tuple(operands))
+
+
+def combined(combiner: Combiner, state: Sequence[Node], axis: int) -> list[Node]:
+    return [scan(combiner._replace(part=part), state, axis, each.dtype) for part, each in enumerate(state)]
+
+
+def directed(
+    forwards: Callable[[Sequence[Node]], Sequence[Node]], sources: Sequence[Node], axis: int, reverse: bool
+) -> Sequence[Node]:
+    if not reverse:
+        return forwards(sources)
+    return [views.flip(each, axis) for each in forwards([views.flip(each, axis) for each in sources])]
+
+
+def _one(name: str, source: Node, axis: int, dtype: torch.dtype, reverse: bool) -> Node:
+    if not source.shape:
+        return cast(source, dtype)
+    return directed(lambda sources: [scan(name, sources, axis, dtype)], [source], axis, reverse)[0]
+
+
+def cumulative_sum(source: Node, dim: int, dtype: torch.dtype | None, reverse: bool) -> Node:
+    axis, (terms, dtype) = axis_of("cumsum", dim, source.shape), to_sum(source, dtype)
+    return _one("sum", terms, axis, dtype, reverse)
+
+
+def cumulative_product(source: Node, dim: int, dtype: torch.dtype | None, reverse: bool) -> Node:
+    axis, (factors, dtype) = axis_of("cumprod", dim, source.shape), to_sum(source, dtype)
+    return _one("float_prod" if dtype.is_floating_point else "prod", factors, axis, dtype, reverse)
+
+
+def cumulative_extreme(name: str, source: Node, dim: int, reverse: bool) -> Sequence[Node]:
+    """The values and their indices. Of equal ones, that which the scan meets last wins."""
+    axis = axis_of(f"cum{name}", dim, source.shape)
+    if not source.shape:
+        return source, leaves.constant(0, torch.int64, source.device)
+
+    def forwards(sources: Sequence[Node]) -> Sequence[Node]:
+        position = scan(f"last_arg{name}", sources, axis, torch.int64)
+        index = apply("sub", leaves.size(source.shape[axis] - 1), position) if reverse else position
+        return scan(name, sources, axis, source.dtype), index
+
+    return directed(forwards, [source], axis, reverse)
+
+
+def log_cumulative_sum(source: Node, dim: int, reverse: bool) -> Node:
+    axis, source = axis_of("logcumsumexp", dim, source.shape), as_float(source)
+    if not source.shape or source.shape[axis] == 1:
+        return source
+
+    def forwards(sources: Sequence[Node]) -> Sequence[Node]:
+        shift, scaled = (scan(name, sources, axis, source.dtype) for name in ("shift", "sumexp"))
+        return [apply("add", shift, apply("log", scaled))]
+
+    return directed(forwards, [source], axis, reverse)[0]

@@ -1,0 +1,164 @@
+"""Means, variances, norms, distances and the softmax family, made of simpler reductions."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from lazyops._errors import DTypeError, ShapeError
+from lazyops._graph import Node, leaves, reductions, views
+from lazyops._graph.elementwise import (
+    absolute,
+    alias,
+    apply,
+    as_float,
+    cast,
+    detached,
+    power,
+    square,
+    where,
+    widened,
+)
+from lazyops._graph.reductions import total
+from lazyops._graph.shapes import axis_of, broadcast
+
+
+def _floats(operation: str, source: Node, dtype: torch.dtype | None = None) -> Node:
+    if dtype is not None:
+        leaves.require_supported(dtype, source.shape)
+        source = cast(source, dtype)
+    if not source.dtype.is_floating_point:
+        raise DTypeError(f"{operation} needs floats, but got {source.dtype} {source.shape}; use float()")
+    return source
+
+
+def _like(result: Node, source: Node) -> Node:
+    """Back in a dtype that was widened, with no rounding."""
+    return result if result.dtype is source.dtype else alias(result, source.dtype)
+
+
+def _count(source: Node, axes: list[int]) -> Node:
+    return leaves.size(math.prod(source.shape[axis] for axis in axes), source.dtype)
+
+
+def mean(source: Node, axes: list[int], dtype: torch.dtype | None = None) -> Node:
+    source = _floats("mean", source, dtype)
+    return _like(apply("div", total(widened(source), axes), _count(source, axes)), source)
+
+
+def variance(source: Node, axes: list[int], correction: float) -> Node:
+    """Two passes. The second also sums the deviations, which makes up for the rounding of the mean."""
+    values, count = widened(_floats("var", source)), _count(source, axes)
+    deviations = values
+    if source.numel:
+        # Measured from the first element, the mean of equal values is exact.
+        first = views.subscript(values, [slice(1 if k in axes else None) for k in range(len(values.shape))])
+        offset = views.with_axes(mean(apply("sub", values, first), axes), axes)
+        deviations = apply("sub", values, detached(apply("add", first, offset)))
+    excess = apply("div", square(total(deviations, axes)), count)
+    freedom = apply("clamp_min", apply("sub", count, correction), leaves.constant(0, count.dtype))
+    return _like(apply("div", apply("sub", total(square(deviations), axes), excess), freedom), source)
+
+
+def standard_deviation(source: Node, axes: list[int], correction: float) -> Node:
+    return apply("norm_root", variance(_floats("std", source), axes, correction))
+
+
+def norm(source: Node, axes: list[int], p: float, dtype: torch.dtype | None = None) -> Node:
+    source = _floats("norm", source, dtype)
+    if isinstance(p, bool) or not isinstance(p, int | float) or math.isnan(p):
+        raise TypeError(f"norm: p must be a number, not {p!r} (shape {source.shape})")
+    if p == 2:
+        return apply("norm_root", total(square(source), axes))
+    if p == 1:
+        return total(absolute(source), axes)
+    if p == 0:  # a count whose slope is zero, and not missing
+        return total(where(apply("eq", source, 0), absolute(source), leaves.constant(1, source.dtype)), axes)
+    if not 0 < p < math.inf and any(source.shape[axis] == 0 for axis in axes):
+        raise ShapeError(f"norm: an empty dimension of shape {source.shape} has no norm of order {p}")
+    if math.isinf(p):
+        return reductions.shared_extreme("max" if p > 0 else "min", absolute(source), axes)
+    powers = power(absolute(source), p) if p > 1 else _flat_at_zero(absolute(source), p)
+    return _flat_at_zero(total(powers, axes), 1 / p, is_argument=True)
+
+
+def _flat_at_zero(base: Node, exponent: float, is_argument: bool = False) -> Node:
+    """A power with slope 0 at 0. `is_argument` keeps an exponent out of the signature."""
+    zero, one = (leaves.constant(value, base.dtype) for value in (0, 1))
+    vanishes = apply("eq", base, zero)
+    safe = where(vanishes, one, base)
+    result = apply("pow", safe, exponent) if is_argument else power(safe, exponent)
+    return where(vanishes, leaves.constant(0 if exponent > 0 else math.inf, base.dtype), result)
+
+
+def _last_axis(operation: str, a: Node, b: Node) -> list[int]:
+    shape = broadcast(operation, [a.shape, b.shape])
+    if not shape:
+        raise ShapeError(f"{operation}: shapes {a.shape} and {b.shape} have no last axis")
+    return [len(shape) - 1]
+
+
+def squared_distance(a: Node, b: Node) -> Node:
+    axes = _last_axis("sqdist", a, b)
+    return total(square(apply("sub", a, b)), axes)
+
+
+def distance(a: Node, b: Node, p: float) -> Node:
+    axes = _last_axis("dist", a, b)
+    if not (a.dtype.is_floating_point or b.dtype.is_floating_point):
+        a, b = cast(a, torch.int64), cast(b, torch.int64)  # the difference of two bytes would wrap
+    return norm(as_float(apply("sub", a, b)), axes, p)
+
+
+def dot(a: Node, b: Node) -> Node:
+    axes = _last_axis("dot", a, b)
+    return total(apply("mul", a, b), axes)
+
+
+def _exponentials(source: Node, axis: int) -> tuple[Node, Node]:
+    """A shift and the sum of exp(source - shift), from one pass. Gradients take the shift as a constant."""
+    shift, scaled = (reductions.reduce(name, source, axis, source.dtype) for name in ("shift", "sumexp"))
+    return shift, scaled
+
+
+def logsumexp(source: Node, axes: list[int]) -> Node:
+    source = as_float(source)
+    if not axes:
+        return source
+    if not source.numel:
+        return apply("log", total(source, axes))
+    shift, scaled = shifted_sum_of_exponentials(source, axes)
+    return apply("add", shift, apply("log", scaled))
+
+
+def shifted_sum_of_exponentials(source: Node, axes: list[int]) -> tuple[Node, Node]:
+    """As `_exponentials`, over several axes."""
+    shift, scaled = _exponentials(source, axes[-1])
+    if outer := axes[:-1]:
+        # Nested logarithms would give a NaN gradient wherever one inner sum is zero.
+        largest = widened(reductions.nested("max", shift, outer, shift.dtype))
+        largest = _like(_within(largest, torch.finfo(largest.dtype).max), shift)
+        weights = apply("exp", apply("sub", shift, views.with_axes(largest, outer)))
+        shift, scaled = largest, total(apply("mul", scaled, weights), outer)
+    return shift, scaled
+
+
+def _within(value: Node, limit: float) -> Node:
+    low, high = (leaves.constant(bound, value.dtype) for bound in (-limit, limit))
+    return apply("minimum", apply("maximum", value, low), high)
+
+
+def softmax(source: Node, dim: int, dtype: torch.dtype | None, logarithm: bool) -> Node:
+    operation = "log_softmax" if logarithm else "softmax"
+    source = _floats(operation, source, dtype)
+    axis = axis_of(operation, dim, source.shape)
+    if not source.shape:
+        return views.squeeze(softmax(views.unsqueeze(source, 0), 0, None, logarithm), 0)
+    shift, scaled = (views.unsqueeze(each, axis) for each in _exponentials(source, axis))
+    # As in torch, one infinite value makes its whole row NaN.
+    scaled = apply("add", scaled, detached(apply("sub", scaled, scaled)))
+    gap = apply("rounded_sub", source, shift)
+    if logarithm:
+        return apply("sub", gap, apply("log", scaled))
+    return apply("mul", apply("exp", gap), power(scaled, -1))

@@ -1,0 +1,191 @@
+"""Views: each source coordinate is an offset plus integer multiples of the result's coordinates."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lazyops._errors import ShapeError
+from lazyops._graph import MAX_RANK, Node
+from lazyops._graph.shapes import axes_of, axis_of
+
+Coordinate = tuple[int, tuple[tuple[int, int], ...]]
+
+_ALL = slice(None)
+# The coordinate that is simply the result's coordinate on each axis.
+_FOLLOWING: tuple[Coordinate, ...] = tuple((0, ((axis, 1),)) for axis in range(MAX_RANK + 1))
+
+
+def view(source: Node, shape: Sequence[int], coordinates: Sequence[Coordinate]) -> Node:
+    return Node("view", tuple(coordinates), tuple(shape), source.dtype, (source,))
+
+
+def on_device(source: Node, device: torch.device | None) -> Node:
+    """The same values, counted as being on a device. CPU tensors under them are copied at evaluation."""
+    node = view(source, source.shape, _FOLLOWING[: len(source.shape)])
+    node.device = device
+    return node
+
+
+def place(source: Node, axes: Sequence[int], rank: int) -> Node:
+    """Move the source's dimensions to the given axes. The others have size 1."""
+    shape = [1] * rank
+    for axis, size in zip(axes, source.shape, strict=True):
+        shape[axis] = size
+    return view(source, shape, [(0, ((axis, 1),)) for axis in axes])
+
+
+def subscript(source: Node, items: Sequence[Any]) -> Node:
+    """Basic indexing by ints, slices and None, with no more items than dimensions and no ellipsis."""
+    shape: list[int] = []
+    coordinates: list[Coordinate] = []
+    for item in items:
+        if item is None:
+            shape.append(1)
+            continue
+        axis = len(coordinates)
+        size = source.shape[axis]
+        if isinstance(item, slice):
+            if item.start is item.stop is item.step is None and len(shape) <= MAX_RANK:
+                coordinates.append(_FOLLOWING[len(shape)])
+                shape.append(size)
+                continue
+            start, stop, step = item.indices(size)
+            if step < 0:
+                raise ValueError(
+                    f"a slice's step must be positive, not {step} (shape {source.shape}); use flip"
+                )
+            coordinates.append((start, ((len(shape), step),)))
+            shape.append(len(range(start, stop, step)))
+        elif -size <= item < size:
+            coordinates.append((item % size, ()))
+        else:
+            raise IndexError(
+                f"index {item} is out of range for dimension {axis} with size {size}, "
+                f"in a tensor of shape {source.shape}"
+            )
+    for size in source.shape[len(coordinates) :]:
+        coordinates.append((0, ((len(shape), 1),)))
+        shape.append(size)
+    return view(source, shape, coordinates)
+
+
+def permute(source: Node, dims: Sequence[int]) -> Node:
+    if len(dims) != len(source.shape):
+        raise ShapeError(f"permute: dims {tuple(dims)} do not order the dimensions of shape {source.shape}")
+    order = axes_of("permute", tuple(dims), source.shape)
+    return place(source, [order.index(axis) for axis in range(len(order))], len(order))
+
+
+def transpose(source: Node, first: int, second: int) -> Node:
+    first, second = (axis_of("transpose", dim, source.shape) for dim in (first, second))
+    swapped = {first: second, second: first}
+    return permute(source, [swapped.get(axis, axis) for axis in range(len(source.shape))])
+
+
+def unsqueeze(source: Node, dim: int) -> Node:
+    new, shape = axis_of("unsqueeze", dim, source.shape, extra=1), source.shape
+    coordinates = _FOLLOWING[:new] + _FOLLOWING[new + 1 : len(shape) + 1]
+    return Node("view", coordinates, (*shape[:new], 1, *shape[new:]), source.dtype, (source,))
+
+
+def squeeze(source: Node, dims: Any) -> Node:
+    axes = range(len(source.shape)) if dims is None else axes_of("squeeze", dims, source.shape)
+    return subscript(
+        source, [0 if size == 1 and axis in axes else _ALL for axis, size in enumerate(source.shape)]
+    )
+
+
+def expand(source: Node, sizes: Sequence[int]) -> Node:
+    shape, added = list(map(operator.index, sizes)), len(sizes) - len(source.shape)
+    error = ShapeError(f"expand: shape {source.shape} cannot be expanded to {tuple(shape)}")
+    if added < 0:
+        raise error
+    coordinates: list[Coordinate] = []
+    for axis, size in enumerate(source.shape, added):
+        if shape[axis] == -1:
+            shape[axis] = size
+        if size not in (1, shape[axis]):
+            raise error
+        coordinates.append((0, () if size == 1 else ((axis, 1),)))
+    if min(shape, default=0) < 0:
+        raise error
+    return view(source, shape, coordinates)
+
+
+def flip(source: Node, dims: Any) -> Node:
+    axes = axes_of("flip", dims, source.shape)
+    coordinates = [
+        (size - 1, ((axis, -1),)) if axis in axes else (0, ((axis, 1),))
+        for axis, size in enumerate(source.shape)
+    ]
+    return view(source, source.shape, coordinates)
+
+
+def broadcast_to(source: Node, shape: Sequence[int]) -> Node:
+    return source if source.shape == tuple(shape) else expand(source, shape)
+
+
+def with_rank(source: Node, rank: int) -> Node:
+    """With the leading axes that broadcasting would add."""
+    own = len(source.shape)
+    return source if own == rank else place(source, range(rank - own, rank), rank)
+
+
+def with_axes(source: Node, axes: Sequence[int]) -> Node:
+    """With axes of size 1 at these positions, as `keepdim` gives."""
+    rank = len(source.shape) + len(axes)
+    return place(source, [axis for axis in range(rank) if axis not in axes], rank) if axes else source
+
+
+def move(source: Node, origins: Any, destinations: Any) -> Node:
+    origins, destinations = (axes_of("movedim", dims, source.shape) for dims in (origins, destinations))
+    if len(origins) != len(destinations):
+        raise ShapeError(
+            f"movedim: dims {origins} and {destinations} differ in number (shape {source.shape})"
+        )
+    rank, moved = len(source.shape), dict(zip(origins, destinations, strict=True))
+    free = (axis for axis in range(rank) if axis not in destinations)
+    return place(source, [moved[axis] if axis in moved else next(free) for axis in range(rank)], rank)
+
+
+def narrow(source: Node, dim: int, start: int, length: int) -> Node:
+    axis = axis_of("narrow", dim, source.shape)
+    size = source.shape[axis] if source.shape else -1
+    first = start + size if start < 0 else start
+    if not 0 <= first <= first + length <= size:
+        error = IndexError if abs(start) > size >= 0 else ShapeError  # as in torch
+        raise error(f"narrow: {length} elements from {start} exceed dim {dim} of shape {source.shape}")
+    return subscript(source, [*[_ALL] * axis, slice(first, first + length)])
+
+
+def unfold(source: Node, dim: int, size: int, step: int) -> Node:
+    axis, shape = axis_of("unfold", dim, source.shape), source.shape
+    size, step, length = operator.index(size), operator.index(step), shape[axis] if shape else 1
+    if not 0 <= size <= length or step <= 0:
+        raise ShapeError(
+            f"unfold: windows of size {size} and step {step} do not suit dim {dim} of shape {shape}"
+        )
+    if not shape:
+        return expand(source, [size])
+    coordinates = list(_FOLLOWING[: len(shape)])
+    coordinates[axis] = (0, ((axis, step), (len(shape), 1)))
+    return view(source, (*shape[:axis], (length - size) // step + 1, *shape[axis + 1 :], size), coordinates)
+
+
+def diagonal(source: Node, offset: int, first: int, second: int) -> Node:
+    shape = source.shape
+    if len(shape) < 2:
+        raise ShapeError(f"diagonal: shape {shape} has fewer than two dimensions")
+    rows, columns = axes_of("diagonal", (first, second), shape)
+    starts = {rows: max(-operator.index(offset), 0), columns: max(offset, 0)}
+    kept = [axis for axis in range(len(shape)) if axis not in starts]
+    coordinates = [
+        (starts[axis], ((len(kept), 1),)) if axis in starts else _FOLLOWING[kept.index(axis)]
+        for axis in range(len(shape))
+    ]
+    length = max(min(shape[axis] - start for axis, start in starts.items()), 0)
+    return view(source, [*(shape[axis] for axis in kept), length], coordinates)

@@ -1,0 +1,1 @@
+"""The bases of LazyTensor, each with one kind of method, and the readers of their arguments."""

@@ -1,0 +1,314 @@
+"""The methods of LazyTensor that reduce, and so evaluate unless they are told to stay lazy."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+
+from lazyops._errors import ShapeError
+from lazyops._evaluation.evaluate import evaluate
+from lazyops._graph import Node, reductions, statistics, views
+from lazyops._graph.reductions import reduced_axes
+from lazyops._graph.shapes import axis_of
+from lazyops._graph.shards import Reduction, ShortShard
+from lazyops._methods.expression import Expression, node_of, operand_or_none
+from lazyops._methods.views import Dims, Viewable
+
+# A torch.Tensor, or a LazyTensor where lazy=True.
+Result = Any
+R = TypeVar("R", bound="Reducible")
+
+NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def taking_numpy_keywords(method: Method) -> Method:
+    """As in torch, `axis` and `keepdims` stand for `dim` and `keepdim`."""
+
+    @functools.wraps(method)
+    def translating(*args: Any, **keywords: Any) -> Any:
+        if "axis" not in keywords and "keepdims" not in keywords:
+            return method(*args, **keywords)
+        translated = {NUMPY_KEYWORDS.get(name, name): value for name, value in keywords.items()}
+        if len(translated) < len(keywords):
+            raise TypeError(f"{method.__name__}: got two names for one argument among {list(keywords)}")
+        return method(*args, **translated)
+
+    return cast(Method, translating)
+
+
+class ValuesAndIndices(NamedTuple):
+    values: Result
+    indices: Result
+
+
+class Reducible(Viewable):
+    # Set on a lazy reduction: which it is, and which of its results.
+    __slots__ = ("_origin",)
+    _origin: tuple[Reduction, int]
+
+    def _reduced(self, reduction: Reduction, build: Callable[[], Sequence[Node]], lazy: bool) -> list[Result]:
+        name, _, axes, keepdim, _ = reduction
+        if not isinstance(keepdim, bool):
+            raise TypeError(f"keepdim must be a bool, not {keepdim!r}; give several dims as a tuple")
+        if lazy:
+            return self._lazily(reduction, build)
+        results = list(evaluate(build(), last_axis_reduction=axes == [self.ndim - 1] and name != "topk"))
+        if keepdim:
+            kept = tuple(None if axis in axes else slice(None) for axis in range(self.ndim))
+            results = [result[kept] for result in results]
+        return results
+
+    def _lazily(self, reduction: Reduction, build: Callable[[], Sequence[Node]]) -> list[Result]:
+        try:
+            nodes = build()
+        except ShapeError as error:
+            if not reduction.may_be_a_short_shard():
+                raise
+            parts = 2 if reduction.name in ("topk", "max_argmax", "min_argmin") else 1
+            return [ShortShard((reduction, part), error) for part in range(parts)]
+        kept = reduction.axes if reduction.keepdim else []
+        results = [self._wrap(views.with_axes(node, kept)) for node in nodes]
+        for part, result in enumerate(results):
+            result._origin = reduction, part
+        return results
+
+    def _over(
+        self, name: str, build: Callable[..., Node], dim: Dims, keepdim: bool, lazy: bool, *more: Any
+    ) -> Result:
+        node, axes = self._node, reduced_axes(name, self._node, dim)
+        reduction = Reduction(name, node, axes, keepdim, more)
+        return self._reduced(reduction, lambda: [build(node, axes, *more)], lazy)[0]
+
+    @taking_numpy_keywords
+    def sum(
+        self, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, lazy: bool = False
+    ) -> Result:
+        """The sum. Halves accumulate in float32, and bools and integers in int64."""
+        return self._over("sum", reductions.total, dim, keepdim, lazy, dtype)
+
+    @taking_numpy_keywords
+    def mean(
+        self, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, lazy: bool = False
+    ) -> Result:
+        """The mean of floats."""
+        return self._over("mean", statistics.mean, dim, keepdim, lazy, dtype)
+
+    @taking_numpy_keywords
+    def prod(
+        self, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, lazy: bool = False
+    ) -> Result:
+        """The product. Its gradient is right at zeros."""
+        return self._over("prod", reductions.product, dim, keepdim, lazy, dtype)
+
+    def _spread(
+        self,
+        name: str,
+        build: Callable[..., Node],
+        dim: Dims,
+        unbiased: bool | None,
+        correction: float | None,
+        keepdim: bool,
+        lazy: bool,
+    ) -> Result:
+        if isinstance(dim, bool) and unbiased is None:  # torch's oldest form, var(unbiased)
+            dim, unbiased = None, dim
+        if unbiased is not None and correction is not None:
+            raise TypeError(f"{name}: give correction or unbiased, not both")
+        return self._over(
+            name,
+            build,
+            dim,
+            keepdim,
+            lazy,
+            float(unbiased in (None, True) if correction is None else correction),
+        )
+
+    @taking_numpy_keywords
+    def var(
+        self,
+        dim: Dims = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+        lazy: bool = False,
+    ) -> Result:
+        """The variance, over n - `correction` terms (by default n - 1). It stays accurate far from zero."""
+        return self._spread("var", statistics.variance, dim, unbiased, correction, keepdim, lazy)
+
+    @taking_numpy_keywords
+    def std(
+        self,
+        dim: Dims = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+        lazy: bool = False,
+    ) -> Result:
+        """The square root of `var`."""
+        return self._spread("std", statistics.standard_deviation, dim, unbiased, correction, keepdim, lazy)
+
+    @taking_numpy_keywords
+    def norm(
+        self,
+        p: float | str | None = 2,
+        dim: Dims = None,
+        keepdim: bool = False,
+        dtype: torch.dtype | None = None,
+        *,
+        lazy: bool = False,
+    ) -> Result:
+        """The vector p-norm of the elements along `dim`. Its slope at 0 is 0."""
+        return self._over("norm", statistics.norm, dim, keepdim, lazy, 2 if p in (None, "fro") else p, dtype)
+
+    @taking_numpy_keywords
+    def logsumexp(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
+        """log(sum(exp(self))) in one pass, with no overflow."""
+        return self._over("logsumexp", statistics.logsumexp, dim, keepdim, lazy)
+
+    @taking_numpy_keywords
+    def any(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
+        """Whether some element is not zero."""
+        return self._quantified("any", dim, keepdim, lazy)
+
+    @taking_numpy_keywords
+    def all(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
+        """Whether no element is zero."""
+        return self._quantified("all", dim, keepdim, lazy)
+
+    def _quantified(self, name: str, dim: Dims, keepdim: bool, lazy: bool) -> Result:
+        # Unlike its other reductions, torch takes an empty tuple for no dimensions here.
+        axes = [] if dim in ((), []) else reduced_axes(name, self._node, dim)
+        reduction = Reduction(name, self._node, axes, keepdim, ())
+        return self._reduced(reduction, lambda: [reductions.quantified(name, self._node, axes)], lazy)[0]
+
+    def _extreme(self, name: str, dim: Any, keepdim: bool, lazy: bool, shares: bool) -> Result:
+        if isinstance(dim, torch.Tensor | Expression) and (dim.ndim or dim.dtype.is_floating_point):
+            raise TypeError(f"{name}: dim must be an int, not a tensor; for two tensors use {name}imum()")
+        shares = shares or dim is None or isinstance(dim, tuple | list)
+        build = functools.partial(reductions.shared_extreme if shares else reductions.extreme, name)
+        return self._over(f"a{name}" if shares else name, build, dim, keepdim, lazy)
+
+    @taking_numpy_keywords
+    def max(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
+        """The largest values, without their indices. Along one `dim`, the first winner gets the gradient."""
+        return self._extreme("max", dim, keepdim, lazy, shares=False)
+
+    @taking_numpy_keywords
+    def min(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
+        """The smallest values, without their indices. Along one `dim`, the first winner gets the gradient."""
+        return self._extreme("min", dim, keepdim, lazy, shares=False)
+
+    @taking_numpy_keywords
+    def amax(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
+        """As `max`, but tied winners share the gradient."""
+        return self._extreme("max", dim, keepdim, lazy, shares=True)
+
+    @taking_numpy_keywords
+    def amin(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
+        """As `min`, but tied winners share the gradient."""
+        return self._extreme("min", dim, keepdim, lazy, shares=True)
+
+    @taking_numpy_keywords
+    def topk(
+        self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, lazy: bool = False
+    ) -> ValuesAndIndices:
+        """The first k values and indices of a stable sort, in which NaN is the largest. Always sorted."""
+        node, axes = self._node, [axis_of("topk", dim, self._node.shape)] if self.ndim else []
+        reduction = Reduction("topk", node, axes, False, (operator.index(k), bool(largest)))
+        return ValuesAndIndices(
+            *self._reduced(reduction, lambda: reductions.topk(node, k, dim, largest), lazy)
+        )
+
+    def _winners(
+        self, name: str, dim: int | None, with_values: bool, keepdim: bool, lazy: bool
+    ) -> list[Result]:
+        if dim is not None:
+            dim = axis_of(f"arg{name}", dim, self._node.shape)
+        axes = reduced_axes(name, self._node, dim)
+        extreme = reductions.shared_extreme if dim is None else reductions.extreme
+
+        def build() -> list[Node]:
+            values = [extreme(name, self._node, axes)] if with_values else []
+            return [*values, reductions.position_of_extreme(f"arg{name}", self._node, axes)]
+
+        method = f"{name}_arg{name}" if with_values else f"arg{name}"
+        arguments = ("shared",) if with_values and dim is None else ()
+        return self._reduced(Reduction(method, self._node, axes, keepdim, arguments), build, lazy)
+
+    @taking_numpy_keywords
+    def argmax(self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
+        """The int64 index of the largest value: the first NaN if there is one, and the lowest in a tie."""
+        return self._winners("max", dim, False, keepdim, lazy)[0]
+
+    @taking_numpy_keywords
+    def argmin(self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
+        """The int64 index of the smallest value: the first NaN if there is one, and the lowest in a tie."""
+        return self._winners("min", dim, False, keepdim, lazy)[0]
+
+    @taking_numpy_keywords
+    def max_argmax(
+        self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False
+    ) -> ValuesAndIndices:
+        """`max` and `argmax` in one pass."""
+        return ValuesAndIndices(*self._winners("max", dim, True, keepdim, lazy))
+
+    @taking_numpy_keywords
+    def min_argmin(
+        self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False
+    ) -> ValuesAndIndices:
+        """`min` and `argmin` in one pass."""
+        return ValuesAndIndices(*self._winners("min", dim, True, keepdim, lazy))
+
+    def _result(self, node: Node, lazy: bool) -> Result:
+        return self._wrap(node) if lazy else evaluate([node])[0]
+
+    def matmul(self, other: Any, *, lazy: bool = False) -> Result:
+        """`self @ other`, with torch's rules for vectors and batches."""
+        return self._result(reductions.matmul(self._node, node_of(other)), lazy)
+
+    def __matmul__(self, other: Any) -> Result:
+        node = operand_or_none(other)
+        return (
+            self._result(reductions.matmul(self._node, node), False)
+            if isinstance(node, Node)
+            else NotImplemented
+        )
+
+    def __rmatmul__(self, other: Any) -> Result:
+        node = operand_or_none(other)
+        return (
+            self._result(reductions.matmul(node, self._node), False)
+            if isinstance(node, Node)
+            else NotImplemented
+        )
+
+    # These are always lazy.
+
+    def sqdist(self: R, other: Any) -> R:
+        """The squared Euclidean distance along the last axis, which is dropped. Always lazy."""
+        return self._wrap(statistics.squared_distance(self._node, node_of(other)))
+
+    def dist(self: R, other: Any, p: float = 2) -> R:
+        """The p-norm of the difference along the last axis, which is dropped. Always lazy."""
+        return self._wrap(statistics.distance(self._node, node_of(other), p))
+
+    def dot(self: R, other: Any) -> R:
+        """The inner product along the last axis, which is dropped. Always lazy."""
+        return self._wrap(statistics.dot(self._node, node_of(other)))
+
+    @taking_numpy_keywords
+    def softmax(self: R, dim: int, dtype: torch.dtype | None = None) -> R:
+        """Keeps the shape, and so is lazy."""
+        return self._wrap(statistics.softmax(self._node, dim, dtype, logarithm=False))
+
+    @taking_numpy_keywords
+    def log_softmax(self: R, dim: int, dtype: torch.dtype | None = None) -> R:
+        """Keeps the shape, and so is lazy."""
+        return self._wrap(statistics.softmax(self._node, dim, dtype, logarithm=True))

@@ -1,0 +1,66 @@
+"""The methods of LazyTensor that scan or list positions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lazyops._evaluation import nonzero
+from lazyops._evaluation.evaluate import evaluate
+from lazyops._evaluation.shortcuts import evaluate_built
+from lazyops._graph import Node, scans
+from lazyops._methods.reductions import Reducible, Result, ValuesAndIndices, taking_numpy_keywords
+
+
+class Scannable(Reducible):
+    __slots__ = ()
+
+    def _accumulated(
+        self, build: Callable[..., Node], dim: int, dtype: torch.dtype | None, reverse: bool, lazy: bool
+    ) -> Result:
+        if lazy or type(dim) is not int or dtype is not None:
+            return self._result(build(self._node, dim, dtype, reverse), lazy)
+        return evaluate_built(build, self._node, dim, None, bool(reverse))
+
+    @taking_numpy_keywords
+    def cumsum(
+        self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
+    ) -> Result:
+        """The running sum along a dimension, from its end if `reverse`."""
+        return self._accumulated(scans.cumulative_sum, dim, dtype, reverse, lazy)
+
+    @taking_numpy_keywords
+    def cumprod(
+        self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
+    ) -> Result:
+        """The running product. Its gradient is right at zeros."""
+        return self._accumulated(scans.cumulative_product, dim, dtype, reverse, lazy)
+
+    def _running_extreme(self, name: str, dim: int, reverse: bool, lazy: bool) -> ValuesAndIndices:
+        nodes = scans.cumulative_extreme(name, self._node, dim, reverse)
+        return ValuesAndIndices(*(map(self._wrap, nodes) if lazy else evaluate(list(nodes))))
+
+    @taking_numpy_keywords
+    def cummax(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> ValuesAndIndices:
+        """The running maximum and its index. NaN wins, and of equal values the one that is met last."""
+        return self._running_extreme("max", dim, reverse, lazy)
+
+    @taking_numpy_keywords
+    def cummin(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> ValuesAndIndices:
+        """As `cummax`, for the minimum."""
+        return self._running_extreme("min", dim, reverse, lazy)
+
+    @taking_numpy_keywords
+    def logcumsumexp(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> Result:
+        """log(cumsum(exp(self))), with no overflow."""
+        return self._result(scans.log_cumulative_sum(self._node, dim, reverse), lazy)
+
+    def nonzero(self, *, as_tuple: bool = False) -> Any:
+        """The positions of the elements that are not zero, in row-major order. No mask is stored."""
+        return nonzero.positions(self._node, as_tuple)
+
+    def argwhere(self) -> Any:
+        """The same as `nonzero()`."""
+        return self.nonzero()
