@@ -1,16 +1,13 @@
 import os
-from dataclasses import replace
 
 import pytest
 import torch
 
 import lazyops
-from codegen import staging
 from codegen.runtime import c_compiler
 from codegen.runtime.backends import backend_for, triton_is_installed
-from codegen.schedule import accuracy, blocked, cpu, matrix, pairwise, runs, scan, split, strips
 from lazyops._evaluation import plans
-from lazyops._expansion import selection
+from tests import thresholds
 
 TARGETS = [
     pytest.param(("torch", "cpu"), id="torch-cpu"),
@@ -93,53 +90,26 @@ def empty_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def low_thresholds(monkeypatch, empty_cache):
-    """Small formulas then take the paths of large ones: records, splits, two-level sums and many blocks."""
-    plan = split.plan
-    monkeypatch.setattr(
-        split, "plan", lambda choice, *rest: plan(replace(choice, min_steps=1, min_parts=2), *rest)
-    )
-    monkeypatch.setattr(staging, "SPARE_BYTES", 0)
-    monkeypatch.setattr(cpu, "MIN_PROGRAM_CYCLES", 16)
-    monkeypatch.setattr(cpu, "WEIGHTS_BYTES", 0)
-    monkeypatch.setattr(pairwise, "MANY_ROWS", 32)
-    monkeypatch.setattr(runs, "MIN_SEARCHED_RUNS", 1)
-    monkeypatch.setattr(selection, "RESULT_BYTES", 0)
-    monkeypatch.setattr(strips, "TABLE_BYTES", 0)
-    monkeypatch.setattr(accuracy, "MAX_STEPS", 4)
-    monkeypatch.setattr(blocked, "CPU_WORKING_BYTES", 100_000)
+    thresholds.apply(monkeypatch, "low_thresholds")
     yield
     lazyops.cache_clear()
 
 
 @pytest.fixture
 def short_scans(monkeypatch, low_thresholds):
-    """Short scans then look back over several groups of blocks."""
-    monkeypatch.setattr(scan, "LONG_ROW", 1000)
-    monkeypatch.setattr(scan, "LOOK_BACK_WORDS", 2)
-    monkeypatch.setattr(scan, "COLUMNS", 32)
-    monkeypatch.setattr(scan, "LOOK_BACK", 2)
-
-
-def _store_only_tiny_steps(monkeypatch, *questions):
-    for question in questions:
-        monkeypatch.setattr(staging._Budget, question, lambda self, step: step.numel < 500)
+    thresholds.apply(monkeypatch, "short_scans")
 
 
 @pytest.fixture
 def small_budget(monkeypatch, empty_cache):
-    """Small formulas then have too many pairs to store, and their scans are made in strips."""
-    monkeypatch.setattr(strips, "TABLE_BYTES", 3000)
-    _store_only_tiny_steps(monkeypatch, "is_small", "allows_if_needed", "spends_on")
+    thresholds.apply(monkeypatch, "small_budget")
     yield
     lazyops.cache_clear()
 
 
 @pytest.fixture
 def small_matrices(monkeypatch, empty_cache):
-    """Small formulas then take the tensor cores, and their pairs are not stored."""
-    monkeypatch.setattr(matrix, "MIN_WORK", 0)
-    monkeypatch.setattr(matrix, "MIN_STORED_PAIRS", 0)
-    _store_only_tiny_steps(monkeypatch, "is_small", "allows_if_needed")
+    thresholds.apply(monkeypatch, "small_matrices")
     yield
     lazyops.cache_clear()
 

@@ -1,347 +1,342 @@
-"""Seeded random formulas, each built side by side with its value in dense float64 torch.
+"""Seeded random formulas, with special values, odd strides and lengths at the edges of tiles.
 
-Leaves hold small multiples of 1/4, so that sums and products are exact and ties are common. Ops that jump
-(comparisons, rounding, argmax) are applied only to exact values; the rest carry a bound on their magnitude,
-to which the tolerance is relative.
+A formula starts with an opening that suits one schedule, and goes on with random moves. Dense torch decides
+which moves are valid.
 """
 
 import math
-import operator
 import random
-from dataclasses import dataclass, replace
 
 import torch
 
-import lazyops
-from lazyops import LazyTensor
-from tests.oracle import TOLERANCE, assert_same, widened
+from tests.campaign.cases import SPECIAL, Case, Dense, Leaf, Step
 
-DTYPES = [torch.float32] * 7 + [torch.float64, torch.float16, torch.bfloat16]
-DTYPES += [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
-LENGTHS = [1, 2, 3, 3, 4, 5, 7, 15, 16, 17, 18, 31, 32, 33, 40, 63, 64, 65, 130]
-MAX_ELEMENTS = 150_000
+DTYPES = ["float32"] * 8 + [
+    "float64",
+    "float16",
+    "bfloat16",
+    "int64",
+    "int32",
+    "int16",
+    "int8",
+    "uint8",
+    "bool",
+]
+DATA = ["grid"] * 4 + ["normal"] * 3 + ["offset", "wide", "constant", "sorted"]
+LAYOUTS = ["dense"] * 5 + ["permuted", "gaps", "offset", "repeated", "odd", "odd"]
+SHORT = [1, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16]
+EDGES = [15, 16, 17, 18, 31, 32, 33, 40, 63, 64, 65, 127, 128, 129]
+LONG = [255, 256, 257, 511, 512, 513, 1023, 1024, 1025, 2049, 4095, 4096, 4097, 16383, 16385]
+MAX_ELEMENTS = 200_000
+SETTINGS = [
+    "short_scans",
+    "small_budget",
+    "short_parts",
+    "narrow_groups",
+    "gradients_to_bases",
+    "wide_offsets",
+]
 
-SMOOTH = [torch.sin, torch.cos, torch.tanh, torch.sigmoid, torch.atan, torch.erf, torch.asinh]
-SMOOTH += [lambda x: (-x.abs() / 0.7).exp(), lambda x: (x.abs() + 1).sqrt(), lambda x: 1 / (1.5 + x.abs())]
-EXACT_UNARY = [torch.neg, torch.abs, torch.relu, lambda x: x**2, lambda x: x.clamp(-1, 2), lambda x: 2 - x]
-EXACT_BINARY = [operator.add, operator.add, operator.sub, operator.mul, torch.minimum, torch.maximum]
-JUMPING_UNARY = [torch.floor, torch.round, torch.sign, torch.logical_not, lambda x: x // 2, lambda x: x % 3]
-JUMPING_BINARY = [operator.lt, operator.ge, operator.eq, operator.and_, operator.xor, torch.logical_or]
+# X, Y and Z stand for values, D for an axis of X, and K for a bool.
+FUNCTIONS = "sin cos tanh sigmoid atan erf erfc asinh exp expm1 log log1p sqrt rsqrt reciprocal cosh acos"
+UNARY = {
+    "never": [
+        *("-X", "X.abs()", "X.relu()", "X.clamp(-1, 2)", "X.floor()", "X.round()", "X.sign()", "X.trunc()"),
+        *("X.logical_not()", "X.isnan()", "X.isfinite()", "X > 0.5", "X.nan_to_num(1.0, 2.0, -3.0)"),
+        *("X.detach()", "~X", "X << 2", "X >> 1"),
+    ],
+    "off grid": ["X ** 2", "X ** 3", "2 - X", "X * 0.5", "X * 0", "X.detach() // 2", "X % 3", "X.fmod(2)"],
+    "always": [
+        *(f"X.{name}()" for name in FUNCTIONS.split()),
+        *("(-X.abs() / 0.7).exp()", "(X.abs() + 1).sqrt()", "1 / (1.5 + X.abs())", "X.abs() ** 1.5", "X / 3"),
+        *("F.softplus(X)", "F.gelu(X)", "(-X).exp()"),
+    ],
+}
+BINARY = {
+    "never": [
+        *("torch.minimum(X, Y)", "torch.maximum(X, Y)") * 2,
+        *("X < Y", "X >= Y", "X == Y", "X & Y", "X ^ Y", "X.logical_or(Y)"),
+    ],
+    "off grid": ["X + Y", "X + Y", "X - Y", "X * Y", "X * Y", "(X - Y).abs()", "(X - Y) ** 2"],
+    "always": ["X / Y", "X / (Y.abs() + 1)", "X.hypot(Y)", "X.logaddexp(Y)", "X.xlogy(Y)", "X * Y.sigmoid()"],
+}
+REDUCTIONS = {
+    "never": [
+        *(f"X.{name}(D, K, **L)" for name in ("amax", "amin", "argmax", "argmin", "any", "all")),
+        *(f"best(X, '{name}', D, K)[{part}]" for name in ("max", "min") for part in (0, 0, 1)),
+    ],
+    "off grid": ["X.sum(D, K, **L)"],
+    "always": [
+        *("X.logsumexp(D, K, **L)",) * 4,
+        *("X.mean(D, K, **L)", "X.var(dim=D, keepdim=K, **L)", "(1 + X.tanh() / 64).prod(D, K, **L)"),
+        *(f"X.norm({p}, D, K, **L)" for p in (1, 2, 3, "inf")),
+    ],
+}
+WHOLE_REDUCTIONS = {
+    "never": ["X.amax(**L)", "X.argmin(**L)", "X.argmax(**L)", "X.amin((0, -1), K, **L)"],
+    "off grid": ["X.sum(**L)", "X.sum((0, -1), K, **L)"],
+    "always": ["X.logsumexp((-2, -1), K, **L)", "X.mean(**L)"],
+}
+SCANS = {
+    "never": [f"scan(X, '{name}', D, K)[{part}]" for name in ("cummax", "cummin") for part in (0, 1)],
+    "off grid": ["scan(X, 'cumsum', D, K)"],
+    "always": [
+        *("scan(X, 'logcumsumexp', D, K)", "scan(1 + X.tanh() / 64, 'cumprod', D, K)"),
+        *("recurrence(X.sigmoid(), X.sin(), D)", "X.softmax(D)", "X.log_softmax(D)"),
+    ],
+}
+VIEWS = [
+    "X.flip(D)",
+    "X.transpose(D, 0)",
+    "X.movedim(D, -1)",
+    "X.unsqueeze(D)",
+    "X.tril(1)",
+    "torch.roll(X, 3, D)",
+]
 
 
 class Unsuitable(Exception):
     """The drawn operation does not suit the drawn operands."""
 
 
-@dataclass
-class Value:
-    lazy: LazyTensor
-    native: torch.Tensor  # dense torch in the formula's own dtypes, for its type rules
-    dense: torch.Tensor
-    magnitude: torch.Tensor
-    exact: bool
-    tolerance: float = 0.0
-
-    def check(self):
-        actual = self.lazy.materialize()
-        assert (actual.dtype, actual.shape) == (self.native.dtype, self.native.shape)
-        if self.exact:
-            assert_same(actual, self.native)
-        else:
-            allowed = self.tolerance * self.magnitude + TOLERANCE[actual.dtype] * self.dense.abs() + 1e-7
-            assert ((actual.double() - self.dense).abs() <= allowed).all()
+def random_case(seed):
+    with torch.device("cpu"):
+        return _Generator(seed).case()
 
 
-def _combined(lazy_op, dense_op, operands, magnitude, keeps_exact=True, needs_exact=False):
-    if needs_exact and not all(operand.exact for operand in operands):
-        raise Unsuitable
-    try:
-        native = dense_op(*(operand.native for operand in operands))
-    except (RuntimeError, TypeError, IndexError) as error:
-        raise Unsuitable from error
-    if native.numel() > MAX_ELEMENTS:
-        raise Unsuitable
-    exact = keeps_exact and all(operand.exact for operand in operands)
-    if native.is_floating_point():
-        converted = [x for x in operands if x.native.dtype != native.dtype and x.native.dtype != torch.bool]
-        if native.itemsize == 2 and any(not x.exact or x.dense.double().abs().gt(8).any() for x in converted):
-            raise Unsuitable  # the conversion to a half would round
-        dense = widened(
-            dense_op(*(x.dense if x.native.dtype == torch.bool else x.dense.double() for x in operands))
-        )
-        on_grid = (dense * 64).frac().eq(0).all() and dense.abs().le(1024).all()
-        exact = bool(exact and on_grid and torch.equal(native.double(), dense))
-    else:
-        dense = native
-    bound = dense.double().abs() if exact else magnitude(*(operand.magnitude for operand in operands))
-    if not bound.le(1e4).all() and native.is_floating_point():
-        raise Unsuitable
-    own = 1e-12 if native.dtype == torch.float64 else 1e-5
-    tolerance = 0.0 if exact else max(own, *(operand.tolerance for operand in operands))
-    return Value(lazy_op(*(operand.lazy for operand in operands)), native, dense, bound, exact, tolerance)
-
-
-def _rearranged(value, lazy_op, dense_op=None):
-    dense_op = dense_op or lazy_op
-    if dense_op(value.native).numel() > MAX_ELEMENTS:
-        raise Unsuitable
-    fields = {name: dense_op(getattr(value, name)) for name in ("native", "dense", "magnitude")}
-    return replace(value, lazy=lazy_op(value.lazy), **fields)
-
-
-class Generator:
+class _Generator:
     def __init__(self, seed):
-        self.random = random.Random(seed)
-        self.numbers = torch.Generator("cpu").manual_seed(seed)
-        self.pool = []
+        self.random, self.spelling = random.Random(seed), Dense("cpu")
+        self.choice, self.chance = self.random.choice, lambda share: self.random.random() < share
+        self.leaves, self.steps, self.values = {}, {}, {}
+        self.dtypes = self.choice([DTYPES, ["float32"], ["float32"]])
+        self.data = DATA + list(SPECIAL) * 2 if self.chance(0.4) else DATA
+        self.fused = self.chance(0.25)
+        self.settings = ["low_thresholds"] * self.chance(0.5) + [x for x in SETTINGS if self.chance(0.2)]
 
-    def expression(self):
-        shape = [self.random.choice(LENGTHS) for _ in range(self.random.randint(1, 4))]
-        while math.prod(shape) > MAX_ELEMENTS:
-            shape.pop()
-        value = self.leaf(shape, broadcasts=True)
-        moves = [self.binary] * 6 + [self.unary, self.reduce] * 3
-        moves += [
-            self.view,
-            self.view,
-            self.gather,
-            self.scan,
-            self.select,
-            self.convert,
-            self.centre,
-            self.matmul,
-            self.statistic,
-            self.statistic,
-            self.softmax,
-            self.topk,
-            self.rearrange,
-            self.rearrange,
-            self.join,
-        ]
-        for move in [self.binary, *self.random.choices(moves, k=self.random.randint(2, 9)), self.reduce]:
-            self.pool.append(value)
-            self.shape = shape if value.native.dim() == len(shape) else list(value.native.shape)
-            for _ in range(3):
-                try:
-                    value = move(value)
-                    break
-                except Unsuitable:
-                    continue
-        return value
+    def case(self):
+        openings = [self.anything] * 4 + [self.product, self.pairwise, self.pairwise, self.long_rows]
+        openings += [self.matrix, self.vectors, self.windows]
+        opening, x = self.choice(openings), None
+        while x is None:
+            x = self.attempt(opening)
+        moves = [self.binary] * 5 + [self.unary, self.reduce] * 3 + [self.view, self.scan] * 2
+        moves += [self.slice, self.gather, self.select, self.convert, self.centre, self.matmul]
+        moves += [self.topk, self.reshape, self.join]
+        count = self.random.randint(2, 8) if opening == self.anything else self.choice([0, 0, 1, 2, 3])
+        ending = self.choice([self.reduce] * 4 + [self.nonzero, self.unary] * (count > 0))
+        for move in [*self.random.choices(moves, k=count), ending][: count + (count > 0)]:
+            x = self.attempt(move, x) or self.attempt(move, x) or x
+        outputs = (self.choice([*self.steps, x]), x) if self.fused and self.chance(0.4) else (x,)
+        settings = tuple(dict.fromkeys(self.settings))
+        return pruned(Case(self.leaves, self.steps, outputs, self.fused, self.chance(0.4), settings))
 
-    def integers(self, low, high, shape):
-        drawn = torch.randint(low, high, tuple(shape), generator=self.numbers, device="cpu")
-        return drawn.to(torch.get_default_device())
+    def attempt(self, move, *operands):
+        try:
+            return move(*operands)
+        except Unsuitable:
+            return None
 
-    def leaf(self, shape, broadcasts, dtype=None):
-        shape = [1 if broadcasts and self.random.random() < 0.35 else size for size in shape]
-        dtype = dtype or self.random.choice(DTYPES)
-        strides, span = [0] * len(shape), 1
-        order = list(reversed(range(len(shape))))
-        if self.random.random() < 0.4:
-            self.random.shuffle(order)
-        for axis in order:
-            # Mostly dense; sometimes with gaps, overlaps or a stride of 0.
-            strides[axis] = self.random.choice([span] * 12 + [2 * span, span + 1, 1, 0])
-            span += strides[axis] * max(shape[axis] - 1, 0)
-        offset = self.random.choice([0, 0, 0, 1, 4])
-        storage = (
-            self.integers(0, 2, [span + offset])
-            if dtype == torch.bool
-            else self.integers(-8, 9, [span + offset])
-        )
-        storage = (storage / 4 if dtype.is_floating_point else storage).to(dtype)
-        tensor = storage.as_strided(shape, strides, offset)
-        return Value(LazyTensor(tensor), tensor, widened(tensor), tensor.double().abs(), exact=True)
-
-    def partner(self, value):
-        """A value that broadcasts with this one: an earlier one, a range or a new leaf."""
-        own = value.native.shape
-        shape = [wide if size == 1 else size for size, wide in zip(own, self.shape, strict=True)]
-        draw = self.random.random()
-        if draw < 0.2:
-            other = self.random.choice(self.pool)
-            pairs = zip(reversed(own), reversed(other.native.shape), strict=False)
-            if all(a == b or 1 in (a, b) for a, b in pairs):
-                return other
-        if draw < 0.3 and shape:
-            positions = torch.arange(shape[-1])
-            return Value(
-                lazyops.arange(shape[-1]).to(positions.device), positions, positions, positions.double(), True
-            )
-        return self.leaf(shape, broadcasts=True)
-
-    def axis(self, value):
-        if value.native.dim() == 0:
+    def leaf(self, shape, dtype=None, data=None):
+        name, dtype = f"x{len(self.values)}", dtype or self.choice(self.dtypes)
+        fields = data or self.choice(self.data), self.choice(LAYOUTS), self.random.randrange(1000)
+        if math.prod(shape) > MAX_ELEMENTS:
             raise Unsuitable
-        return self.random.randrange(-value.native.dim(), value.native.dim())
+        self.leaves[name] = Leaf(tuple(shape), dtype, *fields)
+        self.values[name] = self.leaves[name].tensor("cpu")
+        return name
 
-    def unary(self, value):
-        draw = self.random.random()
-        if draw < 0.5 and value.native.is_floating_point():
-            op = self.random.choice(SMOOTH)
-            return _combined(op, op, [value], lambda m: 2 * m + 2, keeps_exact=False)
-        op = self.random.choice(EXACT_UNARY if draw < 0.8 else JUMPING_UNARY)
-        return _combined(op, op, [value], lambda m: m * m + m + 2, needs_exact=draw >= 0.8)
-
-    def binary(self, value):
-        jumps = self.random.random() < 0.12
-        op = self.random.choice(JUMPING_BINARY if jumps else EXACT_BINARY)
-        operands = self.random.sample([value, self.partner(value)], 2)
-        if jumps and any(x.dense.double().abs().gt(8).any() for x in operands):
+    def step(self, text, rounding="never", **parts):
+        """`text` may be a table of texts by their rounding."""
+        if isinstance(text, dict):
+            rounding = self.choice(list(text))
+            text = self.choice(text[rounding])
+        if "D" in text and "D" not in parts:
+            parts["D"] = self.axis(parts["X"])
+        for key, part in ({"K": self.chance(0.3)} | parts).items():
+            text = text.replace(key, str(part))
+        name, step = f"t{len(self.values)}", Step(text, rounding)
+        try:
+            value = self.spelling.evaluate(step, self.values)
+        except (RuntimeError, TypeError, IndexError, ValueError) as error:
+            raise Unsuitable from error
+        if value.numel() > MAX_ELEMENTS or value.dim() > 6:
             raise Unsuitable
-        return _combined(op, op, operands, torch.mul if op is operator.mul else torch.add, needs_exact=jumps)
+        self.steps[name], self.values[name] = step, value
+        return name
 
-    def select(self, value):
-        mask = self.leaf(value.native.shape, broadcasts=True, dtype=torch.bool)
-        return _combined(torch.where, torch.where, [mask, value, self.partner(value)], lambda m, a, b: a + b)
+    def shape(self, x):
+        return list(self.values[x].shape)
 
-    def convert(self, value):
-        dtype = self.random.choice(DTYPES)
-        if not value.exact or value.dense.double().abs().gt(100).any():
+    def axis(self, x):
+        if not self.shape(x):
             raise Unsuitable
-        native = value.native.long().to(dtype) if dtype == torch.uint8 else value.native.to(dtype)
-        return Value(value.lazy.to(dtype), native, widened(native), native.double().abs(), exact=True)
+        return self.random.randrange(-len(self.shape(x)), len(self.shape(x)))
 
-    def reduce(self, value, keepdim=None):
-        name = self.random.choice(["sum", "sum", "sum", "amax", "amin", "argmax", "argmin"])
-        dim = self.axis(value)
-        if self.random.random() < 0.15:
-            dim = (
-                None
-                if name.startswith("arg")
-                else tuple(range(value.native.dim()))[self.random.randint(0, 1) :]
-            )
-        keepdim = self.random.random() < 0.3 if keepdim is None else keepdim
-        return _combined(
-            lambda x: getattr(x, name)(dim, keepdim, lazy=True),
-            lambda x: getattr(x, name)(dim, keepdim),
-            [value],
-            lambda m: (
-                m.sum(dim, keepdim) if name == "sum" else m.amax(dim or (0 if dim == 0 else ()), keepdim)
-            ),
-            needs_exact=name.startswith("arg"),
-        )
-
-    def statistic(self, value):
-        name = self.random.choice(["mean", "prod", "var", "any", "all", "norm", "logsumexp"])
-        dim, keepdim = self.axis(value), self.random.random() < 0.3
-        length = value.native.shape[dim]
-        if length < 1 + (name == "var") or (name == "prod" and length > 7):
+    def lengths(self, *kinds):
+        lengths = [self.choice(kind) for kind in kinds]
+        if math.prod(lengths) > MAX_ELEMENTS:
             raise Unsuitable
-        options = {"dim": dim, "keepdim": keepdim}
-        if name == "norm":
-            options["p"] = self.random.choice([1, 2, 3, math.inf])
-        bounds = {
-            "var": lambda m: 8 * (m * m).mean(**options),
-            "logsumexp": lambda m: (m + 1).logsumexp(**options),
+        return lengths
+
+    def anything(self):
+        shape = self.lengths(*[SHORT + EDGES + [0] * self.chance(0.3)] * self.random.randint(1, 4))
+        return self.step(BINARY, X=self.broadcasting(shape), Y=self.broadcasting(shape))
+
+    def pairs(self, rows, terms, width, dtype=None):
+        left, right = self.choice([((), ())] * 5 + [((2,), (2,)), ((3,), ()), ((), (2,))])
+        return {
+            "X": self.leaf([*left, rows, 1, width], dtype),
+            "Y": self.leaf([*right, 1, terms, width], dtype),
         }
-        return _combined(
-            lambda x: getattr(x, name)(**options, lazy=True),
-            lambda x: getattr(x, name)(**options),
-            [value],
-            bounds.get(name, lambda m: getattr(m, name)(**options)),
-            keeps_exact=name in ("prod", "any", "all"),
-            needs_exact=name in ("any", "all"),
+
+    def product(self):
+        terms = self.step(BINARY, **self.pairs(*self.lengths(EDGES, EDGES, EDGES + SHORT + LONG[:6])))
+        self.settings += ["only_product"] * self.chance(0.5)
+        return self.step(REDUCTIONS, X=terms, D=-1)
+
+    def pairwise(self):
+        points = self.pairs(*self.lengths(EDGES + LONG, EDGES + LONG, SHORT[:7]))
+        self.settings += ["only_pairwise"] * self.chance(0.5)
+        text = self.choice(["((X - Y) ** 2)", "((X - Y) ** 2)", "(X * Y)", "(X - Y).abs()"])
+        return self.over_pairs(self.step(text + ".sum(-1, **L)", "always", **points))
+
+    def matrix(self):
+        points = self.pairs(*self.lengths(EDGES[5:10], EDGES[5:], [17, 20, 32, 33, 64, 65]), "float32")
+        self.settings += ["small_matrices"] + ["mended"] * self.chance(0.4)
+        text = self.choice(["((X - Y) ** 2).sum(-1, **L) / 32", "(X * Y).sum(-1, **L) / 8"])
+        return self.over_pairs(self.step(text, "always", **points))
+
+    def vectors(self):
+        points = self.pairs(*self.lengths(SHORT + EDGES, EDGES, EDGES[2:]))
+        self.settings += ["only_vectors"] * self.chance(0.7)
+        return self.over_pairs(self.step("(X - Y).abs().sum(-1, **L) / 16", "always", **points))
+
+    def over_pairs(self, x):
+        for move in self.random.choices([self.unary, self.unary, self.binary], k=self.random.randint(0, 2)):
+            x = self.attempt(move, x) or x
+        if not self.fused and self.chance(0.3):
+            self.data = DATA  # a skipped block is not multiplied by a later NaN, as a dense 0 would be
+            rows, columns = self.shape(x)[-2:]
+            mask = f"blocks({rows}, {columns}, {self.random.randrange(100)})"
+            x = self.step(f"X.where({mask}, {self.choice(['0', '0', 'inf', '-inf'])})", X=x)
+        dim = self.choice([-1, -1, -2])
+        if self.chance(0.15):
+            return self.matmul(self.step("X.softmax(-1)", "always", X=x))
+        if self.chance(0.5):
+            return self.step(REDUCTIONS, X=x, D=dim)
+        return self.choice([self.matmul, self.matmul, self.topk, self.topk, self.scan])(x)
+
+    def windows(self):
+        rows, length, size = self.lengths([1, 1, 2, 33], EDGES[6:] + LONG[:3], SHORT[3:] + EDGES[:7])
+        signal = self.step(f"X.unfold(1, {size}, {self.choice([1, 1, 2])})", X=self.leaf([rows, length]))
+        self.settings += ["small_windows"]
+        return self.step(REDUCTIONS, X=self.step(BINARY, X=signal, Y=self.leaf([size])), D=-1)
+
+    def long_rows(self):
+        shape = self.random.sample(self.lengths([1, 1, 2, 3, 33], LONG), 2)
+        x = self.step(BINARY, X=self.leaf(shape), Y=self.broadcasting(shape))
+        move = self.choice([REDUCTIONS, SCANS, SCANS, None])
+        dim = shape.index(max(shape))
+        return self.step(move, X=x, D=dim) if move else self.topk(x, dim)
+
+    def broadcasting(self, shape, dtype=None):
+        return self.leaf([1 if self.chance(0.35) else size for size in shape], dtype)
+
+    def partner(self, x):
+        """A value that is likely to broadcast with this one: an earlier one, a range or a new leaf."""
+        shape = [self.choice(SHORT + EDGES) if n == 1 and self.chance(0.5) else n for n in self.shape(x)]
+        if self.chance(0.25):
+            return self.choice(list(self.values))
+        if shape and self.chance(0.1):
+            return self.step(f"arange({shape[-1]})")
+        return self.broadcasting(shape)
+
+    def unary(self, x):
+        return self.step(UNARY, X=x)
+
+    def binary(self, x):
+        first, second = self.random.sample([x, self.partner(x)], 2)
+        return self.step(BINARY, X=first, Y=second)
+
+    def select(self, x):
+        text = self.choice(
+            ["torch.where(Z, X, Y)", "X.masked_fill(Z, -inf)", "X.where(Z, 0)", "X.where(X < Y, Y)"]
         )
+        return self.step(text, X=x, Y=self.partner(x), Z=self.broadcasting(self.shape(x), "bool"))
 
-    def softmax(self, value):
-        dim, name = self.axis(value), self.random.choice(["softmax", "log_softmax"])
-        if value.native.numel() == 0:
-            raise Unsuitable
-        op = operator.methodcaller(name, dim)
-        return _combined(
-            op, op, [value], lambda m: (2 * m.amax(dim, True) + 6).expand_as(m), keeps_exact=False
-        )
+    def convert(self, x):
+        dtype = self.choice(DTYPES)
+        # A float outside an integer type's range has no defined conversion.
+        is_bounded = "int" in dtype and self.values[x].is_floating_point()
+        text = "X.nan_to_num(0.0).clamp(0, 100)" if is_bounded else "X"
+        return self.step(f"{text}.to(torch.{dtype})", "off grid", X=x)
 
-    def topk(self, value):
-        dim, largest, part = self.axis(value), self.random.random() < 0.5, self.random.randint(0, 1)
-        k = min(value.native.shape[dim], self.random.choice([1, 2, 3, 17]))
-        return _combined(
-            lambda x: x.topk(k, dim, largest, lazy=True)[part],
-            lambda x: (
-                x.cpu().sort(dim=dim, descending=largest, stable=True)[part].narrow(dim, 0, k).to(x.device)
-            ),
-            [value],
-            lambda m: m.amax(dim, True).expand_as(m).narrow(dim, 0, k),
-            needs_exact=True,
-        )
+    def reduce(self, x):
+        return self.step(WHOLE_REDUCTIONS if self.chance(0.15) else REDUCTIONS, X=x)
 
-    def rearrange(self, value):
-        dim, other, draw = self.axis(value), self.axis(value), self.random.random()
-        if value.native.numel() == 0:
-            raise Unsuitable
-        if draw < 0.25:
-            size, step = self.random.randint(1, value.native.shape[dim]), self.random.randint(1, 3)
-            return _rearranged(value, lambda x: x.unfold(dim, size, step))
-        if draw < 0.5 and (dim - other) % value.native.dim():
-            offset = self.random.randint(-1, 1)
-            return _rearranged(value, lambda x: x.diagonal(offset, dim, other))
-        sizes = self.random.sample(value.native.shape, self.random.randint(0, value.native.dim() - 1))
-        sizes.insert(self.random.randint(0, len(sizes)), -1)
-        return _rearranged(value, lambda x: x.reshape(sizes))
+    def centre(self, x):
+        return self.step(BINARY, X=x, Y=self.step(REDUCTIONS, X=x, K=True))
 
-    def join(self, value):
-        dim, shape = self.axis(value), list(value.native.shape)
-        join = self.random.choice([torch.cat, torch.stack])
-        if join is torch.cat:
-            shape[dim] = self.random.choice(LENGTHS)
+    def scan(self, x):
+        return self.step(SCANS, X=x)
 
-        def op(*pieces):
-            return join(pieces, dim)
+    def nonzero(self, x):
+        return self.step("X.nonzero()", X=self.step("X > 1", X=x) if self.chance(0.5) else x)
 
-        return _combined(op, op, self.random.sample([value, self.leaf(shape, broadcasts=False)], 2), op)
+    def topk(self, x, dim=None):
+        dim = self.axis(x) if dim is None else dim
+        k = min(self.shape(x)[dim], self.choice([1, 2, 3, 8, 17, 70]))
+        return self.step(f"topk(X, {k}, D, {self.chance(0.5)})[{self.random.randint(0, 1)}]", X=x, D=dim)
 
-    def centre(self, value):
-        return _combined(operator.sub, operator.sub, [value, self.reduce(value, keepdim=True)], torch.add)
+    def matmul(self, x):
+        shape = [*self.shape(x)[-1:], self.choice(SHORT + EDGES[:8])][: self.random.randint(1, 2)]
+        other = self.leaf(shape, str(self.values[x].dtype).removeprefix("torch."))
+        return self.step("X.matmul(Y, **L)", "off grid", X=x, Y=other)
 
-    def scan(self, value):
-        dim = self.axis(value)
-        return _combined(
-            lambda x: x.cumsum(dim, lazy=True), lambda x: x.cumsum(dim), [value], lambda m: m.cumsum(dim)
-        )
+    def view(self, x):
+        dim = self.axis(x)
+        window = self.random.randint(1, max(self.shape(x)[dim], 1)), self.random.randint(1, 3)
+        others = ["X.unfold(D, {}, {})".format(*window), f"X.diagonal({self.random.randint(-1, 1)}, D, 0)"]
+        return self.step(self.choice(VIEWS + others * 2), X=x, D=dim)
 
-    def matmul(self, value):
-        if value.native.dim() == 0 or not value.native.is_floating_point():
-            raise Unsuitable
-        shape = [value.native.shape[-1], self.random.choice(LENGTHS)][: self.random.randint(1, 2)]
-        other = self.leaf(shape, broadcasts=False, dtype=value.native.dtype)
-        return _combined(lambda a, b: a.matmul(b, lazy=True), torch.matmul, [value, other], torch.matmul)
-
-    def view(self, value):
-        dim, draw = self.axis(value), self.random.random()
-        if draw < 0.25:
-            order = self.random.sample(range(value.native.dim()), value.native.dim())
-            return _rearranged(value, lambda x: x.permute(order))
-        if draw < 0.35:
-            return _rearranged(value, lambda x: x.flip(dim))
+    def slice(self, x):
         key = []
-        for size in value.native.shape:
-            if size == 0:
-                raise Unsuitable
-            start = self.random.randrange(-size, size)
-            sliced = slice(
-                start, self.random.choice([None, None, None, -1]), self.random.choice([1, 1, 2, 3])
-            )
-            key += self.random.choice(
-                [[slice(None)]] * 3 + [[sliced], [sliced], [start], [None, slice(None)]]
-            )
-        return _rearranged(value, lambda x: x[tuple(key)])
+        for size in self.shape(x):
+            start = self.random.randint(-size, size)
+            sliced = f"{start}:{self.choice(['', '', '', -1])}:{self.choice([1, 1, 2, 3])}"
+            key.append(self.choice([":", ":", ":", sliced, sliced, str(start), "None, :"]))
+        return self.step(f"X[{', '.join([*key, '...'])}]", X=x)
 
-    def gather(self, value):
-        dim = self.axis(value) % value.native.dim()
-        size = value.native.shape[dim]
-        if value.native.numel() == 0:
-            raise Unsuitable
-        if self.random.random() < 0.5:
-            shape = [self.random.choice([1, own]) for own in value.native.shape]
-            shape[dim] = self.random.choice(LENGTHS[:12])
-            index = self.integers(0, size, shape)
-            return _rearranged(value, lambda x: x.take_along_dim(index, dim))
-        shape = self.random.choices(LENGTHS[:12], k=self.random.randint(0, 2))
-        index, before = self.integers(-50, 50, shape), (slice(None),) * dim
-        return _rearranged(
-            value,
-            lambda x: x[(*before, LazyTensor(index) % (2 * size) - size, ...)],
-            lambda x: x[(*before, index % (2 * size) - size, ...)],
-        )
+    def reshape(self, x):
+        sizes = self.random.sample(self.shape(x), self.random.randint(0, max(len(self.shape(x)) - 1, 0)))
+        sizes.insert(self.random.randint(0, len(sizes)), -1)
+        return self.step(f"X.reshape({sizes})", X=x)
+
+    def join(self, x):
+        dim, shape, name = self.axis(x), self.shape(x), self.choice(["cat", "stack"])
+        if name == "cat":
+            shape[dim] = self.choice([0, *SHORT, *EDGES])
+        first, second = self.random.sample([x, self.leaf(shape)], 2)
+        return self.step(f"torch.{name}([X, Y], D)", X=first, Y=second, D=dim)
+
+    def gather(self, x):
+        dim = self.axis(x) % len(self.shape(x))
+        size = self.shape(x)[dim]
+        if self.chance(0.5):
+            shape = [self.choice([1, own]) for own in self.shape(x)]
+            shape[dim] = self.choice(SHORT + EDGES[:7])
+            text = f"X.take_along_dim(Y % {size}, {dim})"
+        else:
+            shape = self.random.choices(SHORT + EDGES[:7], k=self.random.randint(0, 2))
+            text = f"X[{':, ' * dim}Y % {2 * size} - {size}, ...]"
+        return self.step(text, X=x, Y=self.leaf(shape, "int64", "wide"))
+
+
+def pruned(case):
+    """Without what no output needs."""
+    needed = set(case.outputs)
+    for name, step in reversed(case.steps.items()):
+        needed.update(step.operands if name in needed else ())
+    leaves, steps = ({name: x for name, x in table.items() if name in needed} for table in case[:2])
+    return case._replace(leaves=leaves, steps=steps)

@@ -1,19 +1,35 @@
-"""LAZYOPS_TEST_SEEDS=start:stop runs other seeds than the usual ones."""
-
 import os
 
 import pytest
 
-from tests.campaign.random_expressions import Generator
+from tests.campaign import seeds
+from tests.campaign.judging import Oracle
+from tests.campaign.random_expressions import random_case
+from tests.campaign.running import check
+from tests.campaign.shrinking import shrunk
 
-SEEDS = range(*map(int, os.environ.get("LAZYOPS_TEST_SEEDS", "0:300").split(":")))
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+SHRINKING_SECONDS = float(os.environ.get("LAZYOPS_TEST_SHRINKING", 30))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_matches_dense_torch(target, seed):
-    Generator(seed).expression().check()
+def failure(case, target):
+    oracle = Oracle(case)
+    try:
+        check(case, target, oracle)
+    except Exception as error:
+        return error
+    return None
 
 
-@pytest.mark.parametrize("seed", SEEDS[::2])
-def test_matches_dense_torch_on_the_paths_of_large_formulas(target, low_thresholds, seed):
-    Generator(seed).expression().check()
+@pytest.mark.parametrize("seed", seeds(300))
+def test_matches_dense_torch(target, seed, record_property):
+    case = random_case(seed)
+    oracle = Oracle(case)
+    try:
+        kernels, decided = check(case, target, oracle)
+    except Exception as error:
+        kind = type(error)
+        case = shrunk(case, lambda smaller: type(failure(smaller, target)) is kind, SHRINKING_SECONDS)
+        raise AssertionError(f"{failure(case, target)!r} in {case}") from error
+    record_property("campaign", (target, sorted(kernels), case.gradient, decided))

@@ -1,19 +1,16 @@
-"""LAZYOPS_TEST_SEEDS=start:stop runs other seeds than the usual ones."""
-
-import os
-
 import pytest
 import torch
 
 import lazyops
 from lazyops import LazyTensor
+from tests.campaign import seeds
 from tests.campaign.random_gradients import OPERATIONS, Formula
 from tests.oracle import evaluated
 
 pytestmark = pytest.mark.usefixtures("any_backend")
 
 USUAL_SEEDS = 2 * len(OPERATIONS)
-SEEDS = range(*map(int, os.environ.get("LAZYOPS_TEST_SEEDS", f"0:{USUAL_SEEDS}").split(":")))
+SEEDS = seeds(USUAL_SEEDS)
 
 
 def derivatives(function, leaves, seed):

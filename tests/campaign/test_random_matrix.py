@@ -1,15 +1,12 @@
-"""LAZYOPS_TEST_SEEDS=start:stop runs other seeds than the usual ones."""
-
-import os
-
 import pytest
 import torch
 
 import lazyops
+from tests.campaign import seeds
 from tests.campaign.random_matrix import Formula
 from tests.oracle import TOLERANCE, widened
 
-SEEDS = range(*map(int, os.environ.get("LAZYOPS_TEST_SEEDS", "0:13").split(":")))
+SEEDS = seeds(13)
 
 
 pytestmark = pytest.mark.usefixtures("small_matrices")

@@ -17,7 +17,7 @@ from codegen.runtime import c_compiler, c_threads
 from codegen.schedule import cpu
 from lazyops import LazyTensor
 from lazyops._evaluation import plans
-from tests.campaign.random_expressions import Generator
+from tests.campaign.random_expressions import random_case
 from tests.gradients.test_gradients import check_gradients, distances
 from tests.oracle import assert_accurate, assert_same, check, kernels
 from tests.processes import output_of, run_python, start_python
@@ -259,7 +259,7 @@ def test_the_source_compiles_without_warnings(compiler):
             "c",
             "-",
         ]
-        subprocess.run(command, input=Generator(seed).expression().lazy.source("c"), text=True, check=True)
+        subprocess.run(command, input=random_case(seed).expression().source("c"), text=True, check=True)
 
 
 @pytest.mark.skipif("avx2" not in c_compiler.cpu_features(), reason="reads x86 assembly")

@@ -12,7 +12,7 @@ from codegen.runtime import backends
 from codegen.runtime.backends import backend_for
 from lazyops import LazyTensor
 from lazyops._evaluation.inspection import formula_of
-from tests.campaign.random_expressions import Generator
+from tests.campaign.random_expressions import random_case
 from tests.campaign.random_gradients import Formula
 from tests.compiler.test_schedules import PAIRWISE, PRODUCTS
 from tests.operations.test_elementwise import BINARY, DTYPES, INTEGER_BINARY, INTEGERS, UNARY
@@ -41,7 +41,7 @@ def empty(*shape, dtype=torch.float32):
 
 @pytest.mark.parametrize("seed", range(120))
 def test_random_expression(seed):
-    expression = Generator(seed).expression().lazy
+    expression = random_case(seed).expression()
     assert compiled(expression) or expression.numel() == 0
 
 

@@ -7,7 +7,7 @@ import lazyops
 from codegen.runtime.backends import backend_for
 from lazyops import LazyTensor
 from lazyops._evaluation.inspection import formula_of
-from tests.campaign.random_expressions import Generator
+from tests.campaign.random_expressions import random_case
 from tests.oracle import kernels
 from tests.processes import run_python
 
@@ -58,7 +58,7 @@ def test_a_device_without_float64_gets_none():
 
 def test_generated_source_has_no_dead_code(tmp_path):
     for seed in range(150):
-        expression = Generator(seed).expression().lazy
+        expression = random_case(seed).expression()
         for target in ("triton", "torch"):
             source = expression.source(target)
             (tmp_path / f"{target}_{seed}.py").write_text(source)

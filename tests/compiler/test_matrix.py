@@ -9,8 +9,9 @@ import lazyops
 from codegen import ir
 from codegen.runtime import backends
 from codegen.schedule import accuracy, matrix, strips
-from codegen.schedule.matrix import mending, redo, sums, sweeps
+from codegen.schedule.matrix import redo, sums, sweeps
 from lazyops import LazyTensor
+from tests import thresholds
 from tests.operations import test_blocks
 from tests.oracle import assert_accurate, assert_same, kernels
 
@@ -31,10 +32,7 @@ def unrepaired(monkeypatch):
 
 @pytest.fixture
 def mended(monkeypatch):
-    """Doubtful rows of a thousand terms are then repaired in parts."""
-    monkeypatch.setattr(mending, "MIN_PAIRS", 0)
-    monkeypatch.setattr(mending, "MIN_TERMS", 64)
-    monkeypatch.setattr(mending, "MIN_ROWS", 3)
+    thresholds.apply(monkeypatch, "mended")
 
 
 def squared(x, y):

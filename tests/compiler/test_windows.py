@@ -11,16 +11,13 @@ from codegen.program import size_in_bytes
 from codegen.schedule import accuracy, windows
 from lazyops import LazyTensor
 from lazyops._evaluation import overlaps
+from tests import thresholds
 from tests.oracle import assert_accurate, assert_same, check, kernels
 
 
 @pytest.fixture
 def small_windows(monkeypatch, empty_cache):
-    """Small formulas then take the schedule, in blocks that the interpreter runs quickly."""
-    monkeypatch.setattr(windows, "MIN_WORK", 0)
-    monkeypatch.setattr(windows, "BLOCKS", ((3, 4),))
-    monkeypatch.setattr(windows, "MIN_STEPS", 4)
-    monkeypatch.setattr(windows, "MAX_TURNS", 100)
+    thresholds.apply(monkeypatch, "small_windows")
     monkeypatch.setattr(windows, "_in_runs", in_runs := mock.Mock(wraps=windows._in_runs))
     yield
     lazyops.cache_clear()

@@ -8,16 +8,14 @@ import pytest
 import torch
 
 import lazyops
-from codegen.schedule import compaction
 from lazyops import LazyTensor
+from tests import thresholds
 from tests.oracle import assert_same
 
 
 @pytest.fixture
 def short_parts(monkeypatch, low_thresholds):
-    monkeypatch.setattr(compaction, "WRITE_BLOCK", 256)
-    monkeypatch.setattr(compaction, "COUNT_BLOCK", 512)
-    monkeypatch.setattr(compaction, "MANY_ROWS", 64)
+    thresholds.apply(monkeypatch, "short_parts")
 
 
 def on_grid(*shape):

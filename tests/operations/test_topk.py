@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-from codegen.schedule import strips
 from lazyops import LazyTensor
 from lazyops._expansion import selection
+from tests import thresholds
 from tests.operations.test_elementwise import DTYPES
 from tests.oracle import assert_same
 
@@ -40,10 +40,7 @@ def _small_tables_are_selected_from(monkeypatch, empty_cache):
 
 @pytest.fixture
 def narrow_groups(monkeypatch, empty_cache):
-    """A short axis then has groups, and a small table has strips."""
-    monkeypatch.setattr(selection, "MIN_WIDTH", 1)
-    monkeypatch.setattr(selection, "RESULT_BYTES", 0)
-    monkeypatch.setattr(strips, "TABLE_BYTES", 0)
+    thresholds.apply(monkeypatch, "narrow_groups")
 
 
 @both_ends

@@ -1,0 +1,44 @@
+"""Runs a case through lazyops, under its settings and then with no tuned schedule, and judges both."""
+
+import pytest
+import torch
+
+import lazyops
+from codegen.schedule import blocked, cpu, gpu
+from tests import thresholds
+from tests.campaign.judging import Oracle, with_gradients
+from tests.oracle import assert_same
+
+
+def check(case, target, oracle=None):
+    """Returns the kinds of kernel that ran, and the share of elements that the oracle could decide."""
+    oracle = oracle or Oracle(case)
+    results, kernels = _run(case, target[1], case.settings)
+    decided = oracle.check(results)
+    if kernels & ({"matrix", *gpu.TUNED} if target[0] == "triton" else {"product"}):
+        oracle.check(_run(case, target[1], (*case.settings, "general"))[0])
+    return kernels, decided
+
+
+def _run(case, device, settings):
+    tensors, kernels = case.tensors(device), set()
+
+    def noting(schedule):
+        def scheduled(*arguments):
+            program = schedule(*arguments)
+            kernels.update(kernel.name for kernel in program.kernels)
+            return program
+
+        return scheduled
+
+    with pytest.MonkeyPatch.context() as patch, torch.device("cpu"):
+        thresholds.apply(patch, *settings)
+        for pipeline in (gpu, cpu, blocked):
+            patch.setattr(pipeline, "schedule", noting(pipeline.schedule))
+        try:
+            results = with_gradients(case, lambda leaves: case.results(leaves, device), tensors)
+        finally:
+            lazyops.cache_clear()
+    for tensor, untouched in zip(tensors, case.tensors(device), strict=True):
+        assert_same(tensor, untouched)
+    return results, kernels

@@ -1,0 +1,111 @@
+"""Settings under which small formulas take the paths of large ones."""
+
+import math
+from dataclasses import replace
+
+from codegen import lowering, staging
+from codegen.schedule import (
+    accuracy,
+    blocked,
+    compaction,
+    cpu,
+    gpu,
+    matrix,
+    pairwise,
+    runs,
+    scan,
+    split,
+    strips,
+    vectors,
+    windows,
+)
+from codegen.schedule.choice import Refusal
+from codegen.schedule.matrix import mending
+from lazyops._evaluation import overlaps
+from lazyops._expansion import selection
+
+
+def _split_at_any_length(choice, *rest, plan=split.plan):
+    return plan(replace(choice, min_steps=1, min_parts=2), *rest)
+
+
+def _is_tiny(budget, step):
+    return step.numel < 500
+
+
+# Each is a list of an owner, the name of its attribute, and the value to give it.
+SETTINGS = {
+    # Records, splits, two-level sums and many blocks.
+    "low_thresholds": [
+        (split, "plan", _split_at_any_length),
+        (staging, "SPARE_BYTES", 0),
+        (cpu, "MIN_PROGRAM_CYCLES", 16),
+        (cpu, "WEIGHTS_BYTES", 0),
+        (pairwise, "MANY_ROWS", 32),
+        (runs, "MIN_SEARCHED_RUNS", 1),
+        (selection, "RESULT_BYTES", 0),
+        (strips, "TABLE_BYTES", 0),
+        (accuracy, "MAX_STEPS", 4),
+        (blocked, "CPU_WORKING_BYTES", 100_000),
+    ],
+    # Scans look back over several groups of blocks.
+    "short_scans": [
+        (scan, "LONG_ROW", 1000),
+        (scan, "LOOK_BACK_WORDS", 2),
+        (scan, "COLUMNS", 32),
+        (scan, "LOOK_BACK", 2),
+    ],
+    # Pairs are too many to store, and their scans are made in strips.
+    "small_budget": [
+        (strips, "TABLE_BYTES", 3000),
+        *((staging._Budget, name, _is_tiny) for name in ("is_small", "allows_if_needed", "spends_on")),
+    ],
+    # Products take the tensor cores, and their pairs are not stored.
+    "small_matrices": [
+        (matrix, "MIN_WORK", 0),
+        (matrix, "MIN_STORED_PAIRS", 0),
+        *((staging._Budget, name, _is_tiny) for name in ("is_small", "allows_if_needed")),
+    ],
+    # Doubtful rows are repaired in parts.
+    "mended": [(mending, "MIN_PAIRS", 0), (mending, "MIN_TERMS", 64), (mending, "MIN_ROWS", 3)],
+    # Windows take their schedule, in blocks that the interpreter runs quickly.
+    "small_windows": [
+        (windows, "MIN_WORK", 0),
+        (windows, "BLOCKS", ((3, 4),)),
+        (windows, "MIN_STEPS", 4),
+        (windows, "MAX_TURNS", 100),
+    ],
+    # A row of `nonzero` has several parts.
+    "short_parts": [
+        (compaction, "WRITE_BLOCK", 256),
+        (compaction, "COUNT_BLOCK", 512),
+        (compaction, "MANY_ROWS", 64),
+    ],
+    # A short axis of `topk` has groups, and a small table has strips.
+    "narrow_groups": [
+        (selection, "SORTED_ELEMENTS", 0),
+        (selection, "MIN_WIDTH", 1),
+        (selection, "RESULT_BYTES", 0),
+        (strips, "TABLE_BYTES", 0),
+    ],
+    "gradients_to_bases": [(overlaps, "MIN_ELEMENTS", 0)],
+    "wide_offsets": [(lowering, "INT32_LIMIT", 0)],
+    # No other tuned schedule comes before this one.
+    **{f"only_{name}": [(gpu, "TUNED", {name: choose})] for name, choose in gpu.TUNED.items()},
+    "general": [
+        (gpu, "TUNED", {}),
+        (matrix, "MIN_WORK", math.inf),
+        (matrix, "MIN_STORED_PAIRS", math.inf),
+        (cpu.panels, "choose", lambda *_: Refusal("it is turned off")),
+        (cpu.panels, "shared_weights", lambda *_: None),
+    ],
+}
+for _name in ("general", *(f"only_{name}" for name in gpu.TUNED)):
+    SETTINGS[_name].append((vectors, "is_preferred", lambda *_: False))
+
+
+def apply(monkeypatch, *names):
+    """Plans that were made under other settings must be cleared too."""
+    for name in names:
+        for owner, attribute, value in SETTINGS[name]:
+            monkeypatch.setattr(owner, attribute, value)
