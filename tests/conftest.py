@@ -7,7 +7,7 @@ import lazyops
 from codegen.runtime import c_compiler
 from codegen.runtime.backends import backend_for, triton_is_installed
 from lazyops._evaluation import plans
-from tests import thresholds
+from tests import sanitizer, thresholds
 
 TARGETS = [
     pytest.param(("torch", "cpu"), id="torch-cpu"),
@@ -34,6 +34,9 @@ def _is_sampled_out(item):
 
 
 def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "large: takes gigabytes or minutes on a CPU, and needs LAZYOPS_TEST_ALL there"
+    )
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)  # the other cores have workers of their own
 
@@ -43,6 +46,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("large") and not (IS_THOROUGH or item.get_closest_marker("gpu")):
+            item.add_marker(pytest.mark.skip(reason="is large; LAZYOPS_TEST_ALL=1 runs it"))
         if "triton" in item.nodeid and not triton_is_installed():
             item.add_marker(pytest.mark.skip(reason="needs Triton"))
 
@@ -59,6 +64,11 @@ def _own_cache_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=bool(os.environ.get("LAZYOPS_TEST_SANITIZE")))
+def sanitized(monkeypatch):
+    sanitizer.install(monkeypatch)
 
 
 @pytest.fixture(params=TARGETS)

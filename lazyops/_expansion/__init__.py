@@ -21,8 +21,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from codegen.formula import SHORT_AXIS, Formula, Step
+from lazyops._errors import ShapeError
 from lazyops._expansion import blocks, compaction, products, rearrangements, scatters, selection
-from lazyops._graph import Node, Recipe, reductions
+from lazyops._graph import MAX_LENGTH, Node, Recipe, reductions
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
 
 # A tensor's strides, and whether its address is a multiple of 16.
@@ -42,6 +43,7 @@ def expanded(
     for_signature: bool = False,
 ) -> Expanded:
     """For a signature, a `topk` and a block mask stay whole, since their spelling follows from sizes."""
+    _require_addressable(recipe)
     graph = Graph.of(recipe)
     elements = graph.elements([strides for strides, _ in layouts])
     has_masks = any(step[0] == "blocks" for step in recipe.steps) and not for_signature
@@ -78,3 +80,9 @@ def expanded(
     steps = (Step._make(step) for step in derived.recipe.steps)
     placed = tuple(step._replace(attr=next(inputs)) if step.kind == "input" else step for step in steps)
     return Expanded(Formula(placed, derived.recipe.outputs), derived)
+
+
+def _require_addressable(recipe: Recipe) -> None:
+    for _, _, shape, _, _ in recipe.steps:
+        if max(shape, default=0) > MAX_LENGTH:
+            raise ShapeError(f"shape {shape} has a dimension beyond the limit of 2**62 elements")

@@ -18,6 +18,8 @@ from lazyops._errors import DeviceError, ShapeError
 
 MAX_RANK = 16
 MAX_NODES = 20_000
+# Positions, and the ends of the tiles that hold them, must fit in int64.
+MAX_LENGTH = 2**62
 CPU = torch.device("cpu")
 
 Shape = tuple[int, ...]

@@ -5,9 +5,11 @@ import torch
 
 import lazyops
 from codegen.schedule import blocked, cpu, gpu
-from tests import thresholds
+from tests import sanitizer, thresholds
 from tests.campaign.judging import Oracle, with_gradients
 from tests.oracle import assert_same
+
+MOST_INTERPRETED_ACCESSES = 4000
 
 
 def check(case, target, oracle=None):
@@ -33,6 +35,7 @@ def _run(case, device, settings):
 
     with pytest.MonkeyPatch.context() as patch, torch.device("cpu"):
         thresholds.apply(patch, *settings)
+        sanitizer.install(patch, MOST_INTERPRETED_ACCESSES)
         for pipeline in (gpu, cpu, blocked):
             patch.setattr(pipeline, "schedule", noting(pipeline.schedule))
         try:

@@ -8,7 +8,7 @@ from tests.campaign.random_expressions import random_case
 from tests.campaign.running import check
 from tests.campaign.shrinking import shrunk
 
-pytestmark = pytest.mark.usefixtures("empty_cache")
+pytestmark = [pytest.mark.usefixtures("empty_cache"), pytest.mark.filterwarnings("ignore:var..: degrees")]
 
 SHRINKING_SECONDS = float(os.environ.get("LAZYOPS_TEST_SHRINKING", 30))
 
@@ -17,7 +17,7 @@ def failure(case, target):
     oracle = Oracle(case)
     try:
         check(case, target, oracle)
-    except Exception as error:
+    except (Exception, pytest.skip.Exception) as error:
         return error
     return None
 

@@ -24,31 +24,10 @@ def small_windows(monkeypatch, empty_cache):
     assert in_runs.called
 
 
-@pytest.fixture
-def in_bounds(monkeypatch):
-    """Makes tensors that the interpreter may not read just outside of."""
-    builder = pytest.importorskip("triton.runtime.interpreter").InterpreterBuilder
-    load, moats = builder.create_masked_load, []
-
-    def checked(self, pointers, mask, *rest):
-        addresses = pointers.data[mask.data.astype(bool)]
-        for memory, start, stop in moats:
-            near = (addresses >= memory.data_ptr()) & (addresses < memory.data_ptr() + memory.nbytes)
-            assert not (near & ((addresses < start) | (addresses >= stop))).any()
-        return load(self, pointers, mask, *rest)
-
-    def make(length):
-        memory = torch.randn(length + 2048)
-        inside = memory[1024:-1024]
-        moats.append((memory, inside.data_ptr(), inside.data_ptr() + inside.nbytes))
-        return inside
-
-    monkeypatch.setattr(builder, "create_masked_load", checked)
-    return make
-
-
-def strided(shape, strides, make=torch.randn):
-    return make(1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))).as_strided(shape, strides)
+def strided(shape, strides):
+    return torch.randn(1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))).as_strided(
+        shape, strides
+    )
 
 
 def names(program):
@@ -66,8 +45,8 @@ FORMULAS = {
 
 
 @pytest.mark.parametrize("name", FORMULAS)
-def test_formulas(triton_target, small_windows, in_bounds, name):
-    check(lambda s, v: FORMULAS[name](s.unfold(0, 19, 1), v), in_bounds(118), in_bounds(19))
+def test_formulas(triton_target, small_windows, sanitized, name):
+    check(lambda s, v: FORMULAS[name](s.unfold(0, 19, 1), v), torch.randn(118), torch.randn(19))
 
 
 @pytest.mark.parametrize("name", FORMULAS)
@@ -77,7 +56,7 @@ def test_formulas_take_the_schedule(programs, name):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_strides(triton_target, small_windows, in_bounds, seed):
+def test_random_strides(triton_target, small_windows, sanitized, seed):
     rng = random.Random(seed)
     batch, rows, length, step = (
         rng.randint(16, 20),
@@ -85,15 +64,15 @@ def test_random_strides(triton_target, small_windows, in_bounds, seed):
         rng.randint(17, 40),
         rng.choice([1, 2, 20]),
     )
-    a = strided((batch, rows, length), (rng.choice([0, 1, 3]), step * rng.randint(1, 2), step), in_bounds)
-    b = strided((batch, length, rng.randint(1, 2)), (1, rng.randint(1, 3), 1), in_bounds)
+    a = strided((batch, rows, length), (rng.choice([0, 1, 3]), step * rng.randint(1, 2), step))
+    b = strided((batch, length, rng.randint(1, 2)), (1, rng.randint(1, 3), 1))
     assert kernels(LazyTensor(a).matmul(b, lazy=True))[0] == "windows"
     check(lambda a, b: a @ b, a, b)
 
 
 @pytest.mark.parametrize("name", ["correlation", "nearest"])
-def test_few_long_windows_spread_their_terms_over_the_lanes(triton_target, small_windows, in_bounds, name):
-    check(lambda s, v: FORMULAS[name](s.unfold(0, 1100, 1), v), in_bounds(1103), in_bounds(1100))
+def test_few_long_windows_spread_their_terms_over_the_lanes(triton_target, small_windows, sanitized, name):
+    check(lambda s, v: FORMULAS[name](s.unfold(0, 1100, 1), v), torch.randn(1103), torch.randn(1100))
 
 
 def test_a_split_sum_in_two_levels(triton_target, small_windows, monkeypatch):
@@ -116,11 +95,11 @@ def test_the_first_of_equal_terms_wins(triton_target, small_windows):
     assert_same(LazyTensor(s).unfold(0, 22, 1).argmax(1), s.unfold(0, 22, 1).argmax(1))
 
 
-def test_a_padded_signal(triton_target, small_windows, in_bounds):
+def test_a_padded_signal(triton_target, small_windows, sanitized):
     def padded(s, v):
         return torch.cat([v[:8], s]).unfold(0, 17, 1) @ v
 
-    check(padded, in_bounds(105), in_bounds(17))
+    check(padded, torch.randn(105), torch.randn(17))
 
 
 def check_gradients(formula, *tensors):
@@ -136,12 +115,12 @@ def check_gradients(formula, *tensors):
 
 
 @pytest.mark.parametrize("flips", [(), (0,), (1,)])
-def test_the_gradient_of_windows(triton_target, small_windows, in_bounds, flips):
-    check_gradients(lambda s, v: s.unfold(0, 18, 1).flip(flips) @ v, in_bounds(300), in_bounds(18))
+def test_the_gradient_of_windows(triton_target, small_windows, sanitized, flips):
+    check_gradients(lambda s, v: s.unfold(0, 18, 1).flip(flips) @ v, torch.randn(300), torch.randn(18))
 
 
-def test_the_gradient_of_windows_with_columns(triton_target, small_windows, in_bounds):
-    check_gradients(lambda s, v: s.unfold(0, 17, 1) @ v, in_bounds(120), in_bounds(51).view(17, 3))
+def test_the_gradient_of_windows_with_columns(triton_target, small_windows, sanitized):
+    check_gradients(lambda s, v: s.unfold(0, 17, 1) @ v, torch.randn(120), torch.randn(51).view(17, 3))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -176,8 +155,8 @@ def twice_unfolded(s, t, rows, length):
     return s.unfold(0, length, 1).unfold(0, rows, 1).mT @ t.unfold(0, length, 1)[..., None]
 
 
-def test_the_gradient_of_windows_of_windows(triton_target, small_windows, in_bounds):
-    s, t = in_bounds(18 + 17 + 80 - 2), in_bounds(18 + 80 - 1)
+def test_the_gradient_of_windows_of_windows(triton_target, small_windows, sanitized):
+    s, t = torch.randn(18 + 17 + 80 - 2), torch.randn(18 + 80 - 1)
     check_gradients(lambda s, t: twice_unfolded(s, t, 17, 80), s, t)
 
 

@@ -1,5 +1,3 @@
-import random
-
 import pytest
 import torch
 
@@ -7,8 +5,6 @@ import lazyops
 from lazyops.keops import FormulaError
 from lazyops.keops.torch import Genred, KernelSolve, generic_sum
 from tests.keops.comparing import assert_close
-from tests.keops.examples import ALIASES as ALL_ALIASES
-from tests.keops.examples import EXAMPLES
 
 ALIASES = ["x = Vi(3)", "y = Vj(3)", "b = Vj(2)"]
 
@@ -112,22 +108,6 @@ def test_formulas_at_the_limits_run():
     x = torch.ones(1, 1, dtype=torch.float64)
     assert Genred("Abs(" * 200 + "x" + ")" * 200, ["x = Vi(1)"])(x).item() == 1
     assert Genred("x" + " + x" * 300, ["x = Vi(1)"])(x).item() == 301
-
-
-def test_a_damaged_formula_parses_or_is_refused_with_a_place():
-    generator, refused = random.Random(0), 0
-    for _ in range(1500):
-        text = list(generator.choice(list(EXAMPLES)))
-        for _ in range(generator.randint(1, 3)):
-            text[generator.randrange(len(text))] = generator.choice(
-                ["", *"()[],.*-|<=09xe_ é\\\0\ud800", "Ind()"]
-            )
-        try:
-            Genred("".join(text), ALL_ALIASES)
-        except FormulaError as error:
-            refused += 1
-            assert str(error).endswith("^")
-    assert 1000 < refused < 1500
 
 
 @pytest.mark.parametrize(

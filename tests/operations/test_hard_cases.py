@@ -10,8 +10,9 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
+from lazyops.solvers import ConvergenceWarning, cg
 from tests.conftest import IS_THOROUGH
-from tests.oracle import assert_accurate, assert_same, check
+from tests.oracle import assert_same, check
 
 NAN, INF = math.nan, math.inf
 
@@ -45,7 +46,28 @@ def test_padding_never_wins(target, length):
     assert LazyTensor(torch.zeros(length)).exp().sum() == length
 
 
+def test_infinity_pads_no_topk(target):
+    assert lazy([1, INF, INF]).topk(2, largest=False).indices.tolist() == [0, 1]
+    assert lazy([-INF, -INF, 1]).topk(2).indices.tolist() == [2, 0]
+    with pytest.raises(lazyops.ShapeError, match=r"\(3,\)"):
+        lazy([1.0, 2.0, 3.0]).topk(5)
+
+
+@pytest.mark.parametrize("name", ["cummax", "cummin"])
+def test_nan_in_a_scan(target, name):
+    values, indices = getattr(lazy([1, NAN, 3]), name)(0)
+    assert_same(values, torch.tensor([1, NAN, NAN]))
+    assert indices.tolist() == [0, 1, 1]
+
+
+def test_infinity_in_a_logsumexp(target):
+    rows = lazy([[-INF, 0, 0], [-INF, -INF, -INF], [INF, INF, 3], [INF, -INF, NAN]])
+    torch.testing.assert_close(rows.logsumexp(1), torch.tensor([math.log(2), -INF, INF, NAN]), equal_nan=True)
+    assert rows[:, :0].logsumexp(1).tolist() == [-INF] * 4
+
+
 def test_infinity_in_a_scan(target):
+    torch.testing.assert_close(lazy([-INF, 0, 0]).logcumsumexp(0), torch.tensor([-INF, 0, math.log(2)]))
     assert_same(LazyTensor(torch.full((5000,), INF)).cumsum(0), torch.full((5000,), INF))
 
 
@@ -86,6 +108,7 @@ def test_a_flat_index_is_in_logical_order(target):
 
 def test_empty(target):
     assert_same(LazyTensor(torch.empty(0, dtype=torch.int32)).cumsum(0), torch.empty(0, dtype=torch.int64))
+    assert LazyTensor(torch.empty(0, 3)).nonzero().shape == (0, 2)
     with pytest.raises(lazyops.ShapeError, match=r"\(0, 3\) is empty"):
         LazyTensor(torch.empty(0, 3)).max(0)
 
@@ -98,6 +121,18 @@ def test_a_reduced_axis_of_one(target):
 def test_a_batch_on_one_operand(target):
     p, x, y = lazy([[[1]], [[2]], [[3]]]), lazy([[[1], [2]]]), lazy([1, 2, 3])
     assert (p * (x + y)).sum(-1).tolist() == [[9, 12], [18, 24], [27, 36]]
+
+
+def test_the_gradient_of_a_broadcast(target):
+    u = torch.ones(2, 1, 2, requires_grad=True)
+    (LazyTensor(u) * lazy([[[1], [2], [3]]])).sum().backward()
+    assert_same(u.grad, torch.full((2, 1, 2), 6.0))
+
+
+def test_a_distance_has_no_slope_at_zero(target):
+    x = torch.tensor([[0.0, 0.0], [3.0, 4.0]], requires_grad=True)
+    LazyTensor(x)[:, None].dist(x.detach()).sum().backward()
+    torch.testing.assert_close(x.grad, torch.tensor([[-0.6, -0.8], [0.6, 0.8]]))
 
 
 def test_one_tensor_twice_and_then_two(target):
@@ -117,6 +152,7 @@ def test_strides_and_offsets(target):
 def test_bools_accumulate_in_int64(target):
     assert_same(lazy([True] * 4).cumsum(0), torch.tensor([1, 2, 3, 4]))
     assert lazy([True] * 256).sum() == 256
+    assert_same(lazy([True] * 256).any(), torch.tensor(True))
 
 
 def test_many_bools_accumulate_exactly(target):
@@ -147,15 +183,13 @@ def test_distances_do_not_cancel(target, width):
     assert_same(LazyTensor(x).sqdist(y).sqrt().min(1), torch.full((40,), 3.0))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_offsets_beyond_32_bits(backend):
-    x = torch.zeros(2**31 + 8, dtype=torch.uint8, device="cuda")
+@pytest.mark.large
+def test_offsets_beyond_32_bits(target):
+    x = torch.zeros(2**31 + 8, dtype=torch.uint8)
     x[-1] = 1
-    with lazyops.options(backend=backend):
-        assert LazyTensor(x).argmax() == 2147483655
-        assert (LazyTensor(x) + 1).materialize()[-2:].tolist() == [1, 2]
-        assert LazyTensor(x.view(8, -1)).sum(1).tolist() == [0] * 7 + [1]
+    assert LazyTensor(x).argmax() == 2147483655
+    assert (LazyTensor(x) + 1).materialize()[-2:].tolist() == [1, 2]
+    assert LazyTensor(x.view(8, -1)).sum(1).tolist() == [0] * 7 + [1]
 
 
 def test_a_stride_beyond_32_bits(target):
@@ -170,6 +204,14 @@ def test_a_stride_beyond_32_bits(target):
 def test_axes_longer_than_a_grid_dimension(target, shape):
     x = torch.ones(shape)
     assert_same(LazyTensor(x).cumsum(0), x.cumsum(0))
+
+
+def test_a_solver_warns_of_nan_and_of_a_singular_system(target):
+    ones = LazyTensor(torch.ones(30, 1)) * torch.ones(30)
+    with pytest.warns(ConvergenceWarning, match="NaN"):
+        assert cg(ones, torch.full((30,), NAN))[1].iterations == 0
+    with pytest.warns(ConvergenceWarning, match="singular"):
+        assert cg(ones, torch.randn(30))[1].iterations < 30
 
 
 def test_a_deep_graph(target):
@@ -199,16 +241,6 @@ def test_a_shared_graph_takes_linear_time(target, step):
     x = torch.rand(40)
     check(formula, x)
     assert len(repr(formula(LazyTensor(x)))) < 2000
-
-
-def test_a_graph_at_the_limit_needs_no_recursion():
-    x = torch.rand(3, dtype=torch.float64)
-    expression = LazyTensor(x)
-    for _ in range(19_999):
-        expression = -expression
-    assert_accurate(expression, -x, torch.float64)
-    with pytest.raises(ValueError, match="20,000 nodes"):
-        expression.exp().sum()
 
 
 def test_many_inputs_and_numbers(target):

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazyops._errors import ShapeError
-from lazyops._graph import Node, Shape, views
+from lazyops._graph import MAX_LENGTH, Node, Shape, views
 from lazyops.keops._operations import calculus, complex_numbers, elementwise, recurrences, vectors
-from lazyops.keops._operations.definition import Operation, Value, as_pair, as_vector
+from lazyops.keops._operations.definition import Operation, Value, as_pair, as_vector, require
 from lazyops.keops._terms import Formula, Term, number
 
 OPERATIONS: dict[str, Operation] = {
@@ -55,7 +55,9 @@ def term(name: str, *arguments: Any) -> Term:
         (operands if kind in FORMULA_KINDS else parameters).append(argument)
     dims = [operand.dim for operand in operands]
     try:
-        return Term(name, tuple(operands), tuple(parameters), dimension(*dims, *parameters))
+        dim = dimension(*dims, *parameters)
+        require(dim <= MAX_LENGTH, "a result of dimension at most 2**62")
+        return Term(name, tuple(operands), tuple(parameters), dim)
     except ShapeError as expectation:
         facts = [f"dimension {dim}" for dim in dims] + [str(parameter) for parameter in parameters]
         raise ShapeError(f"{name} expects {expectation}, but got {' and '.join(facts)}") from None

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 
 from lazyops._errors import ShapeError
-from lazyops._graph import Node
+from lazyops._graph import MAX_NODES, Node
 from lazyops._graph.elementwise import apply, cast, square, where
 from lazyops.keops._operations.definition import Operation, components, constant, require
 
 # Each cell of an unrolled table adds to the time of a compilation.
 MAX_UNROLLED_CELLS = 256
+# Each order adds over ten nodes, so a higher one could only exceed their limit.
+MAX_SPLINE_ORDER = MAX_NODES // 10
 
 
 def _b_splines(knots: Node, x: Node, order: int) -> Node:
@@ -48,6 +50,7 @@ def _soft_warping(x: Node, y: Node, gamma: Node) -> Node:
 def _dimension_of_splines(knots: int, x: int, order: int) -> int:
     require(x == 1, "a point of dimension 1")
     require(0 <= order <= knots - 2, "an order from 0 to the number of knots minus 2")
+    require(order <= MAX_SPLINE_ORDER, f"an order of at most {MAX_SPLINE_ORDER}")
     return knots - order - 1
 
 

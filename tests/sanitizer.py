@@ -1,0 +1,77 @@
+"""Memory checks that need no GPU.
+
+In Triton's interpreter, each access must lie inside one buffer of its kernel. On every backend, new memory
+starts as NaN or -1, so that a kernel cannot get by on reading what nothing wrote.
+"""
+
+import importlib
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+from codegen.ir import Buffer
+from codegen.runtime import backends
+
+# The interpreter's methods, with the positions of their pointers and their mask.
+ACCESSES = {"create_masked_load": (1, 2), "create_masked_store": (1, 3), "create_atomic_rmw": (2, 4)}
+
+
+def install(monkeypatch, most_accesses=math.inf):
+    """For the plans that are made from now on. A test that takes more accesses is skipped, as too slow."""
+    allocator = backends.Backend.allocator
+
+    def poisoning(backend, buffer):
+        allocate = allocator(backend, buffer)
+        return lambda: _poisoned(allocate())
+
+    monkeypatch.setattr(backends.Backend, "allocator", poisoning)
+    if backends.triton_is_installed():
+        _check_accesses(monkeypatch, most_accesses)
+
+
+def _poisoned(tensor):
+    tensor.untyped_storage().fill_(255)
+    return tensor
+
+
+def _extent(buffer, address):
+    last = sum((int(n) - 1) * int(stride) for n, stride in zip(buffer.shape, buffer.strides, strict=True))
+    return address, address + (last + 1) * buffer.dtype.itemsize
+
+
+def _check_accesses(monkeypatch, most_accesses):
+    builder = importlib.import_module("triton.runtime.interpreter").InterpreterBuilder
+    in_turn, extents, accesses = backends._in_turn, [], itertools.count()
+
+    def with_extents(function, call):
+        buffers = [value for value in call.arguments.values() if isinstance(value, Buffer)]
+
+        def run(*arguments):
+            extents[:] = [_extent(*x) for x in zip(buffers, arguments, strict=False) if type(x[1]) is int]
+            try:
+                function(*arguments)
+            finally:
+                extents.clear()
+
+        return run
+
+    def checked(access, pointers_at, mask_at):
+        def run(*arguments):
+            if next(accesses) > most_accesses:
+                pytest.skip("is too long for Triton's interpreter")
+            pointers, mask = np.broadcast_arrays(arguments[pointers_at].data, arguments[mask_at].data)
+            if extents and (addresses := pointers[mask.astype(bool)]).size:
+                low, high = int(addresses.min()), int(addresses.max())
+                assert any(start <= low and high < stop for start, stop in extents), "access out of bounds"
+            return access(*arguments)
+
+        return run
+
+    def wrapping(functions, calls, *rest):
+        return in_turn(list(map(with_extents, functions, calls)), calls, *rest)
+
+    monkeypatch.setattr(backends, "_in_turn", wrapping)
+    for name, positions in ACCESSES.items():
+        monkeypatch.setattr(builder, name, checked(getattr(builder, name), *positions))
