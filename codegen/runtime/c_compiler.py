@@ -5,19 +5,19 @@ from __future__ import annotations
 import _ctypes
 import ctypes
 import functools
+import itertools
 import os
 import platform
 import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from codegen.runtime import cache
+from codegen.runtime import cache, scratch
 
 # Nothing here changes a value: there is no -ffast-math, and the only fused products are those written out.
 FLAGS = (
@@ -46,6 +46,8 @@ _LIBRARIES = ("-nostdlib", "-lgcc") if sys.platform == "linux" else ("-lm",)
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part", "isa")
 MAX_MESSAGE = 2000
 
+_loads_from_memory = itertools.count()
+
 
 class CompilerError(RuntimeError):
     """The C compiler is missing or failed, or what it built cannot be loaded."""
@@ -61,22 +63,36 @@ def cpu_features() -> str:
     return f"{platform.machine()} {platform.node()}"
 
 
+def _loaded_from_file(built: bytes, folder: Path) -> ctypes.CDLL:
+    (path := folder / "kernels.so").write_bytes(built)
+    return ctypes.CDLL(str(path))
+
+
+def _loaded_from_memory(built: bytes) -> ctypes.CDLL:
+    with open(os.memfd_create("lazyops"), "wb") as file:
+        file.write(built)
+        file.flush()
+        # The loader answers a name that it knows with the old library, and descriptors' numbers are reused.
+        # So each load spells the path in its own way.
+        detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_loads_from_memory):b}")
+        return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
+
+
+def _loaded(built: bytes) -> ctypes.CDLL:
+    try:
+        return scratch.run(functools.partial(_loaded_from_file, built))
+    except OSError as error:
+        with suppress(OSError, AttributeError):  # only Linux can
+            return _loaded_from_memory(built)
+        raise CompilerError(f"a compiled library cannot be loaded: {error}") from None
+
+
 class Library:
     """Unloaded once nothing refers to it, as a process can map only so many files."""
 
     def __init__(self, built: bytes) -> None:
-        errors = []
-        # A temporary folder may forbid running what is in it.
-        for parent in (None, cache.folder().parent):
-            try:
-                with tempfile.TemporaryDirectory(prefix="lazyops-", dir=parent) as folder:
-                    (path := Path(folder) / "kernels.so").write_bytes(built)
-                    self.symbols: Any = ctypes.CDLL(str(path))
-                weakref.finalize(self, _ctypes.dlclose, self.symbols._handle).atexit = False
-                return
-            except OSError as error:
-                errors.append(error)
-        raise CompilerError(f"a compiled library cannot be loaded: {errors[0]}")
+        self.symbols: Any = _loaded(built)
+        weakref.finalize(self, _ctypes.dlclose, self.symbols._handle).atexit = False
 
     def address_of(self, name: str) -> int:
         return int(ctypes.cast(self.symbols[name], ctypes.c_void_p).value or 0)
@@ -96,21 +112,24 @@ class Compiler:
 
     def build(self, source: str) -> bytes:
         try:
-            with tempfile.TemporaryDirectory(prefix="lazyops-") as folder:
-                path = Path(folder) / "kernels.so"
-                command = [*self.command, "-x", "c", "-", "-o", str(path), *_LIBRARIES]
-                done = subprocess.run(
-                    command, input=source.encode(), capture_output=True, cwd=folder, check=False
-                )
-                if done.returncode == 0:
-                    return path.read_bytes()
-                problem = (
-                    done.stderr.decode(errors="replace").strip()[:MAX_MESSAGE]
-                    or f"exit status {done.returncode}"
-                )
+            return scratch.run(functools.partial(self._build_in, source))
         except OSError as error:
-            problem = str(error)
-        raise CompilerError(f"{self.command[0]} failed: {problem}")
+            raise CompilerError(f"{self.command[0]} failed: {error}") from None
+
+    def _build_in(self, source: str, folder: Path) -> bytes:
+        """Any failure may be the folder's: on a full disk some linkers just crash."""
+        done = subprocess.run(
+            [*self.command, "-x", "c", "-", "-o", "kernels.so", *_LIBRARIES],
+            input=source.encode(),
+            capture_output=True,
+            cwd=folder,
+            env=os.environ | {"TMPDIR": str(folder)},
+            check=False,
+        )
+        if done.returncode:
+            message = done.stderr.decode(errors="replace").strip()[:MAX_MESSAGE]
+            raise OSError(message or f"exit status {done.returncode}")
+        return (folder / "kernels.so").read_bytes()
 
 
 @functools.cache

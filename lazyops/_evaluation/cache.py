@@ -17,7 +17,7 @@ def cache_info() -> CacheInfo:
 
 
 def cache_clear() -> None:
-    """Forget every compiled kernel, in memory and on disk, and reset the counts."""
+    """Forget every compiled kernel, in memory and on disk, and reset the counts. Other files stay."""
     plans.plan_for.cache_clear()
     evaluate.warn_once_if_large.cache_clear()
     plan.kernel_cache.clear()

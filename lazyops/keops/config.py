@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from codegen.runtime import cache
+from codegen.runtime import disk_cache
 
 numpy_found = True
 torch_found = True
@@ -12,7 +12,7 @@ gpu_available: bool
 
 
 def get_build_folder() -> str:
-    return str(cache.folder())
+    return str(disk_cache.folder())
 
 
 def __getattr__(name: str) -> bool:
