@@ -10,10 +10,10 @@ import torch
 from codegen import bounds
 from codegen.emit.module import Module
 from codegen.formula import Formula
-from codegen.program import dense_buffer
+from codegen.program import dense_buffer, size_in_bytes
 from codegen.runtime import memory, stages
 from codegen.runtime.backends import Backend, Launch, SharedMemoryError
-from codegen.runtime.cache import KernelCache
+from codegen.runtime.cache import KernelCache, compiling
 
 kernel_cache = KernelCache()
 
@@ -42,6 +42,15 @@ def _built(formula: Formula, backend: Backend, attempts: int = 5) -> tuple[Modul
     return _built(formula, backend, attempts - 1)
 
 
+def _peak_bytes(arranged: Sequence[stages.Stage]) -> int:
+    held = peak = 0
+    for stage in arranged:
+        held += sum(map(size_in_bytes, stage.allocate))
+        peak = max(peak, held)
+        held -= sum(map(size_in_bytes, stage.release))
+    return peak
+
+
 class Plan:
     def __init__(self, formula: Formula, backend: Backend, check_bounds: bool) -> None:
         self.device = backend.device
@@ -49,8 +58,12 @@ class Plan:
         self.calls = 0
         results = (formula.steps[output] for output in formula.outputs)
         self._results = [dense_buffer("out", step.shape, step.dtype) for step in results]
-        self._require_room()
+        if self.output_bytes >= memory.CHECKED_FROM_BYTES:
+            memory.require_room(self._results, self.device)
+        with compiling():
+            self._prepare(formula, backend, check_bounds)
 
+    def _prepare(self, formula: Formula, backend: Backend, check_bounds: bool) -> None:
         formula, self._checks = bounds.with_checks(formula) if check_bounds else (formula, ())
         module, loaded = _built(formula, backend)
         program = module.program
@@ -73,27 +86,38 @@ class Plan:
             for stage in arranged
         ]
         self._context, self._empty_strided = backend.context(), backend.empty_strided()
-
-    def _require_room(self) -> None:
-        if self.output_bytes >= memory.CHECKED_FROM_BYTES:
-            memory.require_room(self._results, self.device)
+        self._temporary_bytes = _peak_bytes(arranged)
+        # Linux grants more than it has, and then kills the process. A GPU's allocator refuses by itself.
+        is_large = self.output_bytes + self._temporary_bytes >= memory.CHECKED_FROM_BYTES
+        self._asks_for_room = is_large and self.device.type == "cpu"
 
     def __call__(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
-        if self._context is None or self._context.is_current():
-            return self._run(inputs, scalars)
-        with self._context.made_current():
-            return self._run(inputs, scalars)
+        try:
+            if self._context is None or self._context.is_current():
+                return self._run(inputs, scalars)
+            with self._context.made_current():
+                return self._run(inputs, scalars)
+        except (RuntimeError, MemoryError) as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            # Its frames hold all that the call has allocated, for as long as anyone holds the error.
+            error.__traceback__ = None
+            if isinstance(error, memory.ResultTooLargeError):
+                raise error from error.__cause__  # before Python 3.11 a bare raise brings the frames back
+            raise memory.too_large_to_compute(self._results, self.device, self._temporary_bytes) from error
 
     def _run(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
         if self.calls:
             kernel_cache.hits += 1
         self.calls += 1
-        if self.output_bytes >= memory.CHECKED_FROM_BYTES and self.device.type == "cpu":
-            self._require_room()
+        if self._asks_for_room:
+            memory.require_room(self._results, self.device, self._temporary_bytes)
         try:
             outputs = [empty() for empty in self._outputs]
-        except torch.OutOfMemoryError as error:
-            raise memory.too_large(self._results, self.device) from error
+        except RuntimeError as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            raise memory.too_large(self._results, self.device) from error.with_traceback(None)
         slots: list[Any] = [*inputs, *self._late_outputs, *outputs, *self._unallocated]
         for allocate, launch, release, length_in in self._stages:
             for slot, empty in allocate:
@@ -125,5 +149,8 @@ class Plan:
             memory.require_room([dense_buffer("out", shape, dtype)], self.device)
         try:
             return self._empty_strided(shape, (1, max(rows, 1)), dtype)
-        except torch.OutOfMemoryError as error:
-            raise memory.too_large([dense_buffer("out", shape, dtype)], self.device) from error
+        except RuntimeError as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            results = [dense_buffer("out", shape, dtype)]
+            raise memory.too_large(results, self.device) from error.with_traceback(None)

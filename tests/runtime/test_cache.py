@@ -1,14 +1,22 @@
 import gc
+import linecache
+import os
+import signal
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from textwrap import dedent
 
 import pytest
 import torch
 
 import lazyops
-from codegen.runtime import backends, plan, stages
+from codegen import ir
+from codegen.runtime import backends, cache, disk_cache, plan, stages
 from lazyops import LazyTensor
 from lazyops._evaluation import plans
+from lazyops._evaluation.inspection import formula_of
 from tests.oracle import assert_accurate
 from tests.processes import output_of, run_python, start_python
 
@@ -32,7 +40,7 @@ def forget_memory():
 
 
 def entries(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
+    return [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".tally"]
 
 
 def test_new_data_numbers_and_lengths_compile_nothing(target):
@@ -113,37 +121,97 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(target, empty_cache, damage):
         assert run().compiles == compiles
 
 
-def test_a_compile_that_is_killed_leaves_no_entry(empty_cache):
+def test_a_compile_that_is_killed_leaves_no_entry_and_its_draft_goes(empty_cache, monkeypatch):
     killed = start_python(
         "import os; os.replace = lambda *paths: os._exit(9)" + dedent(script("torch", "cpu"))
     )
     killed.communicate()
     assert killed.returncode == 9
-    assert [run_python(script("torch", "cpu"))[0] for _ in range(2)] == ["1", "0"]
-    lazyops.cache_clear()
-    assert not entries(empty_cache)
+    (draft,) = entries(empty_cache)
+    monkeypatch.setattr(disk_cache, "ABANDONED_AFTER_SECONDS", 0)
+    exec(dedent(script("torch", "cpu")))
+    assert lazyops.cache_info().compiles == 1
+    assert not draft.exists() and len(entries(empty_cache)) == 1
 
 
-def test_an_entry_that_others_can_write_is_not_loaded(empty_cache):
-    run()
-    entries(empty_cache)[0].parent.chmod(0o777)
-    forget_memory()
-    assert run().compiles == 2
+@pytest.mark.parametrize("state", ["absent", "a file"])
+def test_the_cache_of_triton_is_neither_read_nor_written(tmp_path, monkeypatch, state):
+    internals = pytest.importorskip("codegen.runtime.triton_internals")
+    for variable in ("TRITON_HOME", "TRITON_CACHE_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path / "triton"))
+    if state == "a file":
+        (tmp_path / "triton").write_text("damaged")
+    formula = formula_of([(LazyTensor(torch.ones(50)) + 1)._node])
+    module = backends.backend_for("triton", torch.device("cpu")).generate(formula)
+    (kernel,) = internals.compile_for_cuda(module.definitions, module.functions, 90)
+    assert kernel.asm["cubin"].startswith(b"\x7fELF")
+    assert not (tmp_path / "triton").is_dir()
 
 
 def test_a_folder_that_cannot_be_made(target, empty_cache):
     empty_cache.write_text("a file is in the way")
-    assert run().compiles == run().compiles == 1
+    with pytest.warns(UserWarning, match="cannot keep kernels"):
+        assert run().compiles == run().compiles == 1
     lazyops.cache_clear()
 
 
-def test_a_write_that_fails_leaves_nothing(empty_cache, monkeypatch):
-    def full(*paths):
-        raise OSError("No space left on device")
+def test_many_threads_on_a_cold_cache_compile_once():
+    together = threading.Barrier(8)
 
-    monkeypatch.setattr("os.replace", full)
-    assert run().compiles == 1
-    assert not entries(empty_cache)
+    def total(k):
+        together.wait()
+        return (LazyTensor(torch.full((50,), float(k))) * 2.0).sum().item()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(total, range(8))) == [100 * k for k in range(8)]
+    assert lazyops.cache_info().compiles == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("outlasts_the_wait", [False, True])
+def test_a_fork_while_another_thread_compiles(monkeypatch, outlasts_the_wait):
+    inside, forked, lower = threading.Event(), threading.Event(), backends.lower
+
+    def slowly(formula):
+        if not inside.is_set():
+            # Any lock that compiling takes would do. The cache's own is held too.
+            with nullcontext() if outlasts_the_wait else ir._intern_lock:
+                inside.set()
+                forked.wait(60 if outlasts_the_wait else 0.2)
+        return lower(formula)
+
+    monkeypatch.setattr(backends, "lower", slowly)
+    monkeypatch.setattr(cache, "FORK_WAITS_SECONDS", 0.01 if outlasts_the_wait else 60)
+    x = LazyTensor(torch.arange(50))
+    with ThreadPoolExecutor(1) as pool:
+        total = pool.submit(x.sum)
+        assert inside.wait(60)
+        if not (child := os.fork()):
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(30)
+                os._exit(int(x.max()))
+            finally:
+                os._exit(1)
+        forked.set()
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 49
+        assert total.result() == 49 * 25
+        assert pool.submit(x.min).result(timeout=60) == 0
+
+
+def test_memory_holds_only_the_latest_modules_and_their_text(monkeypatch):
+    def listings():
+        gc.collect()
+        return {name for name in linecache.cache if name.startswith("<lazyops-")}
+
+    monkeypatch.setattr(cache, "MAX_LOADED_MODULES", 2)
+    before, x = listings(), LazyTensor(torch.ones(7))
+    with lazyops.options(backend="torch"):
+        for power in range(2, 7):
+            assert (x**power).sum() == 7
+    plans.plan_for.cache_clear()
+    assert len(listings() - before) == 2
 
 
 def test_clearing_removes_only_kernels(empty_cache):

@@ -1,12 +1,15 @@
 import ast
+import gc
 import math
 import re
 import sys
+import weakref
 
 import pytest
 import torch
 
 import lazyops
+from codegen.runtime import backends, memory, stages
 from lazyops import LazyTensor
 from tests.processes import run_python
 
@@ -58,3 +61,149 @@ def test_no_temporary_is_pairwise(backend):
     for result in (normalised.matmul(v, lazy=True), weights.cumsum(1, lazy=True).argmax(1, lazy=True)):
         with lazyops.options(backend=backend):
             assert all(math.prod(shape) < 2 * 10**7 for shape in planned_temporaries(result))
+
+
+def scans(x, **lazy):
+    """Both passes have temporaries as large as x."""
+    return (x.cumsum(0, **lazy).flip(0) * x).cumsum(0, **lazy).flip(0) * x
+
+
+class Allocator:
+    """Fails as torch's does, after so many allocations."""
+
+    def __init__(self, kind, monkeypatch):
+        self.left, self.given, allocator = math.inf, [], kind.allocator
+
+        def empty(backend, buffer):
+            self.left -= 1
+            if self.left < 0:
+                torch.empty(2**60, dtype=torch.uint8)
+            tensor = allocator(backend, buffer)()
+            self.given.append(weakref.ref(tensor))
+            return tensor
+
+        monkeypatch.setattr(kind, "allocator", lambda *both: lambda: empty(*both))
+
+
+@pytest.fixture
+def no_collector():
+    """Memory must come back at once, and not when a cycle happens to be found."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_each_allocation_of_both_passes_may_fail(target, monkeypatch, empty_cache, no_collector):
+    monkeypatch.setattr(stages, "MAX_POOLED_BYTES", 0)
+    allocator = Allocator(type(backends.backend_for(target[0], torch.device(target[1]))), monkeypatch)
+    x = torch.randint(3, (60,)).double().requires_grad_()
+    loss, messages = scans(LazyTensor(x), lazy=True).sum(), []
+    exact = scans(x).sum()
+    passes = [
+        (lambda: scans(LazyTensor(x), lazy=True).sum(), exact),
+        (lambda: torch.autograd.grad(loss, x, retain_graph=True)[0], torch.autograd.grad(exact, x)[0]),
+    ]
+    for call, expected in passes:
+        allocator.left, allocator.given = math.inf, []
+        call()
+        count = len(allocator.given)
+        for allowed in range(count):
+            allocator.left, allocator.given = allowed, []
+            with pytest.raises(lazyops.ResultTooLargeError) as caught:
+                call()
+            assert [reference() for reference in allocator.given] == [None] * allowed
+            messages.append(str(caught.value))
+        assert "lazy=True" in messages[-count] and "temporaries" in messages[-1]
+        allocator.left = math.inf
+        assert torch.equal(call(), expected)
+    lazyops.cache_clear()
+
+
+def test_other_errors_of_a_launch_are_not_taken_for_a_lack_of_memory(monkeypatch, empty_cache):
+    def launch(tensors, scalars):
+        raise RuntimeError("something else")
+
+    monkeypatch.setattr(backends.BlockedTorch, "bind", lambda *arguments: launch)
+    with lazyops.options(backend="torch"), pytest.raises(RuntimeError, match=r"^something else$"):
+        LazyTensor(torch.ones(5)).sum()
+    lazyops.cache_clear()
+
+
+def test_temporaries_count_against_what_a_container_has_left(monkeypatch, empty_cache, tmp_path):
+    def in_use(size):
+        (tmp_path / "memory.stat").write_text(f"anon {size}\nfile {2**30}\n")
+
+    (tmp_path / "memory.max").write_text(f"{2**30}\n")
+    (tmp_path / "meminfo").write_text(f"MemAvailable: {2**30} kB\nSwapFree: 0 kB\n")
+    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [(tmp_path / "memory.max", "anon")])
+    monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(memory, "CHECKED_FROM_BYTES", 1000)
+    x = torch.randint(3, (1000,))
+    in_use(2**30 - x.nbytes // 2)
+    with pytest.raises(lazyops.ResultTooLargeError, match=r"needs 8 bytes and temporaries of .* KiB"):
+        scans(LazyTensor(x), lazy=True).sum()
+    in_use(2**29)
+    assert scans(LazyTensor(x), lazy=True).sum() == scans(x).sum()
+    lazyops.cache_clear()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits Linux's address space")
+def test_the_cpu_is_usable_after_it_has_run_out_of_memory():
+    script = """
+        import gc, re, resource, torch, lazyops
+        gc.disable()
+
+        def mapped():
+            return 1024 * int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1])
+
+        x = torch.ones(2**21, dtype=torch.float64, requires_grad=True)
+        lazy, n = lazyops.LazyTensor(x), len(x)
+        twice = lambda: lazy.cumsum(0, lazy=True).flip(0).cumsum(0)
+        total, ones = twice(), torch.ones_like(x)
+        gradient = lambda: torch.autograd.grad(total, x, ones, retain_graph=True)[0]
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        for call, position in ((twice, -1), (gradient, 0)):
+            call()
+            for share, cause in ((0.5, "lazy=True"), (1.5, "temporaries")):
+                before = mapped()
+                resource.setrlimit(resource.RLIMIT_AS, (before + int(share * x.nbytes), limits[1]))
+                try:
+                    call()
+                except lazyops.ResultTooLargeError as error:
+                    print(cause in str(error), mapped() - before < x.nbytes / 4)
+                resource.setrlimit(resource.RLIMIT_AS, limits)
+                assert call()[position] == n * (n + 1) // 2
+    """
+    # With a fixed threshold, what is freed goes back to the system.
+    output = run_python(script, OMP_NUM_THREADS="1", MALLOC_MMAP_THRESHOLD_="65536")
+    assert output.split() == ["True"] * 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(("share", "cause"), [(0.5, "lazy=True"), (1.5, "temporaries")])
+def test_a_gpu_is_usable_after_it_has_run_out_of_memory(no_collector, backend, share, cause):
+    x = torch.ones(2**24, dtype=torch.float64, device="cuda", requires_grad=True)
+
+    def twice():
+        with lazyops.options(backend=backend):
+            return LazyTensor(x).cumsum(0, lazy=True).flip(0).cumsum(0)
+
+    total, ones, capacity = twice(), torch.ones_like(x), torch.cuda.mem_get_info()[1]
+    for call, position in (
+        (twice, -1),
+        (lambda: torch.autograd.grad(total, x, ones, retain_graph=True)[0], 0),
+    ):
+        call()
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_allocated()
+        torch.cuda.set_per_process_memory_fraction(
+            (torch.cuda.memory_reserved() + share * x.nbytes) / capacity
+        )
+        try:
+            with pytest.raises(lazyops.ResultTooLargeError) as caught:
+                call()
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        assert cause in str(caught.value) and torch.cuda.memory_allocated() == before
+        assert call()[position] == len(x) * (len(x) + 1) // 2
