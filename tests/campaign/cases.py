@@ -147,6 +147,9 @@ class Dense:
         down, across, keep = _blocks(rows, columns, seed)
         return keep.repeat_interleave(down.diff(), 0).repeat_interleave(across.diff(), 1).to(self.device)
 
+    def shared(self, x, name, dim, keepdim):
+        return getattr(x, name)(dim, keepdim, **self.names["L"])
+
     def best(self, x, name, dim, keepdim):
         return getattr(x, name)(dim, keepdim)
 

@@ -34,6 +34,17 @@ def with_gradients(case, function, tensors):
     return [x.detach() for x in (*results, *gradients)]
 
 
+class _WithWideTies(Dense):
+    """Rounded values within 64 ulp of an `amax` may share its gradient."""
+
+    def shared(self, x, name, dim, keepdim):
+        if x.requires_grad:
+            best = getattr(x, name)(dim, True).detach()
+            is_near = (x - best).abs() < 64 * torch.finfo(torch.float32).eps * best.abs()
+            x = torch.where(is_near, best + (x - x.detach()), x)
+        return super().shared(x, name, dim, keepdim)
+
+
 class Oracle:
     def __init__(self, case):
         self.case, self.spelling, self.tensors = case, Dense("cpu"), case.tensors("cpu")
@@ -66,9 +77,13 @@ class Oracle:
             must_equal = agreed & ~finite & (not is_gradient)
             spread = (others - exact).abs().amax(0)
             excess = ((actual - exact).abs() - SPREADS_ALLOWED * spread - 1e-35).clamp(min=0).where(finite, 0)
-            tolerance = (
-                TOLERANCE[actual.dtype] if self._is_all_float64 else max(TOLERANCE[actual.dtype], 1e-5)
+            # torch rounds a gradient to the dtype of each value that it passes.
+            dtypes = (
+                x if is_gradient else torch.promote_types(x, torch.float32)
+                for x in self.dtypes.values()
+                if x.is_floating_point
             )
+            tolerance = max(TOLERANCE[x] for x in (actual.dtype, *dtypes))
             allowed = tolerance * (_norm(exact[finite]) + is_gradient * NEGLIGIBLE_GRADIENT)
             wrong = (must_equal & ~_same(actual, exact)) | ~(excess <= allowed)
             if not _norm(excess) <= allowed:
@@ -81,10 +96,6 @@ class Oracle:
         at = tuple(wrong.nonzero()[0].tolist())
         what = f"{'gradient' if is_gradient else 'result'} {position}"
         return f"{what} has {wrong.sum()} wrong: {actual[at].item()} for {exact[at].item()} at {at}", 0.0
-
-    @property
-    def _is_all_float64(self):
-        return all(x == torch.float64 or not x.is_floating_point for x in self.dtypes.values())
 
     def _run(self, tensors, evaluate):
         def outputs(leaves):
@@ -130,7 +141,8 @@ class Oracle:
 
     def _noisy_step(self, name, step, values):
         if name not in self.rounding_steps:
-            return widened(self.spelling.evaluate(step, values))
+            widens_ties = self.rounding_steps and torch.rand((), generator=self.numbers) < 0.5
+            return widened((_WithWideTies("cpu") if widens_ties else self.spelling).evaluate(step, values))
         dtype = torch.promote_types(self.dtypes[name], torch.float32)
         operands = {each: self._shaken(values[each], dtype) for each in step.operands}
         result = self._shaken(widened(self.spelling.evaluate(step, operands)), dtype)

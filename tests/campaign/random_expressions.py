@@ -10,6 +10,7 @@ import random
 import torch
 
 from tests.campaign.cases import SPECIAL, Case, Dense, Leaf, Step
+from tests.campaign.judging import with_gradients
 
 DTYPES = ["float32"] * 8 + [
     "float64",
@@ -62,7 +63,8 @@ BINARY = {
 }
 REDUCTIONS = {
     "never": [
-        *(f"X.{name}(D, K, **L)" for name in ("amax", "amin", "argmax", "argmin", "any", "all")),
+        *(f"X.{name}(D, K, **L)" for name in ("argmax", "argmin", "any", "all")),
+        *(f"shared(X, '{name}', D, K)" for name in ("amax", "amin")),
         *(f"best(X, '{name}', D, K)[{part}]" for name in ("max", "min") for part in (0, 0, 1)),
     ],
     "off grid": ["X.sum(D, K, **L)"],
@@ -73,7 +75,12 @@ REDUCTIONS = {
     ],
 }
 WHOLE_REDUCTIONS = {
-    "never": ["X.amax(**L)", "X.argmin(**L)", "X.argmax(**L)", "X.amin((0, -1), K, **L)"],
+    "never": [
+        "shared(X, 'amax', (), False)",
+        "X.argmin(**L)",
+        "X.argmax(**L)",
+        "shared(X, 'amin', (0, -1), K)",
+    ],
     "off grid": ["X.sum(**L)", "X.sum((0, -1), K, **L)"],
     "always": ["X.logsumexp((-2, -1), K, **L)", "X.mean(**L)"],
 }
@@ -129,7 +136,18 @@ class _Generator:
             x = self.attempt(move, x) or self.attempt(move, x) or x
         outputs = (self.choice([*self.steps, x]), x) if self.fused and self.chance(0.4) else (x,)
         settings = tuple(dict.fromkeys(self.settings))
-        return pruned(Case(self.leaves, self.steps, outputs, self.fused, self.chance(0.4), settings))
+        case = pruned(Case(self.leaves, self.steps, outputs, self.fused, self.chance(0.4), settings))
+        return case._replace(gradient=case.gradient and self.is_differentiable(case))
+
+    def is_differentiable(self, case):
+        """torch lacks a few gradients, as for a bool operand of `logaddexp`."""
+        try:
+            with_gradients(
+                case, lambda x: map(case.values(self.spelling, x).get, case.outputs), case.tensors("cpu")
+            )
+        except RuntimeError:
+            return False
+        return True
 
     def attempt(self, move, *operands):
         try:

@@ -8,7 +8,10 @@ from tests.campaign.random_expressions import random_case
 from tests.campaign.running import check
 from tests.campaign.shrinking import shrunk
 
-pytestmark = [pytest.mark.usefixtures("empty_cache"), pytest.mark.filterwarnings("ignore:.*degrees of freedom")]
+pytestmark = [
+    pytest.mark.usefixtures("empty_cache"),
+    pytest.mark.filterwarnings("ignore:.*degrees of freedom"),
+]
 
 SHRINKING_SECONDS = float(os.environ.get("LAZYOPS_TEST_SHRINKING", 30))
 
