@@ -35,8 +35,8 @@ class Buffer:
     strides: tuple[int, ...]
     dtype: torch.dtype
     aligned: bool = True
-    # Rows extend to a whole number of tiles, so tiles read them without a mask.
-    padded: bool = False
+    # If set, rows extend to a whole number of tiles of this length, which so read them without a mask.
+    padded: int = 0
     # If set, the last axis holds records with fields of these names, which are read four at a time.
     fields: tuple[str, ...] = ()
     # Holds halves for the tensor cores, so that a load stands for a whole row of them.

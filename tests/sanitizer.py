@@ -45,11 +45,19 @@ def _check_accesses(monkeypatch, most_accesses):
     builder = importlib.import_module("triton.runtime.interpreter").InterpreterBuilder
     in_turn, extents, accesses = backends._in_turn, [], itertools.count()
 
+    allocated = {}
+
     def with_extents(function, call):
         buffers = [value for value in call.arguments.values() if isinstance(value, Buffer)]
 
+        # The length of a `nonzero` is known only when it is allocated.
+        results = call.kernel.task.writes() if call.kernel.count else ()
+
         def run(*arguments):
-            extents[:] = [_extent(*x) for x in zip(buffers, arguments, strict=False) if type(x[1]) is int]
+            addresses = (x for x in zip(buffers, arguments, strict=False) if type(x[1]) is int)
+            extents[:] = [
+                allocated.get(at) if each in results else _extent(each, at) for each, at in addresses
+            ]
             try:
                 function(*arguments)
             finally:
@@ -69,8 +77,17 @@ def _check_accesses(monkeypatch, most_accesses):
 
         return run
 
-    def wrapping(functions, calls, *rest):
-        return in_turn(list(map(with_extents, functions, calls)), calls, *rest)
+    def wrapping(functions, calls, places, *rest):
+        launch = in_turn(list(map(with_extents, functions, calls)), calls, places, *rest)
+
+        def noting(tensors, scalars):
+            allocated.clear()
+            allocated.update(
+                {x.data_ptr(): (x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors if x is not None}
+            )
+            launch(tensors, scalars)
+
+        return noting
 
     monkeypatch.setattr(backends, "_in_turn", wrapping)
     for name, positions in ACCESSES.items():

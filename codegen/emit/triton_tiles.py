@@ -158,10 +158,17 @@ class TileWriter(TritonWriter):
         masks = [self.masks[variable] for variable in self.tile if variable in access.free]
         return [" & ".join(masks)] if masks else []
 
+    def _is_within_padding(self, access: Load) -> bool:
+        """Other kernels than the one that it was padded for may read it, in larger tiles."""
+        blocks = {each: block for each, block in self.kernel.blocks.items() if each in access.free}
+        return bool(access.buffer.padded) and all(
+            block <= access.buffer.padded and each in access.args[-1].free for each, block in blocks.items()
+        )
+
     def load(self, node: Load) -> Text:
         if node.buffer.fields:
             return self._load_record(node)
-        mask = [] if node.buffer.padded else self._mask(node)
+        mask = [] if self._is_within_padding(node) else self._mask(node)
         return self.assign(self.element_name(node), text.call("tl.load", self._pointer(node), *mask))
 
     def _load_record(self, node: Load) -> Text:

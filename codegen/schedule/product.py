@@ -158,7 +158,7 @@ def _packed(operand: Expr, over: Var, blocks: dict[Var, int]) -> Load:
     batch = ir.ordered(operand.free - {side, over})
     shape = [*(axis.extent for axis in batch), over.extent, round_up(side.extent, blocks[side])]
     source = access.loads_in(ir.walk([operand]))[-1].buffer.name
-    buffer = replace(dense_buffer(f"{source}_packed", shape, operand.dtype), padded=True)
+    buffer = replace(dense_buffer(f"{source}_packed", shape, operand.dtype), padded=blocks[side])
     return ir.load(buffer, [*batch, over, side])
 
 

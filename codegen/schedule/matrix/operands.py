@@ -64,10 +64,12 @@ class Approximation:
 class _Layout:
     """Buffers for values along one side of the tile. They are padded with its last row, and with zeros."""
 
-    def __init__(self, free: frozenset[Var], side: Var, length: int, over: Var | None, width: int) -> None:
-        self.side, self.over = side, over
+    def __init__(
+        self, free: frozenset[Var], side: Var, block: int, overhang: int, over: Var | None, width: int
+    ) -> None:
+        self.side, self.block, self.over = side, block, over
         self.batch = ir.ordered(free - {side, over})
-        self.row = temporaries.new_axis(free, length, side.dtype)
+        self.row = temporaries.new_axis(free, round_up(side.extent, block) + overhang, side.dtype)
         self.column = temporaries.new_axis([self.row], width, side.dtype)
         self.stored: dict[Load, Expr] = {}
 
@@ -90,7 +92,7 @@ class _Layout:
 
     def per_row(self, name: str, value: Expr) -> Load:
         axes = [*self.batch, self.row]
-        buffer = replace(dense_buffer(name, [axis.extent for axis in axes], value.dtype), padded=True)
+        buffer = replace(dense_buffer(name, [axis.extent for axis in axes], value.dtype), padded=self.block)
         self.stored[ir.load(buffer, axes)] = value
         return ir.load(buffer, [*self.batch, self.side])
 
@@ -98,7 +100,7 @@ class _Layout:
         axes, loads = [*self.batch, self.row, self.column], []
         for label in {1: ["half"], 2: ["high", "low"], 3: ["high", "middle", "low"]}[count]:
             buffer = dense_buffer(f"{name}_{label}", [axis.extent for axis in axes], dtype)
-            buffer = replace(buffer, padded=True, tiles=True)
+            buffer = replace(buffer, padded=self.block, tiles=True)
             piece = self.stored[ir.load(buffer, axes)] = ir.cast(value, dtype)
             value = ir.apply("sub", value, ir.cast(piece, torch.float32))
             loads.append(ir.load(buffer, [*self.batch, self.side, column]))
@@ -163,7 +165,7 @@ class Operands:
 
     def _layout(self, free: frozenset[Var], side: Var, over: Var | None = None, width: int = 1) -> _Layout:
         block, overhang = (self.tile.rows, 0) if side is self.rows else (self.tile.terms, self._overhang)
-        return _Layout(free, side, round_up(side.extent, block) + overhang, over, width)
+        return _Layout(free, side, block, overhang, over, width)
 
     def _centre(self, inner: Inner) -> Expr:
         """The mean of a few terms. Any point would be right, and a central one cancels least."""

@@ -1,0 +1,142 @@
+"""How the first call grows with the graph, and memory with the inputs: each at its usual size and at ten times that."""
+
+import argparse
+import os
+import tempfile
+from contextlib import nullcontext
+from unittest import mock
+
+import torch
+
+import lazyops
+from benchmarks.cells import table
+from codegen.runtime import backends
+from lazyops import LazyTensor
+from lazyops._evaluation import plans
+from lazyops._measuring import with_peak_memory
+
+GROWTH = 10
+USUAL_NODES = 150
+USUAL_POINTS = {"cpu": 10_000, "cuda": 100_000}
+
+
+def leaf(*shape):
+    return LazyTensor(torch.rand(shape, requires_grad=True))
+
+
+def repeated(step, value, times):
+    for count in range(times):
+        value = step(value, count + 0.5)
+    return value
+
+
+def distances():
+    return leaf(300, 1, 3).sqdist(leaf(300, 3))
+
+
+def sinkhorn(nodes):
+    cost = distances()
+    return repeated(lambda f, _: -(f[None] - cost).logsumexp(1, lazy=True), leaf(300), nodes // 5)
+
+
+def mixture(nodes):
+    cost = distances()
+    return sum((-cost / (k + 0.5)).exp() for k in range(nodes // 5))
+
+
+# Each makes a formula of about so many nodes.
+GRAPHS = {
+    "a chain of `sin`": lambda n: repeated(lambda e, _: e.sin(), leaf(1000), n),
+    "`e.sin() + e.cos()`, repeated": lambda n: repeated(lambda e, _: e.sin() + e.cos(), leaf(1000), n // 3),
+    "a stencil, repeated": lambda n: repeated(lambda e, _: (e[1:] + e[:-1]) / 2, leaf(1000), n // 5),
+    "a sum of many inputs": lambda n: sum(leaf(1000) * (k + 0.5) for k in range(n // 4)),
+    "a chain over pairs": lambda n: repeated(lambda e, c: (e * c).sin(), distances(), n // 3),
+    "a mixture of Gaussians": mixture,
+    "Sinkhorn's rounds": sinkhorn,
+}
+
+
+def gaussian(x, y):
+    return (-LazyTensor(x)[:, None].sqdist(y)).exp() @ y[:, 0]
+
+
+def with_gradients(formula):
+    def both_passes(*tensors):
+        leaves = [each.detach().requires_grad_() for each in tensors]
+        return torch.autograd.grad(formula(*leaves).sum(), leaves)
+
+    return both_passes
+
+
+# A formula of two sets of points, and their dimension.
+FORMULAS = {
+    "Gaussian sum and gradients, D=3": (with_gradients(gaussian), 3),
+    "Gaussian sum, D=32": (gaussian, 32),
+    "10 nearest neighbours, D=3": (lambda x, y: LazyTensor(x)[:, None].sqdist(y).topk(10, 1, False), 3),
+    "nearest distance and gradients, D=3": (
+        with_gradients(lambda x, y: LazyTensor(x)[:, None].dist(y).min(1)),
+        3,
+    ),
+}
+
+
+def _compile_for_a_gpu(recipe, tensors, scalars, setting):
+    """Stands for a launch where there is no GPU."""
+    from codegen.runtime.triton_internals import compile_for_cuda
+
+    formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), setting.device, False)
+    module = backends.backend_for("triton", setting.device).generate(formula)
+    compile_for_cuda(module.definitions, module.functions, backends.DEFAULT_CAPABILITY)
+    return [torch.zeros(buffer.shape, dtype=buffer.dtype) for buffer in module.program.outputs]
+
+
+def first_call_seconds(build, nodes, backend):
+    """Processor time, the compilers' included, from building the formula to the end of its backward pass."""
+    lazyops.cache_clear()
+    launch = mock.patch.object(plans, "launch", _compile_for_a_gpu) if backend == "triton" else nullcontext()
+    with lazyops.options(backend=backend), launch:
+        before = sum(os.times()[:4])
+        build(nodes).sum().backward()
+        return sum(os.times()[:4]) - before
+
+
+def graph_rows(names, backends):
+    for backend in backends:
+        first_call_seconds(mixture, 5, backend)  # imports
+    for name in names:
+        row = {"Formula": name}
+        for backend in backends:
+            usual, large = (first_call_seconds(GRAPHS[name], n * USUAL_NODES, backend) for n in (1, GROWTH))
+            row[f"`{backend}`"] = f"{usual:.2g} → {large:.3g} ({large / usual:.0f}×)"
+        print(row, flush=True)
+        yield row
+
+
+def memory_rows(device):
+    for name, (formula, width) in FORMULAS.items():
+        row = {"Formula": name}
+        for points in (USUAL_POINTS[device.type], GROWTH * USUAL_POINTS[device.type]):
+            tensors = list(torch.randn(2, points, width, device=device) / width**0.5)
+            results, peak = with_peak_memory(lambda f=formula, own=tensors: f(*own), device)
+            data = sum(x.nbytes for x in (*tensors, *(results if isinstance(results, tuple) else [results])))
+            row[f"{points:,} points"] = f"{peak / 2**20:.1f} / {data / 2**20:.1f}"
+        yield row
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
+    parser.add_argument("--only", choices=["graphs", "memory"])
+    parser.add_argument("--backends", nargs="+", choices=backends.NAMES, default=backends.NAMES)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, LAZYOPS_CACHE_DIR=folder):
+        if arguments.only != "graphs":
+            print(
+                table(list(memory_rows(torch.device("cuda" if torch.cuda.is_available() else "cpu")))),
+                flush=True,
+            )
+        if arguments.only != "memory":
+            print(table(list(graph_rows(GRAPHS, arguments.backends))))
+
+
+if __name__ == "__main__":
+    main()
