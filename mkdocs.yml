@@ -1,0 +1,70 @@
+site_name: lazyops
+site_dir: build/site
+use_directory_urls: false  # so that the pages also open from a folder
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: readthedocs
+  highlightjs: false  # it would be fetched by every reader; Pygments runs at the build
+  navigation_depth: 2
+extra_css: [style.css]
+exclude_docs: hooks/
+hooks: [docs/hooks/repository.py, docs/hooks/reference.py]
+watch: [README.md, notebooks]
+markdown_extensions:
+  - toc: {permalink: true}
+  - pymdownx.highlight: {noclasses: true, pygments_style: friendly}
+  - pymdownx.superfences
+
+nav:
+  - Overview: index.md
+  - tutorial.md
+  - Writing formulas:
+      - operations.md
+      - Scans and nonzero: scans.md
+      - Ragged batches and blocks: blocks.md
+      - matmul.md
+      - matrix-exp.md
+      - Dense code with @fuse: fuse.md
+      - gradients.md
+      - precision.md
+      - limits.md
+  - Built on top:
+      - keops.md
+      - kernels.md
+      - scale.md
+  - Under the hood:
+      - Reading explain() and source(): inspecting.md
+      - running.md
+      - cpu.md
+      - tensor-cores.md
+      - benchmarks.md
+      - sweeps.md
+      - architecture.md
+  - Notebooks:
+      - notebooks/01_max_plus.md
+      - notebooks/02_neighbours_and_kmeans.md
+      - notebooks/03_optimal_transport.md
+      - notebooks/04_scans_windows_matrix_exp.md
+      - notebooks/05_falkon.md
+  - Reference:
+      - reference.md
+      - reference/lazyops.md
+      - reference/lazyops.LazyTensor.md
+      - reference/lazyops.linalg.md
+      - reference/lazyops.kernels.md
+      - reference/lazyops.solvers.md
+      - reference/lazyops.distributed.md
+      - reference/lazyops.keops.md
+      - reference/lazyops.keops.config.md
+      - reference/lazyops.keops.torch.md
+      - reference/lazyops.keops.torch.cluster.md
+      - reference/lazyops.keops.torch.utils.md
+      - reference/lazyops.keops.numpy.md
+      - reference/lazyops.keops.numpy.cluster.md
+      - reference/lazyops.keops.numpy.utils.md
