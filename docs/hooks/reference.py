@@ -83,6 +83,8 @@ def _entry(names: list[str], value: Any, level: int) -> Iterator[str]:
     yield from _as_markdown(_docstring(value))
     if synonyms:
         yield f"Also spelled {', '.join(f'`{each}`' for each in synonyms)}."
+    if inspect.isclass(value) and (attributes := _attributes(value)):
+        yield f"Attributes: {', '.join(f'`{each}`' for each in attributes)}."
     for member_names, member in _members(value):
         yield from _entry(member_names, member, level + 1)
 
@@ -103,20 +105,30 @@ def _public_bases(cls: type) -> list[str]:
     ]
 
 
-def _members(value: Any) -> list[tuple[list[str], Any]]:
-    """The public methods and properties, with their synonyms. Those of a public base are under that base."""
-    cls = value if inspect.isclass(value) else type(value)
+def _owners(cls: type) -> list[type]:
+    """The class and its internal bases. What it has from a public base is described under that base."""
     described = {each for base in cls.__mro__[1:] if _is_exported(base) for each in base.__mro__}
+    return [owner for owner in cls.__mro__ if _is_ours(owner) and owner not in described]
+
+
+def _is_method(member: Any) -> bool:
+    return inspect.isfunction(member) or isinstance(member, property | classmethod | staticmethod)
+
+
+def _attributes(cls: type) -> list[str]:
+    names = {name for owner in _owners(cls) for name in (*vars(owner), *inspect.get_annotations(owner))}
+    public = (name for name in names if not name.startswith("_"))
+    return sorted(name for name in public if not _is_method(inspect.getattr_static(cls, name, None)))
+
+
+def _members(value: Any) -> list[tuple[list[str], Any]]:
+    """The public methods and properties, each with its synonyms."""
+    cls = value if inspect.isclass(value) else type(value)
     found: dict[int, tuple[list[str], Any]] = {}
-    for owner in cls.__mro__:
-        if not _is_ours(owner) or owner in described:
-            continue
+    for owner in _owners(cls):
         for name, member in vars(owner).items():
             is_public = not name.startswith("_") or (name == "__call__" and cls is value)
-            is_routine = inspect.isfunction(member) or isinstance(
-                member, property | classmethod | staticmethod
-            )
-            if is_public and is_routine and inspect.getattr_static(cls, name) is member:
+            if is_public and _is_method(member) and inspect.getattr_static(cls, name) is member:
                 found.setdefault(id(member), ([], getattr(cls, name)))[0].append(name)
     return sorted(found.values(), key=lambda entry: entry[0][0].lower())
 
