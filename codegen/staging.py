@@ -6,7 +6,7 @@ Only what is of the order of the inputs and outputs may be stored, so memory sta
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,6 +22,8 @@ MAX_UNROLLED_TERMS = 64
 MAX_ROUTES = 8
 # Compile time grows faster than linearly with a kernel's size.
 MAX_KERNEL_STEPS = 128
+# If cutting there repeats the average step more often than this, shared steps are cut at a shorter length.
+MAX_REPEATED_WORK, MAX_SHARED_STEPS = 1.5, 32
 # A range takes no memory, so one that is longer than this says nothing of how much there is.
 MAX_COUNTED_RANGE = 2**28
 
@@ -216,17 +218,30 @@ def _reindexing(step: Step) -> Hashable:
 
 
 def _stored_for_size(formula: Formula, budget: _Budget, stored: set[int]) -> set[int]:
-    cuts = set()
+    """The gradient of a deep formula reads all its steps, so each kernel would mostly repeat the last one's."""
+    cuts, work = _cuts(formula, budget, stored, set())
+    if not cuts or work <= MAX_REPEATED_WORK * len(formula.steps):
+        return cuts
+    uses = Counter(operand for step in formula.steps for operand in set(step.operands))
+    finer, less = _cuts(formula, budget, stored, {position for position, count in uses.items() if count > 1})
+    return finer if less < work else cuts
+
+
+def _cuts(formula: Formula, budget: _Budget, stored: set[int], shared: set[int]) -> tuple[set[int], int]:
+    """Where to end kernels, and how many steps those have in all. `shared` steps end them sooner."""
+    cuts, work = set(), 0
     # The inlined steps under each step, or None once there are too many to matter.
     inlined: list[frozenset[int] | None] = []
     for position, step in enumerate(formula.steps):
         below = [inlined[operand] for operand in step.operands]
         steps = frozenset({position}).union(*(each or () for each in below))
         too_large = None in below or len(steps) > MAX_KERNEL_STEPS
-        if too_large and step.numel and budget.is_small(step):
+        is_costly_to_repeat = position in shared and len(steps) > MAX_SHARED_STEPS
+        if (too_large or is_costly_to_repeat) and step.numel and budget.is_small(step):
             cuts.add(position)
+            work += len(steps)
         if position in stored or position in cuts:
             inlined.append(frozenset({position}))
         else:
             inlined.append(None if too_large else steps)
-    return cuts
+    return cuts, work

@@ -160,10 +160,9 @@ class TileWriter(TritonWriter):
 
     def _is_within_padding(self, access: Load) -> bool:
         """Other kernels than the one that it was padded for may read it, in larger tiles."""
-        blocks = {each: block for each, block in self.kernel.blocks.items() if each in access.free}
-        return bool(access.buffer.padded) and all(
-            block <= access.buffer.padded and each in access.args[-1].free for each, block in blocks.items()
-        )
+        tile = access.buffer.padded
+        blocks = ((each, block) for each, block in self.kernel.blocks.items() if each in access.free)
+        return bool(tile) and all(each is access.args[-1] and block <= tile for each, block in blocks)
 
     def load(self, node: Load) -> Text:
         if node.buffer.fields:
