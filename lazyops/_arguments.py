@@ -9,26 +9,34 @@ from typing import Any
 import numpy as np
 import torch
 
+from lazyops._errors import DTypeError
+from lazyops._graph import leaves
+from lazyops._numpy_inputs import tensor_of
 from lazyops._tensor import LazyTensor
 
 
 def as_tensor(data: Any, what: str) -> torch.Tensor:
     """An array's memory is shared, also if it is read-only, unless torch cannot have its layout."""
     if isinstance(data, torch.Tensor):
+        if data.layout is not torch.strided or data.is_nested:
+            raise TypeError(f"{what} must be dense, but is {data.layout} or nested")
+        if data.is_complex():
+            raise DTypeError(f"{what} must be real, but is {data.dtype} {tuple(data.shape)}")
         return data
     if isinstance(data, LazyTensor):
         return data.materialize()
     if not isinstance(data, np.ndarray):
         raise TypeError(f"{what} must be a tensor or a NumPy array, not {type(data).__name__}")
-    if any(stride < 0 for stride in data.strides):
-        data = data.copy()
-    shared: torch.Tensor = LazyTensor(data)._node.data
-    return shared
+    leaves.supported(data.dtype, data.shape)
+    return tensor_of(data)
+
+
+def _unboxed(value: Any) -> Any:
+    return value.item() if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0 else value
 
 
 def require_number(what: str, value: Any, minimum: float, *, or_equal: bool = True) -> float:
-    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0:
-        value = value.item()
+    value = _unboxed(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{what} must be a number, not {value!r}")
     number = float(value)
@@ -40,6 +48,7 @@ def require_number(what: str, value: Any, minimum: float, *, or_equal: bool = Tr
 
 
 def require_count(what: str, value: Any, minimum: int) -> int:
+    value = _unboxed(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be an integer, not {value!r}")
     if int(value) < minimum:

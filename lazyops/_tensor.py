@@ -18,6 +18,7 @@ from lazyops._graph import elementwise, leaves, shaping
 from lazyops._methods import segments
 from lazyops._methods.expression import node_of, operand_of
 from lazyops._methods.scans import Scannable
+from lazyops._numpy_inputs import taking_numpy_keywords
 
 
 class LazyTensor(Scannable):
@@ -119,11 +120,13 @@ def where(condition: Any, input: Any, other: Any) -> LazyTensor:
     return LazyTensor._wrap(elementwise.where(*map(operand_of, (condition, input, other))))
 
 
+@taking_numpy_keywords
 def cat(tensors: Sequence[Any], dim: int = 0) -> LazyTensor:
     """As `torch.cat`, but lazy even if no argument is."""
     return LazyTensor._wrap(shaping.cat([node_of(each) for each in tensors], dim))
 
 
+@taking_numpy_keywords
 def stack(tensors: Sequence[Any], dim: int = 0) -> LazyTensor:
     """As `torch.stack`, but lazy even if no argument is."""
     return LazyTensor._wrap(shaping.stack([node_of(each) for each in tensors], dim))

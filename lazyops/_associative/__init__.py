@@ -19,11 +19,13 @@ from lazyops._graph import Node, batching, device_of, leaves, scans, shaping, vi
 from lazyops._graph.elementwise import alias, widened
 from lazyops._graph.shapes import axis_of
 from lazyops._methods.expression import Expression, node_of
+from lazyops._numpy_inputs import taking_numpy_keywords
 from lazyops._tensor import LazyTensor
 
 _TENSORS = (torch.Tensor, np.ndarray, Expression)
 
 
+@taking_numpy_keywords
 def associative_scan(
     combine: Callable[[Any, Any], Any], xs: Any, dim: int, reverse: bool = False, *, lazy: bool = False
 ) -> Any:

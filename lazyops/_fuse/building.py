@@ -24,10 +24,13 @@ from lazyops._graph.elementwise import alias
 from lazyops._methods.expression import Expression
 from lazyops._methods.reductions import ValuesAndIndices
 from lazyops._methods.scans import Scannable
+from lazyops._numpy_inputs import python_number, torch_dtype
 
 # Each read of a formula searches through all the writes to its parts, so a table is better off in memory.
 MAX_WRITES_TO_DECLARED = 4
 MAX_WRITES_TO_PAIRWISE = 64
+
+_DATA = (Tensor, np.ndarray, np.generic)
 
 
 def as_formula(values: Values, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -90,8 +93,6 @@ def _subscript(values: Values, key: Any, reads_masks: bool = True) -> tuple[Any,
     def normalised(item: Any) -> Any:
         if isinstance(item, slice):
             return slice(*mapped((item.start, item.stop, item.step), Tensor, as_number))
-        if isinstance(item, np.ndarray):
-            return item.copy()  # NumPy may write to it before it is read
         if not isinstance(item, Tensor):
             return mapped(item, Tensor, as_number) if isinstance(item, list) else item
         if item.dtype in (torch.bool, torch.uint8):
@@ -116,21 +117,25 @@ def _lazy(values: Values, args: Any, kwargs: Any) -> tuple[list[Any], Any, bool]
     """The arguments with formulas for tensors, and whether any of those needs a gradient."""
     records, needs_gradient = torch.is_grad_enabled(), False
 
-    def lazy(tensor: Tensor) -> Scannable:
+    def lazy(tensor: Any) -> Any:
         nonlocal needs_gradient
+        if not isinstance(tensor, Tensor):
+            # NumPy may write to an array before it is read.
+            return tensor.copy() if isinstance(tensor, np.ndarray) else python_number(tensor)
         if not isinstance(tensor, Deferred):
             needs_gradient |= tensor.requires_grad
         else:
             needs_gradient |= tensor.needs_gradient if tensor.stored is None else tensor.stored.requires_grad
         return Scannable._wrap(values.node_of(tensor, records))
 
-    operands = [each.copy() if type(each) is np.ndarray else mapped(each, Tensor, lazy) for each in args]
-    return operands, mapped(kwargs, Tensor, lazy) if kwargs else kwargs, needs_gradient
+    operands = [mapped(each, _DATA, lazy) for each in args]
+    return operands, mapped(kwargs, _DATA, lazy) if kwargs else kwargs, needs_gradient
 
 
 def _result(values: Values, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     operands, keywords, needs_gradient = _lazy(values, args, kwargs)
     if name in FACTORIES:
+        keywords = {**keywords, "dtype": torch_dtype(keywords.get("dtype"))}
         return values.new(FACTORIES[name](*operands, **keywords), False)
     if _torch_internals.in_autocast():
         operands, keywords = autocast.converted(name, (operands, keywords))
@@ -177,6 +182,7 @@ def _view(
     place = (position or 0) if name in routes.VIEWS_OF_EACH else 0
     places = itertools.count()
     template = mapped(arguments, Tensor, lambda tensor: _Operand(tensor.shape, next(places) == place))
+    template = mapped(template, np.generic, python_number)
 
     def chosen(result: Any) -> Any:
         return result if position is None else result[position]

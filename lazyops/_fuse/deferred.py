@@ -123,7 +123,9 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return found
 
 
-def mapped(value: Any, kind: type, function: Callable[[Any], Any], rebuilds: bool = True) -> Any:
+def mapped(
+    value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any], rebuilds: bool = True
+) -> Any:
     """Apply a function to each instance of a class within tuples, lists and dicts."""
     if isinstance(value, kind):
         return function(value)

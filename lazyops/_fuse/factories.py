@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lazyops import _torch_internals
 from lazyops._errors import Unsupported
 from lazyops._graph import Node, leaves, views
 from lazyops._graph.elementwise import apply, cast, masked_fill, result_dtype
@@ -21,6 +22,12 @@ def _placed(node: Node, dtype: torch.dtype, device: Any = None, **options: Any) 
         raise Unsupported("it needs memory of its own")
     leaves.require_supported(dtype, node.shape)
     return cast(node, dtype) if device is None else leaves.pinned(cast(node, dtype), device)
+
+
+def with_default_device(options: dict[str, Any]) -> dict[str, Any]:
+    """To be called while torch's function modes are on, as the default device is one of them."""
+    device = _torch_internals.default_device() if options.get("device") is None else None
+    return options if device is None or device.type == "cpu" else {**options, "device": device}
 
 
 def _number(value: Any) -> Any:
@@ -84,10 +91,9 @@ def _eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None, **op
 
 
 _FILLING = {"zeros": _filled(0), "ones": _filled(1), "full": _full}
+ON_THE_DEFAULT_DEVICE: dict[str, Callable[..., Node]] = {"arange": _arange, "eye": _eye, **_FILLING}
 FACTORIES: dict[str, Callable[..., Node]] = {
-    "arange": _arange,
-    "eye": _eye,
-    **_FILLING,
+    **ON_THE_DEFAULT_DEVICE,
     **{f"{name}_like": _like(factory, takes_shape=True) for name, factory in _FILLING.items()},
     **{f"new_{name}": _like(factory, takes_shape=False) for name, factory in _FILLING.items()},
 }

@@ -22,7 +22,7 @@ from lazyops._errors import (
     UnsupportedOperationError,
     users_stack_level,
 )
-from lazyops._fuse import building, routes, writes
+from lazyops._fuse import building, factories, routes, writes
 from lazyops._fuse.deferred import Deferred, layout_of, mapped, tensors_in
 from lazyops._fuse.outcome import Outcome
 from lazyops._fuse.values import Values
@@ -146,6 +146,8 @@ class Trace(TorchFunctionMode):
                 return self._view_in_torch(function, args, kwargs)
             if not self.values.has_pairs((args, kwargs)):
                 return self.in_torch(name, function, args, kwargs)
+        if name in factories.ON_THE_DEFAULT_DEVICE:
+            kwargs = factories.with_default_device(kwargs)
         self._busy = True
         try:
             with _torch_internals.without_torch_functions():

@@ -23,7 +23,7 @@ _OPERATORS = (
     "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift",
 )  # fmt: skip
 _IN_PLACE_OPERATORS = {f"__i{name}__": f"__{name}__" for name in _OPERATORS} | {"__idiv__": "__truediv__"}
-_PLAIN_BOUNDS = {int, type(None), np.int64, np.int32}
+_PLAIN_BOUNDS = {int, type(None), *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
 # Whoever has the memory's address may write to it.
 _HANDING_OUT_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"}
 BY_INDEX = {"__setitem__", "index_fill_", "scatter_"}

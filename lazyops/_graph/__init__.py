@@ -15,6 +15,7 @@ import torch
 
 from codegen import traversal
 from lazyops._errors import DeviceError, ShapeError
+from lazyops._numpy_inputs import Unshared
 
 MAX_RANK = 16
 MAX_NODES = 20_000
@@ -139,7 +140,7 @@ def with_data(roots: Sequence[Node], device: torch.device) -> tuple[Recipe, list
 
 
 def _current(leaf: Node, device: torch.device) -> torch.Tensor:
-    tensor: torch.Tensor = leaf.data
+    tensor: torch.Tensor = leaf.data.read() if type(leaf.data) is Unshared else leaf.data
     home, built_on = tensor.device, leaf.device or CPU
     if tensor.shape != leaf.shape or tensor.dtype is not leaf.dtype or home != built_on:
         raise ShapeError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +10,10 @@ import numpy as np
 import torch
 
 from codegen import dtypes
+from lazyops import _numpy_inputs
 from lazyops._errors import DeviceError, DTypeError
-from lazyops._graph import Node, views
+from lazyops._graph import CPU, Node, views
+from lazyops._numpy_inputs import Unshared
 
 _SUPPORTED = frozenset(dtypes.SUPPORTED)
 # Rounds to infinity in float32.
@@ -23,6 +24,13 @@ def require_supported(dtype: object, shape: tuple[int, ...]) -> None:
     if dtype not in _SUPPORTED:
         names = ", ".join(map(dtypes.name_of, dtypes.SUPPORTED))
         raise DTypeError(f"dtype {dtype} is not supported (shape {shape}); the supported ones are {names}")
+
+
+def supported(dtype: Any, shape: tuple[int, ...]) -> torch.dtype:
+    """torch's dtype for one of its own, of NumPy's or of Python's."""
+    found: torch.dtype = _numpy_inputs.torch_dtype(dtype)
+    require_supported(found, shape)
+    return found
 
 
 def from_tensor(tensor: torch.Tensor) -> Node:
@@ -37,19 +45,14 @@ def from_tensor(tensor: torch.Tensor) -> Node:
 
 
 def from_array(array: np.ndarray) -> Node:
-    """Shares the array's memory, unless its byte order or alignment rules that out."""
-    if not (array.dtype.isnative and array.flags.aligned) or any(s % array.itemsize for s in array.strides):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    backwards = [axis for axis, stride in enumerate(array.strides) if stride < 0]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # and is never written
-        try:
-            tensor = torch.from_numpy(np.flip(array, tuple(backwards)) if backwards else array)
-        except TypeError:
-            require_supported(array.dtype, array.shape)
-            raise
-    leaf = from_tensor(tensor)
-    return views.flip(leaf, backwards) if backwards else leaf
+    """It reads the array at each evaluation: in place, or through a copy where torch cannot."""
+    array = _numpy_inputs.plain(array)
+    dtype = supported(array.dtype, array.shape)
+    if backwards := [axis for axis, stride in enumerate(array.strides) if stride < 0]:
+        return views.flip(from_array(np.flip(array, tuple(backwards))), backwards)
+    if _numpy_inputs.can_share(array):
+        return from_tensor(_numpy_inputs.tensor_of(array))
+    return Node("input", None, array.shape, dtype, (), CPU if array.shape else None, Unshared(array))
 
 
 def scalar(value: float, dtype: torch.dtype) -> Node:

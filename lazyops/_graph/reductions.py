@@ -44,7 +44,7 @@ def to_sum(source: Node, dtype: torch.dtype | None) -> tuple[Node, torch.dtype]:
     """The terms, and the dtype of their sum."""
     if dtype is None:
         return source, source.dtype if source.dtype.is_floating_point else torch.int64
-    leaves.require_supported(dtype, source.shape)
+    dtype = leaves.supported(dtype, source.shape)
     return elementwise.cast(source, dtype), dtype
 
 

@@ -26,8 +26,7 @@ from lazyops._graph.shapes import axis_of, broadcast
 
 def _floats(operation: str, source: Node, dtype: torch.dtype | None = None) -> Node:
     if dtype is not None:
-        leaves.require_supported(dtype, source.shape)
-        source = cast(source, dtype)
+        source = cast(source, leaves.supported(dtype, source.shape))
     if not source.dtype.is_floating_point:
         raise DTypeError(f"{operation} needs floats, but got {source.dtype} {source.shape}; use float()")
     return source

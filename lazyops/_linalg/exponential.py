@@ -17,6 +17,7 @@ from lazyops._evaluation import inspection
 from lazyops._graph import Node, leaves
 from lazyops._linalg import exponential_matmul
 from lazyops._linalg.exponential_derivatives import derivative, obstacle_to_kernel
+from lazyops._numpy_inputs import tensor_of
 from lazyops._tensor import LazyTensor
 
 Matrices = Tensor | np.ndarray | LazyTensor
@@ -78,7 +79,7 @@ def _as_tensor(a: Matrices) -> Tensor:
             f"matrix_exp takes square matrices in the last two axes, but got shape {tuple(shape)}"
         )
     if isinstance(a, np.ndarray) and a.dtype.char in "efdFD":
-        a = torch.from_numpy(a.astype(a.dtype.newbyteorder("="), order="C"))
+        a = tensor_of(a)
     if isinstance(a, np.ndarray) or a.dtype not in _DTYPES:
         raise DTypeError(
             f"matrix_exp takes floating-point or complex matrices, but got {a.dtype} of shape {tuple(shape)}"

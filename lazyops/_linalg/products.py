@@ -17,6 +17,7 @@ from lazyops._graph import Node, reductions
 from lazyops._graph.elementwise import describe
 from lazyops._linalg import blas
 from lazyops._methods.expression import node_of
+from lazyops._numpy_inputs import Unshared, tensor_of
 from lazyops._tensor import LazyTensor
 from lazyops._torch_internals import in_autocast
 
@@ -117,9 +118,12 @@ def _stored(operand: Any) -> Tensor | LazyTensor:
     if isinstance(operand, Tensor):
         return operand
     if isinstance(operand, np.ndarray) and operand.dtype.kind == "c":
-        return torch.from_numpy(operand)
+        return tensor_of(operand)
     node = node_of(operand)
-    return node.data if node.kind == "input" else LazyTensor._wrap(node)
+    if node.kind != "input":
+        return LazyTensor._wrap(node)
+    tensor: Tensor = node.data.read() if isinstance(node.data, Unshared) else node.data
+    return tensor
 
 
 matmul = Product(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import torch
 
 from lazyops._graph import Node, device_of, elementwise, leaves
 from lazyops._graph.elementwise import Operand, apply, truth
+from lazyops._numpy_inputs import python_number
 
 T = TypeVar("T", bound="Expression")
 
@@ -36,9 +38,8 @@ def operand_or_none(value: Any) -> Operand | None:
         return value.lazy_node() if isinstance(value, Pending) else leaves.from_tensor(value)
     if isinstance(value, np.ndarray):
         return leaves.from_array(value)
-    if isinstance(value, np.bool_ | np.integer | np.floating):
-        return float(value) if isinstance(value, np.floating) else value.item()
-    return None
+    number = python_number(value)
+    return number if isinstance(number, _NUMBERS) else None
 
 
 def operand_of(value: Any) -> Operand:
@@ -53,6 +54,28 @@ def node_of(value: Any) -> Node:
     if not isinstance(operand, Node):
         raise TypeError(f"expected a tensor or a NumPy array, not {type(value).__name__}")
     return operand
+
+
+def number_of(value: Any) -> Any:
+    """For a setting, such as a norm's `p`, that comes as a NumPy scalar or with no dimensions."""
+    if isinstance(value, torch.Tensor | np.ndarray) and not value.ndim:
+        if getattr(value, "requires_grad", False):
+            raise TypeError(f"this argument is a number and gets no gradient; detach {value!r}")
+        return value.item()
+    return python_number(value)
+
+
+def _scaled(value: Any, alpha: Any, beside: Node) -> Operand:
+    """As in torch, it is promoted first, or else a narrow dtype would round or wrap the product."""
+    operand = operand_of(value)
+    if alpha is None:
+        return operand
+    factor = operand_of(alpha)
+    if isinstance(operand, Node):
+        operand = elementwise.cast(operand, elementwise.result_dtype([beside, operand]))
+    if isinstance(operand, Node) or isinstance(factor, Node):
+        return apply("mul", operand, factor)
+    return operand * factor
 
 
 def _builder(op: str | Callable[..., Node]) -> Callable[..., Node]:
@@ -222,11 +245,11 @@ class Expression:
 
     def add(self: T, other: Any, *, alpha: builtins.float | None = None) -> T:
         """`self + alpha * other`."""
-        return self._wrap(apply("add", self._node, operand_of(other if alpha is None else other * alpha)))
+        return self._wrap(apply("add", self._node, _scaled(other, alpha, self._node)))
 
     def sub(self: T, other: Any, *, alpha: builtins.float | None = None) -> T:
         """`self - alpha * other`."""
-        return self._wrap(apply("sub", self._node, operand_of(other if alpha is None else other * alpha)))
+        return self._wrap(apply("sub", self._node, _scaled(other, alpha, self._node)))
 
     def div(self: T, other: Any, *, rounding_mode: str | None = None) -> T:
         """`self / other`, rounded to an integer if `rounding_mode` is "floor" or "trunc"."""
@@ -238,7 +261,7 @@ class Expression:
 
     def round(self: T, *, decimals: builtins.int = 0) -> T:
         """Round halves to even."""
-        return self._wrap(elementwise.round_to(self._node, decimals))
+        return self._wrap(elementwise.round_to(self._node, operator.index(decimals)))
 
     def clamp(self: T, min: Any = None, max: Any = None) -> T:
         """Limit each element to bounds, which may be numbers or tensors."""
@@ -268,7 +291,7 @@ class Expression:
         neginf: builtins.float | None = None,
     ) -> T:
         """Replace NaN and the infinities, by default with zero and the dtype's limits."""
-        return self._wrap(elementwise.nan_to_num(self._node, nan, posinf, neginf))
+        return self._wrap(elementwise.nan_to_num(self._node, *map(number_of, (nan, posinf, neginf))))
 
     def to(
         self: T,
@@ -287,8 +310,7 @@ class Expression:
                 dtype = target
         node = self._node if device is None else leaves.pinned(self._node, device)
         if dtype is not None:
-            leaves.require_supported(dtype, node.shape)
-            node = elementwise.cast(node, dtype)
+            node = elementwise.cast(node, leaves.supported(dtype, node.shape))
         return self._wrap(node)
 
     def type_as(self: T, other: Any) -> T:

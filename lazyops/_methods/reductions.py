@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 from lazyops._errors import ShapeError
@@ -15,30 +16,15 @@ from lazyops._graph import Node, reductions, statistics, views
 from lazyops._graph.reductions import reduced_axes
 from lazyops._graph.shapes import axis_of
 from lazyops._graph.shards import Reduction, ShortShard
-from lazyops._methods.expression import Expression, node_of, operand_or_none
+from lazyops._methods.expression import Expression, node_of, number_of, operand_or_none
 from lazyops._methods.views import Dims, Viewable
+from lazyops._numpy_inputs import taking_numpy_keywords
 
 # A torch.Tensor, or a LazyTensor where lazy=True.
 Result = Any
 R = TypeVar("R", bound="Reducible")
 
-NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def taking_numpy_keywords(method: Method) -> Method:
-    """As in torch, `axis` and `keepdims` stand for `dim` and `keepdim`."""
-
-    @functools.wraps(method)
-    def translating(*args: Any, **keywords: Any) -> Any:
-        if "axis" not in keywords and "keepdims" not in keywords:
-            return method(*args, **keywords)
-        translated = {NUMPY_KEYWORDS.get(name, name): value for name, value in keywords.items()}
-        if len(translated) < len(keywords):
-            raise TypeError(f"{method.__name__}: got two names for one argument among {list(keywords)}")
-        return method(*args, **translated)
-
-    return cast(Method, translating)
+_FLAGS = (bool, np.bool_)
 
 
 class ValuesAndIndices(NamedTuple):
@@ -53,7 +39,7 @@ class Reducible(Viewable):
 
     def _reduced(self, reduction: Reduction, build: Callable[[], Sequence[Node]], lazy: bool) -> list[Result]:
         name, _, axes, keepdim, _ = reduction
-        if not isinstance(keepdim, bool):
+        if not isinstance(keepdim, _FLAGS):
             raise TypeError(f"keepdim must be a bool, not {keepdim!r}; give several dims as a tuple")
         if lazy:
             return self._lazily(reduction, build)
@@ -115,8 +101,8 @@ class Reducible(Viewable):
         keepdim: bool,
         lazy: bool,
     ) -> Result:
-        if isinstance(dim, bool) and unbiased is None:  # torch's oldest form, var(unbiased)
-            dim, unbiased = None, dim
+        if isinstance(dim, _FLAGS) and unbiased is None:  # torch's oldest form, var(unbiased)
+            dim, unbiased = None, bool(dim)
         if unbiased is not None and correction is not None:
             raise TypeError(f"{name}: give correction or unbiased, not both")
         return self._over(
@@ -165,7 +151,8 @@ class Reducible(Viewable):
         lazy: bool = False,
     ) -> Result:
         """The vector p-norm of the elements along `dim`. Its slope at 0 is 0."""
-        return self._over("norm", statistics.norm, dim, keepdim, lazy, 2 if p in (None, "fro") else p, dtype)
+        order = 2 if p is None or (isinstance(p, str) and p == "fro") else number_of(p)
+        return self._over("norm", statistics.norm, dim, keepdim, lazy, order, dtype)
 
     @taking_numpy_keywords
     def logsumexp(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
@@ -184,7 +171,7 @@ class Reducible(Viewable):
 
     def _quantified(self, name: str, dim: Dims, keepdim: bool, lazy: bool) -> Result:
         # Unlike its other reductions, torch takes an empty tuple for no dimensions here.
-        axes = [] if dim in ((), []) else reduced_axes(name, self._node, dim)
+        axes = [] if isinstance(dim, tuple | list) and not dim else reduced_axes(name, self._node, dim)
         reduction = Reduction(name, self._node, axes, keepdim, ())
         return self._reduced(reduction, lambda: [reductions.quantified(name, self._node, axes)], lazy)[0]
 
@@ -297,7 +284,7 @@ class Reducible(Viewable):
 
     def dist(self: R, other: Any, p: float = 2) -> R:
         """The p-norm of the difference along the last axis, which is dropped. Always lazy."""
-        return self._wrap(statistics.distance(self._node, node_of(other), p))
+        return self._wrap(statistics.distance(self._node, node_of(other), number_of(p)))
 
     def dot(self: R, other: Any) -> R:
         """The inner product along the last axis, which is dropped. Always lazy."""

@@ -11,7 +11,8 @@ from lazyops._evaluation import nonzero
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._evaluation.shortcuts import evaluate_built
 from lazyops._graph import Node, scans
-from lazyops._methods.reductions import Reducible, Result, ValuesAndIndices, taking_numpy_keywords
+from lazyops._methods.reductions import Reducible, Result, ValuesAndIndices
+from lazyops._numpy_inputs import taking_numpy_keywords
 
 
 class Scannable(Reducible):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from lazyops._errors import DTypeError, ShapeError
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._graph import CPU, Node, blocks, views
 from lazyops._methods.expression import Expression, Pending, node_of
+from lazyops._numpy_inputs import tensor_of
 
 
 def _segments(name: str, value: Any, device: torch.device) -> tuple[Tensor, int]:
@@ -38,7 +40,7 @@ def _kept_blocks(keep: Any, counts: tuple[int, int], device: torch.device) -> Te
                 "Give `keep` to say which meet."
             )
         return torch.arange(counts[0], device=device).expand(2, -1)
-    keep = torch.as_tensor(keep, device=device)
+    keep = torch.as_tensor(tensor_of(keep) if isinstance(keep, np.ndarray) else keep, device=device)
     if keep.dtype is not torch.bool:
         raise DTypeError(f"block_mask: keep must be bool, but is {keep.dtype} {tuple(keep.shape)}")
     if keep.shape != counts:

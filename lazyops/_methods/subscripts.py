@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lazyops import _numpy_inputs
 from lazyops._evaluation import nonzero
 from lazyops._graph import Node, Shape, gathers, leaves, views
 
@@ -65,13 +66,15 @@ def _normalised(item: Any, source: Node) -> Any:
         )
     if isinstance(item, np.integer):
         return operator.index(item)
-    if isinstance(item, bool | np.bool_ | list | tuple | range | np.ndarray):
-        array = np.array(item)
-        item = torch.from_numpy(
-            array if array.size or isinstance(item, np.ndarray) else array.astype(np.int64)
-        )
+    if isinstance(item, bool | np.bool_ | list | tuple | range):
+        item = np.array(item)
+        item = item if item.size else item.astype(np.int64)
+    if isinstance(item, np.ndarray):
+        is_mask = item.dtype in (np.bool_, np.uint8)
+        item = _numpy_inputs.tensor_of(item) if is_mask else leaves.from_array(item)
     if isinstance(item, torch.Tensor):
         if item.dtype in (torch.bool, torch.uint8):
+            leaves.from_tensor(item)  # which refuses a sparse one
             positions = torch.atleast_1d(item).nonzero(as_tuple=True)
             return _Mask(tuple(item.shape), [leaves.from_tensor(each) for each in positions])
         item = leaves.from_tensor(item)

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from lazyops._errors import ShapeError
@@ -14,6 +15,7 @@ from lazyops._graph import elementwise, gathers, leaves, shaping, views
 from lazyops._graph.shapes import axis_of
 from lazyops._methods import subscripts
 from lazyops._methods.expression import Expression, node_of
+from lazyops._numpy_inputs import taking_numpy_keywords
 
 V = TypeVar("V", bound="Viewable")
 Dims = int | Sequence[int] | None
@@ -21,7 +23,10 @@ Dims = int | Sequence[int] | None
 
 def integers(arguments: Sequence[Any]) -> Sequence[int]:
     """torch takes sizes one by one, or as one sequence."""
-    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
+    if len(arguments) != 1:
+        return arguments
+    only = arguments[0].tolist() if isinstance(arguments[0], np.ndarray) else arguments[0]
+    return only if isinstance(only, tuple | list) else arguments
 
 
 class Viewable(Expression):
@@ -32,6 +37,7 @@ class Viewable(Expression):
     def dim(self) -> int:
         return self.ndim
 
+    @taking_numpy_keywords
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[self._existing_axis("size", dim)]
 
@@ -90,9 +96,11 @@ class Viewable(Expression):
             raise ShapeError(f"t: shape {self._node.shape} has more than two dimensions; use transpose")
         return self.T
 
+    @taking_numpy_keywords
     def unsqueeze(self: V, dim: int) -> V:
         return self._wrap(views.unsqueeze(self._node, dim))
 
+    @taking_numpy_keywords
     def squeeze(self: V, dim: Dims = None, *more: int) -> V:
         return self._wrap(views.squeeze(self._node, (dim, *more) if more else dim))
 
@@ -107,12 +115,15 @@ class Viewable(Expression):
     def flip(self: V, *axes: Any, dims: Sequence[int] | None = None) -> V:
         return self._wrap(views.flip(self._node, integers(axes) if dims is None else dims))
 
+    @taking_numpy_keywords
     def narrow(self: V, dim: int, start: int, length: int) -> V:
         return self._wrap(views.narrow(self._node, dim, operator.index(start), operator.index(length)))
 
+    @taking_numpy_keywords
     def select(self: V, dim: int, index: int) -> V:
         return self[(*[slice(None)] * self._existing_axis("select", dim), operator.index(index))]
 
+    @taking_numpy_keywords
     def unbind(self: V, dim: int = 0) -> tuple[V, ...]:
         rows = self.movedim(self._existing_axis("unbind", dim), 0)
         return tuple(rows[row] for row in range(len(rows)))
@@ -122,7 +133,7 @@ class Viewable(Expression):
         return self._wrap(views.unfold(self._node, dimension, size, step))
 
     def diagonal(self: V, offset: int = 0, dim1: int = 0, dim2: int = 1) -> V:
-        return self._wrap(views.diagonal(self._node, offset, dim1, dim2))
+        return self._wrap(views.diagonal(self._node, operator.index(offset), dim1, dim2))
 
     def reshape(self: V, *sizes: Any, shape: Sequence[int] | None = None) -> V:
         """The elements in row-major order, in another shape. Nothing is copied, whatever the strides."""
@@ -145,6 +156,7 @@ class Viewable(Expression):
     def flatten(self: V, start_dim: int = 0, end_dim: int = -1) -> V:
         return self._wrap(shaping.flatten(self._node, start_dim, end_dim))
 
+    @taking_numpy_keywords
     def unflatten(self: V, dim: int, sizes: Sequence[int]) -> V:
         axis, shape = self._existing_axis("unflatten", dim), self._node.shape
         parts = shaping.completed(sizes, shape[axis])
@@ -153,7 +165,7 @@ class Viewable(Expression):
         return self.reshape(*shape[:axis], *parts, *shape[axis + 1 :])
 
     def repeat(self: V, *sizes: Any, repeats: Sequence[int] | None = None) -> V:
-        counts = integers(sizes) if repeats is None else repeats
+        counts = list(map(operator.index, integers(sizes) if repeats is None else repeats))
         if len(counts) < self.ndim or min(counts, default=0) < 0:
             raise ShapeError(f"repeat: counts {tuple(counts)} do not suit shape {self._node.shape}")
         result = self._wrap(views.with_rank(self._node, len(counts)))
@@ -185,14 +197,17 @@ class Viewable(Expression):
 
     # Index by tensor
 
+    @taking_numpy_keywords
     def gather(self: V, dim: int, index: Any) -> V:
         """As `torch.gather`: a negative index is out of range."""
         return self._wrap(gathers.gather(self._node, dim, node_of(index)))
 
+    @taking_numpy_keywords
     def take_along_dim(self: V, indices: Any, dim: int | None = None) -> V:
         """As `torch.take_along_dim`: the other dimensions broadcast."""
         return self._wrap(gathers.take_along_dim(self._node, node_of(indices), dim))
 
+    @taking_numpy_keywords
     def index_select(self: V, dim: int, index: Any) -> V:
         """As `torch.index_select`: a negative index is out of range."""
         return self._wrap(gathers.index_select(self._node, dim, node_of(index)))

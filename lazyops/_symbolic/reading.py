@@ -87,7 +87,7 @@ class _Reader:
         given = self.tensors.values() or survey.operands.values()
         floats = [each for each in given if isinstance(each, Node) and is_float(each)]
         dtype = elementwise.result_dtype(floats) if floats else torch.get_default_dtype()
-        self.arithmetic = Arithmetic(dtypes.computed_in(dtype))
+        self.arithmetic, self._has_floats = Arithmetic(dtypes.computed_in(dtype)), bool(floats)
 
     def result(self, expr: sympy.Basic) -> Node:
         limits = tuple(self.survey.axes())
@@ -95,7 +95,10 @@ class _Reader:
         shape = broadcast("from_sympy", [tuple(int(last - first) + 1 for _, first, last in limits), *shapes])
         scope = Scope(limits, tuple(range(-len(limits), 0)), len(shape))
         value = traversal.memoised(lambda request: self._read(*request), (expr, scope), {})
-        return views.broadcast_to(self._as_node(value), shape)
+        node = self._as_node(value)
+        if is_float(node) and not self._has_floats:  # a default of halves was computed in float32
+            node = cast(node, torch.get_default_dtype())
+        return views.broadcast_to(node, shape)
 
     def _as_node(self, value: Operand) -> Node:
         if isinstance(value, Node):

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from lazyops._errors import Unsupported
+from lazyops import _numpy_inputs
+from lazyops._errors import DTypeError, Unsupported
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._methods.expression import Expression, operand_of
-from lazyops._methods.reductions import NUMPY_KEYWORDS, ValuesAndIndices
+from lazyops._methods.reductions import ValuesAndIndices
 from lazyops._methods.scans import Scannable
 from lazyops._torch_functions import contractions, general, neural
 
@@ -44,7 +45,7 @@ _MODULES = {"torch.nn.functional": "nn.", "torch._C._nn": "nn."}
 _MODULES |= dict.fromkeys(
     ("torch", "torch._C", "torch._tensor", "torch.functional", "torch._C._special", "torch._C._linalg"), ""
 )
-_FIRST_ARGUMENTS = ("condition", "input", "tensors", "x", "x1", "A", "query")
+_FIRST_ARGUMENTS = ("condition", "input", "tensors", "x", "x1", "a", "A", "query")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -76,7 +77,7 @@ def is_known(name: str) -> bool:
 def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) -> Any:
     """Every tensor among the arguments is lazy already."""
     if kwargs:
-        kwargs = {NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+        kwargs = {_numpy_inputs.KEYWORDS.get(key, key): value for key, value in kwargs.items()}
         if kwargs.pop("out", None) is not None or kwargs.pop("inplace", False):
             raise Unsupported("a lazy value cannot be written to memory")
         if not args and (first := next((key for key in _FIRST_ARGUMENTS if key in kwargs), None)):
@@ -121,11 +122,14 @@ def _evaluated(result: Any) -> Any:
 def _converted(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
     if type(value) in (list, tuple):
         return type(value)([_converted(each, convert) for each in value])
-    return convert(value) if isinstance(value, torch.Tensor) else value
+    return convert(value) if isinstance(value, torch.Tensor) else _numpy_inputs.python_number(value)
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not value.ndim and value.dtype in (torch.int32, torch.int64)
+def _has_number(value: Any) -> bool:
+    """Whether it is or holds a tensor that may stand for a dim, a count or a setting."""
+    if isinstance(value, list | tuple):
+        return any(map(_has_number, value))
+    return isinstance(value, torch.Tensor) and not value.ndim and not value.requires_grad
 
 
 def dispatch(
@@ -139,11 +143,10 @@ def dispatch(
     try:
         try:
             return attempt(lazy)
-        except TypeError:
-            if not any(map(_is_integer, (*args[1:], *kwargs.values()))):
+        except TypeError as error:
+            if isinstance(error, DTypeError) or not _has_number((*args[1:], *kwargs.values())):
                 raise
-        # It may stand for a dim or a count.
-        return attempt(lambda tensor: int(tensor) if _is_integer(tensor) else lazy(tensor))
+        return attempt(lambda tensor: tensor.item() if _has_number(tensor) else lazy(tensor))
     except Unsupported as error:
         name = name_of(function).rpartition(".")[2]
         raise TypeError(

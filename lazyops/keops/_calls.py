@@ -11,6 +11,7 @@ import torch
 from lazyops import _torch_internals
 from lazyops._errors import ShapeError
 from lazyops._graph import Shape
+from lazyops._numpy_inputs import python_number
 from lazyops.keops import _warping
 from lazyops.keops._arrays import REAL_DTYPES, Arrays, dtype_name
 from lazyops.keops._evaluation import Data, Mask, reduced
@@ -31,7 +32,7 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _bound(symbol: Variable, array: Any, arrays: Arrays, name: str) -> Variable:
     """With an argument of shape (batch..., length, dim) as its data, or (batch..., dim) for a parameter."""
-    _, dim, category = symbol
+    (_, dim, category), array = symbol, python_number(array)
     if category == PARAMETER and isinstance(array, int | float | list):
         array = [float(each) for each in array] if isinstance(array, list) else float(array)
         shape: Shape = (len(array),) if isinstance(array, list) else ()

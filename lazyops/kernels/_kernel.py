@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lazyops._fuse import trace
+from lazyops._graph import walk
+from lazyops._numpy_inputs import Unshared, can_share
 from lazyops._parameters import Parametrised
 from lazyops._tensor import LazyTensor
+from lazyops._torch_internals import memory_of
 from lazyops.kernels import _operands
 from lazyops.kernels._tracing import Pairs, pairs_of
 
@@ -42,8 +47,13 @@ class Kernel(Parametrised):
 
     def lazy(self, x1: Any, x2: Any) -> LazyTensor:
         """The matrix as a formula, of shape (N, M)."""
-        x1, x2 = _operands.points("kernel", x1, x2)
-        return self._pairs(x1, x2, _operands.float_dtype(x1, x2)).matrix
+        points = _operands.points("kernel", x1, x2)
+        matrix = self._pairs(*points, _operands.float_dtype(*points)).matrix
+        for given, tensor in zip((x1, x2), points, strict=True):
+            # A fused function reads its arguments as they are now.
+            if isinstance(given, np.ndarray) and not can_share(given) and not trace.is_recording():
+                _follow(matrix, tensor, given)
+        return matrix
 
     def mmv(self, x1: Any, x2: Any, v: Any) -> Tensor:
         """K(x1, x2) v, for `v` of shape (M,) or (M, k)."""
@@ -66,6 +76,14 @@ class Kernel(Parametrised):
 
     def _pairs(self, x1: Tensor, x2: Tensor, dtype: torch.dtype) -> Pairs:
         return pairs_of(self.fn, x1, x2, dtype)
+
+
+def _follow(formula: LazyTensor, copy: Tensor, array: np.ndarray) -> None:
+    """Make the leaves that are views of the copy read the array anew at each evaluation."""
+    for node in walk([formula._node]):
+        is_alike = isinstance(node.data, Tensor) and node.dtype is copy.dtype and node.numel
+        if is_alike and memory_of(node.data) == memory_of(copy):
+            node.data = Unshared(array, node.data)
 
 
 def as_kernel(kernel: Any) -> Kernel:

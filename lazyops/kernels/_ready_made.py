@@ -7,12 +7,13 @@ import math
 import numbers
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from lazyops import _torch_internals
-from lazyops._arguments import require_number
+from lazyops._arguments import as_tensor, require_number
 from lazyops._errors import ShapeError
 from lazyops.kernels._kernel import Kernel
 from lazyops.kernels._tracing import Pairs
@@ -52,7 +53,8 @@ def _like(value: Any, points: Tensor) -> Any:
         return float(value)
     dtype = torch.promote_types(points.dtype, torch.float32)
     if not isinstance(value, Tensor):
-        return torch.tensor(value, dtype=dtype, device=points.device)
+        listed = value.tolist() if hasattr(value, "tolist") else value  # torch refuses some arrays
+        return torch.tensor(listed, dtype=dtype, device=points.device)
     return value if (value.dtype, value.device) == (dtype, points.device) else value.to(points.device, dtype)
 
 
@@ -66,6 +68,8 @@ class _Radial(_ReadyMade):
         if isinstance(sigma, str) or not hasattr(sigma, "__len__"):
             require_number(what, sigma, minimum=0, or_equal=False)
         elif not _torch_internals.in_transform():
+            if isinstance(sigma, Tensor | np.ndarray):
+                sigma = as_tensor(sigma, what)
             values = _like(sigma, torch.empty(0, dtype=torch.float64, device="cpu"))
             if not (values > 0).all():
                 raise ValueError(f"{what} must be above 0 in every dimension, but is {values.tolist()}")
@@ -147,8 +151,8 @@ class Matern(_Radial):
     def fn(self, x_i: Tensor, y_j: Tensor) -> Tensor:
         if self.nu == math.inf:
             return self._gaussian(x_i, y_j)
-        gaps, factor = self._gaps(x_i, y_j)
-        scaled, degree = vector_norm(gaps, dim=-1) * (math.sqrt(2 * self.nu) * factor), int(self.nu)
+        (gaps, factor), nu = self._gaps(x_i, y_j), float(self.nu)
+        scaled, degree = vector_norm(gaps, dim=-1) * (math.sqrt(2 * nu) * factor), int(nu)
         if not degree:
             return torch.exp(-scaled)
         if degree > 2:  # or the polynomial would overflow, and meet a zero
@@ -159,7 +163,7 @@ class Matern(_Radial):
             polynomial = 1 + scaled * (ratio * polynomial)
         values = (1 + (scaled if degree == 1 else scaled * polynomial)) * torch.exp(-scaled)
         # A norm has no derivatives at zero. This term is zero everywhere, and has the curvature there.
-        squares, curvature = (gaps**2).sum(-1), self.nu / (2 * self.nu - 2) * factor * factor
+        squares, curvature = (gaps**2).sum(-1), nu / (2 * nu - 2) * factor * factor
         curved: Tensor = values - torch.where(squares == 0, squares, 0) * curvature
         return curved
 
@@ -180,7 +184,7 @@ class Polynomial(_ReadyMade):
         for name, value in (("gamma", 1 if self.gamma is None else self.gamma), ("coef0", self.coef0)):
             if not isinstance(value, Tensor):
                 require_number(f"Polynomial: {name}", value, minimum=-math.inf)
-            elif value.numel() != 1:
+            elif as_tensor(value, f"Polynomial: {name}").numel() != 1:
                 raise ShapeError(
                     f"Polynomial: {name} must have one value, but has shape {tuple(value.shape)}"
                 )

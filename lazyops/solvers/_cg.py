@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lazyops import _options, _torch_internals
 from lazyops._arguments import as_tensor, require_count, require_number
-from lazyops._errors import DTypeError, ShapeError, users_stack_level
+from lazyops._errors import DeviceError, DTypeError, ShapeError, users_stack_level
 from lazyops._graph.shapes import broadcast
 from lazyops._tensor import LazyTensor
 from lazyops.solvers._implicit import with_derivatives
@@ -73,6 +73,8 @@ def cg(
     b = as_tensor(b, "cg: b")
     if b.dtype not in DEFAULT_TOL:
         raise DTypeError(f"cg: b must be float32 or float64, but is {b.dtype} {tuple(b.shape)}")
+    if b.is_meta:
+        raise DeviceError(f"cg: b {tuple(b.shape)} is on the meta device, and has no data")
     if not b.ndim:
         raise ShapeError("cg: b must have shape (n,) or (..., n, k), but has shape ()")
     a, preconditioner = (_matrix_or_function(each) for each in (a, preconditioner))

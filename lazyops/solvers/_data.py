@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyops._arguments import as_tensor
-from lazyops._errors import DTypeError, ShapeError
+from lazyops._errors import DeviceError, DTypeError, ShapeError
 
 CHECKED_ELEMENTS = 2**24
 
@@ -24,6 +24,8 @@ def numeric(data: Any, name: str) -> Tensor:
     if isinstance(data, Tensor):
         if data.is_complex():
             raise ValueError(f"Complex data not supported: {name} is {data.dtype} {tuple(data.shape)}")
+        if data.is_meta:
+            raise DeviceError(f"Falkon: {name} {tuple(data.shape)} is on the meta device, and has no data")
         return data
     array = np.ma.filled(data.astype(float), np.nan) if np.ma.is_masked(data) else np.asarray(data)
     if array.dtype.kind == "c":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -165,9 +166,10 @@ class Mathematics(Base):
         dim = self.ndim // (1 + self.is_complex)
 
         def position(index: Any, default: Any = 0) -> Any:
-            return (
-                default if index is None else index + dim if isinstance(index, int) and index < 0 else index
-            )
+            if index is None:
+                return default
+            index = operator.index(index) if hasattr(index, "__index__") else index
+            return index + dim if isinstance(index, int) and index < 0 else index
 
         if not isinstance(last, slice):
             return self.elem(position(last, last))
@@ -207,7 +209,7 @@ class Mathematics(Base):
 
         A last argument gives the place of each remaining axis in the result.
         """
-        lists = ([x] if isinstance(x, int) else x for x in (dimfa, dimfb, contfa, contfb, *args))
+        lists = ([x] if isinstance(x, numbers.Integral) else x for x in (dimfa, dimfb, contfa, contfb, *args))
         return self._apply("TensorDot", self, other, parameters=tuple(lists))
 
     def keops_kron(self, other: Any, dimfself: Sequence[int], dimfother: Sequence[int]) -> Lazy:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lazyops._numpy_inputs import tensor_of
 from lazyops.keops import _clusters
 from lazyops.keops._clusters import swap_axes
 
@@ -25,7 +26,8 @@ __all__ = [
 
 def _to_torch(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W"]))
+        # Some results are their arguments, and must not be a way to write to a read-only one.
+        return tensor_of(np.require(value, requirements=["C", "W"]))
     return type(value)(map(_to_torch, value)) if isinstance(value, list | tuple) else value
 
 
@@ -61,5 +63,7 @@ def cluster_ranges_centroids(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each cluster's range, centroid and total weight."""
     centroids = cluster_centroids(x, lab, weights=weights)
-    totals = np.bincount(lab.ravel(), None if weights is None else weights.ravel())
+    totals = np.bincount(
+        lab.ravel().astype(np.intp, casting="same_kind"), None if weights is None else weights.ravel()
+    )
     return cluster_ranges(lab), centroids, totals.astype(np.float64)
