@@ -34,9 +34,11 @@ def options(
     ...     lazyops.arange(4).sum()
     tensor(6)
 
-    backend: "triton", "c" or "torch". It overrides the LAZYOPS_BACKEND variable and the device's default.
+    backend: "triton", "c" or "torch". It overrides the `LAZYOPS_BACKEND` variable and the device's default.
     precision: "accurate", or "fast" for unguarded products of 11 bits on the tensor cores.
     check_bounds: False clamps indices that are out of range, and saves waiting on the device.
+
+    An option that is not given keeps its value.
     """
     changes: dict[str, Any] = {}
     for name, value, allowed in (

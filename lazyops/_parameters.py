@@ -29,7 +29,10 @@ class Parametrised:
         return parameters
 
     def set_params(self: P, **parameters: Any) -> P:
-        """Change parameters. One with parameters of its own is copied first, since others may share it."""
+        """Change parameters, by the names of `get_params`, and return this object.
+
+        One with parameters of its own is copied first, since others may share it.
+        """
         names, changes = self._parameter_names(), {}
         nested: dict[str, dict[str, Any]] = {}
         for key, value in parameters.items():

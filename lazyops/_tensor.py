@@ -29,7 +29,10 @@ class LazyTensor(Scannable):
     tensor([[5., 3.]])
 
     Reductions, scans and `@` return a real `torch.Tensor`; with `lazy=True` they return a LazyTensor.
-    Everything else is lazy. The data is not copied, and is read when the formula is evaluated.
+    Everything else is lazy. Shapes, dtypes and keywords are torch's, and `axis` and `keepdims` work too.
+
+    `data` is a tensor or a NumPy array of any strides. It is read at each evaluation and never written to,
+    so a formula follows in-place updates. NumPy's uint16 is read as int32, and uint32 and uint64 as int64.
     """
 
     __slots__ = ()
@@ -68,11 +71,11 @@ class LazyTensor(Scannable):
         return inspection.source([nonzero_node(self._node) if nonzero else self._node], target)
 
     def signature(self) -> str:
-        """A digest of the formula that ignores its data, its Python numbers and the lengths of long axes."""
+        """A digest of the formula that ignores its data, its Python floats and the lengths of long axes."""
         return inspection.signature([self._node])
 
     def explain(self, *, nonzero: bool = False) -> str:
-        """The backend, kernels, tiles and temporaries, and why a fast path is not taken. See `source`."""
+        """Text that lists the backend, kernels, tiles and temporaries, and why a fast path is not taken."""
         return inspection.explain([nonzero_node(self._node) if nonzero else self._node])
 
     def to_sympy(self) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
@@ -22,12 +22,25 @@ from lazyops._methods.expression import Expression, node_of
 from lazyops._numpy_inputs import taking_numpy_keywords
 from lazyops._tensor import LazyTensor
 
-_TENSORS = (torch.Tensor, np.ndarray, Expression)
+Combine = Callable[[Any, Any], Any]
+One = torch.Tensor | np.ndarray | Expression
 
 
+@overload
+def associative_scan(
+    combine: Combine, xs: One, dim: int, reverse: bool = False, *, lazy: Literal[False] = False
+) -> torch.Tensor: ...
+@overload
+def associative_scan(
+    combine: Combine, xs: One, dim: int, reverse: bool = False, *, lazy: Literal[True]
+) -> LazyTensor: ...
+@overload
+def associative_scan(
+    combine: Combine, xs: Any, dim: int, reverse: bool = False, *, lazy: bool = False
+) -> Any: ...
 @taking_numpy_keywords
 def associative_scan(
-    combine: Callable[[Any, Any], Any], xs: Any, dim: int, reverse: bool = False, *, lazy: bool = False
+    combine: Combine, xs: Any, dim: int, reverse: bool = False, *, lazy: bool = False
 ) -> Any:
     """The running results of `combine(earlier, later)` along a dimension of a tensor, or of a tuple of them.
 
@@ -38,12 +51,13 @@ def associative_scan(
 
     `combine` is plain torch code on slices without that dimension, and must keep their shapes and dtypes. It
     must be associative, and need not be commutative. `reverse` scans the flipped tensors and flips them back.
+    The result has the form of `xs`, and holds tensors, or with `lazy=True` LazyTensors.
     """
     if torch.compiler.is_compiling():
         return torch.compiler.disable(associative_scan)(combine, xs, dim, reverse, lazy=lazy)
     container, fused = xs if isinstance(xs, tuple | list) else None, trace.current()
     given = [xs] if container is None else list(container)
-    if not callable(combine) or not given or not all(isinstance(x, _TENSORS) for x in given):
+    if not callable(combine) or not given or not all(isinstance(x, One) for x in given):
         kinds = ", ".join(type(each).__name__ for each in (combine, *given))
         raise TypeError(
             f"associative_scan takes a function, then a tensor or a flat tuple of them, but got {kinds}"

@@ -86,6 +86,9 @@ def fuse(function: Callable[Arguments, Result]) -> Fused[Arguments, Result]:
 
     The function means what it means undecorated, and no result is ever stale. An operation that the
     compiler lacks runs in torch, or raises `UnsupportedOperationError` if its operand is pairwise.
+
+    It returns a callable that also has `source`, `signature` and `explain`, as a LazyTensor does. Those take
+    the function's arguments.
     """
     if not callable(function):
         raise TypeError(f"fuse takes a function, not {type(function).__name__}")

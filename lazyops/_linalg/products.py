@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
@@ -33,6 +33,12 @@ class Product(Transparent):
         self.__name__ = self.__qualname__ = in_torch.__name__
         self.__doc__ = doc
 
+    @overload
+    def __call__(self, a: Any, b: Any, *, lazy: Literal[False] = False) -> Tensor: ...
+    @overload
+    def __call__(self, a: Any, b: Any, *, lazy: Literal[True]) -> LazyTensor: ...
+    @overload
+    def __call__(self, a: Any, b: Any, *, lazy: bool) -> Tensor | LazyTensor: ...
     def __call__(self, a: Any, b: Any, *, lazy: bool = False) -> Any:
         if is_compiling():
             return torch.compiler.disable(Product.__call__)(self, a, b, lazy=lazy)

@@ -86,7 +86,6 @@ def _unary(op: str | Callable[[Node], Node]) -> Callable[[T], T]:
     build = _builder(op)
 
     def method(self: T) -> T:
-        """As the torch function of the same name, but lazy."""
         return self._wrap(build(self._node))
 
     return method
@@ -96,13 +95,14 @@ def _binary(op: str | Callable[[Operand, Operand], Node]) -> Callable[[T, Any], 
     build = _builder(op)
 
     def method(self: T, other: Any) -> T:
-        """As the torch function of the same name, but lazy."""
         return self._wrap(build(self._node, operand_of(other)))
 
     return method
 
 
-def _operators(op: str | Callable[[Operand, Operand], Node]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _operators(
+    op: str | Callable[[Operand, Operand], Node],
+) -> tuple[Callable[[T, Any], T], Callable[[T, Any], T]]:
     """An operator and its reflection."""
     build = _builder(op)
 
@@ -140,18 +140,22 @@ class Expression:
 
     @property
     def shape(self) -> torch.Size:
+        """The shape that `materialize()` would give."""
         return torch.Size(self._node.shape)
 
     @property
     def ndim(self) -> builtins.int:
+        """The number of dimensions."""
         return len(self._node.shape)
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype that `materialize()` would give."""
         return self._node.dtype
 
     @property
     def device(self) -> torch.device:
+        """The device of its tensors, or torch's default if it has none."""
         return device_of(self._node)
 
     __add__, __radd__ = _operators("add")
@@ -168,8 +172,8 @@ class Expression:
     __rshift__, __rrshift__ = _operators("bitwise_right_shift")
     __lt__, __gt__ = _operators("lt")
     __le__, __ge__ = _operators("le")
-    __eq__ = _operators("eq")[0]
-    __ne__ = _operators("ne")[0]
+    __eq__ = _operators("eq")[0]  # type: ignore[assignment]
+    __ne__ = _operators("ne")[0]  # type: ignore[assignment]
     __hash__ = object.__hash__
 
     neg = negative = __neg__ = _unary("neg")
@@ -244,11 +248,11 @@ class Expression:
     logical_xor = _logical("xor")
 
     def add(self: T, other: Any, *, alpha: builtins.float | None = None) -> T:
-        """`self + alpha * other`."""
+        """`self + alpha * other`, lazily."""
         return self._wrap(apply("add", self._node, _scaled(other, alpha, self._node)))
 
     def sub(self: T, other: Any, *, alpha: builtins.float | None = None) -> T:
-        """`self - alpha * other`."""
+        """`self - alpha * other`, lazily."""
         return self._wrap(apply("sub", self._node, _scaled(other, alpha, self._node)))
 
     def div(self: T, other: Any, *, rounding_mode: str | None = None) -> T:
@@ -260,7 +264,7 @@ class Expression:
         return self._wrap(elementwise.power(self._node, operand_of(exponent)))
 
     def round(self: T, *, decimals: builtins.int = 0) -> T:
-        """Round halves to even."""
+        """Round to `decimals` places. Halves go to even."""
         return self._wrap(elementwise.round_to(self._node, operator.index(decimals)))
 
     def clamp(self: T, min: Any = None, max: Any = None) -> T:
@@ -269,9 +273,11 @@ class Expression:
         return self._wrap(elementwise.clamp(self._node, low, high))
 
     def clamp_min(self: T, min: Any) -> T:
+        """`clamp` with a lower bound alone."""
         return self.clamp(min=min)
 
     def clamp_max(self: T, max: Any) -> T:
+        """`clamp` with an upper bound alone."""
         return self.clamp(max=max)
 
     subtract, divide, clip = sub, div, clamp
@@ -314,6 +320,7 @@ class Expression:
         return self._wrap(node)
 
     def type_as(self: T, other: Any) -> T:
+        """Convert to the dtype of a tensor, a LazyTensor or a NumPy array."""
         return self.to(other.dtype)
 
     bool = _conversion(torch.bool)
@@ -330,6 +337,7 @@ def _name_methods() -> None:
     for name, member in vars(Expression).items():
         if getattr(member, "__name__", None) == "method":
             member.__name__, member.__qualname__ = name, f"LazyTensor.{name}"
+            member.__doc__ = f"As `torch.Tensor.{name}`, but lazy."
 
 
 _name_methods()

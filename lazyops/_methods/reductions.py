@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from lazyops._graph.reductions import reduced_axes
 from lazyops._graph.shapes import axis_of
 from lazyops._graph.shards import Reduction, ShortShard
 from lazyops._methods.expression import Expression, node_of, number_of, operand_or_none
+from lazyops._methods.signatures import tensor_unless_lazy
 from lazyops._methods.views import Dims, Viewable
 from lazyops._numpy_inputs import taking_numpy_keywords
 
@@ -28,6 +29,8 @@ _FLAGS = (bool, np.bool_)
 
 
 class ValuesAndIndices(NamedTuple):
+    """Two tensors, or with `lazy=True` two LazyTensors. The indices are int64."""
+
     values: Result
     indices: Result
 
@@ -70,25 +73,34 @@ class Reducible(Viewable):
         reduction = Reduction(name, node, axes, keepdim, more)
         return self._reduced(reduction, lambda: [build(node, axes, *more)], lazy)[0]
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def sum(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, lazy: bool = False
     ) -> Result:
-        """The sum. Halves accumulate in float32, and bools and integers in int64."""
+        """The sum along `dim`, as a tensor, or with `lazy=True` as a LazyTensor.
+
+        >>> squares = LazyTensor(torch.tensor([[1.0, 2.0], [3.0, 4.0]])) ** 2
+        >>> squares.sum(dim=1)
+        tensor([ 5., 25.])
+        >>> squares.sum(dim=1, lazy=True).max()
+        tensor(25.)
+
+        `dim` is an int, a tuple, or None for all. Halves accumulate in float32, bools and integers in int64.
+        """
         return self._over("sum", reductions.total, dim, keepdim, lazy, dtype)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def mean(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, lazy: bool = False
     ) -> Result:
-        """The mean of floats."""
+        """The mean along `dim`. Integers need a float `dtype`."""
         return self._over("mean", statistics.mean, dim, keepdim, lazy, dtype)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def prod(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, lazy: bool = False
     ) -> Result:
-        """The product. Its gradient is right at zeros."""
+        """The product along `dim`, which may be a tuple. Its gradient is right at zeros."""
         return self._over("prod", reductions.product, dim, keepdim, lazy, dtype)
 
     def _spread(
@@ -114,7 +126,7 @@ class Reducible(Viewable):
             float(unbiased in (None, True) if correction is None else correction),
         )
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def var(
         self,
         dim: Dims = None,
@@ -127,7 +139,7 @@ class Reducible(Viewable):
         """The variance, over n - `correction` terms (by default n - 1). It stays accurate far from zero."""
         return self._spread("var", statistics.variance, dim, unbiased, correction, keepdim, lazy)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def std(
         self,
         dim: Dims = None,
@@ -140,7 +152,7 @@ class Reducible(Viewable):
         """The square root of `var`."""
         return self._spread("std", statistics.standard_deviation, dim, unbiased, correction, keepdim, lazy)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def norm(
         self,
         p: float | str | None = 2,
@@ -154,19 +166,19 @@ class Reducible(Viewable):
         order = 2 if p is None or (isinstance(p, str) and p == "fro") else number_of(p)
         return self._over("norm", statistics.norm, dim, keepdim, lazy, order, dtype)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def logsumexp(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """log(sum(exp(self))) in one pass, with no overflow."""
         return self._over("logsumexp", statistics.logsumexp, dim, keepdim, lazy)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def any(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
-        """Whether some element is not zero."""
+        """Whether some element along `dim` is not zero."""
         return self._quantified("any", dim, keepdim, lazy)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def all(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
-        """Whether no element is zero."""
+        """Whether no element along `dim` is zero."""
         return self._quantified("all", dim, keepdim, lazy)
 
     def _quantified(self, name: str, dim: Dims, keepdim: bool, lazy: bool) -> Result:
@@ -182,22 +194,25 @@ class Reducible(Viewable):
         build = functools.partial(reductions.shared_extreme if shares else reductions.extreme, name)
         return self._over(f"a{name}" if shares else name, build, dim, keepdim, lazy)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def max(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
-        """The largest values, without their indices. Along one `dim`, the first winner gets the gradient."""
+        """The largest values. Unlike torch's, it gives no indices: for those see `max_argmax`.
+
+        NaN wins. Along one `dim`, the first winner gets the gradient, and otherwise the winners share it.
+        """
         return self._extreme("max", dim, keepdim, lazy, shares=False)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def min(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
-        """The smallest values, without their indices. Along one `dim`, the first winner gets the gradient."""
+        """As `max`, for the smallest values. For their indices too, see `min_argmin`."""
         return self._extreme("min", dim, keepdim, lazy, shares=False)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def amax(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """As `max`, but tied winners share the gradient."""
         return self._extreme("max", dim, keepdim, lazy, shares=True)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def amin(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """As `min`, but tied winners share the gradient."""
         return self._extreme("min", dim, keepdim, lazy, shares=True)
@@ -206,7 +221,13 @@ class Reducible(Viewable):
     def topk(
         self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, lazy: bool = False
     ) -> ValuesAndIndices:
-        """The first k values and indices of a stable sort, in which NaN is the largest. Always sorted."""
+        """The `k` largest or smallest values along `dim` and their indices, as `(values, indices)`.
+
+        >>> LazyTensor(torch.tensor([3.0, 1.0, 2.0, 1.0])).topk(2, largest=False)
+        ValuesAndIndices(values=tensor([1., 1.]), indices=tensor([1, 3]))
+
+        They are the first of a stable sort in which NaN is the largest, whatever `sorted` says.
+        """
         node, axes = self._node, [axis_of("topk", dim, self._node.shape)] if self.ndim else []
         reduction = Reduction("topk", node, axes, False, (operator.index(k), bool(largest)))
         return ValuesAndIndices(
@@ -229,12 +250,12 @@ class Reducible(Viewable):
         arguments = ("shared",) if with_values and dim is None else ()
         return self._reduced(Reduction(method, self._node, axes, keepdim, arguments), build, lazy)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def argmax(self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The int64 index of the largest value: the first NaN if there is one, and the lowest in a tie."""
         return self._winners("max", dim, False, keepdim, lazy)[0]
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def argmin(self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The int64 index of the smallest value: the first NaN if there is one, and the lowest in a tie."""
         return self._winners("min", dim, False, keepdim, lazy)[0]
@@ -243,24 +264,30 @@ class Reducible(Viewable):
     def max_argmax(
         self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False
     ) -> ValuesAndIndices:
-        """`max` and `argmax` in one pass."""
+        """`max` and `argmax` from one pass, as `(values, indices)`."""
         return ValuesAndIndices(*self._winners("max", dim, True, keepdim, lazy))
 
     @taking_numpy_keywords
     def min_argmin(
         self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False
     ) -> ValuesAndIndices:
-        """`min` and `argmin` in one pass."""
+        """`min` and `argmin` from one pass, as `(values, indices)`."""
         return ValuesAndIndices(*self._winners("min", dim, True, keepdim, lazy))
 
     def _result(self, node: Node, lazy: bool) -> Result:
         return self._wrap(node) if lazy else evaluate([node])[0]
 
+    @overload
+    def matmul(self, other: Any, *, lazy: Literal[False] = False) -> torch.Tensor: ...
+    @overload
+    def matmul(self: R, other: Any, *, lazy: Literal[True]) -> R: ...
+    @overload
+    def matmul(self: R, other: Any, *, lazy: bool) -> torch.Tensor | R: ...
     def matmul(self, other: Any, *, lazy: bool = False) -> Result:
-        """`self @ other`, with torch's rules for vectors and batches."""
+        """`self @ other` by torch's rules, as a tensor, or with `lazy=True` as a LazyTensor."""
         return self._result(reductions.matmul(self._node, node_of(other)), lazy)
 
-    def __matmul__(self, other: Any) -> Result:
+    def __matmul__(self, other: Any) -> torch.Tensor:
         node = operand_or_none(other)
         return (
             self._result(reductions.matmul(self._node, node), False)
@@ -268,7 +295,7 @@ class Reducible(Viewable):
             else NotImplemented
         )
 
-    def __rmatmul__(self, other: Any) -> Result:
+    def __rmatmul__(self, other: Any) -> torch.Tensor:
         node = operand_or_none(other)
         return (
             self._result(reductions.matmul(node, self._node), False)
@@ -283,19 +310,22 @@ class Reducible(Viewable):
         return self._wrap(statistics.squared_distance(self._node, node_of(other)))
 
     def dist(self: R, other: Any, p: float = 2) -> R:
-        """The p-norm of the difference along the last axis, which is dropped. Always lazy."""
+        """The p-norm of the difference along the last axis, which is dropped. Always lazy.
+
+        Unlike `torch.dist`, it keeps the other axes. Its slope at distance 0 is 0.
+        """
         return self._wrap(statistics.distance(self._node, node_of(other), number_of(p)))
 
     def dot(self: R, other: Any) -> R:
-        """The inner product along the last axis, which is dropped. Always lazy."""
+        """The inner product along the last axis, which is dropped, for any rank. Always lazy."""
         return self._wrap(statistics.dot(self._node, node_of(other)))
 
     @taking_numpy_keywords
     def softmax(self: R, dim: int, dtype: torch.dtype | None = None) -> R:
-        """Keeps the shape, and so is lazy."""
+        """exp(self) over its sum along `dim`, with no overflow. It keeps the shape, and so is lazy."""
         return self._wrap(statistics.softmax(self._node, dim, dtype, logarithm=False))
 
     @taking_numpy_keywords
     def log_softmax(self: R, dim: int, dtype: torch.dtype | None = None) -> R:
-        """Keeps the shape, and so is lazy."""
+        """The logarithm of `softmax`, with no overflow. It keeps the shape, and so is lazy."""
         return self._wrap(statistics.softmax(self._node, dim, dtype, logarithm=True))

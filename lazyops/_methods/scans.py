@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 
@@ -12,6 +12,7 @@ from lazyops._evaluation.evaluate import evaluate
 from lazyops._evaluation.shortcuts import evaluate_built
 from lazyops._graph import Node, scans
 from lazyops._methods.reductions import Reducible, Result, ValuesAndIndices
+from lazyops._methods.signatures import tensor_unless_lazy
 from lazyops._numpy_inputs import taking_numpy_keywords
 
 
@@ -25,14 +26,14 @@ class Scannable(Reducible):
             return self._result(build(self._node, dim, dtype, reverse), lazy)
         return evaluate_built(build, self._node, dim, None, bool(reverse))
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def cumsum(
         self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
     ) -> Result:
         """The running sum along a dimension, from its end if `reverse`."""
         return self._accumulated(scans.cumulative_sum, dim, dtype, reverse, lazy)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def cumprod(
         self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
     ) -> Result:
@@ -45,7 +46,10 @@ class Scannable(Reducible):
 
     @taking_numpy_keywords
     def cummax(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> ValuesAndIndices:
-        """The running maximum and its index. NaN wins, and of equal values the one that is met last."""
+        """The running maximum and its index, as `(values, indices)`.
+
+        NaN wins, and of equal values the one that is met last.
+        """
         return self._running_extreme("max", dim, reverse, lazy)
 
     @taking_numpy_keywords
@@ -53,15 +57,27 @@ class Scannable(Reducible):
         """As `cummax`, for the minimum."""
         return self._running_extreme("min", dim, reverse, lazy)
 
-    @taking_numpy_keywords
+    @tensor_unless_lazy
     def logcumsumexp(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> Result:
         """log(cumsum(exp(self))), with no overflow."""
         return self._result(scans.log_cumulative_sum(self._node, dim, reverse), lazy)
 
+    @overload
+    def nonzero(self, *, as_tuple: Literal[False] = False) -> torch.Tensor: ...
+    @overload
+    def nonzero(self, *, as_tuple: Literal[True]) -> tuple[torch.Tensor, ...]: ...
+    @overload
+    def nonzero(self, *, as_tuple: bool) -> torch.Tensor | tuple[torch.Tensor, ...]: ...
     def nonzero(self, *, as_tuple: bool = False) -> Any:
-        """The positions of the elements that are not zero, in row-major order. No mask is stored."""
+        """The positions of the elements that are not zero, in row-major order. No mask is stored.
+
+        >>> (lazyops.arange(3)[:, None] > lazyops.arange(3)).nonzero().tolist()
+        [[1, 0], [2, 0], [2, 1]]
+
+        It is never lazy, and gives an int64 tensor (count, ndim), or with `as_tuple` its columns.
+        """
         return nonzero.positions(self._node, as_tuple)
 
-    def argwhere(self) -> Any:
+    def argwhere(self) -> torch.Tensor:
         """The same as `nonzero()`."""
         return self.nonzero()

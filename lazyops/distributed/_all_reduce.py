@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -21,6 +21,10 @@ from lazyops.distributed._merges import Merge, Shards, merge_of
 from lazyops.distributed._ranks import Ranks, with_summed_gradient
 
 
+@overload
+def all_reduce(node: LazyTensor, group: Any = None) -> Tensor: ...
+@overload
+def all_reduce(node: Any, group: Any = None) -> Any: ...
 def all_reduce(node: Any, group: Any = None) -> Any:
     """Finish a lazy reduction whose axis is sharded over the ranks. Each gets the result for the whole axis.
 

@@ -50,13 +50,13 @@ def install() -> None:
 
 
 def set_verbose(val: bool) -> None:
-    """Compiling prints nothing either way."""
+    """Set `verbose`, which has no effect: compiling prints nothing either way."""
     global verbose
     verbose = val
 
 
 def clean_pykeops(recompile_jit_binaries: bool = True) -> None:
-    """`lazyops.cache_clear`."""
+    """Forget every compiled kernel, as `lazyops.cache_clear` does."""
     cache_clear()
 
 
@@ -79,6 +79,7 @@ def test_numpy_bindings() -> bool:
 
 
 def check_health() -> None:
+    """Print whether there is a GPU and where the cache is, and test both interfaces."""
     print(f"lazyops as pykeops {__version__}. GPU: {config.gpu_available}. Cache: {get_build_folder()}")
     test_torch_bindings()
     test_numpy_bindings()

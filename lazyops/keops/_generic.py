@@ -40,6 +40,11 @@ class _Routine:
 class Genred(_Routine):
     """A reduction of a formula string, to be called with one array for each alias.
 
+    >>> from lazyops.keops.torch import Genred
+    >>> x = torch.tensor([[0.0], [1.0], [3.0]])
+    >>> Genred("SqDist(x, y)", ["x = Vi(1)", "y = Vj(1)"], axis=1)(x, x).tolist()
+    [[10.0], [5.0], [13.0]]
+
     `axis=1` reduces over j and `axis=0` over i. `opt_arg` is the K of "KMin" and its like, and `formula2`
     the weights of "LogSumExp" and "SumSoftMaxWeight". Sums run in float64 with `dtype_acc="float64"`,
     `use_double_acc` or `sum_scheme="kahan_scheme"`. The other settings have no effect.
@@ -69,7 +74,10 @@ class Genred(_Routine):
     def __call__(
         self, *args: Any, backend: str = "auto", device_id: int = -1, ranges: Any = None, out: Any = None
     ) -> Any:
-        """A Vi has shape (..., M, D), a Vj (..., N, D) and a Pm (..., D). Leading axes broadcast."""
+        """The reduction, as an array, or as a pair for values with indices.
+
+        A Vi has shape (..., M, D), a Vj (..., N, D) and a Pm (..., D). Leading axes broadcast.
+        """
         return _calls.evaluate(
             self._parsed.formula,
             self._reduction,
@@ -126,7 +134,7 @@ class KernelSolve(_Routine):
         eps: float = 1e-6,
         ranges: Any = None,
     ) -> Any:
-        """Conjugate gradients run until the residual's root mean square is below `eps`."""
+        """The solution, by conjugate gradients until the residual's root mean square is below `eps`."""
         return _solving.solve(
             self._parsed.formula,
             self._reduction,
@@ -144,7 +152,10 @@ class KernelSolve(_Routine):
 def shortcut(
     genred: type[Genred], reduction_op: str, formula: str, output: str, *aliases: str, **settings: Any
 ) -> Genred:
-    """`output` is an alias for the result: "a = Vi(K)" reduces over j, and keeps K terms in an ArgKMin."""
+    """A `Genred` with the reduction that this function's name says.
+
+    `output` is an alias for the result: "a = Vi(K)" reduces over j, and keeps K terms in an ArgKMin.
+    """
     _, result = _parsing.alias(output, 0)
     if result.category == PARAMETER:
         raise ValueError(f"the output must be a Vi or a Vj, not {output!r}")

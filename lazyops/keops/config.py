@@ -12,6 +12,7 @@ gpu_available: bool
 
 
 def get_build_folder() -> str:
+    """The folder in which compiled kernels are kept."""
     return str(disk_cache.folder())
 
 

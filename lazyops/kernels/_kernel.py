@@ -46,7 +46,7 @@ class Kernel(Parametrised):
         return self.lazy(x1, x2).materialize()
 
     def lazy(self, x1: Any, x2: Any) -> LazyTensor:
-        """The matrix as a formula, of shape (N, M)."""
+        """The matrix as a LazyTensor of shape (N, M), for points of shapes (N, D) and (M, D)."""
         points = _operands.points("kernel", x1, x2)
         matrix = self._pairs(*points, _operands.float_dtype(*points)).matrix
         for given, tensor in zip((x1, x2), points, strict=True):
@@ -56,7 +56,7 @@ class Kernel(Parametrised):
         return matrix
 
     def mmv(self, x1: Any, x2: Any, v: Any) -> Tensor:
-        """K(x1, x2) v, for `v` of shape (M,) or (M, k)."""
+        """K(x1, x2) v as a tensor, for `v` of shape (M,) or (M, k). The matrix is never stored."""
         x1, x2, v, _, dtype = _operands.operands("mmv", x1, x2, v)
         product: Tensor = self._pairs(x1, x2, dtype).matrix @ v.to(dtype)
         return product

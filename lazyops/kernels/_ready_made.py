@@ -30,6 +30,7 @@ class _ReadyMade(Kernel):
         """Raise if a parameter makes no sense."""
 
     def set_params(self: K, **parameters: Any) -> K:
+        """Change parameters and return this kernel. A bad value changes nothing."""
         Kernel.set_params(copy.copy(self), **parameters)._check()
         return super().set_params(**parameters)
 
@@ -103,6 +104,7 @@ class Gaussian(_Radial):
     """
 
     def fn(self, x_i: Tensor, y_j: Tensor) -> Tensor:
+        """The formula, for points of shapes (N, 1, D) and (1, M, D)."""
         return self._gaussian(x_i, y_j)
 
 
@@ -123,6 +125,7 @@ class Laplacian(_Radial):
             require_number("Laplacian: p", self.p, minimum=0, or_equal=False)
 
     def fn(self, x_i: Tensor, y_j: Tensor) -> Tensor:
+        """The formula, for points of shapes (N, 1, D) and (1, M, D)."""
         gaps, factor = self._gaps(x_i, y_j)
         return torch.exp(vector_norm(gaps, float(self.p), dim=-1) * -factor)
 
@@ -149,6 +152,7 @@ class Matern(_Radial):
             )
 
     def fn(self, x_i: Tensor, y_j: Tensor) -> Tensor:
+        """The formula, for points of shapes (N, 1, D) and (1, M, D)."""
         if self.nu == math.inf:
             return self._gaussian(x_i, y_j)
         (gaps, factor), nu = self._gaps(x_i, y_j), float(self.nu)
@@ -190,6 +194,7 @@ class Polynomial(_ReadyMade):
                 )
 
     def fn(self, x_i: Tensor, y_j: Tensor) -> Tensor:
+        """The formula, for points of shapes (N, 1, D) and (1, M, D)."""
         gamma = 1 / max(x_i.shape[-1], 1) if self.gamma is None else _like(self.gamma, x_i)
         values: Tensor = ((x_i * y_j).sum(-1) * gamma + _like(self.coef0, x_i)) ** float(self.degree)
         return values
@@ -206,6 +211,7 @@ class Linear(_ReadyMade):
         """It has no parameters."""
 
     def fn(self, x_i: Tensor, y_j: Tensor) -> Tensor:
+        """The formula, for points of shapes (N, 1, D) and (1, M, D)."""
         return (x_i * y_j).sum(-1)
 
 

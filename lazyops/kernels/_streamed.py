@@ -46,7 +46,7 @@ class Streamed(Parametrised):
         self._budget()
 
     def mmv(self, kernel: Any, x1: Any, x2: Any, v: Any) -> Tensor:
-        """K(x1, x2) v."""
+        """K(x1, x2) v as a tensor, for `v` of shape (M,) or (M, k)."""
         operands = _operands.operands("mmv", x1, x2, v)
         product = self._times(_Matrix.of(kernel, operands), _columns(operands.v, operands.dtype))
         return _like(operands.v, product)

@@ -35,7 +35,13 @@ class ConvergenceWarning(UserWarning):
 
 
 class CGInfo(NamedTuple):
-    """`residuals` has |b - A x| / |b| for each right-hand side, and `residual` is the largest of them."""
+    """How a solve by `cg` ended.
+
+    iterations: how many steps it took.
+    residual: the largest of `residuals`.
+    converged: whether that is within the tolerance.
+    residuals: |b - A x| / |b| for each right-hand side.
+    """
 
     iterations: int
     residual: float
@@ -67,8 +73,9 @@ def cg(
     max_iter: by default 10 n, and at most 10,000.
     x0: where to start, instead of zero.
 
-    It warns with `ConvergenceWarning` if it misses `tol`, and stops at once on NaN or infinity. Derivatives
-    up to the third reach `b` and all that `a` is made of or closes over. The gradient takes one more solve.
+    It returns x and a `CGInfo`. It warns with `ConvergenceWarning` if it misses `tol`, and stops at once on
+    NaN or infinity. Derivatives up to the third reach `b` and all that `a` is made of or closes over. The
+    gradient takes one more solve.
     """
     b = as_tensor(b, "cg: b")
     if b.dtype not in DEFAULT_TOL:

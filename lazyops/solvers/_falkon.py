@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -68,13 +68,23 @@ class Falkon(Regressor):
         self.device = device
 
     def fit(self: F, X: Any, y: Any) -> F:
-        """`X` is (n, d) and `y` is (n,) or (n, k). A fit that fails leaves the model as it was."""
+        """Fit `y`, of shape (n,) or (n, k), at the points `X`, of shape (n, d), and return this model.
+
+        It sets `centers_`, `coef_`, `n_iter_` and `residual_`. A fit that fails leaves the model as it was.
+        """
         self.kernel_, self.centers_, self.coef_, self.n_iter_, self.residual_ = _fitting.fit(self, X, y)
         self._note_features(self.centers_.shape[1], _data.feature_names(X))
         return self
 
+    @overload
+    def predict(self, X: Tensor) -> Tensor: ...
+    @overload
+    def predict(self, X: Any) -> Any: ...
     def predict(self, X: Any) -> Any:
-        """A tensor on X's device for a tensor, and else a NumPy array. Gradients reach a tensor `X`."""
+        """The fitted function at the points `X`, with the shape of a row of `y` for each.
+
+        A tensor gives a tensor on its device, with a gradient. Anything else gives a NumPy array.
+        """
         self._require_fitted("predict")
         x, mmv_ops = self._points_like_those_fitted(X), _fitting.local_ops(self.mmv_ops)
         dtype = torch.promote_types(x.dtype, self.coef_.dtype)

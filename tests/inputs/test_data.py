@@ -139,7 +139,7 @@ REFUSED = {
         "Streamed",
         "cg",
         "Falkon",
-        "Genred with ranges",
+        "keops",
     ],
 )
 def test_what_cannot_be_read_is_named(name, form):

@@ -12,6 +12,12 @@ from lazyops.keops._lazy_tensor.reductions import Reductions
 class GenericLazyTensor(Reductions):
     """A symbolic array with the axes (batch..., i, j, vector).
 
+    >>> from lazyops.keops.torch import LazyTensor
+    >>> x = torch.tensor([[0.0], [1.0], [3.0]])
+    >>> ((LazyTensor(x[:, None, :]) - LazyTensor(x[None, :, :])) ** 2).sum(-1).sum(dim=1).tolist()
+    [[10.0], [5.0], [13.0]]
+
+    A reduction over i or j gives an array of the kind that went in, and one along the vector stays lazy.
     `x` is one of these:
 
     - an array of shape (..., M, 1, D) or (..., 1, N, D), or of shape (M, D) with `axis` 0 for i or 1 for j;
@@ -34,5 +40,9 @@ class ComplexGenericLazyTensor(GenericLazyTensor):
 def variable(
     lazy_tensor: type[GenericLazyTensor], category: int, x_or_ind: Any, dim: int | None = None
 ) -> Lazy:
-    """`Vi(x)` wraps an array of shape (M, D), and `Vi(index, dim)` is symbolic. So for `Vj` and `Pm`."""
+    """A LazyTensor that is indexed by i (`Vi`), by j (`Vj`) or by neither (`Pm`).
+
+    `Vi(x)` and `Vj(x)` wrap an array of shape (M, D), and `Pm(x)` a number or a vector. With an index and a
+    dimension, as in `Vi(0, 3)`, the variable is symbolic.
+    """
     return lazy_tensor(x_or_ind, category) if dim is None else lazy_tensor((x_or_ind, dim, category))

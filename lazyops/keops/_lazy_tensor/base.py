@@ -189,6 +189,7 @@ class Base:
 
     @property
     def T(self) -> Lazy:
+        """The same as `t()`."""
         return self.t()
 
     @property
@@ -198,18 +199,22 @@ class Base:
 
     @property
     def ni(self) -> int | None:
+        """The length along i, or None if no variable has settled it."""
         return self._extent.rows
 
     @property
     def nj(self) -> int | None:
+        """The length along j, or None if no variable has settled it."""
         return self._extent.columns
 
     @property
     def batchdims(self) -> Shape | None:
+        """The sizes of the batch axes, or None if there are none."""
         return self._extent.batch or None
 
     @property
     def nbatchdims(self) -> int:
+        """The number of batch axes."""
         return len(self._extent.batch)
 
     @property
@@ -230,6 +235,7 @@ class Base:
         return _sizes(self._extent) if dim == 1 else (*_sizes(self._extent), dim)
 
     def dim(self) -> int:
+        """The number of axes: those of the batch, i, j and the vector."""
         return self.nbatchdims + 3
 
     @property
@@ -238,11 +244,12 @@ class Base:
 
     @property
     def dtype(self) -> str | None:
-        """Its name, such as "float32"."""
+        """The name of the data's dtype, such as "float32", or None if there is no array yet."""
         return _COMPLEX_OF_PARTS.get(self._dtype or "") if self.is_complex else self._dtype
 
     @property
     def formula(self) -> str:
+        """The formula as text, in the syntax of `Genred`."""
         return _terms.text(self._term)
 
     @property
@@ -257,6 +264,7 @@ class Base:
 
     @property
     def symbolic_variables(self) -> tuple[tuple[int, ...], ...]:
+        """The (index, dimension, category) of each variable whose data come with the call."""
         found = _terms.flatten([self._term])[1]
         return tuple((origin, dim, category) for origin, dim, category in found if isinstance(origin, int))
 

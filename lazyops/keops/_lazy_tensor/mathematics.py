@@ -248,9 +248,8 @@ class Mathematics(Base):
         """The same formula: common parts are always computed once."""
         return self._apply("Factorize", self, other)
 
-    # KeOps's own way to apply an operation by its name in formula strings.
-
     def unary(self, operation: str, dimres: Any = None, opt_arg: Any = None, opt_arg2: Any = None) -> Lazy:
+        """Apply an operation by its name in formula strings. `dimres` is ignored, as it follows from that."""
         return self._by_name(operation, [self], opt_arg, opt_arg2)
 
     def binary(
@@ -263,6 +262,7 @@ class Mathematics(Base):
         opt_arg: Any = None,
         rversion: bool = False,
     ) -> Lazy:
+        """As `unary`, for two operands. `rversion` exchanges them."""
         return self._by_name(operation, [other, self] if rversion else [self, other], opt_arg)
 
     def ternary(
@@ -274,6 +274,7 @@ class Mathematics(Base):
         dimcheck: Any = None,
         opt_arg: Any = None,
     ) -> Lazy:
+        """As `unary`, for three operands."""
         return self._by_name(operation, [self, other1, other2], opt_arg)
 
     def _by_name(self, operation: str, operands: Sequence[Any], *parameters: Any) -> Lazy:

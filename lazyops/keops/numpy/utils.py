@@ -58,6 +58,7 @@ def chain_rules(q: np.ndarray, ax: np.ndarray, by: np.ndarray, Aa: np.ndarray, p
 
 
 def log_sum_exp(mat: np.ndarray, axis: int = 0) -> Any:
+    """log(sum(exp(mat))) along an axis, with no overflow."""
     return np.logaddexp.reduce(mat, axis=axis)
 
 

@@ -15,6 +15,7 @@ torchsolve = torch.linalg.solve
 
 
 def is_on_device(x: torch.Tensor) -> bool:
+    """Whether the tensor is on a GPU."""
     return x.is_cuda
 
 
