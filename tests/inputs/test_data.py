@@ -1,6 +1,7 @@
 """Tensors and arrays in every form give what dense torch gives for their values."""
 
 import itertools
+import operator
 
 import numpy as np
 import pytest
@@ -88,6 +89,16 @@ def test_a_fused_function_reads_an_array_when_torch_would(form):
         return rows
 
     assert_close(lazyops.fuse(picked)(DATA["x"]), DATA["x"].exp()[DATA["index"]])
+
+
+@pytest.mark.filterwarnings("ignore:__array_wrap__")  # as undecorated
+@pytest.mark.parametrize("combine", [operator.mul, operator.pow, operator.floordiv, lambda x, a: a / x])
+def test_a_fused_operator_with_an_array_has_the_undecorated_dtype(combine):
+    def function(x):
+        return combine(x.exp(), np.array([1, 2, 3]))
+
+    x = DATA["x"].float()
+    torch.testing.assert_close(lazyops.fuse(function)(x), function(x), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize(
