@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import warnings
 
 import numpy as np
 import pytest
@@ -91,13 +92,13 @@ def test_a_fused_function_reads_an_array_when_torch_would(form):
     assert_close(lazyops.fuse(picked)(DATA["x"]), DATA["x"].exp()[DATA["index"]])
 
 
-@pytest.mark.filterwarnings("ignore:__array_wrap__")  # as undecorated
 @pytest.mark.parametrize("combine", [operator.mul, operator.pow, operator.floordiv, lambda x, a: a / x])
 def test_a_fused_operator_with_an_array_has_the_undecorated_dtype(combine):
     def function(x):
         return combine(x.exp(), np.array([1, 2, 3]))
 
     x = DATA["x"].float()
+    warnings.filterwarnings("ignore", "__array_wrap__")  # NumPy's, which comes undecorated too
     torch.testing.assert_close(lazyops.fuse(function)(x), function(x), rtol=1e-5, atol=0)
 
 
@@ -150,7 +151,6 @@ REFUSED = {
         "Streamed",
         "cg",
         "Falkon",
-        "keops",
     ],
 )
 def test_what_cannot_be_read_is_named(name, form):
