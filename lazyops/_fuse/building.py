@@ -39,7 +39,7 @@ def as_formula(values: Values, name: str, function: Callable[..., Any], args: An
         raise Unsupported("the compiler lacks it")
     if name in routes.OF_OBJECTS:
         raise Unsupported("it needs the elements")
-    if name in routes.LEAVING_ARRAYS_TO_NUMPY and isinstance(args[-1], np.ndarray):
+    if name in routes.LEAVING_ARRAYS_TO_NUMPY and any(isinstance(each, np.ndarray) for each in args):
         raise Unsupported("torch leaves an array to NumPy, which has other dtypes (use torch.as_tensor)")
     if routes.is_better_in_torch(name, args, kwargs, values.has_pairs):
         raise Unsupported("torch is quicker")

@@ -35,7 +35,7 @@ ON_GRADIENTS = {"torch.autograd.grad", "torch.autograd.backward", "backward", "r
 # A formula has these too, with another meaning.
 OF_OBJECTS = {"__repr__", "__format__", "__dir__", "__reduce_ex__", "__deepcopy__", "__bool__", "__array__"}
 # The other operators turn an array away before a fused function sees them.
-LEAVING_ARRAYS_TO_NUMPY = {"__pow__", "__floordiv__", "__rtruediv__"}
+LEAVING_ARRAYS_TO_NUMPY = {"pow", "__pow__", "__floordiv__", "__rtruediv__"}
 RESPELLED = {"data", "cpu", "cuda", "as_tensor", "type", "new", "new_empty", "new_tensor"}
 EXPONENTIALS = {"matrix_exp", "linalg_matrix_exp", "lazyops._linalg.exponential.matrix_exp"}
 # These copy where the strides allow no view.
