@@ -18,6 +18,7 @@ from lazyops._graph import elementwise, leaves, shaping
 from lazyops._methods import segments
 from lazyops._methods.expression import node_of, operand_of
 from lazyops._methods.scans import Scannable
+from lazyops._numpy_inputs import taking_numpy_keywords
 
 
 class LazyTensor(Scannable):
@@ -28,7 +29,10 @@ class LazyTensor(Scannable):
     tensor([[5., 3.]])
 
     Reductions, scans and `@` return a real `torch.Tensor`; with `lazy=True` they return a LazyTensor.
-    Everything else is lazy. The data is not copied, and is read when the formula is evaluated.
+    Everything else is lazy. Shapes, dtypes and keywords are torch's, and `axis` and `keepdims` work too.
+
+    `data` is a tensor or a NumPy array of any strides. It is read at each evaluation and never written to,
+    so a formula follows in-place updates. NumPy's uint16 is read as int32, and uint32 and uint64 as int64.
     """
 
     __slots__ = ()
@@ -67,11 +71,11 @@ class LazyTensor(Scannable):
         return inspection.source([nonzero_node(self._node) if nonzero else self._node], target)
 
     def signature(self) -> str:
-        """A digest of the formula that ignores its data, its Python numbers and the lengths of long axes."""
+        """A digest of the formula that ignores its data, its Python floats and the lengths of long axes."""
         return inspection.signature([self._node])
 
     def explain(self, *, nonzero: bool = False) -> str:
-        """The backend, kernels, tiles and temporaries, and why a fast path is not taken. See `source`."""
+        """Text that lists the backend, kernels, tiles and temporaries, and why a fast path is not taken."""
         return inspection.explain([nonzero_node(self._node) if nonzero else self._node])
 
     def to_sympy(self) -> Any:
@@ -119,11 +123,13 @@ def where(condition: Any, input: Any, other: Any) -> LazyTensor:
     return LazyTensor._wrap(elementwise.where(*map(operand_of, (condition, input, other))))
 
 
+@taking_numpy_keywords
 def cat(tensors: Sequence[Any], dim: int = 0) -> LazyTensor:
     """As `torch.cat`, but lazy even if no argument is."""
     return LazyTensor._wrap(shaping.cat([node_of(each) for each in tensors], dim))
 
 
+@taking_numpy_keywords
 def stack(tensors: Sequence[Any], dim: int = 0) -> LazyTensor:
     """As `torch.stack`, but lazy even if no argument is."""
     return LazyTensor._wrap(shaping.stack([node_of(each) for each in tensors], dim))

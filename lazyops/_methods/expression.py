@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import torch
 
 from lazyops._graph import Node, device_of, elementwise, leaves
 from lazyops._graph.elementwise import Operand, apply, truth
+from lazyops._numpy_inputs import python_number
 
 T = TypeVar("T", bound="Expression")
 
@@ -36,9 +38,8 @@ def operand_or_none(value: Any) -> Operand | None:
         return value.lazy_node() if isinstance(value, Pending) else leaves.from_tensor(value)
     if isinstance(value, np.ndarray):
         return leaves.from_array(value)
-    if isinstance(value, np.bool_ | np.integer | np.floating):
-        return float(value) if isinstance(value, np.floating) else value.item()
-    return None
+    number = python_number(value)
+    return number if isinstance(number, _NUMBERS) else None
 
 
 def operand_of(value: Any) -> Operand:
@@ -55,6 +56,28 @@ def node_of(value: Any) -> Node:
     return operand
 
 
+def number_of(value: Any) -> Any:
+    """For a setting, such as a norm's `p`, that comes as a NumPy scalar or with no dimensions."""
+    if isinstance(value, torch.Tensor | np.ndarray) and not value.ndim:
+        if getattr(value, "requires_grad", False):
+            raise TypeError(f"this argument is a number and gets no gradient; detach {value!r}")
+        return value.item()
+    return python_number(value)
+
+
+def _scaled(value: Any, alpha: Any, beside: Node) -> Operand:
+    """As in torch, it is promoted first, or else a narrow dtype would round or wrap the product."""
+    operand = operand_of(value)
+    if alpha is None:
+        return operand
+    factor = operand_of(alpha)
+    if isinstance(operand, Node):
+        operand = elementwise.cast(operand, elementwise.result_dtype([beside, operand]))
+    if isinstance(operand, Node) or isinstance(factor, Node):
+        return apply("mul", operand, factor)
+    return operand * factor
+
+
 def _builder(op: str | Callable[..., Node]) -> Callable[..., Node]:
     return partial(apply, op) if isinstance(op, str) else op
 
@@ -63,7 +86,6 @@ def _unary(op: str | Callable[[Node], Node]) -> Callable[[T], T]:
     build = _builder(op)
 
     def method(self: T) -> T:
-        """As the torch function of the same name, but lazy."""
         return self._wrap(build(self._node))
 
     return method
@@ -73,13 +95,14 @@ def _binary(op: str | Callable[[Operand, Operand], Node]) -> Callable[[T, Any], 
     build = _builder(op)
 
     def method(self: T, other: Any) -> T:
-        """As the torch function of the same name, but lazy."""
         return self._wrap(build(self._node, operand_of(other)))
 
     return method
 
 
-def _operators(op: str | Callable[[Operand, Operand], Node]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _operators(
+    op: str | Callable[[Operand, Operand], Node],
+) -> tuple[Callable[[T, Any], T], Callable[[T, Any], T]]:
     """An operator and its reflection."""
     build = _builder(op)
 
@@ -117,18 +140,22 @@ class Expression:
 
     @property
     def shape(self) -> torch.Size:
+        """The shape that `materialize()` would give."""
         return torch.Size(self._node.shape)
 
     @property
     def ndim(self) -> builtins.int:
+        """The number of dimensions."""
         return len(self._node.shape)
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype that `materialize()` would give."""
         return self._node.dtype
 
     @property
     def device(self) -> torch.device:
+        """The device of its tensors, or torch's default if it has none."""
         return device_of(self._node)
 
     __add__, __radd__ = _operators("add")
@@ -145,8 +172,8 @@ class Expression:
     __rshift__, __rrshift__ = _operators("bitwise_right_shift")
     __lt__, __gt__ = _operators("lt")
     __le__, __ge__ = _operators("le")
-    __eq__ = _operators("eq")[0]
-    __ne__ = _operators("ne")[0]
+    __eq__ = _operators("eq")[0]  # type: ignore[assignment]
+    __ne__ = _operators("ne")[0]  # type: ignore[assignment]
     __hash__ = object.__hash__
 
     neg = negative = __neg__ = _unary("neg")
@@ -221,12 +248,12 @@ class Expression:
     logical_xor = _logical("xor")
 
     def add(self: T, other: Any, *, alpha: builtins.float | None = None) -> T:
-        """`self + alpha * other`."""
-        return self._wrap(apply("add", self._node, operand_of(other if alpha is None else other * alpha)))
+        """`self + alpha * other`, lazily."""
+        return self._wrap(apply("add", self._node, _scaled(other, alpha, self._node)))
 
     def sub(self: T, other: Any, *, alpha: builtins.float | None = None) -> T:
-        """`self - alpha * other`."""
-        return self._wrap(apply("sub", self._node, operand_of(other if alpha is None else other * alpha)))
+        """`self - alpha * other`, lazily."""
+        return self._wrap(apply("sub", self._node, _scaled(other, alpha, self._node)))
 
     def div(self: T, other: Any, *, rounding_mode: str | None = None) -> T:
         """`self / other`, rounded to an integer if `rounding_mode` is "floor" or "trunc"."""
@@ -237,8 +264,8 @@ class Expression:
         return self._wrap(elementwise.power(self._node, operand_of(exponent)))
 
     def round(self: T, *, decimals: builtins.int = 0) -> T:
-        """Round halves to even."""
-        return self._wrap(elementwise.round_to(self._node, decimals))
+        """Round to `decimals` places. Halves go to even."""
+        return self._wrap(elementwise.round_to(self._node, operator.index(decimals)))
 
     def clamp(self: T, min: Any = None, max: Any = None) -> T:
         """Limit each element to bounds, which may be numbers or tensors."""
@@ -246,9 +273,11 @@ class Expression:
         return self._wrap(elementwise.clamp(self._node, low, high))
 
     def clamp_min(self: T, min: Any) -> T:
+        """`clamp` with a lower bound alone."""
         return self.clamp(min=min)
 
     def clamp_max(self: T, max: Any) -> T:
+        """`clamp` with an upper bound alone."""
         return self.clamp(max=max)
 
     subtract, divide, clip = sub, div, clamp
@@ -268,7 +297,7 @@ class Expression:
         neginf: builtins.float | None = None,
     ) -> T:
         """Replace NaN and the infinities, by default with zero and the dtype's limits."""
-        return self._wrap(elementwise.nan_to_num(self._node, nan, posinf, neginf))
+        return self._wrap(elementwise.nan_to_num(self._node, *map(number_of, (nan, posinf, neginf))))
 
     def to(
         self: T,
@@ -287,11 +316,11 @@ class Expression:
                 dtype = target
         node = self._node if device is None else leaves.pinned(self._node, device)
         if dtype is not None:
-            leaves.require_supported(dtype, node.shape)
-            node = elementwise.cast(node, dtype)
+            node = elementwise.cast(node, leaves.supported(dtype, node.shape))
         return self._wrap(node)
 
     def type_as(self: T, other: Any) -> T:
+        """Convert to the dtype of a tensor, a LazyTensor or a NumPy array."""
         return self.to(other.dtype)
 
     bool = _conversion(torch.bool)
@@ -308,6 +337,7 @@ def _name_methods() -> None:
     for name, member in vars(Expression).items():
         if getattr(member, "__name__", None) == "method":
             member.__name__, member.__qualname__ = name, f"LazyTensor.{name}"
+            member.__doc__ = f"As `torch.Tensor.{name}`, but lazy."
 
 
 _name_methods()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lazyops import _options, _torch_internals
 from lazyops._arguments import as_tensor, require_count, require_number
-from lazyops._errors import DTypeError, ShapeError, users_stack_level
+from lazyops._errors import DeviceError, DTypeError, ShapeError, users_stack_level
 from lazyops._graph.shapes import broadcast
 from lazyops._tensor import LazyTensor
 from lazyops.solvers._implicit import with_derivatives
@@ -35,7 +35,13 @@ class ConvergenceWarning(UserWarning):
 
 
 class CGInfo(NamedTuple):
-    """`residuals` has |b - A x| / |b| for each right-hand side, and `residual` is the largest of them."""
+    """How a solve by `cg` ended.
+
+    iterations: how many steps it took.
+    residual: the largest of `residuals`.
+    converged: whether that is within the tolerance.
+    residuals: |b - A x| / |b| for each right-hand side.
+    """
 
     iterations: int
     residual: float
@@ -67,12 +73,15 @@ def cg(
     max_iter: by default 10 n, and at most 10,000.
     x0: where to start, instead of zero.
 
-    It warns with `ConvergenceWarning` if it misses `tol`, and stops at once on NaN or infinity. Derivatives
-    up to the third reach `b` and all that `a` is made of or closes over. The gradient takes one more solve.
+    It returns x and a `CGInfo`. It warns with `ConvergenceWarning` if it misses `tol`, and stops at once on
+    NaN or infinity. Derivatives up to the third reach `b` and all that `a` is made of or closes over. The
+    gradient takes one more solve.
     """
     b = as_tensor(b, "cg: b")
     if b.dtype not in DEFAULT_TOL:
         raise DTypeError(f"cg: b must be float32 or float64, but is {b.dtype} {tuple(b.shape)}")
+    if b.is_meta:
+        raise DeviceError(f"cg: b {tuple(b.shape)} is on the meta device, and has no data")
     if not b.ndim:
         raise ShapeError("cg: b must have shape (n,) or (..., n, k), but has shape ()")
     a, preconditioner = (_matrix_or_function(each) for each in (a, preconditioner))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -165,9 +166,10 @@ class Mathematics(Base):
         dim = self.ndim // (1 + self.is_complex)
 
         def position(index: Any, default: Any = 0) -> Any:
-            return (
-                default if index is None else index + dim if isinstance(index, int) and index < 0 else index
-            )
+            if index is None:
+                return default
+            index = operator.index(index) if hasattr(index, "__index__") else index
+            return index + dim if isinstance(index, int) and index < 0 else index
 
         if not isinstance(last, slice):
             return self.elem(position(last, last))
@@ -207,7 +209,7 @@ class Mathematics(Base):
 
         A last argument gives the place of each remaining axis in the result.
         """
-        lists = ([x] if isinstance(x, int) else x for x in (dimfa, dimfb, contfa, contfb, *args))
+        lists = ([x] if isinstance(x, numbers.Integral) else x for x in (dimfa, dimfb, contfa, contfb, *args))
         return self._apply("TensorDot", self, other, parameters=tuple(lists))
 
     def keops_kron(self, other: Any, dimfself: Sequence[int], dimfother: Sequence[int]) -> Lazy:
@@ -246,9 +248,8 @@ class Mathematics(Base):
         """The same formula: common parts are always computed once."""
         return self._apply("Factorize", self, other)
 
-    # KeOps's own way to apply an operation by its name in formula strings.
-
     def unary(self, operation: str, dimres: Any = None, opt_arg: Any = None, opt_arg2: Any = None) -> Lazy:
+        """Apply an operation by its name in formula strings. `dimres` is ignored, as it follows from that."""
         return self._by_name(operation, [self], opt_arg, opt_arg2)
 
     def binary(
@@ -261,6 +262,7 @@ class Mathematics(Base):
         opt_arg: Any = None,
         rversion: bool = False,
     ) -> Lazy:
+        """As `unary`, for two operands. `rversion` exchanges them."""
         return self._by_name(operation, [other, self] if rversion else [self, other], opt_arg)
 
     def ternary(
@@ -272,6 +274,7 @@ class Mathematics(Base):
         dimcheck: Any = None,
         opt_arg: Any = None,
     ) -> Lazy:
+        """As `unary`, for three operands."""
         return self._by_name(operation, [self, other1, other2], opt_arg)
 
     def _by_name(self, operation: str, operands: Sequence[Any], *parameters: Any) -> Lazy:
