@@ -1,0 +1,20 @@
+"""Cases that once failed, as the campaign shrank them."""
+
+import pytest
+
+from tests.campaign.cases import Case, Leaf, Step
+from tests.campaign.running import check
+
+CASES = {
+    "a padded row is read in a larger tile": Case(
+        {"x0": Leaf((63, 1, 17)), "x1": Leaf((1, 129, 17))},
+        {"t2": Step("(x0 * x1).sum(-1, **L) / 8", "always"), "t3": Step("t2.softmax(-1)", "always")},
+        ("t3",),
+        settings=("small_matrices",),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_dense_torch(target, empty_cache, name):
+    assert check(CASES[name], target)[1] > 0.5
