@@ -10,6 +10,7 @@ import statistics
 
 import torch
 
+from benchmarks.cells import table
 from benchmarks.workloads import row_chunks
 from lazyops._measuring import seconds_of, with_peak_memory
 from lazyops.kernels import Gaussian, Streamed
@@ -63,9 +64,7 @@ def timed(call, device, runs):
 
 
 def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
-    print(flush=True)
+    print(table([dict(zip(header, row, strict=True)) for row in rows]), end="\n\n", flush=True)
 
 
 def compare_fits(train, test, centers, device):

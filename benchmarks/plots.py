@@ -1,19 +1,50 @@
-"""The sweep's time per pair, as one figure for each formula."""
+"""Charts: the speed-ups of a main table, and the sweep's time per pair for each formula."""
 
 import math
 
 from benchmarks import sweep
-from benchmarks.cells import TITLES
+from benchmarks.cells import TITLES, fastest, is_timed
+from benchmarks.workloads import PEERS
 
 STYLES = {"lazyops": "o-k", "keops": "s-C0", "compile": "^-C1", "eager": "v-C2"}
 
 
-def draw(measured, docs):
+def draw_speed_ups(section, measured, docs):
+    """Save the chart, and return the Markdown that shows it."""
+    from matplotlib.figure import Figure
+
+    peers = {name: best for name, row in measured.items() if (best := fastest(row, PEERS))}
+    figure = Figure(figsize=(8, 1.2 + 0.34 * len(peers)), layout="constrained")
+    axes = figure.subplots()
+    for column, shift, colour in (("lazyops", -0.2, "C0"), ("fuse", 0.2, "C1")):
+        ratios = {
+            place + shift: best["milliseconds"] / own["milliseconds"]
+            for place, (name, best) in enumerate(peers.items())
+            if is_timed(own := measured[name].get(column))
+        }
+        widths = [ratio - 1 for ratio in ratios.values()]
+        bars = axes.barh(list(ratios), widths, 0.4, left=1, color=colour, label=TITLES[column].strip("`"))
+        axes.bar_label(bars, [f"{ratio:.3g}×" for ratio in ratios.values()], fontsize=8, padding=2)
+    ticks = [0.5, 1, 2, 5, 10, 20, 50]
+    axes.set(xscale="log", xlabel="speed-up over the fastest peer; left of 1 is a loss")
+    axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
+    axes.set_yticks(range(len(peers)), [f"{name} ({TITLES[best['column']]})" for name, best in peers.items()])
+    axes.set_xlim(left=axes.get_xlim()[0] / 1.2)
+    axes.margins(y=0.01)
+    axes.axvline(1, color="k", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.legend()
+    (docs / "charts").mkdir(exist_ok=True)
+    figure.savefig(docs / f"charts/{section}.png", dpi=80)
+    return f"![The speed-ups in the table, with each workload's fastest peer](charts/{section}.png)"
+
+
+def draw_sweeps(measured, docs):
     """Save the figures, and return the Markdown that shows them."""
-    (docs / "sweeps").mkdir(exist_ok=True)
+    (docs / "charts").mkdir(exist_ok=True)
     parts = []
     for formula, title in sweep.FORMULAS.items():
-        path = f"sweeps/{formula}.png"
+        path = f"charts/{formula}.png"
         _figure(sweep.panels(formula), measured).savefig(docs / path, dpi=80)
         parts.append(f"### {title}\n\n![Time per pair for the {title} formula]({path})")
     return "\n\n".join(parts)

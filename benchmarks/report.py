@@ -43,7 +43,9 @@ def main():
         page = docs / ("sweeps.md" if section == "sweep" else "benchmarks.md")
         parts = [tables.section_text(section, measured)]
         if section == "sweep":
-            parts.append(plots.draw(measured, docs))
+            parts.append(plots.draw_sweeps(measured, docs))
+        elif section in ("main", "cpu"):
+            parts.append(plots.draw_speed_ups(section, measured, docs))
         replace_block(page, section, "\n\n".join(parts))
 
 

@@ -1,4 +1,4 @@
-"""How the first call grows with the graph, and memory with the inputs: each at its usual size and at ten times that."""
+"""How the first call grows with the graph, and memory with the inputs, at ten times the usual size."""
 
 import argparse
 import os

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import bounds, dtypes, ir, ranges, reductions, sharing, staging, tables, traversal
+from codegen import bounds, dtypes, ir, ranges, reductions, scan_cuts, sharing, staging, traversal
 from codegen.elementwise import lower_map
 from codegen.formula import SHORT_AXIS, Formula, Step, span
 from codegen.ir import Buffer, Expr, Var
@@ -42,9 +42,9 @@ Lowering = Generator[tuple[int, Index], Expr, Expr]
 
 
 def lower(formula: Formula) -> Program:
-    program = tables.with_single_rows(_lowered(formula, allows_strips=True))
+    program = scan_cuts.with_single_rows(_lowered(formula, allows_strips=True))
     for arranged in (sharing.shared, sharing.apart):
-        if tables.can_cut(result := replace(program, tasks=tuple(arranged(program.tasks)))):
+        if scan_cuts.can_cut(result := replace(program, tasks=tuple(arranged(program.tasks)))):
             return result
     program = _lowered(formula, allows_strips=False)
     return replace(program, tasks=tuple(sharing.shared(program.tasks)))

@@ -218,7 +218,7 @@ def _reindexing(step: Step) -> Hashable:
 
 
 def _stored_for_size(formula: Formula, budget: _Budget, stored: set[int]) -> set[int]:
-    """The gradient of a deep formula reads all its steps, so each kernel would mostly repeat the last one's."""
+    """The gradient of a deep formula reads all its steps, so each kernel would mostly repeat another."""
     cuts, work = _cuts(formula, budget, stored, set())
     if not cuts or work <= MAX_REPEATED_WORK * len(formula.steps):
         return cuts

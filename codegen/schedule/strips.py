@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 
-from codegen import ir, reductions, tables
+from codegen import ir, reductions, scan_cuts
 from codegen.formula import SHORT_AXIS, stored_elements
 from codegen.ir import Buffer, Expr, Fold, Load, Var
 from codegen.program import Kernel, Program, Task, dense_buffer, size_in_bytes
@@ -22,7 +22,7 @@ def scheduled(program: Program, schedule: Schedule, has_float64: bool) -> tuple[
     """`schedule` gets the tasks of one table of candidates together, and the others one by one."""
     stored = sum(stored_elements(x.shape, x.strides) * x.dtype.itemsize for x in program.inputs)
     budget = TABLE_BYTES + (stored + sum(map(size_in_bytes, program.outputs))) // 2
-    candidates = tables.candidates_in(program)
+    candidates = scan_cuts.candidates_in(program)
     kernels: list[Kernel] = []
     pending = [task for task in program.tasks if program.strip_tables.isdisjoint(task.writes())]
     while pending:
@@ -30,7 +30,7 @@ def scheduled(program: Program, schedule: Schedule, has_float64: bool) -> tuple[
         group = [pending[0], *(task for task in pending[1:] if own and own & task.reads())]
         pending = [task for task in pending if not any(task is member for member in group)]
         if program.strip_tables and program.strip_tables & group[0].reads():
-            cut = tables.cut_for(group[0], program)
+            cut = scan_cuts.cut_for(group[0], program)
             assert cut is not None
             kernels += _with_scans(cut, group[1:], budget, schedule, has_float64)
         elif not own or (needed := max(sum(map(size_in_bytes, own)), _gathered_bytes(group[0]))) <= budget:
@@ -81,7 +81,7 @@ def _access_to(candidates: Container[Buffer], task: Task) -> Load:
 
 
 def _with_scans(
-    cut: tables.Cut, selecting: list[Task], budget: int, schedule: Schedule, has_float64: bool
+    cut: scan_cuts.Cut, selecting: list[Task], budget: int, schedule: Schedule, has_float64: bool
 ) -> list[Kernel]:
     """`selecting` are the tasks that read the candidates which the cut's last task writes, if it does."""
 
@@ -121,7 +121,7 @@ def _accumulating(
     task: Task, variable: Var, strip: Narrowing, narrow: dict[Buffer, Buffer], has_float64: bool
 ) -> tuple[list[Task], list[Task], list[Task]]:
     """For a loop across the strips, the tasks before, in and after them. The state is kept in memory."""
-    folds = tables.folds_over(task, variable)
+    folds = scan_cuts.folds_over(task, variable)
     axes = [axis for axis in task.axes if any(axis in fold.free for fold in folds)]
     starting: dict[Load, Expr] = {}
     reducing: dict[Load, Expr] = {}

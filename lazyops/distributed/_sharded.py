@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lazyops._parameters import Parametrised
+from lazyops._estimator_parameters import Parametrised
 from lazyops.distributed._ranks import Ranks
 from lazyops.kernels import _operands
 from lazyops.kernels._kernel import as_kernel

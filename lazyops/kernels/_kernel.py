@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazyops._estimator_parameters import Parametrised
 from lazyops._fuse import trace
 from lazyops._graph import walk
 from lazyops._numpy_inputs import Unshared, can_share
-from lazyops._parameters import Parametrised
 from lazyops._tensor import LazyTensor
 from lazyops._torch_internals import memory_of
 from lazyops.kernels import _operands

@@ -12,8 +12,8 @@ from codegen.emit.explanation import readable_bytes
 from lazyops import _options
 from lazyops._arguments import require_number
 from lazyops._errors import DeviceError, ShapeError
+from lazyops._estimator_parameters import Parametrised
 from lazyops._graph import walk
-from lazyops._parameters import Parametrised
 from lazyops.kernels import _operands, _sweep
 from lazyops.kernels._kernel import as_kernel
 from lazyops.kernels._sweep import Block, Lane, Sweep

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lazyops._errors import ShapeError
-from lazyops._parameters import Parametrised
+from lazyops._estimator_parameters import Parametrised
 from lazyops.solvers import _data
 
 

@@ -89,6 +89,10 @@ class Step(NamedTuple):
     rounding: str = "never"
 
     @property
+    def is_nonzero(self):
+        return self.text.endswith("nonzero()")
+
+    @property
     def operands(self):
         return list(dict.fromkeys(NAME.findall(self.text)))
 
@@ -111,8 +115,12 @@ class Case(NamedTuple):
             values[name] = evaluate(name, step, values) if evaluate else spelling.evaluate(step, values)
         return values
 
-    def expression(self, device="cpu"):
-        return self.values(Lazy(device), map(LazyTensor, self.tensors(device)))[self.outputs[-1]]
+    def expression(self):
+        """The last output as a formula. A `nonzero` has no lazy form, so its flags stand for it."""
+        name = self.outputs[-1]
+        steps = {each: step for each, step in self.steps.items() if not step.is_nonzero}
+        values = self._replace(steps=steps).values(Lazy("cpu"), map(LazyTensor, self.tensors("cpu")))
+        return values[name if name in values else self.steps[name].operands[0]]
 
     def results(self, tensors, device):
         """Through lazyops."""

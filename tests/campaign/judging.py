@@ -125,7 +125,7 @@ class Oracle:
     def _native_step(self, name, step, values):
         result = self.spelling.evaluate(step, values)
         self.dtypes[name] = result.dtype
-        if step.text.endswith("nonzero()"):
+        if step.is_nonzero:
             self.flag_shapes[name] = values[step.operands[0]].shape
         return result
 

@@ -12,6 +12,9 @@ from codegen.runtime import backends
 from codegen.runtime.backends import backend_for
 from lazyops import LazyTensor
 from lazyops._evaluation.inspection import formula_of
+from tests import thresholds
+from tests.campaign import seeds
+from tests.campaign.judging import with_gradients
 from tests.campaign.random_expressions import random_case
 from tests.campaign.random_gradients import Formula
 from tests.compiler.test_schedules import PAIRWISE, PRODUCTS
@@ -39,10 +42,16 @@ def empty(*shape, dtype=torch.float32):
     return LazyTensor(torch.empty(shape, dtype=dtype))
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_random_expression(seed):
-    expression = random_case(seed).expression()
-    assert compiled(expression) or expression.numel() == 0
+@pytest.mark.parametrize("seed", seeds(60))
+def test_random_expression(programs, monkeypatch, seed):
+    case = random_case(seed)
+    thresholds.apply(monkeypatch, *case.settings)
+    if case.gradient or any(step.is_nonzero for step in case.steps.values()):
+        with_gradients(case, lambda leaves: case.results(leaves, "cpu"), case.tensors("cpu"))
+        for program in programs:
+            assert compiled_module(triton_module.emit(program)) or not program.kernels
+    else:
+        assert compiled(expression := case.expression()) or expression.numel() == 0
 
 
 @pytest.mark.parametrize("seed", range(0, 200, 9))
