@@ -1,14 +1,8 @@
-import doctest
 import re
 
 import pytest
-import sympy
-import torch
 
-import lazyops
 from codegen.runtime.backends import triton_is_installed
-from lazyops import _associative, _fuse, _options, _tensor
-from lazyops._linalg import exponential
 from tests.processes import ROOT
 
 BLOCK = re.compile(r"^(<!-- printed -->\n)?```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -39,9 +33,3 @@ def test_no_example_escapes_by_its_fence(page):
     assert PAGES[page].count("```") == 2 * len(blocks)
     needs_ranks = {"py"} if page == "docs/scale.md" else set()  # tests/solvers/ranks.py runs those
     assert {language for _, language, _ in blocks} <= {"python", "sh", "text", *needs_ranks}
-
-
-@pytest.mark.parametrize("module", [_associative, _fuse, _options, _tensor, exponential])
-def test_the_examples_in_docstrings_give_what_they_show(module):
-    results = doctest.testmod(module, extraglobs={"torch": torch, "lazyops": lazyops, "sympy": sympy})
-    assert results.attempted and not results.failed

@@ -21,10 +21,15 @@ MIN_ELEMENTS = 2**22
 MIN_REPEATS = 4
 
 
+def keeps_own_gradient(tensor: torch.Tensor) -> bool:
+    """Whether a user may look at it, so that elements which share memory must not share a gradient."""
+    return tensor.numel() < MIN_ELEMENTS or tensor.is_leaf or tensor.retains_grad
+
+
 def memory_behind(tensor: torch.Tensor) -> torch.Tensor | None:
     """The vector of memory that it shows, with a gradient, if its own would be far larger."""
     base = _torch_internals.base_of(tensor)
-    if tensor.numel() < MIN_ELEMENTS or base is None or tensor.is_leaf or tensor.retains_grad:
+    if base is None or keeps_own_gradient(tensor):
         return None
     span = formula.span(tensor.shape, tensor.stride())
     is_plain = base.requires_grad and base.dtype is tensor.dtype and base.is_contiguous()

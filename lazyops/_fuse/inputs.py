@@ -13,6 +13,7 @@ import torch
 from codegen import formula
 from lazyops import _torch_internals
 from lazyops._errors import unsupported
+from lazyops._evaluation import overlaps
 from lazyops._graph import Node, leaves
 
 
@@ -41,7 +42,7 @@ class Leaf(Node):
             return
         span = formula.span(tensor.shape, tensor.stride())
         with _torch_internals.recording_gradients(True):
-            if span >= tensor.numel():
+            if span >= tensor.numel() or (tensor.requires_grad and overlaps.keeps_own_gradient(tensor)):
                 self.data = tensor.clone()
             else:  # overlapping, so a plain copy could be far larger
                 self.data = tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())

@@ -146,6 +146,10 @@ class Oracle:
         dtype = torch.promote_types(self.dtypes[name], torch.float32)
         operands = {each: self._shaken(values[each], dtype) for each in step.operands}
         result = self._shaken(widened(self.spelling.evaluate(step, operands)), dtype)
+        if "softmax" in step.text and (scores := values[step.operands[0]]).requires_grad:
+            # Its gradient is a difference, which only in torch's order is exactly 0 for a sole winner.
+            nothing = (scores - scores.detach()).nan_to_num()
+            result = result + result.detach().nan_to_num(0, 0, 0) * (self._shaken(nothing, dtype) - nothing)
         limits, size = torch.finfo(dtype), result.detach().abs()
         return result * torch.where(size > limits.max, torch.inf, (size >= limits.tiny) | (size == 0))
 

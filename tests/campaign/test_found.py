@@ -12,6 +12,13 @@ CASES = {
         ("t3",),
         settings=("small_matrices",),
     ),
+    "fuse copies an input that repeats its elements": Case(
+        {"x0": Leaf((2, 1, 1), layout="odd", seed=820), "x1": Leaf((1, 1, 1))},
+        {"t2": Step("x0 * x1.sigmoid()", "always"), "t6": Step("t2.nonzero()")},
+        ("t2", "t6"),
+        fused=True,
+        gradient=True,
+    ),
 }
 
 

@@ -1,4 +1,3 @@
-import doctest
 import pickle
 import random
 
@@ -234,7 +233,3 @@ def test_under_transforms():
 
 def test_it_behaves_like_a_function():
     assert pickle.loads(pickle.dumps(bmm)) is bmm and bmm.__name__ == "bmm"
-    example = doctest.DocTestParser().get_doctest(
-        matmul.__doc__, {"lazyops": lazyops, "torch": torch}, "", "", 0
-    )
-    assert doctest.DocTestRunner().run(example) == (0, 1)

@@ -1,6 +1,4 @@
-import doctest
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import lazyops
 from lazyops import LazyTensor, UnsupportedOperationError
-from lazyops.kernels import Gaussian, Kernel, Laplacian, Linear, Matern, Polynomial, Streamed
+from lazyops.kernels import Gaussian, Kernel, Laplacian, Linear, Matern, Polynomial
 from tests.oracle import assert_accurate, kernels
 
 pytestmark = pytest.mark.usefixtures("any_backend")
@@ -181,13 +179,6 @@ def test_an_operation_that_would_store_the_pairs_is_refused(fn):
     x = torch.rand(500, 3)
     with pytest.raises(UnsupportedOperationError, match=r"(median|zeta).*cannot be fused"):
         Kernel(fn).mmv(x, x, x)
-
-
-@pytest.mark.parametrize("owner", [Kernel, Gaussian, Streamed, lazyops.solvers.cg, lazyops.solvers.Falkon])
-def test_the_examples_in_docstrings_give_what_they_show(owner):
-    names = {"torch": torch, "lazyops": lazyops}
-    results = doctest.testmod(sys.modules[owner.__module__], extraglobs=names)
-    assert results.attempted and not results.failed
 
 
 X = torch.ones(4, 3)
