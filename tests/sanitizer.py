@@ -7,6 +7,7 @@ starts as NaN or -1, so that a kernel cannot get by on reading what nothing wrot
 import importlib
 import itertools
 import math
+import threading
 
 import numpy as np
 import pytest
@@ -43,51 +44,47 @@ def _extent(buffer, address):
 
 def _check_accesses(monkeypatch, most_accesses):
     builder = importlib.import_module("triton.runtime.interpreter").InterpreterBuilder
-    in_turn, extents, accesses = backends._in_turn, [], itertools.count()
-
-    allocated = {}
+    in_turn, accesses, running = backends._in_turn, itertools.count(), threading.local()
 
     def with_extents(function, call):
         buffers = [value for value in call.arguments.values() if isinstance(value, Buffer)]
-
         # The length of a `nonzero` is known only when it is allocated.
         results = call.kernel.task.writes() if call.kernel.count else ()
 
         def run(*arguments):
-            addresses = (x for x in zip(buffers, arguments, strict=False) if type(x[1]) is int)
-            extents[:] = [
-                allocated.get(at) if each in results else _extent(each, at) for each, at in addresses
+            running.extents = [
+                (at, at + running.sizes[at]) if buffer in results else _extent(buffer, at)
+                for buffer, at in zip(buffers, arguments, strict=False)
+                if type(at) is int
             ]
             try:
                 function(*arguments)
             finally:
-                extents.clear()
+                running.extents = None
 
         return run
+
+    def wrapping(functions, calls, *rest):
+        launch = in_turn(list(map(with_extents, functions, calls)), calls, *rest)
+
+        def noting_sizes(tensors, scalars):
+            running.sizes = {x.data_ptr(): x.nbytes for x in tensors if x is not None}
+            launch(tensors, scalars)
+
+        return noting_sizes
 
     def checked(access, pointers_at, mask_at):
         def run(*arguments):
             if next(accesses) > most_accesses:
                 pytest.skip("is too long for Triton's interpreter")
             pointers, mask = np.broadcast_arrays(arguments[pointers_at].data, arguments[mask_at].data)
-            if extents and (addresses := pointers[mask.astype(bool)]).size:
+            extents, addresses = getattr(running, "extents", None), pointers[mask.astype(bool)]
+            if extents and addresses.size:
                 low, high = int(addresses.min()), int(addresses.max())
                 assert any(start <= low and high < stop for start, stop in extents), "access out of bounds"
             return access(*arguments)
 
         return run
-
-    def wrapping(functions, calls, places, *rest):
-        launch = in_turn(list(map(with_extents, functions, calls)), calls, places, *rest)
-
-        def noting(tensors, scalars):
-            allocated.clear()
-            allocated.update(
-                {x.data_ptr(): (x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors if x is not None}
-            )
-            launch(tensors, scalars)
-
-        return noting
 
     monkeypatch.setattr(backends, "_in_turn", wrapping)
     for name, positions in ACCESSES.items():
