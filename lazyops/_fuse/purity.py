@@ -10,6 +10,7 @@ import builtins
 import dis
 import functools
 import math
+import re
 import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -27,10 +28,30 @@ _BUILTINS = {
     zip, *filter(callable, vars(math).values()),
 }  # fmt: skip
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
-_EFFECTS = (
-    "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_", "LOAD_NAME", "LOAD_FROM_",
-    "LOAD_BUILD_CLASS",
-)  # fmt: skip
+# The instructions of Python 3.10 to 3.14 that reach beyond the frame only as `_reads` follows. Any other is
+# taken to have an effect, so a newer Python costs speed, and never gives a stale result.
+_HARMLESS = re.compile(
+    r"""
+    LOAD_(GLOBAL|ATTR|METHOD|CONST|SMALL_INT|COMMON_CONSTANT|ASSERTION_ERROR|CLOSURE)
+    | (LOAD|STORE|DELETE)_(FAST|DEREF) | LOAD_FAST_(CHECK|AND_CLEAR|BORROW|LOAD_FAST|BORROW_LOAD_FAST_BORROW)
+    | STORE_FAST_(LOAD|STORE)_FAST | MAKE_(CELL|FUNCTION) | COPY_FREE_VARS | SET_FUNCTION_ATTRIBUTE
+    | NOP | NOT_TAKEN | RESUME | EXTENDED_ARG | PUSH_NULL | POP_(TOP|ITER|BLOCK|EXCEPT) | COPY | SWAP
+    | DUP_TOP(_TWO)? | ROT_(TWO|THREE|FOUR|N)
+    | UNARY_(POSITIVE|NEGATIVE|NOT|INVERT) | TO_BOOL | (BINARY|COMPARE|IS|CONTAINS)_OP
+    | (BINARY|INPLACE)_(ADD|SUBTRACT|(MATRIX_)?MULTIPLY|(TRUE|FLOOR)_DIVIDE|MODULO|POWER|[LR]SHIFT|AND|X?OR)
+    | (BINARY|STORE)_(SUBSCR|SLICE) | DELETE_SUBSCR
+    | BUILD_(TUPLE|LIST|SET|MAP|CONST_KEY_MAP|SLICE|STRING) | LIST_(APPEND|EXTEND|TO_TUPLE) | SET_(ADD|UPDATE)
+    | MAP_ADD | DICT_(UPDATE|MERGE) | UNPACK_(SEQUENCE|EX) | FORMAT_(VALUE|SIMPLE|WITH_SPEC) | CONVERT_VALUE
+    | PRECALL | KW_NAMES | CALL(_KW|_METHOD|_FUNCTION(_KW|_EX)?)? | RETURN_(VALUE|CONST|GENERATOR)
+    | INTRINSIC_(LIST_TO_TUPLE|UNARY_POSITIVE|STOPITERATION_ERROR)
+    | JUMP_(FORWARD|ABSOLUTE|BACKWARD(_NO_INTERRUPT)?|IF_(TRUE|FALSE)_OR_POP|IF_NOT_EXC_MATCH)
+    | POP_JUMP(_FORWARD|_BACKWARD)?_IF_(TRUE|FALSE|NONE|NOT_NONE)
+    | GET_(ITER|YIELD_FROM_ITER|LEN) | FOR_ITER | END_(FOR|SEND) | GEN_START | YIELD_(VALUE|FROM) | SEND
+    | MATCH_(SEQUENCE|MAPPING|KEYS) | (SETUP|BEFORE)_WITH | WITH_EXCEPT_START | LOAD_SPECIAL
+    | RAISE_VARARGS | RERAISE | SETUP_FINALLY | PUSH_EXC_INFO | CHECK_EXC_MATCH | CLEANUP_THROW
+    """,
+    re.VERBOSE,
+)
 MAX_FUNCTIONS = 32
 MAX_CODES = 1024
 
@@ -77,7 +98,7 @@ def _reads(code: types.CodeType) -> tuple[Read, ...] | None:
             op, name = instruction.opname, instruction.argval
             is_outer = op.endswith("_DEREF") and name in code.co_freevars
             if (
-                op.startswith(_EFFECTS)
+                not _HARMLESS.fullmatch(instruction.argrepr if op == "CALL_INTRINSIC_1" else op)
                 or (is_outer and op != "LOAD_DEREF")
                 or (op in _ATTRIBUTE_LOADS and name[0] == "_")
             ):
