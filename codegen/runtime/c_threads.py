@@ -20,6 +20,7 @@ from codegen.program import Kernel, ceil_div
 from codegen.runtime.arguments import Table
 from codegen.runtime.c_compiler import Library
 from codegen.runtime.stages import Place
+from codegen.runtime.torch_internals import native_library
 
 # No thread is woken for fewer cycles.
 THREAD_CYCLES = 2**17
@@ -46,7 +47,7 @@ if hasattr(os, "register_at_fork"):
 def _torchs_pool() -> ctypes.c_void_p | None:
     """The entry to the OpenMP runtime that torch has loaded. Threads of our own would compete with its."""
     with suppress(OSError, AttributeError):
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p)
+        return ctypes.cast(ctypes.CDLL(native_library()).GOMP_parallel, ctypes.c_void_p)
     return None
 
 

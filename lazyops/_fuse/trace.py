@@ -20,6 +20,7 @@ from lazyops._errors import (
     ShapeError,
     Unsupported,
     UnsupportedOperationError,
+    unsupported,
     users_stack_level,
 )
 from lazyops._fuse import building, factories, routes, writes
@@ -60,9 +61,27 @@ def _custom_function(name: str, apply: Callable[..., Any], args: Any, kwargs: An
     return apply(*args, **kwargs)
 
 
+def _watched_forward(name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a custom function whose `apply` went unseen. torch has taken its arguments' history by now."""
+    if (trace := current()) is None or torch.is_grad_enabled():
+        return forward
+
+    @functools.wraps(forward)
+    def in_torch(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, Deferred) and each.requires_grad for each in (*args, *kwargs.values())):
+            raise unsupported(
+                f"with torch {torch.__version__}, fuse cannot follow a gradient through an alias of "
+                f"{name}.apply. Call {name}.apply itself"
+            )
+        return trace.in_torch(name, forward, args, kwargs, _CUSTOM)
+
+    return in_torch
+
+
 @functools.cache
-def _intercept_custom_functions() -> None:
-    _torch_internals.intercept_custom_functions(_custom_function)
+def _custom_functions() -> _torch_internals.CustomFunctions:
+    _torch_internals.require_tracing()
+    return _torch_internals.CustomFunctions(_custom_function, _watched_forward)
 
 
 class TorchView(NamedTuple):
@@ -76,6 +95,7 @@ class TorchView(NamedTuple):
 class Trace(TorchFunctionMode):
     def __init__(self, is_pure: bool = False) -> None:
         super().__init__()
+        self._custom_functions = _custom_functions()
         self.values = Values(self, is_pure)
         self.ran_in_torch: dict[str, None] = {}
         # The views that torch took of real tensors, or None once it has done anything else.
@@ -88,11 +108,10 @@ class Trace(TorchFunctionMode):
         return not self._busy and _torch_internals.transform_level() == self._level
 
     def record(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
-        _intercept_custom_functions()
         outer, self.values.arguments = _local.trace, (args, kwargs)
         _local.trace, self._busy = self, False
         try:
-            with self:
+            with self, self._custom_functions:
                 returned = function(*args, **kwargs)
         except Exception:
             self.abandon()

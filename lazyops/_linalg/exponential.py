@@ -7,7 +7,7 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_unary
+from torch.overrides import handle_torch_function, has_torch_function
 
 from codegen import dtypes
 from codegen.runtime import backends
@@ -42,7 +42,7 @@ class MatrixExp:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(MatrixExp.__call__)(self, a)
         a = _as_tensor(a)
-        if has_torch_function_unary(a):  # a fused function then stores its operand
+        if has_torch_function((a,)):  # a fused function then stores its operand
             return handle_torch_function(self, (a,), a)
         backend = _options.backend_on(a.device.type)
         if a.dtype in dtypes.HALVES:

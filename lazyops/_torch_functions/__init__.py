@@ -41,10 +41,10 @@ _RENAMED = {
     "nn.sigmoid": "sigmoid",
     "nn.tanh": "tanh",
 }
-_MODULES = {"torch.nn.functional": "nn.", "torch._C._nn": "nn."}
-_MODULES |= dict.fromkeys(
-    ("torch", "torch._C", "torch._tensor", "torch.functional", "torch._C._special", "torch._C._linalg"), ""
-)
+# Most of the modules that define torch's functions are private, so each is known by one that it defines.
+_UNPREFIXED = (torch.Tensor.__base__, torch.Tensor.split, torch.cdist, torch.special.expit, torch.linalg.norm)
+_MODULES = {"torch.nn.functional": "nn.", torch.nn.functional.gelu.__module__: "nn."}
+_MODULES |= dict.fromkeys(("torch", *(each.__module__ for each in _UNPREFIXED)), "")
 _FIRST_ARGUMENTS = ("condition", "input", "tensors", "x", "x1", "a", "A", "query")
 
 
