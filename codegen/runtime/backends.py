@@ -238,18 +238,16 @@ class CompiledTriton(InterpretedTriton):
         return f"cubin sm_{self.capability()} triton {_triton_version()}"
 
     def build(self, module: Module) -> bytes:
-        from codegen.runtime.triton_internals import compile_for_cuda
+        from codegen.runtime.triton_internals import binary_of, compile_for_cuda
 
         kernels = compile_for_cuda(module.definitions, module.functions, self.capability())
-        assert not any(k.metadata.global_scratch_size or k.metadata.profile_scratch_size for k in kernels)
-        if (needed := max((k.metadata.shared for k in kernels), default=0)) > self.shared_bytes():
+        binaries = list(map(binary_of, kernels, module.functions))
+        if (needed := max((each.shared_bytes for each in binaries), default=0)) > self.shared_bytes():
             self.overruns += 1
             raise SharedMemoryError(
                 f"a kernel needs {needed} bytes of shared memory, more than {self.device} has"
             )
-        return marshal.dumps(
-            [(k.name, k.asm["cubin"], 32 * k.metadata.num_warps, k.metadata.shared) for k in kernels]
-        )
+        return marshal.dumps(list(map(tuple, binaries)))
 
     def load(self, module: Module, built: bytes) -> Any:
         binaries = dict(
@@ -266,7 +264,7 @@ class CompiledTriton(InterpretedTriton):
         return cuda_driver.context_of(self.device.index)
 
     def empty_strided(self) -> Callable[..., torch.Tensor]:
-        return cuda_driver.empty_strided or super().empty_strided()
+        return self.context().torch.empty_strided
 
 
 def backend_for(name: str, device: torch.device, precision: str = "accurate") -> Backend:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,24 +15,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from codegen.emit.module import Call
+from codegen.emit.module import Call, Function
 from codegen.emit.writer import Argument
 from codegen.ir import Buffer
 from codegen.runtime.arguments import Table
 from codegen.runtime.stages import Place
+from codegen.runtime.torch_internals import CudaCalls
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 # Triton appends pointers to scratch memory, which our kernels never use.
 _SCRATCH_POINTERS = 2
-
-_current_stream: Callable[[int], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
-)
-_current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-# `torch.empty` on the current device, without parsing keywords or passing through the dispatcher.
-empty_strided: Callable[..., torch.Tensor] | None = getattr(
-    torch._C._dynamo.guards, "_empty_strided_cuda", None
-)
 
 
 class Binary(NamedTuple):
@@ -39,6 +32,31 @@ class Binary(NamedTuple):
     cubin: bytes
     threads: int
     shared_bytes: int
+
+
+def mismatches(ptx: str, function: Function, threads: int) -> list[str]:
+    """How the kernel's entry differs from what `launcher` passes."""
+    entry = re.search(r"\.entry\s+\w+\s*\(([^)]*)\)([^{]*)\{", ptx)
+    if entry is None:
+        return ["has no entry point"]
+    parameters = [each.split() for each in entry[1].split(",") if each.strip()]
+    declared = [_declared_bits(" ".join(words[:-1])) for words in parameters]
+    passed = [64 if kind[0] == "*" else max(8, int(kind.lstrip("iufbp"))) for _, kind in function.types]
+    own, body, found = len(passed), ptx[entry.end() :], []
+    # The driver reads no more arguments than the kernel declares.
+    if len(declared) < own or declared != (passed + [64] * _SCRATCH_POINTERS)[: len(declared)]:
+        found.append(f"takes arguments of {declared} bits, not {passed} and scratch pointers")
+    elif any(re.search(rf"\b{re.escape(words[-1])}\b", body) for words in parameters[own:]):
+        found.append("reads a scratch pointer")
+    if (required := re.search(r"\.reqntid\s+(\d+)", entry[2])) and int(required[1]) != threads:
+        found.append(f"needs {required[1]} threads, not {threads}")
+    return found
+
+
+def _declared_bits(declaration: str) -> int | None:
+    """None for an aggregate, whose alignment comes first."""
+    scalar = re.match(r"\.param \.[bfsu](\d+)\b", declaration)
+    return int(scalar[1]) if scalar else None
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -79,12 +97,15 @@ class Context:
         _check(_driver().cuDeviceGet(ctypes.byref(handle), device))
         _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(self._context), handle))
         self._device, self._get_current, self._answer = device, _driver().cuCtxGetCurrent, _Answer()
+        with self.made_current():
+            self.torch = CudaCalls(device)
+        self._current_device = self.torch.current_device
 
     def is_current(self) -> bool:
         """For both the driver and torch, which puts off a change to a device that has no context yet."""
         current, reference = self._answer.place
         self._get_current(reference)
-        return bool(current.value == self._context.value) and _current_device() == self._device
+        return bool(current.value == self._context.value) and self._current_device() == self._device
 
     @contextmanager
     def made_current(self) -> Iterator[None]:
@@ -135,10 +156,11 @@ def launcher(
         parameters = (ctypes.c_void_p * len(own))(*(pointers[value] for value in own))
         launches.append((ctypes.byref(configs[-1]), kernel.handle, ctypes.byref(parameters), None))
     launch_kernel, lock, configured = _driver().cuLaunchKernelEx, threading.Lock(), None
+    current_stream = context_of(device).torch.current_stream
 
     def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
         nonlocal configured
-        stream = _current_stream(device)
+        stream = current_stream(device)
         with lock:
             fill(table, 0, tensors, scalars)
             if stream != configured:

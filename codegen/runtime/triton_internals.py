@@ -1,15 +1,19 @@
 """Every use of Triton's interfaces below `triton.jit`: compiling ahead of a launch, and the interpreter.
 
-Importing this module imports Triton.
+Importing this module imports Triton. A private name is looked up only when it is used, so that a change to it
+leaves the other routes open.
 """
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
+import tempfile
 import threading
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,16 +23,22 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton._C.libtriton import ir
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime import interpreter
 
 from codegen.emit.module import Function
 from codegen.runtime import python_code
+from codegen.runtime.cuda_driver import Binary, mismatches
 
 # The interpreter swaps out `triton.language` while it runs.
 _lock = threading.RLock()
+# What `cuda_driver` provides of all that Triton's own launcher can: no cluster, attribute or scratch memory.
+_PLAIN_LAUNCH = {
+    "num_ctas": 1,
+    "launch_cooperative_grid": False,
+    "launch_pdl": False,
+    "global_scratch_size": 0,
+    "profile_scratch_size": 0,
+}
+MAX_TENSOR_MEMORY_COLUMNS = 512
 
 
 class Compiled(NamedTuple):
@@ -39,21 +49,79 @@ class Compiled(NamedTuple):
 
 
 def compile_for_cuda(definitions: str, functions: Sequence[Function], capability: int) -> list[Compiled]:
-    """No GPU is needed.
-
-    This runs the stages of `triton.compile` without its cache, which would be a second copy of ours, and
-    whose key takes longer than most kernels do: it is a hash of Triton's whole installation.
-    """
-    if triton.knobs.runtime.interpret:
+    """No GPU is needed."""
+    with _lock:
+        namespace = python_code.load(definitions, python_code.build(definitions))
+    kernels = {function: namespace[function.name] for function in functions}
+    if not all(isinstance(kernel, triton.JITFunction) for kernel in kernels.values()):
         raise RuntimeError(
             "TRITON_INTERPRET is set, so Triton cannot compile for a GPU. Unset it: lazyops uses the "
             "interpreter by itself for CPU tensors under options(backend='triton')."
         )
-    target, cores = GPUTarget("cuda", capability, 32), threading.Semaphore(os.cpu_count() or 1)
+    try:
+        return _by_stages(kernels, capability)
+    except Exception:  # If the kernel is at fault, and not our use of the stages, this fails again.
+        return _by_triton_compile(kernels, capability)
+
+
+def binary_of(kernel: Compiled, function: Function) -> Binary:
+    """What the driver needs, if it is all that the kernel does. Any other launch could corrupt memory."""
+    found = vars(kernel.metadata)
+    needs = [
+        f"needs {key}={found[key]}" for key, plain in _PLAIN_LAUNCH.items() if found.get(key, plain) != plain
+    ]
+    # Triton ignores an option that it does not know, and the accuracy of a result depends on some of them.
+    expected = ("shared", "num_warps", *dict(function.options))
+    needs += [f"has no {key}" for key in expected if found.get(key) is None]
+    if (found.get("tmem_size") or 0) > MAX_TENSOR_MEMORY_COLUMNS:
+        needs.append(f"needs {found['tmem_size']} columns of tensor memory")
+    if not needs:
+        binary = Binary(kernel.name, kernel.asm["cubin"], 32 * found["num_warps"], found["shared"])
+        needs = mismatches(kernel.asm["ptx"], function, binary.threads)
+    if needs:
+        raise RuntimeError(
+            f"lazyops cannot launch what Triton {triton.__version__} compiled: the kernel {function.name} "
+            f"{' and '.join(needs)}. Use another version of Triton, or options(backend='torch')."
+        )
+    return binary
+
+
+def _source(kernel: Any, function: Function) -> Any:
+    positions = {name: position for position, (name, _) in enumerate(function.types)}
+    hints = {(positions[name],): [["tt.divisibility", 16]] for name in function.aligned}
+    return triton.compiler.ASTSource(kernel, dict(function.types), attrs=hints)
+
+
+def _target(capability: int) -> Any:
+    return triton.backends.compiler.GPUTarget("cuda", capability, 32)
+
+
+def _options(function: Function) -> dict[str, Any]:
+    """The checks for overflow would be built, never asserted, and removed again."""
+    return {"sanitize_overflow": False, **dict(function.options)}
+
+
+def _by_triton_compile(kernels: Mapping[Function, Any], capability: int) -> list[Compiled]:
+    """The public route. It gets an empty cache, since Triton would take a damaged entry for a kernel."""
+    with _lock, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        results = [
+            triton.compile(_source(kernel, function), _target(capability), _options(function))
+            for function, kernel in kernels.items()
+        ]
+    return [Compiled(x.name, x.asm, types.SimpleNamespace(**x.metadata._asdict())) for x in results]
+
+
+def _by_stages(kernels: Mapping[Function, Any], capability: int) -> list[Compiled]:
+    """The stages of `triton.compile` without its cache.
+
+    That would be a second copy of ours, and its key takes longer than most kernels do: it is a hash of
+    Triton's whole installation.
+    """
+    target, cores = _target(capability), threading.Semaphore(os.cpu_count() or 1)
     with _lock:
-        namespace = python_code.load(definitions, python_code.build(definitions))
         # Parsing is Python, and stays in this thread. The passes and ptxas mostly run without the GIL.
-        futures = [_in_thread(_parsed(namespace[each.name], each, target), cores) for each in functions]
+        futures = [_in_thread(_parsed(kernel, each, target), cores) for each, kernel in kernels.items()]
     return [future.result() for future in futures]
 
 
@@ -77,11 +145,10 @@ def _in_thread(job: Callable[[], Compiled], cores: threading.Semaphore) -> Futur
 
 def _parsed(kernel: Any, function: Function, target: Any) -> Callable[[], Compiled]:
     """The rest of the compilation, which shares nothing with that of another kernel."""
-    positions = {name: position for position, (name, _) in enumerate(function.types)}
-    hints = {(positions[name],): [["tt.divisibility", 16]] for name in function.aligned}
-    source, backend = ASTSource(kernel, dict(function.types), attrs=hints), make_backend(target)
-    # The checks for overflow would be built, never asserted, and removed again.
-    options = backend.parse_options({"sanitize_overflow": False, **dict(function.options)})
+    from triton._C.libtriton import ir
+
+    source, backend = _source(kernel, function), triton.compiler.make_backend(target)
+    options = backend.parse_options(_options(function))
     stages: dict[str, Callable[[Any, dict[str, Any]], Any]] = {}
     backend.add_stages(stages, options, source.language)
     context = ir.context()
@@ -101,26 +168,45 @@ def _parsed(kernel: Any, function: Function, target: Any) -> Callable[[], Compil
 
 
 def interpret(kernel: Any, function: Function, programs: int, *arguments: float) -> None:
-    """Run a kernel on CPU addresses, with the argument types that it would be compiled for."""
-    builder = interpreter.interpreter_builder
-    with _lock, _interpreting(kernel.fn.__globals__), np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "All-NaN slice")
-        kinds = (tl.str_to_ty(kind, None) for _, kind in function.types)
-        typed = [_scalar(value, kind) for value, kind in zip(arguments, kinds, strict=True)]
-        builder.set_grid_dim(programs, 1, 1)
-        for program in range(programs):
-            builder.set_grid_idx(program, 0, 0)
-            kernel.fn(*typed)
+    """Run a kernel on CPU addresses, with the argument types that it would be compiled for.
+
+    There is no public route: under TRITON_INTERPRET, all that `_interpreting` adds is missing or wrong.
+    """
+    try:
+        with (
+            _lock,
+            _interpreting(kernel.fn.__globals__),
+            np.errstate(all="ignore"),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "All-NaN slice")
+            kinds = (tl.str_to_ty(kind, None) for _, kind in function.types)
+            typed = [_scalar(value, kind) for value, kind in zip(arguments, kinds, strict=True)]
+            builder = _interpreter().interpreter_builder
+            builder.set_grid_dim(programs, 1, 1)
+            for program in range(programs):
+                builder.set_grid_idx(program, 0, 0)
+                kernel.fn(*typed)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise RuntimeError(
+            f"lazyops cannot run the kernel {function.name} in the interpreter of Triton "
+            f"{triton.__version__}: {error}. For CPU tensors, use backend='c' or 'torch'."
+        ) from error
+
+
+@functools.cache
+def _interpreter() -> Any:
+    return importlib.import_module("triton.runtime.interpreter")
 
 
 def _tensor(data: np.ndarray, dtype: Any, shape: Sequence[int]) -> Any:
     return tl.tensor(
-        interpreter.TensorHandle(data, dtype), tl.block_type(dtype, list(shape)) if shape else dtype
+        _interpreter().TensorHandle(data, dtype), tl.block_type(dtype, list(shape)) if shape else dtype
     )
 
 
 def _scalar(value: float, dtype: Any) -> Any:
-    return _tensor(np.array([value], dtype=interpreter._get_np_dtype(dtype)), dtype, ())
+    return _tensor(np.array([value], dtype=_interpreter()._get_np_dtype(dtype)), dtype, ())
 
 
 @contextmanager
@@ -131,21 +217,27 @@ def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
     `tl.minimum` that drops NaN, and a quick `tl.reduce` and `tl.associative_scan`.
     """
     both_languages = types.FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core})
+    interpreter = _interpreter()
     patches = interpreter._patch_lang(both_languages)
+
+    def patch(owner: Any, name: str, value: Any) -> None:
+        getattr(owner, name)  # to replace a name that is no longer used would silently change results
+        patches.set_attr(owner, name, value)
+
     try:
         for decorated in (triton.JITFunction, interpreter.InterpretedFunction):
-            patches.set_attr(decorated, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
-        patches.set_attr(tl, "range", _range)
-        patches.set_attr(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
-        patches.set_attr(interpreter.ScanOps, "generic_scan", _scan_by_doubling)
+            patch(decorated, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
+        patch(tl, "range", _range)
+        patch(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
+        patch(interpreter.ScanOps, "generic_scan", _scan_by_doubling)
         builder = interpreter.InterpreterBuilder
-        patches.set_attr(builder, "cast_impl", _with_exact_bfloat16(builder.cast_impl))
-        patches.set_attr(builder, "create_dot", _with_float32_operands(builder.create_dot))
-        patches.set_attr(builder, "binary_op", _with_boolean_comparisons(builder.binary_op))
-        patches.set_attr(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
+        patch(builder, "cast_impl", _with_exact_bfloat16(builder.cast_impl))
+        patch(builder, "create_dot", _with_float32_operands(builder.create_dot))
+        patch(builder, "binary_op", _with_boolean_comparisons(builder.binary_op))
+        patch(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
         # These checks are never asserted, and take most of the time.
         unchecked = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
-        patches.set_attr(interpreter.interpreter_builder, "options", unchecked)
+        patch(interpreter.interpreter_builder, "options", unchecked)
         namespace.update(range=_range, libdevice=_Libdevice())
         yield
     finally:
@@ -193,7 +285,7 @@ def _with_exact_bfloat16(cast: Callable[[Any, Any, Any], Any]) -> Callable[[Any,
             data = torch.tensor(source.data, device="cpu").bfloat16().view(torch.uint16).numpy()
         else:
             return cast(builder, source, target)
-        return interpreter.TensorHandle(data, target.scalar)
+        return _interpreter().TensorHandle(data, target.scalar)
 
     return exact
 
@@ -212,7 +304,7 @@ def _with_boolean_comparisons(binary_op: Callable[..., Any]) -> Callable[..., An
 
     def typed(*args: Any) -> Any:
         result = binary_op(*args)
-        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+        return _interpreter().TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
     return typed
 

@@ -32,8 +32,8 @@ def compiled(expression, capability=90):
 
 def compiled_module(module, capability=90):
     kernels = triton_internals.compile_for_cuda(module.definitions, module.functions, capability)
-    for kernel in kernels:
-        assert kernel.asm["cubin"].startswith(b"\x7fELF")
+    for kernel, function in zip(kernels, module.functions, strict=True):
+        assert triton_internals.binary_of(kernel, function).cubin.startswith(b"\x7fELF")
         assert "tf32" not in kernel.asm["ptx"]
     return {kernel.name: kernel.asm["ptx"] for kernel in kernels}
 

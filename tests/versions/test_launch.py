@@ -1,0 +1,100 @@
+"""The way from a formula to the CUDA driver, with a stand-in that reads launches as the driver would."""
+
+import contextlib
+import ctypes
+import functools
+import re
+import struct
+import types
+
+import pytest
+import torch
+
+import lazyops
+from codegen.runtime import backends, cuda_driver, torch_internals
+from codegen.runtime.plan import Plan
+from lazyops import LazyTensor
+from lazyops._evaluation.inspection import formula_of
+from tests.versions.test_torch_routes import hide
+
+internals = pytest.importorskip("codegen.runtime.triton_internals")
+
+STREAM = 0x5EA
+PTX_FORMATS = {"u8": "B", "u16": "h", "u32": "i", "u64": "q", "f32": "f", "f64": "d"}
+QUICK = {
+    "_C._cuda_getCurrentRawStream": ("current_stream", lambda device: STREAM),
+    "_C._cuda_getDevice": ("current_device", lambda: 0),
+    "_C._dynamo.guards._empty_strided_cuda": (
+        "empty_strided",
+        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
+    ),
+}
+
+
+class Driver:
+    def __init__(self):
+        self.launches, self.ptx = [], ""
+
+    def __getattr__(self, name):
+        return lambda *arguments: 0
+
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        kinds = [PTX_FORMATS[kind] for kind in re.findall(r"\.param \.(\w+) ", self.ptx)]
+        pointers = zip(kinds, parameters._obj, strict=True)
+        values = [struct.unpack_from(kind, ctypes.string_at(pointer, 8))[0] for kind, pointer in pointers]
+        self.launches.append((config._obj, values))
+        return 0
+
+
+@pytest.fixture
+def driver(monkeypatch, empty_cache):
+    """The device's memory is the host's."""
+    driver, compile_for_cuda, empty_strided = Driver(), internals.compile_for_cuda, torch.empty_strided
+
+    def compile_and_keep(*arguments):
+        (kernel,) = compile_for_cuda(*arguments)
+        driver.ptx = kernel.asm["ptx"]
+        return [kernel]
+
+    monkeypatch.setattr(internals, "compile_for_cuda", compile_and_keep)
+    monkeypatch.setattr(cuda_driver, "_driver", lambda: driver)
+    monkeypatch.setattr(cuda_driver, "context_of", functools.cache(cuda_driver.Context))
+    monkeypatch.setattr(torch, "empty_strided", lambda *a, dtype, device=None: empty_strided(*a, dtype=dtype))
+    for name, answer in {
+        "init": None,
+        "device": contextlib.nullcontext(),
+        "current_device": 0,
+        "current_stream": types.SimpleNamespace(cuda_stream=STREAM),
+        "get_device_capability": (9, 0),
+        "get_device_properties": types.SimpleNamespace(multi_processor_count=132),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    yield driver
+    lazyops.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int16])
+def test_the_kernel_gets_its_arguments_without_torchs_private_calls(driver, monkeypatch, dtype):
+    for path in QUICK:
+        hide(monkeypatch, path)
+    x = torch.ones(5000, dtype=dtype)
+    backend = backends.backend_for("triton", torch.device("cuda", 0))
+    (result,) = Plan(formula_of([(LazyTensor(x) * -77)._node]), backend, False)([x], [-77])
+    ((config, values),) = driver.launches
+    assert values == [x.data_ptr(), result.data_ptr(), -77, 5000, 0, 0]
+    assert f".reqntid {config.block[0]}\n" in driver.ptx and config.grid[0] > 0
+    assert (config.stream, config.attribute_count, result.shape, result.dtype) == (STREAM, 0, x.shape, dtype)
+
+
+@pytest.mark.parametrize("path", QUICK)
+def test_a_private_call_is_taken_only_if_it_agrees_with_the_public_one(driver, monkeypatch, path):
+    name, sound = QUICK[path]
+    for function in (sound, lambda *arguments: -1, lambda *arguments, new: sound(*arguments)):
+        hide(monkeypatch, path, function)
+        assert (getattr(torch_internals.CudaCalls(0), name) is function) == (function is sound)
+
+
+@pytest.mark.gpu
+def test_the_installed_torch_takes_the_quick_calls():
+    calls = cuda_driver.context_of(0).torch
+    assert all(getattr(calls, name) is torch_internals.private(path) for path, (name, _) in QUICK.items())
