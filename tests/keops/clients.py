@@ -111,7 +111,9 @@ def gpytorch_kernels():
             assert_same_with_gradients(lazy(x, y) @ v, dense(x, y) @ v, (x, y, v, *lazy.parameters()), 1e-8)
 
 
-CHECKS = [module_paths, geomloss_losses, geomloss_multiscale, geomloss_transport_plans, gpytorch_kernels]
+CHECKS = [module_paths, geomloss_losses, geomloss_multiscale, geomloss_transport_plans]
+if hasattr(torch.jit, "script"):  # without it, as in torch 2.16, GPyTorch 1.15 cannot be imported
+    CHECKS.append(gpytorch_kernels)
 
 if __name__ == "__main__":
     assert "pykeops" not in sys.modules and "keopscore" not in sys.modules
