@@ -316,7 +316,7 @@ class CustomFunctions:
 
         metaclass: Any = type(Function)
         with self._lock:
-            CustomFunctions._blocks += change
+            type(self)._blocks += change
             if self._blocks:
                 metaclass.__getattribute__ = look_up
             else:

@@ -117,7 +117,11 @@ def test_formulas_take_the_public_route(without, path, use):
 
 def test_the_installed_torch_takes_the_quick_routes():
     found = vars(_torch_internals)
-    assert not [name for name, value in found.items() if name[:2] != "__" and value in (None, False)]
+    assert not [
+        name
+        for name, value in found.items()
+        if name[:2] != "__" and isinstance(value, bool | None) and not value
+    ]
     public = [name for name, value in found.items() if getattr(value, "__name__", "") == "<lambda>"]
     assert public == ["in_forward_mode"] and _torch_internals.in_transform is not found["_refuses_probe"]
 
