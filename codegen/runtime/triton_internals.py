@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-import tempfile
 import threading
 import types
 import warnings
@@ -17,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ import triton
 import triton.language as tl
 
 from codegen.emit.module import Function
-from codegen.runtime import python_code
+from codegen.runtime import python_code, scratch
 from codegen.runtime.cuda_driver import Binary, mismatches
 
 # The interpreter swaps out `triton.language` while it runs.
@@ -103,12 +103,16 @@ def _options(function: Function) -> dict[str, Any]:
 
 def _by_triton_compile(kernels: Mapping[Function, Any], capability: int) -> list[Compiled]:
     """The public route. It gets an empty cache, since Triton would take a damaged entry for a kernel."""
-    with _lock, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = folder
-        results = [
-            triton.compile(_source(kernel, function), _target(capability), _options(function))
-            for function, kernel in kernels.items()
-        ]
+
+    def compile_in(folder: Path) -> list[Any]:
+        with _lock, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = str(folder)
+            return [
+                triton.compile(_source(kernel, function), _target(capability), _options(function))
+                for function, kernel in kernels.items()
+            ]
+
+    results = scratch.run(compile_in)
     return [Compiled(x.name, x.asm, types.SimpleNamespace(**x.metadata._asdict())) for x in results]
 
 
