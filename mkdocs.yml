@@ -46,6 +46,7 @@ nav:
       - benchmarks.md
       - sweeps.md
       - architecture.md
+      - testing.md
   - Notebooks:
       - notebooks/01_max_plus.md
       - notebooks/02_neighbours_and_kmeans.md

@@ -92,6 +92,10 @@ def words_in(state: Sequence[Expr]) -> int:
     return sum(max(each.dtype.itemsize // 4, 1) for each in state)
 
 
+# That of an axis whose length is read from memory. It is beyond any other's, so none is mistaken for it.
+LISTED_POSITION = 64
+
+
 class Limit(NamedTuple):
     """An axis whose length is read from memory. A kernel without that axis runs unless it is zero."""
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from codegen import lowering, staging
+from codegen import ir, lowering, staging
 from codegen.schedule import (
     accuracy,
     blocked,
@@ -20,13 +20,19 @@ from codegen.schedule import (
     windows,
 )
 from codegen.schedule.choice import Refusal
-from codegen.schedule.matrix import mending
+from codegen.schedule.matrix import mending, redo
 from lazyops._evaluation import overlaps
 from lazyops._expansion import selection
 
 
 def _split_at_any_length(choice, *rest, plan=split.plan):
     return plan(replace(choice, min_steps=1, min_parts=2), *rest)
+
+
+def _with_every_third_row(task, axes, doubtful, *rest, whole_rows=redo.whole_rows):
+    rows = axes[-1]
+    is_third = ir.apply("eq", ir.apply("fmod", rows, ir.const(3, rows.dtype)), ir.const(1, rows.dtype))
+    return whole_rows(task, axes, ir.apply("where", is_third, ir.const(1, doubtful.dtype), doubtful), *rest)
 
 
 def _is_tiny(budget, step):
@@ -66,6 +72,8 @@ SETTINGS = {
         (matrix, "MIN_STORED_PAIRS", 0),
         *((staging._Budget, name, _is_tiny) for name in ("is_small", "allows_if_needed")),
     ],
+    # Some sound rows are computed again, as if the guard had doubted them.
+    "doubted": [(redo, "whole_rows", _with_every_third_row)],
     # Doubtful rows are repaired in parts.
     "mended": [(mending, "MIN_PAIRS", 0), (mending, "MIN_TERMS", 64), (mending, "MIN_ROWS", 3)],
     # Windows take their schedule, in blocks that the interpreter runs quickly.

@@ -18,14 +18,14 @@ from codegen.reductions import REDUCTIONS
 
 _ORDERED_SUM = """\
     tree = tl.reshape(terms, (terms.shape[0], {halves}))
-    shape: tl.constexpr = tree.shape
     for axis in tl.static_range({levels}, 0, -1):
         tree = tl.sum(tree, axis, keep_dims=True)
     {result}"""
-# A product with columns would otherwise take the tree's layout, in which one thread has them all.
-_IN_OLD_LAYOUT = (
-    "return tl.reduce(tl.reshape(tl.broadcast_to(tree, shape), terms.shape), 1, {first}, keep_dims=True)"
-)
+# A product with columns would otherwise take the tree's layout, in which one thread has them all. That
+# takes minutes to compile.
+_IN_OLD_LAYOUT = """\
+copies = tl.broadcast_to(tree, (terms.shape[0], {halves}))
+    return tl.reduce(tl.reshape(copies, terms.shape), 1, {first}, keep_dims=True)"""
 
 
 class KernelWriter(ScanWriter):
@@ -156,12 +156,21 @@ class KernelWriter(ScanWriter):
             reduced = self.across_lanes(fold, lanes)
         self.line(f"{', '.join(lanes)} = {reduced}")
 
+    def _columns_follow_from(self, term: Expr, lanes: Var) -> bool:
+        """As in a distance's gradient, where the gap under each term also gives the columns their layout."""
+        task = self.kernel.task
+        if lanes not in task.axes or len(set(term.args)) != 1:
+            return False
+        others = ir.walk(task.values, lambda node: () if node is term.args[0] else node.args)
+        return not any(isinstance(x, Load) and lanes in x.free and not x.free <= {*task.axes} for x in others)
+
     def _ordered_sum(self, fold: Fold) -> str:
         levels, term = self.kernel.blocks[fold.var].bit_length() - 1, fold.operands[0]
-        is_square = len(set(term.args)) == 1 and fold.var in self.kernel.task.axes
         is_alone = self.kernel.shared.isdisjoint(self.kernel.task.axes)
-        result = "return tl.reshape(tree, (terms.shape[0], 1))" if is_square or is_alone else _IN_OLD_LAYOUT
+        keeps_tree = is_alone or self._columns_follow_from(term, fold.var)
+        result = "return tl.reshape(tree, (terms.shape[0], 1))" if keeps_tree else _IN_OLD_LAYOUT
+        halves = ", ".join("2" * levels)
         if result is _IN_OLD_LAYOUT:
-            result = result.format(first=self.merge_function("max", [term]))
-        body = _ORDERED_SUM.format(halves=", ".join("2" * levels), levels=levels, result=result)
+            result = result.format(halves=halves, first=self.merge_function("max", [term]))
+        body = _ORDERED_SUM.format(halves=halves, levels=levels, result=result)
         return self.definitions.add("ordered_sum", ["terms"], [body])

@@ -50,6 +50,7 @@ class ScanWriter(TileWriter):
         # For each loop, the test for its first step.
         self.is_first: dict[Var, str] = {}
         self._relayed_words = 0
+        self._nodes = set(kernel.task.nodes())
 
     def start_carry(self, scan: Fold) -> None:
         initial = REDUCTIONS[scan.reduction].initial(self.kernel.carried(scan, scan.operands))
@@ -65,8 +66,12 @@ class ScanWriter(TileWriter):
         running = (
             self._after_carry(scan, terms) if scan in self.carries else self._after_looking_back(scan, terms)
         )
-        named = self._state("running", running)
-        self.known.update(zip(ir.parts(scan), map(self.text, named), strict=True))
+        read = self._read_parts(scan, ir.parts(scan))
+        self.known.update(zip(read, map(self.text, self._state("running", running)), strict=True))
+
+    def _read_parts(self, scan: Fold, state: State) -> list[Expr]:
+        """The indices of a `cummax`, say, may be read without its values."""
+        return [value for part, value in zip(ir.parts(scan), state, strict=True) if part in self._nodes]
 
     def _state(self, noun: str, values: State) -> list[Expr]:
         self.compute([], named=values, nouns=dict.fromkeys(values, noun))
@@ -125,9 +130,10 @@ class ScanWriter(TileWriter):
 
         if scan.var not in self.kernel.blocks:
             advance(terms)
-            return _like(carry, terms)
+            return self._read_parts(scan, _like(carry, terms))
         within = self._scanned(scan, terms)
-        running = self._state("running", record.continued(is_first, _like(carry, terms), within))
+        running = record.continued(is_first, _like(carry, terms), within)
+        running = self._state("running", self._read_parts(scan, running))
         advance(self._total(scan, terms, within))
         return running
 
@@ -164,7 +170,8 @@ class ScanWriter(TileWriter):
         is_first = ir.symbol(f"({block} == 0)", torch.bool)
         self._send(slot.code, record.continued(is_first, before, total), ends_group.code)
         # Scanning last keeps fewer registers in use while the program waits.
-        return record.continued(is_first, _like(before, terms), within or self._scanned(scan, terms))
+        running = record.continued(is_first, _like(before, terms), within or self._scanned(scan, terms))
+        return self._read_parts(scan, running)
 
     def _send(self, slot: str, state: State, wanted: str) -> None:
         self.compute(state)

@@ -13,7 +13,7 @@ from codegen import ir
 from codegen.formula import SHORT_AXIS
 from codegen.ir import Expr, Fold, Load, Var
 from codegen.loops import Loop, outer_loops
-from codegen.program import Kernel, Program, Task, next_power_of_two
+from codegen.program import LISTED_POSITION, Kernel, Program, Task, next_power_of_two
 from codegen.schedule import access
 from codegen.schedule import columns as column_strips
 from codegen.schedule.choice import Choice, Refusal, Resources
@@ -85,7 +85,8 @@ def kernel(task: Task, rows: Var, columns: Var | None, inner: Iterable[Var]) -> 
     lanes = list(dict.fromkeys([*([] if columns is None else [columns]), *inner]))
     if any(len(node.free.intersection(lanes)) > 1 for node in task.nodes()):
         return None
-    if columns is not None and columns.extent <= MAX_WIDTH:
+    # A list of rows may be shorter than its extent, and so cannot stand for another variable.
+    if columns is not None and columns.extent <= MAX_WIDTH and columns.position != LISTED_POSITION:
         alike = {each for each in lanes if each.extent == columns.extent} - {columns}
         task, lanes = _renamed(task, alike, columns), [each for each in lanes if each not in alike]
     widths = {each: min(next_power_of_two(each.extent), MAX_WIDTH) for each in lanes}

@@ -34,7 +34,16 @@ def with_gradients(case, function, tensors):
     return [x.detach() for x in (*results, *gradients)]
 
 
-class _WithWideTies(Dense):
+class _Reference(Dense):
+    def scan(self, x, name, dim, reverse):
+        """torch's `logcumsumexp` turns a NaN gradient into 0, so a term of 0 carries it."""
+        result = super().scan(x, name, dim, reverse)
+        if name == "logcumsumexp" and x.requires_grad:
+            result = result + super().scan(0 * x.nan_to_num(0, 0, 0), "cumsum", dim, reverse)
+        return result
+
+
+class _WithWideTies(_Reference):
     """Rounded values within 64 ulp of an `amax` may share its gradient."""
 
     def shared(self, x, name, dim, keepdim):
@@ -47,7 +56,7 @@ class _WithWideTies(Dense):
 
 class Oracle:
     def __init__(self, case):
-        self.case, self.spelling, self.tensors = case, Dense("cpu"), case.tensors("cpu")
+        self.case, self.spelling, self.tensors = case, _Reference("cpu"), case.tensors("cpu")
         self.dtypes, self.flag_shapes, self.rounding_steps = {}, {}, set()
         self.numbers = torch.Generator("cpu").manual_seed(0)
         self.native = self._run(self.tensors, self._native_step)

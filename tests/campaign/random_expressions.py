@@ -135,7 +135,9 @@ class _Generator:
         for move in [*self.random.choices(moves, k=count), ending][: count + (count > 0)]:
             x = self.attempt(move, x) or self.attempt(move, x) or x
         outputs = (self.choice([*self.steps, x]), x) if self.fused and self.chance(0.4) else (x,)
-        settings = tuple(dict.fromkeys(self.settings))
+        # With nothing stored, a scan whose single row outgrows a strip takes quadratic time.
+        is_long = any(size > 600 for value in self.values.values() for size in value.shape)
+        settings = tuple(x for x in dict.fromkeys(self.settings) if not (is_long and x == "small_budget"))
         case = pruned(Case(self.leaves, self.steps, outputs, self.fused, self.chance(0.4), settings))
         return case._replace(gradient=case.gradient and self.is_differentiable(case))
 
@@ -192,7 +194,12 @@ class _Generator:
         return self.random.randrange(-len(self.shape(x)), len(self.shape(x)))
 
     def lengths(self, *kinds):
-        lengths = [self.choice(kind) for kind in kinds]
+        """Equal lengths are common, since a schedule may take one axis for another."""
+        lengths = []
+        for kind in kinds:
+            known = [n for leaf in self.leaves.values() for n in leaf.shape] + lengths
+            again = [n for n in known if n in kind and n > 1]
+            lengths.append(self.choice(again if again and self.chance(0.3) else kind))
         if math.prod(lengths) > MAX_ELEMENTS:
             raise Unsuitable
         return lengths
@@ -221,13 +228,13 @@ class _Generator:
 
     def matrix(self):
         points = self.pairs(*self.lengths(EDGES[5:10], EDGES[5:], [17, 20, 32, 33, 64, 65]), "float32")
-        self.settings += ["small_matrices"] + ["mended"] * self.chance(0.4)
+        self.settings += ["small_matrices", *(x for x in ("mended", "doubted") if self.chance(0.4))]
         text = self.choice(["((X - Y) ** 2).sum(-1, **L) / 32", "(X * Y).sum(-1, **L) / 8"])
         return self.over_pairs(self.step(text, "always", **points))
 
     def vectors(self):
         points = self.pairs(*self.lengths(SHORT + EDGES, EDGES, EDGES[2:]))
-        self.settings += ["only_vectors"] * self.chance(0.7)
+        self.settings += self.choice([[], ["only_vectors"], ["only_vectors"], ["small_matrices", "doubted"]])
         return self.over_pairs(self.step("(X - Y).abs().sum(-1, **L) / 16", "always", **points))
 
     def over_pairs(self, x):
@@ -308,7 +315,9 @@ class _Generator:
         return self.step(f"topk(X, {k}, D, {self.chance(0.5)})[{self.random.randint(0, 1)}]", X=x, D=dim)
 
     def matmul(self, x):
-        shape = [*self.shape(x)[-1:], self.choice(SHORT + EDGES[:8])][: self.random.randint(1, 2)]
+        if self.values[x].dtype == torch.bool:  # which torch takes only if it is empty
+            raise Unsuitable
+        shape = [*self.shape(x)[-1:], *self.lengths(SHORT + EDGES[:11])][: self.choice([1, 2, 2])]
         other = self.leaf(shape, str(self.values[x].dtype).removeprefix("torch."))
         return self.step("X.matmul(Y, **L)", "off grid", X=x, Y=other)
 

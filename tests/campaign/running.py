@@ -1,5 +1,7 @@
 """Runs a case through lazyops, under its settings and then with no tuned schedule, and judges both."""
 
+import math
+
 import pytest
 import torch
 
@@ -9,20 +11,18 @@ from tests import sanitizer, thresholds
 from tests.campaign.judging import Oracle, with_gradients
 from tests.oracle import assert_same
 
-MOST_INTERPRETED_ACCESSES = 4000
 
-
-def check(case, target, oracle=None):
+def check(case, target, oracle=None, most_accesses=math.inf):
     """Returns the kinds of kernel that ran, and the share of elements that the oracle could decide."""
     oracle = oracle or Oracle(case)
-    results, kernels = _run(case, target[1], case.settings)
+    results, kernels = _run(case, target[1], case.settings, most_accesses)
     decided = oracle.check(results)
     if kernels & ({"matrix", *gpu.TUNED} if target[0] == "triton" else {"product"}):
-        oracle.check(_run(case, target[1], (*case.settings, "general"))[0])
+        oracle.check(_run(case, target[1], (*case.settings, "general"), most_accesses)[0])
     return kernels, decided
 
 
-def _run(case, device, settings):
+def _run(case, device, settings, most_accesses):
     tensors, kernels = case.tensors(device), set()
 
     def noting(schedule):
@@ -35,7 +35,7 @@ def _run(case, device, settings):
 
     with pytest.MonkeyPatch.context() as patch, torch.device("cpu"):
         thresholds.apply(patch, *settings)
-        sanitizer.install(patch, MOST_INTERPRETED_ACCESSES)
+        sanitizer.install(patch, most_accesses)
         for pipeline in (gpu, cpu, blocked):
             patch.setattr(pipeline, "schedule", noting(pipeline.schedule))
         try:

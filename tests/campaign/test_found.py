@@ -19,6 +19,15 @@ CASES = {
         fused=True,
         gradient=True,
     ),
+    "the doubtful rows are columns, as many as the coordinates": Case(
+        {"x0": Leaf((33, 1, 40)), "x1": Leaf((33, 40), seed=1), "x2": Leaf((33, 40), seed=2)},
+        {
+            "t3": Step("(x0 - x1).abs().sum(-1, **L) / -16", "always"),
+            "t4": Step("t3.softmax(1).matmul(x2, **L)", "always"),
+        },
+        ("t4",),
+        settings=("small_matrices", "doubted"),
+    ),
 }
 
 

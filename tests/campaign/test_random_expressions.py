@@ -13,13 +13,14 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*degrees of freedom"),
 ]
 
+MOST_INTERPRETED_ACCESSES = 4000
 SHRINKING_SECONDS = float(os.environ.get("LAZYOPS_TEST_SHRINKING", 30))
 
 
 def failure(case, target):
     oracle = Oracle(case)
     try:
-        check(case, target, oracle)
+        check(case, target, oracle, MOST_INTERPRETED_ACCESSES)
     except (Exception, pytest.skip.Exception) as error:
         return error
     return None
@@ -30,7 +31,7 @@ def test_matches_dense_torch(target, seed, record_property):
     case = random_case(seed)
     oracle = Oracle(case)
     try:
-        kernels, decided = check(case, target, oracle)
+        kernels, decided = check(case, target, oracle, MOST_INTERPRETED_ACCESSES)
     except Exception as error:
         kind = type(error)
         case = shrunk(case, lambda smaller: type(failure(smaller, target)) is kind, SHRINKING_SECONDS)

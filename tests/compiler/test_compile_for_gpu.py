@@ -147,6 +147,14 @@ def test_both_passes_under_a_block_mask(programs, height, length, width, name):
         assert name in compiled_module(triton_module.emit(program))
 
 
+@pytest.mark.parametrize("term", [torch.abs, torch.square])
+def test_a_softmax_with_as_many_columns_as_coordinates_leaves_the_trees_layout(term):
+    """In that layout its kernels would take minutes to compile."""
+    y = empty(10**5, 64)
+    mean = (-term(empty(10**5, 1, 64) - y).sum(-1, lazy=True)).softmax(1).matmul(y, lazy=True)
+    assert "tl.broadcast_to(tree" in mean.source()
+
+
 def test_a_mended_sum():
     total = (-empty(10**5, 1, 32).sqdist(empty(10**5, 32))).exp().sum(1, lazy=True)
     assert "mend" in compiled(total)

@@ -24,10 +24,8 @@ def small_windows(monkeypatch, empty_cache):
     assert in_runs.called
 
 
-def strided(shape, strides):
-    return torch.randn(1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))).as_strided(
-        shape, strides
-    )
+def strided(shape, strides, make=torch.randn):
+    return make(1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))).as_strided(shape, strides)
 
 
 def names(program):

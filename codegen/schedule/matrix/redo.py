@@ -8,11 +8,8 @@ from typing import NamedTuple
 
 from codegen import ir
 from codegen.ir import Expr, Load, Var
-from codegen.program import Kernel, Limit, Task, dense_buffer
+from codegen.program import LISTED_POSITION, Kernel, Limit, Task, dense_buffer
 from codegen.schedule import access
-
-# Beyond the position of any other axis, so that no temporary's axis is mistaken for the listed rows.
-_LISTED_ROWS = 64
 
 
 class Step(NamedTuple):
@@ -42,7 +39,7 @@ def listed(task: Task, axes: Sequence[Var], doubtful: Expr) -> Listed:
     first = ir.load(table, [*batch, ir.const(0, rows.dtype)])
     appending = Task(tuple(axes), (first, *counts), (doubtful,), "append")
 
-    place = ir.var(0, _LISTED_ROWS, rows.extent, rows.dtype)
+    place = ir.var(0, LISTED_POSITION, rows.extent, rows.dtype)
     row = ir.load(table, [*batch, place])
     return Listed(
         emptied=[*counts, ir.load(table, axes)] if batch else counts,
