@@ -8,6 +8,7 @@ from codegen.runtime import c_compiler
 from codegen.runtime.backends import backend_for, triton_is_installed
 from lazyops._evaluation import plans
 from tests import sanitizer, thresholds
+from tests.sampling import IS_THOROUGH, sampled
 
 TARGETS = [
     pytest.param(("torch", "cpu"), id="torch-cpu"),
@@ -16,21 +17,6 @@ TARGETS = [
     pytest.param(("triton", "cuda"), id="triton-cuda", marks=pytest.mark.gpu),
     pytest.param(("c", "cpu"), id="c-cpu"),
 ]
-
-
-# To save time, the slow backends take only every so many of the random formulas, and tests of the graph alone
-# use the backend that compiles nothing. LAZYOPS_TEST_SEEDS or LAZYOPS_TEST_ALL turns both off.
-IS_THOROUGH = bool(os.environ.get("LAZYOPS_TEST_ALL") or os.environ.get("LAZYOPS_TEST_SEEDS"))
-SEED_STEPS = {("triton", "cpu"): 5, ("c", "cpu"): 7}
-COMPILED_SEED_STEP = 2
-
-
-def _is_sampled_out(item):
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if item.path.name == "test_compile_for_gpu.py":
-        return parameters.get("seed", 0) % COMPILED_SEED_STEP != 0
-    is_random = item.path.name in ("test_random_expressions.py", "test_random_gradients.py")
-    return is_random and parameters.get("seed", 0) % SEED_STEPS.get(parameters.get("target"), 1) != 0
 
 
 def pytest_configure(config):
@@ -42,7 +28,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if IS_THOROUGH or not _is_sampled_out(item)]
+    items[:] = items if IS_THOROUGH else sampled(items)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -87,6 +73,7 @@ def triton_target(request):
 
 @pytest.fixture
 def any_backend(request):
+    """To save time, tests of the graph alone use the backend that compiles nothing."""
     with lazyops.options(backend=None if IS_THOROUGH or "target" in request.fixturenames else "torch"):
         yield
 

@@ -166,11 +166,13 @@ class KernelWriter(LaneWriter):
             self.known.update(zip(ir.parts(scan), map(self.text, running), strict=True))
             return
         self.hold([term for term in scan.operands if not _is_read(term)])
-        arrays = [self.declare("running", value.dtype, self.kernel.blocks[scan.var]) for value in running]
+        nodes = set(self.kernel.task.nodes())
+        read = {part: value for part, value in zip(ir.parts(scan), running, strict=True) if part in nodes}
+        arrays = [self.declare("running", x.dtype, self.kernel.blocks[scan.var]) for x in read.values()]
         with self.computing(_without(update, carry), in_lanes=True, pragma=None):
             self.set_all(places, update)
-            self.set_all(arrays, running)
-        self.known.update(zip(ir.parts(scan), arrays, strict=True))
+            self.set_all(arrays, list(read.values()))
+        self.known.update(zip(read, arrays, strict=True))
 
     def _store(self) -> None:
         task = self.kernel.task

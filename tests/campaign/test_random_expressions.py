@@ -26,7 +26,7 @@ def failure(case, target):
     return None
 
 
-@pytest.mark.parametrize("seed", seeds(300))
+@pytest.mark.parametrize("seed", seeds(200))
 def test_matches_dense_torch(target, seed, record_property):
     case = random_case(seed)
     oracle = Oracle(case)

@@ -11,8 +11,8 @@ import torch
 import lazyops
 from lazyops import LazyTensor
 from lazyops.solvers import ConvergenceWarning, cg
-from tests.conftest import IS_THOROUGH
 from tests.oracle import assert_same, check
+from tests.sampling import IS_THOROUGH
 
 NAN, INF = math.nan, math.inf
 
