@@ -247,6 +247,8 @@ class _Generator:
             x = self.step(f"X.where({mask}, {self.choice(['0', '0', 'inf', '-inf'])})", X=x)
         dim = self.choice([-1, -1, -2])
         if self.chance(0.15):
+            if "blocks" in self.steps[x].text and self.values[x].eq(-math.inf).all(-1).any():
+                raise Unsuitable  # a row with no terms gives 0, where a dense mask gives NaN
             return self.matmul(self.step("X.softmax(-1)", "always", X=x))
         if self.chance(0.5):
             return self.step(REDUCTIONS, X=x, D=dim)
