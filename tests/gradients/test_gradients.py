@@ -118,6 +118,8 @@ def test_a_distance_has_slope_zero_at_zero(target, p):
         torch.sign,
         torch.floor,
         lambda x: x.clamp(0, 1),
+        lambda x: x.half().clamp(max=0.5).double(),
+        lambda x: x.clamp(min=x.flip(0)),
         lambda x: x**0,
         lambda x: x**1.5,
         lambda x: x.maximum(1 - x),

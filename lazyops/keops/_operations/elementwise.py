@@ -104,7 +104,7 @@ OPERATIONS = {
     "XLogX": _mapping("f", lambda x: apply("xlogy", x, x)),
     "SinXDivX": _mapping("f", _sin_over_argument),
     "Step": _mapping("f", lambda x: _is("ge", x, constant(0, x))),
-    "ReLU": _mapping("f", lambda x: apply("clamp_min", x, constant(0, x))),  # whose slope at 0 is 1
+    "ReLU": _mapping("f", lambda x: where(apply("lt", x, constant(0, x)), constant(0, x), x)),  # slope 1 at 0
     "IfElse": _mapping("fff", lambda x, a, b: where(apply("ge", x, constant(0, x)), a, b)),
     "Clamp": _mapping("fff", _clamped),
     "ClampInt": _mapping("fnn", lambda x, low, high: _clamped(x, constant(low, x), constant(high, x))),
