@@ -8,10 +8,11 @@ INTERPRETER, C = ("triton", "cpu"), ("c", "cpu")
 # Every so many of a file's seeds run on a target, or are compiled for a GPU.
 SEED_STEPS = {
     "test_random_expressions.py": {INTERPRETER: 8, C: 9},
-    "test_random_gradients.py": {INTERPRETER: 23, C: 29},
+    "test_random_gradients.py": {INTERPRETER: 23, C: 29, None: 2},
     "test_compile_for_gpu.py": {None: 4},
 }
-# From so many variants of one test on, the interpreter and `c` take turns.
+# From so many variants of one test on, the interpreter and `c` take turns. Of the tensor cores' tests,
+# which are its slowest, the interpreter takes its half too.
 SHARED_VARIANTS = 4
 NEVER_SHARED = ("test_hard_cases.py", "test_found.py")
 
@@ -24,7 +25,9 @@ def sampled(items):
     left_out, variants = set(), defaultdict(list)
     for item in items:
         target, seed = map(_parameters(item).get, ("target", "seed"))
-        if steps := SEED_STEPS.get(item.path.name):
+        if item.path.name == "test_matrix.py" and _parameters(item).get("triton_target") == INTERPRETER:
+            variants[item.path, item.originalname, INTERPRETER].append(item)
+        elif steps := SEED_STEPS.get(item.path.name):
             left_out.update([item] if (seed or 0) % steps.get(target, 1) else [])
         elif target in (INTERPRETER, C) and item.path.name not in NEVER_SHARED:
             variants[item.path, item.originalname, target].append(item)

@@ -11,12 +11,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from lazyops import _torch_internals
 from lazyops._graph import Node
 from lazyops._graph.elementwise import widened
 from lazyops._methods.expression import Expression
+from lazyops._torch_kinks import CLAMP_AT_A_NUMBER, CLAMP_AT_A_TENSOR
 
 Slope = Sequence[Expression | float] | Callable[[Expression], Expression] | None
 
@@ -39,23 +37,11 @@ def _winning(a: Expression, b: Expression, loses: Expression) -> Slope:
     return lambda gradient: (gradient * 0.5).where(a == b, gradient).where(~loses, 0)
 
 
-def _slope_at_a_bound(bound: Any) -> float:
-    """torch 2.13 gives 1. Later ones give 0 at a number, and share the gradient with a tensor."""
-    with _torch_internals.recording_gradients(True):
-        x = torch.zeros(1, device="cpu", requires_grad=True)
-        node: Any = x.clamp_min(bound).grad_fn
-        slopes = node(torch.ones(1, device="cpu"))  # without the engine, which would start threads
-    return float((slopes[0] if isinstance(slopes, tuple) else slopes).detach())
-
-
-_AT_A_NUMBER, _AT_A_TENSOR = _slope_at_a_bound(0), _slope_at_a_bound(torch.tensor(0.0, device="cpu"))
-
-
 def _clamping(x: Expression, bound: Expression, inside: Expression, outside: Expression) -> Sequence[Slope]:
     given = bound._node
     while given.kind == "map" and given.attr == "cast":
         given = given.operands[0]
-    share = _AT_A_NUMBER if given.kind in ("scalar", "constant") else _AT_A_TENSOR
+    share = CLAMP_AT_A_NUMBER if given.kind in ("scalar", "constant") else CLAMP_AT_A_TENSOR
     if share == 0.5:
         return _winning(x, bound, loses=outside), _winning(x, bound, loses=inside)
     return _only(inside | (x == bound) if share else inside), _only(outside)

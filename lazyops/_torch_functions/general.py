@@ -17,6 +17,7 @@ from lazyops._graph.shapes import axis_of, broadcast
 from lazyops._methods.expression import Expression, node_of, operand_of
 from lazyops._methods.reductions import Reducible, ValuesAndIndices
 from lazyops._methods.views import integers
+from lazyops._torch_kinks import FMAX_AT_A_TIE
 
 Lazy = Any
 
@@ -140,6 +141,13 @@ def _meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Lazy, ...]:
     return _broadcast_tensors(*placed)
 
 
+def _ignoring_nan(a: Any, other: Any, a_wins: Any, shared: Any) -> Any:
+    """`shared` is the winner too, but splits the gradient at a tie."""
+    if FMAX_AT_A_TIE == 1:
+        return a.where(a_wins | other.isnan(), other)
+    return a.where(other.isnan(), shared.where(~a.isnan(), other))
+
+
 def _isclose(a: Lazy, other: Lazy, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Lazy:
     if not a.dtype.is_floating_point or a.dtype is not other.dtype:
         raise Unsupported("it needs floats of one dtype")
@@ -261,8 +269,8 @@ LAZY: dict[str, Callable[..., Any]] = {
     "addcmul": _added(operator.mul),
     "addcdiv": _added(operator.truediv),
     "lerp": _lerp,
-    "fmax": lambda a, other: a.where((a >= other) | other.isnan(), other),
-    "fmin": lambda a, other: a.where((a <= other) | other.isnan(), other),
+    "fmax": lambda a, other: _ignoring_nan(a, other, a >= other, a.maximum(other)),
+    "fmin": lambda a, other: _ignoring_nan(a, other, a <= other, a.minimum(other)),
     "isclose": _isclose,
     "isposinf": lambda x: x == math.inf,
     "isneginf": lambda x: x == -math.inf,
