@@ -28,6 +28,15 @@ CASES = {
         ("t4",),
         settings=("small_matrices", "doubted"),
     ),
+    "a comparison hides the NaN that the tensor cores make of an infinity": Case(
+        {"x0": Leaf((33, 1, 33)), "x1": Leaf((1, 33, 33), data="inf"), "x3": Leaf((1, 33))},
+        {
+            "t2": Step("(x0 * x1).sum(-1, **L) / 8", "always"),
+            "t5": Step("(t2 >= x3).logsumexp(-1, True, **L)", "always"),
+        },
+        ("t5",),
+        settings=("small_matrices",),
+    ),
 }
 
 

@@ -79,6 +79,9 @@ class Sensitivity:
                 change = _change(value, each, may_be_infinite=is_key or is_exponent)
                 if each.inner.is_distance and not is_key:
                     change = ir.apply("where", _is_unresolved(each), number(math.inf), change)
+                if _may_hide_nan(value, each.inner.value):
+                    is_nan = ir.apply("ne", each.inner.value, each.inner.value)
+                    change = ir.apply("where", is_nan, number(math.inf), change)
                 factors, is_uneven = [change], True
             moves.append([f if f is each.spread else ir.apply("abs", f) for f in factors])
         if not moves:
@@ -161,6 +164,17 @@ def _sum(first: Factors, second: Factors) -> Factors:
         return first or second
     common = [factor for factor in dict.fromkeys(first) if factor in second]
     return [*common, total(product(_without(side, common)) for side in (first, second))]
+
+
+def _may_hide_nan(value: Expr, start: Expr) -> bool:
+    """The halves of an infinite operand give NaN, which elsewhere reaches the error by itself."""
+    reached = {start}
+    for node in ir.walk([value], lambda node: () if node is start else node.args):
+        if node is not start and not reached.isdisjoint(node.args):
+            if not node.dtype.is_floating_point or ir.is_op(node, "sign", "pow"):
+                return True
+            reached.add(node)
+    return False
 
 
 def _is_unresolved(source: Approximation) -> Expr:
