@@ -76,9 +76,8 @@ _JUDGE = """\
     rank, _ = {threshold}(hopes, n, k)
     rank = {flip}rank
     kth = tl.where(rank < 0, -rank | (-{worst} - 1), rank).to(tl.float32, bitcast=True)
-    slack = tl.load(slack)
-    rank = {rank}(kth {away} slack)
-    return (slack != slack) | (kth != kth) | ({count}(hopes, n, rank) > room)"""
+    edge = kth {away} tl.load(slack)
+    return (edge != edge) | ({count}(hopes, n, {rank}(edge)) > room)"""
 
 
 class SelectionWriter(TileWriter):

@@ -37,6 +37,15 @@ CASES = {
         ("t5",),
         settings=("small_matrices",),
     ),
+    "the k-th best bound and its slack are both infinite": Case(
+        {"x0": Leaf((33, 1, 33), data="normal"), "x1": Leaf((1, 40, 33), data="inf", seed=1)},
+        {
+            "t2": Step("(x0 * x1).sum(-1, **L) / 8", "always"),
+            "t4": Step("topk(t2.nan_to_num(1.0, 9.0, -3.0), 3, -1, True)[0]"),
+        },
+        ("t4",),
+        settings=("small_matrices",),
+    ),
 }
 
 
