@@ -6,6 +6,7 @@ Build them with the functions below. Expressions are DAGs and may be deep: walks
 
 from __future__ import annotations
 
+import math
 import operator
 import threading
 import weakref
@@ -328,7 +329,7 @@ def linear_terms(index: Expr, roughly: bool = False) -> dict[Var, int] | None:
             continue
         elif op == "add":
             stack += [(arg, factor) for arg in node.args]
-        elif op == "mul" and isinstance(node.args[1], Const | Size):
+        elif op == "mul" and isinstance(node.args[1], Const | Size) and math.isfinite(node.args[1].value):
             stack.append((node.args[0], factor * int(node.args[1].value)))
         elif not roughly:
             return None

@@ -175,6 +175,15 @@ def test_wrong_options_are_named(keywords, error, message):
         solve(x, x, torch.randn(5, 2), **keywords)
 
 
+def test_an_infinite_constant_is_a_factor(target):
+    x, y = torch.rand(4, 1) + 1, torch.rand(50, 1) + 1
+    assert (
+        Genred("(x + y) * IntCst(1e400) * IntInv(4)", ["x = Vi(1)", "y = Vj(1)"], axis=1)(x, y)
+        .isposinf()
+        .all()
+    )
+
+
 def test_a_device_may_stand_for_its_number():
     x = torch.randn(4, 1)
     assert_close(Genred("x", ["x = Vi(1)"], axis=1)(x, device_id=torch.device("cpu")), x)
