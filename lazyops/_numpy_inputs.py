@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
+from codegen import formula
 from lazyops._errors import DTypeError
 
 KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
@@ -103,7 +104,7 @@ def _copied(array: np.ndarray) -> torch.Tensor:
     step = math.gcd(*array.strides)
     if step and min(array.strides) >= 0 and array.size:
         steps = [stride // step for stride in array.strides]
-        span = 1 + sum((size - 1) * each for size, each in zip(array.shape, steps, strict=True))
+        span = formula.span(array.shape, steps)
         if span < distinct.size:
             return _converted(as_strided(array, (span,), (step,))).as_strided(array.shape, steps)
     return _converted(distinct).expand(array.shape)

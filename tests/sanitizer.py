@@ -12,8 +12,8 @@ import threading
 import numpy as np
 import pytest
 
-from codegen.ir import Buffer
-from codegen.runtime import backends
+from codegen import formula
+from codegen.runtime import backends, stages
 
 # The interpreter's methods, with the positions of their pointers and their mask.
 ACCESSES = {"create_masked_load": (1, 2), "create_masked_store": (1, 3), "create_atomic_rmw": (2, 4)}
@@ -38,8 +38,8 @@ def _poisoned(tensor):
 
 
 def _extent(buffer, address):
-    last = sum((int(n) - 1) * int(stride) for n, stride in zip(buffer.shape, buffer.strides, strict=True))
-    return address, address + (last + 1) * buffer.dtype.itemsize
+    elements = formula.span(list(map(int, buffer.shape)), list(map(int, buffer.strides)))
+    return address, address + elements * buffer.dtype.itemsize
 
 
 def _check_accesses(monkeypatch, most_accesses):
@@ -47,7 +47,7 @@ def _check_accesses(monkeypatch, most_accesses):
     in_turn, accesses, running = backends._in_turn, itertools.count(), threading.local()
 
     def with_extents(function, call):
-        buffers = [value for value in call.arguments.values() if isinstance(value, Buffer)]
+        buffers = stages.buffers_of(call)
         # The length of a `nonzero` is known only when it is allocated.
         results = call.kernel.task.writes() if call.kernel.count else ()
 

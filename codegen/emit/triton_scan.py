@@ -5,6 +5,7 @@ No lane needs a mask, since those past the end reach only later ones.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -50,7 +51,10 @@ class ScanWriter(TileWriter):
         # For each loop, the test for its first step.
         self.is_first: dict[Var, str] = {}
         self._relayed_words = 0
-        self._nodes = set(kernel.task.nodes())
+
+    @functools.cached_property
+    def _nodes(self) -> set[Expr]:
+        return set(self.kernel.task.nodes())
 
     def start_carry(self, scan: Fold) -> None:
         initial = REDUCTIONS[scan.reduction].initial(self.kernel.carried(scan, scan.operands))

@@ -141,11 +141,11 @@ def _meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Lazy, ...]:
     return _broadcast_tensors(*placed)
 
 
-def _ignoring_nan(a: Any, other: Any, a_wins: Any, shared: Any) -> Any:
-    """`shared` is the winner too, but splits the gradient at a tie."""
+def _ignoring_nan(wins: Callable[[Lazy, Lazy], Lazy], extreme: str, a: Lazy, other: Lazy) -> Lazy:
+    """The method `extreme` gives the winner too, but splits the gradient at a tie."""
     if FMAX_AT_A_TIE == 1:
-        return a.where(a_wins | other.isnan(), other)
-    return a.where(other.isnan(), shared.where(~a.isnan(), other))
+        return a.where(wins(a, other) | other.isnan(), other)
+    return a.where(other.isnan(), getattr(a, extreme)(other).where(~a.isnan(), other))
 
 
 def _isclose(a: Lazy, other: Lazy, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Lazy:
@@ -269,8 +269,8 @@ LAZY: dict[str, Callable[..., Any]] = {
     "addcmul": _added(operator.mul),
     "addcdiv": _added(operator.truediv),
     "lerp": _lerp,
-    "fmax": lambda a, other: _ignoring_nan(a, other, a >= other, a.maximum(other)),
-    "fmin": lambda a, other: _ignoring_nan(a, other, a <= other, a.minimum(other)),
+    "fmax": lambda a, other: _ignoring_nan(operator.ge, "maximum", a, other),
+    "fmin": lambda a, other: _ignoring_nan(operator.le, "minimum", a, other),
     "isclose": _isclose,
     "isposinf": lambda x: x == math.inf,
     "isneginf": lambda x: x == -math.inf,

@@ -1,7 +1,6 @@
 """A formula with its inputs and settings, as plain data whose repr can be pasted into a test."""
 
 import math
-import operator
 import random
 import re
 from typing import NamedTuple
@@ -206,7 +205,7 @@ class Lazy(Dense):
         return lazyops.block_mask(*(x.to(self.device) for x in _blocks(rows, columns, seed)))
 
     def best(self, x, name, dim, keepdim):
-        return operator.methodcaller(f"{name}_arg{name}", dim, keepdim, lazy=True)(x)
+        return getattr(x, f"{name}_arg{name}")(dim, keepdim, lazy=True)
 
     def topk(self, x, k, dim, largest):
         return x.topk(k, dim, largest, lazy=True)
