@@ -23,6 +23,7 @@ from codegen.runtime.stages import Place
 from codegen.runtime.torch_internals import CudaCalls
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_OUT_OF_MEMORY = 2
 # Triton appends pointers to scratch memory, which our kernels never use.
 _SCRATCH_POINTERS = 2
 
@@ -79,7 +80,16 @@ def _check(status: int) -> None:
     if status:
         message = ctypes.c_char_p()
         _driver().cuGetErrorString(status, ctypes.byref(message))
-        raise RuntimeError(f"CUDA driver error {status}: {(message.value or b'unknown').decode()}")
+        kind = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
+        raise kind(f"CUDA driver error {status}: {(message.value or b'unknown').decode()}")
+
+
+def _recover(status: int, function: Callable[..., int], arguments: Sequence[Any]) -> None:
+    """The driver needs memory for code and for spilled registers, and torch may have cached it all."""
+    if status == _OUT_OF_MEMORY and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.empty_cache()
+        status = function(*arguments)
+    _check(status)
 
 
 class _Answer(threading.local):
@@ -127,8 +137,11 @@ class LoadedKernel:
         self.binary = binary
         module, self.handle = ctypes.c_void_p(), ctypes.c_void_p()
         with context_of(device).made_current():
-            _check(_driver().cuModuleLoadData(ctypes.byref(module), binary.cubin))
-            _check(_driver().cuModuleGetFunction(ctypes.byref(self.handle), module, binary.name.encode()))
+            for function, *arguments in (
+                (_driver().cuModuleLoadData, ctypes.byref(module), binary.cubin),
+                (_driver().cuModuleGetFunction, ctypes.byref(self.handle), module, binary.name.encode()),
+            ):
+                _recover(function(*arguments), function, arguments)
             _check(
                 _driver().cuFuncSetAttribute(self.handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
             )
@@ -170,6 +183,6 @@ def launcher(
                 configured = stream
             for each in launches:
                 if status := launch_kernel(*each):
-                    _check(status)
+                    _recover(status, launch_kernel, each)
 
     return launch

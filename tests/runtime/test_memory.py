@@ -147,63 +147,57 @@ def test_temporaries_count_against_what_a_container_has_left(monkeypatch, empty_
     lazyops.cache_clear()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="limits Linux's address space")
-def test_the_cpu_is_usable_after_it_has_run_out_of_memory():
-    script = """
-        import gc, re, resource, torch, lazyops
-        gc.disable()
+# Each defines `in_use()` and `limit(room)`, which allows so many more bytes, or any number for None.
+LIMITING = {
+    "cpu": """
+        import re, resource
+        usual = resource.getrlimit(resource.RLIMIT_AS)
 
-        def mapped():
+        def in_use():
             return 1024 * int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1])
 
-        x = torch.ones(2**21, dtype=torch.float64, requires_grad=True)
-        lazy, n = lazyops.LazyTensor(x), len(x)
-        twice = lambda: lazy.cumsum(0, lazy=True).flip(0).cumsum(0)
+        def limit(room):
+            resource.setrlimit(resource.RLIMIT_AS, (in_use() + room, usual[1]) if room else usual)
+    """,
+    "cuda": """
+        from torch import cuda
+        in_use = cuda.memory_allocated
+
+        def limit(room):
+            cuda.empty_cache()
+            capacity = cuda.mem_get_info()[1]
+            cuda.set_per_process_memory_fraction((cuda.memory_reserved() + room) / capacity if room else 1.0)
+    """,
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits Linux's address space")
+@pytest.mark.parametrize(
+    ("device", "backend"),
+    [("cpu", "c"), *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in ("triton", "torch"))],
+)
+def test_a_device_is_usable_after_it_has_run_out_of_memory(device, backend):
+    """In a new process, whose allocator has no gaps that earlier tests have left."""
+    script = f"""{LIMITING[device]}
+        import gc, torch, lazyops
+        gc.disable()
+        n = {2**24 if device == "cuda" else 2**21}
+        x = torch.ones(n, dtype=torch.float64, device="{device}", requires_grad=True)
+        twice = lambda: lazyops.LazyTensor(x).cumsum(0, lazy=True).flip(0).cumsum(0)
         total, ones = twice(), torch.ones_like(x)
         gradient = lambda: torch.autograd.grad(total, x, ones, retain_graph=True)[0]
-        limits = resource.getrlimit(resource.RLIMIT_AS)
         for call, position in ((twice, -1), (gradient, 0)):
             call()
             for share, cause in ((0.5, "lazy=True"), (1.5, "temporaries")):
-                before = mapped()
-                resource.setrlimit(resource.RLIMIT_AS, (before + int(share * x.nbytes), limits[1]))
+                before = in_use()
+                limit(int(share * x.nbytes))
                 try:
                     call()
                 except lazyops.ResultTooLargeError as error:
-                    print(cause in str(error), mapped() - before < x.nbytes / 4)
-                resource.setrlimit(resource.RLIMIT_AS, limits)
+                    print(cause in str(error), in_use() - before < x.nbytes / 4)
+                limit(None)
                 assert call()[position] == n * (n + 1) // 2
     """
     # With a fixed threshold, what is freed goes back to the system.
-    output = run_python(script, OMP_NUM_THREADS="1", MALLOC_MMAP_THRESHOLD_="65536")
+    output = run_python(script, OMP_NUM_THREADS="1", MALLOC_MMAP_THRESHOLD_="65536", LAZYOPS_BACKEND=backend)
     assert output.split() == ["True"] * 8
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton", "torch"])
-@pytest.mark.parametrize(("share", "cause"), [(0.5, "lazy=True"), (1.5, "temporaries")])
-def test_a_gpu_is_usable_after_it_has_run_out_of_memory(no_collector, backend, share, cause):
-    x = torch.ones(2**24, dtype=torch.float64, device="cuda", requires_grad=True)
-
-    def twice():
-        with lazyops.options(backend=backend):
-            return LazyTensor(x).cumsum(0, lazy=True).flip(0).cumsum(0)
-
-    total, ones, capacity = twice(), torch.ones_like(x), torch.cuda.mem_get_info()[1]
-    for call, position in (
-        (twice, -1),
-        (lambda: torch.autograd.grad(total, x, ones, retain_graph=True)[0], 0),
-    ):
-        call()
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_allocated()
-        torch.cuda.set_per_process_memory_fraction(
-            (torch.cuda.memory_reserved() + share * x.nbytes) / capacity
-        )
-        try:
-            with pytest.raises(lazyops.ResultTooLargeError) as caught:
-                call()
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0)
-        assert cause in str(caught.value) and torch.cuda.memory_allocated() == before
-        assert call()[position] == len(x) * (len(x) + 1) // 2

@@ -86,6 +86,21 @@ def test_the_kernel_gets_its_arguments_without_torchs_private_calls(driver, monk
     assert (config.stream, config.attribute_count, result.shape, result.dtype) == (STREAM, 0, x.shape, dtype)
 
 
+@pytest.mark.parametrize("name", ["cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernelEx"])
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_the_driver_gets_the_memory_that_torch_has_cached(driver, monkeypatch, name, is_cached):
+    for path in QUICK:
+        hide(monkeypatch, path)
+    function, freed, x = getattr(driver, name), [], torch.ones(5000)
+    monkeypatch.setattr(driver, name, lambda *arguments: function(*arguments) if any(freed) else 2)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append(is_cached))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    backend = backends.backend_for("triton", torch.device("cuda", 0))
+    with contextlib.nullcontext() if is_cached else pytest.raises(torch.OutOfMemoryError):
+        Plan(formula_of([(LazyTensor(x) * -77)._node]), backend, False)([x], [-77])
+    assert (len(freed), len(driver.launches)) == (1, is_cached)
+
+
 @pytest.mark.parametrize("path", QUICK)
 def test_a_private_call_is_taken_only_if_it_agrees_with_the_public_one(driver, monkeypatch, path):
     name, sound = QUICK[path]
