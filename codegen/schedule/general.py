@@ -8,7 +8,7 @@ from codegen import ir
 from codegen.ir import Load, Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Task, next_power_of_two
-from codegen.schedule import access
+from codegen.schedule import access, code_size
 from codegen.schedule.choice import Choice, Resources
 
 MAX_TILE_RANK = 3
@@ -48,6 +48,7 @@ def tile(task: Task, loop: Var | None, volume: int) -> dict[Var, int]:
     nodes = task.nodes()
     if sum(isinstance(node, ir.Apply) for node in nodes) > LARGE_FORMULA:
         volume = max(volume // 8, 128)
+    volume = min(volume, 128 * code_size.most_copies(nodes))
     ranked = by_traffic(task, loop)[:MAX_TILE_RANK]
     if not ranked:
         return {}

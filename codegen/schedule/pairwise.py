@@ -18,7 +18,7 @@ from codegen.ir import Expr, Fold, Load, Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Task, dense_buffer, round_up
 from codegen.reductions import REDUCTIONS
-from codegen.schedule import access, columns, runs, temporaries
+from codegen.schedule import access, code_size, columns, runs, temporaries
 from codegen.schedule.choice import Choice, Refusal, Resources
 
 MIN_ROWS = 32
@@ -61,14 +61,16 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
 
     task, loop = columns.unrolled(task, loop, rows)
     held = len(loop.states) + len({n for f in loop.folds for n in loops.invariants(f) if rows in n.free})
+    copies = code_size.most_copies(body)
+    rows_per_lane = min(_rows_per_lane(loop, held), copies)
     is_light = len(body) <= LIGHT_BODY
+    unrolls = is_light and rows_per_lane * UNROLL <= copies
     if loop.sparsity and rows in loop.span[1].free:
-        return _in_ranges(task, loop, rows, held, is_light, resources)
-    if is_light and held <= MAX_SHARED_VALUES and _has_few_rows(loop, rows):
+        return _in_ranges(task, loop, rows, rows_per_lane, unrolls, resources)
+    if is_light and copies >= SHARED_ROWS and held <= MAX_SHARED_VALUES and _has_few_rows(loop, rows):
         return _terms_in_lanes(task, loop, rows)
     if rows.extent < MIN_ROWS:
         return too_few_rows
-    rows_per_lane = _rows_per_lane(loop, held)
     is_large = math.prod(axis.extent for axis in (*task.axes, loop.var)) >= MANY_PAIRS
     filling = [
         count
@@ -81,9 +83,7 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
         task, packing = _pack_records(task, loop, rows, resources)
     else:
         warps, packing, rows_per_lane = 1, None, min(rows_per_lane, 4)
-    return _rows_in_lanes(
-        task, {rows: 32 * warps * rows_per_lane}, warps, loop if is_light else None, packing
-    )
+    return _rows_in_lanes(task, {rows: 32 * warps * rows_per_lane}, warps, loop if unrolls else None, packing)
 
 
 def _rows_per_lane(loop: Loop, held: int) -> int:
@@ -99,16 +99,18 @@ def _rows_in_lanes(
     return Choice(kernel, WARPS_PER_PROCESSOR, min_steps=64, packing=(packing,) if packing else ())
 
 
-def _in_ranges(task: Task, loop: Loop, rows: Var, held: int, is_light: bool, resources: Resources) -> Choice:
+def _in_ranges(
+    task: Task, loop: Loop, rows: Var, rows_per_lane: int, unrolls: bool, resources: Resources
+) -> Choice:
     """A tile visits the ranges of all its rows, so it is small beside the blocks."""
     sparsity = loop.sparsity
     assert sparsity is not None
     if sparsity.is_ragged:
         kernel = Kernel("pairwise", task, {loop.var: 32}, "Pairwise: the lanes share one row's terms.", 1)
         return Choice(kernel, warps_per_processor=64, min_steps=16)
-    rows_per_lane = min(_rows_per_lane(loop, held), max(sparsity.height // (32 * TILES_PER_BLOCK), 1))
+    rows_per_lane = min(rows_per_lane, max(sparsity.height // (32 * TILES_PER_BLOCK), 1))
     task, packing = _pack_records(task, loop, rows, resources) if rows.extent >= MANY_ROWS else (task, None)
-    return _rows_in_lanes(task, {rows: 32 * rows_per_lane}, 1, loop if is_light else None, packing)
+    return _rows_in_lanes(task, {rows: 32 * rows_per_lane}, 1, loop if unrolls else None, packing)
 
 
 def _has_few_rows(loop: Loop, rows: Var) -> bool:

@@ -17,14 +17,14 @@ from codegen.formula import SHORT_AXIS
 from codegen.ir import Expr, Fold, Load, Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Task, dense_buffer, next_power_of_two, round_up
-from codegen.schedule import access, accuracy, temporaries
+from codegen.schedule import access, accuracy, code_size, temporaries
 from codegen.schedule.choice import Choice, Refusal, Resources
 from codegen.schedule.columns import unrolled
 
 MIN_SIDE = 16
 # Tiles by the registers that one result needs. All run on one warp, which then needs no barriers.
 TILES = ((2, (32, 64)), (4, (32, 32)))
-SMALLEST_TILE = (16, 32)
+SMALL_TILE = (16, 32)
 UNROLL = 4
 STAGES = 3
 # Inside another reduction the loop is short and starts often, so other programs must hide its start.
@@ -54,9 +54,11 @@ def _tiled(
     operands = operands_of(inner, rows, columns)
     if isinstance(operands, Refusal):
         return operands
+    per_pair = [node for node in task.nodes() if {rows, columns} <= node.free]
     is_nested, is_light = inner is not loop, is_light_step(inner, rows, columns)
     # Inside another reduction, rows go to the lanes, and each lane reduces its own terms at every step.
-    blocks = _blocks(columns, rows, inner) if is_nested else _blocks(rows, columns, inner)
+    sides = (columns, rows) if is_nested else (rows, columns)
+    blocks = _blocks(*sides, inner, code_size.most_copies(per_pair))
     blocks = {side: blocks[side] for side in (rows, columns)}
     slots = [_packed(operand, inner.var, blocks) for operand in operands]
     if not resources.can_pack([slot.buffer for slot in slots], inner.var.dtype):
@@ -141,14 +143,15 @@ def is_pairwise(operand: Expr) -> bool:
     return math.prod(each.extent for each in operand.free) > 2 * sum(math.prod(each.shape) for each in read)
 
 
-def _blocks(rows: Var, columns: Var, loop: Loop) -> dict[Var, int]:
+def _blocks(rows: Var, columns: Var, loop: Loop, copies: int) -> dict[Var, int]:
     # A float32 sum keeps a second accumulator for accuracy.
     words = sum(
         state.dtype.itemsize // 4 * (2 if reductions.drifts(fold) else 1)
         for fold in loop.folds
         for state in fold.operands
     )
-    shape = next((shape for limit, shape in TILES if words <= limit), SMALLEST_TILE)
+    fitting = (shape for limit, shape in TILES if words <= limit and math.prod(shape) <= 32 * copies)
+    shape = next(fitting, (min(SMALL_TILE[0], max(copies, 2)), SMALL_TILE[1]))
     sides = zip((rows, columns), shape, strict=True)
     return {side: min(block, next_power_of_two(side.extent)) for side, block in sides}
 
@@ -156,9 +159,10 @@ def _blocks(rows: Var, columns: Var, loop: Loop) -> dict[Var, int]:
 def _packed(operand: Expr, over: Var, blocks: dict[Var, int]) -> Load:
     (side,) = operand.free & blocks.keys()
     batch = ir.ordered(operand.free - {side, over})
-    shape = [*(axis.extent for axis in batch), over.extent, round_up(side.extent, blocks[side])]
+    padded = max(blocks[side], MIN_SIDE)  # which aligns the rows
+    shape = [*(axis.extent for axis in batch), over.extent, round_up(side.extent, padded)]
     source = access.loads_in(ir.walk([operand]))[-1].buffer.name
-    buffer = replace(dense_buffer(f"{source}_packed", shape, operand.dtype), padded=blocks[side])
+    buffer = replace(dense_buffer(f"{source}_packed", shape, operand.dtype), padded=padded)
     return ir.load(buffer, [*batch, over, side])
 
 

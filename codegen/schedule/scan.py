@@ -21,7 +21,7 @@ from codegen.ir import Expr, Fold, Var
 from codegen.loops import Loop
 from codegen.program import Kernel, Task, dense_buffer, next_power_of_two, words_in
 from codegen.reductions import REDUCTIONS
-from codegen.schedule import access, accuracy, general, split, temporaries
+from codegen.schedule import access, accuracy, code_size, general, split, temporaries
 from codegen.schedule.choice import Choice, Resources
 
 # A thread holds about this many 32-bit words of a block. Wider states therefore get smaller blocks.
@@ -49,7 +49,8 @@ def choose(task: Task, scan: Fold) -> Choice:
     over, words = scan.var, _words(task, scan.var)
     across = general.by_traffic(task, over)[0]
     if across is not over and across.extent >= COLUMNS:
-        sizes = {over: max(COLUMN_WORDS // words, 2), across: COLUMNS // (1 if words <= 8 else 4)}
+        steps = min(COLUMN_WORDS // words, code_size.most_copies(task.nodes()) // 4)
+        sizes = {over: max(steps, 2), across: COLUMNS // (1 if words <= 8 else 4)}
         blocks = {axis: sizes[axis] for axis in task.axes if axis in sizes}
         kernel = Kernel("scan", task, blocks, "Scan: each thread walks its own columns.", warps=1)
     else:
@@ -95,6 +96,7 @@ def _looking_back(
     # A block waits for microseconds, and only the bytes that waiting blocks hold keep the memory busy.
     held = LOOK_BACK_WORDS * (2 if all(REDUCTIONS[scan.reduction].compounds for scan in scans) else 1)
     per_thread = min(max(held // _words(task, over) // (1 if is_light else 4), 1), LOOK_BACK_WORDS)
+    per_thread = min(per_thread, code_size.most_copies(task.nodes()))
     summary = "Scan: each program scans one block, and looks back at the totals of those before it."
     kernel = Kernel("scan", task, {over: 128 * per_thread}, summary, lanes=LOOK_BACK)
     words = sum(words_in(kernel.carried(scan, scan.operands)) for scan in scans)

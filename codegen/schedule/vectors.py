@@ -14,7 +14,7 @@ from codegen.formula import SHORT_AXIS
 from codegen.ir import Expr, Fold, Load, Var
 from codegen.loops import Loop, outer_loops
 from codegen.program import LISTED_POSITION, Kernel, Program, Task, next_power_of_two
-from codegen.schedule import access
+from codegen.schedule import access, code_size
 from codegen.schedule import columns as column_strips
 from codegen.schedule.choice import Choice, Refusal, Resources
 
@@ -75,9 +75,10 @@ def around(task: Task, loop: Loop, resources: Resources) -> Kernel | None:
         candidates, key=lambda x: (all(x not in load.free for load in loads), x.extent), default=loop.var
     )
     found = kernel(task, rows, _columns(task, loop, inner), [fold.var for fold in inner])
-    if found and rows is not loop.var and {x.var.extent for x in inner} <= {x.extent for x in found.whole}:
-        found = replace(found, unroll={loop.var: UNROLL})
-    return found
+    if found is None or rows is loop.var or 128 * code_size.most_copies(task.nodes()) < VOLUME * UNROLL:
+        return found
+    is_held = {x.var.extent for x in inner} <= {x.extent for x in found.whole}
+    return replace(found, unroll={loop.var: UNROLL}) if is_held else found
 
 
 def kernel(task: Task, rows: Var, columns: Var | None, inner: Iterable[Var]) -> Kernel | None:
@@ -91,7 +92,8 @@ def kernel(task: Task, rows: Var, columns: Var | None, inner: Iterable[Var]) -> 
         task, lanes = _renamed(task, alike, columns), [each for each in lanes if each not in alike]
     widths = {each: min(next_power_of_two(each.extent), MAX_WIDTH) for each in lanes}
     width = max(widths.values())
-    height = min(max(VOLUME // width, 1), next_power_of_two(rows.extent))
+    volume = min(VOLUME, 128 * code_size.most_copies(task.nodes()))
+    height = min(max(volume // width, 1), next_power_of_two(rows.extent))
     return Kernel(
         "vectors",
         task,

@@ -17,7 +17,7 @@ from tests.campaign import seeds
 from tests.campaign.judging import with_gradients
 from tests.campaign.random_expressions import random_case
 from tests.campaign.random_gradients import Formula
-from tests.compiler.test_schedules import PAIRWISE, PRODUCTS
+from tests.compiler.test_schedules import PAIRWISE, PRODUCTS, waves
 from tests.operations.test_elementwise import BINARY, DTYPES, INTEGER_BINARY, INTEGERS, UNARY
 
 triton_internals = pytest.importorskip("codegen.runtime.triton_internals")
@@ -177,3 +177,10 @@ def test_undefined_results_that_the_compiler_can_see():
 def test_64_bit_offsets():
     huge = empty(1).expand(2**31 + 8)
     assert compiled((huge * 2).argmax(lazy=True)) and compiled(huge.cumsum(0, lazy=True))
+
+
+@pytest.mark.parametrize("width", [3, 64])
+def test_a_thread_has_few_copies_of_a_formula_with_many_long_functions(width):
+    distances = empty(50_000, 1, width).sqdist(empty(50_000, width))
+    kernels = compiled(waves(distances, 33).sum(1, lazy=True))
+    assert max(len(ptx.splitlines()) for ptx in kernels.values()) < 15_000

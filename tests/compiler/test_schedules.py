@@ -1,5 +1,6 @@
 """Each schedule is found from a formula's structure, and is right at the edges of its tiles."""
 
+import functools
 import math
 import re
 
@@ -300,3 +301,28 @@ def test_a_few_long_vectors_against_many(triton_target, monkeypatch, empty_cache
     alone = getattr(squared(LazyTensor(x), y, lazy=True), name)(-1, lazy=True)
     assert "vectors" in kernels(alone)
     assert_accurate(alone, getattr(squared(x.double(), y.double()), name)(-1), torch.float32)
+
+
+def waves(x, count):
+    return sum((x * (0.1 * k + 0.1)).sin() + 1 for k in range(count))
+
+
+# By schedule: a formula of so many waves, and the shapes of its inputs.
+WITH_WAVES = {
+    "pairwise": (
+        lambda n, x, y, **lazy: waves(squared(x, y, **lazy), n).sum(1, **lazy),
+        [(70, 1, 3), (45, 3)],
+    ),
+    "product": (lambda n, x, y, **lazy: waves(x - y, n).sum(2, **lazy), [(37, 1, 19), (35, 19)]),
+    "nested product": (
+        lambda n, x, y, **lazy: waves((x - y).abs().sum(2, **lazy), n).sum(1, **lazy),
+        [(200, 1, 17), (270, 17)],
+    ),
+    "scan": (lambda n, x, **lazy: waves(x, n).cumsum(0, **lazy), [(21, 130)]),
+}
+
+
+@pytest.mark.parametrize("name", WITH_WAVES)
+def test_long_functions_get_small_tiles(triton_target, name):
+    formula, shapes = WITH_WAVES[name]
+    check_schedule(name.split()[-1], functools.partial(formula, 9), *map(torch.rand, shapes))

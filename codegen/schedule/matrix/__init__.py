@@ -17,7 +17,7 @@ from codegen.formula import SHORT_AXIS, Selection
 from codegen.ir import Apply, Expr, Fold, Part, Var
 from codegen.loops import Loop
 from codegen.program import HELD_WIDTH, LANES, Kernel, Task, round_up
-from codegen.schedule import access, narrowing
+from codegen.schedule import access, code_size, narrowing
 from codegen.schedule import columns as column_strips
 from codegen.schedule.choice import Refusal, Resources
 from codegen.schedule.matrix import matching, mending, selections, sums, tiles
@@ -41,6 +41,8 @@ ROW_BYTES = 192 * 2**20
 MIN_STRIP = 2048
 # A thread takes this many terms of a tile, and all must be of one group.
 MIN_GROUP = 16
+# The smallest tile copies the formula 16 times. Up to four times too many are worth their time to compile.
+MIN_COPIES = 4
 
 _LIGHT_OPS = ("add", "sub", "mul", "neg", "add_product", "rounded_add", "rounded_sub", "exp2", "where")
 
@@ -135,6 +137,8 @@ def _site(
         return Refusal("it is too small to pay for packing and guarding")
     nodes = ir.walk(values, lambda node: () if isinstance(node, Part) else node.args)
     per_pair = [node for node in nodes if {rows, terms} <= node.free]
+    if (copies := code_size.most_copies(per_pair)) < MIN_COPIES:
+        return Refusal("its formula is too long to compile for a tile")
     demand = tiles.Demand(
         rows=ranged.sparsity.height // 4 if ranged and ranged.sparsity else rows.extent,
         max_terms=LANES * group if group and group > 1 else terms.extent + 128,
@@ -145,6 +149,7 @@ def _site(
             1 if ir.is_op(node, *_LIGHT_OPS) else 4 for node in per_pair if isinstance(node, Apply)
         ),
         transfers=len(access.loads_in(per_pair)) + len(values) * (group == 1),
+        copies=copies,
     )
     demands, weights = [demand], sum(outer.power for outer in outers)
     if inners and width > MAX_REPEATED_COLUMNS and not ranged:

@@ -31,6 +31,8 @@ class Demand(NamedTuple):
     operations: int
     # How many values are read or stored for each pair. They pass through shared memory.
     transfers: int
+    # How many pairs a thread should take at most.
+    copies: int
 
 
 # Each list starts with the fastest on an H200, and goes on to those that need less shared memory.
@@ -61,7 +63,7 @@ def choose(demand: Demand, shared_bytes: int) -> Tile | None:
         preferred = STREAMED[not is_light :]
     else:
         preferred = NARROW if is_light and held <= 64 and not demand.transfers else []
-    for tile in (*preferred, *SMALL):
+    for tile in (*preferred, *SMALL) if demand.copies >= 32 else SMALL[1:]:
         rows = min(tile.rows, max(next_power_of_two(demand.rows), 64))
         warps = min(tile.warps, rows // 16)
         # With a term for each thread, Triton would move the products out of the tensor cores' layout.
