@@ -25,6 +25,7 @@ MATRIX_PRODUCTS = frozenset({"inner_product", "outer_product", "scaled_product"}
 ACROSS_TILE = frozenset({"if_any", "tile_min", "tile_max"})
 # A key of `reductions.REDUCTIONS`. It is a string, but for a scan with a user's combine function.
 ReductionName = Any
+_COMPANION_POSITIONS = {"two levels": 1000, "runs": 2000, "ranges": 3000}
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +160,11 @@ def _intern(kind: type[E], dtype: torch.dtype, args: tuple[Expr, ...], *fields: 
 
 def var(level: int, position: int, extent: int, dtype: torch.dtype) -> Var:
     return _intern(Var, dtype, (), level, position, extent)
+
+
+def companion(of: Var, kind: str, extent: int, dtype: torch.dtype) -> Var:
+    """For a loop around the one over `of`. Its position is no axis's, since `of` may be an output axis."""
+    return var(of.level, of.position + _COMPANION_POSITIONS[kind], extent, dtype)
 
 
 def const(value: float, dtype: torch.dtype) -> Const:
@@ -301,6 +307,7 @@ def transform(
 
 
 def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
+    """Everywhere, in all folds. A loop's variable needs `substitute`, as other folds may bind it too."""
     return transform(
         roots, lambda old, new: replacements.get(old, new), enters=lambda node: node not in replacements
     )

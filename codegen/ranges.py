@@ -57,8 +57,7 @@ def visit(over: Var, span: ir.Span, in_tile: Iterable[Var]) -> Visit:
     assert found is not None and sparsity is not None
     first, last, corner, longest = found.args
     assert isinstance(corner, Load)
-    # Its position is beyond those of the variables that later passes make of the inner one.
-    entry = ir.var(over.level, over.position + 3, sparsity.most_ranges, dtype)
+    entry = ir.companion(over, "ranges", sparsity.most_ranges, dtype)
     start, stop, before = (
         ir.cast(ir.load(corner.buffer, [entry, ir.const(column, dtype)]), dtype)
         for column in (START, STOP, BEFORE)

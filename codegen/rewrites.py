@@ -77,14 +77,16 @@ def flatten_inner_sums(task: Task) -> Task:
         ):
             return node
         over = ir.var(variables[0].level, 0, length, variables[0].dtype)
-        places: dict[Expr, Expr] = {variables[0]: over}
+        places: dict[Var, Expr] = {variables[0]: over}
         for variable in reversed(variables[1:]):
             rest, width = places[variables[0]], ir.size(variable.extent, "width", over.dtype, variable)
             places |= {
                 variable: ir.apply("fmod", rest, width),
                 variables[0]: ir.apply("quotient", rest, width),
             }
-        return ir.part(ir.fold("sum", over, ir.replace([term], places)), 0)
+        for variable, place in places.items():
+            (term,) = ir.substitute([term], variable, place)
+        return ir.part(ir.fold("sum", over, [term]), 0)
 
     return task.computing(ir.transform(task.values, flatten))
 

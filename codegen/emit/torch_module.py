@@ -225,8 +225,10 @@ class _KernelWriter(TorchWriter):
         for fold in loop.folds:
             reduction = REDUCTIONS[fold.reduction]
             initial = reduction.initial(fold.operands)
+            # Only a loop that runs gives its states their dimensions.
+            along = ir.ordered(fold.free) if loop.may_be_skipped else []
             for name, state, value in zip(reduction.fields, ir.parts(fold), initial, strict=True):
-                self.known[state] = self.assign(name, self.tensor(value))
+                self.known[state] = self.assign(name, self._spread(value, along))
         takes_states = ranges.takes_ranges(loop.folds[0])  # one at a time
         with self._walking(loop.var, loop.span, loop.operands):
             self.compute(loop.operands if takes_states else [fold.operands[0] for fold in loop.folds])

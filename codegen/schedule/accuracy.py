@@ -33,7 +33,7 @@ def sum_in_two_levels(kernel: Kernel, lengths: Mapping[Var, int]) -> Kernel:
         if over in uninterrupted:
             return in_float64(node)
         start, stop, _ = fold.span
-        run = ir.var(over.level, over.position + 1, over.extent, over.dtype)
+        run = ir.companion(over, "two levels", over.extent, over.dtype)
         length = ir.const(MAX_STEPS * kernel.blocks.get(over, 1), over.dtype)
         span = (run, ir.apply("minimum", ir.apply("add", run, length), stop), ir.const(1, over.dtype))
         inner = ir.fold(fold.reduction, over, fold.operands, span)

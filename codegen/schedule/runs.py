@@ -20,11 +20,6 @@ SEARCHED_TERMS = 32
 MIN_SEARCHED_RUNS = 16
 
 
-def _run_of(over: Var, dtype: torch.dtype) -> Var:
-    """Its position is beyond that of a two-level sum's outer variable."""
-    return ir.var(over.level, over.position + 2, over.extent, dtype)
-
-
 def merged_together(kernel: Kernel) -> Kernel:
     """Unroll a few terms and merge them at once: a logsumexp then rescales once a run, not once a term."""
     folds = [node for node in kernel.task.nodes() if isinstance(node, Fold)]
@@ -40,7 +35,7 @@ def in_runs(task: Task, variables: Container[Var], length: int) -> Task:
         if not isinstance(node, Part) or node.fold.var not in variables:
             return node
         fold, reduction = node.fold, REDUCTIONS[node.fold.reduction]
-        (start, stop, step), run = fold.span, _run_of(fold.var, torch.int64)
+        (start, stop, step), run = fold.span, ir.companion(fold.var, "runs", fold.var.extent, torch.int64)
         left_over = ir.apply("fmod", ir.apply("sub", stop, start), ir.const(length, stop.dtype))
         middle = ir.apply("maximum", ir.apply("sub", stop, left_over), start)
         terms = [_at(fold, ir.apply("add", run, ir.const(k, run.dtype))) for k in range(length)]
@@ -105,7 +100,7 @@ def extremes_of_runs(kernel: Kernel) -> Kernel:
             return node
         fold, extreme = node.fold, REDUCTIONS[node.fold.reduction].extreme
         assert extreme is not None
-        (start, stop, step), run = fold.span, _run_of(fold.var, fold.var.dtype)
+        (start, stop, step), run = fold.span, ir.companion(fold.var, "runs", fold.var.extent, fold.var.dtype)
         length = ir.const(SEARCHED_TERMS, run.dtype)
         span = (run, ir.apply("minimum", ir.apply("add", run, length), stop), step)
         best = ir.part(ir.fold(extreme, fold.var, fold.operands[:1], span), 0)

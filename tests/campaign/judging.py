@@ -54,6 +54,21 @@ class _WithWideTies(_Reference):
         return super().shared(x, name, dim, keepdim)
 
 
+class _Uses(dict):
+    """Each use of a value rounds its own part of the gradient, so that those of x / x do not cancel."""
+
+    def __init__(self, values, rounded):
+        super().__init__(values)
+        self.rounded = rounded
+
+    def __getitem__(self, name):
+        x = super().__getitem__(name)
+        if x.requires_grad:
+            x = x.view_as(x)
+            x.register_hook(lambda gradient: None if gradient is None else self.rounded(gradient))
+        return x
+
+
 class Oracle:
     def __init__(self, case):
         self.case, self.spelling, self.tensors = case, _Reference("cpu"), case.tensors("cpu")
@@ -153,7 +168,10 @@ class Oracle:
             widens_ties = self.rounding_steps and torch.rand((), generator=self.numbers) < 0.5
             return widened((_WithWideTies("cpu") if widens_ties else self.spelling).evaluate(step, values))
         dtype = torch.promote_types(self.dtypes[name], torch.float32)
-        operands = {each: self._shaken(values[each], dtype) for each in step.operands}
+        operands = _Uses(
+            {each: self._shaken(values[each], dtype) for each in step.operands},
+            lambda gradient: self._shaken(gradient, dtype),
+        )
         result = self._shaken(widened(self.spelling.evaluate(step, operands)), dtype)
         if "softmax" in step.text and (scores := values[step.operands[0]]).requires_grad:
             # Its gradient is a difference, which only in torch's order is exactly 0 for a sole winner.

@@ -108,10 +108,12 @@ class Unsuitable(Exception):
 
 def random_case(seed):
     with torch.device("cpu"):
-        return _Generator(seed).case()
+        return Generator(seed).case()
 
 
-class _Generator:
+class Generator:
+    repetition = 0.3
+
     def __init__(self, seed):
         self.random, self.spelling = random.Random(seed), Dense("cpu")
         self.choice, self.chance = self.random.choice, lambda share: self.random.random() < share
@@ -138,7 +140,10 @@ class _Generator:
         # With nothing stored, a scan whose single row outgrows a strip takes quadratic time.
         is_long = any(size > 600 for value in self.values.values() for size in value.shape)
         settings = tuple(x for x in dict.fromkeys(self.settings) if not (is_long and x == "small_budget"))
-        case = pruned(Case(self.leaves, self.steps, outputs, self.fused, self.chance(0.4), settings))
+        return self.finished(outputs, self.chance(0.4), settings)
+
+    def finished(self, outputs, gradient, settings):
+        case = pruned(Case(self.leaves, self.steps, outputs, self.fused, gradient, settings))
         return case._replace(gradient=case.gradient and self.is_differentiable(case))
 
     def is_differentiable(self, case):
@@ -199,7 +204,7 @@ class _Generator:
         for kind in kinds:
             known = [n for leaf in self.leaves.values() for n in leaf.shape] + lengths
             again = [n for n in known if n in kind and n > 1]
-            lengths.append(self.choice(again if again and self.chance(0.3) else kind))
+            lengths.append(self.choice(again if again and self.chance(self.repetition) else kind))
         if math.prod(lengths) > MAX_ELEMENTS:
             raise Unsuitable
         return lengths

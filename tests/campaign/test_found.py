@@ -46,6 +46,42 @@ CASES = {
         ("t4",),
         settings=("small_matrices",),
     ),
+    "the doubtful rows are columns that fill their tile": Case(
+        {"x0": Leaf((32, 1, 32)), "x1": Leaf((32, 32), seed=1), "x4": Leaf((32, 32), layout="repeated")},
+        {
+            "t2": Step("(x0 * x1).sum(-1, **L) / 8", "always"),
+            "t5": Step("t2.softmax(-1).matmul(x4, **L)", "always"),
+        },
+        ("t5",),
+        gradient=True,
+        settings=("small_budget", "low_thresholds", "small_matrices", "doubted"),
+    ),
+    "a scanned axis is as long as the next, and its parts are summed in two levels": Case(
+        {"x0": Leaf((129, 129))},
+        {"t1": Step("scan(x0, 'cumsum', 0, False)", "off grid")},
+        ("t1",),
+        settings=("low_thresholds",),
+    ),
+    "two nested sums hold a loop of the same depth and length": Case(
+        {"x0": Leaf((2, 1, 20, 1, 20), data="normal"), "x1": Leaf((2, 1, 20, 20), data="normal", seed=1)},
+        {
+            "t2": Step("(x0 - x1).norm(2, -1, **L).sigmoid() * (x0 * (x1 - x0)).sum(-1, **L)", "always"),
+            "t3": Step("shared(t2, 'amax', (), False)"),
+        },
+        ("t3",),
+        gradient=True,
+        settings=("small_matrices",),
+    ),
+    "the loop that looks for ties is skipped inside another": Case(
+        {"x0": Leaf((2, 1, 64, 1, 32), data="normal"), "x1": Leaf((2, 1, 64, 32), data="normal", seed=1)},
+        {
+            "t2": Step("(x0 * (x1 - x0)).sum(-1, **L)", "always"),
+            "t3": Step("shared(t2, 'amax', (), False)"),
+        },
+        ("t3",),
+        gradient=True,
+        settings=("small_matrices",),
+    ),
 }
 
 

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.campaign import seeds
+from tests.campaign.equal_lengths import case_of_equal_lengths
 from tests.campaign.judging import Oracle
 from tests.campaign.random_expressions import random_case
 from tests.campaign.running import check
@@ -26,9 +27,7 @@ def failure(case, target):
     return None
 
 
-@pytest.mark.parametrize("seed", seeds(200))
-def test_matches_dense_torch(target, seed, record_property):
-    case = random_case(seed)
+def judge(case, target, record_property):
     oracle = Oracle(case)
     try:
         kernels, decided = check(case, target, oracle, MOST_INTERPRETED_ACCESSES)
@@ -37,3 +36,13 @@ def test_matches_dense_torch(target, seed, record_property):
         case = shrunk(case, lambda smaller: type(failure(smaller, target)) is kind, SHRINKING_SECONDS)
         raise AssertionError(f"{failure(case, target)!r} in {case}") from error
     record_property("campaign", (target, sorted(kernels), case.gradient, decided))
+
+
+@pytest.mark.parametrize("seed", seeds(200))
+def test_matches_dense_torch(target, seed, record_property):
+    judge(random_case(seed), target, record_property)
+
+
+@pytest.mark.parametrize("seed", seeds(40))
+def test_axes_of_equal_lengths(target, seed, record_property):
+    judge(case_of_equal_lengths(seed), target, record_property)

@@ -1,9 +1,12 @@
+import random
+
 import pytest
 import torch
 
 import lazyops
+from tests import thresholds
 from tests.campaign import seeds
-from tests.campaign.random_matrix import Formula
+from tests.campaign.random_matrix import SMALL, Formula
 from tests.oracle import TOLERANCE, widened
 
 SEEDS = seeds(13)
@@ -57,3 +60,14 @@ def test_random_formulas_match_dense_torch(triton_target, seed):
     formula, is_fast = Formula(seed), seed % 6 == 5
     with lazyops.options(precision="fast" if is_fast else "accurate"):
         compare(formula, [x.to(triton_target[1]) for x in formula.tensors], 2000 if is_fast else 1)
+
+
+@pytest.mark.parametrize("seed", seeds(3))
+def test_equal_lengths_with_doubtful_rows(triton_target, monkeypatch, sanitized, seed):
+    """A schedule may take the listed rows for its columns, or one loop for another."""
+    choices = random.Random(-seed)
+    length = choices.choice([32, 32, 33, 64])
+    sizes = {name: (length, length, choices.choice(usual)) for name, usual in SMALL.items()} | {"k": (1, 5)}
+    thresholds.apply(monkeypatch, "doubted", *choices.choice([[], ["mended"], ["low_thresholds"]]))
+    formula = Formula(seed, sizes)
+    compare(formula, [x.to(triton_target[1]) for x in formula.tensors])

@@ -181,6 +181,7 @@ def test_a_device_is_usable_after_it_has_run_out_of_memory(device, backend):
     script = f"""{LIMITING[device]}
         import gc, torch, lazyops
         gc.disable()
+        torch.autograd.set_multithreading_enabled(False)  # a GPU's thread frees its gradients late
         n = {2**24 if device == "cuda" else 2**21}
         x = torch.ones(n, dtype=torch.float64, device="{device}", requires_grad=True)
         twice = lambda: lazyops.LazyTensor(x).cumsum(0, lazy=True).flip(0).cumsum(0)

@@ -30,19 +30,21 @@ class Listed(NamedTuple):
 
 
 def listed(task: Task, axes: Sequence[Var], doubtful: Expr) -> Listed:
-    """Every batch takes as many rows as the longest list has, and repeats row 0 beyond its own."""
+    """Every batch takes as many rows as the longest list has. Beyond its own list lies row 0."""
     *batch, rows = axes
     table = dense_buffer("doubtful_rows", [axis.extent for axis in axes], rows.dtype)
     counts = [ir.load(dense_buffer("count", table.shape[:-1], rows.dtype), batch)]
     if batch:
         counts.append(ir.load(dense_buffer("most", (), rows.dtype), ()))
-    first = ir.load(table, [*batch, ir.const(0, rows.dtype)])
+    zero = ir.const(0, rows.dtype)
+    first = ir.load(table, [*batch, zero])
     appending = Task(tuple(axes), (first, *counts), (doubtful,), "append")
 
     place = ir.var(0, LISTED_POSITION, rows.extent, rows.dtype)
-    row = ir.load(table, [*batch, place])
+    # A schedule that takes these for its columns may visit all places, whatever the limit.
+    row = ir.apply("where", ir.apply("lt", place, counts[0]), ir.load(table, [*batch, place]), zero)
     return Listed(
-        emptied=[*counts, ir.load(table, axes)] if batch else counts,
+        emptied=counts,
         listing=Kernel("list_rows", appending, {rows: 1024}, "List the rows that the guard doubts."),
         task=replace(
             task,
