@@ -23,6 +23,8 @@ from codegen.runtime import cache, scratch
 FLAGS = (
     *("-std=c11", "-O2", "-fopenmp-simd", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing"),
     *("-fno-math-errno", "-fno-trapping-math", "-fPIC", "-shared", "-pipe", "-w"),
+    # Outside loops, gcc 12's vector code gets the maximum of several comparisons wrong.
+    "-fno-tree-slp-vectorize",
 )
 _NATIVE = (
     ("-march=native", "-mprefer-vector-width=512")

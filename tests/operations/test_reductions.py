@@ -126,3 +126,12 @@ def test_reductions_of_different_lengths_in_one_formula(target):
 
     tensors = torch.rand(9, 30), torch.rand(9, 45), torch.rand(20, 20)
     check(lambda *each: formula(*each, lazy=True), *tensors, dense=formula)
+
+
+@pytest.mark.parametrize("width", [4, 8, 16])
+def test_a_few_comparisons_in_rows_that_fill_no_vector(target, width):
+    x = torch.randn(71, width) - 1
+    lazy = LazyTensor(x)
+    assert_same((lazy > 0).any(1), (x > 0).any(1))
+    assert_same((lazy < 0).all(1), (x < 0).all(1))
+    assert_same((lazy > 0).int().amax(1), (x > 0).int().amax(1))
