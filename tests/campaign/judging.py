@@ -178,7 +178,7 @@ class Oracle:
             nothing = (scores - scores.detach()).nan_to_num()
             result = result + result.detach().nan_to_num(0, 0, 0) * (self._shaken(nothing, dtype) - nothing)
         limits, size = torch.finfo(dtype), result.detach().abs()
-        return result * torch.where(size > limits.max, torch.inf, (size >= limits.tiny) | (size == 0))
+        return result * torch.where(size > limits.max, torch.inf, ~(size < limits.tiny) | (size == 0))
 
     def _shaken(self, x, dtype):
         if not x.is_floating_point():
