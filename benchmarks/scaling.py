@@ -50,7 +50,7 @@ GRAPHS = {
     "`e.sin() + e.cos()`, repeated": lambda n: repeated(lambda e, _: e.sin() + e.cos(), leaf(1000), n // 3),
     "a stencil, repeated": lambda n: repeated(lambda e, _: (e[1:] + e[:-1]) / 2, leaf(1000), n // 5),
     "a sum of many inputs": lambda n: sum(leaf(1000) * (k + 0.5) for k in range(n // 4)),
-    "a chain over pairs": lambda n: repeated(lambda e, c: (e * c).sin(), distances(), n // 3),
+    "a chain of `sin` over pairs": lambda n: repeated(lambda e, c: (e * c).sin(), distances(), n // 3),
     "a mixture of Gaussians": mixture,
     "Sinkhorn's rounds": sinkhorn,
 }
