@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from codegen.formula import Formula, Step
+from .formula import Formula, Step
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import dtypes, ir
-from codegen.elementwise import lower_map
-from codegen.formula import Step
-from codegen.ir import Expr
+from . import dtypes, ir
+from .elementwise import lower_map
+from .formula import Step
+from .ir import Expr
 
 # These cost little more in float64 than in float32.
 _CHEAP = ir.COMPARISONS | {

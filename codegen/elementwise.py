@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from codegen import dtypes, ir
-from codegen.ir import Const, Expr, apply
+from . import dtypes, ir
+from .ir import Const, Expr, apply
 
 # Each has the meaning of the torch function of the same name, but for `quotient`, which divides integers
 # toward zero, the shifts, whose distance must be less than the width, and `rounded_sub`, a subtraction that

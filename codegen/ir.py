@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from codegen import traversal
+from . import traversal
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # Products on the tensor cores, whose operands are halves.

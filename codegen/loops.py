@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
-from codegen import ir, ranges
-from codegen.formula import Sparsity
-from codegen.ir import Expr, Fold, Var
+from . import ir, ranges
+from .formula import Sparsity
+from .ir import Expr, Fold, Var
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import bounds, dtypes, ir, ranges, reductions, scan_cuts, sharing, staging, traversal
-from codegen.elementwise import lower_map
-from codegen.formula import SHORT_AXIS, Formula, Step, span
-from codegen.ir import Buffer, Expr, Var
-from codegen.program import Program, Task, dense_buffer
-from codegen.reductions import REDUCTIONS, State, result_of
+from . import bounds, dtypes, ir, ranges, reductions, scan_cuts, sharing, staging, traversal
+from .elementwise import lower_map
+from .formula import SHORT_AXIS, Formula, Step, span
+from .ir import Buffer, Expr, Var
+from .program import Program, Task, dense_buffer
+from .reductions import REDUCTIONS, State, result_of
 
 # Leaves room for a tile or a chunk to overhang the end of an axis.
 INT32_LIMIT = 2**31 - 2**26

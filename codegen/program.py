@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import ir, reductions
-from codegen.formula import Selection
-from codegen.ir import Buffer, Expr, Load, Var
+from . import ir, reductions
+from .formula import Selection
+from .ir import Buffer, Expr, Load, Var
 
 # Operands of the tensor cores up to this wide are held whole. Wider ones are read in chunks.
 HELD_WIDTH = 128

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import ir
-from codegen.formula import Sparsity
-from codegen.ir import Buffer, Expr, Fold, Load, Part, Var
-from codegen.program import Kernel
-from codegen.reductions import REDUCTIONS, State
+from . import ir
+from .formula import Sparsity
+from .ir import Buffer, Expr, Fold, Load, Part, Var
+from .program import Kernel
+from .reductions import REDUCTIONS, State
 
 # The columns of the table of ranges. The last has how many of its row's terms come before a range.
 START, STOP, BEFORE = range(3)

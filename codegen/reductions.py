@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from codegen import dtypes, ir
-from codegen.combiners import Combiner
-from codegen.ir import Expr
+from . import dtypes, ir
+from .combiners import Combiner
+from .ir import Expr
 
 State = Sequence[Expr]
 Merge = Callable[[State, State], State]

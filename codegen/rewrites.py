@@ -7,11 +7,11 @@ from functools import partial, reduce
 
 import torch
 
-from codegen import ir
-from codegen.formula import SHORT_AXIS
-from codegen.ir import Apply, Expr, Fold, Load, Part, Var
-from codegen.program import Task
-from codegen.reductions import REDUCTIONS, State, quick_exp, widened
+from . import ir
+from .formula import SHORT_AXIS
+from .ir import Apply, Expr, Fold, Load, Part, Var
+from .program import Task
+from .reductions import REDUCTIONS, State, quick_exp, widened
 
 MAX_UNROLLED_NODES = 1024
 

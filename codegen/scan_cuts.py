@@ -10,10 +10,10 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from codegen import ir, loops
-from codegen.formula import stored_elements
-from codegen.ir import Buffer, Expr, Fold, Load, Var
-from codegen.program import Program, Task, dense_buffer
+from . import ir, loops
+from .formula import stored_elements
+from .ir import Buffer, Expr, Fold, Load, Var
+from .program import Program, Task, dense_buffer
 
 # A strip of one row may have this many elements beyond the data's.
 SPARE_ELEMENTS = 2**24

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from codegen import ir, loops
-from codegen.formula import SHORT_AXIS
-from codegen.ir import Apply, Buffer, Expr, Load, Part, Var
-from codegen.program import Task
+from . import ir, loops
+from .formula import SHORT_AXIS
+from .ir import Apply, Buffer, Expr, Load, Part, Var
+from .program import Task
 
 # A short axis that only one of two tasks has is written out, and each of its values takes an accumulator.
 MAX_VALUES = 24

@@ -11,8 +11,8 @@ from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from codegen import dtypes
-from codegen.formula import SHORT_AXIS, Formula, Step
+from . import dtypes
+from .formula import SHORT_AXIS, Formula, Step
 
 # A temporary of this size is worth having, however small the inputs, if it saves repeating a long loop.
 SPARE_BYTES = 16 * 2**20

@@ -1,12 +1,11 @@
 """Lazy tensor formulas, compiled to kernels that run in linear memory.
 
-The names listed in `__all__` are the stable interface. Modules and names with a leading underscore, and the
-`codegen` package, are internal.
+The names in `__all__` are the stable interface. Modules and names with a leading underscore are internal.
 """
 
-from codegen.runtime.memory import ResultTooLargeError
 from lazyops import distributed, keops, kernels, linalg, solvers
 from lazyops._associative import associative_scan
+from lazyops._codegen.runtime.memory import ResultTooLargeError
 from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError, UnsupportedOperationError
 from lazyops._evaluation.cache import CacheInfo, cache_clear, cache_info
 from lazyops._fuse import fuse

@@ -22,9 +22,9 @@ from pathlib import Path
 import torch
 
 import lazyops
-from codegen.emit.explanation import readable_bytes
-from codegen.runtime import c_compiler, disk_cache
 from lazyops import _options
+from lazyops._codegen.emit.explanation import readable_bytes
+from lazyops._codegen.runtime import c_compiler, disk_cache
 
 __all__: list[str] = []
 

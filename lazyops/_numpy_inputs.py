@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
-from codegen import formula
+from lazyops._codegen import formula
 from lazyops._errors import DTypeError
 
 KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}

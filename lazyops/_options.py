@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from codegen.runtime import backends, c_compiler
+from lazyops._codegen.runtime import backends, c_compiler
 from lazyops._errors import DeviceError, users_stack_level
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import lazyops
-from codegen.runtime import c_compiler
-from codegen.runtime.backends import backend_for, triton_is_installed
+from lazyops._codegen.runtime import c_compiler
+from lazyops._codegen.runtime.backends import backend_for, triton_is_installed
 from lazyops._evaluation import plans
 from tests import sanitizer, thresholds
 from tests.sampling import IS_THOROUGH, sampled

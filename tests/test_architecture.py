@@ -1,32 +1,37 @@
 import ast
 import graphlib
 import re
+from importlib.util import resolve_name
 
 import pytest
 import torch
 
-from codegen import elementwise, ir
-from codegen.emit import c_math, text, triton_ops
+from lazyops._codegen import elementwise, ir
+from lazyops._codegen.emit import c_math, text, triton_ops
 from lazyops._gradients.slopes import SLOPES
 from lazyops._graph.elementwise import NO_FLOATS, OPS, TO_FLOAT
 from tests.processes import ROOT, run_python
 
+COMPILER = "lazyops._codegen"
 INTERNALS = {
     "lazyops._torch_internals",
-    "codegen.runtime.torch_internals",
-    "codegen.runtime.triton_internals",
+    "lazyops._codegen.runtime.torch_internals",
+    "lazyops._codegen.runtime.triton_internals",
 }
 
 
 @pytest.fixture(scope="module")
 def syntax_nodes():
     """Of each module, by its name."""
-    paths = [path for package in ("lazyops", "codegen") for path in (ROOT / package).rglob("*.py")]
-    names = (".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths)
-    return {
-        name.removesuffix(".__init__"): list(ast.walk(ast.parse(path.read_text())))
-        for name, path in zip(names, paths, strict=True)
-    }
+    modules = {}
+    for path in {*(ROOT / "lazyops").rglob("*.py"), *(ROOT / "lazyops/_codegen").rglob("*.py")}:
+        *package, name = path.relative_to(ROOT).with_suffix("").parts
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom):
+                node.module = resolve_name("." * node.level + (node.module or ""), ".".join(package))
+        modules[".".join([*package, name]).removesuffix(".__init__")] = nodes
+    return modules
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +50,8 @@ def import_graph(syntax_nodes):
 
 def test_the_compiler_never_imports_the_front(import_graph):
     for module, imported in import_graph.items():
-        assert not (module.startswith("codegen") and any(name.startswith("lazyops") for name in imported)), (
-            module
-        )
+        if module.startswith(COMPILER):
+            assert all(name.startswith(COMPILER) for name in imported if name.startswith("lazyops")), module
 
 
 def test_there_is_no_import_cycle(import_graph):
@@ -86,7 +90,7 @@ def test_private_names_of_torch_and_triton_are_in_the_internals_only(syntax_node
     importers = [
         module for module, names in import_graph.items() if any(re.match(r"triton\b", x) for x in names)
     ]
-    assert importers == ["codegen.runtime.triton_internals"]
+    assert importers == ["lazyops._codegen.runtime.triton_internals"]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +116,16 @@ def test_importing_loads_neither_the_gpu_compiler_nor_sympy():
         before = set(sys.modules)
         import lazyops
         assert not {"triton", "sympy"} & (sys.modules.keys() - before)
+    """)
+
+
+def test_a_module_named_codegen_is_the_users_own(tmp_path):
+    (tmp_path / "codegen.py").write_text("whose = 'mine'")
+    run_python(f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        import codegen, lazyops, torch
+        assert lazyops.LazyTensor(torch.ones(3)).sum() == 3 and codegen.whose == "mine"
     """)
 
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from codegen.runtime.backends import triton_is_installed
+from lazyops._codegen.runtime.backends import triton_is_installed
 from tests.processes import ROOT
 
 BLOCK = re.compile(r"^(<!-- printed -->\n)?```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from codegen import ir, lowering, staging
-from codegen.schedule import (
+from lazyops._codegen import ir, lowering, staging
+from lazyops._codegen.schedule import (
     accuracy,
     blocked,
     compaction,
@@ -19,8 +19,8 @@ from codegen.schedule import (
     vectors,
     windows,
 )
-from codegen.schedule.choice import Refusal
-from codegen.schedule.matrix import mending, redo
+from lazyops._codegen.schedule.choice import Refusal
+from lazyops._codegen.schedule.matrix import mending, redo
 from lazyops._evaluation import overlaps
 from lazyops._expansion import selection
 

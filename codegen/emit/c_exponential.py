@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
-from codegen import ir, taylor
-from codegen.emit.c_kernel import KernelWriter
-from codegen.emit.text import Text
-from codegen.schedule.access import loads_in
+from .. import ir, taylor
+from ..schedule.access import loads_in
+from .c_kernel import KernelWriter
+from .text import Text
 
 # A thread's stack may be as small as 512 KiB.
 MAX_SIZE = 32

@@ -7,16 +7,16 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from codegen import ir, loops
-from codegen.emit import text
-from codegen.emit.c_lanes import LANE, SIMD, Lanes, LaneWriter
-from codegen.emit.c_ops import Functions
-from codegen.emit.text import Text
-from codegen.ir import Expr, Fold, Var
-from codegen.loops import Loop
-from codegen.program import Kernel
-from codegen.reductions import REDUCTIONS, State
-from codegen.schedule.compaction import flag_of
+from .. import ir, loops
+from ..ir import Expr, Fold, Var
+from ..loops import Loop
+from ..program import Kernel
+from ..reductions import REDUCTIONS, State
+from ..schedule.compaction import flag_of
+from . import text
+from .c_lanes import LANE, SIMD, Lanes, LaneWriter
+from .c_ops import Functions
+from .text import Text
 
 
 class KernelWriter(LaneWriter):

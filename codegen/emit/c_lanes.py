@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import ir, loops
-from codegen.emit import text
-from codegen.emit.c_ops import CWriter, Functions, stored_type, type_name
-from codegen.emit.text import Text
-from codegen.emit.writer import address_terms
-from codegen.ir import Apply, Const, Expr, Fold, Load, Var
-from codegen.loops import Loop
-from codegen.program import Kernel
+from .. import ir, loops
+from ..ir import Apply, Const, Expr, Fold, Load, Var
+from ..loops import Loop
+from ..program import Kernel
+from . import text
+from .c_ops import CWriter, Functions, stored_type, type_name
+from .text import Text
+from .writer import address_terms
 
 LANE = "lane"
 SIMD = "#pragma omp simd"

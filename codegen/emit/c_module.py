@@ -7,15 +7,15 @@ from collections.abc import Iterator
 
 import torch
 
-from codegen.emit import c_math, notation
-from codegen.emit.c_exponential import ExponentialWriter
-from codegen.emit.c_kernel import KernelWriter
-from codegen.emit.c_ops import Functions, literal, stored_type
-from codegen.emit.c_selection import SelectionWriter
-from codegen.emit.module import Call, Function, Module, wrapped
-from codegen.emit.writer import Argument
-from codegen.ir import Buffer, Param
-from codegen.program import Kernel, Program
+from ..ir import Buffer, Param
+from ..program import Kernel, Program
+from . import c_math, notation
+from .c_exponential import ExponentialWriter
+from .c_kernel import KernelWriter
+from .c_ops import Functions, literal, stored_type
+from .c_selection import SelectionWriter
+from .module import Call, Function, Module, wrapped
+from .writer import Argument
 
 _WRITERS = {"select": SelectionWriter, "rank": SelectionWriter, "expm": ExponentialWriter}
 _MEMBERS = {torch.float32: "f32", torch.float64: "f64"}

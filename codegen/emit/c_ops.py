@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from codegen import dtypes, ir
-from codegen.emit import text
-from codegen.emit.text import Text
-from codegen.emit.writer import Writer
-from codegen.ir import Apply, Const, Expr, Size, Var
+from .. import dtypes, ir
+from ..ir import Apply, Const, Expr, Size, Var
+from . import text
+from .text import Text
+from .writer import Writer
 
 _TYPES = {torch.float32: "float", torch.float64: "double", torch.bool: "bool"}
 _TYPES |= dict.fromkeys(dtypes.HALVES, "uint16_t")

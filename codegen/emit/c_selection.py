@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from codegen import ir
-from codegen.emit import text
-from codegen.emit.c_kernel import KernelWriter
-from codegen.emit.c_ops import stored_type, suffix, type_name
-from codegen.schedule.access import loads_in
+from .. import ir
+from ..schedule.access import loads_in
+from . import text
+from .c_kernel import KernelWriter
+from .c_ops import stored_type, suffix, type_name
 
 _FLOAT_RANK = """\
 // An integer in the order of a stable sort: zeros are equal, and NaN is the largest.

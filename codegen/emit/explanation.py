@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from codegen.emit import notation
-from codegen.emit.module import Call, Module
-from codegen.ir import Buffer
-from codegen.program import Kernel, size_in_bytes
+from ..ir import Buffer
+from ..program import Kernel, size_in_bytes
+from . import notation
+from .module import Call, Module
 
 
 def readable_bytes(count: float) -> str:

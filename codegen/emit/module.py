@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from codegen import ir
-from codegen.emit import notation
-from codegen.emit.text import Names
-from codegen.emit.writer import Argument
-from codegen.ir import Buffer, Param
-from codegen.program import Kernel, Program, Strips
+from .. import ir
+from ..ir import Buffer, Param
+from ..program import Kernel, Program, Strips
+from . import notation
+from .text import Names
+from .writer import Argument
 
 LINE_WIDTH = 110
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 
-from codegen import dtypes, ir, ranges
-from codegen.combiners import Combiner
-from codegen.emit import text
-from codegen.emit.text import Names, Text
-from codegen.ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Part, Size, Var
-from codegen.program import Program, Task
+from .. import dtypes, ir, ranges
+from ..combiners import Combiner
+from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Part, Size, Var
+from ..program import Program, Task
+from . import text
+from .text import Names, Text
 
 # A shared subexpression gets a line of its own from this length on, and any other from the second.
 SHARED_WIDTH = 16

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from codegen.emit.module import Call, Definitions, Function, docstring
-from codegen.program import Kernel
+from ..program import Kernel
+from .module import Call, Definitions, Function, docstring
 
 # A few rows at a time, as the sort takes several times their memory.
 _BODY = """\

@@ -7,17 +7,17 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from codegen import ir, loops, ranges
-from codegen.emit import sorting, text
-from codegen.emit.module import Call, Definitions, Function, Module, docstring, full_source
-from codegen.emit.text import Text
-from codegen.emit.torch_ops import TorchWriter
-from codegen.formula import Selection
-from codegen.ir import Apply, Const, Expr, Fold, Load, Param, Size, Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Program
-from codegen.reductions import REDUCTIONS
-from codegen.schedule.blocked import dimension_of
+from .. import ir, loops, ranges
+from ..formula import Selection
+from ..ir import Apply, Const, Expr, Fold, Load, Param, Size, Var
+from ..loops import Loop
+from ..program import Kernel, Program
+from ..reductions import REDUCTIONS
+from ..schedule.blocked import dimension_of
+from . import sorting, text
+from .module import Call, Definitions, Function, Module, docstring, full_source
+from .text import Text
+from .torch_ops import TorchWriter
 
 _BLOCKS = """\
     return (slice(start, min(start + size, int(stop))) for start in range(first, stop, size))"""

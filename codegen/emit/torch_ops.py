@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from codegen import ir, reductions
-from codegen.emit import text
-from codegen.emit.module import Definitions
-from codegen.emit.text import Text
-from codegen.emit.writer import Writer
-from codegen.ir import Apply, Const, Expr, Size
+from .. import ir, reductions
+from ..ir import Apply, Const, Expr, Size
+from . import text
+from .module import Definitions
+from .text import Text
+from .writer import Writer
 
 _SCAN = """\
     \"\"\"Merge neighbours up a tree, then pass the totals back down it.\"\"\"

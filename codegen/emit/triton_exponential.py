@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from codegen import dtypes, ir, taylor
-from codegen.emit import text
-from codegen.emit.module import docstring
-from codegen.emit.triton_small_matrices import Entries, Form, Pair, Tile
-from codegen.emit.triton_tiles import TileWriter
-from codegen.ir import Load
+from .. import dtypes, ir, taylor
+from ..ir import Load
+from . import text
+from .module import docstring
+from .triton_small_matrices import Entries, Form, Pair, Tile
+from .triton_tiles import TileWriter
 
 # Each squaring doubles the error, and a decaying entry is what is left of a cancellation. Within these limits
 # float32 is accurate enough, and no factor of a product leaves the range of float16.

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 
 import torch
 
-from codegen import ir, loops
-from codegen.emit import text
-from codegen.emit.text import Text
-from codegen.emit.triton_ops import filled, type_name
-from codegen.emit.triton_scan import ScanWriter
-from codegen.ir import Const, Expr, Fold, Load, Var
-from codegen.loops import Loop
-from codegen.reductions import REDUCTIONS
+from .. import ir, loops
+from ..ir import Const, Expr, Fold, Load, Var
+from ..loops import Loop
+from ..reductions import REDUCTIONS
+from . import text
+from .text import Text
+from .triton_ops import filled, type_name
+from .triton_scan import ScanWriter
 
 _ORDERED_SUM = """\
     tree = tl.reshape(terms, (terms.shape[0], {halves}))

@@ -8,16 +8,16 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from codegen import ir, ranges
-from codegen.emit import text
-from codegen.emit.module import Definitions
-from codegen.emit.text import Text
-from codegen.emit.triton_kernel import KernelWriter
-from codegen.emit.triton_ops import filled, type_name
-from codegen.ir import Apply, Const, Expr, Fold, Load, Var
-from codegen.loops import Loop
-from codegen.program import CHUNK, HELD_WIDTH, LANES, Kernel
-from codegen.reductions import REDUCTIONS
+from .. import ir, ranges
+from ..ir import Apply, Const, Expr, Fold, Load, Var
+from ..loops import Loop
+from ..program import CHUNK, HELD_WIDTH, LANES, Kernel
+from ..reductions import REDUCTIONS
+from . import text
+from .module import Definitions
+from .text import Text
+from .triton_kernel import KernelWriter
+from .triton_ops import filled, type_name
 
 # Axes 3 and 1 are reduced one after the other: Triton 3.6 sums them wrongly as one axis, in some layouts.
 _BY_LANE = f"""\

@@ -6,20 +6,20 @@ from collections.abc import Callable
 
 import torch
 
-from codegen import ir
-from codegen.emit import sorting
-from codegen.emit.module import Call, Definitions, Function, Module, docstring, full_source
-from codegen.emit.triton_exponential import ExponentialWriter
-from codegen.emit.triton_kernel import KernelWriter
-from codegen.emit.triton_matrix import MatrixWriter
-from codegen.emit.triton_ops import type_name
-from codegen.emit.triton_selection import SelectionWriter
-from codegen.emit.triton_tiles import TileWriter
-from codegen.emit.writer import Argument, address_terms
-from codegen.formula import SHORT_AXIS
-from codegen.ir import Buffer, Load, Size
-from codegen.program import Kernel, Program
-from codegen.schedule.access import loads_in, strides_of
+from .. import ir
+from ..formula import SHORT_AXIS
+from ..ir import Buffer, Load, Size
+from ..program import Kernel, Program
+from ..schedule.access import loads_in, strides_of
+from . import sorting
+from .module import Call, Definitions, Function, Module, docstring, full_source
+from .triton_exponential import ExponentialWriter
+from .triton_kernel import KernelWriter
+from .triton_matrix import MatrixWriter
+from .triton_ops import type_name
+from .triton_selection import SelectionWriter
+from .triton_tiles import TileWriter
+from .writer import Argument, address_terms
 
 SIGNATURE_TYPES = {
     torch.bool: "u1",

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from codegen import dtypes, ir, reductions
-from codegen.emit import text
-from codegen.emit.module import Definitions
-from codegen.emit.text import Text
-from codegen.emit.writer import Writer
-from codegen.ir import Apply, Const, Expr
+from .. import dtypes, ir, reductions
+from ..ir import Apply, Const, Expr
+from . import text
+from .module import Definitions
+from .text import Text
+from .writer import Writer
 
 _BUILT_IN = {"abs", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf", "floor", "ceil"}
 FUNCTIONS = {op: f"tl.{op}" for op in _BUILT_IN} | {

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 
 import torch
 
-from codegen import ir
-from codegen.emit import text
-from codegen.emit.module import Definitions
-from codegen.emit.triton_ops import filled, type_name
-from codegen.emit.triton_tiles import TileWriter
-from codegen.ir import Const, Expr, Fold, Var
-from codegen.program import Kernel, words_in
-from codegen.reductions import REDUCTIONS, State
+from .. import ir
+from ..ir import Const, Expr, Fold, Var
+from ..program import Kernel, words_in
+from ..reductions import REDUCTIONS, State
+from . import text
+from .module import Definitions
+from .triton_ops import filled, type_name
+from .triton_tiles import TileWriter
 
 _SEND = """\
     \"\"\"A word holds 32 bits of the value above a 1, which tells a reader without a fence.\"\"\"

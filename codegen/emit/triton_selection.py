@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from codegen import dtypes, ir
-from codegen.emit import text
-from codegen.emit.triton_ops import type_name
-from codegen.emit.triton_tiles import TileWriter
-from codegen.ir import Load
+from .. import dtypes, ir
+from ..ir import Load
+from . import text
+from .triton_ops import type_name
+from .triton_tiles import TileWriter
 
 _FLOAT_RANK = """\
     \"\"\"An integer in the order of a stable sort: zeros are equal, and NaN is the largest.\"\"\"

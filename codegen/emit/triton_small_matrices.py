@@ -23,9 +23,9 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from codegen import dtypes
-from codegen.emit.module import Definitions, wrapped
-from codegen.taylor import MAX_DIFFERENCE
+from .. import dtypes
+from ..taylor import MAX_DIFFERENCE
+from .module import Definitions, wrapped
 
 _PARAMETERS = {
     "one_norm": "x",

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 
 import torch
 
-from codegen import ir
-from codegen.emit import text
-from codegen.emit.module import Definitions
-from codegen.emit.text import Text
-from codegen.emit.triton_ops import TritonWriter, type_name
-from codegen.emit.writer import address_terms
-from codegen.ir import Const, Expr, Fold, Load, Var
-from codegen.program import Kernel
+from .. import ir
+from ..ir import Const, Expr, Fold, Load, Var
+from ..program import Kernel
+from . import text
+from .module import Definitions
+from .text import Text
+from .triton_ops import TritonWriter, type_name
+from .writer import address_terms
 
 _LOAD_RECORD = """\
     even, odd = tl.split(tl.reshape(tl.load(pointer + tl.arange(0, 4)), (2, 2)))

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 
 import torch
 
-from codegen import ir, loops
-from codegen.emit import text
-from codegen.emit.text import Names, Text
-from codegen.formula import SHORT_AXIS
-from codegen.ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Size, Symbol, Var
-from codegen.loops import Loop
+from .. import ir, loops
+from ..formula import SHORT_AXIS
+from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Size, Symbol, Var
+from ..loops import Loop
+from . import text
+from .text import Names, Text
 
 Argument = Buffer | Param | Size
 

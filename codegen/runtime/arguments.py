@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from codegen.emit.module import Call
-from codegen.emit.writer import Argument
-from codegen.ir import Buffer, Param, Size
-from codegen.runtime.stages import Place
+from ..emit.module import Call
+from ..emit.writer import Argument
+from ..ir import Buffer, Param, Size
+from .stages import Place
 
 # Words are little-endian, so a narrower integer is their first bytes.
 _FORMATS = {torch.float32: "f4x", torch.float64: "d"}

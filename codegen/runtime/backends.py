@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
-from codegen.emit import c_module, sorting, torch_module, triton_module
-from codegen.emit.module import Call, Module
-from codegen.formula import Formula
-from codegen.ir import Buffer, Param, Size
-from codegen.lowering import lower
-from codegen.program import dense_strides
-from codegen.runtime import c_compiler, c_threads, cuda_driver, python_code
-from codegen.runtime.stages import Place
-from codegen.schedule import blocked, cpu, gpu
-from codegen.schedule.choice import Resources
+from ..emit import c_module, sorting, torch_module, triton_module
+from ..emit.module import Call, Module
+from ..formula import Formula
+from ..ir import Buffer, Param, Size
+from ..lowering import lower
+from ..program import dense_strides
+from ..schedule import blocked, cpu, gpu
+from ..schedule.choice import Resources
+from . import c_compiler, c_threads, cuda_driver, python_code
+from .stages import Place
 
 # It takes all of a call's tensors and numbers, and picks its own by their slots.
 Launch = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
@@ -213,7 +213,7 @@ class InterpretedTriton(Backend):
         return triton_module.source(module)
 
     def bind(self, loaded: Any, calls: Sequence[Call], places: Places) -> Launch:
-        from codegen.runtime.triton_internals import interpret
+        from .triton_internals import interpret
 
         kernels = [
             functools.partial(interpret, loaded[call.function.name], call.function, call.kernel.programs)
@@ -238,7 +238,7 @@ class CompiledTriton(InterpretedTriton):
         return f"cubin sm_{self.capability()} triton {_triton_version()}"
 
     def build(self, module: Module) -> bytes:
-        from codegen.runtime.triton_internals import binary_of, compile_for_cuda
+        from .triton_internals import binary_of, compile_for_cuda
 
         kernels = compile_for_cuda(module.definitions, module.functions, self.capability())
         binaries = list(map(binary_of, kernels, module.functions))

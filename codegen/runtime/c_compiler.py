@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from codegen.runtime import cache, scratch
+from . import cache, scratch
 
 # Nothing here changes a value: there is no -ffast-math, and the only fused products are those written out.
 FLAGS = (

@@ -13,14 +13,14 @@ from contextlib import suppress
 
 import torch
 
-from codegen.emit.c_module import entry_of
-from codegen.emit.module import Call
-from codegen.ir import Buffer
-from codegen.program import Kernel, ceil_div
-from codegen.runtime.arguments import Table
-from codegen.runtime.c_compiler import Library
-from codegen.runtime.stages import Place
-from codegen.runtime.torch_internals import native_library
+from ..emit.c_module import entry_of
+from ..emit.module import Call
+from ..ir import Buffer
+from ..program import Kernel, ceil_div
+from .arguments import Table
+from .c_compiler import Library
+from .stages import Place
+from .torch_internals import native_library
 
 # No thread is woken for fewer cycles.
 THREAD_CYCLES = 2**17

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
-from codegen.runtime import disk_cache
+from . import disk_cache
 
 MAX_LOADED_MODULES = 2048
 FORK_WAITS_SECONDS = 30.0

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from codegen.emit.module import Call, Function
-from codegen.emit.writer import Argument
-from codegen.ir import Buffer
-from codegen.runtime.arguments import Table
-from codegen.runtime.stages import Place
-from codegen.runtime.torch_internals import CudaCalls
+from ..emit.module import Call, Function
+from ..emit.writer import Argument
+from ..ir import Buffer
+from .arguments import Table
+from .stages import Place
+from .torch_internals import CudaCalls
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _OUT_OF_MEMORY = 2

@@ -18,8 +18,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from codegen.program import ceil_div
-from codegen.runtime import permissions
+from ..program import ceil_div
+from . import permissions
 
 DEFAULT_MAX_BYTES = 2**30
 # Files count in whole blocks, as they do on most disks.

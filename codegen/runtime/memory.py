@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from codegen.emit.explanation import readable_bytes
-from codegen.emit.notation import describe
-from codegen.ir import Buffer
-from codegen.program import size_in_bytes
+from ..emit.explanation import readable_bytes
+from ..emit.notation import describe
+from ..ir import Buffer
+from ..program import size_in_bytes
 
 # Asking how much memory there is costs more than a small call does.
 CHECKED_FROM_BYTES = 256 * 2**20

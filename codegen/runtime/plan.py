@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from codegen import bounds
-from codegen.emit.module import Module
-from codegen.formula import Formula
-from codegen.program import dense_buffer, size_in_bytes
-from codegen.runtime import memory, stages
-from codegen.runtime.backends import Backend, Launch, SharedMemoryError
-from codegen.runtime.cache import KernelCache, compiling
+from .. import bounds
+from ..emit.module import Module
+from ..formula import Formula
+from ..program import dense_buffer, size_in_bytes
+from . import memory, stages
+from .backends import Backend, Launch, SharedMemoryError
+from .cache import KernelCache, compiling
 
 kernel_cache = KernelCache()
 

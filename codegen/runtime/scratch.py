@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from codegen.runtime import disk_cache, permissions
+from . import disk_cache, permissions
 
 # The second is in memory, and so has room when the disk has none.
 SPARE_PLACES = ("/var/tmp", "/dev/shm")

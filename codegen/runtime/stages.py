@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from codegen.emit.module import Call, Module
-from codegen.ir import Buffer
-from codegen.program import dense_buffer, round_up, size_in_bytes
+from ..emit.module import Call, Module
+from ..ir import Buffer
+from ..program import dense_buffer, round_up, size_in_bytes
 
 # An allocation costs about as much as a launch, so small temporaries share one, which lasts the whole call.
 MAX_POOLED_BYTES = 2**19

@@ -24,9 +24,9 @@ import torch
 import triton
 import triton.language as tl
 
-from codegen.emit.module import Function
-from codegen.runtime import python_code, scratch
-from codegen.runtime.cuda_driver import Binary, mismatches
+from ..emit.module import Function
+from . import python_code, scratch
+from .cuda_driver import Binary, mismatches
 
 # The interpreter swaps out `triton.language` while it runs.
 _lock = threading.RLock()

@@ -6,8 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from codegen import ir
-from codegen.ir import Expr, Load, Var
+from .. import ir
+from ..ir import Expr, Load, Var
 
 
 def strides_of(access: Load, roughly: bool = False) -> dict[Var, int]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from codegen import ir, loops, reductions
-from codegen.ir import Expr, Fold, Part, Var
-from codegen.program import Kernel, ceil_div
+from .. import ir, loops, reductions
+from ..ir import Expr, Fold, Part, Var
+from ..program import Kernel, ceil_div
 
 # The most additions that one float32 accumulator takes.
 MAX_STEPS = 256

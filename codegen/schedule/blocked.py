@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from codegen import ir, loops, ranges, rewrites
-from codegen.ir import Apply, Expr, Fold, Load, Part, Var
-from codegen.program import Kernel, Program, Task, sorting_kernel
-from codegen.schedule import accuracy, compaction, scan, selecting, strips
+from .. import ir, loops, ranges, rewrites
+from ..ir import Apply, Expr, Fold, Load, Part, Var
+from ..program import Kernel, Program, Task, sorting_kernel
+from . import accuracy, compaction, scan, selecting, strips
 
 # What all the live blocks of a kernel may take. On a GPU each op is a launch, so blocks are large. On a CPU
 # larger ones leave the cache, and malloc hands them back to the system after every op.

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from codegen.ir import Buffer
-from codegen.program import Kernel, Task, size_in_bytes
+from ..ir import Buffer
+from ..program import Kernel, Task, size_in_bytes
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from codegen import ir
-from codegen.ir import Expr
+from .. import ir
+from ..ir import Expr
 
 # Each is inlined with its branches, as hundreds of instructions that take about 50 ms to compile.
 _LONG_FUNCTIONS = ("sin", "cos", "tan", "pow", "lgamma", "erfinv")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from codegen import ir, loops
-from codegen.ir import Expr, Var
-from codegen.loops import Loop
-from codegen.program import Task, ceil_div
-from codegen.schedule import access, temporaries
+from .. import ir, loops
+from ..ir import Expr, Var
+from ..loops import Loop
+from ..program import Task, ceil_div
+from . import access, temporaries
 
 # More columns than this are taken in strips: their accumulators would leave too few warps resident.
 MAX_COLUMNS = 10

@@ -12,11 +12,11 @@ from dataclasses import replace
 
 import torch
 
-from codegen import ir, loops
-from codegen.ir import Expr, Fold, Load, Var
-from codegen.program import Kernel, Task, ceil_div, dense_buffer, next_power_of_two, round_up
-from codegen.schedule import access, accuracy, product, split, temporaries
-from codegen.schedule.choice import Choice, Resources
+from .. import ir, loops
+from ..ir import Expr, Fold, Load, Var
+from ..program import Kernel, Task, ceil_div, dense_buffer, next_power_of_two, round_up
+from . import access, accuracy, product, split, temporaries
+from .choice import Choice, Resources
 
 WRITE_BLOCK, COUNT_BLOCK = 1024, 4096
 # Rows are cut into parts until each processor gets so many warps.

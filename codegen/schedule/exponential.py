@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from codegen import ir
-from codegen.ir import Load
-from codegen.program import Kernel, Task, next_power_of_two
-from codegen.schedule.choice import Resources
+from .. import ir
+from ..ir import Load
+from ..program import Kernel, Task, next_power_of_two
+from .choice import Resources
 
 MAX_THREAD_SIZE = 4
 MAX_SIZE = 64

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from codegen import ir
-from codegen.ir import Apply, Fold
-from codegen.program import Kernel
+from .. import ir
+from ..ir import Apply, Fold
+from ..program import Kernel
 
 # Flushing subnormal numbers saves a quarter of a Gaussian's instructions. It is a switch for a whole kernel,
 # so it is off unless the exponential is all that it would touch.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from codegen import ir
-from codegen.ir import Load, Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Task, next_power_of_two
-from codegen.schedule import access, code_size
-from codegen.schedule.choice import Choice, Resources
+from .. import ir
+from ..ir import Load, Var
+from ..loops import Loop
+from ..program import Kernel, Task, next_power_of_two
+from . import access, code_size
+from .choice import Choice, Resources
 
 MAX_TILE_RANK = 3
 # A thread's code is the formula repeated for each of its elements, so large formulas get small tiles.

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from codegen import ir, loops, ranges, rewrites
-from codegen.formula import Selection
-from codegen.ir import Apply, Buffer, Fold
-from codegen.loops import Loop
-from codegen.program import Kernel, Program, Task, sorting_kernel
-from codegen.schedule import (
+from .. import ir, loops, ranges, rewrites
+from ..formula import Selection
+from ..ir import Apply, Buffer, Fold
+from ..loops import Loop
+from ..program import Kernel, Program, Task, sorting_kernel
+from . import (
     accuracy,
     compaction,
     exponential,
@@ -30,7 +30,7 @@ from codegen.schedule import (
     vectors,
     windows,
 )
-from codegen.schedule.choice import Choice, Refusal, Resources
+from .choice import Choice, Refusal, Resources
 
 TUNED = {
     "windows": windows.choose,

@@ -11,9 +11,9 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
-from codegen import ir
-from codegen.ir import Expr, Fold, Part, Size, Var
-from codegen.schedule import shifts
+from .. import ir
+from ..ir import Expr, Fold, Part, Size, Var
+from . import shifts
 
 _TRUE = ir.const(True, torch.bool)
 

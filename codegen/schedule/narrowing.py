@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import torch
 
-from codegen import ir
-from codegen.ir import Buffer, Expr, Var
-from codegen.program import Kernel, Strips, Task, ceil_div, round_up
-from codegen.schedule import access
+from .. import ir
+from ..ir import Buffer, Expr, Var
+from ..program import Kernel, Strips, Task, ceil_div, round_up
+from . import access
 
 # Strips of a multiple of so many rows fill whole tiles.
 ROUND_ROWS = (1024, 128, 1)

@@ -12,14 +12,14 @@ from dataclasses import replace
 
 import torch
 
-from codegen import ir, loops
-from codegen.formula import SHORT_AXIS
-from codegen.ir import Expr, Fold, Load, Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Task, dense_buffer, round_up
-from codegen.reductions import REDUCTIONS
-from codegen.schedule import access, code_size, columns, runs, temporaries
-from codegen.schedule.choice import Choice, Refusal, Resources
+from .. import ir, loops
+from ..formula import SHORT_AXIS
+from ..ir import Expr, Fold, Load, Var
+from ..loops import Loop
+from ..program import Kernel, Task, dense_buffer, round_up
+from ..reductions import REDUCTIONS
+from . import access, code_size, columns, runs, temporaries
+from .choice import Choice, Refusal, Resources
 
 MIN_ROWS = 32
 # From here on, wide tiles waste little and packing the j side into records pays for its launch.

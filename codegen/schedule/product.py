@@ -12,14 +12,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from codegen import ir, loops, reductions
-from codegen.formula import SHORT_AXIS
-from codegen.ir import Expr, Fold, Load, Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Task, dense_buffer, next_power_of_two, round_up
-from codegen.schedule import access, accuracy, code_size, temporaries
-from codegen.schedule.choice import Choice, Refusal, Resources
-from codegen.schedule.columns import unrolled
+from .. import ir, loops, reductions
+from ..formula import SHORT_AXIS
+from ..ir import Expr, Fold, Load, Var
+from ..loops import Loop
+from ..program import Kernel, Task, dense_buffer, next_power_of_two, round_up
+from . import access, accuracy, code_size, temporaries
+from .choice import Choice, Refusal, Resources
+from .columns import unrolled
 
 MIN_SIDE = 16
 # Tiles by the registers that one result needs. All run on one warp, which then needs no barriers.

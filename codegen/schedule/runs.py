@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import torch
 
-from codegen import ir
-from codegen.ir import Expr, Fold, Part, Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Task
-from codegen.reductions import REDUCTIONS
-from codegen.schedule import temporaries
+from .. import ir
+from ..ir import Expr, Fold, Part, Var
+from ..loops import Loop
+from ..program import Kernel, Task
+from ..reductions import REDUCTIONS
+from . import temporaries
 
 MERGED_TERMS = 8
 SEARCHED_TERMS = 32

@@ -16,13 +16,13 @@ from dataclasses import replace
 
 import torch
 
-from codegen import ir, loops, reductions
-from codegen.ir import Expr, Fold, Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Task, dense_buffer, next_power_of_two, words_in
-from codegen.reductions import REDUCTIONS
-from codegen.schedule import access, accuracy, code_size, general, split, temporaries
-from codegen.schedule.choice import Choice, Resources
+from .. import ir, loops, reductions
+from ..ir import Expr, Fold, Var
+from ..loops import Loop
+from ..program import Kernel, Task, dense_buffer, next_power_of_two, words_in
+from ..reductions import REDUCTIONS
+from . import access, accuracy, code_size, general, split, temporaries
+from .choice import Choice, Resources
 
 # A thread holds about this many 32-bit words of a block. Wider states therefore get smaller blocks.
 ROW_WORDS, COLUMN_WORDS, LOOK_BACK_WORDS = 16, 16, 64

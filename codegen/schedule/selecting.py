@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from codegen.ir import Load
-from codegen.program import Kernel, Task, next_power_of_two
+from ..ir import Load
+from ..program import Kernel, Task, next_power_of_two
 
 FEW_ROWS = 256
 MIN_LANES, MAX_LANES = 128, 4096

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
-from codegen import ir
-from codegen.formula import SHORT_AXIS
-from codegen.ir import Const, Expr, Load, Size, Var
+from .. import ir
+from ..formula import SHORT_AXIS
+from ..ir import Const, Expr, Load, Size, Var
 
 # Factors by what they multiply. The constant is in two parts: one that kernels may hold as a literal, and one
 # that comes from long strides, which are their arguments.

@@ -8,12 +8,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from codegen import ir
-from codegen.ir import Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Task, ceil_div, round_up
-from codegen.schedule import runs, temporaries
-from codegen.schedule.choice import Choice, Resources
+from .. import ir
+from ..ir import Var
+from ..loops import Loop
+from ..program import Kernel, Task, ceil_div, round_up
+from . import runs, temporaries
+from .choice import Choice, Resources
 
 MIN_REDO_PARTS = 16
 

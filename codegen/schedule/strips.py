@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 
-from codegen import ir, reductions, scan_cuts
-from codegen.formula import SHORT_AXIS, stored_elements
-from codegen.ir import Buffer, Expr, Fold, Load, Var
-from codegen.program import Kernel, Program, Task, dense_buffer, size_in_bytes
-from codegen.reductions import REDUCTIONS
-from codegen.schedule import access, temporaries
-from codegen.schedule.narrowing import Narrowing
+from .. import ir, reductions, scan_cuts
+from ..formula import SHORT_AXIS, stored_elements
+from ..ir import Buffer, Expr, Fold, Load, Var
+from ..program import Kernel, Program, Task, dense_buffer, size_in_bytes
+from ..reductions import REDUCTIONS
+from . import access, temporaries
+from .narrowing import Narrowing
 
 TABLE_BYTES = 48 * 2**20
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from codegen import ir, loops
-from codegen.ir import Expr, Load, Var
-from codegen.loops import Loop
-from codegen.program import Task, dense_buffer
+from .. import ir, loops
+from ..ir import Expr, Load, Var
+from ..loops import Loop
+from ..program import Task, dense_buffer
 
 
 def new_axis(beside: Iterable[Var], extent: int, dtype: torch.dtype) -> Var:

@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from codegen import ir
-from codegen.formula import SHORT_AXIS
-from codegen.ir import Expr, Fold, Load, Var
-from codegen.loops import Loop, outer_loops
-from codegen.program import LISTED_POSITION, Kernel, Program, Task, next_power_of_two
-from codegen.schedule import access, code_size
-from codegen.schedule import columns as column_strips
-from codegen.schedule.choice import Choice, Refusal, Resources
+from .. import ir
+from ..formula import SHORT_AXIS
+from ..ir import Expr, Fold, Load, Var
+from ..loops import Loop, outer_loops
+from ..program import LISTED_POSITION, Kernel, Program, Task, next_power_of_two
+from . import access, code_size
+from . import columns as column_strips
+from .choice import Choice, Refusal, Resources
 
 MAX_WIDTH = 4096
 MIN_ROWS = 16

@@ -13,13 +13,13 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from codegen import ir
-from codegen.ir import Apply, Expr, Fold, Load, Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Task, ceil_div, next_power_of_two
-from codegen.reductions import REDUCTIONS, State
-from codegen.schedule import access, interior, shifts, temporaries
-from codegen.schedule.choice import Choice, Refusal, Resources
+from .. import ir
+from ..ir import Apply, Expr, Fold, Load, Var
+from ..loops import Loop
+from ..program import Kernel, Task, ceil_div, next_power_of_two
+from ..reductions import REDUCTIONS, State
+from . import access, interior, shifts, temporaries
+from .choice import Choice, Refusal, Resources
 
 # Outputs by terms. Strips are odd, so that the lanes of adjacent strips read different banks of the cache.
 BLOCKS = ((25, 16), (25, 8), (15, 16), (15, 8), (7, 16), (7, 8), (7, 4))

@@ -90,7 +90,7 @@ def _entry(names: list[str], value: Any, level: int) -> Iterator[str]:
 
 
 def _is_ours(value: Any) -> bool:
-    return value.__module__.partition(".")[0] in ("lazyops", "codegen")
+    return value.__module__.partition(".")[0] == "lazyops"
 
 
 def _is_exported(cls: type) -> bool:

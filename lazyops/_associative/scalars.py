@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import dtypes, traversal
-from codegen.combiners import Combiner
-from codegen.formula import SHORT_AXIS
+from lazyops._codegen import dtypes, traversal
+from lazyops._codegen.combiners import Combiner
+from lazyops._codegen.formula import SHORT_AXIS
 from lazyops._errors import ShapeError
 from lazyops._expansion import rearrangements
 from lazyops._graph import Node, Shape, combiners, leaves, views, walk

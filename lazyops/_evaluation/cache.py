@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from codegen.runtime import plan
+from lazyops._codegen.runtime import plan
 from lazyops._evaluation import evaluate, plans
 
 

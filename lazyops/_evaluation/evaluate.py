@@ -8,8 +8,8 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from codegen.emit.explanation import readable_bytes
 from lazyops import _options, _torch_internals
+from lazyops._codegen.emit.explanation import readable_bytes
 from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
 from lazyops._evaluation import autograd
 from lazyops._evaluation.plans import MAX_PLANS, Setting

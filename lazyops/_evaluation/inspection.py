@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from codegen import bounds
-from codegen.emit import explanation, notation
-from codegen.formula import Formula
-from codegen.lowering import lower
-from codegen.runtime import backends
 from lazyops import _options, _torch_internals
+from lazyops._codegen import bounds
+from lazyops._codegen.emit import explanation, notation
+from lazyops._codegen.formula import Formula
+from lazyops._codegen.lowering import lower
+from lazyops._codegen.runtime import backends
 from lazyops._evaluation import plans
 from lazyops._graph import CPU, Node, device_of, with_data
 

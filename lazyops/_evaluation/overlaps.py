@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import torch
 
-from codegen import formula
 from lazyops import _torch_internals
+from lazyops._codegen import formula
 from lazyops._graph import Node, Recipe, views
 from lazyops._graph.derived import Derived, Graph, Strides, replaced
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from codegen.runtime.backends import backend_for
-from codegen.runtime.plan import Plan
+from lazyops._codegen.runtime.backends import backend_for
+from lazyops._codegen.runtime.plan import Plan
 from lazyops._expansion import Expanded, Layout, expanded
 from lazyops._graph import Recipe
 from lazyops._graph.derived import Derived

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from codegen.runtime.plan import Plan
 from lazyops import _options
+from lazyops._codegen.runtime.plan import Plan
 from lazyops._evaluation import plans
 from lazyops._evaluation.evaluate import evaluate, setting_for
 from lazyops._evaluation.plans import launch

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import traversal
-from codegen.ir import COMPARISONS
+from lazyops._codegen import traversal
+from lazyops._codegen.ir import COMPARISONS
 from lazyops._gradients.transposes import moving_terms
 from lazyops._graph import Node, leaves, views
 

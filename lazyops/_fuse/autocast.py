@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from codegen import dtypes
+from lazyops._codegen import dtypes
 from lazyops._fuse.deferred import mapped
 from lazyops._methods.expression import Expression
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 
 import torch
 
-from codegen import formula
 from lazyops import _torch_internals
+from lazyops._codegen import formula
 from lazyops._errors import unsupported
 from lazyops._evaluation import overlaps
 from lazyops._graph import Node, leaves

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from codegen.runtime.plan import Plan
 from lazyops import _options, _torch_internals
+from lazyops._codegen.runtime.plan import Plan
 from lazyops._evaluation import plans
 from lazyops._evaluation.cache import cache_info
 from lazyops._evaluation.evaluate import evaluate_recipe, setting_for

@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import torch
 
-from codegen.formula import SHORT_AXIS
+from lazyops._codegen.formula import SHORT_AXIS
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._fuse.inputs import Leaf
 from lazyops._graph import Node, device_of, walk

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from codegen import dtypes
-from codegen.formula import SHORT_AXIS
+from lazyops._codegen import dtypes
+from lazyops._codegen.formula import SHORT_AXIS
 from lazyops._gradients.pullback import Pullback
 from lazyops._graph import Node, Recipe, leaves, walk
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, placeholder, replaced

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import torch
 
-from codegen import dtypes
-from codegen.combiners import Combiner
-from codegen.formula import SHORT_AXIS
+from lazyops._codegen import dtypes
+from lazyops._codegen.combiners import Combiner
+from lazyops._codegen.formula import SHORT_AXIS
 from lazyops._gradients import pushdown, scans, ties, transposes
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._gradients.slopes import Slope, slopes_of

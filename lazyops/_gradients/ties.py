@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import dtypes
-from codegen.elementwise import is_expanded_power
-from codegen.formula import SHORT_AXIS
+from lazyops._codegen import dtypes
+from lazyops._codegen.elementwise import is_expanded_power
+from lazyops._codegen.formula import SHORT_AXIS
 from lazyops._gradients.cotangent import summed_where
 from lazyops._graph import Node, gathers, leaves, reductions, views, walk
 from lazyops._graph.elementwise import TO_FLOAT, apply, cast, detached, power, truth, widened

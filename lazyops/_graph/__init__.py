@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from codegen import traversal
+from lazyops._codegen import traversal
 from lazyops._errors import DeviceError, ShapeError
 from lazyops._numpy_inputs import Unshared
 

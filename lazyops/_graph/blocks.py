@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from codegen.formula import Sparsity
-from codegen.program import next_power_of_two, round_up
 from lazyops import _torch_internals
+from lazyops._codegen.formula import Sparsity
+from lazyops._codegen.program import next_power_of_two, round_up
 from lazyops._errors import DTypeError
 from lazyops._graph import Node, leaves
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
-from codegen import dtypes
-from codegen.elementwise import is_expanded_power
-from codegen.ir import COMPARISONS
+from lazyops._codegen import dtypes
+from lazyops._codegen.elementwise import is_expanded_power
+from lazyops._codegen.ir import COMPARISONS
 from lazyops._errors import DTypeError
 from lazyops._graph import Node, leaves
 from lazyops._graph.shapes import broadcast

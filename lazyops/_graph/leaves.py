@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from codegen import dtypes
 from lazyops import _numpy_inputs
+from lazyops._codegen import dtypes
 from lazyops._errors import DeviceError, DTypeError
 from lazyops._graph import CPU, Node, views
 from lazyops._numpy_inputs import Unshared

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from codegen import dtypes, formula
-from codegen.program import dense_strides
 from lazyops import _options
+from lazyops._codegen import dtypes, formula
+from lazyops._codegen.program import dense_strides
 from lazyops._evaluation.plans import MAX_PLANS
 from lazyops._torch_internals import float32_precision, in_autocast
 

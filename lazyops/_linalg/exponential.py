@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from codegen import dtypes
-from codegen.runtime import backends
 from lazyops import _options
+from lazyops._codegen import dtypes
+from lazyops._codegen.runtime import backends
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._evaluation import inspection
 from lazyops._graph import Node, leaves

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from codegen.emit import c_exponential
-from codegen.runtime.backends import CompiledC, InterpretedTriton, backend_for
-from codegen.schedule import exponential
 from lazyops import _torch_internals
+from lazyops._codegen.emit import c_exponential
+from lazyops._codegen.runtime.backends import CompiledC, InterpretedTriton, backend_for
+from lazyops._codegen.schedule import exponential
 from lazyops._evaluation import plans
 from lazyops._graph import Node, Recipe, Shape, flatten
 from lazyops._linalg import exponential_matmul

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import sympy
 
-from codegen import traversal
+from lazyops._codegen import traversal
 from lazyops._errors import ShapeError
 from lazyops._graph import Node
 from lazyops._graph.elementwise import Operand

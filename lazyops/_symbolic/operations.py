@@ -12,7 +12,7 @@ import sympy
 import torch
 from sympy.codegen import cfunctions
 
-from codegen import traversal
+from lazyops._codegen import traversal
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.elementwise import Operand, cast, truth
 from lazyops._methods.expression import Expression

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import sympy
 import torch
 
-from codegen import dtypes, traversal
+from lazyops._codegen import dtypes, traversal
 from lazyops._errors import DTypeError
 from lazyops._graph import Node, elementwise, gathers, leaves, reductions, scans, views
 from lazyops._graph.elementwise import Operand, apply, cast, truth

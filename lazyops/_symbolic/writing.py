@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import sympy
 
-from codegen import traversal
-from codegen.lowering import INPUT_NAMES
 from lazyops import _symbolic
+from lazyops._codegen import traversal
+from lazyops._codegen.lowering import INPUT_NAMES
 from lazyops._graph import Node, flatten
 from lazyops._symbolic.operations import as_number, number, piecewise, pinned, written, written_map
 

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from codegen import bounds, ir
-from codegen.program import Kernel, size_in_bytes
-from codegen.runtime import stages
-from codegen.runtime.backends import backend_for
 from lazyops import _torch_internals
+from lazyops._codegen import bounds, ir
+from lazyops._codegen.program import Kernel, size_in_bytes
+from lazyops._codegen.runtime import stages
+from lazyops._codegen.runtime.backends import backend_for
 from lazyops._evaluation import plans
 from lazyops._evaluation.evaluate import setting_for
 from lazyops._expansion import Layout

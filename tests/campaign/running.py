@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lazyops
-from codegen.schedule import blocked, cpu, gpu
+from lazyops._codegen.schedule import blocked, cpu, gpu
 from tests import sanitizer, thresholds
 from tests.campaign.judging import Oracle, with_gradients
 from tests.oracle import assert_same

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import lazyops
-from codegen import bounds
-from codegen.emit import triton_module
-from codegen.runtime import backends
-from codegen.runtime.backends import backend_for
 from lazyops import LazyTensor
+from lazyops._codegen import bounds
+from lazyops._codegen.emit import triton_module
+from lazyops._codegen.runtime import backends
+from lazyops._codegen.runtime.backends import backend_for
 from lazyops._evaluation.inspection import formula_of
 from tests import thresholds
 from tests.campaign import seeds
@@ -20,7 +20,7 @@ from tests.campaign.random_gradients import Formula
 from tests.compiler.test_schedules import PAIRWISE, PRODUCTS, waves
 from tests.operations.test_elementwise import BINARY, DTYPES, INTEGER_BINARY, INTEGERS, UNARY
 
-triton_internals = pytest.importorskip("codegen.runtime.triton_internals")
+triton_internals = pytest.importorskip("lazyops._codegen.runtime.triton_internals")
 
 
 def compiled(expression, capability=90):

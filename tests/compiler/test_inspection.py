@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import lazyops
-from codegen.runtime.backends import backend_for
 from lazyops import LazyTensor
+from lazyops._codegen.runtime.backends import backend_for
 from lazyops._evaluation.inspection import formula_of
 from tests.campaign.random_expressions import random_case
 from tests.oracle import kernels

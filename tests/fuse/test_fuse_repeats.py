@@ -12,8 +12,8 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import lazyops
-from codegen.runtime.plan import Plan
 from lazyops import fuse
+from lazyops._codegen.runtime.plan import Plan
 from lazyops._evaluation import plans
 from lazyops._fuse.trace import Trace
 from tests.fuse.test_fuse import N, pairs, points

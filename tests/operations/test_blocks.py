@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import lazyops
-from codegen import ir, ranges
 from lazyops import LazyTensor
+from lazyops._codegen import ir, ranges
 from lazyops.keops import _ranges
 from tests.oracle import assert_accurate, assert_same
 

@@ -10,8 +10,8 @@ from sympy import Eq, IndexedBase, Piecewise, Product, Rational, Sum
 from sympy.codegen import cfunctions
 
 import lazyops
-from codegen.ir import COMPARISONS
 from lazyops import LazyTensor, from_sympy
+from lazyops._codegen.ir import COMPARISONS
 from lazyops._graph import Node, elementwise, flatten, leaves, reductions, walk
 from tests.oracle import assert_same, evaluated
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import lazyops
-from codegen.runtime import backends, memory, stages
 from lazyops import LazyTensor
+from lazyops._codegen.runtime import backends, memory, stages
 from tests.processes import run_python
 
 

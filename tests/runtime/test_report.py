@@ -12,8 +12,8 @@ import sympy
 import torch
 
 import lazyops
-from codegen.runtime import backends, plan
 from lazyops import __main__ as command
+from lazyops._codegen.runtime import backends, plan
 from lazyops._evaluation import evaluate
 from tests.processes import ROOT
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lazyops
-from codegen.runtime import c_compiler, scratch
+from lazyops._codegen.runtime import c_compiler, scratch
 
 
 @pytest.fixture(autouse=True)

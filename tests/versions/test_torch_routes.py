@@ -11,8 +11,8 @@ from torch.autograd import Function, forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from codegen.runtime.torch_internals import private
 from lazyops import LazyTensor, _torch_internals, fuse
+from lazyops._codegen.runtime.torch_internals import private
 from lazyops._errors import UnsupportedOperationError
 from lazyops._fuse import trace
 from tests.fuse import test_fuse_writes

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import lazyops
-from codegen.runtime.backends import backend_for
 from lazyops import LazyTensor
+from lazyops._codegen.runtime.backends import backend_for
 from lazyops._evaluation.inspection import formula_of
 
 triton = pytest.importorskip("triton")
-internals = pytest.importorskip("codegen.runtime.triton_internals")
+internals = pytest.importorskip("lazyops._codegen.runtime.triton_internals")
 
 
 @pytest.fixture(scope="module")

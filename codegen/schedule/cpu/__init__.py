@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from codegen import ir, loops, ranges, rewrites
-from codegen.formula import Selection
-from codegen.ir import Expr, Load, Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Program, Task, ceil_div, round_up
-from codegen.reductions import REDUCTIONS
-from codegen.schedule import (
+from ... import ir, loops, ranges, rewrites
+from ...formula import Selection
+from ...ir import Expr, Load, Var
+from ...loops import Loop
+from ...program import Kernel, Program, Task, ceil_div, round_up
+from ...reductions import REDUCTIONS
+from .. import (
     access,
     accuracy,
     columns,
@@ -31,8 +31,8 @@ from codegen.schedule import (
     temporaries,
     vectors,
 )
-from codegen.schedule.choice import Choice, Refusal, Resources
-from codegen.schedule.cpu import costs, extremes, panels
+from ..choice import Choice, Refusal, Resources
+from . import costs, extremes, panels
 
 # Lanes that stream through memory, and lanes that stay in the first-level cache through a loop.
 STREAMED_LANES, HELD_LANES = 1024, 64

@@ -9,11 +9,11 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from codegen import ir, loops
-from codegen.formula import SHORT_AXIS
-from codegen.ir import Apply, Expr, Fold, Load, Var
-from codegen.program import Task
-from codegen.schedule import access
+from ... import ir, loops
+from ...formula import SHORT_AXIS
+from ...ir import Apply, Expr, Fold, Load, Var
+from ...program import Task
+from .. import access
 
 WIDTH = 8
 # What does not depend on the axis in lanes is computed once for about so many of its values.

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from codegen import ir
-from codegen.ir import Expr, Part, Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Task, dense_buffer
-from codegen.schedule import product
+from ... import ir
+from ...ir import Expr, Part, Var
+from ...loops import Loop
+from ...program import Kernel, Task, dense_buffer
+from .. import product
 
 # A few sums and two products of numbers below this cannot overflow, and so cannot give NaN.
 LIMIT = 1e9

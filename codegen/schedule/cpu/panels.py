@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from codegen import ir
-from codegen.ir import Expr, Load, Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Task, ceil_div, dense_buffer, words_in
-from codegen.schedule import access, product, temporaries
-from codegen.schedule.choice import Choice, Refusal, Resources
+from ... import ir
+from ...ir import Expr, Load, Var
+from ...loops import Loop
+from ...program import Kernel, Task, ceil_div, dense_buffer, words_in
+from .. import access, product, temporaries
+from ..choice import Choice, Refusal, Resources
 
 VECTORS = 2
 # So many rows of two vectors leave room for the operands in sixteen registers.

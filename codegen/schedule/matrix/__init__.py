@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import ir
-from codegen.formula import SHORT_AXIS, Selection
-from codegen.ir import Apply, Expr, Fold, Part, Var
-from codegen.loops import Loop
-from codegen.program import HELD_WIDTH, LANES, Kernel, Task, round_up
-from codegen.schedule import access, code_size, narrowing
-from codegen.schedule import columns as column_strips
-from codegen.schedule.choice import Refusal, Resources
-from codegen.schedule.matrix import matching, mending, selections, sums, tiles
-from codegen.schedule.matrix.matching import Inner, Outer
-from codegen.schedule.matrix.site import Pipeline, Site, ranged_loop
+from ... import ir
+from ...formula import SHORT_AXIS, Selection
+from ...ir import Apply, Expr, Fold, Part, Var
+from ...loops import Loop
+from ...program import HELD_WIDTH, LANES, Kernel, Task, round_up
+from .. import access, code_size, narrowing
+from .. import columns as column_strips
+from ..choice import Refusal, Resources
+from . import matching, mending, selections, sums, tiles
+from .matching import Inner, Outer
+from .site import Pipeline, Site, ranged_loop
 
 __all__ = ["MIN_GROUP", "Pipeline", "TooManyRows", "choose"]
 

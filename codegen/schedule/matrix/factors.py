@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from codegen import ir
-from codegen.ir import Expr, Var
+from ... import ir
+from ...ir import Expr, Var
 
 # Repeated squaring doubles the count with every node.
 MAX_FACTORS = 32

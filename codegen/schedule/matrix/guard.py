@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from codegen import ir
-from codegen.ir import Expr, Fold
-from codegen.schedule.matrix.factors import all_of, differ, factors_of, is_finite, number, times
-from codegen.schedule.matrix.mending import ROUNDING, Budget, of_whole_row
-from codegen.schedule.matrix.sensitivity import Error
-from codegen.schedule.matrix.site import Site
+from ... import ir
+from ...ir import Expr, Fold
+from .factors import all_of, differ, factors_of, is_finite, number, times
+from .mending import ROUNDING, Budget, of_whole_row
+from .sensitivity import Error
+from .site import Site
 
 MAX_SHARE = 0.8
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from codegen import dtypes, ir
-from codegen.formula import SHORT_AXIS
-from codegen.ir import Expr, Fold, Part, Var
-from codegen.schedule.matrix.factors import by_dependence, factors_of, number, product
+from ... import dtypes, ir
+from ...formula import SHORT_AXIS
+from ...ir import Expr, Fold, Part, Var
+from .factors import by_dependence, factors_of, number, product
 
 MAX_OUTER_PRODUCTS = 3
 

@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import ir, loops
-from codegen.ir import Expr, Fold, Load, Var
-from codegen.program import Kernel, Task
-from codegen.schedule import accuracy, flushing, temporaries, vectors
-from codegen.schedule.choice import Resources
-from codegen.schedule.matrix import redo
-from codegen.schedule.matrix.factors import all_of, is_finite, number, times
-from codegen.schedule.matrix.operands import WORST_CASE
-from codegen.schedule.matrix.redo import Redo, Step
-from codegen.schedule.matrix.sweeps import Parts
+from ... import ir, loops
+from ...ir import Expr, Fold, Load, Var
+from ...program import Kernel, Task
+from .. import accuracy, flushing, temporaries, vectors
+from ..choice import Resources
+from . import redo
+from .factors import all_of, is_finite, number, times
+from .operands import WORST_CASE
+from .redo import Redo, Step
+from .sweeps import Parts
 
 # A relative error that a direct float32 sum could have too, whatever is then made of it.
 ROUNDING = 3e-7

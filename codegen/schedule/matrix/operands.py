@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import ir
-from codegen.ir import Expr, Fold, Load, Var
-from codegen.program import Kernel, Task, dense_buffer, round_up
-from codegen.schedule import access, temporaries, vectors
-from codegen.schedule.matrix import tiles
-from codegen.schedule.matrix.factors import is_finite, number, product, times
-from codegen.schedule.matrix.matching import Inner, half_of
+from ... import ir
+from ...ir import Expr, Fold, Load, Var
+from ...program import Kernel, Task, dense_buffer, round_up
+from .. import access, temporaries, vectors
+from . import tiles
+from .factors import is_finite, number, product, times
+from .matching import Inner, half_of
 
 # A row's largest element is scaled to between this and twice as much, near the top of float16's range.
 SCALED_SIZE = 2.0**14

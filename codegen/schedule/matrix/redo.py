@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from codegen import ir
-from codegen.ir import Expr, Load, Var
-from codegen.program import LISTED_POSITION, Kernel, Limit, Task, dense_buffer
-from codegen.schedule import access
+from ... import ir
+from ...ir import Expr, Load, Var
+from ...program import LISTED_POSITION, Kernel, Limit, Task, dense_buffer
+from .. import access
 
 
 class Step(NamedTuple):

@@ -8,15 +8,15 @@ from dataclasses import replace
 
 import torch
 
-from codegen import ir
-from codegen.formula import Selection
-from codegen.ir import Expr, Fold, Var
-from codegen.program import LANES, Kernel, Task
-from codegen.reductions import REDUCTIONS
-from codegen.schedule import accuracy, selecting
-from codegen.schedule.matrix.factors import number, times, total
-from codegen.schedule.matrix.operands import WORST_CASE
-from codegen.schedule.matrix.site import Pipeline, Site
+from ... import ir
+from ...formula import Selection
+from ...ir import Expr, Fold, Var
+from ...program import LANES, Kernel, Task
+from ...reductions import REDUCTIONS
+from .. import accuracy, selecting
+from .factors import number, times, total
+from .operands import WORST_CASE
+from .site import Pipeline, Site
 
 
 def takes(folds: Sequence[Fold]) -> bool:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import torch
 
-from codegen import dtypes, ir, rewrites
-from codegen.ir import Apply, Expr, Var
-from codegen.schedule.matrix.factors import by_dependence, differ, number, product, reciprocal, times, total
-from codegen.schedule.matrix.operands import WORST_CASE, Approximation, Operands
+from ... import dtypes, ir, rewrites
+from ...ir import Apply, Expr, Var
+from .factors import by_dependence, differ, number, product, reciprocal, times, total
+from .operands import WORST_CASE, Approximation, Operands
 
 # An exponent with a larger error could be hiding a term that underflowed and should not have.
 MAX_EXPONENT_ERROR = 0.25

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from codegen import dtypes, ir, loops
-from codegen.ir import Expr, Fold, Load, Var
-from codegen.program import Kernel, Task, dense_buffer, round_up
-from codegen.schedule.choice import Resources
-from codegen.schedule.matrix import mending, redo, tiles
-from codegen.schedule.matrix.factors import all_of, is_finite, times
-from codegen.schedule.matrix.matching import Inner
-from codegen.schedule.matrix.operands import Operands
-from codegen.schedule.matrix.sensitivity import Sensitivity
-from codegen.schedule.matrix.sweeps import Parts, Sweep
+from ... import dtypes, ir, loops
+from ...ir import Expr, Fold, Load, Var
+from ...program import Kernel, Task, dense_buffer, round_up
+from ..choice import Resources
+from . import mending, redo, tiles
+from .factors import all_of, is_finite, times
+from .matching import Inner
+from .operands import Operands
+from .sensitivity import Sensitivity
+from .sweeps import Parts, Sweep
 
 # The relative error that a row may be estimated to have. For results that are halves it is larger.
 TOLERANCE = 8e-6

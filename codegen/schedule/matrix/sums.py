@@ -8,15 +8,15 @@ from dataclasses import replace
 
 import torch
 
-from codegen import ir
-from codegen.ir import Const, Expr, Fold, Load, Part
-from codegen.reductions import REDUCTIONS
-from codegen.schedule.matrix import guard
-from codegen.schedule.matrix.factors import is_finite, number, times, total
-from codegen.schedule.matrix.matching import Outer, half_of
-from codegen.schedule.matrix.operands import PRODUCT_ERRORS, WORST_CASE
-from codegen.schedule.matrix.sensitivity import Error
-from codegen.schedule.matrix.site import Pipeline, Site
+from ... import ir
+from ...ir import Const, Expr, Fold, Load, Part
+from ...reductions import REDUCTIONS
+from . import guard
+from .factors import is_finite, number, times, total
+from .matching import Outer, half_of
+from .operands import PRODUCT_ERRORS, WORST_CASE
+from .sensitivity import Error
+from .site import Pipeline, Site
 
 # A stored distance keeps at least this fraction of accuracy, however small it is beside its row's others.
 STORED_DISTANCE_ERROR = 2.0**-12

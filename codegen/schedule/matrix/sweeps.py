@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from codegen import ir, ranges
-from codegen.ir import Expr, Fold, Load, Var
-from codegen.loops import Loop
-from codegen.program import Kernel, Task, ceil_div, round_up
-from codegen.reductions import drifts
-from codegen.schedule import accuracy, split, temporaries
-from codegen.schedule.matrix import tiles
+from ... import ir, ranges
+from ...ir import Expr, Fold, Load, Var
+from ...loops import Loop
+from ...program import Kernel, Task, ceil_div, round_up
+from ...reductions import drifts
+from .. import accuracy, split, temporaries
+from . import tiles
 
 # Enough programs to even out the last wave, each with enough steps to pay for its start.
 PROGRAMS_PER_PROCESSOR = 24

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from codegen.program import CHUNK, HELD_WIDTH, next_power_of_two, round_up
+from ...program import CHUNK, HELD_WIDTH, next_power_of_two, round_up
 
 MAX_COLUMNS = 128
 # A formula with more operations on each pair than this needs the registers that a large tile would take.
