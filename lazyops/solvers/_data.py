@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lazyops._arguments import as_tensor
 from lazyops._errors import DeviceError, DTypeError, ShapeError
+from lazyops.solvers import _frames
 
 CHECKED_ELEMENTS = 2**24
 
@@ -27,21 +28,37 @@ def numeric(data: Any, name: str) -> Tensor:
         if data.is_meta:
             raise DeviceError(f"Falkon: {name} {tuple(data.shape)} is on the meta device, and has no data")
         return data
+    labels = _frames.labels_of(data)
+    if not labels or _frames.is_one_array(data):
+        return as_tensor(_real(data, name), name)
+    # One by one, as a frame's own conversion takes a date beside a number for a number.
+    columns = [
+        _real(column, name, f"its column {label!r} ")
+        for label, column in zip(labels, _frames.columns_of(data), strict=True)
+    ]
+    kinds = {column.dtype.kind for column in columns}
+    dtype = np.float64 if "b" in kinds and len(kinds) > 1 else None  # as without pandas's own dtypes
+    return as_tensor(_real(np.stack(columns, 1, dtype=dtype), name), name)
+
+
+def _real(data: Any, name: str, part: str = "") -> np.ndarray:
+    """In a dtype that torch has, with NaN for what is missing. `part` names a column in an error."""
     array = np.ma.filled(data.astype(float), np.nan) if np.ma.is_masked(data) else np.asarray(data)
-    if array.dtype.kind == "c":
-        raise ValueError(f"Complex data not supported: {name} is {array.dtype} {array.shape}")
-    if array.dtype.kind in "mM":  # as numbers they depend on the unit, which may differ in `predict`
-        raise DTypeError(f"Falkon: {name} must hold numbers, but is {array.dtype} {array.shape}")
-    if (array.dtype.kind not in "bif" and array.dtype != np.uint8) or array.itemsize > 8:
-        try:
-            is_frame = hasattr(data, "iloc")
-            array = data.to_numpy(np.float64, na_value=np.nan) if is_frame else array.astype(np.float64)
-        except (TypeError, ValueError) as error:
-            kind = DTypeError if isinstance(error, TypeError) else ValueError
-            raise kind(
-                f"Falkon: {name} must hold numbers, but is {array.dtype} {array.shape}: {error}"
-            ) from None
-    return as_tensor(array, name)
+    if (array.dtype.kind in "bif" or array.dtype == np.uint8) and array.itemsize <= 8:
+        return array
+    types = set(map(type, array.flat)) if array.dtype == object else {array.dtype.type}
+    found = f"{part}is {getattr(data, 'dtype', array.dtype)} {array.shape}"
+    if any(issubclass(each, complex | np.complexfloating) for each in types):
+        raise ValueError(f"Complex data not supported: {name} must hold real numbers, but {found}")
+    if types & {np.datetime64, np.timedelta64}:  # as numbers they depend on the unit, which may change
+        raise DTypeError(f"Falkon: {name} must hold numbers, but {found}, with dates or durations")
+    try:
+        if array.dtype == object and hasattr(data, "isna"):
+            array = np.where(data.isna(), np.nan, array)
+        return array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        kind = DTypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"Falkon: {name} must hold numbers, but {found}: {error}") from None
 
 
 def points(data: Any, name: str) -> Tensor:
@@ -86,11 +103,6 @@ def _finite(tensor: Tensor, name: str) -> Tensor:
 def working_dtype(tensor: Tensor) -> torch.dtype:
     """As in scikit-learn, integers are computed in float64."""
     return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else torch.float64
-
-
-def feature_names(data: Any) -> np.ndarray | None:
-    names = list(getattr(data, "columns", ()))
-    return np.array(names, dtype=object) if names and all(isinstance(name, str) for name in names) else None
 
 
 def seed_of(random_state: Any) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lazyops.kernels._kernel import Kernel
 from lazyops.kernels._products import Products
-from lazyops.solvers import _data, _fitting, _saving
+from lazyops.solvers import _fitting, _frames, _saving
 from lazyops.solvers._regressor import Regressor
 
 F = TypeVar("F", bound="Falkon")
@@ -29,7 +29,8 @@ class Falkon(Regressor):
     kernel: a symmetric positive semidefinite `Kernel`. By default `Gaussian(1.0)`.
     penalty: with every point a centre, the model is scikit-learn's `KernelRidge` with alpha = n * penalty.
     n_centers: how many points to draw as centres, by default 1,000. If there are fewer, all are taken.
-    centers: the centres themselves, in which case `n_centers` and `random_state` do not count.
+    centers: the centres themselves, in which case `n_centers` and `random_state` do not count. The columns of
+        a data frame are matched with those of X by name.
     max_iter: the most iterations. By default 200, with a warning if that is not enough.
     tol: the relative residual at which to stop. By default 1e-5 in float32 and 1e-8 in float64.
     random_state: a seed or a generator for the draw.
@@ -73,7 +74,7 @@ class Falkon(Regressor):
         It sets `centers_`, `coef_`, `n_iter_` and `residual_`. A fit that fails leaves the model as it was.
         """
         self.kernel_, self.centers_, self.coef_, self.n_iter_, self.residual_ = _fitting.fit(self, X, y)
-        self._note_features(self.centers_.shape[1], _data.feature_names(X))
+        self._note_columns(self.centers_.shape[1], _frames.labels_of(X), _frames.labels_of(y))
         return self
 
     @overload
@@ -103,7 +104,8 @@ class Falkon(Regressor):
     @classmethod
     def load(cls: type[F], path: str | os.PathLike[str], kernel: Any = None, mmv_ops: Any = None) -> F:
         """Read a saved model, to the CPU. A file holds no code, so a custom kernel must be passed again."""
-        parameters, fitted = _saving.read(path, kernel)
+        parameters, fitted, labels = _saving.read(path, kernel)
         model = cls(**parameters, mmv_ops=mmv_ops)
         vars(model).update(fitted)
+        model._note_columns(model.centers_.shape[1], *labels)
         return model

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import warnings
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from lazyops.kernels._kernel import Kernel, as_kernel
 from lazyops.kernels._products import Products
 from lazyops.kernels._ready_made import BY_NAME, Gaussian
 from lazyops.kernels._streamed import Streamed
-from lazyops.solvers import _data, _nystrom
+from lazyops.solvers import _data, _frames, _nystrom
 from lazyops.solvers._cg import ConvergenceWarning
 from lazyops.solvers._nystrom import Problem, Solution
 
@@ -63,9 +64,18 @@ def fit(model: Any, X: Any, y: Any) -> Fit:
     is_sharded = isinstance(model.mmv_ops, Sharded)
     ranks = Ranks("Falkon.fit", model.mmv_ops.group) if is_sharded else OneProcess()
     job, summaries = ranks.exchange(
-        lambda: _job(model, X, y), lambda job: (len(job.x), job.seed, _terms(job) if is_sharded else {})
+        lambda: _job(model, X, y),
+        lambda job: (
+            len(job.x),
+            job.seed,
+            _terms(job) if is_sharded else {},
+            *map(_frames.labels_of, (X, y)),
+        ),
     )
-    counts, seeds, terms = zip(*summaries, strict=True)
+    counts, seeds, terms, *labels = zip(*summaries, strict=True)
+    for name, by_rank in zip("Xy", labels, strict=True):
+        if any(_frames.disagree(a, b) for a, b in itertools.combinations(by_rank, 2)):
+            ranks.require_equal(f"columns of {name}", by_rank)
     for name in terms[0]:
         ranks.require_equal(name, [each[name] for each in terms])
     if not sum(counts):
@@ -107,6 +117,8 @@ def _job(model: Any, X: Any, y: Any) -> _Job:
         wanted = None if model.n_centers is None else require_count("Falkon: n_centers", model.n_centers, 1)
     else:
         centers = _data.points(model.centers, "centers").detach()
+        order = _frames.order(_frames.labels_of(model.centers), _frames.labels_of(X), "centers", "X")
+        centers = centers if order is None else centers[:, order]
         if not len(centers) or centers.shape[1] != x.shape[1]:
             raise ShapeError(
                 f"Falkon: centers must have shape (m, {x.shape[1]}) with m > 0 for X of shape "

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lazyops._errors import ShapeError
 from lazyops._estimator_parameters import Parametrised
-from lazyops.solvers import _data
+from lazyops.solvers import _data, _frames
 
 
 class NotFittedError(ValueError, AttributeError, RuntimeError):
@@ -37,6 +37,9 @@ class Regressor(Parametrised, ABC):
     _estimator_type = "regressor"  # for scikit-learn before 1.6
     n_features_in_: int
     feature_names_in_: np.ndarray
+    # Of the frames that were fitted. Unlike scikit-learn's names, they may be integers.
+    _feature_labels: _frames.Labels | None = None
+    _target_labels: _frames.Labels | None = None
 
     @abstractmethod
     def predict(self, X: Any) -> Any: ...
@@ -50,6 +53,9 @@ class Regressor(Parametrised, ABC):
                 f"score: y has shape {tuple(truth.shape)}, and the predictions {tuple(predicted.shape)}"
             )
         truth, predicted = truth.reshape(len(truth), -1), predicted.reshape(len(truth), -1)
+        if truth.shape[1] > 1:
+            order = _frames.order(_frames.labels_of(y), self._target_labels, "y", "the y that was fitted")
+            truth = truth if order is None else truth[:, order]
         weights = (
             torch.ones_like(truth[:, 0])
             if sample_weight is None
@@ -74,18 +80,23 @@ class Regressor(Parametrised, ABC):
         if not self.__sklearn_is_fitted__():
             raise _not_fitted(f"this {type(self).__name__} is not fitted yet; call fit before {method}")
 
-    def _note_features(self, count: int, names: np.ndarray | None) -> None:
-        self.n_features_in_ = count
+    def _note_columns(
+        self, count: int, features: _frames.Labels | None, targets: _frames.Labels | None
+    ) -> None:
+        self.n_features_in_, self._feature_labels, self._target_labels = count, features, targets
         vars(self).pop("feature_names_in_", None)
-        if names is not None:
-            self.feature_names_in_ = names
+        if features and all(isinstance(label, str) for label in features):
+            self.feature_names_in_ = np.array(features, dtype=object)
+
+    def _fitted_labels(self) -> _frames.Labels | None:
+        names = getattr(self, "feature_names_in_", None)
+        return self._feature_labels if names is None else list(map(str, names))
 
     def _points_like_those_fitted(self, X: Any) -> Tensor:
-        names, fitted = _data.feature_names(X), getattr(self, "feature_names_in_", None)
-        if names is not None and fitted is not None and list(names) != list(fitted):
+        if _frames.disagree(labels := _frames.labels_of(X), fitted := self._fitted_labels()):
             raise ValueError(
-                f"The feature names should match those that were passed during fit, {list(fitted)}, in the "
-                f"same order, but are {list(names)}"
+                f"The feature names should match those that were passed during fit, {fitted}, in the "
+                f"same order, but are {labels}"
             )
         points = _data.points(X, "X")
         if points.shape[1] != self.n_features_in_:

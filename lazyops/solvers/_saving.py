@@ -1,7 +1,7 @@
 """The file of a fitted Falkon. docs/kernels.md has the format.
 
-Every release reads all earlier versions. A change to what is written takes a new version, a reader that keeps
-the old ones, and a file of that version beside the others in tests/data.
+Every release reads all earlier versions. A change that an earlier release would misread takes a new version,
+a reader that keeps the old ones, and a file of that version beside the others in tests/data.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class ModelFileError(ValueError, RuntimeError):
 
 
 def contents_of(model: Any) -> dict[str, Any]:
-    kernel, names = model.kernel_, getattr(model, "feature_names_in_", None)
+    kernel = model.kernel_
     name = next((name for name, kind in BY_NAME.items() if type(kernel) is kind), None)
     parameters = {} if name is None else {key: _plain(value) for key, value in kernel.get_params().items()}
     return {
@@ -42,7 +42,8 @@ def contents_of(model: Any) -> dict[str, Any]:
         "centers_were_given": model.centers is not None,
         "centers": _plain(model.centers_),
         "coefficients": _plain(model.coef_),
-        "feature_names": None if names is None else list(map(str, names)),
+        "feature_names": model._fitted_labels(),
+        "target_names": model._target_labels,
         "iterations": model.n_iter_,
         "residual": model.residual_,
     }
@@ -79,8 +80,8 @@ def write(contents: dict[str, Any], path: str | os.PathLike[str]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str], kernel: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The model's parameters, and its fitted attributes."""
+def read(path: str | os.PathLike[str], kernel: Any) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
+    """The model's parameters, its fitted attributes, and the labels of its features and targets."""
     with open(path, "rb") as file:
         contents = _unpickled(file, path)
     if not isinstance(contents, dict) or str(contents.get("format")) != FORMAT:
@@ -95,6 +96,9 @@ def read(path: str | os.PathLike[str], kernel: Any) -> tuple[dict[str, Any], dic
         if version != 1:
             raise ValueError(f"its format version is {version!r}")
         parameters, fitted = _version_1(contents)
+        labels = [
+            x if x is None else list(x) for x in (contents["feature_names"], contents.get("target_names"))
+        ]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ModelFileError(f"{path} is damaged ({type(error).__name__}: {error})") from error
     kernel = parameters["kernel"] if kernel is None else kernel
@@ -103,7 +107,7 @@ def read(path: str | os.PathLike[str], kernel: Any) -> tuple[dict[str, Any], dic
             f"{path} was fitted with a custom kernel, and a file holds no code. Pass it again: "
             "Falkon.load(path, kernel=...)"
         )
-    return parameters | {"kernel": kernel}, fitted | {"kernel_": as_kernel(kernel)._frozen()}
+    return parameters | {"kernel": kernel}, fitted | {"kernel_": as_kernel(kernel)._frozen()}, labels
 
 
 def _unpickled(file: BinaryIO, path: object) -> Any:
@@ -135,8 +139,5 @@ def _version_1(contents: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
         "coef_": coefficients,
         "n_iter_": contents["iterations"],
         "residual_": contents["residual"],
-        "n_features_in_": centers.shape[1],
     }
-    if contents["feature_names"] is not None:
-        fitted["feature_names_in_"] = np.array(contents["feature_names"], dtype=object)
     return parameters, fitted

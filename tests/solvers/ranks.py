@@ -157,6 +157,14 @@ class FailingLater:
         return kernel.mmv(x1, x2, v)
 
 
+class Labelled(dict):
+    """As much of a data frame as Falkon reads."""
+
+    def __init__(self, x, columns):
+        super().__init__(zip(columns, x.T.numpy(), strict=True))
+        self.columns = list(columns)
+
+
 def a_failed_fit_raises_on_every_rank(group):
     x, is_last = torch.randn(9, 2), dist.get_rank(group) == dist.get_world_size(group) - 1
     mistakes = [
@@ -164,6 +172,7 @@ def a_failed_fit_raises_on_every_rank(group):
         ({}, x[:, is_last:], "agree on the number of features"),
         ({"kernel": Gaussian(1.0 + is_last)}, x, "agree on the kernel"),
         ({"centers": x + is_last}, x, "agree on the centres"),
+        ({}, Labelled(x, "ba" if is_last else "ab"), "agree on the columns of X"),
         ({"kernel": lambda a, b: (a - b).abs().sum(-1)}, x, "not positive semidefinite"),
         ({"mmv_ops": Sharded(FailingLater() if is_last else None, group)}, x, "no room"),
     ]

@@ -4,7 +4,6 @@ import re
 import sys
 
 import numpy as np
-import pandas as pd
 import pytest
 import sklearn.exceptions
 import torch
@@ -22,6 +21,7 @@ from lazyops.kernels import Gaussian, Kernel, Laplacian, Linear, Polynomial, Str
 from lazyops.solvers import ConvergenceWarning, Falkon, NotFittedError, _nystrom, _triangular
 from tests.processes import ROOT
 
+pd = pytest.importorskip("pandas")
 pytestmark = [pytest.mark.usefixtures("any_backend"), pytest.mark.filterwarnings("error::UserWarning")]
 
 

@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
@@ -57,7 +56,7 @@ def test_a_custom_kernel_must_be_passed_again(kernel, tmp_path):
 def test_a_file_of_version_1_still_opens():
     model = Falkon.load(VERSION_1)
     assert (model.penalty, model.kernel.nu, list(model.feature_names_in_)) == (0.01, 2.5, ["a", "b"])
-    predicted = model.predict(pd.DataFrame({"a": [0.5, -1.0], "b": [0.25, 2.0]}))
+    predicted = model.predict(pytest.importorskip("pandas").DataFrame({"a": [0.5, -1.0], "b": [0.25, 2.0]}))
     np.testing.assert_allclose(
         predicted, [[0.378171512215, 0.516760056628], [-0.305123660226, 0.079831959287]], rtol=1e-9
     )
