@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyops import _torch_functions
+from lazyops import _pickling, _torch_functions
 from lazyops._errors import ShapeError
 from lazyops._evaluation import inspection
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._evaluation.nonzero import nonzero_node
-from lazyops._graph import elementwise, leaves, shaping
+from lazyops._graph import elementwise, leaves, shaping, walk
 from lazyops._methods import segments
 from lazyops._methods.expression import node_of, operand_of
 from lazyops._methods.scans import Scannable
@@ -60,6 +60,10 @@ class LazyTensor(Scannable):
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         raise TypeError(f"a LazyTensor of shape {self._node.shape} is not an array; call materialize() first")
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        sources = [self._origin[0].source] if hasattr(self, "_origin") else []
+        return _pickling.bottom_up(self, walk([self._node, *sources]))
 
     # Inspection
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
+from lazyops import _pickling
 from lazyops._errors import ShapeError
 from lazyops._graph import Shape
 from lazyops._graph.shapes import broadcast
@@ -141,6 +142,9 @@ class Base:
             self._arrays.require(x, "a variable that is not a number, a list of numbers or a tuple")
         if self.is_complex and not (self._term.dim % 2 == 0 if isinstance(x, tuple) else _is_complex(x)):
             raise TypeError("a complex LazyTensor needs complex data. Use real2complex() on a real one.")
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _pickling.bottom_up(self, _terms.walk([self._term]))
 
     def _lazy(self, other: Any) -> Base:
         if not isinstance(other, Base):
