@@ -28,7 +28,7 @@ _UNARY: dict[str, Callable[[float], float | None]] = {
     "abs": abs,
     "not": lambda x: int(not x),
     "exp": {-math.inf: 0, 0: 1, math.inf: math.inf}.get,
-    "log": {0: -math.inf, 1: 0, math.inf: math.inf}.get,
+    **dict.fromkeys(("log", "log_scaled"), {0: -math.inf, 1: 0, math.inf: math.inf}.get),
     **dict.fromkeys(("sqrt", "norm_root"), {0: 0, 1: 1, math.inf: math.inf}.get),
 }
 

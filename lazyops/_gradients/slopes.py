@@ -59,6 +59,11 @@ def _constant_power(base: Expression, exponent: float) -> Slope:
     return [exponent, base if exponent == 2 else base ** (exponent - 1)]
 
 
+def _weight(own: Expression, other: Expression) -> Expression:
+    """A term of -inf has none in a `logaddexp`, even beside another."""
+    return (own - other.where((own != -math.inf) | (other != -math.inf), 0)).sigmoid()
+
+
 def _digamma(x: Expression) -> Expression:
     is_reflected = x < 0.5
     z = (1 - x).where(is_reflected, x)
@@ -90,7 +95,7 @@ SLOPES: dict[str, Callable[..., Sequence[Slope]]] = {
         lambda g: g.xlogy(b).where((a != 0) | ~(b <= 0), 0),
         [a / b.where((a != 0) | (b != 0), 1)],
     ),
-    "logaddexp": lambda a, b, out: ([(a - b).sigmoid()], [(b - a).sigmoid()]),
+    "logaddexp": lambda a, b, out: ([_weight(a, b)], [_weight(b, a)]),
     "maximum": lambda a, b, out: (_winning(a, b, loses=a < b), _winning(a, b, loses=a > b)),
     "minimum": lambda a, b, out: (_winning(a, b, loses=a > b), _winning(a, b, loses=a < b)),
     "clamp_min": lambda x, bound, out: _clamping(x, bound, inside=x > bound, outside=x < bound),
@@ -103,6 +108,8 @@ SLOPES: dict[str, Callable[..., Sequence[Slope]]] = {
     "exp2": lambda x, out: ([_LOG_2, out],),
     "expm1": lambda x, out: ([x.exp()],),
     "log": lambda x, out: (lambda g: g / x,),
+    # A scaled sum is at least 1, unless all its terms are -inf. Their weights of 0 must not meet 1 / 0.
+    "log_scaled": lambda x, out: (lambda g: g / (x + (0.5 - x).relu().detach()),),
     "log2": lambda x, out: (lambda g: g / (x * _LOG_2),),
     "log10": lambda x, out: (lambda g: g / (x * _LOG_10),),
     "log1p": lambda x, out: ([(1 + x).reciprocal()],),

@@ -21,6 +21,7 @@ TO_FLOAT = frozenset({
     "div", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sigmoid", "hypot",
     "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
     "erf", "erfc", "erfinv", "lgamma", "copysign", "xlogy", "logaddexp", "norm_root", "rounded_sub",
+    "log_scaled",
 })  # fmt: skip
 ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc"})
 SHIFTS = frozenset({"bitwise_left_shift", "bitwise_right_shift"})

@@ -12,6 +12,7 @@ from lazyops._graph import Node, leaves, views
 from lazyops._graph.elementwise import apply, as_float, cast
 from lazyops._graph.reductions import to_sum
 from lazyops._graph.shapes import axis_of
+from lazyops._graph.statistics import logsumexp
 
 
 def scan(name: Any, operands: Sequence[Node], axis: int, dtype: torch.dtype) -> Node:
@@ -64,10 +65,10 @@ def cumulative_extreme(name: str, source: Node, dim: int, reverse: bool) -> Sequ
 def log_cumulative_sum(source: Node, dim: int, reverse: bool) -> Node:
     axis, source = axis_of("logcumsumexp", dim, source.shape), as_float(source)
     if not source.shape or source.shape[axis] == 1:
-        return source
+        return logsumexp(source, [])
 
     def forwards(sources: Sequence[Node]) -> Sequence[Node]:
         shift, scaled = (scan(name, sources, axis, source.dtype) for name in ("shift", "sumexp"))
-        return [apply("add", shift, apply("log", scaled))]
+        return [apply("add", shift, apply("log_scaled", scaled))]
 
     return directed(forwards, [source], axis, reverse)[0]

@@ -124,11 +124,11 @@ def _exponentials(source: Node, axis: int) -> tuple[Node, Node]:
 def logsumexp(source: Node, axes: list[int]) -> Node:
     source = as_float(source)
     if not axes:
-        return source
+        source, axes = views.unsqueeze(source, -1), [len(source.shape)]
     if not source.numel:
         return apply("log", total(source, axes))
     shift, scaled = shifted_sum_of_exponentials(source, axes)
-    return apply("add", shift, apply("log", scaled))
+    return apply("add", shift, apply("log_scaled", scaled))
 
 
 def shifted_sum_of_exponentials(source: Node, axes: list[int]) -> tuple[Node, Node]:

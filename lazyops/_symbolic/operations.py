@@ -123,6 +123,7 @@ _COMPOSITIONS: dict[str, Callable[..., sympy.Expr]] = {
     "hypot": lambda a, b: sympy.sqrt(a**2 + b**2),
     "exp2": lambda x: _power(sympy.Integer(2), x),
     "expm1": lambda x: written("exp", x) - 1,
+    "log_scaled": functools.partial(written, "log"),
     "log2": lambda x: written("log", x) / sympy.log(2),
     "log10": lambda x: written("log", x) / sympy.log(10),
     "log1p": lambda x: written("log", 1 + x),

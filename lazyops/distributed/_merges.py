@@ -137,7 +137,8 @@ def _logsumexp(reduction: Reduction) -> Merge:
     def finish(shards: Shards) -> list[Tensor]:
         shifts, sums = shards.states[0].detach(), shards.states[1]
         largest = shifts.amax(0)
-        return [largest + (sums * (shifts - largest).exp()).sum(0).log()]
+        total = LazyTensor((sums * (shifts - largest).exp()).sum(0))
+        return [largest + LazyTensor._wrap(apply("log_scaled", total._node)).materialize()]
 
     return Merge([shift, scaled], finish)
 

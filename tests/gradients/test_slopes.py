@@ -62,6 +62,7 @@ FORMULAS = {
     "exp2": (2**a, ANYWHERE),
     "expm1": (sympy.exp(a) - 1, ANYWHERE),
     "log": (sympy.log(a), POSITIVE),
+    "log_scaled": (sympy.log(a), [1.0, 2.7, 41.5]),
     "log2": (sympy.log(a, 2), POSITIVE),
     "log10": (sympy.log(a, 10), POSITIVE),
     "log1p": (sympy.log(1 + a), INSIDE_ONE + POSITIVE),

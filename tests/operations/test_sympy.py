@@ -102,12 +102,12 @@ def test_every_op(op):
     x, y = torch.tensor([[-0.75, 0.5, 0.25, -0.5], [0.5, 0.5, -0.125, -0.875]], dtype=torch.float64)
     if op in elementwise.NO_FLOATS:
         x, y = torch.tensor([[-7, 12, 5, -9], [2, 3, 1, 4]])
-    elif op in ("log", "log2", "log10", "sqrt", "rsqrt", "norm_root", "acosh", "pow", "xlogy"):
+    elif op in ("log", "log2", "log10", "sqrt", "rsqrt", "norm_root", "log_scaled", "acosh", "pow", "xlogy"):
         x, y = x + 2, y + 2
     elif op in elementwise.ROUNDINGS:
         x = x * 5
     tensors = [x] if op in unary - binary else [x, y]
-    synonyms = {"norm_root": "sqrt", "rounded_sub": "sub"} | {
+    synonyms = {"norm_root": "sqrt", "log_scaled": "log", "rounded_sub": "sub"} | {
         o: f"bitwise_{o}" for o in ("and", "or", "xor", "not")
     }
     if op == "quotient":
