@@ -37,6 +37,8 @@ PRIMITIVES = ir.COMPARISONS | {
     *("erf", "erfc", "erfinv", "lgamma", "rounded_sub"),
 }
 
+DIVISIONS = ("floor_divide", "remainder", "quotient", "fmod")
+
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 _MAX_EXPANDED_POWER = 16
 
@@ -52,6 +54,8 @@ def lower_map(op: str, args: Sequence[Expr], dtype: torch.dtype) -> Expr:
         return _cast(args[0], dtype)
     if op == "pow" and isinstance(args[1], Const) and is_expanded_power(args[1].value):
         return _constant_power(args[0], args[1].value)
+    if op in DIVISIONS and not dtype.is_floating_point:
+        args = _safe_to_divide(*args)
     if op in _EXPANSIONS:
         return _EXPANSIONS[op](*args)
     if args[0].dtype == torch.bool:
@@ -94,6 +98,18 @@ def _constant_power(base: Expr, exponent: float) -> Expr:
     half = _constant_power(base, exponent // 2)
     square = apply("mul", half, half)
     return apply("mul", square, base) if exponent % 2 else square
+
+
+def _safe_to_divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Dividing by 0, or the least integer by -1, traps on a CPU and may crash Triton's compiler."""
+    known = b.args[0] if ir.is_op(b, "cast") and b.dtype.itemsize >= 4 else b
+    if isinstance(known, Const | ir.Size) and 1 <= known.value < 2**31:
+        return a, b
+    is_unsafe = _with("eq", b, 0)
+    if b.dtype.is_signed:
+        negates = _with("eq", b, -1)
+        a, is_unsafe = apply("where", negates, apply("neg", a), a), apply("or", is_unsafe, negates)
+    return a, apply("where", is_unsafe, ir.const(1, b.dtype), b)
 
 
 def _rounded_up(a: Expr, b: Expr) -> Expr:
@@ -147,7 +163,7 @@ def _logaddexp(x: Expr, y: Expr) -> Expr:
 
 
 # Ops that differ from a primitive only in their slope at one point.
-_SYNONYMS = {"clamp_min": "maximum", "clamp_max": "minimum", "norm_root": "sqrt"}
+_SYNONYMS = {"clamp_min": "maximum", "clamp_max": "minimum", "norm_root": "sqrt", "log_scaled": "log"}
 
 _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "remainder": _remainder,

@@ -127,19 +127,6 @@ def _can_unroll(fold: Fold) -> bool:
     return not has_loop and len(body) * fold.var.extent <= MAX_UNROLLED_NODES
 
 
-def guard_integer_division(task: Task) -> Task:
-    """Dividing by zero is undefined, and crashes Triton's compiler where it can see the zero."""
-
-    def guard(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Apply) or node.op not in ("quotient", "fmod") or node.dtype.is_floating_point:
-            return node
-        dividend, divisor = node.args
-        is_zero = ir.apply("eq", divisor, ir.const(0, node.dtype))
-        return ir.apply(node.op, dividend, ir.apply("where", is_zero, ir.const(1, node.dtype), divisor))
-
-    return task.computing(ir.transform(task.values, guard))
-
-
 def exact_values(task: Task) -> set[Expr]:
     """What must have the same bits in every kernel, so that `x == x.max()` holds somewhere.
 
@@ -255,5 +242,5 @@ def _as_exp2(exponent: Expr, loop: Var) -> Expr:
 
 def for_compiled_code(task: Task, fast: bool) -> Task:
     task = unroll_short_folds(flatten_inner_sums(share_winners(task)), fuse=True)
-    task = settle_scanned_exponents(relax_loop_math(pin_exponents(guard_integer_division(task))))
+    task = settle_scanned_exponents(relax_loop_math(pin_exponents(task)))
     return task if fast else widen_compounding_scans(task)

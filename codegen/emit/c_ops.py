@@ -16,7 +16,7 @@ from .writer import Writer
 _TYPES = {torch.float32: "float", torch.float64: "double", torch.bool: "bool"}
 _TYPES |= dict.fromkeys(dtypes.HALVES, "uint16_t")
 _INDEX_OPS = {"add", "sub", "mul", "neg", "minimum", "maximum", "quotient", "fmod"}
-_ARITHMETIC = {"add": ("+", 6), "sub": ("-", 6), "mul": ("*", 7), "div": ("/", 7)}
+_ARITHMETIC = {"add": ("+", 6), "sub": ("-", 6), "mul": ("*", 7), "div": ("/", 7), "rest": ("%", 7)}
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 # The parameters and body of those that are written for each dtype that needs them.
@@ -24,9 +24,6 @@ _INTEGER_FUNCTIONS = {
     "minimum": ("a b", "return b < a ? b : a;"),
     "maximum": ("a b", "return b > a ? b : a;"),
     "abs": ("a", "return a < 0 ? -a : a;"),
-    # Dividing the least integer by -1 would trap.
-    "quotient": ("a b", "return b == -1 ? -a : a / b;"),
-    "fmod": ("a b", "return b == -1 ? 0 : a % b;"),
     "pow": (
         "a b",
         "if (b < 0) return a == 1 || a == -1 ? (b & 1 ? a : 1) : 0;\n"
@@ -142,8 +139,8 @@ class CWriter(Writer):
             isinstance(arg, Const) for arg in node.args[: 1 if "shift" in op else None]
         ):
             args[0] = converted(args[0], dtype)
-        if op in ("quotient", "fmod") and not dtype.is_floating_point and _is_positive(node.args[1]):
-            return text.infix(args[0], "/" if op == "quotient" else "%", 7, args[1])
+        if op in ("quotient", "fmod") and not dtype.is_floating_point:
+            op = "div" if op == "quotient" else "rest"
         if (value := _operator(op, args, dtype)) is None:
             return text.call(
                 self._function(op, torch.int64 if is_index else dtype), *_in_call_order(op, args)
@@ -180,11 +177,6 @@ class CWriter(Writer):
         head = f"INLINE {kind} $({', '.join(f'{kind} {each}' for each in parameters.split())})"
         lines = "".join(f"    {line}\n" for line in body.splitlines())
         return self.functions.add(name, f"{head} {{\n{lines}}}" if "\n" in body else f"{head} {{ {body} }}")
-
-
-def _is_positive(node: Expr) -> bool:
-    """Sizes that divide are lengths."""
-    return isinstance(node, Const | Size) and node.value > 0
 
 
 def _in_call_order(op: str, args: Sequence[Text]) -> Sequence[Text]:

@@ -64,7 +64,9 @@ class Plan:
             self._prepare(formula, backend, check_bounds)
 
     def _prepare(self, formula: Formula, backend: Backend, check_bounds: bool) -> None:
-        formula, self._checks = bounds.with_checks(formula) if check_bounds else (formula, ())
+        checks_divisors = self.device.type == "cpu"  # as torch does
+        self._dividing_scalars = bounds.dividing_scalars(formula) if checks_divisors else []
+        formula, self._checks = bounds.with_checks(formula, check_bounds, checks_divisors)
         module, loaded = _built(formula, backend)
         program = module.program
         arranged, places = stages.arrange(module, backend.takes_addresses)
@@ -110,6 +112,8 @@ class Plan:
         if self.calls:
             kernel_cache.hits += 1
         self.calls += 1
+        for slot in self._dividing_scalars:
+            bounds.DivisorCheck().verify(iter([scalars[slot]]))
         if self._asks_for_room:
             memory.require_room(self._results, self.device, self._temporary_bytes)
         try:
@@ -135,8 +139,9 @@ class Plan:
         return outputs[: len(self._results)]
 
     def _verify(self, extremes: Sequence[int]) -> None:
-        for check, smallest, largest in zip(self._checks, extremes[::2], extremes[1::2], strict=True):
-            check.verify(smallest, largest)
+        found = iter(extremes)
+        for check in self._checks:
+            check.verify(found)
 
     def _counted_result(self, count: torch.Tensor, extremes: Sequence[torch.Tensor]) -> torch.Tensor:
         if extremes:

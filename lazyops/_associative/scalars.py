@@ -16,6 +16,7 @@ import torch
 
 from lazyops._codegen import dtypes, traversal
 from lazyops._codegen.combiners import Combiner
+from lazyops._codegen.elementwise import DIVISIONS
 from lazyops._codegen.formula import SHORT_AXIS
 from lazyops._errors import ShapeError
 from lazyops._expansion import rearrangements
@@ -152,6 +153,8 @@ class _Reader:
                 operands = []
                 for operand in node.operands:
                     operands.append((yield _of_operand(operand, index)))
+                if node.attr in DIVISIONS and not dtype.is_floating_point:
+                    self._expose(operands[1])
                 return Node("map", node.attr, (), dtype, tuple(operands))
             case "view":
                 return (
@@ -168,6 +171,13 @@ class _Reader:
             case "reduce" | "amax":
                 return (yield from self._reduced(node, index, dtype))
         raise _NotScalar
+
+    def _expose(self, divisor: Node) -> None:
+        """Only a division outside the scan is checked for zeros."""
+        if (given := self.parameters.get(divisor)) is not None:
+            self.parameters[divisor] = apply("add", given, apply("fmod", 0, given))
+        elif divisor.kind != "constant" or not float(divisor.attr):
+            raise _NotScalar
 
     def _reduced(self, node: Node, index: Index, dtype: torch.dtype) -> Reading:
         source, (name, axes) = node.operands[0], node.attr

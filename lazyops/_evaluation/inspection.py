@@ -29,8 +29,8 @@ def formula_of(nodes: Sequence[Node], for_signature: bool = False) -> Formula:
 
 
 def _as_evaluated(nodes: Sequence[Node]) -> tuple[Formula, tuple[bounds.Check, ...]]:
-    formula = formula_of(nodes)
-    return bounds.with_checks(formula) if _options.current.get().check_bounds else (formula, ())
+    is_on_cpu = device_of(nodes[0]).type == "cpu"
+    return bounds.with_checks(formula_of(nodes), _options.current.get().check_bounds, divisors=is_on_cpu)
 
 
 def signature(nodes: Sequence[Node]) -> str:
