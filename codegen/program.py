@@ -113,6 +113,10 @@ class Strips:
     values: tuple[tuple[int, ...], ...]
 
 
+# The number of a program's task, and the name under which one of its kernels was given a tile.
+Origin = tuple[int, str]
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A task with every decision made. Emitters only print it."""
@@ -137,6 +141,8 @@ class Kernel:
     # Whether the compiler may fuse multiplications into additions.
     fuses: bool = False
     has_float64: bool = True
+    # Whether a product of float64 tiles is a loop of outer products.
+    float64_in_steps: bool = False
     # Variables that no value has two of, and that take turns in the tile's last dimension.
     shared: frozenset[Var] = frozenset()
     # Variables that one block covers, so that they need no loop.
@@ -147,6 +153,8 @@ class Kernel:
     lanes: int = 1
     # A cap on a thread's registers, to let one more program share a processor.
     registers: int | None = None
+    # What to ask a smaller tile for, if there can be one.
+    origin: Origin | None = None
     limit: Limit | None = None
     strips: Strips | None = None
     # Zeroed memory through which the programs of a scan tell their totals to the later ones.

@@ -33,7 +33,7 @@ _PACKAGES = {"torch": "torch", "Triton": "triton", "NumPy": "numpy", "sympy": "s
 _VARIABLES = (
     *("CC", "TMPDIR", "XDG_CACHE_HOME", "OMP_NUM_THREADS", "LD_PRELOAD"),
     *("CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
-    *("TRITON_INTERPRET", "TRITON_PTXAS_PATH"),
+    *("TRITON_INTERPRET", "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "PTXAS_OPTIONS"),
 )
 _POINTS, _SUMS_OF_SQUARED_DISTANCES = [0.0, 1.0, 3.0], [10.0, 5.0, 13.0]
 
@@ -132,7 +132,7 @@ def _hardware(device: torch.device) -> str:
 def _backend(device: torch.device) -> str:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        name = _options.backend_on(device.type)
+        name = _options.backend_on(device)
     if name == _options.choices()[1]:
         return f"{name}, as LAZYOPS_BACKEND asks"
     if name == "torch" and caught:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazyops._codegen.runtime import backends, c_compiler
+from lazyops._codegen.runtime import backends, c_compiler, triton_toolchain
 from lazyops._errors import DeviceError, users_stack_level
 
 
@@ -73,18 +73,22 @@ def choices() -> tuple[Options, str | None]:
     return options, options.backend or os.environ.get("LAZYOPS_BACKEND")
 
 
-def backend_on(device_type: str) -> str:
-    chosen = choices()[1]
+def backend_on(device: torch.device | str) -> str:
+    """The name of a type stands for its current device."""
+    device = torch.device(device) if isinstance(device, str) else device
+    device_type, chosen = device.type, choices()[1]
     if chosen:
         require_one_of("LAZYOPS_BACKEND", chosen, backends.NAMES)
     if chosen == "c" and device_type != "cpu":
         raise DeviceError(f"the c backend runs on the CPU, and the tensors are on a {device_type} device")
     backend = chosen or {"cpu": "c", "cuda": "triton"}.get(device_type, "torch")
-    if backend == "triton" and (obstacle := _obstacle_to_triton(device_type)):
+    if backend == "triton" and (obstacle := triton_toolchain.obstacle(device)):
         if chosen:
             raise DeviceError(f"the triton backend cannot run: {obstacle}. Use backend='torch'.")
         _warn_of_fallback(obstacle)
         return "torch"
+    if backend == "triton" and (doubt := triton_toolchain.doubt()):
+        _warn_once_of_doubt(doubt)
     if backend == "c" and isinstance(compiler := c_compiler.find(), str):
         _warn_once_of_fallback(compiler)
         return "torch"
@@ -98,9 +102,10 @@ def _warn_of_fallback(obstacle: str) -> None:
 _warn_once_of_fallback = functools.cache(_warn_of_fallback)
 
 
-def _obstacle_to_triton(device_type: str) -> str | None:
-    if not backends.triton_is_installed():
-        return "Triton is not installed"
-    if device_type != "cpu" and (device_type != "cuda" or torch.version.hip):
-        return f"kernels are compiled for NVIDIA GPUs only, and this {device_type} device is not one"
-    return None
+@functools.cache
+def _warn_once_of_doubt(doubt: str) -> None:
+    warnings.warn(
+        f"lazyops is using a Triton that it has not been tested with: {doubt}. If a kernel fails, upgrade "
+        "lazyops or use options(backend='torch').",
+        stacklevel=users_stack_level(),
+    )

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import lazyops
-from lazyops._codegen.runtime import c_compiler
-from lazyops._codegen.runtime.backends import backend_for, triton_is_installed
+from lazyops._codegen.runtime import c_compiler, triton_toolchain
+from lazyops._codegen.runtime.backends import backend_for
 from lazyops._evaluation import plans
-from tests import sanitizer, thresholds
+from tests import cards, sanitizer, thresholds
 from tests.sampling import IS_THOROUGH, sampled
 
 TARGETS = [
@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("large") and not (IS_THOROUGH or item.get_closest_marker("gpu")):
             item.add_marker(pytest.mark.skip(reason="is large; LAZYOPS_TEST_ALL=1 runs it"))
-        if "triton" in item.nodeid and not triton_is_installed():
+        if "triton" in item.nodeid and not triton_toolchain.is_installed():
             item.add_marker(pytest.mark.skip(reason="needs Triton"))
 
 
@@ -44,6 +44,8 @@ def _own_cache_folder(tmp_path_factory):
         patch.setenv("LAZYOPS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("LAZYOPS_BACKEND", raising=False)
         c_compiler.find()  # so that its runtime is in no test's own folder
+        if capability := os.environ.get("LAZYOPS_TEST_CAPABILITY"):
+            cards.pretend(patch, int(capability), tmp_path_factory.mktemp("assembler"))
         yield
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from lazyops._codegen import formula
-from lazyops._codegen.runtime import backends, stages
+from lazyops._codegen.runtime import backends, stages, triton_toolchain
 
 # The interpreter's methods, with the positions of their pointers and their mask.
 ACCESSES = {"create_masked_load": (1, 2), "create_masked_store": (1, 3), "create_atomic_rmw": (2, 4)}
@@ -28,7 +28,7 @@ def install(monkeypatch, most_accesses=math.inf):
         return lambda: _poisoned(allocate())
 
     monkeypatch.setattr(backends.Backend, "allocator", poisoning)
-    if backends.triton_is_installed():
+    if triton_toolchain.is_installed():
         _check_accesses(monkeypatch, most_accesses)
 
 

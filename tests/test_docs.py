@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from lazyops._codegen.runtime.backends import triton_is_installed
+from lazyops._codegen.runtime import triton_toolchain
 from tests.processes import ROOT
 
 BLOCK = re.compile(r"^(<!-- printed -->\n)?```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -18,7 +18,7 @@ def test_the_examples_of_a_page_run_in_order_and_print_what_it_shows(page, capsy
     examples = "\n".join(
         code for is_output, language, code in blocks if language == "python" and not is_output
     )
-    if 'backend="triton"' in examples and not triton_is_installed():
+    if 'backend="triton"' in examples and not triton_toolchain.is_installed():
         pytest.skip("needs Triton")
     assert examples
     exec(compile(examples, f"<the examples of {page}>", "exec"), {})

@@ -207,7 +207,8 @@ class ExponentialWriter(TileWriter):
             self._store_from_float64(target, widened)
 
     def _form(self, dtype: torch.dtype) -> Tile:
-        return Tile(self.definitions, dtype, self.kernel.blocks[self.kernel.whole[0]])
+        in_steps = dtype == torch.float64 and self.kernel.float64_in_steps
+        return Tile(self.definitions, dtype, self.kernel.blocks[self.kernel.whole[0]], in_steps)
 
     def _store_from_float32(self, target: Load, is_derivative: bool) -> None:
         form = self._form(torch.float32)

@@ -95,7 +95,7 @@ class MatrixWriter(KernelWriter):
         name, width, column = self.argument(node.buffer), node.buffer.shape[-1], node.args[-1]
         if isinstance(column, Var):
             held = ir.load(node.buffer, [*node.args[:-1], ir.const(0, column.dtype)])
-            if held in self.known and width <= HELD_WIDTH:
+            if held in self.known and width <= self.kernel.blocks[column]:
                 return text.call("tl.trans", self.known[held])
             with self.renamed(self.terms, f"tl.trans({self.variables[self.terms]})"):
                 return self.assign(f"{name}_tile", text.call("tl.load", self._pointer(node)))

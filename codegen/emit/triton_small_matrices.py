@@ -75,6 +75,16 @@ return tl.where(on_diagonal, x + moved[:, None], x), ones - moved""",
     "add_ones": "return tl.where({on_diagonal}, x + ones[:, None], x)",
 }
 
+# Without the tensor cores, `tl.dot` would write out every step and hold all their operands.
+_IN_STEPS = {
+    "product": "return {form[add_product]}(tl.zeros_like(x), x, y)",
+    "add_product": """\
+for k in range({side}):
+    column = tl.gather(x, tl.full(({side}, 1), k, tl.int32), 1)
+    z += column * tl.gather(y, tl.full((1, {side}), k, tl.int32), 0)
+return z""",
+}
+
 _SPLIT = """\
     high = x.to(tl.float16)
     return high, ((x - high.to(tl.float32)) * 2048).to(tl.float16)"""
@@ -90,9 +100,9 @@ _DOT_OF_HALVES = """\
 class Tile(Form):
     """A program's one matrix, padded with zeros. In float32, factors must be in the range of float16."""
 
-    def __init__(self, definitions: Definitions, dtype: torch.dtype, side: int) -> None:
+    def __init__(self, definitions: Definitions, dtype: torch.dtype, side: int, in_steps: bool) -> None:
         super().__init__(definitions, dtype)
-        self.side = side
+        self.side, self.in_steps = side, in_steps
 
     def name(self, operation: str) -> str:
         return f"{operation}_{dtypes.name_of(self.dtype)}" if "product" in operation else operation
@@ -104,6 +114,8 @@ class Tile(Form):
         return self.definitions.add("dot_of_halves", ["x", "y"], [_DOT_OF_HALVES.format(split=split)])
 
     def body(self, operation: str) -> str:
+        if self.in_steps and operation in _IN_STEPS:
+            return _IN_STEPS[operation].format(side=self.side, form=self)
         return _ON_TILES[operation].format(
             side=self.side,
             dot=self._dot(),

@@ -3,56 +3,35 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
-import importlib.util
 import marshal
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..emit import c_module, sorting, torch_module, triton_module
-from ..emit.module import Call, Module
+from ..emit.module import Call, Function, Module
 from ..formula import Formula
 from ..ir import Buffer, Param, Size
 from ..lowering import lower
-from ..program import dense_strides
-from ..schedule import blocked, cpu, gpu
-from ..schedule.choice import Resources
-from . import c_compiler, c_threads, cuda_driver, python_code
+from ..program import Origin, dense_strides
+from ..schedule import architectures, blocked, cpu, gpu
+from ..schedule.choice import Resources, Retry
+from . import c_compiler, c_threads, cuda_driver, fitting, python_code, triton_toolchain
+from .cache import KernelCache
 from .stages import Place
 
 # It takes all of a call's tensors and numbers, and picks its own by their slots.
 Launch = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
 Places = Mapping[Buffer, Place]
+Binaries = Mapping[Function, cuda_driver.Binary]
 
 NAMES = ("triton", "c", "torch")
 # Without a GPU, kernels are scheduled as for an H100 or H200.
-DEFAULT_PROCESSORS = 132
 DEFAULT_CAPABILITY = 90
-# The shared memory that a program may use, by compute capability, and the least on any with tensor cores.
-SHARED_BYTES = {80: 163 * 1024, 87: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
-LEAST_SHARED_BYTES = 99 * 1024
-
-
-class SharedMemoryError(RuntimeError):
-    """Triton has used more than was planned. The backend's next module is planned with less."""
-
-
-@functools.cache
-def triton_is_installed() -> bool:
-    return importlib.util.find_spec("triton") is not None
-
-
-@functools.cache
-def _triton_version() -> str:
-    """From the metadata where possible, since a warm cache needs no import of Triton."""
-    try:
-        return importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        return str(importlib.import_module("triton").__version__)
 
 
 def _in_turn(
@@ -132,6 +111,17 @@ class Backend(ABC):
     def load(self, module: Module, built: bytes) -> Any:
         return python_code.load(module.definitions, built)
 
+    def cached(self, module: Module, cache: KernelCache) -> Any:
+        return cache.get(
+            f"{self.toolchain()}\n{module.functions}\n{module.definitions}",
+            build=lambda: self.build(module),
+            load=lambda built: self.load(module, built),
+        )
+
+    def compiled(self, formula: Formula, cache: KernelCache) -> tuple[Module, Any]:
+        module = self.generate(formula)
+        return module, self.cached(module, cache)
+
 
 class BlockedTorch(Backend):
     @property
@@ -164,7 +154,7 @@ class CompiledC(Backend):
     def generate(self, formula: Formula) -> Module:
         vector_bytes = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
         data_bytes, fast = formula.input_bytes + formula.output_bytes, self.precision == "fast"
-        resources = Resources(1, 0, 0, data_bytes, fast, vector_bytes=vector_bytes)
+        resources = Resources(1, data_bytes, fast, vector_bytes=vector_bytes)
         return c_module.emit(cpu.schedule(lower(formula), resources))
 
     def source(self, module: Module) -> str:
@@ -188,25 +178,19 @@ class CompiledC(Backend):
 
 class InterpretedTriton(Backend):
     takes_addresses = True
-    overruns = 0
 
     @property
     def description(self) -> str:
         return "triton, in its interpreter on the CPU"
 
-    def processors(self) -> int:
-        return DEFAULT_PROCESSORS
+    @property
+    def architecture(self) -> architectures.Architecture:
+        return architectures.of(DEFAULT_CAPABILITY)
 
-    def capability(self) -> int:
-        return DEFAULT_CAPABILITY
-
-    def shared_bytes(self) -> int:
-        return SHARED_BYTES.get(self.capability(), LEAST_SHARED_BYTES)
-
-    def generate(self, formula: Formula) -> Module:
-        data_bytes = formula.input_bytes + formula.output_bytes
-        device = self.processors(), self.capability(), self.shared_bytes() >> self.overruns
-        resources = Resources(*device, data_bytes, self.precision == "fast")
+    def generate(self, formula: Formula, retries: Mapping[Origin, Retry] | None = None) -> Module:
+        data_bytes, fast = formula.input_bytes + formula.output_bytes, self.precision == "fast"
+        architecture = self.architecture
+        resources = Resources(architecture.processors, data_bytes, fast, architecture, retries or {})
         return triton_module.emit(gpu.schedule(lower(formula), resources))
 
     def source(self, module: Module) -> str:
@@ -227,37 +211,43 @@ class CompiledTriton(InterpretedTriton):
     def description(self) -> str:
         return f"triton, compiled for {torch.cuda.get_device_name(self.device)} ({self.device})"
 
-    def processors(self) -> int:
-        return int(torch.cuda.get_device_properties(self.device).multi_processor_count)
-
-    def capability(self) -> int:
-        major, minor = torch.cuda.get_device_capability(self.device)
-        return 10 * major + minor
+    @property
+    def architecture(self) -> architectures.Architecture:
+        card = torch.cuda.get_device_properties(self.device)
+        typical = architectures.of(triton_toolchain.capability_of(self.device))
+        # ROCm's torch lacks it, and may still be asked for the source.
+        shared_bytes = getattr(card, "shared_memory_per_block_optin", typical.shared_bytes)
+        return replace(typical, processors=card.multi_processor_count, shared_bytes=shared_bytes)
 
     def toolchain(self) -> str:
-        return f"cubin sm_{self.capability()} triton {_triton_version()}"
+        return f"cubin and usage {triton_toolchain.identity(self.architecture.capability)}"
 
     def build(self, module: Module) -> bytes:
+        if obstacle := triton_toolchain.obstacle(self.device):
+            raise RuntimeError(f"the triton backend cannot run: {obstacle}. Use backend='torch'.")
         from .triton_internals import binary_of, compile_for_cuda
 
-        kernels = compile_for_cuda(module.definitions, module.functions, self.capability())
-        binaries = list(map(binary_of, kernels, module.functions))
-        if (needed := max((each.shared_bytes for each in binaries), default=0)) > self.shared_bytes():
-            self.overruns += 1
-            raise SharedMemoryError(
-                f"a kernel needs {needed} bytes of shared memory, more than {self.device} has"
-            )
-        return marshal.dumps(list(map(tuple, binaries)))
+        kernels = compile_for_cuda(module.definitions, module.functions, self.architecture.capability)
+        binaries = map(binary_of, kernels, module.functions)
+        return marshal.dumps([(each.name, each.cubin, tuple(each.usage)) for each in binaries])
 
-    def load(self, module: Module, built: bytes) -> Any:
-        binaries = dict(
-            zip(module.functions, map(cuda_driver.Binary._make, marshal.loads(built)), strict=True)
+    def load(self, module: Module, built: bytes) -> Binaries:
+        entries = zip(module.functions, marshal.loads(built), strict=True)
+        return {
+            function: cuda_driver.Binary(name, cubin, fitting.Usage(*usage))
+            for function, (name, cubin, usage) in entries
+        }
+
+    def compiled(self, formula: Formula, cache: KernelCache) -> tuple[Module, Binaries]:
+        return fitting.fitted(
+            functools.partial(self.generate, formula),
+            lambda module: self.cached(module, cache),
+            lambda binaries, function: binaries[function].usage,
+            self.architecture,
         )
-        # Devices of one kind share an entry, and each loads it when it first needs it.
-        return functools.cache(lambda function, device: cuda_driver.LoadedKernel(binaries[function], device))
 
-    def bind(self, loaded: Any, calls: Sequence[Call], places: Places) -> Launch:
-        kernels = [loaded(call.function, self.device.index) for call in calls]
+    def bind(self, loaded: Binaries, calls: Sequence[Call], places: Places) -> Launch:
+        kernels = [loaded[call.function].on(self.device.index) for call in calls]
         return cuda_driver.launcher(kernels, calls, places, self.device.index)
 
     def context(self) -> cuda_driver.Context:

@@ -11,7 +11,8 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from ..emit.module import Call, Function
 from ..emit.writer import Argument
 from ..ir import Buffer
 from .arguments import Table
+from .fitting import Usage
 from .stages import Place
 from .torch_internals import CudaCalls
 
@@ -28,11 +30,18 @@ _OUT_OF_MEMORY = 2
 _SCRATCH_POINTERS = 2
 
 
-class Binary(NamedTuple):
+@dataclass(frozen=True)
+class Binary:
     name: str
     cubin: bytes
-    threads: int
-    shared_bytes: int
+    usage: Usage
+    _loaded: dict[int, LoadedKernel] = field(default_factory=dict, compare=False)
+
+    def on(self, device: int) -> LoadedKernel:
+        """Devices of one kind share a binary, and each loads it when it first needs it."""
+        if device not in self._loaded:
+            self._loaded[device] = LoadedKernel(self, device)
+        return self._loaded[device]
 
 
 def mismatches(ptx: str, function: Function, threads: int) -> list[str]:
@@ -134,7 +143,7 @@ class LoadedKernel:
     """Stays loaded for good, since a captured CUDA graph may outlive any plan."""
 
     def __init__(self, binary: Binary, device: int) -> None:
-        self.binary = binary
+        self.usage = usage = binary.usage
         module, self.handle = ctypes.c_void_p(), ctypes.c_void_p()
         with context_of(device).made_current():
             for function, *arguments in (
@@ -143,7 +152,7 @@ class LoadedKernel:
             ):
                 _recover(function(*arguments), function, arguments)
             _check(
-                _driver().cuFuncSetAttribute(self.handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+                _driver().cuFuncSetAttribute(self.handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, usage.shared_bytes)
             )
 
 
@@ -162,10 +171,8 @@ def launcher(
 
     configs, launches = [], []
     for kernel, call in zip(kernels, calls, strict=True):
-        binary, own = kernel.binary, [*call.arguments.values(), *[None] * _SCRATCH_POINTERS]
-        configs.append(
-            _LaunchConfig((call.kernel.programs, 1, 1), (binary.threads, 1, 1), binary.shared_bytes)
-        )
+        usage, own = kernel.usage, [*call.arguments.values(), *[None] * _SCRATCH_POINTERS]
+        configs.append(_LaunchConfig((call.kernel.programs, 1, 1), (usage.threads, 1, 1), usage.shared_bytes))
         parameters = (ctypes.c_void_p * len(own))(*(pointers[value] for value in own))
         launches.append((ctypes.byref(configs[-1]), kernel.handle, ctypes.byref(parameters), None))
     launch_kernel, lock, configured = _driver().cuLaunchKernelEx, threading.Lock(), None

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import bounds
-from ..emit.module import Module
 from ..formula import Formula
 from ..program import dense_buffer, size_in_bytes
 from . import memory, stages
-from .backends import Backend, Launch, SharedMemoryError
+from .backends import Backend, Launch
 from .cache import KernelCache, compiling
 
 kernel_cache = KernelCache()
@@ -26,20 +25,6 @@ class _Stage(NamedTuple):
     release: list[int]
     # If the stage fills a result whose length is known only now, the tensor that ends with that length.
     length_in: int | None
-
-
-def _built(formula: Formula, backend: Backend, attempts: int = 5) -> tuple[Module, Any]:
-    module = backend.generate(formula)
-    try:
-        return module, kernel_cache.get(
-            f"{backend.toolchain()}\n{module.functions}\n{module.definitions}",
-            build=lambda: backend.build(module),
-            load=lambda built: backend.load(module, built),
-        )
-    except SharedMemoryError:
-        if attempts == 1:
-            raise
-    return _built(formula, backend, attempts - 1)
 
 
 def _peak_bytes(arranged: Sequence[stages.Stage]) -> int:
@@ -67,7 +52,7 @@ class Plan:
         checks_divisors = self.device.type == "cpu"  # as torch does
         self._dividing_scalars = bounds.dividing_scalars(formula) if checks_divisors else []
         formula, self._checks = bounds.with_checks(formula, check_bounds, checks_divisors)
-        module, loaded = _built(formula, backend)
+        module, loaded = backend.compiled(formula, kernel_cache)
         program = module.program
         arranged, places = stages.arrange(module, backend.takes_addresses)
         # Whether any tensor that starts at an input's address can stand for it.

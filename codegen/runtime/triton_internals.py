@@ -27,6 +27,7 @@ import triton.language as tl
 from ..emit.module import Function
 from . import python_code, scratch
 from .cuda_driver import Binary, mismatches
+from .fitting import Usage, registers_and_stack
 
 # The interpreter swaps out `triton.language` while it runs.
 _lock = threading.RLock()
@@ -38,7 +39,6 @@ _PLAIN_LAUNCH = {
     "global_scratch_size": 0,
     "profile_scratch_size": 0,
 }
-MAX_TENSOR_MEMORY_COLUMNS = 512
 
 
 class Compiled(NamedTuple):
@@ -73,17 +73,15 @@ def binary_of(kernel: Compiled, function: Function) -> Binary:
     # Triton ignores an option that it does not know, and the accuracy of a result depends on some of them.
     expected = ("shared", "num_warps", *dict(function.options))
     needs += [f"has no {key}" for key in expected if found.get(key) is None]
-    if (found.get("tmem_size") or 0) > MAX_TENSOR_MEMORY_COLUMNS:
-        needs.append(f"needs {found['tmem_size']} columns of tensor memory")
-    if not needs:
-        binary = Binary(kernel.name, kernel.asm["cubin"], 32 * found["num_warps"], found["shared"])
-        needs = mismatches(kernel.asm["ptx"], function, binary.threads)
+    needs = needs or mismatches(kernel.asm["ptx"], function, 32 * found["num_warps"])
     if needs:
         raise RuntimeError(
             f"lazyops cannot launch what Triton {triton.__version__} compiled: the kernel {function.name} "
             f"{' and '.join(needs)}. Use another version of Triton, or options(backend='torch')."
         )
-    return binary
+    cubin, columns = kernel.asm["cubin"], found.get("tmem_size") or 0
+    usage = Usage(32 * found["num_warps"], found["shared"], columns, *registers_and_stack(cubin))
+    return Binary(kernel.name, cubin, usage)
 
 
 def _source(kernel: Any, function: Function) -> Any:

@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
 from ..ir import Buffer
-from ..program import Kernel, Task, size_in_bytes
+from ..program import Kernel, Origin, Task, size_in_bytes
+from .architectures import HOPPER, Architecture
+
+
+class Retry(NamedTuple):
+    """By how many steps a tile is to be smaller, and whether the last one could not even be launched."""
+
+    steps: int = 0
+    is_forced: bool = False
 
 
 @dataclass(frozen=True)
 class Resources:
     processors: int
-    capability: int
-    shared_bytes: int
     # The size of the formula's inputs and outputs, which bounds what a schedule may allocate.
     data_bytes: int
     # Whether the user has given up float32 accuracy for speed.
     fast: bool
+    # The CPU's schedules read none of these three.
+    architecture: Architecture = HOPPER
+    retries: Mapping[Origin, Retry] = field(default_factory=dict)
+    task_number: int = 0
     # Whether the task is for the rows that a guard has listed, which are likely to be few.
     is_redo: bool = False
     # Whether later kernels read the task's result.
@@ -29,6 +40,9 @@ class Resources:
     orders_sums: bool = False
     # The width of a CPU's vector registers.
     vector_bytes: int = 0
+
+    def retry_of(self, name: str) -> Retry:
+        return self.retries.get((self.task_number, name), Retry())
 
     def can_split(self, buffers: Sequence[Buffer], index_dtype: torch.dtype) -> bool:
         """Halves for the tensor cores are padded further than other operands, and gain far more."""

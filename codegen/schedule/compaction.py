@@ -15,7 +15,7 @@ import torch
 from .. import ir, loops
 from ..ir import Expr, Fold, Load, Var
 from ..program import Kernel, Task, ceil_div, dense_buffer, next_power_of_two, round_up
-from . import access, accuracy, product, split, temporaries
+from . import access, accuracy, product, shrinking, split, temporaries
 from .choice import Choice, Resources
 
 WRITE_BLOCK, COUNT_BLOCK = 1024, 4096
@@ -92,9 +92,8 @@ def kernels(
     choice = _choose(task, resources)
     for packing in choice.packing:
         yield from schedule(packing)
-    kernel = replace(
-        accuracy.sum_in_two_levels(choice.kernel, {}), sweep=(over, ir.whole(over)), vectorises=False
-    )
+    kernel = accuracy.sum_in_two_levels(shrinking.as_needed(choice.kernel, resources), {})
+    kernel = replace(kernel, sweep=(over, ir.whole(over)), vectorises=False)
     part, span = _parts(kernel, over, resources)
     counting, scanning, writing, total = tasks(kernel.task, part, span)
 

@@ -7,16 +7,19 @@ import torch
 from .. import ir
 from ..ir import Load
 from ..program import Kernel, Task, next_power_of_two
+from .architectures import Architecture
 from .choice import Resources
 
 MAX_THREAD_SIZE = 4
 MAX_SIZE = 64
 MIN_TILE = 16
 THREADS = 32
-MIN_CAPABILITY = 80
-SPARE_SHARED_BYTES = 8 * 1024
 # By the tile's side, for the exponential and for its derivative.
 WARPS = {16: (1, 1), 32: (2, 2), 64: (4, 8)}
+# On the cards where none was timed, enough to hold the matrices in registers.
+ROOMY_WARPS = {16: (1, 1), 32: (4, 8), 64: (8, 8)}
+# With no tensor cores for float64, the largest tile whose products are written out.
+MAX_WRITTEN_SIDE = 32
 # A warp with one small matrix mostly waits, so it pays to make room for more of them.
 SMALL_TILE_REGISTERS = 96
 
@@ -25,17 +28,16 @@ def _side(size: int) -> int:
     return max(next_power_of_two(size), MIN_TILE)
 
 
-def obstacle(size: int, dtype: torch.dtype, operands: int, capability: int, shared_bytes: int) -> str | None:
+def obstacle(size: int, dtype: torch.dtype, operands: int, architecture: Architecture) -> str | None:
     """Why no kernel takes such matrices. The derivative has two operands."""
     if dtype.is_complex:
         return "Triton has no complex numbers"
     if size > MAX_SIZE:
         return f"matrices larger than {MAX_SIZE} x {MAX_SIZE} do not fit on chip"
-    if size > MAX_THREAD_SIZE and capability < MIN_CAPABILITY:
+    if size > MAX_THREAD_SIZE and not architecture.multiplies_halves:
         return "Triton does not use this device's tensor cores"
-    # Both factors of each float64 product pass through it.
-    if 2 * operands * _side(size) ** 2 * torch.float64.itemsize + SPARE_SHARED_BYTES > shared_bytes:
-        return "the device has too little shared memory"
+    if operands > 1 and size > MAX_WRITTEN_SIDE and not architecture.multiplies_float64:
+        return "without tensor cores for float64, a matrix and its derivative do not fit on chip"
     return None
 
 
@@ -51,15 +53,16 @@ def kernel(task: Task, resources: Resources) -> Kernel:
     if size <= MAX_THREAD_SIZE:
         summary = f"{subject}: each thread holds a matrix, in float64."
         return Kernel("expm", task, {batch: THREADS}, summary, warps=1, fuses=True)
-    side = _side(size)
+    side, architecture = _side(size), resources.architecture
     is_light = side == MIN_TILE and target.dtype == torch.float32 and not is_derivative
     return Kernel(
         "expm",
         task,
         {row: side, column: side},
         f"{subject}: each program holds a matrix, and multiplies on the tensor cores.",
-        warps=WARPS[side][is_derivative],
+        warps=(WARPS if architecture.is_measured else ROOMY_WARPS)[side][is_derivative],
         fuses=True,
+        float64_in_steps=side > MAX_WRITTEN_SIDE and not architecture.multiplies_float64,
         whole=(row, column),
         registers=SMALL_TILE_REGISTERS if is_light else None,
     )

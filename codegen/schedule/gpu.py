@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,12 +25,14 @@ from . import (
     runs,
     scan,
     selecting,
+    shrinking,
     split,
     strips,
     temporaries,
     vectors,
     windows,
 )
+from .architectures import Architecture
 from .choice import Choice, Refusal, Resources
 
 TUNED = {
@@ -53,12 +56,22 @@ _UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "wher
 def schedule(program: Program, resources: Resources) -> Program:
     resources = replace(resources, orders_sums=vectors.needs_ordered_sums(program))
     final = set(program.outputs).difference(*(task.reads() for task in program.tasks))
-    return replace(
-        program, kernels=strips.scheduled(program, partial(_group, final, resources), has_float64=True)
-    )
+    group = partial(_group, final, resources, itertools.count())
+    kernels = strips.scheduled(program, group, has_float64=True)
+    return replace(program, kernels=tuple(_with_registers(x, resources.architecture) for x in kernels))
 
 
-def _group(final: set[Buffer], resources: Resources, tasks: Sequence[Task]) -> Iterator[Kernel]:
+def _with_registers(kernel: Kernel, architecture: Architecture) -> Kernel:
+    """A low cap pays only where it was timed. With none, ptxas may take 32 registers and spill the rest."""
+    if architecture.is_measured or not (kernel.registers or kernel.name in ("matrix", "expm")):
+        return kernel
+    most = min(architecture.thread_registers, architecture.registers // (32 * kernel.warps))
+    return replace(kernel, registers=most)
+
+
+def _group(
+    final: set[Buffer], resources: Resources, numbers: Iterator[int], tasks: Sequence[Task]
+) -> Iterator[Kernel]:
     """If there are several tasks, the first makes a table and the second selects from it."""
     for position, task in enumerate(tasks):
         if task.sorts or task.selection is not None:
@@ -70,7 +83,7 @@ def _group(final: set[Buffer], resources: Resources, tasks: Sequence[Task]) -> I
         task = rewrites.for_compiled_code(task, resources.fast)
         fuses, uses = _may_fuse(task), [later.selection for later in tasks[position + 1 :] if later.selection]
         selection = uses[0]._replace(spare=uses[0].spare * (len(uses) == 1)) if uses else None
-        own = replace(resources, is_intermediate=not task.writes() <= final)
+        own = replace(resources, is_intermediate=not task.writes() <= final, task_number=next(numbers))
         for kernel in _kernels(task, own, selection=selection):
             yield replace(kernel, fuses=kernel.name == "matrix" or (fuses and kernel.name != "pack"))
 
@@ -123,6 +136,8 @@ def _kernels(
     for packing in choice.packing:
         yield from _kernels(packing, resources, "pack")
     kernel = choice.kernel if role is None else replace(choice.kernel, name=role, summary=ROLES[role])
+    kernel = shrinking.as_needed(kernel, resources)
+    choice = replace(choice, kernel=kernel)
     parts = None
     if outer:
         (loop,) = loops.outer_loops(kernel.task.values)
@@ -144,7 +159,8 @@ def _matrix_kernels(pipeline: matrix.Pipeline, resources: Resources) -> Iterator
             yield from [step] if isinstance(step, Kernel) else _kernels(step, resources, role)
 
     yield from scheduled(pipeline.packing, "pack")
-    yield from map(flushing.where_harmless, pipeline.kernels)
+    for kernel in pipeline.kernels:
+        yield replace(flushing.where_harmless(kernel), origin=(resources.task_number, "matrix"))
     yield from scheduled(pipeline.finishing, "finish")
     for work, limit, role in pipeline.redo:
         own = replace(resources, is_redo=role is None)
@@ -158,7 +174,8 @@ def _scattering(task: Task, running: Fold | None, resources: Resources) -> Kerne
     """Never tuned or split, since those schedules may visit an output twice."""
     choice = scan.choose(task, running) if running else general.choose(task, None, resources)
     summary = "Scatter: each term goes to its place by an atomic operation."
-    return _finished(replace(choice.kernel, name="scatter", summary=summary), {})
+    kernel = replace(choice.kernel, name="scatter", summary=summary)
+    return _finished(shrinking.as_needed(kernel, resources), {})
 
 
 def _choose(task: Task, loop: Loop | None, resources: Resources, tuned: bool, notes: list[str]) -> Choice:

@@ -21,7 +21,7 @@ from ..ir import Expr, Fold, Var
 from ..loops import Loop
 from ..program import Kernel, Task, dense_buffer, next_power_of_two, words_in
 from ..reductions import REDUCTIONS
-from . import access, accuracy, code_size, general, split, temporaries
+from . import access, accuracy, code_size, general, shrinking, split, temporaries
 from .choice import Choice, Resources
 
 # A thread holds about this many 32-bit words of a block. Wider states therefore get smaller blocks.
@@ -66,12 +66,12 @@ def kernels(
     task: Task, scan: Fold, resources: Resources, schedule: Callable[[Task], Iterable[Kernel]]
 ) -> Iterator[Kernel]:
     choice, over = choose(task, scan), scan.var
-    kernel = choice.kernel
+    kernel = shrinking.as_needed(choice.kernel, resources)
     is_few = kernel.programs < FEW_ROWS_PER_PROCESSOR * resources.processors
     if is_few and [*kernel.blocks] == [over] and over.extent >= LONG_ROW:
-        yield from _looking_back(accuracy.sum_in_two_levels(kernel, {}), over, schedule)
+        yield from _looking_back(accuracy.sum_in_two_levels(kernel, {}), over, resources, schedule)
         return
-    if parts := parts_for(choice, resources):
+    if parts := parts_for(replace(choice, kernel=kernel), resources):
         yield from in_parts(kernel, parts, _of_totals)
     else:
         yield accuracy.sum_in_two_levels(kernel, {})
@@ -87,7 +87,7 @@ def parts_for(choice: Choice, resources: Resources) -> split.Parts | None:
 
 
 def _looking_back(
-    kernel: Kernel, over: Var, schedule: Callable[[Task], Iterable[Kernel]]
+    kernel: Kernel, over: Var, resources: Resources, schedule: Callable[[Task], Iterable[Kernel]]
 ) -> Iterator[Kernel]:
     """A row's programs are consecutive, and each waits only for earlier ones, which have started."""
     task = replace(kernel.task, axes=(*kernel.grid_axes, over))
@@ -99,6 +99,7 @@ def _looking_back(
     per_thread = min(per_thread, code_size.most_copies(task.nodes()))
     summary = "Scan: each program scans one block, and looks back at the totals of those before it."
     kernel = Kernel("scan", task, {over: 128 * per_thread}, summary, lanes=LOOK_BACK)
+    kernel = shrinking.as_needed(kernel, resources)
     words = sum(words_in(kernel.carried(scan, scan.operands)) for scan in scans)
     relay = dense_buffer("relay", [kernel.programs * words], torch.int64)
     slot = ir.var(0, 0, math.prod(relay.shape), over.dtype)

@@ -80,11 +80,12 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     terms = [operand for fold in inner for operand in interior.operands_inside(fold)]
     steps = list(map(_steps, access.loads_in(ir.dependents(terms, over))))
     is_masked = terms != [operand for fold in inner for operand in fold.operands]
+    most_operations = MAX_OPERATIONS >> resources.retry_of("windows").steps
     turns = {
         layout: _turns_per_term(layout, over, steps)
         for axis in axes
         if all(axis in target.free for target in task.targets)
-        for layout in _layouts(task, axis, over, terms, spreads_terms=over is loop.var)
+        for layout in _layouts(task, axis, over, terms, most_operations, spreads_terms=over is loop.var)
         if layout.strip <= MASKED_STRIP or not is_masked
     }
     best = min(turns, key=turns.__getitem__, default=None)
@@ -116,7 +117,9 @@ def _exponentiates_sums(nodes: Sequence[Expr]) -> bool:
     return any(ir.is_op(x, "rounded_sub") or (isinstance(x, Fold) and x.reduction == "sumexp") for x in nodes)
 
 
-def _layouts(task: Task, windows: Var, over: Var, states: State, spreads_terms: bool) -> Iterator[_Layout]:
+def _layouts(
+    task: Task, windows: Var, over: Var, states: State, most_operations: int, spreads_terms: bool
+) -> Iterator[_Layout]:
     terms = ir.walk(states, lambda node: () if isinstance(node, Load) else node.args)
     # Merging a state of several parts takes comparisons too.
     operations = (2 * len(states) - 1) + sum(
@@ -129,7 +132,7 @@ def _layouts(task: Task, windows: Var, over: Var, states: State, spreads_terms: 
     words = sum(state.dtype.itemsize // 4 for state in states)
     others = [axis for axis in task.axes if all(axis in target.free for target in task.targets)]
     for strip, run in BLOCKS:
-        fits = strip * run * operations <= MAX_OPERATIONS and strip * words <= MAX_STATE_WORDS
+        fits = strip * run * operations <= most_operations and strip * words <= MAX_STATE_WORDS
         strips = windows.extent // strip
         if not fits or strips < (1 if strip == BLOCKS[-1][0] else MIN_STRIPS):
             continue

@@ -44,7 +44,7 @@ class MatrixExp:
         a = _as_tensor(a)
         if has_torch_function((a,)):  # a fused function then stores its operand
             return handle_torch_function(self, (a,), a)
-        backend = _options.backend_on(a.device.type)
+        backend = _options.backend_on(a.device)
         if a.dtype in dtypes.HALVES:
             return derivative(backend, a.float()).to(a.dtype)
         return derivative(backend, a)
@@ -52,7 +52,7 @@ class MatrixExp:
     def explain(self, a: Matrices) -> str:
         """The kernel and its tile, or why batched matmul runs instead."""
         a = _as_tensor(a)
-        backend = _options.backend_on(a.device.type)
+        backend = _options.backend_on(a.device)
         reason = _without_kernel(a, backend)
         return (
             inspection.explain([_node(a)]) if reason is None else f"backend: {backend}\nkernels: 0\n{reason}"

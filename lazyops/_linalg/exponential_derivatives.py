@@ -47,7 +47,7 @@ def obstacle_to_kernel(
         )
     if not isinstance(target, InterpretedTriton):
         return f"the {backend} backend has none"
-    return exponential.obstacle(size, dtype, operands, target.capability(), target.shared_bytes())
+    return exponential.obstacle(size, dtype, operands, target.architecture)
 
 
 @functools.lru_cache(maxsize=plans.MAX_PLANS)

@@ -11,6 +11,7 @@ from lazyops._codegen import bounds
 from lazyops._codegen.emit import triton_module
 from lazyops._codegen.runtime import backends
 from lazyops._codegen.runtime.backends import backend_for
+from lazyops._codegen.schedule import architectures
 from lazyops._evaluation.inspection import formula_of
 from tests import thresholds
 from tests.campaign import seeds
@@ -126,7 +127,7 @@ def test_both_passes_on_the_tensor_cores_fit_the_device(programs, monkeypatch, c
     x, y = (torch.empty(20_000, width, requires_grad=grad) for grad in (True, False))
     (-LazyTensor(x)[:, None].sqdist(y)).logsumexp(1).sum().backward()
     LazyTensor(y)[:, None].sqdist(y).topk(8, 1, largest=False)
-    limit = backends.SHARED_BYTES.get(capability, backends.LEAST_SHARED_BYTES)
+    limit = architectures.of(capability).shared_bytes
     for module in map(triton_module.emit, programs):
         functions = [each for each in module.functions if each.name.startswith(("matrix", "judge"))]
         kernels = triton_internals.compile_for_cuda(module.definitions, functions, capability)

@@ -8,10 +8,9 @@ import torch
 import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import ir
-from lazyops._codegen.runtime import backends
 from lazyops._codegen.schedule import accuracy, matrix, strips
 from lazyops._codegen.schedule.matrix import redo, sums, sweeps
-from tests import thresholds
+from tests import cards, thresholds
 from tests.operations import test_blocks
 from tests.oracle import assert_accurate, assert_same, kernels
 
@@ -315,30 +314,14 @@ def test_halves_go_in_as_they_are(triton_target, unrepaired, dtype):
         assert_accurate(lazyops.fuse(formula)(*tensors), formula(*(x.double() for x in tensors)), dtype)
 
 
-def test_float64_and_old_devices_take_a_direct_schedule(triton_target, monkeypatch):
+def test_float64_and_old_devices_take_a_direct_schedule(triton_target, monkeypatch, tmp_path):
     tensors = points(40, columns=12)
     wide = [each.double() for each in tensors]
     assert "matrix" not in kinds(gaussian, *wide)
     assert_accurate(lazyops.fuse(gaussian)(*wide), gaussian(*wide), torch.float64)
-    monkeypatch.setattr(matrix, "MIN_CAPABILITY", 1000)
+    cards.pretend(monkeypatch, 75, tmp_path)
     assert "compute capability" in lazyops.fuse(gaussian).explain(*tensors)
     assert_accurate(lazyops.fuse(gaussian)(*tensors), gaussian(*wide), torch.float32)
-
-
-def test_a_kernel_that_overruns_shared_memory_is_scheduled_again(triton_target, monkeypatch):
-    backend = type(backends.backend_for("triton", torch.device(triton_target[1])))
-    build, built = backend.build, []
-
-    def strict(self, module):
-        built.append(module.definitions)
-        if "tl.dot" in module.definitions:
-            self.overruns += 2
-            raise backends.SharedMemoryError
-        return build(self, module)
-
-    monkeypatch.setattr(backend, "build", strict)
-    check(gaussian, *points(40, 40))
-    assert len(built) > 1
 
 
 def test_fast_precision_has_no_guard(triton_target):

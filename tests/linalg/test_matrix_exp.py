@@ -11,7 +11,7 @@ import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import taylor
 from lazyops._codegen.emit import triton_module
-from lazyops._codegen.runtime import backends
+from lazyops._codegen.schedule import architectures
 from lazyops._codegen.schedule.exponential import obstacle
 from lazyops._linalg import exponential_matmul
 from lazyops.linalg import matrix_exp
@@ -401,7 +401,8 @@ def test_both_triton_kernels_compile_for_a_gpu(programs, n):
         assert ("mma" in kernel.asm["ptx"]) == (n > 4) and "tf32" not in kernel.asm["ptx"]
 
 
-def test_a_small_device_takes_matmul_for_the_largest_derivative():
-    device = 86, backends.LEAST_SHARED_BYTES
-    assert obstacle(64, torch.float32, 1, *device) is obstacle(32, torch.float32, 2, *device) is None
-    assert "shared memory" in obstacle(33, torch.float32, 2, *device)
+@pytest.mark.parametrize("capability", [86, 89, 100, 120])
+def test_the_largest_derivative_takes_matmul_without_tensor_cores_for_float64(capability):
+    card = architectures.of(capability)
+    assert obstacle(64, torch.float32, 1, card) is obstacle(32, torch.float32, 2, card) is None
+    assert "tensor cores for float64" in obstacle(33, torch.float32, 2, card)

@@ -13,7 +13,7 @@ import torch
 
 import lazyops
 from lazyops import __main__ as command
-from lazyops._codegen.runtime import backends, plan
+from lazyops._codegen.runtime import plan, triton_toolchain
 from lazyops._evaluation import evaluate
 from tests.processes import ROOT
 
@@ -109,7 +109,8 @@ def test_a_broken_driver_fails_and_the_cpu_is_still_checked(report, monkeypatch)
 
 def test_without_triton(report, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(backends, "triton_is_installed", lambda: False)
+    monkeypatch.setattr(triton_toolchain, "is_installed", lambda: False)
+    monkeypatch.setattr(triton_toolchain, "obstacle", triton_toolchain.obstacle.__wrapped__)
     monkeypatch.setenv("LAZYOPS_BACKEND", "triton")
     status, lines, _ = report()
     assert status == 1 and lines["Triton"] == "not installed" and "Triton is not installed" in lines["check"]

@@ -69,7 +69,6 @@ def test_compiling_under_triton_interpret_is_refused(module, monkeypatch):
         ("launch_pdl", True, "needs launch_pdl"),
         ("global_scratch_size", 128, "needs global_scratch_size=128"),
         ("profile_scratch_size", 128, "needs profile_scratch_size=128"),
-        ("tmem_size", 1024, "1024 columns of tensor memory"),
         ("num_warps", 32, "threads, not 1024"),
         ("shared", None, "has no shared"),
         ("enable_fp_fusion", None, "has no enable_fp_fusion"),

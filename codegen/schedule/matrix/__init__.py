@@ -26,7 +26,6 @@ from .site import Pipeline, Site, ranged_loop
 
 __all__ = ["MIN_GROUP", "Pipeline", "TooManyRows", "choose"]
 
-MIN_CAPABILITY = 80
 MIN_SIDE = 32
 # With fewer multiplications than this, the direct schedules finish before the extra kernels have started.
 MIN_WORK = 5 * 10**7
@@ -63,8 +62,8 @@ Answer = Pipeline | TooManyRows | Refusal
 
 def choose(task: Task, loop: Loop, selection: Selection | None, resources: Resources) -> Answer:
     """`selection` is what the task's result is for, if it is a table of candidates."""
-    if resources.capability < MIN_CAPABILITY:
-        return Refusal(f"it needs compute capability {MIN_CAPABILITY / 10}")
+    if not resources.architecture.multiplies_halves:
+        return Refusal("it needs compute capability 8.0")
     if loop.sparsity and (loop.sparsity.is_ragged or loop.sparsity.width < MIN_SIDE or selection):
         return Refusal("the mask's blocks are too small")
     if (loop.may_be_skipped and not loop.sparsity) or ir.scans_in(task.nodes()):
@@ -166,11 +165,10 @@ def _site(
         ]
     shapes: list[tiles.Tile] = []
     for each in demands:
-        tile = tiles.choose(
-            each._replace(max_terms=shapes[0].terms) if shapes else each, resources.shared_bytes
-        )
+        own = each._replace(max_terms=shapes[0].terms) if shapes else each
+        tile = tiles.choose(own, resources.architecture, resources.retry_of("matrix"))
         if tile is None:
-            return Refusal("its products do not fit in shared memory together")
+            return Refusal("its products do not fit on chip together")
         shapes.append(tile)
     return Site(task, sides, batch, inners, shapes, resources)
 

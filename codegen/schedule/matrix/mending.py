@@ -15,7 +15,7 @@ import torch
 from ... import ir, loops
 from ...ir import Expr, Fold, Load, Var
 from ...program import Kernel, Task
-from .. import accuracy, flushing, temporaries, vectors
+from .. import accuracy, flushing, shrinking, temporaries, vectors
 from ..choice import Resources
 from . import redo
 from .factors import all_of, is_finite, number, times
@@ -176,6 +176,7 @@ class Mending:
         if kernel is None:
             return None
         kernel = replace(kernel, name="mend", summary="Compute the doubtful parts of rows directly.")
+        kernel = shrinking.as_needed(kernel, resources)
         return flushing.where_harmless(accuracy.sum_in_two_levels(kernel, {loop.var: self.parts.length}))
 
     def _merging(self, exact: Mapping[Expr, Load]) -> Task:

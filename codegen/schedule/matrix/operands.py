@@ -18,6 +18,7 @@ from ... import ir
 from ...ir import Expr, Fold, Load, Var
 from ...program import Kernel, Task, dense_buffer, round_up
 from .. import access, temporaries, vectors
+from ..architectures import Architecture
 from . import tiles
 from .factors import is_finite, number, product, times
 from .matching import Inner, half_of
@@ -146,14 +147,14 @@ class Operands:
         sides: tuple[Var, Var, Var | None],
         tile: tiles.Tile,
         fast: bool,
-        capability: int,
+        architecture: Architecture,
         in_ranges: bool,
     ) -> None:
         (self.rows, self.terms, self.columns), self.tile, self.fast = sides, tile, fast
         # A range starts anywhere, and so its last tile may reach this far beyond the terms.
         self._overhang = tile.terms * in_ranges
         # Other generations keep fewer bits as they add, or have not been measured.
-        self.caution = 1 if capability == 90 else 2
+        self.caution = 1 if architecture.is_measured else 2
         self._pending: list[Task | _Layout] = []
         self._layouts: dict[tuple[Inner, Var], _Layout] = {}
         self.centre = functools.cache(self._centre)

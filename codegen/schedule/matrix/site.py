@@ -59,7 +59,7 @@ class Site:
         self.gives_halves = all(target.dtype in dtypes.HALVES for target in task.targets)
         self.tolerance = HALF_TOLERANCE if self.gives_halves else TOLERANCE
         self.ranged = ranged_loop(task)
-        self.operands = Operands(sides, shapes[0], self.fast, resources.capability, bool(self.ranged))
+        self.operands = Operands(sides, shapes[0], self.fast, resources.architecture, bool(self.ranged))
         self.approximations = {inner: self.operands.approximation(inner) for inner in inners}
         self.sensitivity = Sensitivity(list(self.approximations.values()), self.operands)
         # What is stored from inside the loop.

@@ -57,11 +57,9 @@ class Sweep:
     @property
     def _blocks(self) -> dict[Var, int]:
         blocks = {self.rows: self.tile.rows, self.terms: self.tile.terms}
-        return (
-            blocks
-            if self.columns is None
-            else blocks | {self.columns: tiles.column_block(self.columns.extent)}
-        )
+        if self.columns is not None:
+            blocks[self.columns] = self.tile.columns
+        return blocks
 
     def kernel(
         self, folds: Mapping[Fold, Sequence[Expr]], stores: Mapping[Load, Expr], summary: str
