@@ -38,10 +38,15 @@ class LargeResultWarning(UserWarning):
     """A reduction was stored although it is far larger than its inputs, and was probably meant to be lazy."""
 
 
+def is_internal(frame: FrameType) -> bool:
+    """Whether it is of lazyops or torch."""
+    return bool(frame.f_globals.get("__name__", "").startswith(_INTERNAL))
+
+
 def _users_frame() -> tuple[int, FrameType | None]:
     """The first frame outside lazyops and torch, and how far it is from the caller."""
     level, frame = -1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_INTERNAL):
+    while frame is not None and is_internal(frame):
         level, frame = level + 1, frame.f_back
     return level, frame
 

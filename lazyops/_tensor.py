@@ -45,7 +45,7 @@ class LazyTensor(Scannable):
         cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         dispatch = _torch_functions.dispatch
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             dispatch = torch.compiler.disable(dispatch)
         return dispatch(cls, function, args, kwargs or {})
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -88,7 +87,7 @@ in_forward_mode: Callable[[], bool] = (
 # Transforms
 
 
-class _Probe(Function):
+class Probe(Function):
     """Has no `setup_context`, so transforms refuse it."""
 
     @staticmethod
@@ -98,7 +97,7 @@ class _Probe(Function):
 
 def _refuses_probe() -> bool:
     try:
-        _Probe.apply()
+        Probe.apply()
     except RuntimeError:
         return True
     return False
@@ -169,10 +168,11 @@ def as_legacy_batch(batch: torch.Tensor) -> torch.Tensor:
 
 
 _has_base, _has_version = (private(f"Tensor.{name}") is not None for name in ("_base", "_version"))
-_use_count = _working("Tensor._use_count", int, _SAMPLE)
 _fresh_versions = itertools.count(1)
-# No public route: `require_tracing` refuses.
+# No public route for these two: `require_tracing` refuses.
 tensor_without_memory = private("Tensor._make_wrapper_subclass")
+# Unlike `torch.utils.swap_tensors`, it lets others refer to the tensors.
+swap_contents = private("_C._swap_tensor_impl")
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -195,21 +195,12 @@ def memory_of(tensor: torch.Tensor) -> int | None:
         return None
 
 
-def is_only_reference(tensor: torch.Tensor) -> bool:
-    """Whether no view or saved tensor holds it. No public route: the safe answer is then no."""
-    return _use_count is not None and bool(_use_count(tensor) == 1)
-
-
-def may_be_an_array(tensor: torch.Tensor) -> bool:
-    """Memory that NumPy shares cannot be resized."""
-    return tensor.is_cpu and memory_of(tensor) is not None and not tensor.untyped_storage().resizable()
-
-
 def require_tracing() -> None:
     """Formulas that are written with LazyTensor need none of this."""
     needs = {
         "DisableTorchFunction": _disable_functions,
         "_make_wrapper_subclass": tensor_without_memory,
+        "_swap_tensor_impl": swap_contents,
         "_version": _has_version,
     }
     _require(needs, "tracing a function, as fuse, kernels and associative_scan do,")
@@ -271,53 +262,3 @@ def outside_checkpoints(outer: Any) -> Iterator[None]:
     finally:
         for hooks in reversed(suspended):
             _push_hooks(*hooks)
-
-
-class CustomFunctions:
-    """Routes `Function.apply` through `intercept(name, apply, args, kwargs)`.
-
-    torch offers no hook there, and takes the arguments' autograd history before any that it does offer.
-
-    Where `apply` is Python, the inherited one that it calls is wrapped. Where it is native, as in torch 2.16,
-    only `apply` itself can be, and an earlier `alias = Class.apply` escapes that. So within a `with` block of
-    this object, the `forward` that torch looks up is replaced by `watch(name, forward)`.
-    """
-
-    _lock, _blocks = threading.Lock(), 0
-
-    def __init__(self, intercept: Callable[..., Any], watch: Callable[[str, Any], Any]) -> None:
-        base, code = (
-            private("autograd.function._SingleLevelFunction"),
-            private("autograd.Function.apply.__code__"),
-        )
-        self._sees_aliases = base is not None and code is not None and "super" in code.co_names
-        self._watch = watch
-        owner: Any = base if self._sees_aliases else Function
-        original = inspect.getattr_static(owner, "apply")
-
-        def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            bound = original.__get__(None, cls)
-            return bound() if cls is _Probe else intercept(cls.__name__, bound, args, kwargs)
-
-        owner.apply = classmethod(apply)
-
-    def __enter__(self) -> None:
-        if not self._sees_aliases:
-            self._count(1)
-
-    def __exit__(self, *error: object) -> None:
-        if not self._sees_aliases:
-            self._count(-1)
-
-    def _count(self, change: int) -> None:
-        def look_up(cls: type, name: str) -> Any:
-            found = type.__getattribute__(cls, name)
-            return self._watch(cls.__name__, found) if name == "forward" and cls is not _Probe else found
-
-        metaclass: Any = type(Function)
-        with self._lock:
-            type(self)._blocks += change
-            if self._blocks:
-                metaclass.__getattribute__ = look_up
-            else:
-                del metaclass.__getattribute__

@@ -15,6 +15,7 @@ from tests.processes import ROOT, run_python
 COMPILER = "lazyops._codegen"
 INTERNALS = {
     "lazyops._torch_internals",
+    "lazyops._torch_modes",
     "lazyops._codegen.runtime.torch_internals",
     "lazyops._codegen.runtime.triton_internals",
 }

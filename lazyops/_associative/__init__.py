@@ -53,7 +53,7 @@ def associative_scan(
     must be associative, and need not be commutative. `reverse` scans the flipped tensors and flips them back.
     The result has the form of `xs`, and holds tensors, or with `lazy=True` LazyTensors.
     """
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(associative_scan)(combine, xs, dim, reverse, lazy=lazy)
     container, fused = xs if isinstance(xs, tuple | list) else None, trace.current()
     given = [xs] if container is None else list(container)

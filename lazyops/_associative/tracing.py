@@ -41,6 +41,8 @@ _remembered: dict[Hashable, Traced] = {}
 
 
 class _WithArguments(Values):
+    rounds_halves = False
+
     def keep_graph_short(self) -> None:
         """Nothing can be evaluated."""
 

@@ -1,34 +1,35 @@
-"""Runs a recipe as one node of torch's autograd. Its derivatives and batches are recipes too."""
+"""Runs a recipe as a node of torch's autograd. Its derivatives and batches are recipes too."""
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lazyops import _torch_internals
-from lazyops._evaluation import overlaps, plans
+from lazyops._codegen.formula import span
+from lazyops._evaluation import overlaps, strides
 from lazyops._evaluation.plans import Setting
-from lazyops._gradients.differentiation import Differentiation, Results
+from lazyops._evaluation.recording import Dense, Part, Recording, Tape, recording_of
+from lazyops._gradients.differentiation import Results
 from lazyops._graph import Recipe, batching
 from lazyops._graph.derived import Derived
 
-_differentiation = functools.lru_cache(maxsize=256)(Differentiation)
-
 
 def run(
-    recipe: Recipe, tensors: Sequence[Tensor], scalars: Sequence[float], setting: Setting
+    recipe: Recipe, tensors: Sequence[Tensor], scalars: Sequence[float], setting: Setting, dense: Dense
 ) -> Sequence[Tensor]:
     in_transform, records = _torch_internals.in_transform(), torch.is_grad_enabled()
     if not in_transform:
         tensors = [_torch_internals.unwrapped(tensor) for tensor in tensors]
     wanted = tuple([records and tensor.requires_grad for tensor in tensors])
-    if not (in_transform or True in wanted or _torch_internals.in_forward_mode()):
-        return plans.launch(recipe, tensors, scalars, setting)
+    is_reverse_only = not (in_transform or _torch_internals.in_forward_mode())
+    if is_reverse_only and True not in wanted:
+        return strides.launch(recipe, tensors, scalars, setting, dense.strides)
     memories = [
         overlaps.memory_behind(x) if flag and not in_transform else None
         for x, flag in zip(tensors, wanted, strict=True)
@@ -37,16 +38,44 @@ def run(
         pairs = list(zip(tensors, memories, strict=True))
         layouts = tuple(None if memory is None else (len(memory), x.stride()) for x, memory in pairs)
         tensors = [x if memory is None else memory for x, memory in pairs]
-        return _run_derived(overlaps.reading_memory(recipe, layouts), tensors, scalars, setting)
-    call = _Call(_differentiation(recipe, tuple(map(Tensor.stride, tensors)), wanted), scalars, setting)
-    outputs: Sequence[Tensor] = (_Transformable if in_transform else _Formula).apply(call, *tensors)
-    return outputs[: len(recipe.outputs)]
+        derived = overlaps.reading_memory(recipe, layouts)
+        return _run_derived(derived, tensors, scalars, setting, dense.strides, dense.is_derivative)
+    recording = recording_of(recipe, tuple(map(Tensor.stride, tensors)), wanted, dense, is_reverse_only)
+    tensors = [overlaps.copy_of(x) if slot in recording.copied else x for slot, x in enumerate(tensors)]
+    calls = [
+        _Call(recording, part, dense.tape, scalars, setting, is_reverse_only) for part in recording.parts
+    ]
+    if recording.forward is not None:
+        _forward_together(recording.forward, calls, tensors)
+    results: dict[int, Tensor] = {}
+    for call in calls:
+        # An edge that no gradient takes would still make autograd run, and free, the graph behind it.
+        flags = zip(tensors, wanted, call.part.wanted, strict=True)
+        own = [x.detach() if has_gradient and not gets_one else x for x, has_gradient, gets_one in flags]
+        outputs = (_Transformable if in_transform else _Formula).apply(call, *own)
+        results.update(zip(call.part.outputs, outputs, strict=False))
+    return [results[position] for position in range(len(results))]
+
+
+def _forward_together(forward: Derived, calls: Sequence[_Call], tensors: Sequence[Tensor]) -> None:
+    wanted = tuple(each for call in calls for each in call.part.strides)
+    with torch.no_grad():
+        arguments = forward.arguments(tensors, calls[0].scalars)
+        outputs = iter(strides.launch(forward.recipe, *arguments, calls[0].setting, wanted))
+    for call in calls:
+        call.ready.append(tuple(itertools.islice(outputs, len(call.part.differentiation.outputs))))
 
 
 def _run_derived(
-    derived: Derived, tensors: Sequence[Any], scalars: Sequence[float], setting: Setting
+    derived: Derived,
+    tensors: Sequence[Any],
+    scalars: Sequence[float],
+    setting: Setting,
+    wanted: strides.Wanted,
+    is_derivative: bool,
 ) -> Sequence[Tensor]:
-    return run(derived.recipe, *derived.arguments(tensors, scalars), setting)
+    dense = Dense(wanted, is_derivative=is_derivative)
+    return run(derived.recipe, *derived.arguments(tensors, scalars), setting, dense)
 
 
 def _run_batched(
@@ -55,41 +84,65 @@ def _run_batched(
     scalars: Sequence[float],
     setting: Setting,
     batches: Sequence[Tensor | None],
+    wanted: strides.Wanted = (),
 ) -> tuple[Sequence[Tensor], list[bool]]:
     """Where `batches` has a tensor, that takes the argument's place and has a leading batch axis."""
     size = next(len(batch) for batch in batches if batch is not None)
     has_batch = tuple(batches[slot] is not None for slot in derived.tensors)
-    batched, outputs_have_batch = batching.batched(derived.recipe, size, has_batch)
+    batched, flags = batching.batched(derived.recipe, size, has_batch)
     merged = [tensor if batch is None else batch for tensor, batch in zip(tensors, batches, strict=True)]
-    return _run_derived(batched, *derived.arguments(merged, scalars), setting), outputs_have_batch
+    shapes = (derived.recipe.steps[output][2] for output in derived.recipe.outputs)
+    wanted = tuple(
+        (span(shape, own), *own) if flag and own is not None else own
+        for own, shape, flag in zip(wanted, shapes, flags, strict=False)
+    )
+    return _run_derived(batched, *derived.arguments(merged, scalars), setting, wanted, True), flags
 
 
 @dataclass(frozen=True, eq=False)
 class _Call:
-    differentiation: Differentiation
+    recording: Recording
+    part: Part
+    tape: Tape | None
     scalars: Sequence[float]
     setting: Setting
+    is_reverse_only: bool
+    # The outputs, if they have been computed. They are handed over, since they will refer to this.
+    ready: list[tuple[Tensor, ...]] = field(default_factory=list)
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        forward = self.differentiation.forward
-        return tuple(plans.launch(forward.recipe, *forward.arguments(tensors, self.scalars), self.setting))
+        if self.ready:
+            return self.ready.pop()
+        forward = self.part.differentiation.forward
+        arguments = forward.arguments(tensors, self.scalars)
+        return tuple(strides.launch(forward.recipe, *arguments, self.setting, self.part.strides))
+
+    def gradient_strides(self, gradients: Sequence[Tensor | None], inputs: Sequence[int]) -> strides.Wanted:
+        pairs = zip(self.part.outputs, gradients, strict=False)
+        given = tuple((output, gradient.stride()) for output, gradient in pairs if gradient is not None)
+        found = {} if self.tape is None else self.tape.gradient_strides(given)
+        return tuple(found.get(slot, self.recording.gradient_strides[slot]) for slot in inputs)
 
     def save(self, ctx: Any, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         ctx.call, ctx.counts = self, (len(tensors), len(outputs))
         ctx.set_materialize_grads(False)
-        saved = (*tensors, *(outputs[position] for position in self.differentiation.saved))
+        differentiation = self.part.differentiation
+        is_read = differentiation.reads.__contains__
+        inputs = (x if is_read(slot) or not self.is_reverse_only else None for slot, x in enumerate(tensors))
+        saved = (*inputs, *(outputs[position] for position in differentiation.saved))
         ctx.save_for_backward(*saved)
+        ctx.is_linear = not differentiation.saved and not differentiation.reads and self.is_reverse_only
         wanted = ctx.needs_input_grad[1:]
         if _torch_internals.in_forward_mode():
             ctx.save_for_forward(*saved)
             wanted = tuple(tensor.is_floating_point() for tensor in tensors)
-        ctx.differentiable = self.differentiation.differentiable(wanted)
+        ctx.differentiable = differentiation.differentiable(wanted)
         ctx.mark_non_differentiable(
             *(x for x, flag in zip(outputs, ctx.differentiable, strict=True) if not flag)
         )
 
     def derivatives(
-        self, results: Results, tensors: Sequence[Tensor | None], count: int
+        self, results: Results, tensors: Sequence[Tensor | None], count: int, wanted: strides.Wanted = ()
     ) -> list[Tensor | None]:
         found: list[Tensor | None] = [None] * count
         if not results.positions:
@@ -106,7 +159,7 @@ class _Call:
                     for x, flag in zip(values, flags, strict=True)
                 ]
             else:
-                values = _run_derived(results.derived, tensors, self.scalars, setting)
+                values = _run_derived(results.derived, tensors, self.scalars, setting, wanted, True)
         for position, value in zip(results.positions, values, strict=True):
             found[position] = value
         return found
@@ -121,13 +174,16 @@ class _Derivatives(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         call, (inputs, _) = ctx.call, ctx.counts
         wanted = _torch_internals.gradients_asked_for(ctx, inputs)
-        results = call.differentiation.gradients(_given(gradients), wanted)
-        return None, *call.derivatives(results, (*ctx.saved_tensors, *gradients), inputs)
+        results = call.part.differentiation.gradients(_given(gradients), wanted)
+        laid_out = call.gradient_strides(gradients, results.positions)
+        # With nothing saved, torch allows any number of backward passes.
+        saved = [None] * inputs if ctx.is_linear else ctx.saved_tensors
+        return None, *call.derivatives(results, (*saved, *gradients), inputs, laid_out)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call, (_, outputs) = ctx.call, ctx.counts
-        results = call.differentiation.tangents(_given(tangents), ctx.differentiable)
+        results = call.part.differentiation.tangents(_given(tangents), ctx.differentiable)
         return tuple(call.derivatives(results, (*ctx.saved_tensors, *tangents), outputs))
 
 
@@ -156,6 +212,6 @@ class _Transformable(_Derivatives):
             None if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, in_dims[1:], strict=True)
         ]
         outputs, flags = _run_batched(
-            call.differentiation.forward, tensors, call.scalars, call.setting, batches
+            call.part.differentiation.forward, tensors, call.scalars, call.setting, batches, call.part.strides
         )
         return tuple(outputs), tuple(0 if flag else None for flag in flags)

@@ -13,34 +13,42 @@ from lazyops._codegen.emit.explanation import readable_bytes
 from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
 from lazyops._evaluation import autograd
 from lazyops._evaluation.plans import MAX_PLANS, Setting
+from lazyops._evaluation.recording import Dense
 from lazyops._graph import Node, Recipe, device_of, with_data
 from lazyops._graph.derived import Graph, Strides
 
 LARGE_RESULT_BYTES = 256 * 2**20
 LARGE_RESULT_RATIO = 100
 
+_UNKNOWN = Dense()
 _settings: dict[Hashable, Setting] = {}
 
 
-def evaluate(roots: Sequence[Node], last_axis_reduction: bool = False) -> Sequence[torch.Tensor]:
+def evaluate(
+    roots: Sequence[Node], last_axis_reduction: bool = False, dense: Dense = _UNKNOWN
+) -> Sequence[torch.Tensor]:
     """The roots are distinct and on one device."""
-    if torch.compiler.is_compiling():
-        results: Sequence[torch.Tensor] = torch.compiler.disable(evaluate)(roots, last_axis_reduction)
+    if torch.compiler.is_dynamo_compiling():
+        results: Sequence[torch.Tensor] = torch.compiler.disable(evaluate)(roots, last_axis_reduction, dense)
         return results
     device = device_of(roots[0])
     with _torch_internals.without_torch_functions():
         recipe, tensors, scalars = with_data(roots, device)
-        results = evaluate_recipe(recipe, tensors, scalars, device)
+        results = evaluate_recipe(recipe, tensors, scalars, device, dense)
         if last_axis_reduction and _bytes(roots) > LARGE_RESULT_BYTES:
             warn_once_if_large(recipe, tuple(tensor.stride() for tensor in tensors))
         return results
 
 
 def evaluate_recipe(
-    recipe: Recipe, tensors: Sequence[torch.Tensor], scalars: Sequence[float], device: torch.device
+    recipe: Recipe,
+    tensors: Sequence[torch.Tensor],
+    scalars: Sequence[float],
+    device: torch.device,
+    dense: Dense = _UNKNOWN,
 ) -> Sequence[torch.Tensor]:
     setting = _settings.get((device, _options.choices())) or setting_for(recipe, device)
-    return autograd.run(recipe, tensors, scalars, setting)
+    return autograd.run(recipe, tensors, scalars, setting, dense)
 
 
 def setting_for(recipe: Recipe, device: torch.device) -> Setting:

@@ -10,9 +10,11 @@ import torch
 
 from lazyops._codegen.runtime.backends import backend_for
 from lazyops._codegen.runtime.plan import Plan
+from lazyops._evaluation import dispatched
 from lazyops._expansion import Expanded, Layout, expanded
 from lazyops._graph import Recipe
 from lazyops._graph.derived import Derived
+from lazyops._torch_modes import has_own_dispatch, is_intercepted
 
 MAX_PLANS = 1024
 
@@ -29,9 +31,11 @@ class Setting(NamedTuple):
 def layouts_of(tensors: Sequence[torch.Tensor]) -> tuple[Layout, ...]:
     layouts = []
     for tensor in tensors:
-        address = tensor.data_ptr()
+        address = 0 if has_own_dispatch(tensor) else tensor.data_ptr()
         if not address and tensor.numel():
-            raise TypeError(f"a {type(tensor).__name__} of shape {tuple(tensor.shape)} has no memory to read")
+            raise TypeError(
+                f"a {type(tensor).__name__} of shape {tuple(tensor.shape)} has no plain memory to read"
+            )
         layouts.append((tensor.stride(), address % 16 == 0))
     return tuple(layouts)
 
@@ -57,6 +61,19 @@ def plan_for(
 
 def launch(
     recipe: Recipe, tensors: Sequence[torch.Tensor], scalars: Sequence[float], setting: Setting
+) -> list[torch.Tensor]:
+    if is_intercepted():
+        return _as_operator(recipe, setting)(tensors, scalars)
+    return _run(recipe, setting, tensors, scalars)
+
+
+@functools.lru_cache(maxsize=MAX_PLANS)
+def _as_operator(recipe: Recipe, setting: Setting) -> dispatched.Program:
+    return dispatched.Program(recipe, setting.device, functools.partial(_run, recipe, setting))
+
+
+def _run(
+    recipe: Recipe, setting: Setting, tensors: Sequence[torch.Tensor], scalars: Sequence[float]
 ) -> list[torch.Tensor]:
     tensors = [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors]
     plan, slots = plan_for(recipe, layouts_of(tensors), setting, torch.are_deterministic_algorithms_enabled())

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from lazyops import _options
 from lazyops._codegen.runtime.plan import Plan
@@ -16,6 +16,7 @@ from lazyops._evaluation.evaluate import evaluate, setting_for
 from lazyops._evaluation.plans import launch
 from lazyops._graph import Node, device_of, flatten
 from lazyops._torch_internals import has_function_modes, in_forward_mode, in_transform
+from lazyops._torch_modes import is_intercepted
 
 # Weak, so that a plan goes when the cache of plans lets it go.
 _known: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
@@ -40,7 +41,13 @@ def evaluate_built(build: Callable[..., Node], source: Node, *arguments: Any) ->
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     """A function that has taken the place of `launch`, to look at programs, sees every call."""
-    if is_compiling() or has_function_modes() or in_transform() or in_forward_mode():
+    if (
+        is_dynamo_compiling()
+        or has_function_modes()
+        or is_intercepted()
+        or in_transform()
+        or in_forward_mode()
+    ):
         return False
     return not (tensor.requires_grad or tensor.is_neg()) and plans.launch is launch
 

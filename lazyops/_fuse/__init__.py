@@ -9,10 +9,11 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from lazyops._evaluation import inspection
+from lazyops._evaluation import inspection, strides
 from lazyops._fuse import trace
 from lazyops._fuse.purity import Transparent
 from lazyops._fuse.replay import Replays
+from lazyops._fuse.tape import twin_of
 from lazyops._fuse.trace import Trace
 from lazyops._graph import Node
 
@@ -29,7 +30,7 @@ class Fused(Transparent, Generic[Arguments, Result]):
         self._replays = Replays()
 
     def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             result: Result = torch.compiler.disable(Fused.__call__)(self, *args, **kwargs)
         elif trace.is_recording():
             result = self._function(*args, **kwargs)
@@ -63,7 +64,7 @@ class Fused(Transparent, Generic[Arguments, Result]):
     def source(self, /, *args: Any, target: str = "triton", **kwargs: Any) -> str:
         """The generated module that computes the results."""
         nodes, _ = self._formula(args, kwargs)
-        return inspection.source(nodes, target) if nodes else '"""No result is a formula."""\n'
+        return inspection.source(_as_stored(nodes), target) if nodes else '"""No result is a formula."""\n'
 
     def signature(self, /, *args: Any, **kwargs: Any) -> str:
         """As `LazyTensor.signature`."""
@@ -72,7 +73,13 @@ class Fused(Transparent, Generic[Arguments, Result]):
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """As `LazyTensor.explain`, after the operations that ran on their own."""
         nodes, lines = self._formula(args, kwargs)
-        return "\n".join([*lines, inspection.explain(nodes) if nodes else "kernels: 0"])
+        return "\n".join([*lines, inspection.explain(_as_stored(nodes)) if nodes else "kernels: 0"])
+
+
+def _as_stored(nodes: list[Node]) -> list[Node]:
+    return [
+        strides.in_memory_order(node, twin.strides)[0] if (twin := twin_of(node)) else node for node in nodes
+    ]
 
 
 def fuse(function: Callable[Arguments, Result]) -> Fused[Arguments, Result]:

@@ -11,6 +11,7 @@ import torch
 from lazyops import _torch_internals
 from lazyops._errors import unsupported
 from lazyops._graph import Node
+from lazyops._graph.derived import Strides
 from lazyops._methods.expression import Pending
 
 # How torch takes a view, and whether gradients were enabled for it.
@@ -20,6 +21,7 @@ Step = tuple[Callable[[torch.Tensor], torch.Tensor], bool]
 class Handler(Protocol):
     def handle(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
     def in_torch(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def below_autograd(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
     def node_of(self, tensor: torch.Tensor) -> Node: ...
 
 
@@ -29,14 +31,17 @@ class View(NamedTuple):
     base: torch.Tensor
     of_node: Callable[[Node], Node]
     of_tensor: Callable[[torch.Tensor], torch.Tensor]
+    passes_gradient: bool = False
 
 
 class Deferred(torch.Tensor, Pending):
-    """Has a shape, a dtype and a device, and no memory. It stands for `node`, until `stored` is set."""
+    """Has a shape, strides, a dtype and a device, and no memory. It stands for `node`.
+
+    Once its elements are needed, the same object becomes an ordinary tensor.
+    """
 
     node: Node
     handler: Handler
-    stored: torch.Tensor | None = None
     view_of: View | None = None
     # The base's node when a view's own node was made.
     base_node: Node | None = None
@@ -48,14 +53,34 @@ class Deferred(torch.Tensor, Pending):
     is_declared: bool = False
 
     @staticmethod
-    def of(node: Node, device: torch.device, handler: Handler) -> Deferred:
-        value = _torch_internals.tensor_without_memory(Deferred, node.shape, dtype=node.dtype, device=device)
+    def of(node: Node, strides: Strides, device: torch.device, handler: Handler) -> Deferred:
+        make = _torch_internals.tensor_without_memory
+        value = make(Deferred, node.shape, strides, dtype=node.dtype, device=device)
         assert isinstance(value, Deferred)
         value.node, value.handler = node, handler
         return value
 
     def lazy_node(self) -> Node:
         return self.handler.node_of(self)
+
+    def attributes(self) -> dict[str, Any]:
+        """Those that the function has set."""
+        return {name: value for name, value in vars(self).items() if name not in _FIELDS}
+
+    def become(self, tensor: torch.Tensor) -> None:
+        """Take the place of a tensor that no Python code will use again.
+
+        Native code may still hold what this was, so that lives on in `tensor`, as a view.
+        """
+        husk: Any = tensor
+        own = {"node": self.node, "handler": self.handler, "needs_gradient": self.needs_gradient}
+        husk.__dict__ = {**own, "view_of": View(self, lambda node: node, lambda base: base)}
+        self.__dict__ = self.attributes()
+        _torch_internals.swap_contents(self, husk)
+        self.__class__, husk.__class__ = type(husk), Deferred
+
+    def as_subclass(self, cls: Any) -> Any:
+        return self.handler.in_torch("as_subclass", torch.Tensor.as_subclass, (self, cls), {})
 
     if not TYPE_CHECKING:  # torch's own annotations for these two do not describe them
 
@@ -66,26 +91,36 @@ class Deferred(torch.Tensor, Pending):
 
         @classmethod
         def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
-            """Reached from below autograd, as from an argument of `torch.func.vmap`."""
-            if any(each.needs_gradient for each in tensors_in((args, kwargs)) if isinstance(each, Deferred)):
+            """Reached from native code below autograd, as from an argument of `torch.func.vmap`."""
+            values = [each for each in tensors_in((args, kwargs)) if isinstance(each, Deferred)]
+            records = torch.is_grad_enabled() and function.namespace != "c10d"
+            if records and any(each.needs_gradient for each in values):
                 raise unsupported(
-                    "a value that needs a gradient cannot go into a torch.func transform. "
-                    "Apply the transform to the fused function instead"
+                    "a value that needs a gradient cannot go into a torch.func transform or other native "
+                    "code. Apply that to the fused function, or to its result"
                 )
-            return _handler_among(args, kwargs).in_torch(str(function), function, args, kwargs or {})
+            return values[0].handler.below_autograd(function, args, kwargs or {})
+
+
+_FIELDS = frozenset(Deferred.__annotations__)
 
 
 def _handler_among(*arguments: Any) -> Handler:
     return next(each.handler for each in tensors_in(arguments) if isinstance(each, Deferred))
 
 
+def needs_gradient(tensor: torch.Tensor) -> bool:
+    """A view gains one with its base, by a write."""
+    while isinstance(tensor, Deferred):
+        if tensor.needs_gradient or tensor.view_of is None or not tensor.view_of.passes_gradient:
+            return tensor.needs_gradient
+        tensor = tensor.view_of.base
+    return tensor.requires_grad
+
+
 def root_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that owns the memory, which is a plain one if that memory exists."""
-    while isinstance(tensor, Deferred):
-        if tensor.stored is not None:
-            return tensor.stored
-        if tensor.view_of is None:
-            break
+    while isinstance(tensor, Deferred) and tensor.view_of is not None:
         tensor = tensor.view_of.base
     return tensor
 
@@ -93,7 +128,7 @@ def root_of(tensor: torch.Tensor) -> torch.Tensor:
 def views_above(tensor: torch.Tensor) -> list[Deferred]:
     """The views that lead from `root_of(tensor)` to it, in that order."""
     views = []
-    while isinstance(tensor, Deferred) and tensor.stored is None and tensor.view_of is not None:
+    while isinstance(tensor, Deferred) and tensor.view_of is not None:
         views.append(tensor)
         tensor = tensor.view_of.base
     return views[::-1]
@@ -112,9 +147,8 @@ def viewed(root: torch.Tensor, steps: Iterable[Step]) -> torch.Tensor:
 
 
 def layout_of(value: torch.Tensor) -> torch.Tensor:
-    """A tensor with no data and the strides that the value would have in memory."""
-    root, steps = root_of(value), steps_to(value)
-    return viewed(torch.empty_strided(root.shape, root.stride(), device="meta"), steps) if steps else root
+    """A tensor with no data and the same strides."""
+    return torch.empty_strided(value.shape, value.stride(), device="meta")
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

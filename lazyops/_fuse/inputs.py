@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,8 @@ from lazyops import _torch_internals
 from lazyops._codegen import formula
 from lazyops._errors import unsupported
 from lazyops._evaluation import overlaps
+from lazyops._fuse import layouts
+from lazyops._fuse.tape import Twin, twin_of
 from lazyops._graph import Node, leaves
 
 
@@ -22,30 +25,29 @@ class Leaf(Node):
 
     __slots__ = ("__weakref__", "origin", "version")
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, is_private: bool = False) -> None:
+        """Nothing else can write to a private tensor."""
         plain = leaves.from_tensor(tensor)
         super().__init__("input", None, plain.shape, plain.dtype, (), plain.device, tensor)
-        self.origin: torch.Tensor | None = tensor
+        self.origin = None if is_private else tensor
         self.version = _torch_internals.version_of(tensor)
 
-    @staticmethod
-    def private(tensor: torch.Tensor) -> Leaf:
-        """For a tensor that nothing else can write to."""
-        leaf = Leaf(tensor)
-        leaf.origin = None
-        return leaf
+    def stand_for(self, node: Node) -> None:
+        """The node reads its values from here, and its history ends here."""
+        node.become_alias(self)
+        self.twin = twin = twin_of(node)
+        if twin is not None:
+            twin.call, twin.operands = None, ()
+
+    @property
+    def is_private(self) -> bool:
+        return self.data is not self.origin
 
     def take_copy(self) -> None:
         self.require_unchanged()
-        tensor = self.origin
-        if tensor is None or self.data is not tensor:
-            return
-        span = formula.span(tensor.shape, tensor.stride())
-        with _torch_internals.recording_gradients(True):
-            if span >= tensor.numel() or (tensor.requires_grad and overlaps.keeps_own_gradient(tensor)):
-                self.data = tensor.clone()
-            else:  # overlapping, so a plain copy could be far larger
-                self.data = tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+        if not self.is_private:
+            with _torch_internals.recording_gradients(True):
+                self.data = overlaps.copy_of(self.data)
 
     def require_unchanged(self) -> None:
         tensor = self.origin
@@ -64,6 +66,26 @@ def _alike(a: torch.Tensor, b: torch.Tensor) -> bool:
     return first == second
 
 
+class _Memory(NamedTuple):
+    start: int
+    end: int
+    # It came from another library or from a file, which may show it at other addresses too.
+    is_foreign: bool
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> _Memory | None:
+        if (start := _torch_internals.memory_of(tensor)) is None:
+            return None
+        storage = tensor.untyped_storage()
+        return _Memory(start, start + storage.nbytes(), not storage.resizable())
+
+
+def _may_overlap(a: _Memory | None, b: _Memory | None) -> bool:
+    if a is None or b is None:
+        return True
+    return a == b or (a.start < b.end and b.start < a.end) or (a.is_foreign and b.is_foreign)
+
+
 class Inputs:
     def __init__(self, is_pure: bool) -> None:
         self._is_pure = is_pure
@@ -71,12 +93,19 @@ class Inputs:
         self._largest = 0
         # For each view that torch took: the view itself, the tensor under it, and the first view like it.
         self._views: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
+        # Of those views and their bases, whose gradients meet outside the formula.
+        self._twins: dict[int, Twin] = {}
+        # Memory whose address the function has taken.
+        self._exposed: set[_Memory] = set()
 
-    def note_view(self, view: torch.Tensor, base: torch.Tensor) -> None:
+    def note_view(self, view: torch.Tensor, base: torch.Tensor, call: layouts.Call | None) -> None:
         """Equal views get one leaf, so that a gap that is written twice is known to be one."""
         root = self._views[id(base)][1] if id(base) in self._views else base
-        twins = (first for _, under, first in self._views.values() if under is root and _alike(first, view))
-        self._views[id(view)] = view, root, next(twins, view)
+        alike = (first for _, under, first in self._views.values() if under is root and _alike(first, view))
+        self._views[id(view)] = view, root, next(alike, view)
+        if call is not None:
+            self._twins[id(base)] = twin = self.leaf(base).twin
+            self._twins[id(view)] = Twin(tuple(view.shape), view.stride(), (twin,), call)
 
     def leaf(self, tensor: torch.Tensor) -> Leaf:
         if id(tensor) in self._views and _alike(first := self._views[id(tensor)][2], tensor):
@@ -85,12 +114,25 @@ class Inputs:
         leaf = None if known is None else known()
         if leaf is None or leaf.origin is not tensor or leaf.version != _torch_internals.version_of(tensor):
             leaf = Leaf(tensor)
+            leaf.twin = self._twins.get(id(tensor)) or Twin(leaf.shape, tensor.stride())
             self._leaves[id(tensor)] = weakref.ref(leaf)
             self.measure((tensor,))
-            if not self._is_pure and _torch_internals.may_be_an_array(tensor):  # NumPy writes unseen
+            if not self._is_pure and self._takes_unseen_writes(tensor):
                 leaf.take_copy()
                 leaf.origin = None
         return leaf
+
+    def _takes_unseen_writes(self, tensor: torch.Tensor) -> bool:
+        memory = _Memory.of(tensor)
+        return memory is not None and (
+            memory.is_foreign or any(_may_overlap(memory, x) for x in self._exposed)
+        )
+
+    def expose(self, tensor: torch.Tensor) -> None:
+        """From now on, its memory may change at any time."""
+        self._is_pure = False
+        if (memory := _Memory.of(tensor)) is not None:
+            self._exposed.add(memory)
 
     def measure(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -110,11 +152,15 @@ class Inputs:
         for leaf in self.leaves():
             leaf.take_copy()
 
-    def before_writing(self, tensor: torch.Tensor) -> None:
-        memory = _torch_internals.memory_of(tensor)
-        for leaf in self.leaves():
-            if leaf.origin is not None and (
-                memory is None or _torch_internals.memory_of(leaf.origin) in (memory, None)
-            ):
+    def before_writing(self, tensors: Iterable[torch.Tensor] | None) -> None:
+        """None stands for any."""
+        self._twins.clear()
+        if not (pending := [leaf for leaf in self.leaves() if leaf.origin is not None]):
+            return
+        written = [None] if tensors is None else list(map(_Memory.of, tensors))
+        for leaf in pending:
+            assert leaf.origin is not None
+            memory = _Memory.of(leaf.origin)
+            if any(_may_overlap(memory, each) for each in written):
                 leaf.take_copy()
                 leaf.origin = None

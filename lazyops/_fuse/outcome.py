@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from lazyops import _torch_internals
-from lazyops._fuse import stages
-from lazyops._fuse.deferred import Deferred, rebuilt, root_of, steps_to, viewed
+from lazyops._errors import unsupported
+from lazyops._evaluation.strides import overlaps_itself
+from lazyops._fuse import hooks, stages
+from lazyops._fuse.deferred import Deferred, rebuilt, root_of, steps_to, viewed, views_above
+from lazyops._fuse.inputs import Leaf
 from lazyops._fuse.values import Values
 from lazyops._graph import Node, device_of, walk
+
+# Slices that overlap get the memory of their pairwise base up to this size, or this many times their own.
+MAX_SHARED_BYTES = 2**26
+MAX_SHARED_RATIO = 4
 
 
 class Result:
@@ -22,11 +29,32 @@ class Result:
     def __init__(self, values: Values, value: Deferred) -> None:
         self.node = values.node_of(value, records=False)
         self.records, self.needs_gradient = value.records, value.needs_gradient
+        self.strides, self.attributes = value.stride(), value.attributes()
         root = root_of(value)
         assert isinstance(root, Deferred)
         # For a view, the value whose memory it shares and the way from there.
         self.base = None if root is value else Result(values, root)
-        self.steps = steps_to(value)
+        self.path = [
+            (view.node, step) for view, step in zip(views_above(value), steps_to(value), strict=True)
+        ]
+
+    def taken(self, tensors: stages.Tensors) -> torch.Tensor:
+        """As a view of its base's tensor, by way of the views that have been taken already."""
+        assert self.base is not None
+        tensor = tensors[self.base.node]
+        for node, step in self.path:
+            tensor = tensors[node] if node in tensors else viewed(tensor, [step])
+        return tensor
+
+    def places(self) -> torch.Tensor:
+        """Where its elements lie in the memory of its base."""
+        assert self.base is not None
+        base = torch.empty_strided(self.base.node.shape, self.base.strides, device="meta")
+        view = viewed(base, (step for _, step in self.path))
+        places = torch.tensor([view.storage_offset()], device="cpu")
+        for size, stride in zip(view.shape, view.stride(), strict=True):
+            places = (places[:, None] + stride * torch.arange(size if stride else 1, device="cpu")).flatten()
+        return places.unique()
 
 
 def _has_memory(value: Deferred) -> bool:
@@ -59,7 +87,7 @@ class Outcome:
         if isinstance(value, tuple):
             return rebuilt(value, list(map(self._outlined, value)))
         if isinstance(value, Deferred) and _has_memory(value):
-            return viewed(root_of(value), steps_to(value))
+            return self._values.take_view(value)
         # Any other container keeps its identity and its values, which become tensors where they are.
         self._results += (Result(self._values, x) for x in _held_in(value, set()) if not _has_memory(x))
         return self._results[-1] if isinstance(value, Deferred) else value
@@ -68,23 +96,32 @@ class Outcome:
         return list(dict.fromkeys(result.node for result in self._results))
 
     def _sources(self, results: Sequence[Result]) -> list[Result]:
-        """What to compute for each: its base, if it must share memory with another or repeats elements."""
+        """What to compute for each: its base, if it must share memory with another or with itself."""
         if not any(result.base for result in results):
             return list(results)
-        sharing = Counter({result.node: (result.base or result).node for result in results}.values())
-        whole = {result.node for result in results}
+        families: dict[Node, dict[Node, Result]] = defaultdict(dict)
+        for result in results:
+            families[(result.base or result).node][result.node] = result
+        whole = {base for base, family in families.items() if self._needs_base(base, [*family.values()])}
+        return [x.base if x.base and x.base.node in whole else x for x in results]
 
-        def source(result: Result) -> Result:
-            if (base := result.base) is None:
-                return result
-            can_store = base.node in whole or self._values.is_of_the_order_of_inputs(base.node)
-            return (
-                base
-                if result.node.numel > base.node.numel or (sharing[base.node] > 1 and can_store)
-                else result
+    def _needs_base(self, base: Node, family: Sequence[Result]) -> bool:
+        repeats = any(overlaps_itself(each.node.shape, each.strides) for each in family)
+        if len(family) == 1 and not repeats:
+            return False
+        elements = sum(each.node.numel for each in family)
+        if self._values.is_of_the_order_of_inputs(base) or base.numel <= MAX_SHARED_RATIO * elements:
+            return True
+        places = [each.places() for each in family]
+        if len(torch.cat(places).unique()) == sum(map(len, places)):
+            return False
+        if base.numel * base.dtype.itemsize > MAX_SHARED_BYTES:
+            shapes = " and ".join(str(each.node.shape) for each in family)
+            raise unsupported(
+                f"the results of shapes {shapes} are overlapping slices of a pairwise value of shape "
+                f"{base.shape}, which is too large to store for them to share. Return a clone of each"
             )
-
-        return list(map(source, results))
+        return True
 
     def is_one_program(self) -> bool:
         """Whether one call of `evaluate` on the nodes is all that there is to do."""
@@ -92,31 +129,48 @@ class Outcome:
         if values.has_evaluated or len(set(map(device_of, nodes))) > 1 or values.alive():
             return False
         is_direct = self._sources(self._results) == self._results and not _feeding_others(self._results)
-        return is_direct and values.is_one_program(nodes)
+        return is_direct and not any(x.attributes for x in self._results) and values.is_one_program(nodes)
 
     def finish(self) -> Any:
         values = self._values
         with _torch_internals.without_torch_functions():
             left = self._left()
             results = [*self._results, *(result for _, result in left)]
-            sources = self._sources(results)
-            computed = values.evaluate([source.node for source in sources], _feeding_others(sources))
-            tensors = {x.node: values.as_made(computed[x.node], x.records) for x in sources}
-            stored = values.take_stored()
+            kept = [x for x in values.alive() if x.needs_gradient and all(x is not y for y, _ in left)]
+            used = stages.operands_of(walk(result.node for result in results)) if kept else set()
+            tensors = self._tensors(results)
             for value, result in left:
-                if result.node in tensors and _take_place(value, tensors[result.node]):
+                if not any(tensors[result.node] is other for other, _ in left):
+                    values.give_memory(value, tensors[result.node])
                     tensors[result.node] = value
-            for result, source in zip(results, sources, strict=True):
-                if source is not result:
-                    tensors[result.node] = viewed(tensors[source.node], result.steps)
-            for value, result in left:
-                if isinstance(value, Deferred):
-                    value.stored = tensors[result.node]
-                    stored.append(value)
-            # One that is both returned and left elsewhere is one object.
-            keys = [id(value.stored) for value in stored]
-            same = {key: value for key, value in zip(keys, stored, strict=True) if _become_view(value)}
-        return _filled(self.outline, tensors, same)
+            for result in results:
+                vars(tensors[result.node]).update(result.attributes)
+            hooks.refuse(value for value in kept if value.node in used)
+            self._settle(kept)
+        return _filled(self.outline, tensors)
+
+    def _tensors(self, results: Sequence[Result]) -> stages.Tensors:
+        sources, tensors = self._sources(results), stages.Tensors()
+        watched = _feeding_others([*results, *sources])
+
+        def compute(wanted: Iterable[Result]) -> None:
+            wanted = [each for each in wanted if each.node not in tensors]
+            computed = self._values.evaluate([x.node for x in wanted], watched & {x.node for x in wanted})
+            tensors.update({x.node: self._values.as_made(computed[x.node], x.records) for x in wanted})
+
+        views = {x.node: x for x, source in zip(results, sources, strict=True) if source is not x}
+        # Gradients must pass through the tensor of a view that others use, so its base comes first.
+        for node in walk(watched.intersection(views)):
+            if node in views and node in watched:
+                before = set(walk([node]))
+                compute(source for source in sources if source.node in before)
+                tensors[node] = view = views[node].taken(tensors)
+                with _torch_internals.recording_gradients(True):
+                    Leaf(view.view_as(view)).stand_for(node)
+        compute(sources)
+        for node, view_result in views.items():
+            tensors[node] = view_result.taken(tensors)
+        return tensors
 
     def _left(self) -> list[tuple[Deferred, Result]]:
         """The formulas that are still in use and get memory. Pairwise ones that are no result do not."""
@@ -137,39 +191,22 @@ class Outcome:
             values.inputs.take_copies()
         return stored
 
+    def _settle(self, kept: Sequence[Deferred]) -> None:
+        for tensor in self._values.take_stored():
+            # torch only marks a parameter that it makes of a subclass, as the value then was.
+            if vars(tensor).pop("_is_param", False):
+                tensor.__class__ = torch.nn.Parameter
+        for value in () if _torch_internals.in_transform() else kept:
+            hooks.Guarded.attach(value)
 
-def _filled(outline: Any, tensors: stages.Tensors, same: dict[int, Deferred]) -> Any:
+
+def _filled(outline: Any, tensors: stages.Tensors) -> Any:
     if isinstance(outline, tuple):
-        return rebuilt(outline, [_filled(item, tensors, same) for item in outline])
-    item = tensors[outline.node] if isinstance(outline, Result) else outline
-    return same.get(id(item), item)
+        return rebuilt(outline, [_filled(item, tensors) for item in outline])
+    return tensors[outline.node] if isinstance(outline, Result) else outline
 
 
 def _feeding_others(results: Sequence[Result]) -> set[Node]:
     """Results whose gradient includes what comes back through other results."""
     nodes = {result.node for result in results if result.needs_gradient}
     return nodes & stages.operands_of(walk(nodes)) if len(nodes) > 1 else set()
-
-
-def _swapped(value: Deferred, tensor: torch.Tensor) -> bool:
-    """One that cannot be swapped, as something refers to it weakly, passes every operation on instead."""
-    try:
-        torch.utils.swap_tensors(value, tensor)
-    except RuntimeError:
-        return False
-    return True
-
-
-def _take_place(value: Deferred, tensor: torch.Tensor) -> bool:
-    """Turn the value into a new tensor, keeping its identity. `tensor` is of no use afterwards."""
-    return _torch_internals.is_only_reference(tensor) and _swapped(value, tensor)
-
-
-def _become_view(value: Deferred) -> bool:
-    """Turn a value into an ordinary tensor when others may hold its stored one."""
-    stored = value.stored
-    assert stored is not None
-    if stored.requires_grad and stored.is_leaf:  # a view would not collect the gradient
-        return False
-    with torch.enable_grad():
-        return _swapped(value, stored.view_as(stored))

@@ -22,6 +22,7 @@ from lazyops._fuse.factories import FACTORIES
 
 _PLAIN_TYPES = {int, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device}
 _TENSOR_TYPES = {torch.Tensor, torch.nn.Parameter}
+_TENSOR_MEMBERS = [vars(kind) for kind in _TENSOR_TYPES]
 _CALLABLE_TYPES = {types.FunctionType, types.BuiltinFunctionType, type}
 _BUILTINS = {
     abs, all, any, bool, enumerate, float, int, len, list, max, min, pow, range, reversed, round, sum, tuple,
@@ -72,10 +73,10 @@ class Transparent:
 class _Code:
     """Stands for a code object in a key. To hash that itself takes a pass over all its parts."""
 
-    __slots__ = ("code", "reads")
+    __slots__ = ("code", "names", "reads")
 
     def __init__(self, code: types.CodeType) -> None:
-        self.code, self.reads = code, _reads(code)
+        self.code, self.reads, self.names = code, _reads(code), _names(code)
 
 
 # By the identity of the code, which its entry keeps alive.
@@ -86,6 +87,25 @@ def _new_code(code: types.CodeType) -> _Code:
     if len(_codes) >= MAX_CODES:
         _codes.clear()
     return _codes.setdefault(id(code), _Code(code))
+
+
+def _names(code: types.CodeType) -> frozenset[str]:
+    """Any of them may be an attribute of a tensor."""
+    inner = (_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def _is_added(member: object) -> bool:
+    """Whether someone has put it on the class of tensors, from where it may read anything."""
+    function = getattr(member, "fget", member)
+    if isinstance(function, types.FunctionType):
+        return function.__globals__.get("__name__", "").partition(".")[0] != "torch"
+    return not isinstance(member, types.MethodDescriptorType | types.GetSetDescriptorType)
+
+
+def _has_attributes(value: object) -> bool:
+    """Other than those with an underscore, which no pure function reads."""
+    return any(name[0] != "_" for name in getattr(value, "__dict__", ()))
 
 
 def _reads(code: types.CodeType) -> tuple[Read, ...] | None:
@@ -150,6 +170,8 @@ class Description:
                 tensors.append(value)
                 keys.append((value.shape, value.stride(), value.dtype, value.device, value.requires_grad))
             elif kind in _CALLABLE_TYPES and _is_pure_library_function(value):
+                if kind is types.FunctionType and _has_attributes(value):
+                    raise Opaque
                 keys.append(value)
             elif kind is types.FunctionType:
                 keys.append(self._function(value))
@@ -159,7 +181,7 @@ class Description:
                 keys.append((kind, value))
             elif kind is tuple or kind is torch.Size:
                 keys.append((kind, self.key(value)))
-            elif isinstance(value, Transparent):
+            elif isinstance(value, Transparent) and not _has_attributes(value):
                 keys.append((Transparent, self.key((value._function,))))
             else:
                 raise Opaque
@@ -170,6 +192,10 @@ class Description:
         self._functions += 1
         if code.reads is None or function.__dict__ or self._functions > MAX_FUNCTIONS:
             raise Opaque
+        for members in _TENSOR_MEMBERS:
+            for name in code.names:
+                if name in members and _is_added(members[name]):
+                    raise Opaque
         values = []
         for source, attributes in code.reads:
             try:

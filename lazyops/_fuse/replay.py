@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lazyops import _options, _torch_internals
+from lazyops import _options, _torch_internals, _torch_modes
 from lazyops._codegen.runtime.plan import Plan
-from lazyops._evaluation import plans
+from lazyops._evaluation import plans, strides
 from lazyops._evaluation.cache import cache_info
 from lazyops._evaluation.evaluate import evaluate_recipe, setting_for
 from lazyops._evaluation.plans import launch
+from lazyops._evaluation.recording import Dense
+from lazyops._fuse import stages
 from lazyops._fuse.outcome import Outcome, Result
 from lazyops._fuse.purity import Description, Opaque
 from lazyops._fuse.trace import Trace
@@ -41,10 +43,11 @@ class _Shortcut(NamedTuple):
     # For each input of the plan, its slot and whether its address is a multiple of 16.
     inputs: list[tuple[int, bool]]
     scalars: list[float]
+    placements: Sequence[strides.Placement | None]
 
     def results(self, tensors: list[Tensor]) -> list[Tensor] | None:
         plan = self.plan()
-        if plan is None or _circumstances() != self.circumstances:
+        if plan is None or _circumstances() != self.circumstances or _torch_modes.is_intercepted():
             return None
         if self.views:
             tensors = _with_views(tensors, self.views)
@@ -55,7 +58,8 @@ class _Shortcut(NamedTuple):
             if not address or (address % 16 == 0) is not is_aligned or tensor.is_neg():
                 return None
             inputs.append(tensor)
-        return plan(inputs, self.scalars)
+        results = plan(inputs, self.scalars)
+        return strides.placed(results, self.placements) if self.placements else results
 
 
 def _circumstances() -> tuple[bool, Hashable, bool, Hashable]:
@@ -85,6 +89,7 @@ class _Replay:
     slots: list[int]
     scalars: list[float]
     device: torch.device
+    dense: Dense
     # The type of the tuple that is returned, if it is one.
     container: Callable[[Sequence[Tensor]], Any] | None
     shortcut: _Shortcut | None = None
@@ -98,7 +103,7 @@ class _Replay:
         tensors = _with_views(tensors, self.views)
         inputs = [tensors[slot] for slot in self.slots]
         moved = [tensor if tensor.ndim else tensor.to(self.device) for tensor in inputs]
-        results = evaluate_recipe(self.recipe, moved, self.scalars, self.device)
+        results = evaluate_recipe(self.recipe, moved, self.scalars, self.device, self.dense)
         records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         # A function that has taken the place of `launch`, to look at programs, sees every call.
         is_direct = not records and not _torch_internals.in_forward_mode() and plans.launch is launch
@@ -107,10 +112,12 @@ class _Replay:
         return results
 
     def _shortcut(self, tensors: Sequence[Tensor]) -> _Shortcut:
-        layouts = plans.layouts_of([tensors[slot] for slot in self.slots])
-        setting, circumstances = setting_for(self.recipe, self.device), _circumstances()
-        plan, order = plans.plan_for(self.recipe, layouts, setting, circumstances[0])
-        slots, views = self.slots, self.views
+        recipe, slots, scalars, views = self.recipe, self.slots, self.scalars, self.views
+        if arranged := strides.arranged(recipe, self.dense.strides):
+            recipe, (slots, scalars) = arranged.derived.recipe, arranged.derived.arguments(slots, scalars)
+        layouts = plans.layouts_of([tensors[slot] for slot in slots])
+        setting, circumstances = setting_for(recipe, self.device), _circumstances()
+        plan, order = plans.plan_for(recipe, layouts, setting, circumstances[0])
         # A view costs as much as a launch, and one that starts where its base does adds nothing to a plan.
         if plan.takes_addresses:
             bases = list(range(len(tensors) - len(views)))
@@ -119,7 +126,10 @@ class _Replay:
             if all(_start_alike(tensors[bases[slot]], tensors[slot]) for slot in slots):
                 slots, views = [bases[slot] for slot in slots], []
         inputs = [(slot, is_aligned) for slot, (_, is_aligned) in zip(slots, layouts, strict=True)]
-        return _Shortcut(circumstances, weakref.ref(plan), views, *order.arguments(inputs, self.scalars))
+        placements = arranged.placements if arranged else ()
+        return _Shortcut(
+            circumstances, weakref.ref(plan), views, *order.arguments(inputs, scalars), placements
+        )
 
 
 class Replays:
@@ -128,7 +138,8 @@ class Replays:
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         description, key = Description(), None
-        if not _torch_internals.in_autocast() and not _torch_internals.in_transform():
+        is_modal = _torch_internals.in_autocast() or _torch_modes.has_foreign_function_modes()
+        if not is_modal and not _torch_internals.in_transform():
             state = torch.is_grad_enabled(), torch.get_default_dtype(), _torch_internals.default_device()
             with _torch_internals.without_torch_functions():
                 try:
@@ -175,6 +186,7 @@ def _replay_of(trace: Trace, outcome: Outcome, tensors: Sequence[Tensor], evalua
     if any(id(leaf.data) not in slots for leaf in leaves):
         return None
     container = getattr(outline, "_make", type(outline)) if isinstance(outline, tuple) else None
-    return _Replay(
-        views, recipe, [slots[id(leaf.data)] for leaf in leaves], scalars, device_of(nodes[0]), container
-    )
+    with _torch_internals.without_torch_functions():
+        dense = stages.dense_code(nodes, leaves)
+    inputs = [slots[id(leaf.data)] for leaf in leaves]
+    return _Replay(views, recipe, inputs, scalars, device_of(nodes[0]), dense, container)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from lazyops._fuse.deferred import Deferred, layout_of, tensors_in
 from lazyops._fuse.writes import is_basic
+from lazyops._graph import Node, device_of
+from lazyops._graph.derived import Strides
 
 # These read nothing but the shape, the dtype or the device.
 METADATA = {
@@ -31,7 +33,8 @@ VIEWS = _PLAIN_VIEWS | VIEWS_OF_EACH | {"expand", "expand_as", "broadcast_to", "
 # These change the shape of a tensor in place.
 RESHAPING = {f"{name}_" for name in (*_PLAIN_VIEWS, "as_strided", "resize", "resize_as", "set")} | {"data="}
 # These ask for the gradient of a value.
-ON_GRADIENTS = {"torch.autograd.grad", "torch.autograd.backward", "backward", "register_hook", "retain_grad"}
+HOOKS = {"register_hook", "retain_grad"}
+ON_GRADIENTS = HOOKS | {"torch.autograd.grad", "torch.autograd.backward", "backward"}
 # A formula has these too, with another meaning.
 OF_OBJECTS = {"__repr__", "__format__", "__dir__", "__reduce_ex__", "__deepcopy__", "__bool__", "__array__"}
 # The other operators turn an array away before a fused function sees them.
@@ -74,7 +77,20 @@ def gives_view(name: str, args: Sequence[Any], shape: Sequence[int]) -> bool:
         labels, arrow, _ = args[0].replace(" ", "").partition("->")
         repeats = len(letters := labels.replace(".", "")) - len(set(letters))
         return len(shape) == operands[0].ndim - repeats and bool(arrow or not repeats)  # nothing is summed
+    return may_view(name, args)
+
+
+def may_view(name: str, args: Sequence[Any]) -> bool:
     return name in VIEWS or (name == "__getitem__" and is_basic(args[1]))
+
+
+def strides_of(name: str, result: Node, on_cpu: Strides) -> Strides:
+    """On a GPU, torch's attention in float32 writes the heads of a position side by side."""
+    is_attention = name == "nn.scaled_dot_product_attention" and result.dtype is torch.float32
+    if not is_attention or len(result.shape) != 4 or device_of(result).type != "cuda":
+        return on_cpu
+    _, heads, length, width = result.shape
+    return length * heads * width, width, heads * width, 1
 
 
 def _can_view(tensor: Tensor, shape: Sequence[int]) -> bool:
@@ -87,13 +103,14 @@ def _can_view(tensor: Tensor, shape: Sequence[int]) -> bool:
 
 def only_views(name: str, args: Sequence[Any]) -> bool:
     """Whether it only looks at a real tensor anew."""
-    if (
-        not args
-        or not isinstance(args[0], Tensor)
-        or (isinstance(args[0], Deferred) and args[0].stored is None)
-    ):
+    if not args or not isinstance(args[0], Tensor) or isinstance(args[0], Deferred):
         return False
     return name in _PLAIN_VIEWS or name == "contiguous" or (name == "__getitem__" and is_basic(args[1]))
+
+
+def gradients_wanted(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    given = args[:1] if name in HOOKS else args[1:2] if name == "torch.autograd.grad" else ()
+    return tensors_in((given, kwargs.get("inputs")))
 
 
 def lists_positions(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

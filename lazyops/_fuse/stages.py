@@ -5,15 +5,19 @@ The stages of a loop are alike, so they share their kernels however many times i
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import torch
 
 from lazyops._codegen.formula import SHORT_AXIS
+from lazyops._codegen.program import dense_strides
 from lazyops._evaluation.evaluate import evaluate
+from lazyops._evaluation.recording import Dense
 from lazyops._fuse.inputs import Leaf
-from lazyops._graph import Node, device_of, walk
+from lazyops._fuse.tape import Tape, twin_of
+from lazyops._graph import Node, device_of, flatten, walk
 from lazyops._graph.elementwise import widened
 
 # A graph is one program up to this many reductions in a row.
@@ -31,12 +35,38 @@ _NO_MARK: tuple[str, ...] = ("~",)
 Tensors = dict[Node, torch.Tensor]
 
 
-def on_their_devices(roots: Sequence[Node]) -> Tensors:
+def dense_code(roots: Sequence[Node], inputs: Sequence[Node]) -> Dense:
+    """What torch would have done to give the roots. The inputs are those of their recipe."""
+    twins = list(map(twin_of, roots))
+    strides = tuple(None if x is None or x.strides == dense_strides(x.shape) else x.strides for x in twins)
+    strides = strides if any(strides) else ()
+    if not (torch.is_grad_enabled() and any(getattr(x.data, "requires_grad", False) for x in inputs)):
+        return Dense(strides)
+    private = (slot for slot, leaf in enumerate(inputs) if isinstance(leaf, Leaf) and leaf.is_private)
+    return Dense(strides, Tape.of(roots, inputs), frozenset(private))
+
+
+def _evaluated(roots: Sequence[Node], is_last: bool) -> Sequence[torch.Tensor]:
+    inputs = flatten(roots)[1] if torch.is_grad_enabled() else []
+    dense = dense_code(roots, inputs)
+    if not is_last and any(getattr(x.data, "requires_grad", False) for x in inputs):
+        # One copy serves the backward passes of all the programs that read an input.
+        held = dense.tape.held(tuple(range(len(roots)))) if dense.tape else ()
+        for slot, leaf in enumerate(inputs):
+            if isinstance(leaf, Leaf) and slot not in held:
+                leaf.take_copy()
+        dense = dense_code(roots, inputs)
+    return evaluate(roots, dense=dense)
+
+
+def on_their_devices(roots: Sequence[Node], is_last: bool = True) -> Tensors:
     groups = defaultdict(list)
     for root in dict.fromkeys(roots):
         groups[device_of(root)].append(root)
     return {
-        root: tensor for group in groups.values() for root, tensor in zip(group, evaluate(group), strict=True)
+        root: tensor
+        for group in groups.values()
+        for root, tensor in zip(group, _evaluated(group, is_last), strict=True)
     }
 
 
@@ -142,14 +172,22 @@ def _stages(
     ]
 
 
-def _run(stage: Sequence[Node], wanted: Collection[Node], is_last: bool, elements: int) -> Tensors:
-    """Compute the nodes and make them read their results. Those that are wanted get a tensor of their own."""
+def _run(stage: Sequence[Node], wanted: Collection[Node], copied: float) -> Tensors:
+    """Compute the nodes and make them read their results.
+
+    Those that are wanted get a tensor of their own, up to `copied` elements.
+    """
     computed = [node if node in wanted else widened(node) for node in stage]
-    tensors = on_their_devices(computed)
+    tensors = on_their_devices(computed, is_last=False)
     for node, source in zip(stage, computed, strict=True):
-        # Whoever gets the tensor may write to it.
-        needs_copy = node in wanted and (node.numel <= elements or not is_last)
-        node.become_alias(Leaf.private(tensors[source].clone() if needs_copy else tensors[source]))
+        tensor = tensors[source]
+        if node not in wanted:
+            leaf = Leaf(tensor, is_private=True)
+        elif node.numel <= copied:  # whoever gets the tensor may write to it
+            leaf = Leaf(tensor.clone(), is_private=True)
+        else:
+            leaf = Leaf(tensor.view_as(tensor))
+        leaf.stand_for(node)
     return {node: tensors[node] for node in stage if node in wanted}
 
 
@@ -164,8 +202,8 @@ def in_stages(
     tensors: Tensors = {}
     pending = deque(_stages(roots, elements, used_later, watched))
     while pending:  # a finished stage is let go of, and so is its memory
-        tensors |= _run(pending.popleft()[1], wanted, used_later is None, elements)
-    return tensors | on_their_devices([root for root in roots if root not in tensors])
+        tensors |= _run(pending.popleft()[1], wanted, elements if used_later is None else math.inf)
+    return tensors | on_their_devices([root for root in roots if root not in tensors], used_later is None)
 
 
 def run_early_stages(alive: Sequence[Node], elements: int, watched: Collection[Node]) -> Tensors:
@@ -173,5 +211,5 @@ def run_early_stages(alive: Sequence[Node], elements: int, watched: Collection[N
     tensors: Tensors = {}
     pending = deque(_stages(alive, elements, None, watched))
     while pending and pending[0][0] < pending[-1][0] - 1:
-        tensors |= _run(pending.popleft()[1], watched, False, elements)
+        tensors |= _run(pending.popleft()[1], watched, math.inf)
     return tensors

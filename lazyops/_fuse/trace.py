@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lazyops import _torch_functions, _torch_internals
+from lazyops import _torch_functions, _torch_internals, _torch_modes
 from lazyops._errors import (
     DeviceError,
     DTypeError,
@@ -23,8 +24,8 @@ from lazyops._errors import (
     unsupported,
     users_stack_level,
 )
-from lazyops._fuse import building, factories, routes, writes
-from lazyops._fuse.deferred import Deferred, layout_of, mapped, tensors_in
+from lazyops._fuse import building, factories, hooks, layouts, routes, writes
+from lazyops._fuse.deferred import Deferred, mapped, needs_gradient, root_of, tensors_in
 from lazyops._fuse.outcome import Outcome
 from lazyops._fuse.values import Values
 from lazyops._graph import Node
@@ -37,6 +38,7 @@ _MISTAKES = (ShapeError, DTypeError, DeviceError, IndexError)
 _REFUSALS = (Unsupported, TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError)
 _LACKING = "the compiler lacks it"
 _CUSTOM = "it is a custom autograd function"
+_NATIVE = (_CUSTOM, "it is TorchScript")
 
 
 class _Local(threading.local):
@@ -55,10 +57,10 @@ def current() -> Trace | None:
     return _local.trace if is_recording() else None
 
 
-def _custom_function(name: str, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if is_recording() or any(isinstance(each, Deferred) for each in args):
-        return (_local.trace or Trace()).in_torch(name, apply, args, kwargs, _CUSTOM)
-    return apply(*args, **kwargs)
+def _native_call(name: str, call: Callable[..., Any], args: Any, kwargs: Any, kind: str) -> Any:
+    if is_recording() or any(isinstance(each, Deferred) for each in tensors_in((args, kwargs))):
+        return (_local.trace or Trace()).in_torch(name, call, args, kwargs, f"it is {kind}")
+    return call(*args, **kwargs)
 
 
 def _watched_forward(name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,9 +81,9 @@ def _watched_forward(name: str, forward: Callable[..., Any]) -> Callable[..., An
 
 
 @functools.cache
-def _custom_functions() -> _torch_internals.CustomFunctions:
+def _native_calls() -> _torch_modes.NativeCalls:
     _torch_internals.require_tracing()
-    return _torch_internals.CustomFunctions(_custom_function, _watched_forward)
+    return _torch_modes.NativeCalls(_native_call, _watched_forward)
 
 
 class TorchView(NamedTuple):
@@ -95,7 +97,7 @@ class TorchView(NamedTuple):
 class Trace(TorchFunctionMode):
     def __init__(self, is_pure: bool = False) -> None:
         super().__init__()
-        self._custom_functions = _custom_functions()
+        self._native_calls = _native_calls()
         self.values = Values(self, is_pure)
         self.ran_in_torch: dict[str, None] = {}
         # The views that torch took of real tensors, or None once it has done anything else.
@@ -108,10 +110,11 @@ class Trace(TorchFunctionMode):
         return not self._busy and _torch_internals.transform_level() == self._level
 
     def record(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
+        _torch_modes.refuse_tracers()
         outer, self.values.arguments = _local.trace, (args, kwargs)
         _local.trace, self._busy = self, False
         try:
-            with self, self._custom_functions:
+            with _torch_modes.beneath_function_modes(self), _WATCHER, self._native_calls:
                 returned = function(*args, **kwargs)
         except Exception:
             self.abandon()
@@ -131,7 +134,8 @@ class Trace(TorchFunctionMode):
             return self.values.node_of(tensor, torch.is_grad_enabled())
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handle(function, args, kwargs or {}, types)
+        with _WATCHER.paused():
+            return self.handle(function, args, kwargs or {}, types)
 
     def handle(self, function: Callable[..., Any], args: Any, kwargs: Any, types: Sequence[Any] = ()) -> Any:
         name, self.values.last_listing = _torch_functions.name_of(function), None
@@ -155,11 +159,14 @@ class Trace(TorchFunctionMode):
             )
             self.values.ran_apart["matrix_exp"] = self.ran_in_torch.pop("matrix_exp", None)
             return result
-        if name in routes.RESPELLED and args and isinstance(args[0], Deferred) and args[0].stored is None:
+        if name in routes.RESPELLED and args and isinstance(args[0], Deferred):
             with _torch_internals.without_torch_functions():
                 other = routes.respelled(name, args, kwargs)
             if other is not None:
-                return self.handle(*other, kwargs, types)
+                result = self.handle(*other, kwargs, types)
+                if name == "data":  # unlike `detach`, it keeps its writes from autograd
+                    result.view_of = result.view_of._replace(of_tensor=operator.attrgetter("data"))
+                return result
         if routes.only_views(name, args):
             if Deferred not in types:
                 return self._view_in_torch(function, args, kwargs)
@@ -170,7 +177,7 @@ class Trace(TorchFunctionMode):
         self._busy = True
         try:
             with _torch_internals.without_torch_functions():
-                return building.as_formula(self.values, name, function, args, kwargs)
+                result = building.as_formula(self.values, name, function, args, kwargs)
         except _REFUSALS as refusal:
             if isinstance(refusal, _MISTAKES) and self.values.has_pairs((args, kwargs)):
                 raise
@@ -179,6 +186,11 @@ class Trace(TorchFunctionMode):
                 if isinstance(refusal, Unsupported)
                 else f"it refuses these arguments ({refusal})"
             )
+        else:
+            with _torch_internals.without_torch_functions():
+                written = args[0] if name == "__setitem__" else result
+                building.raise_errors_now(self.values, name, written, Trace.record.__code__)
+            return result
         finally:
             self._busy = False
         return self.in_torch(name, function, args, kwargs, reason)
@@ -193,7 +205,9 @@ class Trace(TorchFunctionMode):
                 _torch_internals.in_transform() or _torch_internals.in_forward_mode()
             ):
                 with _torch_internals.without_torch_functions():
-                    self.values.inputs.note_view(result, args[0])
+                    is_recorded = result.requires_grad and result is not args[0]
+                    call = layouts.of_view(function, args, kwargs)[0] if is_recorded else None
+                    self.values.inputs.note_view(result, args[0], call)
         return result
 
     def in_torch(
@@ -204,48 +218,59 @@ class Trace(TorchFunctionMode):
             with _torch_internals.without_torch_functions():
                 if name == "__repr__" and self.values.has_pairs(args):
                     return f"tensor(<pairwise>, size={args[0].node.shape}, dtype={args[0].node.dtype})"
-                stand_ins = [each for each in tensors_in((args, kwargs)) if isinstance(each, Deferred)]
-                if stand_ins:
-                    args, kwargs = self._with_memory(name, args, kwargs, reason)
+                copies = self._with_memory(name, args, kwargs, reason)
+                if copies:
+                    args, kwargs = mapped((args, kwargs), Deferred, lambda value: copies[id(value)])
+                versions = list(map(_torch_internals.version_of, copies.values()))
                 self._before_writes(name, args, kwargs, reason)
             # A checkpoint would run the code again unfused, and find other tensors saved than it expects.
-            with _torch_internals.outside_checkpoints(self.values.checkpoint):
+            with _torch_internals.outside_checkpoints(self.values.checkpoint), _WATCHER.paused():
                 result = function(*args, **kwargs)
-            # A write returns its target, which the function knows by its stand-in.
-            return next((x for x in stand_ins if result is not None and x.stored is result), result)
+            if versions and versions != list(map(_torch_internals.version_of, copies.values())):
+                raise unsupported(f"{name} writes to a slice of a pairwise value, and cannot be fused")
+            return result
         finally:
             self._busy = was_busy
 
-    def _with_memory(self, name: str, args: Any, kwargs: Any, reason: str) -> Any:
+    def below_autograd(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """For an operator that native code has called on a formula."""
+        values = [each for each in tensors_in((args, kwargs)) if isinstance(each, Deferred)]
+        with _torch_modes.above_autograd():
+            self.in_torch(str(function), lambda *stored: None, values, {})
+        return self.in_torch(str(function), function, args, kwargs)
+
+    def _with_memory(self, name: str, args: Any, kwargs: Any, reason: str) -> dict[int, Tensor]:
         operands, short_name = tensors_in((args, kwargs)), name.rpartition(".")[2]
+        wanted = routes.gradients_wanted(name, args, kwargs) if name in routes.ON_GRADIENTS else []
+        hooks.require_gradients(wanted)
+        if not any(isinstance(each, Deferred) for each in operands):
+            return {}
         if not routes.only_views(name, args):
             self.ran_in_torch[name] = None
-        if name in routes.ON_GRADIENTS:
-            self.values.watch_views(operands, short_name, reason)
         written = tensors_in(writes.written_argument(name, args, kwargs))
-        real = self.values.store(operands, short_name, reason, written)
-        return mapped((args, kwargs), Deferred, lambda value: real[id(value)])
+        return self.values.store(operands, short_name, reason, [*written, *wanted])
 
     def _before_writes(self, name: str, args: Any, kwargs: Any, reason: str) -> None:
         """Keep what the call changes from the formulas that were made before it."""
-        may_write_any = reason is _CUSTOM or name in writes.WRITING_UNANNOUNCED
-        for tensor in tensors_in(
-            (args, kwargs) if may_write_any else writes.written_argument(name, args, kwargs)
-        ):
-            self.values.inputs.before_writing(tensor)
+        written = None if reason in _NATIVE else writes.written_tensors(name, args, kwargs)
+        if written != []:
+            self.values.inputs.before_writing(written)
+        if name in writes.HANDING_OUT_MEMORY:
+            self.values.inputs.expose(args[0])
         if name in routes.RESHAPING:
             self.values.take_views()
-        if name.endswith("backward"):  # it adds to the gradients in place
-            self.values.inputs.take_copies()
+
+
+def _before_operator(written: Sequence[Any] | None) -> None:
+    """For an operator that has passed below the function mode."""
+    if (trace := _local.trace) is not None:
+        roots = (root for root in map(root_of, tensors_in(written)) if not isinstance(root, Deferred))
+        trace.values.inputs.before_writing(None if written is None else roots)
+
+
+_WATCHER = _torch_modes.DispatchWatcher(_before_operator)
 
 
 def _metadata(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     with _torch_internals.without_torch_functions():
-        if args and isinstance(args[0], Deferred):
-            if args[0].stored is not None:
-                args = (args[0].stored, *args[1:])
-            elif name == "requires_grad":
-                return args[0].needs_gradient
-            elif name in ("stride", "is_contiguous"):
-                args = (layout_of(args[0]), *args[1:])
-        return function(*args, **kwargs)
+        return needs_gradient(args[0]) if name == "requires_grad" else function(*args, **kwargs)

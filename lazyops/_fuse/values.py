@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from lazyops import _torch_internals
+from lazyops._codegen.program import dense_strides
 from lazyops._errors import unsupported
-from lazyops._fuse import stages
-from lazyops._fuse.deferred import Deferred, Handler, root_of, steps_to, tensors_in, viewed, views_above
+from lazyops._fuse import deferred, hooks, stages
+from lazyops._fuse.deferred import Deferred, Handler, root_of, tensors_in, viewed, views_above
 from lazyops._fuse.inputs import Inputs, Leaf
+from lazyops._fuse.tape import Twin, twin_of
 from lazyops._graph import Node, device_of, walk
 from lazyops._graph.elementwise import detached
 
@@ -31,13 +33,16 @@ CUT_EVERY = 1024
 
 
 class Values:
+    # Whether halves are rounded between operations, as torch's are.
+    rounds_halves = True
+
     def __init__(self, handler: Handler, is_pure: bool) -> None:
         self._handler = weakref.ref(handler)
         self.inputs = Inputs(is_pure)
         # None once the function has returned.
         self.arguments: Any = None
         self._formulas: list[weakref.ref[Deferred]] = []
-        self._stored: list[weakref.ref[Deferred]] = []
+        self._stored: list[weakref.ref[torch.Tensor]] = []
         self._operations = 0
         self._next_cut = CUT_EVERY
         self.records = False
@@ -48,43 +53,44 @@ class Values:
         self.ran_apart: dict[str, None] = {}
         self.checkpoint = _torch_internals.checkpoint_hooks()
 
-    def new(self, node: Node, needs_gradient: bool) -> Deferred:
+    def new(self, node: Node, needs_gradient: bool, twin: Twin | None = None) -> Deferred:
+        """Without a twin it is contiguous."""
         handler = self._handler()
         assert handler is not None
-        value = Deferred.of(node, device_of(node), handler)
-        self.assign(value, node, needs_gradient)
+        value = Deferred.of(
+            node, twin.strides if twin else dense_strides(node.shape), device_of(node), handler
+        )
+        self.assign(value, node, needs_gradient, twin)
         self._formulas.append(weakref.ref(value))
         return value
 
-    def assign(self, value: Deferred, node: Node, needs_gradient: bool) -> None:
+    def assign(self, value: Deferred, node: Node, needs_gradient: bool, twin: Twin | None) -> None:
         records = torch.is_grad_enabled()
-        value.node, value.records = node, records
+        value.node, value.records, node.twin = node, records, twin
         value.needs_gradient = needs_gradient and records and node.dtype.is_floating_point
         self._operations += 1
         self.records |= records
 
     def alive(self) -> list[Deferred]:
         """Those that are in use and have no memory."""
-        values = [value for made in self._formulas if (value := made()) is not None and value.stored is None]
+        values = [value for made in self._formulas if isinstance(value := made(), Deferred)]
         self._formulas = list(map(weakref.ref, values))
         return values
 
     def give_memory(self, value: Deferred, tensor: torch.Tensor) -> None:
-        value.stored = tensor
-        self._stored.append(weakref.ref(value))
+        value.become(tensor)
+        if self.arguments is not None:
+            self._stored.append(weakref.ref(value))
 
-    def take_stored(self) -> list[Deferred]:
-        """Those that are in use and have memory. Nothing here refers to them afterwards."""
-        values = [value for made in self._stored if (value := made()) is not None]
-        self._stored, self._formulas = [], []
-        return values
+    def take_stored(self) -> list[torch.Tensor]:
+        """Those that got memory during the call, and are in use."""
+        tensors, self._stored = [tensor for made in self._stored if (tensor := made()) is not None], []
+        return tensors
 
     def node_of(self, tensor: torch.Tensor, records: bool = True) -> Node:
         """Its contents now. `records` says whether their user takes part in gradients."""
         if not isinstance(tensor, Deferred):
             return self.inputs.leaf(tensor)
-        if tensor.stored is not None:
-            return self.inputs.leaf(tensor.stored)
         if tensor.view_of is not None:
             self._follow_base(tensor)
         return _as_seen(tensor, records)
@@ -92,21 +98,17 @@ class Values:
     def _follow_base(self, value: Deferred) -> None:
         for view in views_above(value):
             assert view.view_of is not None
-            current = self.contents(view.view_of.base)
-            if current is not view.base_node:
-                base = view.view_of.base
-                seen = (
-                    _as_seen(base, view.records)
-                    if isinstance(base, Deferred) and base.stored is None
-                    else current
-                )
+            base = view.view_of.base
+            if (current := self.contents(base)) is not view.base_node:
+                seen = _as_seen(base, view.records) if isinstance(base, Deferred) else current
                 view.node, view.base_node = view.view_of.of_node(seen), current
+                operands = [twin_of(current)] * view.view_of.passes_gradient
+                view.node.twin = Twin(view.node.shape, view.stride(), operands)
+                view.needs_gradient = deferred.needs_gradient(view)
 
     def contents(self, tensor: torch.Tensor) -> Node:
         """What changes exactly when the tensor is written to."""
-        if isinstance(tensor, Deferred) and tensor.stored is None:
-            return tensor.node
-        return self.node_of(tensor)
+        return tensor.node if isinstance(tensor, Deferred) else self.inputs.leaf(tensor)
 
     def is_of_the_order_of_inputs(self, node: Node) -> bool:
         return node.numel <= SIZE_FLOOR or node.numel <= SIZE_RATIO * self.inputs.largest()
@@ -115,9 +117,12 @@ class Values:
         with _torch_internals.without_torch_functions():
             tensors = tensors_in(arguments)
             self._measure(tensors)
-            return any(
-                isinstance(x, Deferred) and x.stored is None and not self._can_store(x) for x in tensors
-            )
+            return any(isinstance(x, Deferred) and not self._can_store(x) for x in tensors)
+
+    def is_small(self, node: Node) -> bool:
+        """As `is_of_the_order_of_inputs`, whichever of the arguments have been used so far."""
+        self._measure(())
+        return self.is_of_the_order_of_inputs(node)
 
     def _measure(self, tensors: Iterable[torch.Tensor]) -> None:
         every = (*tensors, *tensors_in(self.arguments))
@@ -126,7 +131,7 @@ class Values:
     def read(self, value: torch.Tensor, name: str, reason: str) -> torch.Tensor:
         """For a value whose data decides what is built."""
         self.has_evaluated = True
-        return self.store([value], name, reason, ())[id(value)]
+        return self.store([value], name, reason, ()).get(id(value), value)
 
     @contextmanager
     def reading(self, node: Node) -> Iterator[None]:
@@ -171,73 +176,98 @@ class Values:
     def store(
         self, operands: Sequence[torch.Tensor], name: str, reason: str, written: Sequence[torch.Tensor]
     ) -> dict[int, torch.Tensor]:
-        """Real tensors for the operands of an operation that runs in torch, by the operands' `id`."""
+        """Make real tensors of the operands of an operation that runs in torch.
+
+        A slice of a pairwise value stays a formula that follows it. Its copy is returned, by its `id`.
+        """
         self._measure(operands)
         targets = set(map(id, written))
-        formulas = {id(x): x for x in operands if isinstance(x, Deferred) and x.stored is None}
-        owners = [self._owner(value, name, reason, key in targets) for key, value in formulas.items()]
-        tensors = self._store_early([owner for owner in owners if isinstance(owner, Deferred)])
-        for value in operands:
-            if id(value) not in tensors:
-                tensors[id(value)] = viewed(root_of(value), steps_to(value))
-                if id(value) in targets and id(value) in formulas and formulas[id(value)].stored is None:
-                    # A view keeps what is done to it, as by `requires_grad_`.
-                    self.give_memory(formulas[id(value)], tensors[id(value)])
-        return tensors
+        formulas = [x for x in operands if isinstance(x, Deferred)]
+        owners = [self._owner(value, name, reason, id(value) in targets) for value in formulas]
+        copies = self._store_early([owner for owner in owners if isinstance(owner, Deferred)])
+        for value in formulas:
+            if id(value) not in copies and (base := self.take_view(value)) is not value:
+                copies[id(value)] = base
+        return copies
+
+    def take_view(self, value: torch.Tensor) -> torch.Tensor:
+        """Have torch take it, and those that lead to it, from a base that has memory."""
+        self.node_of(value)
+        return self._take(value)
+
+    def _take(self, value: torch.Tensor) -> torch.Tensor:
+        tensor = root_of(value)
+        for view in views_above(value):
+            assert view.view_of is not None
+            taken, node = viewed(tensor, [(view.view_of.of_tensor, view.records)]), view.node
+            if taken is tensor:
+                continue
+            is_watched = view.needs_gradient and self.is_of_the_order_of_inputs(node)
+            if view.needs_gradient and not is_watched and node in self._in_use():
+                hooks.refuse([view])
+            self.give_memory(view, taken)
+            if is_watched:  # so the gradients of the formulas that use it pass through the tensor
+                self.inputs.leaf(view).stand_for(node)
+            tensor = view
+        return tensor
+
+    def _in_use(self) -> set[Node]:
+        return stages.operands_of(walk(value.node for value in self.alive()))
 
     def take_views(self) -> None:
-        """Have torch take those whose base has memory."""
         for value in self.alive():
-            if not isinstance(root := root_of(value), Deferred):
-                self.give_memory(value, viewed(root, steps_to(value)))
+            if not isinstance(root_of(value), Deferred):
+                self.take_view(value)
 
-    def watch_views(self, operands: Sequence[torch.Tensor], name: str, reason: str) -> None:
-        """Make the gradients of the formulas that use these views pass through their tensors."""
-        for value in operands:
-            if isinstance(value, Deferred) and value.stored is None and value.view_of and value.ndim:
-                node = self.node_of(value)
-                tensor = self.store([value], name, reason, [value])[id(value)]
-                node.become_alias(Leaf.private(tensor.clone()))
+    def _give_memories(self, tensors: Iterable[tuple[Deferred, torch.Tensor]]) -> None:
+        """Their views with gradients follow at once, while it is known which contents those show."""
+        views = [x for x in self.alive() if x.view_of and x.needs_gradient and self.is_small(x.node)]
+        for view in views:
+            self.node_of(view)
+        for value, tensor in tensors:
+            self.give_memory(value, tensor)
+        for view in views:
+            if not isinstance(root_of(view), Deferred):
+                self._take(view)
 
-    def _watched(self, values: Iterable[Deferred], nodes: Collection[Node]) -> list[Deferred]:
-        """Those among the nodes whose gradient the function may yet ask for."""
-        owners = (value for value in values if value.needs_gradient and value.view_of is None)
-        return [x for x in owners if x.node in nodes and x.node.numel <= self._stage_elements()]
-
-    def _before_evaluating_early(self, roots: Iterable[Node]) -> set[Node]:
+    def _before_evaluating_early(
+        self, roots: Iterable[Node], limit: int
+    ) -> tuple[list[Deferred], list[Deferred]]:
+        """The values on the way whose gradient may yet be asked for: those within the limit, and the rest."""
         self.has_evaluated = True
         nodes = walk(roots)
-        leaves = [node for node in nodes if isinstance(node, Leaf)]
-        is_saved = self.records and any(leaf.data.requires_grad for leaf in leaves)
-        for leaf in leaves:
-            leaf.require_unchanged()
-            if is_saved:  # the backward pass will read it, and the function may yet write to it
-                leaf.take_copy()
-        return set(nodes)
+        for leaf in nodes:
+            if isinstance(leaf, Leaf):
+                leaf.require_unchanged()
+        used, small, large = stages.operands_of(nodes), list[Deferred](), list[Deferred]()
+        for value in self.alive():
+            if value.needs_gradient and value.node in used:
+                root = root_of(value)
+                (large if isinstance(root, Deferred) and root.node.numel > limit else small).append(value)
+        views = [value for value in small if value.view_of]
+        self._store_early([root for root in map(root_of, views) if isinstance(root, Deferred)])
+        for view in views:
+            self.take_view(view)
+        return [x for x in small if isinstance(x, Deferred) and x.view_of is None], large
 
     def _store_early(self, values: list[Deferred]) -> dict[int, torch.Tensor]:
         if not values:
             return {}
-        alive = self.alive()
         searches = stages.searches_in(self.node_of(value, records=False) for value in values)
-        values = [
-            *values,
-            *(
-                x
-                for x in alive
-                if x.view_of is None and stages.is_found_by(searches, x.node, self._stage_elements())
-            ),
-        ]
-        nodes = self._before_evaluating_early([self.node_of(value, records=False) for value in values])
-        watched = [*self._watched(alive, nodes), *(x for x in values if x.needs_gradient and not x.view_of)]
-        every = {id(value): value for value in (*values, *watched)}
-        roots, used_later = [value.node for value in every.values()], [value.node for value in alive]
+        limit = self._stage_elements()
+        found = [x for x in self.alive() if x.view_of is None and stages.is_found_by(searches, x.node, limit)]
+        roots = {self.node_of(value, records=False) for value in (*values, *found)}
+        passed, large = self._before_evaluating_early(roots, max(limit, SIZE_FLOOR))
+        hooks.refuse(x for x in large if isinstance(x, Deferred) and x.node not in roots)
+        every = {id(x): x for x in (*values, *found, *passed) if isinstance(x, Deferred)}
+        if not every:
+            return {}
+        watched = {x.node for x in every.values() if x.needs_gradient and not x.view_of}
+        used_later = [value.node for value in self.alive()]
         with self._evaluating():
-            computed = stages.in_stages(roots, self._stage_elements(), used_later, {x.node for x in watched})
+            computed = stages.in_stages([x.node for x in every.values()], limit, used_later, watched)
         tensors = {key: self.as_made(computed[value.node], value.records) for key, value in every.items()}
-        for key, value in every.items():
-            if value.view_of is None:  # a slice of a pairwise value goes on following it
-                self.give_memory(value, tensors[key])
+        self._give_memories([(x, tensors.pop(key)) for key, x in every.items() if x.view_of is None])
         return tensors
 
     def keep_graph_short(self) -> None:
@@ -245,17 +275,17 @@ class Values:
             return
         self._next_cut = self._operations + CUT_EVERY
         self._measure(())
+        limit = self._stage_elements()
+        hooks.refuse(self._before_evaluating_early([value.node for value in self.alive()], limit)[1])
         alive = self.alive()
-        roots = [value.node for value in alive]
-        watched = self._watched(alive, self._before_evaluating_early(roots))
+        watched = [x for x in alive if x.needs_gradient and not x.view_of and x.node.numel <= limit]
         with self._evaluating():
-            computed = stages.run_early_stages(roots, self._stage_elements(), {x.node for x in watched})
-        for value in watched:
-            if value.node in computed:
-                self.give_memory(value, computed[value.node])
+            roots = [value.node for value in alive]
+            computed = stages.run_early_stages(roots, limit, {x.node for x in watched})
+        self._give_memories([(value, computed[value.node]) for value in watched if value.node in computed])
 
     def evaluate(self, nodes: Sequence[Node], watched: Collection[Node]) -> stages.Tensors:
-        """The last values of the call."""
+        """For the results of the call."""
         for leaf in self.inputs.leaves():
             leaf.require_unchanged()
         with torch.set_grad_enabled(self.records):

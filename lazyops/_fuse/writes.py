@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from lazyops import _torch_functions
 from lazyops._errors import ShapeError, Unsupported
+from lazyops._fuse.deferred import tensors_in
 from lazyops._gradients import transposes
 from lazyops._graph import Node, gathers, leaves, shaping, views
 from lazyops._graph.elementwise import cast, describe, where
@@ -25,12 +27,22 @@ _OPERATORS = (
 _IN_PLACE_OPERATORS = {f"__i{name}__": f"__{name}__" for name in _OPERATORS} | {"__idiv__": "__truediv__"}
 _PLAIN_BOUNDS = {int, type(None), *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
 # Whoever has the memory's address may write to it.
-_HANDING_OUT_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"}
-BY_INDEX = {"__setitem__", "index_fill_", "scatter_"}
+HANDING_OUT_MEMORY = {
+    "numpy",
+    "__array__",
+    "__dlpack__",
+    "data_ptr",
+    "untyped_storage",
+    "storage",
+    "__cuda_array_interface__",
+}
+_CONVENTIONAL = re.compile(r"(nn\.|torch\.nn\.init\.|torch\..C\.\w+\.)?[\w=]+|torch\.where")
 # These may write to an operand, though their names do not say so.
-WRITING_UNANNOUNCED = {
-    "batch_norm", "nn.batch_norm", "instance_norm", "nn.instance_norm", "nn.embedding", "nn.embedding_bag",
+_WRITING_UNANNOUNCED = {
+    "instance_norm", "nn.instance_norm", "nn.embedding", "nn.embedding_bag",
+    "fused_moving_avg_obs_fake_quant",
 }  # fmt: skip
+BY_INDEX = {"__setitem__", "index_fill_", "scatter_"}
 
 
 def written_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -39,9 +51,19 @@ def written_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         return kwargs["out"]
     base = name.removesuffix(".Tensor").removesuffix(".default")
     by_name = base[-1] == "=" or (base[-1] == "_" and base[-2] != "_") or name in _IN_PLACE_OPERATORS
-    if by_name or name == "__setitem__" or name in _HANDING_OUT_MEMORY or kwargs.get("inplace"):
+    if by_name or name == "__setitem__" or name in HANDING_OUT_MEMORY or kwargs.get("inplace"):
         return args[0] if args else next(iter(kwargs.values()), None)
     return None
+
+
+def written_tensors(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor] | None:
+    """All that a call may write to, or None if it may run code that keeps to none of torch's conventions."""
+    if not _CONVENTIONAL.fullmatch(name) or name == "backward":
+        return None
+    # As an optimizer's kernels, which update their state too.
+    is_private = name[0] == name[-1] == "_" and not name.startswith("__")
+    writes_any = is_private or "batch_norm" in name or name in _WRITING_UNANNOUNCED
+    return tensors_in((args, kwargs) if writes_any else written_argument(name, args, kwargs))
 
 
 def is_basic(key: Any) -> bool:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from lazyops._codegen import dtypes
 from lazyops._codegen.formula import SHORT_AXIS
 from lazyops._gradients.pullback import Pullback
-from lazyops._graph import Node, Recipe, leaves, walk
-from lazyops._graph.derived import Derived, Graph, Interner, Strides, placeholder, replaced
+from lazyops._graph import Node, leaves, walk
+from lazyops._graph.derived import Derived, Graph, Interner, placeholder, replaced
 from lazyops._graph.elementwise import alias, widened
 
 Flags = tuple[bool, ...]
@@ -26,25 +26,28 @@ class Results(NamedTuple):
 class Differentiation:
     """Its recipes take the inputs, then the saved outputs of `forward`, then gradients or tangents."""
 
-    def __init__(self, recipe: Recipe, strides: Sequence[Strides], wanted: Flags) -> None:
-        graph = Graph.of(recipe)
+    def __init__(self, graph: Graph, elements: int, wanted: Flags) -> None:
         self._intern = Interner()
-        self._inputs, self._outputs = graph.inputs, self._intern(graph.outputs)
-        self._elements = graph.elements(strides)
+        self._inputs, self.outputs = graph.inputs, self._intern(graph.outputs)
+        self._elements = elements
         self._pullback = functools.cache(self._new_pullback)
         self.differentiable = functools.cache(self._differentiable)
         self.gradients = functools.cache(self._gradients)
         self.tangents = functools.cache(self._tangents)
 
-        worth_saving = self._worth_saving(wanted)
-        # A half is saved as it was computed, not as it is returned.
-        self._outputs = [
-            alias(x, x.dtype) if x in worth_saving and x.dtype in dtypes.HALVES else x for x in self._outputs
+        seeds = [(output, placeholder(output, -1)) for output in self.outputs]
+        gradients = self._intern(list(self._pullback(wanted)(seeds).values()))
+        needed = set(walk(gradients))
+        # The positions of the inputs that a backward pass may read.
+        self.reads = frozenset(position for position, leaf in enumerate(self._inputs) if leaf in needed)
+        worth_saving = self._worth_saving(gradients, {seed for _, seed in seeds})
+        self.outputs = [
+            alias(x, x.dtype) if x in worth_saving and _is_saved_apart(x) else x for x in self.outputs
         ]
         kept = self._intern([widened(node) for node in worth_saving])
-        self._outputs += [node for node in kept if node not in self._outputs]
-        self.saved = [self._outputs.index(node) for node in kept]
-        self.forward = Derived.of(self._outputs)
+        self.outputs += [node for node in kept if node not in self.outputs]
+        self.saved = [self.outputs.index(node) for node in kept]
+        self.forward = Derived.of(self.outputs)
         self._known = {}
         for slot, (node, wide) in enumerate(zip(worth_saving, kept, strict=True), len(self._inputs)):
             leaf = placeholder(wide, slot)
@@ -57,22 +60,20 @@ class Differentiation:
         )
 
     def _differentiable(self, wanted: Flags) -> Flags:
-        return tuple(map(self._pullback(wanted).is_active, self._outputs))
+        return tuple(map(self._pullback(wanted).is_active, self.outputs))
 
-    def _worth_saving(self, wanted: Flags) -> list[Node]:
+    def _worth_saving(self, gradients: Sequence[Node], seeds: set[Node]) -> list[Node]:
         """Small results of long loops that the gradients need and the forward pass has nearly for free."""
-        seeds = [(output, placeholder(output, -1)) for output in self._outputs]
-        gradients = self._intern(list(self._pullback(wanted)(seeds).values()))
-        forward = set(walk(self._outputs))
+        forward = set(walk(self.outputs))
         loops = {_loop_of(node) for node in forward if self._is_stored_loop(node)}
-        late = {seed for _, seed in seeds}
+        late = set(seeds)
         after_a_loop: set[Node] = set()
         saved: set[Node] = set()
         for node in walk(gradients):
             is_loop = self._is_stored_loop(node) and len(node.operands) == 1
             if not late.isdisjoint(node.operands):
                 late.add(node)
-            elif (node.kind == "scan" and node in self._outputs) or (
+            elif (node.kind == "scan" and node in self.outputs) or (
                 is_loop and (node in forward or _finds_positions(node))
             ):
                 saved.add(node)
@@ -101,15 +102,15 @@ class Differentiation:
         return [(node, placeholder(node, slot)) for slot, (node, flag) in slots if flag]
 
     def _gradients(self, given: Flags, wanted: Flags) -> Results:
-        found = self._pullback(wanted)(self._seeds(self._outputs, given))
+        found = self._pullback(wanted)(self._seeds(self.outputs, given))
         return self._results(
             {position: found[leaf] for position, leaf in enumerate(self._inputs) if leaf in found}
         )
 
     def _tangents(self, given: Flags, wanted: Flags) -> Results:
         """The gradients are linear in those of the outputs, and their pullback is the forward derivative."""
-        unknowns = [leaves.filled(output.shape, 0, output.dtype) for output in self._outputs]
-        gradients = self._pullback(given)(list(zip(self._outputs, unknowns, strict=True)))
+        unknowns = [leaves.filled(output.shape, 0, output.dtype) for output in self.outputs]
+        gradients = self._pullback(given)(list(zip(self.outputs, unknowns, strict=True)))
         seeds = [
             (gradients[leaf], tangent)
             for leaf, tangent in self._seeds(self._inputs, given)
@@ -120,6 +121,11 @@ class Differentiation:
         return self._results(
             {position: found.get(zero, zero) for position, (zero, flag) in enumerate(flags) if flag}
         )
+
+
+def _is_saved_apart(result: Node) -> bool:
+    """A half is saved as it was computed. torch saves no sum, so the user may write to one."""
+    return result.dtype in dtypes.HALVES or result.kind == "reduce"
 
 
 def _finds_positions(node: Node) -> bool:

@@ -30,7 +30,9 @@ Steps = tuple[tuple[Any, ...], ...]
 class Node:
     """Its values never change. `device` is None for what can join any device, such as a number."""
 
-    __slots__ = ("attr", "data", "device", "dtype", "kind", "operands", "shape")
+    __slots__ = ("attr", "data", "device", "dtype", "kind", "operands", "shape", "twin")
+    # Only on a value of a fused function: what torch would have made.
+    twin: Any
 
     def __init__(
         self,

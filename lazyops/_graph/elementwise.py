@@ -79,6 +79,21 @@ def widened(source: Node) -> Node:
     return cast(source, dtypes.computed_in(source.dtype))
 
 
+def rounded(source: Node) -> Node:
+    """As it would be stored. A half is otherwise computed in float32."""
+    stored = source
+    while stored.kind == "view":
+        stored = stored.operands[0]
+    if source.dtype not in dtypes.HALVES or stored.kind == "input" or stored.attr == "cast":
+        return source
+    return Node("map", "cast", source.shape, source.dtype, (source,))
+
+
+def compare(op: str, *operands: Operand) -> Node:
+    """It gives the same whether an operand has been stored or not."""
+    return apply(op, *(rounded(each) if isinstance(each, Node) else each for each in operands))
+
+
 def alias(source: Node, dtype: torch.dtype) -> Node:
     """The same values as a node of their own. Unlike a cast, it does not round float32 to a half."""
     return Node("map", "alias", source.shape, dtype, (source,))
@@ -257,12 +272,16 @@ def isnan(x: Node) -> Node:
 
 
 def isinf(x: Node) -> Node:
-    return apply("eq", apply("abs", x), _like(x, math.inf)) if x.dtype.is_floating_point else isnan(x)
+    return (
+        apply("eq", apply("abs", rounded(x)), _like(x, math.inf)) if x.dtype.is_floating_point else isnan(x)
+    )
 
 
 def isfinite(x: Node) -> Node:
     return (
-        apply("lt", apply("abs", x), _like(x, math.inf)) if x.dtype.is_floating_point else apply("eq", x, x)
+        apply("lt", apply("abs", rounded(x)), _like(x, math.inf))
+        if x.dtype.is_floating_point
+        else apply("eq", x, x)
     )
 
 

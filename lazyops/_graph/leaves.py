@@ -14,6 +14,7 @@ from lazyops._codegen import dtypes
 from lazyops._errors import DeviceError, DTypeError
 from lazyops._graph import CPU, Node, views
 from lazyops._numpy_inputs import Unshared
+from lazyops._torch_modes import refuse_tracers
 
 _SUPPORTED = frozenset(dtypes.SUPPORTED)
 # Rounds to infinity in float32.
@@ -36,6 +37,8 @@ def supported(dtype: Any, shape: tuple[int, ...]) -> torch.dtype:
 def from_tensor(tensor: torch.Tensor) -> Node:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"only dense tensors can be lazy, and this one is {tensor.layout} or nested")
+    if type(tensor) is not torch.Tensor:
+        refuse_tracers()  # whose tensors may have symbols for sizes
     shape, dtype = tuple(tensor.shape), tensor.dtype
     if dtype not in _SUPPORTED:
         require_supported(dtype, shape)

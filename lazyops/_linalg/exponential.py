@@ -19,6 +19,7 @@ from lazyops._linalg import exponential_matmul
 from lazyops._linalg.exponential_derivatives import derivative, obstacle_to_kernel
 from lazyops._numpy_inputs import tensor_of
 from lazyops._tensor import LazyTensor
+from lazyops._torch_modes import refuse_tracers
 
 Matrices = Tensor | np.ndarray | LazyTensor
 
@@ -39,11 +40,12 @@ class MatrixExp:
     __name__ = "matrix_exp"
 
     def __call__(self, a: Matrices) -> Tensor:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(MatrixExp.__call__)(self, a)
         a = _as_tensor(a)
         if has_torch_function((a,)):  # a fused function then stores its operand
             return handle_torch_function(self, (a,), a)
+        refuse_tracers()
         backend = _options.backend_on(a.device)
         if a.dtype in dtypes.HALVES:
             return derivative(backend, a.float()).to(a.dtype)

@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._fuse import autocast, trace
@@ -40,7 +40,7 @@ class Product(Transparent):
     @overload
     def __call__(self, a: Any, b: Any, *, lazy: bool) -> Tensor | LazyTensor: ...
     def __call__(self, a: Any, b: Any, *, lazy: bool = False) -> Any:
-        if is_compiling():
+        if is_dynamo_compiling():
             return torch.compiler.disable(Product.__call__)(self, a, b, lazy=lazy)
         if type(a) in _PLAIN_TYPES and type(b) in _PLAIN_TYPES and not lazy:
             try:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from lazyops._codegen.ir import COMPARISONS
 from lazyops._graph import Node, device_of, elementwise, leaves
 from lazyops._graph.elementwise import Operand, apply, truth
 from lazyops._numpy_inputs import python_number
@@ -79,7 +80,7 @@ def _scaled(value: Any, alpha: Any, beside: Node) -> Operand:
 
 
 def _builder(op: str | Callable[..., Node]) -> Callable[..., Node]:
-    return partial(apply, op) if isinstance(op, str) else op
+    return partial(elementwise.compare if op in COMPARISONS else apply, op) if isinstance(op, str) else op
 
 
 def _unary(op: str | Callable[[Node], Node]) -> Callable[[T], T]:

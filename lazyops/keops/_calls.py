@@ -24,7 +24,7 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        chosen = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        chosen = torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
         return chosen(*arguments, **keywords)
 
     return wrapper

@@ -31,6 +31,7 @@ class _KernelTrace(trace.Trace):
     def __init__(self, x1: Tensor, x2: Tensor) -> None:
         # Pure in that it writes to no NumPy array, so a memory map needs no protective copy.
         super().__init__(is_pure=True)
+        self.values.rounds_halves = False
         self._counts = x1.shape[-2], x2.shape[-2]
         self._has_many_pairs = math.prod(self._counts) > max(SIZE_FLOOR, SIZE_RATIO * sum(self._counts))
 
@@ -49,7 +50,7 @@ class _KernelTrace(trace.Trace):
 
 
 def pairs_of(fn: Callable[..., Any], x1: Tensor, x2: Tensor, dtype: torch.dtype) -> Pairs:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         pairs: Pairs = torch.compiler.disable(pairs_of)(fn, x1, x2, dtype)
         return pairs
     shape = (*broadcast("kernel", [tuple(x1.shape[:-2]), tuple(x2.shape[:-2])]), x1.shape[-2], x2.shape[-2])

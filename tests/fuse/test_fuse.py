@@ -262,7 +262,9 @@ def test_nothing_waits_for_the_garbage_collector(function, container):
 
 def test_unused_values_are_not_computed(monkeypatch):
     computed, evaluate = [], stages.evaluate
-    monkeypatch.setattr(stages, "evaluate", lambda roots: computed.extend(roots) or evaluate(roots))
+    monkeypatch.setattr(
+        stages, "evaluate", lambda roots, **rest: computed.extend(roots) or evaluate(roots, **rest)
+    )
 
     @fuse
     def function(x):

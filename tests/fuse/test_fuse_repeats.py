@@ -95,6 +95,23 @@ def test_nested_fused_function_is_replayed_and_followed(monkeypatch, traces):
     assert outer(x) == 7.5
 
 
+@pytest.mark.parametrize("owner", ["fused", "product", "torch's function", "tensors", "method"])
+def test_an_attribute_is_read_at_every_call(owner, monkeypatch):
+    inner, relu, x = fuse(scaled), torch.nn.functional.relu, torch.ones(3)
+    holder, function = {
+        "fused": (inner, lambda x: inner(x) * inner.scale),
+        "product": (lazyops.linalg.matmul, lambda x: x * lazyops.linalg.matmul.scale),
+        "torch's function": (relu, lambda x: x * relu.scale),
+        "tensors": (torch.Tensor, lambda x: x * x.scale),
+        "method": (SETTINGS, lambda x: x.rescaled()),
+    }[owner]
+    monkeypatch.setattr(torch.Tensor, "rescaled", lambda x: x * SETTINGS.scale, raising=False)
+    fused = fuse(function)
+    for scale in (2.0, 2.0, 5.0):
+        monkeypatch.setattr(holder, "scale", scale, raising=False)
+        assert_close(fused(x), function(x))
+
+
 def gaps(x, y):
     return (x[:, None] - y[None]).abs().sum(1)
 

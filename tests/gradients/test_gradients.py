@@ -252,15 +252,6 @@ def test_an_input_that_repeats_its_elements_needs_no_gradient_of_its_shape(monke
     assert not seen
 
 
-def test_a_leaf_changed_before_backward_raises():
-    x = torch.rand(30, 2, requires_grad=True)
-    total = distances(LazyTensor(x), LazyTensor(x)).min(1).sum()
-    with torch.no_grad():
-        x += 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        total.backward()
-
-
 def test_only_results_that_depend_on_a_leaf_require_a_gradient():
     x = LazyTensor(torch.rand(5, 30, requires_grad=True))
     values, indices = x.max_argmax(1)

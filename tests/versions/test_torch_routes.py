@@ -100,7 +100,12 @@ ROUTES = {
     "Tensor._is_zerotensor": ["zero", "nested", "batched"],
     "Tensor._base": ["gradient"],
 }
-NEEDED_TO_TRACE = ["_C.DisableTorchFunction", "Tensor._make_wrapper_subclass", "Tensor._version"]
+NEEDED_TO_TRACE = [
+    "_C.DisableTorchFunction",
+    "Tensor._make_wrapper_subclass",
+    "_C._swap_tensor_impl",
+    "Tensor._version",
+]
 
 
 def assert_as_dense(function, use):
@@ -179,7 +184,7 @@ def test_batched_gradients_are_refused(without, path):
 @pytest.mark.parametrize("path", NEEDED_TO_TRACE)
 def test_tracing_is_refused_and_lazy_tensors_work(without, monkeypatch, path):
     without(path)
-    monkeypatch.setattr(trace, "_custom_functions", trace._custom_functions.__wrapped__)
+    monkeypatch.setattr(trace, "_native_calls", trace._native_calls.__wrapped__)
     for use in ("gradient", "device"):
         assert_as_dense(functools.partial(soft_nearest, wrap=LazyTensor), use)
     with pytest.raises(UnsupportedOperationError, match=f"fuse.* cannot work .* {path.partition('.')[2]}"):
@@ -190,13 +195,6 @@ def test_without_versions_a_tensor_always_seems_written_to(without):
     without("Tensor._version")
     x = torch.ones(3)
     assert _torch_internals.version_of(x) != _torch_internals.version_of(x)
-
-
-def test_a_value_that_is_left_elsewhere_gets_memory(without):
-    without("Tensor._use_count")
-    x, kept = torch.ones(3, requires_grad=True), []
-    fuse(lambda x: kept.append(x * 2))(x)
-    assert type(kept[0]) is torch.Tensor and torch.autograd.grad(kept[0].sum(), x)[0].tolist() == [2, 2, 2]
 
 
 @pytest.mark.parametrize("path", HOOKS)
@@ -235,21 +233,15 @@ class SteeperWithContext(Steeper):
 
 ALIASES = [Steeper.apply, SteeperWithContext.apply]
 NATIVE_APPLY = not inspect.ismethod(ALIASES[0])
-FIRST_APPLY = vars(Function)["apply"]
 
 
 @pytest.fixture
 def wrapping_apply_itself(monkeypatch):
     """The route for a torch whose `apply` is native."""
-    trace._custom_functions()
-    base = Function.__base__
-    if "apply" in vars(base):
-        monkeypatch.delattr(base, "apply")
-    monkeypatch.setattr(Function, "apply", FIRST_APPLY)
     with pytest.MonkeyPatch.context() as patch:
         hide(patch, "autograd.function._SingleLevelFunction")
-        functions = trace._custom_functions.__wrapped__()
-    monkeypatch.setattr(trace, "_custom_functions", lambda: functions)
+        calls = trace._native_calls.__wrapped__()
+    monkeypatch.setattr(trace, "_native_calls", lambda: calls)
     yield
     assert "__getattribute__" not in vars(type(Function))
 

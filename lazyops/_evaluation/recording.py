@@ -1,0 +1,141 @@
+"""How a recipe enters autograd, so that it behaves there as dense torch's operations would.
+
+Results that torch would keep independent get a node each, with an edge to just the inputs that they depend
+on. An input that the backward pass reads is copied, unless torch would hold it by reference too.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from lazyops._evaluation.strides import Wanted, dense_like
+from lazyops._gradients.differentiation import Differentiation, Flags
+from lazyops._gradients.pullback import passes_gradient
+from lazyops._graph import Node, Recipe, walk
+from lazyops._graph.derived import Derived, Graph, Strides
+
+MAX_RECORDINGS = 256
+
+
+class Tape(Hashable, Protocol):
+    """The operations that dense torch would have recorded. Inputs and outputs go by their positions."""
+
+    def held(self, outputs: tuple[int, ...]) -> Collection[int]:
+        """The inputs that the backward pass of these outputs holds by reference."""
+
+    def gradient_strides(self, given: tuple[tuple[int, Strides], ...]) -> Mapping[int, Strides]:
+        """Those of the inputs' gradients, from those of the outputs'."""
+
+
+class Dense(NamedTuple):
+    """What is known of the dense code that a recipe stands for."""
+
+    strides: Wanted = ()
+    tape: Tape | None = None
+    # The inputs that nothing else can write to.
+    private: frozenset[int] = frozenset()
+    # The results of one derivative are never independent.
+    is_derivative: bool = False
+
+
+class Part(NamedTuple):
+    """One node of autograd."""
+
+    differentiation: Differentiation
+    outputs: tuple[int, ...]
+    wanted: Flags
+    # With those of what the forward pass adds for the backward pass.
+    strides: Wanted
+
+
+class Recording(NamedTuple):
+    parts: list[Part]
+    copied: frozenset[int]
+    # The forward passes of several parts, which still run together.
+    forward: Derived | None
+    # Without a tape, a gradient is laid out like its input.
+    gradient_strides: tuple[Strides, ...]
+
+
+@functools.lru_cache(maxsize=MAX_RECORDINGS)
+def recording_of(
+    recipe: Recipe, strides: tuple[Strides, ...], wanted: Flags, dense: Dense, is_reverse_only: bool
+) -> Recording:
+    """In forward mode or a transform, an input that is not wanted may still have a derivative."""
+    graph = Graph.of(recipe)
+    elements = graph.elements(strides)
+    active = {leaf for leaf, flag in zip(graph.inputs, wanted, strict=True) if flag}
+    for node in walk(graph.outputs):
+        if passes_gradient(node) and not active.isdisjoint(node.operands):
+            active.add(node)
+    splits = is_reverse_only and not dense.is_derivative
+    parts, copied = [], set[int]()
+    for outputs in _groups(graph.outputs, active) if splits else [tuple(range(len(graph.outputs)))]:
+        roots = [graph.outputs[each] for each in outputs]
+        path = _path(roots, active)
+        own = tuple(leaf in path for leaf in graph.inputs) if is_reverse_only else wanted
+        differentiation = Differentiation(Graph(graph.inputs, roots), elements, own)
+        laid_out = [dense.strides[each] if dense.strides else None for each in outputs]
+        laid_out += [None] * (len(differentiation.outputs) - len(outputs))
+        parts.append(Part(differentiation, outputs, own, tuple(laid_out) if dense.strides else ()))
+        held = _factors(path) if dense.tape is None else dense.tape.held(outputs)
+        copied |= differentiation.reads.difference(held, dense.private)
+    joined = [node for part in parts for node in part.differentiation.outputs]
+    like_inputs = tuple(dense_like(leaf.shape, own) for leaf, own in zip(graph.inputs, strides, strict=True))
+    return Recording(parts, frozenset(copied), Derived.of(joined) if parts[1:] else None, like_inputs)
+
+
+def _path(roots: Sequence[Node], active: Collection[Node]) -> set[Node]:
+    """The nodes that a gradient passes on its way to the inputs."""
+    reached = walk(roots, lambda node: node.operands if node in active else ())
+    return {node for node in reached if node in active}
+
+
+def _groups(outputs: Sequence[Node], active: Collection[Node]) -> list[tuple[int, ...]]:
+    """Outputs share a node if they have the same sources, and torch too would take one backward pass only."""
+    groups: list[tuple[set[Node], set[Hashable], list[int]]] = []
+    for position, output in enumerate(outputs):
+        if output in active:
+            path = _path([output], active)
+            sources = {node for node in path if node.kind == "input"}
+            saving: set[Hashable] = {_operation(node) for node in path if _saves_tensors(node)}
+            for others, shared, members in groups:
+                if others == sources and shared & saving:
+                    shared &= saving
+                    members.append(position)
+                    break
+            else:
+                groups.append((sources, saving, [position]))
+    first, *rest = [members for _, _, members in groups] or [[]]
+    first += (position for position, output in enumerate(outputs) if output not in active)
+    return [tuple(sorted(members)) for members in (first, *rest)]
+
+
+def _operation(node: Node) -> Hashable:
+    """The parts of a scan's state come from one."""
+    return node.operands if node.kind == "scan" else node
+
+
+def _saves_tensors(node: Node) -> bool:
+    """To miss an operation only costs a second pass over the pairs."""
+    if node.kind == "map":
+        is_product = node.attr == "mul" and all(operand.shape for operand in node.operands)
+        return is_product or node.attr in ("exp", "pow", "sqrt", "norm_root")
+    return node.kind == "scan" and node.attr[0] != "sum"
+
+
+def _factors(path: Collection[Node]) -> set[int]:
+    """The inputs that torch surely holds: those that multiply a value with a gradient.
+
+    A product may copy a batch of matrices, so only a vector or one matrix counts.
+    """
+    held = set()
+    for product in (node for node in path if node.kind == "map" and node.attr == "mul"):
+        for factor, other in (product.operands, product.operands[::-1]):
+            while factor.kind == "view" and all(step > 0 for _, terms in factor.attr for _, step in terms):
+                factor = factor.operands[0]
+            if other in path and factor.kind == "input" and sum(size > 1 for size in factor.shape) <= 2:
+                held.add(factor.data.position)
+    return held
