@@ -40,7 +40,8 @@ def is_intercepted() -> bool:
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
     """Whether it is of a class that gives operators their meaning, as a fake or a distributed tensor is."""
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    kind = type(tensor)
+    return kind is not torch.Tensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def refuse_tracers() -> None:
@@ -156,7 +157,7 @@ def beneath_function_modes(mode: TorchFunctionMode) -> Iterator[None]:
 
 
 class NativeCalls:
-    """While any thread is in a `with` block of it, custom functions and TorchScript go through `intercept`.
+    """Within a `with` block, custom functions, TorchScript and new parameters go through `intercept`.
 
     torch offers no hook there, and takes the arguments' autograd history before any that it does offer.
 
@@ -189,7 +190,14 @@ class NativeCalls:
                 script.name, functools.partial(call, script), args, kwargs, "TorchScript"
             )
 
-        patches: list[Any] = [(owner, "apply", classmethod(apply))]
+        def parameter(cls: type, *args: Any, **kwargs: Any) -> Any:
+            return intercept(cls.__name__, functools.partial(new, cls), args, kwargs, "a parameter")
+
+        new = torch.nn.Parameter.__new__  # which only marks a tensor of a subclass
+        patches: list[Any] = [
+            (owner, "apply", classmethod(apply)),
+            (torch.nn.Parameter, "__new__", staticmethod(parameter)),
+        ]
         patches += [
             (kind, "__call__", scripted(kind.__call__)) for kind in (_C.ScriptFunction, _C.ScriptMethod)
         ]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,14 +17,13 @@ from lazyops._codegen.dtypes import HALVES
 from lazyops._codegen.program import dense_strides
 from lazyops._errors import DeviceError, Unsupported
 from lazyops._evaluation import nonzero
-from lazyops._evaluation.evaluate import evaluate
-from lazyops._fuse import attempts, autocast, halves, layouts, routes, writes
+from lazyops._fuse import autocast, equivalents, halves, layouts, routes, writes
 from lazyops._fuse.deferred import Deferred, View, layout_of, mapped, needs_gradient, root_of, tensors_in
 from lazyops._fuse.factories import FACTORIES
 from lazyops._fuse.tape import Twin, twin_of
 from lazyops._fuse.values import Values
-from lazyops._graph import CPU, Node, Shape, leaves, reductions
-from lazyops._graph.elementwise import alias, rounded, truth
+from lazyops._graph import Node, Shape, leaves
+from lazyops._graph.elementwise import alias, rounded
 from lazyops._methods.expression import Expression
 from lazyops._methods.reductions import ValuesAndIndices
 from lazyops._methods.scans import Scannable
@@ -73,20 +71,6 @@ def as_formula(values: Values, name: str, function: Callable[..., Any], args: An
         # A tensor with no dimensions may stand for a number, or be on the CPU.
         rest, keywords = mapped((args[1:], kwargs), Tensor, functools.partial(_as_number, values))
         return build((*args[:1], *rest), keywords)
-
-
-def raise_errors_now(values: Values, name: str, result: Any, outermost: CodeType) -> None:
-    """Evaluate a value that may raise, if the function could catch that. On a GPU torch raises nothing."""
-    if not isinstance(result, Deferred) or not result.is_cpu or not result.numel():
-        return
-    if name in attempts.DIVIDING:
-        may_raise = not result.dtype.is_floating_point
-    else:
-        may_raise = name in attempts.INDEXING and result.view_of is None
-    if may_raise and attempts.may_be_caught(outermost):
-        node = values.node_of(result, records=False)
-        with values.reading(node):
-            evaluate([reductions.total(truth(node), range(len(node.shape)))])
 
 
 def _positions(values: Values, flags: Tensor, as_tuple: bool) -> Any:
@@ -140,13 +124,20 @@ class _Operands(NamedTuple):
 
     args: list[Any]
     kwargs: Any
-    # By the `id` of each tensor.
-    twins: dict[int, Twin | None]
+    # The contents of each tensor, by its `id`.
+    nodes: dict[int, Node]
     needs_gradient: bool
+
+    def twins(self, tensors: Sequence[Tensor]) -> list[Twin | None]:
+        return [twin_of(self.nodes[id(each)]) if id(each) in self.nodes else None for each in tensors]
+
+    def own(self, node: Node) -> Node:
+        """Values with one node would get the same memory, so an operand's node is wrapped."""
+        return alias(node, node.dtype) if node in self.nodes.values() else node
 
 
 def _lazy(values: Values, name: str, args: Any, kwargs: Any) -> _Operands:
-    records, has_gradient, twins = torch.is_grad_enabled(), False, {}
+    records, has_gradient, nodes = torch.is_grad_enabled(), False, {}
 
     def lazy(tensor: Any) -> Any:
         nonlocal has_gradient
@@ -155,16 +146,15 @@ def _lazy(values: Values, name: str, args: Any, kwargs: Any) -> _Operands:
             return tensor.copy() if isinstance(tensor, np.ndarray) else python_number(tensor)
         if not isinstance(tensor, Deferred) and has_own_dispatch(tensor):
             raise Unsupported(f"it has an operand of class {type(tensor).__name__}")
-        node = values.node_of(tensor, records)
+        node = nodes[id(tensor)] = values.node_of(tensor, records)
         has_gradient |= needs_gradient(tensor)
-        twins[id(tensor)] = twin_of(node)
         is_half = node.dtype in HALVES and values.rounds_halves
         is_rounded = is_half and halves.is_read_rounded(tensor, name, args, values.is_small)
         return Scannable._wrap(rounded(node) if is_rounded else node)
 
     operands = [mapped(each, _DATA, lazy) for each in args]
     keywords = mapped(kwargs, _DATA, lazy) if kwargs else kwargs
-    return _Operands(operands, keywords, twins, has_gradient and records)
+    return _Operands(operands, keywords, nodes, has_gradient and records)
 
 
 def _result(values: Values, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -172,7 +162,7 @@ def _result(values: Values, name: str, function: Callable[..., Any], args: Any, 
     operands, keywords = lazy.args, lazy.kwargs
     if name in FACTORIES:
         node = FACTORIES[name](*operands, **{**keywords, "dtype": torch_dtype(keywords.get("dtype"))})
-        like = layouts.of_operation(Tensor.clone, args[:1], {})[0] if name.endswith("_like") else None
+        like = layouts.call_of(Tensor.clone, args[:1], {})[0] if name.endswith("_like") else None
         return values.new(
             node, False, Twin(node.shape, like.strides(0, node.shape) if like else dense_strides(node.shape))
         )
@@ -191,16 +181,16 @@ def _result(values: Values, name: str, function: Callable[..., Any], args: Any, 
     if name in routes.CONVERSIONS and nodes[0] is operands[0]._node and not kwargs.get("copy"):
         return args[0]
     is_view = bool(args and nodes) and routes.gives_view(name, args, nodes[0].shape)
-    call, tensors = _in_torch(name, function, args, kwargs, nodes, is_view, is_autocast)
+    call, tensors = equivalents.call_of(name, function, args, kwargs, nodes, is_view, is_autocast)
     has_gradient = lazy.needs_gradient and name != "detach"
-    sources = [lazy.twins.get(id(each)) for each in tensors] if has_gradient else ()
+    sources = lazy.twins(tensors) if has_gradient else ()
 
     def deferred(position: int, node: Node) -> Tensor:
         if call.is_view and position in call.returned:
             return tensors[call.returned[position]]
-        strides = routes.strides_of(name, node, call.strides(position, node.shape))
+        strides = equivalents.strides_of(name, node, call.strides(position, node.shape))
         twin = Twin(node.shape, strides, sources if node.dtype.is_floating_point else (), call, position)
-        value = values.new(_own(node, (operands, keywords)), has_gradient, twin)
+        value = values.new(lazy.own(node), has_gradient, twin)
         if is_view:
             place = None if isinstance(result, Expression) else position
             value.view_of = _view(name, function, (args, kwargs), place, node.shape)
@@ -211,51 +201,6 @@ def _result(values: Values, name: str, function: Callable[..., Any], args: Any, 
     if isinstance(result, Expression):
         return parts[0]
     return getattr(torch.return_types, name)(parts) if isinstance(result, ValuesAndIndices) else parts
-
-
-def _in_torch(
-    name: str,
-    function: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
-    nodes: list[Node],
-    is_view: bool,
-    is_autocast: bool,
-) -> tuple[layouts.Call, list[Tensor]]:
-    """The call that tells the layouts, and its operands."""
-    if name in routes.VIEWS or is_view:
-        # Only on a CPU are the strides sure enough to refuse what torch would refuse.
-        if name in ("view", "view_as") and not args[0].is_cpu:
-            function, args, kwargs = Tensor.reshape, (args[0], nodes[0].shape), {}
-        return layouts.of_view(function, args, kwargs)
-    if name in routes.CONVERSIONS:
-        function, args, kwargs = Tensor.to, (args[0], nodes[0].dtype), {"copy": True}
-    elif name in ("repeat", "tile"):  # a miniature might be repeated to any size
-        function, args, kwargs = Tensor.repeat, (args[0], *[2] * len(nodes[0].shape)), {}
-    elif name == "cdist" and _takes_products(*args, **kwargs):
-        args, kwargs = args[:2], {**kwargs, "p": 2.0, "compute_mode": "use_mm_for_euclid_dist"}
-    elif name == "__getitem__":
-        args = args[0], tuple(map(_any_index, args[1]))
-    return layouts.of_operation(function, args, kwargs, is_autocast=is_autocast)
-
-
-def _takes_products(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "if_necessary") -> bool:
-    """Whether torch's `cdist` does so for its size, which a miniature lacks."""
-    return p == 2 and compute_mode.endswith("if_necessary") and max(x1.shape[-2], x2.shape[-2]) > 25
-
-
-def _any_index(item: Any) -> Any:
-    """One of the same kind, which also suits a miniature."""
-    if isinstance(item, list | np.ndarray):
-        return torch.as_tensor(item, device=CPU)
-    return slice(None) if isinstance(item, slice) else 0 if type(python_number(item)) is int else item
-
-
-def _own(node: Node, operands: Any) -> Node:
-    """Values with one node would get the same memory, so an operand's node is wrapped."""
-    lazies: list[Expression] = []
-    mapped(operands, Expression, lazies.append, rebuilds=False)
-    return alias(node, node.dtype) if any(node is each._node for each in lazies) else node
 
 
 @dataclass(frozen=True)
@@ -282,7 +227,8 @@ def _view(
             return Scannable._wrap(node if operand.is_base else leaves.filled(operand.shape, 0, node.dtype))
 
         args, kwargs = mapped(template, _Operand, lazy)
-        return _own(chosen(_torch_functions.call(name, args, kwargs, lazy=True))._node, (args, kwargs))
+        view: Node = chosen(_torch_functions.call(name, args, kwargs, lazy=True))._node
+        return alias(view, view.dtype) if view is node else view
 
     def of_tensor(tensor: Tensor) -> Any:
         # Where the strides are not sure, torch's own may have allowed the view.
@@ -313,19 +259,19 @@ def _write(values: Values, name: str, function: Callable[..., Any], args: Any, k
         raise Unsupported(f"a formula takes at most {MAX_WRITES_TO_PAIRWISE} writes to its parts")
     if name.removesuffix("_") in routes.VIEWS or (root.needs_gradient and not torch.is_grad_enabled()):
         raise Unsupported("it changes more than the elements")
-    (old, *operands), keywords, twins, has_gradient = _lazy(values, name, args, kwargs)
-    contents = writes.contents_after(name, old, operands, keywords)
+    lazy = _lazy(values, name, args, kwargs)
+    contents = writes.contents_after(name, lazy.args[0], lazy.args[1:], lazy.kwargs)
     if root is not target:
         contents = writes.written_through(target.node, root.node, contents)
     # Through a view or an index, torch gives the base's gradient the base's layout.
     call, tensors = (
         (None, tensors_in((args, kwargs)))
         if is_partial
-        else layouts.of_operation(function, args, kwargs, writes=True)
+        else layouts.call_of(function, args, kwargs, writes=True)
     )
-    sources = [twin_of(root.node), *(twins.get(id(each)) for each in tensors[1:])]
-    has_gradient |= root.needs_gradient
+    sources = [twin_of(root.node), *lazy.twins(tensors[1:])]
+    has_gradient = lazy.needs_gradient or root.needs_gradient
     twin = Twin(root.node.shape, root.stride(), sources if has_gradient else (), call)
-    values.assign(root, _own(contents, (old, operands, keywords)), has_gradient, twin)
+    values.assign(root, lazy.own(contents), has_gradient, twin)
     root.partial_writes, root.is_declared = root.partial_writes + is_partial, is_declared
     return None if name == "__setitem__" else target

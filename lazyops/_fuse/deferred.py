@@ -16,13 +16,14 @@ from lazyops._methods.expression import Pending
 
 # How torch takes a view, and whether gradients were enabled for it.
 Step = tuple[Callable[[torch.Tensor], torch.Tensor], bool]
+_ATOMS = {int, float, bool, str, slice, type(None)}
 
 
 class Handler(Protocol):
     def handle(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
     def in_torch(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
     def below_autograd(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
-    def node_of(self, tensor: torch.Tensor) -> Node: ...
+    def lazy_node(self, value: Deferred) -> Node: ...
 
 
 class View(NamedTuple):
@@ -61,7 +62,7 @@ class Deferred(torch.Tensor, Pending):
         return value
 
     def lazy_node(self) -> Node:
-        return self.handler.node_of(self)
+        return self.handler.lazy_node(self)
 
     def attributes(self) -> dict[str, Any]:
         """Those that the function has set."""
@@ -161,6 +162,8 @@ def mapped(
     value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any], rebuilds: bool = True
 ) -> Any:
     """Apply a function to each instance of a class within tuples, lists and dicts."""
+    if type(value) in _ATOMS:  # `isinstance` is slow to say no
+        return value
     if isinstance(value, kind):
         return function(value)
     if type(value) is dict:

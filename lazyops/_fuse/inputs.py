@@ -113,6 +113,8 @@ class Inputs:
         known = self._leaves.get(id(tensor))
         leaf = None if known is None else known()
         if leaf is None or leaf.origin is not tensor or leaf.version != _torch_internals.version_of(tensor):
+            if leaf is not None:
+                leaf.require_unchanged()
             leaf = Leaf(tensor)
             leaf.twin = self._twins.get(id(tensor)) or Twin(leaf.shape, tensor.stride())
             self._leaves[id(tensor)] = weakref.ref(leaf)

@@ -10,9 +10,8 @@ import functools
 import math
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -31,6 +30,7 @@ T = TypeVar("T")
 MAX_CALLS = 4096
 _Small = tuple[Shape, Strides]
 _META = torch.device("meta")
+_warnings_lock = threading.Lock()
 
 
 class Layout(NamedTuple):
@@ -47,46 +47,40 @@ class Layout(NamedTuple):
         return memory.as_strided(self.shape, self.strides)
 
 
-class _Hashable(NamedTuple):
-    kind: Callable[..., Any]
-    items: tuple[Any, ...]
+def _frozen(values: Iterable[Any], operands: dict[int, Tensor], is_exact: bool) -> tuple[Any, ...]:
+    """A key for arguments. A tensor, a slice or a sequence becomes a tuple that starts with its class.
+
+    In a miniature, numbers count only if they may be an axis or a switch.
+    """
+    keys: list[Any] = []
+    for value in values:
+        if isinstance(value, np.generic):
+            value = value.item()
+        kind = type(value)
+        if kind is int:
+            keys.append(value if is_exact or abs(value) <= MAX_RANK else 2)
+        elif kind is float:
+            keys.append(value if value in (0, 1) else 2.0)
+        elif isinstance(value, Tensor):
+            is_new = id(value) not in operands
+            operands[id(value)] = value
+            keys.append((Tensor, len(operands) - 1 if is_new else list(operands).index(id(value))))
+        elif isinstance(value, tuple | list):
+            keys.append((list if kind is list else tuple, *_frozen(value, operands, is_exact)))
+        elif kind is slice:
+            keys.append((slice, value.start, value.stop, value.step))
+        else:
+            keys.append(2 if kind is np.ndarray else value)
+    return tuple(keys)
 
 
-@dataclass(frozen=True)
-class _Operand:
-    """No tuple, which would equal one of the arguments'."""
-
-    position: int
-
-
-def _frozen(value: Any, operands: dict[int, tuple[_Operand, Tensor]], is_exact: bool) -> Any:
-    """In a miniature, numbers count only if they may be an axis or a switch."""
-    kind = type(value)
-    if isinstance(value, Tensor):
-        return operands.setdefault(id(value), (_Operand(len(operands)), value))[0]
-    if isinstance(value, tuple | list):
-        return _Hashable(
-            list if kind is list else tuple, tuple([_frozen(x, operands, is_exact) for x in value])
-        )
-    if kind is slice:
-        return _Hashable(slice, (value.start, value.stop, value.step))
-    if isinstance(value, np.generic):
-        return _frozen(value.item(), operands, is_exact)
-    if is_exact:
-        return value
-    if kind is float:
-        return value if value in (0, 1) else 2.0
-    return 2 if (kind is int and abs(value) > MAX_RANK) or kind is np.ndarray else value
-
-
-def _thawed(value: Any, operands: Sequence[Tensor]) -> Any:
-    if isinstance(value, _Hashable):
-        return (
-            slice(*value.items)
-            if value.kind is slice
-            else value.kind(_thawed(x, operands) for x in value.items)
-        )
-    return operands[value.position] if isinstance(value, _Operand) else value
+def _thawed(key: Any, operands: Sequence[Tensor]) -> Any:
+    if not isinstance(key, tuple):
+        return key
+    kind, *items = key
+    if kind is Tensor:
+        return operands[items[0]]
+    return slice(*items) if kind is slice else kind(_thawed(item, operands) for item in items)
 
 
 @functools.lru_cache(maxsize=MAX_CALLS)
@@ -122,7 +116,7 @@ def _apart(probe: Callable[[], T]) -> T | None:
         with torch.autograd.set_multithreading_enabled(False), suppress(Exception):
             answers.append(probe())
 
-    with warnings.catch_warnings():
+    with _warnings_lock, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         thread = threading.Thread(target=run)
         thread.start()
@@ -145,6 +139,7 @@ class Call:
         self._function, self._arguments, self._layouts = function, arguments, layouts
         self.is_view, self._writes, self._device = is_view, writes, _META if is_view else CPU
         self._gradients = functools.lru_cache(maxsize=16)(self._probe_gradients)
+        self.strides = functools.lru_cache(maxsize=16)(self._strides)
         # A view that torch refuses is the user's error.
         found = self._probe() if self.is_view else _apart(self._probe)
         self._results, held, self.returned = found or ([], (), {})
@@ -160,7 +155,7 @@ class Call:
         operands = list(leaves)
         if self._writes:  # to what must not be a leaf
             operands[0] = self._layouts[0].tensor(self._device, fill).detach().copy_(leaves[0])
-        args, kwargs = _thawed(self._arguments, operands)
+        args, kwargs = ([_thawed(key, operands) for key in keys] for keys in self._arguments)
         results = self._function(*args, **dict(kwargs))
         return leaves, operands, operands[:1] if self._writes else tensors_in(results)
 
@@ -186,7 +181,7 @@ class Call:
         }
         return [(tuple(result.shape), result.stride()) for result in results], held, same
 
-    def strides(self, position: int, shape: Shape) -> Strides:
+    def _strides(self, position: int, shape: Shape) -> Strides:
         """Of a result."""
         return self._scaled(self._results[position] if position < len(self._results) else None, shape)
 
@@ -256,34 +251,34 @@ class _Seed(torch.autograd.Function):
 _call = functools.lru_cache(maxsize=MAX_CALLS)(Call)
 
 
-def _miniature(tensor: Tensor, is_autocast: bool) -> Layout:
-    dtype = torch.float32 if is_autocast and tensor.is_floating_point() else tensor.dtype
-    return Layout(*_shrunk(tensor.shape, tensor.stride()), dtype, needs_gradient(tensor))
+@functools.lru_cache(maxsize=MAX_CALLS)
+def _call_on(function: Callable[..., Any], arguments: Any, layouts: Sequence[Any], *flags: bool) -> Call:
+    """Operands of other sizes share a miniature."""
+    is_view, _, is_autocast = flags
+
+    def probed(shape: Shape, strides: Strides, dtype: torch.dtype, has_gradient: bool) -> Layout:
+        dtype = torch.float32 if is_autocast and dtype.is_floating_point else dtype
+        return Layout(*((shape, strides) if is_view else _shrunk(shape, strides)), dtype, has_gradient)
+
+    return _call(function, arguments, tuple(probed(*layout) for layout in layouts), *flags)
 
 
-def _split(args: Any, kwargs: Any, is_exact: bool) -> tuple[Any, list[Tensor]]:
-    """A key for the arguments, and the distinct tensors among them."""
-    operands: dict[int, tuple[_Operand, Tensor]] = {}
-    arguments = _frozen((args, [*kwargs.items()]), operands, is_exact)
-    return arguments, [tensor for _, tensor in operands.values()]
-
-
-def of_view(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Call, list[Tensor]]:
-    """The call and its operands."""
-    arguments, tensors = _split(args, kwargs, True)
-    layouts = tuple([Layout(x.shape, x.stride(), x.dtype, needs_gradient(x)) for x in tensors])
-    return _call(function, arguments, layouts, True, False, False), tensors
-
-
-def of_operation(
-    function: Callable[..., Any], args: Any, kwargs: Any, writes: bool = False, is_autocast: bool = False
+def call_of(
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    is_view: bool = False,
+    writes: bool = False,
+    is_autocast: bool = False,
 ) -> tuple[Call, list[Tensor]]:
-    arguments, tensors = _split(args, kwargs, False)
-    layouts = tuple([_miniature(tensor, is_autocast) for tensor in tensors])
-    call = _call(function, arguments, layouts, False, writes, is_autocast)
-    return call, tensors
+    """The call, and its operands: the distinct tensors among the arguments."""
+    found: dict[int, Tensor] = {}
+    arguments = _frozen(args, found, is_view), _frozen(kwargs.items(), found, is_view) if kwargs else ()
+    operands = list(found.values())
+    layouts = tuple([(x.shape, x.stride(), x.dtype, needs_gradient(x)) for x in operands])
+    return _call_on(function, arguments, layouts, is_view, writes, is_autocast), operands
 
 
 def of_sum(shape: Shape, *strides: Strides) -> Strides:
     terms = [torch.empty_strided(shape, each, device=_META) for each in strides]
-    return of_operation(torch.add, terms, {})[0].strides(0, shape)
+    return call_of(torch.add, terms, {})[0].strides(0, shape)

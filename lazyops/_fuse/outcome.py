@@ -141,12 +141,13 @@ class Outcome:
             tensors = self._tensors(results)
             for value, result in left:
                 if not any(tensors[result.node] is other for other, _ in left):
-                    values.give_memory(value, tensors[result.node])
+                    value.become(tensors[result.node])
                     tensors[result.node] = value
             for result in results:
                 vars(tensors[result.node]).update(result.attributes)
             hooks.refuse(value for value in kept if value.node in used)
-            self._settle(kept)
+            for value in () if _torch_internals.in_transform() else kept:
+                hooks.Guarded.attach(value)
         return _filled(self.outline, tensors)
 
     def _tensors(self, results: Sequence[Result]) -> stages.Tensors:
@@ -190,14 +191,6 @@ class Outcome:
         if len(stored) < len(left):
             values.inputs.take_copies()
         return stored
-
-    def _settle(self, kept: Sequence[Deferred]) -> None:
-        for tensor in self._values.take_stored():
-            # torch only marks a parameter that it makes of a subclass, as the value then was.
-            if vars(tensor).pop("_is_param", False):
-                tensor.__class__ = torch.nn.Parameter
-        for value in () if _torch_internals.in_transform() else kept:
-            hooks.Guarded.attach(value)
 
 
 def _filled(outline: Any, tensors: stages.Tensors) -> Any:

@@ -193,8 +193,8 @@ class Description:
         if code.reads is None or function.__dict__ or self._functions > MAX_FUNCTIONS:
             raise Opaque
         for members in _TENSOR_MEMBERS:
-            for name in code.names:
-                if name in members and _is_added(members[name]):
+            for name in members.keys() & code.names:
+                if _is_added(members[name]):
                     raise Opaque
         values = []
         for source, attributes in code.reads:

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from lazyops._fuse.deferred import Deferred, layout_of, tensors_in
 from lazyops._fuse.writes import is_basic
-from lazyops._graph import Node, device_of
-from lazyops._graph.derived import Strides
 
 # These read nothing but the shape, the dtype or the device.
 METADATA = {
@@ -82,15 +80,6 @@ def gives_view(name: str, args: Sequence[Any], shape: Sequence[int]) -> bool:
 
 def may_view(name: str, args: Sequence[Any]) -> bool:
     return name in VIEWS or (name == "__getitem__" and is_basic(args[1]))
-
-
-def strides_of(name: str, result: Node, on_cpu: Strides) -> Strides:
-    """On a GPU, torch's attention in float32 writes the heads of a position side by side."""
-    is_attention = name == "nn.scaled_dot_product_attention" and result.dtype is torch.float32
-    if not is_attention or len(result.shape) != 4 or device_of(result).type != "cuda":
-        return on_cpu
-    _, heads, length, width = result.shape
-    return length * heads * width, width, heads * width, 1
 
 
 def _can_view(tensor: Tensor, shape: Sequence[int]) -> bool:

@@ -47,7 +47,9 @@ def dense_code(roots: Sequence[Node], inputs: Sequence[Node]) -> Dense:
 
 
 def _evaluated(roots: Sequence[Node], is_last: bool) -> Sequence[torch.Tensor]:
-    inputs = flatten(roots)[1] if torch.is_grad_enabled() else []
+    # A root with no history has no gradient, unless it reads an earlier stage.
+    has_history = any((twin := twin_of(x)) is None or twin.operands or x.attr == "alias" for x in roots)
+    inputs = flatten(roots)[1] if has_history and torch.is_grad_enabled() else []
     dense = dense_code(roots, inputs)
     if not is_last and any(getattr(x.data, "requires_grad", False) for x in inputs):
         # One copy serves the backward passes of all the programs that read an input.

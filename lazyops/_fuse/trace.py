@@ -24,7 +24,7 @@ from lazyops._errors import (
     unsupported,
     users_stack_level,
 )
-from lazyops._fuse import building, factories, hooks, layouts, routes, writes
+from lazyops._fuse import attempts, building, factories, hooks, layouts, routes, writes
 from lazyops._fuse.deferred import Deferred, mapped, needs_gradient, root_of, tensors_in
 from lazyops._fuse.outcome import Outcome
 from lazyops._fuse.values import Values
@@ -133,6 +133,13 @@ class Trace(TorchFunctionMode):
         with _torch_internals.without_torch_functions():
             return self.values.node_of(tensor, torch.is_grad_enabled())
 
+    def lazy_node(self, value: Deferred) -> Node:
+        """For a LazyTensor, which is evaluated unseen."""
+        if value.needs_gradient and torch.is_grad_enabled():
+            with _torch_internals.without_torch_functions():
+                self.values.watch(value)
+        return self.node_of(value)
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _WATCHER.paused():
             return self.handle(function, args, kwargs or {}, types)
@@ -187,9 +194,10 @@ class Trace(TorchFunctionMode):
                 else f"it refuses these arguments ({refusal})"
             )
         else:
-            with _torch_internals.without_torch_functions():
-                written = args[0] if name == "__setitem__" else result
-                building.raise_errors_now(self.values, name, written, Trace.record.__code__)
+            if name in attempts.MAY_RAISE:
+                with _torch_internals.without_torch_functions():
+                    made = args[0] if name == "__setitem__" else result
+                    attempts.raise_errors_now(self.values, name, made, Trace.record.__code__)
             return result
         finally:
             self._busy = False
@@ -206,7 +214,7 @@ class Trace(TorchFunctionMode):
             ):
                 with _torch_internals.without_torch_functions():
                     is_recorded = result.requires_grad and result is not args[0]
-                    call = layouts.of_view(function, args, kwargs)[0] if is_recorded else None
+                    call = layouts.call_of(function, args, kwargs, is_view=True)[0] if is_recorded else None
                     self.values.inputs.note_view(result, args[0], call)
         return result
 

@@ -42,7 +42,6 @@ class Values:
         # None once the function has returned.
         self.arguments: Any = None
         self._formulas: list[weakref.ref[Deferred]] = []
-        self._stored: list[weakref.ref[torch.Tensor]] = []
         self._operations = 0
         self._next_cut = CUT_EVERY
         self.records = False
@@ -76,16 +75,6 @@ class Values:
         values = [value for made in self._formulas if isinstance(value := made(), Deferred)]
         self._formulas = list(map(weakref.ref, values))
         return values
-
-    def give_memory(self, value: Deferred, tensor: torch.Tensor) -> None:
-        value.become(tensor)
-        if self.arguments is not None:
-            self._stored.append(weakref.ref(value))
-
-    def take_stored(self) -> list[torch.Tensor]:
-        """Those that got memory during the call, and are in use."""
-        tensors, self._stored = [tensor for made in self._stored if (tensor := made()) is not None], []
-        return tensors
 
     def node_of(self, tensor: torch.Tensor, records: bool = True) -> Node:
         """Its contents now. `records` says whether their user takes part in gradients."""
@@ -205,7 +194,7 @@ class Values:
             is_watched = view.needs_gradient and self.is_of_the_order_of_inputs(node)
             if view.needs_gradient and not is_watched and node in self._in_use():
                 hooks.refuse([view])
-            self.give_memory(view, taken)
+            view.become(taken)
             if is_watched:  # so the gradients of the formulas that use it pass through the tensor
                 self.inputs.leaf(view).stand_for(node)
             tensor = view
@@ -225,7 +214,7 @@ class Values:
         for view in views:
             self.node_of(view)
         for value, tensor in tensors:
-            self.give_memory(value, tensor)
+            value.become(tensor)
         for view in views:
             if not isinstance(root_of(view), Deferred):
                 self._take(view)
@@ -249,6 +238,13 @@ class Values:
         for view in views:
             self.take_view(view)
         return [x for x in small if isinstance(x, Deferred) and x.view_of is None], large
+
+    def watch(self, value: Deferred) -> None:
+        """Have the gradient of what is made of it pass through the tensors of the values on the way."""
+        use = detached(self.node_of(value))
+        passed, large = self._before_evaluating_early([use], max(self._stage_elements(), SIZE_FLOOR))
+        hooks.refuse(large)
+        self._store_early(passed)
 
     def _store_early(self, values: list[Deferred]) -> dict[int, torch.Tensor]:
         if not values:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
-from lazyops import UnsupportedOperationError, fuse
+from lazyops import LazyTensor, UnsupportedOperationError, fuse
 from tests.fuse.random_programs import Doubled, bump, scripted_bump
 from tests.fuse.test_fuse import pairs, points
 
@@ -138,6 +139,17 @@ def test_memory_that_was_handed_out_before_a_read():
         assert_close(fuse(function)(torch.ones(3)), function(torch.ones(3)))
 
 
+def test_a_write_by_another_thread_is_refused():
+    def function(x):
+        before = x * 2
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(x.add_, 1)
+        return before - x
+
+    with pytest.raises(UnsupportedOperationError, match="changed in place, by a way that fuse cannot follow"):
+        fuse(function)(torch.ones(3))
+
+
 def test_a_write_to_a_slice_of_pairs_is_not_lost():
     with pytest.raises(UnsupportedOperationError, match="writes to a slice of a pairwise value"):
         fuse(lambda x: bump(pairs(x, x)[0]))(points())
@@ -163,8 +175,8 @@ def test_torchscript_takes_values_that_need_gradients(kind):
 
 def test_torch_is_patched_only_during_a_trace():
     def patched():
-        owners = (*torch.autograd.Function.__mro__, torch.ScriptFunction, torch.ScriptMethod)
-        members = (vars(owner).get(name) for owner in owners for name in ("apply", "__call__"))
+        owners = (*torch.autograd.Function.__mro__, torch.ScriptFunction, torch.ScriptMethod, nn.Parameter)
+        members = (vars(owner).get(name) for owner in owners for name in ("apply", "__call__", "__new__"))
         return any("lazyops" in (getattr(each, "__module__", None) or "") for each in members)
 
     @fuse
@@ -176,6 +188,10 @@ def test_torch_is_patched_only_during_a_trace():
     with pytest.raises(TypeError):
         function(torch.ones(()))
     assert not patched()
+
+
+class Weight(nn.Parameter):
+    pass
 
 
 class Marked(torch.Tensor):
@@ -190,6 +206,7 @@ class Marked(torch.Tensor):
         lambda y: nn.Parameter(y[1:]),
         lambda y: nn.Parameter(torch.zeros(3)),
         nn.Buffer,
+        Weight,
         lambda y: y.as_subclass(Marked),
         lambda y: y.as_subclass(Marked) * 2 + y,
         lambda y: y.detach().requires_grad_(),
@@ -258,7 +275,13 @@ def keeping(x, kept):
     return k.logsumexp(1).sum()
 
 
-def test_hooks_after_the_call_count_for_values_that_are_stored():
+def keeping_beside_a_lazy_tensor(x, kept):
+    kept += [z := x * 2, rows := z[1:]]
+    return LazyTensor(pairs(rows, x)).logsumexp(1).sum()
+
+
+@pytest.mark.parametrize("keeping", [keeping, keeping_beside_a_lazy_tensor])
+def test_hooks_after_the_call_count_for_values_that_are_stored(keeping):
     def gradient(function):
         torch.manual_seed(0)
         x, kept = points(requires_grad=True), []
