@@ -6,6 +6,7 @@ Build them with the functions below. Expressions are DAGs and may be deep: walks
 
 from __future__ import annotations
 
+import enum
 import math
 import operator
 import threading
@@ -26,6 +27,15 @@ ACROSS_TILE = frozenset({"if_any", "tile_min", "tile_max"})
 # A key of `reductions.REDUCTIONS`. It is a string, but for a scan with a user's combine function.
 ReductionName = Any
 _COMPANION_POSITIONS = {"two levels": 1000, "runs": 2000, "ranges": 3000}
+
+
+class Order(enum.IntEnum):
+    """How a fold takes its terms. In sequence, it has the same bits in every kernel. See `comparisons.py`."""
+
+    FREE = 0
+    # In sequence, unless a far quicker schedule would be lost.
+    KEPT = 1
+    FIXED = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +69,7 @@ class Var(Expr):
     level: int
     position: int
     extent: int
+    order: Order
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -158,8 +169,8 @@ def _intern(kind: type[E], dtype: torch.dtype, args: tuple[Expr, ...], *fields: 
         return node
 
 
-def var(level: int, position: int, extent: int, dtype: torch.dtype) -> Var:
-    return _intern(Var, dtype, (), level, position, extent)
+def var(level: int, position: int, extent: int, dtype: torch.dtype, order: Order = Order.FREE) -> Var:
+    return _intern(Var, dtype, (), level, position, extent, order)
 
 
 def companion(of: Var, kind: str, extent: int, dtype: torch.dtype) -> Var:
@@ -258,8 +269,13 @@ def scans_in(nodes: Iterable[Expr]) -> list[Fold]:
     return [node for node in nodes if isinstance(node, Fold) and node.running]
 
 
+def strictest(roots: Iterable[Expr]) -> Order:
+    """The strictest order of any fold under the roots."""
+    return max((node.var.order for node in walk(roots) if isinstance(node, Fold)), default=Order.FREE)
+
+
 def ordered(variables: Iterable[Var]) -> list[Var]:
-    return sorted(variables, key=lambda v: (v.level, v.position, v.extent))
+    return sorted(variables, key=lambda v: (v.level, v.position, v.extent, v.order))
 
 
 def walk(

@@ -14,7 +14,7 @@ import torch
 from . import bounds, dtypes, ir, ranges, reductions, scan_cuts, sharing, staging, traversal
 from .elementwise import lower_map
 from .formula import SHORT_AXIS, Formula, Step, span
-from .ir import Buffer, Expr, Var
+from .ir import Buffer, Expr, Order, Var
 from .program import Program, Task, dense_buffer
 from .reductions import REDUCTIONS, State, result_of
 
@@ -67,7 +67,10 @@ def _lowered(formula: Formula, allows_strips: bool) -> Program:
 class _Lowerer:
     def __init__(self, formula: Formula, stages: staging.Stages) -> None:
         self.formula = formula
-        self.stages, self.in_strips = stages
+        self.stages, self.in_strips, self.sums = stages
+        # Those of the current task's sums. A selection with spare places leaves the last word to a later one.
+        self.orders = self.sums.orders
+        self.approximate = {x.operands[0] for x in formula.steps if x.kind == "select" and x.attr.spare}
         self.unordered_scans: set[int] = set()
         # Those of them whose rows are each scanned many times.
         self.repeated_scans: set[int] = set()
@@ -108,6 +111,7 @@ class _Lowerer:
         tasks = []
         written: dict[int, Buffer] = {}
         for stage in self.stages:
+            self.orders = {} if stage[0] in self.approximate else self.sums.orders
             targets = [self._new_buffer(position) for position in stage]
             written.update(zip(stage, targets, strict=True))
             if self.formula.steps[stage[0]].kind == "nonzero":
@@ -164,7 +168,8 @@ class _Lowerer:
             zeros = Task(axes, targets, (ir.const(0, buffers[0].dtype),))
             has_terms = self.formula.steps[step.operands[0]].numel
             return [zeros, self._scatter(stage[0], buffers[0])] if has_terms else [zeros]
-        return [self._storing(stage, buffers)]
+        stays_alone, is_compared = stage[0] in self.sums.stored_once, not self.sums.compared.isdisjoint(stage)
+        return [replace(self._storing(stage, buffers), stays_alone=stays_alone, is_compared=is_compared)]
 
     def _storing(self, stage: list[int], buffers: list[Buffer]) -> Task:
         def task_at(index: Index) -> Task:
@@ -234,7 +239,7 @@ class _Lowerer:
             case "gather":
                 return (yield from self._gather(step, index))
             case "reduce":
-                return ir.cast((yield from self._reduce(step, index)), dtype)
+                return ir.cast((yield from self._reduce(position, index)), dtype)
             case "scan":
                 return ir.cast((yield from self._scan(position, index)), dtype)
         raise AssertionError(f"unknown kind of step: {step.kind}")
@@ -275,11 +280,12 @@ class _Lowerer:
                 place[axis] = Affine.of(ir.cast(value, self.index_dtype))
         return tuple(place)
 
-    def _fresh_var(self, index: Index, extent: int) -> Var:
+    def _fresh_var(self, index: Index, extent: int, order: Order = Order.FREE) -> Var:
         level = 1 + max((variable.level for variable in _variables(index)), default=0)
-        return ir.var(level, 0, extent, self.index_dtype)
+        return ir.var(level, 0, extent, self.index_dtype, order)
 
-    def _reduce(self, step: Step, index: Index) -> Lowering:
+    def _reduce(self, position: int, index: Index) -> Lowering:
+        step = self.formula.steps[position]
         (name, result), axis = result_of(step.attr[0]), step.attr[1]
         reduction, extent = REDUCTIONS[name], self.formula.extent(step)
         first = ir.const(0, self.index_dtype)
@@ -289,7 +295,7 @@ class _Lowerer:
         if extent == 1:
             value = yield step.operands[0], (*index[:axis], Affine(), *index[axis:])
             return result(reduction.joined([reduction.lift(value, first)]))
-        over = self._fresh_var(index, extent)
+        over = self._fresh_var(index, extent, self.orders.get(position, Order.FREE))
         value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis:])
         start, stop, stride = ir.whole(over)
         if step.has_ranges:
@@ -314,6 +320,7 @@ class _Lowerer:
             return result(ir.parts(ir.fold(name, here, state, running=True)))
         # Not read in order, so each element is a reduction of its own.
         needs_order = reduction.is_ordered or reduction.compounds or len(step.operands) > 1
+        needs_order |= position in self.orders
         if here.free or needs_order:
             self.unordered_scans.add(position)
         if _reads_along(step, index):

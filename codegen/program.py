@@ -61,6 +61,10 @@ class Task:
     values: tuple[Expr, ...]
     action: str = "store"
     selection: Selection | None = None
+    # If set, its schedule and so its bits must not depend on the other tasks.
+    stays_alone: bool = False
+    # Whether a later task compares its values.
+    is_compared: bool = False
 
     @property
     def sorts(self) -> bool:
@@ -163,6 +167,8 @@ class Kernel:
     count: Load | None = None
     # If not set, adjacent elements go to adjacent threads.
     vectorises: bool = True
+    # The ops that must take torch's scalar routines, to have the same bits wherever an element lies.
+    unsteady: frozenset[str] = frozenset()
     # On a CPU, the variables whose blocks may be vector loops, and about how many cycles all programs take.
     in_lanes: frozenset[Var] = frozenset()
     cycles: float = 0

@@ -302,6 +302,13 @@ def drifts(fold: ir.Fold) -> bool:
     return REDUCTIONS[fold.reduction].drifts and any(x.dtype == torch.float32 for x in fold.operands)
 
 
+def extended(fold: ir.Fold, terms: State) -> State:
+    """A fold's state after one more term. A product is fused into its sum, so no compiler has the choice."""
+    if fold.reduction == "sum" and terms[0].dtype.is_floating_point and ir.is_op(terms[0], "mul"):
+        return [ir.apply("add_product", ir.part(fold, 0), *terms[0].args)]
+    return REDUCTIONS[fold.reduction].extend(ir.parts(fold), terms)
+
+
 def widened(state: State) -> list[Expr]:
     return [ir.cast(each, torch.float64) if each.dtype == torch.float32 else each for each in state]
 

@@ -7,11 +7,11 @@ from functools import partial, reduce
 
 import torch
 
-from . import ir
+from . import ir, loops
 from .formula import SHORT_AXIS
-from .ir import Apply, Expr, Fold, Load, Part, Var
+from .ir import Apply, Expr, Fold, Load, Order, Part, Var
 from .program import Task
-from .reductions import REDUCTIONS, State, quick_exp, widened
+from .reductions import REDUCTIONS, State, drifts, quick_exp, widened
 
 MAX_UNROLLED_NODES = 1024
 
@@ -32,10 +32,15 @@ def share_winners(task: Task) -> Task:
 
 
 def widen_compounding_scans(task: Task) -> Task:
-    def widen(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Part) or not REDUCTIONS[node.fold.reduction].compounds:
+    """And those that are compared, whose order of merging then does not show in a float32 result."""
+    compared = set(filter(drifts, ir.scans_in(exact_values(task))))
+
+    def widen(old: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Part):
             return node
         scan = node.fold
+        if not REDUCTIONS[scan.reduction].compounds and old.args[0] not in compared:
+            return node
         wide = ir.fold(scan.reduction, scan.var, widened(scan.operands), scan.span, running=True)
         return ir.cast(ir.part(wide, node.position), node.dtype)
 
@@ -72,11 +77,14 @@ def flatten_inner_sums(task: Task) -> Task:
             return node
         sides = {variable for variable in node.free if variable.extent > SHORT_AXIS}
         reads = [x for x in ir.walk([term]) if isinstance(x, Load | Fold) and sides & x.free]
-        if not reads or not all(
+        if variables[0].order is Order.FIXED:  # which must not depend on how the pairs are reached
+            if any(_slides(at, variables) for x in ir.walk([term]) if isinstance(x, Load) for at in x.args):
+                return node
+        elif not reads or not all(
             isinstance(x, Load) and {*variables} <= x.free and sides - x.free for x in reads
         ):
             return node
-        over = ir.var(variables[0].level, 0, length, variables[0].dtype)
+        over = ir.var(variables[0].level, 0, length, variables[0].dtype, variables[0].order)
         places: dict[Var, Expr] = {variables[0]: over}
         for variable in reversed(variables[1:]):
             rest, width = places[variables[0]], ir.size(variable.extent, "width", over.dtype, variable)
@@ -89,6 +97,13 @@ def flatten_inner_sums(task: Task) -> Task:
         return ir.part(ir.fold("sum", over, [term]), 0)
 
     return task.computing(ir.transform(task.values, flatten))
+
+
+def _slides(index: Expr, variables: list[Var]) -> bool:
+    """Whether it reads overlapping windows."""
+    steps = ir.linear_terms(index, roughly=True) or {}
+    longest = max(abs(steps.get(each, 0)) for each in variables)
+    return any(abs(step) <= longest for each, step in steps.items() if each not in variables)
 
 
 def unroll_short_folds(task: Task, fuse: bool = False) -> Task:
@@ -127,20 +142,35 @@ def _can_unroll(fold: Fold) -> bool:
     return not has_loop and len(body) * fold.var.extent <= MAX_UNROLLED_NODES
 
 
+def in_any_order(task: Task) -> Task:
+    def free(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Fold) or not (old := node.var).order:
+            return node
+        over = ir.var(old.level, old.position, old.extent, old.dtype)
+        return ir.fold(node.reduction, over, ir.substitute(node.operands, old, over))
+
+    return task.computing(ir.transform(task.values, free))
+
+
 def exact_values(task: Task) -> set[Expr]:
     """What must have the same bits in every kernel, so that `x == x.max()` holds somewhere.
 
     That is whatever reaches a comparison, a rounding, an index or an extreme value. A long sum ends the
-    chain, since its bits depend on its schedule anyway.
+    chain, unless it takes its terms in sequence or runs along a scan.
     """
-    roots: list[Expr] = []
+    roots = list(task.values if task.is_compared else ())
     for node in task.nodes():
         if isinstance(node, Part):
             is_extreme = REDUCTIONS[node.fold.reduction].extreme and node.position == 0
-            roots += node.fold.operands[:1] if is_extreme else ()
+            roots += node.fold.operands[:1] if is_extreme or node.fold.var.order else ()
         elif needs_exact_operands(node):
             roots += node.args
-    return set(ir.walk(roots, lambda node: () if _is_float_sum(node) else node.args))
+
+    def operands(node: Expr) -> tuple[Expr, ...]:
+        is_scanned = isinstance(node, Fold) and loops.scans_along(node.var, [node, *node.operands])
+        return () if _is_float_sum(node) and not is_scanned else node.args
+
+    return set(ir.walk(roots, operands))
 
 
 def pin_exponents(task: Task) -> Task:

@@ -79,7 +79,8 @@ class Cut:
             self.axes |= dict.fromkeys(copies.values(), axis)
             targets = tuple(at_row(copy, place, new) for copy in copies.values())
             own_axes = tuple(new if x is old else x for x in filler.axes if x is old or x not in fixed)
-            self._add(Task(own_axes, targets, tuple(ir.replace(filler.values, fixed))), new)
+            own = replace(filler, axes=own_axes, targets=targets)
+            self._add(own.computing(ir.replace(filler.values, fixed)), new)
         return at_row(self._copies[key][access.buffer], access.args, variable)
 
 
@@ -107,7 +108,7 @@ def with_single_rows(program: Program) -> Program:
             fixed = {place[axis]: at for axis, at in rows.items()}
             axes = tuple(axis for axis in filler.axes if axis not in fixed)
             targets = tuple(in_row(copy, place) for copy in copies[key].values())
-            add(Task(axes, targets, tuple(ir.replace(filler.values, fixed))))
+            add(replace(filler, axes=axes, targets=targets).computing(ir.replace(filler.values, fixed)))
         return in_row(copies[key][node.buffer], node.args)
 
     def add(task: Task) -> None:

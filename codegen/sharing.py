@@ -34,7 +34,8 @@ class _Entry:
 
     @cached_property
     def stays_alone(self) -> bool:
-        return self.task.action not in ("store", "add", "max") or bool(ir.scans_in(self.task.nodes()))
+        can_join = self.task.action in ("store", "add", "max") and not self.task.stays_alone
+        return not can_join or bool(ir.scans_in(self.task.nodes()))
 
     def needs(self, earlier: _Entry) -> bool:
         return not earlier.task.writes().isdisjoint(self.reads | self.task.writes())
@@ -77,6 +78,7 @@ def _apart(task: Task) -> list[Task]:
     """Results that have only their shape in common are better off with a schedule each."""
     if (
         len(task.values) == 1
+        or task.stays_alone
         or task.action == "compact"
         or not _long_loops(task)
         or ir.scans_in(task.nodes())
@@ -118,7 +120,8 @@ def _with_long_columns(wide: Task, narrow: Task) -> Task | None:
 
 
 def _side_by_side(first: Task, second: Task) -> Task:
-    return replace(first, targets=first.targets + second.targets, values=first.values + second.values)
+    joined = replace(first, targets=first.targets + second.targets, values=first.values + second.values)
+    return replace(joined, is_compared=first.is_compared or second.is_compared)
 
 
 def _pairings(first: Task, second: Task) -> Iterator[dict[Var, Var]]:
@@ -152,4 +155,5 @@ def _over(task: Task, names: dict[Var, Var]) -> Task:
         targets += (each for each in ir.replace(task.targets, changes) if isinstance(each, Load))
         values += ir.replace(task.values, changes)
     axes = [axis for axis in task.axes if axis in names.values()]
-    return Task(tuple(axes if len(axes) == len(names) else names.values()), tuple(targets), tuple(values))
+    axes = axes if len(axes) == len(names) else list(names.values())
+    return replace(task, axes=tuple(axes), targets=tuple(targets), values=tuple(values))

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from . import dtypes
+from . import comparisons, dtypes
 from .formula import SHORT_AXIS, Formula, Step
 
 # A temporary of this size is worth having, however small the inputs, if it saves repeating a long loop.
@@ -26,6 +26,8 @@ MAX_KERNEL_STEPS = 128
 MAX_REPEATED_WORK, MAX_SHARED_STEPS = 1.5, 32
 # A range takes no memory, so one that is longer than this says nothing of how much there is.
 MAX_COUNTED_RANGE = 2**28
+# Sums with more terms than this in all are not computed whole just so that a few of them can be compared.
+MAX_UNREAD_TERMS = 2**26
 
 _ORDERINGS = ("sort", "select")
 
@@ -45,6 +47,7 @@ class Stages(NamedTuple):
     groups: list[list[int]]
     # The scans among them that are too large to be stored whole.
     in_strips: set[int]
+    sums: comparisons.Sums
 
 
 def stages(formula: Formula, unordered_scans: Set[int], repeated_scans: Set[int]) -> Stages:
@@ -64,7 +67,8 @@ def stages(formula: Formula, unordered_scans: Set[int], repeated_scans: Set[int]
 
     groups = [group_of(position) for position in range(len(formula.steps))]
     budget = _Budget(formula)
-    stored, in_strips = _stored_for_reuse(formula, budget, groups, unordered_scans, repeated_scans)
+    sums = comparisons.sums_of(formula, _loops(formula), lambda step: _stored_bytes(step) <= SPARE_BYTES)
+    stored, in_strips = _stored_for_reuse(formula, budget, groups, unordered_scans, repeated_scans, sums)
     stored |= _stored_for_size(formula, budget, stored)
     members = defaultdict(list)
     for position in sorted(stored):
@@ -74,7 +78,7 @@ def stages(formula: Formula, unordered_scans: Set[int], repeated_scans: Set[int]
         """A nonzero comes last, so that the one wait for its count also brings the bounds checks."""
         return group[0] not in consumed, formula.steps[group[0]].kind == "nonzero", group[0]
 
-    return Stages(sorted(members.values(), key=turn), in_strips)
+    return Stages(sorted(members.values(), key=turn), in_strips, sums)
 
 
 def _stored_bytes(step: Step) -> int:
@@ -165,10 +169,16 @@ def _stored_for_reuse(
     groups: list[Hashable],
     unordered_scans: Set[int],
     repeated_scans: Set[int],
+    sums: comparisons.Sums,
 ) -> tuple[set[int], set[int]]:
     scans = {position for position, step in enumerate(formula.steps) if step.kind == "scan"}
     # To pick an element of a scan that is not stored takes a loop.
     loops = _loops(formula) | _small_readers(formula, budget, scans)
+    # Nested sums in sequence are one sum, which is stored whole or not at all.
+    for position in sorted(sums.orders):
+        inner = formula.steps[position].operands[0]
+        if inner in sums.orders and inner in loops and position not in scans and inner not in scans:
+            loops = loops - {inner} | {position}
     # Each reader of strips has a task of its own, since a task is cut along one variable only.
     stored = set(formula.outputs) | _always_stored(formula) | _small_readers(formula, budget, repeated_scans)
     demands = [_Demand() for _ in formula.steps]
@@ -182,6 +192,10 @@ def _stored_for_reuse(
         if position not in loops:
             many_routes = len(demand.routes) > MAX_ROUTES and bool(step.operands) and step.kind != "view"
             return many_routes and budget.allows_if_needed(step)
+        if position in sums.stored_once and (
+            demand.evaluations >= step.numel or formula.steps[step.operands[0]].numel <= MAX_UNREAD_TERMS
+        ):
+            return True
         if demand.evaluations > step.numel or len(demand.routes) > 1 or position in unordered_scans:
             return budget.allows_if_needed(step)
         # On its own it gets the whole device and a schedule that suits it.

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-import torch
-
 from .. import ir, loops
 from ..ir import Expr, Fold, Var
 from ..loops import Loop
 from ..program import Kernel
-from ..reductions import REDUCTIONS, State
+from ..reductions import REDUCTIONS, State, extended
 from ..schedule.compaction import flag_of
 from . import text
 from .c_lanes import LANE, SIMD, Lanes, LaneWriter
@@ -130,7 +128,7 @@ class KernelWriter(LaneWriter):
             self._prepare(loop.operands)
             for folds in filter(None, (arrays, [fold for fold in loop.folds if fold not in arrays])):
                 states = [state for fold in folds for state in ir.parts(fold)]
-                updates = [_extended(fold) for fold in folds]
+                updates = [extended(fold, fold.operands) for fold in folds]
                 needed = [x for update in updates for x in _without(update, states)]
                 with self.computing(needed, in_lanes=folds is arrays):
                     for fold, update in zip(folds, updates, strict=True):
@@ -217,13 +215,6 @@ def _is_read(term: Expr) -> bool:
 
 def _symbols(names: Sequence[object], like: State) -> list[Expr]:
     return [ir.symbol(str(name), each.dtype) for name, each in zip(names, like, strict=True)]
-
-
-def _extended(fold: Fold) -> State:
-    term = fold.operands[0]
-    if fold.reduction == "sum" and term.dtype in (torch.float32, torch.float64) and ir.is_op(term, "mul"):
-        return [ir.apply("add_product", ir.part(fold, 0), *term.args)]
-    return REDUCTIONS[fold.reduction].extend(ir.parts(fold), fold.operands)
 
 
 def _without(update: State, state: Sequence[Expr]) -> list[Expr]:

@@ -38,6 +38,10 @@ _FUNCTIONS = {
     return shift, (values - shift).exp_().sum(dim, keepdim=True)""",
 }
 
+_SPACED = """\
+    \"\"\"With gaps between their elements, so that none takes a vector routine.\"\"\"
+    return [torch.stack([block, block], -1)[..., 0] for block in torch.broadcast_tensors(*blocks)]"""
+
 _SCATTER = """\
     place = sum(at * stride for at, stride in zip(index, table.stride()))
     place, terms = torch.broadcast_tensors(torch.as_tensor(place, device=table.device).long(), terms)
@@ -148,6 +152,12 @@ class _KernelWriter(TorchWriter):
         reduce = "sum" if task.action == "add" else "amax"
         self.line(f'{scatter}({self.argument(target.buffer)}, [{index}], {terms}, "{reduce}")')
 
+    def apply(self, node: Apply) -> Text:
+        if node.op not in self.kernel.unsteady:
+            return super().apply(node)
+        spaced = self.definitions.add("spaced", ["*blocks"], [_SPACED])
+        return Text(f"torch.{node.op}(*{text.call(spaced, *map(self.tensor, node.args))})")
+
     def text(self, node: Expr) -> Text:
         if isinstance(node, Var):
             name = self.variables[node]
@@ -229,7 +239,7 @@ class _KernelWriter(TorchWriter):
             along = ir.ordered(fold.free) if loop.may_be_skipped else []
             for name, state, value in zip(reduction.fields, ir.parts(fold), initial, strict=True):
                 self.known[state] = self.assign(name, self._spread(value, along))
-        takes_states = ranges.takes_ranges(loop.folds[0])  # one at a time
+        takes_states = ranges.takes_ranges(loop.folds[0]) or loop.var.order  # one at a time
         with self._walking(loop.var, loop.span, loop.operands):
             self.compute(loop.operands if takes_states else [fold.operands[0] for fold in loop.folds])
             for fold in loop.folds:

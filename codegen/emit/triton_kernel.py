@@ -10,7 +10,7 @@ import torch
 from .. import ir, loops
 from ..ir import Const, Expr, Fold, Load, Var
 from ..loops import Loop
-from ..reductions import REDUCTIONS
+from ..reductions import REDUCTIONS, extended
 from . import text
 from .text import Text
 from .triton_ops import filled, type_name
@@ -136,7 +136,12 @@ class KernelWriter(ScanWriter):
                         if isinstance(x, Load) and self.kernel.eager in x.free and x.buffer.padded
                     ]
                 )
-            updates = [REDUCTIONS[f.reduction].extend(ir.parts(f), self._masked(f)) for f in loop.folds]
+            updates = [
+                extended(f, self._masked(f))
+                if loop.var.order
+                else REDUCTIONS[f.reduction].extend(ir.parts(f), self._masked(f))
+                for f in loop.folds
+            ]
             self.accumulate(loop.states, [value for update in updates for value in update])
         if loop.var in self.kernel.blocks:
             for fold in loop.folds:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from .. import ir, loops, ranges, rewrites
 from ..ir import Apply, Expr, Fold, Load, Part, Var
 from ..program import Kernel, Program, Task, sorting_kernel
@@ -18,6 +20,9 @@ CPU_WORKING_BYTES = 7 * 2**20
 SORTED_ELEMENTS = 2**18
 # Under a block mask, a block of rows visits the ranges of them all.
 MIN_RANGED_ROWS = 64
+COMPARED_SCAN_BLOCK = 512
+# On a CPU torch has a vector and a scalar routine for these, and an element's place in its block picks one.
+UNSTEADY = frozenset({"exp2", "sinh", "cosh", "atanh", "hypot", "pow", "atan2"})
 
 
 def schedule(program: Program, device_type: str) -> Program:
@@ -57,7 +62,7 @@ def _kernel(task: Task, device_type: str) -> Kernel:
         return sorting_kernel(task)
     if task.selection is not None:
         length = next(iter(task.reads())).shape[-1]
-        blocks = _blocks(list(task.axes), {frozenset(task.axes)}, max(SORTED_ELEMENTS // length, 1))
+        blocks = _blocks(list(task.axes), {frozenset(task.axes)}, max(SORTED_ELEMENTS // length, 1), {})
         return Kernel("select", task, blocks, selecting.SUMMARIES["select"])
     has_float64 = device_type != "mps"
     task = rewrites.settle_scanned_exponents(rewrites.unroll_short_folds(rewrites.share_winners(task)))
@@ -68,7 +73,11 @@ def _kernel(task: Task, device_type: str) -> Kernel:
     volume = max((CPU_WORKING_BYTES if device_type == "cpu" else WORKING_BYTES) // live, 256)
     variables = ir.ordered({*task.axes, *(node.var for node in nodes if isinstance(node, Fold))})
     shapes = {node.free | {node.var} if isinstance(node, Fold) else node.free for node in nodes}
-    blocks = _blocks(variables, shapes, volume)
+    # The order of these folds' terms must not depend on the other variables.
+    fixed = {each: 1 for each in variables if each.order}
+    compared = (x for x in ir.scans_in(rewrites.exact_values(task)) if x.dtype == torch.float64)
+    fixed |= {x.var: min(x.var.extent, COMPARED_SCAN_BLOCK) for x in compared}
+    blocks = _blocks(variables, shapes, volume, fixed)
     for loop in loops.outer_loops(task.values):
         if loop.sparsity:
             height = max(loop.sparsity.height, MIN_RANGED_ROWS)
@@ -87,13 +96,23 @@ def _kernel(task: Task, device_type: str) -> Kernel:
         task = task.computing(ir.transform(task.values, widen))
     running = scan.along_output(task)
     sweep = None if running is None else (running.var, running.span)
-    return replace(kernel, task=task, blocks=blocks, sweep=sweep, has_float64=has_float64)
+    unsteady = _unsteady(task) if device_type == "cpu" else frozenset()
+    return replace(kernel, task=task, blocks=blocks, sweep=sweep, has_float64=has_float64, unsteady=unsteady)
 
 
-def _blocks(variables: list[Var], shapes: set[frozenset[Var]], volume: int) -> dict[Var, int]:
+def _unsteady(task: Task) -> frozenset[str]:
+    """A value may be compared after it is stored, so only those inside a sum are known not to be."""
+    outside = ir.walk(task.values, lambda x: () if isinstance(x, Fold) and x.reduction == "sum" else x.args)
+    ops = {node.op for node in rewrites.exact_values(task).union(outside) if isinstance(node, Apply)}
+    return UNSTEADY & (ops | {"exp2"} if ir.strictest(task.values) else ops)
+
+
+def _blocks(
+    variables: list[Var], shapes: set[frozenset[Var]], volume: int, fixed: dict[Var, int]
+) -> dict[Var, int]:
     """Double the blocks in turn, inner ones first, while no value's block exceeds the volume."""
-    blocks = dict.fromkeys(variables, 1)
-    growing = variables[::-1]
+    blocks = dict.fromkeys(variables, 1) | fixed
+    growing = [each for each in reversed(variables) if each not in fixed]
     while growing:
         for variable in list(growing):
             grown = blocks | {variable: min(2 * blocks[variable], variable.extent)}

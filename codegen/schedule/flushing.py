@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .. import ir
+from .. import ir, rewrites
 from ..ir import Apply, Fold
 from ..program import Kernel
 
@@ -22,4 +22,6 @@ def where_harmless(kernel: Kernel) -> Kernel:
     if kernel.name == "matrix":  # the guard doubts a distance that is so small, so its root may be flushed
         ops -= {*ir.MATRIX_PRODUCTS, "fast_sqrt", "sqrt"}
         ops |= {"exp2" for node in nodes if isinstance(node, Fold) and node.reduction.startswith("sumexp")}
+    elif any(ir.is_op(node, "exp2") for node in rewrites.exact_values(kernel.task)):
+        return replace(kernel, flush_denormals=False)
     return replace(kernel, flush_denormals="exp2" in ops and ops <= _UNAFFECTED_BY_FLUSHING)

@@ -92,7 +92,8 @@ def _may_fuse(task: Task) -> bool:
     """Fusing makes a * a - b * b nonzero for equal a and b, and gains nothing outside a loop."""
     exact = (node for node in rewrites.exact_values(task) if node.dtype.is_floating_point)
     ops = {node.op for node in exact if isinstance(node, Apply)}
-    return ops <= _UNAFFECTED_BY_FUSING and any(isinstance(node, Fold) for node in task.nodes())
+    has_loop = any(isinstance(node, Fold) for node in task.nodes())
+    return has_loop and ops <= _UNAFFECTED_BY_FUSING and not ir.strictest(task.values)
 
 
 def _kernels(
@@ -183,6 +184,8 @@ def _choose(task: Task, loop: Loop | None, resources: Resources, tuned: bool, no
         first = ["vectors"] if vectors.is_preferred(task, loop, resources) else []
         for name in dict.fromkeys([*first, *TUNED]):
             answer = TUNED[name](task, loop, resources)
+            if isinstance(answer, Choice) and any(each.order for each in answer.kernel.blocks):
+                answer = Refusal("its sums must take their terms in sequence")
             if isinstance(answer, Choice):
                 return _noting(answer, notes)
             notes.append(f"not {name}: {answer.reason}")

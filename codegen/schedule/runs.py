@@ -32,7 +32,7 @@ def in_runs(task: Task, variables: Container[Var], length: int) -> Task:
     """The folds over these variables take so many terms a step, and then those that are left one by one."""
 
     def regroup(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Part) or node.fold.var not in variables:
+        if not isinstance(node, Part) or node.fold.var not in variables or node.fold.var.order:
             return node
         fold, reduction = node.fold, REDUCTIONS[node.fold.reduction]
         (start, stop, step), run = fold.span, ir.companion(fold.var, "runs", fold.var.extent, torch.int64)

@@ -29,6 +29,8 @@ class Parts:
 
 def plan(choice: Choice, loop: Loop, resources: Resources) -> Parts | None:
     kernel, over, states = choice.kernel, loop.var, loop.states
+    if over.order:
+        return None
     block = kernel.blocks.get(over, 1)
     part_bytes = math.prod(axis.extent for axis in kernel.grid_axes) * sum(x.dtype.itemsize for x in states)
     count = min(

@@ -60,12 +60,14 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
         return Refusal(f"it needs an inner reduction of more than {SHORT_AXIS} elements for each term")
     found = around(task, loop, resources)
     if found is None:
-        return Refusal("its inner reductions are nested")
+        return Refusal("its inner reductions are nested, or must take their terms in sequence")
     return Choice(found, WARPS_PER_PROCESSOR, min_steps=32)
 
 
 def around(task: Task, loop: Loop, resources: Resources) -> Kernel | None:
     inner = _inner_folds(loop)
+    if ir.strictest(inner):
+        return None
     if resources.orders_sums:
         task = _with_ordered_sums(task, inner)
     candidates = [a for a in task.axes if a.extent >= MIN_ROWS and any(a in fold.free for fold in inner)]

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from .. import ir
+from .. import ir, rewrites
 from ..ir import Apply, Expr, Fold, Load, Var
 from ..loops import Loop
 from ..program import Kernel, Task, ceil_div, next_power_of_two
@@ -69,12 +69,16 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
         return Refusal("the reduction is skipped for most rows, or runs over a scan")
     if len({variable.level for variable in variables}) < len(variables):
         return Refusal("its terms have several inner reductions side by side")
+    if ir.strictest(folds) is ir.Order.FIXED:
+        return Refusal("its sums must take their terms in sequence")
     if len(variables) > 1 and _exponentiates_sums(nodes):
         return Refusal("a softmax needs its inner sums to have the same bits in every kernel")
     if math.prod(each.extent for each in (*task.axes, *variables)) < MIN_WORK:
         return Refusal("it is too small to pay for a long kernel")
 
-    over = ir.ordered(variables)[-1]
+    task = rewrites.in_any_order(task)
+    over = ir.ordered({node.var for node in task.nodes() if isinstance(node, Fold)})[-1]
+    is_outermost = over.level == loop.var.level
     task = task.computing(interior.with_masks_inside(task.values, over))
     inner = [node for node in task.nodes() if isinstance(node, Fold) and node.var is over]
     terms = [operand for fold in inner for operand in interior.operands_inside(fold)]
@@ -85,7 +89,7 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
         layout: _turns_per_term(layout, over, steps)
         for axis in axes
         if all(axis in target.free for target in task.targets)
-        for layout in _layouts(task, axis, over, terms, most_operations, spreads_terms=over is loop.var)
+        for layout in _layouts(task, axis, over, terms, most_operations, spreads_terms=is_outermost)
         if layout.strip <= MASKED_STRIP or not is_masked
     }
     best = min(turns, key=turns.__getitem__, default=None)
@@ -94,7 +98,7 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     return Choice(
         _planned(task, best, over),
         MASKED_WARPS_PER_PROCESSOR if is_masked else WARPS_PER_PROCESSOR,
-        min_steps=MIN_STEPS * best.run if over is loop.var else 1,
+        min_steps=MIN_STEPS * best.run if is_outermost else 1,
     )
 
 

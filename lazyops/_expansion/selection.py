@@ -108,11 +108,16 @@ def _selected(table: Node, selection: Selection) -> Node:
 def _by_groups(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
     *rows, length = keys.shape
     inner = _inner_length(keys)
-    # Tensor cores give approximate keys, and so need room for a few more groups.
-    spare = 3 + k // 32 if inner and keys.dtype is torch.float32 else 0
+    # Long sums are approximate until the last sort, and so need room for a few more groups and members.
+    spare = 3 + k // 32 if inner and keys.dtype.is_floating_point else 0
     width, dtype = _group_width(length, k + spare, inner), _position_dtype(keys)
     groups = ceil_div(length, width)
     table, members = keys, None
+
+    def at_members(members: Node) -> Node:
+        inside = apply("lt", members, leaves.size(length, dtype))
+        return where(inside, _at(keys, members), _worst(keys, largest))
+
     if (width > 1 or spare) and groups > k + spare:
         if width > 1:
             starts = _scaled(cast(leaves.positions(groups, len(rows), len(keys.shape)), dtype), width)
@@ -120,17 +125,16 @@ def _by_groups(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
         selection = Selection(largest, k + spare, spare, length if width > 1 else None)
         members = cast(_selected(_candidates(table), selection), dtype)
         members = _flat(_members(_scaled(members, width), width)) if width > 1 else members
-        inside = apply("lt", members, leaves.size(length, dtype))
-        table = where(inside, _at(keys, members), _worst(keys, largest))
-    if table.shape[-1] <= 2 * k or table.numel <= SORTED_ELEMENTS * max(SHORT_ROW // table.shape[-1], 1):
-        order = places = _first_in_order(table, k, largest)
-    else:
+        table = at_members(members)
+    is_small = table.numel <= SORTED_ELEMENTS * max(SHORT_ROW // table.shape[-1], 1)
+    if table.shape[-1] > 2 * k + spare and not is_small:
         # In order of position, so that the sort gives a tie to the lowest.
         table = _candidates(table)
-        chosen = _selected(table, Selection(largest, k))
-        order = _first_in_order(_taken(table, chosen), k, largest)
-        places = _taken(chosen, order)
-    positions = places if members is None else _taken(members, places)
+        chosen = _selected(table, Selection(largest, k + spare, spare))
+        members = chosen if members is None else _taken(members, chosen)
+        table = at_members(members) if spare else _taken(table, chosen)
+    order = _first_in_order(table, k, largest)
+    positions = order if members is None else _taken(members, order)
     return _taken(order.operands[0], order), cast(positions, torch.int64)
 
 

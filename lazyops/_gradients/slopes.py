@@ -103,7 +103,8 @@ SLOPES: dict[str, Callable[..., Sequence[Slope]]] = {
     "where": lambda condition, a, b, out: (None, _only(condition), _only(~condition)),
     "relu": lambda x, out: (_only(~(x <= 0)),),
     "neg": lambda x, out: ([-1],),
-    "abs": lambda x, out: ([x.sign()],),
+    # Not `sign`, which would fix the order of the sums in x.
+    "abs": lambda x, out: ([(x > 0).to(x.dtype) - (x < 0).to(x.dtype)],),
     "exp": lambda x, out: ([out],),
     "exp2": lambda x, out: ([_LOG_2, out],),
     "expm1": lambda x, out: ([x.exp()],),

@@ -43,17 +43,6 @@ class _Reference(Dense):
         return result
 
 
-class _WithWideTies(_Reference):
-    """Rounded values within 64 ulp of an `amax` may share its gradient."""
-
-    def shared(self, x, name, dim, keepdim):
-        if x.requires_grad:
-            best = getattr(x, name)(dim, True).detach()
-            is_near = (x - best).abs() < 64 * torch.finfo(torch.float32).eps * best.abs()
-            x = torch.where(is_near, best + (x - x.detach()), x)
-        return super().shared(x, name, dim, keepdim)
-
-
 class _Uses(dict):
     """Each use of a value rounds its own part of the gradient, so that those of x / x do not cancel."""
 
@@ -165,8 +154,7 @@ class Oracle:
 
     def _noisy_step(self, name, step, values):
         if name not in self.rounding_steps:
-            widens_ties = self.rounding_steps and torch.rand((), generator=self.numbers) < 0.5
-            return widened((_WithWideTies("cpu") if widens_ties else self.spelling).evaluate(step, values))
+            return widened(self.spelling.evaluate(step, values))
         dtype = torch.promote_types(self.dtypes[name], torch.float32)
         operands = _Uses(
             {each: self._shaken(values[each], dtype) for each in step.operands},

@@ -299,7 +299,7 @@ def test_a_few_long_vectors_against_many(triton_target, monkeypatch, empty_cache
         assert_accurate(*pair, torch.float32)
     x, y, _ = tensors
     alone = getattr(squared(LazyTensor(x), y, lazy=True), name)(-1, lazy=True)
-    assert "vectors" in kernels(alone)
+    assert ("vectors" in kernels(alone)) == (name != "amin")  # whose few distances are stored
     assert_accurate(alone, getattr(squared(x.double(), y.double()), name)(-1), torch.float32)
 
 

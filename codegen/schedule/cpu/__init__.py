@@ -204,14 +204,16 @@ def _wanting_programs(kernel: Kernel) -> Choice:
 
 def _finished(kernel: Kernel) -> Kernel:
     """An outer float32 sum has two levels at any length, which costs little and saves a class of lengths."""
-    outer = {x.var: x.most_terms if x.sparsity else 2**40 for x in loops.outer_loops(kernel.task.values)}
+    unordered = (x for x in loops.outer_loops(kernel.task.values) if not x.var.order)
+    outer = {x.var: x.most_terms if x.sparsity else 2**40 for x in unordered}
     kernel = ranges.as_loops(kernel)
     kernel = replace(accuracy.sum_in_two_levels(_with_true_steps(kernel), outer), blocks=kernel.blocks)
     # Beside the largest of a logsumexp's terms, which is 1, a subnormal one counts for nothing.
     nodes = kernel.task.nodes()
     only_in_merges = not any(ir.is_op(node, "exp2") for node in nodes) and not ir.scans_in(nodes)
     kernel = flushing.where_harmless(kernel) if kernel.name in ("pairwise", "product") else kernel
-    kernel = replace(kernel, flush_denormals=kernel.flush_denormals or only_in_merges)
+    flushes = (kernel.flush_denormals or only_in_merges) and not ir.strictest(nodes)  # by another polynomial
+    kernel = replace(kernel, flush_denormals=flushes)
     for over, length in kernel.unroll.items():
         kernel = replace(
             kernel, task=runs.in_runs(kernel.task, [over], length) if length > 1 else kernel.task

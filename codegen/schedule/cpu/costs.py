@@ -81,7 +81,11 @@ def best_lanes(task: Task, axes: Sequence[Var], orders_sums: bool) -> frozenset[
     """`axes` are the output axes that may be in lanes. An ordered inner sum takes its terms in sequence."""
     nodes = _costly(task)
     folds = ir.ordered({node.var for node in nodes if isinstance(node, Fold)} - {*task.axes})
-    folds = [each for each in folds if each.extent >= WIDTH and not (orders_sums and each.level > 1)]
+    folds = [
+        each
+        for each in folds
+        if each.extent >= WIDTH and not (each.order or (orders_sums and each.level > 1))
+    ]
     subsets = [
         subset
         for count in range(MAX_FOLDS_TRIED + 1)

@@ -14,7 +14,7 @@ import torch
 
 from ... import ir
 from ...formula import SHORT_AXIS, Selection
-from ...ir import Apply, Expr, Fold, Part, Var
+from ...ir import Apply, Expr, Fold, Order, Part, Var
 from ...loops import Loop
 from ...program import HELD_WIDTH, LANES, Kernel, Task, round_up
 from .. import access, code_size, narrowing
@@ -103,7 +103,7 @@ def _attempts(task: Task, loop: Loop, selection: Selection | None, resources: Re
     if selection is not None:
         yield from (_shortlist(task, loop, rows, selection, resources) for rows in sides if selection.spare)
         return
-    if loop.var.extent > SHORT_AXIS:
+    if loop.var.extent > SHORT_AXIS and loop.var.order is not Order.FIXED:
         for columns in (*axes[::-1], None):
             yield from (
                 _reduced(task, loop, rows, columns, resources) for rows in sides if rows is not columns
@@ -234,6 +234,8 @@ def _stored(task: Task, rows: Var, terms: Var, resources: Resources) -> Answer:
     is_wide = any(value.dtype == torch.float64 for value in task.values)
     if found is None or is_wide or not is_large or not all({rows, terms} <= x.free for x in task.values):
         return _NO_PRODUCT
+    if ir.strictest(x for x in task.values if x.dtype.is_floating_point) is Order.FIXED:
+        return Refusal("the values that it stores are compared, and so need all their bits")
     batch = [axis for axis in task.axes if axis not in (rows, terms)]
     site = _site(task, (rows, terms, None), batch, found, resources, group=1)
     return (

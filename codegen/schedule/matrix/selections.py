@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from ... import ir
+from ... import ir, rewrites
 from ...formula import Selection
 from ...ir import Expr, Fold, Var
 from ...program import LANES, Kernel, Task
@@ -63,11 +63,10 @@ def extreme(site: Site, folds: Sequence[Fold], key: Expr) -> Pipeline:
     states = {old: new for f in folds for old, new in zip(ir.parts(f), (best, position), strict=False)}
     results = dict(zip(site.task.targets, ir.replace(site.task.values, states), strict=True))
     pipeline = site.pipeline(results, [ir.apply("lt", ascending(best), bound) for bound in second])
-    if all(ir.part(fold, 0) not in site.task.nodes() for fold in folds):
-        return pipeline
-    # Summed in the order of the product schedule, so that d - d.min() is zero somewhere.
     (task,) = pipeline.finishing
     assert isinstance(task, Task)
+    if all(ir.part(fold, 0) not in site.task.nodes() for fold in folds):
+        return replace(pipeline, finishing=[rewrites.in_any_order(task)])
     unroll = {node.var: 4 for node in task.nodes() if isinstance(node, Fold)}
     summary = "Evaluate each row's winner by the direct formula."
     kernel = Kernel("finish", task, {site.rows: 128}, summary, unroll=unroll)

@@ -14,11 +14,14 @@ import torch
 
 from ... import dtypes, ir, rewrites
 from ...ir import Apply, Expr, Var
+from ..accuracy import MAX_STEPS
 from .factors import by_dependence, differ, number, product, reciprocal, times, total
 from .operands import WORST_CASE, Approximation, Operands
 
 # An exponent with a larger error could be hiding a term that underflowed and should not have.
 MAX_EXPONENT_ERROR = 0.25
+# About ten deviations of the relative error of a float32 sum in sequence, over the root of its length.
+SEQUENCE_ERROR = 1.5e-7
 
 Factors = list[Expr]
 
@@ -186,11 +189,10 @@ def _is_unresolved(source: Approximation) -> Expr:
 def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
     """Distances err upward, so they move down, to zero if they may be zero. Steps are tried both ways."""
     start, step, reach = source.inner.value, times(source.unit, source.spread), source.reach
-    moved, lowest, highest = (
-        ir.apply("sub", start, step),
-        ir.apply("sub", start, reach),
-        total([start, reach]),
-    )
+    # A step must be taken as the direct formula takes it, whose sum has an error of its own.
+    drift = SEQUENCE_ERROR * math.sqrt(min(source.inner.over.extent, MAX_STEPS))
+    span = total([reach, times(ir.apply("abs", start), drift)])
+    moved, lowest, highest = ir.apply("sub", start, step), ir.apply("sub", start, span), total([start, span])
     if source.inner.is_distance:
         moved = ir.apply("where", ir.apply("gt", start, reach), moved, number(0))
         lowest = ir.apply("maximum", lowest, number(0))
