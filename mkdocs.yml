@@ -53,6 +53,7 @@ nav:
       - notebooks/03_optimal_transport.md
       - notebooks/04_scans_windows_matrix_exp.md
       - notebooks/05_falkon.md
+  - changelog.md
   - Reference:
       - reference.md
       - reference/lazyops.md

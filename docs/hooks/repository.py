@@ -1,4 +1,4 @@
-"""An MkDocs hook that adds the README and the saved notebooks to the site.
+"""An MkDocs hook that adds the README, the changelog and the saved notebooks to the site.
 
 Every page links to files as they lie in the repository, so that it works on a git host too. The links are
 pointed at the site's pages here, before MkDocs checks them.
@@ -20,7 +20,8 @@ from mkdocs.structure.pages import Page
 ROOT = Path(__file__).parents[2]
 _NOTEBOOKS = [f"notebooks/{path.name}" for path in sorted(ROOT.glob("notebooks/*.ipynb"))]
 # From a path in the repository to one in the site, for the pages that are not under docs/.
-_PAGES = {"README.md": "index.md"} | {path: path.removesuffix(".ipynb") + ".md" for path in _NOTEBOOKS}
+_PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
+_PAGES |= {path: path.removesuffix(".ipynb") + ".md" for path in _NOTEBOOKS}
 _SOURCES = {page: path for path, page in _PAGES.items()}
 _LINK = re.compile(r"(?<=\]\()[\w./-]+\.(?:md|ipynb|png)(?=[#)])")
 

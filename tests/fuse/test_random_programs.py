@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import lazyops
+from lazyops._fuse import values
 from tests.fuse.random_programs import Program, layout
 
 SEEDS = range(*map(int, os.environ.get("LAZYOPS_TEST_SEEDS", "0:200").split(":")))
@@ -53,3 +54,17 @@ def test_matches_plain_torch(seed):
     print(program)
     with lazyops.options(backend="c" if seed % 25 == 0 else "torch"):
         compare(program)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_matches_plain_torch_where_most_values_count_as_pairwise(seed, monkeypatch):
+    for name, value in {"SIZE_FLOOR": 0, "SIZE_RATIO": 0.5, "STAGE_RATIO": 0}.items():
+        monkeypatch.setattr(values, name, value)
+    program = Program(seed)
+    print(program)
+    with lazyops.options(backend="torch"):
+        try:
+            compare(program)
+        except lazyops.UnsupportedOperationError as error:
+            assert "pairwise" in str(error) or "too large to store" in str(error)
+            pytest.skip("it needs the elements of a pairwise value")
