@@ -25,11 +25,11 @@ from lazyops._evaluation import plans
 CAPABILITIES = (75, 80, 86, 89, 90, 100, 120)
 PASSES = ("forward", "backward")
 CPU = torch.device("cpu")
-# No tile of these holds all their float64 matrices in registers. They spill as much or more on an H200.
+# These spill their float64 matrices, as on an H200. The ways that do not were timed there, and are slower.
 ALLOWED_STACKS = {
     ("expm4", "backward"): 2560,
     ("expm16", "backward"): 512,
-    ("expm64", "forward"): 512,
+    ("expm64", "forward"): 2048,
     ("expm64", "backward"): 5120,
 }
 

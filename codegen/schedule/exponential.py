@@ -16,10 +16,10 @@ MIN_TILE = 16
 THREADS = 32
 # By the tile's side, for the exponential and for its derivative.
 WARPS = {16: (1, 1), 32: (2, 2), 64: (4, 8)}
-# On the cards where none was timed, enough to hold the matrices in registers.
-ROOMY_WARPS = {16: (1, 1), 32: (4, 8), 64: (8, 8)}
-# With no tensor cores for float64, the largest tile whose products are written out.
-MAX_WRITTEN_SIDE = 32
+# Without tensor cores for float64, a product is written out only if a thread has at most so many entries.
+MAX_WRITTEN_ENTRIES = 8
+MAX_PLAIN_DERIVATIVE_SIZE = 32
+MAX_WARPS = 8
 # A warp with one small matrix mostly waits, so it pays to make room for more of them.
 SMALL_TILE_REGISTERS = 96
 
@@ -36,7 +36,7 @@ def obstacle(size: int, dtype: torch.dtype, operands: int, architecture: Archite
         return f"matrices larger than {MAX_SIZE} x {MAX_SIZE} do not fit on chip"
     if size > MAX_THREAD_SIZE and not architecture.multiplies_halves:
         return "Triton does not use this device's tensor cores"
-    if operands > 1 and size > MAX_WRITTEN_SIDE and not architecture.multiplies_float64:
+    if operands > 1 and size > MAX_PLAIN_DERIVATIVE_SIZE and not architecture.multiplies_float64:
         return "without tensor cores for float64, a matrix and its derivative do not fit on chip"
     return None
 
@@ -53,16 +53,20 @@ def kernel(task: Task, resources: Resources) -> Kernel:
     if size <= MAX_THREAD_SIZE:
         summary = f"{subject}: each thread holds a matrix, in float64."
         return Kernel("expm", task, {batch: THREADS}, summary, warps=1, fuses=True)
-    side, architecture = _side(size), resources.architecture
+    side, is_plain = _side(size), not resources.architecture.multiplies_float64
+    warps = WARPS[side][is_derivative]
+    # More warps hold float64 matrices without a spill. For float32 ones they would double the usual time.
+    if is_plain and target.dtype == torch.float64 and side > MIN_TILE:
+        warps = MAX_WARPS
     is_light = side == MIN_TILE and target.dtype == torch.float32 and not is_derivative
     return Kernel(
         "expm",
         task,
         {row: side, column: side},
         f"{subject}: each program holds a matrix, and multiplies on the tensor cores.",
-        warps=(WARPS if architecture.is_measured else ROOMY_WARPS)[side][is_derivative],
+        warps=warps,
         fuses=True,
-        float64_in_steps=side > MAX_WRITTEN_SIDE and not architecture.multiplies_float64,
+        float64_in_steps=is_plain and side**2 > MAX_WRITTEN_ENTRIES * THREADS * warps,
         whole=(row, column),
         registers=SMALL_TILE_REGISTERS if is_light else None,
     )

@@ -10,6 +10,7 @@ import torch
 
 import lazyops
 from benchmarks.architectures import CAPABILITIES, ForCard, formulas_of, rows_of
+from benchmarks.distances import expanded_distances
 from lazyops import LazyTensor
 from lazyops._codegen.emit import triton_module
 from lazyops._codegen.runtime import fitting
@@ -224,26 +225,36 @@ def test_matrix_exp_multiplies_in_steps_without_tensor_cores_for_float64(triton_
     test_matrix_exp.assert_close(matrix_exp(a), test_matrix_exp.by_scipy(a))
 
 
-@pytest.fixture(params=[75, 80, 86, 89, 100], ids="sm_{}".format)
+# sm_89 and sm_120 get the kernels of sm_86.
+@pytest.fixture(params=[75, 80, 86, 100], ids="sm_{}".format)
 def card(request, pretend):
     pretend(request.param)
     with torch.device("cuda"):
         yield request.param
 
 
+# The same sums with no tensor of pairs by dimensions.
+ORACLES = {
+    "gaussian": lambda x, y, v: (-expanded_distances(x, y)).exp() @ v,
+    "logsumexp": lambda x, y, v: (v[:, 0] - 3 * expanded_distances(x, y)).logsumexp(1),
+    "attention": lambda x, y, v: (x @ y.T).softmax(1) @ (v - 0.5),
+}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "width", "columns"),
-    [("gaussian", 64, 1), ("logsumexp", 64, 1), ("attention", 128, 128), ("gaussian", 256, 128)],
+    [("attention", 128, 128), ("gaussian", 256, 128), ("gaussian", 64, 1), ("logsumexp", 64, 1)],
 )
-def test_both_passes_of_a_sum_for_another_card(card, small_matrices, unrepaired, name, width, columns):
-    formula, tensors = SUMS[name], points(333, 555, width, columns)
+def test_both_passes_of_a_sum_for_another_card(card, name, width, columns):
+    """With too many pairs to keep for the backward pass, so that its kernels are the benchmarks'."""
+    formula, tensors = SUMS[name], points(3333, 4555, width, columns)
     assert ("matrix" in test_matrix.kinds(formula, *tensors)) == (card >= 80)
-    outcomes = []
-    for function, dtype in ((lazyops.fuse(formula), torch.float32), (formula, torch.float64)):
+    outcomes, weights = [], torch.rand_like(ORACLES[name](*tensors))
+    for function, dtype in ((lazyops.fuse(formula), torch.float32), (ORACLES[name], torch.float64)):
         leaves = [each.to(dtype).detach().requires_grad_() for each in tensors]
         result = function(*leaves)
-        outcomes.append([result, *torch.autograd.grad(result.square().sum(), leaves)])
+        outcomes.append([result, *torch.autograd.grad(result, leaves, weights.to(dtype))])
     for actual, exact in zip(*outcomes, strict=True):
         assert_accurate(actual, exact, torch.float32)
 
@@ -269,7 +280,7 @@ def test_direct_schedules_for_another_card(card):
 def test_matrix_exp_for_another_card(card, size):
     a = test_matrix_exp.with_norms([0.01, 1, 5, 20], size)
     test_matrix_exp.assert_close(matrix_exp(a), test_matrix_exp.by_scipy(a))
-    if size in (16, 32):  # the others take long to compile, and are the same on every card
+    if size in (16, 32):  # the others take long to compile
         cotangent = torch.randn_like(a)
         expected = test_matrix_exp.gradient_by_scipy(a, cotangent)
         test_matrix_exp.assert_close(test_matrix_exp.gradient(a, cotangent), expected)
