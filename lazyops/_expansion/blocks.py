@@ -131,6 +131,9 @@ def _restricted(reduction: Node, data_elements: int) -> Node:
         return reduction
     mask, terms = found
     rows = _Rows.of(mask, axis, len(source.shape))
+    if name == "max" and source.dtype is torch.bool and masking.literal(terms) == 1:
+        has_terms = views.squeeze(apply("lt", rows.first, rows.last), axis)
+        return views.broadcast_to(has_terms, reduction.shape)
     # These are compared as int32, so the loop starts from a value beyond their own.
     is_narrow = not source.dtype.is_floating_point and source.dtype.itemsize < 4
     if (

@@ -73,7 +73,7 @@ def _operands(node: Node, axes: Axes) -> list[Use]:
     return []
 
 
-def _literal(node: Node) -> float | None:
+def literal(node: Node) -> float | None:
     dtype = node.dtype
     while node.kind == "view" or node.attr in ("cast", "alias"):
         node = node.operands[0]
@@ -95,7 +95,7 @@ def _constants(uses: list[Use], operands: dict[Use, list[Use]], mask: Mask, hold
 
 
 def _folded(node: Node, given: list[float | None]) -> float | None:
-    values = [_literal(x) if own is None else own for x, own in zip(node.operands, given, strict=False)]
+    values = [literal(x) if own is None else own for x, own in zip(node.operands, given, strict=False)]
     first, last = values[0], values[-1]
     if node.kind == "reduce":
         return first if node.attr[0] in ("max", "min") or (node.attr[0], first) == ("sum", 0) else None

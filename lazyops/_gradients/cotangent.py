@@ -20,6 +20,8 @@ class Cotangent:
     factors: tuple[Node, ...]
     # If set, the cotangent is zero wherever this is false, which is expected nearly everywhere.
     support: Node | None = None
+    # If set, flags from a block mask. The cotangent is zero where they are false, even if a factor is NaN.
+    within: Node | None = None
 
     @staticmethod
     def of(value: Node, shape: Shape | None = None) -> Cotangent:
@@ -35,19 +37,33 @@ class Cotangent:
 
     def product(self) -> Node:
         """It broadcasts to the shape."""
-        return _product(self.factors)
+        return _inside(self.within, _product(self.factors))
 
     def dense(self) -> Node:
         return views.broadcast_to(self.product(), self.shape)
 
     def through(self, function: Callable[[Node], Node]) -> Cotangent:
         """`function` is elementwise, and keeps zeros."""
-        return replace(Cotangent.of(function(self.product()), self.shape), support=self.support)
+        result = Cotangent.of(function(_product(self.factors)), self.shape)
+        return replace(result, support=self.support, within=self.within)
+
+    def confined(self, mask: Node) -> Cotangent:
+        mask = views.with_rank(mask, len(self.shape))
+        return replace(self, within=mask if self.within is None else apply("and", self.within, mask))
+
+    def _unconfined(self) -> Cotangent:
+        return (
+            self
+            if self.within is None
+            else replace(Cotangent.of(self.product(), self.shape), support=self.support)
+        )
 
     def masked(self, condition: Node) -> Cotangent:
         return self.through(lambda value: where(condition, value, 0))
 
     def plus(self, other: Cotangent) -> Cotangent:
+        if self.within is not other.within:
+            return self._unconfined().plus(other._unconfined())
         ours, theirs = set(self.factors), set(other.factors)
         if ours == theirs:  # as from x * x
             return replace(self.times(leaves.constant(2, self.dtype)), support=None)
@@ -55,7 +71,7 @@ class Cotangent:
         rests = [
             [each for each in side.factors if each not in ours & theirs] or one for side in (self, other)
         ]
-        common = Cotangent(self.shape, self.dtype, tuple(each for each in self.factors if each in theirs))
+        common = replace(self, factors=tuple(each for each in self.factors if each in theirs), support=None)
         total = common.times(apply("add", *map(_product, rests)))
         if self.support is None or other.support is None:
             return total
@@ -67,8 +83,8 @@ class Cotangent:
         def moved(value: Node) -> Node:
             return view(value) if value.shape else value
 
-        support = None if self.support is None else moved(self.support)
-        return Cotangent(tuple(shape), self.dtype, (), support).times(*map(moved, self.factors))
+        support, within = (None if each is None else moved(each) for each in (self.support, self.within))
+        return Cotangent(tuple(shape), self.dtype, (), support, within).times(*map(moved, self.factors))
 
     def spread(self, axes: Sequence[int], shape: Shape) -> Cotangent:
         """Repeated along new axes."""
@@ -94,14 +110,26 @@ class Cotangent:
         def varies(value: Node) -> bool:
             return bool(value.shape) and value.shape[axis] > 1
 
-        needed = self.support
-        if needed is not None and varies(needed):
-            needed = views.unsqueeze(reductions.quantified("any", needed, [axis]), axis)
+        def anywhere(flags: Node | None) -> Node | None:
+            if flags is None or not varies(flags):
+                return flags
+            return views.unsqueeze(reductions.quantified("any", flags, [axis]), axis)
+
+        needed, within = anywhere(self.support), anywhere(self.within)
         shape = (*self.shape[:axis], 1, *self.shape[axis + 1 :])
-        outside = Cotangent(shape, self.dtype, tuple(f for f in self.factors if not varies(f)), needed)
-        if len(outside.factors) == len(self.factors):
+        outside = Cotangent(
+            shape, self.dtype, tuple(f for f in self.factors if not varies(f)), needed, within
+        )
+        if len(outside.factors) == len(self.factors) and within is self.within:
             return outside.times(leaves.size(self.shape[axis], self.dtype))
-        return outside.times(summed_where(_product(list(filter(varies, self.factors))), axis, needed))
+        terms = _product(list(filter(varies, self.factors)) or [leaves.constant(1, self.dtype)])
+        return outside.times(
+            summed_where(terms if within is self.within else _inside(self.within, terms), axis, needed)
+        )
+
+
+def _inside(mask: Node | None, value: Node) -> Node:
+    return value if mask is None else where(mask, value, leaves.constant(0, value.dtype))
 
 
 def summed_where(terms: Node, axis: int, needed: Node | None) -> Node:

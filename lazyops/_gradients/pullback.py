@@ -13,7 +13,7 @@ import torch
 from lazyops._codegen import dtypes
 from lazyops._codegen.combiners import Combiner
 from lazyops._codegen.formula import SHORT_AXIS
-from lazyops._gradients import pushdown, scans, ties, transposes
+from lazyops._gradients import masks, pushdown, scans, ties, transposes
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._gradients.slopes import Slope, slopes_of
 from lazyops._graph import Node, combiners, gathers, leaves, reductions, shaping, views, walk
@@ -226,12 +226,16 @@ def _of_map(node: Node) -> list[Edge]:
         source = node.operands[0]
         dtype = dtypes.computed_in(source.dtype)
         return [(source, lambda g: g if g.dtype is dtype else g.through(lambda value: cast(value, dtype)))]
-    pairs = zip(node.operands, slopes_of(node), strict=True)
-    return [(x, None if slope is None else functools.partial(_along, slope, x)) for x, slope in pairs]
+    pairs = enumerate(zip(node.operands, slopes_of(node), strict=True))
+    return [
+        (x, None if slope is None else functools.partial(_along, slope, node, k)) for k, (x, slope) in pairs
+    ]
 
 
-def _along(slope: Slope, operand: Node, gradient: Cotangent) -> Cotangent:
+def _along(slope: Slope, node: Node, operand: int, gradient: Cotangent) -> Cotangent:
     assert slope is not None
+    if (mask := masks.around(node, operand)) is not None:
+        gradient = gradient.confined(mask)
     if callable(slope):
         gradient = gradient.through(lambda value: slope(Expression._wrap(value))._node)
     else:
@@ -239,7 +243,7 @@ def _along(slope: Slope, operand: Node, gradient: Cotangent) -> Cotangent:
             x._node if isinstance(x, Expression) else leaves.constant(x, gradient.dtype) for x in slope
         )
         gradient = gradient.times(*factors)
-    return gradient.reduced_to(operand.shape)
+    return gradient.reduced_to(node.operands[operand].shape)
 
 
 def _of_operand(

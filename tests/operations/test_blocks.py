@@ -170,6 +170,36 @@ def test_what_is_left_out_cannot_spoil_a_gradient(target):
     assert_accurate(*torch.autograd.grad(energy, x), *torch.autograd.grad(expected, exact), torch.float32)
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda m, d, a: d.sqrt().where(m, INF).min(1),
+        lambda m, d, a: d.sqrt().masked_fill(m == 0, INF).amin(1),
+        lambda m, d, a: (d * a).masked_fill(~m, INF).topk(7, 1, largest=False).values,
+        lambda m, d, a: (a * (-d).exp()).where(m & (d < 9), 0).sum(1),
+        lambda m, d, a: ((-d).exp() * m * a).sum(1),
+        lambda m, d, a: (-d / a).where(m, -INF).logsumexp(1),
+        lambda m, d, a: (-d).where(m, -INF).softmax(1) @ torch.arange(40.0),
+    ],
+    ids=["min", "amin", "topk", "factor", "times mask", "logsumexp", "softmax"],
+)
+def test_nan_in_empty_rows_and_columns_reaches_no_gradient(target, formula):
+    """Rows from 20 on and the first five columns meet nothing, and the rows from 10 on meet five columns."""
+    mask, _ = masks([0, 10, 20, 30], [0, 5, 10, 40], [[0, 1, 1], [0, 1, 0], [0, 0, 0]])
+    clean = torch.randn(30, 2), torch.randn(40, 2), torch.rand(30, 1) + 1
+    x, y, a = (each.clone() for each in clean)
+    x[20:] = y[:5] = a[20:] = math.nan
+
+    def gradients(*tensors):
+        x, y, a = leaves = [each.requires_grad_() for each in tensors]
+        result = formula(mask, distances(LazyTensor(x), LazyTensor(y)), LazyTensor(a))
+        return torch.autograd.grad(result, leaves, torch.ones_like(result), materialize_grads=True)
+
+    actual = gradients(x, y, a)
+    torch.testing.assert_close(actual, gradients(*clean))
+    assert actual[0][:20].all() and not actual[0][20:].any() and not actual[1][:5].any()
+
+
 @pytest.mark.parametrize("name", [name for name in FORMULAS if name != "amax"])
 def test_no_loop_visits_every_pair(programs, name):
     mask = lazyops.block_mask(torch.arange(0, 100_001, 100))
