@@ -19,6 +19,10 @@ class DivisionByZeroError(ZeroDivisionError, RuntimeError):
     """torch raises a RuntimeError for the same mistake."""
 
 
+class OutOfRangeError(IndexError, RuntimeError):
+    """torch raises either, depending on the operation."""
+
+
 @dataclass(frozen=True)
 class IndexCheck:
     source_shape: tuple[int, ...]
@@ -28,7 +32,7 @@ class IndexCheck:
     def verify(self, found: Iterator[int]) -> None:
         smallest, largest, size = next(found), next(found), self.source_shape[self.axis]
         if largest >= size or smallest < (-size if self.wraps else 0):
-            raise IndexError(
+            raise OutOfRangeError(
                 f"index {largest if largest >= size else smallest} is out of range for dimension "
                 f"{self.axis} with size {size}, in a tensor of shape {self.source_shape}"
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -95,6 +96,20 @@ class LazyTensor(Scannable):
 
     def __repr__(self) -> str:
         return inspection.summary(self._node)
+
+
+def _name_methods() -> None:
+    """So that errors and `help` show `LazyTensor.exp`, and not a base or the closure that made it."""
+    for base in LazyTensor.__mro__[1:-1]:
+        for name, member in vars(base).items():
+            if not inspect.isfunction(member):
+                continue
+            if member.__name__ == "method":
+                member.__name__, member.__doc__ = name, f"As `torch.Tensor.{name}`, but lazy."
+            member.__qualname__ = inspect.unwrap(member).__qualname__ = f"LazyTensor.{member.__name__}"
+
+
+_name_methods()
 
 
 def arange(n: int, *, dtype: torch.dtype = torch.int64, device: Any = None) -> LazyTensor:

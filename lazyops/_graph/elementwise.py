@@ -118,9 +118,10 @@ def _converted(op: str, operands: Sequence[Operand], dtype: torch.dtype) -> list
 
 
 def _require_in_range(number: float, dtype: torch.dtype) -> None:
-    """As in torch, unsigned dtypes take negative numbers, which wrap."""
+    """As in torch, unsigned dtypes take negative integers, which wrap."""
     limits = torch.iinfo(dtype)
-    if not (limits.min or -limits.max) <= number <= limits.max:
+    lowest = limits.min if isinstance(number, float) else limits.min or -limits.max
+    if not lowest <= number <= limits.max:
         raise DTypeError(f"{number} cannot be converted to {dtype} without overflow")
 
 

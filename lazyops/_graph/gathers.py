@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
+from lazyops._codegen.bounds import OutOfRangeError
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._graph import CPU, Node, Shape, shaping, views
 from lazyops._graph.shapes import axis_of, broadcast
@@ -24,7 +25,7 @@ def pick(source: Node, shape: Shape, sources: Mapping[int, int | Node], mode: st
     targets = [sources[axis] for axis in range(len(source.shape))]
     for axis, target in enumerate(targets):
         if isinstance(target, Node) and source.shape[axis] == 0 and 0 not in shape:
-            raise IndexError(
+            raise OutOfRangeError(
                 f"dimension {axis} of shape {source.shape} is empty, so every index is out of range"
             )
     indices = [target for target in targets if isinstance(target, Node)]
@@ -124,6 +125,8 @@ def index_select(source: Node, dim: int, index: Node) -> Node:
             f"index_select: the index must be a vector, but is {index.shape} (input {source.shape})"
         )
     if not source.shape:
+        if index.numel != 1:
+            raise ShapeError(f"index_select: an input of shape () takes one index, but got {index.shape}")
         return views.squeeze(gather(source, 0, index), None)
     return by_indices(source, {axis: index if index.shape else views.unsqueeze(index, 0)}, mode="strict")
 

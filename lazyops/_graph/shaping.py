@@ -46,8 +46,7 @@ def cat(pieces: Sequence[Node], dim: int) -> Node:
         raise ShapeError("cat: there are no tensors to join")
     dtype = functools.reduce(torch.promote_types, [piece.dtype for piece in pieces])
     # As in torch, an empty vector joins any shape.
-    pieces = [piece for piece in pieces if piece.shape != (0,)] or pieces[:1]
-    shapes = [piece.shape for piece in pieces]
+    shapes = [piece.shape for piece in pieces if piece.shape != (0,)] or [(0,)]
     axis = axis_of("cat", dim, shapes[0])
     outside = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
     if len(outside) > 1 or not shapes[0]:
@@ -55,6 +54,8 @@ def cat(pieces: Sequence[Node], dim: int) -> Node:
             f"cat: shapes {' and '.join(map(str, shapes))} must have dim {dim}, and differ nowhere else"
         )
     shape = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+    empty = (*shape[:axis], 0, *shape[axis + 1 :])
+    pieces = [reshape(piece, empty) if piece.shape == (0,) else piece for piece in pieces]
     return Node("cat", axis, shape, dtype, tuple(elementwise.cast(piece, dtype) for piece in pieces))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from lazyops._codegen.ir import COMPARISONS
+from lazyops._errors import DTypeError
 from lazyops._graph import Node, device_of, elementwise, leaves
 from lazyops._graph.elementwise import Operand, apply, truth
 from lazyops._numpy_inputs import python_number
@@ -39,6 +40,8 @@ def operand_or_none(value: Any) -> Operand | None:
         return value.lazy_node() if isinstance(value, Pending) else leaves.from_tensor(value)
     if isinstance(value, np.ndarray):
         return leaves.from_array(value)
+    if isinstance(value, complex | np.complexfloating):  # or else `==` would compare the objects
+        raise DTypeError(f"a formula cannot hold the complex number {value}")
     number = python_number(value)
     return number if isinstance(number, _NUMBERS) else None
 
@@ -331,14 +334,3 @@ class Expression:
     bfloat16 = _conversion(torch.bfloat16)
     float = _conversion(torch.float32)
     double = _conversion(torch.float64)
-
-
-def _name_methods() -> None:
-    """So that errors and `help` show `exp`, not the closure that made it."""
-    for name, member in vars(Expression).items():
-        if getattr(member, "__name__", None) == "method":
-            member.__name__, member.__qualname__ = name, f"LazyTensor.{name}"
-            member.__doc__ = f"As `torch.Tensor.{name}`, but lazy."
-
-
-_name_methods()

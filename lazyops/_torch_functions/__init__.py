@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from lazyops import _numpy_inputs
@@ -19,7 +21,7 @@ from lazyops._graph import Node, elementwise, leaves
 from lazyops._methods.expression import Expression, operand_of
 from lazyops._methods.reductions import ValuesAndIndices
 from lazyops._methods.scans import Scannable
-from lazyops._torch_functions import contractions, general, neural
+from lazyops._torch_functions import contractions, general, neural, refusals
 
 SPELLINGS: dict[str, Callable[..., Any]] = {
     **general.LAZY,
@@ -75,13 +77,24 @@ def is_known(name: str) -> bool:
 
 
 def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) -> Any:
-    """Every tensor among the arguments is lazy already."""
+    """Every tensor among the arguments is lazy already. `lazy` is for a fused function."""
     if kwargs:
         kwargs = {_numpy_inputs.KEYWORDS.get(key, key): value for key, value in kwargs.items()}
         if kwargs.pop("out", None) is not None or kwargs.pop("inplace", False):
             raise Unsupported("a lazy value cannot be written to memory")
         if not args and (first := next((key for key in _FIRST_ARGUMENTS if key in kwargs), None)):
             args = [kwargs.pop(first)]
+    try:
+        if lazy and (check := refusals.ALWAYS.get(name) or (kwargs and refusals.WITH_KEYWORDS.get(name))):
+            check(args, kwargs)
+        return _built(name, args, kwargs, lazy)
+    except AttributeError as error:
+        if not isinstance(error.obj, numbers.Number | np.ndarray | str | None) or error.name is None:
+            raise
+        raise Unsupported(f"it needs a tensor in place of {error.obj!r}") from None
+
+
+def _built(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) -> Any:
     if name in SPELLINGS:
         result = SPELLINGS[name](*args, **kwargs)
         return result if lazy or not _reduces(name, args, kwargs) else _evaluated(result)
@@ -89,9 +102,12 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) 
     if method is None:
         raise Unsupported("the compiler lacks it")
     receiver, *rest = args
-    if not isinstance(receiver, Expression):
-        receiver = _number_beside(receiver, rest[0] if rest else next(iter(kwargs.values())))
-    return method(receiver, *rest, **kwargs, lazy=lazy) if takes_lazy else method(receiver, *rest, **kwargs)
+    if not isinstance(receiver, Expression) and not name.startswith("__"):
+        receiver = _number_beside(receiver, rest[0] if rest else next(iter(kwargs.values()), None))
+    result = method(receiver, *rest, **kwargs, lazy=lazy) if takes_lazy else method(receiver, *rest, **kwargs)
+    if result is NotImplemented and lazy:
+        raise Unsupported("its operand is no tensor or number")
+    return result
 
 
 def _reduces(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -102,10 +118,11 @@ def _reduces(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return name in _REDUCING
 
 
-def _number_beside(number: float, other: Expression) -> Expression:
+def _number_beside(number: float, other: Any) -> Expression:
     """As in torch.pow(2, lazy)."""
     value = operand_of(number)
-    assert not isinstance(value, Node)
+    if isinstance(value, Node) or not isinstance(other, Expression):
+        raise Unsupported("it has no tensor to work on")
     dtype = elementwise.result_dtype([value, other._node])
     # An integer keeps its width until the op has promoted it: div(300, uint8) is no div(44, uint8).
     stays_wide = type(value) is int and not dtype.is_floating_point and other.ndim

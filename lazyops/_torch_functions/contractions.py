@@ -44,6 +44,16 @@ def _parsed(equation: str, shapes: Sequence[tuple[int, ...]]) -> tuple[list[list
     return inputs, output
 
 
+def sums_products(equation: str, a: Lazy, b: Lazy) -> bool:
+    """Whether torch makes a matrix product of it."""
+    inputs, output = _parsed(equation, [a.shape, b.shape])
+    first, second = (
+        {label for label, size in zip(labels, x.shape, strict=True) if size != 1}
+        for labels, x in zip(inputs, (a, b), strict=True)
+    )
+    return bool((first & second) - set(output))
+
+
 def _einsum(equation: Any, *operands: Any) -> Lazy:
     if not isinstance(equation, str):
         raise Unsupported("only the form with an equation is lazy")
@@ -108,7 +118,8 @@ def _added_to(product: Callable[..., Lazy], names: tuple[str, str]) -> Callable[
             raise Unsupported(f"only {', '.join(names)}, beta and alpha are lazy")
         x, result = promoted(x, product(*args, *map(kwargs.get, names[len(args) :])), factors=[beta, alpha])
         result = result * alpha
-        return result if beta == 0 else result + x.expand(result.shape) * beta
+        x = x.expand(result.shape)
+        return result if beta == 0 else result + x * beta
 
     return total
 
@@ -129,6 +140,12 @@ def _inner(a: Lazy, other: Lazy) -> Lazy:
     return a[(..., *[None] * other.ndim, slice(None))].matmul(other.unsqueeze(-1), lazy=True)[..., 0, 0]
 
 
+def _vecdot(x: Lazy, y: Lazy, *, dim: int = -1) -> Lazy:
+    if x.ndim == y.ndim == 1 and x.shape != y.shape:  # torch broadcasts all but two vectors
+        raise ShapeError(f"vecdot: shapes {tuple(x.shape)} and {tuple(y.shape)} differ")
+    return (x * y).sum(dim, lazy=True)
+
+
 _MM, _BMM, _MV = _product_of("mm", (2, 2)), _product_of("bmm", (3, 3)), _product_of("mv", (2, 1))
 
 LAZY: dict[str, Callable[..., Any]] = {"outer": _outer, "ger": _outer}
@@ -142,7 +159,7 @@ REDUCING: dict[str, Callable[..., Any]] = {
     "baddbmm": _added_to(_BMM, ("batch1", "batch2")),
     "addmv": _added_to(_MV, ("mat", "vec")),
     "inner": _inner,
-    "linalg_vecdot": lambda x, y, *, dim=-1: (x * y).sum(dim, lazy=True),
+    "linalg_vecdot": _vecdot,
     "__matmul__": lambda a, b: a.matmul(b, lazy=True),
     "__rmatmul__": lambda b, a: a.matmul(b, lazy=True),
 }

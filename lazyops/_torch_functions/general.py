@@ -33,7 +33,9 @@ def positions(like: Lazy, length: int) -> Lazy:
 def promoted(*values: Any, factors: Sequence[Any] = ()) -> list[Any]:
     """In their common dtype, so that no step of a composite op works in a narrower one or changes it."""
     dtype = elementwise.result_dtype([operand_of(value) for value in values])
-    if not dtype.is_floating_point and any(isinstance(factor, float) for factor in factors):
+    if not dtype.is_floating_point and any(
+        elementwise.result_dtype([operand_of(factor)]).is_floating_point for factor in factors
+    ):
         raise Unsupported("integers need integer factors")
     return [value.to(dtype) if isinstance(value, Expression) else value for value in values]
 
@@ -121,7 +123,7 @@ def _diag_embed(x: Lazy, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Laz
     return upper.movedim((-2, -1), (dim1, dim2) if offset >= 0 else (dim2, dim1))
 
 
-def _broadcast_tensors(*tensors: Lazy) -> tuple[Lazy, ...]:
+def broadcast_tensors(*tensors: Lazy) -> tuple[Lazy, ...]:
     shape = broadcast("broadcast_tensors", [each._node.shape for each in tensors])
     return tuple(each.expand(shape) for each in tensors)
 
@@ -138,7 +140,7 @@ def _meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Lazy, ...]:
         x._wrap(views.place(x._node, [axis][: x.ndim], len(axes)))
         for x, axis in zip(vectors, axes, strict=True)
     )
-    return _broadcast_tensors(*placed)
+    return broadcast_tensors(*placed)
 
 
 def _ignoring_nan(wins: Callable[[Lazy, Lazy], Lazy], extreme: str, a: Lazy, other: Lazy) -> Lazy:
@@ -151,6 +153,8 @@ def _ignoring_nan(wins: Callable[[Lazy, Lazy], Lazy], extreme: str, a: Lazy, oth
 def _isclose(a: Lazy, other: Lazy, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Lazy:
     if not a.dtype.is_floating_point or a.dtype is not other.dtype:
         raise Unsupported("it needs floats of one dtype")
+    if rtol < 0 or atol < 0:
+        raise Unsupported("its tolerances must not be negative")
     gap = (a - other).abs()
     close = (a == other) | (gap.isfinite() & (gap <= atol + (rtol * other).abs()))
     return close | (a.isnan() & other.isnan()) if equal_nan else close
@@ -158,6 +162,8 @@ def _isclose(a: Lazy, other: Lazy, rtol: float = 1e-5, atol: float = 1e-8, equal
 
 def _lerp(start: Lazy, end: Lazy, weight: Any) -> Lazy:
     """From the nearer end, so that both ends are exact."""
+    if isinstance(weight, Expression) and not weight.dtype.is_floating_point:
+        weight = weight.to(elementwise.result_dtype([start._node, weight._node]))
     near_start = (
         start._wrap(leaves.constant(abs(weight) < 0.5, torch.bool))
         if isinstance(weight, int | float)
@@ -188,7 +194,9 @@ def _sinc(x: Lazy) -> Lazy:
 
 
 def _logit(x: Lazy, eps: float | None = None) -> Lazy:
-    x = _as_float(x) if eps is None else _as_float(x).clamp(eps, 1 - eps)
+    if eps is not None and eps > 0.5:
+        raise Unsupported("its eps leaves no interval")
+    x = _as_float(x) if eps is None or eps < 0 else _as_float(x).clamp(eps, 1 - eps)
     return (x / (1 - x)).log()
 
 
@@ -262,7 +270,7 @@ LAZY: dict[str, Callable[..., Any]] = {
     "roll": _roll,
     "diag": _diag,
     "diag_embed": _diag_embed,
-    "broadcast_tensors": _broadcast_tensors,
+    "broadcast_tensors": broadcast_tensors,
     "meshgrid": _meshgrid,
     "ravel": Reducible.flatten,
     "rsub": _rsub,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from lazyops._errors import ShapeError, Unsupported
 from lazyops._graph import gathers, leaves
 from lazyops._graph.shapes import axis_of
-from lazyops._torch_functions.general import Lazy, positions, promoted
+from lazyops._torch_functions.general import Lazy, broadcast_tensors, positions, promoted
 
 
 def _softmax(logarithm: bool, negated: bool = False) -> Callable[..., Lazy]:
@@ -38,6 +39,8 @@ def _gelu(x: Lazy, approximate: str = "none") -> Lazy:
 
 
 def _dropout(x: Lazy, p: float = 0.5, training: bool = True) -> Lazy:
+    if not 0 <= p <= 1 or not isinstance(training, bool):
+        raise Unsupported("it needs a probability, and a bool for training")
     if training and p:
         raise Unsupported("random numbers are not lazy")
     return x
@@ -133,7 +136,12 @@ def _require_defaults(options: dict[str, Any]) -> None:
 def _distance_loss(of_difference: Callable[[Lazy], Lazy]) -> Callable[..., Lazy]:
     def loss(x: Lazy, target: Lazy, reduction: str = "mean", **options: Any) -> Lazy:
         _require_defaults(options)
-        return _reduced_loss(of_difference(x - target), reduction)
+        if x.dtype is not target.dtype:  # torch broadcasts before it promotes
+            x, target = broadcast_tensors(x, target)
+        losses = of_difference(x - target)
+        if reduction == "mean" and not losses.dtype.is_floating_point:
+            raise Unsupported("a mean needs floats")
+        return _reduced_loss(losses, reduction)
 
     return loss
 
@@ -147,7 +155,7 @@ def _nll_loss(
         raise ShapeError(
             f"targets of shape {tuple(target.shape)} do not label scores of shape {tuple(x.shape)}"
         )
-    counts = target != ignore_index
+    counts = target != operator.index(ignore_index)
     losses = (-x.gather(axis, target.where(counts, 0).unsqueeze(axis)).squeeze(axis)).where(counts, 0)
     return _reduced_loss(losses, reduction, counts.sum(lazy=True))
 
@@ -159,6 +167,8 @@ def _cross_entropy(
     if not target.dtype.is_floating_point:
         return _nll_loss(x.log_softmax(axis), target, ignore_index, reduction, **options)
     _require_defaults(options)
+    if target.shape != x.shape or ignore_index >= 0:
+        raise Unsupported("probabilities need the shape of the scores, and no ignore_index")
     return _reduced_loss(-(x.log_softmax(axis) * target).sum(axis, lazy=True), reduction)
 
 
