@@ -74,6 +74,8 @@ def _arange(*bounds: Any, dtype: torch.dtype | None = None, **options: Any) -> N
     start, end, step = (_number(given.get(name)) for name in ("start", "end", "step"))
     is_integer = all(isinstance(each, int) for each in (start, end, step))
     dtype = dtype or (torch.int64 if is_integer else torch.get_default_dtype())
+    if dtype is torch.bool:
+        raise Unsupported("a range needs numbers")
     if not step or not 0 <= (end - start) / step < math.inf or not (is_integer or dtype.is_floating_point):
         raise Unsupported("its bounds do not give a range")
     node = leaves.iota(len(range(start, end, step)) if is_integer else math.ceil((end - start) / step))
