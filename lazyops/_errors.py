@@ -18,7 +18,7 @@ class ShapeError(ValueError, RuntimeError):
     """The operands' shapes do not suit the operation."""
 
 
-class DTypeError(TypeError, RuntimeError):
+class DTypeError(TypeError, NotImplementedError):
     """An operand's dtype does not suit the operation."""
 
 

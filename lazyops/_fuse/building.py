@@ -35,6 +35,7 @@ MAX_WRITES_TO_DECLARED = 4
 MAX_WRITES_TO_PAIRWISE = 64
 
 _DATA = (Tensor, np.ndarray, np.generic)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def as_formula(values: Values, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -68,9 +69,18 @@ def as_formula(values: Values, name: str, function: Callable[..., Any], args: An
     try:
         return build(args, kwargs)
     except (TypeError, DeviceError):
+        if _has_complex(args, kwargs):
+            raise Unsupported("the compiler lacks complex numbers") from None
         # A tensor with no dimensions may stand for a number, or be on the CPU.
         rest, keywords = mapped((args[1:], kwargs), Tensor, functools.partial(_as_number, values))
         return build((*args[:1], *rest), keywords)
+
+
+def _has_complex(*arguments: Any) -> bool:
+    found: list[Any] = []
+    mapped(arguments, (*_DATA, complex, torch.dtype), found.append, rebuilds=False)
+    dtypes = (torch_dtype(getattr(each, "dtype", each)) for each in found)
+    return any(isinstance(each, complex) or getattr(each, "is_complex", False) for each in dtypes)
 
 
 def _positions(values: Values, flags: Tensor, as_tuple: bool) -> Any:
@@ -89,7 +99,7 @@ def _as_number(values: Values, value: Tensor) -> Any:
     if value.ndim:
         return value
     stored = values.read(value, "item", "it is a number")
-    return stored if stored.is_floating_point() else stored.item()
+    return stored.item() if stored.dtype in _INTEGERS else stored
 
 
 def _subscript(values: Values, key: Any, reads_masks: bool = True) -> tuple[Any, ...]:

@@ -104,6 +104,8 @@ class Deferred(torch.Tensor, Pending):
 
 
 _FIELDS = frozenset(Deferred.__annotations__)
+# Python's and torch's own errors name an operand's class, which to the user is this.
+Deferred.__name__ = "Tensor"
 
 
 def _handler_among(*arguments: Any) -> Handler:

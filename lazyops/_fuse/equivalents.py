@@ -12,7 +12,7 @@ from torch import Tensor
 from lazyops._fuse import layouts, routes
 from lazyops._graph import CPU, Node, device_of
 from lazyops._graph.derived import Strides
-from lazyops._numpy_inputs import python_number
+from lazyops._numpy_inputs import python_number, tensor_of
 
 
 def call_of(
@@ -48,7 +48,9 @@ def _takes_products(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = 
 
 def _any_index(item: Any) -> Any:
     """One of the same kind, which also suits a miniature."""
-    if isinstance(item, list | np.ndarray):
+    if isinstance(item, np.ndarray):
+        return tensor_of(item)
+    if isinstance(item, list):
         return torch.as_tensor(item, device=CPU)
     return slice(None) if isinstance(item, slice) else 0 if type(python_number(item)) is int else item
 

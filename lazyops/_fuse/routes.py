@@ -48,6 +48,12 @@ CONVERSIONS = {
     "__pos__",
 }  # fmt: skip
 
+# A TypeError from one of these is lost, as torch takes it to mean that Python should try the other operand.
+OPERATORS = {
+    "add", "sub", "mul", "div", "floor_divide", "remainder", "pow", "matmul", "eq", "ne", "lt", "le", "gt",
+    "ge", "bitwise_and", "bitwise_or", "bitwise_xor",
+}  # fmt: skip
+
 MAX_JOINED_PIECES = 8
 MAX_REPEATED_VIEWS = 64
 # A layer's outputs are features, not pairs, up to this many.
@@ -119,4 +125,7 @@ def is_better_in_torch(
     if name == "__getitem__":
         has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
         return has_mask and not has_pairs(args)
+    if name in ("norm", "linalg_norm", "linalg_vector_norm"):  # a count, to which torch gives no gradient
+        order = args[1] if args[1:] else kwargs.get("p", kwargs.get("ord"))
+        return isinstance(order, int | float) and not order and not has_pairs((args, kwargs))
     return name == "to" and not args[0].ndim

@@ -31,6 +31,7 @@ from lazyops._fuse.values import Values
 from lazyops._graph import Node
 from lazyops._linalg.exponential import matrix_exp
 from lazyops._methods.expression import Expression
+from lazyops._methods.scans import Scannable
 
 # What building a formula raises for arguments that it does not take. torch may take them, or else has its own
 # error for them.
@@ -187,11 +188,15 @@ class Trace(TorchFunctionMode):
                 result = building.as_formula(self.values, name, function, args, kwargs)
         except _REFUSALS as refusal:
             if isinstance(refusal, _MISTAKES) and self.values.has_pairs((args, kwargs)):
+                if isinstance(refusal, TypeError) and (
+                    name[:2] == "__" or name.rstrip("_") in routes.OPERATORS
+                ):
+                    raise unsupported(str(refusal)) from None
                 raise
             reason = (
                 str(refusal)
                 if isinstance(refusal, Unsupported)
-                else f"it refuses these arguments ({refusal})"
+                else f"it refuses these arguments ({refusal})".replace(Scannable.__name__, "Tensor")
             )
         else:
             if name in attempts.MAY_RAISE:

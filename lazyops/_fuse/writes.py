@@ -90,7 +90,8 @@ def contents_after(name: str, target: Lazy, args: Sequence[Any], kwargs: Mapping
         plain = _IN_PLACE_OPERATORS.get(name) or name.removesuffix("_")
         keywords = {key: value for key, value in kwargs.items() if key != "inplace"}
         result = _torch_functions.call(plain, [target, *args], keywords, lazy=True)
-        if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
+        fits = torch.can_cast(result.dtype, target.dtype) and keywords.get("dtype") in (None, target.dtype)
+        if result.shape != target.shape or not fits:
             raise ShapeError(
                 f"{name}: the result, {describe([result._node])}, does not fit {describe([target._node])}"
             )

@@ -138,7 +138,9 @@ def apply(op: str, *operands: Operand) -> Node:
     dtype = result_dtype(operands)
     if dtype.is_floating_point:
         if op in NO_FLOATS:
-            raise DTypeError(f"bitwise {op} needs integers or bools, but got {describe(operands)}")
+            raise DTypeError(
+                f"bitwise {op.removeprefix('bitwise_')} needs integers or bools, but got {describe(operands)}"
+            )
     elif op in TO_FLOAT:
         dtype = torch.get_default_dtype()
     elif dtype is torch.bool and op in NO_BOOLS:

@@ -45,7 +45,7 @@ def axis_of(operation: str, dim: Any, shape: Shape, extra: int = 0) -> int:
     if type(dim) is int and -rank <= dim < rank:
         return dim % rank
     if isinstance(dim, bool) or not hasattr(dim, "__index__"):
-        raise TypeError(f"{operation}: dim must be an int, not {dim!r} (shape {shape})")
+        raise TypeError(f"{operation}: dim must be an int, not {type(dim).__name__} (shape {shape})")
     dim = operator.index(dim)
     if not -rank <= dim < rank:
         raise IndexError(

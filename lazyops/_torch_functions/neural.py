@@ -133,11 +133,12 @@ def _require_defaults(options: dict[str, Any]) -> None:
         raise Unsupported(f"{given[0]} is not lazy")
 
 
-def _distance_loss(of_difference: Callable[[Lazy], Lazy]) -> Callable[..., Lazy]:
+def _distance_loss(of_difference: Callable[[Lazy], Lazy], promotes: bool) -> Callable[..., Lazy]:
     def loss(x: Lazy, target: Lazy, reduction: str = "mean", **options: Any) -> Lazy:
         _require_defaults(options)
         if x.dtype is not target.dtype:  # torch broadcasts before it promotes
             x, target = broadcast_tensors(x, target)
+            x, target = promoted(x, target) if promotes else (x, target)
         losses = of_difference(x - target)
         if reduction == "mean" and not losses.dtype.is_floating_point:
             raise Unsupported("a mean needs floats")
@@ -167,8 +168,10 @@ def _cross_entropy(
     if not target.dtype.is_floating_point:
         return _nll_loss(x.log_softmax(axis), target, ignore_index, reduction, **options)
     _require_defaults(options)
-    if target.shape != x.shape or ignore_index >= 0:
-        raise Unsupported("probabilities need the shape of the scores, and no ignore_index")
+    if target.shape != x.shape:
+        raise ShapeError(f"probabilities of shape {tuple(target.shape)} do not suit scores {tuple(x.shape)}")
+    if ignore_index >= 0:
+        raise Unsupported("probabilities take no ignore_index")
     return _reduced_loss(-(x.log_softmax(axis) * target).sum(axis, lazy=True), reduction)
 
 
@@ -191,8 +194,8 @@ REDUCING: dict[str, Callable[..., Any]] = {
     "pairwise_distance": _pairwise_distance,
     "nn.linear": _linear,
     "nn.scaled_dot_product_attention": _attention,
-    "nn.mse_loss": _distance_loss(lambda difference: difference**2),
-    "nn.l1_loss": _distance_loss(abs),
+    "nn.mse_loss": _distance_loss(lambda difference: difference**2, promotes=True),
+    "nn.l1_loss": _distance_loss(abs, promotes=False),
     "nn.nll_loss": _nll_loss,
     "nn.cross_entropy": _cross_entropy,
 }
