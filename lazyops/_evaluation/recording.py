@@ -25,6 +25,9 @@ class Tape(Hashable, Protocol):
     def held(self, outputs: tuple[int, ...]) -> Collection[int]:
         """The inputs that the backward pass of these outputs holds by reference."""
 
+    def operation(self, output: int) -> Hashable:
+        """It is equal for the results of one operation that saves tensors."""
+
     def gradient_strides(self, given: tuple[tuple[int, Strides], ...]) -> Mapping[int, Strides]:
         """Those of the inputs' gradients, from those of the outputs'."""
 
@@ -72,7 +75,9 @@ def recording_of(
             active.add(node)
     splits = is_reverse_only and not dense.is_derivative
     parts, copied = [], set[int]()
-    for outputs in _groups(graph.outputs, active) if splits else [tuple(range(len(graph.outputs)))]:
+    for outputs in (
+        _groups(graph.outputs, active, dense.tape) if splits else [tuple(range(len(graph.outputs)))]
+    ):
         roots = [graph.outputs[each] for each in outputs]
         path = _path(roots, active)
         own = tuple(leaf in path for leaf in graph.inputs) if is_reverse_only else wanted
@@ -93,7 +98,7 @@ def _path(roots: Sequence[Node], active: Collection[Node]) -> set[Node]:
     return {node for node in reached if node in active}
 
 
-def _groups(outputs: Sequence[Node], active: Collection[Node]) -> list[tuple[int, ...]]:
+def _groups(outputs: Sequence[Node], active: Collection[Node], tape: Tape | None) -> list[tuple[int, ...]]:
     """Outputs share a node if they have the same sources, and torch too would take one backward pass only."""
     groups: list[tuple[set[Node], set[Hashable], list[int]]] = []
     for position, output in enumerate(outputs):
@@ -101,6 +106,8 @@ def _groups(outputs: Sequence[Node], active: Collection[Node]) -> list[tuple[int
             path = _path([output], active)
             sources = {node for node in path if node.kind == "input"}
             saving: set[Hashable] = {_operation(node) for node in path if _saves_tensors(node)}
+            if tape is not None:
+                saving.add(tape.operation(position))
             for others, shared, members in groups:
                 if others == sources and shared & saving:
                     shared &= saving

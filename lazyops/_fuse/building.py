@@ -207,7 +207,8 @@ def _result(values: Values, name: str, function: Callable[..., Any], args: Any, 
             value.base_node = values.contents(value.view_of.base)
         return value
 
-    parts = tuple(map(deferred, itertools.count(), nodes))
+    # The last is made first, so that the first one's gradient arrives first, as in torch's one backward node.
+    parts = tuple([deferred(position, nodes[position]) for position in reversed(range(len(nodes)))][::-1])
     if isinstance(result, Expression):
         return parts[0]
     return getattr(torch.return_types, name)(parts) if isinstance(result, ValuesAndIndices) else parts

@@ -60,7 +60,9 @@ def _frozen(values: Iterable[Any], operands: dict[int, Tensor], is_exact: bool) 
         if kind is int:
             keys.append(value if is_exact or abs(value) <= MAX_RANK else 2)
         elif kind is float:
-            keys.append(value if value in (0, 1) else 2.0)
+            # The order of a norm chooses among formulas.
+            is_special = value in (0, 1, 2, math.inf, -math.inf)
+            keys.append(value if is_special else 0.5 if value < 1 else 1.5 if value < 2 else 2.5)
         elif isinstance(value, Tensor):
             is_new = id(value) not in operands
             operands[id(value)] = value

@@ -50,8 +50,13 @@ CONVERSIONS = {
 
 # A TypeError from one of these is lost, as torch takes it to mean that Python should try the other operand.
 OPERATORS = {
-    "add", "sub", "mul", "div", "floor_divide", "remainder", "pow", "matmul", "eq", "ne", "lt", "le", "gt",
-    "ge", "bitwise_and", "bitwise_or", "bitwise_xor",
+    spelling
+    for name in (
+        "add", "sub", "mul", "div", "truediv", "floordiv", "floor_divide", "mod", "remainder", "pow",
+        "matmul", "and", "or", "xor", "bitwise_and", "bitwise_or", "bitwise_xor", "lshift", "rshift", "eq",
+        "ne", "lt", "le", "gt", "ge",
+    )
+    for spelling in (name, f"{name}_", f"__{name}__", f"__r{name}__", f"__i{name}__")
 }  # fmt: skip
 
 MAX_JOINED_PIECES = 8

@@ -117,6 +117,15 @@ def _under_views(node: Node) -> Node:
     return node
 
 
+def _to_store(node: Node) -> Node:
+    """What is under its views. A cut in the middle of torch's operation would lose the gradient's layout."""
+    lowest, stored = _under_views(node), None
+    while node is not lowest:
+        stored = node if twin_of(node) and node.numel <= lowest.numel else stored
+        node = node.operands[0]
+    return lowest if stored is None or twin_of(lowest) else stored
+
+
 def searches_in(roots: Iterable[Node]) -> set[Hashable]:
     """The searches for the positions of extremes, each known by the node that gives the extremes."""
     found: set[Hashable] = set()
@@ -153,7 +162,7 @@ def _stages(
         return []
     else:
         levels = dict.fromkeys(nodes, 1)
-    kept = set(map(_under_views, (*kept, *roots, *(used_later or ()))))
+    kept = set(map(_to_store, (*kept, *roots, *(used_later or ()))))
     stages = defaultdict(list)
     with_data: set[Node] = set()
     # How many watched values in a row come before each node.

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -99,6 +99,12 @@ class Tape:
                         step.operands[:1] if is_held_view else (step.operands[k] for k in step.call.held)
                     )
         return {slot for slot, place in enumerate(self.inputs) if place is not None and place in held}
+
+    def operation(self, output: int) -> Hashable:
+        place = self.outputs[output]
+        if place is None or (call := (step := self.steps[place]).call) is None or not call.held:
+            return "output", output
+        return call, place + step.position  # its results are adjacent, from the last
 
     @functools.lru_cache(maxsize=MAX_TAPES)  # noqa: B019 (equal tapes share an entry)
     def gradient_strides(self, given: tuple[tuple[int, Strides], ...]) -> Mapping[int, Strides]:

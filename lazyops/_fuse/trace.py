@@ -188,9 +188,7 @@ class Trace(TorchFunctionMode):
                 result = building.as_formula(self.values, name, function, args, kwargs)
         except _REFUSALS as refusal:
             if isinstance(refusal, _MISTAKES) and self.values.has_pairs((args, kwargs)):
-                if isinstance(refusal, TypeError) and (
-                    name[:2] == "__" or name.rstrip("_") in routes.OPERATORS
-                ):
+                if isinstance(refusal, TypeError) and name in routes.OPERATORS:
                     raise unsupported(str(refusal)) from None
                 raise
             reason = (

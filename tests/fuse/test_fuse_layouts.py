@@ -30,6 +30,8 @@ FORMULAS = {
     "channels last": lambda a, b: a.view(2, 8, N // 16, 8).permute(0, 3, 1, 2).relu(),
     "format": lambda a, b: (a * 2).view(2, 8, -1, 8).contiguous(memory_format=torch.channels_last),
     "neighbours": lambda a, b: pairs(a, b).topk(4, largest=False).values[:, 1:],
+    "order 2.5": lambda a, b: torch.cdist(a[:9], b[:9], 2.5, "use_mm_for_euclid_dist"),
+    "order 1.5": lambda a, b: b.norm(1.5, 0) + b.norm(torch.inf, 1, keepdim=True),
     "diagonal": lambda a, b: (a @ b.T).diagonal(),
     "joined": lambda a, b: torch.cat([a * 2, b[:N]], 1),
     "attention": lambda a, b: F.scaled_dot_product_attention(*[a.view(2, -1, 2, 8).transpose(1, 2)] * 3),
@@ -52,6 +54,22 @@ def test_strides_of_results_and_gradients(target, formula):
                 outcome, outcomes[0], rtol=1e-3, atol=1e-3 * max(x.abs().max().item() for x in outcome)
             )
             assert list(map(layout, outcome)) == list(map(layout, outcomes[0]))
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [lambda y: y.kthvalue(2, 1)[:1], lambda y: [y.norm(2, 1, True)], lambda y: torch.var_mean(y, 0)],
+)
+def test_gradient_strides_of_a_reduction_of_another_result(reduce):
+    def formula(x):
+        y = x * 2
+        return y, reduce(y)
+
+    x, strides = torch.randn(5, 4, 3).permute(2, 1, 0).requires_grad_(), []
+    for function in (formula, fuse(formula)):
+        results = function(x)[1]
+        strides.append(torch.autograd.grad(results, x, [torch.ones(y.shape) for y in results])[0].stride())
+    assert strides[0] == strides[1]
 
 
 @pytest.mark.parametrize(
