@@ -116,6 +116,8 @@ class Fold(Expr):
     reduction: ReductionName
     var: Var
     running: bool
+    # A scan's order is not its variable's, which belongs to its reader.
+    in_sequence: bool
 
     @property
     def span(self) -> Span:
@@ -215,8 +217,10 @@ def fold(
     operands: Sequence[Expr],
     span: Span | None = None,
     running: bool = False,
+    in_sequence: bool = False,
 ) -> Fold:
-    return _intern(Fold, operands[0].dtype, (*(span or whole(over)), *operands), reduction, over, running)
+    args = (*(span or whole(over)), *operands)
+    return _intern(Fold, operands[0].dtype, args, reduction, over, running, in_sequence)
 
 
 def part(of: Fold, position: int) -> Part:
@@ -274,6 +278,11 @@ def strictest(roots: Iterable[Expr]) -> Order:
     return max((node.var.order for node in walk(roots) if isinstance(node, Fold)), default=Order.FREE)
 
 
+def in_sequence(roots: Iterable[Expr]) -> set[Var]:
+    """The variables whose terms no schedule may regroup."""
+    return {x.var for x in walk(roots) if isinstance(x, Fold) and (x.var.order or x.in_sequence)}
+
+
 def ordered(variables: Iterable[Var]) -> list[Var]:
     return sorted(variables, key=lambda v: (v.level, v.position, v.extent, v.order))
 
@@ -301,7 +310,8 @@ def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
     if isinstance(node, Load):
         return load(node.buffer, args)
     if isinstance(node, Fold):
-        return fold(node.reduction, node.var, args[3:], (args[0], args[1], args[2]), node.running)
+        span = args[0], args[1], args[2]
+        return fold(node.reduction, node.var, args[3:], span, node.running, node.in_sequence)
     if isinstance(node, Part):
         assert isinstance(args[0], Fold)
         return part(args[0], node.position)

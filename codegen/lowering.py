@@ -313,14 +313,14 @@ class _Lowerer:
         name, result = result_of(name)
         reduction, here = REDUCTIONS[name], self._expr(index[axis], position)
         others = _variables(index[:axis] + index[axis + 1 :])
+        is_fixed = position in self.orders
         if step.shape[axis] == 1:
             return result((yield from self._element(step, index, here)))
         if isinstance(here, Var) and self._walks(here, others):
             state = yield from self._element(step, index, here)
-            return result(ir.parts(ir.fold(name, here, state, running=True)))
+            return result(ir.parts(ir.fold(name, here, state, running=True, in_sequence=is_fixed)))
         # Not read in order, so each element is a reduction of its own.
-        needs_order = reduction.is_ordered or reduction.compounds or len(step.operands) > 1
-        needs_order |= position in self.orders
+        needs_order = is_fixed or reduction.is_ordered or reduction.compounds or len(step.operands) > 1
         if here.free or needs_order:
             self.unordered_scans.add(position)
         if _reads_along(step, index):
@@ -331,7 +331,8 @@ class _Lowerer:
         over = self._fresh_var(index, step.shape[axis])
         state = yield from self._element(step, (*index[:axis], Affine.of(over), *index[axis + 1 :]), over)
         if needs_order:
-            return result(reductions.last_of(ir.fold(name, over, state, running=True), here))
+            scan = ir.fold(name, over, state, running=True, in_sequence=is_fixed)
+            return result(reductions.last_of(scan, here))
         reached, nothing = ir.apply("le", over, here), reduction.initial(state)
         prefix = [ir.apply("where", reached, *pair) for pair in zip(state, nothing, strict=True)]
         return result(ir.parts(ir.fold(name, over, prefix)))

@@ -11,7 +11,7 @@ from . import ir, loops
 from .formula import SHORT_AXIS
 from .ir import Apply, Expr, Fold, Load, Order, Part, Var
 from .program import Task
-from .reductions import REDUCTIONS, State, drifts, quick_exp, widened
+from .reductions import REDUCTIONS, State, quick_exp, widened
 
 MAX_UNROLLED_NODES = 1024
 
@@ -31,17 +31,17 @@ def share_winners(task: Task) -> Task:
     return task.computing(ir.replace(task.values, replacements))
 
 
-def widen_compounding_scans(task: Task) -> Task:
-    """And those that are compared, whose order of merging then does not show in a float32 result."""
-    compared = set(filter(drifts, ir.scans_in(exact_values(task))))
+def widen_compounding_scans(task: Task, fast: bool = False) -> Task:
+    """In float64 a float32 scan's order does not show, so it need not run in sequence."""
 
-    def widen(old: Expr, node: Expr) -> Expr:
+    def widen(_: Expr, node: Expr) -> Expr:
         if not isinstance(node, Part):
             return node
         scan = node.fold
-        if not REDUCTIONS[scan.reduction].compounds and old.args[0] not in compared:
+        if not scan.in_sequence and (fast or not REDUCTIONS[scan.reduction].compounds):
             return node
-        wide = ir.fold(scan.reduction, scan.var, widened(scan.operands), scan.span, running=True)
+        in_sequence = scan.in_sequence and any(each.dtype == torch.float64 for each in scan.operands)
+        wide = ir.fold(scan.reduction, scan.var, widened(scan.operands), scan.span, True, in_sequence)
         return ir.cast(ir.part(wide, node.position), node.dtype)
 
     return task.computing(ir.transform(task.values, widen))
@@ -59,7 +59,7 @@ def settle_scanned_exponents(task: Task) -> Task:
         special = ir.apply("maximum", exponent, zero)  # the exponential of an infinity or a NaN
         special = special if ir.is_const(weight, 1) else ir.apply("mul", weight, special)
         state = shift, ir.apply("where", ir.apply("eq", shift, exponent), weight, special)
-        return ir.fold("sumexp_of_finite", node.var, state, node.span, running=True)
+        return ir.fold("sumexp_of_finite", node.var, state, node.span, True, node.in_sequence)
 
     return task.computing(ir.transform(task.values, settle))
 
@@ -273,4 +273,4 @@ def _as_exp2(exponent: Expr, loop: Var) -> Expr:
 def for_compiled_code(task: Task, fast: bool) -> Task:
     task = unroll_short_folds(flatten_inner_sums(share_winners(task)), fuse=True)
     task = settle_scanned_exponents(relax_loop_math(pin_exponents(task)))
-    return task if fast else widen_compounding_scans(task)
+    return widen_compounding_scans(task, fast)

@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
 from .. import ir, loops, ranges, rewrites
 from ..ir import Apply, Expr, Fold, Load, Part, Var
 from ..program import Kernel, Program, Task, sorting_kernel
@@ -75,8 +73,7 @@ def _kernel(task: Task, device_type: str) -> Kernel:
     shapes = {node.free | {node.var} if isinstance(node, Fold) else node.free for node in nodes}
     # The order of these folds' terms must not depend on the other variables.
     fixed = {each: 1 for each in variables if each.order}
-    compared = (x for x in ir.scans_in(rewrites.exact_values(task)) if x.dtype == torch.float64)
-    fixed |= {x.var: min(x.var.extent, COMPARED_SCAN_BLOCK) for x in compared}
+    fixed |= {x.var: min(x.var.extent, COMPARED_SCAN_BLOCK) for x in ir.scans_in(nodes) if x.in_sequence}
     blocks = _blocks(variables, shapes, volume, fixed)
     for loop in loops.outer_loops(task.values):
         if loop.sparsity:

@@ -15,7 +15,7 @@ import torch
 from .. import ir, loops
 from ..ir import Expr, Fold, Load, Var
 from ..program import Kernel, Task, ceil_div, dense_buffer, next_power_of_two, round_up
-from . import access, accuracy, product, shrinking, split, temporaries
+from . import access, accuracy, product, scan, shrinking, split, temporaries
 from .choice import Choice, Resources
 
 WRITE_BLOCK, COUNT_BLOCK = 1024, 4096
@@ -110,6 +110,9 @@ def kernels(
 
 def _choose(task: Task, resources: Resources) -> Choice:
     *rows, over = task.axes
+    if over in ir.in_sequence(task.values):
+        kernel = Kernel("compact", task, scan.rows_in_lanes(task, over), "", warps=1)
+        return Choice(kernel, WARPS_PER_PROCESSOR, min_steps=1)
     inner = loops.outer_loops(task.values)
     if (
         inner

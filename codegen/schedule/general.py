@@ -22,10 +22,11 @@ def choose(task: Task, loop: Loop | None, resources: Resources) -> Choice:
         kernel = Kernel("elementwise", task, blocks, "Elementwise.", warps=4 if blocks else 1)
         return Choice(kernel, warps_per_processor=0, min_steps=1)
     outputs = math.prod(axis.extent for axis in task.axes)
-    is_rare = loop.may_be_skipped and not loop.sparsity and not loop.var.order
+    is_in_sequence = loop.var in ir.in_sequence(loop.folds)
+    is_rare = loop.may_be_skipped and not loop.sparsity and not is_in_sequence
     if is_rare and (blocks := _tile_for_skipping(task, loop)):
         kernel = Kernel("reduce", task, blocks, "General reduction, skipped for most rows.")
-    elif loop.var.order or (
+    elif is_in_sequence or (
         outputs >= 1024 * resources.processors
         and by_traffic(task, loop.var)[0] is not loop.var
         and not loop.may_be_skipped

@@ -184,7 +184,9 @@ def _choose(task: Task, loop: Loop | None, resources: Resources, tuned: bool, no
         first = ["vectors"] if vectors.is_preferred(task, loop, resources) else []
         for name in dict.fromkeys([*first, *TUNED]):
             answer = TUNED[name](task, loop, resources)
-            if isinstance(answer, Choice) and any(each.order for each in answer.kernel.blocks):
+            if isinstance(answer, Choice) and ir.in_sequence(answer.kernel.task.values) & {
+                *answer.kernel.blocks
+            }:
                 answer = Refusal("its sums must take their terms in sequence")
             if isinstance(answer, Choice):
                 return _noting(answer, notes)

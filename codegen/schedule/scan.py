@@ -45,10 +45,19 @@ def _words(task: Task, over: Var) -> int:
     return next_power_of_two(sum(words_in(scan.operands) for scan in loops.scans_along(over, task.computed)))
 
 
+def rows_in_lanes(task: Task, over: Var) -> dict[Var, int]:
+    rows = max((axis for axis in task.axes if axis is not over), key=lambda axis: axis.extent, default=None)
+    return {} if rows is None else {rows: 32}
+
+
 def choose(task: Task, scan: Fold) -> Choice:
     over, words = scan.var, _words(task, scan.var)
     across = general.by_traffic(task, over)[0]
-    if across is not over and across.extent >= COLUMNS:
+    if over in ir.in_sequence(task.computed):
+        kernel = Kernel(
+            "scan", task, rows_in_lanes(task, over), "Scan: each thread walks its own row.", warps=1
+        )
+    elif across is not over and across.extent >= COLUMNS:
         steps = min(COLUMN_WORDS // words, code_size.most_copies(task.nodes()) // 4)
         sizes = {over: max(steps, 2), across: COLUMNS // (1 if words <= 8 else 4)}
         blocks = {axis: sizes[axis] for axis in task.axes if axis in sizes}
@@ -83,7 +92,9 @@ def parts_for(choice: Choice, resources: Resources) -> split.Parts | None:
     over, span = choice.kernel.sweep
     scans = loops.scans_along(over, choice.kernel.task.values)
     is_chained = any(loops.scans_along(over, each.operands) for each in scans)
-    return None if is_chained else split.plan(choice, Loop(over, span, tuple(scans)), resources)
+    if is_chained or any(each.in_sequence for each in scans):
+        return None
+    return split.plan(choice, Loop(over, span, tuple(scans)), resources)
 
 
 def _looking_back(

@@ -79,11 +79,19 @@ def test_a_kernel_sum_whose_gradient_shares_its_loop(target, low_thresholds):
     assert (total == total.max()).sum() == 1
 
 
-@pytest.mark.parametrize("spare_bytes", [0, staging.SPARE_BYTES])
-def test_a_scan_over_pairs(target, low_thresholds, monkeypatch, spare_bytes):
+@pytest.mark.parametrize(
+    ("spare_bytes", "dtype"), [(0, torch.float32), (0, torch.float64), (staging.SPARE_BYTES, torch.float64)]
+)
+def test_a_scan_over_pairs(target, low_thresholds, monkeypatch, spare_bytes, dtype):
     monkeypatch.setattr(staging, "SPARE_BYTES", spare_bytes)
-    x, y = map(LazyTensor, points(24, 150, 2))
-    assert_equals_its_extremes(distances(x, y).sin().exp().sub(1.3).cumsum(1, lazy=True))
+    x, y = map(LazyTensor, points(12, 70, 2, dtype))
+    steps = distances(x, y).sin().exp() - 1.3
+    sums = steps.cumsum(1, lazy=True)
+    assert (sums == sums.min(1, True)).nonzero()[:, 0].tolist() == list(range(12))
+    assert (sums <= sums.topk(3, 1, largest=False).values[:, -1:]).sum(1).eq(3).all()
+    repeating = steps.where(torch.arange(70) % 2 == 0, 0).cumsum(1, lazy=True)
+    (shares,) = gradients(lambda b: (repeating + b).amax(1), [torch.zeros(70, dtype=dtype)])
+    assert shares.sum() == 12
 
 
 def test_fused_with_the_minimum_looked_at(target):
