@@ -8,7 +8,7 @@ as it may be compared with the result of another formula.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Set
+from collections.abc import Hashable, Set
 from typing import NamedTuple
 
 from .elementwise import DIVISIONS
@@ -17,6 +17,8 @@ from .ir import COMPARISONS, Order
 from .reductions import REDUCTIONS, result_of
 
 _ROUNDINGS = ("floor", "ceil", "round", "trunc", "sign", *DIVISIONS)
+# A sum with so few elements is always stored. In sequence it would leave the device idle.
+_NEGLIGIBLE = 2**16
 _CLAMPS = ("clamp_min", "clamp_max", "minimum", "maximum")
 
 
@@ -29,11 +31,12 @@ class Sums(NamedTuple):
     compared: set[int]
 
 
-def sums_of(formula: Formula, loops: Set[int], is_spare: Callable[[Step], bool]) -> Sums:
-    """`is_spare` tells the steps that may be stored however small the inputs are."""
+def sums_of(formula: Formula, loops: Set[int], spare: int) -> Sums:
+    """A sum of `spare` elements may be stored however small the inputs are."""
     steps, largest = formula.steps, _largest_inputs(formula)
     clamped = {frozenset(step.operands) for step in steps if step.kind == "map" and step.attr in _CLAMPS}
     wanted = [Order.KEPT if position in formula.outputs else Order.FREE for position in range(len(steps))]
+    room = max(largest, default=0) + 2 * spare  # for all that are stored, as they may be live at once
     compared: set[int] = set()
     once: set[Hashable] = set()
     orders: dict[Hashable, Order] = {}
@@ -49,10 +52,14 @@ def sums_of(formula: Formula, loops: Set[int], is_spare: Callable[[Step], bool])
             is_small = step.numel <= largest[position]
             is_on_pairs = not is_small and step.numel > max(step.shape, default=1) * formula.extent(step)
             is_on_pairs &= step.kind == "reduce"
-            if order is Order.KEPT and not is_on_pairs:
+            fits = step.numel <= max(room, _NEGLIGIBLE) and (
+                is_small or (step.numel <= spare and not is_on_pairs)
+            )
+            if fold in once or (order is Order.KEPT and not is_on_pairs):
                 order = Order.FREE
-            elif position in loops and (is_small or (is_spare(step) and not is_on_pairs)):
+            elif position in loops and fits and fold not in orders:
                 once.add(fold)
+                room -= step.numel
                 order = Order.FREE
             else:
                 orders[fold] = max(order, orders.get(fold, order))

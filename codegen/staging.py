@@ -67,7 +67,7 @@ def stages(formula: Formula, unordered_scans: Set[int], repeated_scans: Set[int]
 
     groups = [group_of(position) for position in range(len(formula.steps))]
     budget = _Budget(formula)
-    sums = comparisons.sums_of(formula, _loops(formula), lambda step: _stored_bytes(step) <= SPARE_BYTES)
+    sums = comparisons.sums_of(formula, _loops(formula), SPARE_BYTES // 8)
     stored, in_strips = _stored_for_reuse(formula, budget, groups, unordered_scans, repeated_scans, sums)
     stored |= _stored_for_size(formula, budget, stored)
     members = defaultdict(list)
