@@ -187,6 +187,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def state_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """It changes with each write, and when the object is given another tensor's contents."""
+    return version_of(tensor), tensor._cdata
+
+
 def memory_of(tensor: torch.Tensor) -> int | None:
     """Equal for tensors that share memory, or None where a transform's wrapper hides it."""
     try:

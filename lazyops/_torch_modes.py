@@ -57,6 +57,13 @@ def refuse_tracers() -> None:
         )
 
 
+def refuse_functionalization() -> None:
+    """Among the transforms of `torch.func`, it alone is a tracer."""
+    transforms = _C._functorch.get_interpreter_stack() or ()
+    if any(each.key() == _C._functorch.TransformType.Functionalize for each in transforms):
+        raise unsupported("lazyops cannot run under torch.func.functionalize, which cannot see its kernels")
+
+
 def above_autograd() -> AbstractContextManager[None]:
     """For work of our own inside `__torch_dispatch__`, where torch has turned autograd and more off."""
     excluded = _C._dispatch_tls_local_exclude_set()

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyops import _torch_internals
+from lazyops import _torch_internals, _torch_modes
 from lazyops._codegen.formula import span
-from lazyops._evaluation import overlaps, strides
+from lazyops._evaluation import copies, overlaps, strides
 from lazyops._evaluation.plans import Setting
 from lazyops._evaluation.recording import Dense, Part, Recording, Tape, recording_of
 from lazyops._gradients.differentiation import Results
@@ -24,7 +24,9 @@ def run(
     recipe: Recipe, tensors: Sequence[Tensor], scalars: Sequence[float], setting: Setting, dense: Dense
 ) -> Sequence[Tensor]:
     in_transform, records = _torch_internals.in_transform(), torch.is_grad_enabled()
-    if not in_transform:
+    if in_transform:
+        _torch_modes.refuse_functionalization()
+    else:
         tensors = [_torch_internals.unwrapped(tensor) for tensor in tensors]
     wanted = tuple([records and tensor.requires_grad for tensor in tensors])
     is_reverse_only = not (in_transform or _torch_internals.in_forward_mode())
@@ -40,8 +42,14 @@ def run(
         tensors = [x if memory is None else memory for x, memory in pairs]
         derived = overlaps.reading_memory(recipe, layouts)
         return _run_derived(derived, tensors, scalars, setting, dense.strides, dense.is_derivative)
-    recording = recording_of(recipe, tuple(map(Tensor.stride, tensors)), wanted, dense, is_reverse_only)
-    tensors = [overlaps.copy_of(x) if slot in recording.copied else x for slot, x in enumerate(tensors)]
+    given = tuple(map(Tensor.stride, tensors))
+    recording = recording_of(recipe, given, wanted, dense, is_reverse_only)
+    if recording.copied and (cut := copies.excerpts(recipe, given, recording.copied)):
+        parts, rest = _run_derived(cut[0], tensors, scalars, setting, (), dense.is_derivative), cut[1]
+        private = (k for k, slot in enumerate(rest.tensors) if slot >= len(tensors) or slot in dense.private)
+        dense = dense._replace(tape=None, private=frozenset(private))
+        return run(rest.recipe, *rest.arguments([*tensors, *parts], scalars), setting, dense)
+    tensors = [copies.copy_of(x) if slot in recording.copied else x for slot, x in enumerate(tensors)]
     calls = [
         _Call(recording, part, dense.tape, scalars, setting, is_reverse_only) for part in recording.parts
     ]

@@ -21,23 +21,15 @@ MIN_ELEMENTS = 2**22
 MIN_REPEATS = 4
 
 
-def _keeps_own_gradient(tensor: torch.Tensor) -> bool:
+def keeps_own_gradient(tensor: torch.Tensor) -> bool:
     """Whether a user may look at it, so that elements which share memory must not share a gradient."""
     return tensor.numel() < MIN_ELEMENTS or tensor.is_leaf or tensor.retains_grad
-
-
-def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """It passes gradients on, and is no larger than the memory that the tensor shows."""
-    span = formula.span(tensor.shape, tensor.stride())
-    if span >= tensor.numel() or (tensor.requires_grad and _keeps_own_gradient(tensor)):
-        return tensor.clone()
-    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def memory_behind(tensor: torch.Tensor) -> torch.Tensor | None:
     """The vector of memory that it shows, with a gradient, if its own would be far larger."""
     base = _torch_internals.base_of(tensor)
-    if base is None or _keeps_own_gradient(tensor):
+    if base is None or keeps_own_gradient(tensor):
         return None
     span = formula.span(tensor.shape, tensor.stride())
     is_plain = base.requires_grad and base.dtype is tensor.dtype and base.is_contiguous()

@@ -209,6 +209,8 @@ def _result(values: Values, name: str, function: Callable[..., Any], args: Any, 
 
     # The last is made first, so that the first one's gradient arrives first, as in torch's one backward node.
     parts = tuple([deferred(position, nodes[position]) for position in reversed(range(len(nodes)))][::-1])
+    if nodes and nodes[0].dtype in HALVES:
+        halves.pass_on(name, args, parts, values.is_small)
     if isinstance(result, Expression):
         return parts[0]
     return getattr(torch.return_types, name)(parts) if isinstance(result, ValuesAndIndices) else parts

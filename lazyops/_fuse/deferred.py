@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
 from lazyops import _torch_internals
 from lazyops._errors import unsupported
+from lazyops._fuse.hooks import Bypassed
 from lazyops._graph import Node
 from lazyops._graph.derived import Strides
 from lazyops._methods.expression import Pending
@@ -49,6 +50,12 @@ class Deferred(torch.Tensor, Pending):
     # Whether it was made with gradients enabled, and whether torch would say that it requires one.
     records: bool = True
     needs_gradient: bool = False
+    # Whether gradients have been recorded that do not pass through it.
+    is_bypassed: bool = False
+    # For pairs of halves: whether they may meet one of their own elements that has been rounded.
+    is_exact: bool = False
+    # For a value that outlives its call: the slices that got memory without it, and how each is taken.
+    slices: Sequence[tuple[torch.Tensor, Sequence[Step]]] = ()
     partial_writes: int = 0
     # Whether it held no data, as from `torch.zeros`, until parts of it were written to.
     is_declared: bool = False
@@ -76,9 +83,12 @@ class Deferred(torch.Tensor, Pending):
         husk: Any = tensor
         own = {"node": self.node, "handler": self.handler, "needs_gradient": self.needs_gradient}
         husk.__dict__ = {**own, "view_of": View(self, lambda node: node, lambda base: base)}
-        self.__dict__ = self.attributes()
+        kind: Any = Bypassed if self.is_bypassed else type(tensor)
+        slices, self.__dict__ = self.slices, self.attributes()
         _torch_internals.swap_contents(self, husk)
-        self.__class__, husk.__class__ = type(husk), Deferred
+        self.__class__, husk.__class__ = kind, Deferred
+        for part, steps in slices:
+            part.data = viewed(self.data, steps).copy_(part.data)
 
     def as_subclass(self, cls: Any) -> Any:
         return self.handler.in_torch("as_subclass", torch.Tensor.as_subclass, (self, cls), {})
@@ -119,6 +129,12 @@ def needs_gradient(tensor: torch.Tensor) -> bool:
             return tensor.needs_gradient
         tensor = tensor.view_of.base
     return tensor.requires_grad
+
+
+def bypass(values: Iterable[torch.Tensor]) -> None:
+    for value in values:
+        if isinstance(value, Deferred):
+            value.is_bypassed = True
 
 
 def root_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,32 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, NoReturn
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from lazyops import _torch_functions, _torch_internals
 from lazyops._errors import unsupported
 
-_WATCHING = ("register_hook", "retain_grad")
+_HOOKS = {"register_hook", "retain_grad"}
 
 
-def _refuse_gradient(*args: Any, **kwargs: Any) -> NoReturn:
-    raise unsupported(
-        "this value of a fused function was too large to store, so the gradients of what was computed from "
-        "it do not pass through it. Return it from the function to get its gradient"
+def gradients_wanted(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors whose gradient a call asks for."""
+    if name in _HOOKS:
+        return [args[0]]
+    if name not in ("torch.autograd.grad", "torch.autograd.backward", "backward"):
+        return []
+    inputs = args[1] if name == "torch.autograd.grad" else kwargs.get("inputs")
+    every = (
+        inputs.values()
+        if isinstance(inputs, Mapping)
+        else inputs
+        if isinstance(inputs, list | tuple)
+        else [inputs]
     )
-
-
-def refuse(values: Iterable[torch.Tensor]) -> None:
-    """For values that gradients bypass. The refusal stays with the object if it later gets memory."""
-    for value in values:
-        vars(value).update(dict.fromkeys(_WATCHING, _refuse_gradient))
+    return [each for each in every if isinstance(each, torch.Tensor)]
 
 
 def require_gradients(values: Iterable[torch.Tensor]) -> None:
-    if any(vars(value).get(_WATCHING[0]) is _refuse_gradient for value in values):
-        _refuse_gradient()
+    if any(getattr(value, "is_bypassed", False) for value in values):
+        raise unsupported(
+            "this value of a fused function was too large to store, so the gradients of what was computed "
+            "from it do not pass through it. Compute it by a fused function of its own to get its gradient"
+        )
+
+
+class Bypassed(torch.Tensor):
+    """Such a value, once it has memory after all. Only a class of its own sees who asks for its gradient."""
+
+    is_bypassed = True
+
+    if not TYPE_CHECKING:
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            name, kwargs = _torch_functions.name_of(function), kwargs or {}
+            require_gradients(gradients_wanted(name, args, kwargs))
+            if not all(issubclass(cls, kind) for kind in types):
+                return NotImplemented
+            with _torch_internals.without_torch_functions():
+                if name in ("__repr__", "__reduce_ex__", "__deepcopy__"):
+                    args = (args[0].as_subclass(torch.Tensor), *args[1:])
+                return function(*args, **kwargs)
 
 
 class Guarded(torch.autograd.Function):

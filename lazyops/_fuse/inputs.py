@@ -14,7 +14,7 @@ import torch
 from lazyops import _torch_internals
 from lazyops._codegen import formula
 from lazyops._errors import unsupported
-from lazyops._evaluation import overlaps
+from lazyops._evaluation import copies
 from lazyops._fuse import layouts
 from lazyops._fuse.tape import Twin, twin_of
 from lazyops._graph import Node, leaves
@@ -23,14 +23,19 @@ from lazyops._graph import Node, leaves
 class Leaf(Node):
     """Its `data` is `origin` until it takes a copy."""
 
-    __slots__ = ("__weakref__", "origin", "version")
+    __slots__ = ("__weakref__", "_uses", "origin", "version")
 
     def __init__(self, tensor: torch.Tensor, is_private: bool = False) -> None:
         """Nothing else can write to a private tensor."""
         plain = leaves.from_tensor(tensor)
         super().__init__("input", None, plain.shape, plain.dtype, (), plain.device, tensor)
         self.origin = None if is_private else tensor
-        self.version = _torch_internals.version_of(tensor)
+        self.version = _torch_internals.state_of(tensor)
+        self._uses = 0
+
+    def count_use(self) -> int:
+        self._uses += 1
+        return self._uses
 
     def stand_for(self, node: Node) -> None:
         """The node reads its values from here, and its history ends here."""
@@ -47,11 +52,11 @@ class Leaf(Node):
         self.require_unchanged()
         if not self.is_private:
             with _torch_internals.recording_gradients(True):
-                self.data = overlaps.copy_of(self.data)
+                self.data = copies.copy_of(self.data)
 
     def require_unchanged(self) -> None:
         tensor = self.origin
-        if tensor is not None and self.data is tensor and _torch_internals.version_of(tensor) != self.version:
+        if tensor is not None and self.data is tensor and _torch_internals.state_of(tensor) != self.version:
             raise unsupported(
                 f"a tensor of shape {self.shape} was changed in place, by a way that fuse cannot follow, "
                 "after the fused function had used it. Use a clone of it"
@@ -112,7 +117,7 @@ class Inputs:
             tensor = first
         known = self._leaves.get(id(tensor))
         leaf = None if known is None else known()
-        if leaf is None or leaf.origin is not tensor or leaf.version != _torch_internals.version_of(tensor):
+        if leaf is None or leaf.origin is not tensor or leaf.version != _torch_internals.state_of(tensor):
             if leaf is not None:
                 leaf.require_unchanged()
             leaf = Leaf(tensor)

@@ -29,7 +29,11 @@ class Result:
     def __init__(self, values: Values, value: Deferred) -> None:
         self.node = values.node_of(value, records=False)
         self.records, self.needs_gradient = value.records, value.needs_gradient
-        self.strides, self.attributes = value.stride(), value.attributes()
+        self.strides, self.attributes, self.is_bypassed = (
+            value.stride(),
+            value.attributes(),
+            value.is_bypassed,
+        )
         root = root_of(value)
         assert isinstance(root, Deferred)
         # For a view, the value whose memory it shares and the way from there.
@@ -136,7 +140,7 @@ class Outcome:
         with _torch_internals.without_torch_functions():
             left = self._left()
             results = [*self._results, *(result for _, result in left)]
-            kept = [x for x in values.alive() if x.needs_gradient and all(x is not y for y, _ in left)]
+            kept = [x for x in values.alive() if all(x is not y for y, _ in left)]
             used = stages.operands_of(walk(result.node for result in results)) if kept else set()
             tensors = self._tensors(results)
             for value, result in left:
@@ -145,10 +149,21 @@ class Outcome:
                     tensors[result.node] = value
             for result in results:
                 vars(tensors[result.node]).update(result.attributes)
-            hooks.refuse(value for value in kept if value.node in used)
-            for value in () if _torch_internals.in_transform() else kept:
-                hooks.Guarded.attach(value)
+                if result.is_bypassed:
+                    tensors[result.node].__class__ = hooks.Bypassed
+            self._leave(kept, results, tensors, used)
         return _filled(self.outline, tensors)
+
+    def _leave(
+        self, kept: Sequence[Deferred], results: Sequence[Result], tensors: stages.Tensors, used: set[Node]
+    ) -> None:
+        """Prepare the pairwise values that outlive the call for whatever is done to them."""
+        for value in kept:
+            slices = {x.node: x for x in results if x.base and x.base.node is value.node}
+            value.slices = [(tensors[node], [step for _, step in x.path]) for node, x in slices.items()]
+            value.is_bypassed |= value.needs_gradient and value.node in used
+            if value.needs_gradient and not _torch_internals.in_transform():
+                hooks.Guarded.attach(value)
 
     def _tensors(self, results: Sequence[Result]) -> stages.Tensors:
         sources, tensors = self._sources(results), stages.Tensors()

@@ -95,11 +95,15 @@ def _names(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
+def _is_torchs(function: types.FunctionType) -> bool:
+    return bool(function.__globals__.get("__name__", "").partition(".")[0] == "torch")
+
+
 def _is_added(member: object) -> bool:
     """Whether someone has put it on the class of tensors, from where it may read anything."""
     function = getattr(member, "fget", member)
     if isinstance(function, types.FunctionType):
-        return function.__globals__.get("__name__", "").partition(".")[0] != "torch"
+        return not _is_torchs(function)
     return not isinstance(member, types.MethodDescriptorType | types.GetSetDescriptorType)
 
 
@@ -133,16 +137,21 @@ def _reads(code: types.CodeType) -> tuple[Read, ...] | None:
     return tuple(dict.fromkeys(reads))
 
 
-@functools.lru_cache(maxsize=1024)
 def _is_pure_library_function(function: Callable[..., Any]) -> bool:
-    if function in _BUILTINS:
-        return True
-    home = function.__globals__.get("__name__", "") if isinstance(function, types.FunctionType) else "torch"
-    is_torchs = home.partition(".")[0] == "torch" and getattr(function, "__module__", None) is not None
-    if hasattr(function, "__wrapped__"):  # as by `torch.no_grad()(f)`, which takes the name of any f
+    """A user's function must reach no cache, which would keep alive all that it refers to."""
+    if isinstance(function, types.FunctionType):
+        # One that is wrapped, as by `torch.no_grad()(f)`, takes the name of any f.
+        if not _is_torchs(function) or hasattr(function, "__wrapped__") or _has_attributes(function):
+            return False
+    elif getattr(function, "__module__", None) is None:  # a method of some object
         return False
+    return _is_known(function)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_known(function: Callable[..., Any]) -> bool:
     name = _torch_functions.name_of(function)
-    return is_torchs and (name in FACTORIES or _torch_functions.is_known(name))
+    return function in _BUILTINS or name in FACTORIES or _torch_functions.is_known(name)
 
 
 class Description:
@@ -170,8 +179,6 @@ class Description:
                 tensors.append(value)
                 keys.append((value.shape, value.stride(), value.dtype, value.device, value.requires_grad))
             elif kind in _CALLABLE_TYPES and _is_pure_library_function(value):
-                if kind is types.FunctionType and _has_attributes(value):
-                    raise Opaque
                 keys.append(value)
             elif kind is types.FunctionType:
                 keys.append(self._function(value))

@@ -30,9 +30,6 @@ VIEWS_OF_EACH = {"broadcast_tensors", "meshgrid"}
 VIEWS = _PLAIN_VIEWS | VIEWS_OF_EACH | {"expand", "expand_as", "broadcast_to", "unfold"}
 # These change the shape of a tensor in place.
 RESHAPING = {f"{name}_" for name in (*_PLAIN_VIEWS, "as_strided", "resize", "resize_as", "set")} | {"data="}
-# These ask for the gradient of a value.
-HOOKS = {"register_hook", "retain_grad"}
-ON_GRADIENTS = HOOKS | {"torch.autograd.grad", "torch.autograd.backward", "backward"}
 # A formula has these too, with another meaning.
 OF_OBJECTS = {"__repr__", "__format__", "__dir__", "__reduce_ex__", "__deepcopy__", "__bool__", "__array__"}
 # The other operators turn an array away before a fused function sees them.
@@ -106,11 +103,6 @@ def only_views(name: str, args: Sequence[Any]) -> bool:
     if not args or not isinstance(args[0], Tensor) or isinstance(args[0], Deferred):
         return False
     return name in _PLAIN_VIEWS or name == "contiguous" or (name == "__getitem__" and is_basic(args[1]))
-
-
-def gradients_wanted(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    given = args[:1] if name in HOOKS else args[1:2] if name == "torch.autograd.grad" else ()
-    return tensors_in((given, kwargs.get("inputs")))
 
 
 def lists_positions(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -46,29 +46,30 @@ def dense_code(roots: Sequence[Node], inputs: Sequence[Node]) -> Dense:
     return Dense(strides, Tape.of(roots, inputs), frozenset(private))
 
 
-def _evaluated(roots: Sequence[Node], is_last: bool) -> Sequence[torch.Tensor]:
+def _evaluated(roots: Sequence[Node]) -> Sequence[torch.Tensor]:
     # A root with no history has no gradient, unless it reads an earlier stage.
     has_history = any((twin := twin_of(x)) is None or twin.operands or x.attr == "alias" for x in roots)
     inputs = flatten(roots)[1] if has_history and torch.is_grad_enabled() else []
     dense = dense_code(roots, inputs)
-    if not is_last and any(getattr(x.data, "requires_grad", False) for x in inputs):
-        # One copy serves the backward passes of all the programs that read an input.
-        held = dense.tape.held(tuple(range(len(roots)))) if dense.tape else ()
-        for slot, leaf in enumerate(inputs):
-            if isinstance(leaf, Leaf) and slot not in held:
-                leaf.take_copy()
-        dense = dense_code(roots, inputs)
+    if any(getattr(leaf.data, "requires_grad", False) for leaf in inputs):
+        # From its second use on, as in a loop, one copy of an input serves all backward passes.
+        shared = {k: x for k, x in enumerate(inputs) if isinstance(x, Leaf) and x.count_use() > 1}
+        for slot in shared.keys() - (
+            dense.tape.held(tuple(range(len(roots)))) if shared and dense.tape else ()
+        ):
+            shared[slot].take_copy()
+            dense = dense._replace(private=dense.private | {slot})
     return evaluate(roots, dense=dense)
 
 
-def on_their_devices(roots: Sequence[Node], is_last: bool = True) -> Tensors:
+def on_their_devices(roots: Sequence[Node]) -> Tensors:
     groups = defaultdict(list)
     for root in dict.fromkeys(roots):
         groups[device_of(root)].append(root)
     return {
         root: tensor
         for group in groups.values()
-        for root, tensor in zip(group, _evaluated(group, is_last), strict=True)
+        for root, tensor in zip(group, _evaluated(group), strict=True)
     }
 
 
@@ -189,7 +190,7 @@ def _run(stage: Sequence[Node], wanted: Collection[Node], copied: float) -> Tens
     Those that are wanted get a tensor of their own, up to `copied` elements.
     """
     computed = [node if node in wanted else widened(node) for node in stage]
-    tensors = on_their_devices(computed, is_last=False)
+    tensors = on_their_devices(computed)
     for node, source in zip(stage, computed, strict=True):
         tensor = tensors[source]
         if node not in wanted:
@@ -214,7 +215,7 @@ def in_stages(
     pending = deque(_stages(roots, elements, used_later, watched))
     while pending:  # a finished stage is let go of, and so is its memory
         tensors |= _run(pending.popleft()[1], wanted, elements if used_later is None else math.inf)
-    return tensors | on_their_devices([root for root in roots if root not in tensors], used_later is None)
+    return tensors | on_their_devices([root for root in roots if root not in tensors])
 
 
 def run_early_stages(alive: Sequence[Node], elements: int, watched: Collection[Node]) -> Tensors:

@@ -117,7 +117,7 @@ class Trace(TorchFunctionMode):
         try:
             with _torch_modes.beneath_function_modes(self), _WATCHER, self._native_calls:
                 returned = function(*args, **kwargs)
-        except Exception:
+        except BaseException:
             self.abandon()
             raise
         finally:
@@ -152,7 +152,7 @@ class Trace(TorchFunctionMode):
         for kind in types:
             if issubclass(kind, Expression):
                 return kind.__torch_function__(function, types, args, kwargs)
-            if kind is not Deferred and kind is not Tensor:
+            if kind is not Deferred and kind is not Tensor and kind is not hooks.Bypassed:
                 return self.in_torch(
                     name, function, args, kwargs, f"it has an operand of class {kind.__name__}"
                 )
@@ -252,7 +252,7 @@ class Trace(TorchFunctionMode):
 
     def _with_memory(self, name: str, args: Any, kwargs: Any, reason: str) -> dict[int, Tensor]:
         operands, short_name = tensors_in((args, kwargs)), name.rpartition(".")[2]
-        wanted = routes.gradients_wanted(name, args, kwargs) if name in routes.ON_GRADIENTS else []
+        wanted = hooks.gradients_wanted(name, args, kwargs)
         hooks.require_gradients(wanted)
         if not any(isinstance(each, Deferred) for each in operands):
             return {}

@@ -12,7 +12,7 @@ import torch
 from lazyops import _torch_internals
 from lazyops._codegen.program import dense_strides
 from lazyops._errors import unsupported
-from lazyops._fuse import deferred, hooks, stages
+from lazyops._fuse import deferred, stages
 from lazyops._fuse.deferred import Deferred, Handler, root_of, tensors_in, viewed, views_above
 from lazyops._fuse.inputs import Inputs, Leaf
 from lazyops._fuse.tape import Twin, twin_of
@@ -26,6 +26,7 @@ SIZE_FLOOR = 2**14
 MAX_DECLARED_ELEMENTS = 2**28
 # Between stages, values are stored up to this many times the largest input.
 STAGE_RATIO = 4
+MAX_WATCHED_ELEMENTS = 2**22
 # Fewer operations than this are always one program.
 STAGED_FROM = 40
 # A loop is evaluated as it goes, so that it does not hold on to the tensors of every iteration.
@@ -138,6 +139,11 @@ class Values:
     def _stage_elements(self) -> int:
         return STAGE_RATIO * max(self.inputs.largest(), 1)
 
+    def _watched_elements(self) -> int:
+        """A value up to this size is stored on the way to another, in case its gradient is asked for."""
+        storable = min(SIZE_RATIO * self.inputs.largest(), MAX_WATCHED_ELEMENTS)
+        return max(self._stage_elements(), storable, SIZE_FLOOR)
+
     def _can_store(self, value: Deferred) -> bool:
         node = value.node
         # To use a value after the call is to ask for it as a result.
@@ -193,7 +199,7 @@ class Values:
                 continue
             is_watched = view.needs_gradient and self.is_of_the_order_of_inputs(node)
             if view.needs_gradient and not is_watched and node in self._in_use():
-                hooks.refuse([view])
+                deferred.bypass([view])
             view.become(taken)
             if is_watched:  # so the gradients of the formulas that use it pass through the tensor
                 self.inputs.leaf(view).stand_for(node)
@@ -242,8 +248,8 @@ class Values:
     def watch(self, value: Deferred) -> None:
         """Have the gradient of what is made of it pass through the tensors of the values on the way."""
         use = detached(self.node_of(value))
-        passed, large = self._before_evaluating_early([use], max(self._stage_elements(), SIZE_FLOOR))
-        hooks.refuse(large)
+        passed, large = self._before_evaluating_early([use], self._watched_elements())
+        deferred.bypass(large)
         self._store_early(passed)
 
     def _store_early(self, values: list[Deferred]) -> dict[int, torch.Tensor]:
@@ -253,8 +259,8 @@ class Values:
         limit = self._stage_elements()
         found = [x for x in self.alive() if x.view_of is None and stages.is_found_by(searches, x.node, limit)]
         roots = {self.node_of(value, records=False) for value in (*values, *found)}
-        passed, large = self._before_evaluating_early(roots, max(limit, SIZE_FLOOR))
-        hooks.refuse(x for x in large if isinstance(x, Deferred) and x.node not in roots)
+        passed, large = self._before_evaluating_early(roots, self._watched_elements())
+        deferred.bypass(x for x in large if isinstance(x, Deferred) and x.node not in roots)
         every = {id(x): x for x in (*values, *found, *passed) if isinstance(x, Deferred)}
         if not every:
             return {}
@@ -272,7 +278,7 @@ class Values:
         self._next_cut = self._operations + CUT_EVERY
         self._measure(())
         limit = self._stage_elements()
-        hooks.refuse(self._before_evaluating_early([value.node for value in self.alive()], limit)[1])
+        deferred.bypass(self._before_evaluating_early([value.node for value in self.alive()], limit)[1])
         alive = self.alive()
         watched = [x for x in alive if x.needs_gradient and not x.view_of and x.node.numel <= limit]
         with self._evaluating():

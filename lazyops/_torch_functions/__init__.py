@@ -76,6 +76,12 @@ def is_known(name: str) -> bool:
     return name in SPELLINGS or _method(name)[0] is not None
 
 
+def reduces(name: str, args: Sequence[Any]) -> bool:
+    if name in ("max", "min"):
+        return not any(isinstance(each, torch.Tensor) for each in args[1:])
+    return name in _REDUCING or (name not in SPELLINGS and _method(name)[1])
+
+
 def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) -> Any:
     """Every tensor among the arguments is lazy already. `lazy` is for a fused function."""
     if kwargs:

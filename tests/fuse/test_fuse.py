@@ -260,6 +260,15 @@ def test_nothing_waits_for_the_garbage_collector(function, container):
         gc.enable()
 
 
+def test_a_closure_goes_with_its_fused_function():
+    def reference_after_a_call():
+        y = points()
+        fuse(lambda x, distances: distances(x).sum(1))(points(), lambda x: pairs(x, y))
+        return weakref.ref(y)
+
+    assert reference_after_a_call()() is None
+
+
 def test_unused_values_are_not_computed(monkeypatch):
     computed, evaluate = [], stages.evaluate
     monkeypatch.setattr(

@@ -18,10 +18,16 @@ TESTS = [
     lambda s, m: s >= m,
     lambda s, m: s - m == 0,
     lambda s, m: ~(s < m),
+    lambda s, m: s + -m == 0,
+    lambda s, m: s / m == 1,
     lambda s, m: s.float() == m.float(),
     lambda s, m: s == m.float(),
     lambda s, m: torch.isclose(s, m, rtol=0, atol=0),
 ]
+
+
+# These may round neighbours to the same value.
+MERGING = [lambda s, m: s * 3 == m * 3, lambda s, m: (s * 0.7 + 1) / 3 >= (m * 0.7 + 1) / 3]
 
 
 def winners(make, look):
@@ -29,16 +35,16 @@ def winners(make, look):
         s = make(x)
         m = s.amax(1, keepdim=True)
         look(s, m)
-        return torch.stack([test(s, m).sum(1) for test in TESTS])
+        return torch.stack([test(s, m).sum(1) for test in (*TESTS, *MERGING)])
 
     return function
 
 
 @pytest.mark.parametrize("make", [*SMALL.values(), *PAIRS.values()], ids=[*SMALL, *PAIRS])
 def test_looking_changes_no_comparison(target, dtype, make):
-    x = torch.randn(300, 8).to(dtype)
+    x = (torch.rand(300, 8) + 0.5).to(dtype)
     unseen = fuse(winners(make, lambda s, m: None))(x)
-    assert (unseen >= 1).all() and (unseen == unseen[0]).all()
+    assert (unseen >= 1).all() and (unseen[: len(TESTS)] == unseen[0]).all()
     for look in (lambda s, m: m.tolist(), lambda s, m: s[0].tolist(), lambda s, m: m.sum().item()):
         assert torch.equal(fuse(winners(make, look))(x), unseen)
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -302,6 +303,59 @@ def test_the_gradient_of_kept_pairs_is_refused(ask, is_stored_first):
         kept[2].sum()
     with pytest.raises(UnsupportedOperationError, match="too large to store"):
         ask(kept[2])
+
+
+def test_returned_pairs_that_gradients_have_bypassed_refuse_to_give_theirs():
+    def function(x):
+        scores = x @ x.T
+        return scores.logsumexp(1).sort().values.sum(), scores
+
+    x = points(requires_grad=True)
+    (total, scores), expected = fuse(function)(x), function(x)
+    for ask in (
+        lambda: torch.autograd.grad(total + scores.sum(), (x, scores)),
+        lambda: (total + scores.sum()).backward(inputs=[scores]),
+        scores.retain_grad,
+    ):
+        with pytest.raises(UnsupportedOperationError, match="too large to store"):
+            ask()
+    torch.save(scores, stream := io.BytesIO())
+    assert_close(torch.load(io.BytesIO(stream.getvalue())), expected[1])
+    assert type(scores * 2) is torch.Tensor and repr(scores).startswith("tensor(")
+    assert_close(
+        torch.autograd.grad(total + scores.sum(), x), torch.autograd.grad(sum(map(torch.sum, expected)), x)
+    )
+
+
+def test_a_value_of_several_times_the_inputs_gives_its_gradient():
+    def function(x):
+        wide = x[:, None] * torch.arange(8.0)
+        return wide.sin().sum(1).sort().values.sum(), wide
+
+    x = points(5000, requires_grad=True)[:, 0] * 1
+    assert_close(*(torch.autograd.grad(*f(x)) for f in (fuse(function), function)))
+
+
+@pytest.mark.parametrize("written", [0, 1], ids=["slice", "pairs"])
+def test_a_returned_slice_shares_memory_with_kept_pairs(written):
+    def outcome(wrap):
+        kept = []
+        both = wrap(lambda x: kept.append(k := pairs(x, x) + 1) or k.diagonal())(x), kept[0]
+        both[written].mul_(3)
+        return both[1].sum(1), both[0]
+
+    x = points()
+    assert_close(outcome(fuse), outcome(lambda function: function))
+
+
+def test_swapped_contents_are_refused():
+    def function(a, b):
+        before = a * 2
+        torch.utils.swap_tensors(a, b)
+        return before + a
+
+    with pytest.raises(UnsupportedOperationError, match="by a way that fuse cannot follow"):
+        fuse(function)(torch.ones(3), torch.zeros(3))
 
 
 def test_kept_pairs_lose_no_gradient_silently():

@@ -1,5 +1,7 @@
 """In autograd a formula behaves as dense torch's operations do: what it saves, frees and hands back."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch.testing import assert_close
 
 import lazyops
 from lazyops import LazyTensor
-from lazyops._evaluation import overlaps
+from lazyops._evaluation import copies
 
 pytestmark = pytest.mark.usefixtures("any_backend")
 
@@ -117,9 +119,59 @@ def test_fuse_copies_just_the_inputs_that_torch_does_not_hold(formula):
         assert saved_memory(fused, q, k)[1] == saved_memory(formula, q, k)[1]
 
 
+def saved_bytes(function, *inputs):
+    """Beside the inputs' own."""
+    saved = {}
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: saved.setdefault(x.untyped_storage().data_ptr(), x) is None or x, lambda x: x
+    ):
+        result = function(*inputs)
+    own = {each.untyped_storage().data_ptr() for each in inputs}
+    return result, sum(x.untyped_storage().nbytes() for start, x in saved.items() if start not in own)
+
+
+@SPELLINGS
+@pytest.mark.parametrize("table_needs_gradient", [False, True])
+def test_of_a_large_table_only_the_rows_that_are_read_are_saved(target, spelling, table_needs_gradient):
+    def formula(table, weights):
+        return (table[rows] * weights + table[:5].sum(0)).sin().sum()
+
+    table, weights, rows = (
+        points(30_000, 4).requires_grad_(table_needs_gradient),
+        points(4),
+        torch.arange(9) * 7,
+    )
+    sources = [each for each in (table, weights) if each.requires_grad]
+    expected = torch.autograd.grad(formula(table, weights), sources)
+    total, saved = saved_bytes(spelling(formula), table, weights)
+    table.data.zero_()
+    assert saved < 2000
+    assert_close(torch.autograd.grad(total, sources), expected)
+
+
+@SPELLINGS
+def test_the_rounds_of_a_loop_share_their_copy_while_the_input_is_unchanged(target, spelling):
+    def rounds(step, x, y):
+        f = y[:, 0]
+        for count in range(12):
+            y.data.add_(count == 6)
+            f = step(x, y, f)
+        return f.sum()
+
+    def step(x, y, f):
+        return (f - ((x[:, None] - y[None]) ** 2).sum(-1, **kept(x)) / 9999).logsumexp(1)
+
+    x = points(20, 8192 if target[1] == "cuda" else 512)
+    y = torch.randn_like(x)
+    expected = torch.autograd.grad(rounds(step, x, y.clone()), x)
+    total, saved = saved_bytes(functools.partial(rounds, spelling(step)), x, y)
+    assert saved < 4 * x.nbytes
+    assert_close(torch.autograd.grad(total, x), expected)
+
+
 def test_nothing_is_copied_that_the_backward_pass_does_not_read(monkeypatch):
-    copied, copy_of = [], overlaps.copy_of
-    monkeypatch.setattr(overlaps, "copy_of", lambda tensor: copied.append(tensor) or copy_of(tensor))
+    copied, copy_of = [], copies.copy_of
+    monkeypatch.setattr(copies, "copy_of", lambda tensor: copied.append(tensor) or copy_of(tensor))
     x, y = points(), points()
     total = (LazyTensor(x) * 2 + LazyTensor(y).sin()).sum()
     assert [tensor is y for tensor in copied] == [True]

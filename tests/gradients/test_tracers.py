@@ -76,6 +76,11 @@ def test_tracing_a_backward_pass_is_refused():
         make_fx(lambda gradient: torch.autograd.grad(result, x, gradient))(torch.ones(20))
 
 
+def test_functionalize_is_refused():
+    with pytest.raises(lazyops.UnsupportedOperationError, match="functionalize"):
+        torch.func.functionalize(CALLS["fuse"][0])(torch.randn(20, 3))
+
+
 def test_a_fake_tensor_outside_its_mode_is_refused():
     with pytest.raises(TypeError, match=r"FakeTensor .* has no plain memory"):
         LazyTensor(FakeTensorMode().from_tensor(torch.ones(3))).sum()
