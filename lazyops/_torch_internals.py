@@ -180,6 +180,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base if _has_base else None
 
 
+def is_watched(tensor: torch.Tensor) -> bool:
+    """Whether it has a hook or retains its gradient."""
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """It grows with each write. Inference mode keeps no count."""
     if not _has_version:  # no public route: every tensor then seems written to, and `require_tracing` refuses

@@ -41,7 +41,9 @@ def run(
         layouts = tuple(None if memory is None else (len(memory), x.stride()) for x, memory in pairs)
         tensors = [x if memory is None else memory for x, memory in pairs]
         derived = overlaps.reading_memory(recipe, layouts)
-        return _run_derived(derived, tensors, scalars, setting, dense.strides, dense.is_derivative)
+        outputs = _run_derived(derived, tensors, scalars, setting, dense.strides, dense.is_derivative)
+        overlaps.refuse_late_hooks([x for x, memory in pairs if memory is not None], outputs)
+        return outputs
     given = tuple(map(Tensor.stride, tensors))
     recording = recording_of(recipe, given, wanted, dense, is_reverse_only)
     if recording.copied and (cut := copies.excerpts(recipe, given, recording.copied)):

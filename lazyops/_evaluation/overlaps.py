@@ -13,6 +13,7 @@ import torch
 
 from lazyops import _torch_internals
 from lazyops._codegen import formula
+from lazyops._errors import UnsupportedOperationError
 from lazyops._graph import Node, Recipe, views
 from lazyops._graph.derived import Derived, Graph, Strides, replaced
 
@@ -23,7 +24,22 @@ MIN_REPEATS = 4
 
 def keeps_own_gradient(tensor: torch.Tensor) -> bool:
     """Whether a user may look at it, so that elements which share memory must not share a gradient."""
-    return tensor.numel() < MIN_ELEMENTS or tensor.is_leaf or tensor.retains_grad
+    return tensor.numel() < MIN_ELEMENTS or tensor.is_leaf or _torch_internals.is_watched(tensor)
+
+
+def refuse_late_hooks(bypassed: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+    """Have the backward pass raise if an input's own gradient has been asked for after the call."""
+
+    def check(_: object) -> None:
+        if any(map(_torch_internals.is_watched, bypassed)):
+            raise UnsupportedOperationError(
+                "the gradient of a large input that repeats its elements goes straight to the tensor that it "
+                "is a view of. For its own, call register_hook or retain_grad before the formula is evaluated"
+            )
+
+    for node in {result.grad_fn for result in results}:
+        if node is not None:
+            node.register_prehook(check)
 
 
 def memory_behind(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -24,6 +24,7 @@ from lazyops._errors import (
     unsupported,
     users_stack_level,
 )
+from lazyops._evaluation import overlaps, strides
 from lazyops._fuse import attempts, building, factories, hooks, layouts, routes, writes
 from lazyops._fuse.deferred import Deferred, mapped, needs_gradient, root_of, tensors_in
 from lazyops._fuse.outcome import Outcome
@@ -175,7 +176,7 @@ class Trace(TorchFunctionMode):
                 if name == "data":  # unlike `detach`, it keeps its writes from autograd
                     result.view_of = result.view_of._replace(of_tensor=operator.attrgetter("data"))
                 return result
-        if routes.only_views(name, args):
+        if routes.only_views(name, args) and not _hides_hooks(name, args[0]):
             if Deferred not in types:
                 return self._view_in_torch(function, args, kwargs)
             if not self.values.has_pairs((args, kwargs)):
@@ -270,6 +271,13 @@ class Trace(TorchFunctionMode):
             self.values.inputs.expose(args[0])
         if name in routes.RESHAPING:
             self.values.take_views()
+
+
+def _hides_hooks(name: str, tensor: Tensor) -> bool:
+    """Whether the gradient of a view of it could go past it, to its base."""
+    if name in ("detach", "contiguous") or not tensor.requires_grad or tensor.numel() < overlaps.MIN_ELEMENTS:
+        return False
+    return not tensor.is_leaf and strides.overlaps_itself(tensor.shape, tensor.stride())
 
 
 def _before_operator(written: Sequence[Any] | None) -> None:

@@ -246,10 +246,27 @@ def test_a_table_read_by_pairs(target):
 def test_an_input_that_repeats_its_elements_needs_no_gradient_of_its_shape(monkeypatch, target, repeat):
     monkeypatch.setattr(overlaps, "MIN_ELEMENTS", 0)
     s, seen = torch.randn(200, dtype=torch.float64, requires_grad=True), []
-    (repeated := repeat(s)).register_hook(seen.append)
+    (repeated := repeat(s)).grad_fn.register_prehook(seen.append)
     (ours,) = torch.autograd.grad(LazyTensor(repeated).sin().sum(-1).square().sum(), s)
     torch.testing.assert_close(ours, torch.autograd.grad(repeat(s).sin().sum(-1).square().sum(), s)[0])
     assert not seen
+
+
+@pytest.mark.parametrize(
+    "spelling", [lambda f: lambda x: f(LazyTensor(x)), lazyops.fuse], ids=["lazy", "fuse"]
+)
+def test_a_hook_on_an_input_that_repeats_its_elements_counts_or_is_refused(monkeypatch, spelling):
+    def formula(x):
+        return x[None].sin().sum()
+
+    monkeypatch.setattr(overlaps, "MIN_ELEMENTS", 0)
+    s = torch.randn(200, dtype=torch.float64, requires_grad=True)
+    (windows := s.unfold(0, 20, 2)).register_hook(torch.square)
+    torch.testing.assert_close(*(torch.autograd.grad(f(windows), s) for f in (spelling(formula), formula)))
+    total = spelling(formula)(windows := s.unfold(0, 20, 2))
+    windows.retain_grad()
+    with pytest.raises(lazyops.UnsupportedOperationError, match="before the formula is evaluated"):
+        total.backward()
 
 
 def test_only_results_that_depend_on_a_leaf_require_a_gradient():
