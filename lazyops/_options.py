@@ -73,9 +73,7 @@ def choices() -> tuple[Options, str | None]:
     return options, options.backend or os.environ.get("LAZYOPS_BACKEND")
 
 
-def backend_on(device: torch.device | str) -> str:
-    """The name of a type stands for its current device."""
-    device = torch.device(device) if isinstance(device, str) else device
+def backend_on(device: torch.device) -> str:
     device_type, chosen = device.type, choices()[1]
     if chosen:
         require_one_of("LAZYOPS_BACKEND", chosen, backends.NAMES)

@@ -56,7 +56,7 @@ def setting_for(recipe: Recipe, device: torch.device) -> Setting:
         shape = recipe.steps[recipe.outputs[0]][2]
         raise DeviceError(f"a formula of shape {shape} on the meta device has no data to evaluate")
     options, chosen = choices = _options.choices()
-    setting = Setting(device, _options.backend_on(device.type), options.check_bounds, options.precision)
+    setting = Setting(device, _options.backend_on(device), options.check_bounds, options.precision)
     is_fallback = device.type == "cuda" and not chosen and setting.backend == "torch"
     if not is_fallback:  # which warns at each call
         _settings[device, choices] = setting

@@ -45,7 +45,7 @@ def source(nodes: Sequence[Node], target: str) -> str:
 
 def explain(nodes: Sequence[Node]) -> str:
     device = device_of(nodes[0])
-    backend = backends.backend_for(_options.backend_on(device.type), device, _options.current.get().precision)
+    backend = backends.backend_for(_options.backend_on(device), device, _options.current.get().precision)
     formula, checks = _as_evaluated(nodes)
     return explanation.explain(backend.generate(formula), backend.description, len(checks))
 
