@@ -26,6 +26,10 @@ class DeviceError(ValueError, RuntimeError):
     """The operands are on different devices, or on one that the backend cannot use."""
 
 
+class SettingError(ValueError, RuntimeError):
+    """A setting has none of the values that it may have."""
+
+
 class Unsupported(Exception):
     """The compiler has no such operation, or not with these arguments. Callers decide what follows."""
 

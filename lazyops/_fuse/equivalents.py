@@ -33,7 +33,9 @@ def call_of(
     if name in routes.CONVERSIONS:
         function, args, kwargs = Tensor.to, (args[0], nodes[0].dtype), {"copy": True}
     elif name in ("repeat", "tile"):  # a miniature might be repeated to any size
-        function, args, kwargs = Tensor.repeat, (args[0], *[2] * len(nodes[0].shape)), {}
+        sizes = (*[1] * (len(nodes[0].shape) - args[0].ndim), *args[0].shape)
+        counts = [1 + (new != old) for new, old in zip(nodes[0].shape, sizes, strict=True)]
+        function, args, kwargs = Tensor.repeat, (args[0], counts), {}
     elif name == "cdist" and _takes_products(*args, **kwargs):
         args, kwargs = args[:2], {**kwargs, "p": 2.0, "compute_mode": "use_mm_for_euclid_dist"}
     elif name == "__getitem__":

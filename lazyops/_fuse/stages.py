@@ -124,6 +124,8 @@ def _to_store(node: Node) -> Node:
     while node is not lowest:
         stored = node if twin_of(node) and node.numel <= lowest.numel else stored
         node = node.operands[0]
+    if stored is None and lowest.attr == "cast" and not twin_of(lowest) and twin_of(lowest.operands[0]):
+        return _to_store(lowest.operands[0])  # the operation has only rounded or promoted its operand
     return lowest if stored is None or twin_of(lowest) else stored
 
 

@@ -18,6 +18,7 @@ from lazyops import _torch_functions, _torch_internals, _torch_modes
 from lazyops._errors import (
     DeviceError,
     DTypeError,
+    SettingError,
     ShapeError,
     Unsupported,
     UnsupportedOperationError,
@@ -36,7 +37,7 @@ from lazyops._methods.scans import Scannable
 
 # What building a formula raises for arguments that it does not take. torch may take them, or else has its own
 # error for them.
-_MISTAKES = (ShapeError, DTypeError, DeviceError, IndexError)
+_MISTAKES = (ShapeError, SettingError, DTypeError, DeviceError, IndexError)
 _REFUSALS = (Unsupported, TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError)
 _LACKING = "the compiler lacks it"
 _CUSTOM = "it is a custom autograd function"

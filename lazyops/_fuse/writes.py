@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from lazyops import _torch_functions
-from lazyops._errors import ShapeError, Unsupported
+from lazyops._errors import DTypeError, ShapeError, Unsupported
 from lazyops._fuse.deferred import tensors_in
 from lazyops._gradients import transposes
 from lazyops._graph import Node, gathers, leaves, shaping, views
@@ -92,7 +92,7 @@ def contents_after(name: str, target: Lazy, args: Sequence[Any], kwargs: Mapping
         result = _torch_functions.call(plain, [target, *args], keywords, lazy=True)
         fits = torch.can_cast(result.dtype, target.dtype) and keywords.get("dtype") in (None, target.dtype)
         if result.shape != target.shape or not fits:
-            raise ShapeError(
+            raise (ShapeError if fits else DTypeError)(
                 f"{name}: the result, {describe([result._node])}, does not fit {describe([target._node])}"
             )
     return cast(result._node, target.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lazyops._errors import ShapeError, Unsupported
+from lazyops._errors import SettingError, ShapeError, Unsupported
 from lazyops._graph import gathers, leaves
 from lazyops._graph.shapes import axis_of
 from lazyops._torch_functions.general import Lazy, broadcast_tensors, positions, promoted
@@ -51,7 +51,7 @@ def _normalize(x: Lazy, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Laz
 
 
 def _cosine_similarity(x1: Lazy, x2: Lazy, dim: int = 1, eps: float = 1e-8) -> Lazy:
-    x1, x2 = promoted(x1, x2)
+    x1, x2 = (each.to(torch.promote_types(x1.dtype, x2.dtype)) for each in (x1, x2))
     shape = (x1 * x2)._node.shape
     axis = axis_of("cosine_similarity", dim, shape)
 
@@ -117,7 +117,7 @@ def _attention(
 
 def _reduced_loss(losses: Lazy, reduction: str, count: Any = None) -> Lazy:
     if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
+        raise SettingError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
     if reduction == "none":
         return losses
     total = losses.sum(lazy=True)

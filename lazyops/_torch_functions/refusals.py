@@ -108,7 +108,7 @@ ALWAYS: dict[str, Check] = {
     **dict.fromkeys(("frac", "hypot", "logaddexp", "logcumsumexp", "nn.mse_loss"), _ANY_FLOAT),
     **dict.fromkeys((f"nn.{name}" for name in _ACTIVATIONS), _ANY_FLOAT),
     **dict.fromkeys(("cdist", "linalg_vecdot"), _ONE_FLOAT),
-    **dict.fromkeys(("addmm", "addmv", "baddbmm"), _ONE_DTYPE),
+    **dict.fromkeys(("addmm", "addmv", "baddbmm", "nn.linear"), _ONE_DTYPE),
     **dict.fromkeys(("abs", "absolute", "__abs__", "trace"), _NOT_OF_BOOLS_ON_A_CPU),
     **dict.fromkeys(("argmax", "argmin", "topk", "kthvalue", "positive", "__pos__"), _NOT_OF_BOOLS),
     **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max", "pow", "__pow__"), _NO_BOOL_RESULT),
