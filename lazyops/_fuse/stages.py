@@ -192,6 +192,8 @@ def _run(stage: Sequence[Node], wanted: Collection[Node], copied: float) -> Tens
     Those that are wanted get a tensor of their own, up to `copied` elements.
     """
     computed = [node if node in wanted else widened(node) for node in stage]
+    for node, source in zip(stage, computed, strict=True):
+        source.twin = twin_of(node)  # a widened half is still that value of torch's
     tensors = on_their_devices(computed)
     for node, source in zip(stage, computed, strict=True):
         tensor = tensors[source]

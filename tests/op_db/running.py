@@ -40,7 +40,8 @@ def _laid_out(tensor, layout, storages):
         axes = tuple(reversed(range(tensor.ndim)))
         return tensor.new_empty(tensor.shape[::-1]).permute(axes).copy_(tensor)
     storage = tensor.untyped_storage()  # operands that overlap go on doing so
-    own = storages.setdefault(storage.data_ptr() or id(tensor), storage.clone())
+    # The original is kept, or another could take its address.
+    own, _ = storages.setdefault(storage.data_ptr() or id(tensor), (storage.clone(), tensor))
     return tensor.new_empty(0).set_(own, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
