@@ -205,6 +205,11 @@ def memory_of(tensor: torch.Tensor) -> int | None:
         return None
 
 
+def einsum_in_order(equation: str, operands: list[torch.Tensor], order: tuple[int, ...]) -> Any:
+    """`order` lists the pairs to multiply. No public route: `fuse` then takes the result to be contiguous."""
+    return private("_VF.einsum")(equation, operands, path=order)
+
+
 def require_tracing() -> None:
     """Formulas that are written with LazyTensor need none of this."""
     needs = {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +12,11 @@ import torch
 from torch import Tensor
 
 from lazyops._fuse import layouts, routes
+from lazyops._fuse.deferred import tensors_in
 from lazyops._graph import CPU, Node, device_of
 from lazyops._graph.derived import Strides
 from lazyops._numpy_inputs import python_number, tensor_of
+from lazyops._torch_internals import einsum_in_order
 
 
 def call_of(
@@ -38,6 +42,8 @@ def call_of(
         function, args, kwargs = Tensor.repeat, (args[0], counts), {}
     elif name == "cdist" and _takes_products(*args, **kwargs):
         args, kwargs = args[:2], {**kwargs, "p": 2.0, "compute_mode": "use_mm_for_euclid_dist"}
+    elif name == "einsum" and (order := _order_of_products(*args)):
+        function, args = einsum_in_order, (args[0], tensors_in(args), order)
     elif name == "__getitem__":
         args = args[0], tuple(map(_any_index, args[1]))
     return layouts.call_of(function, args, kwargs, is_autocast=is_autocast)
@@ -46,6 +52,19 @@ def call_of(
 def _takes_products(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "if_necessary") -> bool:
     """Whether torch's `cdist` does so for its size, which a miniature lacks."""
     return p == 2 and compute_mode.endswith("if_necessary") and max(x1.shape[-2], x2.shape[-2]) > 25
+
+
+def _order_of_products(equation: str, *operands: Any) -> tuple[int, ...]:
+    """Where opt_einsum is installed, torch has it choose one by the sizes. Otherwise it is empty."""
+    shapes, planner = tuple(each.shape for each in tensors_in(operands)), torch.backends.opt_einsum
+    is_planned = len(shapes) > 2 and planner.enabled and planner.is_available()
+    return _planned(equation, shapes, planner.strategy) if is_planned else ()
+
+
+@functools.lru_cache(maxsize=256)
+def _planned(equation: str, shapes: tuple[torch.Size, ...], strategy: str | None) -> tuple[int, ...]:
+    plan = torch.backends.opt_einsum.get_opt_einsum().contract_path
+    return tuple(itertools.chain(*plan(equation, *shapes, shapes=True, optimize=strategy)[0]))
 
 
 def _any_index(item: Any) -> Any:

@@ -187,6 +187,9 @@ class Dense:
 
 class Fused(Dense):
     def topk(self, x, k, dim, largest):
+        if x.dtype is torch.bool:  # which torch refuses
+            values, indices = x.to(torch.uint8).topk(k, dim, largest)
+            return values.bool(), indices
         return x.topk(k, dim, largest)
 
     def recurrence(self, gates, inputs, dim):
