@@ -486,3 +486,16 @@ def test_block_masks_take_the_tensor_cores(programs, name):
 
 def test_a_block_mask_leaves_ordinary_rows_sound(triton_target, unrepaired):
     test_blocks.compare(*with_mask("sum"))
+
+
+def test_a_half_that_may_round_the_other_way_puts_no_row_in_doubt(triton_target, unrepaired):
+    """The comparison makes the guard evaluate the formula twice, at nearly the same scores."""
+
+    def formula(scores, rounded):
+        return (rounded(scores).exp() + (scores > 99)).sum(1)
+
+    x, y = ((torch.randn(count, 32) / 2).bfloat16().float() for count in (2000, 100))
+    scores = LazyTensor(x).matmul(y.T, lazy=True) * 0.37
+    sums = formula(scores, lambda each: each.bfloat16().float())
+    exact = formula(x.double() @ y.double().T * 0.37, lambda each: each.bfloat16().double())
+    assert ((sums - exact).abs() <= 2**-9 * exact).all()

@@ -200,6 +200,12 @@ def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
     def move(old: Expr, new: Expr) -> Expr:
         if old is start:
             return moved
+        if new is not old and not may_be_infinite and (before := _unrounded(old)) is not None:
+            # As in a tangent, a half may round the other way. A comparison is still tried with the rounding.
+            after = new.args[0].args[0]
+            return total(
+                [old, ir.apply("where", differ(after, before), ir.apply("sub", after, before), number(0))]
+            )
         if new is old or not isinstance(old, Apply) or not rewrites.needs_exact_operands(old):
             return new
         if not old.args[0].dtype.is_floating_point or _steps_at_zero(old, source):
@@ -216,6 +222,15 @@ def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
         return ir.cast(differ(other, value), torch.float32)
     change = ir.apply("sub", other, value)
     return ir.apply("where", differ(other, value), change, number(0)) if may_be_infinite else change
+
+
+def _unrounded(value: Expr) -> Expr | None:
+    """What it is the rounding of, if it is a float32 that has been through a half."""
+    if not (
+        ir.is_op(value, "cast") and value.dtype == torch.float32 and ir.is_op(half := value.args[0], "cast")
+    ):
+        return None
+    return half.args[0] if half.dtype in dtypes.HALVES and half.args[0].dtype == torch.float32 else None
 
 
 def _steps_at_zero(step: Expr, source: Approximation) -> bool:
