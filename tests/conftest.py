@@ -18,6 +18,9 @@ TARGETS = [
     pytest.param(("c", "cpu"), id="c-cpu"),
 ]
 
+# For a test of many calls that does not depend on Triton's kernels.
+without_interpreter = pytest.mark.parametrize("target", [TARGETS[0], *TARGETS[2:]], indirect=True)
+
 
 def pytest_configure(config):
     config.addinivalue_line(

@@ -95,11 +95,8 @@ def _trace(combine: Callable[..., Any], elements: Sequence[Element], container: 
         is_sequence = isinstance(result, tuple | list)
         if is_sequence == (container is None) or (is_sequence and len(result) != len(elements)):
             given = "one tensor" if container is None else f"{len(elements)} tensors"
-            got = (
-                f"{len(result)} values"
-                if is_sequence
-                else f"a {type(result).__name__.replace('Deferred', 'tensor')}"
-            )
+            kind = "tensor" if isinstance(result, torch.Tensor) else type(result).__name__
+            got = f"{len(result)} values" if is_sequence else f"a {kind}"
             raise TypeError(
                 f"associative_scan: the scan is over {given}, with elements of shape "
                 f"{' and '.join(str(x.shape) for x in elements)}, but the combine function returns {got}"

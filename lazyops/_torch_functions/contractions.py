@@ -119,7 +119,8 @@ def _added_to(product: Callable[..., Lazy], names: tuple[str, str]) -> Callable[
         x, result = promoted(x, product(*args, *map(kwargs.get, names[len(args) :])), factors=[beta, alpha])
         result = result * alpha
         x = x.expand(result.shape)
-        return result if beta == 0 else result + x * beta
+        # A factor of 0 hides even a NaN, and still gives a gradient.
+        return result + (x.masked_fill(True, 0) if beta == 0 else x * beta)
 
     return total
 

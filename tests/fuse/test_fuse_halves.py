@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from lazyops import LazyTensor, fuse
+from tests.conftest import without_interpreter
 
 pytestmark = [
     pytest.mark.usefixtures("any_backend"),
@@ -41,6 +42,7 @@ def winners(make, look):
 
 
 @pytest.mark.parametrize("make", [*SMALL.values(), *PAIRS.values()], ids=[*SMALL, *PAIRS])
+@without_interpreter
 def test_looking_changes_no_comparison(target, dtype, make):
     x = (torch.rand(300, 8) + 0.5).to(dtype)
     unseen = fuse(winners(make, lambda s, m: None))(x)

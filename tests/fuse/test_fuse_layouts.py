@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from lazyops import UnsupportedOperationError, fuse
+from tests.conftest import without_interpreter
 from tests.fuse.random_programs import layout
 from tests.fuse.test_fuse import N, pairs, points
 from tests.processes import output_of, start_python
@@ -40,6 +41,7 @@ FORMULAS = {
 
 
 @pytest.mark.parametrize("formula", FORMULAS.values(), ids=FORMULAS)
+@without_interpreter
 def test_strides_of_results_and_gradients(target, formula):
     fused = fuse(formula)
     for is_transposed, records in itertools.product([False, True], repeat=2):

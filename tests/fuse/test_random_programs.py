@@ -10,6 +10,10 @@ import lazyops
 from lazyops._fuse import values
 from tests.fuse.random_programs import Program, layout
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning"
+)  # torch's own, as for the variance of one element
+
 SEEDS = range(*map(int, os.environ.get("LAZYOPS_TEST_SEEDS", "0:200").split(":")))
 
 

@@ -121,7 +121,10 @@ REAL = {
     "dot": [lambda x, y: torch.dot(x[0], tensor=y[0])],
     "addmm": [lambda x, y: torch.addmm(x[:, 0], mat1=x, mat2=y.T, beta=0.5, alpha=2)],
     "baddbmm": [lambda x, y: torch.baddbmm(x[0], batch2=y[:, None], batch1=x[..., None])],
-    "addmv": [lambda x, y: torch.addmv(x[:, 0] * nan, mat=x, vec=y[0], beta=0).detach()],
+    "addmv": [
+        lambda x, y: torch.addmv(x[:, 0] * nan, mat=x, vec=y[0], beta=0).detach(),
+        lambda x, y: torch.addmv(x[:, 0], y, y[0], beta=0),
+    ],
     "inner": [lambda x, y: torch.inner(x, other=y[None, :2])],
     "linalg_vecdot": [lambda x, y: linalg.vecdot(x=x, y=y[:, :1], dim=0)],
     "__matmul__": [lambda x, y: torch.Tensor.__matmul__(evaluated(x), y.T)],
