@@ -164,9 +164,11 @@ class Program:
         for tensor in (*results, *scope["kept"])[call:]:
             if tensor.requires_grad:
                 hook(tensor)
+        # First, since a pairwise value that is kept has no address until it is read.
+        values = [tensor.detach().clone() for tensor in tensors]
         pairs = list(itertools.combinations([(each, addresses(each)) for each in tensors], 2))
         facts = {
-            "values": [tensor.detach().clone() for tensor in tensors],
+            "values": values,
             "kinds": [(type(tensor), layout(tensor), tensor.requires_grad) for tensor in tensors],
             "sharing": [not a[1].isdisjoint(b[1]) for a, b in pairs],
             "seen": list(scope["seen"]),

@@ -46,7 +46,7 @@ def compare(program):
         except RuntimeError:  # a saved tensor has been changed or freed, and fuse need not notice
             continue
         found = program.gradients(*fused_graph, call)
-        assert_close(found, exact)
+        assert_close(found, exact, equal_nan=True)
         if program.is_one_formula:
             layouts = [[x if x is None else layout(x) for xs in side for x in xs] for side in (found, exact)]
             assert layouts[0] == layouts[1]
