@@ -77,13 +77,14 @@ def _parts_read(graph: Graph, table: Node, limit: float) -> list[Node]:
     for node in walk(graph.outputs):
         if whole.isdisjoint(node.operands):
             continue
-        # An index that takes a loop would be computed twice.
-        has_loop = any(each.kind in ("reduce", "amax", "topk", "scan") for each in walk(node.operands[1:]))
-        if (
-            node.kind not in ("view", "reshape", "gather")
-            or has_loop
-            or not whole.isdisjoint(node.operands[1:])
-        ):
+        indices = node.operands[1:]
+        if node.kind not in ("view", "reshape", "gather") or not whole.isdisjoint(indices):
             return []
-        parts.append(node) if node.numel <= limit else whole.add(node)
+        # An index that takes a loop would be computed twice.
+        if any(each.kind in ("reduce", "amax", "topk", "scan") for each in walk(indices)):
+            return []
+        if node.numel <= limit:
+            parts.append(node)
+        else:
+            whole.add(node)
     return parts if sum(part.numel for part in parts) <= limit and whole.isdisjoint(graph.outputs) else []

@@ -153,10 +153,6 @@ def views_above(tensor: torch.Tensor) -> list[Deferred]:
     return views[::-1]
 
 
-def steps_to(tensor: torch.Tensor) -> list[Step]:
-    return [(view.view_of.of_tensor, view.records) for view in views_above(tensor) if view.view_of]
-
-
 def viewed(root: torch.Tensor, steps: Iterable[Step]) -> torch.Tensor:
     """Torch takes the views, so that they share memory as they would undecorated."""
     for of_tensor, records in steps:

@@ -13,7 +13,7 @@ from lazyops import _torch_internals
 from lazyops._errors import unsupported
 from lazyops._evaluation.strides import overlaps_itself
 from lazyops._fuse import hooks, stages
-from lazyops._fuse.deferred import Deferred, rebuilt, root_of, steps_to, viewed, views_above
+from lazyops._fuse.deferred import Deferred, rebuilt, root_of, viewed, views_above
 from lazyops._fuse.inputs import Leaf
 from lazyops._fuse.values import Values
 from lazyops._graph import Node, device_of, walk
@@ -38,9 +38,7 @@ class Result:
         assert isinstance(root, Deferred)
         # For a view, the value whose memory it shares and the way from there.
         self.base = None if root is value else Result(values, root)
-        self.path = [
-            (view.node, step) for view, step in zip(views_above(value), steps_to(value), strict=True)
-        ]
+        self.path = [(x.node, (x.view_of.of_tensor, x.records)) for x in views_above(value) if x.view_of]
 
     def taken(self, tensors: stages.Tensors) -> torch.Tensor:
         """As a view of its base's tensor, by way of the views that have been taken already."""
@@ -140,11 +138,12 @@ class Outcome:
         with _torch_internals.without_torch_functions():
             left = self._left()
             results = [*self._results, *(result for _, result in left)]
-            kept = [x for x in values.alive() if all(x is not y for y, _ in left)]
+            stored = {id(value) for value, _ in left}
+            kept = [value for value in values.alive() if id(value) not in stored]
             used = stages.operands_of(walk(result.node for result in results)) if kept else set()
             tensors = self._tensors(results)
             for value, result in left:
-                if not any(tensors[result.node] is other for other, _ in left):
+                if id(tensors[result.node]) not in stored:
                     value.become(tensors[result.node])
                     tensors[result.node] = value
             for result in results:
