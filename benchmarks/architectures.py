@@ -17,9 +17,11 @@ from benchmarks import data
 from benchmarks import workloads as w
 from benchmarks.catalogue import MAIN
 from benchmarks.threads import CORES
-from lazyops._codegen.runtime import backends, fitting, triton_toolchain
-from lazyops._codegen.runtime.cache import KernelCache
-from lazyops._codegen.schedule import architectures, exponential
+from lazyops._codegen.runtime import backends
+from lazyops._codegen.runtime.cache.kernels import KernelCache
+from lazyops._codegen.runtime.cuda import fitting, triton_toolchain
+from lazyops._codegen.schedule import architectures
+from lazyops._codegen.schedule.gpu import exponential
 from lazyops._evaluation import plans
 
 CAPABILITIES = (75, 80, 86, 89, 90, 100, 120)

@@ -82,7 +82,7 @@ FORMULAS = {
 
 def _compile_for_a_gpu(recipe, tensors, scalars, setting):
     """Stands for a launch where there is no GPU."""
-    from lazyops._codegen.runtime.triton_internals import compile_for_cuda
+    from lazyops._codegen.runtime.cuda.triton_internals import compile_for_cuda
 
     formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), setting.device, False)
     module = backends.backend_for("triton", setting.device).generate(formula)

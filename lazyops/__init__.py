@@ -4,11 +4,11 @@ The names in `__all__` are the stable interface. Modules and names with a leadin
 """
 
 from lazyops import distributed, keops, kernels, linalg, solvers
-from lazyops._associative import associative_scan
 from lazyops._codegen.runtime.memory import ResultTooLargeError
 from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError, UnsupportedOperationError
 from lazyops._evaluation.cache import CacheInfo, cache_clear, cache_info
-from lazyops._fuse import fuse
+from lazyops._frontends.associative import associative_scan
+from lazyops._frontends.fuse import fuse
 from lazyops._options import options
 from lazyops._tensor import LazyTensor, arange, block_mask, cat, from_sympy, stack, where
 

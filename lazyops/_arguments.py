@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from lazyops._compat.numpy_inputs import tensor_of
 from lazyops._errors import DTypeError
 from lazyops._graph import leaves
-from lazyops._numpy_inputs import tensor_of
 from lazyops._tensor import LazyTensor
 
 

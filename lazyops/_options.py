@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazyops._codegen.runtime import backends, c_compiler, triton_toolchain
+from lazyops._codegen.runtime import backends
+from lazyops._codegen.runtime.cpu import c_compiler
+from lazyops._codegen.runtime.cuda import triton_toolchain
 from lazyops._errors import DeviceError, users_stack_level
 
 

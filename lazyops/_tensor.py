@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyops import _pickling, _torch_functions
+from lazyops import _pickling
+from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._errors import ShapeError
 from lazyops._evaluation import inspection
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._evaluation.nonzero import nonzero_node
+from lazyops._frontends import torch_functions
+from lazyops._frontends.methods import segments
+from lazyops._frontends.methods.expression import node_of, operand_of
+from lazyops._frontends.methods.scans import Scannable
 from lazyops._graph import elementwise, leaves, shaping, walk
-from lazyops._methods import segments
-from lazyops._methods.expression import node_of, operand_of
-from lazyops._methods.scans import Scannable
-from lazyops._numpy_inputs import taking_numpy_keywords
 
 
 class LazyTensor(Scannable):
@@ -45,7 +46,7 @@ class LazyTensor(Scannable):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        dispatch = _torch_functions.dispatch
+        dispatch = torch_functions.dispatch
         if torch.compiler.is_dynamo_compiling():
             dispatch = torch.compiler.disable(dispatch)
         return dispatch(cls, function, args, kwargs or {})
@@ -85,12 +86,12 @@ class LazyTensor(Scannable):
 
     def to_sympy(self) -> Any:
         """The formula for one element, as a sympy expression in the indices i, j, ..."""
-        from lazyops._symbolic.writing import to_sympy
+        from lazyops._frontends.symbolic.writing import to_sympy
 
         return to_sympy(self._node)
 
     def _repr_latex_(self) -> str | None:
-        from lazyops._symbolic.writing import to_latex
+        from lazyops._frontends.symbolic.writing import to_latex
 
         return to_latex(self._node)
 
@@ -161,6 +162,6 @@ def from_sympy(expr: Any, /, **tensors: Any) -> LazyTensor:
     >>> lazyops.from_sympy(sympy.exp(-x / s), x=torch.zeros(3), s=2.0).sum()
     tensor(3.)
     """
-    from lazyops._symbolic.reading import from_sympy as read
+    from lazyops._frontends.symbolic.reading import from_sympy as read
 
     return LazyTensor._wrap(read(expr, {name: operand_of(value) for name, value in tensors.items()}))

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from lazyops._codegen.runtime import backends, triton_toolchain
+from lazyops._codegen.runtime import backends
+from lazyops._codegen.runtime.cuda import triton_toolchain
 from lazyops._codegen.schedule import architectures
 from lazyops._linalg.exponential_derivatives import obstacle_to_kernel
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import lazyops
-from lazyops._codegen.runtime import c_compiler, triton_toolchain
 from lazyops._codegen.runtime.backends import backend_for
+from lazyops._codegen.runtime.cpu import c_compiler
+from lazyops._codegen.runtime.cuda import triton_toolchain
 from lazyops._evaluation import plans
 from tests import cards, sanitizer, thresholds
 from tests.sampling import IS_THOROUGH, sampled

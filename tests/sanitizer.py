@@ -12,8 +12,9 @@ import threading
 import numpy as np
 import pytest
 
-from lazyops._codegen import formula
-from lazyops._codegen.runtime import backends, stages, triton_toolchain
+from lazyops._codegen.ir import formula
+from lazyops._codegen.runtime import backends, stages
+from lazyops._codegen.runtime.cuda import triton_toolchain
 
 # The interpreter's methods, with the positions of their pointers and their mask.
 ACCESSES = {"create_masked_load": (1, 2), "create_masked_store": (1, 3), "create_atomic_rmw": (2, 4)}

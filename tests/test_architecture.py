@@ -6,18 +6,21 @@ from importlib.util import resolve_name
 import pytest
 import torch
 
-from lazyops._codegen import elementwise, ir
-from lazyops._codegen.emit import c_math, text, triton_ops
+from lazyops._codegen import ir
+from lazyops._codegen.emit import text
+from lazyops._codegen.emit.c import c_math
+from lazyops._codegen.emit.triton import triton_ops
+from lazyops._codegen.ir import elementwise
 from lazyops._gradients.slopes import SLOPES
 from lazyops._graph.elementwise import NO_FLOATS, OPS, TO_FLOAT
 from tests.processes import ROOT, run_python
 
 COMPILER = "lazyops._codegen"
 INTERNALS = {
-    "lazyops._torch_internals",
-    "lazyops._torch_modes",
+    "lazyops._compat.torch_internals",
+    "lazyops._compat.torch_modes",
     "lazyops._codegen.runtime.torch_internals",
-    "lazyops._codegen.runtime.triton_internals",
+    "lazyops._codegen.runtime.cuda.triton_internals",
 }
 
 
@@ -91,7 +94,7 @@ def test_private_names_of_torch_and_triton_are_in_the_internals_only(syntax_node
     importers = [
         module for module, names in import_graph.items() if any(re.match(r"triton\b", x) for x in names)
     ]
-    assert importers == ["lazyops._codegen.runtime.triton_internals"]
+    assert importers == ["lazyops._codegen.runtime.cuda.triton_internals"]
 
 
 @pytest.mark.parametrize(

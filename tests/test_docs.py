@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from lazyops._codegen.runtime import triton_toolchain
+from lazyops._codegen.runtime.cuda import triton_toolchain
 from tests.processes import ROOT
 
 BLOCK = re.compile(r"^(<!-- printed -->\n)?```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)

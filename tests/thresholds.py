@@ -3,24 +3,16 @@
 import math
 from dataclasses import replace
 
-from lazyops._codegen import ir, lowering, staging
-from lazyops._codegen.schedule import (
-    accuracy,
-    blocked,
-    compaction,
-    cpu,
-    gpu,
-    matrix,
-    pairwise,
-    runs,
-    scan,
-    split,
-    strips,
-    vectors,
-    windows,
-)
+from lazyops._codegen import ir
+from lazyops._codegen.lower import lowering, staging
 from lazyops._codegen.schedule.choice import Refusal
-from lazyops._codegen.schedule.matrix import mending, redo
+from lazyops._codegen.schedule.cpu import planner as cpu
+from lazyops._codegen.schedule.gpu import compaction, pairwise, scan, vectors, windows
+from lazyops._codegen.schedule.gpu import planner as gpu
+from lazyops._codegen.schedule.tensor_cores import mending, redo
+from lazyops._codegen.schedule.tensor_cores import planner as matrix
+from lazyops._codegen.schedule.torch import blocked
+from lazyops._codegen.transform import accuracy, runs, split, strips
 from lazyops._evaluation import overlaps
 from lazyops._expansion import selection
 

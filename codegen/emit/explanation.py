@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..ir import Buffer
-from ..program import Kernel, size_in_bytes
+from ..ir.program import Kernel, size_in_bytes
 from . import notation
 from .module import Call, Module
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import ir
 from ..ir import Buffer, Param
-from ..program import Kernel, Program, Strips
+from ..ir.program import Kernel, Program, Strips
 from . import notation
 from .text import Names
 from .writer import Argument

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .. import dtypes, ir, ranges
-from ..combiners import Combiner
-from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Part, Size, Var
-from ..program import Program, Task
+from .. import ir
+from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Part, Size, Var, dtypes, ranges
+from ..ir.combiners import Combiner
+from ..ir.program import Program, Task
 from . import text
 from .text import Names, Text
 

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 
 import torch
 
-from .. import ir, loops
-from ..formula import SHORT_AXIS
+from .. import ir
+from ..analysis import loops
+from ..analysis.loops import Loop
 from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Size, Symbol, Var
-from ..loops import Loop
+from ..ir.formula import SHORT_AXIS
 from . import text
 from .text import Names, Text
 

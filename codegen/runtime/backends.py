@@ -12,16 +12,24 @@ from typing import Any
 
 import torch
 
-from ..emit import c_module, sorting, torch_module, triton_module
+from ..emit import sorting
+from ..emit.c import c_module
 from ..emit.module import Call, Function, Module
-from ..formula import Formula
+from ..emit.torch import torch_module
+from ..emit.triton import triton_module
 from ..ir import Buffer, Param, Size
-from ..lowering import lower
-from ..program import Origin, dense_strides
-from ..schedule import architectures, blocked, cpu, gpu
+from ..ir.formula import Formula
+from ..ir.program import Origin, dense_strides
+from ..lower.lowering import lower
+from ..schedule import architectures
 from ..schedule.choice import Resources, Retry
-from . import c_compiler, c_threads, cuda_driver, fitting, python_code, triton_toolchain
-from .cache import KernelCache
+from ..schedule.cpu import planner as cpu
+from ..schedule.gpu import planner as gpu
+from ..schedule.torch import blocked
+from . import python_code
+from .cache.kernels import KernelCache
+from .cpu import c_compiler, c_threads
+from .cuda import cuda_driver, fitting, triton_toolchain
 from .stages import Place
 
 # It takes all of a call's tensors and numbers, and picks its own by their slots.
@@ -197,7 +205,7 @@ class InterpretedTriton(Backend):
         return triton_module.source(module)
 
     def bind(self, loaded: Any, calls: Sequence[Call], places: Places) -> Launch:
-        from .triton_internals import interpret
+        from .cuda.triton_internals import interpret
 
         kernels = [
             functools.partial(interpret, loaded[call.function.name], call.function, call.kernel.programs)
@@ -225,7 +233,7 @@ class CompiledTriton(InterpretedTriton):
     def build(self, module: Module) -> bytes:
         if obstacle := triton_toolchain.obstacle(self.device):
             raise RuntimeError(f"the triton backend cannot run: {obstacle}. Use backend='torch'.")
-        from .triton_internals import binary_of, compile_for_cuda
+        from .cuda.triton_internals import binary_of, compile_for_cuda
 
         kernels = compile_for_cuda(module.definitions, module.functions, self.architecture.capability)
         binaries = map(binary_of, kernels, module.functions)

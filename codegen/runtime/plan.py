@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import bounds
-from ..formula import Formula
-from ..program import dense_buffer, size_in_bytes
+from ..ir.formula import Formula
+from ..ir.program import dense_buffer, size_in_bytes
+from ..lower import bounds
 from . import memory, stages
 from .backends import Backend, Launch
-from .cache import KernelCache, compiling
+from .cache.kernels import KernelCache, compiling
 
 kernel_cache = KernelCache()
 

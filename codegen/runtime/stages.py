@@ -10,7 +10,7 @@ import torch
 
 from ..emit.module import Call, Module
 from ..ir import Buffer
-from ..program import dense_buffer, round_up, size_in_bytes
+from ..ir.program import dense_buffer, round_up, size_in_bytes
 
 # An allocation costs about as much as a launch, so small temporaries share one, which lasts the whole call.
 MAX_POOLED_BYTES = 2**19

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ..ir import Buffer
-from ..program import Kernel, Origin, Task, size_in_bytes
+from ..ir.program import Kernel, Origin, Task, size_in_bytes
 from .architectures import HOPPER, Architecture
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyops import _torch_internals, _torch_modes
-from lazyops._codegen.formula import span
+from lazyops._codegen.ir.formula import span
+from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import copies, overlaps, strides
 from lazyops._evaluation.plans import Setting
 from lazyops._evaluation.recording import Dense, Part, Recording, Tape, recording_of
@@ -23,13 +23,13 @@ from lazyops._graph.derived import Derived
 def run(
     recipe: Recipe, tensors: Sequence[Tensor], scalars: Sequence[float], setting: Setting, dense: Dense
 ) -> Sequence[Tensor]:
-    in_transform, records = _torch_internals.in_transform(), torch.is_grad_enabled()
+    in_transform, records = torch_internals.in_transform(), torch.is_grad_enabled()
     if in_transform:
-        _torch_modes.refuse_functionalization()
+        torch_modes.refuse_functionalization()
     else:
-        tensors = [_torch_internals.unwrapped(tensor) for tensor in tensors]
+        tensors = [torch_internals.unwrapped(tensor) for tensor in tensors]
     wanted = tuple([records and tensor.requires_grad for tensor in tensors])
-    is_reverse_only = not (in_transform or _torch_internals.in_forward_mode())
+    is_reverse_only = not (in_transform or torch_internals.in_forward_mode())
     if is_reverse_only and True not in wanted:
         return strides.launch(recipe, tensors, scalars, setting, dense.strides)
     memories = [
@@ -143,7 +143,7 @@ class _Call:
         ctx.save_for_backward(*saved)
         ctx.is_linear = not differentiation.saved and not differentiation.reads and self.is_reverse_only
         wanted = ctx.needs_input_grad[1:]
-        if _torch_internals.in_forward_mode():
+        if torch_internals.in_forward_mode():
             ctx.save_for_forward(*saved)
             wanted = tuple(tensor.is_floating_point() for tensor in tensors)
         ctx.differentiable = differentiation.differentiable(wanted)
@@ -159,13 +159,13 @@ class _Call:
             return found
         # The forward pass has checked the indices.
         setting = self.setting._replace(check_bounds=False)
-        with _torch_internals.without_torch_functions():
-            tensors = [None if x is None else _torch_internals.with_storage(x) for x in tensors]
-            batches = [None if x is None else _torch_internals.legacy_batch(x) for x in tensors]
+        with torch_internals.without_torch_functions():
+            tensors = [None if x is None else torch_internals.with_storage(x) for x in tensors]
+            batches = [None if x is None else torch_internals.legacy_batch(x) for x in tensors]
             if any(batch is not None for batch in batches):
                 values, flags = _run_batched(results.derived, tensors, self.scalars, setting, batches)
                 values = [
-                    _torch_internals.as_legacy_batch(x) if flag else x
+                    torch_internals.as_legacy_batch(x) if flag else x
                     for x, flag in zip(values, flags, strict=True)
                 ]
             else:
@@ -183,7 +183,7 @@ class _Derivatives(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         call, (inputs, _) = ctx.call, ctx.counts
-        wanted = _torch_internals.gradients_asked_for(ctx, inputs)
+        wanted = torch_internals.gradients_asked_for(ctx, inputs)
         results = call.part.differentiation.gradients(_given(gradients), wanted)
         laid_out = call.gradient_strides(gradients, results.positions)
         # With nothing saved, torch allows any number of backward passes.

@@ -8,8 +8,8 @@ from collections.abc import Hashable
 
 import torch
 
-from lazyops import _torch_internals, _torch_modes
-from lazyops._codegen.formula import span
+from lazyops._codegen.ir.formula import span
+from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import overlaps
 from lazyops._graph import Node, Recipe, walk
 from lazyops._graph.derived import Derived, Graph, Strides, placeholder, replaced
@@ -36,7 +36,7 @@ def _shared_clone(tensor: torch.Tensor) -> torch.Tensor:
     if clone.nbytes < MIN_SHARED_BYTES.get(clone.device.type, 2**62) or not _can_compare(clone):
         return clone
     stream = torch.cuda.current_stream(clone.device) if clone.is_cuda else None
-    key = tensor.data_ptr(), clone.nbytes, clone.dtype, _torch_internals.version_of(tensor), stream
+    key = tensor.data_ptr(), clone.nbytes, clone.dtype, torch_internals.version_of(tensor), stream
     if (storage := _earlier.get(key)) is not None:
         earlier = clone.new_empty(0).set_(storage, 0, clone.shape, clone.stride())
         if torch.equal(earlier, clone):
@@ -48,8 +48,8 @@ def _shared_clone(tensor: torch.Tensor) -> torch.Tensor:
 
 def _can_compare(tensor: torch.Tensor) -> bool:
     is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    is_special = _torch_internals.in_transform() or _torch_internals.in_forward_mode()
-    return not (is_captured or is_special or _torch_modes.is_intercepted())
+    is_special = torch_internals.in_transform() or torch_internals.in_forward_mode()
+    return not (is_captured or is_special or torch_modes.is_intercepted())
 
 
 @functools.lru_cache(maxsize=256)

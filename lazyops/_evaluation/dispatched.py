@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lazyops import _torch_modes
+from lazyops._compat import torch_modes
 from lazyops._errors import ShapeError, UnsupportedOperationError
 from lazyops._graph import Recipe
 
@@ -30,7 +30,7 @@ class Program:
         _programs[self._number] = self
 
     def __call__(self, tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
-        _torch_modes.refuse_tracers()
+        torch_modes.refuse_tracers()
         _library()
         return list(torch.ops.lazyops.launch(self._number, tensors, scalars))
 

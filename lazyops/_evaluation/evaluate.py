@@ -8,8 +8,9 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from lazyops import _options, _torch_internals
+from lazyops import _options
 from lazyops._codegen.emit.explanation import readable_bytes
+from lazyops._compat import torch_internals
 from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
 from lazyops._evaluation import autograd
 from lazyops._evaluation.plans import MAX_PLANS, Setting
@@ -32,7 +33,7 @@ def evaluate(
         results: Sequence[torch.Tensor] = torch.compiler.disable(evaluate)(roots, last_axis_reduction, dense)
         return results
     device = device_of(roots[0])
-    with _torch_internals.without_torch_functions():
+    with torch_internals.without_torch_functions():
         recipe, tensors, scalars = with_data(roots, device)
         results = evaluate_recipe(recipe, tensors, scalars, device, dense)
         if last_axis_reduction and _bytes(roots) > LARGE_RESULT_BYTES:

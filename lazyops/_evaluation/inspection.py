@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from lazyops import _options, _torch_internals
-from lazyops._codegen import bounds
+from lazyops import _options
 from lazyops._codegen.emit import explanation, notation
-from lazyops._codegen.formula import Formula
-from lazyops._codegen.lowering import lower
+from lazyops._codegen.ir.formula import Formula
+from lazyops._codegen.lower import bounds
+from lazyops._codegen.lower.lowering import lower
 from lazyops._codegen.runtime import backends
+from lazyops._compat import torch_internals
 from lazyops._evaluation import plans
 from lazyops._graph import CPU, Node, device_of, with_data
 
@@ -22,7 +23,7 @@ def formula_of(nodes: Sequence[Node], for_signature: bool = False) -> Formula:
     device = device_of(nodes[0]) if nodes else CPU
     recipe, tensors, _ = with_data(nodes, device)
     # A tensor under `torch.func` has no address.
-    in_transform = _torch_internals.in_transform() or device.type == "meta"
+    in_transform = torch_internals.in_transform() or device.type == "meta"
     layouts = [(tensor.stride(), True) for tensor in tensors] if in_transform else plans.layouts_of(tensors)
     deterministic = torch.are_deterministic_algorithms_enabled()
     return plans.for_compiler(recipe, layouts, device, deterministic, for_signature).formula

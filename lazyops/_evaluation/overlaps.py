@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import torch
 
-from lazyops import _torch_internals
-from lazyops._codegen import formula
+from lazyops._codegen.ir import formula
+from lazyops._compat import torch_internals
 from lazyops._errors import UnsupportedOperationError
 from lazyops._graph import Node, Recipe, views
 from lazyops._graph.derived import Derived, Graph, Strides, replaced
@@ -24,14 +24,14 @@ MIN_REPEATS = 4
 
 def keeps_own_gradient(tensor: torch.Tensor) -> bool:
     """Whether a user may look at it, so that elements which share memory must not share a gradient."""
-    return tensor.numel() < MIN_ELEMENTS or tensor.is_leaf or _torch_internals.is_watched(tensor)
+    return tensor.numel() < MIN_ELEMENTS or tensor.is_leaf or torch_internals.is_watched(tensor)
 
 
 def refuse_late_hooks(bypassed: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
     """Have the backward pass raise if an input's own gradient has been asked for after the call."""
 
     def check(_: object) -> None:
-        if any(map(_torch_internals.is_watched, bypassed)):
+        if any(map(torch_internals.is_watched, bypassed)):
             raise UnsupportedOperationError(
                 "the gradient of a large input that repeats its elements goes straight to the tensor that it "
                 "is a view of. For its own, call register_hook or retain_grad before the formula is evaluated"
@@ -44,7 +44,7 @@ def refuse_late_hooks(bypassed: Sequence[torch.Tensor], results: Sequence[torch.
 
 def memory_behind(tensor: torch.Tensor) -> torch.Tensor | None:
     """The vector of memory that it shows, with a gradient, if its own would be far larger."""
-    base = _torch_internals.base_of(tensor)
+    base = torch_internals.base_of(tensor)
     if base is None or keeps_own_gradient(tensor):
         return None
     span = formula.span(tensor.shape, tensor.stride())

@@ -10,11 +10,11 @@ import torch
 
 from lazyops._codegen.runtime.backends import backend_for
 from lazyops._codegen.runtime.plan import Plan
+from lazyops._compat.torch_modes import has_own_dispatch, is_intercepted
 from lazyops._evaluation import dispatched
 from lazyops._expansion import Expanded, Layout, expanded
 from lazyops._graph import Recipe
 from lazyops._graph.derived import Derived
-from lazyops._torch_modes import has_own_dispatch, is_intercepted
 
 MAX_PLANS = 1024
 

@@ -11,12 +11,12 @@ from torch.compiler import is_dynamo_compiling
 
 from lazyops import _options
 from lazyops._codegen.runtime.plan import Plan
+from lazyops._compat.torch_internals import has_function_modes, in_forward_mode, in_transform
+from lazyops._compat.torch_modes import is_intercepted
 from lazyops._evaluation import plans
 from lazyops._evaluation.evaluate import evaluate, setting_for
 from lazyops._evaluation.plans import launch
 from lazyops._graph import Node, device_of, flatten
-from lazyops._torch_internals import has_function_modes, in_forward_mode, in_transform
-from lazyops._torch_modes import is_intercepted
 
 # Weak, so that a plan goes when the cache of plans lets it go.
 _known: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.formula import span
-from lazyops._codegen.program import dense_strides
+from lazyops._codegen.ir.formula import span
+from lazyops._codegen.ir.program import dense_strides
 from lazyops._evaluation import plans
 from lazyops._graph import Node, Recipe, Shape, views
 from lazyops._graph.derived import Derived, Graph, Strides

@@ -20,7 +20,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lazyops._codegen.formula import SHORT_AXIS, Formula, Step
+from lazyops._codegen.ir.formula import SHORT_AXIS, Formula, Step
 from lazyops._errors import ShapeError
 from lazyops._expansion import blocks, compaction, products, rearrangements, scatters, selection
 from lazyops._graph import MAX_LENGTH, Node, Recipe, reductions

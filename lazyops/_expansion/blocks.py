@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen import dtypes
-from lazyops._codegen.formula import SHORT_AXIS, Sparsity
-from lazyops._codegen.ranges import BEFORE, START, STOP
+from lazyops._codegen.ir import dtypes
+from lazyops._codegen.ir.formula import SHORT_AXIS, Sparsity
+from lazyops._codegen.ir.ranges import BEFORE, START, STOP
 from lazyops._expansion import masking
 from lazyops._expansion.masking import Mask
 from lazyops._graph import Node, gathers, leaves, views, walk

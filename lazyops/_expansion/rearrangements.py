@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from lazyops._codegen.formula import SHORT_AXIS
-from lazyops._codegen.program import dense_strides
+from lazyops._codegen.ir.formula import SHORT_AXIS
+from lazyops._codegen.ir.program import dense_strides
 from lazyops._graph import Node, Shape, gathers, leaves, views
 from lazyops._graph.elementwise import apply, where
 

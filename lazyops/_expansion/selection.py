@@ -10,10 +10,10 @@ import math
 
 import torch
 
-from lazyops._codegen import dtypes
-from lazyops._codegen.formula import SHORT_AXIS, Selection
-from lazyops._codegen.program import ceil_div
-from lazyops._codegen.schedule.matrix import MIN_GROUP
+from lazyops._codegen.ir import dtypes
+from lazyops._codegen.ir.formula import SHORT_AXIS, Selection
+from lazyops._codegen.ir.program import ceil_div
+from lazyops._codegen.schedule.tensor_cores.planner import MIN_GROUP
 from lazyops._expansion import rearrangements
 from lazyops._graph import Node, gathers, leaves, reductions, shaping, views, walk
 from lazyops._graph.elementwise import alias, apply, cast, isnan, truth, where, widened

@@ -10,16 +10,16 @@ from dataclasses import replace
 
 import torch
 
-from lazyops._codegen import dtypes
-from lazyops._codegen.combiners import Combiner
-from lazyops._codegen.formula import SHORT_AXIS
+from lazyops._codegen.ir import dtypes
+from lazyops._codegen.ir.combiners import Combiner
+from lazyops._codegen.ir.formula import SHORT_AXIS
+from lazyops._frontends.methods.expression import Expression
 from lazyops._gradients import masks, pushdown, scans, ties, transposes
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._gradients.slopes import Slope, slopes_of
 from lazyops._graph import Node, combiners, gathers, leaves, reductions, shaping, views, walk
 from lazyops._graph.elementwise import apply, cast, where, widened
 from lazyops._graph.scans import combined, scan
-from lazyops._methods.expression import Expression
 
 # Where a node's gradient goes, and what becomes of it on the way. None is a zero.
 Edge = tuple[Node, Callable[[Cotangent], Cotangent] | None]

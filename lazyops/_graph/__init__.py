@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from lazyops._codegen import traversal
+from lazyops._codegen.ir import traversal
+from lazyops._compat.numpy_inputs import Unshared
 from lazyops._errors import DeviceError, ShapeError
-from lazyops._numpy_inputs import Unshared
 
 MAX_RANK = 16
 MAX_NODES = 20_000

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyops import _torch_internals
-from lazyops._codegen.formula import Sparsity
-from lazyops._codegen.program import next_power_of_two, round_up
+from lazyops._codegen.ir.formula import Sparsity
+from lazyops._codegen.ir.program import next_power_of_two, round_up
+from lazyops._compat import torch_internals
 from lazyops._errors import DTypeError
 from lazyops._graph import Node, leaves
 
@@ -48,7 +48,7 @@ def node(by_row: Tables, by_column: Tables) -> Node:
 @contextmanager
 def making_tables() -> Iterator[None]:
     """Plain tensors, also under `fuse`, that a later backward pass may save."""
-    with _torch_internals.without_torch_functions(), torch.inference_mode(False):
+    with torch_internals.without_torch_functions(), torch.inference_mode(False):
         yield
 
 

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from lazyops._codegen import dtypes
-from lazyops._codegen.elementwise import is_expanded_power
-from lazyops._codegen.ir import COMPARISONS
+from lazyops._codegen.ir import COMPARISONS, dtypes
+from lazyops._codegen.ir.elementwise import is_expanded_power
 from lazyops._errors import DTypeError
 from lazyops._graph import Node, leaves
 from lazyops._graph.shapes import broadcast

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyops import _numpy_inputs
-from lazyops._codegen import dtypes
+from lazyops._codegen.ir import dtypes
+from lazyops._compat import numpy_inputs
+from lazyops._compat.numpy_inputs import Unshared
+from lazyops._compat.torch_modes import refuse_tracers
 from lazyops._errors import DeviceError, DTypeError
 from lazyops._graph import CPU, Node, views
-from lazyops._numpy_inputs import Unshared
-from lazyops._torch_modes import refuse_tracers
 
 _SUPPORTED = frozenset(dtypes.SUPPORTED)
 # Rounds to infinity in float32.
@@ -29,7 +29,7 @@ def require_supported(dtype: object, shape: tuple[int, ...]) -> None:
 
 def supported(dtype: Any, shape: tuple[int, ...]) -> torch.dtype:
     """torch's dtype for one of its own, of NumPy's or of Python's."""
-    found: torch.dtype = _numpy_inputs.torch_dtype(dtype)
+    found: torch.dtype = numpy_inputs.torch_dtype(dtype)
     require_supported(found, shape)
     return found
 
@@ -49,12 +49,12 @@ def from_tensor(tensor: torch.Tensor) -> Node:
 
 def from_array(array: np.ndarray) -> Node:
     """It reads the array at each evaluation: in place, or through a copy where torch cannot."""
-    array = _numpy_inputs.plain(array)
+    array = numpy_inputs.plain(array)
     dtype = supported(array.dtype, array.shape)
     if backwards := [axis for axis, stride in enumerate(array.strides) if stride < 0]:
         return views.flip(from_array(np.flip(array, tuple(backwards))), backwards)
-    if _numpy_inputs.can_share(array):
-        return from_tensor(_numpy_inputs.tensor_of(array))
+    if numpy_inputs.can_share(array):
+        return from_tensor(numpy_inputs.tensor_of(array))
     return Node("input", None, array.shape, dtype, (), CPU if array.shape else None, Unshared(array))
 
 

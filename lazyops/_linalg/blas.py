@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from lazyops import _options
-from lazyops._codegen import dtypes, formula
-from lazyops._codegen.program import dense_strides
+from lazyops._codegen.ir import dtypes, formula
+from lazyops._codegen.ir.program import dense_strides
+from lazyops._compat.torch_internals import float32_precision, in_autocast
 from lazyops._evaluation.plans import MAX_PLANS
-from lazyops._torch_internals import float32_precision, in_autocast
 
 _FULL_PRECISION = ("none", "ieee")
 

@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from lazyops import _options
-from lazyops._codegen import dtypes
+from lazyops._codegen.ir import dtypes
 from lazyops._codegen.runtime import backends
+from lazyops._compat.numpy_inputs import tensor_of
+from lazyops._compat.torch_modes import refuse_tracers
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._evaluation import inspection
 from lazyops._graph import Node, leaves
 from lazyops._linalg import exponential_matmul
 from lazyops._linalg.exponential_derivatives import derivative, obstacle_to_kernel
-from lazyops._numpy_inputs import tensor_of
 from lazyops._tensor import LazyTensor
-from lazyops._torch_modes import refuse_tracers
 
 Matrices = Tensor | np.ndarray | LazyTensor
 

@@ -13,20 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyops import _torch_internals
-from lazyops._codegen.emit import c_exponential
+from lazyops._codegen.library import c_exponential
 from lazyops._codegen.runtime.backends import CompiledC, InterpretedTriton, backend_for
-from lazyops._codegen.schedule import exponential
+from lazyops._codegen.schedule.gpu import exponential
+from lazyops._compat import torch_internals
 from lazyops._evaluation import plans
 from lazyops._graph import Node, Recipe, Shape, flatten
 from lazyops._linalg import exponential_matmul
 
 
 def derivative(backend: str, *operands: Tensor) -> Tensor:
-    if _torch_internals.in_transform():
+    if torch_internals.in_transform():
         return _Transformable.apply(backend, *operands)
     records = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
-    if records or _torch_internals.in_forward_mode():
+    if records or torch_internals.in_forward_mode():
         return _Exponential.apply(backend, *operands)
     return _evaluate(backend, operands)
 
@@ -69,7 +69,7 @@ def _evaluate(backend: str, operands: Sequence[Tensor]) -> Tensor:
     if obstacle_to_kernel(backend, a.device, shape[-1], a.dtype, len(operands)) is None:
         setting = plans.Setting(a.device, backend, check_bounds=False, precision="accurate")
         return plans.launch(_recipe(shape, a.dtype, len(operands)), operands, (), setting)[0]
-    if not _torch_internals.in_autocast():
+    if not torch_internals.in_autocast():
         return exponential_matmul.exponential(operands)
     with torch.autocast(a.device.type, enabled=False):
         return exponential_matmul.exponential(operands)
@@ -97,13 +97,13 @@ def _by_blocks(backend: str, a: Tensor, change: Tensor, *others: Tensor) -> Tens
 
 def _in_autograd(backend: str, *operands: Tensor) -> Tensor:
     """For the tensors that autograd hands over, which may lack memory or hide a batch."""
-    with _torch_internals.without_torch_functions():
-        stored = [_torch_internals.with_storage(each) for each in operands]
-        batches = [_torch_internals.legacy_batch(each) for each in stored]
+    with torch_internals.without_torch_functions():
+        stored = [torch_internals.with_storage(each) for each in operands]
+        batches = [torch_internals.legacy_batch(each) for each in stored]
         if all(batch is None for batch in batches):
             return derivative(backend, *stored)
         whole = (x if batch is None else batch for x, batch in zip(stored, batches, strict=True))
-        return _torch_internals.as_legacy_batch(derivative(backend, *torch.broadcast_tensors(*whole)))
+        return torch_internals.as_legacy_batch(derivative(backend, *torch.broadcast_tensors(*whole)))
 
 
 def _save(ctx: Any, backend: str, operands: Sequence[Tensor]) -> None:

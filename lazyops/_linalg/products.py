@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from lazyops._compat.numpy_inputs import Unshared, tensor_of
+from lazyops._compat.torch_internals import in_autocast
 from lazyops._errors import DTypeError, ShapeError
-from lazyops._fuse import autocast, trace
-from lazyops._fuse.purity import Transparent
+from lazyops._frontends.fuse import autocast, trace
+from lazyops._frontends.fuse.purity import Transparent
+from lazyops._frontends.methods.expression import node_of
 from lazyops._graph import Node, reductions
 from lazyops._graph.elementwise import describe
 from lazyops._linalg import blas
-from lazyops._methods.expression import node_of
-from lazyops._numpy_inputs import Unshared, tensor_of
 from lazyops._tensor import LazyTensor
-from lazyops._torch_internals import in_autocast
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _IN_PLACE = "which reads both operands in place"

@@ -12,7 +12,7 @@ from torch import Tensor
 from lazyops import _options
 from lazyops._errors import ShapeError
 from lazyops._evaluation.evaluate import evaluate
-from lazyops._fuse.deferred import rebuilt
+from lazyops._frontends.fuse.deferred import rebuilt
 from lazyops._graph import reductions, views
 from lazyops._graph.elementwise import cast
 from lazyops._graph.shards import Reduction, ShortShard

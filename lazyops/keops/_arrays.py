@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyops import _numpy_inputs
+from lazyops._compat import numpy_inputs
 
 REAL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 PARTS_OF_COMPLEX = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
@@ -25,7 +25,7 @@ def dtype_name(array: Any) -> str:
 def tensor_of(array: Any) -> torch.Tensor:
     """Complex numbers become pairs along a new last axis. Memory is shared where torch can."""
     if isinstance(array, np.ndarray):
-        array = _numpy_inputs.tensor_of(array)
+        array = numpy_inputs.tensor_of(array)
     elif array.layout is not torch.strided:
         raise TypeError(f"variables must be dense, but one of shape {tuple(array.shape)} is {array.layout}")
     return torch.view_as_real(array.resolve_conj()) if array.is_complex() else array

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from lazyops import _torch_internals
+from lazyops._compat import torch_internals
+from lazyops._compat.numpy_inputs import python_number
 from lazyops._errors import ShapeError
 from lazyops._graph import Shape
-from lazyops._numpy_inputs import python_number
 from lazyops.keops import _warping
 from lazyops.keops._arrays import REAL_DTYPES, Arrays, dtype_name
 from lazyops.keops._evaluation import Data, Mask, reduced
@@ -83,7 +83,7 @@ def evaluate(
     out: Any = None,
 ) -> Any:
     """Variables beyond the formula's slots count only for the sizes."""
-    with _torch_internals.without_torch_functions():
+    with torch_internals.without_torch_functions():
         data = Data.of(variables, backend, device_id)
         mask = Mask.of(ranges, data, reduction.axis)
         if mask.recipe is None and _warping.takes(formula):

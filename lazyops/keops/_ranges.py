@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lazyops import _torch_internals
+from lazyops._compat import torch_internals
 from lazyops._errors import ShapeError
 from lazyops._graph import Node, blocks, views
 from lazyops._graph.blocks import Tables
@@ -41,7 +41,7 @@ class _Stamp:
         self._array = weakref.ref(array)
         # Only on a GPU does every write show in a tensor's version. Elsewhere it is cheap to compare.
         if isinstance(array, Tensor) and array.is_cuda and not array.is_inference():
-            self._state: Any = _torch_internals.version_of(array)
+            self._state: Any = torch_internals.version_of(array)
         else:
             self._state = array.clone() if isinstance(array, Tensor) else array.copy()
 
@@ -49,14 +49,14 @@ class _Stamp:
         if id(self._array()) != id(array):
             return False
         if isinstance(self._state, int):
-            return self._state == _torch_internals.version_of(array)
+            return self._state == torch_internals.version_of(array)
         return bool((torch.equal if isinstance(array, Tensor) else np.array_equal)(self._state, array))
 
 
 def _tables(
     arrays: Sequence[Any], names: Sequence[str], shape: tuple[int, int], device: torch.device
 ) -> Tables:
-    if _torch_internals.in_transform() or not all(type(each) in (Tensor, np.ndarray) for each in arrays):
+    if torch_internals.in_transform() or not all(type(each) in (Tensor, np.ndarray) for each in arrays):
         return _built(arrays, names, shape, device)
     setting, stamps, tables = _checked.get(arrays[2], (None, (), None))
     if setting != (shape, device) or not all(map(_Stamp.matches, stamps, arrays)):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
-from lazyops import _torch_internals
+from lazyops._compat import torch_internals
 from lazyops.keops._evaluation import Data, Layout, Mask, pairs_of, reduced
 from lazyops.keops._operations import calculus
 from lazyops.keops._reductions import Reduction
@@ -38,7 +38,7 @@ def reduced_in_strips(formula: Formula, reduction: Reduction, data: Data) -> lis
     def strip(start: int) -> list[Tensor]:
         return _reduced(formula, reduction, _narrowed(data, 1 - reduction.axis, slice(start, start + height)))
 
-    recomputes = has_gradient and height < kept and not _torch_internals.in_transform()
+    recomputes = has_gradient and height < kept and not torch_internals.in_transform()
     strips = [
         checkpoint(strip, start, use_reentrant=False) if recomputes else strip(start)
         for start in range(0, kept or 1, height)

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lazyops import _torch_internals
-from lazyops._codegen import bounds, ir
-from lazyops._codegen.program import Kernel, size_in_bytes
+from lazyops._codegen import ir
+from lazyops._codegen.ir.program import Kernel, size_in_bytes
+from lazyops._codegen.lower import bounds
 from lazyops._codegen.runtime import stages
 from lazyops._codegen.runtime.backends import backend_for
+from lazyops._compat import torch_internals
 from lazyops._evaluation import plans
 from lazyops._evaluation.evaluate import setting_for
 from lazyops._expansion import Layout
@@ -46,10 +47,10 @@ class Prepared:
         """The same formula, on the second of each pair in place of the first. They share their storage."""
         other = copy.copy(self)
         for old, new in moves:
-            memory, distance = _torch_internals.memory_of(old), new.storage_offset() - old.storage_offset()
+            memory, distance = torch_internals.memory_of(old), new.storage_offset() - old.storage_offset()
             other._tensors = [
                 x.as_strided(x.shape, x.stride(), x.storage_offset() + distance)
-                if _torch_internals.memory_of(x) == memory
+                if torch_internals.memory_of(x) == memory
                 else x
                 for x in other._tensors
             ]

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazyops._compat.numpy_inputs import Unshared, can_share
+from lazyops._compat.torch_internals import memory_of
 from lazyops._estimator_parameters import Parametrised
-from lazyops._fuse import trace
+from lazyops._frontends.fuse import trace
 from lazyops._graph import walk
-from lazyops._numpy_inputs import Unshared, can_share
 from lazyops._tensor import LazyTensor
-from lazyops._torch_internals import memory_of
 from lazyops.kernels import _operands
 from lazyops.kernels._tracing import Pairs, pairs_of
 

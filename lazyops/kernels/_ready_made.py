@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from lazyops import _torch_internals
 from lazyops._arguments import as_tensor, require_number
+from lazyops._compat import torch_internals
 from lazyops._errors import ShapeError
 from lazyops.kernels._kernel import Kernel
 from lazyops.kernels._tracing import Pairs
@@ -68,7 +68,7 @@ class _Radial(_ReadyMade):
         what, sigma = f"{type(self).__name__}: sigma", self.sigma
         if isinstance(sigma, str) or not hasattr(sigma, "__len__"):
             require_number(what, sigma, minimum=0, or_equal=False)
-        elif not _torch_internals.in_transform():
+        elif not torch_internals.in_transform():
             if isinstance(sigma, Tensor | np.ndarray):
                 sigma = as_tensor(sigma, what)
             values = _like(sigma, torch.empty(0, dtype=torch.float64, device="cpu"))

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lazyops import _torch_internals
+from lazyops._compat import torch_internals
 from lazyops._errors import ShapeError, unsupported
 from lazyops._evaluation.cache import cache_info
-from lazyops._fuse import trace
-from lazyops._fuse.deferred import tensors_in
-from lazyops._fuse.outcome import Result
-from lazyops._fuse.values import SIZE_FLOOR, SIZE_RATIO
+from lazyops._frontends.fuse import trace
+from lazyops._frontends.fuse.deferred import tensors_in
+from lazyops._frontends.fuse.outcome import Result
+from lazyops._frontends.fuse.values import SIZE_FLOOR, SIZE_RATIO
 from lazyops._graph.elementwise import cast, detached
 from lazyops._graph.shapes import broadcast
 from lazyops._tensor import LazyTensor
@@ -37,7 +37,7 @@ class _KernelTrace(trace.Trace):
 
     def in_torch(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, *reason: Any) -> Any:
         """Torch would make the pairs out of one operand for each side, though neither is large."""
-        with _torch_internals.without_torch_functions():
+        with torch_internals.without_torch_functions():
             shapes = [tuple(each.shape) for each in tensors_in((args, kwargs))]
         n, m = self._counts
         for side in (slice(-3, -1), slice(-2, None)):

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyops import _options, _torch_internals
+from lazyops import _options
 from lazyops._arguments import as_tensor, require_count, require_number
+from lazyops._compat import torch_internals
 from lazyops._errors import DeviceError, DTypeError, ShapeError, users_stack_level
 from lazyops._graph.shapes import broadcast
 from lazyops._tensor import LazyTensor
@@ -91,7 +92,7 @@ def cg(
     if _is_matrix(a):
         batch = broadcast("cg", [tuple(a.shape[:-2]), tuple(columns.shape[:-2])])
         columns = columns.expand(*batch, -1, -1)
-    if _torch_internals.in_transform() and _torch_internals.is_vmapped(multiply(columns)):
+    if torch_internals.in_transform() and torch_internals.is_vmapped(multiply(columns)):
         raise RuntimeError(
             f"cg: torch.vmap does not apply to a solve. Give b {tuple(b.shape)} batch axes instead."
         )

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import lazyops
-from lazyops._codegen.schedule import blocked, cpu, gpu
+from lazyops._codegen.schedule.cpu import planner as cpu
+from lazyops._codegen.schedule.gpu import planner as gpu
+from lazyops._codegen.schedule.torch import blocked
 from tests import sanitizer, thresholds
 from tests.campaign.judging import Oracle, with_gradients
 from tests.oracle import assert_same

@@ -12,12 +12,12 @@ import lazyops
 from benchmarks.architectures import CAPABILITIES, ForCard, formulas_of, rows_of
 from benchmarks.distances import expanded_distances
 from lazyops import LazyTensor
-from lazyops._codegen.emit import triton_module
-from lazyops._codegen.runtime import fitting
-from lazyops._codegen.runtime.cache import KernelCache
+from lazyops._codegen.emit.triton import triton_module
+from lazyops._codegen.runtime.cache.kernels import KernelCache
+from lazyops._codegen.runtime.cuda import fitting
 from lazyops._codegen.schedule import architectures
 from lazyops._codegen.schedule.choice import Resources, Retry
-from lazyops._codegen.schedule.matrix import sums
+from lazyops._codegen.schedule.tensor_cores import sums
 from lazyops._evaluation.inspection import formula_of
 from lazyops._linalg.exponential_derivatives import obstacle_to_kernel
 from lazyops.linalg import matrix_exp

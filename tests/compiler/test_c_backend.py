@@ -14,8 +14,8 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
-from lazyops._codegen.runtime import c_compiler, c_threads
-from lazyops._codegen.schedule import cpu
+from lazyops._codegen.runtime.cpu import c_compiler, c_threads
+from lazyops._codegen.schedule.cpu import planner as cpu
 from lazyops._evaluation import plans
 from tests.campaign.random_expressions import random_case
 from tests.gradients.test_gradients import check_gradients, distances

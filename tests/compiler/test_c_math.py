@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from lazyops._codegen.emit import c_math
+from lazyops._codegen.emit.c import c_math
 
 # The most ulps by which each function may miss, in float32 and in float64.
 ULPS = {

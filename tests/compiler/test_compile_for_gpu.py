@@ -7,8 +7,8 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
-from lazyops._codegen import bounds
-from lazyops._codegen.emit import triton_module
+from lazyops._codegen.emit.triton import triton_module
+from lazyops._codegen.lower import bounds
 from lazyops._codegen.runtime import backends
 from lazyops._codegen.runtime.backends import backend_for
 from lazyops._codegen.schedule import architectures
@@ -21,7 +21,7 @@ from tests.campaign.random_gradients import Formula
 from tests.compiler.test_schedules import PAIRWISE, PRODUCTS, waves
 from tests.operations.test_elementwise import BINARY, DTYPES, INTEGER_BINARY, INTEGERS, UNARY
 
-triton_internals = pytest.importorskip("lazyops._codegen.runtime.triton_internals")
+triton_internals = pytest.importorskip("lazyops._codegen.runtime.cuda.triton_internals")
 
 
 def compiled(expression, capability=90):

@@ -8,8 +8,9 @@ import torch
 import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import ir
-from lazyops._codegen.schedule import accuracy, matrix, strips
-from lazyops._codegen.schedule.matrix import redo, sums, sweeps
+from lazyops._codegen.schedule.tensor_cores import planner as matrix
+from lazyops._codegen.schedule.tensor_cores import redo, sums, sweeps
+from lazyops._codegen.transform import accuracy, strips
 from tests import cards, thresholds
 from tests.operations import test_blocks
 from tests.oracle import assert_accurate, assert_same, kernels
@@ -170,7 +171,7 @@ def test_a_point_is_at_no_distance_from_itself(triton_target, unrepaired):
 
 
 def test_a_stored_distance_is_right_whatever_is_done_with_it(triton_target, monkeypatch):
-    monkeypatch.setattr("lazyops._codegen.staging._Budget.is_small", lambda self, step: True)
+    monkeypatch.setattr("lazyops._codegen.lower.staging._Budget.is_small", lambda self, step: True)
     x, y, v = points(70, 70)
     x, y = clusters(7, 0.05)(x, y)
     check(lambda x, y, v: gaussian(x, y, v, 1e-3), x, y, v)
@@ -392,7 +393,9 @@ def test_other_spellings(triton_target, unrepaired, name):
 
 @pytest.mark.parametrize("name", ["scaled points", "scaled gaps"])
 def test_gradients_to_lengthscales_take_the_tensor_cores(programs, monkeypatch, name):
-    monkeypatch.setattr("lazyops._codegen.staging._Budget.is_small", lambda self, step: step.numel < 10**6)
+    monkeypatch.setattr(
+        "lazyops._codegen.lower.staging._Budget.is_small", lambda self, step: step.numel < 10**6
+    )
     leaves = [torch.empty(shape, requires_grad=True) for shape in ((5000, 64), (6000, 64), (64,))]
     lazyops.fuse(SPELLINGS[name])(*leaves).sum().backward()
     direct = [x for x in programs[-1].kernels if x.name in ("vectors", "product") and x.limit is None]
@@ -400,7 +403,7 @@ def test_gradients_to_lengthscales_take_the_tensor_cores(programs, monkeypatch, 
 
 
 def test_64_bit_offsets(triton_target, monkeypatch):
-    monkeypatch.setattr("lazyops._codegen.lowering.INT32_LIMIT", 0)
+    monkeypatch.setattr("lazyops._codegen.lower.lowering.INT32_LIMIT", 0)
     x, y, v = points(40, 200, 20, batch=(2,))
     x[1, :5] = y[1, :5] = y[1, 100:105] = 9
     check(matern, x, y, v, gradients=True)

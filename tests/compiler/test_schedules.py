@@ -9,8 +9,8 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
-from lazyops._codegen import staging
-from lazyops._codegen.schedule import pairwise
+from lazyops._codegen.lower import staging
+from lazyops._codegen.schedule.gpu import pairwise
 from tests.oracle import assert_accurate, assert_same, check, kernels, widened
 
 PRODUCTS = {
@@ -251,7 +251,7 @@ def test_nan_and_infinity_over_pairs(triton_target, packing):
     ids=["product", "pairwise"],
 )
 def test_tuned_sums_accumulate_in_two_levels(triton_target, monkeypatch, rows_in_lanes, formula, rows):
-    monkeypatch.setattr("lazyops._codegen.schedule.split.plan", lambda *args: None)
+    monkeypatch.setattr("lazyops._codegen.transform.split.plan", lambda *args: None)
     terms = 4000 if triton_target[1] == "cpu" else 200_000
     a, b = torch.full((rows, 1, terms), 0.1), torch.zeros(rows, terms)
     check(lambda a, b: formula(a, b, lazy=True), a, b, dense=formula)

@@ -7,9 +7,10 @@ import torch
 import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import ir
-from lazyops._codegen.emit import triton_module
-from lazyops._codegen.program import size_in_bytes
-from lazyops._codegen.schedule import accuracy, windows
+from lazyops._codegen.emit.triton import triton_module
+from lazyops._codegen.ir.program import size_in_bytes
+from lazyops._codegen.schedule.gpu import windows
+from lazyops._codegen.transform import accuracy
 from lazyops._evaluation import overlaps
 from tests import thresholds
 from tests.oracle import assert_accurate, assert_same, check, kernels
@@ -204,7 +205,7 @@ def test_what_does_not_overlap_is_left_to_other_schedules(programs):
 
 @pytest.mark.parametrize("length", [40, 10**6])
 def test_both_passes_compile_for_a_gpu(programs, monkeypatch, length):
-    internals = pytest.importorskip("lazyops._codegen.runtime.triton_internals")
+    internals = pytest.importorskip("lazyops._codegen.runtime.cuda.triton_internals")
     monkeypatch.setattr(windows, "BLOCKS", windows.BLOCKS[-1:])
     s = torch.empty(10**6 + 20, requires_grad=True)
     (LazyTensor(s).unfold(0, length, 1) @ torch.empty(length)).square().sum().backward()

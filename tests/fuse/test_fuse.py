@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lazyops import LazyTensor, fuse
 from lazyops._errors import UnsupportedOperationError
-from lazyops._fuse import stages
+from lazyops._frontends.fuse import stages
 
 N = 160  # an N by N value is pairwise
 Pair = collections.namedtuple("Pair", "first second")

@@ -15,7 +15,7 @@ import lazyops
 from lazyops import fuse
 from lazyops._codegen.runtime.plan import Plan
 from lazyops._evaluation import plans
-from lazyops._fuse.trace import Trace
+from lazyops._frontends.fuse.trace import Trace
 from tests.fuse.test_fuse import N, pairs, points
 
 SCALE = 2.0

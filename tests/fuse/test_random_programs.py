@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import lazyops
-from lazyops._fuse import values
+from lazyops._frontends.fuse import values
 from tests.fuse.random_programs import Program, layout
 
 pytestmark = pytest.mark.filterwarnings(

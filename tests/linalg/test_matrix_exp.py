@@ -9,10 +9,10 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
-from lazyops._codegen import taylor
-from lazyops._codegen.emit import triton_module
+from lazyops._codegen.emit.triton import triton_module
+from lazyops._codegen.library import taylor
 from lazyops._codegen.schedule import architectures
-from lazyops._codegen.schedule.exponential import obstacle
+from lazyops._codegen.schedule.gpu.exponential import obstacle
 from lazyops._linalg import exponential_matmul
 from lazyops.linalg import matrix_exp
 
@@ -390,7 +390,7 @@ def test_the_triton_source_runs_from_a_file(tmp_path, n):
 
 @pytest.mark.parametrize("n", [2, 16])
 def test_both_triton_kernels_compile_for_a_gpu(programs, n):
-    from lazyops._codegen.runtime.triton_internals import compile_for_cuda
+    from lazyops._codegen.runtime.cuda.triton_internals import compile_for_cuda
 
     with lazyops.options(backend="triton"):
         gradient(torch.empty(1000, n, n), torch.empty(1000, n, n))

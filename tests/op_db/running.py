@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import lazyops
-from lazyops._fuse import values
+from lazyops._frontends.fuse import values
 from tests.op_db.calls import seed_generators
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from lazyops import _torch_functions
-from lazyops._fuse.factories import FACTORIES
+from lazyops._frontends import torch_functions
+from lazyops._frontends.fuse.factories import FACTORIES
 
 DTYPES = (
     torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16, torch.float32, torch.float64,
@@ -17,7 +17,7 @@ def is_compiled(op):
     """The others only run in torch, which bad arguments may crash."""
     name = op.name.replace("nn.functional.", "nn.").replace("linalg.", "linalg_").removeprefix("special.")
     names = (name, name.removeprefix("nn."), name.replace("logsigmoid", "log_sigmoid"))
-    return name in FACTORIES or any(map(_torch_functions.is_known, names))
+    return name in FACTORIES or any(map(torch_functions.is_known, names))
 
 
 def _other_tensor(data, draw):

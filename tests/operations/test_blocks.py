@@ -9,7 +9,8 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
-from lazyops._codegen import ir, ranges
+from lazyops._codegen import ir
+from lazyops._codegen.ir import ranges
 from lazyops.keops import _ranges
 from tests.oracle import assert_accurate, assert_same
 

@@ -8,7 +8,7 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
-from lazyops._codegen import staging
+from lazyops._codegen.lower import staging
 from tests.campaign.random_gradients import lazily
 from tests.gradients.test_gradients import check_gradients, distances, gradients
 from tests.operations.test_elementwise import BINARY, UNARY

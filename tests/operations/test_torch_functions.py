@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import linalg
 
 import lazyops
-from lazyops import LazyTensor, _torch_functions
+from lazyops import LazyTensor
+from lazyops._frontends import torch_functions
 from tests.oracle import assert_accurate, assert_same, evaluated
 
 pytestmark = pytest.mark.usefixtures("any_backend")
@@ -181,15 +182,15 @@ def gradients(results, inputs):
 
 
 def test_every_spelling_is_called():
-    assert (LAZY.keys() | REAL.keys()) - {"methods"} == _torch_functions.SPELLINGS.keys()
+    assert (LAZY.keys() | REAL.keys()) - {"methods"} == torch_functions.SPELLINGS.keys()
 
 
 @pytest.mark.parametrize(("name", "call", "kind"), CALLS)
 def test_values_gradients_and_the_one_rule(monkeypatch, name, call, kind):
-    spelling, reached = _torch_functions.SPELLINGS.get(name), []
+    spelling, reached = torch_functions.SPELLINGS.get(name), []
     if spelling:
         monkeypatch.setitem(
-            _torch_functions.SPELLINGS, name, lambda *a, **k: reached.append(name) or spelling(*a, **k)
+            torch_functions.SPELLINGS, name, lambda *a, **k: reached.append(name) or spelling(*a, **k)
         )
     inputs = operands(torch.float64)
     results, expected = parts(call(*map(LazyTensor, inputs))), parts(call(*inputs))

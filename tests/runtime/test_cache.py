@@ -14,7 +14,9 @@ import torch
 import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import ir
-from lazyops._codegen.runtime import backends, cache, disk_cache, plan, stages
+from lazyops._codegen.runtime import backends, plan, stages
+from lazyops._codegen.runtime.cache import disk_cache
+from lazyops._codegen.runtime.cache import kernels as cache
 from lazyops._evaluation import plans
 from lazyops._evaluation.inspection import formula_of
 from tests.oracle import assert_accurate
@@ -136,7 +138,7 @@ def test_a_compile_that_is_killed_leaves_no_entry_and_its_draft_goes(empty_cache
 
 @pytest.mark.parametrize("state", ["absent", "a file"])
 def test_the_cache_of_triton_is_neither_read_nor_written(tmp_path, monkeypatch, state):
-    internals = pytest.importorskip("lazyops._codegen.runtime.triton_internals")
+    internals = pytest.importorskip("lazyops._codegen.runtime.cuda.triton_internals")
     for variable in ("TRITON_HOME", "TRITON_CACHE_DIR"):
         monkeypatch.setenv(variable, str(tmp_path / "triton"))
     if state == "a file":

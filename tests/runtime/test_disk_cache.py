@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import lazyops
-from lazyops._codegen.runtime import disk_cache, permissions
-from lazyops._codegen.runtime.cache import KernelCache
+from lazyops._codegen.runtime.cache import disk_cache, permissions
+from lazyops._codegen.runtime.cache.kernels import KernelCache
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sets owners and modes")
 

@@ -9,7 +9,7 @@ import torch
 
 import lazyops
 from lazyops import _options
-from lazyops._codegen.runtime import triton_toolchain
+from lazyops._codegen.runtime.cuda import triton_toolchain
 from tests.processes import run_python
 
 pytest.importorskip("triton")

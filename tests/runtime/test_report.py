@@ -13,7 +13,8 @@ import torch
 
 import lazyops
 from lazyops import __main__ as command
-from lazyops._codegen.runtime import plan, triton_toolchain
+from lazyops._codegen.runtime import plan
+from lazyops._codegen.runtime.cuda import triton_toolchain
 from lazyops._evaluation import evaluate
 from tests.processes import ROOT
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import lazyops
-from lazyops._codegen.runtime import c_compiler, scratch
+from lazyops._codegen.runtime.cache import scratch
+from lazyops._codegen.runtime.cpu import c_compiler
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import dis
 import pytest
 import torch
 
-from lazyops._fuse.purity import Description, Opaque
+from lazyops._frontends.fuse.purity import Description, Opaque
 
 PURE = {
     "operators": "x += -x @ +x.T // 2 % 3 ** 2; return ~(x > 0) & (x != 1) | (0 < SCALE <= 2 and not x.ndim)",

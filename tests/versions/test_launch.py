@@ -12,12 +12,13 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
-from lazyops._codegen.runtime import backends, cuda_driver, torch_internals
+from lazyops._codegen.runtime import backends, torch_internals
+from lazyops._codegen.runtime.cuda import cuda_driver
 from lazyops._codegen.runtime.plan import Plan
 from lazyops._evaluation.inspection import formula_of
 from tests.versions.test_torch_routes import hide
 
-internals = pytest.importorskip("lazyops._codegen.runtime.triton_internals")
+internals = pytest.importorskip("lazyops._codegen.runtime.cuda.triton_internals")
 
 STREAM = 0x5EA
 PTX_FORMATS = {"u8": "B", "u16": "h", "u32": "i", "u64": "q", "f32": "f", "f64": "d"}

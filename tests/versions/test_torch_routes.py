@@ -11,10 +11,11 @@ from torch.autograd import Function, forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from lazyops import LazyTensor, _torch_internals, fuse
+from lazyops import LazyTensor, fuse
 from lazyops._codegen.runtime.torch_internals import private
+from lazyops._compat import torch_internals
 from lazyops._errors import UnsupportedOperationError
-from lazyops._fuse import trace
+from lazyops._frontends.fuse import trace
 from tests.fuse import test_fuse_writes
 
 pytestmark = pytest.mark.usefixtures("any_backend")
@@ -33,8 +34,8 @@ def without(monkeypatch):
         with pytest.MonkeyPatch.context() as patch:
             for path in paths:
                 hide(patch, path, replacement)
-            fresh = runpy.run_path(_torch_internals.__file__)
-        old = {name: value for name, value in vars(_torch_internals).items() if not name.startswith("__")}
+            fresh = runpy.run_path(torch_internals.__file__)
+        old = {name: value for name, value in vars(torch_internals).items() if not name.startswith("__")}
         for module in [module for name, module in sys.modules.items() if name.startswith("lazyops.")]:
             for name in old.keys() & vars(module).keys():
                 if getattr(module, name) is old[name]:
@@ -121,14 +122,14 @@ def test_formulas_take_the_public_route(without, path, use):
 
 
 def test_the_installed_torch_takes_the_quick_routes():
-    found = vars(_torch_internals)
+    found = vars(torch_internals)
     assert not [
         name
         for name, value in found.items()
         if name[:2] != "__" and isinstance(value, bool | None) and not value
     ]
     public = [name for name, value in found.items() if getattr(value, "__name__", "") == "<lambda>"]
-    assert public == ["in_forward_mode"] and _torch_internals.in_transform is not found["_refuses_probe"]
+    assert public == ["in_forward_mode"] and torch_internals.in_transform is not found["_refuses_probe"]
 
 
 @pytest.mark.parametrize(
@@ -136,16 +137,16 @@ def test_the_installed_torch_takes_the_quick_routes():
 )
 def test_modes_are_seen(without, changed):
     without("_C._is_any_autocast_enabled", "_C._is_torch_function_mode_enabled", replacement=changed)
-    assert not _torch_internals.in_autocast() and not _torch_internals.has_function_modes()
+    assert not torch_internals.in_autocast() and not torch_internals.has_function_modes()
     with torch.autocast("cpu"), torch.device("cpu"):
-        assert _torch_internals.in_autocast() is True and _torch_internals.has_function_modes() is True
+        assert torch_internals.in_autocast() is True and torch_internals.has_function_modes() is True
 
 
 def test_a_repeated_call_sees_the_default_device(without):
     without("_C._len_torch_function_stack")
-    assert _torch_internals.default_device() is None
+    assert torch_internals.default_device() is None
     with torch.device("meta"):
-        assert _torch_internals.default_device() == torch.device("meta")
+        assert torch_internals.default_device() == torch.device("meta")
 
 
 @pytest.mark.parametrize(("backend", "lower"), [("cuda", "tf32"), ("mkldnn", "bf16")])
@@ -154,7 +155,7 @@ def test_a_lower_precision_of_products_is_seen(without, backend, lower):
     switches = getattr(torch.backends, backend).matmul
     before, switches.fp32_precision = switches.fp32_precision, lower
     try:
-        assert _torch_internals.float32_precision(backend, "matmul") == lower
+        assert torch_internals.float32_precision(backend, "matmul") == lower
     finally:
         switches.fp32_precision = before
 
@@ -194,7 +195,7 @@ def test_tracing_is_refused_and_lazy_tensors_work(without, monkeypatch, path):
 def test_without_versions_a_tensor_always_seems_written_to(without):
     without("Tensor._version")
     x = torch.ones(3)
-    assert _torch_internals.version_of(x) != _torch_internals.version_of(x)
+    assert torch_internals.version_of(x) != torch_internals.version_of(x)
 
 
 @pytest.mark.parametrize("path", HOOKS)

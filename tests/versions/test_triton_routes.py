@@ -13,7 +13,7 @@ from lazyops._codegen.runtime.backends import backend_for
 from lazyops._evaluation.inspection import formula_of
 
 triton = pytest.importorskip("triton")
-internals = pytest.importorskip("lazyops._codegen.runtime.triton_internals")
+internals = pytest.importorskip("lazyops._codegen.runtime.cuda.triton_internals")
 
 
 @pytest.fixture(scope="module")

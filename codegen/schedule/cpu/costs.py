@@ -9,11 +9,11 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from ... import ir, loops
-from ...formula import SHORT_AXIS
+from ... import ir
+from ...analysis import access, loops
 from ...ir import Apply, Expr, Fold, Load, Var
-from ...program import Task
-from .. import access
+from ...ir.formula import SHORT_AXIS
+from ...ir.program import Task
 
 WIDTH = 8
 # What does not depend on the axis in lanes is computed once for about so many of its values.

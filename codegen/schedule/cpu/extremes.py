@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ... import ir
+from ...analysis.loops import Loop
 from ...ir import Expr, Part, Var
-from ...loops import Loop
-from ...program import Kernel, Task, dense_buffer
-from .. import product
+from ...ir.program import Kernel, Task, dense_buffer
+from ..gpu import product
 
 # A few sums and two products of numbers below this cannot overflow, and so cannot give NaN.
 LIMIT = 1e9

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ... import ir
+from ...analysis import access
+from ...analysis.loops import Loop
 from ...ir import Expr, Load, Var
-from ...loops import Loop
-from ...program import Kernel, Task, ceil_div, dense_buffer, words_in
-from .. import access, product, temporaries
+from ...ir.program import Kernel, Task, ceil_div, dense_buffer, words_in
+from ...transform import temporaries
 from ..choice import Choice, Refusal, Resources
+from ..gpu import product
 
 VECTORS = 2
 # So many rows of two vectors leave room for the operands in sixteen registers.

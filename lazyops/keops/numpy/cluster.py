@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyops._numpy_inputs import tensor_of
+from lazyops._compat.numpy_inputs import tensor_of
 from lazyops.keops import _clusters
 from lazyops.keops._clusters import swap_axes
 

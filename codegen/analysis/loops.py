@@ -1,0 +1,85 @@
+"""Orders the values of one scope: what does not change in a loop comes before it, and folds share loops."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+
+from .. import ir
+from ..ir import Expr, Fold, Var, ranges
+from ..ir.formula import Sparsity
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Independent folds over one range."""
+
+    var: Var
+    span: ir.Span
+    folds: tuple[Fold, ...]
+
+    @property
+    def operands(self) -> list[Expr]:
+        return [operand for fold in self.folds for operand in fold.operands]
+
+    @property
+    def may_be_skipped(self) -> bool:
+        return self.span != ir.whole(self.var)
+
+    @property
+    def sparsity(self) -> Sparsity | None:
+        """Set if it visits only the ranges in a table."""
+        return ranges.sparsity_of(self.span)
+
+    @property
+    def most_terms(self) -> int:
+        return self.sparsity.longest if self.sparsity else self.var.extent
+
+    @property
+    def states(self) -> list[Expr]:
+        return [part for fold in self.folds for part in ir.parts(fold)]
+
+
+def invariants(fold: Fold) -> list[Expr]:
+    """The largest parts of a fold that can be computed before its loop."""
+    return ir.outermost(fold.args, lambda node: node.free <= fold.free)
+
+
+def scans_along(variable: Var, roots: Iterable[Expr]) -> list[Fold]:
+    return [scan for scan in ir.scans_in(ir.dependents(roots, variable)) if scan.var is variable]
+
+
+def statements(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr | Loop]:
+    """What a scope must compute to have the roots, given the values that enclosing scopes have."""
+    needs: dict[Expr, Sequence[Expr]] = {}
+
+    def children(node: Expr) -> Sequence[Expr]:
+        if node in known:
+            return ()
+        needs[node] = invariants(node) if isinstance(node, Fold) and not node.running else node.args
+        return needs[node]
+
+    # A node's round is the number of loops that must finish, one after another, before it has a value.
+    rounds: dict[Expr, int] = {}
+    values: dict[int, list[Expr]] = {}
+    folds: dict[int, dict[tuple[Var, ir.Span], list[Fold]]] = {}
+    for node in ir.walk(roots, children):
+        if node in known:
+            continue
+        ready = max((rounds.get(child, 0) for child in needs[node]), default=0)
+        if isinstance(node, Fold) and not node.running:
+            folds.setdefault(ready, {}).setdefault((node.var, node.span), []).append(node)
+            rounds[node] = ready + 1
+        else:
+            values.setdefault(ready, []).append(node)
+            rounds[node] = ready
+
+    order: list[Expr | Loop] = []
+    for turn in sorted(values.keys() | folds.keys()):
+        order += values.get(turn, [])
+        order += [Loop(over, span, tuple(group)) for (over, span), group in folds.get(turn, {}).items()]
+    return order
+
+
+def outer_loops(roots: Iterable[Expr]) -> list[Loop]:
+    return [statement for statement in statements(roots) if isinstance(statement, Loop)]

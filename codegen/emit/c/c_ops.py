@@ -1,0 +1,200 @@
+"""Scalar primitives in C."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ... import ir
+from ...ir import Apply, Const, Expr, Size, Var, dtypes
+from .. import text
+from ..text import Text
+from ..writer import Writer
+
+_TYPES = {torch.float32: "float", torch.float64: "double", torch.bool: "bool"}
+_TYPES |= dict.fromkeys(dtypes.HALVES, "uint16_t")
+_INDEX_OPS = {"add", "sub", "mul", "neg", "minimum", "maximum", "quotient", "fmod"}
+_ARITHMETIC = {"add": ("+", 6), "sub": ("-", 6), "mul": ("*", 7), "div": ("/", 7), "rest": ("%", 7)}
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+
+# The parameters and body of those that are written for each dtype that needs them.
+_INTEGER_FUNCTIONS = {
+    "minimum": ("a b", "return b < a ? b : a;"),
+    "maximum": ("a b", "return b > a ? b : a;"),
+    "abs": ("a", "return a < 0 ? -a : a;"),
+    "pow": (
+        "a b",
+        "if (b < 0) return a == 1 || a == -1 ? (b & 1 ? a : 1) : 0;\n"
+        "{type} power = 1;\n"
+        "for (; b; b >>= 1, a *= a) power *= b & 1 ? a : 1;\n"
+        "return power;",
+    ),
+}
+_WITHOUT_NAN = {"larger": "maximum", "smaller": "minimum"}
+_WITHIN_FLOAT32 = (
+    "double size = abs_f64(a);\n"
+    "if (!(size > 0 && size < INFINITY)) return a;\n"
+    "return copysign_f64(minimum_f64(maximum_f64(size, 1.2e-38), 3.4e38), a);"
+)
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return _TYPES.get(dtype) or f"{dtypes.name_of(dtype)}_t"
+
+
+def stored_type(dtype: torch.dtype) -> str:
+    return "uint8_t" if dtype == torch.bool else type_name(dtype)
+
+
+def suffix(dtype: torch.dtype) -> str:
+    return f"{'f' if dtype.is_floating_point else 'i' if dtype.is_signed else 'u'}{8 * dtype.itemsize}"
+
+
+def literal(value: float, dtype: torch.dtype) -> Text:
+    if dtype == torch.bool:
+        return Text(str(bool(value)).lower())
+    if not dtype.is_floating_point:
+        is_least = dtype.itemsize >= 4 and value == dtypes.lowest(dtype)
+        return Text(f"INT{8 * dtype.itemsize}_MIN") if is_least else text.literal(value)
+    is_single = dtype == torch.float32
+    if math.isnan(value):
+        return Text("NAN")
+    if abs(value) >= (_FLOAT32_OVERFLOW if is_single else math.inf):
+        return Text("INFINITY") if value > 0 else Text("-INFINITY", text.UNARY)
+    number = text.literal(value)
+    return number._replace(code=number.code + "f" * is_single)
+
+
+def converted(value: Text, dtype: torch.dtype) -> Text:
+    return Text(f"({type_name(dtype)}){value.at(text.UNARY)}", text.UNARY)
+
+
+class Functions:
+    """The functions of a module. Equal ones are written once."""
+
+    def __init__(self) -> None:
+        self._names = text.Names()
+        self._written: dict[tuple[str, str], str] = {}
+        self.blocks: list[str] = []
+
+    def add(self, wanted: str, code: str) -> str:
+        """`code` has $ for the name."""
+        if (wanted, code) not in self._written:
+            name = self._written[wanted, code] = self._names.new(wanted)
+            self.blocks.append(code.replace("$", name))
+        return self._written[wanted, code]
+
+
+class CWriter(Writer):
+    def __init__(self, functions: Functions, flushes: bool) -> None:
+        super().__init__()
+        self.functions, self._flushes = functions, flushes
+        self._is_index: dict[Expr, bool] = {}
+
+    def is_index(self, root: Expr) -> bool:
+        """Such arithmetic cannot overflow, and only in 64 bits does a compiler vectorise its loads."""
+        known = self._is_index
+        for node in ir.walk(
+            [root], lambda node: () if node in known or not isinstance(node, Apply) else node.args
+        ):
+            if node not in known:
+                operands = node.args[1:] if ir.is_op(node, "if_any") else node.args
+                is_arithmetic = ir.is_op(node, *_INDEX_OPS, "if_any") and all(
+                    map(known.__getitem__, operands)
+                )
+                is_widening = ir.is_op(node, "cast") and node.dtype == torch.int64 and known[node.args[0]]
+                is_integer = node.dtype in (torch.int32, torch.int64)
+                known[node] = is_integer and (
+                    isinstance(node, Var | Size | Const) or is_arithmetic or is_widening
+                )
+        return known[root]
+
+    def type_of(self, node: Expr) -> str:
+        return "int64_t" if self.is_index(node) else type_name(node.dtype)
+
+    def bind(self, wanted: str, value: Text, node: Expr) -> Text:
+        name = self.names.new(wanted)
+        self.line(f"const {self.type_of(node)} {name} = {value};")
+        return Text(name)
+
+    def text(self, node: Expr) -> Text:
+        if isinstance(node, Const) and node not in self.known:
+            return literal(node.value, node.dtype)
+        return super().text(node)
+
+    def typed(self, node: Expr) -> Text:
+        """In the node's own dtype, although it may be an index."""
+        is_wider = self.is_index(node) and node.dtype == torch.int32 and not isinstance(node, Const)
+        return converted(self.text(node), node.dtype) if is_wider else self.text(node)
+
+    def apply(self, node: Apply) -> Text:
+        op = node.op.removeprefix("rounded_").removeprefix("fast_")
+        if op == "cast":
+            return self._cast(node)
+        is_index, dtype = self.is_index(node), node.dtype
+        args = list(map(self.text if is_index else self.typed, node.args))
+        if dtype == torch.int64 and all(
+            isinstance(arg, Const) for arg in node.args[: 1 if "shift" in op else None]
+        ):
+            args[0] = converted(args[0], dtype)
+        if op in ("quotient", "fmod") and not dtype.is_floating_point:
+            op = "div" if op == "quotient" else "rest"
+        if (value := _operator(op, args, dtype)) is None:
+            return text.call(
+                self._function(op, torch.int64 if is_index else dtype), *_in_call_order(op, args)
+            )
+        is_promoted = dtype.itemsize < 4 and dtype != torch.bool and op != "where"
+        return converted(value, dtype) if is_promoted else value
+
+    def _cast(self, node: Apply) -> Text:
+        source = node.args[0]
+        if source.dtype in dtypes.HALVES:
+            return text.call(f"{dtypes.name_of(source.dtype)}_to_f32", self.text(source))
+        if node.dtype in dtypes.HALVES:
+            return text.call(f"f32_to_{dtypes.name_of(node.dtype)}", self.text(source))
+        if self.is_index(node) and not isinstance(source, Const):
+            return self.text(source)
+        # No vector instruction of AVX2 converts 64-bit integers.
+        narrow = source.args[0] if ir.is_op(source, "cast") and self.is_index(source) else source
+        is_narrow = node.dtype.is_floating_point and narrow in self.known
+        return converted(self.typed(narrow if is_narrow else source), node.dtype)
+
+    def _function(self, op: str, dtype: torch.dtype) -> str:
+        name = f"{op}_{suffix(dtype)}"
+        if op == "within_float32":
+            return self._defined(op, dtype, "a", _WITHIN_FLOAT32)
+        if not dtype.is_floating_point or op in _WITHOUT_NAN:
+            parameters, body = _INTEGER_FUNCTIONS[_WITHOUT_NAN.get(op, op)]
+            return self._defined(name, dtype, parameters, body.replace("{type}", type_name(dtype)))
+        if op == "add_product":
+            return f"fma_{suffix(dtype)}"
+        return f"flushing_{name}" if name == "exp2_f32" and self._flushes else name
+
+    def _defined(self, name: str, dtype: torch.dtype, parameters: str, body: str) -> str:
+        kind = type_name(dtype)
+        head = f"INLINE {kind} $({', '.join(f'{kind} {each}' for each in parameters.split())})"
+        lines = "".join(f"    {line}\n" for line in body.splitlines())
+        return self.functions.add(name, f"{head} {{\n{lines}}}" if "\n" in body else f"{head} {{ {body} }}")
+
+
+def _in_call_order(op: str, args: Sequence[Text]) -> Sequence[Text]:
+    return [*args[1:], args[0]] if op == "add_product" else args
+
+
+def _operator(op: str, args: Sequence[Text], dtype: torch.dtype) -> Text | None:
+    if op in _ARITHMETIC:
+        return text.infix(args[0], *_ARITHMETIC[op], args[1])
+    if op == "where" and dtype.is_floating_point:  # gcc may turn ?: into branches, and then not vectorise
+        return text.call(f"select_{suffix(dtype)}", *args)
+    if op == "where":
+        return Text(f"{args[0].at(2)} ? {args[1].at(1)} : {args[2].at(1)}", 0)
+    if op in ("neg", "not"):
+        return text.prefix("-" if op == "neg" else "!" if dtype == torch.bool else "~", args[0])
+    if op in ("shift_left", "shift_right"):  # a distance that is too large gives a result that is not used
+        args = [args[0], Text(f"({args[1].at(text.UNARY)} & {max(8 * dtype.itemsize, 32) - 1})")]
+    if op in text.OPERATORS:  # C ranks these unlike Python, and unlike what most readers expect
+        bound = 6 if op in ir.COMPARISONS else text.UNARY
+        return Text(f"{args[0].at(bound)} {text.OPERATORS[op][0]} {args[1].at(bound)}", 1)
+    return None

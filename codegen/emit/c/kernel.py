@@ -1,0 +1,231 @@
+"""One scheduled kernel in C: a program's place, its loops, scans and stores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from ... import ir
+from ...analysis import loops
+from ...analysis.loops import Loop
+from ...ir import Expr, Fold, Var
+from ...ir.program import Kernel
+from ...ir.reductions import REDUCTIONS, State, extended
+from ...schedule.gpu.compaction import flag_of
+from .. import text
+from ..text import Text
+from .c_ops import Functions
+from .lanes import LANE, SIMD, Lanes, LaneWriter
+
+
+class KernelWriter(LaneWriter):
+    def __init__(self, kernel: Kernel, functions: Functions) -> None:
+        super().__init__(kernel, functions)
+        self.carries: dict[Fold, list[Text]] = {}
+        self.starts: dict[Var, Expr] = {}
+        folds = [node for node in kernel.task.nodes() if isinstance(node, Fold)]
+        for variable in (*kernel.task.axes, *ir.ordered(fold.var for fold in folds)):
+            if variable is kernel.split:
+                self.variables[variable] = self.names.new("part")
+            elif variable not in kernel.whole:
+                self.variable(variable)
+        self.variables |= dict.fromkeys(kernel.whole, LANE)
+        for buffer in kernel.task.buffers():
+            self.argument(buffer)
+
+    def write(self) -> None:
+        self._locate()
+        self.body()
+
+    def body(self) -> None:
+        task, sweep = self.kernel.task, self.kernel.sweep
+        if sweep is None:
+            self._store()
+            return
+        over, span = sweep
+        fixed = ir.outermost(
+            (*task.computed, *span), lambda node: over not in node.free and node.free <= {*task.axes}
+        )
+        self.hold(
+            [*(node for node in fixed if not isinstance(node, Fold)), *filter(None, [self.kernel.count])]
+        )
+        with self._walking(over, span, task.computed, over in self.kernel.in_lanes):
+            self._compact() if task.action == "compact" else self._store()
+
+    def _locate(self) -> None:
+        kernel, position = self.kernel, Text("program")
+        axes = [axis for axis in kernel.grid_axes if axis not in kernel.whole]
+        for axis in kernel.whole:
+            self.lanes = Lanes(axis, None, str(axis.extent))
+        for axis in reversed(axes):
+            name, own, block = self.variables[axis], position, kernel.blocks.get(axis)
+            if axis is not axes[0]:
+                count = self.text(ir.length(axis))
+                count = (
+                    self.bind(f"blocks_{name}", Text(f"({count} + {block - 1}) / {block}"), axis)
+                    if block
+                    else count
+                )
+                own, position = (text.infix(position, symbol, 7, count) for symbol in "%/")
+            if block:
+                self.lanes = self._block(
+                    axis, self.bind(f"{name}_start", Text(f"{own} * {block}"), axis), ir.length(axis)
+                )
+            else:
+                self.line(f"const int64_t {name} = {own};")
+                self.known[axis] = Text(name)
+
+    def _block(self, variable: Var, start: Text, stop: Expr) -> Lanes:
+        rest, block = f"{self.text(stop).at(6)} - {start}", self.kernel.blocks[variable]
+        count = self.bind(
+            f"{self.variables[variable]}_count", Text(f"{rest} < {block} ? {rest} : {block}"), variable
+        )
+        return Lanes(variable, start.code, count.code)
+
+    @contextmanager
+    def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr], in_lanes: bool) -> Iterator[None]:
+        for scan in loops.scans_along(over, body):
+            initial = REDUCTIONS[scan.reduction].initial(self.kernel.carried(scan, scan.operands))
+            self.carries[scan] = self._state(
+                ["carry"] * len(initial), initial, not in_lanes and self.varies(scan)
+            )
+        (start, stop, step), name = span, self.variables[over]
+        self.starts[over] = start
+        counter, stride = (
+            (self.names.new(f"{name}_start"), self.kernel.blocks[over])
+            if in_lanes
+            else (name, self.text(step))
+        )
+        advance = f"{counter}++" if str(stride) == "1" else f"{counter} += {stride}"
+        with self.braces(
+            f"for (int64_t {counter} = {self.text(start)}; {counter} < {self.text(stop).at(6)}; {advance})"
+        ):
+            if not in_lanes:
+                self.known[over] = Text(name)
+            with self.with_lanes(self._block(over, Text(counter), stop) if in_lanes else self.lanes):
+                yield
+
+    def _state(self, nouns: Sequence[str], initial: State, in_lanes: bool) -> list[Text]:
+        """Variables or arrays with their first values. Every lane gets one, since all may be merged."""
+        width = self.kernel.blocks[self.lanes.variable] if self.lanes and in_lanes else None
+        places = [self.declare(noun, value.dtype, width) for noun, value in zip(nouns, initial, strict=True)]
+        with ExitStack() as scope:
+            if self.lanes and in_lanes:
+                scope.enter_context(self.over_lanes())
+            self.set_all(places, initial)
+        return places
+
+    def loop(self, loop: Loop) -> None:
+        over = loop.var
+        in_lanes = over in self.kernel.in_lanes and not any(map(self.varies, loop.folds))
+        every_lane = Lanes(over, None, str(self.kernel.blocks[over])) if in_lanes else self.lanes
+        arrays = [fold for fold in loop.folds if in_lanes or self.varies(fold)]
+        for fold in loop.folds:
+            record = REDUCTIONS[fold.reduction]
+            with self.with_lanes(every_lane):
+                places = self._state(record.fields, record.initial(fold.operands), fold in arrays)
+            self.known.update(zip(ir.parts(fold), places, strict=True))
+        with self._walking(over, loop.span, loop.operands, in_lanes):
+            self._prepare(loop.operands)
+            for folds in filter(None, (arrays, [fold for fold in loop.folds if fold not in arrays])):
+                states = [state for fold in folds for state in ir.parts(fold)]
+                updates = [extended(fold, fold.operands) for fold in folds]
+                needed = [x for update in updates for x in _without(update, states)]
+                with self.computing(needed, in_lanes=folds is arrays):
+                    for fold, update in zip(folds, updates, strict=True):
+                        self.set_all([self.text(state) for state in ir.parts(fold)], update)
+        for fold in arrays if in_lanes else ():
+            self._merge_lanes(fold)
+
+    def _merge_lanes(self, fold: Fold) -> None:
+        arrays = [self.text(state).code.removesuffix(f"[{LANE}]") for state in ir.parts(fold)]
+        own, other = (
+            _symbols([f"{array}[{at}]" for array in arrays], fold.operands)
+            for at in (LANE, f"{LANE} + width")
+        )
+        self.line("#pragma GCC unroll 8")
+        with (
+            self.braces(f"for (int64_t width = {self.kernel.blocks[fold.var] // 2}; width; width /= 2)"),
+            self.with_lanes(Lanes(fold.var, None, "width")),
+            self.over_lanes(),
+        ):
+            self.set_all(list(map(self.text, own)), REDUCTIONS[fold.reduction].merge(own, other))
+        self.known.update(
+            (state, Text(f"{array}[0]")) for state, array in zip(ir.parts(fold), arrays, strict=True)
+        )
+
+    def step(self, scan: Fold) -> None:
+        places, terms = self.carries[scan], self.kernel.carried(scan, scan.operands)
+        carry, is_first = _symbols(places, terms), ir.apply("eq", scan.var, self.starts[scan.var])
+        update = REDUCTIONS[scan.reduction].continued(is_first, carry, terms)
+        running = [ir.cast(value, part.dtype) for value, part in zip(carry, scan.operands, strict=True)]
+        if self.lanes is None or self.lanes.variable is not scan.var:
+            with self.computing(_without(update, carry), self.varies(scan)):
+                self.set_all(places, update)
+            self.known.update(zip(ir.parts(scan), map(self.text, running), strict=True))
+            return
+        self.hold([term for term in scan.operands if not _is_read(term)])
+        nodes = set(self.kernel.task.nodes())
+        read = {part: value for part, value in zip(ir.parts(scan), running, strict=True) if part in nodes}
+        arrays = [self.declare("running", x.dtype, self.kernel.blocks[scan.var]) for x in read.values()]
+        with self.computing(_without(update, carry), in_lanes=True, pragma=None):
+            self.set_all(places, update)
+            self.set_all(arrays, list(read.values()))
+        self.known.update(zip(read, arrays, strict=True))
+
+    def _store(self) -> None:
+        task = self.kernel.task
+        stores = list(zip(task.targets, task.values, strict=True))
+        self._prepare(task.computed)
+        # Every lane's term counts in a scatter, and several may have one place.
+        is_scatter = task.action != "store"
+        if is_scatter:
+            self.hold(task.values)
+        in_lanes = [store for store in stores if self.lanes and (is_scatter or any(map(self.varies, store)))]
+        for group in filter(None, (in_lanes, [store for store in stores if store not in in_lanes])):
+            roots = [node for target, value in group for node in (value, *target.args)]
+            with self.computing(roots, group is in_lanes, None if is_scatter else SIMD):
+                for target, value in group:
+                    place = self.element(target)
+                    if task.action == "max":
+                        value = ir.apply("maximum", ir.symbol(place, value.dtype), value)
+                    self.line(f"{place} {'+=' if task.action == 'add' else '='} {self.typed(value)};")
+
+    def _compact(self) -> None:
+        """A block without a true flag leaves the count as it is. The result's columns are contiguous."""
+        task, count = self.kernel.task, self.kernel.count
+        assert count is not None
+        (*coordinates, writes), place = task.values, task.targets[0].args[0]
+        self.hold([flag := flag_of(task)])
+        with (
+            self.braces(f"if ({self.any_of(flag)})"),
+            self.computing([writes, place, *coordinates], self.lanes is not None, pragma=None),
+            self.braces(f"if ({self.text(writes)})"),
+        ):
+            for column, coordinate in enumerate(coordinates):
+                at = self.text(place).code + (
+                    f" + {f'{column} * ' * (column > 1)}{self.text(count)}" if column else ""
+                )
+                self.line(f"{self.argument(task.targets[0].buffer)}[{at}] = {self.text(coordinate)};")
+
+
+def _is_read(term: Expr) -> bool:
+    """Such a term gains nothing from a vector loop of its own."""
+    return isinstance(term.args[0] if ir.is_op(term, "cast") else term, ir.Load)
+
+
+def _symbols(names: Sequence[object], like: State) -> list[Expr]:
+    return [ir.symbol(str(name), each.dtype) for name, each in zip(names, like, strict=True)]
+
+
+def _without(update: State, state: Sequence[Expr]) -> list[Expr]:
+    """The largest parts of an update that do not read the state."""
+    reading = set(state)
+    nodes = ir.walk(
+        update, lambda node: () if node in state or isinstance(node, ir.Part | ir.Load) else node.args
+    )
+    for node in nodes:
+        if not isinstance(node, ir.Part | ir.Load) and not reading.isdisjoint(node.args):
+            reading.add(node)
+    uses = (arg for node in nodes if node in reading and node not in state for arg in node.args)
+    return [node for node in (*update, *uses) if node not in reading]

@@ -1,0 +1,189 @@
+"""Vector code in C: loops over a block's lanes, with straight-line bodies that compilers vectorise.
+
+A value that depends on the lanes and outlives such a loop is held in an array. Loops, scans and tests of all
+lanes come between them.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from ... import ir
+from ...analysis import loops
+from ...analysis.loops import Loop
+from ...ir import Apply, Const, Expr, Fold, Load, Var
+from ...ir.program import Kernel
+from .. import text
+from ..text import Text
+from ..writer import address_terms
+from .c_ops import CWriter, Functions, stored_type, type_name
+
+LANE = "lane"
+SIMD = "#pragma omp simd"
+
+
+class Lanes(NamedTuple):
+    variable: Var
+    # The variable's value in the first lane, if not 0, and how many lanes have one.
+    start: str | None
+    used: str
+
+
+class LaneWriter(CWriter):
+    def __init__(self, kernel: Kernel, functions: Functions) -> None:
+        super().__init__(functions, kernel.flush_denormals)
+        self.kernel = kernel
+        self.lanes: Lanes | None = None
+        self._varies: dict[Var, dict[Expr, bool]] = {}
+        for reserved in (LANE, "program", "width"):
+            self.names.new(reserved)
+
+    @abstractmethod
+    def step(self, scan: Fold) -> None:
+        """Write one step of a running fold, or one for each lane if it runs along them."""
+
+    @contextmanager
+    def braces(self, header: str) -> Iterator[None]:
+        with self.block(f"{header} {{"):
+            yield
+        self.line("}")
+
+    @contextmanager
+    def with_lanes(self, lanes: Lanes | None) -> Iterator[None]:
+        outer, self.lanes = self.lanes, lanes
+        yield
+        self.lanes = outer
+
+    def depends(self, root: Expr, variable: Var) -> bool:
+        """Unlike `free`, it knows that a test of all lanes is the same in each."""
+        known = self._varies.setdefault(variable, {})
+        for node in ir.walk(
+            [root], lambda node: () if node in known or variable not in node.free else node.args
+        ):
+            if node not in known:
+                is_free = variable in node.free and not ir.is_op(node, *ir.ACROSS_TILE)
+                is_own = node is variable or (isinstance(node, Fold) and node.var is variable)
+                known[node] = is_free and (is_own or any(map(known.__getitem__, node.args)))
+        return known[root]
+
+    def varies(self, node: Expr) -> bool:
+        return self.lanes is not None and self.depends(node, self.lanes.variable)
+
+    def declare(self, noun: str, dtype: torch.dtype, width: int | None) -> Text:
+        """A variable, or an element of a new array. Bytes would make a loop's vectors longer."""
+        name, kind = self.names.new(noun), "int32_t" if dtype == torch.bool and width else type_name(dtype)
+        self.line(f"{kind} {name}[{width}];" if width else f"{kind} {name};")
+        return Text(f"{name}[{LANE}]" if width else name)
+
+    @contextmanager
+    def over_lanes(self, roots: Sequence[Expr] = (), pragma: str | None = SIMD) -> Iterator[None]:
+        """Without a pragma the lanes run in order."""
+        assert self.lanes is not None
+        variable, start, count = self.lanes
+        if pragma:
+            self.line(pragma)
+        with self.braces(f"for (int64_t {LANE} = 0; {LANE} < {count}; {LANE}++)"):
+            unknown = ir.walk(roots, lambda node: () if node in self.known else node.args)
+            if start is not None and variable in unknown:
+                self.line(f"const int64_t {self.variables[variable]} = {start} + {LANE};")
+            self.known[variable] = Text(LANE if start is None else self.variables[variable])
+            yield
+
+    @contextmanager
+    def computing(self, roots: Sequence[Expr], in_lanes: bool, pragma: str | None = SIMD) -> Iterator[None]:
+        """A scope in which the roots are known: the body of a loop over the lanes, or the current one."""
+        self._prepare(roots)
+        if not in_lanes:
+            self.compute(roots)
+            yield
+            return
+        self._name(self._unknown(roots, lambda node: not self.varies(node)))
+        with self.over_lanes(roots, pragma):
+            self.compute(roots)
+            yield
+
+    def _unknown(self, roots: Sequence[Expr], matches: Callable[[Expr], bool]) -> list[Expr]:
+        found = ir.outermost(roots, lambda node: node in self.known or matches(node))
+        return [node for node in found if node not in self.known and isinstance(node, Apply | Load)]
+
+    def _name(self, scalars: Sequence[Expr]) -> None:
+        self.compute([], named=scalars)
+
+    def _prepare(self, roots: Sequence[Expr]) -> None:
+        """Write what cannot be part of a loop over the lanes."""
+        for statement in loops.statements(roots, self.known):
+            if isinstance(statement, Loop):
+                self.hold([node for fold in statement.folds for node in loops.invariants(fold)])
+                self.loop(statement)
+            elif isinstance(statement, Fold) and ir.part(statement, 0) not in self.known:
+                self.step(statement)
+            elif ir.is_op(statement, "if_any") and statement not in self.known:
+                found = self.any_of(statement.args[0])
+                self.compute([statement.args[1]])
+                stop = Text(f"{found} ? {self.text(statement.args[1]).at(1)} : 0")
+                self.known[statement] = self.bind("stop", stop, statement)
+            elif ir.is_op(statement, "tile_min", "tile_max") and statement not in self.known:
+                self.known[statement] = self._extreme_of(statement)
+
+    def _extreme_of(self, node: Expr) -> Text:
+        (value,), is_least = node.args, ir.is_op(node, "tile_min")
+        found = self.names.new("first" if is_least else "last")
+        self.line(f"int64_t {found} = {'INT64_MAX' if is_least else 0};")
+        with self.computing([value], self.varies(value), pragma=None):
+            own = self.bind("own", self.text(value), value)
+            self.line(f"{found} = {own} {'<' if is_least else '>'} {found} ? {own} : {found};")
+        return Text(found)
+
+    def any_of(self, flag: Expr) -> str:
+        found = self.names.new("any")
+        self.line(f"int32_t {found} = 0;")
+        with self.computing([flag], self.varies(flag), f"{SIMD} reduction(|: {found})"):
+            self.line(f"{found} |= {self.text(flag)};")
+        return found
+
+    def hold(self, values: Sequence[Expr]) -> None:
+        """Make the values known from here on. Indices are not held, as their loads would become gathers."""
+        self._prepare(values)
+        wanted = self._unknown(values, lambda node: not (self.varies(node) and self.is_index(node)))
+        self._name([node for node in wanted if not self.varies(node)])
+        if not (held := [node for node in wanted if self.varies(node)]):
+            return
+        assert self.lanes is not None
+        width = self.kernel.blocks[self.lanes.variable]
+        nouns = (
+            f"{self.element_name(x) if isinstance(x, Load) else self.noun(x)}_lanes"
+            for x in held
+            if isinstance(x, Apply | Load)
+        )
+        arrays = [self.declare(noun, node.dtype, width) for noun, node in zip(nouns, held, strict=True)]
+        with self.computing(held, in_lanes=True):
+            for array, node in zip(arrays, held, strict=True):
+                self.line(f"{array} = {self.text(node)};")
+        self.known.update(zip(held, arrays, strict=True))
+
+    def set_all(self, places: Sequence[Text], values: Sequence[Expr]) -> None:
+        """As one step, so that no new value sees another."""
+        self.compute(values, named=values if places[1:] else ())
+        for place, value in zip(places, values, strict=True):
+            self.line(f"{place} = {self.typed(value)};")
+
+    def element(self, access: Load) -> str:
+        terms = sorted(address_terms(access), key=lambda term: (isinstance(term, Const), self.varies(term)))
+        return f"{self.argument(access.buffer)}[{' + '.join(self._offset(term) for term in terms) or 0}]"
+
+    def _offset(self, term: Expr) -> str:
+        is_scaled = ir.is_op(term, "mul") and term not in self.known
+        return (
+            text.infix(self.text(term.args[0]), "*", 7, self.text(term.args[1]))
+            if is_scaled
+            else self.text(term)
+        ).at(6)
+
+    def load(self, node: Load) -> Text:
+        element = self.element(node) + (" != 0" if stored_type(node.dtype) != type_name(node.dtype) else "")
+        return self.bind(self.element_name(node), Text(element), node)

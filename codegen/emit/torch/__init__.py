@@ -1,0 +1,1 @@
+"""Prints kernels as calls of torch."""

@@ -1,0 +1,249 @@
+"""A kernel of the matrix schedule in Triton's language: tiles of halves, products and lanes of states."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from ... import ir
+from ...analysis.loops import Loop
+from ...ir import Apply, Const, Expr, Fold, Load, Var, ranges
+from ...ir.program import CHUNK, HELD_WIDTH, LANES, Kernel
+from ...ir.reductions import REDUCTIONS
+from ...transform import ranged_loops
+from .. import text
+from ..module import Definitions
+from ..text import Text
+from .kernel import KernelWriter
+from .triton_ops import filled, type_name
+
+# Axes 3 and 1 are reduced one after the other: Triton 3.6 sums them wrongly as one axis, in some layouts.
+_BY_LANE = f"""\
+    \"\"\"Each thread holds one place of axis 2, so that reducing axes 3 and 1 moves no data.\"\"\"
+    return tl.reshape(tile, (tile.shape[0], tile.shape[1] // {2 * LANES}, {LANES}, 2))"""
+
+_SCALE_WEIGHT = """\
+    \"\"\"Each row of weights is scaled by a power of two, to near the top of float16's range.\"\"\"
+    exponent = tl.maximum(tl.max(tl.abs(weight), 1, keep_dims=True).to(tl.int32, bitcast=True) >> 23, 15)
+    unit = ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+    weight *= ((268 - exponent) << 23).to(tl.float32, bitcast=True)"""
+
+_SPLIT_WEIGHT = """\
+    upper = (weight.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    weight_high, weight_low = upper.to(tl.float16), (weight - upper).to(tl.float16)"""
+
+_PIECES = ("high", "middle", "low")
+
+
+def _of_lanes(function: str, terms: Text | str) -> Text:
+    return text.call(function, text.call(function, terms, 3), 1)
+
+
+def _piece_names(side: str, count: int) -> list[str]:
+    return [side] if count == 1 else [f"{side}_{label}" for label in _PIECES[:: 2 if count == 2 else 1]]
+
+
+def _products(left: Sequence[str], right: Sequence[str], order: int) -> list[str]:
+    """The smallest products come first, since tensor cores round toward zero as they add."""
+    pairs = [(p, q) for p in range(len(left)) for q in range(len(right)) if p + q < order]
+    pairs.sort(key=lambda pair: -sum(pair))
+    lines = [f"total = tl.dot({left[p]}, {right[q]}{', total' * (k > 0)})" for k, (p, q) in enumerate(pairs)]
+    return [*lines[:-1], lines[-1].replace("total =", "return", 1)]
+
+
+class MatrixWriter(KernelWriter):
+    def __init__(self, kernel: Kernel, definitions: Definitions) -> None:
+        super().__init__(kernel, definitions)
+        assert kernel.sweep is not None
+        self.rows, (self.terms, self.span) = self.tile[0], kernel.sweep
+        self.variable(self.terms)
+        stores = list(zip(kernel.task.targets, kernel.task.values, strict=True))
+        self.streamed = [store for store in stores if self.terms in store[0].free]
+        self.final = [store for store in stores if store not in self.streamed]
+
+    def body(self) -> None:
+        if marker := ranges.marker_in(self.span):
+            self.known[marker] = self.text(marker.args[-1])
+        values = [value for _, value in self.streamed]
+        steady = ir.outermost((*self.span, *values), lambda node: node.free <= {*self.kernel.task.axes})
+        self.compute([], named=[node for node in steady if not isinstance(node, Fold)])
+        if not any(isinstance(node, Fold) and node.var is self.terms for node in self.nodes):
+            self.loop(Loop(self.terms, self.span, ()))
+        self.store(self.final)
+
+    @contextmanager
+    def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr]) -> Iterator[str]:
+        """Under a block mask the states stay in their lanes from range to range, so each term is masked."""
+        with ExitStack() as scope:
+            if over is self.terms and ranges.marker_in(span):
+                entry, entries, span, is_own = ranged_loops.visit(over, span, self.tile)
+                assert is_own is not None
+                self.variables[entry] = self.names.new("entry")
+                self.compute([], named=entries[:2], nouns={entries[0]: "first", entries[1]: "last"})
+                scope.enter_context(super()._walking(entry, entries, ()))
+                stop = ir.apply("where", is_own, span[1], ir.const(0, over.dtype))
+                self.compute([], named=[*span[:2], stop], nouns={span[0]: "start", span[1]: "stop"})
+                self.known.update((x, self.text(stop)) for x in self.nodes if ir.is_op(x, "stop_of_range"))
+            yield scope.enter_context(super()._walking(over, span, body))
+
+    def load(self, node: Load) -> Text:
+        """A load of halves stands for a tile of them, or for a tile of pointers if it is too wide to hold."""
+        if not node.buffer.tiles:
+            return super().load(node)
+        name, width, column = self.argument(node.buffer), node.buffer.shape[-1], node.args[-1]
+        if isinstance(column, Var):
+            held = ir.load(node.buffer, [*node.args[:-1], ir.const(0, column.dtype)])
+            if held in self.known and width <= self.kernel.blocks[column]:
+                return text.call("tl.trans", self.known[held])
+            with self.renamed(self.terms, f"tl.trans({self.variables[self.terms]})"):
+                return self.assign(f"{name}_tile", text.call("tl.load", self._pointer(node)))
+        expand = "None, :" if self.rows in node.free else ":, None"
+        pointer = f"{self._pointer(node)} + tl.arange(0, {width if width <= HELD_WIDTH else CHUNK})[{expand}]"
+        if width > HELD_WIDTH:
+            return self.assign(f"{name}_start", pointer)
+        return self.assign(f"{name}_tile", text.call("tl.load", pointer))
+
+    def apply(self, node: Apply) -> Text:
+        if node.op == "inner_product":
+            return self.assign("inner", self._inner_product(node.args))
+        if node.op == "outer_product":
+            return self._outer_product(*node.args)
+        if node.op == "scaled_product":
+            return self._scaled_product(*node.args)
+        return super().apply(node)
+
+    def _inner_product(self, pieces: Sequence[Expr]) -> Text:
+        count, first = len(pieces) // 2, pieces[0]
+        left, right = _piece_names("left", count), _piece_names("right", count)
+        body = [f"    {line}" for line in _products(left, right, count)]
+        function = self.definitions.add("inner_product", [*left, *right], body)
+        assert isinstance(first, Load)
+        if first.buffer.shape[-1] <= HELD_WIDTH:
+            return text.call(function, *map(self.text, pieces))
+        total = self.assign("inner", filled(self._shape({self.rows, self.terms}), ir.const(0, torch.float32)))
+        width = self.text(ir.size(first.buffer.shape[-1], "padded_width", self.terms.dtype, first.buffer))
+        start = self.names.new("start")
+        with self.block(f"for {start} in range(0, {width}, {CHUNK}):"):
+            chunks = [self.assign("chunk", f"tl.load({self.text(piece)} + {start})") for piece in pieces]
+            self._add_rounded(total, text.call(function, *chunks))
+        return total
+
+    def _add_rounded(self, total: Text, products: Text) -> None:
+        """Triton would leave a plain addition to the tensor cores, whose rounding drifts."""
+        self.line(f"{total} = tl.fma({products}, 1.0, {total})")
+
+    def _outer_product(self, order: Expr, weight: Expr, *pieces: Expr) -> Text:
+        assert isinstance(order, Const)
+        left, right = _piece_names("weight", int(order.value)), _piece_names("table", len(pieces))
+        lines = []
+        # A bfloat16 is the upper half of a float32, and a mask is the quickest way to it.
+        for name in left[:-1]:
+            lines.append("upper = (weight.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)")
+            lines.append(f"{name}, weight = upper.to(tl.bfloat16), weight - upper")
+        lines.append(f"{left[-1]} = weight.to({type_name(pieces[0].dtype)})")
+        body = [f"    {line}" for line in (*lines, *_products(left, right, int(order.value)))]
+        function = self.definitions.add("outer_product", ["weight", *right], body)
+        return text.call(function, self._on_tile(weight), *map(self.text, pieces))
+
+    def _scaled_product(self, weight: Expr, *pieces: Expr) -> Text:
+        left, right = _piece_names("weight", len(pieces)), _piece_names("table", len(pieces))
+        split = _SPLIT_WEIGHT if pieces[1:] else "    weight = weight.to(tl.float16)"
+        *lines, last = (f"    {line}" for line in _products(left, right, len(pieces)))
+        body = [_SCALE_WEIGHT, split, *lines, f"{last} * unit"]
+        function = self.definitions.add("scaled_product", ["weight", *right], body)
+        return text.call(function, self._on_tile(weight), *map(self.text, pieces))
+
+    def _on_tile(self, value: Expr) -> Text:
+        if {self.rows, self.terms} <= value.free:
+            return self.text(value)
+        return text.call("tl.broadcast_to", self.typed(value), self._shape({self.rows, self.terms}))
+
+    def _in_lanes(self, value: Expr) -> Text:
+        return text.call(self.definitions.add("by_lane", ["tile"], [_BY_LANE]), self._on_tile(value))
+
+    def loop(self, loop: Loop) -> None:
+        if loop.var is not self.terms:
+            super().loop(loop)
+            return
+        in_lanes = [
+            fold for fold in loop.folds if not ir.is_op(fold.operands[0], "outer_product", "scaled_product")
+        ]
+        for fold in loop.folds:
+            self.initialise(
+                fold, (self._shape({self.rows})[0], LANES) if fold in in_lanes else self._shape(fold.free)
+            )
+        if groups := [
+            node for node in self.nodes if isinstance(node, Apply) and node.op.startswith("group_")
+        ]:
+            self._walk_groups(loop, groups)
+        else:
+            with self._walking(loop.var, loop.span, loop.operands):
+                self.compute([*loop.operands, *(value for _, value in self.streamed)])
+                for fold in loop.folds:
+                    if fold not in in_lanes:
+                        self._add_rounded(self.text(ir.part(fold, 0)), self.text(fold.operands[0]))
+                    elif fold.reduction.startswith("sumexp"):
+                        self._add_exponentials(fold)
+                    else:
+                        self._merge(fold, [self.text(state).code for state in ir.parts(fold)])
+                self.store(self.streamed)
+        for fold in in_lanes:
+            self._reduce_lanes(fold)
+
+    def _walk_groups(self, loop: Loop, groups: list[Apply]) -> None:
+        """Each lane meets one group's terms after another's, and its best is stored at the end of each."""
+        width, (target, _) = groups[0].args[0], self.streamed[0]
+        assert isinstance(width, Const)
+        period, shape = LANES * int(width.value), (self._shape({self.rows})[0], LANES)
+        folds = [ir.fold(group.op.removeprefix("group_"), self.terms, group.args[1:]) for group in groups]
+        for group, fold in zip(groups, folds, strict=True):
+            self.initialise(fold, shape)
+            self.known[group] = self.known[ir.part(fold, 0)]
+        with self._walking(loop.var, loop.span, loop.operands) as start:
+            self.compute([fold.operands[0] for fold in folds])
+            for group, fold in zip(groups, folds, strict=True):
+                self._merge(fold, [self.text(group).code])
+            with self.block(f"if ({start} + {self.kernel.blocks[self.terms]}) % {period} == 0:"):
+                place = self.assign(
+                    "group", f"{start} // {period} * {LANES} + tl.arange(0, {LANES})[None, :]"
+                )
+                count = self.text(ir.size(target.buffer.shape[-1], "groups", self.terms.dtype))
+                self.masks[self.terms] = self.assign("group_ok", f"{place} < {count}").code
+                self.known[target.args[-1]] = place
+                self.store(self.streamed)
+                updates = [REDUCTIONS[f.reduction].extend(ir.parts(f), f.operands) for f in loop.folds]
+                self.accumulate(loop.states, [value for update in updates for value in update])
+                for group, fold in zip(groups, folds, strict=True):
+                    (worst,) = REDUCTIONS[fold.reduction].initial(fold.operands)
+                    assert isinstance(worst, Const)
+                    self.line(f"{self.text(group)} = {filled(shape, worst)}")
+
+    def _merge(self, fold: Fold, states: list[str]) -> None:
+        terms = map(self._in_lanes, fold.operands)
+        if fold.reduction == "sum":
+            self.line(f"{states[0]} += {_of_lanes('tl.sum', *terms)}")
+            return
+        merge = self.merge_function(fold.reduction, fold.operands)
+        names = ", ".join(self.names.new(f"tile_{field}") for field in REDUCTIONS[fold.reduction].fields)
+        tiles = ", ".join(self.assign("terms", each).code for each in terms)
+        for axis, source in ((3, tiles), (1, names)):
+            self.line(
+                f"{names} = tl.reduce({source if len(states) == 1 else f'({source})'}, {axis}, {merge})"
+            )
+        self.line(f"{', '.join(states)} = {merge}({', '.join(states)}, {names})")
+
+    def _add_exponentials(self, fold: Fold) -> None:
+        shift, *sums = map(self.text, ir.parts(fold))
+        limit, log2_e = torch.finfo(torch.float32).max, math.log2(math.e)
+        exponents = self.assign("exponents", self._in_lanes(fold.operands[0]))
+        top = self.assign("top", f"tl.maximum({shift}, {_of_lanes('tl.max', exponents)})")
+        self.line(f"{top} = tl.minimum(tl.maximum({top}, {-limit}), {limit})")
+        weights = self.assign("weights", f"tl.exp2(({exponents} - {top}[:, None, :, None]) * {log2_e})")
+        rescale = self.assign("rescale", f"tl.exp2(({shift} - {top}) * {log2_e})")
+        for total, factor in zip(sums, fold.operands[1:], strict=True):
+            terms = weights if ir.is_const(factor, 1) else f"{weights} * {self._in_lanes(factor)}"
+            self.line(f"{total} = {total} * {rescale} + {_of_lanes('tl.sum', terms)}")
+        self.line(f"{shift} = {top}")

@@ -1,0 +1,158 @@
+"""Scalar primitives in Triton's language."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ... import ir
+from ...ir import Apply, Const, Expr, dtypes, reductions
+from .. import text
+from ..module import Definitions
+from ..text import Text
+from ..writer import Writer
+
+_BUILT_IN = {"abs", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf", "floor", "ceil"}
+FUNCTIONS = {op: f"tl.{op}" for op in _BUILT_IN} | {
+    "fast_sqrt": "tl.sqrt",
+    "round": "libdevice.rint",
+    "rounded_add": "libdevice.add_rn",
+    "rounded_sub": "libdevice.sub_rn",
+    "rounded_mul": "libdevice.mul_rn",
+    "fmin": "tl.minimum",
+}
+FUNCTIONS |= {
+    op: f"libdevice.{op}"
+    for op in (
+        *("expm1", "log10", "log1p", "pow", "fmod", "trunc", "copysign", "hypot", "erfc", "erfinv", "lgamma"),
+        *("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    )
+}
+# Triton's plain float32 division and square root are approximate.
+_CORRECTLY_ROUNDED = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
+_OPERATORS = text.OPERATORS | {"fast_div": ("/", 7), "quotient": ("//", 7)}
+
+_INTEGER_POWER = """\
+    base, exponent = tl.broadcast(base, exponent)
+    result = tl.full(base.shape, 1, base.dtype)
+    vanishes = (exponent < 0) & (tl.abs(base) != 1)
+    for _ in range(8 * base.dtype.itemsize):
+        result = tl.where((exponent & 1) != 0, result * base, result)
+        base *= base
+        exponent >>= 1
+    return tl.where(vanishes, 0, result)"""
+
+_WITHIN_FLOAT32 = """\
+    size = tl.minimum(tl.maximum(tl.abs(x), 1.2e-38), 3.4e38)
+    return tl.where((tl.abs(x) > 0) & (tl.abs(x) < float("inf")), tl.where(x < 0, -size, size), x)"""
+
+_HASH = """\
+    bits = (x.to(tl.int32, bitcast=True) + position * 0x3C6EF372) * 0x2C1B3C6D
+    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x297A2D39
+    return bits ^ ((bits >> 13) & 0x7FFFF)"""
+
+# The parameters and the body of each.
+_HELPERS = {
+    "within_float32": (["x"], _WITHIN_FLOAT32),
+    "power_of_two": (
+        ["x"],
+        "    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)",
+    ),
+    "hashed": (["x", "position"], _HASH),
+}
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else f"tl.{dtypes.name_of(dtype)}"
+
+
+def filled(shape: tuple[int, ...], value: Const) -> Text:
+    if value.value == 0:
+        return text.call("tl.zeros", shape, type_name(value.dtype))
+    return text.call("tl.full", shape, text.literal(value.value), type_name(value.dtype))
+
+
+class TritonWriter(Writer):
+    def __init__(self, definitions: Definitions) -> None:
+        super().__init__()
+        self.definitions = definitions
+
+    def has_lanes(self, node: Expr) -> bool:
+        return False
+
+    def typed(self, node: Expr) -> Text:
+        """The node as a tensor. A bare literal would take a type of Triton's choosing."""
+        return filled((), node) if isinstance(node, Const) else self.text(node)
+
+    def _beside_each_other(self, nodes: Sequence[Expr]) -> list[Text]:
+        """Operands of an operator, where a literal takes the type of the tensor beside it."""
+        if nodes[0].dtype == torch.bool or all(isinstance(node, Const) for node in nodes):
+            return [self.typed(node) for node in nodes]
+        return [self.text(node) for node in nodes]
+
+    def apply(self, node: Apply) -> Text:
+        op, args, is_float = node.op, node.args, node.args[-1].dtype.is_floating_point
+        if op == "cast":
+            return text.call("tl.cast", self.typed(args[0]), type_name(node.dtype))
+        if op == "where":
+            return text.call("tl.where", self.typed(args[0]), *self._beside_each_other(args[1:]))
+        if op == "neg" and is_float:  # Triton's -x is 0 - x, which costs an addition and loses -0.0
+            return self.apply_operator("mul", args[0], ir.const(-1, node.dtype))
+        if op in ("neg", "not"):
+            return text.prefix("-" if op == "neg" else "~", self.typed(args[0]))
+        if op in _CORRECTLY_ROUNDED and node.dtype == torch.float32:
+            return self._call(_CORRECTLY_ROUNDED[op], args)
+        if op in _OPERATORS:
+            return self.apply_operator(op, *args)
+        if op in ("minimum", "maximum"):
+            return self._extreme(op, args)
+        if op == "fmod" and not is_float:
+            left, right = self._beside_each_other(args)
+            return text.infix(left, "%", 7, right)
+        if op == "add_product":
+            return self._call("tl.fma", (*args[1:], args[0]))
+        if op == "if_any":
+            flags = text.call("tl.cast", self.typed(args[0]), "tl.int32")
+            found = text.call("tl.max", flags) if self.has_lanes(args[0]) else flags
+            return text.infix(found, "*", 7, self.text(args[1]))
+        if op in ("tile_min", "tile_max"):
+            value = self.text(args[0])
+            return text.call(f"tl.{op.removeprefix('tile_')}", value) if self.has_lanes(args[0]) else value
+        if op == "tile_mean":
+            value = self.assign("terms", self.typed(args[0]))
+            return Text(f"tl.sum({value}) / {value}.numel", 7) if self.has_lanes(args[0]) else value
+        if op in _HELPERS:
+            parameters, body = _HELPERS[op]
+            return self._call(self.definitions.add(op, parameters, [body]), args)
+        if op == "pow" and not is_float:
+            return self._call(
+                self.definitions.add("integer_power", ["base", "exponent"], [_INTEGER_POWER]), args
+            )
+        return self._call(FUNCTIONS[op], args)
+
+    def apply_operator(self, op: str, *args: Expr) -> Text:
+        left, right = self._beside_each_other(args)
+        symbol, precedence = _OPERATORS[op]
+        return text.infix(left, symbol, precedence, right)
+
+    def _call(self, function: str, args: Sequence[Expr]) -> Text:
+        return text.call(function, *map(self.typed, args))
+
+    def _extreme(self, op: str, args: Sequence[Expr]) -> Text:
+        dtype = args[0].dtype
+        if dtype == torch.float64:  # for which Triton's takes five times the instructions
+            body = f"    return tl.where((a {'>' if op == 'maximum' else '<'} b) | (a != a), a, b)"
+            return self._call(self.definitions.add(op, ["a", "b"], [body]), args)
+        natural = dtype in (torch.float32, torch.int32)
+        operands = self._beside_each_other(args) if natural else list(map(self.typed, args))
+        keywords = ["propagate_nan=tl.PropagateNan.ALL"] if dtype.is_floating_point else []
+        return text.call(f"tl.{op}", *operands, *keywords)
+
+    def merge_function(self, name: ir.ReductionName, like: Sequence[Expr]) -> str:
+        """The name of a Triton function that merges two states with these dtypes."""
+        a, b = reductions.arguments_of_merge(name, like)
+        writer, merged = TritonWriter(self.definitions), reductions.REDUCTIONS[name].merge(a, b)
+        writer.compute(merged)
+        writer.line(f"return {', '.join(writer.typed(each).code for each in merged)}")
+        return self.definitions.add(f"merge_{name}", [each.name for each in a + b], writer.lines)

@@ -1,0 +1,180 @@
+"""Lowers a map step to the primitives that every emitter prints.
+
+Emitters then see no halves, no arithmetic on bools, and none of the ops whose edge cases differ by language.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from .. import ir
+from . import Const, Expr, apply, dtypes
+
+# Each has the meaning of the torch function of the same name, but for `quotient`, which divides integers
+# toward zero, the shifts, whose distance must be less than the width, and `rounded_sub`, a subtraction that
+# no product is fused into.
+PRIMITIVES = ir.COMPARISONS | {
+    *("add", "sub", "mul", "div", "quotient", "fmod", "pow", "neg", "abs", "minimum", "maximum", "where"),
+    *("and", "or", "xor", "not", "shift_left", "shift_right", "floor", "ceil", "round", "trunc", "copysign"),
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "hypot"),
+    *(
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "atan2",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asinh",
+        "acosh",
+        "atanh",
+    ),
+    *("erf", "erfc", "erfinv", "lgamma", "rounded_sub"),
+}
+
+DIVISIONS = ("floor_divide", "remainder", "quotient", "fmod")
+
+_ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+_MAX_EXPANDED_POWER = 16
+
+
+def is_expanded_power(exponent: float) -> bool:
+    """Whether a power with this constant exponent is made of products and a square root."""
+    return abs(exponent) <= _MAX_EXPANDED_POWER and (2 * exponent) % 1 == 0
+
+
+def lower_map(op: str, args: Sequence[Expr], dtype: torch.dtype) -> Expr:
+    op = _SYNONYMS.get(op, op)
+    if op == "cast":
+        return _cast(args[0], dtype)
+    if op == "pow" and isinstance(args[1], Const) and is_expanded_power(args[1].value):
+        return _constant_power(args[0], args[1].value)
+    if op in DIVISIONS and not dtype.is_floating_point:
+        args = _safe_to_divide(*args)
+    if op in _EXPANSIONS:
+        return _EXPANSIONS[op](*args)
+    if args[0].dtype == torch.bool:
+        if op in ir.COMPARISONS:
+            args = [ir.cast(arg, torch.int32) for arg in args]
+        op = _ON_BOOLS.get(op, op)
+    return apply(op, *args)
+
+
+def _with(op: str, value: Expr, number: float) -> Expr:
+    return apply(op, value, ir.const(number, value.dtype))
+
+
+def _cast(value: Expr, dtype: torch.dtype) -> Expr:
+    if dtype == torch.bool and value.dtype != torch.bool:
+        return _with("ne", value, 0)
+    if dtype in dtypes.HALVES:
+        return ir.cast(ir.cast(ir.cast(value, torch.float32), dtype), torch.float32)
+    if dtype in dtypes.NARROW_INTEGERS and value.dtype.is_floating_point:
+        value = ir.cast(value, torch.int64)  # so that values out of range wrap, as in torch
+    return ir.cast(value, dtype)
+
+
+def _constant_power(base: Expr, exponent: float) -> Expr:
+    """`exponent` is a small integer or half."""
+    one = ir.const(1, base.dtype)
+    if exponent == 0:
+        return one
+    if exponent == -0.5:
+        return apply("rsqrt", base)
+    if exponent < 0:
+        return apply("div", one, _constant_power(base, -exponent))
+    if exponent == 0.5:
+        return apply("sqrt", base)
+    if exponent == 1:
+        return base
+    if exponent % 1:
+        power = apply("abs", apply("mul", _constant_power(base, exponent - 0.5), apply("sqrt", base)))
+        return apply("where", _with("eq", base, -float("inf")), ir.const(float("inf"), base.dtype), power)
+    half = _constant_power(base, exponent // 2)
+    square = apply("mul", half, half)
+    return apply("mul", square, base) if exponent % 2 else square
+
+
+def _safe_to_divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Dividing by 0, or the least integer by -1, traps on a CPU and may crash Triton's compiler."""
+    known = b.args[0] if ir.is_op(b, "cast") and b.dtype.itemsize >= 4 else b
+    if isinstance(known, Const | ir.Size) and 1 <= known.value < 2**31:
+        return a, b
+    is_unsafe = _with("eq", b, 0)
+    if b.dtype.is_signed:
+        negates = _with("eq", b, -1)
+        a, is_unsafe = apply("where", negates, apply("neg", a), a), apply("or", is_unsafe, negates)
+    return a, apply("where", is_unsafe, ir.const(1, b.dtype), b)
+
+
+def _rounded_up(a: Expr, b: Expr) -> Expr:
+    """Whether dividing toward zero lands above the floor."""
+    rest = apply("fmod", a, b)
+    return apply("and", _with("ne", rest, 0), apply("xor", _with("lt", rest, 0), _with("lt", b, 0)))
+
+
+def _remainder(a: Expr, b: Expr) -> Expr:
+    rest = apply("fmod", a, b)
+    return apply("where", _rounded_up(a, b), apply("add", rest, b), rest)
+
+
+def _floor_divide(a: Expr, b: Expr) -> Expr:
+    if not a.dtype.is_floating_point:
+        quotient = apply("quotient", a, b)
+        return apply("where", _rounded_up(a, b), _with("sub", quotient, 1), quotient)
+    # floor(a / b) is wrong when the quotient rounds up to an integer, as in 1 // 0.1.
+    exact = apply("div", apply("sub", a, apply("fmod", a, b)), b)
+    floor = apply("round", apply("where", _rounded_up(a, b), _with("sub", exact, 1), exact))
+    plain = apply("div", a, b)
+    return apply("where", _with("eq", b, 0), plain, apply("copysign", floor, plain))
+
+
+def _too_far(a: Expr, distance: Expr) -> Expr:
+    return apply("or", _with("lt", distance, 0), _with("ge", distance, 8 * a.dtype.itemsize))
+
+
+def _left_shift(a: Expr, distance: Expr) -> Expr:
+    return apply("where", _too_far(a, distance), ir.const(0, a.dtype), apply("shift_left", a, distance))
+
+
+def _right_shift(a: Expr, distance: Expr) -> Expr:
+    sign = _with("shift_right", a, 8 * a.dtype.itemsize - 1) if a.dtype.is_signed else ir.const(0, a.dtype)
+    return apply("where", _too_far(a, distance), sign, apply("shift_right", a, distance))
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return apply("div", ir.const(1, x.dtype), _with("add", apply("exp", apply("neg", x)), 1))
+
+
+def _xlogy(x: Expr, y: Expr) -> Expr:
+    vanishes = apply("and", _with("eq", x, 0), apply("eq", y, y))
+    return apply("where", vanishes, ir.const(0, x.dtype), apply("mul", x, apply("log", y)))
+
+
+def _logaddexp(x: Expr, y: Expr) -> Expr:
+    # Equal infinities have no difference.
+    gap = apply("where", apply("eq", x, y), ir.const(0, x.dtype), apply("abs", apply("sub", x, y)))
+    return apply("add", apply("maximum", x, y), apply("log1p", apply("exp", apply("neg", gap))))
+
+
+# Ops that differ from a primitive only in their slope at one point.
+_SYNONYMS = {"clamp_min": "maximum", "clamp_max": "minimum", "norm_root": "sqrt", "log_scaled": "log"}
+
+_EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "remainder": _remainder,
+    "floor_divide": _floor_divide,
+    "bitwise_left_shift": _left_shift,
+    "bitwise_right_shift": _right_shift,
+    "sigmoid": _sigmoid,
+    "xlogy": _xlogy,
+    "logaddexp": _logaddexp,
+    "relu": lambda x: _with("maximum", x, 0),
+    "sign": lambda x: apply("sub", *(ir.cast(_with(op, x, 0), x.dtype) for op in ("gt", "lt"))),
+    "alias": lambda x: x,
+    "candidates": lambda x: x,
+}

@@ -1,0 +1,322 @@
+"""Reductions as records, written once in the IR for every emitter.
+
+Tiling, splitting over the grid and two-level summation all follow from `merge`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from .. import ir
+from . import Expr, dtypes
+from .combiners import Combiner
+
+State = Sequence[Expr]
+Merge = Callable[[State, State], State]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    # What each part of the state is called in generated code.
+    fields: tuple[str, ...]
+    # The state of one element, from its value and its position.
+    lift: Callable[[Expr, Expr], State]
+    # The state of no elements, with the dtypes of the given state.
+    initial: Callable[[State], State]
+    # Joins two states in either order.
+    merge: Callable[[State, State], State]
+    # The same, and maybe cheaper, when the second state's elements come after the first's.
+    extend: Callable[[State, State], State]
+    # Joins any number of states, if that is cheaper than joining them one by one.
+    merge_many: Callable[[Sequence[State]], State] | None = None
+    # Whether rounding error grows with each merge of floats.
+    drifts: bool = False
+    # The reduction that gives the first part of the state, if that is one of the values.
+    extreme: str | None = None
+    # Whether a scan of float32 should be computed in float64: the errors of products add up even in a tree.
+    compounds: bool = False
+    # If set, `merge` is `extend` and `initial` is no identity, so only a scan can use it.
+    is_ordered: bool = False
+
+    def continued(self, is_first: Expr, before: State, own: State) -> State:
+        """The state after some more elements. `before` means nothing where they are the first."""
+        extended = self.extend(before, own)
+        return _select(is_first, extended, own) if self.is_ordered else extended
+
+    def joined(self, states: Sequence[State]) -> State:
+        return self.merge_many(states) if self.merge_many else functools.reduce(self.extend, states)
+
+
+def _summand(value: Expr) -> Expr:
+    return value if value.dtype.is_floating_point else ir.cast(value, torch.int64)
+
+
+def _comparable(value: Expr) -> Expr:
+    return ir.cast(value, torch.int32) if value.dtype.itemsize < 4 else value
+
+
+def _monoid(op: str, identity: Callable[[torch.dtype], float], widen: Callable[[Expr], Expr]) -> Reduction:
+    def merge(a: State, b: State) -> State:
+        return (ir.apply(op, a[0], b[0]),)
+
+    return Reduction(
+        fields=("acc",),
+        lift=lambda value, position: (widen(value),),
+        initial=lambda state: (ir.const(identity(state[0].dtype), state[0].dtype),),
+        merge=merge,
+        extend=merge,
+    )
+
+
+def _beats(extreme: str, a: Expr, b: Expr) -> Expr:
+    """NaN beats every number."""
+    better = ir.apply("not", ir.apply("le" if extreme == "max" else "ge", a, b))
+    return ir.apply("and", better, ir.apply("eq", b, b)) if a.dtype.is_floating_point else better
+
+
+def _select(second: Expr, a: State, b: State) -> State:
+    return [ir.apply("where", second, new, old) for old, new in zip(a, b, strict=True)]
+
+
+def _position(extreme: str, start: int, merge: Merge, extend: Merge) -> Reduction:
+    worst = dtypes.lowest if extreme == "max" else dtypes.highest
+    return Reduction(
+        fields=("best", "best_index"),
+        lift=lambda value, position: (_comparable(value), position),
+        # `start` survives only if every value is the worst possible, and then it is the answer.
+        initial=lambda state: (
+            ir.const(worst(state[0].dtype), state[0].dtype),
+            ir.const(start, state[1].dtype),
+        ),
+        merge=merge,
+        extend=extend,
+        extreme=extreme,
+    )
+
+
+def _first_position(extreme: str) -> Reduction:
+    """The lowest position wins ties."""
+
+    def merge(a: State, b: State) -> State:
+        no_worse = ir.apply("not", _beats(extreme, a[0], b[0]))
+        earlier_and_no_worse = ir.apply("and", ir.apply("lt", b[1], a[1]), no_worse)
+        return _select(ir.apply("or", _beats(extreme, b[0], a[0]), earlier_and_no_worse), a, b)
+
+    return _position(extreme, 0, merge, lambda a, b: _select(_beats(extreme, b[0], a[0]), a, b))
+
+
+def _sole_position(extreme: str) -> Reduction:
+    """The position is -1 if the best value is at several."""
+
+    def merge(a: State, b: State) -> State:
+        tie = ir.apply("and", ir.apply("eq", a[0], b[0]), ir.apply("ne", a[1], b[1]))
+        kept = ir.apply("where", tie, ir.const(-1, a[1].dtype), a[1])
+        return _select(_beats(extreme, b[0], a[0]), (a[0], kept), b)
+
+    return _position(extreme, -1, merge, merge)
+
+
+def _ordered(fields: tuple[str, ...], lift: Callable[[Expr, Expr], State], extend: Merge) -> Reduction:
+    def initial(state: State) -> State:
+        return [ir.const(0, each.dtype) for each in state]
+
+    return Reduction(fields, lift, initial, extend, extend, is_ordered=True)
+
+
+def _last_position(extreme: str) -> Reduction:
+    """The latest position wins ties, as in torch's cummax."""
+    first = _first_position(extreme)
+    latest = _ordered(first.fields, first.lift, lambda a, b: _select(_beats(extreme, a[0], b[0]), b, a))
+    return replace(latest, extreme=extreme)
+
+
+def _running_product() -> Reduction:
+    """The second part tells whether some factor is not finite. See `_zero_beats_overflow`."""
+
+    def lift(value: Expr, _: Expr) -> State:
+        is_finite = ir.apply("lt", ir.apply("abs", value), ir.const(math.inf, value.dtype))
+        return value, ir.cast(ir.apply("not", is_finite), torch.int32)
+
+    def merge(a: State, b: State) -> State:
+        return ir.apply("mul", a[0], b[0]), ir.apply("or", a[1], b[1])
+
+    def initial(state: State) -> State:
+        return ir.const(1, state[0].dtype), ir.const(0, torch.int32)
+
+    return Reduction(("product", "is_special"), lift, initial, merge, merge, compounds=True)
+
+
+def _zero_beats_overflow(state: State) -> Expr:
+    """A block's product may overflow where the running product is 0 already."""
+    product, is_special = state
+    is_right = ir.apply(
+        "or", ir.apply("eq", product, product), ir.apply("ne", is_special, ir.const(0, torch.int32))
+    )
+    return ir.apply("where", is_right, product, ir.const(0, product.dtype))
+
+
+@functools.lru_cache(maxsize=256)
+def _of_combiner(combiner: Combiner) -> Reduction:
+    fields = tuple(f"state_{part}" for part in range(len(combiner.outputs)))
+    record = _ordered(fields, lambda value, position: state_of([value]), combiner.combined)
+    return replace(record, drifts=combiner.rounds, compounds=combiner.multiplies_cheaply)
+
+
+def state_of(values: Sequence[Expr]) -> State:
+    return list(map(_comparable, values))
+
+
+def quick_exp(exponent: Expr) -> Expr:
+    """In float32, by the exp2 that a GPU has an instruction for."""
+    if exponent.dtype != torch.float32:
+        return ir.apply("exp", exponent)
+    return ir.apply("exp2", ir.apply("mul", exponent, ir.const(math.log2(math.e), exponent.dtype)))
+
+
+def _merge_exponentials(states: Sequence[State]) -> State:
+    """A state stands for scaled * exp(shift). Merging makes the shift finite, which settles infinities."""
+    dtype = states[0][0].dtype
+    limit = torch.finfo(dtype).max
+    shift = functools.reduce(functools.partial(ir.apply, "maximum"), [state[0] for state in states])
+    shift = ir.apply("minimum", ir.apply("maximum", shift, ir.const(-limit, dtype)), ir.const(limit, dtype))
+    terms = []
+    for exponent, *sums in states:
+        weight = quick_exp(ir.apply("rounded_sub", exponent, shift))
+        terms.append([weight if ir.is_const(each, 1) else ir.apply("mul", each, weight) for each in sums])
+    add = functools.partial(ir.apply, "add")
+    return shift, *(functools.reduce(add, column) for column in zip(*terms, strict=True))
+
+
+def _exponentials(*sums: str) -> Reduction:
+    return Reduction(
+        fields=("shift", *sums),
+        lift=lambda value, position: (value, *[ir.const(1, value.dtype)] * len(sums)),
+        initial=lambda state: (
+            ir.const(-math.inf, state[0].dtype),
+            *(ir.const(0, x.dtype) for x in state[1:]),
+        ),
+        merge=lambda a, b: _merge_exponentials([a, b]),
+        extend=lambda a, b: _merge_exponentials([a, b]),
+        merge_many=_merge_exponentials,
+        drifts=True,
+    )
+
+
+def _finite_exponentials() -> Reduction:
+    """As "sumexp", for states whose shifts are finite already. A merge then takes one exponential."""
+
+    def merge(a: State, b: State) -> State:
+        is_later = ir.apply("gt", b[0], a[0])
+        (shift, kept), (lower, rescaled) = _select(is_later, a, b), _select(is_later, b, a)
+        weight = quick_exp(ir.apply("rounded_sub", lower, shift))
+        return shift, ir.apply("add", kept, ir.apply("mul", rescaled, weight))
+
+    def initial(state: State) -> State:
+        return ir.const(torch.finfo(state[0].dtype).min, state[0].dtype), ir.const(0, state[1].dtype)
+
+    return replace(_exponentials("scaled"), initial=initial, merge=merge, extend=merge, merge_many=None)
+
+
+def _least(fields: tuple[str, ...]) -> Reduction:
+    """The least value, any position of it and, in a third field, the second least, which is NaN if any is."""
+
+    def merge(a: State, b: State) -> State:
+        state = [ir.apply("minimum", a[0], b[0]), ir.apply("where", ir.apply("lt", b[0], a[0]), b[1], a[1])]
+        if len(fields) == 3:
+            state.append(
+                ir.apply("minimum", ir.apply("minimum", a[2], b[2]), ir.apply("maximum", a[0], b[0]))
+            )
+        return state
+
+    def lift(value: Expr, position: Expr) -> State:
+        return (value, position, ir.const(math.inf, value.dtype))[: len(fields)]
+
+    def initial(state: State) -> State:
+        return lift(ir.const(math.inf, state[0].dtype), ir.const(0, state[1].dtype))
+
+    return Reduction(fields, lift, initial, merge, merge)
+
+
+class _Records(dict[ir.ReductionName, Reduction]):
+    def __missing__(self, combiner: Combiner) -> Reduction:
+        return _of_combiner(combiner)
+
+
+REDUCTIONS = _Records({
+    "sum": replace(_monoid("add", lambda dtype: 0, _summand), drifts=True),
+    "prod": _monoid("mul", lambda dtype: 1, _summand),
+    "max": replace(_monoid("maximum", dtypes.lowest, _comparable), extreme="max"),
+    "min": replace(_monoid("minimum", dtypes.highest, _comparable), extreme="min"),
+    # NaN only if every value is.
+    "nanmin": replace(_monoid("fmin", lambda dtype: math.nan, _comparable), extreme="nanmin"),
+    "argmax": _first_position("max"),
+    "argmin": _first_position("min"),
+    "sole_argmax": _sole_position("max"),
+    "sole_argmin": _sole_position("min"),
+    "sumexp": _exponentials("scaled"),
+    # For scans.
+    "float_prod": _running_product(),
+    "last_argmax": _last_position("max"),
+    "last_argmin": _last_position("min"),
+    # The rest are made by schedules. An ordered sum adds neighbours in a tree, whatever the layout.
+    "ordered_sum": replace(_monoid("add", lambda dtype: 0, _summand), drifts=True),
+    "sumexp_and_error": _exponentials("scaled", "error"),
+    "sumexp_of_finite": _finite_exponentials(),
+    "max_of_numbers": _monoid("larger", dtypes.lowest, _comparable),
+    "min_of_numbers": _monoid("smaller", dtypes.highest, _comparable),
+    "quick_argmin": _least(("best", "best_index")),
+    "runner_up": _least(("best", "best_index", "second")),
+})  # fmt: skip
+
+
+def result_of(name: ir.ReductionName) -> tuple[ir.ReductionName, Callable[[State], Expr]]:
+    """The fold behind a step's reduction, and how the step's value follows from its state.
+
+    "sumexp" is the sum of exp(value - shift), where "shift" is the largest value, made finite. In a scan its
+    terms may have weights.
+    """
+    if isinstance(name, Combiner):
+        return name._replace(part=0), operator.itemgetter(name.part)
+    if name == "shift":
+        return "sumexp", operator.itemgetter(0)
+    return name, _zero_beats_overflow if name == "float_prod" else operator.itemgetter(-1)
+
+
+def arguments_of_merge(name: ir.ReductionName, like: State) -> tuple[list[ir.Symbol], list[ir.Symbol]]:
+    """Two states with these dtypes, as the parameters of a generated function."""
+    fields = ["", *(f"_{field.split('_')[-1]}" for field in REDUCTIONS[name].fields[1:])]
+    a, b = (
+        [ir.symbol(side + field, x.dtype) for field, x in zip(fields, like, strict=True)] for side in "ab"
+    )
+    return a, b
+
+
+def drifts(fold: ir.Fold) -> bool:
+    """Whether one running float32 accumulator would lose accuracy over a long axis."""
+    return REDUCTIONS[fold.reduction].drifts and any(x.dtype == torch.float32 for x in fold.operands)
+
+
+def extended(fold: ir.Fold, terms: State) -> State:
+    """A fold's state after one more term. A product is fused into its sum, so no compiler has the choice."""
+    if fold.reduction == "sum" and terms[0].dtype.is_floating_point and ir.is_op(terms[0], "mul"):
+        return [ir.apply("add_product", ir.part(fold, 0), *terms[0].args)]
+    return REDUCTIONS[fold.reduction].extend(ir.parts(fold), terms)
+
+
+def widened(state: State) -> list[Expr]:
+    return [ir.cast(each, torch.float64) if each.dtype == torch.float32 else each for each in state]
+
+
+def last_of(scan: ir.Fold, at: Expr, span: ir.Span | None = None) -> list[Expr]:
+    """A scan's state at one position, as sums over its variable, for a reduction that must keep its order."""
+    picked: list[Expr] = []
+    for state in ir.parts(scan):
+        term = ir.apply("where", ir.apply("eq", scan.var, at), state, ir.const(0, state.dtype))
+        picked.append(ir.part(ir.fold("sum", scan.var, [term], span), 0))
+    return picked

@@ -1,0 +1,1 @@
+"""Kernels that are templates, and do not come from the IR."""

@@ -1,0 +1,1 @@
+"""From a formula to tasks, and from a task to a cheaper one."""

@@ -1,0 +1,106 @@
+"""Finds the sums whose last bits matter, so that `d == d.min()` holds though each side computes its own `d`.
+
+The bits of a sum follow from the order of its terms, which schedules choose. So a sum that reaches a
+comparison, a rounding or an extreme is computed once, by a task of its own, if it is of the order of its
+inputs. One over pairs takes its terms in sequence in every kernel. Which it is follows from the sum alone,
+as it may be compared with the result of another formula.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Set
+from typing import NamedTuple
+
+from ..ir import COMPARISONS, Order
+from ..ir.elementwise import DIVISIONS
+from ..ir.formula import Formula, Step
+from ..ir.reductions import REDUCTIONS, result_of
+
+_ROUNDINGS = ("floor", "ceil", "round", "trunc", "sign", *DIVISIONS)
+# A sum with so few elements is always stored. In sequence it would leave the device idle.
+_NEGLIGIBLE = 2**16
+_CLAMPS = ("clamp_min", "clamp_max", "minimum", "maximum")
+
+
+class Sums(NamedTuple):
+    """By their positions in the formula. Products, logsumexps and scans count as sums."""
+
+    stored_once: set[int]
+    orders: dict[int, Order]
+    # The steps of any kind that must have the same bits wherever they are computed.
+    compared: set[int]
+
+
+def sums_of(formula: Formula, loops: Set[int], spare: int) -> Sums:
+    """A sum of `spare` elements may be stored however small the inputs are."""
+    steps, largest = formula.steps, _largest_inputs(formula)
+    clamped = {frozenset(step.operands) for step in steps if step.kind == "map" and step.attr in _CLAMPS}
+    wanted = [Order.KEPT if position in formula.outputs else Order.FREE for position in range(len(steps))]
+    room = max(largest, default=0) + 2 * spare  # for all that are stored, as they may be live at once
+    compared: set[int] = set()
+    once: set[Hashable] = set()
+    orders: dict[Hashable, Order] = {}
+    for position, step in reversed(list(enumerate(steps))):
+        order = wanted[position] if step.dtype.is_floating_point else Order.FREE
+        if _decides(formula, step, clamped):
+            order = Order.FIXED
+        elif step.kind == "scatter" or step.has_ranges or (_fold_of(step) and step.attr[0] == "shift"):
+            order = Order.FREE  # the first two are always stored, and any shift will do
+        elif order is Order.KEPT and step.attr == "rounded_sub":
+            order = Order.FREE  # a softmax has an order of its own
+        elif order and (fold := _fold_of(step)):
+            is_small = step.numel <= largest[position]
+            is_on_pairs = not is_small and step.numel > max(step.shape, default=1) * formula.extent(step)
+            is_on_pairs &= step.kind == "reduce"
+            fits = step.numel <= max(room, _NEGLIGIBLE) and (
+                is_small or (step.numel <= spare and not is_on_pairs)
+            )
+            if fold in once or (order is Order.KEPT and not is_on_pairs):
+                order = Order.FREE
+            elif position in loops and fits and fold not in orders:
+                once.add(fold)
+                room -= step.numel
+                order = Order.FREE
+            else:
+                orders[fold] = max(order, orders.get(fold, order))
+        if order is wanted[position] is Order.FIXED:
+            compared.add(position)
+        for operand in step.operands:
+            wanted[operand] = max(wanted[operand], order)
+    folds = dict(enumerate(map(_fold_of, steps)))
+    return Sums(
+        {position for position, fold in folds.items() if fold in once},
+        {position: orders[fold] for position, fold in folds.items() if fold in orders},
+        compared,
+    )
+
+
+def _fold_of(step: Step) -> Hashable:
+    """For a step that rounds as it merges, what it has in common with the other parts of its state."""
+    if step.kind not in ("reduce", "scan") or not step.dtype.is_floating_point:
+        return None
+    name = result_of(step.attr[0])[0]
+    rounds = REDUCTIONS[name].drifts or name in ("prod", "float_prod")
+    return (step.kind, name, step.attr[1], step.operands) if rounds else None
+
+
+def _largest_inputs(formula: Formula) -> list[int]:
+    largest: list[int] = []
+    for step in formula.steps:
+        below = (largest[operand] for operand in step.operands)
+        largest.append(max(below, default=step.stored_elements))
+    return largest
+
+
+def _decides(formula: Formula, step: Step, clamped: Set[frozenset[int]]) -> bool:
+    """Whether a last bit of its operands can change it by far more, or show in a later comparison."""
+    if step.kind in ("reduce", "scan"):
+        return REDUCTIONS[result_of(step.attr[0])[0]].extreme is not None
+    if step.kind != "map":
+        return step.kind in ("sort", "select")
+    if step.attr in COMPARISONS:
+        # A gradient's kinks are no reason to slow it. They lie at constants, or at the number of a clamp.
+        kinds, operands = {formula.steps[x].kind for x in step.operands}, frozenset(step.operands)
+        is_kink = "constant" in kinds or ("scalar" in kinds and operands in clamped)
+        return len(operands) > 1 and not is_kink
+    return step.attr in _ROUNDINGS or (step.attr == "cast" and not step.dtype.is_floating_point)

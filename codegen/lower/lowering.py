@@ -1,0 +1,404 @@
+"""Lowers a formula to tasks: one memoised function from a step and an index to a scalar expression."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Generator, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from .. import ir
+from ..ir import Buffer, Expr, Order, Var, dtypes, ranges, reductions, traversal
+from ..ir.elementwise import lower_map
+from ..ir.formula import SHORT_AXIS, Formula, Step, span
+from ..ir.program import Program, Task, dense_buffer
+from ..ir.reductions import REDUCTIONS, State, result_of
+from . import bounds, scan_cuts, sharing, staging
+
+# Leaves room for a tile or a chunk to overhang the end of an axis.
+INT32_LIMIT = 2**31 - 2**26
+# To scan a row for each of this many elements costs no more than to store it in strips.
+FEW_PICKS = 8
+INPUT_NAMES = "xyzuvw"
+
+
+class Affine(NamedTuple):
+    """One coordinate of an index. Views compose in this form, so that equal indices compare equal."""
+
+    terms: tuple[tuple[Expr, int], ...] = ()
+    offset: int = 0
+
+    @staticmethod
+    def of(value: Expr) -> Affine:
+        return Affine(((value, 1),))
+
+
+Index = tuple[Affine, ...]
+# Yields the (step, index) pairs that it needs and is sent their values, so deep graphs need no recursion.
+Lowering = Generator[tuple[int, Index], Expr, Expr]
+
+
+def lower(formula: Formula) -> Program:
+    program = scan_cuts.with_single_rows(_lowered(formula, allows_strips=True))
+    for arranged in (sharing.shared, sharing.apart):
+        if scan_cuts.can_cut(result := replace(program, tasks=tuple(arranged(program.tasks)))):
+            return result
+    program = _lowered(formula, allows_strips=False)
+    return replace(program, tasks=tuple(sharing.shared(program.tasks)))
+
+
+def _lowered(formula: Formula, allows_strips: bool) -> Program:
+    """Whether a scan is read in order shows only here, so staging is asked again about those that are not."""
+    unordered: set[int] = set()
+    in_strips: set[int] = set()
+    while True:
+        lowerer = _Lowerer(formula, staging.stages(formula, unordered, in_strips))
+        program = lowerer.program()
+        repeated = lowerer.repeated_scans if allows_strips else set()
+        if lowerer.unordered_scans <= unordered and repeated <= in_strips:
+            return program
+        unordered |= lowerer.unordered_scans
+        in_strips |= repeated
+
+
+class _Lowerer:
+    def __init__(self, formula: Formula, stages: staging.Stages) -> None:
+        self.formula = formula
+        self.stages, self.in_strips, self.sums = stages
+        # Those of the current task's sums. A selection with spare places leaves the last word to a later one.
+        self.orders = self.sums.orders
+        self.approximate = {x.operands[0] for x in formula.steps if x.kind == "select" and x.attr.spare}
+        self.unordered_scans: set[int] = set()
+        # Those of them whose rows are each scanned many times.
+        self.repeated_scans: set[int] = set()
+        self.index_dtype = self._index_dtype()
+        self.buffers: dict[int, Buffer] = {}
+        self.params: dict[int, ir.Param] = {}
+        # The one output axis that the current task walks in order, for a scan.
+        self.sweep: Var | None = None
+        # An output axis that a scan would take in order if the task walked it backwards.
+        self.backwards: Var | None = None
+        self.memo: dict[tuple[int, Index], Expr] = {}
+        names = _names_of_tables(formula)
+        for position, step in enumerate(formula.steps):
+            if step.kind == "input":
+                count = len(self.buffers)
+                name = names.get(position) or (
+                    INPUT_NAMES[count] if count < len(INPUT_NAMES) else f"x{count}"
+                )
+                self.buffers[position] = Buffer(name, step.shape, step.attr[0], step.dtype, step.attr[1])
+            elif step.kind == "scalar":
+                self.params[position] = ir.param(len(self.params), dtypes.computed_in(step.dtype))
+
+    def _index_dtype(self) -> torch.dtype:
+        steps = self.formula.steps
+        sizes = [size for step in steps for size in step.shape]
+        sizes += [
+            max(span(step.shape, step.attr[0]), *step.attr[0], 0) for step in steps if step.kind == "input"
+        ]
+        # A large table exists one strip at a time, which has fewer elements than this.
+        strip = self.formula.input_bytes + self.formula.output_bytes + 2**26
+        for position in itertools.chain(*self.stages):
+            is_cut = steps[position].attr == "candidates" or position in self.in_strips
+            sizes.append(min(steps[position].numel, strip) if is_cut else steps[position].numel)
+        return torch.int32 if max(sizes, default=0) < INT32_LIMIT else torch.int64
+
+    def program(self) -> Program:
+        inputs = tuple(self.buffers.values())
+        tasks = []
+        written: dict[int, Buffer] = {}
+        for stage in self.stages:
+            self.orders = {} if stage[0] in self.approximate else self.sums.orders
+            targets = [self._new_buffer(position) for position in stage]
+            written.update(zip(stage, targets, strict=True))
+            if self.formula.steps[stage[0]].kind == "nonzero":
+                tasks.append(self._compaction(self.formula.steps[stage[0]], targets[0]))
+            elif self.formula.steps[stage[0]].numel:
+                tasks += self._tasks(stage, targets)
+            self.buffers.update(zip(stage, targets, strict=True))
+            self.memo.clear()
+        outputs = tuple(written[position] for position in self.formula.outputs)
+        return Program(
+            inputs,
+            tuple(self.params.values()),
+            outputs,
+            tuple(tasks),
+            repeats_scans=bool(self.repeated_scans),
+            strip_tables=frozenset(written[position] for position in self.in_strips),
+        )
+
+    def _new_buffer(self, position: int) -> Buffer:
+        step = self.formula.steps[position]
+        if position in self.formula.outputs:
+            assert step.kind != "scatter" or step.dtype not in dtypes.HALVES
+            return dense_buffer("out", step.shape, step.dtype)
+        return dense_buffer("tmp", step.shape, dtypes.computed_in(step.dtype))
+
+    def _domain(self, shape: Sequence[int]) -> tuple[tuple[Var, ...], Index]:
+        axes = {axis: ir.var(0, axis, size, self.index_dtype) for axis, size in enumerate(shape) if size > 1}
+        self.sweep = self.backwards = None
+        index = tuple(Affine.of(axes[axis]) if axis in axes else Affine() for axis in range(len(shape)))
+        return tuple(axes.values()), index
+
+    def _tasks(self, stage: list[int], buffers: list[Buffer]) -> list[Task]:
+        step = self.formula.steps[stage[0]]
+        axes, index = self._domain(step.shape)
+        targets = tuple(ir.load(buffer, map(self._expr, index)) for buffer in buffers)
+        if step.kind == "sort":
+            keys = ir.load(self.buffers[step.operands[0]], targets[0].args)
+            return [Task(axes, targets, (keys,), "sort_descending" if step.attr else "sort")]
+        if step.kind == "select":
+            rows, start = self._domain((*step.shape[:-1], 1))
+            order, keys = (
+                ir.load(b, map(self._expr, start)) for b in (buffers[0], self.buffers[step.operands[0]])
+            )
+            return [Task(rows, (order,), (keys,), "select", step.attr)]
+        if step.kind == "expm":
+            batch, corner = self._domain((step.shape[0], 1, 1))
+            result, *operands = (
+                ir.load(b, map(self._expr, corner))
+                for b in (buffers[0], *map(self.buffers.get, step.operands))
+                if b
+            )
+            return [Task(batch, (result,), tuple(operands), "expm")]
+        if step.kind == "scatter":
+            zeros = Task(axes, targets, (ir.const(0, buffers[0].dtype),))
+            has_terms = self.formula.steps[step.operands[0]].numel
+            return [zeros, self._scatter(stage[0], buffers[0])] if has_terms else [zeros]
+        stays_alone, is_compared = stage[0] in self.sums.stored_once, not self.sums.compared.isdisjoint(stage)
+        return [replace(self._storing(stage, buffers), stays_alone=stays_alone, is_compared=is_compared)]
+
+    def _storing(self, stage: list[int], buffers: list[Buffer]) -> Task:
+        def task_at(index: Index) -> Task:
+            targets = tuple(ir.load(buffer, map(self._expr, index)) for buffer in buffers)
+            values = (ir.cast(self._value(p, index), b.dtype) for p, b in zip(stage, buffers, strict=True))
+            return Task(axes, targets, tuple(values))
+
+        axes, index = self._domain(buffers[0].shape)
+        found = set(self.unordered_scans), set(self.repeated_scans)
+        task = task_at(index)
+        if self.sweep is not None or (axis := self.backwards) is None:
+            return task
+        (self.unordered_scans, self.repeated_scans), self.memo = found, {}
+        return task_at((*index[: axis.position], _from_the_end(axis), *index[axis.position + 1 :]))
+
+    def _compaction(self, step: Step, buffer: Buffer) -> Task:
+        """Its last axis is walked in order, even if that has one element."""
+        shape = self.formula.steps[step.operands[0]].shape
+        rows, index = self._domain(shape[:-1])
+        self.sweep = last = ir.var(0, len(index), shape[-1], self.index_dtype)
+        place = (*index, Affine.of(last))
+        flag, *coordinates = (self._value(*self._broadcast(operand, place)) for operand in step.operands)
+        row = ir.const(0, torch.int64)
+        targets = tuple(ir.load(buffer, (row, ir.const(k, torch.int64))) for k in range(len(coordinates)))
+        return Task((*rows, last), targets, (*coordinates, flag), "compact")
+
+    def _scatter(self, position: int, buffer: Buffer) -> Task:
+        step = self.formula.steps[position]
+        axes, index = self._domain(self.formula.steps[step.operands[0]].shape)
+        picked = [self._value(*self._broadcast(operand, index)) for operand in step.operands[1:]]
+        target = ir.load(buffer, map(self._expr, self._picking(step, position, index, picked)))
+        return Task(axes, (target,), (self._value(step.operands[0], index),), step.attr[1])
+
+    def _value(self, position: int, index: Index) -> Expr:
+        return traversal.memoised(lambda key: self._lower(*key), (position, index), self.memo)
+
+    def _lower(self, position: int, index: Index) -> Lowering:
+        step = self.formula.steps[position]
+        dtype = dtypes.computed_in(step.dtype)
+        if position in self.buffers and (position not in self.in_strips or _reads_along(step, index)):
+            buffer = self.buffers[position]
+            moving = (at if stride else Affine() for at, stride in zip(index, buffer.strides, strict=True))
+            return ir.cast(
+                ir.load(buffer, (self._expr(at, (buffer, k)) for k, at in enumerate(moving))), dtype
+            )
+        match step.kind:
+            case "scalar":
+                return self.params[position]
+            case "constant":
+                return ir.const(float(step.attr) if dtype.is_floating_point else int(step.attr), dtype)
+            case "size":
+                return ir.size(step.attr, "size", dtype, position)
+            case "iota":
+                return ir.cast(self._expr(index[0], position), dtype)
+            case "map":
+                args = []
+                for operand in step.operands:
+                    args.append((yield self._broadcast(operand, index)))
+                return lower_map(step.attr, args, step.dtype)
+            case "view":
+                return (
+                    yield (
+                        step.operands[0],
+                        tuple(_compose(offset, terms, index) for offset, terms in step.attr),
+                    )
+                )
+            case "gather":
+                return (yield from self._gather(step, index))
+            case "reduce":
+                return ir.cast((yield from self._reduce(position, index)), dtype)
+            case "scan":
+                return ir.cast((yield from self._scan(position, index)), dtype)
+        raise AssertionError(f"unknown kind of step: {step.kind}")
+
+    def _broadcast(self, operand: int, index: Index) -> tuple[int, Index]:
+        shape = self.formula.steps[operand].shape
+        trailing = zip(shape, index[len(index) - len(shape) :], strict=True)
+        return operand, tuple(Affine() if size == 1 else coordinate for size, coordinate in trailing)
+
+    def _expr(self, coordinate: Affine, owner: Hashable = None) -> Expr:
+        dtype = self.index_dtype
+        total: Expr = ir.const(0, dtype)
+        for term, step in coordinate.terms:
+            factor = ir.const(step, dtype) if abs(step) <= SHORT_AXIS else ir.size(step, "step", dtype, owner)
+            total = ir.apply("add", total, ir.apply("mul", term, factor))
+        if coordinate.offset:
+            total = ir.apply("add", total, ir.size(coordinate.offset, "offset", dtype, owner))
+        return total
+
+    def _gather(self, step: Step, index: Index) -> Lowering:
+        picked = []
+        for operand in step.operands[1:]:
+            picked.append((yield self._broadcast(operand, index)))
+        return (yield step.operands[0], self._picking(step, step.operands[0], index, picked))
+
+    def _picking(self, step: Step, table: int, index: Index, picked: list[Expr]) -> Index:
+        """Where in the step `table` a gather reads or a scatter writes, given its indices' values."""
+        shape = self.formula.steps[table].shape
+        targets, mode = step.attr
+        place = [
+            Affine() if axis is None or size == 1 else index[axis]
+            for axis, size in zip(targets, shape, strict=True)
+        ]
+        for (axis, operand), value in zip(bounds.indexed_axes(step), picked, strict=True):
+            if shape[axis] > 1:
+                if not bounds.provably_in_range(self.formula, operand, shape[axis]):
+                    value = _clamped(value, shape[axis], mode == "wrap", (table, axis))
+                place[axis] = Affine.of(ir.cast(value, self.index_dtype))
+        return tuple(place)
+
+    def _fresh_var(self, index: Index, extent: int, order: Order = Order.FREE) -> Var:
+        level = 1 + max((variable.level for variable in _variables(index)), default=0)
+        return ir.var(level, 0, extent, self.index_dtype, order)
+
+    def _reduce(self, position: int, index: Index) -> Lowering:
+        step = self.formula.steps[position]
+        (name, result), axis = result_of(step.attr[0]), step.attr[1]
+        reduction, extent = REDUCTIONS[name], self.formula.extent(step)
+        first = ir.const(0, self.index_dtype)
+        if extent == 0:
+            state = reduction.lift(ir.const(0, dtypes.computed_in(step.dtype)), first)
+            return result(reduction.initial(state))
+        if extent == 1:
+            value = yield step.operands[0], (*index[:axis], Affine(), *index[axis:])
+            return result(reduction.joined([reduction.lift(value, first)]))
+        over = self._fresh_var(index, extent, self.orders.get(position, Order.FREE))
+        value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis:])
+        start, stop, stride = ir.whole(over)
+        if step.has_ranges:
+            ends = []
+            for operand in step.operands[1:3]:
+                ends.append(ir.cast((yield self._broadcast(operand, index)), self.index_dtype))
+            stop = ranges.marker(ends[0], ends[1], self.buffers[step.operands[3]], step.attr[2])
+        elif step.operands[1:] and extent > SHORT_AXIS:
+            stop = ir.apply("if_any", (yield self._broadcast(step.operands[1], index)), stop)
+        return result(ir.parts(ir.fold(name, over, reduction.lift(value, over), (start, stop, stride))))
+
+    def _scan(self, position: int, index: Index) -> Lowering:
+        step = self.formula.steps[position]
+        name, axis = step.attr
+        name, result = result_of(name)
+        reduction, here = REDUCTIONS[name], self._expr(index[axis], position)
+        others = _variables(index[:axis] + index[axis + 1 :])
+        is_fixed = position in self.orders
+        if step.shape[axis] == 1:
+            return result((yield from self._element(step, index, here)))
+        if isinstance(here, Var) and self._walks(here, others):
+            state = yield from self._element(step, index, here)
+            return result(ir.parts(ir.fold(name, here, state, running=True, in_sequence=is_fixed)))
+        # Not read in order, so each element is a reduction of its own.
+        needs_order = is_fixed or reduction.is_ordered or reduction.compounds or len(step.operands) > 1
+        if here.free or needs_order:
+            self.unordered_scans.add(position)
+        if _reads_along(step, index):
+            self.repeated_scans.add(position)
+        for variable in here.free:
+            if index[axis] == _from_the_end(variable) and _can_sweep(variable, others):
+                self.backwards = variable
+        over = self._fresh_var(index, step.shape[axis])
+        state = yield from self._element(step, (*index[:axis], Affine.of(over), *index[axis + 1 :]), over)
+        if needs_order:
+            scan = ir.fold(name, over, state, running=True, in_sequence=is_fixed)
+            return result(reductions.last_of(scan, here))
+        reached, nothing = ir.apply("le", over, here), reduction.initial(state)
+        prefix = [ir.apply("where", reached, *pair) for pair in zip(state, nothing, strict=True)]
+        return result(ir.parts(ir.fold(name, over, prefix)))
+
+    def _element(self, scan: Step, index: Index, at: Expr) -> Generator[tuple[int, Index], Expr, State]:
+        values = []
+        for operand in scan.operands:
+            values.append((yield operand, index))
+        reduction = REDUCTIONS[result_of(scan.attr[0])[0]]
+        return reductions.state_of(values) if values[1:] else reduction.lift(values[0], at)
+
+    def _walks(self, along: Var, others: set[Var]) -> bool:
+        """Whether a loop visits `along` in order while the other variables stand still."""
+        if along.level > 0:
+            return all(other.level < along.level for other in others)
+        if _can_sweep(along, others):
+            self.sweep = self.sweep or along
+            return self.sweep is along
+        return False
+
+
+def _names_of_tables(formula: Formula) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for _, rows, _, table in (step.operands for step in formula.steps if step.has_ranges):
+        while formula.steps[rows].operands:
+            rows = formula.steps[rows].operands[0]
+        names |= {rows: "entries", table: "ranges"}
+    return names
+
+
+def _reads_along(scan: Step, index: Index) -> bool:
+    """Whether it reaches more than a few elements of each row."""
+    axis = scan.attr[1]
+    along, across = _variables([index[axis]]), _variables(index[:axis] + index[axis + 1 :])
+    # One variable may run through both rows and their elements, as that of a flattened scan does.
+    visits = math.prod(each.extent for each in along & across) * scan.shape[axis] // max(scan.numel, 1)
+    return math.prod(each.extent for each in along - across) * max(visits, 1) > FEW_PICKS
+
+
+def _can_sweep(along: Var, others: set[Var]) -> bool:
+    return along not in others and all(each.level == 0 for each in (along, *others))
+
+
+def _from_the_end(axis: Var) -> Affine:
+    return Affine(((axis, -1),), axis.extent - 1)
+
+
+def _variables(index: Iterable[Affine]) -> set[Var]:
+    return {variable for coordinate in index for term, _ in coordinate.terms for variable in term.free}
+
+
+def _compose(offset: int, steps: Sequence[tuple[int, int]], index: Index) -> Affine:
+    terms: dict[Expr, int] = defaultdict(int)
+    for axis, step in steps:
+        offset += step * index[axis].offset
+        for term, factor in index[axis].terms:
+            terms[term] += step * factor
+    return Affine(tuple((term, factor) for term, factor in terms.items() if factor), offset)
+
+
+def _clamped(index: Expr, size: int, wraps: bool, owner: Hashable) -> Expr:
+    if index.dtype != torch.int32 or size >= INT32_LIMIT:
+        index = ir.cast(index, torch.int64)
+    zero, last = ir.const(0, index.dtype), ir.size(size - 1, "last", index.dtype, owner)
+    if wraps:
+        wrapped = ir.apply("add", ir.apply("add", index, last), ir.const(1, index.dtype))
+        index = ir.apply("where", ir.apply("lt", index, zero), wrapped, index)
+    return ir.apply("minimum", ir.apply("maximum", index, zero), last)

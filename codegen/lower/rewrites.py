@@ -1,0 +1,277 @@
+"""Passes from a task to a task that computes the same values more cheaply."""
+
+from __future__ import annotations
+
+import math
+from functools import partial, reduce
+
+import torch
+
+from .. import ir
+from ..analysis import loops
+from ..ir import Apply, Expr, Fold, Load, Order, Part, Var
+from ..ir.formula import SHORT_AXIS
+from ..ir.program import Task
+from ..ir.reductions import REDUCTIONS, State, quick_exp, widened
+
+MAX_UNROLLED_NODES = 1024
+
+# An error in the last bit of these ops' operands can change their result by far more.
+_DISCONTINUOUS = ir.COMPARISONS | {"floor", "ceil", "round", "trunc", "fmod"}
+
+
+def share_winners(task: Task) -> Task:
+    """Read a maximum from the fold that finds its position, when there is one."""
+    replacements: dict[Expr, Expr] = {}
+    for node in task.nodes():
+        if isinstance(node, Fold) and (extreme := REDUCTIONS[node.reduction].extreme):
+            if extreme == node.reduction:
+                continue
+            alone = ir.fold(extreme, node.var, node.operands[:1], node.span, node.running)
+            replacements[ir.part(alone, 0)] = ir.part(node, 0)
+    return task.computing(ir.replace(task.values, replacements))
+
+
+def widen_compounding_scans(task: Task, fast: bool = False) -> Task:
+    """In float64 a float32 scan's order does not show, so it need not run in sequence."""
+
+    def widen(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Part):
+            return node
+        scan = node.fold
+        if not scan.in_sequence and (fast or not REDUCTIONS[scan.reduction].compounds):
+            return node
+        in_sequence = scan.in_sequence and any(each.dtype == torch.float64 for each in scan.operands)
+        wide = ir.fold(scan.reduction, scan.var, widened(scan.operands), scan.span, True, in_sequence)
+        return ir.cast(ir.part(wide, node.position), node.dtype)
+
+    return task.computing(ir.transform(task.values, widen))
+
+
+def settle_scanned_exponents(task: Task) -> Task:
+    """A scan merges each element several times, so infinities are better moved into the weights once."""
+
+    def settle(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Fold) or not node.running or node.reduction != "sumexp":
+            return node
+        (exponent, weight), limit = node.operands, torch.finfo(node.dtype).max
+        low, high, zero = (ir.const(each, node.dtype) for each in (-limit, limit, 0))
+        shift = ir.apply("minimum", ir.apply("maximum", exponent, low), high)
+        special = ir.apply("maximum", exponent, zero)  # the exponential of an infinity or a NaN
+        special = special if ir.is_const(weight, 1) else ir.apply("mul", weight, special)
+        state = shift, ir.apply("where", ir.apply("eq", shift, exponent), weight, special)
+        return ir.fold("sumexp_of_finite", node.var, state, node.span, True, node.in_sequence)
+
+    return task.computing(ir.transform(task.values, settle))
+
+
+def flatten_inner_sums(task: Task) -> Task:
+    """Make one sum of a pair's nested ones, as over an image, if its operands will be packed anyway."""
+
+    def flatten(_: Expr, node: Expr) -> Expr:
+        variables, term = [], node
+        while isinstance(term, Part) and _is_float_sum(term.fold) and term.fold.is_total:
+            variables.append(term.fold.var)
+            term = term.fold.operands[0]
+        length = math.prod(variable.extent for variable in variables)
+        if len(variables) < 2 or not SHORT_AXIS < length < 2**24:
+            return node
+        sides = {variable for variable in node.free if variable.extent > SHORT_AXIS}
+        reads = [x for x in ir.walk([term]) if isinstance(x, Load | Fold) and sides & x.free]
+        if variables[0].order is Order.FIXED:  # which must not depend on how the pairs are reached
+            if any(_slides(at, variables) for x in ir.walk([term]) if isinstance(x, Load) for at in x.args):
+                return node
+        elif not reads or not all(
+            isinstance(x, Load) and {*variables} <= x.free and sides - x.free for x in reads
+        ):
+            return node
+        over = ir.var(variables[0].level, 0, length, variables[0].dtype, variables[0].order)
+        places: dict[Var, Expr] = {variables[0]: over}
+        for variable in reversed(variables[1:]):
+            rest, width = places[variables[0]], ir.size(variable.extent, "width", over.dtype, variable)
+            places |= {
+                variable: ir.apply("fmod", rest, width),
+                variables[0]: ir.apply("quotient", rest, width),
+            }
+        for variable, place in places.items():
+            (term,) = ir.substitute([term], variable, place)
+        return ir.part(ir.fold("sum", over, [term]), 0)
+
+    return task.computing(ir.transform(task.values, flatten))
+
+
+def _slides(index: Expr, variables: list[Var]) -> bool:
+    """Whether it reads overlapping windows."""
+    steps = ir.linear_terms(index, roughly=True) or {}
+    longest = max(abs(steps.get(each, 0)) for each in variables)
+    return any(abs(step) <= longest for each, step in steps.items() if each not in variables)
+
+
+def unroll_short_folds(task: Task, fuse: bool = False) -> Task:
+    """Write out folds of a few terms, so that each term can be hoisted or packed on its own.
+
+    With `fuse`, sums of products are spelled as fused multiply-adds. A distance then has the same bits in
+    every kernel, whether or not the compiler may fuse by itself there.
+    """
+
+    def unroll(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Part) or not _can_unroll(node.fold):
+            return node
+        fold, over = node.fold, node.fold.var
+        terms: list[State] = [
+            ir.substitute(fold.operands, over, ir.const(k, over.dtype)) for k in range(over.extent)
+        ]
+        summand = fold.operands[0]
+        if fuse and _is_float_sum(fold) and isinstance(summand, Apply) and summand.op == "mul":
+            return reduce(
+                lambda total, term: ir.apply("add_product", total, *term[0].args), terms[1:], terms[0][0]
+            )
+        return REDUCTIONS[fold.reduction].joined(terms)[node.position]
+
+    return task.computing(ir.transform(task.values, unroll))
+
+
+def _is_float_sum(node: Expr) -> bool:
+    return isinstance(node, Fold) and node.reduction == "sum" and node.dtype.is_floating_point
+
+
+def _can_unroll(fold: Fold) -> bool:
+    if fold.running or fold.var.extent > SHORT_AXIS:
+        return False
+    body = ir.dependents(fold.operands, fold.var)
+    has_loop = any(isinstance(node, Fold) for node in body)
+    return not has_loop and len(body) * fold.var.extent <= MAX_UNROLLED_NODES
+
+
+def in_any_order(task: Task) -> Task:
+    def free(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Fold) or not (old := node.var).order:
+            return node
+        over = ir.var(old.level, old.position, old.extent, old.dtype)
+        return ir.fold(node.reduction, over, ir.substitute(node.operands, old, over))
+
+    return task.computing(ir.transform(task.values, free))
+
+
+def exact_values(task: Task) -> set[Expr]:
+    """What must have the same bits in every kernel, so that `x == x.max()` holds somewhere.
+
+    That is whatever reaches a comparison, a rounding, an index or an extreme value. A long sum ends the
+    chain, unless it takes its terms in sequence or runs along a scan.
+    """
+    roots = list(task.values if task.is_compared else ())
+    for node in task.nodes():
+        if isinstance(node, Part):
+            is_extreme = REDUCTIONS[node.fold.reduction].extreme and node.position == 0
+            roots += node.fold.operands[:1] if is_extreme or node.fold.var.order else ()
+        elif needs_exact_operands(node):
+            roots += node.args
+
+    def operands(node: Expr) -> tuple[Expr, ...]:
+        is_scanned = isinstance(node, Fold) and loops.scans_along(node.var, [node, *node.operands])
+        return () if _is_float_sum(node) and not is_scanned else node.args
+
+    return set(ir.walk(roots, operands))
+
+
+def pin_exponents(task: Task) -> Task:
+    """Give what a softmax exponentiates the same bits in every kernel, but by the quick instructions.
+
+    Otherwise exp(x - max(x)) would be off by the last bit of x, which for a large x is far from 1.
+    """
+    nodes, exact = task.nodes(), exact_values(task)
+    roots = [node.operands[0] for node in nodes if isinstance(node, Fold) and node.reduction == "sumexp"]
+    roots += [node.args[0] for node in nodes if ir.is_op(node, "rounded_sub")]
+    pinned = set(ir.walk(roots, lambda node: () if isinstance(node, Fold) else node.args)) - exact
+
+    def pin(old: Expr, node: Expr) -> Expr:
+        if old not in pinned or not isinstance(node, Apply) or not node.dtype.is_floating_point:
+            return node
+        if node.op in ("add", "sub"):
+            return _without_choice_of_fusing(node)
+        if node.dtype != torch.float32:
+            return node
+        if node.op == "div" and not node.args[1].free:
+            return ir.apply("mul", node.args[0], ir.apply("div", ir.const(1, node.dtype), node.args[1]))
+        if node.op == "exp":
+            return quick_exp(node.args[0])
+        return ir.apply(f"fast_{node.op}", *node.args) if node.op in ("div", "sqrt") else node
+
+    return task.computing(ir.transform(task.values, pin))
+
+
+def _without_choice_of_fusing(node: Apply) -> Expr:
+    def signed(value: Expr) -> Expr:
+        return ir.apply("neg", value) if node.op == "sub" else value
+
+    left, right = node.args
+    if ir.is_op(right, "mul"):
+        return ir.apply("add_product", left, signed(right.args[0]), right.args[1])
+    if ir.is_op(left, "mul"):
+        return ir.apply("add_product", signed(right), *left.args)
+    if isinstance(left, Apply) or isinstance(right, Apply):
+        return ir.apply(f"rounded_{node.op}", left, right)
+    return node
+
+
+def relax_loop_math(task: Task) -> Task:
+    """Inside loops, use the GPU's float32 division, square root and exp2, which are good to about 2 ulp."""
+    exact = exact_values(task)
+
+    def relax(old: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Apply) or node.dtype != torch.float32 or old in exact:
+            return node
+        innermost = max(node.free, key=lambda variable: variable.level, default=None)
+        if innermost is None or innermost.level == 0:
+            return node
+        if node.op == "exp":
+            return _as_exp2(node.args[0], innermost)
+        if node.op == "div" and (reciprocals := _reciprocals(node.args[1])):
+            return reduce(partial(ir.apply, "mul"), reciprocals, node.args[0])
+        return ir.apply(f"fast_{node.op}", *node.args) if node.op in ("div", "sqrt") else node
+
+    return task.computing(ir.transform(task.values, relax))
+
+
+def _reciprocals(divisor: Expr) -> list[Expr]:
+    """Those of a product's two factors, as of a cosine's norms, if each has fewer variables than it does."""
+    if not ir.is_op(divisor, "mul") or not all(factor.free < divisor.free for factor in divisor.args):
+        return []
+    factors = sorted(divisor.args, key=lambda factor: -max(variable.level for variable in factor.free))
+    return [ir.apply("fast_div", ir.const(1, divisor.dtype), factor) for factor in factors]
+
+
+def needs_exact_operands(node: Expr) -> bool:
+    if isinstance(node, Apply):
+        return node.op in _DISCONTINUOUS or (node.op == "cast" and not node.dtype.is_floating_point)
+    return isinstance(node, Load)
+
+
+def _as_exp2(exponent: Expr, loop: Var) -> Expr:
+    """exp(-d / c) becomes exp2(d * scale), with the scale computed before the loop."""
+    sign, factors = 1.0, []
+    while isinstance(exponent, Apply):
+        first, last = exponent.args[0], exponent.args[-1]
+        if exponent.op == "neg":
+            sign, exponent = -sign, first
+        elif exponent.op in ("mul", "fast_div") and loop not in last.free:
+            factors.append((exponent.op.removeprefix("fast_"), last))
+            exponent = first
+        elif exponent.op == "mul" and loop not in first.free:
+            factors.append(("mul", first))
+            exponent = last
+        else:
+            break
+    scale: Expr = ir.const(sign * math.log2(math.e), torch.float64 if factors else torch.float32)
+    for op, factor in factors:
+        scale = ir.apply(op, scale, ir.cast(factor, torch.float64))
+    if factors:
+        # A scale that overflowed or vanished would turn a zero or an infinite d into NaN.
+        scale = ir.cast(ir.apply("within_float32", scale), torch.float32)
+    return ir.apply("exp2", ir.apply("mul", exponent, scale))
+
+
+def for_compiled_code(task: Task, fast: bool) -> Task:
+    task = unroll_short_folds(flatten_inner_sums(share_winners(task)), fuse=True)
+    task = settle_scanned_exponents(relax_loop_math(pin_exponents(task)))
+    return widen_compounding_scans(task, fast)

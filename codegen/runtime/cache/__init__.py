@@ -1,0 +1,1 @@
+"""Compiled modules, in memory and on disk."""

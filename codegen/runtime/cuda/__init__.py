@@ -1,0 +1,1 @@
+"""Triton's compiler and the CUDA driver."""

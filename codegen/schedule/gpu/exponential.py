@@ -1,0 +1,72 @@
+"""Tiles for the matrix exponential: a matrix to a thread if it is tiny, and else to a program."""
+
+from __future__ import annotations
+
+import torch
+
+from ... import ir
+from ...ir import Load
+from ...ir.program import Kernel, Task, next_power_of_two
+from ..architectures import Architecture
+from ..choice import Resources
+
+MAX_THREAD_SIZE = 4
+MAX_SIZE = 64
+MIN_TILE = 16
+THREADS = 32
+# By the tile's side, for the exponential and for its derivative.
+WARPS = {16: (1, 1), 32: (2, 2), 64: (4, 8)}
+# Without tensor cores for float64, a product is written out only if a thread has at most so many entries.
+MAX_WRITTEN_ENTRIES = 8
+MAX_PLAIN_DERIVATIVE_SIZE = 32
+MAX_WARPS = 8
+# A warp with one small matrix mostly waits, so it pays to make room for more of them.
+SMALL_TILE_REGISTERS = 96
+
+
+def _side(size: int) -> int:
+    return max(next_power_of_two(size), MIN_TILE)
+
+
+def obstacle(size: int, dtype: torch.dtype, operands: int, architecture: Architecture) -> str | None:
+    """Why no kernel takes such matrices. The derivative has two operands."""
+    if dtype.is_complex:
+        return "Triton has no complex numbers"
+    if size > MAX_SIZE:
+        return f"matrices larger than {MAX_SIZE} x {MAX_SIZE} do not fit on chip"
+    if size > MAX_THREAD_SIZE and not architecture.multiplies_halves:
+        return "Triton does not use this device's tensor cores"
+    if operands > 1 and size > MAX_PLAIN_DERIVATIVE_SIZE and not architecture.multiplies_float64:
+        return "without tensor cores for float64, a matrix and its derivative do not fit on chip"
+    return None
+
+
+def kernel(task: Task, resources: Resources) -> Kernel:
+    """A lone matrix gets a batch axis too, so that it shares the kernel of every other batch."""
+    target, is_derivative = task.targets[0], len(task.values) == 2
+    count, size, _ = target.buffer.shape
+    batch, row, column = (ir.var(0, k, n, target.args[0].dtype) for k, n in enumerate((count, size, size)))
+    index = (batch, *target.args[1:]) if size <= MAX_THREAD_SIZE else (batch, row, column)
+    result, *operands = (ir.load(x.buffer, index) for x in (target, *task.values) if isinstance(x, Load))
+    task = Task((batch,), (result,), tuple(operands), task.action)
+    subject = "Derivative of the matrix exponential" if is_derivative else "Matrix exponential"
+    if size <= MAX_THREAD_SIZE:
+        summary = f"{subject}: each thread holds a matrix, in float64."
+        return Kernel("expm", task, {batch: THREADS}, summary, warps=1, fuses=True)
+    side, is_plain = _side(size), not resources.architecture.multiplies_float64
+    warps = WARPS[side][is_derivative]
+    # More warps hold float64 matrices without a spill. For float32 ones they would double the usual time.
+    if is_plain and target.dtype == torch.float64 and side > MIN_TILE:
+        warps = MAX_WARPS
+    is_light = side == MIN_TILE and target.dtype == torch.float32 and not is_derivative
+    return Kernel(
+        "expm",
+        task,
+        {row: side, column: side},
+        f"{subject}: each program holds a matrix, and multiplies on the tensor cores.",
+        warps=warps,
+        fuses=True,
+        float64_in_steps=is_plain and side**2 > MAX_WRITTEN_ENTRIES * THREADS * warps,
+        whole=(row, column),
+        registers=SMALL_TILE_REGISTERS if is_light else None,
+    )

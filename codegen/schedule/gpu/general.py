@@ -1,0 +1,89 @@
+"""The schedule that is right for every task: a tile over the variables that memory runs along."""
+
+from __future__ import annotations
+
+import math
+
+from ... import ir
+from ...analysis import access, code_size
+from ...analysis.loops import Loop
+from ...ir import Load, Var
+from ...ir.program import Kernel, Task, next_power_of_two
+from ..choice import Choice, Resources
+
+MAX_TILE_RANK = 3
+# A thread's code is the formula repeated for each of its elements, so large formulas get small tiles.
+LARGE_FORMULA = 64
+
+
+def choose(task: Task, loop: Loop | None, resources: Resources) -> Choice:
+    if loop is None:
+        blocks = tile(task, None, 1024)
+        kernel = Kernel("elementwise", task, blocks, "Elementwise.", warps=4 if blocks else 1)
+        return Choice(kernel, warps_per_processor=0, min_steps=1)
+    outputs = math.prod(axis.extent for axis in task.axes)
+    is_in_sequence = loop.var in ir.in_sequence(loop.folds)
+    is_rare = loop.may_be_skipped and not loop.sparsity and not is_in_sequence
+    if is_rare and (blocks := _tile_for_skipping(task, loop)):
+        kernel = Kernel("reduce", task, blocks, "General reduction, skipped for most rows.")
+    elif is_in_sequence or (
+        outputs >= 1024 * resources.processors
+        and by_traffic(task, loop.var)[0] is not loop.var
+        and not loop.may_be_skipped
+    ):
+        summary = "General reduction: outputs in lanes, one term a step."
+        kernel = Kernel("reduce", task, tile(task, None, 512), summary, unroll={loop.var: 4})
+    else:
+        blocks = tile(task, loop.var, 2048 if len(loop.states) == 1 else 1024)
+        kernel = Kernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
+    return Choice(kernel, warps_per_processor=32, min_steps=8)
+
+
+def _tile_for_skipping(task: Task, loop: Loop) -> dict[Var, int]:
+    """One needed row then runs one row of tiles. They have the device to themselves, so steps are wide."""
+    others = [axis for axis in task.axes if axis not in loop.span[1].free and axis.extent >= 128]
+    return {loop.var: 16, others[-1]: 128} if others else {}
+
+
+def tile(task: Task, loop: Var | None, volume: int) -> dict[Var, int]:
+    """Blocks of about `volume` elements in all, over the output axes and the loop's variable."""
+    nodes = task.nodes()
+    if sum(isinstance(node, ir.Apply) for node in nodes) > LARGE_FORMULA:
+        volume = max(volume // 8, 128)
+    volume = min(volume, 128 * code_size.most_copies(nodes))
+    ranked = by_traffic(task, loop)[:MAX_TILE_RANK]
+    if not ranked:
+        return {}
+    blocks, limit = {}, _first_block_limit(access.loads_in(nodes), ranked, loop) or volume
+    for variable in ranked:
+        blocks[variable] = min(next_power_of_two(variable.extent), limit, volume)
+        limit = volume = volume // blocks[variable]
+    # When the other axes are too short to fill the tile, the first takes the rest.
+    blocks[ranked[0]] *= volume
+    return {variable: blocks[variable] for variable in _candidates(task, loop) if blocks.get(variable, 1) > 1}
+
+
+def _candidates(task: Task, loop: Var | None) -> list[Var]:
+    return [*task.axes, loop] if loop is not None and loop not in task.axes else list(task.axes)
+
+
+def by_traffic(task: Task, loop: Var | None) -> list[Var]:
+    candidates = _candidates(task, loop)[::-1]
+    weights = access.traffic(access.loads_in(task.nodes()), candidates)
+    ranked = sorted(candidates, key=lambda variable: -weights[variable])
+    if loop is not None and ranked[0] is not loop:
+        ranked.remove(loop)
+        ranked.insert(1, loop)
+    return ranked
+
+
+def _first_block_limit(accesses: list[Load], ranked: list[Var], loop: Var | None) -> int | None:
+    """Leave room for a second variable where that saves traffic."""
+    if len(ranked) == 1:
+        return None
+    first, second = ranked[:2]
+    weights = access.traffic(accesses, ranked)
+    if second is loop or 4 * weights[second] > weights[first]:
+        return 64
+    reused = any(first in each.free and second not in each.free for each in accesses)
+    return 256 if reused else None

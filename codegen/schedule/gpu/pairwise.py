@@ -1,0 +1,166 @@
+"""Reductions over pairs (i, j) in which nothing is read per pair, such as kernel sums.
+
+Each lane keeps a few rows in registers and every lane visits the same j, so a step costs one broadcast load
+for all of them and no lane ever talks to another. Where the rows are too few for that, the lanes take
+different terms and all keep the same rows.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+
+from ... import ir
+from ...analysis import access, code_size, loops
+from ...analysis.loops import Loop
+from ...ir import Expr, Fold, Load, Var
+from ...ir.formula import SHORT_AXIS
+from ...ir.program import Kernel, Task, dense_buffer, round_up
+from ...ir.reductions import REDUCTIONS
+from ...transform import columns, runs, temporaries
+from ..choice import Choice, Refusal, Resources
+
+MIN_ROWS = 32
+# From here on, wide tiles waste little and packing the j side into records pays for its launch.
+MANY_ROWS = 4096
+# With this many pairs, so do fewer rows that fill their tiles.
+MANY_PAIRS = 2**29
+MAX_PADDING = 1.08
+RECORD_FIELDS = 4
+# By how many values a row keeps in registers.
+ROWS_PER_LANE = ((6, 8), (20, 4), (48, 2))
+UNROLL = 4
+WARPS_PER_PROCESSOR = 256
+LIGHT_BODY = 128
+# Under a block mask, the tiles that straddle two blocks then waste about as much as larger ones would save.
+TILES_PER_BLOCK = 8
+
+# With terms in lanes. Wider formulas would spend their time on strided loads.
+SHARED_ROWS = 8
+MAX_SHARED_VALUES = 12
+MIN_SPREAD_TERMS = 128
+# Up to this many pairs the launches count, and terms in lanes fill the device without a split and a merge.
+FEW_PAIRS = 2**24
+# A pair then costs up to this many times as much, which pays if a tile of rows in lanes is that empty.
+SPREAD_COST = 1.6
+
+
+def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
+    body = ir.dependents(loop.operands, loop.var)
+    if any(isinstance(node, Fold) and (node.running or node.var.extent > SHORT_AXIS) for node in body):
+        return Refusal(f"each term has a scan or an inner axis longer than {SHORT_AXIS}")
+    used = {variable for operand in loop.operands for variable in operand.free}
+    long_axes = [axis for axis in task.axes if axis.extent > SHORT_AXIS and axis in used]
+    too_few_rows = Refusal(f"it needs an output axis of at least {MIN_ROWS} elements")
+    free_axes = [axis for axis in long_axes if not _read_per_pair(body, axis, loop.var)]
+    if not free_axes:
+        has_rows = any(axis.extent >= MIN_ROWS for axis in long_axes)
+        return Refusal("it reads memory for every pair") if has_rows else too_few_rows
+    rows = max(free_axes, key=lambda axis: axis.extent)
+
+    task, loop = columns.unrolled(task, loop, rows)
+    held = len(loop.states) + len({n for f in loop.folds for n in loops.invariants(f) if rows in n.free})
+    copies = code_size.most_copies(body)
+    rows_per_lane = min(_rows_per_lane(loop, held), copies)
+    is_light = len(body) <= LIGHT_BODY
+    unrolls = is_light and rows_per_lane * UNROLL <= copies
+    if loop.sparsity and rows in loop.span[1].free:
+        return _in_ranges(task, loop, rows, rows_per_lane, unrolls, resources)
+    if is_light and copies >= SHARED_ROWS and held <= MAX_SHARED_VALUES and _has_few_rows(loop, rows):
+        return _terms_in_lanes(task, loop, rows)
+    if rows.extent < MIN_ROWS:
+        return too_few_rows
+    is_large = math.prod(axis.extent for axis in (*task.axes, loop.var)) >= MANY_PAIRS
+    filling = [
+        count
+        for count in (rows_per_lane, max(rows_per_lane // 2, 1))
+        if is_large and round_up(rows.extent, 128 * count) <= MAX_PADDING * rows.extent
+    ]
+    if rows.extent >= MANY_ROWS or filling:
+        rows_per_lane = (*filling, rows_per_lane)[0]
+        warps = 4
+        task, packing = _pack_records(task, loop, rows, resources)
+    else:
+        warps, packing, rows_per_lane = 1, None, min(rows_per_lane, 4)
+    return _rows_in_lanes(task, {rows: 32 * warps * rows_per_lane}, warps, loop if unrolls else None, packing)
+
+
+def _rows_per_lane(loop: Loop, held: int) -> int:
+    held += runs.MERGED_TERMS * any(REDUCTIONS[fold.reduction].merge_many for fold in loop.folds)
+    return next((count for limit, count in ROWS_PER_LANE if held <= limit), 1)
+
+
+def _rows_in_lanes(
+    task: Task, blocks: dict[Var, int], warps: int, unrolled: Loop | None, packing: Task | None
+) -> Choice:
+    summary = "Pairwise: rows stay in registers, and all lanes visit the same term."
+    kernel = Kernel("pairwise", task, blocks, summary, warps, {unrolled.var: UNROLL} if unrolled else {})
+    return Choice(kernel, WARPS_PER_PROCESSOR, min_steps=64, packing=(packing,) if packing else ())
+
+
+def _in_ranges(
+    task: Task, loop: Loop, rows: Var, rows_per_lane: int, unrolls: bool, resources: Resources
+) -> Choice:
+    """A tile visits the ranges of all its rows, so it is small beside the blocks."""
+    sparsity = loop.sparsity
+    assert sparsity is not None
+    if sparsity.is_ragged:
+        kernel = Kernel("pairwise", task, {loop.var: 32}, "Pairwise: the lanes share one row's terms.", 1)
+        return Choice(kernel, warps_per_processor=64, min_steps=16)
+    rows_per_lane = min(rows_per_lane, max(sparsity.height // (32 * TILES_PER_BLOCK), 1))
+    task, packing = _pack_records(task, loop, rows, resources) if rows.extent >= MANY_ROWS else (task, None)
+    return _rows_in_lanes(task, {rows: 32 * rows_per_lane}, 1, loop if unrolls else None, packing)
+
+
+def _has_few_rows(loop: Loop, rows: Var) -> bool:
+    outputs = math.prod(axis.extent for axis in frozenset().union(*(fold.free for fold in loop.folds)))
+    if loop.may_be_skipped or outputs >= MANY_ROWS or loop.var.extent < MIN_SPREAD_TERMS:
+        return False
+    return outputs * loop.var.extent <= FEW_PAIRS or round_up(rows.extent, 128) >= SPREAD_COST * rows.extent
+
+
+def _terms_in_lanes(task: Task, loop: Loop, rows: Var) -> Choice:
+    blocks = {rows: SHARED_ROWS, loop.var: 256 if len(loop.states) <= 2 else 128}
+    kernel = Kernel("pairwise", task, blocks, "Pairwise: all lanes keep the same rows, and share the terms.")
+    return Choice(kernel, warps_per_processor=64, min_steps=16)
+
+
+def _read_per_pair(body: list[Expr], rows: Var, over: Var) -> bool:
+    """A table looked up by value does not count: no layout would coalesce it."""
+    return any(
+        rows in load.free and access.strides_of(load, roughly=True).keys() & {rows, over}
+        for load in access.loads_in(body)
+    )
+
+
+def _pack_records(task: Task, loop: Loop, rows: Var, resources: Resources) -> tuple[Task, Task | None]:
+    """Compute what depends on j alone once, and store it so that one load fetches four values."""
+    outer = {*task.axes, loop.var} - {rows}
+    fields = [
+        node
+        for node in ir.outermost(
+            loop.operands, lambda node: node.free <= outer and not isinstance(node, Fold)
+        )
+        if loop.var in node.free and node.dtype == torch.float32
+    ]
+    if not fields:
+        return task, None
+    batch = ir.ordered(frozenset().union(*(field.free for field in fields)) - {loop.var})
+    # Both paddings keep every stride a multiple of 16.
+    shape = [round_up(loop.var.extent, RECORD_FIELDS), round_up(len(fields), RECORD_FIELDS)]
+    shape = [*(axis.extent for axis in batch), *shape]
+    buffer = replace(dense_buffer("records", shape, torch.float32), fields=tuple(map(_field_name, fields)))
+    if not resources.can_pack([buffer], rows.dtype):
+        return task, None
+    axes = [*batch, loop.var]
+    slots: list[Load] = [ir.load(buffer, [*axes, ir.const(k, rows.dtype)]) for k in range(len(fields))]
+    packed = task.computing(ir.replace(task.values, dict(zip(fields, slots, strict=True))))
+    return packed, temporaries.filling(axes, slots, fields)
+
+
+def _field_name(field: Expr) -> str:
+    if not isinstance(field, Load):
+        return "term"
+    return "_".join([field.buffer.name, *(str(at.value) for at in field.args if isinstance(at, ir.Const))])

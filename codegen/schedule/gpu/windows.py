@@ -1,0 +1,278 @@
+"""Reductions over overlapping windows, where the next output reads what this one reads for a later term.
+
+A thread keeps a strip of adjacent outputs and takes a run of terms in each step. The pairs on a diagonal of
+that block read one element, so a load serves many of them, and nothing is packed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ... import ir
+from ...analysis import access, shifts
+from ...analysis.loops import Loop
+from ...ir import Apply, Expr, Fold, Load, Var
+from ...ir.program import Kernel, Task, ceil_div, next_power_of_two
+from ...ir.reductions import REDUCTIONS, State
+from ...lower import rewrites
+from ...transform import interior, temporaries
+from ..choice import Choice, Refusal, Resources
+
+# Outputs by terms. Strips are odd, so that the lanes of adjacent strips read different banks of the cache.
+BLOCKS = ((25, 16), (25, 8), (15, 16), (15, 8), (7, 16), (7, 8), (7, 4))
+WARP = 32
+# These bound a block's code and its accumulators' registers.
+MAX_OPERATIONS = 1000
+MAX_STATE_WORDS = 32
+# With fewer terms in all, the general schedule takes no longer than a launch, and compiles sooner.
+MIN_WORK = 2**23
+# Ragged ends waste part of a strip, and the terms after the last run share no loads.
+MIN_STRIPS = 3
+MIN_RUNS = 4
+# The general schedule takes about this many turns of the cache for each load that a pair needs.
+MAX_TURNS = 2.0
+# Terms in lanes cost about as much as this for their masks, and for the merge across the lanes.
+SPREAD_TURNS = 0.15
+WARPS_PER_PROCESSOR = 64
+MIN_STEPS = 8
+# A program at the edge of a mask runs ten times the instructions of the others, so all are kept short.
+MASKED_STRIP = 7
+MASKED_WARPS_PER_PROCESSOR = 256
+
+Steps = Mapping[Var, int | None]
+
+
+class _Layout(NamedTuple):
+    windows: Var
+    strip: int
+    run: int
+    # Adjacent lanes differ in this: the windows' axis, another output axis, or the loop's variable.
+    lanes: Var
+
+
+def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
+    nodes = task.nodes()
+    folds = [node for node in nodes if isinstance(node, Fold)]
+    strides = [access.strides_of(load, roughly=True) for load in access.loads_in(nodes)]
+    variables = {fold.var for fold in folds}
+    axes = [
+        axis
+        for axis in task.axes
+        if any(_overlap(each, axis, over) for each in strides for over in variables)
+    ]
+    if not axes:
+        return Refusal("no operand is read in overlapping windows")
+    if resources.is_redo or not all(fold.is_total for fold in folds):
+        return Refusal("the reduction is skipped for most rows, or runs over a scan")
+    if len({variable.level for variable in variables}) < len(variables):
+        return Refusal("its terms have several inner reductions side by side")
+    if ir.strictest(folds) is ir.Order.FIXED:
+        return Refusal("its sums must take their terms in sequence")
+    if len(variables) > 1 and _exponentiates_sums(nodes):
+        return Refusal("a softmax needs its inner sums to have the same bits in every kernel")
+    if math.prod(each.extent for each in (*task.axes, *variables)) < MIN_WORK:
+        return Refusal("it is too small to pay for a long kernel")
+
+    task = rewrites.in_any_order(task)
+    over = ir.ordered({node.var for node in task.nodes() if isinstance(node, Fold)})[-1]
+    is_outermost = over.level == loop.var.level
+    task = task.computing(interior.with_masks_inside(task.values, over))
+    inner = [node for node in task.nodes() if isinstance(node, Fold) and node.var is over]
+    terms = [operand for fold in inner for operand in interior.operands_inside(fold)]
+    steps = list(map(_steps, access.loads_in(ir.dependents(terms, over))))
+    is_masked = terms != [operand for fold in inner for operand in fold.operands]
+    most_operations = MAX_OPERATIONS >> resources.retry_of("windows").steps
+    turns = {
+        layout: _turns_per_term(layout, over, steps)
+        for axis in axes
+        if all(axis in target.free for target in task.targets)
+        for layout in _layouts(task, axis, over, terms, most_operations, spreads_terms=is_outermost)
+        if layout.strip <= MASKED_STRIP or not is_masked
+    }
+    best = min(turns, key=turns.__getitem__, default=None)
+    if best is None or turns[best] > MAX_TURNS * sum(best.windows in each for each in steps):
+        return Refusal("its windows are too few or share too little, or its terms cost more than their loads")
+    return Choice(
+        _planned(task, best, over),
+        MASKED_WARPS_PER_PROCESSOR if is_masked else WARPS_PER_PROCESSOR,
+        min_steps=MIN_STEPS * best.run if is_outermost else 1,
+    )
+
+
+def _overlap(strides: Mapping[Var, int], axis: Var, over: Var) -> bool:
+    """Whether the largest block reads some element twice."""
+    if axis not in strides or over not in strides:
+        return False
+    unit, (strip, run) = math.gcd(strides[axis], strides[over]), BLOCKS[0]
+    outputs_apart, terms_apart = abs(strides[over]) // unit, abs(strides[axis]) // unit
+    return outputs_apart < min(strip, axis.extent) and terms_apart < min(run, over.extent)
+
+
+def _steps(load: Load) -> Steps:
+    """Equal indices are equal after a clamp too, so one around a whole index hides no sharing."""
+    forms, plain = shifts.Forms(), ir.load(load.buffer, (shifts.clamped(index)[0] for index in load.args))
+    return {variable: forms.step(plain, variable) for variable in load.free}
+
+
+def _exponentiates_sums(nodes: Sequence[Expr]) -> bool:
+    return any(ir.is_op(x, "rounded_sub") or (isinstance(x, Fold) and x.reduction == "sumexp") for x in nodes)
+
+
+def _layouts(
+    task: Task, windows: Var, over: Var, states: State, most_operations: int, spreads_terms: bool
+) -> Iterator[_Layout]:
+    terms = ir.walk(states, lambda node: () if isinstance(node, Load) else node.args)
+    # Merging a state of several parts takes comparisons too.
+    operations = (2 * len(states) - 1) + sum(
+        isinstance(node, Apply)
+        and node.op != "cast"
+        and {windows, over} <= node.free
+        and (node.dtype.is_floating_point or node.dtype == states[0].dtype)
+        for node in terms
+    )
+    words = sum(state.dtype.itemsize // 4 for state in states)
+    others = [axis for axis in task.axes if all(axis in target.free for target in task.targets)]
+    for strip, run in BLOCKS:
+        fits = strip * run * operations <= most_operations and strip * words <= MAX_STATE_WORDS
+        strips = windows.extent // strip
+        if not fits or strips < (1 if strip == BLOCKS[-1][0] else MIN_STRIPS):
+            continue
+        for axis in others if over.extent >= MIN_RUNS * run else ():
+            if strips * (1 if axis is windows else axis.extent) >= WARP:
+                yield _Layout(windows, strip, run, axis)
+        # Runs in adjacent lanes are odd for the same reason as strips.
+        if spreads_terms and over.extent >= MIN_RUNS * run * WARP:
+            yield _Layout(windows, strip, run - 1, over)
+
+
+def _turns_per_term(layout: _Layout, over: Var, loads: Sequence[Steps]) -> float:
+    """How long a warp's loads occupy the first-level cache."""
+    windows, strip, run, lanes = layout
+    total = 0
+    for steps in loads:
+        across, along = steps.get(windows, 0), steps[over]
+        if across is None or along is None:
+            count = run * (strip if windows in steps else 1)
+        else:
+            count = len({r * across + u * along for r, u in itertools.product(range(strip), range(run))})
+        turns = _turns(steps.get(lanes, 0), strip if lanes is windows else run if lanes is over else 1)
+        if lanes not in (windows, over) and lanes.extent < WARP:  # a warp then holds several strips
+            turns = max(turns, ceil_div(_turns(across, strip), lanes.extent))
+        total += count * turns
+    return total / (strip * run) + SPREAD_TURNS * (lanes is over)
+
+
+def _turns(step: int | None, steps_apart: int) -> int:
+    """For one load by all lanes. A turn serves each of 32 banks once, from about 256 adjacent elements."""
+    if step is None:
+        return WARP
+    stride = abs(step) * steps_apart
+    return min(max(math.gcd(stride, WARP), ceil_div(stride * WARP, 256)), WARP) if stride else 1
+
+
+def _planned(task: Task, layout: _Layout, over: Var) -> Kernel:
+    """Its blocks say what a program covers, and it unrolls the strip and the run. See `written_out`."""
+    windows, strip, run, lanes = layout
+    width = 1 if lanes is windows else min(next_power_of_two(lanes.extent), WARP)
+    blocks = {lanes: width, windows: strip * WARP // width}
+    # The parts of a split loop are stored in the order of the axes.
+    task = replace(task, axes=tuple(sorted(task.axes, key=lambda axis: axis is lanes)))
+    summary = f"Windows: {strip} outputs by {run} terms a step, which share their loads."
+    return Kernel("windows", task, blocks, summary, warps=1, unroll={windows: strip, over: run})
+
+
+def written_out(kernel: Kernel) -> Kernel:
+    """Spell out a planned kernel's strips and runs, once its loop is split and has its two levels."""
+    if kernel.unroll.keys().isdisjoint(kernel.task.axes):
+        return kernel
+    (windows, strip), (over, run) = kernel.unroll.items()
+    layout = _Layout(windows, strip, run, lanes=next(iter(kernel.blocks)))
+    task = _in_runs(_in_strips(kernel.task, layout, over), over, run)
+    lanes, whole = (over, ()) if layout.lanes is over else (task.axes[-1], task.axes[-1:])
+    return replace(kernel, task=task, blocks={lanes: WARP}, unroll={}, whole=whole)
+
+
+def _in_strips(task: Task, layout: _Layout, over: Var) -> Task:
+    """New last axes number the strips, together with the other output axis if that has the lanes."""
+    windows, dtype = layout.windows, layout.windows.dtype
+    beside = [] if layout.lanes in (windows, over) else [layout.lanes]
+    count = ceil_div(windows.extent, layout.strip) * math.prod(axis.extent for axis in beside)
+    added, thread = _threads(task, count, in_lanes=layout.lanes is not over)
+    number = thread
+    places: dict[Expr, Expr] = {}
+    for axis in beside:
+        width = ir.size(axis.extent, "width", dtype, axis)
+        number, places[axis] = ir.apply("quotient", thread, width), ir.apply("fmod", thread, width)
+    # The last strip reaches back into the one before, and so reads nothing beyond the end.
+    own = ir.apply("mul", number, ir.const(layout.strip, dtype))
+    start = ir.apply("minimum", own, ir.size(windows.extent - layout.strip, "last_strip", dtype))
+    targets: list[Load] = []
+    values: list[Expr] = []
+    later: Sequence[Expr] = ()
+    for offset in reversed(range(layout.strip)):
+        # Another thread's result may differ in its last bit, so in its place this one repeats its own first.
+        position = ir.apply("add", start, ir.const(offset, dtype))
+        results = ir.replace(task.values, {**places, windows: position})
+        if later:
+            is_own = ir.apply("ge", position, own)
+            results = [ir.apply("where", is_own, *pair) for pair in zip(results, later, strict=True)]
+        place = {**places, windows: ir.apply("maximum", position, own)}
+        targets[:0], values[:0], later = access.loads_in(ir.replace(task.targets, place)), results, results
+    axes = [axis for axis in task.axes if axis not in (windows, *beside)]
+    return Task((*axes, *added), tuple(targets), tuple(values))
+
+
+def _threads(task: Task, count: int, in_lanes: bool) -> tuple[list[Var], Expr]:
+    """Axes for so many threads, and a thread's number. Spare lanes repeat the last, which saves all masks."""
+    dtype = task.axes[0].dtype
+    program = temporaries.new_axis(task.axes, ceil_div(count, WARP) if in_lanes else count, dtype)
+    if not in_lanes:
+        return [program], program
+    lane = temporaries.new_axis([program], WARP, dtype)
+    number = ir.apply("add", ir.apply("mul", program, ir.const(WARP, dtype)), lane)
+    return [program, lane], ir.apply("minimum", number, ir.size(count - 1, "last_thread", dtype))
+
+
+def _in_runs(task: Task, over: Var, run: int) -> Task:
+    loops: dict[Hashable, list[Fold]] = defaultdict(list)
+    for node in task.nodes():
+        if isinstance(node, Fold) and node.var is over:
+            loops[node.span, node.free].append(node)
+    states = dict(pair for folds in loops.values() for pair in _regrouped(folds, run))
+    return task.computing(shifts.shared(ir.replace(task.values, states)))
+
+
+def _regrouped(folds: Sequence[Fold], run: int) -> Iterator[tuple[Expr, Expr]]:
+    """Each state from a loop of whole runs, and a plain loop for what is left or needs its mask."""
+    over, (start, stop, step) = folds[0].var, folds[0].span
+    zero, length = ir.const(0, over.dtype), ir.const(run, over.dtype)
+    count = ir.apply("quotient", ir.apply("sub", stop, start), length)
+    leaves_range, is_outside = interior.flags(folds)
+    if leaves_range is not None:
+        count = ir.apply("sub", count, ir.apply("if_any", leaves_range, count))
+    if is_outside is not None:
+        stop = ir.apply("if_any", ir.apply("not", is_outside), stop)
+    first, end = (ir.apply("add", start, ir.apply("mul", each, length)) for each in (over, count))
+    positions = [ir.apply("add", first, ir.const(k, over.dtype)) for k in range(run)]
+    for fold in folds:
+        operands = interior.operands_inside(fold)
+        terms = [ir.substitute(operands, over, position) for position in positions]
+        whole_runs = ir.fold(fold.reduction, over, _joined(fold.reduction, terms), (zero, count, step))
+        rest = ir.fold(fold.reduction, over, fold.operands, (end, stop, step))
+        merged = REDUCTIONS[fold.reduction].extend(ir.parts(whole_runs), ir.parts(rest))
+        yield from zip(ir.parts(fold), merged, strict=True)
+
+
+def _joined(reduction: str, terms: Sequence[State]) -> State:
+    """Products are added by fused instructions, also in a kernel where the compiler may not fuse."""
+    (total, *_), *others = terms
+    if reduction != "sum" or not total.dtype.is_floating_point or not ir.is_op(total, "mul"):
+        return REDUCTIONS[reduction].joined(terms)
+    for (term,) in others:
+        total = ir.apply("add_product", total, *term.args)
+    return (total,)

@@ -1,0 +1,1 @@
+"""The matrix schedule. docs/tensor-cores.md has its method."""

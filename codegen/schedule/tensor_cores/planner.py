@@ -1,0 +1,276 @@
+"""The matrix schedule: sums of products and squared distances on the tensor cores, under an accuracy guard.
+
+A kernel walks tiles of rows by terms. Beside its results it estimates each row's error, from the error of the
+products and the formula's slope. Rows with too much are listed, and computed again by a direct schedule.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ... import ir
+from ...analysis import access, code_size
+from ...analysis.loops import Loop
+from ...ir import Apply, Expr, Fold, Order, Part, Var
+from ...ir.formula import SHORT_AXIS, Selection
+from ...ir.program import HELD_WIDTH, LANES, Kernel, Task, round_up
+from ...transform import columns as column_strips
+from ...transform import narrowing
+from ..choice import Refusal, Resources
+from . import matching, mending, selections, sums, tiles
+from .matching import Inner, Outer
+from .site import Pipeline, Site, ranged_loop
+
+__all__ = ["MIN_GROUP", "Pipeline", "TooManyRows", "choose"]
+
+MIN_SIDE = 32
+# With fewer multiplications than this, the direct schedules finish before the extra kernels have started.
+MIN_WORK = 5 * 10**7
+# A table of distances with fewer pairs than this leaves most of the device idle, however long they are.
+MIN_STORED_PAIRS = 2**16
+MAX_FOLDS = 8
+# Every 128 columns would repeat the inner products. Beyond this many, the weights are stored instead.
+MAX_REPEATED_COLUMNS = 256
+WEIGHT_BYTES = 96 * 2**20
+# What is kept for each row may take this much, if that leaves strips of so many rows.
+ROW_BYTES = 192 * 2**20
+MIN_STRIP = 2048
+# A thread takes this many terms of a tile, and all must be of one group.
+MIN_GROUP = 16
+# The smallest tile copies the formula 16 times. Up to four times too many are worth their time to compile.
+MIN_COPIES = 4
+
+_LIGHT_OPS = ("add", "sub", "mul", "neg", "add_product", "rounded_add", "rounded_sub", "exp2", "where")
+
+_NO_PRODUCT = Refusal(
+    "it needs a float32 or half sum of products, or a squared distance, between two long axes"
+)
+
+
+class TooManyRows(NamedTuple):
+    """The task must be cut into strips along these axes, each with no more points than there is room for."""
+
+    axes: tuple[Var, ...]
+    room: int
+
+
+Answer = Pipeline | TooManyRows | Refusal
+
+
+def choose(task: Task, loop: Loop, selection: Selection | None, resources: Resources) -> Answer:
+    """`selection` is what the task's result is for, if it is a table of candidates."""
+    if not resources.architecture.multiplies_halves:
+        return Refusal("it needs compute capability 8.0")
+    if loop.sparsity and (loop.sparsity.is_ragged or loop.sparsity.width < MIN_SIDE or selection):
+        return Refusal("the mask's blocks are too small")
+    if (loop.may_be_skipped and not loop.sparsity) or ir.scans_in(task.nodes()):
+        return Refusal("the reduction is skipped for most rows, or runs over a scan")
+    answer: Answer = _NO_PRODUCT
+    for attempt in _attempts(task, loop, selection, resources):
+        if isinstance(attempt, TooManyRows):
+            return attempt
+        if isinstance(attempt, Pipeline) and _copies_windows(attempt, loop):
+            attempt = Refusal("it would pack overlapping windows at their whole shape")
+        if isinstance(attempt, Pipeline) and _fits(attempt, loop.var.dtype, resources):
+            return attempt
+        if isinstance(attempt, Pipeline):
+            attempt = Refusal("its packed operands would be far larger than the inputs")
+        answer = attempt if answer is _NO_PRODUCT else answer
+    return answer
+
+
+def _copies_windows(pipeline: Pipeline, loop: Loop) -> bool:
+    """A plain matrix product promises to read them in place."""
+    nodes = ir.walk(loop.operands, lambda node: () if isinstance(node, ir.Load) else node.args)
+    if not all(isinstance(node, ir.Load) or ir.is_op(node, "mul", "cast") for node in nodes):
+        return False
+    tasks = (step.task if isinstance(step, Kernel) else step for step in pipeline.packing)
+    return any(access.overlaps(load) for task in tasks for load in access.loads_in(task.nodes()))
+
+
+def _fits(pipeline: Pipeline, index_dtype: torch.dtype, resources: Resources) -> bool:
+    tasks = (step.task if isinstance(step, Kernel) else step for step in pipeline.packing)
+    return resources.can_split([buffer for task in tasks for buffer in task.writes()], index_dtype)
+
+
+def _attempts(task: Task, loop: Loop, selection: Selection | None, resources: Resources) -> Iterator[Answer]:
+    axes = sorted(task.axes, key=lambda axis: -axis.extent)
+    sides = [axis for axis in axes if axis.extent >= MIN_SIDE]
+    sides = [axis for axis in sides if axis in loop.span[1].free] if loop.sparsity else sides
+    if selection is not None:
+        yield from (_shortlist(task, loop, rows, selection, resources) for rows in sides if selection.spare)
+        return
+    if loop.var.extent > SHORT_AXIS and loop.var.order is not Order.FIXED:
+        for columns in (*axes[::-1], None):
+            yield from (
+                _reduced(task, loop, rows, columns, resources) for rows in sides if rows is not columns
+            )
+    for rows in () if loop.sparsity else sides:
+        yield from (
+            _stored(task, rows, terms, resources) for terms in sides if terms.position > rows.position
+        )
+
+
+def _site(
+    task: Task,
+    sides: tuple[Var, Var, Var | None],
+    batch: Sequence[Var],
+    found: tuple[Sequence[Expr], Sequence[Inner]],
+    resources: Resources,
+    outers: Sequence[Outer] = (),
+    group: int | None = None,
+) -> Site | TooManyRows | Refusal:
+    """`group` is how many terms make one stored value, if any is stored."""
+    (rows, terms, columns), (values, inners) = sides, found
+    widths, width = [inner.over.extent for inner in inners], columns.extent if columns else 0
+    if not inners and width <= column_strips.MAX_COLUMNS:
+        return _NO_PRODUCT
+    ranged = ranged_loop(task)
+    pairs = math.prod(axis.extent for axis in (*batch, rows)) * (
+        ranged.most_terms if ranged else terms.extent
+    )
+    if pairs * (sum(widths) + width) < MIN_WORK:
+        return Refusal("it is too small to pay for packing and guarding")
+    nodes = ir.walk(values, lambda node: () if isinstance(node, Part) else node.args)
+    per_pair = [node for node in nodes if {rows, terms} <= node.free]
+    if (copies := code_size.most_copies(per_pair)) < MIN_COPIES:
+        return Refusal("its formula is too long to compile for a tile")
+    demand = tiles.Demand(
+        rows=ranged.sparsity.height // 4 if ranged and ranged.sparsity else rows.extent,
+        max_terms=LANES * group if group and group > 1 else terms.extent + 128,
+        widths=widths,
+        tables=[width] * sum(x.power - (x.reuses_pieces and width <= HELD_WIDTH) for x in outers),
+        columns=width,
+        operations=sum(
+            1 if ir.is_op(node, *_LIGHT_OPS) else 4 for node in per_pair if isinstance(node, Apply)
+        ),
+        transfers=len(access.loads_in(per_pair)) + len(values) * (group == 1),
+        copies=copies,
+    )
+    demands, weights = [demand], sum(outer.power for outer in outers)
+    if inners and width > MAX_REPEATED_COLUMNS and not ranged:
+        room = (WEIGHT_BYTES + resources.data_bytes // 2) // (4 * weights * terms.extent)
+        if room < math.prod(axis.extent for axis in (*batch, rows)):
+            return (
+                TooManyRows((*batch, rows), room)
+                if room >= 2 * MIN_SIDE
+                else Refusal("its rows are too long")
+            )
+        demands = [
+            demand._replace(tables=[], columns=0, transfers=demand.transfers + weights),
+            demand._replace(widths=[], operations=0, transfers=weights),
+        ]
+    shapes: list[tiles.Tile] = []
+    for each in demands:
+        own = each._replace(max_terms=shapes[0].terms) if shapes else each
+        tile = tiles.choose(own, resources.architecture, resources.retry_of("matrix"))
+        if tile is None:
+            return Refusal("its products do not fit on chip together")
+        shapes.append(tile)
+    return Site(task, sides, batch, inners, shapes, resources)
+
+
+def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, resources: Resources) -> Answer:
+    terms, keys = loop.var, [fold.operands[0] for fold in loop.folds]
+    found = matching.with_inner_products(keys, rows, terms)
+    if found is None or not any({rows, terms} <= key.free for key in keys):
+        return _NO_PRODUCT
+    keys, inners = found
+    sides, batch = (rows, terms, columns), [axis for axis in task.axes if axis not in (rows, columns)]
+    if columns is None and selections.takes(loop.folds):
+        site = _site(task, sides, batch, found, resources)
+        if not isinstance(site, Site):
+            return site
+        return _too_many_rows(site) or selections.extreme(site, loop.folds, keys[0])
+    if len(loop.folds) > MAX_FOLDS or not all(map(sums.takes, loop.folds)):
+        return Refusal("the guard has no rule for its reductions") if inners else _NO_PRODUCT
+
+    operands: dict[Fold, Expr | Sequence[Outer]] = dict(zip(loop.folds, keys, strict=True))
+    wide = [fold for fold in loop.folds if columns in fold.free]
+    if columns is not None and (not wide or any(columns in inner.value.free for inner in inners)):
+        return _NO_PRODUCT
+    products: list[Outer] = []
+    for fold in wide:
+        assert columns is not None
+        outers = matching.outer_products(keys[loop.folds.index(fold)], rows, terms, columns, inners)
+        if not outers or (fold.reduction, fold.dtype) != ("sum", torch.float32):
+            return _NO_PRODUCT
+        operands[fold] = outers
+        products += outers
+    repeats = math.prod(a.extent for a in batch if inners and not any(a in x.value.free for x in inners))
+    if repeats > column_strips.MAX_COLUMNS:
+        return Refusal("each of many columns would repeat its products")
+    site = _site(task, sides, batch, found, resources, products)
+    if not isinstance(site, Site):
+        return site
+    # A part has a few sums for each fold and its guard, and the columns of its products and of their repairs.
+    widths = (columns.extent if columns else 0) * (sum(outer.power for outer in products) + len(wide))
+    return _too_many_rows(site, part_bytes=24 * len(loop.folds) + 4 * widths) or sums.reduced(site, operands)
+
+
+def _too_many_rows(site: Site, part_bytes: int = 0) -> TooManyRows | None:
+    """Also decides whether doubtful rows are mended, which takes `part_bytes` for each part of each row."""
+    if site.fast or not site.approximations or len(site.shapes) > 1:
+        return None
+    axes, is_strip = (*site.batch, site.rows), narrowing.is_narrowed(site.task)
+    rows = math.prod(axis.extent for axis in axes)
+    is_large = rows > mending.MIN_ROWS and (is_strip or rows * site.terms.extent >= mending.MIN_PAIRS)
+    mends = part_bytes and is_large and not site.ranged
+    parts = mending.parts_wanted(site.terms, site.columns is not None) if mends else 0
+    # A row is packed once in halves, and once for the direct schedule.
+    packed = 8 * sum(tiles.padded_width(inner.over.extent) for inner in site.approximations)
+    room = ROW_BYTES // (packed + parts * part_bytes)
+    if rows <= room:
+        site.mended_parts = parts
+    return TooManyRows(axes, room) if rows > room >= MIN_STRIP and not is_strip else None
+
+
+def _stored(task: Task, rows: Var, terms: Var, resources: Resources) -> Answer:
+    found = matching.with_inner_products(task.values, rows, terms)
+    is_large = math.prod(axis.extent for axis in task.axes) >= MIN_STORED_PAIRS
+    is_wide = any(value.dtype == torch.float64 for value in task.values)
+    if found is None or is_wide or not is_large or not all({rows, terms} <= x.free for x in task.values):
+        return _NO_PRODUCT
+    if ir.strictest(x for x in task.values if x.dtype.is_floating_point) is Order.FIXED:
+        return Refusal("the values that it stores are compared, and so need all their bits")
+    batch = [axis for axis in task.axes if axis not in (rows, terms)]
+    site = _site(task, (rows, terms, None), batch, found, resources, group=1)
+    return (
+        site
+        if not isinstance(site, Site)
+        else sums.stored(site, dict(zip(task.targets, found[0], strict=True)))
+    )
+
+
+def _shortlist(task: Task, loop: Loop, rows: Var, selection: Selection, resources: Resources) -> Answer:
+    groups, (key, *others) = task.targets[0].args[-1], task.values
+    if others or not isinstance(groups, Var) or groups is rows or key.dtype != torch.float32:
+        return _NO_PRODUCT
+    terms, width = groups, 1
+    if selection.grouped is not None:
+        # The key of a group's member, with the position of that member as a variable of its own.
+        if not isinstance(key, Part) or loop.var.extent < MIN_GROUP:
+            return _NO_PRODUCT
+        width = loop.var.extent
+        terms = ir.var(loop.var.level, 1, round_up(selection.grouped, LANES * width), groups.dtype)
+        member = selections.in_thread_order(terms, width, selection.grouped)
+        pair = {groups, loop.var}
+        members = [node for node in ir.walk(key.fold.operands) if _is_member(node, pair)]
+        (key,) = ir.replace(key.fold.operands, dict.fromkeys(members[:1], member))
+        if key.free & pair:
+            return _NO_PRODUCT
+    found = matching.with_inner_products([key], rows, terms)
+    if found is None:
+        return _NO_PRODUCT
+    batch = [axis for axis in task.axes if axis not in (rows, groups)]
+    site = _site(task, (rows, terms, None), batch, found, resources, group=width)
+    return site if not isinstance(site, Site) else selections.shortlist(site, found[0][0], width, selection)
+
+
+def _is_member(node: Expr, pair: set[Var]) -> bool:
+    """The first clamp of an index made of the two variables is the one that cuts the last group short."""
+    return ir.is_op(node, "minimum") and node.free == pair and not node.dtype.is_floating_point

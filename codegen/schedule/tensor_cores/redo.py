@@ -1,0 +1,67 @@
+"""Lists the rows that the guard doubts, on the device, and states a task for those alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ... import ir
+from ...analysis import access
+from ...ir import Expr, Load, Var
+from ...ir.program import LISTED_POSITION, Kernel, Limit, Task, dense_buffer
+
+
+class Step(NamedTuple):
+    work: Task | Kernel
+    limit: Limit | None
+    # None for a task that is to have a direct schedule.
+    role: str | None = None
+
+
+class Listed(NamedTuple):
+    # What must be zero before the rows are listed.
+    emptied: list[Load]
+    listing: Kernel
+    task: Task
+    limit: Limit
+    # The length of each batch's own list.
+    own_length: Load
+
+
+def listed(task: Task, axes: Sequence[Var], doubtful: Expr) -> Listed:
+    """Every batch takes as many rows as the longest list has. Beyond its own list lies row 0."""
+    *batch, rows = axes
+    table = dense_buffer("doubtful_rows", [axis.extent for axis in axes], rows.dtype)
+    counts = [ir.load(dense_buffer("count", table.shape[:-1], rows.dtype), batch)]
+    if batch:
+        counts.append(ir.load(dense_buffer("most", (), rows.dtype), ()))
+    zero = ir.const(0, rows.dtype)
+    first = ir.load(table, [*batch, zero])
+    appending = Task(tuple(axes), (first, *counts), (doubtful,), "append")
+
+    place = ir.var(0, LISTED_POSITION, rows.extent, rows.dtype)
+    # A schedule that takes these for its columns may visit all places, whatever the limit.
+    row = ir.apply("where", ir.apply("lt", place, counts[0]), ir.load(table, [*batch, place]), zero)
+    return Listed(
+        emptied=counts,
+        listing=Kernel("list_rows", appending, {rows: 1024}, "List the rows that the guard doubts."),
+        task=replace(
+            task,
+            axes=tuple(place if axis is rows else axis for axis in task.axes),
+            targets=tuple(access.loads_in(ir.substitute(task.targets, rows, row))),
+            values=tuple(ir.substitute(task.values, rows, row)),
+        ),
+        limit=Limit(place, counts[-1]),
+        own_length=counts[0],
+    )
+
+
+class Redo(NamedTuple):
+    emptied: list[Load]
+    steps: list[Step]
+
+
+def whole_rows(task: Task, axes: Sequence[Var], doubtful: Expr, gate: Limit | None = None) -> Redo:
+    rows = listed(task, axes, doubtful)
+    return Redo(rows.emptied, [Step(rows.listing, gate), Step(rows.task, rows.limit)])

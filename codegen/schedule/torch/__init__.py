@@ -1,0 +1,1 @@
+"""The schedule of the torch backend."""

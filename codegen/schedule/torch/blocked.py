@@ -1,0 +1,124 @@
+"""The schedule of the torch backend: every variable advances in blocks, which bounds memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ... import ir
+from ...analysis import loops
+from ...ir import Apply, Expr, Fold, Load, Part, Var, ranges
+from ...ir.program import Kernel, Program, Task, sorting_kernel
+from ...lower import rewrites
+from ...transform import accuracy, ranged_loops, strips
+from ..gpu import compaction, scan, selecting
+
+# What all the live blocks of a kernel may take. On a GPU each op is a launch, so blocks are large. On a CPU
+# larger ones leave the cache, and malloc hands them back to the system after every op.
+WORKING_BYTES = 48 * 2**20
+CPU_WORKING_BYTES = 7 * 2**20
+SORTED_ELEMENTS = 2**18
+# Under a block mask, a block of rows visits the ranges of them all.
+MIN_RANGED_ROWS = 64
+COMPARED_SCAN_BLOCK = 512
+# On a CPU torch has a vector and a scalar routine for these, and an element's place in its block picks one.
+UNSTEADY = frozenset({"exp2", "sinh", "cosh", "atanh", "hypot", "pow", "atan2"})
+
+
+def schedule(program: Program, device_type: str) -> Program:
+    def kernels(tasks: Sequence[Task]) -> list[Kernel]:
+        return [kernel for task in tasks for kernel in _kernels(task, device_type)]
+
+    return replace(program, kernels=strips.scheduled(program, kernels, has_float64=device_type != "mps"))
+
+
+def _kernels(task: Task, device_type: str) -> list[Kernel]:
+    if task.action != "compact":
+        return [_kernel(task, device_type)]
+    # The blocks of both passes are equal, and so are their flags.
+    kernel, over = _kernel(task, device_type), task.axes[-1]
+    counting, scanning, writing, total = compaction.tasks(kernel.task, None, ir.whole(over))
+    return [
+        replace(kernel, name="count", task=counting, summary=compaction.COUNT_SUMMARY, sweep=None),
+        _kernel(scanning, device_type),
+        replace(
+            kernel,
+            name="compact",
+            task=writing,
+            summary=compaction.WRITE_SUMMARY,
+            sweep=(over, ir.whole(over)),
+            count=total,
+        ),
+    ]
+
+
+def dimension_of(variable: Var) -> tuple[int, int]:
+    """Variables of one level are never nested, so they share a dimension of the blocks."""
+    return variable.level, variable.position
+
+
+def _kernel(task: Task, device_type: str) -> Kernel:
+    if task.sorts:
+        return sorting_kernel(task)
+    if task.selection is not None:
+        length = next(iter(task.reads())).shape[-1]
+        blocks = _blocks(list(task.axes), {frozenset(task.axes)}, max(SORTED_ELEMENTS // length, 1), {})
+        return Kernel("select", task, blocks, selecting.SUMMARIES["select"])
+    has_float64 = device_type != "mps"
+    task = rewrites.settle_scanned_exponents(rewrites.unroll_short_folds(rewrites.share_winners(task)))
+    task = rewrites.widen_compounding_scans(task) if has_float64 else task
+    nodes = task.nodes()
+    # A value keeps its block until the next round of its loop replaces it; inlined ones go sooner.
+    live = sum(node.dtype.itemsize for node in nodes if isinstance(node, Apply | Load | Part)) + 8
+    volume = max((CPU_WORKING_BYTES if device_type == "cpu" else WORKING_BYTES) // live, 256)
+    variables = ir.ordered({*task.axes, *(node.var for node in nodes if isinstance(node, Fold))})
+    shapes = {node.free | {node.var} if isinstance(node, Fold) else node.free for node in nodes}
+    # The order of these folds' terms must not depend on the other variables.
+    fixed = {each: 1 for each in variables if each.order}
+    fixed |= {x.var: min(x.var.extent, COMPARED_SCAN_BLOCK) for x in ir.scans_in(nodes) if x.in_sequence}
+    blocks = _blocks(variables, shapes, volume, fixed)
+    for loop in loops.outer_loops(task.values):
+        if loop.sparsity:
+            height = max(loop.sparsity.height, MIN_RANGED_ROWS)
+            blocks |= {axis: min(blocks[axis], height) for axis in loop.span[1].free}
+    kernel = ranged_loops.as_loops(Kernel("evaluate", task, blocks, "Torch ops on one block at a time."))
+    task = kernel.task
+    blocks |= {node.var: 1 for node in task.nodes() if isinstance(node, Fold) and ranges.takes_ranges(node)}
+
+    def widen(_: Expr, node: Expr) -> Expr:
+        if isinstance(node, Part) and not node.fold.running:
+            steps = node.fold.var.extent / blocks[node.fold.var]
+            return accuracy.in_float64(node) if steps > accuracy.MAX_STEPS else node
+        return node
+
+    if has_float64:
+        task = task.computing(ir.transform(task.values, widen))
+    running = scan.along_output(task)
+    sweep = None if running is None else (running.var, running.span)
+    unsteady = _unsteady(task) if device_type == "cpu" else frozenset()
+    return replace(kernel, task=task, blocks=blocks, sweep=sweep, has_float64=has_float64, unsteady=unsteady)
+
+
+def _unsteady(task: Task) -> frozenset[str]:
+    """A value may be compared after it is stored, so only those inside a sum are known not to be."""
+    outside = ir.walk(task.values, lambda x: () if isinstance(x, Fold) and x.reduction == "sum" else x.args)
+    ops = {node.op for node in rewrites.exact_values(task).union(outside) if isinstance(node, Apply)}
+    return UNSTEADY & (ops | {"exp2"} if ir.strictest(task.values) else ops)
+
+
+def _blocks(
+    variables: list[Var], shapes: set[frozenset[Var]], volume: int, fixed: dict[Var, int]
+) -> dict[Var, int]:
+    """Double the blocks in turn, inner ones first, while no value's block exceeds the volume."""
+    blocks = dict.fromkeys(variables, 1) | fixed
+    growing = [each for each in reversed(variables) if each not in fixed]
+    while growing:
+        for variable in list(growing):
+            grown = blocks | {variable: min(2 * blocks[variable], variable.extent)}
+            sizes = (math.prod(grown[each] for each in shape) for shape in shapes if variable in shape)
+            if grown != blocks and max(sizes, default=1) <= volume:
+                blocks = grown
+            else:
+                growing.remove(variable)
+    return blocks

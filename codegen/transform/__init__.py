@@ -1,0 +1,1 @@
+"""From IR to IR, for every backend: splits, strips, runs and ranges."""

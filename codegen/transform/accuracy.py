@@ -1,0 +1,52 @@
+"""Keeps long float32 sums accurate. One running accumulator is off by 1e-4 after 10^5 terms."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from .. import ir
+from ..analysis import loops
+from ..ir import Expr, Fold, Part, Var, reductions
+from ..ir.program import Kernel, ceil_div
+
+# The most additions that one float32 accumulator takes.
+MAX_STEPS = 256
+
+
+def sum_in_two_levels(kernel: Kernel, lengths: Mapping[Var, int]) -> Kernel:
+    """Sum runs of a few hundred steps, then sum the runs. `lengths` has the loops that are split."""
+
+    def steps(over: Var) -> int:
+        return ceil_div(lengths.get(over, over.extent), kernel.blocks.get(over, 1))
+
+    folds = [node for node in kernel.task.nodes() if isinstance(node, Fold)]
+    drifting = {fold.var for fold in folds if reductions.drifts(fold) and steps(fold.var) > MAX_STEPS}
+    # A scan's carry would start afresh with every run.
+    uninterrupted = {fold.var for fold in folds if loops.scans_along(fold.var, [fold, *fold.operands])}
+
+    def regroup(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Part) or node.fold.running or node.fold.var not in drifting:
+            return node
+        fold, over = node.fold, node.fold.var
+        if over in uninterrupted:
+            return in_float64(node)
+        start, stop, _ = fold.span
+        run = ir.companion(over, "two levels", over.extent, over.dtype)
+        length = ir.const(MAX_STEPS * kernel.blocks.get(over, 1), over.dtype)
+        span = (run, ir.apply("minimum", ir.apply("add", run, length), stop), ir.const(1, over.dtype))
+        inner = ir.fold(fold.reduction, over, fold.operands, span)
+        outer = ir.part(ir.fold(fold.reduction, run, ir.parts(inner), (start, stop, length)), node.position)
+        return in_float64(outer) if steps(over) > MAX_STEPS**2 // 2 else outer
+
+    return replace(kernel, task=kernel.task.computing(ir.transform(kernel.task.values, regroup)))
+
+
+def in_float64(total: Part) -> Expr:
+    fold = total.fold
+    if not reductions.drifts(fold):
+        return total
+    wide = ir.fold(fold.reduction, fold.var, [ir.cast(x, torch.float64) for x in fold.operands], fold.span)
+    return ir.cast(ir.part(wide, total.position), total.dtype)

@@ -1,0 +1,37 @@
+"""Gives each column, as of `v` in K @ v, its own accumulator, so that they share the work on a pair."""
+
+from __future__ import annotations
+
+from .. import ir
+from ..analysis import access, loops
+from ..analysis.loops import Loop
+from ..ir import Expr, Var
+from ..ir.program import Task, ceil_div
+from . import temporaries
+
+# More columns than this are taken in strips: their accumulators would leave too few warps resident.
+MAX_COLUMNS = 10
+STRIP_COLUMNS = 8
+
+
+def unrolled(task: Task, loop: Loop, rows: Var) -> tuple[Task, Loop]:
+    per_pair = [node for node in ir.dependents(loop.operands, loop.var) if rows in node.free]
+    shared = [axis for axis in task.axes if len({axis in node.free for node in per_pair}) == 2]
+    shared = [axis for axis in shared if axis not in loop.span[1].free]
+    if not shared:
+        return task, loop
+    columns, dtype = shared[-1], rows.dtype
+    axes = [axis for axis in task.axes if axis is not columns]
+    width = columns.extent if columns.extent <= MAX_COLUMNS else STRIP_COLUMNS
+    positions: list[Expr] = [ir.const(column, dtype) for column in range(width)]
+    if width < columns.extent:
+        # The last strip repeats the last column where it overhangs.
+        strip = temporaries.new_axis(task.axes, ceil_div(columns.extent, width), dtype)
+        start = ir.apply("mul", strip, ir.const(width, dtype))
+        last = ir.size(columns.extent - 1, "last_column", dtype)
+        positions = [ir.apply("minimum", ir.apply("add", start, position), last) for position in positions]
+        axes.insert(0, strip)
+    targets = access.loads_in(each for at in positions for each in ir.substitute(task.targets, columns, at))
+    values = tuple(each for at in positions for each in ir.substitute(task.values, columns, at))
+    (loop,) = loops.outer_loops(values)
+    return Task(tuple(axes), tuple(targets), values), loop

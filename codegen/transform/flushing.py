@@ -1,0 +1,28 @@
+"""Decides whether a kernel's exponentials may be 0 where they would be subnormal."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .. import ir
+from ..ir import Apply, Fold
+from ..ir.program import Kernel
+from ..lower import rewrites
+
+# Flushing subnormal numbers saves a quarter of a Gaussian's instructions. It is a switch for a whole kernel,
+# so it is off unless the exponential is all that it would touch.
+_UNAFFECTED_BY_FLUSHING = {
+    *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "cast", "exp2", "fast_div", "div"),
+    *("add_product", "rounded_add", "rounded_sub", "within_float32", "rounded_mul"),
+}
+
+
+def where_harmless(kernel: Kernel) -> Kernel:
+    nodes = kernel.task.nodes()
+    ops = {node.op for node in nodes if isinstance(node, Apply) and node.dtype.is_floating_point}
+    if kernel.name == "matrix":  # the guard doubts a distance that is so small, so its root may be flushed
+        ops -= {*ir.MATRIX_PRODUCTS, "fast_sqrt", "sqrt"}
+        ops |= {"exp2" for node in nodes if isinstance(node, Fold) and node.reduction.startswith("sumexp")}
+    elif any(ir.is_op(node, "exp2") for node in rewrites.exact_values(kernel.task)):
+        return replace(kernel, flush_denormals=False)
+    return replace(kernel, flush_denormals="exp2" in ops and ops <= _UNAFFECTED_BY_FLUSHING)

@@ -1,0 +1,93 @@
+"""Narrows tasks to one strip of their rows, and repeats their kernels for every strip."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from .. import ir
+from ..analysis import access
+from ..ir import Buffer, Expr, Var
+from ..ir.program import Kernel, Strips, Task, ceil_div, round_up
+
+# Strips of a multiple of so many rows fill whole tiles.
+ROUND_ROWS = (1024, 128, 1)
+
+
+def is_narrowed(task: Task) -> bool:
+    return any(isinstance(node, ir.Size) and node.role == "first_row" for node in task.nodes())
+
+
+class Narrowing:
+    def __init__(self, rows: Sequence[int], room: int, dtype: torch.dtype) -> None:
+        self.rows, self.lengths = rows, _lengths(rows, room)
+        self.offsets = {axis: ir.size(0, "first_row", dtype, axis) for axis in self.lengths}
+        # The last strip reaches back, so that all have one size. So many of its rows are done already.
+        self.overlaps = {axis: ir.size(0, "overlap", dtype, axis) for axis in self.lengths}
+
+    def narrowed(self, task: Task, rows: Sequence[Expr], narrow: dict[Buffer, Buffer]) -> Task:
+        axes: dict[Expr, Var] = {}
+        moved: dict[Expr, Expr] = {}
+        for axis, length in self.lengths.items():
+            old = rows[axis]
+            assert isinstance(old, Var)
+            axes[old] = ir.var(old.level, old.position, length, old.dtype)
+            moved[old] = ir.apply("add", axes[old], self.offsets[axis])
+
+        def rewrite(old: Expr, node: Expr) -> Expr:
+            if not isinstance(old, ir.Load) or old.buffer not in narrow:
+                return moved.get(old, node)
+            index = (axes.get(before, after) for before, after in zip(old.args, node.args, strict=True))
+            return ir.load(narrow[old.buffer], index)
+
+        return replace(
+            task,
+            axes=tuple(axes.get(axis, axis) for axis in task.axes),
+            targets=tuple(access.loads_in(ir.transform(task.targets, rewrite))),
+            values=tuple(ir.transform(task.values, rewrite)),
+        )
+
+    def repeated(self, kernels: Iterable[Kernel], changing: set[Buffer]) -> list[Kernel]:
+        """Kernels that do the same for every strip, such as those that pack the terms, run once."""
+        kernels = list(kernels)
+        used = {node for kernel in kernels for node in kernel.task.nodes()}
+        sizes = [*self.offsets.values(), *(each for each in self.overlaps.values() if each in used)]
+        strips = Strips(
+            tuple(sizes), tuple(tuple(values[each] for each in sizes) for values in self._strips())
+        )
+        changing = changing | {kernel.relay for kernel in kernels if kernel.relay is not None}
+        once, repeated = [], []
+        for kernel in kernels:
+            has_offset = not set(kernel.task.nodes()).isdisjoint(strips.offsets)
+            if has_offset or kernel.limit or not changing.isdisjoint(kernel.task.buffers()):
+                repeated.append(replace(kernel, strips=strips))
+                changing |= kernel.task.writes()
+            else:
+                once.append(kernel)
+        return once + repeated
+
+    def _strips(self) -> Iterator[dict[ir.Size, int]]:
+        for starts in itertools.product(*(range(0, self.rows[axis], n) for axis, n in self.lengths.items())):
+            values: dict[ir.Size, int] = {}
+            for (axis, length), start in zip(self.lengths.items(), starts, strict=True):
+                overlap = max(start + length - self.rows[axis], 0)
+                values |= {self.offsets[axis]: start - overlap, self.overlaps[axis]: overlap}
+            yield values
+
+
+def _lengths(rows: Sequence[int], room: int) -> dict[int, int]:
+    """How long a strip is along each axis that is cut. Outer axes are cut first."""
+    lengths = {}
+    for axis, extent in enumerate(rows):
+        longest = max(room // math.prod(rows[axis + 1 :]), 1)
+        if longest < extent:
+            even = ceil_div(extent, ceil_div(extent, longest))
+            roundings = (round_up(even, multiple) for multiple in ROUND_ROWS)
+            lengths[axis] = next(length for length in roundings if length <= longest)
+        if room >= math.prod(rows[axis + 1 :]):
+            break
+    return lengths

@@ -1,0 +1,111 @@
+"""Takes a loop's terms in short runs, where a reduction's merge costs far more than one of its terms."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import replace
+
+import torch
+
+from .. import ir
+from ..analysis.loops import Loop
+from ..ir import Expr, Fold, Part, Var
+from ..ir.program import Kernel, Task
+from ..ir.reductions import REDUCTIONS
+from . import temporaries
+
+MERGED_TERMS = 8
+SEARCHED_TERMS = 32
+# Searching the best run again reads memory for each of its terms, which must be few beside the whole axis.
+MIN_SEARCHED_RUNS = 16
+
+
+def merged_together(kernel: Kernel) -> Kernel:
+    """Unroll a few terms and merge them at once: a logsumexp then rescales once a run, not once a term."""
+    folds = [node for node in kernel.task.nodes() if isinstance(node, Fold)]
+    gaining = {fold.var for fold in folds if REDUCTIONS[fold.reduction].merge_many} & kernel.unroll.keys()
+    unroll = {over: steps for over, steps in kernel.unroll.items() if over not in gaining}
+    return replace(kernel, task=in_runs(kernel.task, gaining, MERGED_TERMS), unroll=unroll)
+
+
+def in_runs(task: Task, variables: Container[Var], length: int) -> Task:
+    """The folds over these variables take so many terms a step, and then those that are left one by one."""
+
+    def regroup(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Part) or node.fold.var not in variables or node.fold.var.order:
+            return node
+        fold, reduction = node.fold, REDUCTIONS[node.fold.reduction]
+        (start, stop, step), run = fold.span, ir.companion(fold.var, "runs", fold.var.extent, torch.int64)
+        left_over = ir.apply("fmod", ir.apply("sub", stop, start), ir.const(length, stop.dtype))
+        middle = ir.apply("maximum", ir.apply("sub", stop, left_over), start)
+        terms = [_at(fold, ir.apply("add", run, ir.const(k, run.dtype))) for k in range(length)]
+        span = (start, ir.cast(middle, run.dtype), ir.const(length, run.dtype))
+        whole_runs = ir.fold(fold.reduction, run, reduction.joined(terms), span)
+        rest = ir.fold(fold.reduction, fold.var, fold.operands, (middle, stop, step))
+        return reduction.extend(ir.parts(whole_runs), ir.parts(rest))[node.position]
+
+    return task.computing(ir.transform(task.values, regroup))
+
+
+def _at(fold: Fold, position: Expr) -> list[Expr]:
+    """The term at a 64-bit position. Loads take it as it is, which makes their addresses constants apart."""
+    narrow = ir.cast(position, fold.var.dtype)
+
+    def widen(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, ir.Load):
+            return node
+        return ir.load(node.buffer, (position if index is narrow else index for index in node.args))
+
+    return ir.transform(ir.substitute(fold.operands, fold.var, narrow), widen)
+
+
+def _number_of_run(position: Expr) -> Expr:
+    return ir.apply("quotient", position, ir.const(SEARCHED_TERMS, position.dtype))
+
+
+def best_run_first(task: Task, loop: Loop) -> tuple[Task, Task] | None:
+    """For an argmax: a task that finds the best run at the cost of a max, and one that searches that run."""
+    over = loop.var
+    is_long = over.extent >= MIN_SEARCHED_RUNS * SEARCHED_TERMS and not loop.sparsity
+    if not is_long or any(fold.operands[1:] != (over,) for fold in loop.folds):
+        return None
+    nodes, axes = set(task.nodes()), [axis for axis in task.axes if any(axis in f.free for f in loop.folds)]
+    within, zero = ir.var(over.level, over.position, SEARCHED_TERMS, over.dtype), ir.const(0, over.dtype)
+    stored: dict[ir.Load, Expr] = {}
+    changes: dict[Expr, Expr] = {}
+    for fold in loop.folds:
+        (value, position), term = ir.parts(fold), fold.operands[0]
+        best, best_run = ir.parts(ir.fold(fold.reduction, over, (term, _number_of_run(over))))
+        (run,) = temporaries.slots_for("best_run", axes, [best_run])
+        stored[run] = best_run
+        if value in nodes:
+            (changes[value],) = (slot,) = temporaries.slots_for("best", axes, [best])
+            stored[slot] = best
+        # The last run reaches back into the one before, where nothing is as good.
+        last = ir.size(over.extent - SEARCHED_TERMS, "last_run", over.dtype)
+        start = ir.apply("mul", ir.apply("maximum", run, zero), ir.const(SEARCHED_TERMS, over.dtype))
+        terms = ir.substitute(fold.operands, over, ir.apply("add", ir.apply("minimum", start, last), within))
+        found = ir.part(ir.fold(fold.reduction, within, terms), 1)
+        changes[position] = ir.apply("where", ir.apply("lt", run, zero), run, found)
+    return Task(tuple(axes), tuple(stored), tuple(stored.values())), task.computing(
+        ir.replace(task.values, changes)
+    )
+
+
+def extremes_of_runs(kernel: Kernel) -> Kernel:
+    """Track the number of the best run once a run, not once a term."""
+
+    def regroup(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Part) or node.fold.operands[1:] != (_number_of_run(node.fold.var),):
+            return node
+        fold, extreme = node.fold, REDUCTIONS[node.fold.reduction].extreme
+        assert extreme is not None
+        (start, stop, step), run = fold.span, ir.companion(fold.var, "runs", fold.var.extent, fold.var.dtype)
+        length = ir.const(SEARCHED_TERMS, run.dtype)
+        span = (run, ir.apply("minimum", ir.apply("add", run, length), stop), step)
+        best = ir.part(ir.fold(extreme, fold.var, fold.operands[:1], span), 0)
+        return ir.part(
+            ir.fold(fold.reduction, run, (best, _number_of_run(run)), (start, stop, length)), node.position
+        )
+
+    return replace(kernel, task=kernel.task.computing(ir.transform(kernel.task.values, regroup)))

@@ -1,0 +1,1 @@
+"""What depends on the insides or the version of torch and NumPy."""

@@ -1,0 +1,1 @@
+"""The ways to write a formula. Each builds the same graph."""

@@ -1,0 +1,58 @@
+"""The casts that `torch.autocast` puts before an operation, so that fused code gives the same dtypes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from lazyops._codegen.ir import dtypes
+from lazyops._frontends.fuse.deferred import mapped
+from lazyops._frontends.methods.expression import Expression
+
+_TO_HALF = {
+    "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "linalg_vecdot", "einsum",
+    "inner", "nn.linear", "nn.scaled_dot_product_attention",
+}  # fmt: skip
+_TO_FLOAT32 = {"prod", "cdist", "nn.mse_loss", "nn.l1_loss", "nn.nll_loss", "nn.cross_entropy"}
+_TO_FLOAT32_ON_GPU = {
+    "acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p",
+    "reciprocal", "__rtruediv__", "rsqrt", "pow", "__pow__", "__rpow__", "square", "sum", "cumsum", "dist",
+    "cumprod",
+    "norm", "linalg_norm", "linalg_vector_norm", "logsumexp", "softmax", "log_softmax", "cosine_similarity",
+    "pairwise_distance", "nn.softmax", "nn.softmin", "nn.log_softmax", "nn.softplus", "nn.normalize",
+}  # fmt: skip
+_CPU = (_TO_HALF, _TO_FLOAT32 | {"trace"})
+_GPU = (_TO_HALF | {"mv", "addmv"}, _TO_FLOAT32 | _TO_FLOAT32_ON_GPU)
+
+
+def _multiplies_matrices(name: str, args: Any, device_type: str) -> bool:
+    """Autocast reaches these two only through the matrix products that torch makes of them."""
+    if name == "inner":
+        return all(operand.ndim for operand in args) and any(operand.ndim > 1 for operand in args)
+    if name == "einsum" and device_type == "cpu" and isinstance(args[0], str):
+        inputs, _, output = args[0].partition("->")
+        summed = [
+            label
+            for term in inputs.split(",")
+            for label in set(term)
+            if label.isalpha() and label not in output
+        ]
+        return len(summed) > len(set(summed))
+    return True
+
+
+def converted(name: str, arguments: Any) -> Any:
+    def convert(value: Expression) -> Expression:
+        device_type = value.device.type
+        is_eligible = value.dtype in (torch.float32, *dtypes.HALVES) and torch.amp.is_autocast_available(
+            device_type
+        )
+        if not is_eligible or not torch.is_autocast_enabled(device_type):
+            return value
+        to_half, to_float32 = _CPU if device_type == "cpu" else _GPU
+        if name in to_half and _multiplies_matrices(name, arguments[0], device_type):
+            return value.to(torch.get_autocast_dtype(device_type))
+        return value.float() if name in to_float32 else value
+
+    return mapped(arguments, Expression, convert)

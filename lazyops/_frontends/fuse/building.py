@@ -1,0 +1,299 @@
+"""Turns one of torch's calls into deferred values, or raises `Unsupported` to leave it to torch."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lazyops._codegen.ir.dtypes import HALVES
+from lazyops._codegen.ir.program import dense_strides
+from lazyops._compat import torch_internals
+from lazyops._compat.numpy_inputs import python_number, torch_dtype
+from lazyops._compat.torch_modes import has_own_dispatch
+from lazyops._errors import DeviceError, Unsupported
+from lazyops._evaluation import nonzero
+from lazyops._frontends import torch_functions
+from lazyops._frontends.fuse import autocast, equivalents, halves, layouts, routes, writes
+from lazyops._frontends.fuse.deferred import (
+    Deferred,
+    View,
+    layout_of,
+    mapped,
+    needs_gradient,
+    root_of,
+    tensors_in,
+)
+from lazyops._frontends.fuse.factories import FACTORIES
+from lazyops._frontends.fuse.tape import Twin, twin_of
+from lazyops._frontends.fuse.values import Values
+from lazyops._frontends.methods.expression import Expression
+from lazyops._frontends.methods.reductions import ValuesAndIndices
+from lazyops._frontends.methods.scans import Scannable
+from lazyops._graph import Node, Shape, leaves
+from lazyops._graph.elementwise import alias, rounded
+
+# Each read of a formula searches through all the writes to its parts, so a table is better off in memory.
+MAX_WRITES_TO_DECLARED = 4
+MAX_WRITES_TO_PAIRWISE = 64
+
+_DATA = (Tensor, np.ndarray, np.generic)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def as_formula(values: Values, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    is_write = writes.written_argument(name, args, kwargs) is not None
+    if not (is_write or torch_functions.is_known(name) or name in FACTORIES or name in routes.COPIES):
+        raise Unsupported("the compiler lacks it")
+    if name in routes.OF_OBJECTS:
+        raise Unsupported("it needs the elements")
+    if name in routes.LEAVING_ARRAYS_TO_NUMPY and any(isinstance(each, np.ndarray) for each in args):
+        raise Unsupported("torch leaves an array to NumPy, which has other dtypes (use torch.as_tensor)")
+    if routes.is_better_in_torch(name, args, kwargs, values.has_pairs):
+        raise Unsupported("torch is quicker")
+    values.keep_graph_short()
+    if routes.lists_positions(name, args, kwargs) and not is_write:
+        return _positions(
+            values, tensors_in((args, kwargs))[0], name == "torch.where" or kwargs.get("as_tuple", False)
+        )
+    if name == "__getitem__" and not writes.is_basic(args[1]):
+        args = (args[0], _subscript(values, args[1]))
+        if routes.only_views(name, args):
+            raise Unsupported("it is a view")
+    elif name == "__setitem__" and not writes.is_basic(args[1]) and values.has_pairs(args[0]):
+        args = (args[0], _subscript(values, args[1], reads_masks=False), args[2])
+    if not args and "input" in kwargs:
+        args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
+    build = (
+        functools.partial(_write, values, name, function)
+        if is_write
+        else functools.partial(_result, values, name, function)
+    )
+    try:
+        return build(args, kwargs)
+    except (TypeError, DeviceError):
+        if _has_complex(args, kwargs):
+            raise Unsupported("the compiler lacks complex numbers") from None
+        # A tensor with no dimensions may stand for a number, or be on the CPU.
+        rest, keywords = mapped((args[1:], kwargs), Tensor, functools.partial(_as_number, values))
+        return build((*args[:1], *rest), keywords)
+
+
+def _has_complex(*arguments: Any) -> bool:
+    found: list[Any] = []
+    mapped(arguments, (*_DATA, complex, torch.dtype), found.append, rebuilds=False)
+    dtypes = (torch_dtype(getattr(each, "dtype", each)) for each in found)
+    return any(isinstance(each, complex) or getattr(each, "is_complex", False) for each in dtypes)
+
+
+def _positions(values: Values, flags: Tensor, as_tuple: bool) -> Any:
+    if not flags.is_cuda and not values.has_pairs(flags):
+        raise Unsupported("torch is quicker")
+    node = values.node_of(flags, records=False)
+    values.ran_apart["nonzero"] = None
+    with values.reading(node):
+        found = nonzero.positions(node, as_tuple)
+    if not as_tuple and node.shape:
+        values.last_listing = nonzero.nonzero_node(node), found
+    return found
+
+
+def _as_number(values: Values, value: Tensor) -> Any:
+    if value.ndim:
+        return value
+    stored = values.read(value, "item", "it is a number")
+    return stored.item() if stored.dtype in _INTEGERS else stored
+
+
+def _subscript(values: Values, key: Any, reads_masks: bool = True) -> tuple[Any, ...]:
+    """As a tuple, so that a lone index means what it does in torch."""
+    as_number = functools.partial(_as_number, values)
+
+    def normalised(item: Any) -> Any:
+        if isinstance(item, slice):
+            return slice(*mapped((item.start, item.stop, item.step), Tensor, as_number))
+        if not isinstance(item, Tensor):
+            return mapped(item, Tensor, as_number) if isinstance(item, list) else item
+        if item.dtype in (torch.bool, torch.uint8):
+            if not reads_masks:
+                return item
+            return values.read(item, "indexing by a mask", "its result's shape depends on the data").bool()
+        # To torch an integer with no dimensions is a number, and gives a view.
+        return item if torch_internals.in_transform() else as_number(item)
+
+    def listed(item: Any) -> Any:
+        is_mask = isinstance(item, Tensor) and item.dtype is torch.bool
+        return (
+            _positions(values, item, True) if is_mask and reads_masks and values.has_pairs(item) else [item]
+        )
+
+    return tuple(
+        normalised(each) for item in (key if isinstance(key, tuple) else (key,)) for each in listed(item)
+    )
+
+
+class _Operands(NamedTuple):
+    """A call's arguments with formulas for tensors."""
+
+    args: list[Any]
+    kwargs: Any
+    # The contents of each tensor, by its `id`.
+    nodes: dict[int, Node]
+    needs_gradient: bool
+
+    def twins(self, tensors: Sequence[Tensor]) -> list[Twin | None]:
+        return [twin_of(self.nodes[id(each)]) if id(each) in self.nodes else None for each in tensors]
+
+    def own(self, node: Node) -> Node:
+        """Values with one node would get the same memory, so an operand's node is wrapped."""
+        return alias(node, node.dtype) if node in self.nodes.values() else node
+
+
+def _lazy(values: Values, name: str, args: Any, kwargs: Any) -> _Operands:
+    records, has_gradient, nodes = torch.is_grad_enabled(), False, {}
+
+    def lazy(tensor: Any) -> Any:
+        nonlocal has_gradient
+        if not isinstance(tensor, Tensor):
+            # NumPy may write to an array before it is read.
+            return tensor.copy() if isinstance(tensor, np.ndarray) else python_number(tensor)
+        if not isinstance(tensor, Deferred) and has_own_dispatch(tensor):
+            raise Unsupported(f"it has an operand of class {type(tensor).__name__}")
+        node = nodes[id(tensor)] = values.node_of(tensor, records)
+        has_gradient |= needs_gradient(tensor)
+        is_half = node.dtype in HALVES and values.rounds_halves
+        is_rounded = is_half and halves.is_read_rounded(tensor, name, args, values.is_small)
+        return Scannable._wrap(rounded(node) if is_rounded else node)
+
+    operands = [mapped(each, _DATA, lazy) for each in args]
+    keywords = mapped(kwargs, _DATA, lazy) if kwargs else kwargs
+    return _Operands(operands, keywords, nodes, has_gradient and records)
+
+
+def _result(values: Values, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    lazy = _lazy(values, name, args, kwargs)
+    operands, keywords = lazy.args, lazy.kwargs
+    if name in FACTORIES:
+        node = FACTORIES[name](*operands, **{**keywords, "dtype": torch_dtype(keywords.get("dtype"))})
+        like = layouts.call_of(Tensor.clone, args[:1], {})[0] if name.endswith("_like") else None
+        return values.new(
+            node, False, Twin(node.shape, like.strides(0, node.shape) if like else dense_strides(node.shape))
+        )
+    is_autocast = torch_internals.in_autocast()
+    if is_autocast:
+        operands, keywords = autocast.converted(name, (operands, keywords))
+    if (
+        name == "contiguous"
+        and layout_of(args[0]).contiguous(*args[1:], **kwargs).stride() == args[0].stride()
+    ):
+        return args[0]
+    result = (
+        operands[0] if name in routes.COPIES else torch_functions.call(name, operands, keywords, lazy=True)
+    )
+    nodes = [result._node] if isinstance(result, Expression) else [part._node for part in result]
+    if name in routes.CONVERSIONS and nodes[0] is operands[0]._node and not kwargs.get("copy"):
+        return args[0]
+    is_view = bool(args and nodes) and routes.gives_view(name, args, nodes[0].shape)
+    call, tensors = equivalents.call_of(name, function, args, kwargs, nodes, is_view, is_autocast)
+    has_gradient = lazy.needs_gradient and name != "detach"
+    sources = lazy.twins(tensors) if has_gradient else ()
+
+    def deferred(position: int, node: Node) -> Tensor:
+        if call.is_view and position in call.returned:
+            return tensors[call.returned[position]]
+        strides = equivalents.strides_of(name, node, call.strides(position, node.shape))
+        twin = Twin(node.shape, strides, sources if node.dtype.is_floating_point else (), call, position)
+        value = values.new(lazy.own(node), has_gradient, twin)
+        if is_view:
+            place = None if isinstance(result, Expression) else position
+            value.view_of = _view(name, function, (args, kwargs), place, node.shape)
+            value.base_node = values.contents(value.view_of.base)
+        return value
+
+    # The last is made first, so that the first one's gradient arrives first, as in torch's one backward node.
+    parts = tuple([deferred(position, nodes[position]) for position in reversed(range(len(nodes)))][::-1])
+    if nodes and nodes[0].dtype in HALVES:
+        halves.pass_on(name, args, parts, values.is_small)
+    if isinstance(result, Expression):
+        return parts[0]
+    return getattr(torch.return_types, name)(parts) if isinstance(result, ValuesAndIndices) else parts
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """Stands in a view's arguments for its base, or for another tensor that only gives its shape."""
+
+    shape: Shape
+    is_base: bool
+
+
+def _view(
+    name: str, function: Callable[..., Any], arguments: Any, position: int | None, shape: Shape
+) -> View:
+    place = (position or 0) if name in routes.VIEWS_OF_EACH else 0
+    places = itertools.count()
+    template = mapped(arguments, Tensor, lambda tensor: _Operand(tensor.shape, next(places) == place))
+    template = mapped(template, np.generic, python_number)
+
+    def chosen(result: Any) -> Any:
+        return result if position is None else result[position]
+
+    def of_node(node: Node) -> Node:
+        def lazy(operand: _Operand) -> Scannable:
+            return Scannable._wrap(node if operand.is_base else leaves.filled(operand.shape, 0, node.dtype))
+
+        args, kwargs = mapped(template, _Operand, lazy)
+        view: Node = chosen(torch_functions.call(name, args, kwargs, lazy=True))._node
+        return alias(view, view.dtype) if view is node else view
+
+    def of_tensor(tensor: Tensor) -> Any:
+        # Where the strides are not sure, torch's own may have allowed the view.
+        if name in ("view", "view_as"):
+            return tensor.reshape(shape)
+        args, kwargs = mapped(
+            template, _Operand, lambda x: tensor if x.is_base else tensor.new_empty(()).expand(x.shape)
+        )
+        return chosen(function(*args, **kwargs))
+
+    return View(
+        tensors_in(arguments)[place], of_node, of_tensor, name != "detach" and torch.is_grad_enabled()
+    )
+
+
+def _write(values: Values, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    target = args[0] if args and kwargs.get("out") is None else None
+    if not isinstance(target, Deferred) or not isinstance(root := root_of(target), Deferred):
+        raise Unsupported("it writes to memory")
+    is_partial = root is not target or name in writes.BY_INDEX
+    is_declared = is_partial and not values.has_pairs(root)
+    if is_declared:
+        takes_numbers = not any(each.ndim for each in tensors_in(args[-1] if args[1:] else ()))
+        is_small = values.is_of_the_order_of_inputs(root.node)
+        if is_small or not takes_numbers or root.partial_writes >= MAX_WRITES_TO_DECLARED:
+            raise Unsupported("it writes to memory")
+    if is_partial and root.partial_writes >= MAX_WRITES_TO_PAIRWISE:
+        raise Unsupported(f"a formula takes at most {MAX_WRITES_TO_PAIRWISE} writes to its parts")
+    if name.removesuffix("_") in routes.VIEWS or (root.needs_gradient and not torch.is_grad_enabled()):
+        raise Unsupported("it changes more than the elements")
+    lazy = _lazy(values, name, args, kwargs)
+    contents = writes.contents_after(name, lazy.args[0], lazy.args[1:], lazy.kwargs)
+    if root is not target:
+        contents = writes.written_through(target.node, root.node, contents)
+    # Through a view or an index, torch gives the base's gradient the base's layout.
+    call, tensors = (
+        (None, tensors_in((args, kwargs)))
+        if is_partial
+        else layouts.call_of(function, args, kwargs, writes=True)
+    )
+    sources = [twin_of(root.node), *lazy.twins(tensors[1:])]
+    has_gradient = lazy.needs_gradient or root.needs_gradient
+    twin = Twin(root.node.shape, root.stride(), sources if has_gradient else (), call)
+    values.assign(root, lazy.own(contents), has_gradient, twin)
+    root.partial_writes, root.is_declared = root.partial_writes + is_partial, is_declared
+    return None if name == "__setitem__" else target

@@ -1,0 +1,197 @@
+"""The tensors that a fused function sees in place of the results of its operations."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+
+from lazyops._compat import torch_internals
+from lazyops._errors import unsupported
+from lazyops._frontends.fuse.hooks import Bypassed
+from lazyops._frontends.methods.expression import Pending
+from lazyops._graph import Node
+from lazyops._graph.derived import Strides
+
+# How torch takes a view, and whether gradients were enabled for it.
+Step = tuple[Callable[[torch.Tensor], torch.Tensor], bool]
+_ATOMS = {int, float, bool, str, slice, type(None)}
+
+
+class Handler(Protocol):
+    def handle(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def in_torch(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def below_autograd(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def lazy_node(self, value: Deferred) -> Node: ...
+
+
+class View(NamedTuple):
+    """How a value follows from the tensor whose memory it would share, so that it sees writes to that."""
+
+    base: torch.Tensor
+    of_node: Callable[[Node], Node]
+    of_tensor: Callable[[torch.Tensor], torch.Tensor]
+    passes_gradient: bool = False
+
+
+class Deferred(torch.Tensor, Pending):
+    """Has a shape, strides, a dtype and a device, and no memory. It stands for `node`.
+
+    Once its elements are needed, the same object becomes an ordinary tensor.
+    """
+
+    node: Node
+    handler: Handler
+    view_of: View | None = None
+    # The base's node when a view's own node was made.
+    base_node: Node | None = None
+    # Whether it was made with gradients enabled, and whether torch would say that it requires one.
+    records: bool = True
+    needs_gradient: bool = False
+    # Whether gradients have been recorded that do not pass through it.
+    is_bypassed: bool = False
+    # For pairs of halves: whether they may meet one of their own elements that has been rounded.
+    is_exact: bool = False
+    # For a value that outlives its call: the slices that got memory without it, and how each is taken.
+    slices: Sequence[tuple[torch.Tensor, Sequence[Step]]] = ()
+    partial_writes: int = 0
+    # Whether it held no data, as from `torch.zeros`, until parts of it were written to.
+    is_declared: bool = False
+
+    @staticmethod
+    def of(node: Node, strides: Strides, device: torch.device, handler: Handler) -> Deferred:
+        make = torch_internals.tensor_without_memory
+        value = make(Deferred, node.shape, strides, dtype=node.dtype, device=device)
+        assert isinstance(value, Deferred)
+        value.node, value.handler = node, handler
+        return value
+
+    def lazy_node(self) -> Node:
+        return self.handler.lazy_node(self)
+
+    def attributes(self) -> dict[str, Any]:
+        """Those that the function has set."""
+        return {name: value for name, value in vars(self).items() if name not in _FIELDS}
+
+    def become(self, tensor: torch.Tensor) -> None:
+        """Take the place of a tensor that no Python code will use again.
+
+        Native code may still hold what this was, so that lives on in `tensor`, as a view.
+        """
+        husk: Any = tensor
+        own = {"node": self.node, "handler": self.handler, "needs_gradient": self.needs_gradient}
+        husk.__dict__ = {**own, "view_of": View(self, lambda node: node, lambda base: base)}
+        kind: Any = Bypassed if self.is_bypassed else type(tensor)
+        slices, self.__dict__ = self.slices, self.attributes()
+        torch_internals.swap_contents(self, husk)
+        self.__class__, husk.__class__ = kind, Deferred
+        for part, steps in slices:
+            part.data = viewed(self.data, steps).copy_(part.data)
+
+    def as_subclass(self, cls: Any) -> Any:
+        return self.handler.in_torch("as_subclass", torch.Tensor.as_subclass, (self, cls), {})
+
+    if not TYPE_CHECKING:  # torch's own annotations for these two do not describe them
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            """Reached only where no trace intercepts the call first, as after the function has returned."""
+            return _handler_among(args, kwargs).handle(function, args, kwargs or {})
+
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            """Reached from native code below autograd, as from an argument of `torch.func.vmap`."""
+            values = [each for each in tensors_in((args, kwargs)) if isinstance(each, Deferred)]
+            records = torch.is_grad_enabled() and function.namespace != "c10d"
+            if records and any(each.needs_gradient for each in values):
+                raise unsupported(
+                    "a value that needs a gradient cannot go into a torch.func transform or other native "
+                    "code. Apply that to the fused function, or to its result"
+                )
+            return values[0].handler.below_autograd(function, args, kwargs or {})
+
+
+_FIELDS = frozenset(Deferred.__annotations__)
+# Python's and torch's own errors name an operand's class, which to the user is this.
+Deferred.__name__ = "Tensor"
+
+
+def _handler_among(*arguments: Any) -> Handler:
+    return next(each.handler for each in tensors_in(arguments) if isinstance(each, Deferred))
+
+
+def needs_gradient(tensor: torch.Tensor) -> bool:
+    """A view gains one with its base, by a write."""
+    while isinstance(tensor, Deferred):
+        if tensor.needs_gradient or tensor.view_of is None or not tensor.view_of.passes_gradient:
+            return tensor.needs_gradient
+        tensor = tensor.view_of.base
+    return tensor.requires_grad
+
+
+def bypass(values: Iterable[torch.Tensor]) -> None:
+    for value in values:
+        if isinstance(value, Deferred):
+            value.is_bypassed = True
+
+
+def root_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that owns the memory, which is a plain one if that memory exists."""
+    while isinstance(tensor, Deferred) and tensor.view_of is not None:
+        tensor = tensor.view_of.base
+    return tensor
+
+
+def views_above(tensor: torch.Tensor) -> list[Deferred]:
+    """The views that lead from `root_of(tensor)` to it, in that order."""
+    views = []
+    while isinstance(tensor, Deferred) and tensor.view_of is not None:
+        views.append(tensor)
+        tensor = tensor.view_of.base
+    return views[::-1]
+
+
+def viewed(root: torch.Tensor, steps: Iterable[Step]) -> torch.Tensor:
+    """Torch takes the views, so that they share memory as they would undecorated."""
+    for of_tensor, records in steps:
+        with torch.set_grad_enabled(records):
+            root = of_tensor(root)
+    return root
+
+
+def layout_of(value: torch.Tensor) -> torch.Tensor:
+    """A tensor with no data and the same strides."""
+    return torch.empty_strided(value.shape, value.stride(), device="meta")
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    mapped(value, torch.Tensor, found.append, rebuilds=False)
+    return found
+
+
+def mapped(
+    value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any], rebuilds: bool = True
+) -> Any:
+    """Apply a function to each instance of a class within tuples, lists and dicts."""
+    if type(value) in _ATOMS:  # `isinstance` is slow to say no
+        return value
+    if isinstance(value, kind):
+        return function(value)
+    if type(value) is dict:
+        old = list(value.values())
+        new = mapped(old, kind, function, rebuilds)
+        return value if new is old else dict(zip(value, new, strict=True))
+    if type(value) is not list and not isinstance(value, tuple):
+        return value
+    items = [mapped(each, kind, function, rebuilds) for each in value]
+    return rebuilt(value, items) if rebuilds else value
+
+
+def rebuilt(value: Any, items: list[Any]) -> Any:
+    """A list or a tuple like `value`, with these items."""
+    if all(map(operator.is_, items, value)):
+        return value
+    return value._make(items) if hasattr(value, "_make") else type(value)(items)

@@ -1,0 +1,85 @@
+"""For the operations whose miniatures would mislead, calls of torch that give the same layouts."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lazyops._compat.numpy_inputs import python_number, tensor_of
+from lazyops._compat.torch_internals import einsum_in_order
+from lazyops._frontends.fuse import layouts, routes
+from lazyops._frontends.fuse.deferred import tensors_in
+from lazyops._graph import CPU, Node, device_of
+from lazyops._graph.derived import Strides
+
+
+def call_of(
+    name: str,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    nodes: list[Node],
+    is_view: bool,
+    is_autocast: bool,
+) -> tuple[layouts.Call, list[Tensor]]:
+    """The call that tells the layouts, and its operands."""
+    if name in routes.VIEWS or is_view:
+        # Only on a CPU are the strides sure enough to refuse what torch would refuse.
+        if name in ("view", "view_as") and not args[0].is_cpu:
+            function, args, kwargs = Tensor.reshape, (args[0], nodes[0].shape), {}
+        return layouts.call_of(function, args, kwargs, is_view=True)
+    if name in routes.CONVERSIONS:
+        function, args, kwargs = Tensor.to, (args[0], nodes[0].dtype), {"copy": True}
+    elif name in ("repeat", "tile"):  # a miniature might be repeated to any size
+        sizes = (*[1] * (len(nodes[0].shape) - args[0].ndim), *args[0].shape)
+        counts = [1 + (new != old) for new, old in zip(nodes[0].shape, sizes, strict=True)]
+        function, args, kwargs = Tensor.repeat, (args[0], counts), {}
+    elif name == "cdist" and _takes_products(*args, **kwargs):
+        args, kwargs = args[:2], {**kwargs, "p": 2.0, "compute_mode": "use_mm_for_euclid_dist"}
+    elif name == "einsum" and (order := _order_of_products(*args)):
+        function, args = einsum_in_order, (args[0], tensors_in(args), order)
+    elif name == "__getitem__":
+        args = args[0], tuple(map(_any_index, args[1]))
+    return layouts.call_of(function, args, kwargs, is_autocast=is_autocast)
+
+
+def _takes_products(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "if_necessary") -> bool:
+    """Whether torch's `cdist` does so for its size, which a miniature lacks."""
+    return p == 2 and compute_mode.endswith("if_necessary") and max(x1.shape[-2], x2.shape[-2]) > 25
+
+
+def _order_of_products(equation: str, *operands: Any) -> tuple[int, ...]:
+    """Where opt_einsum is installed, torch has it choose one by the sizes. Otherwise it is empty."""
+    shapes, planner = tuple(each.shape for each in tensors_in(operands)), torch.backends.opt_einsum
+    is_planned = len(shapes) > 2 and planner.enabled and planner.is_available()
+    return _planned(equation, shapes, planner.strategy) if is_planned else ()
+
+
+@functools.lru_cache(maxsize=256)
+def _planned(equation: str, shapes: tuple[torch.Size, ...], strategy: str | None) -> tuple[int, ...]:
+    plan = torch.backends.opt_einsum.get_opt_einsum().contract_path
+    return tuple(itertools.chain(*plan(equation, *shapes, shapes=True, optimize=strategy)[0]))
+
+
+def _any_index(item: Any) -> Any:
+    """One of the same kind, which also suits a miniature."""
+    if isinstance(item, np.ndarray):
+        return tensor_of(item)
+    if isinstance(item, list):
+        return torch.as_tensor(item, device=CPU)
+    return slice(None) if isinstance(item, slice) else 0 if type(python_number(item)) is int else item
+
+
+def strides_of(name: str, result: Node, on_cpu: Strides) -> Strides:
+    """On a GPU, torch's attention in float32 writes the heads of a position side by side."""
+    is_attention = name == "nn.scaled_dot_product_attention" and result.dtype is torch.float32
+    if not is_attention or len(result.shape) != 4 or device_of(result).type != "cuda":
+        return on_cpu
+    _, heads, length, width = result.shape
+    return length * heads * width, width, heads * width, 1

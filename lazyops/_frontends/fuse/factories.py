@@ -1,0 +1,101 @@
+"""Tensors that are made from nothing, as formulas with no storage."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lazyops._compat import torch_internals
+from lazyops._errors import Unsupported
+from lazyops._frontends.methods.views import integers
+from lazyops._graph import Node, leaves, views
+from lazyops._graph.elementwise import apply, cast, masked_fill, result_dtype
+
+
+def _placed(node: Node, dtype: torch.dtype, device: Any = None, **options: Any) -> Node:
+    """Without a device, the node joins that of the formula that it enters."""
+    if any(value not in (None, False, torch.strided, torch.preserve_format) for value in options.values()):
+        raise Unsupported("it needs memory of its own")
+    leaves.require_supported(dtype, node.shape)
+    return cast(node, dtype) if device is None else leaves.pinned(cast(node, dtype), device)
+
+
+def with_default_device(options: dict[str, Any]) -> dict[str, Any]:
+    """To be called while torch's function modes are on, as the default device is one of them."""
+    device = torch_internals.default_device() if options.get("device") is None else None
+    return options if device is None or device.type == "cpu" else {**options, "device": device}
+
+
+def _number(value: Any) -> Any:
+    if not isinstance(value, int | float):
+        raise Unsupported("it needs Python numbers")
+    return value
+
+
+def _full(size: Sequence[int], fill_value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Node:
+    dtype = dtype or result_dtype([_number(fill_value)])
+    leaves.require_supported(dtype, tuple(size))
+    if min(size, default=0) < 0:
+        raise Unsupported("a size is negative")
+    value = masked_fill(leaves.constant(0, dtype), True, _number(fill_value))
+    return _placed(views.expand(value, size), dtype, **options)
+
+
+def _filled(value: int) -> Callable[..., Node]:
+    def filled(*sizes: Any, size: Any = None, dtype: torch.dtype | None = None, **options: Any) -> Node:
+        dtype, shape = dtype or torch.get_default_dtype(), integers(sizes) if size is None else size
+        leaves.require_supported(dtype, tuple(shape))
+        return _placed(leaves.filled(shape, value, dtype), dtype, **options)
+
+    return filled
+
+
+def _like(factory: Callable[..., Node], takes_shape: bool) -> Callable[..., Node]:
+    def like(input: Any, *args: Any, dtype: Any = None, device: Any = None, **options: Any) -> Node:
+        args = (tuple(input.shape), *args) if takes_shape else args
+        return factory(
+            *args,
+            dtype=dtype or input.dtype,
+            device=input._node.device if device is None else device,
+            **options,
+        )
+
+    return like
+
+
+def _arange(*bounds: Any, dtype: torch.dtype | None = None, **options: Any) -> Node:
+    named: dict[str, Any] = {name: options.pop(name) for name in ("start", "end", "step") if name in options}
+    names: Sequence[str] = ("end",) if len(bounds) == 1 and "end" not in named else ("start", "end", "step")
+    given: dict[str, Any] = {"start": 0, "step": 1, **dict(zip(names, bounds, strict=False)), **named}
+    start, end, step = (_number(given.get(name)) for name in ("start", "end", "step"))
+    is_integer = all(isinstance(each, int) for each in (start, end, step))
+    dtype = dtype or (torch.int64 if is_integer else torch.get_default_dtype())
+    if dtype is torch.bool:
+        raise Unsupported("a range needs numbers")
+    if not step or not 0 <= (end - start) / step < math.inf or not (is_integer or dtype.is_floating_point):
+        raise Unsupported("its bounds do not give a range")
+    node = leaves.iota(len(range(start, end, step)) if is_integer else math.ceil((end - start) / step))
+    if (start, step) != (0, 1):
+        node = apply("add", apply("mul", node if is_integer else cast(node, torch.float64), step), start)
+    return _placed(node, dtype, **options)
+
+
+def _eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None, **options: Any) -> Node:
+    sizes = [operator.index(size) for size in (n, n if m is None else m)]
+    if min(sizes) < 0:
+        raise Unsupported("a size is negative")
+    rows, columns = (leaves.narrow_positions(size, axis, 2) for axis, size in enumerate(sizes))
+    return _placed(apply("eq", rows, columns), dtype or torch.get_default_dtype(), **options)
+
+
+_FILLING = {"zeros": _filled(0), "ones": _filled(1), "full": _full}
+ON_THE_DEFAULT_DEVICE: dict[str, Callable[..., Node]] = {"arange": _arange, "eye": _eye, **_FILLING}
+FACTORIES: dict[str, Callable[..., Node]] = {
+    **ON_THE_DEFAULT_DEVICE,
+    **{f"{name}_like": _like(factory, takes_shape=True) for name, factory in _FILLING.items()},
+    **{f"new_{name}": _like(factory, takes_shape=False) for name, factory in _FILLING.items()},
+}

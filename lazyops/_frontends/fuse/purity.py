@@ -1,0 +1,225 @@
+"""Describes all that a function's formula can depend on, where its bytecode shows that this is possible.
+
+Such a function reads nothing but its arguments and names that hold numbers, tensors, functions of torch and
+`math`, or other such functions, and it changes nothing. Any doubt counts against it.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import functools
+import math
+import re
+import types
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+
+from lazyops._frontends import torch_functions
+from lazyops._frontends.fuse.factories import FACTORIES
+
+_PLAIN_TYPES = {int, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device}
+_TENSOR_TYPES = {torch.Tensor, torch.nn.Parameter}
+_TENSOR_MEMBERS = [vars(kind) for kind in _TENSOR_TYPES]
+_CALLABLE_TYPES = {types.FunctionType, types.BuiltinFunctionType, type}
+_BUILTINS = {
+    abs, all, any, bool, enumerate, float, int, len, list, max, min, pow, range, reversed, round, sum, tuple,
+    zip, *filter(callable, vars(math).values()),
+}  # fmt: skip
+_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
+# The instructions of Python 3.10 to 3.14 that reach beyond the frame only as `_reads` follows. Any other is
+# taken to have an effect, so a newer Python costs speed, and never gives a stale result.
+_HARMLESS = re.compile(
+    r"""
+    LOAD_(GLOBAL|ATTR|METHOD|CONST|SMALL_INT|COMMON_CONSTANT|ASSERTION_ERROR|CLOSURE)
+    | (LOAD|STORE|DELETE)_(FAST|DEREF) | LOAD_FAST_(CHECK|AND_CLEAR|BORROW|LOAD_FAST|BORROW_LOAD_FAST_BORROW)
+    | STORE_FAST_(LOAD|STORE)_FAST | MAKE_(CELL|FUNCTION) | COPY_FREE_VARS | SET_FUNCTION_ATTRIBUTE
+    | NOP | NOT_TAKEN | RESUME | EXTENDED_ARG | PUSH_NULL | POP_(TOP|ITER|BLOCK|EXCEPT) | COPY | SWAP
+    | DUP_TOP(_TWO)? | ROT_(TWO|THREE|FOUR|N)
+    | UNARY_(POSITIVE|NEGATIVE|NOT|INVERT) | TO_BOOL | (BINARY|COMPARE|IS|CONTAINS)_OP
+    | (BINARY|INPLACE)_(ADD|SUBTRACT|(MATRIX_)?MULTIPLY|(TRUE|FLOOR)_DIVIDE|MODULO|POWER|[LR]SHIFT|AND|X?OR)
+    | (BINARY|STORE)_(SUBSCR|SLICE) | DELETE_SUBSCR
+    | BUILD_(TUPLE|LIST|SET|MAP|CONST_KEY_MAP|SLICE|STRING) | LIST_(APPEND|EXTEND|TO_TUPLE) | SET_(ADD|UPDATE)
+    | MAP_ADD | DICT_(UPDATE|MERGE) | UNPACK_(SEQUENCE|EX) | FORMAT_(VALUE|SIMPLE|WITH_SPEC) | CONVERT_VALUE
+    | PRECALL | KW_NAMES | CALL(_KW|_METHOD|_FUNCTION(_KW|_EX)?)? | RETURN_(VALUE|CONST|GENERATOR)
+    | INTRINSIC_(LIST_TO_TUPLE|UNARY_POSITIVE|STOPITERATION_ERROR)
+    | JUMP_(FORWARD|ABSOLUTE|BACKWARD(_NO_INTERRUPT)?|IF_(TRUE|FALSE)_OR_POP|IF_NOT_EXC_MATCH)
+    | POP_JUMP(_FORWARD|_BACKWARD)?_IF_(TRUE|FALSE|NONE|NOT_NONE)
+    | GET_(ITER|YIELD_FROM_ITER|LEN) | FOR_ITER | END_(FOR|SEND) | GEN_START | YIELD_(VALUE|FROM) | SEND
+    | MATCH_(SEQUENCE|MAPPING|KEYS) | (SETUP|BEFORE)_WITH | WITH_EXCEPT_START | LOAD_SPECIAL
+    | RAISE_VARARGS | RERAISE | SETUP_FINALLY | PUSH_EXC_INFO | CHECK_EXC_MATCH | CLEANUP_THROW
+    """,
+    re.VERBOSE,
+)
+MAX_FUNCTIONS = 32
+MAX_CODES = 1024
+
+# A position in the closure or a global's name, then the attributes that are taken of it at once.
+Read = tuple[int | str, tuple[str, ...]]
+
+
+class Opaque(Exception):
+    """The function may depend on something that cannot be described."""
+
+
+class Transparent:
+    """Inside a fused function, to call it is to call `_function`."""
+
+    _function: Callable[..., Any]
+
+
+class _Code:
+    """Stands for a code object in a key. To hash that itself takes a pass over all its parts."""
+
+    __slots__ = ("code", "names", "reads")
+
+    def __init__(self, code: types.CodeType) -> None:
+        self.code, self.reads, self.names = code, _reads(code), _names(code)
+
+
+# By the identity of the code, which its entry keeps alive.
+_codes: dict[int, _Code] = {}
+
+
+def _new_code(code: types.CodeType) -> _Code:
+    if len(_codes) >= MAX_CODES:
+        _codes.clear()
+    return _codes.setdefault(id(code), _Code(code))
+
+
+def _names(code: types.CodeType) -> frozenset[str]:
+    """Any of them may be an attribute of a tensor."""
+    inner = (_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def _is_torchs(function: types.FunctionType) -> bool:
+    return bool(function.__globals__.get("__name__", "").partition(".")[0] == "torch")
+
+
+def _is_added(member: object) -> bool:
+    """Whether someone has put it on the class of tensors, from where it may read anything."""
+    function = getattr(member, "fget", member)
+    if isinstance(function, types.FunctionType):
+        return not _is_torchs(function)
+    return not isinstance(member, types.MethodDescriptorType | types.GetSetDescriptorType)
+
+
+def _has_attributes(value: object) -> bool:
+    """Other than those with an underscore, which no pure function reads."""
+    return any(name[0] != "_" for name in getattr(value, "__dict__", ()))
+
+
+def _reads(code: types.CodeType) -> tuple[Read, ...] | None:
+    reads: list[Read] = []
+    pending = [code]
+    while pending:
+        current, is_open = pending.pop(), False
+        pending += (each for each in current.co_consts if isinstance(each, types.CodeType))
+        for instruction in dis.get_instructions(current):
+            op, name = instruction.opname, instruction.argval
+            is_outer = op.endswith("_DEREF") and name in code.co_freevars
+            if (
+                not _HARMLESS.fullmatch(instruction.argrepr if op == "CALL_INTRINSIC_1" else op)
+                or (is_outer and op != "LOAD_DEREF")
+                or (op in _ATTRIBUTE_LOADS and name[0] == "_")
+            ):
+                return None
+            if op in _ATTRIBUTE_LOADS and is_open:
+                reads[-1] = (reads[-1][0], (*reads[-1][1], name))
+            elif op == "LOAD_GLOBAL" or is_outer:
+                reads.append((code.co_freevars.index(name) if is_outer else name, ()))
+                is_open = True
+            elif op != "EXTENDED_ARG":
+                is_open = False
+    return tuple(dict.fromkeys(reads))
+
+
+def _is_pure_library_function(function: Callable[..., Any]) -> bool:
+    """A user's function must reach no cache, which would keep alive all that it refers to."""
+    if isinstance(function, types.FunctionType):
+        # One that is wrapped, as by `torch.no_grad()(f)`, takes the name of any f.
+        if not _is_torchs(function) or hasattr(function, "__wrapped__") or _has_attributes(function):
+            return False
+    elif getattr(function, "__module__", None) is None:  # a method of some object
+        return False
+    return _is_known(function)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_known(function: Callable[..., Any]) -> bool:
+    name = torch_functions.name_of(function)
+    return function in _BUILTINS or name in FACTORIES or torch_functions.is_known(name)
+
+
+class Description:
+    """Two calls with equal keys build the same formula, each of its own `tensors`."""
+
+    __slots__ = ("_functions", "_slots", "tensors")
+
+    def __init__(self) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._slots: dict[int, int] = {}
+        self._functions = 0
+
+    def key(self, values: Iterable[Any]) -> Hashable:
+        keys: list[Any] = []
+        tensors, slots = self.tensors, self._slots
+        for value in values:
+            kind = type(value)
+            if kind in _TENSOR_TYPES:
+                if id(value) in slots:
+                    keys.append(slots[id(value)])
+                    continue
+                if value.__dict__ or value.layout is not torch.strided or value.is_nested:
+                    raise Opaque
+                slots[id(value)] = len(tensors)
+                tensors.append(value)
+                keys.append((value.shape, value.stride(), value.dtype, value.device, value.requires_grad))
+            elif kind in _CALLABLE_TYPES and _is_pure_library_function(value):
+                keys.append(value)
+            elif kind is types.FunctionType:
+                keys.append(self._function(value))
+            elif kind is float:
+                keys.append((kind, value.hex()))
+            elif kind in _PLAIN_TYPES:
+                keys.append((kind, value))
+            elif kind is tuple or kind is torch.Size:
+                keys.append((kind, self.key(value)))
+            elif isinstance(value, Transparent) and not _has_attributes(value):
+                keys.append((Transparent, self.key((value._function,))))
+            else:
+                raise Opaque
+        return tuple(keys)
+
+    def _function(self, function: types.FunctionType) -> Hashable:
+        code = _codes.get(id(function.__code__)) or _new_code(function.__code__)
+        self._functions += 1
+        if code.reads is None or function.__dict__ or self._functions > MAX_FUNCTIONS:
+            raise Opaque
+        for members in _TENSOR_MEMBERS:
+            for name in members.keys() & code.names:
+                if _is_added(members[name]):
+                    raise Opaque
+        values = []
+        for source, attributes in code.reads:
+            try:
+                if isinstance(source, int):
+                    value = (function.__closure__ or ())[source].cell_contents
+                else:
+                    value = (
+                        function.__globals__[source]
+                        if source in function.__globals__
+                        else getattr(builtins, source)
+                    )
+                for attribute in attributes:
+                    if isinstance(value, types.ModuleType):
+                        value = getattr(value, attribute)
+            except (AttributeError, ValueError):  # it is not defined yet
+                raise Opaque from None
+            values.append(value)
+        if function.__defaults__ or function.__kwdefaults__:
+            values += (function.__defaults__, *(function.__kwdefaults__ or {}).items())
+        return (code, self.key(values)) if values else code

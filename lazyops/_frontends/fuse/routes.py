@@ -1,0 +1,128 @@
+"""Kinds of operation that a fused function treats apart: those that alias, and those best left to torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyops._frontends.fuse.deferred import Deferred, layout_of, tensors_in
+from lazyops._frontends.fuse.writes import is_basic
+
+# These read nothing but the shape, the dtype or the device.
+METADATA = {
+    "shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "dtype", "itemsize",
+    "element_size", "nbytes", "is_floating_point", "is_complex", "is_signed", "result_type", "device",
+    "get_device", "is_cuda", "is_cpu", "is_mps", "is_meta", "is_xpu", "requires_grad", "__hash__", "layout",
+    "is_sparse", "is_nested", "is_quantized", "is_mkldnn", "is_sparse_csr", "names", "is_same_size", "stride",
+    "is_contiguous",
+}  # fmt: skip
+# A view that torch takes of a real tensor costs nothing. Those that repeat elements are formulas even so,
+# or else their gradient would have their whole shape.
+_PLAIN_VIEWS = {
+    "permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "T", "mT", "t", "diagonal",
+    "detach", "unsqueeze", "squeeze", "reshape", "view", "flatten", "unflatten", "ravel", "view_as",
+    "reshape_as", "narrow", "select", "unbind", "split", "chunk",
+}  # fmt: skip
+VIEWS_OF_EACH = {"broadcast_tensors", "meshgrid"}
+VIEWS = _PLAIN_VIEWS | VIEWS_OF_EACH | {"expand", "expand_as", "broadcast_to", "unfold"}
+# These change the shape of a tensor in place.
+RESHAPING = {f"{name}_" for name in (*_PLAIN_VIEWS, "as_strided", "resize", "resize_as", "set")} | {"data="}
+# A formula has these too, with another meaning.
+OF_OBJECTS = {"__repr__", "__format__", "__dir__", "__reduce_ex__", "__deepcopy__", "__bool__", "__array__"}
+# The other operators turn an array away before a fused function sees them.
+LEAVING_ARRAYS_TO_NUMPY = {"pow", "__pow__", "__floordiv__", "__rtruediv__"}
+RESPELLED = {"data", "cpu", "cuda", "as_tensor", "type", "new", "new_empty", "new_tensor"}
+EXPONENTIALS = {"matrix_exp", "linalg_matrix_exp", "lazyops._linalg.exponential.matrix_exp"}
+# These copy where the strides allow no view.
+_RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
+COPIES = {"clone", "contiguous"}
+# These return their operand itself if there is nothing to convert.
+CONVERSIONS = {
+    "to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double", "nn.dropout", "positive",
+    "__pos__",
+}  # fmt: skip
+
+# A TypeError from one of these is lost, as torch takes it to mean that Python should try the other operand.
+OPERATORS = {
+    spelling
+    for name in (
+        "add", "sub", "mul", "div", "truediv", "floordiv", "floor_divide", "mod", "remainder", "pow",
+        "matmul", "and", "or", "xor", "bitwise_and", "bitwise_or", "bitwise_xor", "lshift", "rshift", "eq",
+        "ne", "lt", "le", "gt", "ge",
+    )
+    for spelling in (name, f"{name}_", f"__{name}__", f"__r{name}__", f"__i{name}__")
+}  # fmt: skip
+
+MAX_JOINED_PIECES = 8
+MAX_REPEATED_VIEWS = 64
+# A layer's outputs are features, not pairs, up to this many.
+MAX_LAYER_ELEMENTS = 2**28
+
+
+def respelled(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Sequence[Any]] | None:
+    """For a call on a formula, an equal one that does not need its elements, to take the same keywords."""
+    value, *rest = args
+    if name == "data":
+        return Tensor.detach, args
+    if name in ("cpu", "cuda") and not rest and "device" not in kwargs:
+        return Tensor.to, (value, name)
+    if (name == "as_tensor" and not rest) or (name == "type" and rest and isinstance(rest[0], torch.dtype)):
+        return Tensor.to, args
+    if name in ("new", "new_empty", "new_tensor"):
+        return getattr(Tensor, name), (torch.empty(0, dtype=value.dtype, device=value.device), *rest)
+    return None
+
+
+def gives_view(name: str, args: Sequence[Any], shape: Sequence[int]) -> bool:
+    if name in _RESHAPES and not (like := layout_of(args[0])).is_contiguous():
+        return name != "ravel" and _can_view(like, shape)
+    if name == "einsum" and len(operands := tensors_in(args)) == 1 and isinstance(args[0], str):
+        labels, arrow, _ = args[0].replace(" ", "").partition("->")
+        repeats = len(letters := labels.replace(".", "")) - len(set(letters))
+        return len(shape) == operands[0].ndim - repeats and bool(arrow or not repeats)  # nothing is summed
+    return may_view(name, args)
+
+
+def may_view(name: str, args: Sequence[Any]) -> bool:
+    return name in VIEWS or (name == "__getitem__" and is_basic(args[1]))
+
+
+def _can_view(tensor: Tensor, shape: Sequence[int]) -> bool:
+    try:
+        tensor.view(shape)
+    except RuntimeError:
+        return False
+    return True
+
+
+def only_views(name: str, args: Sequence[Any]) -> bool:
+    """Whether it only looks at a real tensor anew."""
+    if not args or not isinstance(args[0], Tensor) or isinstance(args[0], Deferred):
+        return False
+    return name in _PLAIN_VIEWS or name == "contiguous" or (name == "__getitem__" and is_basic(args[1]))
+
+
+def lists_positions(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return name in ("nonzero", "argwhere") or (name == "torch.where" and len(args) + len(kwargs) == 1)
+
+
+def is_better_in_torch(
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], has_pairs: Callable[[Any], bool]
+) -> bool:
+    if name in ("cat", "concat", "concatenate", "stack"):
+        pieces = tensors_in((args, kwargs))
+        is_lazy = len(pieces) <= MAX_JOINED_PIECES and any(isinstance(piece, Deferred) for piece in pieces)
+        return not is_lazy and not has_pairs(pieces)
+    if name == "nn.linear" and len(args) > 1:
+        outputs = args[0].shape[:-1].numel() * args[1].shape[0]
+        return bool(outputs <= MAX_LAYER_ELEMENTS) and not has_pairs((args, kwargs))
+    if name == "__getitem__":
+        has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
+        return has_mask and not has_pairs(args)
+    if name in ("norm", "linalg_norm", "linalg_vector_norm"):  # a count, to which torch gives no gradient
+        order = args[1] if args[1:] else kwargs.get("p", kwargs.get("ord"))
+        return isinstance(order, int | float) and not order and not has_pairs((args, kwargs))
+    return name == "to" and not args[0].ndim

@@ -1,0 +1,231 @@
+"""Evaluates a long graph, as a loop builds, one stage after another.
+
+The stages of a loop are alike, so they share their kernels however many times it runs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Collection, Hashable, Iterable, Sequence
+
+import torch
+
+from lazyops._codegen.ir.formula import SHORT_AXIS
+from lazyops._codegen.ir.program import dense_strides
+from lazyops._evaluation.evaluate import evaluate
+from lazyops._evaluation.recording import Dense
+from lazyops._frontends.fuse.inputs import Leaf
+from lazyops._frontends.fuse.tape import Tape, twin_of
+from lazyops._graph import Node, device_of, flatten, walk
+from lazyops._graph.elementwise import widened
+
+# A graph is one program up to this many reductions in a row.
+MAX_DEPTH = 4
+# A stage also ends within a chain of operations, at a length between these.
+MIN_CHAIN, MAX_CHAIN = 48, 256
+# In a chain, the use of a reduction counts as this many operations.
+REDUCTION_WEIGHT = 12
+# A stage with more values than this is several programs.
+MAX_WIDTH = 8
+
+_REDUCTIONS = ("reduce", "amax", "topk")
+_NO_MARK: tuple[str, ...] = ("~",)
+
+Tensors = dict[Node, torch.Tensor]
+
+
+def dense_code(roots: Sequence[Node], inputs: Sequence[Node]) -> Dense:
+    """What torch would have done to give the roots. The inputs are those of their recipe."""
+    twins = list(map(twin_of, roots))
+    strides = tuple(None if x is None or x.strides == dense_strides(x.shape) else x.strides for x in twins)
+    strides = strides if any(strides) else ()
+    if not (torch.is_grad_enabled() and any(getattr(x.data, "requires_grad", False) for x in inputs)):
+        return Dense(strides)
+    private = (slot for slot, leaf in enumerate(inputs) if isinstance(leaf, Leaf) and leaf.is_private)
+    return Dense(strides, Tape.of(roots, inputs), frozenset(private))
+
+
+def _evaluated(roots: Sequence[Node]) -> Sequence[torch.Tensor]:
+    # A root with no history has no gradient, unless it reads an earlier stage.
+    has_history = any((twin := twin_of(x)) is None or twin.operands or x.attr == "alias" for x in roots)
+    inputs = flatten(roots)[1] if has_history and torch.is_grad_enabled() else []
+    dense = dense_code(roots, inputs)
+    if any(getattr(leaf.data, "requires_grad", False) for leaf in inputs):
+        # From its second use on, as in a loop, one copy of an input serves all backward passes.
+        shared = {k: x for k, x in enumerate(inputs) if isinstance(x, Leaf) and x.count_use() > 1}
+        for slot in shared.keys() - (
+            dense.tape.held(tuple(range(len(roots)))) if shared and dense.tape else ()
+        ):
+            shared[slot].take_copy()
+            dense = dense._replace(private=dense.private | {slot})
+    return evaluate(roots, dense=dense)
+
+
+def on_their_devices(roots: Sequence[Node]) -> Tensors:
+    groups = defaultdict(list)
+    for root in dict.fromkeys(roots):
+        groups[device_of(root)].append(root)
+    return {
+        root: tensor
+        for group in groups.values()
+        for root, tensor in zip(group, _evaluated(group), strict=True)
+    }
+
+
+def has_data(node: Node) -> bool:
+    return any(each.kind == "input" for each in walk([node]))
+
+
+def _mark(node: Node) -> tuple[str, ...]:
+    """It tells a place in a loop's body from most others, and is the same in every iteration."""
+    return tuple(each.attr if each.kind == "map" else each.kind for each in (node, *node.operands))
+
+
+def _levels(nodes: Sequence[Node], elements: int) -> dict[Node, int]:
+    """How many stages must finish before a node has its value.
+
+    A chain is cut where its least mark recurs, so that the pieces of a loop start at the same place.
+    """
+    levels: dict[Node, int] = {}
+    chains: dict[Node, tuple[int, tuple[str, ...]]] = {}
+    for node in nodes:
+        level = max((levels[operand] for operand in node.operands), default=0)
+        length, least = max((chains[x] for x in node.operands if levels[x] == level), default=(0, _NO_MARK))
+        if node.operands and node.numel <= elements:
+            mark = _mark(node)
+            reduces = node.kind in _REDUCTIONS and node.operands[0].numel > SHORT_AXIS * node.numel
+            if reduces or length >= MAX_CHAIN or (length >= MIN_CHAIN and mark == least):
+                level, length, least = level + 1, 0, _NO_MARK
+            elif length > MIN_CHAIN // 4:  # the start may come before the loop
+                least = min(least, mark)
+        weight = REDUCTION_WEIGHT if any(x.kind in _REDUCTIONS for x in node.operands) else 1
+        levels[node], chains[node] = level, (length + weight, least)
+    return levels
+
+
+def _is_long(levels: dict[Node, int]) -> bool:
+    return max(levels.values()) > MAX_DEPTH or len(levels) > MAX_DEPTH * MAX_CHAIN
+
+
+def is_long(roots: Sequence[Node], elements: int) -> bool:
+    return _is_long(_levels(walk(roots), elements))
+
+
+def _under_views(node: Node) -> Node:
+    while node.kind == "view" or node.attr in ("alias", "detach"):
+        node = node.operands[0]
+    return node
+
+
+def _to_store(node: Node) -> Node:
+    """What is under its views. A cut in the middle of torch's operation would lose the gradient's layout."""
+    lowest, stored = _under_views(node), None
+    while node is not lowest:
+        stored = node if twin_of(node) and node.numel <= lowest.numel else stored
+        node = node.operands[0]
+    if stored is None and lowest.attr == "cast" and not twin_of(lowest) and twin_of(lowest.operands[0]):
+        return _to_store(lowest.operands[0])  # the operation has only rounded or promoted its operand
+    return lowest if stored is None or twin_of(lowest) else stored
+
+
+def searches_in(roots: Iterable[Node]) -> set[Hashable]:
+    """The searches for the positions of extremes, each known by the node that gives the extremes."""
+    found: set[Hashable] = set()
+    for node in walk(roots):
+        if node.kind == "reduce" and node.attr[0] in ("argmax", "argmin"):
+            found.add(((node.attr[0][3:], node.attr[1]), node.operands, node.shape))
+        elif node.kind == "topk":
+            found.add(((*node.attr[:2], "values"), node.operands, node.shape))
+    return found
+
+
+def is_found_by(searches: Collection[Hashable], node: Node, elements: int) -> bool:
+    """Whether it is small and costs nothing beside them, where later it would take a pass of its own."""
+    source = _under_views(node)
+    return node.numel <= elements and (source.attr, source.operands, source.shape) in searches
+
+
+def operands_of(nodes: Iterable[Node]) -> set[Node]:
+    return {operand for node in nodes for operand in node.operands}
+
+
+def _stages(
+    roots: Sequence[Node], elements: int, used_later: Collection[Node] | None, watched: Collection[Node]
+) -> list[tuple[int, list[Node]]]:
+    """Each with its level, in order. They hold values of at most `elements`, and the watched ones."""
+    nodes = walk(roots)
+    levels = _levels(nodes, elements)
+    kept: set[Node] = set()
+    if _is_long(levels):
+        for node in nodes:
+            is_small = node.numel <= elements
+            kept.update(x for x in node.operands if levels[x] and (levels[node] > levels[x] or not is_small))
+    elif used_later is None and not watched:
+        return []
+    else:
+        levels = dict.fromkeys(nodes, 1)
+    kept = set(map(_to_store, (*kept, *roots, *(used_later or ()))))
+    stages = defaultdict(list)
+    with_data: set[Node] = set()
+    # How many watched values in a row come before each node.
+    generations: dict[Node, int] = {}
+    for node in nodes:
+        if node.kind == "input" or not with_data.isdisjoint(node.operands):
+            with_data.add(node)
+        generations[node] = max((generations[x] + (x in watched) for x in node.operands), default=0)
+        is_worth_storing = (
+            node.operands and node.numel <= elements and (node in with_data or levels[node] > 1)
+        )
+        if node in watched or (node in kept and is_worth_storing):
+            stages[max(levels[node], 1), generations[node]].append(node)
+    return [
+        (level, stage[start : start + MAX_WIDTH])
+        for (level, _), stage in sorted(stages.items())
+        for start in range(0, len(stage), MAX_WIDTH)
+    ]
+
+
+def _run(stage: Sequence[Node], wanted: Collection[Node], copied: float) -> Tensors:
+    """Compute the nodes and make them read their results.
+
+    Those that are wanted get a tensor of their own, up to `copied` elements.
+    """
+    computed = [node if node in wanted else widened(node) for node in stage]
+    for node, source in zip(stage, computed, strict=True):
+        source.twin = twin_of(node)  # a widened half is still that value of torch's
+    tensors = on_their_devices(computed)
+    for node, source in zip(stage, computed, strict=True):
+        tensor = tensors[source]
+        if node not in wanted:
+            leaf = Leaf(tensor, is_private=True)
+        elif node.numel <= copied:  # whoever gets the tensor may write to it
+            leaf = Leaf(tensor.clone(), is_private=True)
+        else:
+            leaf = Leaf(tensor.view_as(tensor))
+        leaf.stand_for(node)
+    return {node: tensors[node] for node in stage if node in wanted}
+
+
+def in_stages(
+    roots: Sequence[Node], elements: int, used_later: Collection[Node] | None, watched: Collection[Node]
+) -> Tensors:
+    """`used_later` is None if the roots are the last values to be computed.
+
+    Gradients pass through the tensor of each `watched` root, where a hook or `autograd.grad` finds them.
+    """
+    wanted = set(roots)
+    tensors: Tensors = {}
+    pending = deque(_stages(roots, elements, used_later, watched))
+    while pending:  # a finished stage is let go of, and so is its memory
+        tensors |= _run(pending.popleft()[1], wanted, elements if used_later is None else math.inf)
+    return tensors | on_their_devices([root for root in roots if root not in tensors])
+
+
+def run_early_stages(alive: Sequence[Node], elements: int, watched: Collection[Node]) -> Tensors:
+    """The last stage of an unfinished graph may still grow, so it waits."""
+    tensors: Tensors = {}
+    pending = deque(_stages(alive, elements, None, watched))
+    while pending and pending[0][0] < pending[-1][0] - 1:
+        tensors |= _run(pending.popleft()[1], watched, math.inf)
+    return tensors

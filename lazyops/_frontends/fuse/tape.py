@@ -1,0 +1,141 @@
+"""The graph that torch's autograd would have recorded, without its data.
+
+It tells which inputs torch would hold by reference, and which strides it would give to their gradients.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lazyops._codegen.ir import traversal
+from lazyops._evaluation.strides import dense_like
+from lazyops._frontends.fuse import layouts
+from lazyops._graph import Node, Shape
+from lazyops._graph.derived import Strides
+
+MAX_TAPES = 256
+
+_times = itertools.count()
+
+
+class Twin:
+    """A value as torch would have made it. It refers to no node, and so keeps no tensor alive.
+
+    Without a `call`, each operand's gradient is laid out like that operand.
+    """
+
+    __slots__ = ("call", "operands", "position", "shape", "strides", "time")
+
+    def __init__(
+        self,
+        shape: Shape,
+        strides: Strides,
+        operands: Sequence[Twin | None] = (),
+        call: layouts.Call | None = None,
+        position: int = 0,
+    ) -> None:
+        self.shape, self.strides, self.operands = shape, strides, operands
+        self.call, self.position, self.time = call, position, next(_times)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A formula that is pickled leaves it behind."""
+        return type(None), ()
+
+
+def twin_of(node: Node) -> Twin | None:
+    """A node inside one of torch's operations has none."""
+    return getattr(node, "twin", None)
+
+
+class _Step(NamedTuple):
+    shape: Shape
+    strides: Strides
+    operands: tuple[int | None, ...]
+    call: layouts.Call | None
+    position: int
+
+
+@dataclass(frozen=True)
+class Tape:
+    """Its steps are in the order in which torch would have run them."""
+
+    steps: tuple[_Step, ...]
+    outputs: tuple[int | None, ...]
+    inputs: tuple[int | None, ...]
+
+    @staticmethod
+    def of(outputs: Sequence[Node], inputs: Sequence[Node]) -> Tape | None:
+        """None if a gradient starts or ends in the middle of an operation."""
+        needed = [x for x in outputs if x.dtype.is_floating_point] + [
+            x for x in inputs if x.data.requires_grad
+        ]
+        if not all(map(twin_of, needed)):
+            return None
+        twins = traversal.post_order(
+            filter(None, map(twin_of, outputs)), lambda x: [*filter(None, x.operands)]
+        )
+        places: dict[Twin | None, int] = {}
+        steps: list[_Step] = []
+        for twin in sorted(twins, key=lambda twin: twin.time):
+            places[twin] = len(steps)
+            operands = tuple(map(places.get, twin.operands))
+            steps.append(_Step(twin.shape, twin.strides, operands, twin.call, twin.position))
+        return Tape(
+            tuple(steps), *(tuple(places.get(twin_of(x)) for x in side) for side in (outputs, inputs))
+        )
+
+    def held(self, outputs: tuple[int, ...]) -> Collection[int]:
+        reached, held = {self.outputs[each] for each in outputs}, set[int | None]()
+        for place, step in reversed(list(enumerate(self.steps))):
+            if place in reached:
+                reached.update(step.operands)
+                if step.call is not None and step.operands:
+                    is_held_view = step.call.is_view and place in held
+                    held.update(
+                        step.operands[:1] if is_held_view else (step.operands[k] for k in step.call.held)
+                    )
+        return {slot for slot, place in enumerate(self.inputs) if place is not None and place in held}
+
+    def operation(self, output: int) -> Hashable:
+        place = self.outputs[output]
+        if place is None or (call := (step := self.steps[place]).call) is None or not call.held:
+            return "output", output
+        return call, place + step.position  # its results are adjacent, from the last
+
+    @functools.lru_cache(maxsize=MAX_TAPES)  # noqa: B019 (equal tapes share an entry)
+    def gradient_strides(self, given: tuple[tuple[int, Strides], ...]) -> Mapping[int, Strides]:
+        arrived: dict[int | None, Strides] = {}
+
+        def send(place: int | None, strides: Strides) -> None:
+            if place is not None:
+                old = arrived.get(place)
+                arrived[place] = (
+                    strides if old is None else _accumulated(self.steps[place].shape, old, strides)
+                )
+
+        for output, strides in given:
+            send(self.outputs[output], strides)
+        for place, step in reversed(list(enumerate(self.steps))):
+            if place in arrived and step.operands:
+                for operand, sent in zip(step.operands, self._sent(step, arrived[place]), strict=True):
+                    if sent is not None:
+                        send(operand, sent)
+        return {slot: arrived[place] for slot, place in enumerate(self.inputs) if place in arrived}
+
+    def _sent(self, step: _Step, strides: Strides) -> Sequence[Strides | None]:
+        operands = [None if place is None else self.steps[place] for place in step.operands]
+        if step.call is None:
+            return [x and dense_like(x.shape, x.strides) for x in operands]
+        shapes = [None if x is None else x.shape for x in operands]
+        return step.call.gradient_strides(step.position, step.shape, strides, shapes)
+
+
+def _accumulated(shape: Shape, old: Strides, new: Strides) -> Strides:
+    """Autograd adds in place where it can."""
+    if old == dense_like(shape, old):
+        return old
+    return layouts.of_sum(shape, old, new)

@@ -1,0 +1,297 @@
+"""One call of a fused function. Each of torch's operations becomes a formula, or else runs in torch."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lazyops._compat import torch_internals, torch_modes
+from lazyops._errors import (
+    DeviceError,
+    DTypeError,
+    SettingError,
+    ShapeError,
+    Unsupported,
+    UnsupportedOperationError,
+    unsupported,
+    users_stack_level,
+)
+from lazyops._evaluation import overlaps, strides
+from lazyops._frontends import torch_functions
+from lazyops._frontends.fuse import attempts, building, factories, hooks, layouts, routes, writes
+from lazyops._frontends.fuse.deferred import Deferred, mapped, needs_gradient, root_of, tensors_in
+from lazyops._frontends.fuse.outcome import Outcome
+from lazyops._frontends.fuse.values import Values
+from lazyops._frontends.methods.expression import Expression
+from lazyops._frontends.methods.scans import Scannable
+from lazyops._graph import Node
+from lazyops._linalg.exponential import matrix_exp
+
+# What building a formula raises for arguments that it does not take. torch may take them, or else has its own
+# error for them.
+_MISTAKES = (ShapeError, SettingError, DTypeError, DeviceError, IndexError)
+_REFUSALS = (Unsupported, TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError)
+_LACKING = "the compiler lacks it"
+_CUSTOM = "it is a custom autograd function"
+_NATIVE = (_CUSTOM, "it is TorchScript")
+
+
+class _Local(threading.local):
+    trace: Trace | None = None
+
+
+_local = _Local()
+
+
+def is_recording() -> bool:
+    return _local.trace is not None and _local.trace.is_recording()
+
+
+def current() -> Trace | None:
+    """The call of a fused function whose operations become formulas just now."""
+    return _local.trace if is_recording() else None
+
+
+def _native_call(name: str, call: Callable[..., Any], args: Any, kwargs: Any, kind: str) -> Any:
+    if is_recording() or any(isinstance(each, Deferred) for each in tensors_in((args, kwargs))):
+        return (_local.trace or Trace()).in_torch(name, call, args, kwargs, f"it is {kind}")
+    return call(*args, **kwargs)
+
+
+def _watched_forward(name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a custom function whose `apply` went unseen. torch has taken its arguments' history by now."""
+    if (trace := current()) is None or torch.is_grad_enabled():
+        return forward
+
+    @functools.wraps(forward)
+    def in_torch(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, Deferred) and each.requires_grad for each in (*args, *kwargs.values())):
+            raise unsupported(
+                f"with torch {torch.__version__}, fuse cannot follow a gradient through an alias of "
+                f"{name}.apply. Call {name}.apply itself"
+            )
+        return trace.in_torch(name, forward, args, kwargs, _CUSTOM)
+
+    return in_torch
+
+
+@functools.cache
+def _native_calls() -> torch_modes.NativeCalls:
+    torch_internals.require_tracing()
+    return torch_modes.NativeCalls(_native_call, _watched_forward)
+
+
+class TorchView(NamedTuple):
+    function: Callable[..., Any]
+    base: Tensor
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Tensor
+
+
+class Trace(TorchFunctionMode):
+    def __init__(self, is_pure: bool = False) -> None:
+        super().__init__()
+        self._native_calls = _native_calls()
+        self.values = Values(self, is_pure)
+        self.ran_in_torch: dict[str, None] = {}
+        # The views that torch took of real tensors, or None once it has done anything else.
+        self.views: list[TorchView] | None = []
+        self._level = torch_internals.transform_level()
+        # While it is set, torch's operations are this package's own, or inside one that runs in torch.
+        self._busy = True
+
+    def is_recording(self) -> bool:
+        return not self._busy and torch_internals.transform_level() == self._level
+
+    def record(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
+        torch_modes.refuse_tracers()
+        outer, self.values.arguments = _local.trace, (args, kwargs)
+        _local.trace, self._busy = self, False
+        try:
+            with torch_modes.beneath_function_modes(self), _WATCHER, self._native_calls:
+                returned = function(*args, **kwargs)
+        except BaseException:
+            self.abandon()
+            raise
+        finally:
+            _local.trace, self._busy, self.values.arguments = outer, True, None
+        with torch_internals.without_torch_functions():
+            return Outcome(self.values, returned)
+
+    def abandon(self) -> None:
+        """What the function has left elsewhere stays a formula, of the inputs as they are now."""
+        with torch_internals.without_torch_functions(), suppress(UnsupportedOperationError):
+            self.values.inputs.take_copies()
+
+    def node_of(self, tensor: Tensor) -> Node:
+        with torch_internals.without_torch_functions():
+            return self.values.node_of(tensor, torch.is_grad_enabled())
+
+    def lazy_node(self, value: Deferred) -> Node:
+        """For a LazyTensor, which is evaluated unseen."""
+        if value.needs_gradient and torch.is_grad_enabled():
+            with torch_internals.without_torch_functions():
+                self.values.watch(value)
+        return self.node_of(value)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _WATCHER.paused():
+            return self.handle(function, args, kwargs or {}, types)
+
+    def handle(self, function: Callable[..., Any], args: Any, kwargs: Any, types: Sequence[Any] = ()) -> Any:
+        name, self.values.last_listing = torch_functions.name_of(function), None
+        if name in routes.METADATA:
+            return _metadata(name, function, args, kwargs)
+        for kind in types:
+            if issubclass(kind, Expression):
+                return kind.__torch_function__(function, types, args, kwargs)
+            if kind is not Deferred and kind is not Tensor and kind is not hooks.Bypassed:
+                return self.in_torch(
+                    name, function, args, kwargs, f"it has an operand of class {kind.__name__}"
+                )
+        if not self.is_recording():
+            if not self._busy:
+                message = "a torch.func transform inside a fused function runs as plain torch"
+                warnings.warn(f"{message}; fuse the function that it takes", stacklevel=users_stack_level())
+            return self.in_torch(name, function, args, kwargs, "it is outside the fused function")
+        if name in routes.EXPONENTIALS and len(args) + len(kwargs) == 1:
+            result = self.in_torch(
+                "matrix_exp", matrix_exp, (*args, *kwargs.values()), {}, "it takes whole matrices"
+            )
+            self.values.ran_apart["matrix_exp"] = self.ran_in_torch.pop("matrix_exp", None)
+            return result
+        if name in routes.RESPELLED and args and isinstance(args[0], Deferred):
+            with torch_internals.without_torch_functions():
+                other = routes.respelled(name, args, kwargs)
+            if other is not None:
+                result = self.handle(*other, kwargs, types)
+                if name == "data":  # unlike `detach`, it keeps its writes from autograd
+                    result.view_of = result.view_of._replace(of_tensor=operator.attrgetter("data"))
+                return result
+        if routes.only_views(name, args) and not _hides_hooks(name, args[0]):
+            if Deferred not in types:
+                return self._view_in_torch(function, args, kwargs)
+            if not self.values.has_pairs((args, kwargs)):
+                return self.in_torch(name, function, args, kwargs)
+        if name in factories.ON_THE_DEFAULT_DEVICE:
+            kwargs = factories.with_default_device(kwargs)
+        self._busy = True
+        try:
+            with torch_internals.without_torch_functions():
+                result = building.as_formula(self.values, name, function, args, kwargs)
+        except _REFUSALS as refusal:
+            if isinstance(refusal, _MISTAKES) and self.values.has_pairs((args, kwargs)):
+                if isinstance(refusal, TypeError) and name in routes.OPERATORS:
+                    raise unsupported(str(refusal)) from None
+                raise
+            reason = (
+                str(refusal)
+                if isinstance(refusal, Unsupported)
+                else f"it refuses these arguments ({refusal})".replace(Scannable.__name__, "Tensor")
+            )
+        else:
+            if name in attempts.MAY_RAISE:
+                with torch_internals.without_torch_functions():
+                    made = args[0] if name == "__setitem__" else result
+                    attempts.raise_errors_now(self.values, name, made, Trace.record.__code__)
+            return result
+        finally:
+            self._busy = False
+        return self.in_torch(name, function, args, kwargs, reason)
+
+    def _view_in_torch(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if self.views is not None:
+            self.views.append(TorchView(function, args[0], args[1:], kwargs, result))
+            if len(self.views) > routes.MAX_REPEATED_VIEWS or tensors_in((args[1:], kwargs)):
+                self.views = None
+            elif type(result) is Tensor and not (
+                torch_internals.in_transform() or torch_internals.in_forward_mode()
+            ):
+                with torch_internals.without_torch_functions():
+                    is_recorded = result.requires_grad and result is not args[0]
+                    call = layouts.call_of(function, args, kwargs, is_view=True)[0] if is_recorded else None
+                    self.values.inputs.note_view(result, args[0], call)
+        return result
+
+    def in_torch(
+        self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, reason: str = _LACKING
+    ) -> Any:
+        was_busy, self._busy, self.views = self._busy, True, None
+        try:
+            with torch_internals.without_torch_functions():
+                if name == "__repr__" and self.values.has_pairs(args):
+                    return f"tensor(<pairwise>, size={args[0].node.shape}, dtype={args[0].node.dtype})"
+                copies = self._with_memory(name, args, kwargs, reason)
+                if copies:
+                    args, kwargs = mapped((args, kwargs), Deferred, lambda value: copies[id(value)])
+                versions = list(map(torch_internals.version_of, copies.values()))
+                self._before_writes(name, args, kwargs, reason)
+            # A checkpoint would run the code again unfused, and find other tensors saved than it expects.
+            with torch_internals.outside_checkpoints(self.values.checkpoint), _WATCHER.paused():
+                result = function(*args, **kwargs)
+            if versions and versions != list(map(torch_internals.version_of, copies.values())):
+                raise unsupported(f"{name} writes to a slice of a pairwise value, and cannot be fused")
+            return result
+        finally:
+            self._busy = was_busy
+
+    def below_autograd(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """For an operator that native code has called on a formula."""
+        values = [each for each in tensors_in((args, kwargs)) if isinstance(each, Deferred)]
+        with torch_modes.above_autograd():
+            self.in_torch(str(function), lambda *stored: None, values, {})
+        return self.in_torch(str(function), function, args, kwargs)
+
+    def _with_memory(self, name: str, args: Any, kwargs: Any, reason: str) -> dict[int, Tensor]:
+        operands, short_name = tensors_in((args, kwargs)), name.rpartition(".")[2]
+        wanted = hooks.gradients_wanted(name, args, kwargs)
+        hooks.require_gradients(wanted)
+        if not any(isinstance(each, Deferred) for each in operands):
+            return {}
+        if not routes.only_views(name, args):
+            self.ran_in_torch[name] = None
+        written = tensors_in(writes.written_argument(name, args, kwargs))
+        return self.values.store(operands, short_name, reason, [*written, *wanted])
+
+    def _before_writes(self, name: str, args: Any, kwargs: Any, reason: str) -> None:
+        """Keep what the call changes from the formulas that were made before it."""
+        written = None if reason in _NATIVE else writes.written_tensors(name, args, kwargs)
+        if written != []:
+            self.values.inputs.before_writing(written)
+        if name in writes.HANDING_OUT_MEMORY:
+            self.values.inputs.expose(args[0])
+        if name in routes.RESHAPING:
+            self.values.take_views()
+
+
+def _hides_hooks(name: str, tensor: Tensor) -> bool:
+    """Whether the gradient of a view of it could go past it, to its base."""
+    if name in ("detach", "contiguous") or not tensor.requires_grad or tensor.numel() < overlaps.MIN_ELEMENTS:
+        return False
+    return not tensor.is_leaf and strides.overlaps_itself(tensor.shape, tensor.stride())
+
+
+def _before_operator(written: Sequence[Any] | None) -> None:
+    """For an operator that has passed below the function mode."""
+    if (trace := _local.trace) is not None:
+        roots = (root for root in map(root_of, tensors_in(written)) if not isinstance(root, Deferred))
+        trace.values.inputs.before_writing(None if written is None else roots)
+
+
+_WATCHER = torch_modes.DispatchWatcher(_before_operator)
+
+
+def _metadata(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with torch_internals.without_torch_functions():
+        return needs_gradient(args[0]) if name == "requires_grad" else function(*args, **kwargs)

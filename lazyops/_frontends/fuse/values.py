@@ -1,0 +1,313 @@
+"""The values of one call of a fused function: their formulas, and their memory once something needs it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lazyops._codegen.ir.program import dense_strides
+from lazyops._compat import torch_internals
+from lazyops._errors import unsupported
+from lazyops._frontends.fuse import deferred, stages
+from lazyops._frontends.fuse.deferred import Deferred, Handler, root_of, tensors_in, viewed, views_above
+from lazyops._frontends.fuse.inputs import Inputs, Leaf
+from lazyops._frontends.fuse.tape import Twin, twin_of
+from lazyops._graph import Node, device_of, walk
+from lazyops._graph.elementwise import detached
+
+# A value is of the order of the inputs up to this many times the largest, and always up to the floor.
+SIZE_RATIO = 16
+SIZE_FLOOR = 2**14
+# What holds no data, as `torch.zeros(n, d)`, has a size that the code asks for in so many words.
+MAX_DECLARED_ELEMENTS = 2**28
+# Between stages, values are stored up to this many times the largest input.
+STAGE_RATIO = 4
+MAX_WATCHED_ELEMENTS = 2**22
+# Fewer operations than this are always one program.
+STAGED_FROM = 40
+# A loop is evaluated as it goes, so that it does not hold on to the tensors of every iteration.
+CUT_EVERY = 1024
+
+
+class Values:
+    # Whether halves are rounded between operations, as torch's are.
+    rounds_halves = True
+
+    def __init__(self, handler: Handler, is_pure: bool) -> None:
+        self._handler = weakref.ref(handler)
+        self.inputs = Inputs(is_pure)
+        # None once the function has returned.
+        self.arguments: Any = None
+        self._formulas: list[weakref.ref[Deferred]] = []
+        self._operations = 0
+        self._next_cut = CUT_EVERY
+        self.records = False
+        self.has_evaluated = False
+        # The node and the result of a `nonzero`, for as long as it is the function's last use of torch.
+        self.last_listing: tuple[Node, Any] | None = None
+        # The operations that were programs of their own.
+        self.ran_apart: dict[str, None] = {}
+        self.checkpoint = torch_internals.checkpoint_hooks()
+
+    def new(self, node: Node, needs_gradient: bool, twin: Twin | None = None) -> Deferred:
+        """Without a twin it is contiguous."""
+        handler = self._handler()
+        assert handler is not None
+        value = Deferred.of(
+            node, twin.strides if twin else dense_strides(node.shape), device_of(node), handler
+        )
+        self.assign(value, node, needs_gradient, twin)
+        self._formulas.append(weakref.ref(value))
+        return value
+
+    def assign(self, value: Deferred, node: Node, needs_gradient: bool, twin: Twin | None) -> None:
+        records = torch.is_grad_enabled()
+        value.node, value.records, node.twin = node, records, twin
+        value.needs_gradient = needs_gradient and records and node.dtype.is_floating_point
+        self._operations += 1
+        self.records |= records
+
+    def alive(self) -> list[Deferred]:
+        """Those that are in use and have no memory."""
+        values = [value for made in self._formulas if isinstance(value := made(), Deferred)]
+        self._formulas = list(map(weakref.ref, values))
+        return values
+
+    def node_of(self, tensor: torch.Tensor, records: bool = True) -> Node:
+        """Its contents now. `records` says whether their user takes part in gradients."""
+        if not isinstance(tensor, Deferred):
+            return self.inputs.leaf(tensor)
+        if tensor.view_of is not None:
+            self._follow_base(tensor)
+        return _as_seen(tensor, records)
+
+    def _follow_base(self, value: Deferred) -> None:
+        for view in views_above(value):
+            assert view.view_of is not None
+            base = view.view_of.base
+            if (current := self.contents(base)) is not view.base_node:
+                seen = _as_seen(base, view.records) if isinstance(base, Deferred) else current
+                view.node, view.base_node = view.view_of.of_node(seen), current
+                operands = [twin_of(current)] * view.view_of.passes_gradient
+                view.node.twin = Twin(view.node.shape, view.stride(), operands)
+                view.needs_gradient = deferred.needs_gradient(view)
+
+    def contents(self, tensor: torch.Tensor) -> Node:
+        """What changes exactly when the tensor is written to."""
+        return tensor.node if isinstance(tensor, Deferred) else self.inputs.leaf(tensor)
+
+    def is_of_the_order_of_inputs(self, node: Node) -> bool:
+        return node.numel <= SIZE_FLOOR or node.numel <= SIZE_RATIO * self.inputs.largest()
+
+    def has_pairs(self, arguments: Any) -> bool:
+        with torch_internals.without_torch_functions():
+            tensors = tensors_in(arguments)
+            self._measure(tensors)
+            return any(isinstance(x, Deferred) and not self._can_store(x) for x in tensors)
+
+    def is_small(self, node: Node) -> bool:
+        """As `is_of_the_order_of_inputs`, whichever of the arguments have been used so far."""
+        self._measure(())
+        return self.is_of_the_order_of_inputs(node)
+
+    def _measure(self, tensors: Iterable[torch.Tensor]) -> None:
+        every = (*tensors, *tensors_in(self.arguments))
+        self.inputs.measure(tensor for tensor in every if not isinstance(tensor, Deferred))
+
+    def read(self, value: torch.Tensor, name: str, reason: str) -> torch.Tensor:
+        """For a value whose data decides what is built."""
+        self.has_evaluated = True
+        return self.store([value], name, reason, ()).get(id(value), value)
+
+    @contextmanager
+    def reading(self, node: Node) -> Iterator[None]:
+        """To evaluate something without a gradient from a node, which itself stays a formula."""
+        self.has_evaluated = True
+        for leaf in walk([node]):
+            if isinstance(leaf, Leaf):
+                leaf.require_unchanged()
+        with torch.no_grad():
+            yield
+
+    def is_one_program(self, nodes: Sequence[Node]) -> bool:
+        return self._operations < STAGED_FROM or not stages.is_long(nodes, self._stage_elements())
+
+    def _stage_elements(self) -> int:
+        return STAGE_RATIO * max(self.inputs.largest(), 1)
+
+    def _watched_elements(self) -> int:
+        """A value up to this size is stored on the way to another, in case its gradient is asked for."""
+        storable = min(SIZE_RATIO * self.inputs.largest(), MAX_WATCHED_ELEMENTS)
+        return max(self._stage_elements(), storable, SIZE_FLOOR)
+
+    def _can_store(self, value: Deferred) -> bool:
+        node = value.node
+        # To use a value after the call is to ask for it as a result.
+        if self.arguments is None or self.is_of_the_order_of_inputs(node):
+            return True
+        if node.numel > MAX_DECLARED_ELEMENTS:
+            return False
+        root = root_of(value)
+        needs_no_copy = root is not value and (not isinstance(root, Deferred) or self._can_store(root))
+        return needs_no_copy or value.is_declared or not stages.has_data(node)
+
+    def _owner(self, value: Deferred, name: str, reason: str, is_written: bool) -> torch.Tensor:
+        """What must have memory for torch to use the value."""
+        root = root_of(value)
+        # A slice of a pairwise value can be computed to be read, but a write to it would be lost.
+        owner = value if isinstance(root, Deferred) and not is_written and not self._can_store(root) else root
+        for each in (owner, value):
+            if isinstance(each, Deferred) and not self._can_store(each):
+                raise unsupported(
+                    f"{name} cannot be fused, as {reason}. To run it in torch would store a pairwise value "
+                    f"of shape {each.node.shape}, from inputs of at most {self.inputs.largest():,} elements"
+                )
+        return owner
+
+    def store(
+        self, operands: Sequence[torch.Tensor], name: str, reason: str, written: Sequence[torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        """Make real tensors of the operands of an operation that runs in torch.
+
+        A slice of a pairwise value stays a formula that follows it. Its copy is returned, by its `id`.
+        """
+        self._measure(operands)
+        targets = set(map(id, written))
+        formulas = [x for x in operands if isinstance(x, Deferred)]
+        owners = [self._owner(value, name, reason, id(value) in targets) for value in formulas]
+        copies = self._store_early([owner for owner in owners if isinstance(owner, Deferred)])
+        for value in formulas:
+            if id(value) not in copies and (base := self.take_view(value)) is not value:
+                copies[id(value)] = base
+        return copies
+
+    def take_view(self, value: torch.Tensor) -> torch.Tensor:
+        """Have torch take it, and those that lead to it, from a base that has memory."""
+        self.node_of(value)
+        return self._take(value)
+
+    def _take(self, value: torch.Tensor) -> torch.Tensor:
+        tensor = root_of(value)
+        for view in views_above(value):
+            assert view.view_of is not None
+            taken, node = viewed(tensor, [(view.view_of.of_tensor, view.records)]), view.node
+            if taken is tensor:
+                continue
+            is_watched = view.needs_gradient and self.is_of_the_order_of_inputs(node)
+            if view.needs_gradient and not is_watched and node in self._in_use():
+                deferred.bypass([view])
+            view.become(taken)
+            if is_watched:  # so the gradients of the formulas that use it pass through the tensor
+                self.inputs.leaf(view).stand_for(node)
+            tensor = view
+        return tensor
+
+    def _in_use(self) -> set[Node]:
+        return stages.operands_of(walk(value.node for value in self.alive()))
+
+    def take_views(self) -> None:
+        for value in self.alive():
+            if not isinstance(root_of(value), Deferred):
+                self.take_view(value)
+
+    def _give_memories(self, tensors: Iterable[tuple[Deferred, torch.Tensor]]) -> None:
+        """Their views with gradients follow at once, while it is known which contents those show."""
+        views = [x for x in self.alive() if x.view_of and x.needs_gradient and self.is_small(x.node)]
+        for view in views:
+            self.node_of(view)
+        for value, tensor in tensors:
+            value.become(tensor)
+        for view in views:
+            if not isinstance(root_of(view), Deferred):
+                self._take(view)
+
+    def _before_evaluating_early(
+        self, roots: Iterable[Node], limit: int
+    ) -> tuple[list[Deferred], list[Deferred]]:
+        """The values on the way whose gradient may yet be asked for: those within the limit, and the rest."""
+        self.has_evaluated = True
+        nodes = walk(roots)
+        for leaf in nodes:
+            if isinstance(leaf, Leaf):
+                leaf.require_unchanged()
+        used, small, large = stages.operands_of(nodes), list[Deferred](), list[Deferred]()
+        for value in self.alive():
+            if value.needs_gradient and value.node in used:
+                root = root_of(value)
+                (large if isinstance(root, Deferred) and root.node.numel > limit else small).append(value)
+        views = [value for value in small if value.view_of]
+        self._store_early([root for root in map(root_of, views) if isinstance(root, Deferred)])
+        for view in views:
+            self.take_view(view)
+        return [x for x in small if isinstance(x, Deferred) and x.view_of is None], large
+
+    def watch(self, value: Deferred) -> None:
+        """Have the gradient of what is made of it pass through the tensors of the values on the way."""
+        use = detached(self.node_of(value))
+        passed, large = self._before_evaluating_early([use], self._watched_elements())
+        deferred.bypass(large)
+        self._store_early(passed)
+
+    def _store_early(self, values: list[Deferred]) -> dict[int, torch.Tensor]:
+        if not values:
+            return {}
+        searches = stages.searches_in(self.node_of(value, records=False) for value in values)
+        limit = self._stage_elements()
+        found = [x for x in self.alive() if x.view_of is None and stages.is_found_by(searches, x.node, limit)]
+        roots = {self.node_of(value, records=False) for value in (*values, *found)}
+        passed, large = self._before_evaluating_early(roots, self._watched_elements())
+        deferred.bypass(x for x in large if isinstance(x, Deferred) and x.node not in roots)
+        every = {id(x): x for x in (*values, *found, *passed) if isinstance(x, Deferred)}
+        if not every:
+            return {}
+        watched = {x.node for x in every.values() if x.needs_gradient and not x.view_of}
+        used_later = [value.node for value in self.alive()]
+        with self._evaluating():
+            computed = stages.in_stages([x.node for x in every.values()], limit, used_later, watched)
+        tensors = {key: self.as_made(computed[value.node], value.records) for key, value in every.items()}
+        self._give_memories([(x, tensors.pop(key)) for key, x in every.items() if x.view_of is None])
+        return tensors
+
+    def keep_graph_short(self) -> None:
+        if self._operations < self._next_cut:
+            return
+        self._next_cut = self._operations + CUT_EVERY
+        self._measure(())
+        limit = self._stage_elements()
+        deferred.bypass(self._before_evaluating_early([value.node for value in self.alive()], limit)[1])
+        alive = self.alive()
+        watched = [x for x in alive if x.needs_gradient and not x.view_of and x.node.numel <= limit]
+        with self._evaluating():
+            roots = [value.node for value in alive]
+            computed = stages.run_early_stages(roots, limit, {x.node for x in watched})
+        self._give_memories([(value, computed[value.node]) for value in watched if value.node in computed])
+
+    def evaluate(self, nodes: Sequence[Node], watched: Collection[Node]) -> stages.Tensors:
+        """For the results of the call."""
+        for leaf in self.inputs.leaves():
+            leaf.require_unchanged()
+        with torch.set_grad_enabled(self.records):
+            if nodes and (watched or self._operations >= STAGED_FROM):
+                return stages.in_stages(nodes, self._stage_elements(), None, watched)
+            return stages.on_their_devices(nodes)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """The formulas were not made in the modes that the function is in now."""
+        with (
+            torch_internals.recording_gradients(self.records),
+            torch_internals.outside_checkpoints(self.checkpoint),
+        ):
+            yield
+
+    def as_made(self, tensor: torch.Tensor, records: bool) -> torch.Tensor:
+        return tensor if records or not self.records else tensor.detach()
+
+
+def _as_seen(value: Deferred, records: bool) -> Node:
+    hidden = records and not value.records and value.node.dtype.is_floating_point
+    return detached(value.node) if hidden else value.node

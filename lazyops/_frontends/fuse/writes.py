@@ -1,0 +1,213 @@
+"""In-place operations as formulas for the new contents, for values that are too large to store."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lazyops._errors import DTypeError, ShapeError, Unsupported
+from lazyops._frontends import torch_functions
+from lazyops._frontends.fuse.deferred import tensors_in
+from lazyops._frontends.methods.expression import Expression
+from lazyops._frontends.methods.reductions import Reducible
+from lazyops._frontends.torch_functions.general import Lazy, positions
+from lazyops._gradients import transposes
+from lazyops._graph import Node, gathers, leaves, shaping, views
+from lazyops._graph.elementwise import cast, describe, where
+from lazyops._graph.shapes import axis_of
+
+_OPERATORS = (
+    "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift",
+)  # fmt: skip
+_IN_PLACE_OPERATORS = {f"__i{name}__": f"__{name}__" for name in _OPERATORS} | {"__idiv__": "__truediv__"}
+_PLAIN_BOUNDS = {int, type(None), *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
+# Whoever has the memory's address may write to it.
+HANDING_OUT_MEMORY = {
+    "numpy",
+    "__array__",
+    "__dlpack__",
+    "data_ptr",
+    "untyped_storage",
+    "storage",
+    "__cuda_array_interface__",
+}
+_CONVENTIONAL = re.compile(r"(nn\.|torch\.nn\.init\.|torch\..C\.\w+\.)?[\w=]+|torch\.where")
+# These may write to an operand, though their names do not say so.
+_WRITING_UNANNOUNCED = {
+    "instance_norm", "nn.instance_norm", "nn.embedding", "nn.embedding_bag",
+    "fused_moving_avg_obs_fake_quant",
+}  # fmt: skip
+BY_INDEX = {"__setitem__", "index_fill_", "scatter_"}
+
+
+def written_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What a call writes to, if anything."""
+    if kwargs.get("out") is not None:
+        return kwargs["out"]
+    base = name.removesuffix(".Tensor").removesuffix(".default")
+    by_name = base[-1] == "=" or (base[-1] == "_" and base[-2] != "_") or name in _IN_PLACE_OPERATORS
+    if by_name or name == "__setitem__" or name in HANDING_OUT_MEMORY or kwargs.get("inplace"):
+        return args[0] if args else next(iter(kwargs.values()), None)
+    return None
+
+
+def written_tensors(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor] | None:
+    """All that a call may write to, or None if it may run code that keeps to none of torch's conventions."""
+    if not _CONVENTIONAL.fullmatch(name) or name == "backward":
+        return None
+    # As an optimizer's kernels, which update their state too.
+    is_private = name[0] == name[-1] == "_" and not name.startswith("__")
+    writes_any = is_private or "batch_norm" in name or name in _WRITING_UNANNOUNCED
+    return tensors_in((args, kwargs) if writes_any else written_argument(name, args, kwargs))
+
+
+def is_basic(key: Any) -> bool:
+    """Whether a subscript gives a view."""
+    items = key if isinstance(key, tuple) else (key,)
+    for item in items:
+        if type(item) is slice:
+            if not {type(item.start), type(item.stop), type(item.step)} <= _PLAIN_BOUNDS:
+                return False
+        elif (
+            item is not None
+            and item is not Ellipsis
+            and not isinstance(item, np.integer)
+            and type(item) is not int
+        ):
+            return False
+    return True
+
+
+def contents_after(name: str, target: Lazy, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
+    if name in _WRITES:
+        result = _WRITES[name](target, *args, **kwargs)
+    else:
+        plain = _IN_PLACE_OPERATORS.get(name) or name.removesuffix("_")
+        keywords = {key: value for key, value in kwargs.items() if key != "inplace"}
+        result = torch_functions.call(plain, [target, *args], keywords, lazy=True)
+        fits = torch.can_cast(result.dtype, target.dtype) and keywords.get("dtype") in (None, target.dtype)
+        if result.shape != target.shape or not fits:
+            raise (ShapeError if fits else DTypeError)(
+                f"{name}: the result, {describe([result._node])}, does not fit {describe([target._node])}"
+            )
+    return cast(result._node, target.dtype)
+
+
+def _copy(target: Lazy, value: Any) -> Lazy:
+    if not isinstance(value, Expression):
+        return target.masked_fill(True, value)
+    extra = max(value.ndim - target.ndim, 0)
+    node = (
+        views.squeeze(cast(value._node, target.dtype), tuple(range(extra)))
+        if extra
+        else cast(value._node, target.dtype)
+    )
+    return target._wrap(views.expand(node, target.shape))
+
+
+def _fill_diagonal(target: Lazy, fill_value: float, wrap: bool = False) -> Lazy:
+    if target.ndim != 2 or wrap:
+        raise Unsupported("it is lazy for a matrix, without wrap")
+    rows, columns = (positions(target, size) for size in target.shape)
+    return target.masked_fill(rows[:, None] == columns, fill_value)
+
+
+def _set_item(target: Lazy, key: Any, value: Any) -> Lazy:
+    if is_basic(key):
+        part = target[key]
+        return target._wrap(written_through(part._node, target._node, _copy(part, value)._node))
+    items = key if isinstance(key, tuple) else (key,)
+    match items:
+        case (Expression() as rows, Expression() as columns) if (
+            _is_range(rows, target) and columns.shape == rows.shape and columns.dtype is not torch.bool
+        ):
+            mask = _picked(columns, target.shape[1])[:, None] == positions(target, target.shape[1])
+            return _where(mask, 0, _copy(target[:, 0], value)[:, None], target)
+    if isinstance(value, Expression) and value.ndim:
+        raise Unsupported("through this index it takes one number")
+    *before, index = items
+    if not isinstance(index, Reducible) or not all(_is_whole(item) for item in before):
+        raise Unsupported("it is lazy for slices, one index or mask, or one column in each row")
+    is_mask = index.dtype in (torch.bool, torch.uint8)
+    axis = target.ndim - (index.ndim if is_mask else 1) if Ellipsis in before else len(before)
+    if not 0 <= axis < target.ndim or (is_mask and index.shape != target.shape[axis : axis + index.ndim]):
+        raise ShapeError(f"an index of shape {tuple(index.shape)} does not fit {describe([target._node])}")
+    if not is_mask:
+        size = target.shape[axis]
+        index = (_picked(index.reshape(-1), size)[:, None] == positions(target, size)).any(0, lazy=True)
+    return _where(index.bool(), axis, _copy(target, value), target)
+
+
+def _index_fill(target: Lazy, dim: int, index: Lazy, value: Any) -> Lazy:
+    return _set_item(target, (*[slice(None)] * axis_of("index_fill_", dim, target.shape), index), value)
+
+
+def _scatter(target: Lazy, dim: int, index: Lazy, value: Any) -> Lazy:
+    axis = axis_of("scatter_", dim, target.shape)
+    covers = index.ndim == target.ndim and all(
+        index.shape[other] == size for other, size in enumerate(target.shape) if other != axis
+    )
+    if isinstance(value, Expression) or not covers:
+        raise Unsupported("it is lazy for one number, and an index for every row")
+    size = target.shape[axis]
+    mask = (_picked(index, size)[..., None] == positions(target, size)).any(axis, lazy=True)
+    return target.masked_fill(mask.movedim(-1, axis), value)
+
+
+def _is_whole(item: Any) -> bool:
+    return item is Ellipsis or (isinstance(item, slice) and item == slice(None))
+
+
+def _picked(index: Lazy, size: int) -> Lazy:
+    """Reading the indices from a range wraps and checks them."""
+    return index._wrap(gathers.by_indices(leaves.iota(size), {0: index._node}))
+
+
+def _where(mask: Lazy, axis: int, value: Lazy, target: Lazy) -> Lazy:
+    placed = views.place(mask._node, range(axis, axis + mask.ndim), target.ndim)
+    return target._wrap(where(placed, value._node, target._node))
+
+
+def _is_range(index: Expression, target: Lazy) -> bool:
+    node = index._node
+    if node.kind == "view" and transposes.moving_terms(node) == [(0, ((0, 1),))]:  # it was given a device
+        node = node.operands[0]
+    return node.kind == "iota" and target.ndim >= 2 and index.shape == node.shape == target.shape[:1]
+
+
+def written_through(view: Node, base: Node, contents: Node) -> Node:
+    """The base's contents once a view of it has the given ones."""
+    while view is not base:
+        if view.kind == "reshape":
+            contents = shaping.reshape(contents, view.operands[0].shape)
+        elif view.kind == "view" and _shows_each_element_once(view):
+            contents = (
+                transposes.padded(view, contents, background=view.operands[0])
+                if view.numel
+                else view.operands[0]
+            )
+        elif view.attr != "alias":
+            raise Unsupported("its target is not a plain view")
+        view = view.operands[0]
+    return contents
+
+
+def _shows_each_element_once(view: Node) -> bool:
+    used = {axis for _, terms in transposes.moving_terms(view) for axis, _ in terms}
+    return not transposes.summed_axes(view) and len(used) == sum(size > 1 for size in view.shape)
+
+
+_WRITES: dict[str, Callable[..., Lazy]] = {
+    "copy_": _copy,
+    "fill_": _copy,
+    "zero_": functools.partial(_copy, value=0),
+    "fill_diagonal_": _fill_diagonal,
+    "__setitem__": _set_item,
+    "index_fill_": _index_fill,
+    "scatter_": _scatter,
+}

@@ -1,0 +1,83 @@
+"""The methods of LazyTensor that scan or list positions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, overload
+
+import torch
+
+from lazyops._compat.numpy_inputs import taking_numpy_keywords
+from lazyops._evaluation import nonzero
+from lazyops._evaluation.evaluate import evaluate
+from lazyops._evaluation.shortcuts import evaluate_built
+from lazyops._frontends.methods.reductions import Reducible, Result, ValuesAndIndices
+from lazyops._frontends.methods.signatures import tensor_unless_lazy
+from lazyops._graph import Node, scans
+
+
+class Scannable(Reducible):
+    __slots__ = ()
+
+    def _accumulated(
+        self, build: Callable[..., Node], dim: int, dtype: torch.dtype | None, reverse: bool, lazy: bool
+    ) -> Result:
+        if lazy or type(dim) is not int or dtype is not None:
+            return self._result(build(self._node, dim, dtype, reverse), lazy)
+        return evaluate_built(build, self._node, dim, None, bool(reverse))
+
+    @tensor_unless_lazy
+    def cumsum(
+        self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
+    ) -> Result:
+        """The running sum along a dimension, from its end if `reverse`."""
+        return self._accumulated(scans.cumulative_sum, dim, dtype, reverse, lazy)
+
+    @tensor_unless_lazy
+    def cumprod(
+        self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
+    ) -> Result:
+        """The running product. Its gradient is right at zeros."""
+        return self._accumulated(scans.cumulative_product, dim, dtype, reverse, lazy)
+
+    def _running_extreme(self, name: str, dim: int, reverse: bool, lazy: bool) -> ValuesAndIndices:
+        nodes = scans.cumulative_extreme(name, self._node, dim, reverse)
+        return ValuesAndIndices(*(map(self._wrap, nodes) if lazy else evaluate(list(nodes))))
+
+    @taking_numpy_keywords
+    def cummax(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> ValuesAndIndices:
+        """The running maximum and its index, as `(values, indices)`.
+
+        NaN wins, and of equal values the one that is met last.
+        """
+        return self._running_extreme("max", dim, reverse, lazy)
+
+    @taking_numpy_keywords
+    def cummin(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> ValuesAndIndices:
+        """As `cummax`, for the minimum."""
+        return self._running_extreme("min", dim, reverse, lazy)
+
+    @tensor_unless_lazy
+    def logcumsumexp(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> Result:
+        """log(cumsum(exp(self))), with no overflow."""
+        return self._result(scans.log_cumulative_sum(self._node, dim, reverse), lazy)
+
+    @overload
+    def nonzero(self, *, as_tuple: Literal[False] = False) -> torch.Tensor: ...
+    @overload
+    def nonzero(self, *, as_tuple: Literal[True]) -> tuple[torch.Tensor, ...]: ...
+    @overload
+    def nonzero(self, *, as_tuple: bool) -> torch.Tensor | tuple[torch.Tensor, ...]: ...
+    def nonzero(self, *, as_tuple: bool = False) -> Any:
+        """The positions of the elements that are not zero, in row-major order. No mask is stored.
+
+        >>> (lazyops.arange(3)[:, None] > lazyops.arange(3)).nonzero().tolist()
+        [[1, 0], [2, 0], [2, 1]]
+
+        It is never lazy, and gives an int64 tensor (count, ndim), or with `as_tuple` its columns.
+        """
+        return nonzero.positions(self._node, as_tuple)
+
+    def argwhere(self) -> torch.Tensor:
+        """The same as `nonzero()`."""
+        return self.nonzero()

@@ -1,0 +1,302 @@
+"""torch's general functions that no method answers, or that mean something else than the method."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lazyops._compat.torch_kinks import FMAX_AT_A_TIE
+from lazyops._errors import ShapeError, Unsupported
+from lazyops._evaluation import nonzero
+from lazyops._frontends.methods.expression import Expression, node_of, operand_of
+from lazyops._frontends.methods.reductions import Reducible, ValuesAndIndices
+from lazyops._frontends.methods.views import integers
+from lazyops._graph import elementwise, leaves, shaping, views
+from lazyops._graph.shapes import axis_of, broadcast
+
+Lazy = Any
+
+
+def wrapper_of(*values: Any) -> Callable[..., Lazy]:
+    return next(value._wrap for value in values if isinstance(value, Expression))
+
+
+def positions(like: Lazy, length: int) -> Lazy:
+    return like._wrap(leaves.narrow_positions(length, 0, 1))
+
+
+def promoted(*values: Any, factors: Sequence[Any] = ()) -> list[Any]:
+    """In their common dtype, so that no step of a composite op works in a narrower one or changes it."""
+    dtype = elementwise.result_dtype([operand_of(value) for value in values])
+    if not dtype.is_floating_point and any(
+        elementwise.result_dtype([operand_of(factor)]).is_floating_point for factor in factors
+    ):
+        raise Unsupported("integers need integer factors")
+    return [value.to(dtype) if isinstance(value, Expression) else value for value in values]
+
+
+def _as_float(x: Lazy) -> Lazy:
+    return x._wrap(elementwise.as_float(x._node))
+
+
+def _where(condition: Lazy, input: Any = None, other: Any = None) -> Any:
+    if input is None:
+        return nonzero.positions(condition._node, as_tuple=True)
+    return wrapper_of(condition, input, other)(elementwise.where(*map(operand_of, (condition, input, other))))
+
+
+def _joining(join: Callable[..., Any]) -> Callable[..., Lazy]:
+    def joined(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
+        return tensors[0]._wrap(join([node_of(each) for each in tensors], dim))
+
+    return joined
+
+
+def _split(x: Lazy, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Lazy, ...]:
+    length, sizes = x.size(dim), split_size_or_sections
+    if not isinstance(sizes, Sequence):
+        size = operator.index(sizes)
+        sizes = (
+            [min(size, length - start) for start in range(0, max(length, 1), size)] if size > 0 else [size]
+        )
+    if sum(sizes) != length:
+        raise ShapeError(f"split: sizes {tuple(sizes)} do not add up to dim {dim} of shape {tuple(x.shape)}")
+    starts = itertools.accumulate(sizes, initial=0)
+    return tuple(x.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False))
+
+
+def _chunk(x: Lazy, chunks: int, dim: int = 0) -> tuple[Lazy, ...]:
+    if operator.index(chunks) <= 0:
+        raise ShapeError(f"chunk: shape {tuple(x.shape)} cannot be cut into {chunks} chunks")
+    return _split(x, -(-x.size(dim) // chunks) if x.size(dim) else [0] * chunks, dim)
+
+
+def _tile(x: Lazy, *sizes: Any, dims: Sequence[int] | None = None) -> Lazy:
+    counts = integers(sizes) if dims is None else dims
+    return x.repeat([*[1] * (x.ndim - len(counts)), *counts])
+
+
+def _repeat_interleave(
+    x: Lazy, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
+) -> Lazy:
+    if not isinstance(repeats, int):
+        raise Unsupported("its result's shape depends on the data")
+    if repeats < 0 or output_size not in (None, repeats * (x.numel() if dim is None else x.size(dim))):
+        raise ShapeError(
+            f"repeat_interleave: {repeats} repeats and output_size {output_size} "
+            f"do not suit dim {dim} of shape {tuple(x.shape)}"
+        )
+    x, axis = (x.flatten(), 0) if dim is None else (x, axis_of("repeat_interleave", dim, x._node.shape))
+    shape = (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
+    return x.unsqueeze(axis + 1).expand(shape).flatten(axis, axis + 1)
+
+
+def _roll(x: Lazy, shifts: Any, dims: Any = None) -> Lazy:
+    if dims is None or dims in ((), []):
+        return _roll(x.flatten(), shifts, 0).reshape(x.shape)
+    shifts, dims = (each if isinstance(each, Sequence) else [each] for each in (shifts, dims))
+    if len(shifts) != len(dims):
+        raise ShapeError(f"roll: shifts {shifts} and dims {dims} differ in number (shape {tuple(x.shape)})")
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -operator.index(shift) % max(x.size(dim), 1)
+        x = LAZY["cat"](_split(x, [cut, x.size(dim) - cut], dim)[::-1], dim)
+    return x
+
+
+def _diag(x: Lazy, diagonal: int = 0) -> Lazy:
+    if x.ndim not in (1, 2):
+        raise ShapeError(f"diag: it needs a vector or a matrix, but got shape {tuple(x.shape)}")
+    return x.diagonal(diagonal) if x.ndim == 2 else _diag_embed(x, diagonal)
+
+
+def _diag_embed(x: Lazy, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Lazy:
+    zero, margin = x._wrap(leaves.constant(0, x.dtype)), abs(operator.index(offset))
+    rows = positions(x, x.size(-1) + margin)
+    columns = rows - margin if margin else rows
+    x = LAZY["cat"]([x, zero.expand(*x.shape[:-1], margin)], -1) if margin else x
+    upper = x.unsqueeze(-1).where(rows[:, None] == columns, zero)
+    return upper.movedim((-2, -1), (dim1, dim2) if offset >= 0 else (dim2, dim1))
+
+
+def broadcast_tensors(*tensors: Lazy) -> tuple[Lazy, ...]:
+    shape = broadcast("broadcast_tensors", [each._node.shape for each in tensors])
+    return tuple(each.expand(shape) for each in tensors)
+
+
+def _meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Lazy, ...]:
+    vectors = tensors[0] if isinstance(tensors[0], Sequence) else tensors
+    if indexing not in (None, "ij", "xy"):
+        raise ValueError(f"meshgrid: indexing must be 'ij' or 'xy', not {indexing!r}")
+    if any(each.ndim > 1 or each.dtype is not vectors[0].dtype for each in vectors):
+        raise Unsupported("it needs vectors of one dtype")
+    axes = list(range(len(vectors)))
+    axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
+    placed = (
+        x._wrap(views.place(x._node, [axis][: x.ndim], len(axes)))
+        for x, axis in zip(vectors, axes, strict=True)
+    )
+    return broadcast_tensors(*placed)
+
+
+def _ignoring_nan(wins: Callable[[Lazy, Lazy], Lazy], extreme: str, a: Lazy, other: Lazy) -> Lazy:
+    """The method `extreme` gives the winner too, but splits the gradient at a tie."""
+    if FMAX_AT_A_TIE == 1:
+        return a.where(wins(a, other) | other.isnan(), other)
+    return a.where(other.isnan(), getattr(a, extreme)(other).where(~a.isnan(), other))
+
+
+def _isclose(a: Lazy, other: Lazy, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Lazy:
+    if not a.dtype.is_floating_point or a.dtype is not other.dtype:
+        raise Unsupported("it needs floats of one dtype")
+    if rtol < 0 or atol < 0:
+        raise Unsupported("its tolerances must not be negative")
+    gap = (a - other).abs()
+    close = (a == other) | (gap.isfinite() & (gap <= atol + (rtol * other).abs()))
+    return close | (a.isnan() & other.isnan()) if equal_nan else close
+
+
+def _lerp(start: Lazy, end: Lazy, weight: Any) -> Lazy:
+    """From the nearer end, so that both ends are exact."""
+    if isinstance(weight, Expression) and not weight.dtype.is_floating_point:
+        weight = weight.to(elementwise.result_dtype([start._node, weight._node]))
+    near_start = (
+        start._wrap(leaves.constant(abs(weight) < 0.5, torch.bool))
+        if isinstance(weight, int | float)
+        else abs(weight) < 0.5
+    )
+    return (start + weight * (end - start)).where(near_start, end - (end - start) * (1 - weight))
+
+
+def _rsub(x: Lazy, other: Any, alpha: float = 1) -> Lazy:
+    if alpha == 1:
+        return other - x
+    x, other = promoted(x, other, factors=[alpha])
+    return other - alpha * x
+
+
+def _added(combine: Callable[[Lazy, Lazy], Lazy]) -> Callable[..., Lazy]:
+    def added(x: Lazy, tensor1: Lazy, tensor2: Lazy, *, value: float = 1) -> Lazy:
+        x, tensor1, tensor2 = promoted(x, tensor1, tensor2, factors=[value])
+        return x + combine(value * tensor1, tensor2)
+
+    return added
+
+
+def _sinc(x: Lazy) -> Lazy:
+    x = _as_float(x)
+    angle = x.where(x != 0, 1) * math.pi
+    return (angle.sin() / angle).where(x != 0, 1 - (math.pi * x) ** 2 / 6)
+
+
+def _logit(x: Lazy, eps: float | None = None) -> Lazy:
+    if eps is not None and eps > 0.5:
+        raise Unsupported("its eps leaves no interval")
+    x = _as_float(x) if eps is None or eps < 0 else _as_float(x).clamp(eps, 1 - eps)
+    return (x / (1 - x)).log()
+
+
+def _nansum(x: Lazy, *args: Any, **kwargs: Any) -> Lazy:
+    return x.masked_fill(x.isnan(), 0).sum(*args, **kwargs, lazy=True)
+
+
+def compares_two(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return "other" in kwargs or (bool(args) and isinstance(args[0], Expression))
+
+
+def _extreme(name: str) -> Callable[..., Any]:
+    """torch.max is three functions: of all elements, of two tensors, and along a dimension with indices."""
+
+    def extreme(x: Lazy, *args: Any, **kwargs: Any) -> Any:
+        if compares_two(args, kwargs):
+            return getattr(x, f"{name}imum")(*args, **kwargs)
+        return getattr(x, f"{name}_arg{name}" if args or kwargs else name)(*args, **kwargs, lazy=True)
+
+    return extreme
+
+
+def _kthvalue(x: Lazy, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
+    if not 1 <= operator.index(k) <= (x.size(dim) if x.ndim else 1):
+        raise ShapeError(f"kthvalue: k = {k} is out of range for dim {dim} of shape {tuple(x.shape)}")
+    last = [each.narrow(dim, k - 1, 1) if x.ndim else each for each in x.topk(k, dim, False, lazy=True)]
+    return ValuesAndIndices(*(each if keepdim else each.squeeze(dim) for each in last))
+
+
+def _with_mean(spread: Callable[..., Any]) -> Callable[..., Any]:
+    def both(x: Lazy, dim: Any = None, unbiased: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:
+        mean = x.mean(None if isinstance(dim, bool) else dim, keepdim, lazy=True)
+        return spread(x, dim, unbiased, keepdim, **kwargs, lazy=True), mean
+
+    return both
+
+
+def _norm(x: Lazy, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Lazy:
+    if p == "nuc":
+        raise Unsupported("the nuclear norm needs singular values")
+    return x.norm(p, dim, keepdim, dtype, lazy=True)
+
+
+def _vector_norm(x: Lazy, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy:
+    return x.norm(ord, dim, keepdim, dtype, lazy=True)
+
+
+def _linalg_norm(x: Lazy, ord: Any = None, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Lazy:
+    axes = x.ndim if dim is None else len(dim) if isinstance(dim, Sequence) else 1
+    if ord is not None and (axes, ord == "fro") not in ((1, False), (2, True)):
+        raise Unsupported("only vector norms and the Frobenius norm are lazy")
+    return _vector_norm(x, ord, dim, keepdim, **kwargs)
+
+
+def _cdist(x1: Lazy, x2: Lazy, p: float = 2.0, compute_mode: Any = None) -> Lazy:
+    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1] or p < 0:
+        raise ShapeError(
+            f"cdist: shapes {tuple(x1.shape)} and {tuple(x2.shape)} with p = {p} are not two sets of points"
+        )
+    return x1.unsqueeze(-2).dist(x2.unsqueeze(-3), p)
+
+
+LAZY: dict[str, Callable[..., Any]] = {
+    "torch.where": _where,
+    **dict.fromkeys(("cat", "concat", "concatenate"), _joining(shaping.cat)),
+    "stack": _joining(shaping.stack),
+    "split": _split,
+    "chunk": _chunk,
+    "tile": _tile,
+    "repeat_interleave": _repeat_interleave,
+    "roll": _roll,
+    "diag": _diag,
+    "diag_embed": _diag_embed,
+    "broadcast_tensors": broadcast_tensors,
+    "meshgrid": _meshgrid,
+    "ravel": Reducible.flatten,
+    "rsub": _rsub,
+    "addcmul": _added(operator.mul),
+    "addcdiv": _added(operator.truediv),
+    "lerp": _lerp,
+    "fmax": lambda a, other: _ignoring_nan(operator.ge, "maximum", a, other),
+    "fmin": lambda a, other: _ignoring_nan(operator.le, "minimum", a, other),
+    "isclose": _isclose,
+    "isposinf": lambda x: x == math.inf,
+    "isneginf": lambda x: x == -math.inf,
+    "sinc": _sinc,
+    "logit": _logit,
+    "cdist": _cdist,
+}
+REDUCING: dict[str, Callable[..., Any]] = {
+    "max": _extreme("max"),
+    "min": _extreme("min"),
+    "kthvalue": _kthvalue,
+    "nansum": _nansum,
+    "count_nonzero": lambda x, dim=None: x.bool().sum(dim, lazy=True),
+    "var_mean": _with_mean(Reducible.var),
+    "std_mean": _with_mean(Reducible.std),
+    "norm": _norm,
+    "linalg_norm": _linalg_norm,
+    "linalg_vector_norm": _vector_norm,
+    "dist": lambda x, other, p=2: (x - other).norm(p, lazy=True),
+    "trace": lambda x: x.t().diagonal().sum(lazy=True),
+}

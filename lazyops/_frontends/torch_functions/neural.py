@@ -1,0 +1,201 @@
+"""The parts of `torch.nn.functional` that people apply to pairs."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lazyops._errors import SettingError, ShapeError, Unsupported
+from lazyops._frontends.torch_functions.general import Lazy, broadcast_tensors, positions, promoted
+from lazyops._graph import gathers, leaves
+from lazyops._graph.shapes import axis_of
+
+
+def _softmax(logarithm: bool, negated: bool = False) -> Callable[..., Lazy]:
+    def softmax(x: Lazy, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Lazy:
+        if dim is None:
+            raise Unsupported("it needs a dim")
+        x = -x if negated else x
+        return x.log_softmax(dim, dtype) if logarithm else x.softmax(dim, dtype)
+
+    return softmax
+
+
+def _softplus(x: Lazy, beta: float = 1, threshold: float = 20) -> Lazy:
+    is_linear = x * beta > threshold
+    return x.where(is_linear, (x * beta).where(~is_linear, 0).exp().log1p() / beta)
+
+
+def _gelu(x: Lazy, approximate: str = "none") -> Lazy:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
+    if approximate == "tanh":
+        return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
+    return 0.5 * x * (-x * math.sqrt(0.5)).erfc()
+
+
+def _dropout(x: Lazy, p: float = 0.5, training: bool = True) -> Lazy:
+    if not 0 <= p <= 1 or not isinstance(training, bool):
+        raise Unsupported("it needs a probability, and a bool for training")
+    if training and p:
+        raise Unsupported("random numbers are not lazy")
+    return x
+
+
+def _normalize(x: Lazy, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Lazy:
+    return x / x.norm(p, dim, True, lazy=True).clamp_min(eps)
+
+
+def _cosine_similarity(x1: Lazy, x2: Lazy, dim: int = 1, eps: float = 1e-8) -> Lazy:
+    x1, x2 = (each.to(torch.promote_types(x1.dtype, x2.dtype)) for each in (x1, x2))
+    shape = (x1 * x2)._node.shape
+    axis = axis_of("cosine_similarity", dim, shape)
+
+    def unit(x: Lazy) -> Lazy:
+        sizes = [*[1] * (len(shape) - x.ndim), *x.shape]
+        sizes[axis : axis + 1] = shape[axis : axis + 1]
+        return _normalize(x.expand(sizes), 2, axis, eps)
+
+    return (unit(x1) * unit(x2)).sum(axis, lazy=True)
+
+
+def _pairwise_distance(x1: Lazy, x2: Lazy, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Lazy:
+    return (x1 - x2 + eps).norm(p, -1, keepdim, lazy=True)
+
+
+def _one_hot(labels: Lazy, num_classes: int = -1) -> Lazy:
+    if labels.dtype is not torch.int64:
+        raise Unsupported("it needs int64 labels")
+    count = int(labels.max()) + 1 if num_classes == -1 else num_classes
+    # Reading the labels from a range checks them.
+    checked = labels._wrap(gathers.pick(leaves.iota(count), labels._node.shape, {0: labels._node}, "strict"))
+    return (checked.unsqueeze(-1) == positions(labels, count)).long()
+
+
+def _linear(x: Lazy, weight: Lazy, bias: Lazy = None) -> Lazy:
+    product = x.matmul(weight.t(), lazy=True)
+    return product if bias is None else product + bias
+
+
+def _attention(
+    query: Lazy,
+    key: Lazy,
+    value: Lazy,
+    attn_mask: Lazy = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Lazy:
+    if enable_gqa:
+        raise Unsupported("grouped queries are not lazy")
+    scores = query.matmul(key.mT, lazy=True) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        is_past = positions(key, key.shape[-2]) <= positions(query, query.shape[-2])[:, None]
+        if attn_mask is None:
+            scores = scores.where(is_past, -math.inf)
+        else:
+            attn_mask = attn_mask.where(is_past, False if attn_mask.dtype is torch.bool else -math.inf)
+    if attn_mask is None:
+        return _dropout(scores.softmax(-1), dropout_p).matmul(value, lazy=True)
+    # A query that may see nothing gives zeros.
+    sees = attn_mask if attn_mask.dtype is torch.bool else attn_mask != -math.inf
+    sees_any = sees.any(-1, True, lazy=True)
+    scores = (
+        scores.where(sees, -math.inf)
+        if attn_mask.dtype is torch.bool
+        else scores + attn_mask.to(scores.dtype)
+    )
+    return (
+        _dropout(scores.where(sees_any, 0).softmax(-1), dropout_p).matmul(value, lazy=True).where(sees_any, 0)
+    )
+
+
+def _reduced_loss(losses: Lazy, reduction: str, count: Any = None) -> Lazy:
+    if reduction not in ("none", "sum", "mean"):
+        raise SettingError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
+    if reduction == "none":
+        return losses
+    total = losses.sum(lazy=True)
+    return total if reduction == "sum" else total / (losses.numel() if count is None else count)
+
+
+def _require_defaults(options: dict[str, Any]) -> None:
+    if given := [
+        name
+        for name, value in options.items()
+        if value is not None and not (isinstance(value, float) and value == 0)
+    ]:
+        raise Unsupported(f"{given[0]} is not lazy")
+
+
+def _distance_loss(of_difference: Callable[[Lazy], Lazy], promotes: bool) -> Callable[..., Lazy]:
+    def loss(x: Lazy, target: Lazy, reduction: str = "mean", **options: Any) -> Lazy:
+        _require_defaults(options)
+        if x.dtype is not target.dtype:  # torch broadcasts before it promotes
+            x, target = broadcast_tensors(x, target)
+            x, target = promoted(x, target) if promotes else (x, target)
+        losses = of_difference(x - target)
+        if reduction == "mean" and not losses.dtype.is_floating_point:
+            raise Unsupported("a mean needs floats")
+        return _reduced_loss(losses, reduction)
+
+    return loss
+
+
+def _nll_loss(
+    x: Lazy, target: Lazy, ignore_index: int = -100, reduction: str = "mean", **options: Any
+) -> Lazy:
+    _require_defaults(options)
+    axis = min(x.ndim - 1, 1)
+    if target.shape != (*x.shape[:axis], *x.shape[axis + 1 :]):
+        raise ShapeError(
+            f"targets of shape {tuple(target.shape)} do not label scores of shape {tuple(x.shape)}"
+        )
+    counts = target != operator.index(ignore_index)
+    losses = (-x.gather(axis, target.where(counts, 0).unsqueeze(axis)).squeeze(axis)).where(counts, 0)
+    return _reduced_loss(losses, reduction, counts.sum(lazy=True))
+
+
+def _cross_entropy(
+    x: Lazy, target: Lazy, ignore_index: int = -100, reduction: str = "mean", **options: Any
+) -> Lazy:
+    axis = min(x.ndim - 1, 1)
+    if not target.dtype.is_floating_point:
+        return _nll_loss(x.log_softmax(axis), target, ignore_index, reduction, **options)
+    _require_defaults(options)
+    if target.shape != x.shape:
+        raise ShapeError(f"probabilities of shape {tuple(target.shape)} do not suit scores {tuple(x.shape)}")
+    if ignore_index >= 0:
+        raise Unsupported("probabilities take no ignore_index")
+    return _reduced_loss(-(x.log_softmax(axis) * target).sum(axis, lazy=True), reduction)
+
+
+LAZY: dict[str, Callable[..., Any]] = {
+    "nn.softmax": _softmax(logarithm=False),
+    "nn.softmin": _softmax(logarithm=False, negated=True),
+    "nn.log_softmax": _softmax(logarithm=True),
+    "nn.softplus": _softplus,
+    "nn.log_sigmoid": lambda x: -(-x).logaddexp(0.0),
+    "nn.silu": lambda x: x * x.sigmoid(),
+    "nn.gelu": _gelu,
+    "nn.elu": lambda x, alpha=1.0: x.where(x > 0, alpha * x.where(~(x > 0), 0).expm1()),
+    "nn.leaky_relu": lambda x, negative_slope=0.01: x.where(x > 0, x * negative_slope),
+    "nn.dropout": _dropout,
+    "nn.normalize": _normalize,
+    "nn.one_hot": _one_hot,
+}
+REDUCING: dict[str, Callable[..., Any]] = {
+    "cosine_similarity": _cosine_similarity,
+    "pairwise_distance": _pairwise_distance,
+    "nn.linear": _linear,
+    "nn.scaled_dot_product_attention": _attention,
+    "nn.mse_loss": _distance_loss(lambda difference: difference**2, promotes=True),
+    "nn.l1_loss": _distance_loss(abs, promotes=False),
+    "nn.nll_loss": _nll_loss,
+    "nn.cross_entropy": _cross_entropy,
+}
