@@ -105,7 +105,7 @@ def formulas_of(name):
     workload, seen = WORKLOADS[name], []
 
     def record(recipe, tensors, scalars, setting):
-        formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), CPU, False)
+        formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), setting, False)
         seen.append(formula)
         results = (formula.steps[output] for output in formula.outputs)
         return [torch.empty(step.shape, dtype=step.dtype) for step in results]

@@ -84,7 +84,7 @@ def _compile_for_a_gpu(recipe, tensors, scalars, setting):
     """Stands for a launch where there is no GPU."""
     from lazyops._codegen.runtime.cuda.triton_internals import compile_for_cuda
 
-    formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), setting.device, False)
+    formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), setting, False)
     module = backends.backend_for("triton", setting.device).generate(formula)
     compile_for_cuda(module.definitions, module.functions, backends.DEFAULT_CAPABILITY)
     return [torch.zeros(buffer.shape, dtype=buffer.dtype) for buffer in module.program.outputs]
@@ -126,7 +126,7 @@ def memory_rows(device):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
     parser.add_argument("--only", choices=["graphs", "memory"])
-    parser.add_argument("--backends", nargs="+", choices=backends.NAMES, default=backends.NAMES)
+    parser.add_argument("--backends", nargs="+", choices=backends.BACKENDS, default=backends.BACKENDS)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, LAZYOPS_CACHE_DIR=folder):
         if arguments.only != "graphs":

@@ -4,7 +4,7 @@ The names in `__all__` are the stable interface. Modules and names with a leadin
 """
 
 from lazyops import distributed, keops, kernels, linalg, solvers
-from lazyops._codegen.runtime.memory import ResultTooLargeError
+from lazyops._codegen.runtime import ResultTooLargeError
 from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError, UnsupportedOperationError
 from lazyops._evaluation.cache import CacheInfo, cache_clear, cache_info
 from lazyops._frontends.associative import associative_scan

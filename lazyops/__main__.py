@@ -23,9 +23,7 @@ import torch
 
 import lazyops
 from lazyops import _options
-from lazyops._codegen.emit.explanation import readable_bytes
-from lazyops._codegen.runtime.cache import disk_cache
-from lazyops._codegen.runtime.cpu import c_compiler
+from lazyops._codegen.runtime import c_compiler, disk_cache, readable_bytes
 
 __all__: list[str] = []
 

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazyops._codegen.runtime import backends
-from lazyops._codegen.runtime.cpu import c_compiler
-from lazyops._codegen.runtime.cuda import triton_toolchain
+from lazyops._codegen.runtime import BACKENDS, c_compiler, triton_toolchain
+from lazyops._codegen.vocabulary import NO_OVERRIDES, Overrides
 from lazyops._errors import DeviceError, users_stack_level
 
 
@@ -22,6 +21,8 @@ class Options(NamedTuple):
     backend: str | None = None
     precision: str = "accurate"
     check_bounds: bool = True
+    tune: bool | None = None
+    overrides: Overrides = NO_OVERRIDES
 
 
 current: ContextVar[Options] = ContextVar("lazyops_options", default=Options())  # noqa: B039 (immutable)
@@ -44,7 +45,7 @@ def options(
     """
     changes: dict[str, Any] = {}
     for name, value, allowed in (
-        ("backend", backend, backends.NAMES),
+        ("backend", backend, BACKENDS),
         ("precision", precision, ("accurate", "fast")),
         ("check_bounds", check_bounds, (True, False)),
     ):
@@ -78,7 +79,7 @@ def choices() -> tuple[Options, str | None]:
 def backend_on(device: torch.device) -> str:
     device_type, chosen = device.type, choices()[1]
     if chosen:
-        require_one_of("LAZYOPS_BACKEND", chosen, backends.NAMES)
+        require_one_of("LAZYOPS_BACKEND", chosen, BACKENDS)
     if chosen == "c" and device_type != "cpu":
         raise DeviceError(f"the c backend runs on the CPU, and the tensors are on a {device_type} device")
     backend = chosen or {"cpu": "c", "cuda": "triton"}.get(device_type, "torch")

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import lazyops
-from lazyops._codegen.runtime.backends import backend_for
 from lazyops._codegen.runtime.cpu import c_compiler
 from lazyops._codegen.runtime.cuda import triton_toolchain
 from lazyops._evaluation import plans
@@ -50,6 +49,12 @@ def _own_cache_folder(tmp_path_factory):
         c_compiler.find()  # so that its runtime is in no test's own folder
         if capability := os.environ.get("LAZYOPS_TEST_CAPABILITY"):
             cards.pretend(patch, int(capability), tmp_path_factory.mktemp("assembler"))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_thresholds():
+    with thresholds.restored():
         yield
 
 
@@ -123,8 +128,8 @@ def programs(monkeypatch):
     seen, cpu = [], torch.device("cpu")
 
     def plan_only(recipe, tensors, scalars, setting):
-        formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), cpu, False)
-        seen.append(backend_for("triton", cpu).generate(formula).program)
+        formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), setting, False)
+        seen.append(setting._replace(device=cpu, backend="triton").compiler().generate(formula).program)
         return [torch.zeros(buffer.shape, dtype=buffer.dtype) for buffer in seen[-1].outputs]
 
     monkeypatch.setattr(plans, "launch", plan_only)

@@ -3,8 +3,10 @@
 import math
 from dataclasses import replace
 
+import lazyops
+from lazyops import _options
 from lazyops._codegen import ir
-from lazyops._codegen.lower import lowering, staging
+from lazyops._codegen.lower import staging
 from lazyops._codegen.schedule.choice import Refusal
 from lazyops._codegen.schedule.cpu import planner as cpu
 from lazyops._codegen.schedule.gpu import compaction, pairwise, scan, vectors, windows
@@ -27,21 +29,17 @@ def _with_every_third_row(task, axes, doubtful, *rest, whole_rows=redo.whole_row
     return whole_rows(task, axes, ir.apply("where", is_third, ir.const(1, doubtful.dtype), doubtful), *rest)
 
 
-def _is_tiny(budget, step):
-    return step.numel < 500
-
-
 # Each is a list of an owner, the name of its attribute, and the value to give it.
 SETTINGS = {
     # Records, splits, two-level sums and many blocks.
     "low_thresholds": [
         (split, "plan", _split_at_any_length),
-        (staging, "SPARE_BYTES", 0),
+        (staging.Limits, "spare_bytes", 0),
         (cpu, "MIN_PROGRAM_CYCLES", 16),
         (cpu, "WEIGHTS_BYTES", 0),
         (pairwise, "MANY_ROWS", 32),
         (runs, "MIN_SEARCHED_RUNS", 1),
-        (selection, "RESULT_BYTES", 0),
+        (selection.Limits, "result_bytes", 0),
         (strips, "TABLE_BYTES", 0),
         (accuracy, "MAX_STEPS", 4),
         (blocked, "CPU_WORKING_BYTES", 100_000),
@@ -56,13 +54,13 @@ SETTINGS = {
     # Pairs are too many to store, and their scans are made in strips.
     "small_budget": [
         (strips, "TABLE_BYTES", 3000),
-        *((staging._Budget, name, _is_tiny) for name in ("is_small", "allows_if_needed", "spends_on")),
+        (staging.Limits, "stored_below", 500),
     ],
     # Products take the tensor cores, and their pairs are not stored.
     "small_matrices": [
         (matrix, "MIN_WORK", 0),
         (matrix, "MIN_STORED_PAIRS", 0),
-        *((staging._Budget, name, _is_tiny) for name in ("is_small", "allows_if_needed")),
+        (staging.Limits, "stored_below", 500),
     ],
     # Some sound rows are computed again, as if the guard had doubted them.
     "doubted": [(redo, "whole_rows", _with_every_third_row)],
@@ -83,13 +81,13 @@ SETTINGS = {
     ],
     # A short axis of `topk` has groups, and a small table has strips.
     "narrow_groups": [
-        (selection, "SORTED_ELEMENTS", 0),
-        (selection, "MIN_WIDTH", 1),
-        (selection, "RESULT_BYTES", 0),
+        (selection.Limits, "sorted_elements", 0),
+        (selection.Limits, "min_width", 1),
+        (selection.Limits, "result_bytes", 0),
         (strips, "TABLE_BYTES", 0),
     ],
     "gradients_to_bases": [(overlaps, "MIN_ELEMENTS", 0)],
-    "wide_offsets": [(lowering, "INT32_LIMIT", 0)],
+    "wide_offsets": [(staging.Limits, "int32_below", 0)],
     # No other tuned schedule comes before this one.
     **{f"only_{name}": [(gpu, "TUNED", {name: choose})] for name, choose in gpu.TUNED.items()},
     "general": [
@@ -108,4 +106,18 @@ def apply(monkeypatch, *names):
     """Plans that were made under other settings must be cleared too."""
     for name in names:
         for owner, attribute, value in SETTINGS[name]:
-            monkeypatch.setattr(owner, attribute, value)
+            if isinstance(owner, type):
+                force(owner, **{attribute: value})
+            else:
+                monkeypatch.setattr(owner, attribute, value)
+
+
+def force(kind, **fields):
+    """Passes the compiler a record of this kind with these fields, until `restored` ends."""
+    options = _options.current.get()
+    _options.current.set(options._replace(overrides=options.overrides.changed(kind, **fields)))
+
+
+def restored():
+    """Each test runs in such a block."""
+    return lazyops.options()

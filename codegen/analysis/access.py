@@ -6,15 +6,15 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from .. import ir
 from ..ir import Expr, Load, Var
+from . import affine
 
 
 def strides_of(access: Load, roughly: bool = False) -> dict[Var, int]:
     """Elements moved for a step of each variable. Gathered coordinates are left out."""
     strides: Counter[Var] = Counter()
     for index, stride in zip(access.args, access.buffer.strides, strict=True):
-        for variable, factor in (ir.linear_terms(index, roughly) or {}).items():
+        for variable, factor in (affine.steps(index, roughly) or {}).items():
             strides[variable] += factor * stride
     return {variable: stride for variable, stride in strides.items() if stride}
 

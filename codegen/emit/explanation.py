@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..ir import Buffer
-from ..ir.program import Kernel, size_in_bytes
+from ..ir.kernels import CpuKernel, GpuKernel, Kernel
+from ..ir.tasks import size_in_bytes
 from . import notation
 from .module import Call, Module
 
@@ -40,20 +41,21 @@ def explain(module: Module, backend: str, checks: int) -> str:
 
 
 def _tile(kernel: Kernel) -> str:
-    own = [str(block) for each, block in kernel.blocks.items() if each not in kernel.shared]
-    shared = dict.fromkeys(str(block) for each, block in kernel.blocks.items() if each in kernel.shared)
-    if kernel.cycles:  # on a CPU, where a program's lanes belong to one variable at a time
-        return " or ".join(dict.fromkeys(own)) or "1"
-    return " x ".join(filter(None, [*own, " or ".join(shared)])) or str(kernel.lanes)
+    if isinstance(kernel, CpuKernel):  # where a program's lanes belong to one variable at a time
+        return " or ".join(dict.fromkeys(map(str, kernel.blocks.values()))) or "1"
+    shared, lanes = (kernel.shared, kernel.lanes) if isinstance(kernel, GpuKernel) else (frozenset(), 1)
+    own = [str(block) for each, block in kernel.blocks.items() if each not in shared]
+    last = dict.fromkeys(str(block) for each, block in kernel.blocks.items() if each in shared)
+    return " x ".join(filter(None, [*own, " or ".join(last)])) or str(lanes)
 
 
 def _kernel(call: Call, names: dict[Buffer, str]) -> list[str]:
     kernel = call.kernel
     written = dict.fromkeys(names[target.buffer] for target in kernel.task.targets)
     shape = ["no tile" if kernel.task.sorts else f"tile {_tile(kernel)}"]
-    if kernel.cycles:
+    if isinstance(kernel, CpuKernel):
         shape.append(f"{kernel.programs} programs")
-    if call.function.options:
+    if isinstance(kernel, GpuKernel) and not kernel.task.sorts:
         shape += [f"{kernel.programs} programs", f"{kernel.warps} warp{'s' * (kernel.warps > 1)}"]
     if kernel.split is not None:
         shape.append(f"{kernel.split.extent} parts")

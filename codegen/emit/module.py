@@ -7,11 +7,12 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic
 
 from .. import ir
 from ..ir import Buffer, Param
-from ..ir.program import Kernel, Program, Strips
+from ..ir.kernels import AnyKernel, Strips
+from ..ir.program import Program
 from . import notation
 from .text import Names
 from .writer import Argument
@@ -31,9 +32,9 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(Generic[AnyKernel]):
     function: Function
-    kernel: Kernel
+    kernel: AnyKernel
     arguments: dict[str, Argument]
 
 

@@ -7,7 +7,8 @@ from collections import Counter
 from .. import ir
 from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Part, Size, Var, dtypes, ranges
 from ..ir.combiners import Combiner
-from ..ir.program import Program, Task
+from ..ir.program import Program
+from ..ir.tasks import Task
 from . import text
 from .text import Names, Text
 

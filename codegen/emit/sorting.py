@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..ir.program import Kernel
+from ..ir.kernels import Kernel
 from .module import Call, Definitions, Function, docstring
 
 # A few rows at a time, as the sort takes several times their memory.

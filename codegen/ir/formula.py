@@ -33,26 +33,15 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from .sizes import stored_elements
+
 # Reductions over at most this many elements are unrolled, so their length is part of the code.
 SHORT_AXIS = 16
-
-
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie between a tensor's first and last, inclusive."""
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-def stored_elements(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Overlapping elements count once."""
-    return min(math.prod(shape), span(shape, strides))
 
 
 class Selection(NamedTuple):

@@ -7,7 +7,6 @@ Build them with the functions below. Expressions are DAGs and may be deep: walks
 from __future__ import annotations
 
 import enum
-import math
 import operator
 import threading
 import weakref
@@ -344,28 +343,3 @@ def substitute(roots: Sequence[Expr], variable: Var, value: Expr) -> list[Expr]:
     return transform(
         roots, lambda old, new: value if old is variable else new, enters=lambda node: variable in node.free
     )
-
-
-def linear_terms(index: Expr, roughly: bool = False) -> dict[Var, int] | None:
-    """How far an index moves for a step of each variable, or None if it is not affine.
-
-    With `roughly`, clamps count for nothing and whatever is not affine is left out.
-    """
-    terms: dict[Var, int] = {}
-    stack = [(index, 1)]
-    while stack:
-        node, factor = stack.pop()
-        op = node.op if isinstance(node, Apply) else None
-        if isinstance(node, Var):
-            terms[node] = terms.get(node, 0) + factor
-        elif not node.free:
-            continue
-        elif op == "add":
-            stack += [(arg, factor) for arg in node.args]
-        elif op == "mul" and isinstance(node.args[1], Const | Size) and math.isfinite(node.args[1].value):
-            stack.append((node.args[0], factor * int(node.args[1].value)))
-        elif not roughly:
-            return None
-        elif op in ("minimum", "maximum", "cast", "sub"):
-            stack.append((node.args[0], factor))
-    return terms

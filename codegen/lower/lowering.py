@@ -4,37 +4,26 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Generator, Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
 from .. import ir
+from ..analysis.affine import Affine, combination
 from ..ir import Buffer, Expr, Order, Var, dtypes, ranges, reductions, traversal
 from ..ir.elementwise import lower_map
-from ..ir.formula import SHORT_AXIS, Formula, Step, span
-from ..ir.program import Program, Task, dense_buffer
+from ..ir.formula import SHORT_AXIS, Formula, Step
+from ..ir.overrides import NO_OVERRIDES, Overrides
+from ..ir.program import Program
 from ..ir.reductions import REDUCTIONS, State, result_of
+from ..ir.sizes import span
+from ..ir.tasks import Task, dense_buffer
 from . import bounds, scan_cuts, sharing, staging
 
-# Leaves room for a tile or a chunk to overhang the end of an axis.
-INT32_LIMIT = 2**31 - 2**26
 # To scan a row for each of this many elements costs no more than to store it in strips.
 FEW_PICKS = 8
 INPUT_NAMES = "xyzuvw"
-
-
-class Affine(NamedTuple):
-    """One coordinate of an index. Views compose in this form, so that equal indices compare equal."""
-
-    terms: tuple[tuple[Expr, int], ...] = ()
-    offset: int = 0
-
-    @staticmethod
-    def of(value: Expr) -> Affine:
-        return Affine(((value, 1),))
 
 
 Index = tuple[Affine, ...]
@@ -42,21 +31,22 @@ Index = tuple[Affine, ...]
 Lowering = Generator[tuple[int, Index], Expr, Expr]
 
 
-def lower(formula: Formula) -> Program:
-    program = scan_cuts.with_single_rows(_lowered(formula, allows_strips=True))
+def lower(formula: Formula, overrides: Overrides = NO_OVERRIDES) -> Program:
+    limits = overrides.of(staging.Limits)
+    program = scan_cuts.with_single_rows(_lowered(formula, limits, allows_strips=True))
     for arranged in (sharing.shared, sharing.apart):
         if scan_cuts.can_cut(result := replace(program, tasks=tuple(arranged(program.tasks)))):
             return result
-    program = _lowered(formula, allows_strips=False)
+    program = _lowered(formula, limits, allows_strips=False)
     return replace(program, tasks=tuple(sharing.shared(program.tasks)))
 
 
-def _lowered(formula: Formula, allows_strips: bool) -> Program:
+def _lowered(formula: Formula, limits: staging.Limits, allows_strips: bool) -> Program:
     """Whether a scan is read in order shows only here, so staging is asked again about those that are not."""
     unordered: set[int] = set()
     in_strips: set[int] = set()
     while True:
-        lowerer = _Lowerer(formula, staging.stages(formula, unordered, in_strips))
+        lowerer = _Lowerer(formula, staging.stages(formula, limits, unordered, in_strips), limits.int32_below)
         program = lowerer.program()
         repeated = lowerer.repeated_scans if allows_strips else set()
         if lowerer.unordered_scans <= unordered and repeated <= in_strips:
@@ -66,8 +56,8 @@ def _lowered(formula: Formula, allows_strips: bool) -> Program:
 
 
 class _Lowerer:
-    def __init__(self, formula: Formula, stages: staging.Stages) -> None:
-        self.formula = formula
+    def __init__(self, formula: Formula, stages: staging.Stages, int32_below: int) -> None:
+        self.formula, self.int32_below = formula, int32_below
         self.stages, self.in_strips, self.sums = stages
         # Those of the current task's sums. A selection with spare places leaves the last word to a later one.
         self.orders = self.sums.orders
@@ -105,7 +95,7 @@ class _Lowerer:
         for position in itertools.chain(*self.stages):
             is_cut = steps[position].attr == "candidates" or position in self.in_strips
             sizes.append(min(steps[position].numel, strip) if is_cut else steps[position].numel)
-        return torch.int32 if max(sizes, default=0) < INT32_LIMIT else torch.int64
+        return torch.int32 if max(sizes, default=0) < self.int32_below else torch.int64
 
     def program(self) -> Program:
         inputs = tuple(self.buffers.values())
@@ -231,12 +221,8 @@ class _Lowerer:
                     args.append((yield self._broadcast(operand, index)))
                 return lower_map(step.attr, args, step.dtype)
             case "view":
-                return (
-                    yield (
-                        step.operands[0],
-                        tuple(_compose(offset, terms, index) for offset, terms in step.attr),
-                    )
-                )
+                moved = (combination(((index[k], n) for k, n in terms), start) for start, terms in step.attr)
+                return (yield step.operands[0], tuple(moved))
             case "gather":
                 return (yield from self._gather(step, index))
             case "reduce":
@@ -277,6 +263,8 @@ class _Lowerer:
         for (axis, operand), value in zip(bounds.indexed_axes(step), picked, strict=True):
             if shape[axis] > 1:
                 if not bounds.provably_in_range(self.formula, operand, shape[axis]):
+                    if value.dtype != torch.int32 or shape[axis] >= self.int32_below:
+                        value = ir.cast(value, torch.int64)
                     value = _clamped(value, shape[axis], mode == "wrap", (table, axis))
                 place[axis] = Affine.of(ir.cast(value, self.index_dtype))
         return tuple(place)
@@ -385,18 +373,7 @@ def _variables(index: Iterable[Affine]) -> set[Var]:
     return {variable for coordinate in index for term, _ in coordinate.terms for variable in term.free}
 
 
-def _compose(offset: int, steps: Sequence[tuple[int, int]], index: Index) -> Affine:
-    terms: dict[Expr, int] = defaultdict(int)
-    for axis, step in steps:
-        offset += step * index[axis].offset
-        for term, factor in index[axis].terms:
-            terms[term] += step * factor
-    return Affine(tuple((term, factor) for term, factor in terms.items() if factor), offset)
-
-
 def _clamped(index: Expr, size: int, wraps: bool, owner: Hashable) -> Expr:
-    if index.dtype != torch.int32 or size >= INT32_LIMIT:
-        index = ir.cast(index, torch.int64)
     zero, last = ir.const(0, index.dtype), ir.size(size - 1, "last", index.dtype, owner)
     if wraps:
         wrapped = ir.apply("add", ir.apply("add", index, last), ir.const(1, index.dtype))

@@ -8,11 +8,11 @@ from functools import partial, reduce
 import torch
 
 from .. import ir
-from ..analysis import loops
+from ..analysis import affine, loops
 from ..ir import Apply, Expr, Fold, Load, Order, Part, Var
 from ..ir.formula import SHORT_AXIS
-from ..ir.program import Task
 from ..ir.reductions import REDUCTIONS, State, quick_exp, widened
+from ..ir.tasks import Task
 
 MAX_UNROLLED_NODES = 1024
 
@@ -102,7 +102,7 @@ def flatten_inner_sums(task: Task) -> Task:
 
 def _slides(index: Expr, variables: list[Var]) -> bool:
     """Whether it reads overlapping windows."""
-    steps = ir.linear_terms(index, roughly=True) or {}
+    steps = affine.steps(index, roughly=True) or {}
     longest = max(abs(steps.get(each, 0)) for each in variables)
     return any(abs(step) <= longest for each, step in steps.items() if each not in variables)
 

@@ -13,8 +13,9 @@ from dataclasses import replace
 from .. import ir
 from ..analysis import loops
 from ..ir import Buffer, Expr, Fold, Load, Var
-from ..ir.formula import stored_elements
-from ..ir.program import Program, Task, dense_buffer
+from ..ir.program import Program
+from ..ir.sizes import stored_elements
+from ..ir.tasks import Task, dense_buffer
 
 # A strip of one row may have this many elements beyond the data's.
 SPARE_ELEMENTS = 2**24

@@ -12,7 +12,7 @@ from .. import ir
 from ..analysis import loops
 from ..ir import Apply, Buffer, Expr, Load, Part, Var
 from ..ir.formula import SHORT_AXIS
-from ..ir.program import Task
+from ..ir.tasks import Task
 
 # A short axis that only one of two tasks has is written out, and each of its values takes an accumulator.
 MAX_VALUES = 24

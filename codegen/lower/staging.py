@@ -15,8 +15,6 @@ from ..ir import dtypes
 from ..ir.formula import SHORT_AXIS, Formula, Step
 from . import comparisons
 
-# A temporary of this size is worth having, however small the inputs, if it saves repeating a long loop.
-SPARE_BYTES = 16 * 2**20
 # Nested short reductions count as one long one from this many terms on.
 MAX_UNROLLED_TERMS = 64
 # Reaching a step by more routes than this would multiply the code.
@@ -31,6 +29,18 @@ MAX_COUNTED_RANGE = 2**28
 MAX_UNREAD_TERMS = 2**26
 
 _ORDERINGS = ("sort", "select")
+
+
+@dataclass(frozen=True)
+class Limits:
+    # A temporary of this size is worth having, however small the inputs, if it saves repeating a long loop.
+    spare_bytes: int = 16 * 2**20
+    # If set, it alone tells which steps may be stored: those with fewer elements.
+    stored_below: int | None = None
+    # Whether steps are stored that are merely quicker so.
+    stores_for_speed: bool = True
+    # Indices have 32 bits up to here, which leaves room for a tile or a chunk to overhang an axis.
+    int32_below: int = 2**31 - 2**26
 
 
 @dataclass
@@ -51,7 +61,7 @@ class Stages(NamedTuple):
     sums: comparisons.Sums
 
 
-def stages(formula: Formula, unordered_scans: Set[int], repeated_scans: Set[int]) -> Stages:
+def stages(formula: Formula, limits: Limits, unordered_scans: Set[int], repeated_scans: Set[int]) -> Stages:
     """`unordered_scans` are those that lowering could not compute in one pass where they are used.
 
     The `repeated_scans` among them are stored whatever their size.
@@ -67,8 +77,8 @@ def stages(formula: Formula, unordered_scans: Set[int], repeated_scans: Set[int]
         return ("reduce", step.operands, step.attr[1:]) if step.kind == "reduce" else position
 
     groups = [group_of(position) for position in range(len(formula.steps))]
-    budget = _Budget(formula)
-    sums = comparisons.sums_of(formula, _loops(formula), SPARE_BYTES // 8)
+    budget = _Budget(formula, limits)
+    sums = comparisons.sums_of(formula, _loops(formula), limits.spare_bytes // 8)
     stored, in_strips = _stored_for_reuse(formula, budget, groups, unordered_scans, repeated_scans, sums)
     stored |= _stored_for_size(formula, budget, stored)
     members = defaultdict(list)
@@ -103,23 +113,28 @@ def _range_elements(formula: Formula) -> int:
 class _Budget:
     """Which steps are of the order of the data."""
 
-    def __init__(self, formula: Formula) -> None:
+    def __init__(self, formula: Formula, limits: Limits) -> None:
+        self._limits = limits
         self._elements = sum(step.stored_elements for step in formula.steps if step.kind == "input")
         self._elements += _range_elements(formula)
         self._elements += sum(formula.steps[output].numel for output in formula.outputs)
         self._bytes = formula.input_bytes + formula.output_bytes + 2**16
-        self._optional_bytes = self._bytes + SPARE_BYTES
+        self._optional_bytes = self._bytes + limits.spare_bytes if limits.stores_for_speed else 0
+
+    def _unless_limited(self, step: Step, fits: bool) -> bool:
+        return fits if self._limits.stored_below is None else step.numel < self._limits.stored_below
 
     def is_small(self, step: Step) -> bool:
-        return _stored_bytes(step) <= self._bytes
+        return self._unless_limited(step, _stored_bytes(step) <= self._bytes)
 
     def allows_if_needed(self, step: Step) -> bool:
         """For a step whose cost would otherwise be multiplied. Its dtype may be wider than the data's."""
-        return self.is_small(step) or step.numel <= self._elements or _stored_bytes(step) <= SPARE_BYTES
+        room = max(self._bytes, self._limits.spare_bytes)
+        return self._unless_limited(step, step.numel <= self._elements or _stored_bytes(step) <= room)
 
     def spends_on(self, step: Step) -> bool:
         """For a step that is merely quicker stored. These share one allowance, as all may be live at once."""
-        fits = _stored_bytes(step) <= self._optional_bytes
+        fits = self._unless_limited(step, _stored_bytes(step) <= self._optional_bytes)
         self._optional_bytes -= fits * _stored_bytes(step)
         return fits
 

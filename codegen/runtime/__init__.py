@@ -1,1 +1,31 @@
-"""Compiles, caches and launches generated modules."""
+"""Compiles, caches and launches generated modules. A front end needs only these names."""
+
+from ..emit.explanation import readable_bytes
+from ..lower import bounds
+from ..lower.bounds import OutOfRangeError
+from .backends import BACKENDS, Backend, backend_for
+from .cache import disk_cache
+from .cpu import c_compiler
+from .cuda import triton_toolchain
+from .footprint import allocated, peak_bytes
+from .memory import ResultTooLargeError
+from .plan import Plan, kernel_cache
+from .torch_internals import private
+
+__all__ = [
+    "BACKENDS",
+    "Backend",
+    "OutOfRangeError",
+    "Plan",
+    "ResultTooLargeError",
+    "allocated",
+    "backend_for",
+    "bounds",
+    "c_compiler",
+    "disk_cache",
+    "kernel_cache",
+    "peak_bytes",
+    "private",
+    "readable_bytes",
+    "triton_toolchain",
+]

@@ -12,18 +12,22 @@ from typing import Any
 
 import torch
 
-from ..emit import sorting
+from ..emit import explanation, sorting
 from ..emit.c import c_module
 from ..emit.module import Call, Function, Module
 from ..emit.torch import torch_module
 from ..emit.triton import triton_module
 from ..ir import Buffer, Param, Size
 from ..ir.formula import Formula
-from ..ir.program import Origin, dense_strides
+from ..ir.kernels import Origin
+from ..ir.overrides import NO_OVERRIDES, Overrides
+from ..ir.sizes import dense_strides
+from ..library import c_exponential
 from ..lower.lowering import lower
 from ..schedule import architectures
 from ..schedule.choice import Resources, Retry
 from ..schedule.cpu import planner as cpu
+from ..schedule.gpu import exponential
 from ..schedule.gpu import planner as gpu
 from ..schedule.torch import blocked
 from . import python_code
@@ -37,7 +41,7 @@ Launch = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
 Places = Mapping[Buffer, Place]
 Binaries = Mapping[Function, cuda_driver.Binary]
 
-NAMES = ("triton", "c", "torch")
+BACKENDS = ("triton", "c", "torch")
 # Without a GPU, kernels are scheduled as for an H100 or H200.
 DEFAULT_CAPABILITY = 90
 
@@ -71,8 +75,28 @@ class Backend(ABC):
     # Whether its kernels need only the address of a buffer.
     takes_addresses = False
 
-    def __init__(self, device: torch.device, precision: str) -> None:
-        self.device, self.precision = device, precision
+    def __init__(
+        self,
+        device: torch.device,
+        precision: str,
+        capability: int | None = None,
+        tune: bool = False,
+        overrides: Overrides = NO_OVERRIDES,
+    ) -> None:
+        self.device, self.precision, self.capability, self.tune, self.overrides = (
+            device,
+            precision,
+            capability,
+            tune,
+            overrides,
+        )
+
+    def explain(self, formula: Formula, checks: int) -> str:
+        return explanation.explain(self.generate(formula), self.description, checks)
+
+    def obstacle_to_exponential(self, size: int, dtype: torch.dtype, operands: int) -> str | None:
+        """Why no kernel takes such matrices. The derivative has two operands."""
+        return "the torch backend has none"
 
     @property
     @abstractmethod
@@ -137,7 +161,7 @@ class BlockedTorch(Backend):
         return f"torch, in blocks on {self.device}"
 
     def generate(self, formula: Formula) -> Module:
-        return torch_module.emit(blocked.schedule(lower(formula), self.device.type))
+        return torch_module.emit(blocked.schedule(lower(formula, self.overrides), self.device.type))
 
     def source(self, module: Module) -> str:
         return torch_module.source(module)
@@ -163,10 +187,15 @@ class CompiledC(Backend):
         vector_bytes = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
         data_bytes, fast = formula.input_bytes + formula.output_bytes, self.precision == "fast"
         resources = Resources(1, data_bytes, fast, vector_bytes=vector_bytes)
-        return c_module.emit(cpu.schedule(lower(formula), resources))
+        return c_module.emit(cpu.schedule(lower(formula, self.overrides), resources))
 
     def source(self, module: Module) -> str:
         return c_module.source(module)
+
+    def obstacle_to_exponential(self, size: int, dtype: torch.dtype, operands: int) -> str | None:
+        if dtype.is_complex:
+            return "kernels take no complex numbers"
+        return None if size <= c_exponential.MAX_SIZE else "BLAS is quicker at this size"
 
     def toolchain(self) -> str:
         return self._compiler.identity
@@ -189,17 +218,22 @@ class InterpretedTriton(Backend):
 
     @property
     def description(self) -> str:
+        if self.capability:
+            return f"triton, for compute capability {self.capability / 10}"
         return "triton, in its interpreter on the CPU"
 
     @property
     def architecture(self) -> architectures.Architecture:
-        return architectures.of(DEFAULT_CAPABILITY)
+        return architectures.of(self.capability or DEFAULT_CAPABILITY)
+
+    def obstacle_to_exponential(self, size: int, dtype: torch.dtype, operands: int) -> str | None:
+        return exponential.obstacle(size, dtype, operands, self.architecture)
 
     def generate(self, formula: Formula, retries: Mapping[Origin, Retry] | None = None) -> Module:
         data_bytes, fast = formula.input_bytes + formula.output_bytes, self.precision == "fast"
         architecture = self.architecture
         resources = Resources(architecture.processors, data_bytes, fast, architecture, retries or {})
-        return triton_module.emit(gpu.schedule(lower(formula), resources))
+        return triton_module.emit(gpu.schedule(lower(formula, self.overrides), resources))
 
     def source(self, module: Module) -> str:
         return triton_module.source(module)
@@ -265,7 +299,16 @@ class CompiledTriton(InterpretedTriton):
         return self.context().torch.empty_strided
 
 
-def backend_for(name: str, device: torch.device, precision: str = "accurate") -> Backend:
-    if name != "triton":
-        return (BlockedTorch if name == "torch" else CompiledC)(device, precision)
-    return (CompiledTriton if device.type == "cuda" else InterpretedTriton)(device, precision)
+def backend_for(
+    name: str,
+    device: torch.device,
+    precision: str = "accurate",
+    capability: int | None = None,
+    tune: bool = False,
+    overrides: Overrides = NO_OVERRIDES,
+) -> Backend:
+    is_native = device.type == "cuda" and capability is None
+    kind = {"torch": BlockedTorch, "c": CompiledC}.get(
+        name, CompiledTriton if is_native else InterpretedTriton
+    )
+    return kind(device, precision, capability, tune, overrides)

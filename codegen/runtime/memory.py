@@ -12,7 +12,7 @@ import torch
 from ..emit.explanation import readable_bytes
 from ..emit.notation import describe
 from ..ir import Buffer
-from ..ir.program import size_in_bytes
+from ..ir.tasks import size_in_bytes
 
 # Asking how much memory there is costs more than a small call does.
 CHECKED_FROM_BYTES = 256 * 2**20

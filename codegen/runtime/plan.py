@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..ir.formula import Formula
-from ..ir.program import dense_buffer, size_in_bytes
+from ..ir.tasks import dense_buffer, size_in_bytes
 from ..lower import bounds
 from . import memory, stages
 from .backends import Backend, Launch

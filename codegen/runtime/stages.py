@@ -10,7 +10,8 @@ import torch
 
 from ..emit.module import Call, Module
 from ..ir import Buffer
-from ..ir.program import dense_buffer, round_up, size_in_bytes
+from ..ir.sizes import round_up
+from ..ir.tasks import dense_buffer, size_in_bytes
 
 # An allocation costs about as much as a launch, so small temporaries share one, which lasts the whole call.
 MAX_POOLED_BYTES = 2**19

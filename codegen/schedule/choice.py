@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import torch
 
 from ..ir import Buffer
-from ..ir.program import Kernel, Origin, Task, size_in_bytes
+from ..ir.kernels import AnyKernel, Origin
+from ..ir.tasks import Task, size_in_bytes
 from .architectures import HOPPER, Architecture
 
 
@@ -58,8 +59,8 @@ class Resources:
 
 
 @dataclass(frozen=True)
-class Choice:
-    kernel: Kernel
+class Choice(Generic[AnyKernel]):
+    kernel: AnyKernel
     # How many warps each processor should get in all, and the fewest loop steps that are worth a program.
     # Together they say how far to split the kernel's loop over the grid.
     warps_per_processor: int

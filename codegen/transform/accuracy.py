@@ -10,13 +10,14 @@ import torch
 from .. import ir
 from ..analysis import loops
 from ..ir import Expr, Fold, Part, Var, reductions
-from ..ir.program import Kernel, ceil_div
+from ..ir.kernels import AnyKernel
+from ..ir.sizes import ceil_div
 
 # The most additions that one float32 accumulator takes.
 MAX_STEPS = 256
 
 
-def sum_in_two_levels(kernel: Kernel, lengths: Mapping[Var, int]) -> Kernel:
+def sum_in_two_levels(kernel: AnyKernel, lengths: Mapping[Var, int]) -> AnyKernel:
     """Sum runs of a few hundred steps, then sum the runs. `lengths` has the loops that are split."""
 
     def steps(over: Var) -> int:

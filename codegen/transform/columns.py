@@ -6,7 +6,8 @@ from .. import ir
 from ..analysis import access, loops
 from ..analysis.loops import Loop
 from ..ir import Expr, Var
-from ..ir.program import Task, ceil_div
+from ..ir.sizes import ceil_div
+from ..ir.tasks import Task
 from . import temporaries
 
 # More columns than this are taken in strips: their accumulators would leave too few warps resident.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .. import ir
 from ..ir import Apply, Fold
-from ..ir.program import Kernel
+from ..ir.kernels import AnyKernel
 from ..lower import rewrites
 
 # Flushing subnormal numbers saves a quarter of a Gaussian's instructions. It is a switch for a whole kernel,
@@ -17,7 +17,7 @@ _UNAFFECTED_BY_FLUSHING = {
 }
 
 
-def where_harmless(kernel: Kernel) -> Kernel:
+def where_harmless(kernel: AnyKernel) -> AnyKernel:
     nodes = kernel.task.nodes()
     ops = {node.op for node in nodes if isinstance(node, Apply) and node.dtype.is_floating_point}
     if kernel.name == "matrix":  # the guard doubts a distance that is so small, so its root may be flushed

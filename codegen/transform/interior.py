@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import torch
 
 from .. import ir
-from ..analysis import shifts
+from ..analysis import affine
 from ..ir import Expr, Fold, Part, Size, Var
 
 _TRUE = ir.const(True, torch.bool)
@@ -25,7 +25,7 @@ def _length_in(bound: Expr) -> int | None:
 
 def _ranges(fold: Fold) -> dict[Expr, Expr]:
     """The indices that the mask keeps in range, each with its length, if they move by at most one a term."""
-    term, forms = fold.operands[0], shifts.Forms()
+    term, forms = fold.operands[0], affine.Forms()
     if fold.reduction != "sum" or not ir.is_op(term, "where") or not ir.is_const(term.args[2], 0):
         return {}
     facts = ir.outermost(term.args[:1], lambda node: not ir.is_op(node, "and"))
@@ -33,8 +33,8 @@ def _ranges(fold: Fold) -> dict[Expr, Expr]:
     return {
         index: length
         for index, length in (fact.args for fact in facts if ir.is_op(fact, "lt"))
-        if index in above and index.dtype in shifts.INDEX_DTYPES and _length_in(length)
-        if forms.step(index, fold.var) in (-1, 0, 1)
+        if index in above and index.dtype in affine.INDEX_DTYPES and _length_in(length)
+        if forms[index].step(fold.var) in (-1, 0, 1)
     }
 
 
@@ -66,9 +66,9 @@ def operands_inside(fold: Fold) -> Sequence[Expr]:
     def simplify(old: Expr, node: Expr) -> Expr:
         if old in facts:
             return _TRUE
-        index, last = shifts.clamped(old)
+        index, last = affine.clamped(old)
         if last is not None and index in ranges and _length_in(ranges[index]) == last.value + 1:
-            return shifts.clamped(node)[0]
+            return affine.clamped(node)[0]
         return node.args[1] if ir.is_op(node, "and", "where") and node.args[0] is _TRUE else node
 
     return ir.transform(fold.operands, simplify, enters=lambda node: not isinstance(node, Fold))
@@ -79,14 +79,13 @@ def flags(folds: Sequence[Fold]) -> tuple[Expr | None, Expr | None]:
 
     Either is None if that cannot be.
     """
-    over, (start, stop, _), forms = folds[0].var, folds[0].span, shifts.Forms()
+    over, (start, stop, _), forms = folds[0].var, folds[0].span, affine.Forms()
     ends = start, ir.apply("sub", stop, ir.const(1, stop.dtype))
     # Of indices that are a constant apart, the smallest and the largest speak for all.
     groups: dict[tuple[Hashable, Expr], list[tuple[int, Expr, Fold]]] = defaultdict(list)
     for fold in folds:
         for index, length in _ranges(fold).items():
-            base, constant = shifts.apart(forms[index])
-            groups[base, length].append((constant, index, fold))
+            groups[forms[index].base, length].append((forms[index].offset, index, fold))
     some: list[Expr] = []
     every: list[Expr] = []
     for (_, length), members in groups.items():

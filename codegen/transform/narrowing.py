@@ -12,7 +12,9 @@ import torch
 from .. import ir
 from ..analysis import access
 from ..ir import Buffer, Expr, Var
-from ..ir.program import Kernel, Strips, Task, ceil_div, round_up
+from ..ir.kernels import AnyKernel, Strips
+from ..ir.sizes import ceil_div, round_up
+from ..ir.tasks import Task
 
 # Strips of a multiple of so many rows fill whole tiles.
 ROUND_ROWS = (1024, 128, 1)
@@ -51,7 +53,7 @@ class Narrowing:
             values=tuple(ir.transform(task.values, rewrite)),
         )
 
-    def repeated(self, kernels: Iterable[Kernel], changing: set[Buffer]) -> list[Kernel]:
+    def repeated(self, kernels: Iterable[AnyKernel], changing: set[Buffer]) -> list[AnyKernel]:
         """Kernels that do the same for every strip, such as those that pack the terms, run once."""
         kernels = list(kernels)
         used = {node for kernel in kernels for node in kernel.task.nodes()}
@@ -59,7 +61,7 @@ class Narrowing:
         strips = Strips(
             tuple(sizes), tuple(tuple(values[each] for each in sizes) for values in self._strips())
         )
-        changing = changing | {kernel.relay for kernel in kernels if kernel.relay is not None}
+        changing = changing.union(*(kernel.scratch for kernel in kernels))
         once, repeated = [], []
         for kernel in kernels:
             has_offset = not set(kernel.task.nodes()).isdisjoint(strips.offsets)

@@ -11,7 +11,7 @@ import torch
 
 from .. import ir
 from ..ir import Expr, Load, Part, Var
-from ..ir.program import Kernel
+from ..ir.kernels import AnyKernel
 from ..ir.ranges import BEFORE, START, STOP, marker_in, sparsity_of
 from ..ir.reductions import REDUCTIONS, State
 
@@ -54,7 +54,7 @@ def visit(over: Var, span: ir.Span, in_tile: Iterable[Var]) -> Visit:
     return Visit(entry, (least, most, one), (start, stop, one), is_own)
 
 
-def as_loops(kernel: Kernel) -> Kernel:
+def as_loops(kernel: AnyKernel) -> AnyKernel:
     """All rows of a tile reduce each of its ranges, and keep the results of their own."""
 
     def nest(_: Expr, node: Expr) -> Expr:
@@ -72,5 +72,5 @@ def as_loops(kernel: Kernel) -> Kernel:
     return kernel if task.values == kernel.task.values else skipping(replace(kernel, task=task))
 
 
-def skipping(kernel: Kernel) -> Kernel:
+def skipping(kernel: AnyKernel) -> AnyKernel:
     return replace(kernel, summary=f"{kernel.summary} It skips what a block mask leaves out.")

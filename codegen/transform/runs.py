@@ -10,8 +10,9 @@ import torch
 from .. import ir
 from ..analysis.loops import Loop
 from ..ir import Expr, Fold, Part, Var
-from ..ir.program import Kernel, Task
+from ..ir.kernels import AnyKernel
 from ..ir.reductions import REDUCTIONS
+from ..ir.tasks import Task
 from . import temporaries
 
 MERGED_TERMS = 8
@@ -20,7 +21,7 @@ SEARCHED_TERMS = 32
 MIN_SEARCHED_RUNS = 16
 
 
-def merged_together(kernel: Kernel) -> Kernel:
+def merged_together(kernel: AnyKernel) -> AnyKernel:
     """Unroll a few terms and merge them at once: a logsumexp then rescales once a run, not once a term."""
     folds = [node for node in kernel.task.nodes() if isinstance(node, Fold)]
     gaining = {fold.var for fold in folds if REDUCTIONS[fold.reduction].merge_many} & kernel.unroll.keys()
@@ -92,7 +93,7 @@ def best_run_first(task: Task, loop: Loop) -> tuple[Task, Task] | None:
     )
 
 
-def extremes_of_runs(kernel: Kernel) -> Kernel:
+def extremes_of_runs(kernel: AnyKernel) -> AnyKernel:
     """Track the number of the best run once a run, not once a term."""
 
     def regroup(_: Expr, node: Expr) -> Expr:

@@ -11,7 +11,9 @@ from dataclasses import dataclass, replace
 from .. import ir
 from ..analysis.loops import Loop
 from ..ir import Var
-from ..ir.program import Kernel, Task, ceil_div, round_up
+from ..ir.kernels import AnyKernel
+from ..ir.sizes import ceil_div, round_up
+from ..ir.tasks import Task
 from ..schedule.choice import Choice, Resources
 from . import runs, temporaries
 
@@ -34,7 +36,7 @@ def plan(choice: Choice, loop: Loop, resources: Resources) -> Parts | None:
     block = kernel.blocks.get(over, 1)
     part_bytes = math.prod(axis.extent for axis in kernel.grid_axes) * sum(x.dtype.itemsize for x in states)
     count = min(
-        choice.warps_per_processor * resources.processors // (kernel.programs * kernel.warps),
+        choice.warps_per_processor * resources.processors // kernel.workers,
         loop.most_terms // (block * choice.min_steps),
         resources.partial_bytes // part_bytes,
     )
@@ -53,7 +55,7 @@ def span_of(part: Var, length: int, end: ir.Expr) -> ir.Span:
     return start, ir.apply("minimum", ir.apply("add", start, chunk), end), ir.const(1, part.dtype)
 
 
-def partial_states(kernel: Kernel, loop: Loop, parts: Parts) -> Kernel:
+def partial_states(kernel: AnyKernel, loop: Loop, parts: Parts) -> AnyKernel:
     """The kernel that stores the state of each fold over each part."""
     axes = (parts.axis, *kernel.grid_axes)
     folds = [ir.fold(fold.reduction, fold.var, fold.operands, parts.span) for fold in loop.folds]
@@ -72,7 +74,7 @@ def partial_states(kernel: Kernel, loop: Loop, parts: Parts) -> Kernel:
     return replace(kernel, task=task, summary=summary, sweep=None, split=parts.axis)
 
 
-def merging(task: Task, loop: Loop, partial: Kernel, parts: Parts) -> Task:
+def merging(task: Task, loop: Loop, partial: AnyKernel, parts: Parts) -> Task:
     """The original task, reading its folds from the partial states."""
     over = ir.var(1, 0, parts.axis.extent, parts.axis.dtype)
     stored = iter(ir.substitute(partial.task.targets, parts.axis, over))

@@ -8,24 +8,27 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from .. import ir
 from ..analysis import access
 from ..ir import Buffer, Expr, Fold, Load, Var, reductions
-from ..ir.formula import SHORT_AXIS, stored_elements
-from ..ir.program import Kernel, Program, Task, dense_buffer, size_in_bytes
+from ..ir.formula import SHORT_AXIS
+from ..ir.kernels import AnyKernel
+from ..ir.program import Program
 from ..ir.reductions import REDUCTIONS
+from ..ir.sizes import stored_elements
+from ..ir.tasks import Task, dense_buffer, size_in_bytes
 from ..lower import scan_cuts
 from . import temporaries
 from .narrowing import Narrowing
 
 TABLE_BYTES = 48 * 2**20
 
-Schedule = Callable[[Sequence[Task]], Iterable[Kernel]]
+Schedule = Callable[[Sequence[Task]], Iterable[AnyKernel]]
 
 
-def scheduled(program: Program, schedule: Schedule, has_float64: bool) -> tuple[Kernel, ...]:
+def scheduled(program: Program, schedule: Schedule, has_float64: bool) -> tuple[AnyKernel, ...]:
     """`schedule` gets the tasks of one table of candidates together, and the others one by one."""
     stored = sum(stored_elements(x.shape, x.strides) * x.dtype.itemsize for x in program.inputs)
     budget = TABLE_BYTES + (stored + sum(map(size_in_bytes, program.outputs))) // 2
     candidates = scan_cuts.candidates_in(program)
-    kernels: list[Kernel] = []
+    kernels: list[AnyKernel] = []
     pending = [task for task in program.tasks if program.strip_tables.isdisjoint(task.writes())]
     while pending:
         own = candidates & pending[0].writes()
@@ -43,8 +46,8 @@ def scheduled(program: Program, schedule: Schedule, has_float64: bool) -> tuple[
 
 
 def along(
-    task: Task, axes: Sequence[Var], room: int, schedule: Callable[[Task], Iterable[Kernel]]
-) -> list[Kernel]:
+    task: Task, axes: Sequence[Var], room: int, schedule: Callable[[Task], Iterable[AnyKernel]]
+) -> list[AnyKernel]:
     """For a task whose schedule makes a table of its own, with room for so many rows."""
     cut = Narrowing([axis.extent for axis in axes], room, axes[0].dtype)
     return cut.repeated(schedule(cut.narrowed(task, axes, {})), set())
@@ -64,7 +67,7 @@ def _gathered_bytes(task: Task) -> int:
     return sum(math.prod(each.extent for each in load.free) * load.dtype.itemsize // 2 for load in picked)
 
 
-def _around(group: list[Task], candidates: set[Buffer], share: float, schedule: Schedule) -> list[Kernel]:
+def _around(group: list[Task], candidates: set[Buffer], share: float, schedule: Schedule) -> list[AnyKernel]:
     rows = next(iter(candidates)).shape[:-1]
     cut = Narrowing(rows, int(share * math.prod(rows)), group[0].axes[0].dtype)
     narrow = {
@@ -84,10 +87,10 @@ def _access_to(candidates: Container[Buffer], task: Task) -> Load:
 
 def _with_scans(
     cut: scan_cuts.Cut, selecting: list[Task], budget: int, schedule: Schedule, has_float64: bool
-) -> list[Kernel]:
+) -> list[AnyKernel]:
     """`selecting` are the tasks that read the candidates which the cut's last task writes, if it does."""
 
-    def kernels(tasks: Iterable[Task]) -> list[Kernel]:
+    def kernels(tasks: Iterable[Task]) -> list[AnyKernel]:
         return [kernel for task in tasks for kernel in schedule([task])]
 
     *fillers, (reader, variable) = cut.tasks

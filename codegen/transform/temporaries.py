@@ -10,7 +10,7 @@ from .. import ir
 from ..analysis import loops
 from ..analysis.loops import Loop
 from ..ir import Expr, Load, Var
-from ..ir.program import Task, dense_buffer
+from ..ir.tasks import Task, dense_buffer
 
 
 def new_axis(beside: Iterable[Var], extent: int, dtype: torch.dtype) -> Var:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
-from lazyops._codegen.ir import formula
+from lazyops._codegen.vocabulary import sizes
 from lazyops._errors import DTypeError
 
 KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
@@ -104,7 +104,7 @@ def _copied(array: np.ndarray) -> torch.Tensor:
     step = math.gcd(*array.strides)
     if step and min(array.strides) >= 0 and array.size:
         steps = [stride // step for stride in array.strides]
-        span = formula.span(array.shape, steps)
+        span = sizes.span(array.shape, steps)
         if span < distinct.size:
             return _converted(as_strided(array, (span,), (step,))).as_strided(array.shape, steps)
     return _converted(distinct).expand(array.shape)

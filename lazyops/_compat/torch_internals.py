@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.autograd import Function, forward_ad
 
-from lazyops._codegen.runtime.torch_internals import private
+from lazyops._codegen.runtime import private
 from lazyops._errors import UnsupportedOperationError
 
 _SAMPLE = torch.empty(1, device="cpu")

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lazyops._codegen.runtime.torch_internals import private
+from lazyops._codegen.runtime import private
 from lazyops._compat.torch_internals import Probe
 from lazyops._errors import unsupported
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyops._codegen.ir.formula import span
+from lazyops._codegen.vocabulary import span
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import copies, overlaps, strides
 from lazyops._evaluation.plans import Setting

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lazyops._codegen.runtime import plan
+from lazyops._codegen.runtime import kernel_cache
 from lazyops._evaluation import evaluate, plans
 
 
@@ -13,11 +13,11 @@ class CacheInfo(NamedTuple):
 
 def cache_info() -> CacheInfo:
     """How many evaluations found their kernels, in memory or on disk, and how many had to compile them."""
-    return CacheInfo(plan.kernel_cache.hits, plan.kernel_cache.compiles)
+    return CacheInfo(kernel_cache.hits, kernel_cache.compiles)
 
 
 def cache_clear() -> None:
     """Forget every compiled kernel, in memory and on disk, and reset the counts. Other files stay."""
     plans.plan_for.cache_clear()
     evaluate.warn_once_if_large.cache_clear()
-    plan.kernel_cache.clear()
+    kernel_cache.clear()

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 import torch
 
-from lazyops._codegen.ir.formula import span
+from lazyops._codegen.vocabulary import span
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import overlaps
 from lazyops._graph import Node, Recipe, walk

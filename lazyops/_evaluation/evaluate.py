@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from lazyops import _options
-from lazyops._codegen.emit.explanation import readable_bytes
+from lazyops._codegen.runtime import readable_bytes
 from lazyops._compat import torch_internals
 from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
 from lazyops._evaluation import autograd
@@ -57,7 +57,14 @@ def setting_for(recipe: Recipe, device: torch.device) -> Setting:
         shape = recipe.steps[recipe.outputs[0]][2]
         raise DeviceError(f"a formula of shape {shape} on the meta device has no data to evaluate")
     options, chosen = choices = _options.choices()
-    setting = Setting(device, _options.backend_on(device), options.check_bounds, options.precision)
+    setting = Setting(
+        device,
+        _options.backend_on(device),
+        options.check_bounds,
+        options.precision,
+        bool(options.tune),
+        options.overrides,
+    )
     is_fallback = device.type == "cuda" and not chosen and setting.backend == "torch"
     if not is_fallback:  # which warns at each call
         _settings[device, choices] = setting

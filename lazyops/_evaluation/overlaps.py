@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lazyops._codegen.ir import formula
+from lazyops._codegen.vocabulary import sizes
 from lazyops._compat import torch_internals
 from lazyops._errors import UnsupportedOperationError
 from lazyops._graph import Node, Recipe, views
@@ -47,7 +47,7 @@ def memory_behind(tensor: torch.Tensor) -> torch.Tensor | None:
     base = torch_internals.base_of(tensor)
     if base is None or keeps_own_gradient(tensor):
         return None
-    span = formula.span(tensor.shape, tensor.stride())
+    span = sizes.span(tensor.shape, tensor.stride())
     is_plain = base.requires_grad and base.dtype is tensor.dtype and base.is_contiguous()
     start = int(tensor.storage_offset() - base.storage_offset())
     if not is_plain or MIN_REPEATS * span > tensor.numel() or not 0 <= start <= base.numel() - span:

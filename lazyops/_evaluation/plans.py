@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.runtime.backends import backend_for
-from lazyops._codegen.runtime.plan import Plan
+from lazyops._codegen.runtime import Backend, Plan, backend_for
+from lazyops._codegen.vocabulary import NO_OVERRIDES, Overrides
 from lazyops._compat.torch_modes import has_own_dispatch, is_intercepted
 from lazyops._evaluation import dispatched
 from lazyops._expansion import Expanded, Layout, expanded
@@ -26,6 +26,12 @@ class Setting(NamedTuple):
     backend: str
     check_bounds: bool
     precision: str
+    tune: bool = False
+    overrides: Overrides = NO_OVERRIDES
+
+    def compiler(self, capability: int | None = None) -> Backend:
+        """With a capability, Triton's kernels are scheduled as for that generation of GPU."""
+        return backend_for(self.backend, self.device, self.precision, capability, self.tune, self.overrides)
 
 
 def layouts_of(tensors: Sequence[torch.Tensor]) -> tuple[Layout, ...]:
@@ -43,20 +49,21 @@ def layouts_of(tensors: Sequence[torch.Tensor]) -> tuple[Layout, ...]:
 def for_compiler(
     recipe: Recipe,
     layouts: Sequence[Layout],
-    device: torch.device,
+    setting: Setting,
     deterministic: bool,
     for_signature: bool = False,
 ) -> Expanded:
-    return expanded(recipe, layouts, deterministic, device.type != "mps", for_signature)
+    return expanded(
+        recipe, layouts, deterministic, setting.device.type != "mps", setting.overrides, for_signature
+    )
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)
 def plan_for(
     recipe: Recipe, layouts: tuple[Layout, ...], setting: Setting, deterministic: bool
 ) -> tuple[Plan, Derived]:
-    formula, slots = for_compiler(recipe, layouts, setting.device, deterministic)
-    backend = backend_for(setting.backend, setting.device, setting.precision)
-    return Plan(formula, backend, setting.check_bounds), slots
+    formula, slots = for_compiler(recipe, layouts, setting, deterministic)
+    return Plan(formula, setting.compiler(), setting.check_bounds), slots
 
 
 def launch(

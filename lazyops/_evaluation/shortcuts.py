@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from lazyops import _options
-from lazyops._codegen.runtime.plan import Plan
+from lazyops._codegen.runtime import Plan
 from lazyops._compat.torch_internals import has_function_modes, in_forward_mode, in_transform
 from lazyops._compat.torch_modes import is_intercepted
 from lazyops._evaluation import plans

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.ir.formula import span
-from lazyops._codegen.ir.program import dense_strides
+from lazyops._codegen.vocabulary import dense_strides, span
 from lazyops._evaluation import plans
 from lazyops._graph import Node, Recipe, Shape, views
 from lazyops._graph.derived import Derived, Graph, Strides

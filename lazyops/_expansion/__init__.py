@@ -20,7 +20,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lazyops._codegen.ir.formula import SHORT_AXIS, Formula, Step
+from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Overrides, Step
 from lazyops._errors import ShapeError
 from lazyops._expansion import blocks, compaction, products, rearrangements, scatters, selection
 from lazyops._graph import MAX_LENGTH, Node, Recipe, reductions
@@ -40,6 +40,7 @@ def expanded(
     layouts: Sequence[Layout],
     deterministic: bool,
     has_float64: bool,
+    overrides: Overrides,
     for_signature: bool = False,
 ) -> Expanded:
     """For a signature, a `topk` and a block mask stay whole, since their spelling follows from sizes."""
@@ -47,7 +48,9 @@ def expanded(
     graph = Graph.of(recipe)
     elements = graph.elements([strides for strides, _ in layouts])
     has_masks = any(step[0] == "blocks" for step in recipe.steps) and not for_signature
-    dense_topk = functools.partial(selection.topk, data_elements=elements)
+    dense_topk = functools.partial(
+        selection.topk, data_elements=elements, limits=overrides.of(selection.Limits)
+    )
     topk = functools.cache(functools.partial(blocks.topk, dense_topk) if has_masks else dense_topk)
 
     def spell(node: Node) -> Node:

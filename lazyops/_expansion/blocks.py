@@ -12,9 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.ir import dtypes
-from lazyops._codegen.ir.formula import SHORT_AXIS, Sparsity
-from lazyops._codegen.ir.ranges import BEFORE, START, STOP
+from lazyops._codegen.vocabulary import BEFORE, SHORT_AXIS, START, STOP, Sparsity, dtypes
 from lazyops._expansion import masking
 from lazyops._expansion.masking import Mask
 from lazyops._graph import Node, gathers, leaves, views, walk

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.ir import COMPARISONS, traversal
+from lazyops._codegen.vocabulary import COMPARISONS, traversal
 from lazyops._gradients.transposes import moving_terms
 from lazyops._graph import Node, leaves, views
 

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from lazyops._codegen.ir.formula import SHORT_AXIS
-from lazyops._codegen.ir.program import dense_strides
+from lazyops._codegen.vocabulary import SHORT_AXIS, dense_strides
 from lazyops._graph import Node, Shape, gathers, leaves, views
 from lazyops._graph.elementwise import apply, where
 

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from lazyops._codegen.transform.accuracy import MAX_STEPS
+from lazyops._codegen.vocabulary import MAX_STEPS
 from lazyops._graph import Node, leaves
 from lazyops._graph.elementwise import apply, cast, isfinite, where
 

@@ -7,38 +7,42 @@ groups, so only the members of those are looked at again.
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import torch
 
-from lazyops._codegen.ir import dtypes
-from lazyops._codegen.ir.formula import SHORT_AXIS, Selection
-from lazyops._codegen.ir.program import ceil_div
-from lazyops._codegen.schedule.tensor_cores.planner import MIN_GROUP
+from lazyops._codegen.vocabulary import MIN_GROUP, SHORT_AXIS, Selection, ceil_div, dtypes
 from lazyops._expansion import rearrangements
 from lazyops._graph import Node, gathers, leaves, reductions, shaping, views, walk
 from lazyops._graph.elementwise import alias, apply, cast, isnan, truth, where, widened
 
-# A result of this size is stored, however small the inputs are.
-RESULT_BYTES = 16 * 2**20
-# A table this small is simply sorted, and so is a larger one whose rows are too short to have a program each.
-SORTED_ELEMENTS = 2**16
 SHORT_ROW = 256
 # Picoseconds on an H200: to store and select from one entry of a table, and to read a member's short vector.
 ENTRY_COST = 10
 MEMBER_COST = 4
 # For more than these, a selection takes several times as many passes.
 FEW_WINNERS = 64
-# Where keys have no long inner axis, narrower groups would be unrolled, and slower than none.
-MIN_WIDTH = 32
 
 
-def topk(source: Node, k: int, axis: int, largest: bool, data_elements: int) -> tuple[Node, Node]:
+@dataclass(frozen=True)
+class Limits:
+    # A result of this size is stored, however small the inputs are.
+    result_bytes: int = 16 * 2**20
+    # A table this small is simply sorted, and so is a larger one whose rows are too short for a program each.
+    sorted_elements: int = 2**16
+    # Where keys have no long inner axis, narrower groups would be unrolled, and slower than none.
+    min_width: int = 32
+
+
+def topk(
+    source: Node, k: int, axis: int, largest: bool, data_elements: int, limits: Limits
+) -> tuple[Node, Node]:
     shape = (*source.shape[:axis], k, *source.shape[axis + 1 :])
     if not math.prod(shape):
         return leaves.filled(shape, 0, source.dtype), leaves.filled(shape, 0, torch.int64)
     keys = views.move(cast(source, torch.int32) if source.dtype is torch.bool else widened(source), axis, -1)
-    if math.prod(shape) // k <= data_elements or math.prod(shape) <= RESULT_BYTES // 12:
-        values, positions = _by_groups(keys, k, largest)
+    if math.prod(shape) // k <= data_elements or math.prod(shape) <= limits.result_bytes // 12:
+        values, positions = _by_groups(keys, k, largest, limits)
     else:
         values, positions = _one_by_one(keys, k, largest)
     values = truth(values) if source.dtype is torch.bool else alias(values, source.dtype)
@@ -85,14 +89,13 @@ def _inner_length(keys: Node) -> int:
     return sum(length for length in lengths if length > SHORT_AXIS)
 
 
-def _group_width(length: int, k: int, inner: int) -> int:
+def _group_width(length: int, k: int, inner: int, narrowest: int) -> int:
     """Wide groups make the first table small, and narrow ones leave few members."""
     entry = ENTRY_COST * (1 if k <= FEW_WINNERS else 3) * (2 if inner else 1)  # a guard reads it too
 
     def cost(width: int) -> float:
         return length / width * entry + (width > 1) * k * width * (entry + max(inner, MEMBER_COST))
 
-    narrowest = MIN_GROUP if inner else MIN_WIDTH
     return min([1, *(narrowest << doublings for doublings in range(16))], key=cost)
 
 
@@ -105,12 +108,15 @@ def _selected(table: Node, selection: Selection) -> Node:
     return Node("select", selection, (*table.shape[:-1], selection.kept), _position_dtype(table), (table,))
 
 
-def _by_groups(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
+def _by_groups(keys: Node, k: int, largest: bool, limits: Limits) -> tuple[Node, Node]:
     *rows, length = keys.shape
     inner = _inner_length(keys)
     # Long sums are approximate until the last sort, and so need room for a few more groups and members.
     spare = 3 + k // 32 if inner and keys.dtype.is_floating_point else 0
-    width, dtype = _group_width(length, k + spare, inner), _position_dtype(keys)
+    width, dtype = (
+        _group_width(length, k + spare, inner, MIN_GROUP if inner else limits.min_width),
+        _position_dtype(keys),
+    )
     groups = ceil_div(length, width)
     table, members = keys, None
 
@@ -126,7 +132,7 @@ def _by_groups(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
         members = cast(_selected(_candidates(table), selection), dtype)
         members = _flat(_members(_scaled(members, width), width)) if width > 1 else members
         table = at_members(members)
-    is_small = table.numel <= SORTED_ELEMENTS * max(SHORT_ROW // table.shape[-1], 1)
+    is_small = table.numel <= limits.sorted_elements * max(SHORT_ROW // table.shape[-1], 1)
     if table.shape[-1] > 2 * k + spare and not is_small:
         # In order of position, so that the sort gives a tie to the lowest.
         table = _candidates(table)

@@ -6,8 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lazyops._codegen.ir import dtypes
-from lazyops._codegen.ir.formula import SHORT_AXIS
+from lazyops._codegen.vocabulary import SHORT_AXIS, dtypes
 from lazyops._gradients.pullback import Pullback
 from lazyops._graph import Node, leaves, walk
 from lazyops._graph.derived import Derived, Graph, Interner, placeholder, replaced

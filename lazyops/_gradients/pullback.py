@@ -10,9 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from lazyops._codegen.ir import dtypes
-from lazyops._codegen.ir.combiners import Combiner
-from lazyops._codegen.ir.formula import SHORT_AXIS
+from lazyops._codegen.vocabulary import SHORT_AXIS, Combiner, dtypes
 from lazyops._frontends.methods.expression import Expression
 from lazyops._gradients import masks, pushdown, scans, ties, transposes
 from lazyops._gradients.cotangent import Cotangent

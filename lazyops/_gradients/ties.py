@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.ir import dtypes
+from lazyops._codegen.vocabulary import dtypes
 from lazyops._gradients.cotangent import summed_where
 from lazyops._graph import Node, gathers, leaves, reductions, views
 from lazyops._graph.elementwise import apply, cast, power, truth

@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from lazyops._codegen.ir.program import ceil_div
+from lazyops._codegen.vocabulary import ceil_div
 from lazyops._expansion.rearrangements import integer
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._graph import Node, gathers, leaves, reductions, views

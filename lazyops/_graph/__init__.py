@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from lazyops._codegen.ir import traversal
+from lazyops._codegen.vocabulary import traversal
 from lazyops._compat.numpy_inputs import Unshared
 from lazyops._errors import DeviceError, ShapeError
 

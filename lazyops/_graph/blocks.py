@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyops._codegen.ir.formula import Sparsity
-from lazyops._codegen.ir.program import next_power_of_two, round_up
+from lazyops._codegen.vocabulary import Sparsity, next_power_of_two, round_up
 from lazyops._compat import torch_internals
 from lazyops._errors import DTypeError
 from lazyops._graph import Node, leaves

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from lazyops._codegen.ir.combiners import Combiner
-from lazyops._codegen.ir.formula import Step
+from lazyops._codegen.vocabulary import Combiner, Step
 from lazyops._graph import Node, flatten, walk
 from lazyops._graph.derived import Interner
 from lazyops._graph.shapes import broadcast

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from lazyops._codegen.ir.formula import stored_elements
+from lazyops._codegen.vocabulary import stored_elements
 from lazyops._graph import Node, Recipe, elementwise, flatten, leaves, walk
 
 Strides = tuple[int, ...]

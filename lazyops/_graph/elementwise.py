@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lazyops._codegen.ir import COMPARISONS, dtypes
-from lazyops._codegen.ir.elementwise import is_expanded_power
+from lazyops._codegen.vocabulary import COMPARISONS, dtypes, is_expanded_power
 from lazyops._errors import DTypeError
 from lazyops._graph import Node, leaves
 from lazyops._graph.shapes import broadcast

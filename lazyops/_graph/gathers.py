@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from lazyops._codegen.lower.bounds import OutOfRangeError
+from lazyops._codegen.runtime import OutOfRangeError
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._graph import CPU, Node, Shape, shaping, views
 from lazyops._graph.shapes import axis_of, broadcast

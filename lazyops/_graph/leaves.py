@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazyops._codegen.ir import dtypes
+from lazyops._codegen.vocabulary import dtypes
 from lazyops._compat import numpy_inputs
 from lazyops._compat.numpy_inputs import Unshared
 from lazyops._compat.torch_modes import refuse_tracers

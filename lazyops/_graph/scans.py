@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lazyops._codegen.ir.combiners import Combiner
+from lazyops._codegen.vocabulary import Combiner
 from lazyops._graph import Node, leaves, views
 from lazyops._graph.elementwise import apply, as_float, cast
 from lazyops._graph.reductions import to_sum

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from lazyops import _options
-from lazyops._codegen.ir import dtypes, formula
-from lazyops._codegen.ir.program import dense_strides
+from lazyops._codegen.vocabulary import dense_strides, dtypes, sizes
 from lazyops._compat.torch_internals import float32_precision, in_autocast
 from lazyops._evaluation.plans import MAX_PLANS
 
@@ -28,7 +27,7 @@ class _Operand(NamedTuple):
 
     @property
     def repeats_elements(self) -> bool:
-        return formula.stored_elements(self.shape, self.strides) < math.prod(self.shape)
+        return sizes.stored_elements(self.shape, self.strides) < math.prod(self.shape)
 
     @property
     def is_contiguous(self) -> bool:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from lazyops import _options
-from lazyops._codegen.ir import dtypes
-from lazyops._codegen.runtime import backends
+from lazyops._codegen.runtime import BACKENDS
+from lazyops._codegen.vocabulary import dtypes
 from lazyops._compat.numpy_inputs import tensor_of
 from lazyops._compat.torch_modes import refuse_tracers
 from lazyops._errors import DTypeError, ShapeError
@@ -62,7 +62,7 @@ class MatrixExp:
 
     def source(self, a: Matrices, *, target: str = "triton") -> str:
         """The generated module. Its `run` takes the matrices in the shape (batch, n, n)."""
-        _options.require_one_of("target", target, backends.NAMES)
+        _options.require_one_of("target", target, BACKENDS)
         a = _as_tensor(a)
         reason = _without_kernel(a, target)
         return (

@@ -13,9 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyops._codegen.library import c_exponential
-from lazyops._codegen.runtime.backends import CompiledC, InterpretedTriton, backend_for
-from lazyops._codegen.schedule.gpu import exponential
+from lazyops._codegen.runtime import backend_for
 from lazyops._compat import torch_internals
 from lazyops._evaluation import plans
 from lazyops._graph import Node, Recipe, Shape, flatten
@@ -35,19 +33,7 @@ def derivative(backend: str, *operands: Tensor) -> Tensor:
 def obstacle_to_kernel(
     backend: str, device: torch.device, size: int, dtype: torch.dtype, operands: int
 ) -> str | None:
-    target = backend_for(backend, device)
-    if isinstance(target, CompiledC):
-        is_small = size <= c_exponential.MAX_SIZE
-        return (
-            "kernels take no complex numbers"
-            if dtype.is_complex
-            else None
-            if is_small
-            else "BLAS is quicker at this size"
-        )
-    if not isinstance(target, InterpretedTriton):
-        return f"the {backend} backend has none"
-    return exponential.obstacle(size, dtype, operands, target.architecture)
+    return backend_for(backend, device).obstacle_to_exponential(size, dtype, operands)
 
 
 @functools.lru_cache(maxsize=plans.MAX_PLANS)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lazyops._codegen.library import taylor
+from lazyops._codegen.vocabulary import taylor
 
 # Matrices, and maybe their derivatives.
 Jet = tuple[Tensor, ...]

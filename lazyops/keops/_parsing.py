@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lazyops._codegen.ir import traversal
+from lazyops._codegen.vocabulary import traversal
 from lazyops.keops._operations import OPERATIONS, term
 from lazyops.keops._terms import CATEGORY_NAMES, Formula, Source, Term, Variable, flatten, number, variable
 

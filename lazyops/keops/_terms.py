@@ -9,7 +9,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lazyops._codegen.ir import traversal
+from lazyops._codegen.vocabulary import traversal
 from lazyops._graph import Shape
 
 # A variable's category. The first two are also the axes that a reduction can run along.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from lazyops._codegen.runtime.cache import disk_cache
+from lazyops._codegen.runtime import disk_cache
 
 numpy_found = True
 torch_found = True

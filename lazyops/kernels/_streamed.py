@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lazyops import _options
 from lazyops._arguments import require_number
-from lazyops._codegen.emit.explanation import readable_bytes
+from lazyops._codegen.runtime import readable_bytes
 from lazyops._errors import DeviceError, ShapeError
 from lazyops._estimator_parameters import Parametrised
 from lazyops._graph import walk

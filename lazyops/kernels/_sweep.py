@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lazyops._codegen.ir.program import round_up
+from lazyops._codegen.runtime import allocated
+from lazyops._codegen.vocabulary import round_up
 from lazyops.kernels._conveyor import SLOTS, Conveyor, CudaConveyor, host_result
-from lazyops.kernels._footprint import Prepared, allocated
+from lazyops.kernels._footprint import Prepared
 from lazyops.kernels._tracing import Pairs
 
 ALIGNMENT = 16

@@ -35,7 +35,7 @@ def _run(case, device, settings, most_accesses):
 
         return scheduled
 
-    with pytest.MonkeyPatch.context() as patch, torch.device("cpu"):
+    with pytest.MonkeyPatch.context() as patch, thresholds.restored(), torch.device("cpu"):
         thresholds.apply(patch, *settings)
         sanitizer.install(patch, most_accesses)
         for pipeline in (gpu, cpu, blocked):

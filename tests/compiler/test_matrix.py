@@ -8,6 +8,7 @@ import torch
 import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import ir
+from lazyops._codegen.lower import staging
 from lazyops._codegen.schedule.tensor_cores import planner as matrix
 from lazyops._codegen.schedule.tensor_cores import redo, sums, sweeps
 from lazyops._codegen.transform import accuracy, strips
@@ -171,7 +172,7 @@ def test_a_point_is_at_no_distance_from_itself(triton_target, unrepaired):
 
 
 def test_a_stored_distance_is_right_whatever_is_done_with_it(triton_target, monkeypatch):
-    monkeypatch.setattr("lazyops._codegen.lower.staging._Budget.is_small", lambda self, step: True)
+    thresholds.force(staging.Limits, stored_below=2**62)
     x, y, v = points(70, 70)
     x, y = clusters(7, 0.05)(x, y)
     check(lambda x, y, v: gaussian(x, y, v, 1e-3), x, y, v)
@@ -393,9 +394,7 @@ def test_other_spellings(triton_target, unrepaired, name):
 
 @pytest.mark.parametrize("name", ["scaled points", "scaled gaps"])
 def test_gradients_to_lengthscales_take_the_tensor_cores(programs, monkeypatch, name):
-    monkeypatch.setattr(
-        "lazyops._codegen.lower.staging._Budget.is_small", lambda self, step: step.numel < 10**6
-    )
+    thresholds.force(staging.Limits, stored_below=10**6)
     leaves = [torch.empty(shape, requires_grad=True) for shape in ((5000, 64), (6000, 64), (64,))]
     lazyops.fuse(SPELLINGS[name])(*leaves).sum().backward()
     direct = [x for x in programs[-1].kernels if x.name in ("vectors", "product") and x.limit is None]
@@ -403,7 +402,7 @@ def test_gradients_to_lengthscales_take_the_tensor_cores(programs, monkeypatch, 
 
 
 def test_64_bit_offsets(triton_target, monkeypatch):
-    monkeypatch.setattr("lazyops._codegen.lower.lowering.INT32_LIMIT", 0)
+    thresholds.force(staging.Limits, int32_below=0)
     x, y, v = points(40, 200, 20, batch=(2,))
     x[1, :5] = y[1, :5] = y[1, 100:105] = 9
     check(matern, x, y, v, gradients=True)

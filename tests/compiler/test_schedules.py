@@ -11,6 +11,7 @@ import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen.lower import staging
 from lazyops._codegen.schedule.gpu import pairwise
+from tests import thresholds
 from tests.oracle import assert_accurate, assert_same, check, kernels, widened
 
 PRODUCTS = {
@@ -87,7 +88,7 @@ def test_columns_share_an_inner_product(triton_target, monkeypatch, empty_cache,
     def formula(a, b, v, **lazy):
         return a.matmul(b, **lazy).relu().matmul(v, **lazy)
 
-    monkeypatch.setattr(staging, "SPARE_BYTES", 0)
+    thresholds.force(staging.Limits, spare_bytes=0)
     tensors = torch.rand(200, 17), torch.rand(17, 200), torch.rand(200, columns)
     check_schedule("product" if columns == 3 else "vectors", formula, *tensors)
     source = formula(*map(LazyTensor, tensors), lazy=True).source()
@@ -224,7 +225,7 @@ def test_scans_inside_a_result_that_is_narrower_than_they_are(target, monkeypatc
     def formula(x, y, **lazy):
         return (x * y).cumsum(1, **lazy) > (x + y).cumsum(second, **lazy)
 
-    monkeypatch.setattr(staging, "SPARE_BYTES", 0)
+    thresholds.force(staging.Limits, spare_bytes=0)
     x, y = torch.randint(-9, 9, (150, 1)), torch.randint(-9, 9, (130,))
     expression = formula(LazyTensor(x), LazyTensor(y), lazy=True)
     assert "slow" not in expression.explain()
@@ -289,7 +290,7 @@ def test_a_few_long_vectors_against_many(triton_target, monkeypatch, empty_cache
         result = getattr((-squared(wrap(x), y, **lazy)).exp() * v, name)(-1)
         return result, *torch.autograd.grad(result.sum(), leaves)
 
-    monkeypatch.setattr(staging._Budget, "spends_on", lambda self, step: False)
+    thresholds.force(staging.Limits, stores_for_speed=False)
     tensors = torch.randn(rows, 1, 20) / 4, torch.randn(70, 20) / 4, torch.rand(70)
     for pair in zip(
         gradients(LazyTensor, *tensors, lazy=True),

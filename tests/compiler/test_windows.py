@@ -8,7 +8,7 @@ import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import ir
 from lazyops._codegen.emit.triton import triton_module
-from lazyops._codegen.ir.program import size_in_bytes
+from lazyops._codegen.ir.tasks import size_in_bytes
 from lazyops._codegen.schedule.gpu import windows
 from lazyops._codegen.transform import accuracy
 from lazyops._evaluation import overlaps

@@ -9,6 +9,8 @@ import torch
 import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen.lower import staging
+from lazyops._expansion import selection
+from tests import thresholds
 from tests.campaign.random_gradients import lazily
 from tests.gradients.test_gradients import check_gradients, distances, gradients
 from tests.operations.test_elementwise import BINARY, UNARY
@@ -83,7 +85,7 @@ def test_a_kernel_sum_whose_gradient_shares_its_loop(target, low_thresholds):
     ("spare_bytes", "dtype"), [(0, torch.float32), (0, torch.float64), (staging.SPARE_BYTES, torch.float64)]
 )
 def test_a_scan_over_pairs(target, low_thresholds, monkeypatch, spare_bytes, dtype):
-    monkeypatch.setattr(staging, "SPARE_BYTES", spare_bytes)
+    thresholds.force(staging.Limits, spare_bytes=spare_bytes)
     x, y = map(LazyTensor, points(12, 70, 2, dtype))
     steps = distances(x, y).sin().exp() - 1.3
     sums = steps.cumsum(1, lazy=True)
@@ -106,7 +108,7 @@ def test_fused_with_the_minimum_looked_at(target):
 
 
 def test_the_members_of_a_topk_are_ranked_by_their_exact_values(target, monkeypatch, empty_cache):
-    monkeypatch.setattr("lazyops._expansion.selection.SORTED_ELEMENTS", 0)
+    thresholds.force(selection.Limits, sorted_elements=0)
     x, y = points(20, 400, 18)
     d = distances(LazyTensor(x), y)
     values, indices = d.topk(3, 1, largest=False)

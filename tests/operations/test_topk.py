@@ -35,7 +35,7 @@ def awkward(dtype, shape):
 
 @pytest.fixture(autouse=True)
 def _small_tables_are_selected_from(monkeypatch, empty_cache):
-    monkeypatch.setattr(selection, "SORTED_ELEMENTS", 0)
+    thresholds.force(selection.Limits, sorted_elements=0)
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import torch
 
 from ...ir import Buffer, Param
-from ...ir.program import Kernel, Program
+from ...ir.kernels import CpuKernel
+from ...ir.program import Program
 from ...library.c_exponential import ExponentialWriter
 from ...library.c_selection import SelectionWriter
 from .. import notation
@@ -49,7 +50,7 @@ def _declared(name: str, value: Argument, is_written: bool) -> str:
     return f"{stored_type(value.dtype) if isinstance(value, Param) else 'int64_t'} {name}"
 
 
-def _call(kernel: Kernel, functions: Functions) -> Call:
+def _call(kernel: CpuKernel, functions: Functions) -> Call:
     writer = _WRITERS.get(kernel.name, KernelWriter)(kernel, functions)
     writer.write()
     arguments, written = writer.signature(), kernel.task.writes()

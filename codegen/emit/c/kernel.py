@@ -9,7 +9,7 @@ from ... import ir
 from ...analysis import loops
 from ...analysis.loops import Loop
 from ...ir import Expr, Fold, Var
-from ...ir.program import Kernel
+from ...ir.kernels import CpuKernel
 from ...ir.reductions import REDUCTIONS, State, extended
 from ...schedule.gpu.compaction import flag_of
 from .. import text
@@ -19,7 +19,7 @@ from .lanes import LANE, SIMD, Lanes, LaneWriter
 
 
 class KernelWriter(LaneWriter):
-    def __init__(self, kernel: Kernel, functions: Functions) -> None:
+    def __init__(self, kernel: CpuKernel, functions: Functions) -> None:
         super().__init__(kernel, functions)
         self.carries: dict[Fold, list[Text]] = {}
         self.starts: dict[Var, Expr] = {}

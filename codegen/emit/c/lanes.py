@@ -17,7 +17,7 @@ from ... import ir
 from ...analysis import loops
 from ...analysis.loops import Loop
 from ...ir import Apply, Const, Expr, Fold, Load, Var
-from ...ir.program import Kernel
+from ...ir.kernels import CpuKernel
 from .. import text
 from ..text import Text
 from ..writer import address_terms
@@ -35,7 +35,7 @@ class Lanes(NamedTuple):
 
 
 class LaneWriter(CWriter):
-    def __init__(self, kernel: Kernel, functions: Functions) -> None:
+    def __init__(self, kernel: CpuKernel, functions: Functions) -> None:
         super().__init__(functions, kernel.flush_denormals)
         self.kernel = kernel
         self.lanes: Lanes | None = None

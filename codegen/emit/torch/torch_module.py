@@ -12,7 +12,8 @@ from ...analysis import loops
 from ...analysis.loops import Loop
 from ...ir import Apply, Const, Expr, Fold, Load, Param, Size, Var, ranges
 from ...ir.formula import Selection
-from ...ir.program import Kernel, Program
+from ...ir.kernels import TorchKernel
+from ...ir.program import Program
 from ...ir.reductions import REDUCTIONS
 from ...schedule.torch.blocked import dimension_of
 from .. import sorting, text
@@ -82,7 +83,7 @@ def _is_backwards(index: Expr) -> bool:
 class _KernelWriter(TorchWriter):
     """Every value is a tensor with a dimension for each loop, or none. A variable's name is its slice."""
 
-    def __init__(self, kernel: Kernel, definitions: Definitions) -> None:
+    def __init__(self, kernel: TorchKernel, definitions: Definitions) -> None:
         super().__init__(definitions)
         self.kernel = kernel
         self.dimensions = sorted(set(map(dimension_of, kernel.blocks)))

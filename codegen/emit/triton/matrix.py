@@ -11,7 +11,7 @@ import torch
 from ... import ir
 from ...analysis.loops import Loop
 from ...ir import Apply, Const, Expr, Fold, Load, Var, ranges
-from ...ir.program import CHUNK, HELD_WIDTH, LANES, Kernel
+from ...ir.kernels import CHUNK, HELD_WIDTH, LANES, GpuKernel
 from ...ir.reductions import REDUCTIONS
 from ...transform import ranged_loops
 from .. import text
@@ -55,7 +55,7 @@ def _products(left: Sequence[str], right: Sequence[str], order: int) -> list[str
 
 
 class MatrixWriter(KernelWriter):
-    def __init__(self, kernel: Kernel, definitions: Definitions) -> None:
+    def __init__(self, kernel: GpuKernel, definitions: Definitions) -> None:
         super().__init__(kernel, definitions)
         assert kernel.sweep is not None
         self.rows, (self.terms, self.span) = self.tile[0], kernel.sweep

@@ -12,8 +12,9 @@ import torch
 
 from ... import ir
 from ...ir import Const, Expr, Fold, Var
-from ...ir.program import Kernel, words_in
+from ...ir.kernels import GpuKernel
 from ...ir.reductions import REDUCTIONS, State
+from ...ir.tasks import words_in
 from .. import text
 from ..module import Definitions
 from .tiles import TileWriter
@@ -45,7 +46,7 @@ def _like(values: State, model: State) -> list[Expr]:
 
 
 class ScanWriter(TileWriter):
-    def __init__(self, kernel: Kernel, definitions: Definitions) -> None:
+    def __init__(self, kernel: GpuKernel, definitions: Definitions) -> None:
         super().__init__(kernel, definitions)
         self.carries: dict[Fold, list[Expr]] = {}
         # For each loop, the test for its first step.

@@ -10,7 +10,7 @@ import torch
 
 from ... import ir
 from ...ir import Const, Expr, Fold, Load, Var
-from ...ir.program import Kernel
+from ...ir.kernels import GpuKernel
 from .. import text
 from ..module import Definitions
 from ..text import Text
@@ -25,7 +25,7 @@ _LOAD_RECORD = """\
 
 
 class TileWriter(TritonWriter):
-    def __init__(self, kernel: Kernel, definitions: Definitions) -> None:
+    def __init__(self, kernel: GpuKernel, definitions: Definitions) -> None:
         super().__init__(definitions)
         self.kernel = kernel
         self.tile = list(kernel.blocks)

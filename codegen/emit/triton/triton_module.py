@@ -10,7 +10,8 @@ from ... import ir
 from ...analysis.access import loads_in, strides_of
 from ...ir import Buffer, Load, Size
 from ...ir.formula import SHORT_AXIS
-from ...ir.program import Kernel, Program
+from ...ir.kernels import GpuKernel
+from ...ir.program import Program
 from ...library.triton_exponential import ExponentialWriter
 from ...library.triton_selection import SelectionWriter
 from .. import sorting
@@ -33,7 +34,7 @@ SIGNATURE_TYPES = {
     torch.float32: "fp32",
     torch.float64: "fp64",
 }
-_WRITERS: dict[str, Callable[[Kernel, Definitions], TileWriter]] = {
+_WRITERS: dict[str, Callable[[GpuKernel, Definitions], TileWriter]] = {
     "select": SelectionWriter,
     "judge": SelectionWriter,
     "matrix": MatrixWriter,
@@ -57,7 +58,7 @@ def source(module: Module) -> str:
     return full_source(module, callee)
 
 
-def _call(kernel: Kernel, definitions: Definitions) -> Call:
+def _call(kernel: GpuKernel, definitions: Definitions) -> Call:
     if kernel.task.sorts:
         return sorting.call(kernel, definitions)
     writer = _WRITERS.get(kernel.name, KernelWriter)(kernel, definitions)
@@ -91,7 +92,7 @@ def _annotation(value: Argument) -> str:
     return "" if plain else f": {type_name(value.dtype)}"
 
 
-def _aligned(kernel: Kernel) -> set[Argument]:
+def _aligned(kernel: GpuKernel) -> set[Argument]:
     """The arguments to declare as multiples of 16, which is what lets Triton vectorise an access.
 
     Packed operands always are. The others are declared all together or not at all, to keep the variants few.

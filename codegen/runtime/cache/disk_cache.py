@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from ...ir.program import ceil_div
+from ...ir.sizes import ceil_div
 from . import permissions
 
 DEFAULT_MAX_BYTES = 2**30

@@ -16,7 +16,8 @@ import torch
 from ...emit.c.c_module import entry_of
 from ...emit.module import Call
 from ...ir import Buffer
-from ...ir.program import Kernel, ceil_div
+from ...ir.kernels import CpuKernel
+from ...ir.sizes import ceil_div
 from ..arguments import Table
 from ..stages import Place
 from ..torch_internals import native_library
@@ -56,8 +57,13 @@ def _pool() -> ctypes.c_void_p | None:
     return None if _is_forked or multiprocessing.parent_process() else _torchs_pool()
 
 
-def _useful_threads(kernel: Kernel) -> int:
-    return 1 if kernel.name == "scatter" else min(int(kernel.cycles) // THREAD_CYCLES, kernel.programs, 2**20)
+def _useful_threads(kernel: CpuKernel) -> int:
+    """A scatter's programs may write to one place."""
+    return (
+        1
+        if kernel.task.action in ("add", "max")
+        else min(int(kernel.cycles) // THREAD_CYCLES, kernel.programs, 2**20)
+    )
 
 
 def launcher(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 from ...emit.module import Function, Module
-from ...ir.program import Origin
+from ...ir.kernels import Origin
 from ...schedule.architectures import Architecture
 from ...schedule.choice import Retry
 

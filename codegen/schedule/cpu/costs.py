@@ -10,10 +10,10 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from ... import ir
-from ...analysis import access, loops
+from ...analysis import access, affine, loops
 from ...ir import Apply, Expr, Fold, Load, Var
 from ...ir.formula import SHORT_AXIS
-from ...ir.program import Task
+from ...ir.tasks import Task
 
 WIDTH = 8
 # What does not depend on the axis in lanes is computed once for about so many of its values.
@@ -43,7 +43,7 @@ def _in_lanes(node: Expr, lane: Var) -> float:
     share = 1 / min(WIDTH, lane.extent) if lane.extent >= WIDTH else 1
     if not isinstance(node, Load):
         return _of_one(node) * share
-    is_affine = all(ir.linear_terms(at) is not None for at in node.args if lane in at.free)
+    is_affine = all(affine.steps(at) is not None for at in node.args if lane in at.free)
     stride = abs(access.strides_of(node).get(lane, 0)) if is_affine else math.inf
     return share if stride <= 1 else max(share, 0.4) if stride <= 4 else 2
 
@@ -68,7 +68,7 @@ def _per_output(
 def _costly(task: Task) -> list[Expr]:
     """Index arithmetic is left out, as compilers reduce it to next to nothing."""
     nodes = (node for node in task.nodes() if isinstance(node, Apply | Load | Fold))
-    return [node for node in nodes if not isinstance(node, Apply) or ir.linear_terms(node) is None]
+    return [node for node in nodes if not isinstance(node, Apply) or affine.steps(node) is None]
 
 
 def cycles(task: Task, lanes: Collection[Var]) -> float:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from ... import ir
 from ...analysis.loops import Loop
 from ...ir import Expr, Part, Var
-from ...ir.program import Kernel, Task, dense_buffer
+from ...ir.kernels import CpuKernel
+from ...ir.tasks import Task, dense_buffer
 from ..gpu import product
 
 # A few sums and two products of numbers below this cannot overflow, and so cannot give NaN.
@@ -78,7 +79,7 @@ def _over_all(name: str, value: Expr) -> Expr:
     return value
 
 
-def with_quick_loop(kernel: Kernel, check: RangeCheck) -> Kernel:
+def with_quick_loop(kernel: CpuKernel, check: RangeCheck) -> CpuKernel:
     def both(_: Expr, node: Expr) -> Expr:
         if (
             not isinstance(node, Part)

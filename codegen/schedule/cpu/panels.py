@@ -13,7 +13,9 @@ from ... import ir
 from ...analysis import access
 from ...analysis.loops import Loop
 from ...ir import Expr, Load, Var
-from ...ir.program import Kernel, Task, ceil_div, dense_buffer, words_in
+from ...ir.kernels import CpuKernel
+from ...ir.sizes import ceil_div
+from ...ir.tasks import Task, dense_buffer, words_in
 from ...transform import temporaries
 from ..choice import Choice, Refusal, Resources
 from ..gpu import product
@@ -79,8 +81,8 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, resources: Resource
     else:
         task, unroll = replace(packed, axes=(*axes, panel, lane)), {along: rows}
     summary = "Product: a few rows meet one packed panel, on a tile held in registers."
-    kernel = Kernel(
-        "product", task, {lane: width}, summary, 1, unroll, whole=(lane,), in_lanes=frozenset({lane})
+    kernel = CpuKernel(
+        "product", task, {lane: width}, summary, unroll=unroll, whole=(lane,), in_lanes=frozenset({lane})
     )
     return Choice(kernel, 0, min_steps=64, packing=packing)
 

@@ -15,8 +15,11 @@ from ...analysis import access, loops
 from ...analysis.loops import Loop
 from ...ir import Expr, Load, Var
 from ...ir.formula import Selection
-from ...ir.program import Kernel, Program, Task, ceil_div, round_up
+from ...ir.kernels import CpuKernel
+from ...ir.program import Program
 from ...ir.reductions import REDUCTIONS
+from ...ir.sizes import ceil_div, round_up
+from ...ir.tasks import Task
 from ...lower import rewrites
 from ...transform import (
     accuracy,
@@ -57,7 +60,7 @@ def schedule(program: Program, resources: Resources) -> Program:
     return replace(program, kernels=strips.scheduled(program, partial(_group, resources), has_float64=True))
 
 
-def _group(resources: Resources, tasks: Sequence[Task]) -> Iterator[Kernel]:
+def _group(resources: Resources, tasks: Sequence[Task]) -> Iterator[CpuKernel]:
     for task in tasks:
         if task.sorts or task.selection is not None or task.action == "expm":
             yield _row_by_row(task)
@@ -65,12 +68,12 @@ def _group(resources: Resources, tasks: Sequence[Task]) -> Iterator[Kernel]:
             yield from _kernels(rewrites.for_compiled_code(task, resources.fast), resources)
 
 
-def _row_by_row(task: Task) -> Kernel:
+def _row_by_row(task: Task) -> CpuKernel:
     (target,), (source,) = task.targets, access.loads_in(task.values)[:1]
     rows, length = math.prod(source.buffer.shape[:-1]), source.buffer.shape[-1]
     if task.action == "expm":
         summary = "Matrix exponential: each program takes one matrix, in float64."
-        return Kernel("expm", task, {}, summary, 1, cycles=rows * length * (length + 20) * len(task.values))
+        return CpuKernel("expm", task, {}, summary, cycles=rows * length * (length + 20) * len(task.values))
     if task.sorts:
         start = (*target.args[:-1], ir.const(0, target.args[-1].dtype))
         axes = tuple(at for at in start if isinstance(at, Var))
@@ -80,10 +83,10 @@ def _row_by_row(task: Task) -> Kernel:
         )
     assert task.selection is not None
     cycles = rows * (3 * length + 200 * task.selection.kept)
-    return Kernel(task.action, task, {}, selecting.SUMMARIES[task.action], 1, cycles=cycles)
+    return CpuKernel(task.action, task, {}, selecting.SUMMARIES[task.action], cycles=cycles)
 
 
-def _kernels(task: Task, resources: Resources, role: str | None = None) -> Iterator[Kernel]:
+def _kernels(task: Task, resources: Resources, role: str | None = None) -> Iterator[CpuKernel]:
     running, outer = scan.along_output(task), temporaries.movable_loops(task)
     if task.action == "compact":
         yield from _compacting(task, resources)
@@ -114,7 +117,7 @@ def _is_repeated(loop: Loop, task: Task) -> bool:
 
 def _with_stored_weights(
     task: Task, loop: Loop, rows: list[Var], weights: list[Expr], resources: Resources
-) -> Iterator[Kernel]:
+) -> Iterator[CpuKernel]:
     row_bytes = loop.var.extent * sum(weight.dtype.itemsize for weight in weights)
     room = max(WEIGHTS_BYTES, min(resources.data_bytes, HELD_LANES * row_bytes)) // row_bytes
     if math.prod(axis.extent for axis in rows) > max(room, 1) and not narrowing.is_narrowed(task):
@@ -127,7 +130,7 @@ def _with_stored_weights(
     yield from _reducing(rest, loops.outer_loops(rest.values)[0], resources, None)
 
 
-def _reducing(task: Task, loop: Loop | None, resources: Resources, role: str | None) -> Iterator[Kernel]:
+def _reducing(task: Task, loop: Loop | None, resources: Resources, role: str | None) -> Iterator[CpuKernel]:
     tiled = panels.choose(task, loop, resources) if loop and role is None else None
     check = None
     if loop and isinstance(tiled, Choice):
@@ -154,7 +157,7 @@ def _reducing(task: Task, loop: Loop | None, resources: Resources, role: str | N
         yield from _kernels(split.merging(kernel.task, loop, states, parts), resources, "merge")
 
 
-def _in_lanes(task: Task, resources: Resources, axes: Sequence[Var] | None = None) -> Kernel:
+def _in_lanes(task: Task, resources: Resources, axes: Sequence[Var] | None = None) -> CpuKernel:
     running, outer = scan.along_output(task), loops.outer_loops(task.values)
     axes, sparsity = task.axes if axes is None else axes, outer[0].sparsity if outer else None
     if sparsity and sparsity.is_ragged:
@@ -185,8 +188,15 @@ def _in_lanes(task: Task, resources: Resources, axes: Sequence[Var] | None = Non
         merges_many if name == "pairwise" and not ir.scans_in(task.nodes()) else (), runs.MERGED_TERMS
     )
     sweep = None if running is None else (running.var, running.span)
-    return Kernel(
-        name, task, blocks, summary, 1, unroll, sweep=sweep, in_lanes=lanes, cycles=costs.cycles(task, lanes)
+    return CpuKernel(
+        name,
+        task,
+        blocks,
+        summary,
+        unroll=unroll,
+        sweep=sweep,
+        in_lanes=lanes,
+        cycles=costs.cycles(task, lanes),
     )
 
 
@@ -196,12 +206,12 @@ def _reusing_lines(task: Task, loads: Sequence[Load], axis: Var) -> Var | None:
     return next((each for strides in strided for each in task.axes if strides.get(each) == 1), None)
 
 
-def _wanting_programs(kernel: Kernel) -> Choice:
+def _wanting_programs(kernel: CpuKernel) -> Choice:
     wanted = max(min(PROGRAMS, kernel.cycles // MIN_PROGRAM_CYCLES), kernel.cycles // MAX_PROGRAM_CYCLES)
     return Choice(kernel, int(wanted), min_steps=16, min_parts=MIN_PARTS)
 
 
-def _finished(kernel: Kernel) -> Kernel:
+def _finished(kernel: CpuKernel) -> CpuKernel:
     """An outer float32 sum has two levels at any length, which costs little and saves a class of lengths."""
     unordered = (x for x in loops.outer_loops(kernel.task.values) if not x.var.order)
     outer = {x.var: x.most_terms if x.sparsity else 2**40 for x in unordered}
@@ -220,14 +230,14 @@ def _finished(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def _with_true_steps(kernel: Kernel) -> Kernel:
+def _with_true_steps(kernel: CpuKernel) -> CpuKernel:
     """A fold takes one term a step wherever it depends on other lanes."""
     folds = (node for node in kernel.task.nodes() if isinstance(node, ir.Fold) and not node.running)
     in_sequence = {fold.var for fold in folds if fold.free & kernel.in_lanes}
     return replace(kernel, blocks={each: n for each, n in kernel.blocks.items() if each not in in_sequence})
 
 
-def _compacting(task: Task, resources: Resources) -> Iterator[Kernel]:
+def _compacting(task: Task, resources: Resources) -> Iterator[CpuKernel]:
     over = task.axes[-1]
     kernel = _in_lanes(task, resources, [over])
     kernel = replace(accuracy.sum_in_two_levels(_with_true_steps(kernel), {}), blocks=kernel.blocks)

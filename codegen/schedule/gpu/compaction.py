@@ -15,7 +15,9 @@ import torch
 from ... import ir
 from ...analysis import access, loops
 from ...ir import Expr, Fold, Load, Var
-from ...ir.program import Kernel, Task, ceil_div, dense_buffer, next_power_of_two, round_up
+from ...ir.kernels import GpuKernel
+from ...ir.sizes import ceil_div, next_power_of_two, round_up
+from ...ir.tasks import Task, dense_buffer
 from ...transform import accuracy, split, temporaries
 from ..choice import Choice, Resources
 from . import product, scan, shrinking
@@ -88,8 +90,8 @@ def tasks(task: Task, part: Var | None, span: ir.Span) -> tuple[Task, Task, Task
 
 
 def kernels(
-    task: Task, resources: Resources, schedule: Callable[[Task], Iterable[Kernel]]
-) -> Iterator[Kernel]:
+    task: Task, resources: Resources, schedule: Callable[[Task], Iterable[GpuKernel]]
+) -> Iterator[GpuKernel]:
     over = task.axes[-1]
     choice = _choose(task, resources)
     for packing in choice.packing:
@@ -113,7 +115,7 @@ def kernels(
 def _choose(task: Task, resources: Resources) -> Choice:
     *rows, over = task.axes
     if over in ir.in_sequence(task.values):
-        kernel = Kernel("compact", task, scan.rows_in_lanes(task, over), "", warps=1)
+        kernel = GpuKernel("compact", task, scan.rows_in_lanes(task, over), "", warps=1)
         return Choice(kernel, WARPS_PER_PROCESSOR, min_steps=1)
     inner = loops.outer_loops(task.values)
     if (
@@ -126,15 +128,15 @@ def _choose(task: Task, resources: Resources) -> Choice:
     shared = [axis for axis in rows if not any({axis, over} <= each.free for each in loads)]
     longest = max(shared, key=lambda axis: axis.extent, default=None)
     if longest is not None and longest.extent >= MANY_ROWS and not inner:
-        kernel = Kernel("compact", task, {longest: ROWS_PER_PROGRAM}, "", warps=2, unroll={over: UNROLL})
+        kernel = GpuKernel("compact", task, {longest: ROWS_PER_PROGRAM}, "", warps=2, unroll={over: UNROLL})
     else:
         width = min(next_power_of_two(over.extent), WRITE_BLOCK) if rows else WRITE_BLOCK
         blocks = {rows[-1]: WRITE_BLOCK // width} if width < WRITE_BLOCK else {}
-        kernel = Kernel("compact", task, blocks | {over: max(width, 2)}, "")
+        kernel = GpuKernel("compact", task, blocks | {over: max(width, 2)}, "")
     return Choice(kernel, WARPS_PER_PROCESSOR, min_steps=1)
 
 
-def _parts(kernel: Kernel, over: Var, resources: Resources) -> tuple[Var | None, ir.Span]:
+def _parts(kernel: GpuKernel, over: Var, resources: Resources) -> tuple[Var | None, ir.Span]:
     if loops.scans_along(over, kernel.task.values):
         return None, ir.whole(over)
     wanted = WARPS_PER_PROCESSOR * resources.processors // (kernel.programs * kernel.warps)

@@ -6,7 +6,9 @@ import torch
 
 from ... import ir
 from ...ir import Load
-from ...ir.program import Kernel, Task, next_power_of_two
+from ...ir.kernels import GpuKernel
+from ...ir.sizes import next_power_of_two
+from ...ir.tasks import Task
 from ..architectures import Architecture
 from ..choice import Resources
 
@@ -41,7 +43,7 @@ def obstacle(size: int, dtype: torch.dtype, operands: int, architecture: Archite
     return None
 
 
-def kernel(task: Task, resources: Resources) -> Kernel:
+def kernel(task: Task, resources: Resources) -> GpuKernel:
     """A lone matrix gets a batch axis too, so that it shares the kernel of every other batch."""
     target, is_derivative = task.targets[0], len(task.values) == 2
     count, size, _ = target.buffer.shape
@@ -52,14 +54,14 @@ def kernel(task: Task, resources: Resources) -> Kernel:
     subject = "Derivative of the matrix exponential" if is_derivative else "Matrix exponential"
     if size <= MAX_THREAD_SIZE:
         summary = f"{subject}: each thread holds a matrix, in float64."
-        return Kernel("expm", task, {batch: THREADS}, summary, warps=1, fuses=True)
+        return GpuKernel("expm", task, {batch: THREADS}, summary, warps=1, fuses=True)
     side, is_plain = _side(size), not resources.architecture.multiplies_float64
     warps = WARPS[side][is_derivative]
     # More warps hold float64 matrices without a spill. For float32 ones they would double the usual time.
     if is_plain and target.dtype == torch.float64 and side > MIN_TILE:
         warps = MAX_WARPS
     is_light = side == MIN_TILE and target.dtype == torch.float32 and not is_derivative
-    return Kernel(
+    return GpuKernel(
         "expm",
         task,
         {row: side, column: side},

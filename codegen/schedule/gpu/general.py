@@ -8,7 +8,9 @@ from ... import ir
 from ...analysis import access, code_size
 from ...analysis.loops import Loop
 from ...ir import Load, Var
-from ...ir.program import Kernel, Task, next_power_of_two
+from ...ir.kernels import GpuKernel
+from ...ir.sizes import next_power_of_two
+from ...ir.tasks import Task
 from ..choice import Choice, Resources
 
 MAX_TILE_RANK = 3
@@ -19,23 +21,23 @@ LARGE_FORMULA = 64
 def choose(task: Task, loop: Loop | None, resources: Resources) -> Choice:
     if loop is None:
         blocks = tile(task, None, 1024)
-        kernel = Kernel("elementwise", task, blocks, "Elementwise.", warps=4 if blocks else 1)
+        kernel = GpuKernel("elementwise", task, blocks, "Elementwise.", warps=4 if blocks else 1)
         return Choice(kernel, warps_per_processor=0, min_steps=1)
     outputs = math.prod(axis.extent for axis in task.axes)
     is_in_sequence = loop.var in ir.in_sequence(loop.folds)
     is_rare = loop.may_be_skipped and not loop.sparsity and not is_in_sequence
     if is_rare and (blocks := _tile_for_skipping(task, loop)):
-        kernel = Kernel("reduce", task, blocks, "General reduction, skipped for most rows.")
+        kernel = GpuKernel("reduce", task, blocks, "General reduction, skipped for most rows.")
     elif is_in_sequence or (
         outputs >= 1024 * resources.processors
         and by_traffic(task, loop.var)[0] is not loop.var
         and not loop.may_be_skipped
     ):
         summary = "General reduction: outputs in lanes, one term a step."
-        kernel = Kernel("reduce", task, tile(task, None, 512), summary, unroll={loop.var: 4})
+        kernel = GpuKernel("reduce", task, tile(task, None, 512), summary, unroll={loop.var: 4})
     else:
         blocks = tile(task, loop.var, 2048 if len(loop.states) == 1 else 1024)
-        kernel = Kernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
+        kernel = GpuKernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
     return Choice(kernel, warps_per_processor=32, min_steps=8)
 
 

@@ -17,8 +17,10 @@ from ...analysis import access, code_size, loops
 from ...analysis.loops import Loop
 from ...ir import Expr, Fold, Load, Var
 from ...ir.formula import SHORT_AXIS
-from ...ir.program import Kernel, Task, dense_buffer, round_up
+from ...ir.kernels import GpuKernel
 from ...ir.reductions import REDUCTIONS
+from ...ir.sizes import round_up
+from ...ir.tasks import Task, dense_buffer
 from ...transform import columns, runs, temporaries
 from ..choice import Choice, Refusal, Resources
 
@@ -96,7 +98,9 @@ def _rows_in_lanes(
     task: Task, blocks: dict[Var, int], warps: int, unrolled: Loop | None, packing: Task | None
 ) -> Choice:
     summary = "Pairwise: rows stay in registers, and all lanes visit the same term."
-    kernel = Kernel("pairwise", task, blocks, summary, warps, {unrolled.var: UNROLL} if unrolled else {})
+    kernel = GpuKernel(
+        "pairwise", task, blocks, summary, warps=warps, unroll={unrolled.var: UNROLL} if unrolled else {}
+    )
     return Choice(kernel, WARPS_PER_PROCESSOR, min_steps=64, packing=(packing,) if packing else ())
 
 
@@ -107,7 +111,9 @@ def _in_ranges(
     sparsity = loop.sparsity
     assert sparsity is not None
     if sparsity.is_ragged:
-        kernel = Kernel("pairwise", task, {loop.var: 32}, "Pairwise: the lanes share one row's terms.", 1)
+        kernel = GpuKernel(
+            "pairwise", task, {loop.var: 32}, "Pairwise: the lanes share one row's terms.", warps=1
+        )
         return Choice(kernel, warps_per_processor=64, min_steps=16)
     rows_per_lane = min(rows_per_lane, max(sparsity.height // (32 * TILES_PER_BLOCK), 1))
     task, packing = _pack_records(task, loop, rows, resources) if rows.extent >= MANY_ROWS else (task, None)
@@ -123,7 +129,9 @@ def _has_few_rows(loop: Loop, rows: Var) -> bool:
 
 def _terms_in_lanes(task: Task, loop: Loop, rows: Var) -> Choice:
     blocks = {rows: SHARED_ROWS, loop.var: 256 if len(loop.states) <= 2 else 128}
-    kernel = Kernel("pairwise", task, blocks, "Pairwise: all lanes keep the same rows, and share the terms.")
+    kernel = GpuKernel(
+        "pairwise", task, blocks, "Pairwise: all lanes keep the same rows, and share the terms."
+    )
     return Choice(kernel, warps_per_processor=64, min_steps=16)
 
 

@@ -12,7 +12,9 @@ from ...analysis import loops
 from ...analysis.loops import Loop
 from ...ir import Apply, Buffer, Fold
 from ...ir.formula import Selection
-from ...ir.program import Kernel, Program, Task, sorting_kernel
+from ...ir.kernels import GpuKernel
+from ...ir.program import Program
+from ...ir.tasks import Task
 from ...lower import rewrites
 from ...transform import accuracy, flushing, narrowing, ranged_loops, runs, split, strips, temporaries
 from ..architectures import Architecture
@@ -53,11 +55,11 @@ def schedule(program: Program, resources: Resources) -> Program:
     resources = replace(resources, orders_sums=vectors.needs_ordered_sums(program))
     final = set(program.outputs).difference(*(task.reads() for task in program.tasks))
     group = partial(_group, final, resources, itertools.count())
-    kernels = strips.scheduled(program, group, has_float64=True)
+    kernels: Sequence[GpuKernel] = strips.scheduled(program, group, has_float64=True)
     return replace(program, kernels=tuple(_with_registers(x, resources.architecture) for x in kernels))
 
 
-def _with_registers(kernel: Kernel, architecture: Architecture) -> Kernel:
+def _with_registers(kernel: GpuKernel, architecture: Architecture) -> GpuKernel:
     """A low cap pays only where it was timed. With none, ptxas may take 32 registers and spill the rest."""
     if architecture.is_measured or not (kernel.registers or kernel.name in ("matrix", "expm")):
         return kernel
@@ -67,11 +69,11 @@ def _with_registers(kernel: Kernel, architecture: Architecture) -> Kernel:
 
 def _group(
     final: set[Buffer], resources: Resources, numbers: Iterator[int], tasks: Sequence[Task]
-) -> Iterator[Kernel]:
+) -> Iterator[GpuKernel]:
     """If there are several tasks, the first makes a table and the second selects from it."""
     for position, task in enumerate(tasks):
         if task.sorts or task.selection is not None:
-            yield sorting_kernel(task) if task.sorts else selecting.kernel(task)
+            yield selecting.kernel(task)
             continue
         if task.action == "expm":
             yield exponential.kernel(task, resources)
@@ -94,7 +96,7 @@ def _may_fuse(task: Task) -> bool:
 
 def _kernels(
     task: Task, resources: Resources, role: str | None = None, selection: Selection | None = None
-) -> Iterator[Kernel]:
+) -> Iterator[GpuKernel]:
     running = scan.along_output(task)
     if task.action == "compact":
         yield from compaction.kernels(task, resources, partial(_kernels, resources=resources, role="pack"))
@@ -150,10 +152,10 @@ def _kernels(
     yield from _kernels(split.merging(kernel.task, loop, states, parts), resources, "merge")
 
 
-def _matrix_kernels(pipeline: matrix.Pipeline, resources: Resources) -> Iterator[Kernel]:
-    def scheduled(steps: Sequence[Task | Kernel], role: str) -> Iterator[Kernel]:
+def _matrix_kernels(pipeline: matrix.Pipeline, resources: Resources) -> Iterator[GpuKernel]:
+    def scheduled(steps: Sequence[Task | GpuKernel], role: str) -> Iterator[GpuKernel]:
         for step in steps:
-            yield from [step] if isinstance(step, Kernel) else _kernels(step, resources, role)
+            yield from [step] if isinstance(step, GpuKernel) else _kernels(step, resources, role)
 
     yield from scheduled(pipeline.packing, "pack")
     for kernel in pipeline.kernels:
@@ -161,13 +163,13 @@ def _matrix_kernels(pipeline: matrix.Pipeline, resources: Resources) -> Iterator
     yield from scheduled(pipeline.finishing, "finish")
     for work, limit, role in pipeline.redo:
         own = replace(resources, is_redo=role is None)
-        for kernel in [work] if isinstance(work, Kernel) else _kernels(work, own, role):
+        for kernel in [work] if isinstance(work, GpuKernel) else _kernels(work, own, role):
             yield replace(
                 kernel, limit=limit, summary=kernel.summary + " Only for doubtful rows." * bool(limit)
             )
 
 
-def _scattering(task: Task, running: Fold | None, resources: Resources) -> Kernel:
+def _scattering(task: Task, running: Fold | None, resources: Resources) -> GpuKernel:
     """Never tuned or split, since those schedules may visit an output twice."""
     choice = scan.choose(task, running) if running else general.choose(task, None, resources)
     summary = "Scatter: each term goes to its place by an atomic operation."
@@ -194,7 +196,7 @@ def _noting(choice: Choice, notes: list[str]) -> Choice:
     return replace(choice, kernel=replace(choice.kernel, notes=tuple(notes)))
 
 
-def _finished(kernel: Kernel, lengths: dict[ir.Var, int]) -> Kernel:
+def _finished(kernel: GpuKernel, lengths: dict[ir.Var, int]) -> GpuKernel:
     kernel = accuracy.sum_in_two_levels(ranged_loops.as_loops(kernel), lengths)
     if kernel.name in ("product", "pairwise"):
         kernel = runs.extremes_of_runs(runs.merged_together(kernel))

@@ -17,7 +17,9 @@ from ...analysis import access, code_size, loops
 from ...analysis.loops import Loop
 from ...ir import Expr, Fold, Load, Var, reductions
 from ...ir.formula import SHORT_AXIS
-from ...ir.program import Kernel, Task, dense_buffer, next_power_of_two, round_up
+from ...ir.kernels import GpuKernel
+from ...ir.sizes import next_power_of_two, round_up
+from ...ir.tasks import Task, dense_buffer
 from ...transform import accuracy, temporaries
 from ...transform.columns import unrolled
 from ..choice import Choice, Refusal, Resources
@@ -65,7 +67,7 @@ def _tiled(
     if not resources.can_pack([slot.buffer for slot in slots], inner.var.dtype):
         return Refusal("its packed operands would be far larger than the inputs")
     task = task.computing(ir.replace(task.values, dict(zip(operands, slots, strict=True))))
-    kernel = Kernel(
+    kernel = GpuKernel(
         "product",
         _with_rounded_scores(task, {rows, columns}) if is_nested else task,
         blocks,

@@ -1,6 +1,6 @@
 """Scans along an output axis. The shape is seen as (before, axis, after).
 
-| Case                        | Kernel                                                                   |
+| Case                        | GpuKernel                                                                   |
 |-----------------------------|--------------------------------------------------------------------------|
 | Many rows                   | A program walks its rows block by block, with a carry.                   |
 | Memory runs across the axis | Columns go to the lanes, so that each thread scans its own.              |
@@ -20,8 +20,10 @@ from ... import ir
 from ...analysis import access, code_size, loops
 from ...analysis.loops import Loop
 from ...ir import Expr, Fold, Var, reductions
-from ...ir.program import Kernel, Task, dense_buffer, next_power_of_two, words_in
+from ...ir.kernels import AnyKernel, GpuKernel
 from ...ir.reductions import REDUCTIONS
+from ...ir.sizes import next_power_of_two
+from ...ir.tasks import Task, dense_buffer, words_in
 from ...transform import accuracy, split, temporaries
 from ..choice import Choice, Resources
 from . import general, shrinking
@@ -56,26 +58,26 @@ def choose(task: Task, scan: Fold) -> Choice:
     over, words = scan.var, _words(task, scan.var)
     across = general.by_traffic(task, over)[0]
     if over in ir.in_sequence(task.computed):
-        kernel = Kernel(
+        kernel = GpuKernel(
             "scan", task, rows_in_lanes(task, over), "Scan: each thread walks its own row.", warps=1
         )
     elif across is not over and across.extent >= COLUMNS:
         steps = min(COLUMN_WORDS // words, code_size.most_copies(task.nodes()) // 4)
         sizes = {over: max(steps, 2), across: COLUMNS // (1 if words <= 8 else 4)}
         blocks = {axis: sizes[axis] for axis in task.axes if axis in sizes}
-        kernel = Kernel("scan", task, blocks, "Scan: each thread walks its own columns.", warps=1)
+        kernel = GpuKernel("scan", task, blocks, "Scan: each thread walks its own columns.", warps=1)
     else:
         is_narrow = all(each.dtype.itemsize <= 2 for each in access.loads_in(task.nodes()))
         volume = min(ROW_BLOCK * (2 if is_narrow else 1), max(ROW_WORDS // words, 1) * 128)
         summary = "Scan: each program walks its rows with a carry."
-        kernel = Kernel("scan", task, general.tile(task, over, volume), summary)
+        kernel = GpuKernel("scan", task, general.tile(task, over, volume), summary)
     # Splitting reads the input twice, so it pays only when the device would be mostly idle.
     return Choice(replace(kernel, sweep=(over, scan.span)), COLUMN_WARPS, min_steps=2, min_parts=8)
 
 
 def kernels(
-    task: Task, scan: Fold, resources: Resources, schedule: Callable[[Task], Iterable[Kernel]]
-) -> Iterator[Kernel]:
+    task: Task, scan: Fold, resources: Resources, schedule: Callable[[Task], Iterable[GpuKernel]]
+) -> Iterator[GpuKernel]:
     choice, over = choose(task, scan), scan.var
     kernel = shrinking.as_needed(choice.kernel, resources)
     is_few = kernel.programs < FEW_ROWS_PER_PROCESSOR * resources.processors
@@ -100,8 +102,8 @@ def parts_for(choice: Choice, resources: Resources) -> split.Parts | None:
 
 
 def _looking_back(
-    kernel: Kernel, over: Var, resources: Resources, schedule: Callable[[Task], Iterable[Kernel]]
-) -> Iterator[Kernel]:
+    kernel: GpuKernel, over: Var, resources: Resources, schedule: Callable[[Task], Iterable[GpuKernel]]
+) -> Iterator[GpuKernel]:
     """A row's programs are consecutive, and each waits only for earlier ones, which have started."""
     task = replace(kernel.task, axes=(*kernel.grid_axes, over))
     is_light = sum(isinstance(node, ir.Apply) for node in task.nodes()) <= general.LARGE_FORMULA // 4
@@ -111,7 +113,7 @@ def _looking_back(
     per_thread = min(max(held // _words(task, over) // (1 if is_light else 4), 1), LOOK_BACK_WORDS)
     per_thread = min(per_thread, code_size.most_copies(task.nodes()))
     summary = "Scan: each program scans one block, and looks back at the totals of those before it."
-    kernel = Kernel("scan", task, {over: 128 * per_thread}, summary, lanes=LOOK_BACK)
+    kernel = GpuKernel("scan", task, {over: 128 * per_thread}, summary, lanes=LOOK_BACK)
     kernel = shrinking.as_needed(kernel, resources)
     words = sum(words_in(kernel.carried(scan, scan.operands)) for scan in scans)
     relay = dense_buffer("relay", [kernel.programs * words], torch.int64)
@@ -127,14 +129,16 @@ def _total(scan: Fold, span: ir.Span) -> list[Expr]:
     return list(ir.parts(ir.fold(scan.reduction, scan.var, scan.operands, span)))
 
 
-def _of_totals(task: Task) -> Kernel:
+def _of_totals(task: Task) -> GpuKernel:
     """The table is small, so what counts is that programs are many and their steps few."""
     part, *rows = task.axes
     blocks = {part: TOTALS_BLOCK} | dict.fromkeys(rows[-1:], max(16 // _words(task, part), 2))
-    return Kernel("prefixes", task, blocks, "Scan the totals of the parts.", sweep=(part, ir.whole(part)))
+    return GpuKernel("prefixes", task, blocks, "Scan the totals of the parts.", sweep=(part, ir.whole(part)))
 
 
-def in_parts(kernel: Kernel, parts: split.Parts, of_totals: Callable[[Task], Kernel]) -> Iterator[Kernel]:
+def in_parts(
+    kernel: AnyKernel, parts: split.Parts, of_totals: Callable[[Task], AnyKernel]
+) -> Iterator[AnyKernel]:
     assert kernel.sweep is not None
     scans = loops.scans_along(kernel.sweep[0], kernel.task.values)
     over, part, axes = scans[0].var, parts.axis, (parts.axis, *kernel.grid_axes)
@@ -143,7 +147,7 @@ def in_parts(kernel: Kernel, parts: split.Parts, of_totals: Callable[[Task], Ker
     reducing = Task(axes, tuple(x for each in slots for x in each), tuple(x for each in totals for x in each))
     summary = "Reduce each part of a scan."
     reduction = replace(kernel, name="totals", task=reducing, summary=summary, sweep=None, split=part)
-    if any(REDUCTIONS[scan.reduction].is_ordered for scan in scans):
+    if isinstance(reduction, GpuKernel) and any(REDUCTIONS[x.reduction].is_ordered for x in scans):
         reduction = replace(reduction, eager=over)
     yield accuracy.sum_in_two_levels(reduction, {over: parts.length})
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from ...ir.program import Kernel
+from ...ir.kernels import GpuKernel
 from ..choice import Resources
 
 
-def as_needed(kernel: Kernel, resources: Resources) -> Kernel:
+def as_needed(kernel: GpuKernel, resources: Resources) -> GpuKernel:
     """It must come before the kernel's loop is split or summed in two levels, which follow from the tile."""
     steps = resources.retry_of(kernel.name).steps
     if steps and kernel.registers and resources.architecture.is_measured:  # no other has a cap
@@ -19,7 +19,7 @@ def as_needed(kernel: Kernel, resources: Resources) -> Kernel:
     return replace(kernel, origin=(resources.task_number, kernel.name))
 
 
-def _smaller(kernel: Kernel) -> Kernel:
+def _smaller(kernel: GpuKernel) -> GpuKernel:
     own = {each: block for each, block in kernel.blocks.items() if each not in kernel.shared}
     width = max((kernel.blocks[each] for each in kernel.shared), default=1)
     largest = max(own, key=own.__getitem__, default=None)

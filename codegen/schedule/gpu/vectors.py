@@ -14,7 +14,10 @@ from ...analysis import access, code_size
 from ...analysis.loops import Loop, outer_loops
 from ...ir import Expr, Fold, Load, Var
 from ...ir.formula import SHORT_AXIS
-from ...ir.program import LISTED_POSITION, Kernel, Program, Task, next_power_of_two
+from ...ir.kernels import LISTED_POSITION, GpuKernel
+from ...ir.program import Program
+from ...ir.sizes import next_power_of_two
+from ...ir.tasks import Task
 from ...transform import columns as column_strips
 from ..choice import Choice, Refusal, Resources
 
@@ -64,7 +67,7 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     return Choice(found, WARPS_PER_PROCESSOR, min_steps=32)
 
 
-def around(task: Task, loop: Loop, resources: Resources) -> Kernel | None:
+def around(task: Task, loop: Loop, resources: Resources) -> GpuKernel | None:
     inner = _inner_folds(loop)
     if ir.strictest(inner):
         return None
@@ -83,7 +86,7 @@ def around(task: Task, loop: Loop, resources: Resources) -> Kernel | None:
     return replace(found, unroll={loop.var: UNROLL}) if is_held else found
 
 
-def kernel(task: Task, rows: Var, columns: Var | None, inner: Iterable[Var]) -> Kernel | None:
+def kernel(task: Task, rows: Var, columns: Var | None, inner: Iterable[Var]) -> GpuKernel | None:
     """A tile of rows by lanes, which serve the columns and each of the inner variables in turn."""
     lanes = list(dict.fromkeys([*([] if columns is None else [columns]), *inner]))
     if any(len(node.free.intersection(lanes)) > 1 for node in task.nodes()):
@@ -96,7 +99,7 @@ def kernel(task: Task, rows: Var, columns: Var | None, inner: Iterable[Var]) -> 
     width = max(widths.values())
     volume = min(VOLUME, 128 * code_size.most_copies(task.nodes()))
     height = min(max(volume // width, 1), next_power_of_two(rows.extent))
-    return Kernel(
+    return GpuKernel(
         "vectors",
         task,
         {rows: height, **widths},

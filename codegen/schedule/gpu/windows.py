@@ -14,13 +14,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ... import ir
-from ...analysis import access, shifts
+from ...analysis import access, affine
 from ...analysis.loops import Loop
 from ...ir import Apply, Expr, Fold, Load, Var
-from ...ir.program import Kernel, Task, ceil_div, next_power_of_two
+from ...ir.kernels import GpuKernel
 from ...ir.reductions import REDUCTIONS, State
+from ...ir.sizes import ceil_div, next_power_of_two
+from ...ir.tasks import Task
 from ...lower import rewrites
-from ...transform import interior, temporaries
+from ...transform import addresses, interior, temporaries
 from ..choice import Choice, Refusal, Resources
 
 # Outputs by terms. Strips are odd, so that the lanes of adjacent strips read different banks of the cache.
@@ -115,8 +117,8 @@ def _overlap(strides: Mapping[Var, int], axis: Var, over: Var) -> bool:
 
 def _steps(load: Load) -> Steps:
     """Equal indices are equal after a clamp too, so one around a whole index hides no sharing."""
-    forms, plain = shifts.Forms(), ir.load(load.buffer, (shifts.clamped(index)[0] for index in load.args))
-    return {variable: forms.step(plain, variable) for variable in load.free}
+    address = affine.Forms().address(ir.load(load.buffer, (affine.clamped(at)[0] for at in load.args)))
+    return {variable: address.step(variable) for variable in load.free}
 
 
 def _exponentiates_sums(nodes: Sequence[Expr]) -> bool:
@@ -175,7 +177,7 @@ def _turns(step: int | None, steps_apart: int) -> int:
     return min(max(math.gcd(stride, WARP), ceil_div(stride * WARP, 256)), WARP) if stride else 1
 
 
-def _planned(task: Task, layout: _Layout, over: Var) -> Kernel:
+def _planned(task: Task, layout: _Layout, over: Var) -> GpuKernel:
     """Its blocks say what a program covers, and it unrolls the strip and the run. See `written_out`."""
     windows, strip, run, lanes = layout
     width = 1 if lanes is windows else min(next_power_of_two(lanes.extent), WARP)
@@ -183,10 +185,10 @@ def _planned(task: Task, layout: _Layout, over: Var) -> Kernel:
     # The parts of a split loop are stored in the order of the axes.
     task = replace(task, axes=tuple(sorted(task.axes, key=lambda axis: axis is lanes)))
     summary = f"Windows: {strip} outputs by {run} terms a step, which share their loads."
-    return Kernel("windows", task, blocks, summary, warps=1, unroll={windows: strip, over: run})
+    return GpuKernel("windows", task, blocks, summary, warps=1, unroll={windows: strip, over: run})
 
 
-def written_out(kernel: Kernel) -> Kernel:
+def written_out(kernel: GpuKernel) -> GpuKernel:
     """Spell out a planned kernel's strips and runs, once its loop is split and has its two levels."""
     if kernel.unroll.keys().isdisjoint(kernel.task.axes):
         return kernel
@@ -244,7 +246,7 @@ def _in_runs(task: Task, over: Var, run: int) -> Task:
         if isinstance(node, Fold) and node.var is over:
             loops[node.span, node.free].append(node)
     states = dict(pair for folds in loops.values() for pair in _regrouped(folds, run))
-    return task.computing(shifts.shared(ir.replace(task.values, states)))
+    return task.computing(addresses.shared(ir.replace(task.values, states)))
 
 
 def _regrouped(folds: Sequence[Fold], run: int) -> Iterator[tuple[Expr, Expr]]:

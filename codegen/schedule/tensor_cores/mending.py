@@ -15,7 +15,8 @@ import torch
 from ... import ir
 from ...analysis import loops
 from ...ir import Expr, Fold, Load, Var
-from ...ir.program import Kernel, Task
+from ...ir.kernels import GpuKernel
+from ...ir.tasks import Task
 from ...transform import accuracy, flushing, temporaries
 from ..choice import Resources
 from ..gpu import shrinking, vectors
@@ -172,7 +173,7 @@ class Mending:
         states = ir.transform(list(exact), of_one_part)
         return Task((self.parts.axis, *self.task.axes), tuple(exact.values()), tuple(states))
 
-    def _kernel(self, task: Task, resources: Resources) -> Kernel | None:
+    def _kernel(self, task: Task, resources: Resources) -> GpuKernel | None:
         (loop,) = loops.outer_loops(task.values)
         kernel = vectors.around(task, loop, resources)
         if kernel is None:

@@ -17,7 +17,9 @@ import torch
 from ... import ir
 from ...analysis import access
 from ...ir import Expr, Fold, Load, Var
-from ...ir.program import Kernel, Task, dense_buffer, round_up
+from ...ir.kernels import GpuKernel
+from ...ir.sizes import round_up
+from ...ir.tasks import Task, dense_buffer
 from ...transform import temporaries
 from ..architectures import Architecture
 from ..gpu import vectors
@@ -109,7 +111,7 @@ class _Layout:
             loads.append(ir.load(buffer, [*self.batch, self.side, column]))
         return loads
 
-    def steps(self) -> list[Task | Kernel]:
+    def steps(self) -> list[Task | GpuKernel]:
         axes = (*self.batch, self.row)
         task = Task((*axes, self.column), tuple(self.stored), tuple(self.stored.values()))
         if self.over is None:
@@ -124,7 +126,7 @@ class _Layout:
         statistics = {slot: value for slot, value in self.stored.items() if not slot.buffer.tiles}
         pieces = [slot for slot in self.stored if slot.buffer.tiles]
         known: dict[Expr, Expr] = {}
-        steps: list[Task | Kernel] = []
+        steps: list[Task | GpuKernel] = []
         for slot, value in statistics.items():
             steps.append(Task(axes, (slot,), tuple(ir.replace([value], known))))
             known[value] = slot
@@ -163,7 +165,7 @@ class Operands:
         self.table = functools.cache(self._table)
         self.are_identical = functools.cache(self._are_identical)
 
-    def steps(self) -> list[Task | Kernel]:
+    def steps(self) -> list[Task | GpuKernel]:
         return [step for x in self._pending for step in ([x] if isinstance(x, Task) else x.steps())]
 
     def _layout(self, free: frozenset[Var], side: Var, over: Var | None = None, width: int = 1) -> _Layout:

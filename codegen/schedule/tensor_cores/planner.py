@@ -17,7 +17,9 @@ from ...analysis import access, code_size
 from ...analysis.loops import Loop
 from ...ir import Apply, Expr, Fold, Order, Part, Var
 from ...ir.formula import SHORT_AXIS, Selection
-from ...ir.program import HELD_WIDTH, LANES, Kernel, Task, round_up
+from ...ir.kernels import HELD_WIDTH, LANES, GpuKernel
+from ...ir.sizes import round_up
+from ...ir.tasks import Task
 from ...transform import columns as column_strips
 from ...transform import narrowing
 from ..choice import Refusal, Resources
@@ -88,12 +90,12 @@ def _copies_windows(pipeline: Pipeline, loop: Loop) -> bool:
     nodes = ir.walk(loop.operands, lambda node: () if isinstance(node, ir.Load) else node.args)
     if not all(isinstance(node, ir.Load) or ir.is_op(node, "mul", "cast") for node in nodes):
         return False
-    tasks = (step.task if isinstance(step, Kernel) else step for step in pipeline.packing)
+    tasks = (step.task if isinstance(step, GpuKernel) else step for step in pipeline.packing)
     return any(access.overlaps(load) for task in tasks for load in access.loads_in(task.nodes()))
 
 
 def _fits(pipeline: Pipeline, index_dtype: torch.dtype, resources: Resources) -> bool:
-    tasks = (step.task if isinstance(step, Kernel) else step for step in pipeline.packing)
+    tasks = (step.task if isinstance(step, GpuKernel) else step for step in pipeline.packing)
     return resources.can_split([buffer for task in tasks for buffer in task.writes()], index_dtype)
 
 

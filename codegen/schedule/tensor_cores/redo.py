@@ -9,11 +9,12 @@ from typing import NamedTuple
 from ... import ir
 from ...analysis import access
 from ...ir import Expr, Load, Var
-from ...ir.program import LISTED_POSITION, Kernel, Limit, Task, dense_buffer
+from ...ir.kernels import LISTED_POSITION, GpuKernel, Limit
+from ...ir.tasks import Task, dense_buffer
 
 
 class Step(NamedTuple):
-    work: Task | Kernel
+    work: Task | GpuKernel
     limit: Limit | None
     # None for a task that is to have a direct schedule.
     role: str | None = None
@@ -22,7 +23,7 @@ class Step(NamedTuple):
 class Listed(NamedTuple):
     # What must be zero before the rows are listed.
     emptied: list[Load]
-    listing: Kernel
+    listing: GpuKernel
     task: Task
     limit: Limit
     # The length of each batch's own list.
@@ -45,7 +46,7 @@ def listed(task: Task, axes: Sequence[Var], doubtful: Expr) -> Listed:
     row = ir.apply("where", ir.apply("lt", place, counts[0]), ir.load(table, [*batch, place]), zero)
     return Listed(
         emptied=counts,
-        listing=Kernel("list_rows", appending, {rows: 1024}, "List the rows that the guard doubts."),
+        listing=GpuKernel("list_rows", appending, {rows: 1024}, "List the rows that the guard doubts."),
         task=replace(
             task,
             axes=tuple(place if axis is rows else axis for axis in task.axes),

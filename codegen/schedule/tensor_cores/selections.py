@@ -11,8 +11,9 @@ import torch
 from ... import ir
 from ...ir import Expr, Fold, Var
 from ...ir.formula import Selection
-from ...ir.program import LANES, Kernel, Task
+from ...ir.kernels import LANES, GpuKernel
 from ...ir.reductions import REDUCTIONS
+from ...ir.tasks import Task
 from ...lower import rewrites
 from ...transform import accuracy
 from ..gpu import selecting
@@ -71,7 +72,7 @@ def extreme(site: Site, folds: Sequence[Fold], key: Expr) -> Pipeline:
         return replace(pipeline, finishing=[rewrites.in_any_order(task)])
     unroll = {node.var: 4 for node in task.nodes() if isinstance(node, Fold)}
     summary = "Evaluate each row's winner by the direct formula."
-    kernel = Kernel("finish", task, {site.rows: 128}, summary, unroll=unroll)
+    kernel = GpuKernel("finish", task, {site.rows: 128}, summary, unroll=unroll)
     return replace(pipeline, finishing=[accuracy.sum_in_two_levels(kernel, {})])
 
 

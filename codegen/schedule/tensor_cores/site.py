@@ -10,7 +10,9 @@ import torch
 from ... import ir
 from ...analysis import loops
 from ...ir import Expr, Fold, Load, Var, dtypes
-from ...ir.program import Kernel, Task, dense_buffer, round_up
+from ...ir.kernels import GpuKernel
+from ...ir.sizes import round_up
+from ...ir.tasks import Task, dense_buffer
 from ..choice import Resources
 from . import mending, redo, tiles
 from .factors import all_of, is_finite, times
@@ -32,9 +34,9 @@ _ADDENDS: dict[str, tuple[int, ...]] = {"add": (0, 1), "sub": (0,), "add_product
 
 @dataclass(frozen=True)
 class Pipeline:
-    packing: Sequence[Task | Kernel]
-    kernels: Sequence[Kernel]
-    finishing: Sequence[Task | Kernel]
+    packing: Sequence[Task | GpuKernel]
+    kernels: Sequence[GpuKernel]
+    finishing: Sequence[Task | GpuKernel]
     redo: Sequence[redo.Step]
 
 
@@ -112,7 +114,7 @@ class Site:
         self,
         results: dict[Load, Expr],
         sound: Sequence[Expr],
-        judge: Kernel | None = None,
+        judge: GpuKernel | None = None,
         granule: int = 1,
         states: Mapping[Expr, Expr] | None = None,
     ) -> Pipeline:
@@ -130,7 +132,7 @@ class Site:
         sound = [*ir.replace(sound, parts.merged), *self._of_wide_sums(parts.merged)]
         verdict = {self.doubtful: ir.cast(ir.apply("not", all_of(sound)), torch.int8)} if sound else {}
         groups = (values, verdict) if self.wide_sums else (values | verdict,)
-        finishing: list[Task | Kernel] = [
+        finishing: list[Task | GpuKernel] = [
             *(self._task(group) for group in groups if group),
             *([judge] if judge else []),
         ]
@@ -143,7 +145,7 @@ class Site:
             mended = mender.steps(self.doubtful, self.criteria, self.tolerance, self.resources)
         return mended or redo.whole_rows(self.task, axes, self.doubtful)
 
-    def _kernels(self, folds: list[Fold], granule: int) -> tuple[list[Kernel], Parts]:
+    def _kernels(self, folds: list[Fold], granule: int) -> tuple[list[GpuKernel], Parts]:
         values = self._from_tensor_cores([*(x for f in folds for x in f.operands), *self.streamed.values()])
         pairs = iter(values)
         operands = {fold: [next(pairs) for _ in fold.operands] for fold in folds}
@@ -190,6 +192,6 @@ class Site:
         return self.operands.with_packed_terms(self.sensitivity.approximated(values))
 
 
-def _emptying(kernel: Kernel, slots: Sequence[Load]) -> Kernel:
+def _emptying(kernel: GpuKernel, slots: Sequence[Load]) -> GpuKernel:
     task, zeros = kernel.task, (ir.const(0, slot.dtype) for slot in slots)
     return replace(kernel, task=Task(task.axes, (*task.targets, *slots), (*task.values, *zeros)))

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from ... import ir
 from ...analysis.loops import Loop
 from ...ir import Expr, Fold, Load, Var
-from ...ir.program import Kernel, Task, ceil_div, round_up
+from ...ir.kernels import GpuKernel, MatrixKernel
 from ...ir.reductions import drifts
+from ...ir.sizes import ceil_div, round_up
+from ...ir.tasks import Task
 from ...transform import accuracy, ranged_loops, split, temporaries
 from . import tiles
 
@@ -63,7 +65,7 @@ class Sweep:
 
     def kernel(
         self, folds: Mapping[Fold, Sequence[Expr]], stores: Mapping[Load, Expr], summary: str
-    ) -> tuple[Kernel, Parts]:
+    ) -> tuple[GpuKernel, Parts]:
         """`folds` has each one's operands."""
         length = self._part_length(list(folds))
         part = temporaries.new_axis(self._axes, ceil_div(self._most_terms, length), self.terms.dtype)
@@ -79,7 +81,7 @@ class Sweep:
             parts.slots.update(zip(ir.parts(fold), slots, strict=True))
             parts.merged.update(zip(ir.parts(fold), _merged(fold.reduction, slots, part), strict=True))
         stored.update(stores)
-        kernel = Kernel(
+        kernel = MatrixKernel(
             "matrix",
             Task((part, *self._axes), tuple(stored), tuple(stored.values())),
             self._blocks,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...ir.program import CHUNK, HELD_WIDTH, next_power_of_two, round_up
+from ...ir.kernels import CHUNK, HELD_WIDTH
+from ...ir.sizes import next_power_of_two, round_up
 from ..architectures import Architecture
 from ..choice import Retry
 

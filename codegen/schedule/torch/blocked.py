@@ -9,7 +9,9 @@ from dataclasses import replace
 from ... import ir
 from ...analysis import loops
 from ...ir import Apply, Expr, Fold, Load, Part, Var, ranges
-from ...ir.program import Kernel, Program, Task, sorting_kernel
+from ...ir.kernels import TorchKernel
+from ...ir.program import Program
+from ...ir.tasks import Task
 from ...lower import rewrites
 from ...transform import accuracy, ranged_loops, strips
 from ..gpu import compaction, scan, selecting
@@ -27,13 +29,13 @@ UNSTEADY = frozenset({"exp2", "sinh", "cosh", "atanh", "hypot", "pow", "atan2"})
 
 
 def schedule(program: Program, device_type: str) -> Program:
-    def kernels(tasks: Sequence[Task]) -> list[Kernel]:
+    def kernels(tasks: Sequence[Task]) -> list[TorchKernel]:
         return [kernel for task in tasks for kernel in _kernels(task, device_type)]
 
     return replace(program, kernels=strips.scheduled(program, kernels, has_float64=device_type != "mps"))
 
 
-def _kernels(task: Task, device_type: str) -> list[Kernel]:
+def _kernels(task: Task, device_type: str) -> list[TorchKernel]:
     if task.action != "compact":
         return [_kernel(task, device_type)]
     # The blocks of both passes are equal, and so are their flags.
@@ -58,13 +60,13 @@ def dimension_of(variable: Var) -> tuple[int, int]:
     return variable.level, variable.position
 
 
-def _kernel(task: Task, device_type: str) -> Kernel:
+def _kernel(task: Task, device_type: str) -> TorchKernel:
     if task.sorts:
-        return sorting_kernel(task)
+        return TorchKernel(task.action, task, {}, selecting.SORT_SUMMARY)
     if task.selection is not None:
         length = next(iter(task.reads())).shape[-1]
         blocks = _blocks(list(task.axes), {frozenset(task.axes)}, max(SORTED_ELEMENTS // length, 1), {})
-        return Kernel("select", task, blocks, selecting.SUMMARIES["select"])
+        return TorchKernel("select", task, blocks, selecting.SUMMARIES["select"])
     has_float64 = device_type != "mps"
     task = rewrites.settle_scanned_exponents(rewrites.unroll_short_folds(rewrites.share_winners(task)))
     task = rewrites.widen_compounding_scans(task) if has_float64 else task
@@ -82,7 +84,7 @@ def _kernel(task: Task, device_type: str) -> Kernel:
         if loop.sparsity:
             height = max(loop.sparsity.height, MIN_RANGED_ROWS)
             blocks |= {axis: min(blocks[axis], height) for axis in loop.span[1].free}
-    kernel = ranged_loops.as_loops(Kernel("evaluate", task, blocks, "Torch ops on one block at a time."))
+    kernel = ranged_loops.as_loops(TorchKernel("evaluate", task, blocks, "Torch ops on one block at a time."))
     task = kernel.task
     blocks |= {node.var: 1 for node in task.nodes() if isinstance(node, Fold) and ranges.takes_ranges(node)}
 

@@ -14,10 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.ir import dtypes, traversal
-from lazyops._codegen.ir.combiners import Combiner
-from lazyops._codegen.ir.elementwise import DIVISIONS
-from lazyops._codegen.ir.formula import SHORT_AXIS
+from lazyops._codegen.vocabulary import DIVISIONS, SHORT_AXIS, Combiner, dtypes, traversal
 from lazyops._errors import ShapeError
 from lazyops._expansion import rearrangements
 from lazyops._graph import Node, Shape, combiners, leaves, views, walk

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lazyops._codegen.ir import dtypes
+from lazyops._codegen.vocabulary import dtypes
 from lazyops._frontends.fuse.deferred import mapped
 from lazyops._frontends.methods.expression import Expression
 

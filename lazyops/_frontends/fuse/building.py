@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyops._codegen.ir.dtypes import HALVES
-from lazyops._codegen.ir.program import dense_strides
+from lazyops._codegen.vocabulary import HALVES, dense_strides
 from lazyops._compat import torch_internals
 from lazyops._compat.numpy_inputs import python_number, torch_dtype
 from lazyops._compat.torch_modes import has_own_dispatch

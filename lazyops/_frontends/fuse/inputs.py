@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.ir import formula
+from lazyops._codegen.vocabulary import sizes
 from lazyops._compat import torch_internals
 from lazyops._errors import unsupported
 from lazyops._evaluation import copies
@@ -144,7 +144,7 @@ class Inputs:
     def measure(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
             if tensor.numel() > self._largest and tensor.layout is torch.strided and not tensor.is_nested:
-                self._largest = max(self._largest, formula.stored_elements(tensor.shape, tensor.stride()))
+                self._largest = max(self._largest, sizes.stored_elements(tensor.shape, tensor.stride()))
 
     def largest(self) -> int:
         """The elements of the largest tensor so far."""

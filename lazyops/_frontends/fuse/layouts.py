@@ -18,8 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyops._codegen.ir.formula import span
-from lazyops._codegen.ir.program import dense_strides
+from lazyops._codegen.vocabulary import dense_strides, span
 from lazyops._compat.torch_internals import memory_of
 from lazyops._frontends.fuse.deferred import needs_gradient, tensors_in
 from lazyops._graph import CPU, MAX_RANK, Shape

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyops import _options
-from lazyops._codegen.runtime.plan import Plan
+from lazyops._codegen.runtime import Plan
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import plans, strides
 from lazyops._evaluation.cache import cache_info

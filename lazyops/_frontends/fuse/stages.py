@@ -11,8 +11,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import torch
 
-from lazyops._codegen.ir.formula import SHORT_AXIS
-from lazyops._codegen.ir.program import dense_strides
+from lazyops._codegen.vocabulary import SHORT_AXIS, dense_strides
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._evaluation.recording import Dense
 from lazyops._frontends.fuse.inputs import Leaf

@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lazyops._codegen.ir import traversal
+from lazyops._codegen.vocabulary import traversal
 from lazyops._evaluation.strides import dense_like
 from lazyops._frontends.fuse import layouts
 from lazyops._graph import Node, Shape

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lazyops._codegen.ir.program import dense_strides
+from lazyops._codegen.vocabulary import dense_strides
 from lazyops._compat import torch_internals
 from lazyops._errors import unsupported
 from lazyops._frontends.fuse import deferred, stages

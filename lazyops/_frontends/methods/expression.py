@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from lazyops._codegen.ir import COMPARISONS
+from lazyops._codegen.vocabulary import COMPARISONS
 from lazyops._compat.numpy_inputs import python_number
 from lazyops._errors import DTypeError
 from lazyops._graph import Node, device_of, elementwise, leaves

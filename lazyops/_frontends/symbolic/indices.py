@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import sympy
 
-from lazyops._codegen.ir import traversal
+from lazyops._codegen.vocabulary import traversal
 from lazyops._errors import ShapeError
 from lazyops._frontends.symbolic import Selection
 from lazyops._graph import Node

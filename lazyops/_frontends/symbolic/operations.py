@@ -12,7 +12,7 @@ import sympy
 import torch
 from sympy.codegen import cfunctions
 
-from lazyops._codegen.ir import traversal
+from lazyops._codegen.vocabulary import traversal
 from lazyops._frontends.methods.expression import Expression
 from lazyops._frontends.symbolic import Abs, BitAnd, BitOr, BitXor, FloorDiv, IsNaN, Round, Trunc, Where
 from lazyops._graph import Node, elementwise, leaves

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import sympy
 import torch
 
-from lazyops._codegen.ir import dtypes, traversal
+from lazyops._codegen.vocabulary import dtypes, traversal
 from lazyops._errors import DTypeError
 from lazyops._frontends.symbolic import Selection, Where
 from lazyops._frontends.symbolic.indices import NAMED, REDUCTIONS, Limits, Survey, extremes, linear, outermost

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import sympy
 
-from lazyops._codegen.ir import traversal
-from lazyops._codegen.lower.lowering import INPUT_NAMES
+from lazyops._codegen.vocabulary import INPUT_NAMES, traversal
 from lazyops._frontends import symbolic
 from lazyops._frontends.symbolic.operations import as_number, number, piecewise, pinned, written, written_map
 from lazyops._graph import Node, flatten

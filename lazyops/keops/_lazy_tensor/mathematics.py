@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lazyops._codegen.ir.elementwise import is_expanded_power
+from lazyops._codegen.vocabulary import is_expanded_power
 from lazyops._errors import ShapeError
 from lazyops.keops._lazy_tensor.base import Base, Lazy
 from lazyops.keops._operations import OPERATIONS

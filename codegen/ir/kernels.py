@@ -1,0 +1,150 @@
+"""A kernel: a task with its tile, and with all else that its backend must be told."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple, TypeVar
+
+from .. import ir
+from . import Buffer, Expr, Load, Var, reductions
+from .sizes import ceil_div
+from .tasks import Task
+
+# Operands of the tensor cores up to this wide are held whole. Wider ones are read in chunks.
+HELD_WIDTH = 128
+CHUNK = 64
+# The tensor cores spread a row of their result over this many threads, two adjacent terms at a time.
+LANES = 4
+# A kernel whose rows are counted on the device has no more programs than this, and each takes several tiles.
+MAX_LIMITED_PROGRAMS = 2**14
+# That of an axis whose length is read from memory. It is beyond any other's, so none is mistaken for it.
+LISTED_POSITION = 64
+
+
+class Limit(NamedTuple):
+    """An axis whose length is read from memory. A kernel without that axis runs unless it is zero."""
+
+    axis: Var
+    length: Load
+    # A shorter length that depends on other axes. Tiles that lie wholly beyond it are skipped.
+    own_length: Load | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Strips:
+    """Consecutive kernels that share one of these run in a loop, with these sizes taking these values."""
+
+    offsets: tuple[ir.Size, ...]
+    values: tuple[tuple[int, ...], ...]
+
+
+# The number of a program's task, and the name under which one of its kernels was given a tile.
+Origin = tuple[int, str]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A task with every decision made. Emitters only print it."""
+
+    # For readers. Nothing depends on it or on the summary.
+    name: str
+    task: Task
+    # How many values of a variable are handled at once, in the order of the tile's dimensions.
+    # Variables that are not listed take one value at a time.
+    blocks: dict[Var, int]
+    summary: str
+    _: KW_ONLY
+    unroll: dict[Var, int] = field(default_factory=dict)
+    # Variables that one block covers, so that they need no loop.
+    whole: tuple[Var, ...] = ()
+    # An output axis that each program walks in order, for a scan, and the part of it that it covers.
+    sweep: tuple[Var, ir.Span] | None = None
+    # The axis of the grid that numbers the parts of a split loop.
+    split: Var | None = None
+    strips: Strips | None = None
+    limit: Limit | None = None
+    # For "compact", where the number of the result's rows is. The host reads it, to allocate the result.
+    count: Load | None = None
+    flush_denormals: bool = False
+    has_float64: bool = True
+    # The choice that it comes from, what `explain()` says of the other candidates, and its estimated time.
+    origin: Origin | None = None
+    notes: tuple[str, ...] = ()
+    seconds: float = 0
+
+    def carried(self, scan: ir.Fold, state: Sequence[Expr]) -> list[Expr]:
+        """A scan's state in the dtypes in which it passes from block to block."""
+        return reductions.widened(state) if self.has_float64 and reductions.drifts(scan) else list(state)
+
+    @property
+    def grid_axes(self) -> list[Var]:
+        return [axis for axis in self.task.axes if self.sweep is None or axis is not self.sweep[0]]
+
+    @property
+    def programs(self) -> int:
+        tiles = math.prod(ceil_div(axis.extent, self.blocks.get(axis, 1)) for axis in self.grid_axes)
+        return tiles if self.limit is None else min(tiles, MAX_LIMITED_PROGRAMS)
+
+    @property
+    def workers(self) -> int:
+        """How many can run side by side: programs, or on a GPU their warps."""
+        return self.programs
+
+    @property
+    def scratch(self) -> set[Buffer]:
+        """What it changes beside its targets."""
+        return set()
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuKernel(Kernel):
+    warps: int = 4
+    # In how many stages the loads of unrolled loops are pipelined.
+    stages: int = 1
+    # A cap on a thread's registers, to let one more program share a processor.
+    registers: int | None = None
+    # Whether the compiler may fuse multiplications into additions.
+    fuses: bool = False
+    # If not set, adjacent elements go to adjacent threads.
+    vectorises: bool = True
+    # Variables that no value has two of, and that take turns in the tile's last dimension.
+    shared: frozenset[Var] = frozenset()
+    # A variable whose lanes are reduced at every step, so that its states need no whole tile of registers.
+    eager: Var | None = None
+    # How many candidates a selection looks at in one step, or how many totals a scan looks back at.
+    lanes: int = 1
+    # Zeroed memory through which the programs of a scan tell their totals to the later ones.
+    relay: Buffer | None = None
+    # Whether a product of float64 tiles is a loop of outer products.
+    float64_in_steps: bool = False
+
+    @property
+    def workers(self) -> int:
+        return self.programs * self.warps
+
+    @property
+    def scratch(self) -> set[Buffer]:
+        return set() if self.relay is None else {self.relay}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixKernel(GpuKernel):
+    """It walks tiles of rows by terms, whose products come from the tensor cores."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuKernel(Kernel):
+    # The variables whose blocks may be vector loops, and about how many cycles all programs take.
+    in_lanes: frozenset[Var] = frozenset()
+    cycles: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchKernel(Kernel):
+    # The ops that must take torch's scalar routines, to have the same bits wherever an element lies.
+    unsteady: frozenset[str] = frozenset()
+
+
+AnyKernel = TypeVar("AnyKernel", bound=Kernel)

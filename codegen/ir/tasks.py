@@ -1,0 +1,72 @@
+"""A task: what one stored value is, as scalar expressions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from .. import ir
+from . import Buffer, Expr, Load, Var
+from .formula import Selection
+from .sizes import dense_strides
+
+
+def dense_buffer(name: str, shape: Sequence[int], dtype: torch.dtype) -> Buffer:
+    return Buffer(name, tuple(shape), dense_strides(shape), dtype)
+
+
+def size_in_bytes(buffer: Buffer) -> int:
+    return math.prod(buffer.shape) * buffer.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Task:
+    """For every value of the axes, write each of `values` to the element that its target names.
+
+    The actions "add" and "max" combine with what is there, in any order. "sort" and "sort_descending" take
+    their value's whole buffer, and write the first positions in the stable order of its last axis. "select",
+    "rank" and "judge" take the rows that start at their values, and "expm" the matrices. "append" lists the
+    rows whose value is true. "compact" has one more value than targets, and writes only where that is true.
+    """
+
+    axes: tuple[Var, ...]
+    targets: tuple[Load, ...]
+    values: tuple[Expr, ...]
+    action: str = "store"
+    selection: Selection | None = None
+    # If set, its schedule and so its bits must not depend on the other tasks.
+    stays_alone: bool = False
+    # Whether a later task compares its values.
+    is_compared: bool = False
+
+    @property
+    def sorts(self) -> bool:
+        return self.action.startswith("sort")
+
+    def computing(self, values: Sequence[Expr]) -> Task:
+        return replace(self, values=tuple(values))
+
+    def nodes(self) -> list[Expr]:
+        return ir.walk((*self.values, *self.targets))
+
+    @property
+    def computed(self) -> tuple[Expr, ...]:
+        """The values, and the places too where those are a scatter's."""
+        places = (index for target in self.targets for index in target.args if self.action != "store")
+        return (*self.values, *places)
+
+    def reads(self) -> set[Buffer]:
+        return {node.buffer for node in ir.walk(self.computed) if isinstance(node, Load)}
+
+    def writes(self) -> set[Buffer]:
+        return {target.buffer for target in self.targets}
+
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(node.buffer for node in self.nodes() if isinstance(node, Load)))
+
+
+def words_in(state: Sequence[Expr]) -> int:
+    return sum(max(each.dtype.itemsize // 4, 1) for each in state)
