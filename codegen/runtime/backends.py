@@ -21,6 +21,7 @@ from ..ir import Buffer, Param, Size
 from ..ir.formula import Formula
 from ..ir.kernels import Origin
 from ..ir.overrides import NO_OVERRIDES, Overrides
+from ..ir.program import Program
 from ..ir.sizes import dense_strides
 from ..library import c_exponential
 from ..lower.lowering import lower
@@ -30,6 +31,7 @@ from ..schedule.cpu import planner as cpu
 from ..schedule.gpu import exponential
 from ..schedule.gpu import planner as gpu
 from ..schedule.torch import blocked
+from ..transform import simplify
 from . import python_code
 from .cache.kernels import KernelCache
 from .cpu import c_compiler, c_threads
@@ -90,6 +92,10 @@ class Backend(ABC):
             tune,
             overrides,
         )
+
+    def _lowered(self, formula: Formula) -> Program:
+        program = lower(formula, self.overrides)
+        return replace(program, tasks=tuple(map(simplify.without_needless_checks, program.tasks)))
 
     def explain(self, formula: Formula, checks: int) -> str:
         return explanation.explain(self.generate(formula), self.description, checks)
@@ -161,7 +167,7 @@ class BlockedTorch(Backend):
         return f"torch, in blocks on {self.device}"
 
     def generate(self, formula: Formula) -> Module:
-        return torch_module.emit(blocked.schedule(lower(formula, self.overrides), self.device.type))
+        return torch_module.emit(blocked.schedule(self._lowered(formula), self.device.type))
 
     def source(self, module: Module) -> str:
         return torch_module.source(module)
@@ -187,7 +193,7 @@ class CompiledC(Backend):
         vector_bytes = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
         data_bytes, fast = formula.input_bytes + formula.output_bytes, self.precision == "fast"
         resources = Resources(1, data_bytes, fast, vector_bytes=vector_bytes)
-        return c_module.emit(cpu.schedule(lower(formula, self.overrides), resources))
+        return c_module.emit(cpu.schedule(self._lowered(formula), resources))
 
     def source(self, module: Module) -> str:
         return c_module.source(module)
@@ -233,7 +239,7 @@ class InterpretedTriton(Backend):
         data_bytes, fast = formula.input_bytes + formula.output_bytes, self.precision == "fast"
         architecture = self.architecture
         resources = Resources(architecture.processors, data_bytes, fast, architecture, retries or {})
-        return triton_module.emit(gpu.schedule(lower(formula, self.overrides), resources))
+        return triton_module.emit(gpu.schedule(self._lowered(formula), resources))
 
     def source(self, module: Module) -> str:
         return triton_module.source(module)

@@ -175,13 +175,13 @@ def test_many_threads_on_a_cold_cache_compile_once():
 def test_a_fork_while_another_thread_compiles(monkeypatch, outlasts_the_wait):
     inside, forked, lower = threading.Event(), threading.Event(), backends.lower
 
-    def slowly(formula):
+    def slowly(*arguments):
         if not inside.is_set():
             # Any lock that compiling takes would do. The cache's own is held too.
             with nullcontext() if outlasts_the_wait else ir._intern_lock:
                 inside.set()
                 forked.wait(60 if outlasts_the_wait else 0.2)
-        return lower(formula)
+        return lower(*arguments)
 
     monkeypatch.setattr(backends, "lower", slowly)
     monkeypatch.setattr(cache, "FORK_WAITS_SECONDS", 0.01 if outlasts_the_wait else 60)

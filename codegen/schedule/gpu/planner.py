@@ -24,6 +24,7 @@ from . import (
     compaction,
     exponential,
     general,
+    layouts,
     pairwise,
     product,
     scan,
@@ -56,7 +57,9 @@ def schedule(program: Program, resources: Resources) -> Program:
     final = set(program.outputs).difference(*(task.reads() for task in program.tasks))
     group = partial(_group, final, resources, itertools.count())
     kernels: Sequence[GpuKernel] = strips.scheduled(program, group, has_float64=True)
-    return replace(program, kernels=tuple(_with_registers(x, resources.architecture) for x in kernels))
+    return replace(
+        program, kernels=tuple(layouts.decided(_with_registers(x, resources.architecture)) for x in kernels)
+    )
 
 
 def _with_registers(kernel: GpuKernel, architecture: Architecture) -> GpuKernel:
