@@ -1,9 +1,9 @@
 """What a front end needs to state a formula."""
 
-from .ir import COMPARISONS, dtypes, sizes, traversal
+from .ir import COMPARISONS, dtypes, ops, sizes, traversal
 from .ir.combiners import Combiner
 from .ir.dtypes import HALVES
-from .ir.elementwise import DIVISIONS, is_expanded_power
+from .ir.elementwise import is_expanded_power
 from .ir.formula import SHORT_AXIS, Formula, Selection, Sparsity, Step
 from .ir.overrides import NO_OVERRIDES, Overrides
 from .ir.ranges import BEFORE, START, STOP
@@ -16,7 +16,6 @@ from .transform.accuracy import MAX_STEPS
 __all__ = [
     "BEFORE",
     "COMPARISONS",
-    "DIVISIONS",
     "HALVES",
     "INPUT_NAMES",
     "MAX_STEPS",
@@ -36,6 +35,7 @@ __all__ = [
     "dtypes",
     "is_expanded_power",
     "next_power_of_two",
+    "ops",
     "round_up",
     "sizes",
     "span",

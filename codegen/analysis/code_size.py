@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .. import ir
-from ..ir import Expr
+from ..ir import Expr, ops
 
-# Each is inlined with its branches, as hundreds of instructions that take about 50 ms to compile.
-_LONG_FUNCTIONS = ("sin", "cos", "tan", "pow", "lgamma", "erfinv")
+_LONG_FUNCTIONS = [name for name, op in ops.PRIMITIVES.items() if op.is_long]
 MAX_CALLS = 64
 
 

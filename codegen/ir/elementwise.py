@@ -11,33 +11,7 @@ import torch
 
 from .. import ir
 from . import Const, Expr, apply, dtypes
-
-# Each has the meaning of the torch function of the same name, but for `quotient`, which divides integers
-# toward zero, the shifts, whose distance must be less than the width, and `rounded_sub`, a subtraction that
-# no product is fused into.
-PRIMITIVES = ir.COMPARISONS | {
-    *("add", "sub", "mul", "div", "quotient", "fmod", "pow", "neg", "abs", "minimum", "maximum", "where"),
-    *("and", "or", "xor", "not", "shift_left", "shift_right", "floor", "ceil", "round", "trunc", "copysign"),
-    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "hypot"),
-    *(
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-    ),
-    *("erf", "erfc", "erfinv", "lgamma", "rounded_sub"),
-}
-
-DIVISIONS = ("floor_divide", "remainder", "quotient", "fmod")
+from .ops import DIVISIONS
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 _MAX_EXPANDED_POWER = 16

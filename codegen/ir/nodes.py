@@ -17,12 +17,8 @@ from typing import Any, TypeVar
 import torch
 
 from . import traversal
+from .ops import OF_EXPRESSIONS
 
-COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
-# Products on the tensor cores, whose operands are halves.
-MATRIX_PRODUCTS = frozenset({"inner_product", "outer_product", "scaled_product"})
-# Ops whose value is one for a whole tile, though their first operand has a value in each lane.
-ACROSS_TILE = frozenset({"if_any", "tile_min", "tile_max"})
 # A key of `reductions.REDUCTIONS`. It is a string, but for a scan with a user's combine function.
 ReductionName = Any
 _COMPANION_POSITIONS = {"two levels": 1000, "runs": 2000, "ranges": 3000}
@@ -239,12 +235,15 @@ def cast(value: Expr, dtype: torch.dtype) -> Expr:
 
 
 def apply(op: str, *args: Expr) -> Expr:
+    """The operands' dtypes are left to `verify.py`, since a first call builds thousands of nodes."""
+    row = OF_EXPRESSIONS.get(op)
+    if row is None or (len(args) != len(row.takes) and not row.repeats):
+        raise TypeError(f"ir/ops.py has no op {op!r} of {len(args)} operands")
     if op in ("add", "mul") and args[0].dtype in (torch.int32, torch.int64):
         folded = _fold_integers(op, *args)
         if folded is not None:
             return folded
-    dtype = torch.bool if op in COMPARISONS else torch.float32 if op in MATRIX_PRODUCTS else args[-1].dtype
-    return _intern(Apply, dtype, args, op)
+    return _intern(Apply, row.gives or args[-1].dtype, args, op)
 
 
 def _fold_integers(op: str, left: Expr, right: Expr) -> Expr | None:

@@ -11,12 +11,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Set
 from typing import NamedTuple
 
-from ..ir import COMPARISONS, Order
-from ..ir.elementwise import DIVISIONS
+from ..ir import COMPARISONS, Order, ops
 from ..ir.formula import Formula, Step
 from ..ir.reductions import REDUCTIONS, result_of
 
-_ROUNDINGS = ("floor", "ceil", "round", "trunc", "sign", *DIVISIONS)
+_JUMPS = {*ops.DIVISIONS, *(name for name, op in ops.OF_FORMULAS.items() if op.jumps)}
 # A sum with so few elements is always stored. In sequence it would leave the device idle.
 _NEGLIGIBLE = 2**16
 _CLAMPS = ("clamp_min", "clamp_max", "minimum", "maximum")
@@ -103,4 +102,4 @@ def _decides(formula: Formula, step: Step, clamped: Set[frozenset[int]]) -> bool
         kinds, operands = {formula.steps[x].kind for x in step.operands}, frozenset(step.operands)
         is_kink = "constant" in kinds or ("scalar" in kinds and operands in clamped)
         return len(operands) > 1 and not is_kink
-    return step.attr in _ROUNDINGS or (step.attr == "cast" and not step.dtype.is_floating_point)
+    return step.attr in _JUMPS or (step.attr == "cast" and not step.dtype.is_floating_point)

@@ -9,15 +9,12 @@ import torch
 
 from .. import ir
 from ..analysis import affine, loops
-from ..ir import Apply, Expr, Fold, Load, Order, Part, Var
+from ..ir import Apply, Expr, Fold, Load, Order, Part, Var, ops
 from ..ir.formula import SHORT_AXIS
 from ..ir.reductions import REDUCTIONS, State, quick_exp, widened
 from ..ir.tasks import Task
 
 MAX_UNROLLED_NODES = 1024
-
-# An error in the last bit of these ops' operands can change their result by far more.
-_DISCONTINUOUS = ir.COMPARISONS | {"floor", "ceil", "round", "trunc", "fmod"}
 
 
 def share_winners(task: Task) -> Task:
@@ -243,7 +240,7 @@ def _reciprocals(divisor: Expr) -> list[Expr]:
 
 def needs_exact_operands(node: Expr) -> bool:
     if isinstance(node, Apply):
-        return node.op in _DISCONTINUOUS or (node.op == "cast" and not node.dtype.is_floating_point)
+        return not node.dtype.is_floating_point if node.op == "cast" else ops.OF_EXPRESSIONS[node.op].jumps
     return isinstance(node, Load)
 
 

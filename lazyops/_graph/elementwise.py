@@ -7,30 +7,20 @@ from collections.abc import Sequence
 
 import torch
 
-from lazyops._codegen.vocabulary import COMPARISONS, dtypes, is_expanded_power
+from lazyops._codegen.vocabulary import COMPARISONS, dtypes, is_expanded_power, ops
 from lazyops._errors import DTypeError
 from lazyops._graph import Node, leaves
 from lazyops._graph.shapes import broadcast
 
 Operand = Node | float
 
-# Integers and bools become floats.
-TO_FLOAT = frozenset({
-    "div", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sigmoid", "hypot",
-    "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
-    "erf", "erfc", "erfinv", "lgamma", "copysign", "xlogy", "logaddexp", "norm_root", "rounded_sub",
-    "log_scaled",
-})  # fmt: skip
+# These leave integers as they are. For the other ops of floats alone, integers and bools become floats.
 ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc"})
-SHIFTS = frozenset({"bitwise_left_shift", "bitwise_right_shift"})
-NO_BOOLS = ROUNDINGS | SHIFTS | {"sub", "neg", "abs", "sign", "relu", "pow"}
-NO_BOOLS |= {"floor_divide", "remainder", "fmod", "quotient"}
-NO_FLOATS = SHIFTS | {"and", "or", "xor", "not", "quotient"}
+TO_FLOAT = {name for name, op in ops.OF_FORMULAS.items() if op.among == ops.FLOATS} - ROUNDINGS
 # These compare or pass on a number, so they need it as the tensor's dtype would hold it.
 _PASSING_ON = frozenset({"minimum", "maximum", "clamp_min", "clamp_max", "where"})
 SELECTING = COMPARISONS | _PASSING_ON
-OPS = TO_FLOAT | NO_BOOLS | NO_FLOATS | SELECTING | {"add", "mul"}
-_FLOAT_TO_FLOAT = OPS - NO_FLOATS - COMPARISONS
+FLOAT_TO_FLOAT = {name for name, op in ops.OF_FORMULAS.items() if op.among >= ops.FLOATS and not op.gives}
 _FULL_FLOATS = (torch.float32, torch.float64)
 
 # How many ops back a number looks for a block mask.
@@ -125,7 +115,7 @@ def _require_in_range(number: float, dtype: torch.dtype) -> None:
 
 def apply(op: str, *operands: Operand) -> Node:
     first, last = operands[0], operands[-1]
-    if isinstance(first, Node) and first.dtype in _FULL_FLOATS and op in _FLOAT_TO_FLOAT:
+    if isinstance(first, Node) and first.dtype in _FULL_FLOATS and op in FLOAT_TO_FLOAT:
         # Most calls need no promotion, and building the graph is most of a small call's time.
         if len(operands) == 1:
             return Node("map", op, first.shape, first.dtype, (first,))
@@ -133,15 +123,15 @@ def apply(op: str, *operands: Operand) -> Node:
             return Node("map", op, first.shape, first.dtype, (first, leaves.scalar(last, first.dtype)))
         if isinstance(last, Node) and last.dtype is first.dtype:
             return Node("map", op, broadcast(op, (first.shape, last.shape)), first.dtype, (first, last))
-    dtype = result_dtype(operands)
+    dtype, among = result_dtype(operands), ops.OF_FORMULAS[op].among
     if dtype.is_floating_point:
-        if op in NO_FLOATS:
+        if dtype not in among:
             raise DTypeError(
                 f"bitwise {op.removeprefix('bitwise_')} needs integers or bools, but got {describe(operands)}"
             )
     elif op in TO_FLOAT:
         dtype = torch.get_default_dtype()
-    elif dtype is torch.bool and op in NO_BOOLS:
+    elif dtype is torch.bool and dtype not in among:
         raise DTypeError(f"{op} is not defined for bools, but got {describe(operands)}")
     elif op in ROUNDINGS:
         assert isinstance(operands[0], Node)

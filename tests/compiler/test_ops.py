@@ -4,30 +4,44 @@ import torch
 from lazyops._codegen import ir
 from lazyops._codegen.emit import text
 from lazyops._codegen.emit.c import c_math
-from lazyops._codegen.emit.triton import triton_ops
-from lazyops._codegen.ir import elementwise
+from lazyops._codegen.emit.module import Definitions
+from lazyops._codegen.emit.triton.triton_ops import TritonWriter
+from lazyops._codegen.ir import elementwise, ops
 from lazyops._gradients.slopes import SLOPES
-from lazyops._graph.elementwise import NO_FLOATS, OPS, TO_FLOAT
+from lazyops._graph.elementwise import FLOAT_TO_FLOAT
+
+_OPERATORS = {*text.OPERATORS, "neg", "not", "quotient", "where", "rounded_sub"}
+FUNCTIONS = sorted(ops.PRIMITIVES.keys() - _OPERATORS)
 
 
-def test_every_op_of_the_graph_can_be_lowered():
-    lowered = elementwise.PRIMITIVES | elementwise._EXPANSIONS.keys() | elementwise._SYNONYMS.keys()
-    assert lowered == OPS | {"shift_left", "shift_right", "alias", "candidates"}
+def operands_of(op):
+    dtype = torch.float32 if torch.float32 in op.among else torch.int32
+    return [ir.symbol(f"a{k}", torch.bool if letter == "b" else dtype) for k, letter in enumerate(op.takes)]
+
+
+@pytest.mark.parametrize("name", ops.OF_FORMULAS)
+def test_every_op_of_a_formula_can_be_lowered_and_printed_for_triton(name):
+    operands = operands_of(op := ops.OF_FORMULAS[name])
+    value = elementwise.lower_map(name, operands, dtype := op.gives or operands[-1].dtype)
+    assert value.dtype == dtype
+    (writer := TritonWriter(Definitions(""))).compute([value])
+    assert "a0" in "".join([*writer.lines, writer.text(value).code])
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_every_function_exists_in_c_and_in_torch(name):
+    assert c_math.needed(f"{name}_f32") and c_math.needed(f"{name}_f64")
+    assert hasattr(torch, name)
 
 
 def test_every_op_on_floats_has_a_slope():
-    assert SLOPES.keys() == OPS - NO_FLOATS - ir.COMPARISONS
+    assert SLOPES.keys() == FLOAT_TO_FLOAT
 
 
-@pytest.mark.parametrize("op", sorted(elementwise.PRIMITIVES - {"neg", "not", "quotient", "where"}))
-def test_every_primitive_can_be_printed(op):
-    assert op in text.OPERATORS or hasattr(torch, op.removeprefix("rounded_"))
-    assert op in text.OPERATORS or op in triton_ops.FUNCTIONS or op in ("minimum", "maximum")
-
-
-@pytest.mark.parametrize("op", sorted(TO_FLOAT & elementwise.PRIMITIVES - {"div", "rounded_sub"}))
-def test_every_function_of_floats_exists_in_c(op):
-    assert c_math.needed(f"{op}_f32") and c_math.needed(f"{op}_f64")
+@pytest.mark.parametrize("name", ["mull", "mul", "sigmoid", "cast"])
+def test_an_unknown_op_or_number_of_operands_is_refused(name):
+    with pytest.raises(TypeError, match=f"no op '{name}' of 3 operands"):
+        ir.apply(name, *(ir.const(1, dtype) for dtype in (torch.float32, torch.int64, torch.bool)))
 
 
 def test_constants_are_keyed_by_type_and_bits():

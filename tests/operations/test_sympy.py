@@ -11,7 +11,7 @@ from sympy.codegen import cfunctions
 
 import lazyops
 from lazyops import LazyTensor, from_sympy
-from lazyops._codegen.ir import COMPARISONS
+from lazyops._codegen.vocabulary import COMPARISONS, ops
 from lazyops._graph import Node, elementwise, flatten, leaves, reductions, walk
 from tests.oracle import assert_same, evaluated
 
@@ -95,18 +95,16 @@ def test_statistics_come_out_as_in_a_textbook():
     assert x.where(x > 0, 1).to_sympy() == Piecewise((X[i, j], X[i, j] > 0), (1, True))
 
 
-@pytest.mark.parametrize("op", sorted(elementwise.OPS - {"where"}))
+@pytest.mark.parametrize("op", sorted(ops.OF_FORMULAS.keys() - {"where"}))
 def test_every_op(op):
-    unary = {"neg", "abs", "sign", "relu", "not", *elementwise.ROUNDINGS, *elementwise.TO_FLOAT}
-    binary = {"div", "hypot", "atan2", "copysign", "xlogy", "logaddexp", "rounded_sub"}
     x, y = torch.tensor([[-0.75, 0.5, 0.25, -0.5], [0.5, 0.5, -0.125, -0.875]], dtype=torch.float64)
-    if op in elementwise.NO_FLOATS:
+    if x.dtype not in ops.OF_FORMULAS[op].among:
         x, y = torch.tensor([[-7, 12, 5, -9], [2, 3, 1, 4]])
     elif op in ("log", "log2", "log10", "sqrt", "rsqrt", "norm_root", "log_scaled", "acosh", "pow", "xlogy"):
         x, y = x + 2, y + 2
     elif op in elementwise.ROUNDINGS:
         x = x * 5
-    tensors = [x] if op in unary - binary else [x, y]
+    tensors = [x, y][: len(ops.OF_FORMULAS[op].takes)]
     synonyms = {"norm_root": "sqrt", "log_scaled": "log", "rounded_sub": "sub"} | {
         o: f"bitwise_{o}" for o in ("and", "or", "xor", "not")
     }

@@ -7,28 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from ... import ir
-from ...ir import Apply, Const, Expr, dtypes, reductions
+from ...ir import Apply, Const, Expr, dtypes, ops, reductions
 from .. import text
 from ..module import Definitions
 from ..text import Text
 from ..writer import Writer
 
-_BUILT_IN = {"abs", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf", "floor", "ceil"}
-FUNCTIONS = {op: f"tl.{op}" for op in _BUILT_IN} | {
-    "fast_sqrt": "tl.sqrt",
-    "round": "libdevice.rint",
-    "rounded_add": "libdevice.add_rn",
-    "rounded_sub": "libdevice.sub_rn",
-    "rounded_mul": "libdevice.mul_rn",
-    "fmin": "tl.minimum",
-}
-FUNCTIONS |= {
-    op: f"libdevice.{op}"
-    for op in (
-        *("expm1", "log10", "log1p", "pow", "fmod", "trunc", "copysign", "hypot", "erfc", "erfinv", "lgamma"),
-        *("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-    )
-}
 # Triton's plain float32 division and square root are approximate.
 _CORRECTLY_ROUNDED = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
 _OPERATORS = text.OPERATORS | {"fast_div": ("/", 7), "quotient": ("//", 7)}
@@ -129,7 +113,9 @@ class TritonWriter(Writer):
             return self._call(
                 self.definitions.add("integer_power", ["base", "exponent"], [_INTEGER_POWER]), args
             )
-        return self._call(FUNCTIONS[op], args)
+        function = ops.OF_EXPRESSIONS[op].triton
+        assert function, f"Triton has no spelling of {op}"
+        return self._call(function, args)
 
     def apply_operator(self, op: str, *args: Expr) -> Text:
         left, right = self._beside_each_other(args)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.vocabulary import DIVISIONS, SHORT_AXIS, Combiner, dtypes, traversal
+from lazyops._codegen.vocabulary import SHORT_AXIS, Combiner, dtypes, ops, traversal
 from lazyops._errors import ShapeError
 from lazyops._expansion import rearrangements
 from lazyops._graph import Node, Shape, combiners, leaves, views, walk
@@ -150,7 +150,7 @@ class _Reader:
                 operands = []
                 for operand in node.operands:
                     operands.append((yield _of_operand(operand, index)))
-                if node.attr in DIVISIONS and not dtype.is_floating_point:
+                if node.attr in ops.DIVISIONS and not dtype.is_floating_point:
                     self._expose(operands[1])
                 return Node("map", node.attr, (), dtype, tuple(operands))
             case "view":
