@@ -6,8 +6,7 @@ import math
 
 import torch
 
-from lazyops._expansion import rearrangements
-from lazyops._graph import Node, leaves
+from lazyops._graph import Node, leaves, rearrangements
 from lazyops._graph.elementwise import cast
 
 # Each row has a count. So trailing axes are merged until rows are this long, and not far more than the data.

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 
 from lazyops._codegen.vocabulary import COMPARISONS, traversal
-from lazyops._gradients.transposes import moving_terms
 from lazyops._graph import Node, leaves, views
 
 # For each axis of a node, the axis of the value that it runs along, if it simply does.
@@ -62,7 +61,7 @@ def _operands(node: Node, axes: Axes) -> list[Use]:
     if node.kind == "map":
         return [along(each, range(rank - len(each.shape), rank)) for each in node.operands]
     if node.kind == "view":
-        plain = [(offset, *terms) for offset, terms in moving_terms(node)]
+        plain = [(offset, *terms) for offset, terms in views.moving_terms(node)]
         followed = [next((k for k in range(rank) if each == (0, (k, 1))), None) for each in plain]
         return [along(node.operands[0], followed)]
     if node.kind == "gather":

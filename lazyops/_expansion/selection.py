@@ -12,8 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from lazyops._codegen.vocabulary import MIN_GROUP, SHORT_AXIS, Selection, ceil_div, dtypes
-from lazyops._expansion import rearrangements
-from lazyops._graph import Node, gathers, leaves, reductions, shaping, views, walk
+from lazyops._graph import Node, gathers, leaves, rearrangements, reductions, shaping, views, walk
 from lazyops._graph.elementwise import alias, apply, cast, isnan, truth, where, widened
 
 SHORT_ROW = 256

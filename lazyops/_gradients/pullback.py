@@ -11,12 +11,12 @@ from dataclasses import replace
 import torch
 
 from lazyops._codegen.vocabulary import SHORT_AXIS, Combiner, dtypes
-from lazyops._frontends.methods.expression import Expression
 from lazyops._gradients import masks, pushdown, scans, ties, transposes
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._gradients.slopes import Slope, slopes_of
 from lazyops._graph import Node, combiners, gathers, leaves, reductions, shaping, views, walk
 from lazyops._graph.elementwise import apply, cast, where, widened
+from lazyops._graph.expression import Expression
 from lazyops._graph.scans import combined, scan
 
 # Where a node's gradient goes, and what becomes of it on the way. None is a zero.

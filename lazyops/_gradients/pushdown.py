@@ -9,11 +9,10 @@ from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 from lazyops._codegen.vocabulary import traversal
-from lazyops._expansion import rearrangements
-from lazyops._expansion.rearrangements import integer
 from lazyops._gradients import transposes
-from lazyops._graph import Node, Shape, gathers, leaves, reductions, scans, views
+from lazyops._graph import Node, Shape, gathers, leaves, rearrangements, reductions, scans, views
 from lazyops._graph.elementwise import apply, where
+from lazyops._graph.rearrangements import integer
 from lazyops._graph.shapes import broadcast
 from lazyops._graph.views import Coordinate
 
@@ -119,7 +118,7 @@ def equivalent(node: Node) -> Node:
 def keeps_rows(view: Node) -> bool:
     """Whether it is a view that moves along every axis of a scan, and so needs the scan as it is."""
     source = view.operands[0]
-    coordinates = zip(source.shape, transposes.moving_terms(view), strict=True)
+    coordinates = zip(source.shape, views.moving_terms(view), strict=True)
     return source.kind == "scan" and all(terms or size == 1 for size, (_, terms) in coordinates)
 
 

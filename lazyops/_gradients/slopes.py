@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazyops._compat.torch_kinks import CLAMP_AT_A_NUMBER, CLAMP_AT_A_TENSOR
-from lazyops._frontends.methods.expression import Expression
 from lazyops._graph import Node
 from lazyops._graph.elementwise import widened
+from lazyops._graph.expression import Expression
 
 Slope = Sequence[Expression | float] | Callable[[Expression], Expression] | None
 

@@ -8,16 +8,11 @@ import math
 import torch
 
 from lazyops._codegen.vocabulary import ceil_div
-from lazyops._expansion.rearrangements import integer
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._graph import Node, gathers, leaves, reductions, views
 from lazyops._graph.elementwise import Operand, apply, cast, truth, where
-from lazyops._graph.views import Coordinate
-
-
-def moving_terms(view: Node) -> list[Coordinate]:
-    """A view's coordinates without the axes of size 1."""
-    return [(offset, tuple(term for term in terms if view.shape[term[0]] > 1)) for offset, terms in view.attr]
+from lazyops._graph.rearrangements import integer
+from lazyops._graph.views import Coordinate, moving_terms
 
 
 def _whole_axes(view: Node) -> dict[int, tuple[int, int]]:

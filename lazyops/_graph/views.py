@@ -23,6 +23,11 @@ def view(source: Node, shape: Sequence[int], coordinates: Sequence[Coordinate]) 
     return Node("view", tuple(coordinates), tuple(shape), source.dtype, (source,))
 
 
+def moving_terms(view: Node) -> list[Coordinate]:
+    """A view's coordinates without the axes of size 1."""
+    return [(offset, tuple(term for term in terms if view.shape[term[0]] > 1)) for offset, terms in view.attr]
+
+
 def on_device(source: Node, device: torch.device | None) -> Node:
     """The same values, counted as being on a device. CPU tensors under them are copied at evaluation."""
     node = view(source, source.shape, _FOLLOWING[: len(source.shape)])

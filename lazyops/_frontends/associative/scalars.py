@@ -16,8 +16,7 @@ import torch
 
 from lazyops._codegen.vocabulary import SHORT_AXIS, Combiner, dtypes, ops, traversal
 from lazyops._errors import ShapeError
-from lazyops._expansion import rearrangements
-from lazyops._graph import Node, Shape, combiners, leaves, views, walk
+from lazyops._graph import Node, Shape, combiners, leaves, rearrangements, views, walk
 from lazyops._graph.elementwise import apply, cast, detached, isfinite, isnan, where
 from lazyops._graph.shapes import broadcast
 

@@ -16,8 +16,8 @@ from lazyops._frontends.fuse.deferred import Deferred, rebuilt
 from lazyops._frontends.fuse.outcome import Result
 from lazyops._frontends.fuse.purity import Description, Opaque
 from lazyops._frontends.fuse.values import Values
-from lazyops._frontends.methods.expression import node_of, operand_or_none
 from lazyops._graph import Node, Shape, walk
+from lazyops._graph.expression import node_of, operand_or_none
 
 MAX_REMEMBERED = 256
 

@@ -9,7 +9,7 @@ import sympy
 
 from lazyops._codegen.vocabulary import traversal
 from lazyops._errors import ShapeError
-from lazyops._frontends.symbolic import Selection
+from lazyops._frontends.symbolic.functions import Selection
 from lazyops._graph import Node
 from lazyops._graph.elementwise import Operand
 

@@ -13,10 +13,20 @@ import torch
 from sympy.codegen import cfunctions
 
 from lazyops._codegen.vocabulary import traversal
-from lazyops._frontends.methods.expression import Expression
-from lazyops._frontends.symbolic import Abs, BitAnd, BitOr, BitXor, FloorDiv, IsNaN, Round, Trunc, Where
+from lazyops._frontends.symbolic.functions import (
+    Abs,
+    BitAnd,
+    BitOr,
+    BitXor,
+    FloorDiv,
+    IsNaN,
+    Round,
+    Trunc,
+    Where,
+)
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.elementwise import Operand, cast, truth
+from lazyops._graph.expression import Expression
 
 _SHARED_NAMES = (
     "exp", "log", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh",

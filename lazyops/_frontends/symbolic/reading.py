@@ -14,7 +14,7 @@ import torch
 
 from lazyops._codegen.vocabulary import dtypes, traversal
 from lazyops._errors import DTypeError
-from lazyops._frontends.symbolic import Selection, Where
+from lazyops._frontends.symbolic.functions import Selection, Where
 from lazyops._frontends.symbolic.indices import NAMED, REDUCTIONS, Limits, Survey, extremes, linear, outermost
 from lazyops._frontends.symbolic.operations import READABLE, Arithmetic, counted, is_float
 from lazyops._graph import Node, elementwise, gathers, leaves, reductions, scans, views

@@ -10,23 +10,23 @@ from typing import NamedTuple
 import sympy
 
 from lazyops._codegen.vocabulary import INPUT_NAMES, traversal
-from lazyops._frontends import symbolic
+from lazyops._frontends.symbolic import functions
 from lazyops._frontends.symbolic.operations import as_number, number, piecewise, pinned, written, written_map
 from lazyops._graph import Node, flatten
 
 INDEX_NAMES = "ijklmnopqrst"
 _ZERO = sympy.S.Zero
 _SELECTIONS = {
-    "max": symbolic.Maximum,
-    "min": symbolic.Minimum,
-    "nanmin": symbolic.Minimum,
-    "argmax": symbolic.ArgMax,
-    "argmin": symbolic.ArgMin,
+    "max": functions.Maximum,
+    "min": functions.Minimum,
+    "nanmin": functions.Minimum,
+    "argmax": functions.ArgMax,
+    "argmin": functions.ArgMin,
 }
 # By whether the order is descending.
 _RANKED = {
-    "values": {True: symbolic.Largest, False: symbolic.Smallest},
-    "indices": {True: symbolic.ArgLargest, False: symbolic.ArgSmallest},
+    "values": {True: functions.Largest, False: functions.Smallest},
+    "indices": {True: functions.ArgLargest, False: functions.ArgSmallest},
 }
 
 
@@ -207,7 +207,7 @@ class _Writer:
             at = index[axis] if axis is not None else (yield _broadcast(next(indices), index, level))
             if size == 1:
                 at = _ZERO
-            elif axis is None and mode == "wrap" and not isinstance(at, symbolic.Selection):
+            elif axis is None and mode == "wrap" and not isinstance(at, functions.Selection):
                 given, at = at, written("remainder", at, number(size))
                 self.unwrapped[at, size] = at if at.is_Integer else given
             elif axis is None and mode not in ("wrap", "strict"):

@@ -1,0 +1,91 @@
+"""Spells the graph's own kinds of node in the compiler's.
+
+They exist because their gradient is not that of their spelling, or because the spelling depends on sizes.
+
+| kind    | attr                                    | meaning                                          |
+|---------|-----------------------------------------|--------------------------------------------------|
+| reshape | None                                    |                                                  |
+| cat     | axis                                    |                                                  |
+| amax    | ("max" or "min", axes)                  | an extreme whose winners share the gradient      |
+| topk    | (axis, largest, "values" or "indices")  |                                                  |
+| others  | axis                                    | the product of all the other elements            |
+| nonzero | None                                    | with only its flags                              |
+| blocks  | a `Sparsity` by row and one by column   | a block mask, from two tables for each           |
+| map     | "detach"                                | its operand, without a gradient                  |
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Overrides, Step
+from lazyops._errors import ShapeError
+from lazyops._expansion import blocks, compaction, products, scatters, selection
+from lazyops._graph import MAX_LENGTH, Node, Recipe, rearrangements, reductions
+from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
+
+# A tensor's strides, and whether its address is a multiple of 16.
+Layout = tuple[Strides, bool]
+
+
+class Expanded(NamedTuple):
+    formula: Formula
+    slots: Derived
+
+
+def expanded(
+    recipe: Recipe,
+    layouts: Sequence[Layout],
+    deterministic: bool,
+    has_float64: bool,
+    overrides: Overrides,
+    for_signature: bool = False,
+) -> Expanded:
+    """For a signature, a `topk` and a block mask stay whole, since their spelling follows from sizes."""
+    _require_addressable(recipe)
+    graph = Graph.of(recipe)
+    elements = graph.elements([strides for strides, _ in layouts])
+    has_masks = any(step[0] == "blocks" for step in recipe.steps) and not for_signature
+    dense_topk = functools.partial(
+        selection.topk, data_elements=elements, limits=overrides.of(selection.Limits)
+    )
+    topk = functools.cache(functools.partial(blocks.topk, dense_topk) if has_masks else dense_topk)
+
+    def spell(node: Node) -> Node:
+        match node.kind:
+            case "map" if node.attr == "detach":
+                return node.operands[0]
+            case "reshape" | "cat":
+                return rearrangements.spelled(node)
+            case "blocks" if for_signature:
+                return Node(node.kind, None, node.shape, node.dtype, node.operands)
+            case "amax":
+                return reductions.nested(node.attr[0], node.operands[0], node.attr[1], node.dtype)
+            case "topk" if for_signature:
+                attr = (*node.attr, min(node.shape[node.attr[0]], SHORT_AXIS + 1))
+                return Node(node.kind, attr, node.shape, node.dtype, node.operands)
+            case "topk":
+                axis, largest, part = node.attr
+                return topk(node.operands[0], node.shape[axis], axis, largest)[part == "indices"]
+            case "others":
+                return products.others(node.operands[0], node.attr)
+            case "nonzero":
+                return compaction.with_coordinates(node, elements)
+            case "scatter":
+                return scatters.accurate(node, deterministic, has_float64)
+        return node
+
+    outputs = rewritten(Interner()(graph.outputs), spell, {})
+    derived = Derived.of(blocks.spelled(outputs, elements) if has_masks else outputs)
+    inputs = (layouts[slot] for slot in derived.tensors)
+    steps = (Step._make(step) for step in derived.recipe.steps)
+    placed = tuple(step._replace(attr=next(inputs)) if step.kind == "input" else step for step in steps)
+    return Expanded(Formula(placed, derived.recipe.outputs), derived)
+
+
+def _require_addressable(recipe: Recipe) -> None:
+    for _, _, shape, _, _ in recipe.steps:
+        if max(shape, default=0) > MAX_LENGTH:
+            raise ShapeError(f"shape {shape} has a dimension beyond the limit of 2**62 elements")

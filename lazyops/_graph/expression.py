@@ -1,0 +1,336 @@
+"""The base of LazyTensor: a node with a shape, and the operators and methods that act on each element."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from lazyops._codegen.vocabulary import COMPARISONS
+from lazyops._compat.numpy_inputs import python_number
+from lazyops._errors import DTypeError
+from lazyops._graph import Node, device_of, elementwise, leaves
+from lazyops._graph.elementwise import Operand, apply, truth
+
+T = TypeVar("T", bound="Expression")
+
+_NUMBERS = (int, float)
+
+
+class Pending:
+    """A tensor that stands for a formula, as those inside a fused function do."""
+
+    def lazy_node(self) -> Node:
+        raise NotImplementedError
+
+
+def operand_or_none(value: Any) -> Operand | None:
+    if isinstance(value, Expression):
+        return value._node
+    if type(value) is torch.Tensor:
+        return leaves.from_tensor(value)
+    if isinstance(value, _NUMBERS):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.lazy_node() if isinstance(value, Pending) else leaves.from_tensor(value)
+    if isinstance(value, np.ndarray):
+        return leaves.from_array(value)
+    if isinstance(value, complex | np.complexfloating):  # or else `==` would compare the objects
+        raise DTypeError(f"a formula cannot hold the complex number {value}")
+    number = python_number(value)
+    return number if isinstance(number, _NUMBERS) else None
+
+
+def operand_of(value: Any) -> Operand:
+    operand = operand_or_none(value)
+    if operand is None:
+        raise TypeError(f"expected a tensor, a NumPy array or a real number, not {type(value).__name__}")
+    return operand
+
+
+def node_of(value: Any) -> Node:
+    operand = operand_or_none(value)
+    if not isinstance(operand, Node):
+        raise TypeError(f"expected a tensor or a NumPy array, not {type(value).__name__}")
+    return operand
+
+
+def number_of(value: Any) -> Any:
+    """For a setting, such as a norm's `p`, that comes as a NumPy scalar or with no dimensions."""
+    if isinstance(value, torch.Tensor | np.ndarray) and not value.ndim:
+        if getattr(value, "requires_grad", False):
+            raise TypeError(f"this argument is a number and gets no gradient; detach {value!r}")
+        return value.item()
+    return python_number(value)
+
+
+def _scaled(value: Any, alpha: Any, beside: Node) -> Operand:
+    """As in torch, it is promoted first, or else a narrow dtype would round or wrap the product."""
+    operand = operand_of(value)
+    if alpha is None:
+        return operand
+    factor = operand_of(alpha)
+    if isinstance(operand, Node):
+        operand = elementwise.cast(operand, elementwise.result_dtype([beside, operand]))
+    if isinstance(operand, Node) or isinstance(factor, Node):
+        return apply("mul", operand, factor)
+    return operand * factor
+
+
+def _builder(op: str | Callable[..., Node]) -> Callable[..., Node]:
+    return partial(elementwise.compare if op in COMPARISONS else apply, op) if isinstance(op, str) else op
+
+
+def _unary(op: str | Callable[[Node], Node]) -> Callable[[T], T]:
+    build = _builder(op)
+
+    def method(self: T) -> T:
+        return self._wrap(build(self._node))
+
+    return method
+
+
+def _binary(op: str | Callable[[Operand, Operand], Node]) -> Callable[[T, Any], T]:
+    build = _builder(op)
+
+    def method(self: T, other: Any) -> T:
+        return self._wrap(build(self._node, operand_of(other)))
+
+    return method
+
+
+def _operators(
+    op: str | Callable[[Operand, Operand], Node],
+) -> tuple[Callable[[T, Any], T], Callable[[T, Any], T]]:
+    """An operator and its reflection."""
+    build = _builder(op)
+
+    def forward(self: Expression, other: Any) -> Any:
+        operand = operand_or_none(other)
+        return NotImplemented if operand is None else self._wrap(build(self._node, operand))
+
+    def reflected(self: Expression, other: Any) -> Any:
+        operand = operand_or_none(other)
+        return NotImplemented if operand is None else self._wrap(build(operand, self._node))
+
+    return forward, reflected
+
+
+def _logical(op: str) -> Callable[[T, Any], T]:
+    return _binary(lambda a, b: apply(op, truth(a), truth(b)))
+
+
+def _conversion(dtype: torch.dtype) -> Callable[[T], T]:
+    return _unary(lambda node: elementwise.cast(node, dtype))
+
+
+class Expression:
+    __slots__ = ("_node",)
+    _node: Node
+
+    # NumPy then leaves `array + lazy` to the reflected operator.
+    __array_ufunc__ = None
+
+    @classmethod
+    def _wrap(cls: type[T], node: Node) -> T:
+        wrapped = object.__new__(cls)
+        wrapped._node = node
+        return wrapped
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape that `materialize()` would give."""
+        return torch.Size(self._node.shape)
+
+    @property
+    def ndim(self) -> builtins.int:
+        """The number of dimensions."""
+        return len(self._node.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that `materialize()` would give."""
+        return self._node.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """The device of its tensors, or torch's default if it has none."""
+        return device_of(self._node)
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("div")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    __pow__, __rpow__ = _operators(elementwise.power)
+    __and__, __rand__ = _operators("and")
+    __or__, __ror__ = _operators("or")
+    __xor__, __rxor__ = _operators("xor")
+    __lshift__, __rlshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__ = _operators("bitwise_right_shift")
+    __lt__, __gt__ = _operators("lt")
+    __le__, __ge__ = _operators("le")
+    __eq__ = _operators("eq")[0]  # type: ignore[assignment]
+    __ne__ = _operators("ne")[0]  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    neg = negative = __neg__ = _unary("neg")
+    positive = __pos__ = _unary(lambda node: node)
+    abs = absolute = __abs__ = _unary(elementwise.absolute)
+    bitwise_not = __invert__ = _unary("not")
+    detach = _unary(elementwise.detached)
+    logical_not = _unary(lambda node: apply("not", truth(node)))
+    exp = _unary("exp")
+    exp2 = _unary("exp2")
+    expm1 = _unary("expm1")
+    log = _unary("log")
+    log2 = _unary("log2")
+    log10 = _unary("log10")
+    log1p = _unary("log1p")
+    sqrt = _unary("sqrt")
+    rsqrt = _unary("rsqrt")
+    sin = _unary("sin")
+    cos = _unary("cos")
+    tan = _unary("tan")
+    asin = arcsin = _unary("asin")
+    acos = arccos = _unary("acos")
+    atan = arctan = _unary("atan")
+    sinh = _unary("sinh")
+    cosh = _unary("cosh")
+    tanh = _unary("tanh")
+    asinh = arcsinh = _unary("asinh")
+    acosh = arccosh = _unary("acosh")
+    atanh = arctanh = _unary("atanh")
+    sigmoid = _unary("sigmoid")
+    erf = _unary("erf")
+    erfc = _unary("erfc")
+    erfinv = _unary("erfinv")
+    lgamma = _unary("lgamma")
+    floor = _unary("floor")
+    ceil = _unary("ceil")
+    trunc = _unary("trunc")
+    frac = _unary(elementwise.frac)
+    sign = sgn = _unary(elementwise.sign)
+    relu = _unary("relu")
+    square = _unary(elementwise.square)
+    reciprocal = _unary(elementwise.reciprocal)
+    isnan = _unary(elementwise.isnan)
+    isinf = _unary(elementwise.isinf)
+    isfinite = _unary(elementwise.isfinite)
+
+    mul = multiply = _binary("mul")
+    true_divide = _binary("div")
+    floor_divide = _binary("floor_divide")
+    remainder = _binary("remainder")
+    fmod = _binary("fmod")
+    minimum = _binary("minimum")
+    maximum = _binary("maximum")
+    atan2 = arctan2 = _binary("atan2")
+    hypot = _binary("hypot")
+    copysign = _binary("copysign")
+    xlogy = _binary("xlogy")
+    logaddexp = _binary("logaddexp")
+    eq = _binary("eq")
+    ne = not_equal = _binary("ne")
+    lt = less = _binary("lt")
+    le = less_equal = _binary("le")
+    gt = greater = _binary("gt")
+    ge = greater_equal = _binary("ge")
+    bitwise_and = _binary("and")
+    bitwise_or = _binary("or")
+    bitwise_xor = _binary("xor")
+    bitwise_left_shift = _binary("bitwise_left_shift")
+    bitwise_right_shift = _binary("bitwise_right_shift")
+    logical_and = _logical("and")
+    logical_or = _logical("or")
+    logical_xor = _logical("xor")
+
+    def add(self: T, other: Any, *, alpha: builtins.float | None = None) -> T:
+        """`self + alpha * other`, lazily."""
+        return self._wrap(apply("add", self._node, _scaled(other, alpha, self._node)))
+
+    def sub(self: T, other: Any, *, alpha: builtins.float | None = None) -> T:
+        """`self - alpha * other`, lazily."""
+        return self._wrap(apply("sub", self._node, _scaled(other, alpha, self._node)))
+
+    def div(self: T, other: Any, *, rounding_mode: str | None = None) -> T:
+        """`self / other`, rounded to an integer if `rounding_mode` is "floor" or "trunc"."""
+        return self._wrap(elementwise.divide(self._node, operand_of(other), rounding_mode))
+
+    def pow(self: T, exponent: Any) -> T:
+        """`self ** exponent`. Small integer and half exponents become products and square roots."""
+        return self._wrap(elementwise.power(self._node, operand_of(exponent)))
+
+    def round(self: T, *, decimals: builtins.int = 0) -> T:
+        """Round to `decimals` places. Halves go to even."""
+        return self._wrap(elementwise.round_to(self._node, operator.index(decimals)))
+
+    def clamp(self: T, min: Any = None, max: Any = None) -> T:
+        """Limit each element to bounds, which may be numbers or tensors."""
+        low, high = (None if bound is None else operand_of(bound) for bound in (min, max))
+        return self._wrap(elementwise.clamp(self._node, low, high))
+
+    def clamp_min(self: T, min: Any) -> T:
+        """`clamp` with a lower bound alone."""
+        return self.clamp(min=min)
+
+    def clamp_max(self: T, max: Any) -> T:
+        """`clamp` with an upper bound alone."""
+        return self.clamp(max=max)
+
+    subtract, divide, clip = sub, div, clamp
+
+    def where(self: T, condition: Any, other: Any) -> T:
+        """`self` where the condition holds, and `other` elsewhere."""
+        return self._wrap(elementwise.where(operand_of(condition), self._node, operand_of(other)))
+
+    def masked_fill(self: T, mask: Any, value: Any) -> T:
+        """`value` where the mask holds, and `self` elsewhere."""
+        return self._wrap(elementwise.masked_fill(self._node, operand_of(mask), operand_of(value)))
+
+    def nan_to_num(
+        self: T,
+        nan: builtins.float | None = 0.0,
+        posinf: builtins.float | None = None,
+        neginf: builtins.float | None = None,
+    ) -> T:
+        """Replace NaN and the infinities, by default with zero and the dtype's limits."""
+        return self._wrap(elementwise.nan_to_num(self._node, *map(number_of, (nan, posinf, neginf))))
+
+    def to(
+        self: T,
+        *targets: Any,
+        dtype: torch.dtype | None = None,
+        device: Any = None,
+        non_blocking: builtins.bool = False,
+    ) -> T:
+        """Convert to a dtype, or to that of a tensor. Only a formula without tensors can take a device."""
+        for target in targets:
+            if isinstance(target, torch.Tensor | Expression):
+                dtype, device = target.dtype, target.device
+            elif isinstance(target, str | torch.device):
+                device = target
+            else:
+                dtype = target
+        node = self._node if device is None else leaves.pinned(self._node, device)
+        if dtype is not None:
+            node = elementwise.cast(node, leaves.supported(dtype, node.shape))
+        return self._wrap(node)
+
+    def type_as(self: T, other: Any) -> T:
+        """Convert to the dtype of a tensor, a LazyTensor or a NumPy array."""
+        return self.to(other.dtype)
+
+    bool = _conversion(torch.bool)
+    int = _conversion(torch.int32)
+    long = _conversion(torch.int64)
+    half = _conversion(torch.float16)
+    bfloat16 = _conversion(torch.bfloat16)
+    float = _conversion(torch.float32)
+    double = _conversion(torch.float64)

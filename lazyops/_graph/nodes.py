@@ -1,0 +1,152 @@
+"""The graph's node, and its flat form that is the key of a plan.
+
+`codegen.formula` lists the kinds of node that the compiler takes, and `_expansion` those made of them.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from lazyops._codegen.vocabulary import traversal
+from lazyops._compat.numpy_inputs import Unshared
+from lazyops._errors import DeviceError, ShapeError
+
+MAX_RANK = 16
+MAX_NODES = 20_000
+# Positions, and the ends of the tiles that hold them, must fit in int64.
+MAX_LENGTH = 2**62
+CPU = torch.device("cpu")
+
+Shape = tuple[int, ...]
+Steps = tuple[tuple[Any, ...], ...]
+
+
+class Node:
+    """Its values never change. `device` is None for what can join any device, such as a number."""
+
+    __slots__ = ("attr", "data", "device", "dtype", "kind", "operands", "shape", "twin")
+    # Only on a value of a fused function: what torch would have made.
+    twin: Any
+
+    def __init__(
+        self,
+        kind: str,
+        attr: Any,
+        shape: Shape,
+        dtype: torch.dtype,
+        operands: tuple[Node, ...] = (),
+        device: torch.device | None = None,
+        data: Any = None,
+    ) -> None:
+        if len(shape) > MAX_RANK:
+            raise ShapeError(f"shape {shape} has {len(shape)} dimensions, and the limit is {MAX_RANK}")
+        for operand in operands:
+            if device is None:
+                device = operand.device
+            elif operand.device is not None and operand.device != device:
+                places = " and ".join(f"{each.shape} on {each.device}" for each in operands if each.device)
+                raise DeviceError(f"operands must be on one device, but got shapes {places}")
+        self.kind = kind
+        self.attr: Any = attr
+        self.shape: Shape = shape
+        self.dtype = dtype
+        self.operands = operands
+        self.device: torch.device | None = device
+        self.data = data
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def become_alias(self, leaf: Node) -> None:
+        """Read the values from a leaf that holds them, and let go of the operands."""
+        self.kind, self.attr, self.operands = "map", "alias", (leaf,)
+
+    def over(self, operands: Sequence[Node]) -> Node:
+        """The same operation on other operands of the same shapes."""
+        if all(map(operator.is_, operands, self.operands)):
+            return self
+        return Node(self.kind, self.attr, self.shape, self.dtype, tuple(operands))
+
+
+class Recipe:
+    """A graph without its data. Steps are plain tuples, which are quick to build and to hash.
+
+    Equal recipes are one object for as long as it is in use, so the caches that it is a key of hash no steps.
+    """
+
+    __slots__ = ("__weakref__", "outputs", "steps")
+
+    def __init__(self, steps: Steps, outputs: tuple[int, ...]) -> None:
+        self.steps, self.outputs = steps, outputs
+
+
+_recipes: weakref.WeakValueDictionary[tuple[Steps, tuple[int, ...]], Recipe] = weakref.WeakValueDictionary()
+
+
+def device_of(node: Node) -> torch.device:
+    return node.device or torch.get_default_device()
+
+
+def walk(
+    roots: Iterable[Node], children: Callable[[Node], Sequence[Node]] = operator.attrgetter("operands")
+) -> list[Node]:
+    """Every node under the roots, once, with children before their parents."""
+    return traversal.post_order(roots, children)
+
+
+def flatten(roots: Sequence[Node]) -> tuple[Recipe, list[Node], list[Any]]:
+    """The recipe, its input nodes and the values of its scalars."""
+    positions: dict[Node, int] = {}
+    steps: list[tuple[Any, ...]] = []
+    inputs, scalars = [], []
+    stack = list(reversed(roots))
+    while stack:
+        node = stack[-1]
+        operands = []
+        for operand in node.operands:
+            if operand not in positions:
+                stack.append(operand)
+                break
+            operands.append(positions[operand])
+        else:
+            stack.pop()
+            if node in positions:  # a root that an earlier root uses
+                continue
+            if not operands:
+                if node.kind == "input":
+                    inputs.append(node)
+                elif node.kind == "scalar":
+                    scalars.append(node.data)
+            positions[node] = len(steps)
+            steps.append((node.kind, node.attr, node.shape, node.dtype, tuple(operands)))
+    key = tuple(steps), tuple([positions[root] for root in roots])
+    return _recipes.get(key) or _recipes.setdefault(key, Recipe(*key)), inputs, scalars
+
+
+def with_data(roots: Sequence[Node], device: torch.device) -> tuple[Recipe, list[torch.Tensor], list[float]]:
+    """Inputs are looked at here, not when they are wrapped, so that an expression follows updates."""
+    recipe, inputs, scalars = flatten(roots)
+    if len(recipe.steps) > MAX_NODES:
+        raise ValueError(
+            f"the formula has {len(recipe.steps):,} nodes, and the limit is {MAX_NODES:,} nodes. "
+            "Call materialize() on an intermediate value to cut it in two."
+        )
+    return recipe, [_current(leaf, device) for leaf in inputs], scalars
+
+
+def _current(leaf: Node, device: torch.device) -> torch.Tensor:
+    tensor: torch.Tensor = leaf.data.read() if type(leaf.data) is Unshared else leaf.data
+    home, built_on = tensor.device, leaf.device or CPU
+    if tensor.shape != leaf.shape or tensor.dtype is not leaf.dtype or home != built_on:
+        raise ShapeError(
+            f"a tensor was {leaf.dtype} {leaf.shape} on {built_on} when the expression was built, and is "
+            f"now {tensor.dtype} {tuple(tensor.shape)} on {home}. Build the expression again."
+        )
+    return tensor if home == device else tensor.to(device)
