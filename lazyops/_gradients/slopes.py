@@ -2,7 +2,7 @@
 
 A rule takes the operands and the result, and gives a slope for each operand. A slope is the factors that
 multiply the gradient, or a function of the gradient where a product would turn a masked entry into NaN, or
-None if it is zero.
+None if it is zero. The rules of plain functions stand beside their methods, in `_graph/expression.py`.
 """
 
 from __future__ import annotations
@@ -14,11 +14,10 @@ from typing import Any
 from lazyops._compat.torch_kinks import CLAMP_AT_A_NUMBER, CLAMP_AT_A_TENSOR
 from lazyops._graph import Node
 from lazyops._graph.elementwise import widened
-from lazyops._graph.expression import Expression
+from lazyops._graph.expression import SLOPES_OF_METHODS, Expression
 
 Slope = Sequence[Expression | float] | Callable[[Expression], Expression] | None
 
-_LOG_2, _LOG_10, _ROOT_PI = math.log(2), math.log(10), math.sqrt(math.pi)
 # B(2n) / 2n, for the asymptotic series of the digamma function.
 _BERNOULLI_TERMS = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
 _DIGAMMA_SHIFT = 10
@@ -78,7 +77,7 @@ def _digamma(x: Expression) -> Expression:
     return result
 
 
-SLOPES: dict[str, Callable[..., Sequence[Slope]]] = {
+SLOPES: dict[str, Callable[..., Sequence[Slope]]] = SLOPES_OF_METHODS | {
     "add": lambda a, b, out: ([], []),
     "sub": lambda a, b, out: ([], [-1]),
     "rounded_sub": lambda a, b, out: ([], [-1]),
@@ -89,8 +88,6 @@ SLOPES: dict[str, Callable[..., Sequence[Slope]]] = {
     "remainder": lambda a, b, out: ([], [-1, a // b]),
     "floor_divide": lambda a, b, out: (None, None),
     "atan2": lambda a, b, out: ([b, _inverse_or_zero(a**2 + b**2)], [-1, a, _inverse_or_zero(a**2 + b**2)]),
-    "hypot": lambda a, b, out: ([a / out], [b / out]),
-    "copysign": lambda a, b, out: ([a.sign() * out.sign()], None),
     "xlogy": lambda a, b, out: (
         lambda g: g.xlogy(b).where((a != 0) | ~(b <= 0), 0),
         [a / b.where((a != 0) | (b != 0), 1)],
@@ -105,34 +102,9 @@ SLOPES: dict[str, Callable[..., Sequence[Slope]]] = {
     "neg": lambda x, out: ([-1],),
     # Not `sign`, which would fix the order of the sums in x.
     "abs": lambda x, out: ([(x > 0).to(x.dtype) - (x < 0).to(x.dtype)],),
-    "exp": lambda x, out: ([out],),
-    "exp2": lambda x, out: ([_LOG_2, out],),
-    "expm1": lambda x, out: ([x.exp()],),
-    "log": lambda x, out: (lambda g: g / x,),
     # A scaled sum is at least 1, unless all its terms are -inf. Their weights of 0 must not meet 1 / 0.
     "log_scaled": lambda x, out: (lambda g: g / (x + (0.5 - x).relu().detach()),),
-    "log2": lambda x, out: (lambda g: g / (x * _LOG_2),),
-    "log10": lambda x, out: (lambda g: g / (x * _LOG_10),),
-    "log1p": lambda x, out: ([(1 + x).reciprocal()],),
-    "sqrt": lambda x, out: ([0.5, out.reciprocal()],),
     "norm_root": lambda x, out: ([0.5, _inverse_or_zero(out)],),
-    "rsqrt": lambda x, out: ([-0.5, out**3],),
-    "sigmoid": lambda x, out: ([out * (1 - out)],),
-    "sin": lambda x, out: ([x.cos()],),
-    "cos": lambda x, out: ([-1, x.sin()],),
-    "tan": lambda x, out: ([1 + out**2],),
-    "asin": lambda x, out: ([((1 - x) * (1 + x)).rsqrt()],),
-    "acos": lambda x, out: ([-1, ((1 - x) * (1 + x)).rsqrt()],),
-    "atan": lambda x, out: ([(1 + x**2).reciprocal()],),
-    "sinh": lambda x, out: ([x.cosh()],),
-    "cosh": lambda x, out: ([x.sinh()],),
-    "tanh": lambda x, out: ([1 - out**2],),
-    "asinh": lambda x, out: ([(x**2 + 1).rsqrt()],),
-    "acosh": lambda x, out: ([((x - 1) * (x + 1)).rsqrt()],),
-    "atanh": lambda x, out: ([((1 - x) * (1 + x)).reciprocal()],),
-    "erf": lambda x, out: ([2 / _ROOT_PI, (-(x**2)).exp()],),
-    "erfc": lambda x, out: ([-2 / _ROOT_PI, (-(x**2)).exp()],),
-    "erfinv": lambda x, out: ([_ROOT_PI / 2, (out**2).exp()],),
     "lgamma": lambda x, out: ([_digamma(x)],),
     **dict.fromkeys(("floor", "ceil", "round", "trunc", "sign"), lambda x, out: (None,)),
 }

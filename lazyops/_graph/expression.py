@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import builtins
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,6 +21,13 @@ from lazyops._graph.elementwise import Operand, apply, truth
 T = TypeVar("T", bound="Expression")
 
 _NUMBERS = (int, float)
+_LOG_2, _LOG_10, _ROOT_PI = math.log(2), math.log(10), math.sqrt(math.pi)
+
+# What a method's line says of its op: a rule as in `_gradients/slopes.py`, and the op in terms of x and y if
+# sympy has no function of its name.
+Rule = Callable[..., Sequence[Any]]
+SLOPES_OF_METHODS: dict[str, Rule] = {}
+IN_SYMPY: dict[str, str] = {}
 
 
 class Pending:
@@ -82,12 +90,22 @@ def _scaled(value: Any, alpha: Any, beside: Node) -> Operand:
     return operand * factor
 
 
-def _builder(op: str | Callable[..., Node]) -> Callable[..., Node]:
-    return partial(elementwise.compare if op in COMPARISONS else apply, op) if isinstance(op, str) else op
+def _builder(
+    op: str | Callable[..., Node], slope: Rule | None = None, in_sympy: str = ""
+) -> Callable[..., Node]:
+    if not isinstance(op, str):
+        return op
+    if slope:
+        SLOPES_OF_METHODS[op] = slope
+    if in_sympy:
+        IN_SYMPY[op] = in_sympy
+    return partial(elementwise.compare if op in COMPARISONS else apply, op)
 
 
-def _unary(op: str | Callable[[Node], Node]) -> Callable[[T], T]:
-    build = _builder(op)
+def _unary(
+    op: str | Callable[[Node], Node], slope: Rule | None = None, in_sympy: str = ""
+) -> Callable[[T], T]:
+    build = _builder(op, slope, in_sympy)
 
     def method(self: T) -> T:
         return self._wrap(build(self._node))
@@ -95,8 +113,10 @@ def _unary(op: str | Callable[[Node], Node]) -> Callable[[T], T]:
     return method
 
 
-def _binary(op: str | Callable[[Operand, Operand], Node]) -> Callable[[T, Any], T]:
-    build = _builder(op)
+def _binary(
+    op: str | Callable[[Operand, Operand], Node], slope: Rule | None = None, in_sympy: str = ""
+) -> Callable[[T, Any], T]:
+    build = _builder(op, slope, in_sympy)
 
     def method(self: T, other: Any) -> T:
         return self._wrap(build(self._node, operand_of(other)))
@@ -186,31 +206,31 @@ class Expression:
     bitwise_not = __invert__ = _unary("not")
     detach = _unary(elementwise.detached)
     logical_not = _unary(lambda node: apply("not", truth(node)))
-    exp = _unary("exp")
-    exp2 = _unary("exp2")
-    expm1 = _unary("expm1")
-    log = _unary("log")
-    log2 = _unary("log2")
-    log10 = _unary("log10")
-    log1p = _unary("log1p")
-    sqrt = _unary("sqrt")
-    rsqrt = _unary("rsqrt")
-    sin = _unary("sin")
-    cos = _unary("cos")
-    tan = _unary("tan")
-    asin = arcsin = _unary("asin")
-    acos = arccos = _unary("acos")
-    atan = arctan = _unary("atan")
-    sinh = _unary("sinh")
-    cosh = _unary("cosh")
-    tanh = _unary("tanh")
-    asinh = arcsinh = _unary("asinh")
-    acosh = arccosh = _unary("acosh")
-    atanh = arctanh = _unary("atanh")
-    sigmoid = _unary("sigmoid")
-    erf = _unary("erf")
-    erfc = _unary("erfc")
-    erfinv = _unary("erfinv")
+    exp = _unary("exp", lambda x, out: ([out],))
+    exp2 = _unary("exp2", lambda x, out: ([_LOG_2, out],))
+    expm1 = _unary("expm1", lambda x, out: ([x.exp()],))
+    log = _unary("log", lambda x, out: (lambda g: g / x,))
+    log2 = _unary("log2", lambda x, out: (lambda g: g / (x * _LOG_2),))
+    log10 = _unary("log10", lambda x, out: (lambda g: g / (x * _LOG_10),))
+    log1p = _unary("log1p", lambda x, out: ([(1 + x).reciprocal()],))
+    sqrt = _unary("sqrt", lambda x, out: ([0.5, out.reciprocal()],), in_sympy="sqrt(x)")
+    rsqrt = _unary("rsqrt", lambda x, out: ([-0.5, out**3],))
+    sin = _unary("sin", lambda x, out: ([x.cos()],))
+    cos = _unary("cos", lambda x, out: ([-1, x.sin()],))
+    tan = _unary("tan", lambda x, out: ([1 + out**2],))
+    asin = arcsin = _unary("asin", lambda x, out: ([((1 - x) * (1 + x)).rsqrt()],))
+    acos = arccos = _unary("acos", lambda x, out: ([-1, ((1 - x) * (1 + x)).rsqrt()],))
+    atan = arctan = _unary("atan", lambda x, out: ([(1 + x**2).reciprocal()],))
+    sinh = _unary("sinh", lambda x, out: ([x.cosh()],))
+    cosh = _unary("cosh", lambda x, out: ([x.sinh()],))
+    tanh = _unary("tanh", lambda x, out: ([1 - out**2],))
+    asinh = arcsinh = _unary("asinh", lambda x, out: ([(x**2 + 1).rsqrt()],))
+    acosh = arccosh = _unary("acosh", lambda x, out: ([((x - 1) * (x + 1)).rsqrt()],))
+    atanh = arctanh = _unary("atanh", lambda x, out: ([((1 - x) * (1 + x)).reciprocal()],))
+    sigmoid = _unary("sigmoid", lambda x, out: ([out * (1 - out)],))
+    erf = _unary("erf", lambda x, out: ([2 / _ROOT_PI, (-(x**2)).exp()],))
+    erfc = _unary("erfc", lambda x, out: ([-2 / _ROOT_PI, (-(x**2)).exp()],))
+    erfinv = _unary("erfinv", lambda x, out: ([_ROOT_PI / 2, (out**2).exp()],))
     lgamma = _unary("lgamma")
     floor = _unary("floor")
     ceil = _unary("ceil")
@@ -232,8 +252,8 @@ class Expression:
     minimum = _binary("minimum")
     maximum = _binary("maximum")
     atan2 = arctan2 = _binary("atan2")
-    hypot = _binary("hypot")
-    copysign = _binary("copysign")
+    hypot = _binary("hypot", lambda a, b, out: ([a / out], [b / out]), in_sympy="sqrt(x**2 + y**2)")
+    copysign = _binary("copysign", lambda a, b, out: ([a.sign() * out.sign()], None))
     xlogy = _binary("xlogy")
     logaddexp = _binary("logaddexp")
     eq = _binary("eq")

@@ -12,7 +12,7 @@ import sympy
 import torch
 from sympy.codegen import cfunctions
 
-from lazyops._codegen.vocabulary import traversal
+from lazyops._codegen.vocabulary import ops, traversal
 from lazyops._frontends.symbolic.functions import (
     Abs,
     BitAnd,
@@ -26,14 +26,10 @@ from lazyops._frontends.symbolic.functions import (
 )
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.elementwise import Operand, cast, truth
-from lazyops._graph.expression import Expression
+from lazyops._graph.expression import IN_SYMPY, Expression
 
-_SHARED_NAMES = (
-    "exp", "log", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh",
-    "asinh", "acosh", "atanh", "erf", "erfc", "erfinv", "floor", "sign",
-)  # fmt: skip
 _FUNCTIONS = {
-    **{name: getattr(sympy, name) for name in _SHARED_NAMES},
+    **{op: own for op in ops.OF_FORMULAS if isinstance(own := getattr(sympy, op, None), sympy.FunctionClass)},
     "abs": Abs,
     "ceil": sympy.ceiling,
     "trunc": Trunc,
@@ -104,6 +100,8 @@ def _divided(a: sympy.Expr, b: sympy.Expr) -> sympy.Expr:
 
 
 def written(op: str, *operands: sympy.Expr) -> sympy.Basic:
+    if op in IN_SYMPY:
+        return sympy.sympify(IN_SYMPY[op], dict(zip("xy", operands, strict=False)))
     if op in _COMPOSITIONS:
         return _COMPOSITIONS[op](*operands)
     function = _FUNCTIONS[op]
@@ -127,10 +125,8 @@ _COMPOSITIONS: dict[str, Callable[..., sympy.Expr]] = {
     "neg": operator.neg,
     "div": _divided,
     "pow": _power,
-    "sqrt": sympy.sqrt,
     "norm_root": sympy.sqrt,
     "rsqrt": lambda x: _power(x, -sympy.S.Half),
-    "hypot": lambda a, b: sympy.sqrt(a**2 + b**2),
     "exp2": lambda x: _power(sympy.Integer(2), x),
     "expm1": lambda x: written("exp", x) - 1,
     "log_scaled": functools.partial(written, "log"),
