@@ -3,14 +3,13 @@
 import argparse
 import os
 import tempfile
-from contextlib import nullcontext
 from unittest import mock
 
 import torch
 
 import lazyops
 from benchmarks.cells import table
-from lazyops import LazyTensor
+from lazyops import LazyTensor, _options
 from lazyops._codegen.runtime import backends
 from lazyops._evaluation import plans
 from lazyops._measuring import with_peak_memory
@@ -93,8 +92,7 @@ def _compile_for_a_gpu(recipe, tensors, scalars, setting):
 def first_call_seconds(build, nodes, backend):
     """Processor time, the compilers' included, from building the formula to the end of its backward pass."""
     lazyops.cache_clear()
-    launch = mock.patch.object(plans, "launch", _compile_for_a_gpu) if backend == "triton" else nullcontext()
-    with lazyops.options(backend=backend), launch:
+    with _options.changed(backend=backend, runner=_compile_for_a_gpu if backend == "triton" else None):
         before = sum(os.times()[:4])
         build(nodes).sum().backward()
         return sum(os.times()[:4]) - before

@@ -132,7 +132,7 @@ def _backend(device: torch.device) -> str:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         name = _options.backend_on(device)
-    if name == _options.choices()[1]:
+    if name == _options.chosen_backend():
         return f"{name}, as LAZYOPS_BACKEND asks"
     if name == "torch" and caught:
         return f"{name}, because {str(caught[-1].message).partition(': ')[2]}"

@@ -8,6 +8,7 @@ _INTERNAL = (
     "lazyops._",
     "lazyops.keops.",
     "lazyops.kernels._",
+    "lazyops.linalg._",
     "lazyops.solvers._",
     "lazyops.distributed._",
     "torch.",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -16,6 +16,14 @@ from lazyops._codegen.runtime import BACKENDS, c_compiler, triton_toolchain
 from lazyops._codegen.vocabulary import NO_OVERRIDES, Overrides
 from lazyops._errors import DeviceError, users_stack_level
 
+# It takes what `plans.launch` does.
+Runner = Callable[..., list[torch.Tensor]]
+
+# Every call reads two variables. `os.environ.get` takes a microsecond for each, a tenth of a small call.
+_environ: Any = os.environ
+_variables = _environ._data
+_BACKEND, _TUNE = map(_environ.encodekey, ("LAZYOPS_BACKEND", "LAZYOPS_TUNE"))
+
 
 class Options(NamedTuple):
     backend: str | None = None
@@ -23,13 +31,19 @@ class Options(NamedTuple):
     check_bounds: bool = True
     tune: bool | None = None
     overrides: Overrides = NO_OVERRIDES
+    # If given, it takes the place of each launch. So programs can be looked at without being run.
+    runner: Runner | None = None
 
 
 current: ContextVar[Options] = ContextVar("lazyops_options", default=Options())  # noqa: B039 (immutable)
 
 
 def options(
-    *, backend: str | None = None, precision: str | None = None, check_bounds: bool | None = None
+    *,
+    backend: str | None = None,
+    precision: str | None = None,
+    check_bounds: bool | None = None,
+    tune: bool | None = None,
 ) -> AbstractContextManager[None]:
     """Change how formulas are evaluated, inside a `with` block and in this thread only.
 
@@ -40,6 +54,8 @@ def options(
     backend: "triton", "c" or "torch". It overrides the `LAZYOPS_BACKEND` variable and the device's default.
     precision: "accurate", or "fast" for unguarded products of 11 bits on the tensor cores.
     check_bounds: False clamps indices that are out of range, and saves waiting on the device.
+    tune: True times the likeliest schedules at a formula's first call on a GPU, and keeps the quickest in
+        the cache. It overrides the `LAZYOPS_TUNE` variable.
 
     An option that is not given keeps its value.
     """
@@ -48,15 +64,17 @@ def options(
         ("backend", backend, BACKENDS),
         ("precision", precision, ("accurate", "fast")),
         ("check_bounds", check_bounds, (True, False)),
+        ("tune", tune, (True, False)),
     ):
         if value is not None:
             require_one_of(name, value, allowed)
             changes[name] = value
-    return _changed(changes)
+    return changed(**changes)
 
 
 @contextmanager
-def _changed(changes: dict[str, Any]) -> Iterator[None]:
+def changed(**changes: Any) -> Iterator[None]:
+    """Any fields of `Options`, unchecked."""
     token = current.set(current.get()._replace(**changes))
     try:
         yield
@@ -70,14 +88,25 @@ def require_one_of(name: str, value: object, allowed: Sequence[object]) -> None:
         raise ValueError(f"{name} must be {', '.join(first)} or {last}, not {value!r}")
 
 
-def choices() -> tuple[Options, str | None]:
-    """All that the user has a say in: the options, and the backend that they or the variable name."""
-    options = current.get()
-    return options, options.backend or os.environ.get("LAZYOPS_BACKEND")
+def choices() -> Hashable:
+    """All that the user has a say in, as a key."""
+    return current.get(), _variables.get(_BACKEND), _variables.get(_TUNE)
+
+
+def chosen_backend() -> str | None:
+    return current.get().backend or os.environ.get("LAZYOPS_BACKEND")
+
+
+def tunes() -> bool:
+    if (chosen := current.get().tune) is not None:
+        return bool(chosen)
+    variable = os.environ.get("LAZYOPS_TUNE") or "0"
+    require_one_of("LAZYOPS_TUNE", variable, ("0", "1"))
+    return variable == "1"
 
 
 def backend_on(device: torch.device) -> str:
-    device_type, chosen = device.type, choices()[1]
+    device_type, chosen = device.type, chosen_backend()
     if chosen:
         require_one_of("LAZYOPS_BACKEND", chosen, BACKENDS)
     if chosen == "c" and device_type != "cpu":

@@ -69,20 +69,42 @@ class LazyTensor(Scannable):
 
     # Inspection
 
-    def source(self, target: str = "triton", *, nonzero: bool = False) -> str:
+    def source(
+        self,
+        target: str = "triton",
+        *,
+        backward: bool = False,
+        capability: int | None = None,
+        nonzero: bool = False,
+    ) -> str:
         """The generated module, for "triton", "c" or "torch". Its `run` function evaluates the formula.
 
-        With `nonzero`, it is that of `self.nonzero()`, which has no lazy form to ask.
+        The keywords are those of `explain`. With `backward`, the modules of both passes follow one another.
         """
-        return inspection.source([nonzero_node(self._node) if nonzero else self._node], target)
+        request = inspection.Request(backward, target, capability)
+        return request.source(request.sections([nonzero_node(self._node) if nonzero else self._node]))
 
     def signature(self) -> str:
         """A digest of the formula that ignores its data, its Python floats and the lengths of long axes."""
         return inspection.signature([self._node])
 
-    def explain(self, *, nonzero: bool = False) -> str:
-        """Text that lists the backend, kernels, tiles and temporaries, and why a fast path is not taken."""
-        return inspection.explain([nonzero_node(self._node) if nonzero else self._node])
+    def explain(
+        self,
+        *,
+        backward: bool = False,
+        target: str | None = None,
+        capability: int | None = None,
+        nonzero: bool = False,
+    ) -> str:
+        """Text that lists the backend, kernels, tiles and temporaries, and why a fast path is not taken.
+
+        backward: True shows both passes, for the inputs that require a gradient, or else for all floats.
+        target: "triton", "c" or "torch", in place of the current backend.
+        capability: that of a GPU to schedule for, on any machine, such as 80 for an A100.
+        nonzero: True describes `self.nonzero()`, which has no lazy form to ask.
+        """
+        request = inspection.Request(backward, target, capability)
+        return request.explain(request.sections([nonzero_node(self._node) if nonzero else self._node]))
 
     def to_sympy(self) -> Any:
         """The formula for one element, as a sympy expression in the indices i, j, ..."""

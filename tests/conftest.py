@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lazyops
+from lazyops import _options
 from lazyops._codegen.runtime.cpu import c_compiler
 from lazyops._codegen.runtime.cuda import triton_toolchain
 from lazyops._evaluation import plans
@@ -46,6 +47,7 @@ def _own_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LAZYOPS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("LAZYOPS_BACKEND", raising=False)
+        patch.delenv("LAZYOPS_TUNE", raising=False)
         c_compiler.find()  # so that its runtime is in no test's own folder
         if capability := os.environ.get("LAZYOPS_TEST_CAPABILITY"):
             cards.pretend(patch, int(capability), tmp_path_factory.mktemp("assembler"))
@@ -123,7 +125,7 @@ def small_matrices(monkeypatch, empty_cache):
 
 
 @pytest.fixture
-def programs(monkeypatch):
+def programs():
     """What each evaluation would run on a GPU. Nothing runs, so the inputs may be of any size."""
     seen, cpu = [], torch.device("cpu")
 
@@ -132,5 +134,5 @@ def programs(monkeypatch):
         seen.append(setting._replace(device=cpu, backend="triton").compiler().generate(formula).program)
         return [torch.zeros(buffer.shape, dtype=buffer.dtype) for buffer in seen[-1].outputs]
 
-    monkeypatch.setattr(plans, "launch", plan_only)
-    return seen
+    with _options.changed(runner=plan_only):
+        yield seen

@@ -3,6 +3,7 @@
 from ..emit.explanation import readable_bytes
 from ..lower import bounds
 from ..lower.bounds import OutOfRangeError
+from ..schedule.architectures import OLDEST as OLDEST_CAPABILITY
 from .backends import BACKENDS, Backend, backend_for
 from .cache import disk_cache
 from .cpu import c_compiler
@@ -14,6 +15,7 @@ from .torch_internals import private
 
 __all__ = [
     "BACKENDS",
+    "OLDEST_CAPABILITY",
     "Backend",
     "OutOfRangeError",
     "Plan",

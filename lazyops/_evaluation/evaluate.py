@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 import torch
 
-from lazyops import _options
 from lazyops._codegen.runtime import readable_bytes
 from lazyops._compat import torch_internals
 from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
 from lazyops._evaluation import autograd
-from lazyops._evaluation.plans import MAX_PLANS, Setting
+from lazyops._evaluation.plans import MAX_PLANS, setting_on
 from lazyops._evaluation.recording import Dense
 from lazyops._graph import Node, Recipe, device_of, with_data
 from lazyops._graph.derived import Graph, Strides
@@ -22,7 +22,10 @@ LARGE_RESULT_BYTES = 256 * 2**20
 LARGE_RESULT_RATIO = 100
 
 _UNKNOWN = Dense()
-_settings: dict[Hashable, Setting] = {}
+_META = torch.device("meta")
+
+# Each is called at every evaluation. So a trace learns that what it builds may depend on data.
+listeners: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("lazyops_listeners", default=())
 
 
 def evaluate(
@@ -48,27 +51,12 @@ def evaluate_recipe(
     device: torch.device,
     dense: Dense = _UNKNOWN,
 ) -> Sequence[torch.Tensor]:
-    setting = _settings.get((device, _options.choices())) or setting_for(recipe, device)
-    return autograd.run(recipe, tensors, scalars, setting, dense)
-
-
-def setting_for(recipe: Recipe, device: torch.device) -> Setting:
-    if device.type == "meta":
+    if device == _META:
         shape = recipe.steps[recipe.outputs[0]][2]
         raise DeviceError(f"a formula of shape {shape} on the meta device has no data to evaluate")
-    options, chosen = choices = _options.choices()
-    setting = Setting(
-        device,
-        _options.backend_on(device),
-        options.check_bounds,
-        options.precision,
-        bool(options.tune),
-        options.overrides,
-    )
-    is_fallback = device.type == "cuda" and not chosen and setting.backend == "torch"
-    if not is_fallback:  # which warns at each call
-        _settings[device, choices] = setting
-    return setting
+    for listener in listeners.get():
+        listener()
+    return autograd.run(recipe, tensors, scalars, setting_on(device), dense)
 
 
 def _bytes(nodes: Sequence[Node]) -> int:

@@ -2,60 +2,166 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from lazyops import _options
 from lazyops._codegen import pipeline
-from lazyops._codegen.runtime import BACKENDS, bounds
-from lazyops._codegen.vocabulary import Formula
+from lazyops._codegen.runtime import BACKENDS, OLDEST_CAPABILITY, Backend, bounds
+from lazyops._codegen.vocabulary import Formula, span
 from lazyops._compat import torch_internals
-from lazyops._evaluation import plans
-from lazyops._graph import CPU, Node, device_of, with_data
+from lazyops._errors import unsupported
+from lazyops._evaluation import autograd, overlaps, plans
+from lazyops._evaluation.recording import Dense
+from lazyops._expansion import Layout
+from lazyops._graph import CPU, Node, Recipe, device_of, with_data
 
 REPR_LINES = 8
 
 
-def _setting(device: torch.device, backend: str) -> plans.Setting:
-    options = _options.current.get()
-    return plans.Setting(
-        device, backend, options.check_bounds, options.precision, bool(options.tune), options.overrides
+class Program(NamedTuple):
+    """One launch."""
+
+    recipe: Recipe
+    layouts: Sequence[Layout]
+    setting: plans.Setting
+
+    @staticmethod
+    def of(nodes: Sequence[Node], setting: plans.Setting) -> Program:
+        recipe, tensors, _ = with_data(nodes, setting.device)
+        return Program(recipe, _layouts(tensors), setting)
+
+    def formula(self, for_signature: bool = False) -> Formula:
+        return plans.for_compiler(*self, torch.are_deterministic_algorithms_enabled(), for_signature).formula
+
+
+# A line of text, or a program to describe.
+Section = str | Program
+FORWARD, BACKWARD = "forward pass:", "backward pass:"
+NO_BACKWARD = "backward pass: none, as no result has a gradient"
+
+
+@dataclass(frozen=True)
+class Request:
+    """The keywords of `explain` and `source`."""
+
+    backward: bool
+    target: str | None
+    capability: int | None
+
+    def __post_init__(self) -> None:
+        _options.require_one_of("backward", self.backward, (True, False))
+        if self.target is not None:
+            _options.require_one_of("target", self.target, BACKENDS)
+        if self.capability is None:
+            return
+        form = "capability must be an integer, ten times the GPU's compute capability, such as 80 for 8.0"
+        if not isinstance(self.capability, numbers.Integral):
+            raise TypeError(f"{form}, not {self.capability!r}")
+        if not OLDEST_CAPABILITY <= self.capability < 10 * OLDEST_CAPABILITY:
+            raise ValueError(f"{form}, not {self.capability}. The oldest supported is {OLDEST_CAPABILITY}.")
+        if self.target not in (None, "triton"):
+            raise ValueError(f"a capability is that of a GPU, and needs target='triton', not {self.target!r}")
+
+    def setting(self, device: torch.device) -> plans.Setting:
+        backend = "triton" if self.capability else self.target or _options.backend_on(device)
+        return plans.Setting.of(device, backend)
+
+    def sections(self, nodes: Sequence[Node]) -> list[Section]:
+        """Those of a LazyTensor."""
+        setting = self.setting(device_of(nodes[0]))
+        return both_passes(nodes, setting, Dense()) if self.backward else [Program.of(nodes, setting)]
+
+    def explain(self, sections: Sequence[Section]) -> str:
+        def text(program: Program) -> str:
+            backend, formula, checks = self._as_evaluated(program)
+            return backend.explain(formula, checks)
+
+        return "\n".join(each if isinstance(each, str) else text(each) for each in sections)
+
+    def source(self, sections: Sequence[Section]) -> str:
+        def text(program: Program) -> str:
+            backend, formula, _ = self._as_evaluated(program)
+            return backend.source(backend.generate(formula))
+
+        comment = "//" if self.target == "c" else "#"
+        return "\n".join(f"{comment} {each}\n" if isinstance(each, str) else text(each) for each in sections)
+
+    def _as_evaluated(self, program: Program) -> tuple[Backend, Formula, int]:
+        setting = program.setting
+        is_on_cpu = setting.device.type == "cpu" and not self.capability
+        formula, checks = bounds.with_checks(program.formula(), setting.check_bounds, divisors=is_on_cpu)
+        return setting.compiler(self.capability and int(self.capability)), formula, len(checks)
+
+
+def _layouts(tensors: Sequence[Tensor]) -> Sequence[Layout]:
+    # A tensor under `torch.func` has no address, and one on the meta device only an offset.
+    if torch_internals.in_transform() or any(tensor.is_meta for tensor in tensors):
+        return [(x.stride(), x.storage_offset() * x.itemsize % 16 == 0) for x in tensors]
+    return plans.layouts_of(tensors)
+
+
+def both_passes(
+    nodes: Sequence[Node], setting: plans.Setting, dense: Dense, with_gradient: Sequence[bool] | None = None
+) -> list[Section]:
+    """What autograd launches when it is given stand-ins for the inputs, which have no memory and no hooks.
+
+    `with_gradient` says which nodes are given one. Without it all are, and if no input requires a gradient,
+    every float does.
+    """
+    if torch_internals.in_transform():
+        raise unsupported("backward=True cannot be used inside a torch.func transform")
+    sections: list[Section] = [FORWARD]
+
+    def note(recipe: Recipe, tensors: Sequence[Tensor], _: object, setting: plans.Setting) -> list[Tensor]:
+        sections.append(Program(recipe, _layouts(tensors), setting))
+        results = (recipe.steps[output] for output in recipe.outputs)
+        return [torch.empty(shape, dtype=dtype, device="meta") for _, _, shape, dtype, _ in results]
+
+    with (
+        torch_internals.without_torch_functions(),
+        torch_internals.recording_gradients(True),
+        torch.autograd.set_detect_anomaly(False),  # which would look at the gradients' values
+    ):
+        recipe, tensors, scalars = with_data(nodes, setting.device)
+        wants_all = with_gradient is None and not any(x.requires_grad for x in tensors)
+        stand_ins = [_stand_in(x, x.requires_grad or wants_all) for x in tensors]
+        results = autograd.run(recipe, stand_ins, scalars, setting._replace(runner=note), dense)
+        flags = with_gradient or [True] * len(results)
+        roots = [x for x, flag in zip(results, flags, strict=True) if flag and x.requires_grad]
+        sections.append(BACKWARD if roots else NO_BACKWARD)
+        torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
+    return sections
+
+
+def _stand_in(tensor: Tensor, is_wanted: bool) -> Tensor:
+    offset = tensor.data_ptr() % 16 // tensor.itemsize
+    memory = torch.empty(offset + span(tensor.shape, tensor.stride()), dtype=tensor.dtype, device="meta")
+    view = memory.requires_grad_(is_wanted and tensor.is_floating_point()).as_strided(
+        tensor.shape, tensor.stride(), offset
     )
+    # A huge view that repeats its elements passes its gradient to its base, unless it is a leaf.
+    keeps_gradient = tensor.requires_grad and overlaps.memory_behind(tensor) is None
+    return view.detach().requires_grad_() if keeps_gradient else view
+
+
+def requiring_gradient(tensor: Tensor) -> Tensor:
+    """Another tensor on the same memory, if it can have one."""
+    return tensor.detach().requires_grad_() if tensor.is_floating_point() else tensor
 
 
 def formula_of(nodes: Sequence[Node], for_signature: bool = False) -> Formula:
-    device = device_of(nodes[0]) if nodes else CPU
-    recipe, tensors, _ = with_data(nodes, device)
-    # A tensor under `torch.func` has no address.
-    in_transform = torch_internals.in_transform() or device.type == "meta"
-    layouts = [(tensor.stride(), True) for tensor in tensors] if in_transform else plans.layouts_of(tensors)
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    return plans.for_compiler(
-        recipe, layouts, _setting(device, "torch"), deterministic, for_signature
-    ).formula
-
-
-def _as_evaluated(nodes: Sequence[Node]) -> tuple[Formula, tuple[bounds.Check, ...]]:
-    is_on_cpu = device_of(nodes[0]).type == "cpu"
-    return bounds.with_checks(formula_of(nodes), _options.current.get().check_bounds, divisors=is_on_cpu)
+    setting = plans.Setting.of(device_of(nodes[0]) if nodes else CPU, "torch")
+    return Program.of(nodes, setting).formula(for_signature)
 
 
 def signature(nodes: Sequence[Node]) -> str:
     return formula_of(nodes, for_signature=True).signature()
-
-
-def source(nodes: Sequence[Node], target: str) -> str:
-    _options.require_one_of("target", target, BACKENDS)
-    backend = _setting(device_of(nodes[0]), target).compiler()
-    return backend.source(backend.generate(_as_evaluated(nodes)[0]))
-
-
-def explain(nodes: Sequence[Node]) -> str:
-    device = device_of(nodes[0])
-    backend = _setting(device, _options.backend_on(device)).compiler()
-    formula, checks = _as_evaluated(nodes)
-    return backend.explain(formula, len(checks))
 
 
 def summary(node: Node) -> str:

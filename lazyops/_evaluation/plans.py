@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.runtime import Backend, Plan, backend_for
-from lazyops._codegen.vocabulary import NO_OVERRIDES, Overrides
-from lazyops._compat.torch_modes import has_own_dispatch, is_intercepted
+from lazyops import _options
+from lazyops._codegen.runtime import Backend, Plan, backend_for, kernel_cache
+from lazyops._codegen.vocabulary import Overrides
+from lazyops._compat.torch_modes import DispatchWatcher, has_own_dispatch, is_intercepted
 from lazyops._evaluation import dispatched
 from lazyops._expansion import Expanded, Layout, expanded
 from lazyops._graph import Recipe
@@ -26,12 +28,34 @@ class Setting(NamedTuple):
     backend: str
     check_bounds: bool
     precision: str
-    tune: bool = False
-    overrides: Overrides = NO_OVERRIDES
+    tune: bool
+    overrides: Overrides
+    runner: _options.Runner | None
+
+    @staticmethod
+    def of(device: torch.device, backend: str) -> Setting:
+        """With the current options."""
+        now = _options.current.get()
+        return Setting(
+            device, backend, now.check_bounds, now.precision, _options.tunes(), now.overrides, now.runner
+        )
 
     def compiler(self, capability: int | None = None) -> Backend:
         """With a capability, Triton's kernels are scheduled as for that generation of GPU."""
         return backend_for(self.backend, self.device, self.precision, capability, self.tune, self.overrides)
+
+
+_settings: dict[Hashable, Setting] = {}
+
+
+def setting_on(device: torch.device) -> Setting:
+    key = device, _options.choices()
+    if (setting := _settings.get(key)) is None:
+        setting = Setting.of(device, _options.backend_on(device))
+        is_fallback = device.type == "cuda" and setting.backend == "torch" and not _options.chosen_backend()
+        if not is_fallback:  # which warns at each call
+            _settings[key] = setting
+    return setting
 
 
 def layouts_of(tensors: Sequence[torch.Tensor]) -> tuple[Layout, ...]:
@@ -58,17 +82,33 @@ def for_compiler(
     )
 
 
+_made: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
+
+
 @functools.lru_cache(maxsize=MAX_PLANS)
 def plan_for(
     recipe: Recipe, layouts: tuple[Layout, ...], setting: Setting, deterministic: bool
 ) -> tuple[Plan, Derived]:
     formula, slots = for_compiler(recipe, layouts, setting, deterministic)
-    return Plan(formula, setting.compiler(), setting.check_bounds), slots
+    plan = _made[recipe, layouts, setting, deterministic] = Plan(
+        formula, setting.compiler(), setting.check_bounds
+    )
+    return plan, slots
+
+
+def existing_plan(
+    recipe: Recipe, layouts: tuple[Layout, ...], device: torch.device
+) -> tuple[Plan, Derived] | None:
+    """The one that a launch has made, for a caller that will go straight to it from now on."""
+    key = recipe, layouts, setting_on(device), torch.are_deterministic_algorithms_enabled()
+    return plan_for(*key) if key in _made else None
 
 
 def launch(
     recipe: Recipe, tensors: Sequence[torch.Tensor], scalars: Sequence[float], setting: Setting
 ) -> list[torch.Tensor]:
+    if setting.runner is not None:
+        return setting.runner(recipe, tensors, scalars, setting)
     if is_intercepted():
         return _as_operator(recipe, setting)(tensors, scalars)
     return _run(recipe, setting, tensors, scalars)
@@ -85,3 +125,15 @@ def _run(
     tensors = [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors]
     plan, slots = plan_for(recipe, layouts_of(tensors), setting, torch.are_deterministic_algorithms_enabled())
     return plan(*slots.arguments(tensors, scalars))
+
+
+def run_without_cache(
+    recipe: Recipe, tensors: Sequence[torch.Tensor], scalars: Sequence[float], setting: Setting
+) -> list[torch.Tensor]:
+    """A runner that leaves no plan, no module and no count behind."""
+    with DispatchWatcher.paused():
+        tensors = [tensor.resolve_neg() for tensor in tensors]
+        formula, slots = for_compiler(recipe, layouts_of(tensors), setting, deterministic=False)
+        with kernel_cache.bypassed():
+            plan = Plan(formula, setting.compiler(), setting.check_bounds)
+        return plan(*slots.arguments(tensors, scalars))

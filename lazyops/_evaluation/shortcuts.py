@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -14,9 +14,8 @@ from lazyops._codegen.runtime import Plan
 from lazyops._compat.torch_internals import has_function_modes, in_forward_mode, in_transform
 from lazyops._compat.torch_modes import is_intercepted
 from lazyops._evaluation import plans
-from lazyops._evaluation.evaluate import evaluate, setting_for
-from lazyops._evaluation.plans import launch
-from lazyops._graph import Node, device_of, flatten
+from lazyops._evaluation.evaluate import evaluate, listeners
+from lazyops._graph import Node, flatten
 
 # Weak, so that a plan goes when the cache of plans lets it go.
 _known: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
@@ -35,29 +34,14 @@ def evaluate_built(build: Callable[..., Node], source: Node, *arguments: Any) ->
         return plan((tensor,), ())[0]
     node = build(source, *arguments)
     results = evaluate([node])
-    _remember(key, node, [tensor])
+    if found := plans.existing_plan(flatten([node])[0], plans.layouts_of([tensor]), tensor.device):
+        plan, slots = found
+        if slots.tensors == (0,) and not slots.scalars:
+            _known[key] = plan
     return results[0]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    """A function that has taken the place of `launch`, to look at programs, sees every call."""
-    if (
-        is_dynamo_compiling()
-        or has_function_modes()
-        or is_intercepted()
-        or in_transform()
-        or in_forward_mode()
-    ):
+    if is_dynamo_compiling() or has_function_modes() or is_intercepted() or listeners.get():
         return False
-    return not (tensor.requires_grad or tensor.is_neg()) and plans.launch is launch
-
-
-def _remember(key: Hashable, node: Node, tensors: Sequence[torch.Tensor]) -> None:
-    recipe = flatten([node])[0]
-    setting, deterministic = (
-        setting_for(recipe, device_of(node)),
-        torch.are_deterministic_algorithms_enabled(),
-    )
-    plan, slots = plans.plan_for(recipe, plans.layouts_of(tensors), setting, deterministic)
-    if slots.tensors == (0,) and not slots.scalars:
-        _known[key] = plan
+    return not (in_transform() or in_forward_mode() or tensor.requires_grad or tensor.is_neg())

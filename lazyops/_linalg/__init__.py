@@ -1,1 +1,1 @@
-"""What `lazyops.linalg` offers."""
+"""What `lazyops.linalg` and `fuse` share, on plain tensors."""

@@ -44,12 +44,14 @@ class _Operand(NamedTuple):
         return self._replace(shape=(*batch, *self.shape[-2:]), strides=strides)
 
 
-def obstacle(a: Tensor, b: Tensor) -> str | None:
+def obstacle(a: Tensor, b: Tensor, as_on_gpu: bool = False) -> str | None:
     """Why the product should not go to torch, if there is a reason. The shapes need not be valid."""
-    dtype, on_cpu = a.dtype, a.is_cpu
+    dtype, on_cpu = a.dtype, a.is_cpu and not as_on_gpu
     if dtype is torch.float32:
         precision = float32_precision("mkldnn" if on_cpu else "cuda", "matmul")
-        if precision not in _FULL_PRECISION and _loses_accuracy(precision, a.device.type):
+        if precision not in _FULL_PRECISION and _loses_accuracy(
+            precision, "cuda" if as_on_gpu else a.device.type
+        ):
             return f"torch is set to multiply float32 in {precision}"
     elif not (on_cpu or dtype.is_floating_point or dtype.is_complex):
         return "torch multiplies integers only on the CPU"

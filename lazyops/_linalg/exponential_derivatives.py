@@ -12,28 +12,62 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
-from lazyops._codegen.runtime import backend_for
+from lazyops._codegen.vocabulary import dtypes
 from lazyops._compat import torch_internals
+from lazyops._compat.torch_modes import refuse_tracers
+from lazyops._errors import DTypeError, ShapeError
 from lazyops._evaluation import plans
+from lazyops._evaluation.plans import Setting
 from lazyops._graph import Node, Recipe, Shape, flatten
 from lazyops._linalg import exponential_matmul
 
+_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128, *dtypes.HALVES)
 
-def derivative(backend: str, *operands: Tensor) -> Tensor:
+
+def require_matrices(a: Any) -> None:
+    """Of anything with a shape and a dtype."""
+    if isinstance(a, Tensor) and (a.layout is not torch.strided or a.is_nested):
+        raise TypeError(f"matrix_exp takes dense tensors, and this one is {a.layout} or nested")
+    shape = a.shape
+    if len(shape) < 2 or shape[-1] != shape[-2]:
+        raise ShapeError(
+            f"matrix_exp takes square matrices in the last two axes, but got shape {tuple(shape)}"
+        )
+    if not isinstance(a.dtype, torch.dtype) or a.dtype not in _DTYPES:
+        raise DTypeError(
+            f"matrix_exp takes floating-point or complex matrices, but got {a.dtype} of shape {tuple(shape)}"
+        )
+
+
+def matrix_exp(a: Tensor) -> Tensor:
+    require_matrices(a)
+    if has_torch_function((a,)):  # a fused function then stores its operand
+        return handle_torch_function(matrix_exp, (a,), a)
+    refuse_tracers()
+    setting = plans.setting_on(a.device)
+    if setting.precision != "accurate":  # it has no fast form, and needs no second plan
+        setting = setting._replace(precision="accurate")
+    if a.dtype in dtypes.HALVES:
+        return derivative(setting, a.float()).to(a.dtype)
+    return derivative(setting, a)
+
+
+def derivative(setting: Setting, *operands: Tensor) -> Tensor:
     if torch_internals.in_transform():
-        return _Transformable.apply(backend, *operands)
+        return _Transformable.apply(setting, *operands)
     records = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
     if records or torch_internals.in_forward_mode():
-        return _Exponential.apply(backend, *operands)
-    return _evaluate(backend, operands)
+        return _Exponential.apply(setting, *operands)
+    return _evaluate(setting, operands)
 
 
 @functools.lru_cache(maxsize=plans.MAX_PLANS)
 def obstacle_to_kernel(
-    backend: str, device: torch.device, size: int, dtype: torch.dtype, operands: int
+    setting: Setting, size: int, dtype: torch.dtype, operands: int, capability: int | None = None
 ) -> str | None:
-    return backend_for(backend, device).obstacle_to_exponential(size, dtype, operands)
+    return setting.compiler(capability).obstacle_to_exponential(size, dtype, operands)
 
 
 @functools.lru_cache(maxsize=plans.MAX_PLANS)
@@ -42,18 +76,17 @@ def _recipe(shape: Shape, dtype: torch.dtype, operands: int) -> Recipe:
     return flatten([Node("expm", None, tuple(shape), dtype, leaves)])[0]
 
 
-def _evaluate(backend: str, operands: Sequence[Tensor]) -> Tensor:
+def _evaluate(setting: Setting, operands: Sequence[Tensor]) -> Tensor:
     a = operands[0]
     shape = a.shape
     if a.is_meta or 0 in shape:
         return a.new_empty(shape)
     if len(shape) != 3:
         # Detached, since autograd forbids writing to a view that a custom function returns.
-        return _evaluate(backend, [x.reshape(-1, *shape[-2:]) for x in operands]).view(shape).detach()
+        return _evaluate(setting, [x.reshape(-1, *shape[-2:]) for x in operands]).view(shape).detach()
     if len(operands) > 2:
-        return _by_blocks(backend, *operands)
-    if obstacle_to_kernel(backend, a.device, shape[-1], a.dtype, len(operands)) is None:
-        setting = plans.Setting(a.device, backend, check_bounds=False, precision="accurate")
+        return _by_blocks(setting, *operands)
+    if obstacle_to_kernel(setting, shape[-1], a.dtype, len(operands)) is None:
         return plans.launch(_recipe(shape, a.dtype, len(operands)), operands, (), setting)[0]
     if not torch_internals.in_autocast():
         return exponential_matmul.exponential(operands)
@@ -61,7 +94,7 @@ def _evaluate(backend: str, operands: Sequence[Tensor]) -> Tensor:
         return exponential_matmul.exponential(operands)
 
 
-def _by_blocks(backend: str, a: Tensor, change: Tensor, *others: Tensor) -> Tensor:
+def _by_blocks(setting: Setting, a: Tensor, change: Tensor, *others: Tensor) -> Tensor:
     """The upper right block of exp([[a, change], [0, a]]) is the derivative along the change.
 
     That change is scaled to a norm of 1. A larger one would add squarings, and a smaller one could leave
@@ -77,23 +110,23 @@ def _by_blocks(backend: str, a: Tensor, change: Tensor, *others: Tensor) -> Tens
         whole[:, :size, size:] = corner
         return whole
 
-    result = _evaluate(backend, [blocks(a, change / scale), *(blocks(each, 0) for each in others)])
+    result = _evaluate(setting, [blocks(a, change / scale), *(blocks(each, 0) for each in others)])
     return result[:, :size, size:] * scale
 
 
-def _in_autograd(backend: str, *operands: Tensor) -> Tensor:
+def _in_autograd(setting: Setting, *operands: Tensor) -> Tensor:
     """For the tensors that autograd hands over, which may lack memory or hide a batch."""
     with torch_internals.without_torch_functions():
         stored = [torch_internals.with_storage(each) for each in operands]
         batches = [torch_internals.legacy_batch(each) for each in stored]
         if all(batch is None for batch in batches):
-            return derivative(backend, *stored)
+            return derivative(setting, *stored)
         whole = (x if batch is None else batch for x, batch in zip(stored, batches, strict=True))
-        return torch_internals.as_legacy_batch(derivative(backend, *torch.broadcast_tensors(*whole)))
+        return torch_internals.as_legacy_batch(derivative(setting, *torch.broadcast_tensors(*whole)))
 
 
-def _save(ctx: Any, backend: str, operands: Sequence[Tensor]) -> None:
-    ctx.backend = backend
+def _save(ctx: Any, setting: Setting, operands: Sequence[Tensor]) -> None:
+    ctx.setting = setting
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*operands)
     ctx.save_for_forward(*operands)
@@ -109,7 +142,7 @@ class _Derivatives(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         adjoints = [each.mH for each in ctx.saved_tensors]
         return None, *(
-            _in_autograd(ctx.backend, *_varied(adjoints, position, gradient))
+            _in_autograd(ctx.setting, *_varied(adjoints, position, gradient))
             if wanted and gradient is not None
             else None
             for position, wanted in enumerate(ctx.needs_input_grad[1:])
@@ -118,7 +151,7 @@ class _Derivatives(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
         terms = (
-            _in_autograd(ctx.backend, *_varied(ctx.saved_tensors, position, tangent))
+            _in_autograd(ctx.setting, *_varied(ctx.saved_tensors, position, tangent))
             for position, tangent in enumerate(tangents)
             if tangent is not None
         )
@@ -129,24 +162,26 @@ class _Exponential(_Derivatives):
     """Outside `torch.func`. This older form of a function is quicker to call."""
 
     @staticmethod
-    def forward(ctx: Any, backend: str, *operands: Tensor) -> Tensor:
-        _save(ctx, backend, operands)
-        return _evaluate(backend, operands)
+    def forward(ctx: Any, setting: Setting, *operands: Tensor) -> Tensor:
+        _save(ctx, setting, operands)
+        return _evaluate(setting, operands)
 
 
 class _Transformable(_Derivatives):
     @staticmethod
-    def forward(backend: str, *operands: Tensor) -> Tensor:
-        return _evaluate(backend, operands)
+    def forward(setting: Setting, *operands: Tensor) -> Tensor:
+        return _evaluate(setting, operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         _save(ctx, inputs[0], inputs[1:])
 
     @staticmethod
-    def vmap(info: Any, in_dims: Sequence[int | None], backend: str, *operands: Tensor) -> tuple[Tensor, int]:
+    def vmap(
+        info: Any, in_dims: Sequence[int | None], setting: Setting, *operands: Tensor
+    ) -> tuple[Tensor, int]:
         batches = (
             x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
             for x, dim in zip(operands, in_dims[1:], strict=True)
         )
-        return derivative(backend, *batches), 0
+        return derivative(setting, *batches), 0

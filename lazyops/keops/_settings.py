@@ -47,7 +47,7 @@ def device_for(home: torch.device, backend: str, device_id: int | torch.device |
             raise DeviceError(f"device_id is {device_id}, but the data are on {home}")
         return home
     # Whoever has named one of our own backends means it for the data where they are.
-    if backend == "auto" and (not config.gpu_available or _options.choices()[1]):
+    if backend == "auto" and (not config.gpu_available or _options.chosen_backend()):
         return home
     if not torch.cuda.is_available():
         raise DeviceError(f"backend={backend!r} needs a GPU, and torch finds none. Use backend='CPU'.")

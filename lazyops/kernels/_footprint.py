@@ -11,7 +11,6 @@ from torch import Tensor
 from lazyops._codegen.runtime import peak_bytes
 from lazyops._compat import torch_internals
 from lazyops._evaluation import plans
-from lazyops._evaluation.evaluate import setting_for
 from lazyops._expansion import Layout
 from lazyops._graph import Recipe, with_data
 from lazyops._tensor import LazyTensor
@@ -22,7 +21,7 @@ class Prepared:
 
     def __init__(self, formula: LazyTensor) -> None:
         self._recipe, self._tensors, self._scalars = with_data([formula._node], formula.device)
-        self._setting = setting_for(self._recipe, formula.device)
+        self._setting = plans.setting_on(formula.device)
 
     def __call__(self) -> Tensor:
         return plans.launch(self._recipe, self._tensors, self._scalars, self._setting)[0]

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from lazyops._compat import torch_internals
 from lazyops._errors import ShapeError, unsupported
-from lazyops._evaluation.cache import cache_info
 from lazyops._frontends.fuse import trace
 from lazyops._frontends.fuse.deferred import tensors_in
 from lazyops._frontends.fuse.outcome import Result
@@ -62,9 +61,9 @@ def pairs_of(fn: Callable[..., Any], x1: Tensor, x2: Tensor, dtype: torch.dtype)
     if trace.is_recording():
         result, follows_points = call(x_i, y_j), False
     else:
-        recording, evaluations = _KernelTrace(x1, x2), sum(cache_info())
+        recording = _KernelTrace(x1, x2)
         result = recording.record(call, (x_i, y_j), {}).outline
-        follows_points = recording.views is not None and sum(cache_info()) == evaluations
+        follows_points = recording.views is not None and not recording.evaluations
     if isinstance(result, Result):
         hides_gradient = torch.is_grad_enabled() and not result.records
         result = LazyTensor._wrap(detached(result.node) if hides_gradient else result.node)

@@ -173,7 +173,7 @@ class _System:
 
     def solve_for_derivative(self, b: Tensor) -> Tensor:
         # A backward pass may run outside the caller's `options` block, or in another thread.
-        with _options.options(**self.options._asdict()):
+        with _options.changed(**self.options._asdict()):
             return self.solve(b, name="cg, solving for a derivative,")[0]
 
     @torch.no_grad()

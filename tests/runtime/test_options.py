@@ -6,6 +6,7 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
+from lazyops._evaluation import plans
 from tests.oracle import assert_same
 from tests.processes import run_python
 
@@ -27,6 +28,44 @@ def test_a_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("LAZYOPS_BACKEND", "gpu")
     with pytest.raises(ValueError, match="LAZYOPS_BACKEND"):
         lazyops.arange(3).sum()
+
+
+@pytest.mark.parametrize("name", ["sum", "scan", "fused", "matrix_exp", "backward"])
+def test_a_repeated_call_follows_the_option_and_the_variable_to_tune(monkeypatch, name):
+    x, fused, asked = torch.rand(3, 3), lazyops.fuse(lambda x: x.exp().sum()), []
+    call = {
+        "sum": lambda: LazyTensor(x).sum(),
+        "scan": lambda: LazyTensor(x).cumsum(0),
+        "fused": lambda: fused(x),
+        "matrix_exp": lambda: lazyops.linalg.matrix_exp(x),
+        "backward": lambda: LazyTensor(x.clone().requires_grad_()).exp().sum().backward(),
+    }[name]
+    compiler = plans.Setting.compiler
+    monkeypatch.setattr(
+        plans.Setting, "compiler", lambda self, *card: asked.append(self.tune) or compiler(self, *card)
+    )
+
+    def tunes():
+        asked.clear()
+        for _ in range(3):
+            call()
+        return set(asked)
+
+    plans.plan_for.cache_clear()
+    assert tunes() == {False}
+    monkeypatch.setenv("LAZYOPS_TUNE", "1")
+    assert tunes() == {True}
+    plans.plan_for.cache_clear()
+    with lazyops.options(tune=False):
+        assert tunes() == {False}
+    monkeypatch.setenv("LAZYOPS_TUNE", "0")
+    with lazyops.options(tune=True):
+        assert tunes() == {True}
+    monkeypatch.setenv("LAZYOPS_TUNE", "yes")
+    with pytest.raises(ValueError, match="LAZYOPS_TUNE must be '0' or '1', not 'yes'"):
+        call()
+    with pytest.raises(ValueError, match="tune must be True or False"):
+        lazyops.options(tune="yes")
 
 
 def test_choosing_triton_is_local_to_the_thread():

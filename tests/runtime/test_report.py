@@ -15,7 +15,7 @@ import lazyops
 from lazyops import __main__ as command
 from lazyops._codegen.runtime import plan
 from lazyops._codegen.runtime.cuda import triton_toolchain
-from lazyops._evaluation import evaluate
+from lazyops._evaluation import plans
 from tests.processes import ROOT
 
 
@@ -26,7 +26,7 @@ def lines_of(output):
 
 @pytest.fixture
 def report(capsys, empty_cache, monkeypatch):
-    monkeypatch.setattr(evaluate, "_settings", {})
+    monkeypatch.setattr(plans, "_settings", {})
 
     def run():
         status, output = command._report(), capsys.readouterr().out

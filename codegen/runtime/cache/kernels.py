@@ -6,8 +6,8 @@ import hashlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 from . import disk_cache
@@ -54,11 +54,14 @@ class KernelCache:
         self.hits = 0
         self.compiles = 0
         self._loaded: OrderedDict[str, Any] = OrderedDict()
+        self._is_bypassed = False
 
     def get(self, description: str, build: Callable[[], bytes], load: Callable[[bytes], Loaded]) -> Loaded:
         """`description` must cover everything that `build` depends on."""
         key = hashlib.sha256(description.encode()).hexdigest()
         with compiling():
+            if self._is_bypassed:
+                return load(build())
             if key in self._loaded:
                 self.hits += 1
                 self._loaded.move_to_end(key)
@@ -80,6 +83,16 @@ class KernelCache:
         self.compiles += 1
         disk_cache.write(key, payload)
         return load(payload)
+
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """Meanwhile, modules are built afresh, and neither kept nor counted."""
+        with compiling():
+            self._is_bypassed = True
+            try:
+                yield
+            finally:
+                self._is_bypassed = False
 
     def clear(self) -> None:
         with compiling():

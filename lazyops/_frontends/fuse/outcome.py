@@ -82,7 +82,7 @@ class Outcome:
 
     def __init__(self, values: Values, returned: Any) -> None:
         self._values = values
-        self._results: list[Result] = []
+        self.results: list[Result] = []
         self.outline = self._outlined(returned)
 
     def _outlined(self, value: Any) -> Any:
@@ -91,11 +91,11 @@ class Outcome:
         if isinstance(value, Deferred) and _has_memory(value):
             return self._values.take_view(value)
         # Any other container keeps its identity and its values, which become tensors where they are.
-        self._results += (Result(self._values, x) for x in _held_in(value, set()) if not _has_memory(x))
-        return self._results[-1] if isinstance(value, Deferred) else value
+        self.results += (Result(self._values, x) for x in _held_in(value, set()) if not _has_memory(x))
+        return self.results[-1] if isinstance(value, Deferred) else value
 
     def nodes(self) -> list[Node]:
-        return list(dict.fromkeys(result.node for result in self._results))
+        return list(dict.fromkeys(result.node for result in self.results))
 
     def _sources(self, results: Sequence[Result]) -> list[Result]:
         """What to compute for each: its base, if it must share memory with another or with itself."""
@@ -130,14 +130,14 @@ class Outcome:
         values, nodes = self._values, self.nodes()
         if values.has_evaluated or len(set(map(device_of, nodes))) > 1 or values.alive():
             return False
-        is_direct = self._sources(self._results) == self._results and not _feeding_others(self._results)
-        return is_direct and not any(x.attributes for x in self._results) and values.is_one_program(nodes)
+        is_direct = self._sources(self.results) == self.results and not _feeding_others(self.results)
+        return is_direct and not any(x.attributes for x in self.results) and values.is_one_program(nodes)
 
     def finish(self) -> Any:
         values = self._values
         with torch_internals.without_torch_functions():
             left = self._left()
-            results = [*self._results, *(result for _, result in left)]
+            results = [*self.results, *(result for _, result in left)]
             stored = {id(value) for value, _ in left}
             kept = [value for value in values.alive() if id(value) not in stored]
             used = stages.operands_of(walk(result.node for result in results)) if kept else set()

@@ -14,9 +14,7 @@ from lazyops import _options
 from lazyops._codegen.runtime import Plan
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import plans, strides
-from lazyops._evaluation.cache import cache_info
-from lazyops._evaluation.evaluate import evaluate_recipe, setting_for
-from lazyops._evaluation.plans import launch
+from lazyops._evaluation.evaluate import evaluate_recipe
 from lazyops._evaluation.recording import Dense
 from lazyops._frontends.fuse import stages
 from lazyops._frontends.fuse.outcome import Outcome, Result
@@ -63,10 +61,10 @@ class _Shortcut(NamedTuple):
         return strides.placed(results, self.placements) if self.placements else results
 
 
-def _circumstances() -> tuple[bool, Hashable, bool, Hashable]:
+def _circumstances() -> Hashable:
     """What decides how a recipe runs, beside what a replay's key holds."""
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return deterministic, _options.choices(), torch_internals.in_forward_mode(), plans.launch
+    return deterministic, _options.choices(), torch_internals.in_forward_mode()
 
 
 def _with_views(tensors: Sequence[Tensor], views: Sequence[_View]) -> list[Tensor]:
@@ -106,19 +104,19 @@ class _Replay:
         moved = [tensor if tensor.ndim else tensor.to(self.device) for tensor in inputs]
         results = evaluate_recipe(self.recipe, moved, self.scalars, self.device, self.dense)
         records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        # A function that has taken the place of `launch`, to look at programs, sees every call.
-        is_direct = not records and not torch_internals.in_forward_mode() and plans.launch is launch
+        is_direct = not records and not torch_internals.in_forward_mode()
         if is_direct and all(x is y and not x.is_neg() for x, y in zip(inputs, moved, strict=True)):
             self.shortcut = self._shortcut(tensors)
         return results
 
-    def _shortcut(self, tensors: Sequence[Tensor]) -> _Shortcut:
+    def _shortcut(self, tensors: Sequence[Tensor]) -> _Shortcut | None:
         recipe, slots, scalars, views = self.recipe, self.slots, self.scalars, self.views
         if arranged := strides.arranged(recipe, self.dense.strides):
             recipe, (slots, scalars) = arranged.derived.recipe, arranged.derived.arguments(slots, scalars)
         layouts = plans.layouts_of([tensors[slot] for slot in slots])
-        setting, circumstances = setting_for(recipe, self.device), _circumstances()
-        plan, order = plans.plan_for(recipe, layouts, setting, circumstances[0])
+        if (found := plans.existing_plan(recipe, layouts, self.device)) is None:
+            return None
+        plan, order = found
         # A view costs as much as a launch, and one that starts where its base does adds nothing to a plan.
         if plan.takes_addresses:
             bases = list(range(len(tensors) - len(views)))
@@ -129,7 +127,7 @@ class _Replay:
         inputs = [(slot, is_aligned) for slot, (_, is_aligned) in zip(slots, layouts, strict=True)]
         placements = arranged.placements if arranged else ()
         return _Shortcut(
-            circumstances, weakref.ref(plan), views, *order.arguments(inputs, scalars), placements
+            _circumstances(), weakref.ref(plan), views, *order.arguments(inputs, scalars), placements
         )
 
 
@@ -150,30 +148,28 @@ class Replays:
                 else:
                     if replay := self._known.get(key):
                         return replay.run(description.tensors)
-        trace, counts = Trace(is_pure=key is not None), cache_info()
+        trace = Trace(is_pure=key is not None)
         outcome = trace.record(function, args, kwargs)
-        # An operation that has evaluated something, as `one_hot` does to count classes, may depend on data.
-        evaluations = sum(cache_info()) - sum(counts)
-        if key is not None and (replay := _replay_of(trace, outcome, description.tensors, evaluations)):
+        if key is not None and (replay := _replay_of(trace, outcome, description.tensors)):
             if len(self._known) >= MAX_REPLAYS:
                 self._known.clear()
             self._known[key] = replay
         return outcome.finish()
 
 
-def _roots(trace: Trace, outcome: Outcome, evaluations: int) -> list[Node] | None:
+def _roots(trace: Trace, outcome: Outcome) -> list[Node] | None:
     """Those of the one program that is all of the call, if there is such a program."""
     outline, nodes, listing = outcome.outline, outcome.nodes(), trace.values.last_listing
-    if listing is not None and outline is listing[1] and evaluations == 1:
+    if listing is not None and outline is listing[1] and trace.evaluations == 1:
         return [listing[0]]
     items = outline if isinstance(outline, tuple) else (outline,)
     is_plain = len(items) == len(nodes) > 0 and all(isinstance(item, Result) for item in items)
-    return nodes if is_plain and not evaluations and outcome.is_one_program() else None
+    return nodes if is_plain and not trace.evaluations and outcome.is_one_program() else None
 
 
-def _replay_of(trace: Trace, outcome: Outcome, tensors: Sequence[Tensor], evaluations: int) -> _Replay | None:
+def _replay_of(trace: Trace, outcome: Outcome, tensors: Sequence[Tensor]) -> _Replay | None:
     """None unless the call is one program, on views of the described tensors, and gives nothing else."""
-    outline, nodes = outcome.outline, _roots(trace, outcome, evaluations)
+    outline, nodes = outcome.outline, _roots(trace, outcome)
     if trace.views is None or nodes is None:
         return None
     slots = {id(tensor): slot for slot, tensor in enumerate(tensors)}

@@ -35,7 +35,7 @@ OF_OBJECTS = {"__repr__", "__format__", "__dir__", "__reduce_ex__", "__deepcopy_
 # The other operators turn an array away before a fused function sees them.
 LEAVING_ARRAYS_TO_NUMPY = {"pow", "__pow__", "__floordiv__", "__rtruediv__"}
 RESPELLED = {"data", "cpu", "cuda", "as_tensor", "type", "new", "new_empty", "new_tensor"}
-EXPONENTIALS = {"matrix_exp", "linalg_matrix_exp", "lazyops._linalg.exponential.matrix_exp"}
+EXPONENTIALS = {"matrix_exp", "linalg_matrix_exp", "lazyops._linalg.exponential_derivatives.matrix_exp"}
 # These copy where the strides allow no view.
 _RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
 COPIES = {"clone", "contiguous"}

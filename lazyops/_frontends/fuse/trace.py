@@ -26,6 +26,7 @@ from lazyops._errors import (
     users_stack_level,
 )
 from lazyops._evaluation import overlaps, strides
+from lazyops._evaluation.evaluate import listeners
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse import attempts, building, factories, hooks, layouts, routes, writes
 from lazyops._frontends.fuse.deferred import Deferred, mapped, needs_gradient, root_of, tensors_in
@@ -34,7 +35,7 @@ from lazyops._frontends.fuse.values import Values
 from lazyops._frontends.methods.expression import Expression
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._graph import Node
-from lazyops._linalg.exponential import matrix_exp
+from lazyops._linalg.exponential_derivatives import matrix_exp
 
 # What building a formula raises for arguments that it does not take. torch may take them, or else has its own
 # error for them.
@@ -106,6 +107,9 @@ class Trace(TorchFunctionMode):
         self.ran_in_torch: dict[str, None] = {}
         # The views that torch took of real tensors, or None once it has done anything else.
         self.views: list[TorchView] | None = []
+        # How many programs have run meanwhile. Their results may have decided what was built, as when
+        # `one_hot` counts its classes.
+        self.evaluations = 0
         self._level = torch_internals.transform_level()
         # While it is set, torch's operations are this package's own, or inside one that runs in torch.
         self._busy = True
@@ -117,6 +121,7 @@ class Trace(TorchFunctionMode):
         torch_modes.refuse_tracers()
         outer, self.values.arguments = _local.trace, (args, kwargs)
         _local.trace, self._busy = self, False
+        listening = listeners.set((*listeners.get(), self._count_evaluation))
         try:
             with torch_modes.beneath_function_modes(self), _WATCHER, self._native_calls:
                 returned = function(*args, **kwargs)
@@ -125,8 +130,12 @@ class Trace(TorchFunctionMode):
             raise
         finally:
             _local.trace, self._busy, self.values.arguments = outer, True, None
+            listeners.reset(listening)
         with torch_internals.without_torch_functions():
             return Outcome(self.values, returned)
+
+    def _count_evaluation(self) -> None:
+        self.evaluations += 1
 
     def abandon(self) -> None:
         """What the function has left elsewhere stays a formula, of the inputs as they are now."""

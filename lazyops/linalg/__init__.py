@@ -1,6 +1,6 @@
 """Matrix products that copy no operand, and the matrix exponential."""
 
-from lazyops._linalg.exponential import matrix_exp
-from lazyops._linalg.products import bmm, matmul
+from lazyops.linalg._exponential import matrix_exp
+from lazyops.linalg._products import bmm, matmul
 
 __all__ = ["bmm", "matmul", "matrix_exp"]

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from lazyops._compat.numpy_inputs import Unshared, tensor_of
-from lazyops._compat.torch_internals import in_autocast
+from lazyops._compat.torch_internals import in_autocast, recording_gradients
 from lazyops._errors import DTypeError, ShapeError
+from lazyops._evaluation.inspection import Request, Section, requiring_gradient
 from lazyops._frontends.fuse import autocast, trace
 from lazyops._frontends.fuse.purity import Transparent
 from lazyops._frontends.methods.expression import node_of
@@ -22,7 +23,6 @@ from lazyops._linalg import blas
 from lazyops._tensor import LazyTensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_IN_PLACE = "which reads both operands in place"
 
 
 class Product(Transparent):
@@ -56,19 +56,36 @@ class Product(Transparent):
         a, b = _stored(a), _stored(b)
         return self._function(a, b) if self._obstacle(a, b) is None else self._formula(a, b).materialize()
 
-    def explain(self, a: Any, b: Any) -> str:
+    def explain(
+        self,
+        a: Any,
+        b: Any,
+        *,
+        backward: bool = False,
+        target: str | None = None,
+        capability: int | None = None,
+    ) -> str:
         """Whether torch or generated kernels would run and why, and then as `LazyTensor.explain`."""
-        a, b = _stored(a), _stored(b)
-        if (obstacle := self._obstacle(a, b)) is None:
-            return f"runs in torch.{self.__name__}, {_IN_PLACE}\nkernels: 0"
-        return f"runs in generated kernels: {obstacle}\n{self._formula(a, b).explain()}"
+        request = Request(backward, target, capability)
+        route, sections = self._sections(a, b, request)
+        return request.explain([route, *(sections or ["kernels: 0"])])
 
-    def source(self, a: Any, b: Any, *, target: str = "triton") -> str:
-        """The generated module that computes the product."""
-        a, b = _stored(a), _stored(b)
-        if self._obstacle(a, b) is None:
-            return f'"""The result comes from torch.{self.__name__}, {_IN_PLACE}."""\n'
-        return self._formula(a, b).source(target)
+    def source(
+        self, a: Any, b: Any, *, backward: bool = False, target: str = "triton", capability: int | None = None
+    ) -> str:
+        """The generated module that computes the product. The keywords are those of `LazyTensor.source`."""
+        request = Request(backward, target, capability)
+        route, sections = self._sections(a, b, request)
+        return request.source(sections or [route])
+
+    def _sections(self, a: Any, b: Any, request: Request) -> tuple[str, list[Section]]:
+        with recording_gradients(request.backward or torch.is_grad_enabled()):
+            a, b = _stored(a), _stored(b)
+            if request.backward and all(isinstance(x, Tensor) and not x.requires_grad for x in (a, b)):
+                a, b = requiring_gradient(a), requiring_gradient(b)  # which may change what torch would copy
+            if (obstacle := self._obstacle(a, b, as_on_gpu=bool(request.capability))) is None:
+                return f"runs in torch.{self.__name__}, which reads both operands in place", []
+            return f"runs in generated kernels: {obstacle}", request.sections([self._formula(a, b)._node])
 
     def __repr__(self) -> str:
         return f"<lazyops.linalg.{self.__name__}>"
@@ -76,10 +93,10 @@ class Product(Transparent):
     def __reduce__(self) -> str:
         return self.__name__
 
-    def _obstacle(self, a: Any, b: Any) -> str | None:
+    def _obstacle(self, a: Any, b: Any, as_on_gpu: bool = False) -> str | None:
         if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
             return "an operand is a formula"
-        obstacle = blas.obstacle(a, b) if _is_dense(a) and _is_dense(b) and not a.is_meta else None
+        obstacle = blas.obstacle(a, b, as_on_gpu) if _is_dense(a) and _is_dense(b) and not a.is_meta else None
         if obstacle is None or a.is_complex():
             self._check(a, b)
         if obstacle and a.is_complex():

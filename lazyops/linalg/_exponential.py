@@ -1,0 +1,94 @@
+"""The matrix exponential, as users call it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lazyops._codegen.vocabulary import dtypes
+from lazyops._compat.numpy_inputs import tensor_of
+from lazyops._evaluation.inspection import BACKWARD, FORWARD, Program, Request, Section
+from lazyops._graph import Node, leaves
+from lazyops._linalg import exponential_derivatives, exponential_matmul
+from lazyops._linalg.exponential_derivatives import obstacle_to_kernel
+from lazyops._tensor import LazyTensor
+
+Matrices = Tensor | np.ndarray | LazyTensor
+
+
+class MatrixExp:
+    """The exponential of each square matrix in the last two axes, as a tensor of the same shape and dtype.
+
+    >>> lazyops.linalg.matrix_exp(torch.tensor([[0.0, 2.0], [0.0, 0.0]]))
+    tensor([[1., 2.],
+            [0., 1.]])
+
+    It has derivatives of every order. A matrix with a NaN or an infinity gives NaN, and affects no other.
+    """
+
+    __name__ = "matrix_exp"
+
+    def __call__(self, a: Matrices) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(MatrixExp.__call__)(self, a)
+        given = a if isinstance(a, Tensor) else _checked(a)
+        return exponential_derivatives.matrix_exp(
+            given.materialize() if isinstance(given, LazyTensor) else given
+        )
+
+    def explain(
+        self, a: Matrices, *, backward: bool = False, target: str | None = None, capability: int | None = None
+    ) -> str:
+        """The kernel and its tile, or why batched matmul runs instead. The keywords are a LazyTensor's."""
+        request = Request(backward, target, capability)
+        return request.explain(_sections(a, request))
+
+    def source(
+        self, a: Matrices, *, backward: bool = False, target: str = "triton", capability: int | None = None
+    ) -> str:
+        """The generated module. Its `run` takes the matrices in the shape (batch, n, n)."""
+        request = Request(backward, target, capability)
+        return request.source(_sections(a, request))
+
+
+def _checked(a: Any) -> Any:
+    """A tensor or a LazyTensor."""
+    if not isinstance(a, Matrices):
+        raise TypeError(f"matrix_exp takes a tensor, a NumPy array or a LazyTensor, not {type(a).__name__}")
+    if isinstance(a, np.ndarray) and a.dtype.char in "efdFD":
+        a = tensor_of(a)
+    exponential_derivatives.require_matrices(a)
+    return a
+
+
+def _sections(matrices: Matrices, request: Request) -> list[Section]:
+    a = _checked(matrices)
+    if isinstance(a, LazyTensor):
+        a = torch.empty(a.shape, dtype=a.dtype, device=a.device)
+    a = a.detach().to(torch.promote_types(a.dtype, torch.float32))
+    setting = request.setting(a.device)._replace(precision="accurate")
+
+    def one_pass(*operands: Tensor) -> list[Section]:
+        size = a.shape[-1]
+        if not a.numel():
+            reasons = ["nothing runs: the result is empty"]
+        elif reason := obstacle_to_kernel(setting, size, a.dtype, len(operands), request.capability):
+            dtype = dtypes.name_of(exponential_matmul.working_dtype(a.dtype, a.device))
+            reasons = [
+                f"batched matmul in {dtype}, in chunks, with one wait on the device",
+                f"not a kernel: {reason}",
+            ]
+        else:
+            batches = tuple(leaves.from_tensor(x.reshape(-1, size, size)) for x in operands)
+            return [Program.of([Node("expm", None, batches[0].shape, a.dtype, batches)], setting)]
+        return [f"backend: {setting.backend}", "kernels: 0", *reasons]
+
+    if not request.backward:
+        return one_pass(a)
+    return [FORWARD, *one_pass(a), BACKWARD, *one_pass(a.mH, a.new_empty(a.shape))]
+
+
+matrix_exp = MatrixExp()
