@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .. import ir
 from ..ir import Expr, Fold, Var, ranges
-from ..ir.formula import Sparsity
+from ..ir.attributes import Sparsity
 
 
 @dataclass(frozen=True)

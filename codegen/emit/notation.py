@@ -6,7 +6,7 @@ from collections import Counter
 
 from .. import ir
 from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Part, Size, Var, dtypes, ranges
-from ..ir.combiners import Combiner
+from ..ir.formula import Combiner
 from ..ir.program import Program
 from ..ir.tasks import Task
 from . import text

@@ -1,83 +1,82 @@
-"""The compiler's input: a tensor graph as a list of steps. It holds shapes and strides, but no data.
-
-| kind     | attr                                                   | operands                 |
-|----------|--------------------------------------------------------|--------------------------|
-| input    | (strides, whether the address is a multiple of 16)     |                          |
-| scalar   | None: the value arrives with each call                 |                          |
-| constant | the value's repr, so that 0.0 and -0.0 differ          |                          |
-| size     | an integer that follows from the shapes                |                          |
-| iota     | None                                                   |                          |
-| map      | the op's name                                          | broadcast, of one dtype  |
-| view     | for each source axis, (offset, ((axis, step), ...))    | source                   |
-| gather   | (for each source axis, an axis or None; mode)          | source, an index a None  |
-| scatter  | (for each own axis, an axis or None; "add" or "max")   | terms, an index a None   |
-| reduce   | (reduction's name, axis); the axis is dropped          | source, maybe `needed`   |
-| reduce   | (reduction's name, axis, a `Sparsity`)                 | source, first, last, ... |
-| scan     | (reduction's name or a `Combiner`, axis)               | source, or a whole state |
-| nonzero  | None                                                   | flags, then coordinates  |
-| sort     | whether descending                                     | keys                     |
-| select   | a `Selection`                                          | keys                     |
-| expm     | None                                                   | matrices, maybe a change |
-
-A gather's mode says what an index out of range does: "wrap" takes negative ones from the end and reports the
-rest, "strict" reports all, and "clamp" moves them into range. A scatter starts from zeros, and clamps.
-Where a reduction's `needed` is false its result is unspecified, so that its loop can be skipped.
-With a `Sparsity`, a result takes only the ranges of terms in rows `first` to `last` of the final
-operand, an input table.
-A nonzero is the only output. It has a row for each true flag, and its shape says 0 for their number.
-A sort gives the first positions in the stable order of its keys' last axis. A select gives them ascending.
-An expm takes inputs of shape (batch, n, n). It gives their exponentials, or the derivative along the change.
-"""
+"""The compiler's input: a tensor graph as a list of steps. It holds shapes and strides, but no data."""
 
 from __future__ import annotations
 
 import hashlib
 import math
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 
+from .attributes import Gather, HasAttr, Input, RangedReduce, Reduce, Scatter, Selection, Sort
 from .sizes import stored_elements
 
 # Reductions over at most this many elements are unrolled, so their length is part of the code.
 SHORT_AXIS = 16
 
 
-class Selection(NamedTuple):
-    descending: bool
-    kept: int
-    # So many of the positions may be any others. The keys can then be approximate.
-    spare: int = 0
-    # If each key is the best of a group of adjacent terms, the number of all terms.
-    grouped: int | None = None
+class Combiner(NamedTuple):
+    """A user's combine function: maps, constants, and arguments that number the parts of two states."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    # The part of the state that a scan step stands for.
+    part: int = 0
+
+    def __str__(self) -> str:
+        return "combine"
 
 
-class Sparsity(NamedTuple):
-    """Figures of a table of ranges. They are rounded, so that similar tables share a plan."""
-
-    # Typical numbers of adjacent rows that have the same ranges, and of terms in one range.
-    height: int
-    width: int
-    # No row has more terms, or more ranges.
-    longest: int
-    most_ranges: int
-    # The rows that have terms fit in so many panels of this height, each of rows with the same ranges.
-    panels: int
-    panel_height: int
-
-    @property
-    def is_ragged(self) -> bool:
-        """Whether so few rows share their ranges that lanes are better spent on a row's terms."""
-        return self.height < 8 and self.width >= 4 * self.height
+# A key of `reductions.REDUCTIONS`.
+ReductionName = str | Combiner
 
 
-class Step(NamedTuple):
+class Scan(NamedTuple):
+    """Its operands are a source, or the parts of a whole state."""
+
+    name: ReductionName
+    axis: int
+
+
+# The type of each kind's `attr`.
+KINDS: dict[str, type | tuple[type, ...]] = {
+    "input": Input,
+    "scalar": NoneType,  # its value arrives with each call
+    "constant": str,  # the value's repr, so that 0.0 and -0.0 differ
+    "size": int,  # it follows from the shapes
+    "iota": NoneType,
+    "map": str,  # the op, whose operands broadcast
+    "view": tuple,  # a `Coordinate` for each axis of its source
+    "gather": Gather,
+    "scatter": Scatter,
+    "reduce": (Reduce, RangedReduce),
+    "scan": Scan,
+    "sort": Sort,
+    "select": Selection,
+    # The only output. From flags and their coordinates, a row for each true flag. Its shape says 0 rows.
+    "nonzero": NoneType,
+    # From an input of shape (batch, n, n), the exponentials. With a second, their derivative along that.
+    "expm": NoneType,
+}
+
+
+class _Fields(NamedTuple):
     kind: str
     attr: Any
     shape: tuple[int, ...]
     dtype: torch.dtype
     operands: tuple[int, ...]
+
+
+class Step(_Fields, HasAttr):
+    __slots__ = ()
+
+    @property
+    def reduction(self) -> ReductionName:
+        assert isinstance(self.attr, Reduce | RangedReduce | Scan)
+        return self.attr.name
 
     @property
     def numel(self) -> int:
@@ -85,12 +84,12 @@ class Step(NamedTuple):
 
     @property
     def has_ranges(self) -> bool:
-        return self.kind == "reduce" and isinstance(self.attr[-1], Sparsity)
+        return isinstance(self.attr, RangedReduce)
 
     @property
     def stored_elements(self) -> int:
         """How much data a leaf stands for."""
-        return stored_elements(self.shape, self.attr[0]) if self.kind == "input" else self.numel
+        return stored_elements(self.shape, self.attr.strides) if isinstance(self.attr, Input) else self.numel
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ class Formula:
 
     def extent(self, step: Step) -> int:
         """The length of the axis that a reduce or scan step runs along."""
-        return int(self.steps[step.operands[0]].shape[step.attr[1]])
+        return self.steps[step.operands[0]].shape[step.axis]
 
     @property
     def input_bytes(self) -> int:
@@ -123,7 +122,7 @@ class Formula:
         if step.kind in ("input", "size"):
             attr = None
         elif step.kind == "view":
-            attr = tuple(terms for _, terms in attr)
+            attr = tuple(each.terms for each in step.coordinates)
         elif step.kind == "reduce":
-            attr = (*attr, min(self.extent(step), SHORT_AXIS + 1))
+            attr = (attr, min(self.extent(step), SHORT_AXIS + 1))
         return step._replace(attr=attr, shape=tuple(min(size, 2) for size in step.shape))

@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 import torch
 
 from . import traversal
+from .attributes import Sparsity
+from .formula import ReductionName
 from .ops import OF_EXPRESSIONS
 
-# A key of `reductions.REDUCTIONS`. It is a string, but for a scan with a user's combine function.
-ReductionName = Any
 _COMPANION_POSITIONS = {"two levels": 1000, "runs": 2000, "ranges": 3000}
 
 
@@ -87,6 +87,13 @@ class Size(Expr):
     role: str | Var | tuple[Buffer, int]
     # Keeps sizes apart that only happen to be equal, which would otherwise make another kernel.
     owner: Hashable
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MostTerms(Size):
+    """The most terms that a row of a block mask has."""
+
+    sparsity: Sparsity
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -188,6 +195,10 @@ def size(
     value: int, role: str | Var | tuple[Buffer, int], dtype: torch.dtype, owner: Hashable = None
 ) -> Size:
     return _intern(Size, dtype, (), value, role, owner)
+
+
+def most_terms(sparsity: Sparsity, dtype: torch.dtype) -> MostTerms:
+    return _intern(MostTerms, dtype, (), sparsity.longest, "longest", None, sparsity)
 
 
 def length(of: Var) -> Size:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from .. import ir
 from . import Buffer, Expr, Fold
-from .formula import Sparsity
+from .attributes import Sparsity
 
 # The columns of the table of ranges. The last has how many of its row's terms come before a range.
 START, STOP, BEFORE = range(3)
@@ -18,9 +18,7 @@ START, STOP, BEFORE = range(3)
 def marker(first: Expr, last: Expr, table: Buffer, sparsity: Sparsity) -> Expr:
     """A row takes the table's ranges from `first` up to `last`."""
     corner = ir.load(table, [ir.const(0, first.dtype)] * 2)
-    return ir.apply(
-        "ranges", first, last, corner, ir.size(sparsity.longest, "longest", first.dtype, sparsity)
-    )
+    return ir.apply("ranges", first, last, corner, ir.most_terms(sparsity, first.dtype))
 
 
 def marker_in(span: ir.Span) -> Expr | None:
@@ -30,7 +28,7 @@ def marker_in(span: ir.Span) -> Expr | None:
 def sparsity_of(span: ir.Span) -> Sparsity | None:
     found = marker_in(span)
     size = found.args[-1] if found else None
-    return size.owner if isinstance(size, ir.Size) and isinstance(size.owner, Sparsity) else None
+    return size.sparsity if isinstance(size, ir.MostTerms) else None
 
 
 def takes_ranges(fold: Fold) -> bool:

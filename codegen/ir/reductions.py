@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from .. import ir
-from . import Expr, dtypes
-from .combiners import Combiner
+from . import Expr, combiners, dtypes
+from .formula import Combiner
 
 State = Sequence[Expr]
 Merge = Callable[[State, State], State]
@@ -164,8 +164,11 @@ def _zero_beats_overflow(state: State) -> Expr:
 @functools.lru_cache(maxsize=256)
 def _of_combiner(combiner: Combiner) -> Reduction:
     fields = tuple(f"state_{part}" for part in range(len(combiner.outputs)))
-    record = _ordered(fields, lambda value, position: state_of([value]), combiner.combined)
-    return replace(record, drifts=combiner.rounds, compounds=combiner.multiplies_cheaply)
+    extend = functools.partial(combiners.combined, combiner)
+    record = _ordered(fields, lambda value, position: state_of([value]), extend)
+    return replace(
+        record, drifts=combiners.rounds(combiner), compounds=combiners.multiplies_cheaply(combiner)
+    )
 
 
 def state_of(values: Sequence[Expr]) -> State:

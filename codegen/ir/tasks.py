@@ -5,13 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
 from .. import ir
 from . import Buffer, Expr, Load, Var
-from .formula import Selection
+from .attributes import Selection
 from .sizes import dense_strides
+
+Action = Literal[
+    "store", "add", "max", "sort", "sort_descending", "select", "rank", "judge", "expm", "append", "compact"
+]
 
 
 def dense_buffer(name: str, shape: Sequence[int], dtype: torch.dtype) -> Buffer:
@@ -35,7 +40,7 @@ class Task:
     axes: tuple[Var, ...]
     targets: tuple[Load, ...]
     values: tuple[Expr, ...]
-    action: str = "store"
+    action: Action = "store"
     selection: Selection | None = None
     # If set, its schedule and so its bits must not depend on the other tasks.
     stays_alone: bool = False

@@ -33,7 +33,7 @@ class Sums(NamedTuple):
 def sums_of(formula: Formula, loops: Set[int], spare: int) -> Sums:
     """A sum of `spare` elements may be stored however small the inputs are."""
     steps, largest = formula.steps, _largest_inputs(formula)
-    clamped = {frozenset(step.operands) for step in steps if step.kind == "map" and step.attr in _CLAMPS}
+    clamped = {frozenset(step.operands) for step in steps if step.op in _CLAMPS}
     wanted = [Order.KEPT if position in formula.outputs else Order.FREE for position in range(len(steps))]
     room = max(largest, default=0) + 2 * spare  # for all that are stored, as they may be live at once
     compared: set[int] = set()
@@ -43,9 +43,9 @@ def sums_of(formula: Formula, loops: Set[int], spare: int) -> Sums:
         order = wanted[position] if step.dtype.is_floating_point else Order.FREE
         if _decides(formula, step, clamped):
             order = Order.FIXED
-        elif step.kind == "scatter" or step.has_ranges or (_fold_of(step) and step.attr[0] == "shift"):
+        elif step.kind == "scatter" or step.has_ranges or (_fold_of(step) and step.reduction == "shift"):
             order = Order.FREE  # the first two are always stored, and any shift will do
-        elif order is Order.KEPT and step.attr == "rounded_sub":
+        elif order is Order.KEPT and step.op == "rounded_sub":
             order = Order.FREE  # a softmax has an order of its own
         elif order and (fold := _fold_of(step)):
             is_small = step.numel <= largest[position]
@@ -78,9 +78,9 @@ def _fold_of(step: Step) -> Hashable:
     """For a step that rounds as it merges, what it has in common with the other parts of its state."""
     if step.kind not in ("reduce", "scan") or not step.dtype.is_floating_point:
         return None
-    name = result_of(step.attr[0])[0]
+    name = result_of(step.reduction)[0]
     rounds = REDUCTIONS[name].drifts or name in ("prod", "float_prod")
-    return (step.kind, name, step.attr[1], step.operands) if rounds else None
+    return (step.kind, name, step.axis, step.operands) if rounds else None
 
 
 def _largest_inputs(formula: Formula) -> list[int]:
@@ -94,12 +94,12 @@ def _largest_inputs(formula: Formula) -> list[int]:
 def _decides(formula: Formula, step: Step, clamped: Set[frozenset[int]]) -> bool:
     """Whether a last bit of its operands can change it by far more, or show in a later comparison."""
     if step.kind in ("reduce", "scan"):
-        return REDUCTIONS[result_of(step.attr[0])[0]].extreme is not None
+        return REDUCTIONS[result_of(step.reduction)[0]].extreme is not None
     if step.kind != "map":
         return step.kind in ("sort", "select")
-    if step.attr in COMPARISONS:
+    if step.op in COMPARISONS:
         # A gradient's kinks are no reason to slow it. They lie at constants, or at the number of a clamp.
         kinds, operands = {formula.steps[x].kind for x in step.operands}, frozenset(step.operands)
         is_kink = "constant" in kinds or ("scalar" in kinds and operands in clamped)
         return len(operands) > 1 and not is_kink
-    return step.attr in _JUMPS or (step.attr == "cast" and not step.dtype.is_floating_point)
+    return step.op in _JUMPS or (step.op == "cast" and not step.dtype.is_floating_point)

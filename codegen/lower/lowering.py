@@ -12,6 +12,7 @@ import torch
 from .. import ir
 from ..analysis.affine import Affine, combination
 from ..ir import Buffer, Expr, Order, Var, dtypes, ranges, reductions, traversal
+from ..ir.attributes import Gather, Input, RangedReduce, Reduce, Scatter, Selection, Sort
 from ..ir.elementwise import lower_map
 from ..ir.formula import SHORT_AXIS, Formula, Step
 from ..ir.overrides import NO_OVERRIDES, Overrides
@@ -32,6 +33,12 @@ Lowering = Generator[tuple[int, Index], Expr, Expr]
 
 
 def lower(formula: Formula, overrides: Overrides = NO_OVERRIDES) -> Program:
+    # `bounds.with_checks` gives its reductions plain tuples.
+    steps = (
+        x._replace(attr=Reduce(*x.attr)) if x.kind == "reduce" and type(x.attr) is tuple else x
+        for x in formula.steps
+    )
+    formula = replace(formula, steps=tuple(steps))
     limits = overrides.of(staging.Limits)
     program = scan_cuts.with_single_rows(_lowered(formula, limits, allows_strips=True))
     for arranged in (sharing.shared, sharing.apart):
@@ -61,7 +68,9 @@ class _Lowerer:
         self.stages, self.in_strips, self.sums = stages
         # Those of the current task's sums. A selection with spare places leaves the last word to a later one.
         self.orders = self.sums.orders
-        self.approximate = {x.operands[0] for x in formula.steps if x.kind == "select" and x.attr.spare}
+        self.approximate = {
+            x.operands[0] for x in formula.steps if isinstance(x.attr, Selection) and x.attr.spare
+        }
         self.unordered_scans: set[int] = set()
         # Those of them whose rows are each scanned many times.
         self.repeated_scans: set[int] = set()
@@ -75,25 +84,24 @@ class _Lowerer:
         self.memo: dict[tuple[int, Index], Expr] = {}
         names = _names_of_tables(formula)
         for position, step in enumerate(formula.steps):
-            if step.kind == "input":
+            if isinstance(layout := step.attr, Input):
                 count = len(self.buffers)
                 name = names.get(position) or (
                     INPUT_NAMES[count] if count < len(INPUT_NAMES) else f"x{count}"
                 )
-                self.buffers[position] = Buffer(name, step.shape, step.attr[0], step.dtype, step.attr[1])
+                self.buffers[position] = Buffer(name, step.shape, layout.strides, step.dtype, layout.aligned)
             elif step.kind == "scalar":
                 self.params[position] = ir.param(len(self.params), dtypes.computed_in(step.dtype))
 
     def _index_dtype(self) -> torch.dtype:
         steps = self.formula.steps
         sizes = [size for step in steps for size in step.shape]
-        sizes += [
-            max(span(step.shape, step.attr[0]), *step.attr[0], 0) for step in steps if step.kind == "input"
-        ]
+        layouts = [(step.shape, step.attr.strides) for step in steps if isinstance(step.attr, Input)]
+        sizes += [max(span(shape, strides), *strides, 0) for shape, strides in layouts]
         # A large table exists one strip at a time, which has fewer elements than this.
         strip = self.formula.input_bytes + self.formula.output_bytes + 2**26
         for position in itertools.chain(*self.stages):
-            is_cut = steps[position].attr == "candidates" or position in self.in_strips
+            is_cut = steps[position].op == "candidates" or position in self.in_strips
             sizes.append(min(steps[position].numel, strip) if is_cut else steps[position].numel)
         return torch.int32 if max(sizes, default=0) < self.int32_below else torch.int64
 
@@ -138,10 +146,10 @@ class _Lowerer:
         step = self.formula.steps[stage[0]]
         axes, index = self._domain(step.shape)
         targets = tuple(ir.load(buffer, map(self._expr, index)) for buffer in buffers)
-        if step.kind == "sort":
+        if isinstance(step.attr, Sort):
             keys = ir.load(self.buffers[step.operands[0]], targets[0].args)
-            return [Task(axes, targets, (keys,), "sort_descending" if step.attr else "sort")]
-        if step.kind == "select":
+            return [Task(axes, targets, (keys,), "sort_descending" if step.attr.descending else "sort")]
+        if isinstance(step.attr, Selection):
             rows, start = self._domain((*step.shape[:-1], 1))
             order, keys = (
                 ir.load(b, map(self._expr, start)) for b in (buffers[0], self.buffers[step.operands[0]])
@@ -192,7 +200,7 @@ class _Lowerer:
         axes, index = self._domain(self.formula.steps[step.operands[0]].shape)
         picked = [self._value(*self._broadcast(operand, index)) for operand in step.operands[1:]]
         target = ir.load(buffer, map(self._expr, self._picking(step, position, index, picked)))
-        return Task(axes, (target,), (self._value(step.operands[0], index),), step.attr[1])
+        return Task(axes, (target,), (self._value(step.operands[0], index),), step.record(Scatter).action)
 
     def _value(self, position: int, index: Index) -> Expr:
         return traversal.memoised(lambda key: self._lower(*key), (position, index), self.memo)
@@ -210,18 +218,18 @@ class _Lowerer:
             case "scalar":
                 return self.params[position]
             case "constant":
-                return ir.const(float(step.attr) if dtype.is_floating_point else int(step.attr), dtype)
+                return ir.const(step.number, dtype)
             case "size":
-                return ir.size(step.attr, "size", dtype, position)
+                return ir.size(step.record(int), "size", dtype, position)
             case "iota":
                 return ir.cast(self._expr(index[0], position), dtype)
             case "map":
                 args = []
                 for operand in step.operands:
                     args.append((yield self._broadcast(operand, index)))
-                return lower_map(step.attr, args, step.dtype)
+                return lower_map(step.op, args, step.dtype)
             case "view":
-                moved = (combination(((index[k], n) for k, n in terms), start) for start, terms in step.attr)
+                moved = (combination(((index[k], n) for k, n in x.terms), x.offset) for x in step.coordinates)
                 return (yield step.operands[0], tuple(moved))
             case "gather":
                 return (yield from self._gather(step, index))
@@ -255,17 +263,18 @@ class _Lowerer:
     def _picking(self, step: Step, table: int, index: Index, picked: list[Expr]) -> Index:
         """Where in the step `table` a gather reads or a scatter writes, given its indices' values."""
         shape = self.formula.steps[table].shape
-        targets, mode = step.attr
+        assert isinstance(step.attr, Gather | Scatter)
+        wraps = isinstance(step.attr, Gather) and step.attr.mode == "wrap"
         place = [
             Affine() if axis is None or size == 1 else index[axis]
-            for axis, size in zip(targets, shape, strict=True)
+            for axis, size in zip(step.attr.follows, shape, strict=True)
         ]
         for (axis, operand), value in zip(bounds.indexed_axes(step), picked, strict=True):
             if shape[axis] > 1:
                 if not bounds.provably_in_range(self.formula, operand, shape[axis]):
                     if value.dtype != torch.int32 or shape[axis] >= self.int32_below:
                         value = ir.cast(value, torch.int64)
-                    value = _clamped(value, shape[axis], mode == "wrap", (table, axis))
+                    value = _clamped(value, shape[axis], wraps, (table, axis))
                 place[axis] = Affine.of(ir.cast(value, self.index_dtype))
         return tuple(place)
 
@@ -275,7 +284,7 @@ class _Lowerer:
 
     def _reduce(self, position: int, index: Index) -> Lowering:
         step = self.formula.steps[position]
-        (name, result), axis = result_of(step.attr[0]), step.attr[1]
+        (name, result), axis = result_of(step.reduction), step.axis
         reduction, extent = REDUCTIONS[name], self.formula.extent(step)
         first = ir.const(0, self.index_dtype)
         if extent == 0:
@@ -287,19 +296,18 @@ class _Lowerer:
         over = self._fresh_var(index, extent, self.orders.get(position, Order.FREE))
         value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis:])
         start, stop, stride = ir.whole(over)
-        if step.has_ranges:
+        if isinstance(step.attr, RangedReduce):
             ends = []
             for operand in step.operands[1:3]:
                 ends.append(ir.cast((yield self._broadcast(operand, index)), self.index_dtype))
-            stop = ranges.marker(ends[0], ends[1], self.buffers[step.operands[3]], step.attr[2])
+            stop = ranges.marker(ends[0], ends[1], self.buffers[step.operands[3]], step.attr.sparsity)
         elif step.operands[1:] and extent > SHORT_AXIS:
             stop = ir.apply("if_any", (yield self._broadcast(step.operands[1], index)), stop)
         return result(ir.parts(ir.fold(name, over, reduction.lift(value, over), (start, stop, stride))))
 
     def _scan(self, position: int, index: Index) -> Lowering:
         step = self.formula.steps[position]
-        name, axis = step.attr
-        name, result = result_of(name)
+        (name, result), axis = result_of(step.reduction), step.axis
         reduction, here = REDUCTIONS[name], self._expr(index[axis], position)
         others = _variables(index[:axis] + index[axis + 1 :])
         is_fixed = position in self.orders
@@ -330,7 +338,7 @@ class _Lowerer:
         values = []
         for operand in scan.operands:
             values.append((yield operand, index))
-        reduction = REDUCTIONS[result_of(scan.attr[0])[0]]
+        reduction = REDUCTIONS[result_of(scan.reduction)[0]]
         return reductions.state_of(values) if values[1:] else reduction.lift(values[0], at)
 
     def _walks(self, along: Var, others: set[Var]) -> bool:
@@ -354,7 +362,7 @@ def _names_of_tables(formula: Formula) -> dict[int, str]:
 
 def _reads_along(scan: Step, index: Index) -> bool:
     """Whether it reaches more than a few elements of each row."""
-    axis = scan.attr[1]
+    axis = scan.axis
     along, across = _variables([index[axis]]), _variables(index[:axis] + index[axis + 1 :])
     # One variable may run through both rows and their elements, as that of a flattened scan does.
     visits = math.prod(each.extent for each in along & across) * scan.shape[axis] // max(scan.numel, 1)

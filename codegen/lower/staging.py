@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..ir import dtypes
+from ..ir.attributes import RangedReduce
 from ..ir.formula import SHORT_AXIS, Formula, Step
 from . import comparisons
 
@@ -71,10 +72,11 @@ def stages(formula: Formula, limits: Limits, unordered_scans: Set[int], repeated
     def group_of(position: int) -> Hashable:
         step = formula.steps[position]
         if step.kind == "scan":
-            return "scan", step.operands, step.attr[1], position in consumed
+            return "scan", step.operands, step.axis, position in consumed
         if position not in consumed and step.kind not in ("scatter", "expm", "nonzero", *_ORDERINGS):
             return "final", step.shape
-        return ("reduce", step.operands, step.attr[1:]) if step.kind == "reduce" else position
+        sparsity = step.attr.sparsity if isinstance(step.attr, RangedReduce) else None
+        return ("reduce", step.operands, step.axis, sparsity) if step.kind == "reduce" else position
 
     groups = [group_of(position) for position in range(len(formula.steps))]
     budget = _Budget(formula, limits)
@@ -244,7 +246,7 @@ def _stored_for_reuse(
 
 def _reindexing(step: Step) -> Hashable:
     """Equal for two steps that read their source at the same index."""
-    return (step.kind, step.attr[1] if step.kind == "reduce" else step.attr, step.operands[1:])
+    return (step.kind, step.axis if step.kind == "reduce" else step.attr, step.operands[1:])
 
 
 def _stored_for_size(formula: Formula, budget: _Budget, stored: set[int]) -> set[int]:

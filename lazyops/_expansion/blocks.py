@@ -12,10 +12,19 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.vocabulary import BEFORE, SHORT_AXIS, START, STOP, Sparsity, dtypes
+from lazyops._codegen.vocabulary import (
+    BEFORE,
+    SHORT_AXIS,
+    START,
+    STOP,
+    RangedReduce,
+    Reduce,
+    Sparsity,
+    dtypes,
+)
 from lazyops._expansion import masking
 from lazyops._expansion.masking import Mask
-from lazyops._graph import Node, gathers, leaves, views, walk
+from lazyops._graph import Blocks, Node, gathers, leaves, views, walk
 from lazyops._graph.blocks import FIRST, LAST, PANEL_START, PLACE
 from lazyops._graph.derived import Interner, rewritten
 from lazyops._graph.elementwise import apply, cast, where
@@ -47,7 +56,7 @@ class _Rows(NamedTuple):
         shape = [rows.shape[0] if k == across else 1 for k in range(rank)]
         row = (0, () if across is None else ((across, 1),))
         column = functools.cache(lambda number: views.view(rows, shape, [row, (number, ())]))
-        return _Rows(rows, table, mask.node.attr[side], column)
+        return _Rows(rows, table, mask.node.record(Blocks)[side], column)
 
     @property
     def first(self) -> Node:
@@ -122,7 +131,7 @@ def _identity(name: str, dtype: torch.dtype) -> float:
 
 
 def _restricted(reduction: Node, data_elements: int) -> Node:
-    (name, axis), (source, *needed) = reduction.attr, reduction.operands
+    (name, axis), (source, *needed) = reduction.record(Reduce), reduction.operands
     identity = _identity(name, source.dtype)
     found = masking.without_mask(source, axis, identity)
     if found is None:
@@ -144,7 +153,8 @@ def _restricted(reduction: Node, data_elements: int) -> Node:
         return reduction.over([masked, *needed])
     first, last = (views.squeeze(each, axis) for each in (rows.first, rows.last))
     operands = (terms, first, where(needed[0], last, 0) if needed else last, rows.table)
-    result = Node("reduce", (name, axis, rows.sparsity), reduction.shape, reduction.dtype, operands)
+    attr = RangedReduce(name, axis, rows.sparsity)
+    result = Node("reduce", attr, reduction.shape, reduction.dtype, operands)
     if is_narrow and name in ("max", "min"):
         return where(apply("lt", first, last), result, leaves.constant(identity, source.dtype))
     return result

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.vocabulary import COMPARISONS, traversal
+from lazyops._codegen.vocabulary import COMPARISONS, Gather, Reduce, traversal
 from lazyops._graph import Node, leaves, views
 
 # For each axis of a node, the axis of the value that it runs along, if it simply does.
@@ -65,19 +65,19 @@ def _operands(node: Node, axes: Axes) -> list[Use]:
         followed = [next((k for k in range(rank) if each == (0, (k, 1))), None) for each in plain]
         return [along(node.operands[0], followed)]
     if node.kind == "gather":
-        return [along(node.operands[0], node.attr[0])]
-    if node.kind == "reduce" and len(node.attr) == 2 and node.operands[0].numel:
-        return [along(node.operands[0], [*range(node.attr[1]), None, *range(node.attr[1], rank)])]
+        return [along(node.operands[0], node.record(Gather).follows)]
+    if isinstance(node.attr, Reduce) and node.operands[0].numel:
+        return [along(node.operands[0], [*range(node.axis), None, *range(node.axis, rank)])]
     return []
 
 
 def literal(node: Node) -> float | None:
     dtype = node.dtype
-    while node.kind == "view" or node.attr in ("cast", "alias"):
+    while node.kind == "view" or node.op in ("cast", "alias"):
         node = node.operands[0]
     if node.kind != "constant" or node.dtype.is_floating_point != dtype.is_floating_point:
         return None
-    return float(node.attr) if dtype.is_floating_point else int(node.attr)
+    return node.number
 
 
 def _constants(uses: list[Use], operands: dict[Use, list[Use]], mask: Mask, holds: bool) -> dict[Use, float]:
@@ -96,10 +96,11 @@ def _folded(node: Node, given: list[float | None]) -> float | None:
     values = [literal(x) if own is None else own for x, own in zip(node.operands, given, strict=False)]
     first, last = values[0], values[-1]
     if node.kind == "reduce":
-        return first if node.attr[0] in ("max", "min") or (node.attr[0], first) == ("sum", 0) else None
+        name = node.record(Reduce).name
+        return first if name in ("max", "min") or (name, first) == ("sum", 0) else None
     if node.kind != "map":
         return first
-    match node.attr:
+    match node.op:
         case "where":
             return values[1 if first else 2] if first is not None or values[1] == last else None
         case "cast" if node.dtype is torch.bool:
@@ -109,7 +110,7 @@ def _folded(node: Node, given: list[float | None]) -> float | None:
                 first if first in (0, 1) or (node.dtype.is_floating_point and first in _INFINITIES) else None
             )
         case "not" | "neg" if node.dtype is not torch.bool and not node.dtype.is_floating_point:
-            return 0 if (node.attr, first) == ("neg", 0) else None  # the rest depends on the integer's width
+            return 0 if (node.op, first) == ("neg", 0) else None  # the rest depends on the integer's width
         case op if op in COMPARISONS and first is not None and last is not None:
             return int(getattr(operator, op)(first, last))
         case "mul" | "and" if 0 in given:
@@ -123,11 +124,11 @@ def _folded(node: Node, given: list[float | None]) -> float | None:
         case "mul" if first is not None and last is not None and math.isinf(first * last):
             return first * last
         case "add" | "sub" | "rounded_sub" | "or":
-            sign = -1 if node.attr.endswith("sub") else 1
+            sign = -1 if node.op.endswith("sub") else 1
             terms = [each and factor * each for each, factor in zip(given, (1, sign), strict=True)]
             infinite = [each for each in terms if each in _INFINITIES]
             return sum(filter(None, infinite)) if infinite else 0 if first == last == 0 else None
-    return _UNARY[node.attr](first) if node.attr in _UNARY and first is not None else None
+    return _UNARY[node.op](first) if node.op in _UNARY and first is not None else None
 
 
 def _inside(uses: list[Use], operands: dict[Use, list[Use]], mask: Mask) -> dict[Use, Node]:
@@ -138,9 +139,9 @@ def _inside(uses: list[Use], operands: dict[Use, list[Use]], mask: Mask) -> dict
         changed = [done[operand] for operand in operands[use]]
         if use in known:
             done[use] = leaves.filled(node.shape, known[use], node.dtype)
-        elif node.attr == "where" and given[0] is not None:
+        elif node.op == "where" and given[0] is not None:
             done[use] = views.broadcast_to(changed[1 if given[0] else 2], node.shape)
-        elif 1 in given and (node.attr == "mul" or (node.attr == "and" and node.dtype is torch.bool)):
+        elif 1 in given and (node.op == "mul" or (node.op == "and" and node.dtype is torch.bool)):
             done[use] = views.broadcast_to(changed[1 - given.index(1)], node.shape)
         else:
             done[use] = node.over([*changed, *node.operands[len(changed) :]])

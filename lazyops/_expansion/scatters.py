@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import torch
 
-from lazyops._codegen.vocabulary import MAX_STEPS
-from lazyops._graph import Node, leaves
+from lazyops._codegen.vocabulary import MAX_STEPS, Scatter
+from lazyops._graph import Node, gathers, leaves
 from lazyops._graph.elementwise import apply, cast, isfinite, where
 
 # Makes the exponent of every float64 positive, so that the largest can be found by a scatter onto zeros.
@@ -19,7 +20,7 @@ def accurate(scatter: Node, deterministic: bool, has_float64: bool) -> Node:
     terms = scatter.operands[0]
     if not has_float64 or not terms.numel:
         return scatter
-    followed = {axis for axis in scatter.attr[0] if axis is not None}
+    followed = {axis for axis in scatter.record(Scatter).follows if axis is not None}
     meeting = math.prod(size for axis, size in enumerate(terms.shape) if axis not in followed)
     if deterministic and meeting > 2:
         return cast(_in_fixed_point(scatter, meeting), scatter.dtype)
@@ -28,11 +29,10 @@ def accurate(scatter: Node, deterministic: bool, has_float64: bool) -> Node:
     return scatter
 
 
-def _of(scatter: Node, terms: Node, action: str = "add") -> Node:
+def _of(scatter: Node, terms: Node, action: Literal["add", "max"] = "add") -> Node:
     """Other terms, sent to the same places."""
-    return Node(
-        "scatter", (scatter.attr[0], action), scatter.shape, terms.dtype, (terms, *scatter.operands[1:])
-    )
+    attr = scatter.record(Scatter)._replace(action=action)
+    return Node("scatter", attr, scatter.shape, terms.dtype, (terms, *scatter.operands[1:]))
 
 
 def _in_fixed_point(scatter: Node, meeting: int) -> Node:
@@ -45,7 +45,7 @@ def _in_fixed_point(scatter: Node, meeting: int) -> Node:
     # The logarithm of the largest float64 rounds up to 1024.
     exponent = apply("minimum", apply("sub", cast(largest, torch.float64), _EXPONENT_BIAS), 1023)
     unit = apply("exp2", apply("maximum", exponent, _SMALLEST_EXPONENT))
-    units = Node("gather", (scatter.attr[0], "clamp"), terms.shape, unit.dtype, (unit, *scatter.operands[1:]))
+    units = gathers.at_targets(unit, scatter)
 
     # Each term is below 2 units, and no sum of digits may overflow.
     base = apply("exp2", leaves.size(60 - meeting.bit_length(), torch.float64))

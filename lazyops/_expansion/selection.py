@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lazyops._codegen.vocabulary import MIN_GROUP, SHORT_AXIS, Selection, ceil_div, dtypes
+from lazyops._codegen.vocabulary import MIN_GROUP, SHORT_AXIS, Selection, Sort, ceil_div, dtypes
 from lazyops._graph import Node, gathers, leaves, rearrangements, reductions, shaping, views, walk
 from lazyops._graph.elementwise import alias, apply, cast, isnan, truth, where, widened
 
@@ -70,7 +70,7 @@ def _first_in_order(keys: Node, k: int, descending: bool) -> Node:
         keys = where(isnan(keys), math.nan, apply("add", keys, 0.0))
     else:
         keys = alias(keys, keys.dtype)
-    return Node("sort", descending, (*keys.shape[:-1], k), _position_dtype(keys), (keys,))
+    return Node("sort", Sort(descending), (*keys.shape[:-1], k), _position_dtype(keys), (keys,))
 
 
 def _taken(table: Node, positions: Node) -> Node:

@@ -1,18 +1,4 @@
-"""Spells the graph's own kinds of node in the compiler's.
-
-They exist because their gradient is not that of their spelling, or because the spelling depends on sizes.
-
-| kind    | attr                                    | meaning                                          |
-|---------|-----------------------------------------|--------------------------------------------------|
-| reshape | None                                    |                                                  |
-| cat     | axis                                    |                                                  |
-| amax    | ("max" or "min", axes)                  | an extreme whose winners share the gradient      |
-| topk    | (axis, largest, "values" or "indices")  |                                                  |
-| others  | axis                                    | the product of all the other elements            |
-| nonzero | None                                    | with only its flags                              |
-| blocks  | a `Sparsity` by row and one by column   | a block mask, from two tables for each           |
-| map     | "detach"                                | its operand, without a gradient                  |
-"""
+"""Spells the graph's own kinds of node in the compiler's."""
 
 from __future__ import annotations
 
@@ -20,10 +6,10 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Overrides, Step
+from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Input, Overrides, Step
 from lazyops._errors import ShapeError
 from lazyops._expansion import blocks, compaction, products, scatters, selection
-from lazyops._graph import MAX_LENGTH, Node, Recipe, rearrangements, reductions
+from lazyops._graph import MAX_LENGTH, Amax, Node, Recipe, TopK, rearrangements, reductions
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
 
 # A tensor's strides, and whether its address is a multiple of 16.
@@ -55,22 +41,23 @@ def expanded(
 
     def spell(node: Node) -> Node:
         match node.kind:
-            case "map" if node.attr == "detach":
+            case "map" if node.op == "detach":
                 return node.operands[0]
             case "reshape" | "cat":
                 return rearrangements.spelled(node)
             case "blocks" if for_signature:
                 return Node(node.kind, None, node.shape, node.dtype, node.operands)
             case "amax":
-                return reductions.nested(node.attr[0], node.operands[0], node.attr[1], node.dtype)
+                name, axes = node.record(Amax)
+                return reductions.nested(name, node.operands[0], axes, node.dtype)
             case "topk" if for_signature:
-                attr = (*node.attr, min(node.shape[node.attr[0]], SHORT_AXIS + 1))
+                attr = (node.attr, min(node.shape[node.axis], SHORT_AXIS + 1))
                 return Node(node.kind, attr, node.shape, node.dtype, node.operands)
             case "topk":
-                axis, largest, part = node.attr
+                axis, largest, part = node.record(TopK)
                 return topk(node.operands[0], node.shape[axis], axis, largest)[part == "indices"]
             case "others":
-                return products.others(node.operands[0], node.attr)
+                return products.others(node.operands[0], node.axis)
             case "nonzero":
                 return compaction.with_coordinates(node, elements)
             case "scatter":
@@ -79,7 +66,7 @@ def expanded(
 
     outputs = rewritten(Interner()(graph.outputs), spell, {})
     derived = Derived.of(blocks.spelled(outputs, elements) if has_masks else outputs)
-    inputs = (layouts[slot] for slot in derived.tensors)
+    inputs = (Input(*layouts[slot]) for slot in derived.tensors)
     steps = (Step._make(step) for step in derived.recipe.steps)
     placed = tuple(step._replace(attr=next(inputs)) if step.kind == "input" else step for step in steps)
     return Expanded(Formula(placed, derived.recipe.outputs), derived)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lazyops._codegen.vocabulary import SHORT_AXIS, dtypes
+from lazyops._codegen.vocabulary import SHORT_AXIS, Reduce, dtypes
 from lazyops._gradients.pullback import Pullback
 from lazyops._graph import Node, leaves, walk
 from lazyops._graph.derived import Derived, Graph, Interner, placeholder, replaced
@@ -128,7 +128,7 @@ def _is_saved_apart(result: Node) -> bool:
 
 
 def _finds_positions(node: Node) -> bool:
-    return node.kind == "topk" or "arg" in node.attr[0]
+    return node.kind == "topk" or (isinstance(node.attr, Reduce) and "arg" in node.attr.name)
 
 
 def _loop_of(node: Node) -> tuple[tuple[int, bool], ...] | None:
@@ -136,4 +136,4 @@ def _loop_of(node: Node) -> tuple[tuple[int, bool], ...] | None:
     if node.kind != "reduce":
         return None
     sizes = enumerate(node.operands[0].shape)
-    return tuple((size, axis == node.attr[1]) for axis, size in sizes if size > SHORT_AXIS)
+    return tuple((size, axis == node.axis) for axis, size in sizes if size > SHORT_AXIS)

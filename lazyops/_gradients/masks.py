@@ -11,16 +11,16 @@ _MAX_DEPTH = 8
 
 def around(node: Node, operand: int) -> Node | None:
     """Flags outside which a map's operand counts for nothing, if a block mask alone decides them."""
-    if node.attr == "where" and operand:
+    if node.op == "where" and operand:
         condition = node.operands[0]
         return _implied(condition if operand == 1 else apply("not", condition))
-    if node.attr == "mul" and (other := node.operands[1 - operand]).attr == "cast":
+    if node.op == "mul" and (other := node.operands[1 - operand]).op == "cast":
         return _implied(other.operands[0])
     return None
 
 
 def _implied(condition: Node) -> Node | None:
-    parts = condition.operands if condition.attr == "and" else ()
+    parts = condition.operands if condition.op == "and" else ()
     return next((truth(each) for each in (condition, *parts) if _is_mask(each)), None)
 
 

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import torch
 
-from lazyops._codegen.vocabulary import SHORT_AXIS, Combiner, dtypes
+from lazyops._codegen.vocabulary import SHORT_AXIS, Combiner, Gather, Reduce, Scan, dtypes
 from lazyops._gradients import masks, pushdown, scans, ties, transposes
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._gradients.slopes import Slope, slopes_of
-from lazyops._graph import Node, combiners, gathers, leaves, reductions, shaping, views, walk
+from lazyops._graph import Along, Amax, Node, combiners, gathers, leaves, reductions, shaping, views, walk
 from lazyops._graph.elementwise import apply, cast, where, widened
 from lazyops._graph.expression import Expression
 from lazyops._graph.scans import combined, scan
@@ -27,7 +27,7 @@ MAX_PADDING_COST = 8
 
 
 def passes_gradient(node: Node) -> bool:
-    is_constant = node.attr == "detach" or (node.kind in ("reduce", "scan") and node.attr[0] == "shift")
+    is_constant = node.op == "detach" or (isinstance(node.attr, Reduce | Scan) and node.attr.name == "shift")
     return node.dtype.is_floating_point and not is_constant
 
 
@@ -110,10 +110,10 @@ class Pullback:
             case "reshape":
                 return [(source, functools.partial(_of_reshape, source))]
             case "cat":
-                starts = itertools.accumulate((piece.shape[node.attr] for piece in node.operands), initial=0)
+                starts = itertools.accumulate((piece.shape[node.axis] for piece in node.operands), initial=0)
                 pieces = zip(node.operands, starts, strict=False)
                 return [
-                    (piece, functools.partial(_of_piece, piece, node.attr, start)) for piece, start in pieces
+                    (piece, functools.partial(_of_piece, piece, node.axis, start)) for piece, start in pieces
                 ]
         return _as(pushdown.equivalent(node))
 
@@ -123,21 +123,21 @@ class Pullback:
             if self._is_pushed_through(source) and not pushdown.keeps_rows(view):
                 return _as(self._pushed(view))
             if transposes.padding_cost(view) > MAX_PADDING_COST * max(view.numel, source.numel):
-                scattering = pushdown.Reindexing.of(source, view.shape, view.attr).as_gather()
+                scattering = pushdown.Reindexing.of(source, view.shape, view.coordinates).as_gather()
                 return _as(views.broadcast_to(scattering, view.shape))
         return [(source, functools.partial(transposes.of_view, view))]
 
     def _of_gather(self, gather: Node) -> list[Edge]:
-        source, (targets, _) = gather.operands[0], gather.attr
+        source, follows = gather.operands[0], gather.record(Gather).follows
         is_pairwise = any(map(self._is_large, gather.operands[1:]))
-        if is_pairwise and targets.count(None) == 1 and source.shape[targets.index(None)] <= SHORT_AXIS:
+        if is_pairwise and follows.count(None) == 1 and source.shape[follows.index(None)] <= SHORT_AXIS:
             return _as(_by_comparison(gather))
         if self._is_pushed_through(source):
             return _as(self._pushed(gather))
         return [(source, functools.partial(transposes.of_gather, gather))]
 
     def _of_reduction(self, node: Node) -> list[Edge]:
-        source, (name, axis) = node.operands[0], node.attr
+        source, (name, axis) = node.operands[0], node.record(Reduce)
 
         def spread(gradient: Cotangent) -> Cotangent:
             return gradient.spread([axis], source.shape)
@@ -148,7 +148,7 @@ class Pullback:
         if name == "sum" or (source.shape[axis] == 1 and name != "sumexp"):
             return [(source, spread)]
         if name == "prod":
-            others = Node("others", axis, source.shape, source.dtype, (source,))
+            others = Node("others", Along(axis), source.shape, source.dtype, (source,))
             return [(source, lambda gradient: spread(gradient).times(widened(others)))]
         if name == "sumexp":
             shift = views.unsqueeze(reductions.reduce("shift", source, axis, source.dtype), axis)
@@ -161,7 +161,7 @@ class Pullback:
         return [(source, lambda gradient: spread(gradient).masked(wins))]
 
     def _of_scan(self, node: Node) -> list[Edge]:
-        name, axis = node.attr
+        name, axis = node.record(Scan)
         if name == "sum":
             return [(node.operands[0], functools.partial(scans.of_sum, axis))]
         if name == "sumexp":
@@ -169,11 +169,11 @@ class Pullback:
                 (x, functools.partial(scans.of_exponentials, node, k)) for k, x in enumerate(node.operands)
             ]
         whole, part = (name._replace(part=0), name.part) if isinstance(name, Combiner) else (name, 0)
-        state = self._state((whole, axis), node.shape, torch.float32, node.operands)
+        state = self._state(Scan(whole, axis), node.shape, torch.float32, node.operands)
         return [(state, functools.partial(scans.OfState.at, part))]
 
     def _of_state(self, state: Node) -> list[Edge]:
-        (name, axis), operands = state.attr, state.operands
+        (name, axis), operands = state.record(Scan), state.operands
         if isinstance(name, Combiner):
             combine, results = combiners.as_function(name), combined(name, operands, axis)
         else:
@@ -195,7 +195,7 @@ class Pullback:
 
     def _of_shared_extreme(self, node: Node) -> list[Edge]:
         """Sole winners are known by position. Only where there is a tie does a loop look for all winners."""
-        source, (name, axes) = node.operands[0], node.attr
+        source, (name, axes) = node.operands[0], node.record(Amax)
         sole = ties.sole_winner(name, source, axes)
         tying, share = ties.shares(source, views.with_axes(node, axes), axes, sole.tied)
         is_sole = apply("not", sole.tied)
@@ -220,7 +220,7 @@ def _as(stand_in: Node) -> list[Edge]:
 
 
 def _of_map(node: Node) -> list[Edge]:
-    if node.attr in ("cast", "alias"):
+    if node.op in ("cast", "alias"):
         source = node.operands[0]
         dtype = dtypes.computed_in(source.dtype)
         return [(source, lambda g: g if g.dtype is dtype else g.through(lambda value: cast(value, dtype)))]
@@ -265,9 +265,9 @@ def _of_piece(piece: Node, axis: int, start: int, gradient: Cotangent) -> Cotang
 
 def _by_comparison(gather: Node) -> Node:
     """A gather from a short axis as a sum over it, whose gradient is a sum too, and not a scatter."""
-    source, (targets, _), rank = gather.operands[0], gather.attr, len(gather.shape)
+    source, follows, rank = gather.operands[0], gather.record(Gather).follows, len(gather.shape)
     ((axis, index),) = transposes.indices_in_range(gather).items()
-    places = [(0, ((rank if target is None else target, 1),)) for target in targets]
+    places = [views.following(rank if each is None else each) for each in follows]
     table = pushdown.Reindexing.of(source, (*gather.shape, source.shape[axis]), places).applied()
     matches = apply("eq", views.unsqueeze(views.with_rank(index, rank), -1), leaves.iota(source.shape[axis]))
     return views.broadcast_to(reductions.total(where(matches, table, 0), [rank]), gather.shape)

@@ -8,15 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
-from lazyops._codegen.vocabulary import traversal
+from lazyops._codegen.vocabulary import Coordinate, Gather, Reduce, Scan, traversal
 from lazyops._gradients import transposes
-from lazyops._graph import Node, Shape, gathers, leaves, rearrangements, reductions, scans, views
-from lazyops._graph.elementwise import apply, where
+from lazyops._graph import Amax, Node, Shape, TopK, gathers, leaves, rearrangements, reductions, scans, views
+from lazyops._graph.elementwise import apply, mapped, where
 from lazyops._graph.rearrangements import integer
-from lazyops._graph.shapes import broadcast
-from lazyops._graph.views import Coordinate
+from lazyops._graph.views import FIRST, following
 
-_FIRST: Coordinate = (0, ())
 # A coordinate that is affine in the result's, or else an index of the result's rank that is in range.
 Place = Coordinate | Node
 
@@ -29,14 +27,15 @@ class Reindexing(NamedTuple):
 
     @staticmethod
     def of(source: Node, shape: Shape, places: Sequence[Place]) -> Reindexing:
-        places = [_FIRST if size == 1 else place for size, place in zip(source.shape, places, strict=True)]
+        places = [FIRST if size == 1 else place for size, place in zip(source.shape, places, strict=True)]
         used: set[int] = set()
         for position, place in enumerate(places):
             if isinstance(place, Node):
                 used.update(axis for axis, size in enumerate(place.shape) if size > 1)
             else:
-                places[position] = (place[0], tuple(sorted(term for term in place[1] if shape[term[0]] > 1)))
-                used.update(axis for axis, _ in place[1])
+                moving = ((axis, step) for axis, step in place.terms if shape[axis] > 1)
+                places[position] = Coordinate(place.offset, tuple(sorted(moving)))
+                used.update(axis for axis, _ in place.terms)
         return Reindexing(
             source, tuple(size if k in used else 1 for k, size in enumerate(shape)), tuple(places)
         )
@@ -44,8 +43,8 @@ class Reindexing(NamedTuple):
     def position(self, place: Place) -> Node:
         if isinstance(place, Node):
             return place
-        total = views.with_rank(leaves.size(place[0]), len(self.shape))
-        for axis, step in place[1]:
+        total = views.with_rank(leaves.size(place.offset), len(self.shape))
+        for axis, step in place.terms:
             total = apply(
                 "add",
                 total,
@@ -62,21 +61,21 @@ class Reindexing(NamedTuple):
             if isinstance(place, Node):
                 indices.append(place if step == 1 else apply("mul", place, integer(step)))
                 continue
-            offset += step * place[0]
-            for own, factor in place[1]:
+            offset += step * place.offset
+            for own, factor in place.terms:
                 steps[own] = steps.get(own, 0) + step * factor
-        affine = (offset, tuple((axis, step) for axis, step in steps.items() if step))
+        affine = Coordinate(offset, tuple((axis, step) for axis, step in steps.items() if step))
         if not indices:
             return affine
-        total = indices.pop() if affine == _FIRST else self.position(affine)
+        total = indices.pop() if affine == FIRST else self.position(affine)
         for index in indices:
             total = apply("add", total, index)
         return total
 
     def as_gather(self) -> Node:
         def target(place: Place) -> int | Node:
-            follows = not isinstance(place, Node) and place[0] == 0 and [step for _, step in place[1]] == [1]
-            return place[1][0][0] if follows and not isinstance(place, Node) else self.position(place)
+            axes = [axis for axis, _ in place.terms] if isinstance(place, Coordinate) else []
+            return axes[0] if axes and place == following(axes[0]) else self.position(place)
 
         return gathers.pick(self.source, self.shape, dict(enumerate(map(target, self.places))), "clamp")
 
@@ -92,11 +91,11 @@ class Reindexing(NamedTuple):
 
 def _moves(place: Place) -> bool:
     """Whether it is affine and not constant."""
-    return not isinstance(place, Node) and bool(place[1])
+    return not isinstance(place, Node) and bool(place.terms)
 
 
 def identity(node: Node) -> Reindexing:
-    return Reindexing.of(node, node.shape, [(0, ((axis, 1),)) for axis in range(len(node.shape))])
+    return Reindexing.of(node, node.shape, list(map(following, range(len(node.shape)))))
 
 
 def equivalent(node: Node) -> Node:
@@ -105,9 +104,9 @@ def equivalent(node: Node) -> Node:
         return rearrangements.spelled(node)
     source, rank = node.operands[0], len(node.shape)
     if node.kind == "topk":
-        axis, largest, _ = node.attr
+        axis, largest, _ = node.record(TopK)
         return gathers.at_positions(source, axis, reductions.topk(source, node.shape[axis], axis, largest)[1])
-    axis = node.attr if node.kind == "others" else node.attr[1]
+    axis = node.axis
     own, other = (leaves.positions(node.shape[axis], each, rank + 1) for each in (axis, rank))
     terms = views.place(source, [rank if each == axis else each for each in range(rank)], rank + 1)
     if node.kind == "others":
@@ -136,14 +135,14 @@ class Pushdown:
         node, rank = asked.source, len(asked.shape)
         places: list[Place]
         if node.kind == "view":
-            places = [asked.composed(*coordinate) for coordinate in node.attr]
+            places = [asked.composed(*coordinate) for coordinate in node.coordinates]
         else:
             indices = transposes.indices_in_range(node)
             places = [
                 views.with_rank(asked.broadcast_to(indices[own]).applied(), rank)
                 if axis is None
                 else asked.places[axis]
-                for own, axis in enumerate(node.attr[0])
+                for own, axis in enumerate(node.record(Gather).follows)
             ]
         return Reindexing.of(node.operands[0], asked.shape, places)
 
@@ -158,26 +157,20 @@ class Pushdown:
             operands = []
             for operand in node.operands:
                 operands.append((yield asked.broadcast_to(operand)))
-            return Node(
-                "map",
-                node.attr,
-                broadcast(node.attr, [each.shape for each in operands]),
-                node.dtype,
-                tuple(operands),
-            )
+            return mapped(node, operands)
         if node.kind in ("reduce", "amax"):
             return (yield from self._reduced(asked))
-        if node.kind == "scan" and (node.attr[0] != "sum" or _moves(asked.places[node.attr[1]])):
+        if isinstance(node.attr, Scan) and (node.attr.name != "sum" or _moves(asked.places[node.axis])):
             return (yield from self._scanned(asked))
         return (yield asked._replace(source=equivalent(node)))
 
     def _scanned(self, asked: Reindexing) -> Generator[Reindexing, Node, Node]:
         """The rows that are asked for are scanned along a new last axis, and read from there."""
-        node, rank, (name, axis) = asked.source, len(asked.shape), asked.source.attr
+        node, rank, (name, axis) = asked.source, len(asked.shape), asked.source.record(Scan)
         places = [
             views.unsqueeze(place, rank) if isinstance(place, Node) else place for place in asked.places
         ]
-        places[axis] = (0, ((rank, 1),))
+        places[axis] = following(rank)
         rows = Reindexing.of(node, (*asked.shape, node.shape[axis]), places)
         operands = []
         for operand in node.operands:
@@ -192,17 +185,17 @@ class Pushdown:
     def _reduced(self, asked: Reindexing) -> Generator[Reindexing, Node, Node]:
         """The reduced axes become the last ones."""
         node, rank = asked.source, len(asked.shape)
-        source, axes = node.operands[0], node.attr[1] if node.kind == "amax" else (node.attr[1],)
+        source, (name, axes) = node.operands[0], reductions.name_and_axes(node)
         added = tuple(range(rank, rank + len(axes)))
         lengths = tuple(source.shape[axis] for axis in axes)
         places = [
             views.with_axes(place, added) if isinstance(place, Node) else place for place in asked.places
         ]
         for axis, new in zip(axes, added, strict=True):
-            places.insert(axis, (0, ((new, 1),)))
+            places.insert(axis, following(new))
         terms = views.with_rank(
             (yield Reindexing.of(source, (*asked.shape, *lengths), places)), rank + len(axes)
         )
         terms = views.broadcast_to(terms, (*terms.shape[:rank], *lengths))
-        attr = (node.attr[0], added if node.kind == "amax" else rank)
+        attr = Amax(name, added) if node.kind == "amax" else Reduce(name, rank)
         return Node(node.kind, attr, terms.shape[:rank], node.dtype, (terms,))

@@ -62,7 +62,7 @@ def of_sum(axis: int, gradient: Cotangent) -> Cotangent:
 
 def of_exponentials(scan: Node, operand: int, gradient: Cotangent) -> Cotangent:
     """The shifts never fall, so the reversed scan of their negatives has those very shifts."""
-    axis, (exponents, *weights) = scan.attr[1], scan.operands
+    axis, (exponents, *weights) = scan.axis, scan.operands
     shift = scans.scan("shift", scan.operands, axis, scan.dtype)
     (later,) = scans.directed(
         lambda state: [scans.scan("sumexp", state, axis, gradient.dtype)],
@@ -99,9 +99,10 @@ def of_state(
     for part in reached:  # which grows
         found = differentiate(_floats(earlier), [(outputs[part], leaves.constant(1, xs[part].dtype))])
         for argument, slope in found.items():
-            slopes[argument.attr, part] = combiners.on_tensors(slope, next_step)
+            source = argument.record(int)
+            slopes[source, part] = combiners.on_tensors(slope, next_step)
             is_guarded |= any(not node.dtype.is_floating_point for node in walk([slope]))
-            reached += [argument.attr] * (argument.attr not in reached)
+            reached += [source] * (source not in reached)
     zeros = {part: leaves.constant(0, xs[part].dtype) for part in reached}
     whole = _backwards(slopes, zeros | dict(arrived.parts), shape, axis, is_guarded)
     is_first = apply("eq", position, 0)

@@ -38,7 +38,7 @@ def _winning(a: Expression, b: Expression, loses: Expression) -> Slope:
 
 def _clamping(x: Expression, bound: Expression, inside: Expression, outside: Expression) -> Sequence[Slope]:
     given = bound._node
-    while given.kind == "map" and given.attr == "cast":
+    while given.op == "cast":
         given = given.operands[0]
     share = CLAMP_AT_A_NUMBER if given.kind in ("scalar", "constant") else CLAMP_AT_A_TENSOR
     if share == 0.5:
@@ -113,6 +113,6 @@ SLOPES: dict[str, Callable[..., Sequence[Slope]]] = SLOPES_OF_METHODS | {
 def slopes_of(node: Node) -> Sequence[Slope]:
     """Halves are differentiated in float32."""
     values = [Expression._wrap(widened(each)) for each in (*node.operands, node)]
-    if node.attr == "pow" and node.operands[1].kind == "constant":
-        return _constant_power(values[0], float(node.operands[1].attr)), None
-    return SLOPES[node.attr](*values)
+    if node.op == "pow" and node.operands[1].kind == "constant":
+        return _constant_power(values[0], node.operands[1].number), None
+    return SLOPES[node.op](*values)

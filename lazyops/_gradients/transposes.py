@@ -7,12 +7,12 @@ import math
 
 import torch
 
-from lazyops._codegen.vocabulary import ceil_div
+from lazyops._codegen.vocabulary import Coordinate, Gather, Scatter, ceil_div
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._graph import Node, gathers, leaves, reductions, views
 from lazyops._graph.elementwise import Operand, apply, cast, truth, where
 from lazyops._graph.rearrangements import integer
-from lazyops._graph.views import Coordinate, moving_terms
+from lazyops._graph.views import moving_terms
 
 
 def _whole_axes(view: Node) -> dict[int, tuple[int, int]]:
@@ -40,10 +40,10 @@ def of_view(view: Node, gradient: Cotangent) -> Cotangent:
 
     def moved_back(value: Node) -> Node:
         sizes = [1] * len(shape)
-        coordinates: list[Coordinate] = [(0, ())] * len(view.shape)
+        coordinates = [views.FIRST] * len(view.shape)
         for own, (axis, step) in whole.items():
             sizes[own] = value.shape[axis]
-            coordinates[axis] = (0 if step > 0 else sizes[own] - 1, ((own, step),))
+            coordinates[axis] = Coordinate(0 if step > 0 else sizes[own] - 1, ((own, step),))
         return views.view(value, sizes, coordinates)
 
     return gradient.viewed(shape, moved_back)
@@ -125,9 +125,9 @@ def padding_cost(view: Node) -> int:
 
 def indices_in_range(gather: Node) -> dict[int, Node]:
     """By the source's axis, wrapped and clamped as the kernels do."""
-    (targets, mode), (source, *indices) = gather.attr, gather.operands
+    (follows, mode), (source, *indices) = gather.record(Gather), gather.operands
     result = {}
-    for axis, index in zip((k for k, target in enumerate(targets) if target is None), indices, strict=True):
+    for axis, index in zip((k for k, target in enumerate(follows) if target is None), indices, strict=True):
         index = cast(index, torch.int64)
         if mode == "wrap":
             index = where(apply("lt", index, 0), apply("add", index, leaves.size(source.shape[axis])), index)
@@ -136,11 +136,11 @@ def indices_in_range(gather: Node) -> dict[int, Node]:
 
 
 def of_gather(gather: Node, gradient: Cotangent) -> Cotangent:
-    (targets, mode), (source, *indices) = gather.attr, gather.operands
+    (follows, mode), (source, *indices) = gather.record(Gather), gather.operands
     if mode == "wrap":
         indices = list(indices_in_range(gather).values())
     rank = len(gather.shape)
-    used = {axis for own, axis in enumerate(targets) if source.shape[own] > 1}
+    used = {axis for own, axis in enumerate(follows) if source.shape[own] > 1}
     used |= {
         axis
         for index in indices
@@ -148,10 +148,10 @@ def of_gather(gather: Node, gradient: Cotangent) -> Cotangent:
         if size > 1
     }
     terms = gradient.summed([axis for axis in range(rank) if axis not in used]).dense()
-    return Cotangent.of(Node("scatter", (targets, "add"), source.shape, terms.dtype, (terms, *indices)))
+    return Cotangent.of(
+        Node("scatter", Scatter(follows, "add"), source.shape, terms.dtype, (terms, *indices))
+    )
 
 
 def of_scatter(scatter: Node, gradient: Cotangent) -> Cotangent:
-    terms, *indices = scatter.operands
-    operands = (gradient.dense(), *indices)
-    return Cotangent.of(Node("gather", (scatter.attr[0], "clamp"), terms.shape, gradient.dtype, operands))
+    return Cotangent.of(gathers.at_targets(gradient.dense(), scatter))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 
+from lazyops._codegen.vocabulary import Gather, Reduce, Scan, Scatter
 from lazyops._errors import ShapeError
-from lazyops._graph import Node, Recipe, views, walk
+from lazyops._graph import Along, Amax, Node, Recipe, TopK, views, walk
 from lazyops._graph.derived import Derived, Graph
 
 MAX_BATCHED_RECIPES = 256
@@ -44,31 +45,28 @@ def _batched(node: Node, operands: Sequence[Node], size: int) -> Node:
         return [views.with_axes(value, range(1, 2 + rank - len(value.shape))) for value in values]
 
     attr, rank = node.attr, len(node.shape)
+    if isinstance(attr, Reduce | Scan | TopK | Along):
+        attr = attr._replace(axis=attr.axis + 1)
+    elif isinstance(attr, Amax):
+        attr = attr._replace(axes=tuple(axis + 1 for axis in attr.axes))
+    elif isinstance(attr, Gather | Scatter):
+        attr = attr._replace(follows=(0, *(None if axis is None else axis + 1 for axis in attr.follows)))
     match node.kind:
         case "map":
             operands = aligned(operands, rank)
         case "view":
-            moved = ((offset, tuple((axis + 1, step) for axis, step in terms)) for offset, terms in attr)
-            attr = ((0, ((0, 1),)), *moved)
-        case "gather" | "scatter":
-            attr = ((0, *(None if axis is None else axis + 1 for axis in attr[0])), attr[1])
-            first = operands[0] if node.kind == "gather" else repeated(operands[0])
-            operands = [
-                first,
-                *aligned(operands[1:], rank if node.kind == "gather" else len(first.shape) - 1),
-            ]
-        case "scan":
-            attr, operands = (attr[0], attr[1] + 1), list(map(repeated, operands))
+            moved = [(x.offset, tuple((axis + 1, step) for axis, step in x.terms)) for x in node.coordinates]
+            return views.view(operands[0], (size, *node.shape), [views.following(0), *moved])
+        case "gather":
+            operands = [operands[0], *aligned(operands[1:], rank)]
+        case "scatter":
+            operands = [repeated(operands[0]), *aligned(operands[1:], len(node.operands[0].shape))]
+        case "reduce":
+            operands = [repeated(operands[0]), *aligned(operands[1:], rank)]
+        case "scan" | "cat" | "others":
+            operands = list(map(repeated, operands))
         case "nonzero":
             raise ShapeError(
                 f"vmap: nonzero of shape {node.operands[0].shape} has no length that a batch could share"
             )
-        case "reduce":
-            attr, operands = (attr[0], attr[1] + 1), [repeated(operands[0]), *aligned(operands[1:], rank)]
-        case "amax":
-            attr = (attr[0], tuple(axis + 1 for axis in attr[1]))
-        case "topk":
-            attr = (attr[0] + 1, *attr[1:])
-        case "cat" | "others":
-            attr, operands = attr + 1, list(map(repeated, operands))
     return Node(node.kind, attr, (size, *node.shape), node.dtype, tuple(operands))

@@ -16,7 +16,7 @@ from torch import Tensor
 from lazyops._codegen.vocabulary import Sparsity, next_power_of_two, round_up
 from lazyops._compat import torch_internals
 from lazyops._errors import DTypeError
-from lazyops._graph import Node, leaves
+from lazyops._graph import Blocks, Node, leaves
 
 # Tables are padded to a power of two, and to at least this, so that similar ones share a plan.
 MIN_ENTRIES = 32
@@ -41,7 +41,7 @@ class Tables(NamedTuple):
 def node(by_row: Tables, by_column: Tables) -> Node:
     tables = tuple(leaves.from_tensor(table) for side in (by_row, by_column) for table in side[:2])
     shape = len(by_row.rows), len(by_column.rows)
-    return Node("blocks", (by_row.sparsity, by_column.sparsity), shape, torch.bool, tables)
+    return Node("blocks", Blocks(by_row.sparsity, by_column.sparsity), shape, torch.bool, tables)
 
 
 @contextmanager

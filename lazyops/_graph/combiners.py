@@ -9,7 +9,7 @@ import torch
 from lazyops._codegen.vocabulary import Combiner, Step
 from lazyops._graph import Node, flatten, walk
 from lazyops._graph.derived import Interner
-from lazyops._graph.shapes import broadcast
+from lazyops._graph.elementwise import mapped
 
 Combine = Callable[[Sequence[Node], Sequence[Node]], Sequence[Node]]
 
@@ -35,11 +35,12 @@ def as_function(combiner: Combiner) -> Combine:
     def combine(earlier: Sequence[Node], later: Sequence[Node]) -> Sequence[Node]:
         given = [*earlier, *later]
         nodes: list[Node] = []
-        for kind, attr, shape, dtype, operands in combiner.steps:
-            is_given = kind == "argument"
-            nodes.append(
-                given[attr] if is_given else Node(kind, attr, shape, dtype, tuple(nodes[k] for k in operands))
-            )
+        for step in combiner.steps:
+            if step.kind == "argument":
+                nodes.append(given[step.record(int)])
+            else:
+                operands = tuple(nodes[k] for k in step.operands)
+                nodes.append(Node(step.kind, step.attr, step.shape, step.dtype, operands))
         return [nodes[output] for output in combiner.outputs]
 
     return combine
@@ -51,9 +52,7 @@ def on_tensors(root: Node, values: Mapping[Node, Node]) -> Node:
     for node in walk([root]):
         operands = tuple(done[operand] for operand in node.operands)
         if node.kind == "map":
-            done[node] = Node(
-                "map", node.attr, broadcast(node.attr, [x.shape for x in operands]), node.dtype, operands
-            )
+            done[node] = mapped(node, operands)
         elif node not in done:
             done[node] = operands[0] if node.kind == "view" else node
     return done[root]

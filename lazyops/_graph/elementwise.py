@@ -72,7 +72,7 @@ def rounded(source: Node) -> Node:
     stored = source
     while stored.kind == "view":
         stored = stored.operands[0]
-    if source.dtype not in dtypes.HALVES or stored.kind == "input" or stored.attr == "cast":
+    if source.dtype not in dtypes.HALVES or stored.kind == "input" or stored.op == "cast":
         return source
     return Node("map", "cast", source.shape, source.dtype, (source,))
 
@@ -89,6 +89,11 @@ def alias(source: Node, dtype: torch.dtype) -> Node:
 
 def detached(source: Node) -> Node:
     return Node("map", "detach", source.shape, source.dtype, (source,))
+
+
+def mapped(like: Node, operands: Sequence[Node]) -> Node:
+    """The same map, on operands of other shapes."""
+    return Node("map", like.op, broadcast(like.op, [x.shape for x in operands]), like.dtype, tuple(operands))
 
 
 def _converted(op: str, operands: Sequence[Operand], dtype: torch.dtype) -> list[Node]:

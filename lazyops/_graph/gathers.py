@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from lazyops._codegen.runtime import OutOfRangeError
+from lazyops._codegen.vocabulary import Gather, Mode, Scatter
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._graph import CPU, Node, Shape, shaping, views
 from lazyops._graph.shapes import axis_of, broadcast
@@ -20,7 +21,7 @@ def require_integer(operation: str, index: Node, source: Node) -> None:
         )
 
 
-def pick(source: Node, shape: Shape, sources: Mapping[int, int | Node], mode: str) -> Node:
+def pick(source: Node, shape: Shape, sources: Mapping[int, int | Node], mode: Mode) -> Node:
     """Each axis of the source follows an axis of the result, or an index that broadcasts to the result."""
     targets = [sources[axis] for axis in range(len(source.shape))]
     for axis, target in enumerate(targets):
@@ -31,15 +32,15 @@ def pick(source: Node, shape: Shape, sources: Mapping[int, int | Node], mode: st
     indices = [target for target in targets if isinstance(target, Node)]
     if source.device != CPU:  # as in torch, indices may stay on the CPU
         indices = [views.on_device(index, None) if index.device == CPU else index for index in indices]
-    attr = (tuple(None if isinstance(target, Node) else target for target in targets), mode)
+    attr = Gather(tuple(None if isinstance(target, Node) else target for target in targets), mode)
     return Node("gather", attr, shape, source.dtype, (source, *indices))
 
 
-def _along(source: Node, axis: int, index: Node, shape: Shape, mode: str) -> Node:
+def _along(source: Node, axis: int, index: Node, shape: Shape, mode: Mode) -> Node:
     return pick(source, shape, {**{k: k for k in range(len(shape))}, axis: index}, mode)
 
 
-def by_indices(source: Node, indices: Mapping[int, Node], mode: str = "wrap") -> Node:
+def by_indices(source: Node, indices: Mapping[int, Node], mode: Mode = "wrap") -> Node:
     """torch's advanced indexing: the indices' shape replaces their axes if those are adjacent, or leads."""
     try:
         joint = broadcast("index", [index.shape for index in indices.values()])
@@ -140,3 +141,9 @@ def at_positions(source: Node, axis: int, positions: Node) -> Node:
         (*source.shape[:axis], positions.shape[axis], *source.shape[axis + 1 :]),
         "clamp",
     )
+
+
+def at_targets(source: Node, scatter: Node) -> Node:
+    """For each of a scatter's terms, the element at the place that it is sent to."""
+    (terms, *indices), attr = scatter.operands, Gather(scatter.record(Scatter).follows, "clamp")
+    return Node("gather", attr, terms.shape, source.dtype, (source, *indices))

@@ -1,6 +1,8 @@
 """The graph's node, and its flat form that is the key of a plan.
 
-`codegen.formula` lists the kinds of node that the compiler takes, and `_expansion` those made of them.
+Its kinds are the compiler's, in `codegen/ir/formula.py`, and some that `_expansion` spells in those: because
+their gradient is not that of their spelling, or because the spelling depends on sizes. These have the records
+below, but for "reshape", a "nonzero" with only its flags, and the map "detach", which stops a gradient.
 """
 
 from __future__ import annotations
@@ -8,12 +10,12 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from lazyops._codegen.vocabulary import traversal
+from lazyops._codegen.vocabulary import HasAttr, Sparsity, traversal
 from lazyops._compat.numpy_inputs import Unshared
 from lazyops._errors import DeviceError, ShapeError
 
@@ -27,7 +29,33 @@ Shape = tuple[int, ...]
 Steps = tuple[tuple[Any, ...], ...]
 
 
-class Node:
+class Along(NamedTuple):
+    """Of a "cat", and of "others", which is for each element the product of the rest."""
+
+    axis: int
+
+
+class Amax(NamedTuple):
+    """An extreme whose winners share the gradient."""
+
+    name: str
+    axes: tuple[int, ...]
+
+
+class TopK(NamedTuple):
+    axis: int
+    largest: bool
+    part: Literal["values", "indices"]
+
+
+class Blocks(NamedTuple):
+    """A block mask. Its operands are two tables for each side."""
+
+    by_row: Sparsity
+    by_column: Sparsity
+
+
+class Node(HasAttr):
     """Its values never change. `device` is None for what can join any device, such as a number."""
 
     __slots__ = ("attr", "data", "device", "dtype", "kind", "operands", "shape", "twin")
@@ -37,7 +65,7 @@ class Node:
     def __init__(
         self,
         kind: str,
-        attr: Any,
+        attr: Hashable,
         shape: Shape,
         dtype: torch.dtype,
         operands: tuple[Node, ...] = (),
@@ -53,7 +81,7 @@ class Node:
                 places = " and ".join(f"{each.shape} on {each.device}" for each in operands if each.device)
                 raise DeviceError(f"operands must be on one device, but got shapes {places}")
         self.kind = kind
-        self.attr: Any = attr
+        self.attr = attr
         self.shape: Shape = shape
         self.dtype = dtype
         self.operands = operands

@@ -67,7 +67,7 @@ def digits(lengths: Sequence[int], axis: int, rank: int) -> list[Node]:
 
 
 def _cat(node: Node) -> Node:
-    axis, rank = node.attr, len(node.shape)
+    axis, rank = node.axis, len(node.shape)
     pieces = [piece for piece in node.operands if piece.numel]
     starts = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
     position = leaves.positions(node.shape[axis], axis, rank)

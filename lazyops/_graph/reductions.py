@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from lazyops._codegen.vocabulary import Reduce
 from lazyops._errors import DTypeError, ShapeError
-from lazyops._graph import Node, device_of, elementwise, gathers, leaves, views
+from lazyops._graph import Amax, Node, TopK, device_of, elementwise, gathers, leaves, views
 from lazyops._graph.shapes import axes_of, axis_of, broadcast
 
 
@@ -23,7 +24,12 @@ def reduced_axes(operation: str, source: Node, dim: Any) -> list[int]:
 
 def reduce(name: str, source: Node, axis: int, dtype: torch.dtype, needed: Node | None = None) -> Node:
     shape, operands = source.shape, (source,) if needed is None else (source, needed)
-    return Node("reduce", (name, axis), shape[:axis] + shape[axis + 1 :], dtype, operands)
+    return Node("reduce", Reduce(name, axis), shape[:axis] + shape[axis + 1 :], dtype, operands)
+
+
+def name_and_axes(node: Node) -> tuple[str, tuple[int, ...]]:
+    """Of a "reduce" or an "amax"."""
+    return node.attr if isinstance(node.attr, Amax) else (node.record(Reduce).name, (node.axis,))
 
 
 def nested(name: str, source: Node, axes: Sequence[int], dtype: torch.dtype) -> Node:
@@ -70,7 +76,7 @@ def shared_extreme(name: str, source: Node, axes: list[int]) -> Node:
         return extreme(name, source, axes)
     _require_elements(name, source, axes)
     shape = tuple(size for axis, size in enumerate(source.shape) if axis not in axes)
-    return Node("amax", (name, tuple(axes)), shape, source.dtype, (source,))
+    return Node("amax", Amax(name, tuple(axes)), shape, source.dtype, (source,))
 
 
 def quantified(name: str, source: Node, axes: list[int]) -> Node:
@@ -91,8 +97,8 @@ def topk(source: Node, k: int, dim: int, largest: bool) -> tuple[Node, Node]:
         return source, leaves.constant(0, torch.int64, source.device)
     shape = (*shape[:axis], k, *shape[axis + 1 :])
     return (
-        Node("topk", (axis, bool(largest), "values"), shape, source.dtype, (source,)),
-        Node("topk", (axis, bool(largest), "indices"), shape, torch.int64, (source,)),
+        Node("topk", TopK(axis, bool(largest), "values"), shape, source.dtype, (source,)),
+        Node("topk", TopK(axis, bool(largest), "indices"), shape, torch.int64, (source,)),
     )
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
-from lazyops._codegen.vocabulary import Combiner
+from lazyops._codegen.vocabulary import Combiner, ReductionName, Scan
 from lazyops._graph import Node, leaves, views
 from lazyops._graph.elementwise import apply, as_float, cast
 from lazyops._graph.reductions import to_sum
@@ -15,9 +14,9 @@ from lazyops._graph.shapes import axis_of
 from lazyops._graph.statistics import logsumexp
 
 
-def scan(name: Any, operands: Sequence[Node], axis: int, dtype: torch.dtype) -> Node:
+def scan(name: ReductionName, operands: Sequence[Node], axis: int, dtype: torch.dtype) -> Node:
     """The operands have one shape."""
-    return Node("scan", (name, axis), operands[0].shape, dtype, tuple(operands))
+    return Node("scan", Scan(name, axis), operands[0].shape, dtype, tuple(operands))
 
 
 def combined(combiner: Combiner, state: Sequence[Node], axis: int) -> list[Node]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from lazyops._errors import ShapeError
-from lazyops._graph import Node, elementwise, views
+from lazyops._graph import Along, Node, elementwise, views
 from lazyops._graph.shapes import axis_of
 
 
@@ -56,7 +56,7 @@ def cat(pieces: Sequence[Node], dim: int) -> Node:
     shape = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
     empty = (*shape[:axis], 0, *shape[axis + 1 :])
     pieces = [reshape(piece, empty) if piece.shape == (0,) else piece for piece in pieces]
-    return Node("cat", axis, shape, dtype, tuple(elementwise.cast(piece, dtype) for piece in pieces))
+    return Node("cat", Along(axis), shape, dtype, tuple(elementwise.cast(piece, dtype) for piece in pieces))
 
 
 def stack(pieces: Sequence[Node], dim: int) -> Node:

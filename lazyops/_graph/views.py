@@ -3,29 +3,38 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from lazyops._codegen.vocabulary import Coordinate
 from lazyops._errors import ShapeError
 from lazyops._graph import MAX_RANK, Node
 from lazyops._graph.shapes import axes_of, axis_of
 
-Coordinate = tuple[int, tuple[tuple[int, int], ...]]
-
 _ALL = slice(None)
-# The coordinate that is simply the result's coordinate on each axis.
-_FOLLOWING: tuple[Coordinate, ...] = tuple((0, ((axis, 1),)) for axis in range(MAX_RANK + 1))
+FIRST = Coordinate(0, ())
+_FOLLOWING = tuple(Coordinate(0, ((axis, 1),)) for axis in range(MAX_RANK + 1))
 
 
-def view(source: Node, shape: Sequence[int], coordinates: Sequence[Coordinate]) -> Node:
-    return Node("view", tuple(coordinates), tuple(shape), source.dtype, (source,))
+def following(axis: int) -> Coordinate:
+    """The coordinate that is simply the result's on this axis."""
+    return _FOLLOWING[axis] if axis <= MAX_RANK else Coordinate(0, ((axis, 1),))
+
+
+def view(source: Node, shape: Sequence[int], coordinates: Iterable[tuple[int, Any]]) -> Node:
+    """Each coordinate is an offset and its terms."""
+    attr = tuple([each if type(each) is Coordinate else Coordinate(*each) for each in coordinates])
+    return Node("view", attr, tuple(shape), source.dtype, (source,))
 
 
 def moving_terms(view: Node) -> list[Coordinate]:
     """A view's coordinates without the axes of size 1."""
-    return [(offset, tuple(term for term in terms if view.shape[term[0]] > 1)) for offset, terms in view.attr]
+    return [
+        Coordinate(offset, tuple((axis, step) for axis, step in terms if view.shape[axis] > 1))
+        for offset, terms in view.coordinates
+    ]
 
 
 def on_device(source: Node, device: torch.device | None) -> Node:
@@ -40,7 +49,7 @@ def place(source: Node, axes: Sequence[int], rank: int) -> Node:
     shape = [1] * rank
     for axis, size in zip(axes, source.shape, strict=True):
         shape[axis] = size
-    return view(source, shape, [(0, ((axis, 1),)) for axis in axes])
+    return view(source, shape, map(following, axes))
 
 
 def subscript(source: Node, items: Sequence[Any]) -> Node:
@@ -54,8 +63,8 @@ def subscript(source: Node, items: Sequence[Any]) -> Node:
         axis = len(coordinates)
         size = source.shape[axis]
         if isinstance(item, slice):
-            if item.start is item.stop is item.step is None and len(shape) <= MAX_RANK:
-                coordinates.append(_FOLLOWING[len(shape)])
+            if item.start is item.stop is item.step is None:
+                coordinates.append(following(len(shape)))
                 shape.append(size)
                 continue
             start, stop, step = item.indices(size)
@@ -63,19 +72,19 @@ def subscript(source: Node, items: Sequence[Any]) -> Node:
                 raise ValueError(
                     f"a slice's step must be positive, not {step} (shape {source.shape}); use flip"
                 )
-            coordinates.append((start, ((len(shape), step),)))
+            coordinates.append(Coordinate(start, ((len(shape), step),)))
             shape.append(len(range(start, stop, step)))
         elif -size <= item < size:
-            coordinates.append((item % size, ()))
+            coordinates.append(Coordinate(item % size, ()))
         else:
             raise IndexError(
                 f"index {item} is out of range for dimension {axis} with size {size}, "
                 f"in a tensor of shape {source.shape}"
             )
     for size in source.shape[len(coordinates) :]:
-        coordinates.append((0, ((len(shape), 1),)))
+        coordinates.append(following(len(shape)))
         shape.append(size)
-    return view(source, shape, coordinates)
+    return Node("view", tuple(coordinates), tuple(shape), source.dtype, (source,))
 
 
 def permute(source: Node, dims: Sequence[int]) -> Node:
@@ -115,7 +124,7 @@ def expand(source: Node, sizes: Sequence[int]) -> Node:
             shape[axis] = size
         if size not in (1, shape[axis]):
             raise error
-        coordinates.append((0, () if size == 1 else ((axis, 1),)))
+        coordinates.append(FIRST if size == 1 else following(axis))
     if min(shape, default=0) < 0:
         raise error
     return view(source, shape, coordinates)
@@ -124,7 +133,7 @@ def expand(source: Node, sizes: Sequence[int]) -> Node:
 def flip(source: Node, dims: Any) -> Node:
     axes = axes_of("flip", dims, source.shape)
     coordinates = [
-        (size - 1, ((axis, -1),)) if axis in axes else (0, ((axis, 1),))
+        (size - 1, ((axis, -1),)) if axis in axes else following(axis)
         for axis, size in enumerate(source.shape)
     ]
     return view(source, source.shape, coordinates)
@@ -177,7 +186,7 @@ def unfold(source: Node, dim: int, size: int, step: int) -> Node:
     if not shape:
         return expand(source, [size])
     coordinates = list(_FOLLOWING[: len(shape)])
-    coordinates[axis] = (0, ((axis, step), (len(shape), 1)))
+    coordinates[axis] = Coordinate(0, ((axis, step), (len(shape), 1)))
     return view(source, (*shape[:axis], (length - size) // step + 1, *shape[axis + 1 :], size), coordinates)
 
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.vocabulary import SHORT_AXIS, Combiner, dtypes, ops, traversal
+from lazyops._codegen.vocabulary import SHORT_AXIS, Combiner, Coordinate, dtypes, ops, traversal
 from lazyops._errors import ShapeError
-from lazyops._graph import Node, Shape, combiners, leaves, rearrangements, views, walk
+from lazyops._graph import Node, Shape, combiners, leaves, rearrangements, reductions, views, walk
 from lazyops._graph.elementwise import apply, cast, detached, isfinite, isnan, where
 from lazyops._graph.shapes import broadcast
 
@@ -65,9 +65,9 @@ def of(earlier: Sequence[Node], later: Sequence[Node], outputs: Sequence[Node]) 
     return None
 
 
-def coordinates(index: Index, axes: Sequence[int]) -> list[views.Coordinate]:
+def coordinates(index: Index, axes: Sequence[int]) -> list[Coordinate]:
     """Of a view in which the batch's axes are these."""
-    return [(0, ((axes[at.axis], 1),)) if isinstance(at, Batch) else (at, ()) for at in index]
+    return [views.following(axes[at.axis]) if isinstance(at, Batch) else Coordinate(at, ()) for at in index]
 
 
 def _number(at: int | Batch) -> int:
@@ -144,26 +144,25 @@ class _Reader:
             case "constant":
                 return Node("constant", node.attr, (), dtype)
             case "scalar" | "size":
-                return leaves.constant(node.data if node.kind == "scalar" else node.attr, dtype)
+                return leaves.constant(node.data if node.kind == "scalar" else node.number, dtype)
             case "map":
                 operands = []
                 for operand in node.operands:
                     operands.append((yield _of_operand(operand, index)))
-                if node.attr in ops.DIVISIONS and not dtype.is_floating_point:
+                if node.op in ops.DIVISIONS and not dtype.is_floating_point:
                     self._expose(operands[1])
                 return Node("map", node.attr, (), dtype, tuple(operands))
             case "view":
-                return (
-                    yield _of_operand(node.operands[0], tuple(_composed(each, index) for each in node.attr))
-                )
+                place = tuple(_composed(each, index) for each in node.coordinates)
+                return (yield _of_operand(node.operands[0], place))
             case "reshape":
                 return (yield node.operands[0], _reshaped(index, node.shape, node.operands[0].shape))
             case "cat":
-                at = _number(index[node.attr])
+                at = _number(index[node.axis])
                 for piece in node.operands:
-                    if at < piece.shape[node.attr]:
-                        return (yield piece, (*index[: node.attr], at, *index[node.attr + 1 :]))
-                    at -= piece.shape[node.attr]
+                    if at < piece.shape[node.axis]:
+                        return (yield piece, (*index[: node.axis], at, *index[node.axis + 1 :]))
+                    at -= piece.shape[node.axis]
             case "reduce" | "amax":
                 return (yield from self._reduced(node, index, dtype))
         raise _NotScalar
@@ -172,12 +171,11 @@ class _Reader:
         """Only a division outside the scan is checked for zeros."""
         if (given := self.parameters.get(divisor)) is not None:
             self.parameters[divisor] = apply("add", given, apply("fmod", 0, given))
-        elif divisor.kind != "constant" or not float(divisor.attr):
+        elif divisor.kind != "constant" or not divisor.number:
             raise _NotScalar
 
     def _reduced(self, node: Node, index: Index, dtype: torch.dtype) -> Reading:
-        source, (name, axes) = node.operands[0], node.attr
-        axes = axes if node.kind == "amax" else (axes,)
+        source, (name, axes) = node.operands[0], reductions.name_and_axes(node)
         if (
             name not in (*_MERGES, "shift", "sumexp")
             or not 0 < math.prod(source.shape[k] for k in axes) <= SHORT_AXIS
@@ -227,7 +225,7 @@ def _shared_extreme(name: str, terms: Sequence[Node]) -> Node:
     return apply("add", best, apply("div", _merged("sum", zeros), count))
 
 
-def _composed(coordinate: views.Coordinate, index: Index) -> int | Batch:
+def _composed(coordinate: Coordinate, index: Index) -> int | Batch:
     offset, terms = coordinate
     moving = [(index[axis], step) for axis, step in terms if index[axis] != 0]
     if not offset and len(moving) == 1 and moving[0][1] == 1:

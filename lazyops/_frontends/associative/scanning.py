@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 import numpy as np
 import torch
 
+from lazyops._codegen.vocabulary import Coordinate
 from lazyops._compat import torch_internals
 from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._errors import DeviceError, ShapeError
@@ -147,7 +148,7 @@ def _in_one_pass(
     for source, axis, elements in zip(sources, axes, form.elements, strict=True):
         for element in elements:
             coordinates = scalars.coordinates(element, others)
-            coordinates.insert(axis, (0, ((along, 1),)))
+            coordinates.insert(axis, views.following(along))
             state.append(_viewed(widened(source), shape, coordinates))
     state += [views.expand(views.unsqueeze(widened(each), along), shape) for each in form.parameters]
     parts = iter(
@@ -159,8 +160,8 @@ def _in_one_pass(
         own = [k for k in range(len(source.shape)) if k != axis]
         batch, written_out = own[: len(form.batch)], own[len(form.batch) :]
         sizes = [1 if k in written_out else size for k, size in enumerate(source.shape)]
-        coordinates = [(0, ((k, 1),)) for k in batch] + [(0, ())] * (len(form.batch) - len(batch))
-        coordinates.insert(along, (0, ((axis, 1),)))
+        coordinates = [views.following(k) for k in batch] + [views.FIRST] * (len(form.batch) - len(batch))
+        coordinates.insert(along, views.following(axis))
         pieces = [_viewed(next(parts), sizes, coordinates) for _ in elements]
         for k in reversed(written_out):
             count = source.shape[k]
@@ -169,9 +170,9 @@ def _in_one_pass(
     return results
 
 
-def _viewed(source: Node, shape: Sequence[int], coordinates: Sequence[views.Coordinate]) -> Node:
+def _viewed(source: Node, shape: Sequence[int], coordinates: Sequence[Coordinate]) -> Node:
     is_same = source.shape == tuple(shape) and all(
-        size == 1 or at == (0, ((axis, 1),))
+        size == 1 or at == views.following(axis)
         for axis, (size, at) in enumerate(zip(shape, coordinates, strict=True))
     )
     return source if is_same else views.view(source, shape, coordinates)

@@ -152,7 +152,7 @@ _COMPOSITIONS: dict[str, Callable[..., sympy.Expr]] = {
 
 def written_map(node: Node, operands: Sequence[sympy.Basic]) -> sympy.Basic:
     """Numbers are exact here: nothing rounds to a narrower float, and no integer overflows."""
-    op, source, first = node.attr, node.operands[0], operands[0]
+    op, source, first = node.op, node.operands[0], operands[0]
     if op == "cast" and node.dtype is torch.bool:
         return as_condition(first)
     if op == "cast" and source.dtype.is_floating_point and not node.dtype.is_floating_point:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import sympy
 
-from lazyops._codegen.vocabulary import INPUT_NAMES, traversal
+from lazyops._codegen.vocabulary import INPUT_NAMES, Gather, Reduce, Scan, Scatter, Sort, traversal
 from lazyops._frontends.symbolic import functions
 from lazyops._frontends.symbolic.operations import as_number, number, piecewise, pinned, written, written_map
-from lazyops._graph import Node, flatten
+from lazyops._graph import Node, TopK, flatten, reductions
 
 INDEX_NAMES = "ijklmnopqrst"
 _ZERO = sympy.S.Zero
@@ -156,7 +156,7 @@ class _Writer:
             case "scalar":
                 return number(node.data)
             case "constant" | "size":
-                return number(float(node.attr) if node.dtype.is_floating_point else int(node.attr))
+                return number(node.number)
             case "iota":
                 return index[0]
             case "map":
@@ -165,9 +165,7 @@ class _Writer:
                     operands.append((yield _broadcast(operand, index, level)))
                 return written_map(node, operands)
             case "view":
-                source = (
-                    sympy.Add(start, *(index[a] * step for a, step in terms)) for start, terms in node.attr
-                )
+                source = (sympy.Add(x.offset, *(index[a] * n for a, n in x.terms)) for x in node.coordinates)
                 return (yield _broadcast(node.operands[0], tuple(source), level))
             case "reshape":
                 return (yield node.operands[0], _reshaped(index, node.shape, node.operands[0].shape), level)
@@ -186,7 +184,7 @@ class _Writer:
         raise ValueError(f"to_sympy: a node of kind {node.kind!r} has no form in sympy")
 
     def _cat(self, node: Node, index: Index, level: int) -> Writing:
-        axis, start, pieces = node.attr, 0, []
+        axis, start, pieces = node.axis, 0, []
         at = index[axis]
         for piece in node.operands:
             stop = start + piece.shape[axis]
@@ -199,18 +197,17 @@ class _Writer:
 
     def _picked(self, node: Node, index: Index, level: int) -> Generator[Element, sympy.Basic, Index]:
         """Where a gather reads, or where a scatter puts one of its terms."""
-        (targets, mode), indices = node.attr, iter(node.operands[1:])
-        places = []
-        for axis, size in zip(
-            targets, (node.operands[0] if node.kind == "gather" else node).shape, strict=True
-        ):
+        attr = node.record(Gather) if node.kind == "gather" else node.record(Scatter)
+        table, mode = (node.operands[0], attr.mode) if isinstance(attr, Gather) else (node, "clamp")
+        places, indices = [], iter(node.operands[1:])
+        for axis, size in zip(attr.follows, table.shape, strict=True):
             at = index[axis] if axis is not None else (yield _broadcast(next(indices), index, level))
             if size == 1:
                 at = _ZERO
             elif axis is None and mode == "wrap" and not isinstance(at, functions.Selection):
                 given, at = at, written("remainder", at, number(size))
                 self.unwrapped[at, size] = at if at.is_Integer else given
-            elif axis is None and mode not in ("wrap", "strict"):
+            elif axis is None and mode == "clamp":
                 at = written("minimum", written("maximum", at, _ZERO), number(size - 1))
             places.append(at)
         return tuple(places)
@@ -224,18 +221,18 @@ class _Writer:
         term = as_number((yield _broadcast(terms, origin, inner)))
         places = yield from self._picked(node, origin, inner)
         lands_here = sympy.And(*(written("eq", *pair) for pair in zip(places, index, strict=True)))
-        value, is_sum = piecewise((term, lands_here), (0, sympy.true)), node.attr[1] == "add"
+        value, is_sum = piecewise((term, lands_here), (0, sympy.true)), node.record(Scatter).action == "add"
         for at, size in zip(reversed(origin), reversed(terms.shape), strict=True):
             value = _reduced("sum" if is_sum else "max", value, at, number(size - 1))
         return value if is_sum else written("relu", value)
 
     def _reduce(self, node: Node, index: Index, level: int) -> Writing:
-        (name, axes), source = node.attr, node.operands[0]
+        (name, own_axes), source = reductions.name_and_axes(node), node.operands[0]
         if name == "shift":  # It only keeps exponentials finite, and cancels. "sumexp" leaves it out too.
             return _ZERO
-        axes = list(axes) if node.kind == "amax" else [axes]
-        while name == "sum" and source.kind == "reduce" and source.attr[0] == "sum":
-            inner = source.attr[1]
+        axes = list(own_axes)
+        while name == "sum" and isinstance(source.attr, Reduce) and source.attr.name == "sum":
+            inner = source.axis
             axes, source = sorted([inner, *(axis + (axis >= inner) for axis in axes)]), source.operands[0]
         if not source.numel:
             return number(name == "prod")
@@ -246,7 +243,7 @@ class _Writer:
             if source.shape[axis] > 1:
                 bound.append((place[axis], source.shape[axis]))
         taken_out = _ZERO
-        if name == "sum" and source.kind == "map" and source.attr == "sub":
+        if name == "sum" and source.op == "sub":
             # Taking a constant out of the sum makes the corrections in a variance cancel, as they do exactly.
             subtracted = _broadcast(source.operands[1], tuple(place), level)
             if not any(at in subtracted[1] for at, _ in bound):
@@ -261,22 +258,20 @@ class _Writer:
     def _along_axis(self, node: Node, index: Index, level: int) -> Writing:
         """For the kinds whose elements each depend on a whole row."""
         source, at = node.operands[0], _symbol(level)
-        match node.kind, node.attr:
-            case ("scan", (_, axis)) | ("others", axis) | ("topk", (axis, _, _)):
-                pass
-            case _:
-                axis = len(index) - 1
+        axis = len(index) - 1 if node.kind == "sort" else node.axis
         term = as_number((yield _broadcast(source, _replaced(index, axis, at), level + 1)))
         here, last = index[axis], number(source.shape[axis] - 1)
         if node.kind == "scan":
-            name = str(node.attr[0]).removeprefix("float_")
+            name = str(node.record(Scan).name).removeprefix("float_")
             if name.startswith("last_"):  # the first, seen from the end
                 return here - _reduced(name.removeprefix("last_"), term.subs(at, here - at), at, here)
             return _ZERO if name == "shift" else _reduced(name, term, at, here)
         if node.kind == "others":
             return _reduced("prod", piecewise((term, written("ne", at, here)), (1, sympy.true)), at, last)
-        descending, part = node.attr[1:] if node.kind == "topk" else (node.attr, "indices")
-        return _RANKED[part][descending](term, (at, 0, last), here)
+        top = (
+            node.attr if isinstance(node.attr, TopK) else TopK(axis, node.record(Sort).descending, "indices")
+        )
+        return _RANKED[top.part][top.largest](term, (at, 0, last), here)
 
 
 def _reshaped(index: Index, shape: Sequence[int], source: Sequence[int]) -> Index:
