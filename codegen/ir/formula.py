@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
+import sys
+from collections.abc import Container
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any, NamedTuple
@@ -40,25 +42,31 @@ class Scan(NamedTuple):
     axis: int
 
 
-# The type of each kind's `attr`.
-KINDS: dict[str, type | tuple[type, ...]] = {
-    "input": Input,
-    "scalar": NoneType,  # its value arrives with each call
-    "constant": str,  # the value's repr, so that 0.0 and -0.0 differ
-    "size": int,  # it follows from the shapes
-    "iota": NoneType,
-    "map": str,  # the op, whose operands broadcast
-    "view": tuple,  # a `Coordinate` for each axis of its source
-    "gather": Gather,
-    "scatter": Scatter,
-    "reduce": (Reduce, RangedReduce),
-    "scan": Scan,
-    "sort": Sort,
-    "select": Selection,
+class Kind(NamedTuple):
+    attr: type | tuple[type, ...]
+    # How many it may have.
+    operands: Container[int] = (0,)
+
+
+_SOME = range(1, sys.maxsize)
+KINDS = {
+    "input": Kind(Input),
+    "scalar": Kind(NoneType),  # its value arrives with each call
+    "constant": Kind(str),  # the value's repr, so that 0.0 and -0.0 differ
+    "size": Kind(int),  # it follows from the shapes
+    "iota": Kind(NoneType),
+    "map": Kind(str, _SOME),  # the op, whose operands broadcast
+    "view": Kind(tuple, (1,)),  # a `Coordinate` for each axis of its source
+    "gather": Kind(Gather, _SOME),
+    "scatter": Kind(Scatter, _SOME),
+    "reduce": Kind((Reduce, RangedReduce), (1, 2, 4)),
+    "scan": Kind(Scan, _SOME),
+    "sort": Kind(Sort, (1,)),
+    "select": Kind(Selection, (1,)),
     # The only output. From flags and their coordinates, a row for each true flag. Its shape says 0 rows.
-    "nonzero": NoneType,
+    "nonzero": Kind(NoneType, _SOME),
     # From an input of shape (batch, n, n), the exponentials. With a second, their derivative along that.
-    "expm": NoneType,
+    "expm": Kind(NoneType, (1, 2)),
 }
 
 

@@ -5,6 +5,7 @@ The C backend calls `NAME_f32` or `NAME_f64` from `emit/c/c_math*.h`, and the to
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,14 @@ class Op(NamedTuple):
     jumps: bool = False
     # Whether a GPU inlines it with its branches: hundreds of instructions, and about 50 ms to compile.
     is_long: bool = False
+
+    def result(self, given: Sequence[torch.dtype]) -> torch.dtype | None:
+        """None if it does not take these."""
+        takes = self.takes.ljust(len(given), self.takes[-1]) if self.repeats else self.takes
+        pairs = list(zip(takes, given, strict=False))
+        is_shared = len({dtype for letter, dtype in pairs if letter == "x"}) <= 1
+        is_allowed = all(dtype in LETTERS.get(letter, self.among) for letter, dtype in pairs)
+        return (self.gives or given[-1]) if len(given) == len(takes) and is_shared and is_allowed else None
 
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})

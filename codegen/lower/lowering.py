@@ -20,6 +20,7 @@ from ..ir.program import Program
 from ..ir.reductions import REDUCTIONS, State, result_of
 from ..ir.sizes import span
 from ..ir.tasks import Task, dense_buffer
+from ..ir.verify import checked
 from . import bounds, scan_cuts, sharing, staging
 
 # To scan a row for each of this many elements costs no more than to store it in strips.
@@ -38,14 +39,15 @@ def lower(formula: Formula, overrides: Overrides = NO_OVERRIDES) -> Program:
         x._replace(attr=Reduce(*x.attr)) if x.kind == "reduce" and type(x.attr) is tuple else x
         for x in formula.steps
     )
-    formula = replace(formula, steps=tuple(steps))
+    formula = checked(replace(formula, steps=tuple(steps)), "expansion")
     limits = overrides.of(staging.Limits)
-    program = scan_cuts.with_single_rows(_lowered(formula, limits, allows_strips=True))
+    program = _lowered(formula, limits, allows_strips=True)
+    program = checked(scan_cuts.with_single_rows(program), "with_single_rows")
     for arranged in (sharing.shared, sharing.apart):
         if scan_cuts.can_cut(result := replace(program, tasks=tuple(arranged(program.tasks)))):
-            return result
+            return checked(result, f"sharing.{arranged.__name__}")
     program = _lowered(formula, limits, allows_strips=False)
-    return replace(program, tasks=tuple(sharing.shared(program.tasks)))
+    return checked(replace(program, tasks=tuple(sharing.shared(program.tasks))), "sharing.shared")
 
 
 def _lowered(formula: Formula, limits: staging.Limits, allows_strips: bool) -> Program:
@@ -57,7 +59,7 @@ def _lowered(formula: Formula, limits: staging.Limits, allows_strips: bool) -> P
         program = lowerer.program()
         repeated = lowerer.repeated_scans if allows_strips else set()
         if lowerer.unordered_scans <= unordered and repeated <= in_strips:
-            return program
+            return checked(program, "lowering")
         unordered |= lowerer.unordered_scans
         in_strips |= repeated
 
