@@ -101,7 +101,7 @@ def _usability() -> str:
 
 
 def _contents() -> str:
-    sizes = disk_cache.entry_sizes()
+    sizes = disk_cache.entries().values()
     return f"{len(sizes)}, in {readable_bytes(sum(sizes))}"
 
 

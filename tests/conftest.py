@@ -1,7 +1,11 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
+
+# The compiler then checks its IR after every pass, in subprocesses too.
+os.environ["LAZYOPS_VERIFY"] = "1"
 
 import lazyops
 from lazyops import _options
@@ -9,8 +13,9 @@ from lazyops._codegen.runtime.cpu import c_compiler
 from lazyops._codegen.runtime.cuda import triton_toolchain
 from lazyops._evaluation import plans
 from tests import cards, sanitizer, thresholds
-from tests.sampling import IS_THOROUGH, sampled
+from tests.sampling import IS_THOROUGH, left_out_of
 
+LEFT_OUT = pytest.StashKey[list[str]]()
 TARGETS = [
     pytest.param(("torch", "cpu"), id="torch-cpu"),
     pytest.param(("triton", "cpu"), id="triton-cpu"),
@@ -31,8 +36,17 @@ def pytest_configure(config):
         torch.set_num_threads(1)  # the other cores have workers of their own
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = items if IS_THOROUGH else sampled(items)
+    # The sample is drawn before `-k` and `-m` choose, so that they do not change it, and taken after.
+    unwanted = set() if IS_THOROUGH else set(left_out_of(items))
+    yield
+    left_out = [item for item in items if item in unwanted]
+    items[:] = [item for item in items if item not in unwanted]
+    config.hook.pytest_deselected(items=left_out)
+    config.stash[LEFT_OUT] = [item.nodeid for item in left_out]
+    if hasattr(config, "workeroutput"):
+        config.workeroutput["left_out"] = config.stash[LEFT_OUT]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -40,6 +54,20 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="is large; LAZYOPS_TEST_ALL=1 runs it"))
         if "triton" in item.nodeid and not triton_toolchain.is_installed():
             item.add_marker(pytest.mark.skip(reason="needs Triton"))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    """Under xdist only the workers collect, all alike, and they report no deselected test."""
+    config = node.config
+    if LEFT_OUT not in config.stash and (left_out := getattr(node, "workeroutput", {}).get("left_out")):
+        config.stash[LEFT_OUT] = left_out
+        config.hook.pytest_deselected(items=[SimpleNamespace(nodeid=name) for name in left_out])
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if count := len(config.stash.get(LEFT_OUT, ())):
+        terminalreporter.write_line(f"Sampling deselected {count} tests. LAZYOPS_TEST_ALL=1 runs them too.")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,7 +21,7 @@ def _parameters(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
 
 
-def sampled(items):
+def left_out_of(items):
     left_out, variants = set(), defaultdict(list)
     for item in items:
         target, seed = map(_parameters(item).get, ("target", "seed"))
@@ -35,4 +35,4 @@ def sampled(items):
         # By the parity of the position's bits, so that no value of a second parameter goes to one side alone.
         turns = ((position.bit_count() + (target == C)) % 2 for position in range(len(own)))
         left_out.update(x for x, turn in zip(own, turns, strict=True) if turn and len(own) >= SHARED_VARIANTS)
-    return [item for item in items if item not in left_out]
+    return [item for item in items if item in left_out]

@@ -1,61 +1,23 @@
-"""Every use of torch below its public interface, each with the route that is taken if it is gone.
-
-A private name is tried once, on import. Where no public route can exist, a comment says what happens instead.
-"""
+"""Every use of torch below its public interface. If a name is gone, importing this says which."""
 
 from __future__ import annotations
 
-import inspect
-import itertools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch.autograd import Function, forward_ad
+from torch.autograd import forward_ad
 
 from lazyops._codegen.runtime import private
-from lazyops._errors import UnsupportedOperationError
-
-_SAMPLE = torch.empty(1, device="cpu")
-
-
-def _working(path: str, answer: Any, *arguments: Any, **keywords: Any) -> Any:
-    """The private function, if it still takes these arguments and gives that class of answer. Else None."""
-    function = private(path)
-    try:
-        return function if isinstance(function(*arguments, **keywords), answer) else None
-    except TypeError:
-        return None
-    except RuntimeError:  # it understood the question
-        return function
-
-
-def _require(needs: dict[str, Any], feature: str) -> None:
-    if lacking := [name for name, found in needs.items() if not found]:
-        raise UnsupportedOperationError(
-            f"{feature} cannot work with torch {torch.__version__}, in which {' and '.join(lacking)} "
-            "has changed or is gone. Upgrade lazyops, or use an older torch."
-        )
-
 
 # Modes
 
-
-_disable_functions = _working("_C.DisableTorchFunction", AbstractContextManager)
-# No public route: modes and subclasses then see our own operations, and `require_tracing` refuses.
-without_torch_functions: Callable[[], AbstractContextManager[Any]] = _disable_functions or nullcontext
-has_function_modes: Callable[[], bool] = _working("_C._is_torch_function_mode_enabled", bool) or (
-    lambda: torch.overrides.has_torch_function((_SAMPLE,))
-)
-in_autocast: Callable[[], bool] = _working("_C._is_any_autocast_enabled", bool) or (
-    lambda: any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")))
-)
-# The private route takes a tenth of the time.
-float32_precision: Callable[[str, str], str] = _working(
-    "_C._get_fp32_precision_getter", str, "cuda", "matmul"
-) or (lambda backend, op: getattr(getattr(torch.backends, backend), op).fp32_precision)
-_count_modes = _working("_C._len_torch_function_stack", int) or has_function_modes
+without_torch_functions: Callable[[], AbstractContextManager[Any]] = private("_C.DisableTorchFunction")
+has_function_modes: Callable[[], bool] = private("_C._is_torch_function_mode_enabled")
+in_autocast: Callable[[], bool] = private("_C._is_any_autocast_enabled")
+float32_precision: Callable[[str, str], str] = private("_C._get_fp32_precision_getter")
+_count_modes = private("_C._len_torch_function_stack")
 
 
 def default_device() -> torch.device | None:
@@ -71,58 +33,19 @@ def recording_gradients(enabled: bool) -> Iterator[None]:
         yield
 
 
-def _unpacks_duals() -> bool:
-    """Outside forward mode, a tensor is its own primal."""
-    with without_torch_functions():
-        return forward_ad.unpack_dual(_SAMPLE).primal is not _SAMPLE
-
-
-in_forward_mode: Callable[[], bool] = (
-    (lambda: forward_ad._current_level >= 0)
-    if isinstance(private("autograd.forward_ad._current_level"), int)
-    else _unpacks_duals
-)
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
 
 
 # Transforms
 
-
-class Probe(Function):
-    """Has no `setup_context`, so transforms refuse it."""
-
-    @staticmethod
-    def forward(ctx: Any) -> None:
-        return None
-
-
-def _refuses_probe() -> bool:
-    try:
-        Probe.apply()
-    except RuntimeError:
-        return True
-    return False
-
-
-in_transform: Callable[[], bool] = _working("_C._are_functorch_transforms_active", bool) or _refuses_probe
-# No public route counts transforms. Within one, no two answers are then equal, so fuse runs plain torch.
-transform_level: Callable[[], object] = _working("_C._functorch.maybe_current_level", int | None) or (
-    lambda: object() if in_transform() else None
-)
-
-
-def _inside(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.func.debug_unwrap(tensor, recurse=False)
-
-
-# The wrapper of `vmap` hides an axis, and that of a derivative does not.
-_tracks_derivatives = _working("_C._functorch.is_gradtrackingtensor", bool, _SAMPLE) or (
-    lambda tensor: _inside(tensor) is not tensor and _inside(tensor).ndim == tensor.ndim
-)
-# Any operation drops the wrapper of a finished transform.
-_unwrap_if_dead = _working("_C._functorch.unwrap_if_dead", torch.Tensor, _SAMPLE) or (
-    lambda tensor: tensor.view_as(tensor)
-)
-_is_zero = _working("Tensor._is_zerotensor", bool, _SAMPLE) or (lambda tensor: not memory_of(tensor))
+in_transform: Callable[[], bool] = private("_C._are_functorch_transforms_active")
+transform_level: Callable[[], int | None] = private("_C._functorch.maybe_current_level")
+_tracks_derivatives = private("_C._functorch.is_gradtrackingtensor")
+_unwrap_if_dead = private("_C._functorch.unwrap_if_dead")
+_is_zero = private("Tensor._is_zerotensor")
+_is_legacy_batch = private("_C._functorch.is_legacy_batchedtensor")
+_remove_batch, _add_batch = private("_remove_batch_dim"), private("_add_batch_dim")
 
 
 def with_storage(tensor: torch.Tensor) -> torch.Tensor:
@@ -134,7 +57,7 @@ def with_storage(tensor: torch.Tensor) -> torch.Tensor:
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """Without the outer wrappers of `torch.func`'s derivatives, which a formula can keep beyond their end."""
     while _tracks_derivatives(tensor):
-        tensor = _inside(tensor)
+        tensor = torch.func.debug_unwrap(tensor, recurse=False)
     return tensor
 
 
@@ -142,21 +65,9 @@ def is_vmapped(tensor: torch.Tensor) -> bool:
     return torch.func.debug_unwrap(tensor).ndim > tensor.ndim
 
 
-_is_legacy_batch = _working("_C._functorch.is_legacy_batchedtensor", bool, _SAMPLE) or (
-    lambda tensor: memory_of(tensor) is None and _inside(tensor) is tensor
-)
-_remove_batch = _working("_remove_batch_dim", torch.Tensor, _SAMPLE, 1, 1, 0)
-_add_batch = _working("_add_batch_dim", torch.Tensor, _SAMPLE, 0, 1)
-
-
 def legacy_batch(tensor: torch.Tensor) -> torch.Tensor | None:
     """The whole batch of a gradient under `is_grads_batched`, which predates `torch.func.vmap`."""
-    if not _is_legacy_batch(tensor):
-        return None
-    # No public route reaches into such a batch.
-    _require({"_remove_batch_dim": _remove_batch, "_add_batch_dim": _add_batch}, "is_grads_batched")
-    batch: torch.Tensor = _remove_batch(tensor, 1, 1, 0)
-    return batch
+    return _remove_batch(tensor, 1, 1, 0) if _is_legacy_batch(tensor) else None
 
 
 def as_legacy_batch(batch: torch.Tensor) -> torch.Tensor:
@@ -166,18 +77,14 @@ def as_legacy_batch(batch: torch.Tensor) -> torch.Tensor:
 
 # Tensors
 
-
-_has_base, _has_version = (private(f"Tensor.{name}") is not None for name in ("_base", "_version"))
-_fresh_versions = itertools.count(1)
-# No public route for these two: `require_tracing` refuses.
 tensor_without_memory = private("Tensor._make_wrapper_subclass")
 # Unlike `torch.utils.swap_tensors`, it lets others refer to the tensors.
 swap_contents = private("_C._swap_tensor_impl")
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that it is a view of. No public route: it then counts as no view, which costs memory."""
-    return tensor._base if _has_base else None
+    """The tensor that it is a view of."""
+    return tensor._base
 
 
 def is_watched(tensor: torch.Tensor) -> bool:
@@ -187,8 +94,6 @@ def is_watched(tensor: torch.Tensor) -> bool:
 
 def version_of(tensor: torch.Tensor) -> int:
     """It grows with each write. Inference mode keeps no count."""
-    if not _has_version:  # no public route: every tensor then seems written to, and `require_tracing` refuses
-        return next(_fresh_versions)
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -206,25 +111,13 @@ def memory_of(tensor: torch.Tensor) -> int | None:
 
 
 def einsum_in_order(equation: str, operands: list[torch.Tensor], order: tuple[int, ...]) -> Any:
-    """`order` lists the pairs to multiply. No public route: `fuse` then takes the result to be contiguous."""
+    """`order` lists the pairs to multiply."""
     return private("_VF.einsum")(equation, operands, path=order)
-
-
-def require_tracing() -> None:
-    """Formulas that are written with LazyTensor need none of this."""
-    needs = {
-        "DisableTorchFunction": _disable_functions,
-        "_make_wrapper_subclass": tensor_without_memory,
-        "_swap_tensor_impl": swap_contents,
-        "_version": _has_version,
-    }
-    _require(needs, "tracing a function, as fuse, kernels and associative_scan do,")
 
 
 # Autograd
 
 
-# No public route: every gradient that could be asked for is then computed.
 _will_execute = private("_C._will_engine_execute_node")
 
 
@@ -239,35 +132,24 @@ def gradients_asked_for(ctx: Any, count: int) -> tuple[bool, ...]:
 def _will_run(node: Any) -> bool:
     try:
         return _will_execute(node) is not False
-    except (RuntimeError, TypeError):  # the first is its answer for a leaf that `autograd.grad` asks for
+    except RuntimeError:  # its answer for a leaf that `autograd.grad` asks for
         return True
 
 
-_top_hooks = _working("_C._autograd._top_saved_tensors_default_hooks", tuple | None, True)
+_top_hooks = private("_C._autograd._top_saved_tensors_default_hooks")
 _pop_hooks = private("_C._autograd._pop_saved_tensors_default_hooks")
 _push_hooks = private("_C._autograd._push_saved_tensors_default_hooks")
-_reaches_hooks = all((_top_hooks, _pop_hooks, _push_hooks))
-_CHECKPOINTS = "torch.utils.checkpoint"
 
 
 def checkpoint_hooks() -> Any:
     """What stands for the `torch.utils.checkpoint` that is running, if one is."""
-    if _reaches_hooks:
-        hooks = _top_hooks(True)
-        return hooks if hooks and getattr(hooks[0], "__module__", "") == _CHECKPOINTS else None
-    depth, frame = 0, inspect.currentframe()
-    while frame is not None:
-        depth, frame = depth + (frame.f_globals.get("__name__") == _CHECKPOINTS), frame.f_back
-    return depth or None
+    hooks = _top_hooks(True)
+    return hooks if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
 
 
 @contextmanager
 def outside_checkpoints(outer: Any) -> Iterator[None]:
     """Suspend the checkpoints that began after `checkpoint_hooks` gave `outer`."""
-    if not _reaches_hooks and checkpoint_hooks() not in (None, outer):
-        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
-            yield  # as only the innermost hooks apply
-        return
     suspended = []
     while (hooks := checkpoint_hooks()) not in (None, outer):
         suspended.append(hooks)

@@ -15,8 +15,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lazyops._codegen.runtime import private
-from lazyops._compat.torch_internals import Probe
 from lazyops._errors import unsupported
 
 _C: Any = torch._C
@@ -174,23 +172,19 @@ class NativeCalls:
     """
 
     def __init__(self, intercept: Callable[..., Any], watch: Callable[[str, Any], Any]) -> None:
-        base, code = (
-            private("autograd.function._SingleLevelFunction"),
-            private("autograd.Function.apply.__code__"),
-        )
+        code = getattr(Function.apply, "__code__", None)
+        base = getattr(torch.autograd.function, "_SingleLevelFunction", None)
         sees_aliases = base is not None and code is not None and "super" in code.co_names
         owner: Any = base if sees_aliases else Function
         original = inspect.getattr_static(owner, "apply")
 
         def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
             bound = original.__get__(None, cls)
-            if cls is Probe:
-                return bound()
             return intercept(cls.__name__, bound, args, kwargs, "a custom autograd function")
 
         def look_up(cls: type, name: str) -> Any:
             found = type.__getattribute__(cls, name)
-            return watch(cls.__name__, found) if name == "forward" and cls is not Probe else found
+            return watch(cls.__name__, found) if name == "forward" else found
 
         def scripted(call: Callable[..., Any]) -> Callable[..., Any]:
             return lambda script, /, *args, **kwargs: intercept(

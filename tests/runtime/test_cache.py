@@ -15,7 +15,7 @@ import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import ir
 from lazyops._codegen.runtime import backends, plan, stages
-from lazyops._codegen.runtime.cache import disk_cache
+from lazyops._codegen.runtime.cache import folders
 from lazyops._codegen.runtime.cache import kernels as cache
 from lazyops._evaluation import plans
 from lazyops._evaluation.inspection import formula_of
@@ -125,12 +125,13 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(target, empty_cache, damage):
 
 def test_a_compile_that_is_killed_leaves_no_entry_and_its_draft_goes(empty_cache, monkeypatch):
     killed = start_python(
-        "import os; os.replace = lambda *paths: os._exit(9)" + dedent(script("torch", "cpu"))
+        "import os, pathlib; pathlib.Path.replace = lambda *paths: os._exit(9)"
+        + dedent(script("torch", "cpu"))
     )
     killed.communicate()
     assert killed.returncode == 9
     (draft,) = entries(empty_cache)
-    monkeypatch.setattr(disk_cache, "ABANDONED_AFTER_SECONDS", 0)
+    monkeypatch.setattr(folders, "ABANDONED_AFTER_SECONDS", 0)
     exec(dedent(script("torch", "cpu")))
     assert lazyops.cache_info().compiles == 1
     assert not draft.exists() and len(entries(empty_cache)) == 1

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +9,9 @@ import pytest
 import torch
 
 import lazyops
-from lazyops._codegen.runtime.cache import disk_cache, permissions
+from lazyops._codegen.runtime.cache import disk_cache, folders
 from lazyops._codegen.runtime.cache.kernels import KernelCache
+from tests.processes import run_python
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sets owners and modes")
 
@@ -70,8 +70,8 @@ def test_the_entries_that_were_used_longest_ago_go_first(folder, monkeypatch):
 
 
 def test_few_stores_list_the_folder(monkeypatch):
-    listings, listdir = [], os.listdir
-    monkeypatch.setattr(os, "listdir", lambda path: listings.append(path) or listdir(path))
+    listings, listed = [], disk_cache.entries
+    monkeypatch.setattr(disk_cache, "entries", lambda: listings.append(0) or listed())
     monkeypatch.setenv("LAZYOPS_CACHE_MAX_BYTES", str(100 * BLOCK))
     assert all(compiles(k) for k in range(100)) and len(listings) == 1
     assert all(compiles(k) for k in range(100, 200)) and len(listings) == 1 + 5
@@ -150,27 +150,15 @@ def test_an_intact_entry_that_does_not_load_is_built_again():
     assert KernelCache().get("a", pytest.fail, int) == 7
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_the_bound_holds_with_a_damaged_tally(folder, monkeypatch, damage):
+def test_what_another_process_has_stored_counts(folder, monkeypatch):
     monkeypatch.setenv("LAZYOPS_CACHE_MAX_BYTES", str(5 * BLOCK))
-    assert all(compiles(k) for k in range(5))
-    DAMAGE[damage](folder / "lazyops.tally")
-    assert compiles(5) and len(entries(folder)) == 4
-
-
-def test_a_day_later_a_short_tally_is_mended_and_only_abandoned_drafts_go(folder, monkeypatch):
-    monkeypatch.setenv("LAZYOPS_CACHE_MAX_BYTES", str(5 * BLOCK))
-    assert all(compiles(k) for k in range(5))
-    os.truncate(folder / "lazyops.tally", 9)
-    abandoned, in_progress = folder / "tmpaaaaaaaa.kernel.draft", folder / "tmpbbbbbbbb.kernel.draft"
-    abandoned.touch()
-    in_progress.touch()
-    age([in_progress], -25 * 3600)
-    tomorrow = time.time() + 25 * 3600
-    monkeypatch.setattr(time, "time", lambda: tomorrow)
-    assert compiles(5) and len(entries(folder)) == 4
-    assert in_progress.exists() and not abandoned.exists()
+    compiles("a")
+    run_python("""
+        from lazyops._codegen.runtime import disk_cache
+        for k in range(4):
+            disk_cache.write(f"{k:064x}", b"")
+    """)
+    assert len(entries(folder)) == 5 and compiles("b") and len(entries(folder)) == 4
 
 
 @pytest.mark.filterwarnings("error")
@@ -188,13 +176,14 @@ def test_stores_reads_trims_and_clears_may_overlap(folder, monkeypatch):
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(6)))
+    disk_cache._counted.clear()  # as in a later process
     assert compiles("last") and 0 < len(entries(folder)) <= 20
-    assert not list(folder.glob("*.draft"))
+    assert not list(folder.glob("*scratch*"))
 
 
 @pytest.mark.parametrize(("level", "mode"), [(0, 0o777), (0, 0o1777), (0, 0o770), (1, 0o777), (1, 0o770)])
 def test_a_folder_that_others_can_write_to_is_not_used(folder, monkeypatch, level, mode):
-    monkeypatch.setattr(permissions, "_is_our_own_group", lambda number: False)
+    monkeypatch.setattr(folders, "_is_our_own_group", lambda number: False)
     compiles("a")
     exposed = [folder, folder.parent][level]
     exposed.chmod(mode)
@@ -244,7 +233,11 @@ def test_any_umask_a_sticky_outer_folder_and_a_link_of_our_own_are_fine(folder, 
 
 @pytest.mark.parametrize(
     ("call", "code"),
-    [("tempfile.mkstemp", errno.EROFS), ("tempfile.mkstemp", errno.EDQUOT), ("os.replace", errno.ENOSPC)],
+    [
+        ("tempfile.mkdtemp", errno.EROFS),
+        ("tempfile.mkdtemp", errno.EDQUOT),
+        ("pathlib.Path.replace", errno.ENOSPC),
+    ],
 )
 def test_a_folder_that_takes_no_more_is_still_read_and_warns_once(folder, monkeypatch, call, code):
     def refuse(*args, **kwargs):
@@ -274,7 +267,6 @@ def test_clearing_and_trimming_leave_the_users_files(folder, monkeypatch, tmp_pa
     age(theirs, 10**6)
     (folder / f"{0:064x}.kernel").symlink_to(tmp_path / "linked")
     (inner := folder / f"{1:064x}.kernel").mkdir()
-    (folder / "tmpaaaaaaaa.kernel.draft").touch()
     assert all(compiles(k) for k in range(5))
     lazyops.cache_clear()
     assert set(folder.iterdir()) == theirs | {inner} and (tmp_path / "linked").read_text() == "mine"

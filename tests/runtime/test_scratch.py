@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lazyops
-from lazyops._codegen.runtime.cache import scratch
+from lazyops._codegen.runtime.cache import folders
 from lazyops._codegen.runtime.cpu import c_compiler
 
 
@@ -17,7 +17,7 @@ from lazyops._codegen.runtime.cpu import c_compiler
 def usual(tmp_path, monkeypatch, empty_cache):
     (folder := tmp_path / "usual").mkdir(mode=0o700)
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    monkeypatch.setattr(scratch, "SPARE_PLACES", (str(tmp_path / "spare"),))
+    monkeypatch.setattr(folders, "SPARE_PLACES", (str(tmp_path / "spare"),))
     return folder
 
 
@@ -75,9 +75,9 @@ def test_a_folder_that_others_can_write_to_is_passed_over(usual, monkeypatch, em
     if is_nested:
         monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp())
     usual.chmod(0o777)
-    assert empty_cache in scratch.run(lambda folder: folder).parents
+    assert empty_cache in folders.in_scratch(lambda folder: folder).parents
     usual.chmod(0o1777)
-    assert usual in scratch.run(lambda folder: folder).parents
+    assert usual in folders.in_scratch(lambda folder: folder).parents
 
 
 def test_with_no_folder_at_all_the_error_says_why_and_a_later_call_works(usual, empty_cache, tmp_path):
@@ -100,5 +100,5 @@ def test_what_a_killed_compile_left_goes_once_it_is_old(usual):
         (folder / "kernels.so").touch()
     for folder in (old, other):
         os.utime(folder, (0, 0))
-    scratch.run(str)
+    folders.in_scratch(str)
     assert set(usual.iterdir()) == {young, other}

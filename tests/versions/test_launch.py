@@ -12,22 +12,20 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
-from lazyops._codegen.runtime import backends, torch_internals
+from lazyops._codegen.runtime import backends
 from lazyops._codegen.runtime.cuda import cuda_driver
 from lazyops._codegen.runtime.plan import Plan
 from lazyops._evaluation.inspection import formula_of
-from tests.versions.test_torch_routes import hide
 
 internals = pytest.importorskip("lazyops._codegen.runtime.cuda.triton_internals")
 
 STREAM = 0x5EA
 PTX_FORMATS = {"u8": "B", "u16": "h", "u32": "i", "u64": "q", "f32": "f", "f64": "d"}
-QUICK = {
-    "_C._cuda_getCurrentRawStream": ("current_stream", lambda device: STREAM),
-    "_C._cuda_getDevice": ("current_device", lambda: 0),
-    "_C._dynamo.guards._empty_strided_cuda": (
-        "empty_strided",
-        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
+PRIVATE_CALLS = {
+    "torch._C._cuda_getCurrentRawStream": lambda device: STREAM,
+    "torch._C._cuda_getDevice": lambda: 0,
+    "torch._C._dynamo.guards._empty_strided_cuda": lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype
     ),
 }
 
@@ -61,11 +59,12 @@ def driver(monkeypatch, empty_cache):
     monkeypatch.setattr(cuda_driver, "_driver", lambda: driver)
     monkeypatch.setattr(cuda_driver, "context_of", functools.cache(cuda_driver.Context))
     monkeypatch.setattr(torch, "empty_strided", lambda *a, dtype, device=None: empty_strided(*a, dtype=dtype))
+    for path, function in PRIVATE_CALLS.items():
+        monkeypatch.setattr(path, function, raising=False)
     for name, answer in {
         "init": None,
         "device": contextlib.nullcontext(),
         "current_device": 0,
-        "current_stream": types.SimpleNamespace(cuda_stream=STREAM),
         "get_device_capability": (9, 0),
         "get_device_properties": types.SimpleNamespace(multi_processor_count=132),
     }.items():
@@ -75,9 +74,7 @@ def driver(monkeypatch, empty_cache):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int16])
-def test_the_kernel_gets_its_arguments_without_torchs_private_calls(driver, monkeypatch, dtype):
-    for path in QUICK:
-        hide(monkeypatch, path)
+def test_the_kernel_gets_its_arguments(driver, dtype):
     x = torch.ones(5000, dtype=dtype)
     backend = backends.backend_for("triton", torch.device("cuda", 0))
     (result,) = Plan(formula_of([(LazyTensor(x) * -77)._node]), backend, False)([x], [-77])
@@ -90,8 +87,6 @@ def test_the_kernel_gets_its_arguments_without_torchs_private_calls(driver, monk
 @pytest.mark.parametrize("name", ["cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernelEx"])
 @pytest.mark.parametrize("is_cached", [True, False])
 def test_the_driver_gets_the_memory_that_torch_has_cached(driver, monkeypatch, name, is_cached):
-    for path in QUICK:
-        hide(monkeypatch, path)
     function, freed, x = getattr(driver, name), [], torch.ones(5000)
     monkeypatch.setattr(driver, name, lambda *arguments: function(*arguments) if any(freed) else 2)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append(is_cached))
@@ -102,15 +97,10 @@ def test_the_driver_gets_the_memory_that_torch_has_cached(driver, monkeypatch, n
     assert (len(freed), len(driver.launches)) == (1, is_cached)
 
 
-@pytest.mark.parametrize("path", QUICK)
-def test_a_private_call_is_taken_only_if_it_agrees_with_the_public_one(driver, monkeypatch, path):
-    name, sound = QUICK[path]
-    for function in (sound, lambda *arguments: -1, lambda *arguments, new: sound(*arguments)):
-        hide(monkeypatch, path, function)
-        assert (getattr(torch_internals.CudaCalls(0), name) is function) == (function is sound)
-
-
 @pytest.mark.gpu
-def test_the_installed_torch_takes_the_quick_calls():
-    calls = cuda_driver.context_of(0).torch
-    assert all(getattr(calls, name) is torch_internals.private(path) for path, (name, _) in QUICK.items())
+def test_the_private_calls_agree_with_the_public_ones():
+    calls, stream = cuda_driver.context_of(0).torch, torch.cuda.Stream(0)
+    with torch.cuda.stream(stream):
+        assert (calls.current_device(), calls.current_stream(0)) == (0, stream.cuda_stream)
+        made = calls.empty_strided((3, 2), (1, 3), torch.int16)
+    assert (made.shape, made.stride(), made.dtype, made.device.index) == ((3, 2), (1, 3), torch.int16, 0)

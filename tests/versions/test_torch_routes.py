@@ -1,9 +1,8 @@
-"""A torch in which a private name is gone or has changed gives the same results, or a clear error."""
+"""What differs between versions of torch, and the modes that only its private names show."""
 
 import functools
 import inspect
 import runpy
-import sys
 
 import pytest
 import torch
@@ -12,8 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from lazyops import LazyTensor, fuse
-from lazyops._codegen.runtime.torch_internals import private
-from lazyops._compat import torch_internals
+from lazyops._compat import torch_internals, torch_modes
 from lazyops._errors import UnsupportedOperationError
 from lazyops._frontends.fuse import trace
 from tests.fuse import test_fuse_writes
@@ -21,27 +19,10 @@ from tests.fuse import test_fuse_writes
 pytestmark = pytest.mark.usefixtures("any_backend")
 
 
-def hide(patch, path, replacement=None):
-    owner, _, name = path.rpartition(".")
-    patch.setattr(private(owner) if owner else torch, name, replacement, raising=False)
-
-
-@pytest.fixture
-def without(monkeypatch):
-    """Imports the module anew while the names are hidden. They then return, as torch itself needs them."""
-
-    def reimport(*paths, replacement=None):
-        with pytest.MonkeyPatch.context() as patch:
-            for path in paths:
-                hide(patch, path, replacement)
-            fresh = runpy.run_path(torch_internals.__file__)
-        old = {name: value for name, value in vars(torch_internals).items() if not name.startswith("__")}
-        for module in [module for name, module in sys.modules.items() if name.startswith("lazyops.")]:
-            for name in old.keys() & vars(module).keys():
-                if getattr(module, name) is old[name]:
-                    monkeypatch.setattr(module, name, fresh[name])
-
-    return reimport
+def test_a_private_name_that_is_gone_is_named(monkeypatch):
+    monkeypatch.delattr(torch._C, "_swap_tensor_impl")
+    with pytest.raises(ImportError, match=r"cannot work with torch .* no torch\._C\._swap_tensor_impl"):
+        runpy.run_path(torch_internals.__file__)
 
 
 def soft_nearest(x, y, wrap=lambda x: x):
@@ -87,26 +68,6 @@ USES = {
     "inference": in_mode(torch.inference_mode),
     "device": in_mode(lambda: torch.device("cpu")),
 }
-HOOKS = [f"_C._autograd._{verb}_saved_tensors_default_hooks" for verb in ("top", "pop", "push")]
-ROUTES = {
-    "_C._is_torch_function_mode_enabled": ["device"],
-    "_C._len_torch_function_stack": ["device"],
-    "_C._is_any_autocast_enabled": ["gradient"],
-    "autograd.forward_ad._current_level": ["tangent", "inference", "gradient"],
-    "_C._are_functorch_transforms_active": ["vmap", "nested", "tangent", "inference"],
-    "_C._functorch.is_gradtrackingtensor": ["finished", "vmap"],
-    "_C._functorch.unwrap_if_dead": ["finished", "nested", "zero", "batched"],
-    "_C._functorch.is_legacy_batchedtensor": ["batched", "nested", "zero"],
-    "_C._will_engine_execute_node": ["gradient"],
-    "Tensor._is_zerotensor": ["zero", "nested", "batched"],
-    "Tensor._base": ["gradient"],
-}
-NEEDED_TO_TRACE = [
-    "_C.DisableTorchFunction",
-    "Tensor._make_wrapper_subclass",
-    "_C._swap_tensor_impl",
-    "Tensor._version",
-]
 
 
 def assert_as_dense(function, use):
@@ -114,100 +75,25 @@ def assert_as_dense(function, use):
     assert_close(USES[use](function, x.clone(), y.clone()), USES[use](soft_nearest, x, y))
 
 
-@pytest.mark.parametrize(("path", "use"), [(path, use) for path, uses in ROUTES.items() for use in uses])
-def test_formulas_take_the_public_route(without, path, use):
-    without(path)
+@pytest.mark.parametrize("use", USES)
+def test_formulas_under_torchs_modes_and_transforms(use):
     for function in (functools.partial(soft_nearest, wrap=LazyTensor), fuse(soft_nearest)):
         assert_as_dense(function, use)
 
 
-def test_the_installed_torch_takes_the_quick_routes():
-    found = vars(torch_internals)
-    assert not [
-        name
-        for name, value in found.items()
-        if name[:2] != "__" and isinstance(value, bool | None) and not value
-    ]
-    public = [name for name, value in found.items() if getattr(value, "__name__", "") == "<lambda>"]
-    assert public == ["in_forward_mode"] and torch_internals.in_transform is not found["_refuses_probe"]
-
-
-@pytest.mark.parametrize(
-    "changed", [None, lambda device: True, lambda: "cpu"], ids=["gone", "takes", "gives"]
-)
-def test_modes_are_seen(without, changed):
-    without("_C._is_any_autocast_enabled", "_C._is_torch_function_mode_enabled", replacement=changed)
-    assert not torch_internals.in_autocast() and not torch_internals.has_function_modes()
-    with torch.autocast("cpu"), torch.device("cpu"):
-        assert torch_internals.in_autocast() is True and torch_internals.has_function_modes() is True
-
-
-def test_a_repeated_call_sees_the_default_device(without):
-    without("_C._len_torch_function_stack")
-    assert torch_internals.default_device() is None
-    with torch.device("meta"):
-        assert torch_internals.default_device() == torch.device("meta")
-
-
-@pytest.mark.parametrize(("backend", "lower"), [("cuda", "tf32"), ("mkldnn", "bf16")])
-def test_a_lower_precision_of_products_is_seen(without, backend, lower):
-    without("_C._get_fp32_precision_getter")
-    switches = getattr(torch.backends, backend).matmul
-    before, switches.fp32_precision = switches.fp32_precision, lower
-    try:
-        assert torch_internals.float32_precision(backend, "matmul") == lower
-    finally:
-        switches.fp32_precision = before
-
-
-def test_a_formula_outlives_its_transform(without):
-    without("_C._functorch.is_gradtrackingtensor")
+def test_a_formula_outlives_its_transform():
     x, kept = torch.arange(4.0), []
     torch.func.grad(lambda x: kept.append(LazyTensor(x) * 2) or x.sum())(x)
     assert kept[0].sum() == 12
 
 
-def test_fuse_runs_plain_torch_under_transforms_that_it_cannot_count(without):
-    without("_C._functorch.maybe_current_level")
-    assert_as_dense(fuse(soft_nearest), "gradient")
-    with pytest.warns(UserWarning, match="runs as plain torch"):
-        assert_as_dense(fuse(soft_nearest), "vmap")
-
-
-@pytest.mark.parametrize("path", ["_remove_batch_dim", "_add_batch_dim"])
-def test_batched_gradients_are_refused(without, path):
-    without(path)
-    assert_as_dense(fuse(soft_nearest), "gradient")
-    with pytest.raises(UnsupportedOperationError, match=f"is_grads_batched cannot work .* {path}"):
-        assert_as_dense(fuse(soft_nearest), "batched")
-
-
-@pytest.mark.parametrize("path", NEEDED_TO_TRACE)
-def test_tracing_is_refused_and_lazy_tensors_work(without, monkeypatch, path):
-    without(path)
-    monkeypatch.setattr(trace, "_native_calls", trace._native_calls.__wrapped__)
-    for use in ("gradient", "device"):
-        assert_as_dense(functools.partial(soft_nearest, wrap=LazyTensor), use)
-    with pytest.raises(UnsupportedOperationError, match=f"fuse.* cannot work .* {path.partition('.')[2]}"):
-        fuse(soft_nearest)(*points())
-
-
-def test_without_versions_a_tensor_always_seems_written_to(without):
-    without("Tensor._version")
-    x = torch.ones(3)
-    assert torch_internals.version_of(x) != torch_internals.version_of(x)
-
-
-@pytest.mark.parametrize("path", HOOKS)
-def test_checkpoints_within_and_around_a_fused_function(without, path):
+def test_checkpoints_within_and_around_a_fused_function():
     def around(function):
         return lambda x, y: checkpoint(function, x, y, use_reentrant=False)
 
-    without(path)
     for function in (around(soft_nearest), soft_nearest):
         for fused in (fuse(function), around(fuse(function))):
             assert_as_dense(fused, "gradient")
-    test_fuse_writes.test_means_what_the_plain_function_means(test_fuse_writes.checkpoints, True)
 
 
 class Steeper(Function):
@@ -240,9 +126,9 @@ NATIVE_APPLY = not inspect.ismethod(ALIASES[0])
 def wrapping_apply_itself(monkeypatch):
     """The route for a torch whose `apply` is native."""
     with pytest.MonkeyPatch.context() as patch:
-        hide(patch, "autograd.function._SingleLevelFunction")
-        calls = trace._native_calls.__wrapped__()
-    monkeypatch.setattr(trace, "_native_calls", lambda: calls)
+        patch.delattr(torch.autograd.function, "_SingleLevelFunction", raising=False)
+        calls = torch_modes.NativeCalls(trace._native_call, trace._watched_forward)
+    monkeypatch.setattr(trace, "_NATIVE_CALLS", calls)
     yield
     assert "__getattribute__" not in vars(type(Function))
 

@@ -1,4 +1,4 @@
-"""A Triton whose private names or whose kernels' interface have changed: a public route, or a clear error."""
+"""A Triton whose private names or whose kernels' interface have changed gives a clear error."""
 
 import sys
 import types
@@ -29,9 +29,7 @@ def compile_it(module):
 
 @pytest.fixture(scope="module")
 def kernel(module):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(triton, "compile")  # the installed Triton must not need the slow route
-        return compile_it(module)
+    return compile_it(module)
 
 
 BREAKAGES = {
@@ -42,12 +40,12 @@ BREAKAGES = {
 
 
 @pytest.mark.parametrize("breakage", BREAKAGES.values(), ids=BREAKAGES)
-def test_triton_compile_gives_the_same_binary(module, kernel, breakage, monkeypatch, tmp_path):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+def test_changed_stages_are_refused(module, breakage, monkeypatch):
     breakage(monkeypatch)
-    (function,) = module.functions
-    assert internals.binary_of(compile_it(module), function) == internals.binary_of(kernel, function)
-    assert not list(tmp_path.iterdir()) and triton.knobs.cache.dir == str(tmp_path)
+    with pytest.raises(
+        RuntimeError, match=f"cannot compile with Triton {triton.__version__}.*backend='torch'"
+    ):
+        compile_it(module)
 
 
 def test_a_faulty_kernel_keeps_its_own_error(module):

@@ -9,43 +9,30 @@ import hashlib
 import os
 import re
 import stat
-import struct
-import tempfile
-import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
-from ...ir.sizes import ceil_div
-from . import permissions
+from ...ir.sizes import round_up
+from . import folders
 
 DEFAULT_MAX_BYTES = 2**30
 # Files count in whole blocks, as they do on most disks.
 BLOCK_BYTES = 4096
-# Trimming goes below the bound, so that many stores pass before the next walk of the folder.
+# Trimming goes below the bound, so that many stores pass before the next.
 TRIMMED_SHARE = 0.8
-# A walk also mends the tally after a crash, and removes the drafts of killed processes.
-WALK_EVERY_SECONDS = 24 * 3600
-ABANDONED_AFTER_SECONDS = 3600
 
-# The time of the last walk, and then one byte for each block in use. Appending needs no lock.
-_TALLY = "lazyops.tally"
-_WALKED_AT = struct.Struct("<d")
 _ENTRY = re.compile(r"[0-9a-f]{64}\.kernel")
-_DRAFT = re.compile(r"tmp\w{8}\.kernel\.draft")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # A link is not followed, and a FIFO is not waited for.
 _WARY = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 _warned_of: set[Path] = set()
+# A folder's time of change and its bytes, after our last store. A large folder is slow to list, and that is
+# spared until another process changes it.
+_counted: dict[Path, tuple[int, int]] = {}
 
-
-def folder() -> Path:
-    if chosen := os.environ.get("LAZYOPS_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen), "kernels")
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "lazyops", "kernels")
+folder = folders.of_cache
 
 
 def max_bytes() -> int:
@@ -59,11 +46,12 @@ def max_bytes() -> int:
 
 
 def read(key: str) -> bytes | None:
-    path, bound = folder() / f"{key}.kernel", max_bytes()
+    bound = max_bytes()
     with suppress(OSError):
-        _require_private(path.parent)
-        with _opened(path) as entry:
-            if os.fstat(entry.fileno()).st_size > bound:
+        path = folders.private(folder(), creates=False) / f"{key}.kernel"
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | _WARY)) as entry:
+            status = os.fstat(entry.fileno())  # of the open file, as its name may be another's by now
+            if not (stat.S_ISREG(status.st_mode) and folders.is_ours_alone(status)) or status.st_size > bound:
                 return None
             checksum, payload = entry.read(_DIGEST_BYTES), entry.read()
         if checksum == _checksum(key, payload):
@@ -74,17 +62,19 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, payload: bytes) -> None:
-    home, bound = folder(), max_bytes()
-    if not bound:
+    home, bound, size = folder(), max_bytes(), round_up(_DIGEST_BYTES + len(payload), BLOCK_BYTES)
+    if size > bound:
         return
-    blocks = ceil_div(_DIGEST_BYTES + len(payload), BLOCK_BYTES)
     try:
-        make(home)
-        if fits := blocks * BLOCK_BYTES <= bound:
-            _publish(home / f"{key}.kernel", _checksum(key, payload) + payload)
-        tallied = _tally(home, blocks if fits else 0)
-        if tallied is None or tallied > bound:
-            _walk(home, bound)
+        changed_at, total = _counted.get(home, (None, 0))
+        is_counted = changed_at == folders.private(home).stat().st_mtime_ns
+        with folders.temporary(home) as drafts:
+            draft = Path(drafts, "draft")
+            draft.write_bytes(_checksum(key, payload) + payload)
+            draft.chmod(0o600)
+            draft.replace(home / f"{key}.kernel")
+        total = total + size if is_counted and total + size <= bound else _trimmed(bound)
+        _counted[home] = home.stat().st_mtime_ns, total
     except OSError as error:
         if home not in _warned_of:
             _warned_of.add(home)
@@ -95,125 +85,49 @@ def write(key: str, payload: bytes) -> None:
             )
 
 
+def _checksum(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def entries() -> dict[str, int]:
+    """Their paths and bytes, from the one that was used longest ago. The folder may hold other files too."""
+    found = []
+    with suppress(OSError), os.scandir(folder()) as files:
+        for file in files:
+            with suppress(OSError):  # another process may be removing it
+                status = file.stat(follow_symlinks=False)
+                if (
+                    _ENTRY.fullmatch(file.name)
+                    and folders.is_ours(status)
+                    and not stat.S_ISDIR(status.st_mode)
+                ):
+                    found.append((status.st_mtime_ns, file.path, round_up(status.st_size, BLOCK_BYTES)))
+    return {path: size for _, path, size in sorted(found)}
+
+
+def _trimmed(bound: int) -> int:
+    """The bytes that are left."""
+    sizes = entries()
+    total = sum(sizes.values())
+    for path in list(sizes)[:-1] if total > bound else ():  # the newest stays
+        Path(path).unlink(missing_ok=True)
+        total -= sizes[path]
+        if total <= TRIMMED_SHARE * bound:
+            break
+    return total
+
+
 def clear() -> None:
-    for path, _ in _our_files(folder()):
+    for path in entries():
         with suppress(OSError):
-            path.unlink()
-
-
-def entry_sizes() -> list[int]:
-    return [_bytes_of(status) for path, status in _our_files(folder()) if _ENTRY.fullmatch(path.name)]
+            os.unlink(path)
 
 
 def obstacle() -> str | None:
     """Why nothing can be stored, found by trying."""
     try:
-        make(folder())
-        with _draft(folder(), bytes(BLOCK_BYTES)):
-            return None
+        with folders.temporary(folders.private(folder())) as drafts:
+            Path(drafts, "draft").write_bytes(bytes(BLOCK_BYTES))
     except OSError as error:
         return error.strerror or str(error)
-
-
-def make(home: Path) -> None:
-    if str(home).startswith("~"):
-        raise OSError("the home folder is unknown")
-    # Whatever the umask, or the folders would fail their own check.
-    home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _require_guarding(home.parent)
-    home.mkdir(mode=0o700, exist_ok=True)
-    _require_private(home)
-
-
-def _require_guarding(parent: Path) -> None:
-    if not permissions.guards_its_contents(parent):
-        raise PermissionError(f"another user can write to {parent}")
-
-
-def _require_private(home: Path) -> None:
-    """Folders further up may be shared: a file that is swapped in through them has another owner."""
-    _require_guarding(home.parent)
-    if not (permissions.is_ours(home.lstat()) and permissions.is_ours_alone(home.stat())):
-        raise PermissionError(f"another user can write to {home}")
-
-
-def _checksum(key: str, payload: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + payload).digest()
-
-
-@contextmanager
-def _opened(path: Path, mode: str = "rb") -> Iterator[IO[bytes]]:
-    """An existing plain file that only we can have written. The open file is checked, not its name."""
-    with open(path, mode, opener=lambda name, flags: os.open(name, flags & ~os.O_CREAT | _WARY)) as file:
-        status = os.fstat(file.fileno())
-        if not (stat.S_ISREG(status.st_mode) and permissions.is_ours_alone(status)):
-            raise PermissionError(f"{path} is not a private file")
-        yield file
-
-
-@contextmanager
-def _draft(home: Path, content: bytes) -> Iterator[str]:
-    descriptor, draft = tempfile.mkstemp(prefix="tmp", suffix=".kernel.draft", dir=home)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        yield draft
-    finally:
-        with suppress(OSError):
-            os.unlink(draft)
-
-
-def _publish(path: Path, content: bytes) -> None:
-    # The draft is gone if another process has just cleared the cache.
-    with _draft(path.parent, content) as draft, suppress(FileNotFoundError):
-        os.replace(draft, path)
-
-
-def _tally(home: Path, blocks: int) -> int | None:
-    """Adds blocks that are in place already, and returns the bytes in use, unless a walk is due."""
-    with suppress(OSError, struct.error), _opened(home / _TALLY, "a+b") as tally:
-        tally.write(bytes(blocks))
-        tally.seek(0)
-        (walked_at,) = _WALKED_AT.unpack(tally.read(_WALKED_AT.size))
-        if abs(time.time() - walked_at) < WALK_EVERY_SECONDS:
-            return (os.fstat(tally.fileno()).st_size - _WALKED_AT.size) * BLOCK_BYTES
     return None
-
-
-def _walk(home: Path, bound: int) -> None:
-    """Removes abandoned drafts and, beyond the bound, the entries that were used longest ago."""
-    # The tally starts again first, so that what others store meanwhile counts twice rather than never.
-    now, entries = time.time(), []
-    _publish(home / _TALLY, _WALKED_AT.pack(now))
-    for path, status in _our_files(home):
-        if _ENTRY.fullmatch(path.name):
-            entries.append((status.st_mtime_ns, path, _bytes_of(status)))
-        elif _DRAFT.fullmatch(path.name) and now - status.st_mtime > ABANDONED_AFTER_SECONDS:
-            path.unlink(missing_ok=True)
-    total = sum(size for _, _, size in entries)
-    try:
-        # The newest stays if it fits at all.
-        for _, path, size in sorted(entries) if total > bound else ():
-            if total <= TRIMMED_SHARE * bound or total == size <= bound:
-                break
-            path.unlink(missing_ok=True)
-            total -= size
-    finally:
-        _tally(home, total // BLOCK_BYTES)
-
-
-def _our_files(home: Path) -> list[tuple[Path, os.stat_result]]:
-    """The folder may hold its user's files too, and others may be removing ours."""
-    found = []
-    with suppress(OSError):
-        for name in os.listdir(home):
-            if name == _TALLY or _ENTRY.fullmatch(name) or _DRAFT.fullmatch(name):
-                with suppress(OSError):
-                    status = (home / name).lstat()
-                    if permissions.is_ours(status) and not stat.S_ISDIR(status.st_mode):
-                        found.append((home / name, status))
-    return found
-
-
-def _bytes_of(status: os.stat_result) -> int:
-    return ceil_div(status.st_size, BLOCK_BYTES) * BLOCK_BYTES

@@ -17,8 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..cache import folders
 from ..cache import kernels as cache
-from ..cache import scratch
 
 # Nothing here changes a value: there is no -ffast-math, and the only fused products are those written out.
 FLAGS = (
@@ -83,7 +83,7 @@ def _loaded_from_memory(built: bytes) -> ctypes.CDLL:
 
 def _loaded(built: bytes) -> ctypes.CDLL:
     try:
-        return scratch.run(functools.partial(_loaded_from_file, built))
+        return folders.in_scratch(functools.partial(_loaded_from_file, built))
     except OSError as error:
         with suppress(OSError, AttributeError):  # only Linux can
             return _loaded_from_memory(built)
@@ -115,7 +115,7 @@ class Compiler:
 
     def build(self, source: str) -> bytes:
         try:
-            return scratch.run(functools.partial(self._build_in, source))
+            return folders.in_scratch(functools.partial(self._build_in, source))
         except OSError as error:
             raise CompilerError(f"{self.command[0]} failed: {error}") from None
 

@@ -1,7 +1,6 @@
 """Every use of Triton's interfaces below `triton.jit`: compiling ahead of a launch, and the interpreter.
 
-Importing this module imports Triton. A private name is looked up only when it is used, so that a change to it
-leaves the other routes open.
+Importing this module imports Triton.
 """
 
 from __future__ import annotations
@@ -16,7 +15,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +24,6 @@ import triton.language as tl
 
 from ...emit.module import Function
 from .. import python_code
-from ..cache import scratch
 from .cuda_driver import Binary, mismatches
 from .fitting import Usage, registers_and_stack
 
@@ -61,8 +58,11 @@ def compile_for_cuda(definitions: str, functions: Sequence[Function], capability
         )
     try:
         return _by_stages(kernels, capability)
-    except Exception:  # If the kernel is at fault, and not our use of the stages, this fails again.
-        return _by_triton_compile(kernels, capability)
+    except (ImportError, AttributeError, KeyError, TypeError) as error:  # a faulty kernel has its own class
+        raise RuntimeError(
+            f"lazyops cannot compile with Triton {triton.__version__}: {error!r}. Use another version of "
+            "Triton, or options(backend='torch')."
+        ) from error
 
 
 def binary_of(kernel: Compiled, function: Function) -> Binary:
@@ -85,43 +85,14 @@ def binary_of(kernel: Compiled, function: Function) -> Binary:
     return Binary(kernel.name, cubin, usage)
 
 
-def _source(kernel: Any, function: Function) -> Any:
-    positions = {name: position for position, (name, _) in enumerate(function.types)}
-    hints = {(positions[name],): [["tt.divisibility", 16]] for name in function.aligned}
-    return triton.compiler.ASTSource(kernel, dict(function.types), attrs=hints)
-
-
-def _target(capability: int) -> Any:
-    return triton.backends.compiler.GPUTarget("cuda", capability, 32)
-
-
-def _options(function: Function) -> dict[str, Any]:
-    """The checks for overflow would be built, never asserted, and removed again."""
-    return {"sanitize_overflow": False, **dict(function.options)}
-
-
-def _by_triton_compile(kernels: Mapping[Function, Any], capability: int) -> list[Compiled]:
-    """The public route. It gets an empty cache, since Triton would take a damaged entry for a kernel."""
-
-    def compile_in(folder: Path) -> list[Any]:
-        with _lock, triton.knobs.cache.scope():
-            triton.knobs.cache.dir = str(folder)
-            return [
-                triton.compile(_source(kernel, function), _target(capability), _options(function))
-                for function, kernel in kernels.items()
-            ]
-
-    results = scratch.run(compile_in)
-    return [Compiled(x.name, x.asm, types.SimpleNamespace(**x.metadata._asdict())) for x in results]
-
-
 def _by_stages(kernels: Mapping[Function, Any], capability: int) -> list[Compiled]:
     """The stages of `triton.compile` without its cache.
 
     That would be a second copy of ours, and its key takes longer than most kernels do: it is a hash of
     Triton's whole installation.
     """
-    target, cores = _target(capability), threading.Semaphore(os.cpu_count() or 1)
+    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+    cores = threading.Semaphore(os.cpu_count() or 1)
     with _lock:
         # Parsing is Python, and stays in this thread. The passes and ptxas mostly run without the GIL.
         futures = [_in_thread(_parsed(kernel, each, target), cores) for each, kernel in kernels.items()]
@@ -150,8 +121,12 @@ def _parsed(kernel: Any, function: Function, target: Any) -> Callable[[], Compil
     """The rest of the compilation, which shares nothing with that of another kernel."""
     from triton._C.libtriton import ir
 
-    source, backend = _source(kernel, function), triton.compiler.make_backend(target)
-    options = backend.parse_options(_options(function))
+    positions = {name: position for position, (name, _) in enumerate(function.types)}
+    hints = {(positions[name],): [["tt.divisibility", 16]] for name in function.aligned}
+    source = triton.compiler.ASTSource(kernel, dict(function.types), attrs=hints)
+    backend = triton.compiler.make_backend(target)
+    # The checks for overflow would be built, never asserted, and removed again.
+    options = backend.parse_options({"sanitize_overflow": False, **dict(function.options)})
     stages: dict[str, Callable[[Any, dict[str, Any]], Any]] = {}
     backend.add_stages(stages, options, source.language)
     context = ir.context()

@@ -85,10 +85,7 @@ def _watched_forward(name: str, forward: Callable[..., Any]) -> Callable[..., An
     return in_torch
 
 
-@functools.cache
-def _native_calls() -> torch_modes.NativeCalls:
-    torch_internals.require_tracing()
-    return torch_modes.NativeCalls(_native_call, _watched_forward)
+_NATIVE_CALLS = torch_modes.NativeCalls(_native_call, _watched_forward)
 
 
 class TorchView(NamedTuple):
@@ -102,7 +99,6 @@ class TorchView(NamedTuple):
 class Trace(TorchFunctionMode):
     def __init__(self, is_pure: bool = False) -> None:
         super().__init__()
-        self._native_calls = _native_calls()
         self.values = Values(self, is_pure)
         self.ran_in_torch: dict[str, None] = {}
         # The views that torch took of real tensors, or None once it has done anything else.
@@ -123,7 +119,7 @@ class Trace(TorchFunctionMode):
         _local.trace, self._busy = self, False
         listening = listeners.set((*listeners.get(), self._count_evaluation))
         try:
-            with torch_modes.beneath_function_modes(self), _WATCHER, self._native_calls:
+            with torch_modes.beneath_function_modes(self), _WATCHER, _NATIVE_CALLS:
                 returned = function(*args, **kwargs)
         except BaseException:
             self.abandon()
