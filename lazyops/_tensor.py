@@ -18,9 +18,9 @@ from lazyops._evaluation.evaluate import evaluate
 from lazyops._evaluation.nonzero import nonzero_node
 from lazyops._frontends import torch_functions
 from lazyops._frontends.methods import segments
-from lazyops._frontends.methods.expression import node_of, operand_of
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._graph import elementwise, leaves, shaping, walk
+from lazyops._graph.expression import node_of, operand_of
 
 
 class LazyTensor(Scannable):

@@ -1,6 +1,7 @@
 import ast
 import graphlib
 import re
+from collections import defaultdict
 from importlib.util import resolve_name
 
 import pytest
@@ -9,6 +10,38 @@ import torch
 from tests.processes import ROOT, run_python
 
 COMPILER = "lazyops._codegen"
+# From the bottom up. A part imports from no later row, and within its row imports go one way too.
+LAYERS = {
+    "lazyops": [
+        "_codegen _errors _estimator_parameters _measuring _pickling",
+        "_compat _options",
+        "_graph",
+        "_expansion _gradients",
+        "_evaluation",
+        "_linalg",
+        "_frontends.methods _frontends.symbolic",
+        "_frontends.torch_functions",
+        "_tensor",
+        "_arguments _frontends.fuse",
+        "_frontends.associative kernels linalg",
+        "distributed",
+        "solvers",
+        "keops",
+        "__init__",
+        "__main__ demo",
+    ],
+    COMPILER: [
+        "ir",
+        "analysis",
+        "lower",
+        "transform",
+        "schedule",
+        "emit library",
+        "pipeline vocabulary",
+        "runtime",
+    ],
+}
+DOORS = {f"{COMPILER}.{name}" for name in ("vocabulary", "pipeline", "runtime")}
 INTERNALS = {
     "lazyops._compat.torch_internals",
     "lazyops._compat.torch_modes",
@@ -45,10 +78,48 @@ def import_graph(syntax_nodes):
     return graph
 
 
-def test_the_compiler_never_imports_the_front(import_graph):
+def place_of(module, package):
+    """The part of the package that holds the module, and its row."""
+    path = module.removeprefix(package).lstrip(".") or "__init__"
+    for row, parts in enumerate(LAYERS[package]):
+        for part in parts.split():
+            if f"{path}.".startswith(f"{part}."):
+                return part, row
+    pytest.fail(f"{module} is in no layer")
+
+
+def is_within(module, package):
+    return f"{module}.".startswith(f"{package}.")
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_go_down_the_layers(import_graph, package):
+    upward, parts = [], defaultdict(set)
     for module, imported in import_graph.items():
-        if module.startswith(COMPILER):
-            assert all(name.startswith(COMPILER) for name in imported if name.startswith("lazyops")), module
+        for name in imported:
+            if is_within(module, package) and is_within(name, package):
+                (part, row), (other, other_row) = place_of(module, package), place_of(name, package)
+                parts[part] |= {other} - {part}
+                upward += [f"{module} imports {name}"] * (other_row > row)
+    assert not upward, "\n".join(sorted(upward))
+    graphlib.TopologicalSorter(parts).prepare()
+
+
+def test_the_compiler_never_imports_the_front_which_enters_it_by_its_doors(import_graph):
+    for module, imported in import_graph.items():
+        inside = {name for name in imported if is_within(name, COMPILER)}
+        if is_within(module, COMPILER):
+            assert {name for name in imported if is_within(name, "lazyops")} == inside, module
+        else:
+            assert inside <= DOORS, module
+
+
+def test_an_init_file_holds_exports_and_no_logic():
+    paths = [path for folder in ("lazyops", "codegen") for path in (ROOT / folder).rglob("__init__.py")]
+    definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda
+    assert not [
+        x for x in paths if any(isinstance(n, definitions) for n in ast.walk(ast.parse(x.read_text())))
+    ]
 
 
 def test_there_is_no_import_cycle(import_graph):
@@ -58,7 +129,7 @@ def test_there_is_no_import_cycle(import_graph):
 # In generated source too. Of Triton, only `jit`, the language and libdevice are documented.
 PRIVATE_PATH = re.compile(
     r"\b(torch|tl|libdevice)(\.\w+)*\._(?!_\w+__)|\btl\.(core|semantic|standard)\b"
-    r"|\btriton\.(?!jit\b|language\b(?!\.(?!extra\b))|__version__)\w"
+    r"|(?<![\w.])triton\.(?!jit\b|language\b(?!\.(?!extra\b))|__version__)\w"
 )
 
 

@@ -62,7 +62,7 @@ def run(
         # An edge that no gradient takes would still make autograd run, and free, the graph behind it.
         flags = zip(tensors, wanted, call.part.wanted, strict=True)
         own = [x.detach() if has_gradient and not gets_one else x for x, has_gradient, gets_one in flags]
-        outputs = (_Transformable if in_transform else _Formula).apply(call, *own)
+        outputs = (_Transformable if in_transform else _Evaluation).apply(call, *own)
         results.update(zip(call.part.outputs, outputs, strict=False))
     return [results[position] for position in range(len(results))]
 
@@ -197,7 +197,7 @@ class _Derivatives(torch.autograd.Function):
         return tuple(call.derivatives(results, (*ctx.saved_tensors, *tangents), outputs))
 
 
-class _Formula(_Derivatives):
+class _Evaluation(_Derivatives):
     """Outside `torch.func`. This older form of a function is quicker to call."""
 
     @staticmethod

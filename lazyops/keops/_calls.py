@@ -16,7 +16,7 @@ from lazyops.keops import _warping
 from lazyops.keops._arrays import REAL_DTYPES, Arrays, dtype_name
 from lazyops.keops._evaluation import Data, Mask, reduced
 from lazyops.keops._reductions import Reduction
-from lazyops.keops._terms import CATEGORY_NAMES, PARAMETER, Formula, Source, Variable
+from lazyops.keops._terms import CATEGORY_NAMES, PARAMETER, FlatTerms, Source, Variable
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,7 +71,7 @@ def with_arguments(
 
 @untraced
 def evaluate(
-    formula: Formula,
+    formula: FlatTerms,
     reduction: Reduction,
     variables: Sequence[Variable],
     arrays: Arrays,

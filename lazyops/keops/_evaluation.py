@@ -19,7 +19,7 @@ from lazyops._graph.shapes import broadcast
 from lazyops.keops import _operations, _ranges, _reductions, _settings
 from lazyops.keops._arrays import tensor_of
 from lazyops.keops._reductions import Domain, Reduction
-from lazyops.keops._terms import CATEGORY_NAMES, Formula, Variable
+from lazyops.keops._terms import CATEGORY_NAMES, FlatTerms, Variable
 
 
 class Layout(NamedTuple):
@@ -112,7 +112,7 @@ class Mask(NamedTuple):
 
 @functools.lru_cache(maxsize=MAX_PLANS)
 def _compiled(
-    formula: Formula,
+    formula: FlatTerms,
     reduction: Reduction,
     layouts: tuple[Layout, ...],
     dtype: torch.dtype,
@@ -148,7 +148,7 @@ def _compiled(
     return Compiled(derived, tuple(inert))
 
 
-def reduced(formula: Formula, reduction: Reduction, data: Data, mask: Mask) -> list[torch.Tensor]:
+def reduced(formula: FlatTerms, reduction: Reduction, data: Data, mask: Mask) -> list[torch.Tensor]:
     """The results, on the device that ran the call."""
     derived, inert = _compiled(formula, reduction, data.layouts, data.dtype, mask.recipe)
     tensors = [*mask.tensors, *data.tensors]

@@ -7,7 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from lazyops.keops import _core, _lazy_tensor
+from lazyops.keops import _core
+from lazyops.keops._lazy_tensor import classes
 from lazyops.keops.numpy import utils as numpy_utils
 
 _SHORTCUTS = ("generic_sum", "generic_logsumexp", "generic_argmin", "generic_argkmin")
@@ -36,8 +37,8 @@ def _modules(package: ModuleType) -> dict[str, ModuleType]:
     made: dict[str, dict[str, Any]] = {
         "pykeops.common": {},
         "pykeops.common.lazy_tensor": {
-            "GenericLazyTensor": _lazy_tensor.GenericLazyTensor,
-            "ComplexGenericLazyTensor": _lazy_tensor.ComplexGenericLazyTensor,
+            "GenericLazyTensor": classes.GenericLazyTensor,
+            "ComplexGenericLazyTensor": classes.ComplexGenericLazyTensor,
         },
         "pykeops.common.gpu_utils": {"get_gpu_number": _core.get_gpu_number},
         "pykeops.common.utils": {"WarmUpGpu": lambda lang: numpy_utils.WarmUpGpu()},
@@ -55,7 +56,12 @@ def _modules(package: ModuleType) -> dict[str, ModuleType]:
     return modules | {name: _module(name, shared, _core.Core) for name in _CORE_MODULES}
 
 
-def register(package: ModuleType) -> None:
+def install() -> None:
+    """Make `import pykeops` and `import keopscore` give this package, so that unmodified libraries use it.
+
+    Call it before importing them. It raises if the real package is already imported.
+    """
+    package = sys.modules["lazyops.keops"]
     if sys.modules.get("pykeops") is package:
         return
     for name in ("pykeops", "keopscore"):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from lazyops._codegen.vocabulary import traversal
 from lazyops.keops._operations import OPERATIONS, term
-from lazyops.keops._terms import CATEGORY_NAMES, Formula, Source, Term, Variable, flatten, number, variable
+from lazyops.keops._terms import CATEGORY_NAMES, FlatTerms, Source, Term, Variable, flatten, number, variable
 
 MAX_LENGTH = 64 * 2**10
 MAX_LEVELS = 200
@@ -231,7 +231,7 @@ class _Reader:
 
 
 class Parsed(NamedTuple):
-    formula: Formula
+    formula: FlatTerms
     dims: tuple[int, ...]
     # The formula's slots, and then the arguments that it does not use.
     variables: tuple[Variable, ...]

@@ -15,13 +15,13 @@ from lazyops.keops._arrays import Arrays, tensor_of
 from lazyops.keops._calls import untraced
 from lazyops.keops._evaluation import Data, Mask, pairs_of, reduced
 from lazyops.keops._reductions import Reduction
-from lazyops.keops._terms import Formula, Variable
+from lazyops.keops._terms import FlatTerms, Variable
 from lazyops.solvers import cg
 
 
 @untraced
 def solve(
-    formula: Formula,
+    formula: FlatTerms,
     reduction: Reduction,
     variables: Sequence[Variable],
     unknown: int,

@@ -55,13 +55,13 @@ class Term:
 
 
 # A name, parameters, and the positions of earlier steps. The parameter of a "Var" is its slot.
-Step = tuple[str, Any, tuple[int, ...]]
+FlatTerm = tuple[str, Any, tuple[int, ...]]
 
 
-class Formula(NamedTuple):
+class FlatTerms(NamedTuple):
     """Terms without their variables, as part of a cache's key."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[FlatTerm, ...]
     outputs: tuple[int, ...]
 
 
@@ -80,16 +80,16 @@ def walk(roots: Sequence[Term]) -> list[Term]:
     return traversal.post_order(roots, operator.attrgetter("operands"))
 
 
-def flatten(roots: Sequence[Term]) -> tuple[Formula, list[Variable]]:
+def flatten(roots: Sequence[Term]) -> tuple[FlatTerms, list[Variable]]:
     """The formula, and the variable in each of its slots."""
     positions: dict[Term, int] = {}
     slots: dict[Variable, int] = {}
-    steps: list[Step] = []
+    steps: list[FlatTerm] = []
     for term in walk(roots):
         parameters = slots.setdefault(term.parameters, len(slots)) if term.name == "Var" else term.parameters
         positions[term] = len(steps)
         steps.append((term.name, parameters, tuple([positions[operand] for operand in term.operands])))
-    return Formula(tuple(steps), tuple([positions[root] for root in roots])), list(slots)
+    return FlatTerms(tuple(steps), tuple([positions[root] for root in roots])), list(slots)
 
 
 def transposed(root: Term) -> Term:
@@ -124,7 +124,7 @@ def text(root: Term) -> str:
     return "".join(pieces) + "..." * bool(pending)
 
 
-def _parts(step: Step, variable_names: Sequence[str]) -> list[int | str]:
+def _parts(step: FlatTerm, variable_names: Sequence[str]) -> list[int | str]:
     name, parameters, operands = step
     if name == "Var":
         return [variable_names[parameters]]

@@ -16,19 +16,19 @@ from lazyops._compat import torch_internals
 from lazyops.keops._evaluation import Data, Layout, Mask, pairs_of, reduced
 from lazyops.keops._operations import calculus
 from lazyops.keops._reductions import Reduction
-from lazyops.keops._terms import Formula
+from lazyops.keops._terms import FlatTerms
 
 NAME = "SoftDTW_SqDist"
 # How many cells of the pairs' tables a strip holds. A gradient keeps a few numbers for each.
 STRIP_CELLS = 2**22
 
 
-def takes(formula: Formula) -> bool:
+def takes(formula: FlatTerms) -> bool:
     names = {step[0] for step in formula.steps}
     return NAME in names and names.isdisjoint(calculus.OPERATIONS)
 
 
-def reduced_in_strips(formula: Formula, reduction: Reduction, data: Data) -> list[Tensor]:
+def reduced_in_strips(formula: FlatTerms, reduction: Reduction, data: Data) -> list[Tensor]:
     *batch, rows, columns = pairs_of(data.layouts)
     kept, summed = (columns, rows) if reduction.axis == 0 else (rows, columns)
     has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in data.tensors)
@@ -58,18 +58,18 @@ def _narrowed(data: Data, category: int, part: slice) -> Data:
     return data._replace(layouts=tuple(layouts), tensors=tensors)
 
 
-def _reduced(formula: Formula, reduction: Reduction, data: Data) -> list[Tensor]:
+def _reduced(formula: FlatTerms, reduction: Reduction, data: Data) -> list[Tensor]:
     steps = list(formula.steps)
     for position, (name, _, operands) in enumerate(formula.steps):
         if name == NAME:
-            before = Formula(tuple(steps[:position]), operands)
+            before = FlatTerms(tuple(steps[:position]), operands)
             series = reduced(before, Reduction(None, reduction.axis), data, Mask())
             wide = torch.promote_types(data.dtype, torch.float32)
             table = _soft_warping(*(each.to(wide) for each in series)).to(data.dtype)
             steps[position] = ("Var", len(data.layouts), ())
             layouts = (*data.layouts, Layout(table.shape, (), 1, 1, None))
             data = data._replace(layouts=layouts, tensors=[*data.tensors, table])
-    return reduced(Formula(tuple(steps), formula.outputs), reduction, data, Mask())
+    return reduced(FlatTerms(tuple(steps), formula.outputs), reduction, data, Mask())
 
 
 def _soft_warping(x: Tensor, y: Tensor, gamma: Tensor) -> Tensor:

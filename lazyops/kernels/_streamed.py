@@ -14,9 +14,9 @@ from lazyops._codegen.runtime import readable_bytes
 from lazyops._errors import DeviceError, ShapeError
 from lazyops._estimator_parameters import Parametrised
 from lazyops._graph import walk
-from lazyops.kernels import _operands, _sweep
+from lazyops.kernels import _operands, _passes
 from lazyops.kernels._kernel import as_kernel
-from lazyops.kernels._sweep import Block, Lane, Sweep
+from lazyops.kernels._passes import Block, Lane, StreamedProduct
 from lazyops.kernels._tracing import Pairs
 
 # Larger blocks gain nothing, and the first one's copy overlaps no work.
@@ -41,15 +41,15 @@ class Streamed(Parametrised):
         self, memory: float = 2**30, devices: Sequence[Any] | str | torch.device | None = None
     ) -> None:
         self.memory, self.devices = memory, devices
-        # The block that last fitted a sweep of each kind. It is checked again at every use.
+        # The block that last fitted a product of each kind. It is checked again at every use.
         self._blocks: dict[Hashable, Block] = {}
         self._budget()
 
     def mmv(self, kernel: Any, x1: Any, x2: Any, v: Any) -> Tensor:
         """K(x1, x2) v as a tensor, for `v` of shape (M,) or (M, k)."""
         operands = _operands.operands("mmv", x1, x2, v)
-        product = self._times(_Matrix.of(kernel, operands), _columns(operands.v, operands.dtype))
-        return _like(operands.v, product)
+        result = self._times(_Matrix.of(kernel, operands), _columns(operands.v, operands.dtype))
+        return _like(operands.v, result)
 
     def dmmv(self, kernel: Any, x1: Any, x2: Any, v: Any, w: Any = None) -> Tensor:
         """Kᵀ(K v + w). It reads `x1` once if `x2` fits on the device, and else twice."""
@@ -57,10 +57,10 @@ class Streamed(Parametrised):
         matrix, v = _Matrix.of(kernel, operands), _columns(operands.v, operands.dtype)
         w = None if operands.w is None else _columns(operands.w, operands.dtype)
         if len(matrix.x1) and v.numel():
-            sweep = Sweep(*matrix, v, w, sums=True, columns=v.shape[1], dtype=v.dtype)
-            block, lanes = self._arranged(sweep)
+            product = StreamedProduct(*matrix, v, w, sums=True, columns=v.shape[1], dtype=v.dtype)
+            block, lanes = self._arranged(product)
             if block.held == len(matrix.x2):
-                return _like(operands.v, _sweep.run(sweep, block, lanes))
+                return _like(operands.v, _passes.run(product, block, lanes))
             del lanes
         inner = self._times(matrix, v)
         return _like(
@@ -72,10 +72,12 @@ class Streamed(Parametrised):
         if not (len(matrix.x1) and v.numel()):
             return torch.zeros(len(matrix.x1), v.shape[1], dtype=v.dtype, device="cpu")
         if len(matrix.x1) >= len(matrix.x2):
-            sweep = Sweep(*matrix, v, None, sums=False, columns=v.shape[1], dtype=v.dtype)
+            product = StreamedProduct(*matrix, v, None, sums=False, columns=v.shape[1], dtype=v.dtype)
         else:
-            sweep = Sweep(*matrix.transposed(), None, v, sums=True, columns=v.shape[1], dtype=v.dtype)
-        return _sweep.run(sweep, *self._arranged(sweep))
+            product = StreamedProduct(
+                *matrix.transposed(), None, v, sums=True, columns=v.shape[1], dtype=v.dtype
+            )
+        return _passes.run(product, *self._arranged(product))
 
     def _budget(self) -> int:
         return int(require_number("Streamed: memory, in bytes,", self.memory, minimum=1))
@@ -92,17 +94,17 @@ class Streamed(Parametrised):
             raise DeviceError(f"Streamed: cannot use devices {self.devices!r}, on a machine with {gpus} GPUs")
         return devices
 
-    def _arranged(self, sweep: Sweep) -> tuple[Block, list[Lane]]:
+    def _arranged(self, product: StreamedProduct) -> tuple[Block, list[Lane]]:
         """Shrink the longer side of a block until its schedule fits in the budget."""
         budget, devices = self._budget(), self._devices()
-        totals = Block(len(sweep.streamed), len(sweep.held))
-        shape = totals, sweep.held.shape[1], sweep.columns, sweep.v is None, sweep.sums
-        key = shape, sweep.streamed.dtype, sweep.dtype, budget, tuple(devices), _options.choices()
-        block = self._blocks.get(key) or _first_guess(sweep, budget, len(devices))
+        totals = Block(len(product.streamed), len(product.held))
+        shape = totals, product.held.shape[1], product.columns, product.v is None, product.sums
+        key = shape, product.streamed.dtype, product.dtype, budget, tuple(devices), _options.choices()
+        block = self._blocks.get(key) or _first_guess(product, budget, len(devices))
         while True:
             block = Block(*map(_even_part, totals, block))
             lanes = [
-                Lane(sweep, block, device) for device in devices[: -(-totals.streamed // block.streamed)]
+                Lane(product, block, device) for device in devices[: -(-totals.streamed // block.streamed)]
             ]
             needed = max(lane.peak_bytes() for lane in lanes)
             if needed <= budget:
@@ -111,7 +113,7 @@ class Streamed(Parametrised):
             if block == (1, 1):
                 raise ValueError(
                     f"Streamed: memory = {budget} bytes is too little for points of shapes "
-                    f"{tuple(sweep.streamed.shape)} and {tuple(sweep.held.shape)}: one pair takes "
+                    f"{tuple(product.streamed.shape)} and {tuple(product.held.shape)}: one pair takes "
                     f"{readable_bytes(needed)}"
                 )
             factor = min(max(0.98 * budget / needed, 0.5), 0.96)
@@ -167,13 +169,13 @@ def _like(v: Tensor, columns: Tensor) -> Tensor:
     return (columns if v.ndim == 2 else columns[:, 0]).to(v.device)
 
 
-def _first_guess(sweep: Sweep, budget: int, devices: int) -> Block:
+def _first_guess(product: StreamedProduct, budget: int, devices: int) -> Block:
     """One whose buffers alone are well within the budget, so that it can be allocated and tried."""
-    weights = sweep.columns * sweep.dtype.itemsize
-    streamed = sweep.streamed.shape[1] * sweep.streamed.itemsize + weights
-    held = sweep.held.shape[1] * sweep.held.itemsize + weights + 8 * sweep.columns * sweep.sums
+    weights = product.columns * product.dtype.itemsize
+    streamed = product.streamed.shape[1] * product.streamed.itemsize + weights
+    held = product.held.shape[1] * product.held.itemsize + weights + 8 * product.columns * product.sums
     rows = min(budget // 4, MAX_BLOCK_BYTES) // streamed
-    return Block(max(min(rows, -(-len(sweep.streamed) // devices)), 1), max(budget // (3 * held), 1))
+    return Block(max(min(rows, -(-len(product.streamed) // devices)), 1), max(budget // (3 * held), 1))
 
 
 def _even_part(total: int, most: int) -> int:

@@ -16,9 +16,9 @@ from lazyops._errors import DTypeError, ShapeError
 from lazyops._evaluation.inspection import Request, Section, requiring_gradient
 from lazyops._frontends.fuse import autocast, trace
 from lazyops._frontends.fuse.purity import Transparent
-from lazyops._frontends.methods.expression import node_of
 from lazyops._graph import Node, reductions
 from lazyops._graph.elementwise import describe
+from lazyops._graph.expression import node_of
 from lazyops._linalg import blas
 from lazyops._tensor import LazyTensor
 

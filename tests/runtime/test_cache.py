@@ -174,17 +174,17 @@ def test_many_threads_on_a_cold_cache_compile_once():
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("outlasts_the_wait", [False, True])
 def test_a_fork_while_another_thread_compiles(monkeypatch, outlasts_the_wait):
-    inside, forked, lower = threading.Event(), threading.Event(), backends.lower
+    inside, forked, arrange = threading.Event(), threading.Event(), stages.arrange
 
     def slowly(*arguments):
         if not inside.is_set():
             # Any lock that compiling takes would do. The cache's own is held too.
-            with nullcontext() if outlasts_the_wait else ir._intern_lock:
+            with nullcontext() if outlasts_the_wait else ir.nodes._intern_lock:
                 inside.set()
                 forked.wait(60 if outlasts_the_wait else 0.2)
-        return lower(*arguments)
+        return arrange(*arguments)
 
-    monkeypatch.setattr(backends, "lower", slowly)
+    monkeypatch.setattr(stages, "arrange", slowly)
     monkeypatch.setattr(cache, "FORK_WAITS_SECONDS", 0.01 if outlasts_the_wait else 60)
     x = LazyTensor(torch.arange(50))
     with ThreadPoolExecutor(1) as pool:
@@ -241,7 +241,7 @@ def test_a_repeated_call_neither_lowers_nor_looks_for_kernels(target, monkeypatc
         (LazyTensor(x)[:, None].sqdist(x.detach() + 1)).logsumexp(1).sum().backward()
 
     both_passes()
-    monkeypatch.setattr(backends, "lower", None)
+    monkeypatch.setattr(stages, "arrange", None)
     monkeypatch.setattr(plan.kernel_cache, "get", None)
     both_passes()
 

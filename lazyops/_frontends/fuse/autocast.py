@@ -8,7 +8,7 @@ import torch
 
 from lazyops._codegen.vocabulary import dtypes
 from lazyops._frontends.fuse.deferred import mapped
-from lazyops._frontends.methods.expression import Expression
+from lazyops._graph.expression import Expression
 
 _TO_HALF = {
     "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "linalg_vecdot", "einsum",

@@ -32,11 +32,11 @@ from lazyops._frontends.fuse.deferred import (
 from lazyops._frontends.fuse.factories import FACTORIES
 from lazyops._frontends.fuse.tape import Twin, twin_of
 from lazyops._frontends.fuse.values import Values
-from lazyops._frontends.methods.expression import Expression
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._graph import Node, Shape, leaves
 from lazyops._graph.elementwise import alias, rounded
+from lazyops._graph.expression import Expression
 
 # Each read of a formula searches through all the writes to its parts, so a table is better off in memory.
 MAX_WRITES_TO_DECLARED = 4

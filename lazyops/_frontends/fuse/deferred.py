@@ -11,12 +11,12 @@ import torch
 from lazyops._compat import torch_internals
 from lazyops._errors import unsupported
 from lazyops._frontends.fuse.hooks import Bypassed
-from lazyops._frontends.methods.expression import Pending
 from lazyops._graph import Node
 from lazyops._graph.derived import Strides
+from lazyops._graph.expression import Pending
 
 # How torch takes a view, and whether gradients were enabled for it.
-Step = tuple[Callable[[torch.Tensor], torch.Tensor], bool]
+Viewing = tuple[Callable[[torch.Tensor], torch.Tensor], bool]
 _ATOMS = {int, float, bool, str, slice, type(None)}
 
 
@@ -55,7 +55,7 @@ class Deferred(torch.Tensor, Pending):
     # For pairs of halves: whether they may meet one of their own elements that has been rounded.
     is_exact: bool = False
     # For a value that outlives its call: the slices that got memory without it, and how each is taken.
-    slices: Sequence[tuple[torch.Tensor, Sequence[Step]]] = ()
+    slices: Sequence[tuple[torch.Tensor, Sequence[Viewing]]] = ()
     partial_writes: int = 0
     # Whether it held no data, as from `torch.zeros`, until parts of it were written to.
     is_declared: bool = False
@@ -153,7 +153,7 @@ def views_above(tensor: torch.Tensor) -> list[Deferred]:
     return views[::-1]
 
 
-def viewed(root: torch.Tensor, steps: Iterable[Step]) -> torch.Tensor:
+def viewed(root: torch.Tensor, steps: Iterable[Viewing]) -> torch.Tensor:
     """Torch takes the views, so that they share memory as they would undecorated."""
     for of_tensor, records in steps:
         with torch.set_grad_enabled(records):

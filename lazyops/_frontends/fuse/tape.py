@@ -51,7 +51,7 @@ def twin_of(node: Node) -> Twin | None:
     return getattr(node, "twin", None)
 
 
-class _Step(NamedTuple):
+class _Entry(NamedTuple):
     shape: Shape
     strides: Strides
     operands: tuple[int | None, ...]
@@ -63,7 +63,7 @@ class _Step(NamedTuple):
 class Tape:
     """Its steps are in the order in which torch would have run them."""
 
-    steps: tuple[_Step, ...]
+    steps: tuple[_Entry, ...]
     outputs: tuple[int | None, ...]
     inputs: tuple[int | None, ...]
 
@@ -79,11 +79,11 @@ class Tape:
             filter(None, map(twin_of, outputs)), lambda x: [*filter(None, x.operands)]
         )
         places: dict[Twin | None, int] = {}
-        steps: list[_Step] = []
+        steps: list[_Entry] = []
         for twin in sorted(twins, key=lambda twin: twin.time):
             places[twin] = len(steps)
             operands = tuple(map(places.get, twin.operands))
-            steps.append(_Step(twin.shape, twin.strides, operands, twin.call, twin.position))
+            steps.append(_Entry(twin.shape, twin.strides, operands, twin.call, twin.position))
         return Tape(
             tuple(steps), *(tuple(places.get(twin_of(x)) for x in side) for side in (outputs, inputs))
         )
@@ -126,7 +126,7 @@ class Tape:
                         send(operand, sent)
         return {slot: arrived[place] for slot, place in enumerate(self.inputs) if place in arrived}
 
-    def _sent(self, step: _Step, strides: Strides) -> Sequence[Strides | None]:
+    def _sent(self, step: _Entry, strides: Strides) -> Sequence[Strides | None]:
         operands = [None if place is None else self.steps[place] for place in step.operands]
         if step.call is None:
             return [x and dense_like(x.shape, x.strides) for x in operands]

@@ -32,9 +32,9 @@ from lazyops._frontends.fuse import attempts, building, factories, hooks, layout
 from lazyops._frontends.fuse.deferred import Deferred, mapped, needs_gradient, root_of, tensors_in
 from lazyops._frontends.fuse.outcome import Outcome
 from lazyops._frontends.fuse.values import Values
-from lazyops._frontends.methods.expression import Expression
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._graph import Node
+from lazyops._graph.expression import Expression
 from lazyops._linalg.exponential_derivatives import matrix_exp
 
 # What building a formula raises for arguments that it does not take. torch may take them, or else has its own

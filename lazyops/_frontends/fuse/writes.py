@@ -13,12 +13,12 @@ import torch
 from lazyops._errors import DTypeError, ShapeError, Unsupported
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse.deferred import tensors_in
-from lazyops._frontends.methods.expression import Expression
 from lazyops._frontends.methods.reductions import Reducible
 from lazyops._frontends.torch_functions.general import Lazy, positions
 from lazyops._gradients import transposes
 from lazyops._graph import Node, gathers, leaves, shaping, views
 from lazyops._graph.elementwise import cast, describe, where
+from lazyops._graph.expression import Expression
 from lazyops._graph.shapes import axis_of
 
 _OPERATORS = (

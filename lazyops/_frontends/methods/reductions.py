@@ -13,10 +13,10 @@ import torch
 from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._errors import ShapeError
 from lazyops._evaluation.evaluate import evaluate
-from lazyops._frontends.methods.expression import Expression, node_of, number_of, operand_or_none
 from lazyops._frontends.methods.signatures import tensor_unless_lazy
 from lazyops._frontends.methods.views import Dims, Viewable
 from lazyops._graph import Node, reductions, statistics, views
+from lazyops._graph.expression import Expression, node_of, number_of, operand_or_none
 from lazyops._graph.reductions import reduced_axes
 from lazyops._graph.shapes import axis_of
 from lazyops._graph.shards import Reduction, ShortShard

@@ -11,8 +11,8 @@ from torch import Tensor
 from lazyops._compat.numpy_inputs import tensor_of
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._evaluation.evaluate import evaluate
-from lazyops._frontends.methods.expression import Expression, Pending, node_of
 from lazyops._graph import CPU, Node, blocks, views
+from lazyops._graph.expression import Expression, Pending, node_of
 
 
 def _segments(name: str, value: Any, device: torch.device) -> tuple[Tensor, int]:

@@ -13,8 +13,8 @@ import torch
 from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._errors import ShapeError
 from lazyops._frontends.methods import subscripts
-from lazyops._frontends.methods.expression import Expression, node_of
 from lazyops._graph import elementwise, gathers, leaves, shaping, views
+from lazyops._graph.expression import Expression, node_of
 from lazyops._graph.shapes import axis_of
 
 V = TypeVar("V", bound="Viewable")

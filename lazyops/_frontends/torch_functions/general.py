@@ -13,10 +13,10 @@ import torch
 from lazyops._compat.torch_kinks import FMAX_AT_A_TIE
 from lazyops._errors import ShapeError, Unsupported
 from lazyops._evaluation import nonzero
-from lazyops._frontends.methods.expression import Expression, node_of, operand_of
 from lazyops._frontends.methods.reductions import Reducible, ValuesAndIndices
 from lazyops._frontends.methods.views import integers
 from lazyops._graph import elementwise, leaves, shaping, views
+from lazyops._graph.expression import Expression, node_of, operand_of
 from lazyops._graph.shapes import axis_of, broadcast
 
 Lazy = Any

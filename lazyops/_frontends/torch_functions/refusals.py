@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from lazyops._errors import Unsupported
-from lazyops._frontends.methods.expression import Expression, operand_of
 from lazyops._frontends.torch_functions.contractions import sums_products
 from lazyops._graph.elementwise import describe, result_dtype
+from lazyops._graph.expression import Expression, operand_of
 
 Check = Callable[[Sequence[Any], Mapping[str, Any]], None]
 

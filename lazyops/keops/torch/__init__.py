@@ -1,42 +1,19 @@
 """`pykeops.torch`: KeOps's interface for torch tensors."""
 
-from __future__ import annotations
-
-import functools
-
-from lazyops.keops import _arrays, _generic, _lazy_tensor, _terms
 from lazyops.keops.torch import cluster, utils
-
-
-class LazyTensor(_lazy_tensor.GenericLazyTensor):
-    __doc__ = _lazy_tensor.GenericLazyTensor.__doc__
-    _arrays = _arrays.TORCH
-
-
-class ComplexLazyTensor(_lazy_tensor.ComplexGenericLazyTensor, LazyTensor):
-    __doc__ = _lazy_tensor.ComplexGenericLazyTensor.__doc__
-
-
-class Genred(_generic.Genred):
-    __doc__ = _generic.Genred.__doc__
-    _arrays = _arrays.TORCH
-
-
-class KernelSolve(_generic.KernelSolve):
-    __doc__ = _generic.KernelSolve.__doc__
-    _arrays = _arrays.TORCH
-
-
-LazyTensor._classes = (LazyTensor, ComplexLazyTensor)
-
-Vi = functools.partial(_lazy_tensor.variable, LazyTensor, _terms.ROW)
-Vj = functools.partial(_lazy_tensor.variable, LazyTensor, _terms.COLUMN)
-Pm = functools.partial(_lazy_tensor.variable, LazyTensor, _terms.PARAMETER)
-
-generic_sum = functools.partial(_generic.shortcut, Genred, "Sum")
-generic_logsumexp = functools.partial(_generic.shortcut, Genred, "LogSumExp")
-generic_argmin = functools.partial(_generic.shortcut, Genred, "ArgMin")
-generic_argkmin = functools.partial(_generic.shortcut, Genred, "ArgKMin")
+from lazyops.keops.torch._classes import (
+    ComplexLazyTensor,
+    Genred,
+    KernelSolve,
+    LazyTensor,
+    Pm,
+    Vi,
+    Vj,
+    generic_argkmin,
+    generic_argmin,
+    generic_logsumexp,
+    generic_sum,
+)
 
 __all__ = [
     "ComplexLazyTensor",

@@ -20,7 +20,7 @@ from lazyops.kernels._tracing import Pairs
 ALIGNMENT = 16
 
 
-class Sweep(NamedTuple):
+class StreamedProduct(NamedTuple):
     """Kᵀ(K v + w) if `sums`, and else K v, for K = pairs(streamed, held). `v` or `w` may be missing."""
 
     pairs: Callable[[Tensor, Tensor], Pairs]
@@ -56,16 +56,16 @@ def _spans(total: int, length: int) -> Iterator[_Span]:
 class Lane:
     """One device's buffers, and the formulas over them."""
 
-    def __init__(self, sweep: Sweep, block: Block, device: torch.device) -> None:
-        self._sweep, self._device, self._bytes = sweep, device, 0
-        width, columns = sweep.held.shape[1], sweep.columns
-        self._held = self._buffer(block.held, width, sweep.held.dtype)
-        self._v = None if sweep.v is None else self._buffer(block.held, columns, sweep.dtype)
-        self._points = self._slots(block.streamed, width, sweep.streamed.dtype)
-        self._weights = self._slots(block.streamed, columns, sweep.dtype) if sweep.sums else []
+    def __init__(self, product: StreamedProduct, block: Block, device: torch.device) -> None:
+        self._product, self._device, self._bytes = product, device, 0
+        width, columns = product.held.shape[1], product.columns
+        self._held = self._buffer(block.held, width, product.held.dtype)
+        self._v = None if product.v is None else self._buffer(block.held, columns, product.dtype)
+        self._points = self._slots(block.streamed, width, product.streamed.dtype)
+        self._weights = self._slots(block.streamed, columns, product.dtype) if product.sums else []
         # So that thousands of blocks add no rounding error.
-        wide = sweep.dtype if device.type == "mps" else torch.float64
-        self.total = self._buffer(block.held * sweep.sums, columns, wide)
+        wide = product.dtype if device.type == "mps" else torch.float64
+        self.total = self._buffer(block.held * product.sums, columns, wide)
         self._prepared: dict[int, Sequence[Prepared | None]] = {}
 
     def _buffer(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
@@ -78,13 +78,13 @@ class Lane:
         return [slot[:rows] for slot in self._buffer(SLOTS * padded, columns, dtype).split(padded)]
 
     def _formulas(self, slot: int) -> Sequence[Prepared | None]:
-        """K v and Kᵀ weights, of those that the sweep needs."""
+        """K v and Kᵀ weights, of those that the product needs."""
         if slot in self._prepared:
             return self._prepared[slot]
-        matrix, follows_points = self._sweep.pairs(self._points[slot], self._held)
+        matrix, follows_points = self._product.pairs(self._points[slot], self._held)
         formulas = (
             None if self._v is None else Prepared(matrix.matmul(self._v, lazy=True)),
-            Prepared(matrix.mT.matmul(self._weights[slot], lazy=True)) if self._sweep.sums else None,
+            Prepared(matrix.mT.matmul(self._weights[slot], lazy=True)) if self._product.sums else None,
         )
         for other in range(SLOTS * follows_points):
             moves = [(each[slot], each[other]) for each in (self._points, self._weights) if each]
@@ -97,17 +97,17 @@ class Lane:
 
     def start(self, held: _Span) -> None:
         """Take these of the held points."""
-        sweep = self._sweep
-        self._held.copy_(sweep.held[held.rows])
-        if self._v is not None and sweep.v is not None:
-            self._v.copy_(sweep.v[held.rows])[: held.repeated].zero_()
+        product = self._product
+        self._held.copy_(product.held[held.rows])
+        if self._v is not None and product.v is not None:
+            self._v.copy_(product.v[held.rows])[: held.repeated].zero_()
         self.total.zero_()
         kind = CudaConveyor if self._device.type == "cuda" else Conveyor
-        if sweep.w is None:
-            self.conveyor = kind([sweep.streamed], [[points] for points in self._points])
+        if product.w is None:
+            self.conveyor = kind([product.streamed], [[points] for points in self._points])
         else:
             slots = list(zip(self._points, self._weights, strict=True))
-            self.conveyor = kind([sweep.streamed, sweep.w], slots)
+            self.conveyor = kind([product.streamed, product.w], slots)
 
     def work_on(self, span: _Span, result: Tensor) -> None:
         """Queue a block. Its part is added to `total`, or else goes to its rows of `result`."""
@@ -119,31 +119,33 @@ class Lane:
             return
         weights = self._weights[slot]
         if forward is not None:
-            (weights.copy_ if self._sweep.w is None else weights.add_)(forward())
+            (weights.copy_ if self._product.w is None else weights.add_)(forward())
         if span.repeated:
             weights[: span.repeated].zero_()
         self.total.add_(backward())
         self.conveyor.finish_block()
 
 
-def run(sweep: Sweep, block: Block, lanes: Sequence[Lane]) -> Tensor:
+def run(product: StreamedProduct, block: Block, lanes: Sequence[Lane]) -> Tensor:
     """The result is on the host."""
-    spans = list(_spans(len(sweep.streamed), block.streamed))
-    parts = (_against(held, sweep, spans, lanes) for held in _spans(len(sweep.held), block.held))
-    return torch.cat(list(parts)) if sweep.sums else functools.reduce(Tensor.add_, parts)
+    spans = list(_spans(len(product.streamed), block.streamed))
+    parts = (_against(held, product, spans, lanes) for held in _spans(len(product.held), block.held))
+    return torch.cat(list(parts)) if product.sums else functools.reduce(Tensor.add_, parts)
 
 
-def _against(held: _Span, sweep: Sweep, spans: Sequence[_Span], lanes: Sequence[Lane]) -> Tensor:
+def _against(held: _Span, product: StreamedProduct, spans: Sequence[_Span], lanes: Sequence[Lane]) -> Tensor:
     """Devices take the blocks in turn, so that the result does not depend on their speed."""
-    from_cuda = not sweep.sums and any(lane.total.is_cuda for lane in lanes)
-    rows = host_result(0 if sweep.sums else len(sweep.streamed), sweep.columns, sweep.dtype, from_cuda)
+    from_cuda = not product.sums and any(lane.total.is_cuda for lane in lanes)
+    rows = host_result(
+        0 if product.sums else len(product.streamed), product.columns, product.dtype, from_cuda
+    )
     with ExitStack() as drains:  # no copy may outlive its buffers
         for lane in lanes:
             lane.start(held)
             drains.callback(lane.conveyor.drain)
         for span, lane in zip(spans, itertools.cycle(lanes)):
             lane.work_on(span, rows)
-    if not sweep.sums:
+    if not product.sums:
         return rows
     total = functools.reduce(torch.add, [lane.total.cpu() for lane in lanes])
-    return total[held.repeated :].to(sweep.dtype, copy=True)
+    return total[held.repeated :].to(product.dtype, copy=True)

@@ -1,0 +1,100 @@
+"""The table of operations, by their names in formula strings. The methods and the parser share it."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from lazyops._errors import ShapeError
+from lazyops._graph import MAX_LENGTH, Node, Shape, views
+from lazyops.keops._operations import calculus, complex_numbers, elementwise, recurrences, vectors
+from lazyops.keops._operations.definition import Operation, Value, as_pair, as_vector, require
+from lazyops.keops._terms import FlatTerms, Term, number
+
+OPERATIONS: dict[str, Operation] = {
+    **elementwise.OPERATIONS,
+    **vectors.OPERATIONS,
+    **recurrences.OPERATIONS,
+    **complex_numbers.OPERATIONS,
+    **calculus.OPERATIONS,
+}
+
+FORMULA_KINDS = "fcv"
+_EXPECTED = {
+    "f": "a formula",
+    "c": "a formula",
+    "v": "a variable",
+    "i": "an integer",
+    "n": "a number",
+    "l": "a list of integers",
+}
+
+
+def term(name: str, *arguments: Any) -> Term:
+    """An operation on terms and parameters, checked. A number may stand for a formula."""
+    kinds, dimension, _, defaults = OPERATIONS[name]
+    if missing := len(kinds) - len(arguments):
+        if not 0 < missing <= len(defaults):
+            count = f"{len(kinds)} argument{'s' * (len(kinds) > 1)}"
+            expected = ", ".join(_EXPECTED[kind] for kind in kinds)
+            raise TypeError(f"{name} takes {count} ({expected}), but got {len(arguments)}")
+        arguments += defaults[-missing:]
+    operands: list[Term] = []
+    parameters: list[Any] = []
+    for position, (kind, argument) in enumerate(zip(kinds, arguments, strict=True), 1):
+        if kind != "f" or type(argument) is not Term:
+            try:
+                argument = _converted(kind, argument)
+            except TypeError:
+                given = "a formula" if isinstance(argument, Term) else repr(argument)
+                raise TypeError(
+                    f"argument {position} of {name} must be {_EXPECTED[kind]}, not {given}"
+                ) from None
+        (operands if kind in FORMULA_KINDS else parameters).append(argument)
+    dims = [operand.dim for operand in operands]
+    try:
+        dim = dimension(*dims, *parameters)
+        require(dim <= MAX_LENGTH, "a result of dimension at most 2**62")
+        return Term(name, tuple(operands), tuple(parameters), dim)
+    except ShapeError as expectation:
+        facts = [f"dimension {dim}" for dim in dims] + [str(parameter) for parameter in parameters]
+        raise ShapeError(f"{name} expects {expectation}, but got {' and '.join(facts)}") from None
+
+
+def _converted(kind: str, argument: Any) -> Any:
+    if kind == "i":
+        return operator.index(argument)
+    if kind == "l":
+        return tuple(map(operator.index, argument))
+    if isinstance(argument, Term):
+        if kind == "n" or (kind == "v" and argument.name != "Var"):
+            raise TypeError
+        return argument
+    if kind == "v" or not isinstance(argument, numbers.Real):
+        raise TypeError
+    value = int(argument) if isinstance(argument, numbers.Integral) else float(argument)
+    return value if kind == "n" else number(value)
+
+
+def build(formula: FlatTerms, variables: Sequence[Node], one: Node, pairs: Shape) -> list[Value]:
+    """The values of the formula's outputs. `pairs` has the sizes of the batch axes, of i and of j."""
+    variables, steps = list(variables), formula.steps
+    for name, _, operands in steps:
+        if name != "Var" and "v" in (kinds := OPERATIONS[name].arguments):
+            slot = steps[operands[kinds.index("v")]][1]
+            variables[slot] = views.broadcast_to(variables[slot], (*pairs, variables[slot].shape[-1]))
+    values: list[Value] = []
+    for name, parameters, operands in steps:
+        if name == "Var":
+            values.append(variables[parameters])
+            continue
+        operation = OPERATIONS[name]
+        kinds = operation.arguments
+        given = [
+            (as_pair if kind == "c" else as_vector)(values[k])
+            for kind, k in zip(kinds, operands, strict=False)
+        ]
+        values.append(operation.build(*(given or [one]), *parameters))
+    return [values[output] for output in formula.outputs]
