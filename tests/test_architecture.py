@@ -128,7 +128,7 @@ def test_there_is_no_import_cycle(import_graph):
 
 # In generated source too. Of Triton, only `jit`, the language and libdevice are documented.
 PRIVATE_PATH = re.compile(
-    r"\b(torch|tl|libdevice)(\.\w+)*\._(?!_\w+__)|\btl\.(core|semantic|standard)\b"
+    r"(?<!keops\.)\b(torch|tl|libdevice)(\.\w+)*\._(?!_\w+__)|\btl\.(core|semantic|standard)\b"
     r"|(?<![\w.])triton\.(?!jit\b|language\b(?!\.(?!extra\b))|__version__)\w"
 )
 

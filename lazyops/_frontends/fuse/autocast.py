@@ -32,12 +32,8 @@ def _multiplies_matrices(name: str, args: Any, device_type: str) -> bool:
         return all(operand.ndim for operand in args) and any(operand.ndim > 1 for operand in args)
     if name == "einsum" and device_type == "cpu" and isinstance(args[0], str):
         inputs, _, output = args[0].partition("->")
-        summed = [
-            label
-            for term in inputs.split(",")
-            for label in set(term)
-            if label.isalpha() and label not in output
-        ]
+        labels = (label for term in inputs.split(",") for label in set(term))
+        summed = [label for label in labels if label.isalpha() and label not in output]
         return len(summed) > len(set(summed))
     return True
 

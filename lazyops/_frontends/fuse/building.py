@@ -69,11 +69,7 @@ def as_formula(values: Values, name: str, function: Callable[..., Any], args: An
         args = (args[0], _subscript(values, args[1], reads_masks=False), args[2])
     if not args and "input" in kwargs:
         args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
-    build = (
-        functools.partial(_write, values, name, function)
-        if is_write
-        else functools.partial(_result, values, name, function)
-    )
+    build = functools.partial(_write if is_write else _result, values, name, function)
     try:
         return build(args, kwargs)
     except (TypeError, DeviceError):

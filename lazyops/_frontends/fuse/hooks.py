@@ -21,13 +21,8 @@ def gradients_wanted(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     if name not in ("torch.autograd.grad", "torch.autograd.backward", "backward"):
         return []
     inputs = args[1] if name == "torch.autograd.grad" else kwargs.get("inputs")
-    every = (
-        inputs.values()
-        if isinstance(inputs, Mapping)
-        else inputs
-        if isinstance(inputs, list | tuple)
-        else [inputs]
-    )
+    inputs = list(inputs.values()) if isinstance(inputs, Mapping) else inputs
+    every = inputs if isinstance(inputs, list | tuple) else [inputs]
     return [each for each in every if isinstance(each, torch.Tensor)]
 
 

@@ -29,11 +29,8 @@ class Result:
     def __init__(self, values: Values, value: Deferred) -> None:
         self.node = values.node_of(value, records=False)
         self.records, self.needs_gradient = value.records, value.needs_gradient
-        self.strides, self.attributes, self.is_bypassed = (
-            value.stride(),
-            value.attributes(),
-            value.is_bypassed,
-        )
+        self.strides, self.attributes = value.stride(), value.attributes()
+        self.is_bypassed = value.is_bypassed
         root = root_of(value)
         assert isinstance(root, Deferred)
         # For a view, the value whose memory it shares and the way from there.

@@ -208,12 +208,10 @@ class Description:
             try:
                 if isinstance(source, int):
                     value = (function.__closure__ or ())[source].cell_contents
+                elif source in function.__globals__:
+                    value = function.__globals__[source]
                 else:
-                    value = (
-                        function.__globals__[source]
-                        if source in function.__globals__
-                        else getattr(builtins, source)
-                    )
+                    value = getattr(builtins, source)
                 for attribute in attributes:
                     if isinstance(value, types.ModuleType):
                         value = getattr(value, attribute)

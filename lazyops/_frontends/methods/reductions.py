@@ -35,6 +35,11 @@ class ValuesAndIndices(NamedTuple):
     indices: Result
 
 
+def _product(left: Any, right: Any) -> Result:
+    are_nodes = isinstance(left, Node) and isinstance(right, Node)
+    return evaluate([reductions.matmul(left, right)])[0] if are_nodes else NotImplemented
+
+
 class Reducible(Viewable):
     # Set on a lazy reduction: which it is, and which of its results.
     __slots__ = ("_origin",)
@@ -117,14 +122,8 @@ class Reducible(Viewable):
             dim, unbiased = None, bool(dim)
         if unbiased is not None and correction is not None:
             raise TypeError(f"{name}: give correction or unbiased, not both")
-        return self._over(
-            name,
-            build,
-            dim,
-            keepdim,
-            lazy,
-            float(unbiased in (None, True) if correction is None else correction),
-        )
+        lost_degrees = float(unbiased in (None, True) if correction is None else correction)
+        return self._over(name, build, dim, keepdim, lazy, lost_degrees)
 
     @tensor_unless_lazy
     def var(
@@ -288,20 +287,10 @@ class Reducible(Viewable):
         return self._result(reductions.matmul(self._node, node_of(other)), lazy)
 
     def __matmul__(self, other: Any) -> torch.Tensor:
-        node = operand_or_none(other)
-        return (
-            self._result(reductions.matmul(self._node, node), False)
-            if isinstance(node, Node)
-            else NotImplemented
-        )
+        return _product(self._node, operand_or_none(other))
 
     def __rmatmul__(self, other: Any) -> torch.Tensor:
-        node = operand_or_none(other)
-        return (
-            self._result(reductions.matmul(node, self._node), False)
-            if isinstance(node, Node)
-            else NotImplemented
-        )
+        return _product(operand_or_none(other), self._node)
 
     # These are always lazy.
 
