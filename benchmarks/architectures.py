@@ -7,6 +7,7 @@ import argparse
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -22,6 +23,7 @@ from lazyops._codegen.runtime.cache.kernels import KernelCache
 from lazyops._codegen.runtime.cuda import fitting, triton_toolchain
 from lazyops._codegen.schedule import architectures
 from lazyops._codegen.schedule.gpu import exponential
+from lazyops._codegen.schedule.planner import Target
 from lazyops._evaluation import plans
 
 CAPABILITIES = (75, 80, 86, 89, 90, 100, 120)
@@ -68,16 +70,10 @@ WORKLOADS = {name: workload for name, workload in MAIN.items() if name not in _R
 }
 
 
-class ForCard(backends.CompiledTriton):
-    """Compiles as for a typical card of some capability."""
-
-    def __init__(self, capability):
-        super().__init__(CPU, "accurate")
-        self.capability = capability
-
-    @property
-    def architecture(self):
-        return architectures.of(self.capability)
+def for_card(capability, **changes):
+    """A backend that compiles as for a typical card of that capability."""
+    card = replace(architectures.of(capability), **changes)
+    return backends.CompiledTriton(CPU, Target("triton", "cuda", card))
 
 
 class Row(NamedTuple):
@@ -132,11 +128,11 @@ def _takes_matmul(formula, architecture):
 
 
 def rows_of(name, capability, directions=PASSES):
-    backend, formulas, rows = ForCard(capability), formulas_of(name), []
+    backend, formulas, rows = for_card(capability), formulas_of(name), []
     for direction in directions:
-        for formula in (x for x in formulas[direction] if not _takes_matmul(x, backend.architecture)):
+        for formula in (x for x in formulas[direction] if not _takes_matmul(x, backend.target.architecture)):
             cache = KernelCache()
-            module, binaries = backend.compiled(formula, cache)
+            (module, _), binaries = backend.compiled(formula, cache, {})
             kernels = {call.function: call.kernel for call in module.written}
             for function, binary in binaries.items():
                 tile = "×".join(map(str, kernels[function].blocks.values()))

@@ -1,10 +1,169 @@
-"""The passes, in order."""
+"""From a formula to a module: the passes of each backend, in order."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
 from .emit import notation
+from .emit.c import c_module
+from .emit.module import Module
+from .emit.torch import torch_module
+from .emit.triton import triton_module
 from .ir.formula import Formula
+from .ir.kernels import Kernel, Origin
+from .ir.program import Program
+from .ir.tasks import Task
+from .lower import rewrites
 from .lower.lowering import lower
+from .schedule import inner_sums
+from .schedule.config import Config, Decision
+from .schedule.cpu import schedules as cpu
+from .schedule.gpu import (
+    compaction,
+    exponential,
+    finishing,
+    general,
+    layouts,
+    pairwise,
+    product,
+    scan,
+    selecting,
+    vectors,
+    windows,
+)
+from .schedule.planner import KINDS, Context, Planner, Schedule, Target, kind_of, one_by_one
+from .schedule.tensor_cores import matrix
+from .schedule.torch import blocked
+from .transform import simplify, strips
+
+
+class Passes(NamedTuple):
+    # From a task to a cheaper one.
+    rewrites: Sequence[Callable[[Task], Task]]
+    # By the kind of task, and by name. Their order is that of preference.
+    schedules: Mapping[str, Mapping[str, Schedule]]
+    # For each kernel: as it is chosen, and when all are.
+    finishing: Sequence[Callable[[Any, Context], Kernel]]
+    last: Sequence[Callable[[Any], Kernel]]
+    emit: Callable[[Program], Module]
+
+
+def _rewrites_for_compiled_code(target: Target) -> list[Callable[[Task], Task]]:
+    return [
+        rewrites.share_winners,
+        rewrites.flatten_inner_sums,
+        partial(rewrites.unroll_short_folds, fuse=True),
+        rewrites.pin_exponents,
+        rewrites.relax_loop_math,
+        rewrites.settle_scanned_exponents,
+        partial(rewrites.widen_compounding_scans, fast=target.fast),
+    ]
+
+
+def _triton(target: Target) -> Passes:
+    return Passes(
+        _rewrites_for_compiled_code(target),
+        schedules={
+            "reduction": {
+                "matrix": matrix.schedule,
+                "vectors first": vectors.where_needed,
+                "windows": windows.schedule,
+                "product": product.schedule,
+                "pairwise": pairwise.schedule,
+                "vectors": vectors.schedule,
+                "reduce": general.reduction,
+            },
+            "map": {"elementwise": general.elementwise},
+            "scan": {"scan": scan.schedule},
+            "loops": {"one by one": one_by_one},
+            "scatter": {"scatter": scan.scatter},
+            "compact": {"compact": compaction.schedule},
+            "selection": {"select": selecting.schedule},
+            "expm": {"expm": exponential.schedule},
+        },
+        finishing=[finishing.with_fusing, finishing.with_registers, finishing.with_estimate],
+        last=[layouts.decided],
+        emit=triton_module.emit,
+    )
+
+
+def _c(target: Target) -> Passes:
+    return Passes(
+        _rewrites_for_compiled_code(target),
+        schedules={
+            "reduction": {
+                "one by one": cpu.hoisted,
+                "stored weights": cpu.stored_weights,
+                "product": cpu.product,
+                "lanes": cpu.reduction,
+            },
+            "map": {"lanes": cpu.reduction},
+            "scan": {"lanes": cpu.scan},
+            "loops": {"one by one": one_by_one},
+            "scatter": {"lanes": cpu.scatter},
+            "compact": {"lanes": cpu.compact},
+            "selection": {"select": cpu.template},
+            "expm": {"expm": cpu.template},
+        },
+        finishing=[cpu.with_estimate],
+        last=[],
+        emit=c_module.emit,
+    )
+
+
+def _torch(target: Target) -> Passes:
+    return Passes(
+        [
+            rewrites.share_winners,
+            rewrites.unroll_short_folds,
+            rewrites.settle_scanned_exponents,
+            *[rewrites.widen_compounding_scans] * target.has_float64,
+        ],
+        schedules={kind: {"blocked": blocked.schedule} for kind in KINDS},
+        finishing=[],
+        last=[],
+        emit=torch_module.emit,
+    )
+
+
+PASSES = {"triton": _triton, "c": _c, "torch": _torch}
+
+
+class Generated(NamedTuple):
+    module: Module
+    decisions: Mapping[Origin, Decision]
+
+
+def generate(formula: Formula, target: Target, picks: Mapping[Origin, Config] | None = None) -> Generated:
+    """`picks` are configurations to take in place of the cost model's choices."""
+    passes = PASSES[target.backend](target)
+    program = lower(formula, target.overrides)
+    program = replace(program, tasks=tuple(map(simplify.without_needless_checks, program.tasks)))
+    results = set(program.outputs).difference(*(task.reads() for task in program.tasks))
+    planner = Planner(passes.schedules, passes.finishing, picks or {}, results)
+    context = Context(
+        target, planner, formula.input_bytes + formula.output_bytes, inner_sums.need_one_order(program)
+    )
+    schedule = partial(_kernels, passes, context)
+    kernels: tuple[Kernel, ...] = strips.scheduled(
+        program, schedule, target.has_float64, context.limits(strips.Limits)
+    )
+    for each in passes.last:
+        kernels = tuple(map(each, kernels))
+    return Generated(passes.emit(replace(program, kernels=kernels)), planner.decisions)
+
+
+def _kernels(passes: Passes, context: Context, tasks: Sequence[Task]) -> Iterator[Kernel]:
+    """If there are several tasks, the first makes a table and the others select from it."""
+    for position, task in enumerate(tasks):
+        is_template = kind_of(task) in ("selection", "expm")
+        for rewrite in () if is_template else passes.rewrites:
+            task = rewrite(task)
+        own = replace(context, may_fuse=not is_template and finishing.may_fuse(task))
+        yield from context.planner.task(task, tasks[position + 1 :], own)
 
 
 def in_notation(formula: Formula, most_lines: int) -> list[str]:

@@ -1,26 +1,21 @@
 """Settings under which small formulas take the paths of large ones."""
 
-import math
-from dataclasses import replace
-
 import lazyops
 from lazyops import _options
 from lazyops._codegen import ir
 from lazyops._codegen.lower import staging
-from lazyops._codegen.schedule.choice import Refusal
-from lazyops._codegen.schedule.cpu import planner as cpu
-from lazyops._codegen.schedule.gpu import compaction, pairwise, scan, vectors, windows
-from lazyops._codegen.schedule.gpu import planner as gpu
-from lazyops._codegen.schedule.tensor_cores import mending, redo
-from lazyops._codegen.schedule.tensor_cores import planner as matrix
+from lazyops._codegen.schedule import drafts
+from lazyops._codegen.schedule.config import Forced
+from lazyops._codegen.schedule.cpu import schedules as cpu
+from lazyops._codegen.schedule.gpu import compaction, pairwise, scan, windows
+from lazyops._codegen.schedule.tensor_cores import mending, redo, sites
 from lazyops._codegen.schedule.torch import blocked
-from lazyops._codegen.transform import accuracy, runs, split, strips
+from lazyops._codegen.transform import accuracy, runs, strips
 from lazyops._evaluation import overlaps
 from lazyops._expansion import selection
 
-
-def _split_at_any_length(choice, *rest, plan=split.plan):
-    return plan(replace(choice, min_steps=1, min_parts=2), *rest)
+TUNED = ("windows", "product", "pairwise", "vectors")
+GENERAL = ("reduce", "lanes")
 
 
 def _with_every_third_row(task, axes, doubtful, *rest, whole_rows=redo.whole_rows):
@@ -29,87 +24,60 @@ def _with_every_third_row(task, axes, doubtful, *rest, whole_rows=redo.whole_row
     return whole_rows(task, axes, ir.apply("where", is_third, ir.const(1, doubtful.dtype), doubtful), *rest)
 
 
-# Each is a list of an owner, the name of its attribute, and the value to give it.
+# Each has the compiler's records that it changes, with their new fields.
 SETTINGS = {
     # Records, splits, two-level sums and many blocks.
-    "low_thresholds": [
-        (split, "plan", _split_at_any_length),
-        (staging.Limits, "spare_bytes", 0),
-        (cpu, "MIN_PROGRAM_CYCLES", 16),
-        (cpu, "WEIGHTS_BYTES", 0),
-        (pairwise, "MANY_ROWS", 32),
-        (runs, "MIN_SEARCHED_RUNS", 1),
-        (selection.Limits, "result_bytes", 0),
-        (strips, "TABLE_BYTES", 0),
-        (accuracy, "MAX_STEPS", 4),
-        (blocked, "CPU_WORKING_BYTES", 100_000),
-    ],
+    "low_thresholds": {
+        drafts.Limits: {"splits_any_length": True},
+        staging.Limits: {"spare_bytes": 0},
+        cpu.Limits: {"min_program_cycles": 16, "weights_bytes": 0},
+        pairwise.Limits: {"many_rows": 32},
+        runs.Limits: {"min_searched_runs": 1},
+        selection.Limits: {"result_bytes": 0},
+        strips.Limits: {"table_bytes": 0},
+        accuracy.Limits: {"steps": 4},
+        blocked.Limits: {"cpu_working_bytes": 100_000},
+    },
     # Scans look back over several groups of blocks.
-    "short_scans": [
-        (scan, "LONG_ROW", 1000),
-        (scan, "LOOK_BACK_WORDS", 2),
-        (scan, "COLUMNS", 32),
-        (scan, "LOOK_BACK", 2),
-    ],
+    "short_scans": {scan.Limits: {"long_row": 1000, "look_back_words": 2, "columns": 32, "look_back": 2}},
     # Pairs are too many to store, and their scans are made in strips.
-    "small_budget": [
-        (strips, "TABLE_BYTES", 3000),
-        (staging.Limits, "stored_below", 500),
-    ],
+    "small_budget": {strips.Limits: {"table_bytes": 3000}, staging.Limits: {"stored_below": 500}},
     # Products take the tensor cores, and their pairs are not stored.
-    "small_matrices": [
-        (matrix, "MIN_WORK", 0),
-        (matrix, "MIN_STORED_PAIRS", 0),
-        (staging.Limits, "stored_below", 500),
-    ],
-    # Some sound rows are computed again, as if the guard had doubted them.
-    "doubted": [(redo, "whole_rows", _with_every_third_row)],
+    "small_matrices": {
+        sites.Limits: {"min_work": 0, "min_stored_pairs": 0},
+        staging.Limits: {"stored_below": 500},
+    },
     # Doubtful rows are repaired in parts.
-    "mended": [(mending, "MIN_PAIRS", 0), (mending, "MIN_TERMS", 64), (mending, "MIN_ROWS", 3)],
+    "mended": {mending.Limits: {"min_pairs": 0, "min_terms": 64, "min_rows": 3}},
     # Windows take their schedule, in blocks that the interpreter runs quickly.
-    "small_windows": [
-        (windows, "MIN_WORK", 0),
-        (windows, "BLOCKS", ((3, 4),)),
-        (windows, "MIN_STEPS", 4),
-        (windows, "MAX_TURNS", 100),
-    ],
+    "small_windows": {windows.Limits: {"min_work": 0, "blocks": ((3, 4),), "min_steps": 4, "max_turns": 100}},
     # A row of `nonzero` has several parts.
-    "short_parts": [
-        (compaction, "WRITE_BLOCK", 256),
-        (compaction, "COUNT_BLOCK", 512),
-        (compaction, "MANY_ROWS", 64),
-    ],
+    "short_parts": {compaction.Limits: {"write_block": 256, "count_block": 512, "many_rows": 64}},
     # A short axis of `topk` has groups, and a small table has strips.
-    "narrow_groups": [
-        (selection.Limits, "sorted_elements", 0),
-        (selection.Limits, "min_width", 1),
-        (selection.Limits, "result_bytes", 0),
-        (strips, "TABLE_BYTES", 0),
-    ],
-    "gradients_to_bases": [(overlaps, "MIN_ELEMENTS", 0)],
-    "wide_offsets": [(staging.Limits, "int32_below", 0)],
-    # No other tuned schedule comes before this one.
-    **{f"only_{name}": [(gpu, "TUNED", {name: choose})] for name, choose in gpu.TUNED.items()},
-    "general": [
-        (gpu, "TUNED", {}),
-        (matrix, "MIN_WORK", math.inf),
-        (matrix, "MIN_STORED_PAIRS", math.inf),
-        (cpu.panels, "choose", lambda *_: Refusal("it is turned off")),
-        (cpu.panels, "shared_weights", lambda *_: None),
-    ],
+    "narrow_groups": {
+        selection.Limits: {"sorted_elements": 0, "min_width": 1, "result_bytes": 0},
+        strips.Limits: {"table_bytes": 0},
+    },
+    "wide_offsets": {staging.Limits: {"int32_below": 0}},
+    # No other direct schedule comes before this one.
+    **{f"only_{name}": {Forced: {"schedules": ("matrix", name, "reduce")}} for name in TUNED},
+    "general": {Forced: {"schedules": GENERAL}},
 }
-for _name in ("general", *(f"only_{name}" for name in gpu.TUNED)):
-    SETTINGS[_name].append((vectors, "is_preferred", lambda *_: False))
+# These change no choice of the compiler's.
+PATCHES = {
+    # Some sound rows are computed again, as if the guard had doubted them.
+    "doubted": (redo, "whole_rows", _with_every_third_row),
+    "gradients_to_bases": (overlaps, "MIN_ELEMENTS", 0),
+}
 
 
 def apply(monkeypatch, *names):
-    """Plans that were made under other settings must be cleared too."""
     for name in names:
-        for owner, attribute, value in SETTINGS[name]:
-            if isinstance(owner, type):
-                force(owner, **{attribute: value})
-            else:
-                monkeypatch.setattr(owner, attribute, value)
+        if name in PATCHES:
+            monkeypatch.setattr(*PATCHES[name])
+            continue
+        for kind, fields in SETTINGS[name].items():
+            force(kind, **fields)
 
 
 def force(kind, **fields):

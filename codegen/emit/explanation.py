@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..ir import Buffer
 from ..ir.kernels import CpuKernel, GpuKernel, Kernel
 from ..ir.tasks import size_in_bytes
+from ..schedule import costs
 from . import notation
 from .module import Call, Module
 
@@ -27,6 +28,8 @@ def explain(module: Module, backend: str, checks: int) -> str:
     lines = [f"backend: {backend}", "formula:", *(f"  {line}" for line in notation.formulas(program))]
     lines.append("inputs:" if program.inputs else "inputs: none")
     lines += [f"  {names[buffer]}: {notation.describe(buffer)}" for buffer in program.inputs]
+    if any(kernel.seconds for kernel in program.kernels):
+        lines.append(f"estimated time: {costs.readable_seconds(costs.of_call(program.kernels))}")
     lines.append(f"kernels: {len(module.written)}")
     for call in module.written:
         lines += _kernel(call, names)
@@ -61,6 +64,8 @@ def _kernel(call: Call, names: dict[Buffer, str]) -> list[str]:
         shape.append(f"{kernel.split.extent} parts")
     if kernel.strips is not None:
         shape.append(f"{len(kernel.strips.values)} strips")
+    if kernel.seconds:
+        shape.append(f"about {costs.readable_seconds(kernel.seconds)}")
     lines = [f"  {call.function.name} -> {', '.join(written)}: {', '.join(shape)}", f"    {kernel.summary}"]
     lines += [f"    {note}" for note in kernel.notes]
     return lines

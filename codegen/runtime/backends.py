@@ -7,11 +7,12 @@ import marshal
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from .. import pipeline
 from ..emit import explanation, sorting
 from ..emit.c import c_module
 from ..emit.module import Call, Function, Module
@@ -21,17 +22,13 @@ from ..ir import Buffer, Param, Size
 from ..ir.formula import Formula
 from ..ir.kernels import Origin
 from ..ir.overrides import NO_OVERRIDES, Overrides
-from ..ir.program import Program
 from ..ir.sizes import dense_strides
 from ..library import c_exponential
-from ..lower.lowering import lower
+from ..pipeline import Generated
 from ..schedule import architectures
-from ..schedule.choice import Resources, Retry
-from ..schedule.cpu import planner as cpu
+from ..schedule.config import Config
 from ..schedule.gpu import exponential
-from ..schedule.gpu import planner as gpu
-from ..schedule.torch import blocked
-from ..transform import simplify
+from ..schedule.planner import Target
 from . import python_code
 from .cache.kernels import KernelCache
 from .cpu import c_compiler, c_threads
@@ -41,11 +38,17 @@ from .stages import Place
 # It takes all of a call's tensors and numbers, and picks its own by their slots.
 Launch = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
 Places = Mapping[Buffer, Place]
+Picks = Mapping[Origin, Config]
 Binaries = Mapping[Function, cuda_driver.Binary]
 
-BACKENDS = ("triton", "c", "torch")
-# Without a GPU, kernels are scheduled as for an H100 or H200.
-DEFAULT_CAPABILITY = 90
+BACKENDS = tuple(pipeline.PASSES)
+
+
+@dataclass(frozen=True)
+class OtherCard:
+    """An override that takes the place of the device's record. Without a GPU, that is an H200's."""
+
+    architecture: architectures.Architecture | None = None
 
 
 def _in_turn(
@@ -77,25 +80,11 @@ class Backend(ABC):
     # Whether its kernels need only the address of a buffer.
     takes_addresses = False
 
-    def __init__(
-        self,
-        device: torch.device,
-        precision: str,
-        capability: int | None = None,
-        tune: bool = False,
-        overrides: Overrides = NO_OVERRIDES,
-    ) -> None:
-        self.device, self.precision, self.capability, self.tune, self.overrides = (
-            device,
-            precision,
-            capability,
-            tune,
-            overrides,
-        )
+    def __init__(self, device: torch.device, target: Target, tunes: bool = False) -> None:
+        self.device, self.target, self.tunes = device, target, tunes
 
-    def _lowered(self, formula: Formula) -> Program:
-        program = lower(formula, self.overrides)
-        return replace(program, tasks=tuple(map(simplify.without_needless_checks, program.tasks)))
+    def generate(self, formula: Formula, picks: Picks | None = None) -> Module:
+        return pipeline.generate(formula, self.target, picks).module
 
     def explain(self, formula: Formula, checks: int) -> str:
         return explanation.explain(self.generate(formula), self.description, checks)
@@ -107,9 +96,6 @@ class Backend(ABC):
     @property
     @abstractmethod
     def description(self) -> str: ...
-
-    @abstractmethod
-    def generate(self, formula: Formula) -> Module: ...
 
     @abstractmethod
     def source(self, module: Module) -> str: ...
@@ -156,18 +142,15 @@ class Backend(ABC):
             load=lambda built: self.load(module, built),
         )
 
-    def compiled(self, formula: Formula, cache: KernelCache) -> tuple[Module, Any]:
-        module = self.generate(formula)
-        return module, self.cached(module, cache)
+    def compiled(self, formula: Formula, cache: KernelCache, picks: Picks) -> tuple[Generated, Any]:
+        generated = pipeline.generate(formula, self.target, picks)
+        return generated, self.cached(generated.module, cache)
 
 
 class BlockedTorch(Backend):
     @property
     def description(self) -> str:
         return f"torch, in blocks on {self.device}"
-
-    def generate(self, formula: Formula) -> Module:
-        return torch_module.emit(blocked.schedule(self._lowered(formula), self.device.type))
 
     def source(self, module: Module) -> str:
         return torch_module.source(module)
@@ -188,12 +171,6 @@ class CompiledC(Backend):
         if isinstance(found := c_compiler.find(), str):
             raise c_compiler.CompilerError(found)
         return found
-
-    def generate(self, formula: Formula) -> Module:
-        vector_bytes = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
-        data_bytes, fast = formula.input_bytes + formula.output_bytes, self.precision == "fast"
-        resources = Resources(1, data_bytes, fast, vector_bytes=vector_bytes)
-        return c_module.emit(cpu.schedule(self._lowered(formula), resources))
 
     def source(self, module: Module) -> str:
         return c_module.source(module)
@@ -224,22 +201,10 @@ class InterpretedTriton(Backend):
 
     @property
     def description(self) -> str:
-        if self.capability:
-            return f"triton, for compute capability {self.capability / 10}"
         return "triton, in its interpreter on the CPU"
 
-    @property
-    def architecture(self) -> architectures.Architecture:
-        return architectures.of(self.capability or DEFAULT_CAPABILITY)
-
     def obstacle_to_exponential(self, size: int, dtype: torch.dtype, operands: int) -> str | None:
-        return exponential.obstacle(size, dtype, operands, self.architecture)
-
-    def generate(self, formula: Formula, retries: Mapping[Origin, Retry] | None = None) -> Module:
-        data_bytes, fast = formula.input_bytes + formula.output_bytes, self.precision == "fast"
-        architecture = self.architecture
-        resources = Resources(architecture.processors, data_bytes, fast, architecture, retries or {})
-        return triton_module.emit(gpu.schedule(self._lowered(formula), resources))
+        return exponential.obstacle(size, dtype, operands, self.target.architecture)
 
     def source(self, module: Module) -> str:
         return triton_module.source(module)
@@ -254,28 +219,26 @@ class InterpretedTriton(Backend):
         return _in_turn(kernels, calls, places, lambda tensor, offset: tensor.data_ptr() + offset)
 
 
+class TritonForAnyCard(InterpretedTriton):
+    @property
+    def description(self) -> str:
+        return f"triton, for compute capability {self.target.architecture.capability / 10}"
+
+
 class CompiledTriton(InterpretedTriton):
     @property
     def description(self) -> str:
         return f"triton, compiled for {torch.cuda.get_device_name(self.device)} ({self.device})"
 
-    @property
-    def architecture(self) -> architectures.Architecture:
-        card = torch.cuda.get_device_properties(self.device)
-        typical = architectures.of(triton_toolchain.capability_of(self.device))
-        # ROCm's torch lacks it, and may still be asked for the source.
-        shared_bytes = getattr(card, "shared_memory_per_block_optin", typical.shared_bytes)
-        return replace(typical, processors=card.multi_processor_count, shared_bytes=shared_bytes)
-
     def toolchain(self) -> str:
-        return f"cubin and usage {triton_toolchain.identity(self.architecture.capability)}"
+        return f"cubin and usage {triton_toolchain.identity(self.target.architecture.capability)}"
 
     def build(self, module: Module) -> bytes:
         if obstacle := triton_toolchain.obstacle(self.device):
             raise RuntimeError(f"the triton backend cannot run: {obstacle}. Use backend='torch'.")
         from .cuda.triton_internals import binary_of, compile_for_cuda
 
-        kernels = compile_for_cuda(module.definitions, module.functions, self.architecture.capability)
+        kernels = compile_for_cuda(module.definitions, module.functions, self.target.architecture.capability)
         binaries = map(binary_of, kernels, module.functions)
         return marshal.dumps([(each.name, each.cubin, tuple(each.usage)) for each in binaries])
 
@@ -286,12 +249,12 @@ class CompiledTriton(InterpretedTriton):
             for function, (name, cubin, usage) in entries
         }
 
-    def compiled(self, formula: Formula, cache: KernelCache) -> tuple[Module, Binaries]:
+    def compiled(self, formula: Formula, cache: KernelCache, picks: Picks) -> tuple[Generated, Binaries]:
         return fitting.fitted(
-            functools.partial(self.generate, formula),
+            lambda smaller: pipeline.generate(formula, self.target, {**picks, **smaller}),
             lambda module: self.cached(module, cache),
             lambda binaries, function: binaries[function].usage,
-            self.architecture,
+            self.target.architecture,
         )
 
     def bind(self, loaded: Binaries, calls: Sequence[Call], places: Places) -> Launch:
@@ -305,6 +268,14 @@ class CompiledTriton(InterpretedTriton):
         return self.context().torch.empty_strided
 
 
+def _card(device: torch.device) -> architectures.Architecture:
+    card = torch.cuda.get_device_properties(device)
+    typical = architectures.of(triton_toolchain.capability_of(device))
+    # ROCm's torch lacks it, and may still be asked for the source.
+    shared_bytes = getattr(card, "shared_memory_per_block_optin", typical.shared_bytes)
+    return replace(typical, processors=card.multi_processor_count, shared_bytes=shared_bytes)
+
+
 def backend_for(
     name: str,
     device: torch.device,
@@ -313,8 +284,14 @@ def backend_for(
     tune: bool = False,
     overrides: Overrides = NO_OVERRIDES,
 ) -> Backend:
-    is_native = device.type == "cuda" and capability is None
-    kind = {"torch": BlockedTorch, "c": CompiledC}.get(
-        name, CompiledTriton if is_native else InterpretedTriton
-    )
-    return kind(device, precision, capability, tune, overrides)
+    """With a capability, Triton's kernels are scheduled as for a typical card of that generation."""
+    vector_bytes = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
+    target = Target(name, device.type, architectures.HOPPER, vector_bytes, precision == "fast", overrides)
+    if name != "triton":
+        return CompiledC(device, target, tune) if name == "c" else BlockedTorch(device, target)
+    target, other = replace(target, device_type="cuda"), overrides.of(OtherCard).architecture
+    if capability is not None:
+        return TritonForAnyCard(device, replace(target, architecture=architectures.of(capability)))
+    if device.type != "cuda":
+        return InterpretedTriton(device, replace(target, architecture=other or target.architecture))
+    return CompiledTriton(device, replace(target, architecture=other or _card(device)), tune)

@@ -52,7 +52,7 @@ class Plan:
         checks_divisors = self.device.type == "cpu"  # as torch does
         self._dividing_scalars = bounds.dividing_scalars(formula) if checks_divisors else []
         formula, self._checks = bounds.with_checks(formula, check_bounds, checks_divisors)
-        module, loaded = backend.compiled(formula, kernel_cache)
+        (module, _), loaded = backend.compiled(formula, kernel_cache, {})
         program = module.program
         arranged, places = stages.arrange(module, backend.takes_addresses)
         # Whether any tensor that starts at an input's address can stand for it.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,18 +13,23 @@ from ..ir import Expr, Fold, Part, Var, reductions
 from ..ir.kernels import AnyKernel
 from ..ir.sizes import ceil_div
 
-# The most additions that one float32 accumulator takes.
 MAX_STEPS = 256
 
 
-def sum_in_two_levels(kernel: AnyKernel, lengths: Mapping[Var, int]) -> AnyKernel:
+@dataclass(frozen=True)
+class Limits:
+    # The most additions that one float32 accumulator takes.
+    steps: int = MAX_STEPS
+
+
+def sum_in_two_levels(kernel: AnyKernel, lengths: Mapping[Var, int], most_steps: int) -> AnyKernel:
     """Sum runs of a few hundred steps, then sum the runs. `lengths` has the loops that are split."""
 
     def steps(over: Var) -> int:
         return ceil_div(lengths.get(over, over.extent), kernel.blocks.get(over, 1))
 
     folds = [node for node in kernel.task.nodes() if isinstance(node, Fold)]
-    drifting = {fold.var for fold in folds if reductions.drifts(fold) and steps(fold.var) > MAX_STEPS}
+    drifting = {fold.var for fold in folds if reductions.drifts(fold) and steps(fold.var) > most_steps}
     # A scan's carry would start afresh with every run.
     uninterrupted = {fold.var for fold in folds if loops.scans_along(fold.var, [fold, *fold.operands])}
 
@@ -36,11 +41,11 @@ def sum_in_two_levels(kernel: AnyKernel, lengths: Mapping[Var, int]) -> AnyKerne
             return in_float64(node)
         start, stop, _ = fold.span
         run = ir.companion(over, "two levels", over.extent, over.dtype)
-        length = ir.const(MAX_STEPS * kernel.blocks.get(over, 1), over.dtype)
+        length = ir.const(most_steps * kernel.blocks.get(over, 1), over.dtype)
         span = (run, ir.apply("minimum", ir.apply("add", run, length), stop), ir.const(1, over.dtype))
         inner = ir.fold(fold.reduction, over, fold.operands, span)
         outer = ir.part(ir.fold(fold.reduction, run, ir.parts(inner), (start, stop, length)), node.position)
-        return in_float64(outer) if steps(over) > MAX_STEPS**2 // 2 else outer
+        return in_float64(outer) if steps(over) > most_steps**2 // 2 else outer
 
     return replace(kernel, task=kernel.task.computing(ir.transform(kernel.task.values, regroup)))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .. import ir
 from ..ir import Apply, Fold
-from ..ir.kernels import AnyKernel
+from ..ir.kernels import AnyKernel, MatrixKernel
 from ..lower import rewrites
 
 # Flushing subnormal numbers saves a quarter of a Gaussian's instructions. It is a switch for a whole kernel,
@@ -20,7 +20,9 @@ _UNAFFECTED_BY_FLUSHING = {
 def where_harmless(kernel: AnyKernel) -> AnyKernel:
     nodes = kernel.task.nodes()
     ops = {node.op for node in nodes if isinstance(node, Apply) and node.dtype.is_floating_point}
-    if kernel.name == "matrix":  # the guard doubts a distance that is so small, so its root may be flushed
+    if isinstance(
+        kernel, MatrixKernel
+    ):  # the guard doubts a distance that is so small, so its root may be flushed
         ops -= {*ir.MATRIX_PRODUCTS, "fast_sqrt", "sqrt"}
         ops |= {"exp2" for node in nodes if isinstance(node, Fold) and node.reduction.startswith("sumexp")}
     elif any(ir.is_op(node, "exp2") for node in rewrites.exact_values(kernel.task)):

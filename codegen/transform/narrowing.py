@@ -31,6 +31,16 @@ class Narrowing:
         # The last strip reaches back, so that all have one size. So many of its rows are done already.
         self.overlaps = {axis: ir.size(0, "overlap", dtype, axis) for axis in self.lengths}
 
+    @staticmethod
+    def along(task: Task, axes: Sequence[Var], room: int) -> tuple[Narrowing, Task]:
+        """For a task whose schedule makes a table of its own, with room for so many rows."""
+        cut = Narrowing([axis.extent for axis in axes], room, axes[0].dtype)
+        return cut, cut.narrowed(task, axes, {})
+
+    @property
+    def count(self) -> int:
+        return math.prod(ceil_div(self.rows[axis], length) for axis, length in self.lengths.items())
+
     def narrowed(self, task: Task, rows: Sequence[Expr], narrow: dict[Buffer, Buffer]) -> Task:
         axes: dict[Expr, Var] = {}
         moved: dict[Expr, Expr] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -17,8 +17,12 @@ from . import temporaries
 
 MERGED_TERMS = 8
 SEARCHED_TERMS = 32
-# Searching the best run again reads memory for each of its terms, which must be few beside the whole axis.
-MIN_SEARCHED_RUNS = 16
+
+
+@dataclass(frozen=True)
+class Limits:
+    # Searching the best run again reads memory for each of its terms, which must be few beside the axis.
+    min_searched_runs: int = 16
 
 
 def merged_together(kernel: AnyKernel) -> AnyKernel:
@@ -64,10 +68,10 @@ def _number_of_run(position: Expr) -> Expr:
     return ir.apply("quotient", position, ir.const(SEARCHED_TERMS, position.dtype))
 
 
-def best_run_first(task: Task, loop: Loop) -> tuple[Task, Task] | None:
+def best_run_first(task: Task, loop: Loop, limits: Limits) -> tuple[Task, Task] | None:
     """For an argmax: a task that finds the best run at the cost of a max, and one that searches that run."""
     over = loop.var
-    is_long = over.extent >= MIN_SEARCHED_RUNS * SEARCHED_TERMS and not loop.sparsity
+    is_long = over.extent >= limits.min_searched_runs * SEARCHED_TERMS and not loop.sparsity
     if not is_long or any(fold.operands[1:] != (over,) for fold in loop.folds):
         return None
     nodes, axes = set(task.nodes()), [axis for axis in task.axes if any(axis in f.free for f in loop.folds)]
@@ -88,9 +92,7 @@ def best_run_first(task: Task, loop: Loop) -> tuple[Task, Task] | None:
         terms = ir.substitute(fold.operands, over, ir.apply("add", ir.apply("minimum", start, last), within))
         found = ir.part(ir.fold(fold.reduction, within, terms), 1)
         changes[position] = ir.apply("where", ir.apply("lt", run, zero), run, found)
-    return Task(tuple(axes), tuple(stored), tuple(stored.values())), task.computing(
-        ir.replace(task.values, changes)
-    )
+    return temporaries.storing(axes, stored), task.computing(ir.replace(task.values, changes))
 
 
 def extremes_of_runs(kernel: AnyKernel) -> AnyKernel:

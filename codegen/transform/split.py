@@ -1,83 +1,111 @@
-"""Splits a long loop over the grid when the outputs alone cannot fill the device.
+"""Splits a loop into parts, each of which stores its state, and merges those in a fixed order.
 
-Every part stores its state and a second kernel merges them in a fixed order, so runs agree bit for bit.
+The parts may run side by side on the grid, or one after another as strips do.
 """
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from .. import ir
 from ..analysis.loops import Loop
-from ..ir import Var
+from ..ir import Expr, Fold, Load, Var, reductions
 from ..ir.kernels import AnyKernel
-from ..ir.sizes import ceil_div, round_up
+from ..ir.sizes import ceil_div
 from ..ir.tasks import Task
-from ..schedule.choice import Choice, Resources
-from . import runs, temporaries
-
-MIN_REDO_PARTS = 16
+from . import temporaries
 
 
-@dataclass(frozen=True)
-class Parts:
+class Parts(NamedTuple):
     """An axis of the grid along which each program covers `length` terms, those of `span`."""
 
     axis: Var
     span: ir.Span
     length: int
 
+    @staticmethod
+    def of(beside: Iterable[Var], terms: int, length: int, end: Expr) -> Parts:
+        axis = temporaries.new_axis(beside, ceil_div(terms, length), end.dtype)
+        chunk = ir.size(length, "chunk", axis.dtype)
+        start = ir.apply("mul", axis, chunk)
+        stop = ir.apply("minimum", ir.apply("add", start, chunk), end)
+        return Parts(axis, (start, stop, ir.const(1, axis.dtype)), length)
 
-def plan(choice: Choice, loop: Loop, resources: Resources) -> Parts | None:
-    kernel, over, states = choice.kernel, loop.var, loop.states
-    if over.order:
-        return None
-    block = kernel.blocks.get(over, 1)
-    part_bytes = math.prod(axis.extent for axis in kernel.grid_axes) * sum(x.dtype.itemsize for x in states)
-    count = min(
-        choice.warps_per_processor * resources.processors // kernel.workers,
-        loop.most_terms // (block * choice.min_steps),
-        resources.partial_bytes // part_bytes,
-    )
-    if resources.is_redo:  # which has room for all rows and mostly none to compute, so must not set the peak
-        count = min(count, max(resources.data_bytes // 2 // part_bytes, MIN_REDO_PARTS))
-    if count < choice.min_parts:
-        return None
-    length = round_up(ceil_div(loop.most_terms, count), max(block, runs.SEARCHED_TERMS))
-    axis = temporaries.new_axis(kernel.task.axes, ceil_div(loop.most_terms, length), over.dtype)
-    return Parts(axis, span_of(axis, length, loop.span[1]), length)
+    def state(self, fold: Fold, operands: Sequence[Expr] = ()) -> Sequence[Expr]:
+        """That of one part. Other operands may stand for the fold's."""
+        return ir.parts(ir.fold(fold.reduction, fold.var, operands or fold.operands, self.span))
 
-
-def span_of(part: Var, length: int, end: ir.Expr) -> ir.Span:
-    chunk = ir.size(length, "chunk", part.dtype)
-    start = ir.apply("mul", part, chunk)
-    return start, ir.apply("minimum", ir.apply("add", start, chunk), end), ir.const(1, part.dtype)
+    def merge(self, reduction: ir.ReductionName, state: Sequence[Expr]) -> Sequence[Expr]:
+        """The state of all parts, from an expression for that of each."""
+        if self.axis.extent == 1:
+            return ir.substitute(state, self.axis, ir.const(0, self.axis.dtype))
+        over = ir.var(1, 1, self.axis.extent, self.axis.dtype)
+        return ir.parts(ir.fold(reduction, over, ir.substitute(state, self.axis, over)))
 
 
-def partial_states(kernel: AnyKernel, loop: Loop, parts: Parts) -> AnyKernel:
-    """The kernel that stores the state of each fold over each part."""
+@dataclass(frozen=True)
+class Partials:
+    """Where the parts keep their states: for each value in a fold's state, its place in memory."""
+
+    slots: dict[Expr, Load]
+    # What one part writes there.
+    stores: dict[Load, Expr]
+
+    @staticmethod
+    def apart(states: Iterable[tuple[Fold, Sequence[Expr], Sequence[Var]]]) -> Partials:
+        """For each fold, the state of one part and its axes. Each value gets a buffer."""
+        partials = Partials({}, {})
+        for fold, state, axes in states:
+            for whole, value in zip(ir.parts(fold), state, strict=True):
+                (slot,) = temporaries.slots_for("partial", axes, [value])
+                partials.slots[whole], partials.stores[slot] = slot, value
+        return partials
+
+    def _by_fold(self) -> dict[Fold, list[Load]]:
+        folds = (whole.fold for whole in self.slots if isinstance(whole, ir.Part))
+        return {fold: [self.slots[whole] for whole in ir.parts(fold)] for fold in folds}
+
+    def merged(self, parts: Parts) -> dict[Expr, Expr]:
+        """What stands for each state, once all parts have run side by side."""
+        return {
+            whole: value
+            for fold, slots in self._by_fold().items()
+            for whole, value in zip(ir.parts(fold), parts.merge(fold.reduction, slots), strict=True)
+        }
+
+    def accumulated(self, axes: Sequence[Var], has_float64: bool) -> tuple[Task, Task, dict[Expr, Expr]]:
+        """For parts that take turns: a task for before all, one for after each, and the merged states."""
+        starting: dict[Load, Expr] = {}
+        merging: dict[Load, Expr] = {}
+        results: dict[Expr, Expr] = {}
+        for fold, slots in self._by_fold().items():
+            record = reductions.REDUCTIONS[fold.reduction]
+            wide = reductions.widened(slots) if has_float64 and reductions.drifts(fold) else slots
+            so_far = [temporaries.slots_for("so_far", axes, [each])[0] for each in wide]
+            starting.update(zip(so_far, record.initial(so_far), strict=True))
+            merging.update(zip(so_far, record.merge(so_far, wide), strict=True))
+            results.update(
+                (x, ir.cast(slot, x.dtype)) for x, slot in zip(ir.parts(fold), so_far, strict=True)
+            )
+        return temporaries.storing(axes, starting), temporaries.storing(axes, merging), results
+
+
+def over_grid(kernel: AnyKernel, loop: Loop, parts: Parts) -> tuple[AnyKernel, Task]:
+    """The kernel that stores the states of its loop's parts, and its task with those merged."""
     axes = (parts.axis, *kernel.grid_axes)
-    folds = [ir.fold(fold.reduction, fold.var, fold.operands, parts.span) for fold in loop.folds]
-    states = [state for fold in folds for state in ir.parts(fold)]
-    slots: dict[ir.Expr, ir.Load] = {}
+    states = dict(zip(loop.states, (x for fold in loop.folds for x in parts.state(fold)), strict=True))
     # A result that lacks an axis of the task must be merged from states that lack it too.
-    lacking = {axis for axis in axes for target in kernel.task.targets if axis not in target.free} - {
-        parts.axis
-    }
+    lacking = {axis for axis in kernel.grid_axes for target in kernel.task.targets if axis not in target.free}
+    slots: dict[Expr, Load] = {}
     for unused in dict.fromkeys(frozenset(lacking - state.free) for state in states):
         alike = [state for state in states if lacking - state.free == unused]
         own = [axis for axis in axes if axis not in unused]
         slots.update(zip(alike, temporaries.slots_for("partial", own, alike), strict=True))
-    task = Task(axes, tuple(slots[state] for state in states), tuple(states))
+    partials = Partials(slots, {slots[whole]: value for whole, value in states.items()})
     summary = f"{kernel.summary} One part of the terms per program."
-    return replace(kernel, task=task, summary=summary, sweep=None, split=parts.axis)
-
-
-def merging(task: Task, loop: Loop, partial: AnyKernel, parts: Parts) -> Task:
-    """The original task, reading its folds from the partial states."""
-    over = ir.var(1, 0, parts.axis.extent, parts.axis.dtype)
-    stored = iter(ir.substitute(partial.task.targets, parts.axis, over))
-    merged = [ir.fold(fold.reduction, over, [next(stored) for _ in fold.operands]) for fold in loop.folds]
-    states = (state for fold in merged for state in ir.parts(fold))
-    return task.computing(ir.replace(task.values, dict(zip(loop.states, states, strict=True))))
+    first = replace(
+        kernel, task=temporaries.storing(axes, partials.stores), summary=summary, sweep=None, split=parts.axis
+    )
+    return first, kernel.task.computing(ir.replace(kernel.task.values, partials.merged(parts)))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
 
 from .. import ir
 from ..analysis import access
-from ..ir import Buffer, Expr, Fold, Load, Var, reductions
+from ..ir import Buffer, Expr, Fold, Load, Var
 from ..ir.formula import SHORT_AXIS
 from ..ir.kernels import AnyKernel
 from ..ir.program import Program
@@ -15,18 +16,25 @@ from ..ir.reductions import REDUCTIONS
 from ..ir.sizes import stored_elements
 from ..ir.tasks import Task, dense_buffer, size_in_bytes
 from ..lower import scan_cuts
-from . import temporaries
+from . import split, temporaries
 from .narrowing import Narrowing
 
-TABLE_BYTES = 48 * 2**20
+
+@dataclass(frozen=True)
+class Limits:
+    # What a table may take beside half of the data's bytes.
+    table_bytes: int = 48 * 2**20
+
 
 Schedule = Callable[[Sequence[Task]], Iterable[AnyKernel]]
 
 
-def scheduled(program: Program, schedule: Schedule, has_float64: bool) -> tuple[AnyKernel, ...]:
+def scheduled(
+    program: Program, schedule: Schedule, has_float64: bool, limits: Limits
+) -> tuple[AnyKernel, ...]:
     """`schedule` gets the tasks of one table of candidates together, and the others one by one."""
     stored = sum(stored_elements(x.shape, x.strides) * x.dtype.itemsize for x in program.inputs)
-    budget = TABLE_BYTES + (stored + sum(map(size_in_bytes, program.outputs))) // 2
+    budget = limits.table_bytes + (stored + sum(map(size_in_bytes, program.outputs))) // 2
     candidates = scan_cuts.candidates_in(program)
     kernels: list[AnyKernel] = []
     pending = [task for task in program.tasks if program.strip_tables.isdisjoint(task.writes())]
@@ -43,14 +51,6 @@ def scheduled(program: Program, schedule: Schedule, has_float64: bool) -> tuple[
         else:
             kernels += _around(group, own, budget / needed, schedule)
     return tuple(kernels)
-
-
-def along(
-    task: Task, axes: Sequence[Var], room: int, schedule: Callable[[Task], Iterable[AnyKernel]]
-) -> list[AnyKernel]:
-    """For a task whose schedule makes a table of its own, with room for so many rows."""
-    cut = Narrowing([axis.extent for axis in axes], room, axes[0].dtype)
-    return cut.repeated(schedule(cut.narrowed(task, axes, {})), set())
 
 
 def _gathered_bytes(task: Task) -> int:
@@ -128,22 +128,9 @@ def _accumulating(
     """For a loop across the strips, the tasks before, in and after them. The state is kept in memory."""
     folds = scan_cuts.folds_over(task, variable)
     axes = [axis for axis in task.axes if any(axis in fold.free for fold in folds)]
-    starting: dict[Load, Expr] = {}
-    reducing: dict[Load, Expr] = {}
-    merging: dict[Load, Expr] = {}
-    results: dict[Expr, Expr] = {}
-    for fold in folds:
-        record, state = REDUCTIONS[fold.reduction], _of_strip(fold, strip, narrow)
-        partial = [temporaries.slots_for("partial", axes, [each])[0] for each in state]
-        wide = reductions.widened(partial) if has_float64 and reductions.drifts(fold) else partial
-        so_far = [temporaries.slots_for("so_far", axes, [each])[0] for each in wide]
-        starting.update(zip(so_far, record.initial(so_far), strict=True))
-        reducing.update(zip(partial, state, strict=True))
-        merging.update(zip(so_far, record.merge(so_far, wide), strict=True))
-        results.update((x, ir.cast(slot, x.dtype)) for x, slot in zip(ir.parts(fold), so_far, strict=True))
-    first, own, merge = (
-        Task(tuple(axes), tuple(x), tuple(x.values())) for x in (starting, reducing, merging)
-    )
+    partials = split.Partials.apart((fold, _of_strip(fold, strip, narrow), axes) for fold in folds)
+    first, merge, results = partials.accumulated(axes, has_float64)
+    own = temporaries.storing(axes, partials.stores)
     return [first], [own, merge], [task.computing(ir.replace(task.values, results))]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -15,6 +15,10 @@ from ..ir.tasks import Task, dense_buffer
 
 def new_axis(beside: Iterable[Var], extent: int, dtype: torch.dtype) -> Var:
     return ir.var(0, 1 + max((axis.position for axis in beside), default=0), extent, dtype)
+
+
+def storing(axes: Iterable[Var], stores: Mapping[Load, Expr]) -> Task:
+    return Task(tuple(axes), tuple(stores), tuple(stores.values()))
 
 
 def filling(axes: Sequence[Var], targets: Sequence[Load], values: Sequence[Expr]) -> Task:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from lazyops._codegen.schedule.choice import Resources, Retry
 
 import lazyops
 from benchmarks.architectures import CAPABILITIES, ForCard, formulas_of, rows_of
@@ -16,7 +17,6 @@ from lazyops._codegen.emit.triton import triton_module
 from lazyops._codegen.runtime.cache.kernels import KernelCache
 from lazyops._codegen.runtime.cuda import fitting
 from lazyops._codegen.schedule import architectures
-from lazyops._codegen.schedule.choice import Resources, Retry
 from lazyops._codegen.schedule.tensor_cores import sums
 from lazyops._evaluation.inspection import formula_of
 from lazyops._linalg.exponential_derivatives import obstacle_to_kernel

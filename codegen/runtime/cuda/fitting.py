@@ -12,8 +12,9 @@ from typing import NamedTuple, TypeVar
 
 from ...emit.module import Function, Module
 from ...ir.kernels import Origin
+from ...pipeline import Generated
 from ...schedule.architectures import Architecture
-from ...schedule.choice import Retry
+from ...schedule.config import Config
 
 MAX_ATTEMPTS = 10
 # Some formulas spill at any tile, and each attempt costs a compilation.
@@ -65,17 +66,17 @@ def overruns(usage: Usage, architecture: Architecture) -> list[str]:
 
 
 def fitted(
-    generate: Callable[[Mapping[Origin, Retry]], Module],
+    generate: Callable[[Mapping[Origin, Config]], Generated],
     load: Callable[[Module], Loaded],
     usage_of: Callable[[Loaded, Function], Usage],
     architecture: Architecture,
-) -> tuple[Module, Loaded]:
+) -> tuple[Generated, Loaded]:
     """If every attempt spills, the one that spills least."""
-    retries: dict[Origin, Retry] = {}
-    launchable: list[tuple[int, Module, Loaded]] = []
+    picks: dict[Origin, Config] = {}
+    launchable: list[tuple[int, Generated, Loaded]] = []
     previous, complaint = None, ""
     for _ in range(MAX_ATTEMPTS):
-        module = generate(retries)
+        module, decisions = generated = generate(picks)
         if (module.functions, module.definitions) == previous:
             break
         previous, loaded = (module.functions, module.definitions), load(module)
@@ -87,14 +88,15 @@ def fitted(
         for function, why in too_large.items():
             complaint = f"the kernel {function.name} needs {' and '.join(why)}"
         if not too_large:
-            launchable.append((sum(spills.values()), module, loaded))
+            launchable.append((sum(spills.values()), generated, loaded))
         forced, wanted = (
             {call.kernel.origin for call in module.written if call.function in each and call.kernel.origin}
             for each in (too_large, spills)
         )
-        if not forced | wanted or len(launchable) == MAX_LAUNCHABLE_ATTEMPTS:
+        smaller = {x: config for x in forced | wanted if (config := decisions[x].instead(x in forced))}
+        if not smaller or len(launchable) == MAX_LAUNCHABLE_ATTEMPTS:
             break
-        retries |= {x: Retry(retries.get(x, Retry()).steps + 1, x in forced) for x in forced | wanted}
+        picks |= smaller
     if not launchable:
         raise RuntimeError(
             f"lazyops found no tile that fits a GPU of compute capability {architecture.capability / 10}: "

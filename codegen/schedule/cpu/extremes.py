@@ -15,7 +15,7 @@ from ...analysis.loops import Loop
 from ...ir import Expr, Part, Var
 from ...ir.kernels import CpuKernel
 from ...ir.tasks import Task, dense_buffer
-from ..gpu import product
+from .. import products
 
 # A few sums and two products of numbers below this cannot overflow, and so cannot give NaN.
 LIMIT = 1e9
@@ -46,7 +46,7 @@ def range_check(loop: Loop) -> RangeCheck | None:
     leaves = ir.outermost(loop.operands, lambda node: not is_on_pairs(node))
     if len(ops) > MAX_OPS or sum(ir.is_op(node, "mul") for node in ops) > MAX_PRODUCTS:
         return None
-    if any(leaf.free and product.is_pairwise(leaf) for leaf in leaves) or any(
+    if any(leaf.free and products.is_pairwise(leaf) for leaf in leaves) or any(
         isinstance(x, ir.Fold) for x in ir.walk(leaves)
     ):
         return None

@@ -7,7 +7,7 @@ reads one stream. A few values of the other side are written out, and each has i
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ... import ir
 from ...analysis import access
@@ -17,37 +17,41 @@ from ...ir.kernels import CpuKernel
 from ...ir.sizes import ceil_div
 from ...ir.tasks import Task, dense_buffer, words_in
 from ...transform import temporaries
-from ..choice import Choice, Refusal, Resources
-from ..gpu import product
+from .. import products
+from ..config import Refusal
+from ..drafts import Draft
+from ..planner import Context
 
 VECTORS = 2
 # So many rows of two vectors leave room for the operands in sixteen registers.
 ROWS = 4
-# The rows that meet every panel in turn should stay in the second-level cache.
-ROWS_BYTES = 2**18
 
 
-def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
-    answer: Choice | Refusal = Refusal(
-        f"it needs two axes of at least {product.MIN_SIDE} elements around a reduction"
-    )
-    for widened, outer, inner, rows, columns in product.candidates(task, loop):
+@dataclass(frozen=True)
+class Limits:
+    # The rows that meet every panel in turn should stay in the second-level cache.
+    rows_bytes: int = 2**18
+
+
+def draft(task: Task, loop: Loop, context: Context) -> Draft[CpuKernel] | Refusal:
+    answer: Draft[CpuKernel] | Refusal = products.NO_SIDES
+    for widened, outer, inner, rows, columns in products.matches(task, loop):
         # Lanes along the last axis make the stores contiguous, but that side may be too large to pack.
         for across, along in [(columns, rows)] * (inner is outer) + [(rows, columns)]:
-            if isinstance(answer := _tiled(widened, inner, across, along, resources), Choice):
+            if isinstance(answer := _tiled(widened, inner, across, along, context), Draft):
                 return answer
     return answer
 
 
-def _tiled(task: Task, inner: Loop, across: Var, along: Var, resources: Resources) -> Choice | Refusal:
+def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -> Draft[CpuKernel] | Refusal:
     """`across` goes to the lanes, and `along`, an output axis or an outer loop's variable, is written out."""
     if inner.may_be_skipped or ir.scans_in(task.nodes()):
         return Refusal("it has a scan, or most tiles skip the loop")
-    operands = product.operands_of(inner, across, along)
+    operands = products.operands_of(inner, across, along)
     if isinstance(operands, Refusal):
         return operands
-    width = VECTORS * resources.vector_bytes // max(state.dtype.itemsize for state in inner.states)
-    width = min(width, product.MIN_SIDE if across.extent < width else width)
+    width = VECTORS * context.target.vector_bytes // max(state.dtype.itemsize for state in inner.states)
+    width = min(width, products.MIN_SIDE if across.extent < width else width)
     panel = temporaries.new_axis(task.axes, ceil_div(across.extent, width), across.dtype)
     lane = temporaries.new_axis([*task.axes, panel], width, across.dtype)
     # The last panel reaches back, so none needs a mask.
@@ -63,7 +67,7 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, resources: Resource
             slots[operand] = _slot(operand, [*batch, panel, inner.var, lane])
         elif not _streams(operand, inner.var):
             slots[operand] = _slot(operand, [*batch, inner.var])
-    if not resources.can_pack([slot.buffer for slot in slots.values()], across.dtype):
+    if not context.can_pack([slot.buffer for slot in slots.values()], across.dtype):
         return Refusal("its packed operands would be far larger than the inputs")
     packing = tuple(
         temporaries.filling(
@@ -73,10 +77,12 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, resources: Resource
     )
     packed = _moved(task.computing(ir.replace(task.values, dict(slots.items()))), across, [position])
     axes = [axis for axis in task.axes if axis is not across and axis is not along]
-    rows = max(ROWS // words_in(inner.states), 1) if product.is_light_step(inner, across, along) else 1
+    rows = max(ROWS // words_in(inner.states), 1) if products.is_light_step(inner, across, along) else 1
     if along in task.axes:
         row_bytes = inner.var.extent * sum(x.dtype.itemsize for x in operands if along in x.free)
-        block, strip, places = _in_strips(along, rows, ROWS_BYTES // row_bytes, [*task.axes, panel, lane])
+        block, strip, places = _in_strips(
+            along, rows, context.limits(Limits).rows_bytes // row_bytes, [*task.axes, panel, lane]
+        )
         task, unroll = replace(_moved(packed, along, places), axes=(*axes, block, panel, strip, lane)), {}
     else:
         task, unroll = replace(packed, axes=(*axes, panel, lane)), {along: rows}
@@ -84,7 +90,7 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, resources: Resource
     kernel = CpuKernel(
         "product", task, {lane: width}, summary, unroll=unroll, whole=(lane,), in_lanes=frozenset({lane})
     )
-    return Choice(kernel, 0, min_steps=64, packing=packing)
+    return Draft(kernel, packing=packing)
 
 
 def _slot(operand: Expr, index: Sequence[Var]) -> Load:
@@ -114,7 +120,7 @@ def shared_weights(task: Task, loop: Loop) -> tuple[list[Var], list[Expr]] | Non
     """For a result with many columns, its rows and the values on pairs that every column would repeat."""
     if loop.may_be_skipped or ir.scans_in(task.nodes()):
         return None
-    long_axes = [axis for axis in task.axes if axis.extent >= product.MIN_SIDE]
+    long_axes = [axis for axis in task.axes if axis.extent >= products.MIN_SIDE]
     used = [axis for axis in reversed(long_axes) if any(axis in term.free for term in loop.operands)]
 
     def weights_for(columns: Var) -> list[Expr]:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from dataclasses import replace
+
 import torch
 
 from ... import ir
 from ...ir import Load
 from ...ir.kernels import GpuKernel
 from ...ir.sizes import next_power_of_two
-from ...ir.tasks import Task
+from ...ir.tasks import Task, size_in_bytes
+from .. import costs
 from ..architectures import Architecture
-from ..choice import Resources
+from ..planner import Answers, Context, only
 
 MAX_THREAD_SIZE = 4
 MAX_SIZE = 64
@@ -24,6 +28,8 @@ MAX_PLAIN_DERIVATIVE_SIZE = 32
 MAX_WARPS = 8
 # A warp with one small matrix mostly waits, so it pays to make room for more of them.
 SMALL_TILE_REGISTERS = 96
+# For the estimate: products of matrices, and the instructions that scale, split and move each entry.
+PRODUCTS, ENTRY_INSTRUCTIONS = 5, 170
 
 
 def _side(size: int) -> int:
@@ -43,7 +49,23 @@ def obstacle(size: int, dtype: torch.dtype, operands: int, architecture: Archite
     return None
 
 
-def kernel(task: Task, resources: Resources) -> GpuKernel:
+def schedule(task: Task, context: Context) -> Answers:
+    kernel, (count, size, _) = _kernel(task, context), task.targets[0].buffer.shape
+    side = _side(size) if kernel.whole else size
+    entries = count * side**2 * (3 if task.values[1:] else 1)
+    units = (
+        {"plain": ENTRY_INSTRUCTIONS, "tensor": 3 * PRODUCTS * side}
+        if kernel.whole
+        else {"float64": 2 * PRODUCTS * side}
+    )
+    work = costs.Work(
+        Counter({unit: each * entries for unit, each in units.items()}),
+        2 * size_in_bytes(task.targets[0].buffer),
+    )
+    return only(replace(kernel, seconds=work.seconds(context.architecture)))
+
+
+def _kernel(task: Task, context: Context) -> GpuKernel:
     """A lone matrix gets a batch axis too, so that it shares the kernel of every other batch."""
     target, is_derivative = task.targets[0], len(task.values) == 2
     count, size, _ = target.buffer.shape
@@ -55,7 +77,7 @@ def kernel(task: Task, resources: Resources) -> GpuKernel:
     if size <= MAX_THREAD_SIZE:
         summary = f"{subject}: each thread holds a matrix, in float64."
         return GpuKernel("expm", task, {batch: THREADS}, summary, warps=1, fuses=True)
-    side, is_plain = _side(size), not resources.architecture.multiplies_float64
+    side, is_plain = _side(size), not context.architecture.multiplies_float64
     warps = WARPS[side][is_derivative]
     # More warps hold float64 matrices without a spill. For float32 ones they would double the usual time.
     if is_plain and target.dtype == torch.float64 and side > MIN_TILE:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from ... import ir
 from ...analysis import access, code_size
@@ -11,34 +12,46 @@ from ...ir import Load, Var
 from ...ir.kernels import GpuKernel
 from ...ir.sizes import next_power_of_two
 from ...ir.tasks import Task
-from ..choice import Choice, Resources
+from ..drafts import Draft
+from ..planner import Answers, Context, loop_of
+from . import direct
 
 MAX_TILE_RANK = 3
 # A thread's code is the formula repeated for each of its elements, so large formulas get small tiles.
 LARGE_FORMULA = 64
+WARPS_PER_PROCESSOR = 32
 
 
-def choose(task: Task, loop: Loop | None, resources: Resources) -> Choice:
-    if loop is None:
-        blocks = tile(task, None, 1024)
-        kernel = GpuKernel("elementwise", task, blocks, "Elementwise.", warps=4 if blocks else 1)
-        return Choice(kernel, warps_per_processor=0, min_steps=1)
-    outputs = math.prod(axis.extent for axis in task.axes)
+def elementwise(task: Task, context: Context) -> Answers:
+    return direct.whole("elementwise", map_kernel(task), context)
+
+
+def map_kernel(task: Task) -> GpuKernel:
+    blocks = tile(task, None, 1024)
+    return GpuKernel("elementwise", task, blocks, "Elementwise.", warps=4 if blocks else 1)
+
+
+def reduction(task: Task, context: Context) -> Answers:
+    loop = loop_of(task)
     is_in_sequence = loop.var in ir.in_sequence(loop.folds)
     is_rare = loop.may_be_skipped and not loop.sparsity and not is_in_sequence
+    has_many_outputs = math.prod(axis.extent for axis in task.axes) >= 1024 * context.architecture.processors
     if is_rare and (blocks := _tile_for_skipping(task, loop)):
         kernel = GpuKernel("reduce", task, blocks, "General reduction, skipped for most rows.")
     elif is_in_sequence or (
-        outputs >= 1024 * resources.processors
-        and by_traffic(task, loop.var)[0] is not loop.var
-        and not loop.may_be_skipped
+        has_many_outputs and by_traffic(task, loop.var)[0] is not loop.var and not loop.may_be_skipped
     ):
         summary = "General reduction: outputs in lanes, one term a step."
         kernel = GpuKernel("reduce", task, tile(task, None, 512), summary, unroll={loop.var: 4})
     else:
         blocks = tile(task, loop.var, 2048 if len(loop.states) == 1 else 1024)
         kernel = GpuKernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
-    return Choice(kernel, warps_per_processor=32, min_steps=8)
+    drafts = [
+        Draft(kernel, workers, min_steps=8) for workers in (WARPS_PER_PROCESSOR, 4 * WARPS_PER_PROCESSOR)
+    ]
+    return direct.candidates(
+        "reduce", drafts, partial(direct.seconds, context=context), partial(direct.kernels, context=context)
+    )
 
 
 def _tile_for_skipping(task: Task, loop: Loop) -> dict[Var, int]:
@@ -62,15 +75,15 @@ def tile(task: Task, loop: Var | None, volume: int) -> dict[Var, int]:
         limit = volume = volume // blocks[variable]
     # When the other axes are too short to fill the tile, the first takes the rest.
     blocks[ranked[0]] *= volume
-    return {variable: blocks[variable] for variable in _candidates(task, loop) if blocks.get(variable, 1) > 1}
+    return {variable: blocks[variable] for variable in _variables(task, loop) if blocks.get(variable, 1) > 1}
 
 
-def _candidates(task: Task, loop: Var | None) -> list[Var]:
+def _variables(task: Task, loop: Var | None) -> list[Var]:
     return [*task.axes, loop] if loop is not None and loop not in task.axes else list(task.axes)
 
 
 def by_traffic(task: Task, loop: Var | None) -> list[Var]:
-    candidates = _candidates(task, loop)[::-1]
+    candidates = _variables(task, loop)[::-1]
     weights = access.traffic(access.loads_in(task.nodes()), candidates)
     ranked = sorted(candidates, key=lambda variable: -weights[variable])
     if loop is not None and ranked[0] is not loop:

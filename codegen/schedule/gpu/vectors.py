@@ -11,15 +11,19 @@ from dataclasses import replace
 
 from ... import ir
 from ...analysis import access, code_size
-from ...analysis.loops import Loop, outer_loops
-from ...ir import Expr, Fold, Load, Var
+from ...analysis.loops import Loop
+from ...ir import Expr, Fold, Var
 from ...ir.formula import SHORT_AXIS
 from ...ir.kernels import LISTED_POSITION, GpuKernel
-from ...ir.program import Program
 from ...ir.sizes import next_power_of_two
 from ...ir.tasks import Task
-from ...transform import columns as column_strips
-from ..choice import Choice, Refusal, Resources
+from ...transform import flushing
+from .. import inner_sums
+from ..config import Candidate, Refusal
+from ..drafts import Draft
+from ..planner import Answers, Context, loop_of
+from . import direct
+from .direct import GpuDraft
 
 MAX_WIDTH = 4096
 MIN_ROWS = 16
@@ -29,49 +33,52 @@ UNROLL = 2
 WARPS_PER_PROCESSOR = 128
 
 
-def is_preferred(task: Task, loop: Loop, resources: Resources) -> bool:
-    return bool(_inner_folds(loop)) and (resources.orders_sums or _has_many_columns(task, loop))
+def where_needed(task: Task, context: Context) -> Answers:
+    """Other schedules would repeat the inner reductions for many columns, or sum them in another order."""
+    if _is_needed(task, context):
+        for answer in _answers(task, context):
+            yield (
+                replace(answer, binds=True)
+                if context.orders_sums and isinstance(answer, Candidate)
+                else answer
+            )
 
 
-def _has_many_columns(task: Task, loop: Loop) -> bool:
-    """The product schedule would repeat the inner reductions for them."""
-    inner = _inner_folds(loop)
-    columns = _columns(task, loop, inner)
-    return bool(inner and columns and columns.extent > column_strips.MAX_COLUMNS)
+def schedule(task: Task, context: Context) -> Answers:
+    if not _is_needed(task, context):
+        yield from _answers(task, context)
 
 
-def needs_ordered_sums(program: Program) -> bool:
-    """Whether a softmax's exponent could come from here and from a product, which sums in another order.
-
-    A shift that is an output or an input is shared with a gradient, and those have many columns.
-    """
-    nodes = ir.walk(value for task in program.tasks for value in task.values)
-    shifts = {ir.part(x, 0) for x in nodes if isinstance(x, Fold) and x.reduction == "sumexp"}
-    subtracted = ir.walk(node.args[1] for node in nodes if ir.is_op(node, "rounded_sub"))
-    tasks = (task for task in program.tasks if task.action == "store")
-    stores = (store for task in tasks for store in zip(task.targets, task.values, strict=True))
-    return (
-        any(isinstance(node, Load) and node.buffer in program.inputs for node in subtracted)
-        or any(target.buffer in program.outputs and value in shifts for target, value in stores)
-        or any(_has_many_columns(x, loop) for x in program.tasks if shifts for loop in outer_loops(x.values))
+def _is_needed(task: Task, context: Context) -> bool:
+    loop = loop_of(task)
+    return bool(inner_sums.inner_folds(loop)) and (
+        context.orders_sums or inner_sums.has_many_columns(task, loop)
     )
 
 
-def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
-    inner = _inner_folds(loop)
-    if not inner or (loop.may_be_skipped and not loop.sparsity) or ir.scans_in(task.nodes()):
+def _answers(task: Task, context: Context) -> Answers:
+    passes = () if context.role else (flushing.where_harmless,)
+    return direct.reducing("vectors", task, [_draft(task, loop_of(task), context)], context, *passes)
+
+
+def _draft(task: Task, loop: Loop, context: Context) -> GpuDraft | Refusal:
+    if (
+        not inner_sums.inner_folds(loop)
+        or (loop.may_be_skipped and not loop.sparsity)
+        or ir.scans_in(task.nodes())
+    ):
         return Refusal(f"it needs an inner reduction of more than {SHORT_AXIS} elements for each term")
-    found = around(task, loop, resources)
+    found = around(task, loop, context)
     if found is None:
         return Refusal("its inner reductions are nested, or must take their terms in sequence")
-    return Choice(found, WARPS_PER_PROCESSOR, min_steps=32)
+    return Draft(found, WARPS_PER_PROCESSOR, min_steps=32)
 
 
-def around(task: Task, loop: Loop, resources: Resources) -> GpuKernel | None:
-    inner = _inner_folds(loop)
+def around(task: Task, loop: Loop, context: Context) -> GpuKernel | None:
+    inner = inner_sums.inner_folds(loop)
     if ir.strictest(inner):
         return None
-    if resources.orders_sums:
+    if context.orders_sums:
         task = _with_ordered_sums(task, inner)
     candidates = [a for a in task.axes if a.extent >= MIN_ROWS and any(a in fold.free for fold in inner)]
     loads = access.loads_in(ir.dependents(loop.operands, loop.var))
@@ -79,7 +86,7 @@ def around(task: Task, loop: Loop, resources: Resources) -> GpuKernel | None:
     rows = max(
         candidates, key=lambda x: (all(x not in load.free for load in loads), x.extent), default=loop.var
     )
-    found = kernel(task, rows, _columns(task, loop, inner), [fold.var for fold in inner])
+    found = kernel(task, rows, inner_sums.columns_of(task, loop, inner), [fold.var for fold in inner])
     if found is None or rows is loop.var or 128 * code_size.most_copies(task.nodes()) < VOLUME * UNROLL:
         return found
     is_held = {x.var.extent for x in inner} <= {x.extent for x in found.whole}
@@ -108,18 +115,6 @@ def kernel(task: Task, rows: Var, columns: Var | None, inner: Iterable[Var]) -> 
         shared=frozenset(lanes),
         whole=tuple(each for each in lanes if each.extent <= MAX_WIDTH),
     )
-
-
-def _inner_folds(loop: Loop) -> list[Fold]:
-    body = ir.dependents(loop.operands, loop.var)
-    return [node for node in body if isinstance(node, Fold) and node.var.extent > SHORT_AXIS]
-
-
-def _columns(task: Task, loop: Loop, inner: list[Fold]) -> Var | None:
-    used = {axis for fold in loop.folds for axis in fold.free} - {
-        axis for fold in inner for axis in fold.free
-    }
-    return max((axis for axis in task.axes if axis in used), key=lambda axis: axis.extent, default=None)
 
 
 def _renamed(task: Task, variables: set[Var], columns: Var) -> Task:

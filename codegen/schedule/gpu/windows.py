@@ -10,7 +10,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ... import ir
@@ -22,31 +22,43 @@ from ...ir.reductions import REDUCTIONS, State
 from ...ir.sizes import ceil_div, next_power_of_two
 from ...ir.tasks import Task
 from ...lower import rewrites
-from ...transform import addresses, interior, temporaries
-from ..choice import Choice, Refusal, Resources
+from ...transform import addresses, flushing, interior, temporaries
+from .. import inner_sums
+from ..config import Refusal
+from ..drafts import Draft
+from ..planner import Answers, Context, loop_of
+from . import direct
+from .direct import GpuDraft
 
-# Outputs by terms. Strips are odd, so that the lanes of adjacent strips read different banks of the cache.
-BLOCKS = ((25, 16), (25, 8), (15, 16), (15, 8), (7, 16), (7, 8), (7, 4))
 WARP = 32
 # These bound a block's code and its accumulators' registers.
 MAX_OPERATIONS = 1000
 MAX_STATE_WORDS = 32
-# With fewer terms in all, the general schedule takes no longer than a launch, and compiles sooner.
-MIN_WORK = 2**23
+# How often the bound on the code is halved, for blocks to fall back on.
+SMALLER_BLOCKS = 3
 # Ragged ends waste part of a strip, and the terms after the last run share no loads.
 MIN_STRIPS = 3
 MIN_RUNS = 4
-# The general schedule takes about this many turns of the cache for each load that a pair needs.
-MAX_TURNS = 2.0
 # Terms in lanes cost about as much as this for their masks, and for the merge across the lanes.
 SPREAD_TURNS = 0.15
 WARPS_PER_PROCESSOR = 64
-MIN_STEPS = 8
 # A program at the edge of a mask runs ten times the instructions of the others, so all are kept short.
 MASKED_STRIP = 7
 MASKED_WARPS_PER_PROCESSOR = 256
 
 Steps = Mapping[Var, int | None]
+
+
+@dataclass(frozen=True)
+class Limits:
+    # Outputs by terms. The first has 56 loads for 400 terms. Strips are odd, so that the lanes of adjacent
+    # strips read different banks of the cache.
+    blocks: tuple[tuple[int, int], ...] = ((25, 16), (25, 8), (15, 16), (15, 8), (7, 16), (7, 8), (7, 4))
+    # With fewer terms in all, the general schedule takes no longer than a launch, and compiles sooner.
+    min_work: int = 2**23
+    # The general schedule takes about this many turns of the cache for each load that a pair needs.
+    max_turns: float = 2.0
+    min_steps: int = 8
 
 
 class _Layout(NamedTuple):
@@ -57,27 +69,34 @@ class _Layout(NamedTuple):
     lanes: Var
 
 
-def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
-    nodes = task.nodes()
+def schedule(task: Task, context: Context) -> Answers:
+    found = _drafts(task, loop_of(task), context)
+    passes = (_written_out,) if context.role else (_written_out, flushing.where_harmless)
+    answers = [found] if isinstance(found, Refusal) else found
+    return direct.reducing("windows", task, answers, context, *passes, descending=True)
+
+
+def _drafts(task: Task, loop: Loop, context: Context) -> Sequence[GpuDraft] | Refusal:
+    nodes, limits = task.nodes(), context.limits(Limits)
     folds = [node for node in nodes if isinstance(node, Fold)]
     strides = [access.strides_of(load, roughly=True) for load in access.loads_in(nodes)]
     variables = {fold.var for fold in folds}
     axes = [
         axis
         for axis in task.axes
-        if any(_overlap(each, axis, over) for each in strides for over in variables)
+        if any(_overlap(each, axis, over, limits) for each in strides for over in variables)
     ]
     if not axes:
         return Refusal("no operand is read in overlapping windows")
-    if resources.is_redo or not all(fold.is_total for fold in folds):
+    if context.is_redo or not all(fold.is_total for fold in folds):
         return Refusal("the reduction is skipped for most rows, or runs over a scan")
     if len({variable.level for variable in variables}) < len(variables):
         return Refusal("its terms have several inner reductions side by side")
     if ir.strictest(folds) is ir.Order.FIXED:
         return Refusal("its sums must take their terms in sequence")
-    if len(variables) > 1 and _exponentiates_sums(nodes):
+    if len(variables) > 1 and inner_sums.has_softmax(task):
         return Refusal("a softmax needs its inner sums to have the same bits in every kernel")
-    if math.prod(each.extent for each in (*task.axes, *variables)) < MIN_WORK:
+    if math.prod(each.extent for each in (*task.axes, *variables)) < limits.min_work:
         return Refusal("it is too small to pay for a long kernel")
 
     task = rewrites.in_any_order(task)
@@ -88,29 +107,31 @@ def choose(task: Task, loop: Loop, resources: Resources) -> Choice | Refusal:
     terms = [operand for fold in inner for operand in interior.operands_inside(fold)]
     steps = list(map(_steps, access.loads_in(ir.dependents(terms, over))))
     is_masked = terms != [operand for fold in inner for operand in fold.operands]
-    most_operations = MAX_OPERATIONS >> resources.retry_of("windows").steps
-    turns = {
-        layout: _turns_per_term(layout, over, steps)
-        for axis in axes
-        if all(axis in target.free for target in task.targets)
-        for layout in _layouts(task, axis, over, terms, most_operations, spreads_terms=is_outermost)
-        if layout.strip <= MASKED_STRIP or not is_masked
-    }
-    best = min(turns, key=turns.__getitem__, default=None)
-    if best is None or turns[best] > MAX_TURNS * sum(best.windows in each for each in steps):
-        return Refusal("its windows are too few or share too little, or its terms cost more than their loads")
-    return Choice(
-        _planned(task, best, over),
-        MASKED_WARPS_PER_PROCESSOR if is_masked else WARPS_PER_PROCESSOR,
-        min_steps=MIN_STEPS * best.run if is_outermost else 1,
-    )
+    axes = [axis for axis in axes if all(axis in target.free for target in task.targets)]
+    best: dict[_Layout, None] = {}
+    for halvings in range(SMALLER_BLOCKS + 1):
+        turns = {
+            layout: _turns_per_term(layout, over, steps)
+            for axis in axes
+            for layout in _layouts(task, axis, over, terms, limits, MAX_OPERATIONS >> halvings, is_outermost)
+            if layout.strip <= MASKED_STRIP or not is_masked
+        }
+        layout = min(turns, key=turns.__getitem__, default=None)
+        if layout is None or turns[layout] > limits.max_turns * sum(layout.windows in each for each in steps):
+            break
+        best[layout] = None
+    workers = MASKED_WARPS_PER_PROCESSOR if is_masked else WARPS_PER_PROCESSOR
+    return [
+        Draft(_planned(task, layout, over), workers, limits.min_steps * layout.run if is_outermost else 1)
+        for layout in best
+    ] or Refusal("its windows are too few or share too little, or its terms cost more than their loads")
 
 
-def _overlap(strides: Mapping[Var, int], axis: Var, over: Var) -> bool:
+def _overlap(strides: Mapping[Var, int], axis: Var, over: Var, limits: Limits) -> bool:
     """Whether the largest block reads some element twice."""
     if axis not in strides or over not in strides:
         return False
-    unit, (strip, run) = math.gcd(strides[axis], strides[over]), BLOCKS[0]
+    unit, (strip, run) = math.gcd(strides[axis], strides[over]), limits.blocks[0]
     outputs_apart, terms_apart = abs(strides[over]) // unit, abs(strides[axis]) // unit
     return outputs_apart < min(strip, axis.extent) and terms_apart < min(run, over.extent)
 
@@ -121,12 +142,14 @@ def _steps(load: Load) -> Steps:
     return {variable: address.step(variable) for variable in load.free}
 
 
-def _exponentiates_sums(nodes: Sequence[Expr]) -> bool:
-    return any(ir.is_op(x, "rounded_sub") or (isinstance(x, Fold) and x.reduction == "sumexp") for x in nodes)
-
-
 def _layouts(
-    task: Task, windows: Var, over: Var, states: State, most_operations: int, spreads_terms: bool
+    task: Task,
+    windows: Var,
+    over: Var,
+    states: State,
+    limits: Limits,
+    most_operations: int,
+    spreads_terms: bool,
 ) -> Iterator[_Layout]:
     terms = ir.walk(states, lambda node: () if isinstance(node, Load) else node.args)
     # Merging a state of several parts takes comparisons too.
@@ -139,10 +162,10 @@ def _layouts(
     )
     words = sum(state.dtype.itemsize // 4 for state in states)
     others = [axis for axis in task.axes if all(axis in target.free for target in task.targets)]
-    for strip, run in BLOCKS:
+    for strip, run in limits.blocks:
         fits = strip * run * operations <= most_operations and strip * words <= MAX_STATE_WORDS
         strips = windows.extent // strip
-        if not fits or strips < (1 if strip == BLOCKS[-1][0] else MIN_STRIPS):
+        if not fits or strips < (1 if strip == limits.blocks[-1][0] else MIN_STRIPS):
             continue
         for axis in others if over.extent >= MIN_RUNS * run else ():
             if strips * (1 if axis is windows else axis.extent) >= WARP:
@@ -178,7 +201,7 @@ def _turns(step: int | None, steps_apart: int) -> int:
 
 
 def _planned(task: Task, layout: _Layout, over: Var) -> GpuKernel:
-    """Its blocks say what a program covers, and it unrolls the strip and the run. See `written_out`."""
+    """Its blocks say what a program covers, and it unrolls the strip and the run. See `_written_out`."""
     windows, strip, run, lanes = layout
     width = 1 if lanes is windows else min(next_power_of_two(lanes.extent), WARP)
     blocks = {lanes: width, windows: strip * WARP // width}
@@ -188,10 +211,8 @@ def _planned(task: Task, layout: _Layout, over: Var) -> GpuKernel:
     return GpuKernel("windows", task, blocks, summary, warps=1, unroll={windows: strip, over: run})
 
 
-def written_out(kernel: GpuKernel) -> GpuKernel:
+def _written_out(kernel: GpuKernel) -> GpuKernel:
     """Spell out a planned kernel's strips and runs, once its loop is split and has its two levels."""
-    if kernel.unroll.keys().isdisjoint(kernel.task.axes):
-        return kernel
     (windows, strip), (over, run) = kernel.unroll.items()
     layout = _Layout(windows, strip, run, lanes=next(iter(kernel.blocks)))
     task = _in_runs(_in_strips(kernel.task, layout, over), over, run)

@@ -64,7 +64,7 @@ def of_weights(site: Site, fold: Fold, error: Error) -> list[Expr]:
 
 def against_peaks(site: Site, total: Expr, largest: Expr) -> list[Expr]:
     """Where one term has nearly all of a softmax's weight, its gradient is what little two sums differ by."""
-    matters = site.resources.orders_sums and site.resources.is_intermediate
+    matters = site.context.orders_sums and site.context.is_intermediate
     conditions = [_at_most(largest, total, MAX_SHARE)] if matters else []
     site.criteria.tolerant += conditions
     return conditions
@@ -116,7 +116,7 @@ def of_exponentials(site: Site, values: Sequence[Expr], scaled: Expr, error: Exp
     """Their sum may be off by more than its logarithm is, if nothing but that is stored or read again."""
     is_small = ir.apply("le", error, number(site.tolerance))
     changes = _changes(site, values, scaled, error)
-    if site.resources.is_intermediate or len(changes) < len(values):
+    if site.context.is_intermediate or len(changes) < len(values):
         return is_small
     unmoved = (_at_most(change, ir.apply("abs", value), site.tolerance) for value, change in changes)
     return ir.apply("or", is_small, all_of(unmoved))

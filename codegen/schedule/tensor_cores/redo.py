@@ -1,4 +1,7 @@
-"""Lists the rows that the guard doubts, on the device, and states a task for those alone."""
+"""Lists the rows that the guard doubts, on the device, and states a task for those alone.
+
+Only the device knows their number, so their kernels have a fixed grid whose programs loop over the tiles.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,11 @@ from ...analysis import access
 from ...ir import Expr, Load, Var
 from ...ir.kernels import LISTED_POSITION, GpuKernel, Limit
 from ...ir.tasks import Task, dense_buffer
+from ..planner import Answers
 
 
 class Step(NamedTuple):
-    work: Task | GpuKernel
+    work: Task | GpuKernel | Answers
     limit: Limit | None
     # None for a task that is to have a direct schedule.
     role: str | None = None

@@ -15,7 +15,6 @@ from ...ir.kernels import LANES, GpuKernel
 from ...ir.reductions import REDUCTIONS
 from ...ir.tasks import Task
 from ...lower import rewrites
-from ...transform import accuracy
 from ..gpu import selecting
 from .factors import number, times, total
 from .operands import WORST_CASE
@@ -73,7 +72,7 @@ def extreme(site: Site, folds: Sequence[Fold], key: Expr) -> Pipeline:
     unroll = {node.var: 4 for node in task.nodes() if isinstance(node, Fold)}
     summary = "Evaluate each row's winner by the direct formula."
     kernel = GpuKernel("finish", task, {site.rows: 128}, summary, unroll=unroll)
-    return replace(pipeline, finishing=[accuracy.sum_in_two_levels(kernel, {})])
+    return replace(pipeline, finishing=[site.context.in_two_levels(kernel)])
 
 
 def in_thread_order(place: Var, width: int, length: int) -> Expr:

@@ -13,13 +13,13 @@ from ...ir import Expr, Fold, Load, Var, dtypes
 from ...ir.kernels import GpuKernel
 from ...ir.sizes import round_up
 from ...ir.tasks import Task, dense_buffer
-from ..choice import Resources
+from ..planner import Context
 from . import mending, redo, tiles
 from .factors import all_of, is_finite, times
 from .matching import Inner
 from .operands import Operands
 from .sensitivity import Sensitivity
-from .sweeps import Parts, Sweep
+from .sweeps import Split, Sweep
 
 # The relative error that a row may be estimated to have. For results that are halves it is larger.
 TOLERANCE = 8e-6
@@ -38,6 +38,8 @@ class Pipeline:
     kernels: Sequence[GpuKernel]
     finishing: Sequence[Task | GpuKernel]
     redo: Sequence[redo.Step]
+    # Other tiles that its first kernel could have.
+    smaller: Sequence[tiles.Tile]
 
 
 def ranged_loop(task: Task) -> loops.Loop | None:
@@ -53,16 +55,18 @@ class Site:
         sides: tuple[Var, Var, Var | None],
         batch: Sequence[Var],
         inners: Sequence[Inner],
-        shapes: Sequence[tiles.Tile],
-        resources: Resources,
+        shapes: Sequence[Sequence[tiles.Tile]],
+        context: Context,
     ) -> None:
-        self.task, self.batch, self.shapes, self.resources = task, tuple(batch), shapes, resources
+        """`shapes` has, for each kernel, its tile and then the smaller ones that would do."""
+        self.task, self.batch, self.context = task, tuple(batch), context
+        self.shapes, self.smaller = [each[0] for each in shapes], shapes[0][1:]
         self.rows, self.terms, self.columns = sides
-        self.fast = resources.fast and not any(inner.may_have_negative_weights for inner in inners)
+        self.fast = context.target.fast and not any(inner.may_have_negative_weights for inner in inners)
         self.gives_halves = all(target.dtype in dtypes.HALVES for target in task.targets)
         self.tolerance = HALF_TOLERANCE if self.gives_halves else TOLERANCE
         self.ranged = ranged_loop(task)
-        self.operands = Operands(sides, shapes[0], self.fast, resources.architecture, bool(self.ranged))
+        self.operands = Operands(sides, self.shapes[0], self.fast, context.architecture, bool(self.ranged))
         self.approximations = {inner: self.operands.approximation(inner) for inner in inners}
         self.sensitivity = Sensitivity(list(self.approximations.values()), self.operands)
         # What is stored from inside the loop.
@@ -124,46 +128,46 @@ class Site:
         """
         nodes = ir.walk([*results.values(), *sound, *self.wide_sums, *filter(None, self.wide_sums.values())])
         folds = [node for node in nodes if isinstance(node, Fold) and node.var is self.terms]
-        kernels, parts = self._kernels(folds, granule)
-        again = self._redo(states, parts) if sound or judge or self.wide_sums else redo.Redo([], [])
+        kernels, split = self._kernels(folds, granule)
+        again = self._redo(states, split) if sound or judge or self.wide_sums else redo.Redo([], [])
         kernels[0] = _emptying(kernels[0], again.emptied)
 
-        values = dict(zip(results, ir.replace(list(results.values()), parts.merged), strict=True))
-        sound = [*ir.replace(sound, parts.merged), *self._of_wide_sums(parts.merged)]
+        values = dict(zip(results, ir.replace(list(results.values()), split.merged), strict=True))
+        sound = [*ir.replace(sound, split.merged), *self._of_wide_sums(split.merged)]
         verdict = {self.doubtful: ir.cast(ir.apply("not", all_of(sound)), torch.int8)} if sound else {}
         groups = (values, verdict) if self.wide_sums else (values | verdict,)
         finishing: list[Task | GpuKernel] = [
             *(self._task(group) for group in groups if group),
             *([judge] if judge else []),
         ]
-        return Pipeline(self.operands.steps(), kernels, finishing, again.steps)
+        return Pipeline(self.operands.steps(), kernels, finishing, again.steps, self.smaller)
 
-    def _redo(self, states: Mapping[Expr, Expr] | None, parts: Parts) -> redo.Redo:
+    def _redo(self, states: Mapping[Expr, Expr] | None, split: Split) -> redo.Redo:
         axes, mended = [*self.batch, self.rows], None
         if states and self.mended_parts and self.criteria.budgets and not self.wide_sums:
-            mender = mending.Mending(self.task, axes, states, parts)
-            mended = mender.steps(self.doubtful, self.criteria, self.tolerance, self.resources)
+            mender = mending.Mending(self.task, axes, states, split)
+            mended = mender.steps(self.doubtful, self.criteria, self.tolerance, self.context)
         return mended or redo.whole_rows(self.task, axes, self.doubtful)
 
-    def _kernels(self, folds: list[Fold], granule: int) -> tuple[list[GpuKernel], Parts]:
+    def _kernels(self, folds: list[Fold], granule: int) -> tuple[list[GpuKernel], Split]:
         values = self._from_tensor_cores([*(x for f in folds for x in f.operands), *self.streamed.values()])
         pairs = iter(values)
         operands = {fold: [next(pairs) for _ in fold.operands] for fold in folds}
         stores = dict(zip(self.streamed, pairs, strict=True))
         has_both = self.columns and self.approximations and len(self.shapes) == 1
         spare = SPARE_PARTIAL_BYTES * bool(has_both and not self.mended_parts)
-        device = self.resources.processors, self.resources.partial_bytes + spare
+        device = self.context, self.context.partial_bytes + spare
         sides = self.batch, self.rows, self.terms, self.columns
         sweep = Sweep(*sides, self.shapes[-1], *device, granule, max(self.mended_parts, 1), self.ranged)
         summary = "Matrix: products of halves on the tensor cores"
         guarded = f"{summary}, with {'no guard' if self.fast else 'an estimate of the error of each row'}."
         if len(self.shapes) == 1:
-            kernel, parts = sweep.kernel(operands, stores, guarded)
-            return [kernel], parts
+            kernel, split = sweep.kernel(operands, stores, guarded)
+            return [kernel], split
         wide = {fold: operands.pop(fold) for fold in folds if self.columns in fold.free}
-        first, parts = replace(sweep, columns=None, tile=self.shapes[0]).kernel(operands, stores, guarded)
+        first, split = replace(sweep, columns=None, tile=self.shapes[0]).kernel(operands, stores, guarded)
         second, products = sweep.kernel(wide, {}, f"{summary}, of the stored weights.")
-        return [first, second], parts._replace(merged=parts.merged | products.merged)
+        return [first, second], split._replace(merged=split.merged | products.merged)
 
     def _task(self, results: dict[Load, Expr]) -> Task:
         axes = tuple(axis for axis in self.task.axes if any(axis in target.free for target in results))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -20,8 +20,13 @@ from .site import Pipeline, Site
 
 # A stored distance keeps at least this fraction of accuracy, however small it is beside its row's others.
 STORED_DISTANCE_ERROR = 2.0**-12
-# One that later kernels compare or exponentiate, out of the guard's sight, must be right to float32 rounding.
-INTERMEDIATE_ERROR = 5e-7
+
+
+@dataclass(frozen=True)
+class Limits:
+    # A stored distance that later kernels compare or exponentiate, out of the guard's sight, must be right to
+    # float32 rounding.
+    intermediate_error: float = 5e-7
 
 
 def takes(fold: Fold) -> bool:
@@ -62,7 +67,11 @@ def stored(site: Site, results: dict[Load, Expr]) -> Pipeline:
     for inner, each in site.approximations.items():
         if inner.is_distance and not site.fast:
             site.sensitivity.sampled.add(inner.value)
-            error = INTERMEDIATE_ERROR if site.resources.is_intermediate else STORED_DISTANCE_ERROR
+            error = (
+                site.context.limits(Limits).intermediate_error
+                if site.context.is_intermediate
+                else STORED_DISTANCE_ERROR
+            )
             lost = ir.apply("lt", inner.value, times(each.unit, 1 / error, each.spread))
             lost = ir.apply("and", lost, ir.apply("ne", inner.value, number(0)))
             sound.append(ir.apply("eq", site.sum(site.masked(ir.cast(lost, torch.float32), 0)), number(0)))

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from ...ir.kernels import CHUNK, HELD_WIDTH
 from ...ir.sizes import next_power_of_two, round_up
 from ..architectures import Architecture
-from ..choice import Retry
 
 MAX_COLUMNS = 128
 # A formula with more operations on each pair than this needs the registers that a large tile would take.
@@ -56,7 +55,7 @@ class Tiles(NamedTuple):
 _SQUARE = Tile(64, 64, 4, 2)
 _SMALL = [Tile(64, 32, 4, 2), Tile(64, 32, 4, 1)]
 _SMALLEST = [Tile(64, 16, 4, 2), Tile(64, 16, 4, 1, columns=64)]
-# The fastest on an H200.
+# The fastest on an H200. The cap of 168 registers lets three programs share a processor, and saves 9%.
 HOPPER = Tiles(
     narrow=[Tile(128, 64, 4, 2, registers=168)],
     streamed=[Tile(128, 128, 8, 3), Tile(128, 64, 8, 3)],
@@ -77,12 +76,9 @@ def column_block(columns: int) -> int:
     return min(padded_width(columns), MAX_COLUMNS)
 
 
-def choose(demand: Demand, architecture: Architecture, retry: Retry) -> Tile | None:
-    """The smallest tile stays even if it spills, since the direct schedules are several times slower."""
-    fitting = list(dict.fromkeys(_fitting(demand, architecture)))
-    if retry.steps < len(fitting):
-        return fitting[retry.steps]
-    return fitting[-1] if fitting and not retry.is_forced else None
+def choose(demand: Demand, architecture: Architecture) -> list[Tile]:
+    """Those that fit: first the preferred one, and then those that need less."""
+    return list(dict.fromkeys(_fitting(demand, architecture)))
 
 
 def _preferred(demand: Demand, tiles: Tiles, held: int, streamed: int) -> Sequence[Tile]:
@@ -117,7 +113,8 @@ def _fitting(demand: Demand, architecture: Architecture) -> Iterator[Tile]:
         rows = min(tile.rows, max(next_power_of_two(demand.rows), 64))
         warps = min(tile.warps, rows // 16)
         block = min(tile.columns, _most_columns(architecture, held), column_block(demand.columns))
-        # With a term for each thread, Triton would move the products out of the tensor cores' layout.
+        # With a term for each thread, Triton would move the products out of the tensor cores' layout,
+        # and take 15 times as long.
         tile = tile._replace(rows=rows, warps=warps, terms=min(tile.terms, 16 * warps), columns=block)
         # Two halves for each element of an inner product, and three for a table's.
         step = tile.terms * (4 * held + 6 * block * len(demand.tables))

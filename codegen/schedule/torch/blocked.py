@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ... import ir
 from ...analysis import loops
 from ...ir import Apply, Expr, Fold, Load, Part, Var, ranges
 from ...ir.kernels import TorchKernel
-from ...ir.program import Program
 from ...ir.tasks import Task
 from ...lower import rewrites
-from ...transform import accuracy, ranged_loops, strips
-from ..gpu import compaction, scan, selecting
+from ...transform import accuracy, compaction, ranged_loops, scans
+from ..planner import SELECTIONS, Answers, Context, only
 
-# What all the live blocks of a kernel may take. On a GPU each op is a launch, so blocks are large. On a CPU
-# larger ones leave the cache, and malloc hands them back to the system after every op.
-WORKING_BYTES = 48 * 2**20
-CPU_WORKING_BYTES = 7 * 2**20
 SORTED_ELEMENTS = 2**18
 # Under a block mask, a block of rows visits the ranges of them all.
 MIN_RANGED_ROWS = 64
@@ -28,31 +22,21 @@ COMPARED_SCAN_BLOCK = 512
 UNSTEADY = frozenset({"exp2", "sinh", "cosh", "atanh", "hypot", "pow", "atan2"})
 
 
-def schedule(program: Program, device_type: str) -> Program:
-    def kernels(tasks: Sequence[Task]) -> list[TorchKernel]:
-        return [kernel for task in tasks for kernel in _kernels(task, device_type)]
+@dataclass(frozen=True)
+class Limits:
+    # What all the live blocks of a kernel may take. On a GPU each op is a launch, so blocks are large. On a
+    # CPU larger ones leave the cache, and malloc hands them back to the system after every op.
+    working_bytes: int = 48 * 2**20
+    cpu_working_bytes: int = 7 * 2**20
 
-    return replace(program, kernels=strips.scheduled(program, kernels, has_float64=device_type != "mps"))
 
-
-def _kernels(task: Task, device_type: str) -> list[TorchKernel]:
+def schedule(task: Task, context: Context) -> Answers:
+    kernel = _kernel(task, context)
     if task.action != "compact":
-        return [_kernel(task, device_type)]
+        return only(kernel)
     # The blocks of both passes are equal, and so are their flags.
-    kernel, over = _kernel(task, device_type), task.axes[-1]
-    counting, scanning, writing, total = compaction.tasks(kernel.task, None, ir.whole(over))
-    return [
-        replace(kernel, name="count", task=counting, summary=compaction.COUNT_SUMMARY, sweep=None),
-        _kernel(scanning, device_type),
-        replace(
-            kernel,
-            name="compact",
-            task=writing,
-            summary=compaction.WRITE_SUMMARY,
-            sweep=(over, ir.whole(over)),
-            count=total,
-        ),
-    ]
+    counter, scanning, writer = compaction.passes(kernel, None, skips=False)
+    return only(counter, _kernel(scanning, context), writer)
 
 
 def dimension_of(variable: Var) -> tuple[int, int]:
@@ -60,20 +44,22 @@ def dimension_of(variable: Var) -> tuple[int, int]:
     return variable.level, variable.position
 
 
-def _kernel(task: Task, device_type: str) -> TorchKernel:
+def _kernel(task: Task, context: Context) -> TorchKernel:
     if task.sorts:
-        return TorchKernel(task.action, task, {}, selecting.SORT_SUMMARY)
+        return TorchKernel(task.action, task, {}, SELECTIONS[task.action])
     if task.selection is not None:
         length = next(iter(task.reads())).shape[-1]
         blocks = _blocks(list(task.axes), {frozenset(task.axes)}, max(SORTED_ELEMENTS // length, 1), {})
-        return TorchKernel("select", task, blocks, selecting.SUMMARIES["select"])
-    has_float64 = device_type != "mps"
-    task = rewrites.settle_scanned_exponents(rewrites.unroll_short_folds(rewrites.share_winners(task)))
-    task = rewrites.widen_compounding_scans(task) if has_float64 else task
+        return TorchKernel("select", task, blocks, SELECTIONS["select"])
+    limits, has_float64, on_cpu = (
+        context.limits(Limits),
+        context.target.has_float64,
+        context.target.device_type == "cpu",
+    )
     nodes = task.nodes()
     # A value keeps its block until the next round of its loop replaces it; inlined ones go sooner.
     live = sum(node.dtype.itemsize for node in nodes if isinstance(node, Apply | Load | Part)) + 8
-    volume = max((CPU_WORKING_BYTES if device_type == "cpu" else WORKING_BYTES) // live, 256)
+    volume = max((limits.cpu_working_bytes if on_cpu else limits.working_bytes) // live, 256)
     variables = ir.ordered({*task.axes, *(node.var for node in nodes if isinstance(node, Fold))})
     shapes = {node.free | {node.var} if isinstance(node, Fold) else node.free for node in nodes}
     # The order of these folds' terms must not depend on the other variables.
@@ -91,14 +77,14 @@ def _kernel(task: Task, device_type: str) -> TorchKernel:
     def widen(_: Expr, node: Expr) -> Expr:
         if isinstance(node, Part) and not node.fold.running:
             steps = node.fold.var.extent / blocks[node.fold.var]
-            return accuracy.in_float64(node) if steps > accuracy.MAX_STEPS else node
+            return accuracy.in_float64(node) if steps > context.limits(accuracy.Limits).steps else node
         return node
 
     if has_float64:
         task = task.computing(ir.transform(task.values, widen))
-    running = scan.along_output(task)
+    running = scans.along_output(task)
     sweep = None if running is None else (running.var, running.span)
-    unsteady = _unsteady(task) if device_type == "cpu" else frozenset()
+    unsteady = _unsteady(task) if on_cpu else frozenset()
     return replace(kernel, task=task, blocks=blocks, sweep=sweep, has_float64=has_float64, unsteady=unsteady)
 
 

@@ -1,13 +1,10 @@
-"""The matrix schedule: sums of products and squared distances on the tensor cores, under an accuracy guard.
-
-A kernel walks tiles of rows by terms. Beside its results it estimates each row's error, from the error of the
-products and the formula's slope. Rows with too much are listed, and computed again by a direct schedule.
-"""
+"""Finds how a task can use the tensor cores: its rows, terms and columns, and the tiles that fit."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -22,25 +19,14 @@ from ...ir.sizes import round_up
 from ...ir.tasks import Task
 from ...transform import columns as column_strips
 from ...transform import narrowing
-from ..choice import Refusal, Resources
+from ..config import Refusal
+from ..planner import Context
 from . import matching, mending, selections, sums, tiles
 from .matching import Inner, Outer
 from .site import Pipeline, Site, ranged_loop
 
-__all__ = ["MIN_GROUP", "Pipeline", "TooManyRows", "choose"]
-
 MIN_SIDE = 32
-# With fewer multiplications than this, the direct schedules finish before the extra kernels have started.
-MIN_WORK = 5 * 10**7
-# A table of distances with fewer pairs than this leaves most of the device idle, however long they are.
-MIN_STORED_PAIRS = 2**16
 MAX_FOLDS = 8
-# Every 128 columns would repeat the inner products. Beyond this many, the weights are stored instead.
-MAX_REPEATED_COLUMNS = 256
-WEIGHT_BYTES = 96 * 2**20
-# What is kept for each row may take this much, if that leaves strips of so many rows.
-ROW_BYTES = 192 * 2**20
-MIN_STRIP = 2048
 # A thread takes this many terms of a tile, and all must be of one group.
 MIN_GROUP = 16
 # The smallest tile copies the formula 16 times. Up to four times too many are worth their time to compile.
@@ -53,6 +39,20 @@ _NO_PRODUCT = Refusal(
 )
 
 
+@dataclass(frozen=True)
+class Limits:
+    # With fewer multiplications than this, the direct schedules finish before the extra kernels have started.
+    min_work: int = 5 * 10**7
+    # A table of distances with fewer pairs than this leaves most of the device idle, however long they are.
+    min_stored_pairs: int = 2**16
+    # Every 128 columns would repeat the inner products. Beyond this many, the weights are stored instead.
+    max_repeated_columns: int = 256
+    weight_bytes: int = 96 * 2**20
+    # What is kept for each row may take this much, if that leaves strips of so many rows.
+    row_bytes: int = 192 * 2**20
+    min_strip: int = 2048
+
+
 class TooManyRows(NamedTuple):
     """The task must be cut into strips along these axes, each with no more points than there is room for."""
 
@@ -63,21 +63,21 @@ class TooManyRows(NamedTuple):
 Answer = Pipeline | TooManyRows | Refusal
 
 
-def choose(task: Task, loop: Loop, selection: Selection | None, resources: Resources) -> Answer:
-    """`selection` is what the task's result is for, if it is a table of candidates."""
-    if not resources.architecture.multiplies_halves:
+def find(task: Task, loop: Loop, context: Context) -> Answer:
+    selection = context.selection
+    if not context.architecture.multiplies_halves:
         return Refusal("it needs compute capability 8.0")
     if loop.sparsity and (loop.sparsity.is_ragged or loop.sparsity.width < MIN_SIDE or selection):
         return Refusal("the mask's blocks are too small")
     if (loop.may_be_skipped and not loop.sparsity) or ir.scans_in(task.nodes()):
         return Refusal("the reduction is skipped for most rows, or runs over a scan")
     answer: Answer = _NO_PRODUCT
-    for attempt in _attempts(task, loop, selection, resources):
+    for attempt in _attempts(task, loop, selection, context):
         if isinstance(attempt, TooManyRows):
             return attempt
         if isinstance(attempt, Pipeline) and _copies_windows(attempt, loop):
             attempt = Refusal("it would pack overlapping windows at their whole shape")
-        if isinstance(attempt, Pipeline) and _fits(attempt, loop.var.dtype, resources):
+        if isinstance(attempt, Pipeline) and _fits(attempt, loop.var.dtype, context):
             return attempt
         if isinstance(attempt, Pipeline):
             attempt = Refusal("its packed operands would be far larger than the inputs")
@@ -94,27 +94,25 @@ def _copies_windows(pipeline: Pipeline, loop: Loop) -> bool:
     return any(access.overlaps(load) for task in tasks for load in access.loads_in(task.nodes()))
 
 
-def _fits(pipeline: Pipeline, index_dtype: torch.dtype, resources: Resources) -> bool:
+def _fits(pipeline: Pipeline, index_dtype: torch.dtype, context: Context) -> bool:
     tasks = (step.task if isinstance(step, GpuKernel) else step for step in pipeline.packing)
-    return resources.can_split([buffer for task in tasks for buffer in task.writes()], index_dtype)
+    # Halves for the tensor cores are padded further than other operands, and gain far more.
+    generous = replace(context, data_bytes=context.data_bytes * 4 // 3 + 2**25)
+    return generous.can_pack([buffer for task in tasks for buffer in task.writes()], index_dtype)
 
 
-def _attempts(task: Task, loop: Loop, selection: Selection | None, resources: Resources) -> Iterator[Answer]:
+def _attempts(task: Task, loop: Loop, selection: Selection | None, context: Context) -> Iterator[Answer]:
     axes = sorted(task.axes, key=lambda axis: -axis.extent)
     sides = [axis for axis in axes if axis.extent >= MIN_SIDE]
     sides = [axis for axis in sides if axis in loop.span[1].free] if loop.sparsity else sides
     if selection is not None:
-        yield from (_shortlist(task, loop, rows, selection, resources) for rows in sides if selection.spare)
+        yield from (_shortlist(task, loop, rows, selection, context) for rows in sides if selection.spare)
         return
     if loop.var.extent > SHORT_AXIS and loop.var.order is not Order.FIXED:
         for columns in (*axes[::-1], None):
-            yield from (
-                _reduced(task, loop, rows, columns, resources) for rows in sides if rows is not columns
-            )
+            yield from (_reduced(task, loop, rows, columns, context) for rows in sides if rows is not columns)
     for rows in () if loop.sparsity else sides:
-        yield from (
-            _stored(task, rows, terms, resources) for terms in sides if terms.position > rows.position
-        )
+        yield from (_stored(task, rows, terms, context) for terms in sides if terms.position > rows.position)
 
 
 def _site(
@@ -122,7 +120,7 @@ def _site(
     sides: tuple[Var, Var, Var | None],
     batch: Sequence[Var],
     found: tuple[Sequence[Expr], Sequence[Inner]],
-    resources: Resources,
+    context: Context,
     outers: Sequence[Outer] = (),
     group: int | None = None,
 ) -> Site | TooManyRows | Refusal:
@@ -135,7 +133,7 @@ def _site(
     pairs = math.prod(axis.extent for axis in (*batch, rows)) * (
         ranged.most_terms if ranged else terms.extent
     )
-    if pairs * (sum(widths) + width) < MIN_WORK:
+    if pairs * (sum(widths) + width) < context.limits(Limits).min_work:
         return Refusal("it is too small to pay for packing and guarding")
     nodes = ir.walk(values, lambda node: () if isinstance(node, Part) else node.args)
     per_pair = [node for node in nodes if {rows, terms} <= node.free]
@@ -154,8 +152,8 @@ def _site(
         copies=copies,
     )
     demands, weights = [demand], sum(outer.power for outer in outers)
-    if inners and width > MAX_REPEATED_COLUMNS and not ranged:
-        room = (WEIGHT_BYTES + resources.data_bytes // 2) // (4 * weights * terms.extent)
+    if inners and width > context.limits(Limits).max_repeated_columns and not ranged:
+        room = (context.limits(Limits).weight_bytes + context.data_bytes // 2) // (4 * weights * terms.extent)
         if room < math.prod(axis.extent for axis in (*batch, rows)):
             return (
                 TooManyRows((*batch, rows), room)
@@ -166,17 +164,16 @@ def _site(
             demand._replace(tables=[], columns=0, transfers=demand.transfers + weights),
             demand._replace(widths=[], operations=0, transfers=weights),
         ]
-    shapes: list[tiles.Tile] = []
+    shapes: list[list[tiles.Tile]] = []
     for each in demands:
-        own = each._replace(max_terms=shapes[0].terms) if shapes else each
-        tile = tiles.choose(own, resources.architecture, resources.retry_of("matrix"))
-        if tile is None:
+        own = each._replace(max_terms=shapes[0][0].terms) if shapes else each
+        if not (fitting := tiles.choose(own, context.architecture)):
             return Refusal("its products do not fit on chip together")
-        shapes.append(tile)
-    return Site(task, sides, batch, inners, shapes, resources)
+        shapes.append(fitting[min(context.smaller_tile, len(fitting) - 1) :])
+    return Site(task, sides, batch, inners, shapes, context)
 
 
-def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, resources: Resources) -> Answer:
+def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, context: Context) -> Answer:
     terms, keys = loop.var, [fold.operands[0] for fold in loop.folds]
     found = matching.with_inner_products(keys, rows, terms)
     if found is None or not any({rows, terms} <= key.free for key in keys):
@@ -184,7 +181,7 @@ def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, resources: 
     keys, inners = found
     sides, batch = (rows, terms, columns), [axis for axis in task.axes if axis not in (rows, columns)]
     if columns is None and selections.takes(loop.folds):
-        site = _site(task, sides, batch, found, resources)
+        site = _site(task, sides, batch, found, context)
         if not isinstance(site, Site):
             return site
         return _too_many_rows(site) or selections.extreme(site, loop.folds, keys[0])
@@ -206,7 +203,7 @@ def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, resources: 
     repeats = math.prod(a.extent for a in batch if inners and not any(a in x.value.free for x in inners))
     if repeats > column_strips.MAX_COLUMNS:
         return Refusal("each of many columns would repeat its products")
-    site = _site(task, sides, batch, found, resources, products)
+    site = _site(task, sides, batch, found, context, products)
     if not isinstance(site, Site):
         return site
     # A part has a few sums for each fold and its guard, and the columns of its products and of their repairs.
@@ -218,29 +215,30 @@ def _too_many_rows(site: Site, part_bytes: int = 0) -> TooManyRows | None:
     """Also decides whether doubtful rows are mended, which takes `part_bytes` for each part of each row."""
     if site.fast or not site.approximations or len(site.shapes) > 1:
         return None
+    limits, repairs = site.context.limits(Limits), site.context.limits(mending.Limits)
     axes, is_strip = (*site.batch, site.rows), narrowing.is_narrowed(site.task)
     rows = math.prod(axis.extent for axis in axes)
-    is_large = rows > mending.MIN_ROWS and (is_strip or rows * site.terms.extent >= mending.MIN_PAIRS)
+    is_large = rows > repairs.min_rows and (is_strip or rows * site.terms.extent >= repairs.min_pairs)
     mends = part_bytes and is_large and not site.ranged
-    parts = mending.parts_wanted(site.terms, site.columns is not None) if mends else 0
+    parts = mending.parts_wanted(site.terms, site.columns is not None, repairs) if mends else 0
     # A row is packed once in halves, and once for the direct schedule.
     packed = 8 * sum(tiles.padded_width(inner.over.extent) for inner in site.approximations)
-    room = ROW_BYTES // (packed + parts * part_bytes)
+    room = limits.row_bytes // (packed + parts * part_bytes)
     if rows <= room:
         site.mended_parts = parts
-    return TooManyRows(axes, room) if rows > room >= MIN_STRIP and not is_strip else None
+    return TooManyRows(axes, room) if rows > room >= limits.min_strip and not is_strip else None
 
 
-def _stored(task: Task, rows: Var, terms: Var, resources: Resources) -> Answer:
+def _stored(task: Task, rows: Var, terms: Var, context: Context) -> Answer:
     found = matching.with_inner_products(task.values, rows, terms)
-    is_large = math.prod(axis.extent for axis in task.axes) >= MIN_STORED_PAIRS
+    is_large = math.prod(axis.extent for axis in task.axes) >= context.limits(Limits).min_stored_pairs
     is_wide = any(value.dtype == torch.float64 for value in task.values)
     if found is None or is_wide or not is_large or not all({rows, terms} <= x.free for x in task.values):
         return _NO_PRODUCT
     if ir.strictest(x for x in task.values if x.dtype.is_floating_point) is Order.FIXED:
         return Refusal("the values that it stores are compared, and so need all their bits")
     batch = [axis for axis in task.axes if axis not in (rows, terms)]
-    site = _site(task, (rows, terms, None), batch, found, resources, group=1)
+    site = _site(task, (rows, terms, None), batch, found, context, group=1)
     return (
         site
         if not isinstance(site, Site)
@@ -248,7 +246,7 @@ def _stored(task: Task, rows: Var, terms: Var, resources: Resources) -> Answer:
     )
 
 
-def _shortlist(task: Task, loop: Loop, rows: Var, selection: Selection, resources: Resources) -> Answer:
+def _shortlist(task: Task, loop: Loop, rows: Var, selection: Selection, context: Context) -> Answer:
     groups, (key, *others) = task.targets[0].args[-1], task.values
     if others or not isinstance(groups, Var) or groups is rows or key.dtype != torch.float32:
         return _NO_PRODUCT
@@ -269,7 +267,7 @@ def _shortlist(task: Task, loop: Loop, rows: Var, selection: Selection, resource
     if found is None:
         return _NO_PRODUCT
     batch = [axis for axis in task.axes if axis not in (rows, groups)]
-    site = _site(task, (rows, terms, None), batch, found, resources, group=width)
+    site = _site(task, (rows, terms, None), batch, found, context, group=width)
     return site if not isinstance(site, Site) else selections.shortlist(site, found[0][0], width, selection)
 
 

@@ -13,8 +13,13 @@ from ... import ir
 from ...analysis import access, affine, loops
 from ...ir import Apply, Expr, Fold, Load, Var
 from ...ir.formula import SHORT_AXIS
+from ...ir.kernels import CpuKernel
 from ...ir.tasks import Task
+from ..costs import profile_of
 
+# Of one core, in a second: cycles, and bytes of memory.
+CLOCK, BANDWIDTH = 3e9, 6e9
+TILE_OVERLAP = 2
 WIDTH = 8
 # What does not depend on the axis in lanes is computed once for about so many of its values.
 BLOCK = 64
@@ -77,7 +82,13 @@ def cycles(task: Task, lanes: Collection[Var]) -> float:
     return (per_output + 0.1) * math.prod(axis.extent for axis in task.axes)
 
 
-def best_lanes(task: Task, axes: Sequence[Var], orders_sums: bool) -> frozenset[Var]:
+def seconds(kernel: CpuKernel) -> float:
+    """On one core. A tile in registers keeps several units busy, which the count of cycles does not see."""
+    computing = kernel.cycles / CLOCK / (TILE_OVERLAP if kernel.whole else 1)
+    return max(computing, profile_of(kernel.task).memory_bytes / BANDWIDTH)
+
+
+def ranked_lanes(task: Task, axes: Sequence[Var], orders_sums: bool) -> list[frozenset[Var]]:
     """`axes` are the output axes that may be in lanes. An ordered inner sum takes its terms in sequence."""
     nodes = _costly(task)
     folds = ir.ordered({node.var for node in nodes if isinstance(node, Fold)} - {*task.axes})
@@ -98,5 +109,5 @@ def best_lanes(task: Task, axes: Sequence[Var], orders_sums: bool) -> frozenset[
     def length(variable: Var) -> int:
         return variable.extent if variable.extent <= SHORT_AXIS else LONG
 
-    # In a tie, the one with the fewest lanes.
-    return min(sorted(options, key=len), key=lambda lanes: _per_output(nodes, lanes, length, task.axes))
+    # In a tie, the one with the fewest lanes comes first.
+    return sorted(sorted(options, key=len), key=lambda lanes: _per_output(nodes, lanes, length, task.axes))

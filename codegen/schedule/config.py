@@ -1,0 +1,92 @@
+"""A schedule's choices as plain data, which can be ranked, printed, timed and saved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..ir.kernels import GpuKernel, Kernel
+
+
+class Config(NamedTuple):
+    """One way to run a task. It holds no length, and so serves other sizes too."""
+
+    schedule: str
+    # A block for each variable that has one, and that variable's level and position.
+    tile: tuple[int, ...] = ()
+    along: tuple[tuple[int, int], ...] = ()
+    unroll: tuple[int, ...] = ()
+    packs: bool = False
+    # On a GPU. The loop is split until each processor gets so many warps.
+    warps: int = 0
+    stages: int = 1
+    registers: int | None = None
+    warps_per_processor: int = 0
+
+    @staticmethod
+    def of(schedule: str, kernel: Kernel, packs: bool = False, warps_per_processor: int = 0) -> Config:
+        along = tuple((variable.level, variable.position) for variable in kernel.blocks)
+        config = Config(schedule, tuple(kernel.blocks.values()), along, tuple(kernel.unroll.values()), packs)
+        if not isinstance(kernel, GpuKernel):
+            return config
+        return Config(*config[:5], kernel.warps, kernel.stages, kernel.registers, warps_per_processor)
+
+    def beside(self, other: Config) -> str:
+        """In words, with what tells it from the other."""
+        fields = ("tile",) if self.schedule != other.schedule else self._fields
+        differing = [
+            name for name in fields if getattr(self, name) != getattr(other, name) and name != "along"
+        ]
+        words = [
+            f"tile {' x '.join(map(str, self.tile)) or 1}"
+            if name == "tile"
+            else f"{name}={getattr(self, name)}"
+            for name in differing or ["tile"]
+        ]
+        return ", ".join([self.schedule, *words])
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    config: Config
+    # With those of the kernels that pack its operands and merge its parts.
+    seconds: float
+    apply: Callable[[], Iterable[Kernel]]
+    # What to take if its kernel overruns a resource of the device.
+    smaller: Config | None = None
+    # If set, no schedule that is listed after its own may take the task.
+    binds: bool = False
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+class Decision(NamedTuple):
+    chosen: Candidate
+    # The legal ones, best first.
+    ranked: Sequence[Candidate]
+
+    def instead(self, must_change: bool) -> Config | None:
+        """After an overrun. A smallest tile that only spills stays, as other schedules are far slower."""
+        others = (
+            x.config
+            for x in self.ranked[self.ranked.index(self.chosen) :]
+            if x.config.schedule != self.chosen.config.schedule
+        )
+        return self.chosen.smaller or (next(others, None) if must_change else None)
+
+
+@dataclass(frozen=True)
+class Forced:
+    """How a test overrules the cost model. A task for which nothing here is legal is not affected."""
+
+    # The first of these that has a candidate takes the task.
+    schedules: tuple[str, ...] = ()
+    config: Config | None = None
+    # So many better candidates are passed over, around the end of the ranking.
+    rank: int = 0
+    # So many times the choice gives way to a smaller one.
+    smaller: int = 0

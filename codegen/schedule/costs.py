@@ -1,0 +1,247 @@
+"""Estimates a GPU kernel's time, from its instructions by unit, its bytes, its launches and its code's size.
+
+The constants are fitted to the times of `benchmarks/` on an H200. `python -m benchmarks.costs` compares them.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from .. import ir
+from ..analysis import access, affine, loops
+from ..analysis.loops import Loop
+from ..ir import Apply, Expr, Fold, Load, Var
+from ..ir.kernels import GpuKernel, Kernel
+from ..ir.reductions import REDUCTIONS
+from ..ir.sizes import ceil_div, stored_elements
+from ..ir.tasks import Task, size_in_bytes
+from .architectures import Architecture
+
+# Ordinary instructions and those of the special function unit, where an op takes other than one of the first.
+_INSTRUCTIONS = {
+    op: counts
+    for ops, counts in {
+        "neg abs not": (0, 0),
+        "exp2 fast_div fast_sqrt rsqrt": (1, 1),
+        "exp div sqrt tanh sinh cosh": (8, 1),
+        "quotient fmod log log2 log10 log1p expm1 erf hypot asin acos atan": (20, 1),
+        "sin cos tan atan2 erfc erfinv asinh acosh atanh pow lgamma": (30, 1),
+    }.items()
+    for op in ops.split()
+}
+# What a processor does in a cycle, on every card: special functions, and bytes from the second-level cache.
+SPECIAL_LANES, CACHE_BYTES = 16, 24
+SECTOR_BYTES = 32
+# In instructions: a load, and merging one state across a warp's lanes.
+LOAD, ACROSS_LANES = 1.5, 15
+# The shares of a data sheet's figures that kernels reach.
+ISSUE_RATE, TENSOR_RATE, MEMORY_RATE = 0.85, 0.6, 0.85
+# A processor hides its waits with so many independent steps of warps, of which one warp has up to so many.
+BUSY_STEPS, MOST_IN_FLIGHT = 32, 8
+# A thread's code beyond so many instructions is fetched again at every step.
+CACHED_INSTRUCTIONS = 8192
+# The share of its tiles that run a loop which most skip.
+RARE = 1 / 64
+# The host's share of a repeated call.
+CALL_SECONDS = 30e-6
+
+Variables = frozenset[Var]
+
+
+@dataclass(frozen=True)
+class Work:
+    # Instructions of all threads by unit: "plain", "special" and "float64". For "tensor", multiplications.
+    instructions: Mapping[str, float] = field(default_factory=Counter)
+    memory_bytes: float = 0
+    cache_bytes: float = 0
+    # How many independent steps its warps have at a time, and the instructions in a thread's code.
+    steps: float = math.inf
+    code: float = 0
+    launches: int = 1
+
+    def seconds(self, card: Architecture) -> float:
+        """Units overlap, but for the tensor cores, whose results the others wait for."""
+        count = self.instructions
+        issued = count["plain"] / card.lanes * min(max(self.code / CACHED_INSTRUCTIONS, 1), 2)
+        cycles = (
+            max(issued, count["special"] / SPECIAL_LANES, count["float64"] / card.float64_lanes) / ISSUE_RATE
+        )
+        cycles = max(
+            cycles + count["tensor"] / card.tensor_lanes / TENSOR_RATE, self.cache_bytes / CACHE_BYTES
+        )
+        busy = max(
+            cycles / (card.processors * card.clock * 1e9),
+            self.memory_bytes / (card.bandwidth * 1e12 * MEMORY_RATE),
+        )
+        return self.launches * card.launch_seconds + busy * max(BUSY_STEPS * card.processors / self.steps, 1)
+
+
+class Profile(NamedTuple):
+    """What a task does, whatever its tile. Counts are for one value of the variables that they are under."""
+
+    instructions: dict[Variables, Counter[str]]
+    # With how far each variable moves them, in bytes.
+    accesses: list[tuple[Load, dict[Var, int]]]
+    folds: list[Fold]
+    # How many values of each loop's variable are visited.
+    lengths: dict[Var, float]
+    memory_bytes: float
+
+
+def _instructions(nodes: Iterable[Expr]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for node in nodes:
+        if not isinstance(node, Apply) or (
+            node.dtype in affine.INDEX_DTYPES and affine.steps(node) is not None
+        ):
+            continue
+        plain, special = _INSTRUCTIONS.get(node.op, (1, 0))
+        if node.args[-1].dtype == torch.float64:
+            counts["float64"] += plain + 12 * special
+        else:
+            counts.update(plain=plain * max(node.dtype.itemsize // 4, 1), special=special)
+    return counts
+
+
+@functools.lru_cache(maxsize=256)
+def _per_term(reduction: ir.ReductionName, dtypes: tuple[torch.dtype, ...]) -> Counter[str]:
+    """To take in one term. Some reductions take several more cheaply."""
+    states = [[ir.symbol(f"{term} {k}", dtype) for k, dtype in enumerate(dtypes)] for term in range(5)]
+    counts = _instructions(ir.walk(REDUCTIONS[reduction].joined(states)))
+    return Counter({unit: ceil_div(count, 4) for unit, count in counts.items()})
+
+
+def _multiplications(product: Apply) -> int:
+    """For each element. Operands are sums of halves, and the products of small ones are left out."""
+    pieces = access.loads_in(product.args[-3:] if product.op != "inner_product" else product.args)
+    if product.op == "inner_product":
+        return pieces[0].buffer.shape[-1] * math.comb(len(pieces) // 2 + 1, 2)
+    return math.comb(sum(piece.buffer.tiles for piece in pieces) + 1, 2)
+
+
+@functools.lru_cache(maxsize=64)
+def profile_of(task: Task) -> Profile:
+    nodes = task.nodes()
+    folds = [node for node in nodes if isinstance(node, Fold)]
+    instructions: dict[Variables, Counter[str]] = defaultdict(Counter)
+    for node in nodes:
+        if isinstance(node, Apply) and node.op in ir.MATRIX_PRODUCTS:
+            instructions[node.free]["tensor"] += _multiplications(node)
+        elif isinstance(node, Apply):
+            instructions[node.free].update(_instructions([node]))
+        elif isinstance(node, Fold) and not ir.is_op(node.operands[0], "outer_product", "scaled_product"):
+            terms = frozenset({node.var}).union(*(each.free for each in node.operands))
+            if node.reduction != "sum" or not ir.is_op(node.operands[0], "mul"):  # which is fused into it
+                instructions[terms].update(_per_term(node.reduction, tuple(x.dtype for x in node.operands)))
+    lengths: dict[Var, float] = {
+        fold.var: fold.var.extent / fold.span[2].value for fold in folds if isinstance(fold.span[2], ir.Const)
+    }
+    for loop in loops.outer_loops(task.values):
+        if loop.sparsity or any(ir.is_op(node, "if_any") for node in ir.walk(loop.span)):
+            lengths[loop.var] = loop.most_terms * (1 if loop.sparsity else RARE)
+    accesses = [
+        (
+            load,
+            {
+                each: abs(step) * load.dtype.itemsize
+                for each, step in access.strides_of(load, roughly=True).items()
+            },
+        )
+        for load in access.loads_in(nodes)
+    ]
+    touched: Counter[ir.Buffer] = Counter()
+    for load, _ in accesses:
+        touched[load.buffer] += math.prod(each.extent for each in load.free) * _width(load)
+    memory_bytes = sum(
+        min(n, stored_elements(x.shape, x.strides)) * x.dtype.itemsize for x, n in touched.items()
+    )
+    return Profile(instructions, accesses, folds, lengths, memory_bytes)
+
+
+def _width(load: Load) -> int:
+    """One load of the tensor cores' halves may stand for a whole row."""
+    return load.buffer.shape[-1] if load.buffer.tiles and not load.args[-1].free else 1
+
+
+def work_of(kernel: GpuKernel, parts: int = 1) -> Work:
+    """`parts` is how many ways its loop is yet to be split."""
+    profile, blocks, threads = profile_of(kernel.task), kernel.blocks, 32 * kernel.warps
+    grid = frozenset(kernel.grid_axes) - {kernel.split}
+    sides = [block for each, block in blocks.items() if each not in kernel.shared]
+    volume = math.prod(sides) * max((blocks[each] for each in kernel.shared), default=1)
+
+    def tiles(variables: Variables) -> float:
+        """How often programs meet a value of these variables."""
+        is_looped = any(each in profile.lengths for each in variables)
+        counted = grid | (variables - {kernel.split} if is_looped else variables)
+        return math.prod(math.ceil(profile.lengths.get(x, x.extent) / blocks.get(x, 1)) for x in counted)
+
+    def elements(variables: Variables) -> int:
+        return math.prod(blocks.get(each, 1) for each in variables)
+
+    def per_thread(variables: Variables) -> float:
+        """A thread's share of the tile is about as square as the tile."""
+        return max(volume / threads, 1) ** math.log(elements(variables), max(volume, 2))
+
+    counts: dict[str, float] = defaultdict(float)
+    code = 0.0
+    for variables, instructions in profile.instructions.items():
+        met, copies = tiles(variables), per_thread(variables)
+        code += copies * instructions["plain"] * math.prod(kernel.unroll.get(x, 1) for x in variables)
+        for unit, count in instructions.items():
+            counts[unit] += count * met * (elements(variables) if unit == "tensor" else copies * threads)
+    for fold in profile.folds:
+        if fold.var in blocks:
+            reduced = fold.free | {fold.var} if fold.var is kernel.eager or fold.running else fold.free
+            counts["plain"] += (
+                ACROSS_LANES
+                * len(fold.operands)
+                * tiles(reduced)
+                * per_thread(fold.free - {fold.var})
+                * threads
+            )
+    moved: dict[tuple[ir.Buffer, Variables], float] = defaultdict(float)
+    for load, strides in profile.accesses:
+        # Where a thread unrolls two variables of an address, as over windows, diagonals share their loads.
+        runs = [kernel.unroll[each] for each in strides if each in kernel.unroll]
+        met = tiles(load.free) * (sum(runs) / math.prod(runs) if runs[1:] else 1)
+        counts["plain"] += 0 if load.buffer.tiles else LOAD * met * per_thread(load.free) * threads
+        loaded, own = met * elements(load.free), load.dtype.itemsize * _width(load)
+        if load in kernel.task.targets:
+            loaded = min(loaded, size_in_bytes(load.buffer) / own)
+        if runs[1:]:  # and the first-level cache serves most of those
+            loaded /= SECTOR_BYTES
+        # Lanes that are far apart take a sector each, but the loads of one row's fields share them.
+        gap = min((strides.get(each, SECTOR_BYTES) for each in load.free if each in blocks), default=0)
+        total = moved[load.buffer, load.free] + loaded * max(min(gap, SECTOR_BYTES), own)
+        moved[load.buffer, load.free] = min(total, loaded * gap) if gap > own else total
+    in_flight = min(max(volume / threads, 1), MOST_IN_FLIGHT)
+    return Work(counts, profile.memory_bytes, sum(moved.values()), kernel.workers * parts * in_flight, code)
+
+
+def of_copy(task: Task) -> Work:
+    """For a task that is bound by memory, before it has a tile."""
+    return Work(memory_bytes=profile_of(task).memory_bytes)
+
+
+def of_merge(kernel: GpuKernel, loop: Loop, parts: int) -> Work:
+    outputs = math.prod(axis.extent for axis in kernel.grid_axes)
+    return Work(memory_bytes=2 * parts * outputs * sum(state.dtype.itemsize for state in loop.states))
+
+
+def of_call(kernels: Iterable[Kernel], threads: int = 1) -> float:
+    """A CPU's estimates are for one thread."""
+    launches = ((x, len(x.strips.values) if x.strips else 1) for x in kernels)
+    return CALL_SECONDS + sum(x.seconds * count / min(threads, x.programs) for x, count in launches)
+
+
+def readable_seconds(seconds: float) -> str:
+    unit, scale = next((each for each in (("s", 1), ("ms", 1e-3)) if seconds >= each[1]), ("µs", 1e-6))
+    return f"{float(f'{seconds / scale:.2g}'):g} {unit}"

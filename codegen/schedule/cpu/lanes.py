@@ -1,0 +1,88 @@
+"""Gives a task vector loops: which variables are in lanes, and how many values of each a program takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ... import ir
+from ...analysis import access, loops
+from ...analysis.loops import Loop
+from ...ir import Load, Var
+from ...ir.kernels import CpuKernel
+from ...ir.reductions import REDUCTIONS
+from ...ir.tasks import Task
+from ...transform import (
+    columns,
+    flushing,
+    runs,
+    scans,
+)
+from ..planner import Context
+from . import cycles
+
+# Lanes that stream through memory, and lanes that stay in the first-level cache through a loop.
+STREAMED_LANES, HELD_LANES = 1024, 64
+FEWEST_LANES = 16
+SCANNED_LANES = 256
+LISTED = 2
+
+
+def kernels(task: Task, context: Context, axes: Sequence[Var] | None = None) -> Iterator[CpuKernel]:
+    """The best few. `axes` are the output axes that may be in lanes."""
+    outer = loops.outer_loops(task.values)
+    axes = task.axes if axes is None else axes
+    if outer and outer[0].sparsity and outer[0].sparsity.is_ragged:
+        axes = [each for each in axes if each not in outer[0].span[1].free]
+    return (
+        _in_lanes(task, outer, lanes)
+        for lanes in cycles.ranked_lanes(task, axes, context.orders_sums)[:LISTED]
+    )
+
+
+def _in_lanes(task: Task, outer: Sequence[Loop], lanes: frozenset[Var]) -> CpuKernel:
+    running, sparsity = scans.along_output(task), outer[0].sparsity if outer else None
+    axis = next((each for each in task.axes if each in lanes), None)
+    if len(outer) == 1 and task.action == "store" and not ir.scans_in(task.nodes()):
+        task, _ = columns.unrolled(task, outer[0], axis or outer[0].var)
+    blocks = dict.fromkeys(ir.ordered(lanes), HELD_LANES)
+    name, summary = ("reduce", "Reduction.") if outer else ("elementwise", "Elementwise.")
+    is_pairwise = False
+    if axis is not None:
+        loads = [x for x in access.loads_in(task.nodes()) if axis in x.free]
+        in_loops = [x for x in loads if not x.free <= {*task.axes}]
+        if outer and not in_loops:
+            name, summary = "pairwise", "Pairwise: each lane keeps a row, and all visit the same term."
+            is_pairwise = running is None
+        elif running and running.var is axis:
+            blocks[axis] = SCANNED_LANES
+        elif (other := _reusing_lines(task, loads, axis)) and not running and task.action == "store":
+            task = replace(task, axes=(*(each for each in task.axes if each is not other), other))
+        else:
+            blocks[axis] = STREAMED_LANES
+        if sparsity and axis in outer[0].span[1].free:  # its lanes visit the ranges of all their rows
+            blocks[axis] = min(max(sparsity.height // 4, FEWEST_LANES), HELD_LANES)
+    if running is not None:
+        name, summary = "scan", "Scan: each program walks its rows with a carry."
+    merges_many = [f.var for loop in outer for f in loop.folds if REDUCTIONS[f.reduction].merge_many]
+    unroll = dict.fromkeys(
+        merges_many if is_pairwise and not ir.scans_in(task.nodes()) else (), runs.MERGED_TERMS
+    )
+    sweep = None if running is None else (running.var, running.span)
+    kernel = CpuKernel(
+        name,
+        task,
+        blocks,
+        summary,
+        unroll=unroll,
+        sweep=sweep,
+        in_lanes=lanes,
+        cycles=cycles.cycles(task, lanes),
+    )
+    return flushing.where_harmless(kernel) if is_pairwise else kernel
+
+
+def _reusing_lines(task: Task, loads: Sequence[Load], axis: Var) -> Var | None:
+    """For a transpose, the axis along which the next program reads the same cache lines."""
+    strided = (strides for strides in map(access.strides_of, loads) if abs(strides.get(axis, 0)) > 16)
+    return next((each for strides in strided for each in task.axes if strides.get(each) == 1), None)

@@ -1,0 +1,238 @@
+"""The schedules of the C backend: give a task lanes or a register tile, and split it if need be.
+
+No choice depends on the number of threads, so neither does any result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ... import ir
+from ...analysis import access, loops
+from ...ir import Var
+from ...ir.formula import Selection
+from ...ir.kernels import CpuKernel, Kernel
+from ...ir.sizes import ceil_div, round_up
+from ...ir.tasks import Task
+from ...transform import (
+    compaction,
+    flushing,
+    narrowing,
+    ranged_loops,
+    runs,
+    scans,
+    split,
+    temporaries,
+)
+from ...transform.narrowing import Narrowing
+from .. import inner_sums
+from ..config import Candidate, Config, Refusal
+from ..drafts import Draft
+from ..planner import SELECTIONS, Answers, Context, loop_of, one_by_one, only
+from . import cycles, extremes, lanes, panels
+from .lanes import HELD_LANES
+
+# A loop is split to get up to so many programs. An interrupt is noticed between them, so none may be long.
+PROGRAMS, MAX_PROGRAM_CYCLES = 256, 2**27
+MIN_PARTS = 4
+
+
+@dataclass(frozen=True)
+class Limits:
+    min_program_cycles: int = 2**19
+    # The weights of a result with many columns are stored for a strip of this size at a time.
+    weights_bytes: int = 2**23
+
+
+def _in_lanes(
+    task: Task,
+    context: Context,
+    apply: Callable[[CpuKernel], Iterable[CpuKernel]],
+    axes: Sequence[Var] | None = None,
+) -> Answers:
+    for kernel in lanes.kernels(task, context, axes):
+        yield Candidate(Config.of("lanes", kernel), cycles.seconds(kernel), partial(apply, kernel))
+
+
+def template(task: Task, context: Context) -> Answers:
+    return only(_row_by_row(task))
+
+
+def _row_by_row(task: Task) -> CpuKernel:
+    (target,), (source,) = task.targets, access.loads_in(task.values)[:1]
+    rows, length = math.prod(source.buffer.shape[:-1]), source.buffer.shape[-1]
+    if task.action == "expm":
+        summary = "Matrix exponential: each program takes one matrix, in float64."
+        return CpuKernel("expm", task, {}, summary, cycles=rows * length * (length + 20) * len(task.values))
+    if task.sorts:
+        start = (*target.args[:-1], ir.const(0, target.args[-1].dtype))
+        axes = tuple(at for at in start if isinstance(at, Var))
+        selection = Selection(task.action == "sort_descending", target.buffer.shape[-1])
+        task = Task(
+            axes, (ir.load(target.buffer, start),), (ir.load(source.buffer, start),), "rank", selection
+        )
+    assert task.selection is not None
+    cycles = rows * (3 * length + 200 * task.selection.kept)
+    return CpuKernel(task.action, task, {}, SELECTIONS[task.action], cycles=cycles)
+
+
+def scatter(task: Task, context: Context) -> Answers:
+    summary = "Scatter: one thread adds each term in turn."
+    return _in_lanes(
+        task,
+        context,
+        lambda x: [_finished(replace(x, name="scatter", summary=summary, flush_denormals=False), context)],
+    )
+
+
+def scan(task: Task, context: Context) -> Answers:
+    def apply(kernel: CpuKernel) -> Iterator[CpuKernel]:
+        if (
+            not (parts := _draft(kernel, context).parts(loop := scans.as_loop(kernel), 1, context))
+            or not loop
+        ):
+            yield _finished(kernel, context)
+            return
+        totals, *prefixes, continued = scans.in_parts(
+            kernel, parts, lambda each: next(lanes.kernels(each, context))
+        )
+        yield from (
+            context.in_two_levels(totals, {loop.var: parts.length}),
+            *prefixes,
+            context.in_two_levels(continued),
+        )
+
+    return _in_lanes(task, context, apply)
+
+
+def hoisted(task: Task, context: Context) -> Answers:
+    """For a loop that is the same for every column, as in the gradient of a sum."""
+    is_repeated = any(all(axis not in fold.free for fold in loop_of(task).folds) for axis in task.axes)
+    return one_by_one(task, context) if is_repeated else ()
+
+
+def stored_weights(task: Task, context: Context) -> Answers:
+    loop = loop_of(task)
+    if context.role or not (shared := panels.shared_weights(task, loop)):
+        return
+    rows, weights = shared
+
+    def apply() -> Iterator[Kernel]:
+        row_bytes = loop.var.extent * sum(weight.dtype.itemsize for weight in weights)
+        budget = max(context.limits(Limits).weights_bytes, min(context.data_bytes, HELD_LANES * row_bytes))
+        room = max(budget // row_bytes, 1)
+        if math.prod(axis.extent for axis in rows) > room and not narrowing.is_narrowed(task):
+            cut, strip = Narrowing.along(task, rows, room)
+            yield from cut.repeated(context.plan(strip), set())
+            return
+        slots = [temporaries.slots_for("weights", ir.ordered(weight.free), [weight])[0] for weight in weights]
+        for slot, weight in zip(slots, weights, strict=True):
+            yield from context.plan(temporaries.filling(ir.ordered(weight.free), [slot], [weight]))
+        rest = task.computing(ir.replace(task.values, dict(zip(weights, slots, strict=True))))
+        yield from context.planner.best_of(
+            {"product": product(rest, context), "lanes": reduction(rest, context)}, "weighted", context
+        )
+
+    yield Candidate(Config("stored weights"), 0, apply, binds=True)
+
+
+def product(task: Task, context: Context) -> Answers:
+    if context.role:
+        return
+    if isinstance(draft := panels.draft(task, loop_of(task), context), Refusal):
+        yield draft
+        return
+    kernel = replace(draft.kernel, cycles=cycles.cycles(draft.kernel.task, draft.kernel.in_lanes))
+
+    def apply() -> Iterator[CpuKernel]:
+        for packing in draft.packing:
+            yield from context.plan(packing, "pack")
+        check = extremes.range_check(loop_of(task))
+        for each in check.tasks if check else ():
+            yield from context.plan(each, "range")
+        yield from _split(flushing.where_harmless(kernel), context, check)
+
+    packing = sum(cycles.cycles(each, ()) for each in draft.packing) / cycles.CLOCK
+    binds = inner_sums.has_softmax(task) and bool(inner_sums.inner_folds(loop_of(task)))
+    yield Candidate(
+        Config.of("product", kernel, packs=True), cycles.seconds(kernel) + packing, apply, binds=binds
+    )
+
+
+def reduction(task: Task, context: Context) -> Answers:
+    """Also for a task with no loop."""
+    return _in_lanes(task, context, partial(_split, context=context))
+
+
+def _split(
+    kernel: CpuKernel, context: Context, check: extremes.RangeCheck | None = None
+) -> Iterator[CpuKernel]:
+    kernel, merging = (
+        replace(context.in_role(kernel), flush_denormals=kernel.flush_denormals and not context.role),
+        None,
+    )
+    for loop in loops.outer_loops(kernel.task.values):
+        can_split = context.role not in ("merge", "range") and not loops.scans_along(loop.var, loop.operands)
+        if can_split and (parts := _draft(kernel, context).parts(loop, 1, context)):
+            kernel, merging = split.over_grid(kernel, loop, parts)
+    yield _finished(extremes.with_quick_loop(kernel, check) if check else kernel, context)
+    if merging:
+        yield from context.plan(merging, "merge")
+
+
+def _draft(kernel: CpuKernel, context: Context) -> Draft[CpuKernel]:
+    useful = kernel.cycles // context.limits(Limits).min_program_cycles
+    return Draft(kernel, int(max(min(PROGRAMS, useful), kernel.cycles // MAX_PROGRAM_CYCLES)), 16, MIN_PARTS)
+
+
+def _finished(kernel: CpuKernel, context: Context) -> CpuKernel:
+    """An outer float32 sum has two levels at any length, which costs little and saves a class of lengths."""
+    unordered = (x for x in loops.outer_loops(kernel.task.values) if not x.var.order)
+    outer = {x.var: x.most_terms if x.sparsity else 2**40 for x in unordered}
+    kernel = ranged_loops.as_loops(kernel)
+    kernel = replace(context.in_two_levels(_with_true_steps(kernel), outer), blocks=kernel.blocks)
+    # Beside the largest of a logsumexp's terms, which is 1, a subnormal one counts for nothing.
+    nodes = kernel.task.nodes()
+    only_in_merges = not any(ir.is_op(node, "exp2") for node in nodes) and not ir.scans_in(nodes)
+    flushes = (kernel.flush_denormals or only_in_merges) and not ir.strictest(nodes)  # by another polynomial
+    kernel = replace(kernel, flush_denormals=flushes)
+    for over, length in kernel.unroll.items():
+        kernel = replace(
+            kernel, task=runs.in_runs(kernel.task, [over], length) if length > 1 else kernel.task
+        )
+    return kernel
+
+
+def _with_true_steps(kernel: CpuKernel) -> CpuKernel:
+    """A fold takes one term a step wherever it depends on other lanes."""
+    folds = (node for node in kernel.task.nodes() if isinstance(node, ir.Fold) and not node.running)
+    in_sequence = {fold.var for fold in folds if fold.free & kernel.in_lanes}
+    return replace(kernel, blocks={each: n for each, n in kernel.blocks.items() if each not in in_sequence})
+
+
+def compact(task: Task, context: Context) -> Answers:
+    over = task.axes[-1]
+
+    def apply(kernel: CpuKernel) -> Iterator[CpuKernel]:
+        task = context.in_two_levels(_with_true_steps(kernel)).task
+        blocks = kernel.blocks | dict.fromkeys(kernel.in_lanes & {over}, HELD_LANES)
+        kernel = replace(
+            kernel, task=task, blocks=blocks, unroll={}, sweep=(over, ir.whole(over)), flush_denormals=False
+        )
+        count = max(_draft(kernel, context).workers // kernel.programs, 1)
+        length = (
+            None
+            if loops.scans_along(over, task.values)
+            else round_up(ceil_div(over.extent, count), HELD_LANES)
+        )
+        counter, scanning, writer = compaction.passes(kernel, length)
+        yield from (counter, next(lanes.kernels(scanning, context)), writer)
+
+    return _in_lanes(task, context, apply, [over])
+
+
+def with_estimate(kernel: CpuKernel, context: Context) -> CpuKernel:
+    return replace(kernel, seconds=cycles.seconds(kernel))

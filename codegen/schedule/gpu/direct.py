@@ -1,0 +1,154 @@
+"""What the schedules without tensor cores have in common: from drafts to candidates to kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from ... import ir
+from ...analysis import loops
+from ...ir.kernels import GpuKernel
+from ...ir.tasks import Task
+from ...transform import flushing, ranged_loops, runs, split
+from .. import costs, inner_sums
+from ..config import Candidate, Config, Refusal
+from ..drafts import Draft
+from ..planner import Answers, Context, loop_of
+
+GpuDraft = Draft[GpuKernel]
+Pass = Callable[[GpuKernel], GpuKernel]
+
+# A draft is also listed with its loop split so many times less finely.
+COARSER = 4
+
+
+def candidates(
+    name: str,
+    drafts: Sequence[GpuDraft],
+    seconds: Callable[[GpuDraft], float],
+    apply: Callable[[GpuDraft], Iterable[GpuKernel]],
+    binds: bool = False,
+    descending: bool = False,
+) -> Iterator[Candidate]:
+    """The drafts, and the ever smaller tiles that the first gives way to if it overruns a resource.
+
+    Drafts that are `descending` are those smaller ones themselves.
+    """
+
+    def config(draft: GpuDraft) -> Config:
+        return Config.of(name, draft.kernel, bool(draft.packing), draft.workers)
+
+    chain, others = (list(drafts), []) if descending else ([drafts[0]], drafts[1:])
+    while not descending and (kernel := _smaller(chain[-1].kernel)) is not None:
+        chain.append(replace(drafts[0], kernel=kernel))
+    for draft, smaller in (*zip(chain, [*chain[1:], None], strict=True), *((x, chain[0]) for x in others)):
+        yield Candidate(
+            config(draft), seconds(draft), partial(apply, draft), config(smaller) if smaller else None, binds
+        )
+
+
+def _smaller(kernel: GpuKernel) -> GpuKernel | None:
+    if kernel.registers:
+        return replace(kernel, registers=None)
+    own = {each: block for each, block in kernel.blocks.items() if each not in kernel.shared}
+    width = max((kernel.blocks[each] for each in kernel.shared), default=1)
+    largest = max(own, key=own.__getitem__, default=None)
+    if largest is not None and own[largest] > 2 and math.prod(own.values()) * width > 32 * kernel.warps:
+        return replace(kernel, blocks=kernel.blocks | {largest: own[largest] // 2})
+    return replace(kernel, unroll={}) if kernel.unroll else None
+
+
+def reducing(
+    name: str,
+    task: Task,
+    drafts: Iterable[GpuDraft | Refusal],
+    context: Context,
+    *passes: Pass,
+    by_runs: bool = False,
+    descending: bool = False,
+) -> Answers:
+    """For a tuned schedule. Its `passes` come once the loop is split and has its two levels.
+
+    With `by_runs`, an argmax that takes one term a step finds its best run first.
+    """
+    if context.role not in (None, "pack"):
+        return
+    legal, refusals = [], []
+    for draft in drafts:
+        if isinstance(draft, Refusal):
+            refusals.append(draft)
+        elif ir.in_sequence(draft.kernel.task.values) & {*draft.kernel.blocks}:
+            refusals.append(Refusal("its sums must take their terms in sequence"))
+        else:
+            legal.append(draft)
+    if not legal:
+        yield from refusals[-1:]
+        return
+    loop = loop_of(task)
+
+    def apply(draft: GpuDraft) -> Iterator[GpuKernel]:
+        takes_one_term = by_runs and loop.var not in draft.kernel.blocks
+        if takes_one_term and (steps := runs.best_run_first(task, loop, context.limits(runs.Limits))):
+            return (kernel for step in steps for kernel in context.plan(step))
+        return kernels(draft, context, passes)
+
+    if not descending:
+        legal.append(replace(legal[0], workers=legal[0].workers // COARSER))
+    binds = bool(inner_sums.inner_folds(loop)) and inner_sums.has_softmax(task)
+    yield from candidates(name, legal, partial(seconds, context=context), apply, binds, descending)
+
+
+def whole(name: str, kernel: GpuKernel, context: Context) -> Answers:
+    """For a kernel whose loops, if it has any, are not split."""
+
+    def apply(draft: GpuDraft) -> list[GpuKernel]:
+        return [context.in_two_levels(ranged_loops.as_loops(context.in_role(draft.kernel)))]
+
+    return candidates(name, [Draft(kernel)], partial(seconds, context=context), apply)
+
+
+def in_runs(context: Context) -> tuple[Pass, ...]:
+    """The passes for a loop that takes one term a step. A kernel that only packs is left plain."""
+    return () if context.role else (runs.merged_together, runs.extremes_of_runs, flushing.where_harmless)
+
+
+@lru_cache(maxsize=16)
+def _outer_loop(task: Task) -> tuple[loops.Loop | None, bool]:
+    """Its first, and whether that can be split."""
+    loop = next(iter(loops.outer_loops(task.values)), None)
+    return loop, loop is not None and not loops.scans_along(loop.var, loop.operands)
+
+
+def _parts(draft: GpuDraft, context: Context) -> tuple[loops.Loop | None, split.Parts | None]:
+    loop, can_split = _outer_loop(draft.kernel.task)
+    return loop, draft.parts(loop, context.architecture.processors, context) if can_split else None
+
+
+def seconds(draft: GpuDraft, context: Context) -> float:
+    loop, parts = _parts(draft, context)
+    works = [costs.work_of(draft.kernel, parts.axis.extent if parts else 1)]
+    works += [costs.of_copy(task) for task in draft.packing]
+    if loop and parts:
+        works.append(costs.of_merge(draft.kernel, loop, parts.axis.extent))
+    return sum(work.seconds(context.architecture) for work in works)
+
+
+def kernels(draft: GpuDraft, context: Context, passes: Sequence[Pass] = ()) -> Iterator[GpuKernel]:
+    for packing in draft.packing:
+        yield from context.plan(packing, "pack")
+    kernel, (loop, parts) = context.in_role(draft.kernel), _parts(draft, context)
+    # Runs and strips hide the lengths of loops, so the estimate is made before them.
+    kernel = replace(
+        kernel, seconds=costs.work_of(kernel, parts.axis.extent if parts else 1).seconds(context.architecture)
+    )
+    lengths, merging = {loop.var: loop.most_terms} if loop else {}, None
+    if loop and parts:
+        (kernel, merging), lengths = split.over_grid(kernel, loop, parts), {loop.var: parts.length}
+    kernel = context.in_two_levels(ranged_loops.as_loops(kernel), lengths)
+    for each in passes:
+        kernel = each(kernel)
+    yield kernel
+    if merging:
+        yield from context.plan(merging, "merge")

@@ -1,0 +1,40 @@
+"""The compiler's switches for a GPU kernel, and its estimated time."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ... import ir
+from ...ir import Apply, Fold
+from ...ir.kernels import GpuKernel, MatrixKernel
+from ...ir.tasks import Task
+from ...lower import rewrites
+from .. import costs
+from ..planner import Context
+
+_UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "where", "cast", "sqrt", "div"}
+
+
+def may_fuse(task: Task) -> bool:
+    """Fusing makes a * a - b * b nonzero for equal a and b, and gains nothing outside a loop."""
+    exact = (node for node in rewrites.exact_values(task) if node.dtype.is_floating_point)
+    ops = {node.op for node in exact if isinstance(node, Apply)}
+    has_loop = any(isinstance(node, Fold) for node in task.nodes())
+    return has_loop and ops <= _UNAFFECTED_BY_FUSING and not ir.strictest(task.values)
+
+
+def with_fusing(kernel: GpuKernel, context: Context) -> GpuKernel:
+    """A packed value must be what any other kernel would compute."""
+    return replace(kernel, fuses=kernel.fuses or (context.may_fuse and context.role != "pack"))
+
+
+def with_registers(kernel: GpuKernel, context: Context) -> GpuKernel:
+    """A low cap pays only where it was timed. With none, ptxas may take 32 registers and spill the rest."""
+    card, multiplies = context.architecture, isinstance(kernel, MatrixKernel) or kernel.task.action == "expm"
+    if card.is_measured or not (kernel.registers or multiplies):
+        return kernel
+    return replace(kernel, registers=min(card.thread_registers, card.registers // (32 * kernel.warps)))
+
+
+def with_estimate(kernel: GpuKernel, context: Context) -> GpuKernel:
+    return replace(kernel, seconds=kernel.seconds or costs.work_of(kernel).seconds(context.architecture))

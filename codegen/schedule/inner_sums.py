@@ -1,0 +1,55 @@
+"""Long reductions inside a term, whose last bits depend on the schedule."""
+
+from __future__ import annotations
+
+from .. import ir
+from ..analysis.loops import Loop, outer_loops
+from ..ir import Fold, Load, Var
+from ..ir.formula import SHORT_AXIS
+from ..ir.program import Program
+from ..ir.tasks import Task
+from ..transform.columns import MAX_COLUMNS
+
+
+def need_one_order(program: Program) -> bool:
+    """Whether a softmax's exponent could come from a product, in sequence, and from the vectors' tree.
+
+    All direct kernels must then take the tree. A shift that is an output or an input is shared with a
+    gradient, and those have many columns.
+    """
+    nodes = ir.walk(value for task in program.tasks for value in task.values)
+    shifts = {ir.part(x, 0) for x in nodes if isinstance(x, Fold) and x.reduction == "sumexp"}
+    subtracted = ir.walk(node.args[1] for node in nodes if ir.is_op(node, "rounded_sub"))
+    tasks = (task for task in program.tasks if task.action == "store")
+    stores = (store for task in tasks for store in zip(task.targets, task.values, strict=True))
+    return (
+        any(isinstance(node, Load) and node.buffer in program.inputs for node in subtracted)
+        or any(target.buffer in program.outputs and value in shifts for target, value in stores)
+        or any(has_many_columns(x, loop) for x in program.tasks if shifts for loop in outer_loops(x.values))
+    )
+
+
+def has_many_columns(task: Task, loop: Loop) -> bool:
+    """The product schedule would repeat the inner reductions for them."""
+    inner = inner_folds(loop)
+    columns = columns_of(task, loop, inner)
+    return bool(inner and columns and columns.extent > MAX_COLUMNS)
+
+
+def inner_folds(loop: Loop) -> list[Fold]:
+    body = ir.dependents(loop.operands, loop.var)
+    return [node for node in body if isinstance(node, Fold) and node.var.extent > SHORT_AXIS]
+
+
+def columns_of(task: Task, loop: Loop, inner: list[Fold]) -> Var | None:
+    used = {axis for fold in loop.folds for axis in fold.free} - {
+        axis for fold in inner for axis in fold.free
+    }
+    return max((axis for axis in task.axes if axis in used), key=lambda axis: axis.extent, default=None)
+
+
+def has_softmax(task: Task) -> bool:
+    """It subtracts a shift that another kernel found, which cancels only if both sum alike."""
+    return any(
+        ir.is_op(x, "rounded_sub") or (isinstance(x, Fold) and x.reduction == "sumexp") for x in task.nodes()
+    )

@@ -1,0 +1,80 @@
+"""The matrix schedule: sums of products and squared distances on the tensor cores, under an accuracy guard.
+
+A kernel walks tiles of rows by terms. Beside its results it estimates each row's error, from the error of the
+products and the formula's slope. Rows with too much are listed, and computed again by a direct schedule.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from ...ir.kernels import GpuKernel, Kernel
+from ...ir.tasks import Task
+from ...transform import flushing, narrowing
+from .. import costs
+from ..config import Candidate, Config, Refusal
+from ..planner import Answers, Context, loop_of, only
+from . import sites
+from .site import Pipeline
+from .tiles import Tile
+
+
+def schedule(task: Task, context: Context) -> Answers:
+    if context.role or context.is_redo:
+        return
+    found, cut = sites.find(task, loop_of(task), context), None
+    if isinstance(found, sites.TooManyRows) and not narrowing.is_narrowed(task):
+        cut, task = narrowing.Narrowing.along(task, *found)
+        found = sites.find(task, loop_of(task), context)
+    if not isinstance(found, Pipeline):
+        yield found if isinstance(found, Refusal) else Refusal("its rows need too much memory")
+        return
+
+    def apply(passed_over: int) -> list[Kernel]:
+        other = passed_over and sites.find(task, loop_of(task), replace(context, smaller_tile=passed_over))
+        kernels = _kernels(other if isinstance(other, Pipeline) else found, context)
+        return cut.repeated(kernels, set()) if cut else list(kernels)
+
+    first, *others = found.kernels
+    variants = [first, *(_with_tile(first, tile) for tile in found.smaller)]
+    configs = [Config.of("matrix", kernel, packs=True) for kernel in variants]
+    tasks = [step.task if isinstance(step, Kernel) else step for step in (*found.packing, *found.finishing)]
+    works = [*map(costs.of_copy, tasks), *map(costs.work_of, others), costs.Work(launches=len(found.redo))]
+    for position, kernel in enumerate(variants):
+        seconds = sum(work.seconds(context.architecture) for work in (costs.work_of(kernel), *works))
+        smaller = next(iter(configs[position + 1 :]), None)
+        yield Candidate(
+            configs[position], seconds * (cut.count if cut else 1), partial(apply, position), smaller
+        )
+
+
+def _with_tile(kernel: GpuKernel, tile: Tile) -> GpuKernel:
+    """Only for an estimate, since the tile also shapes the packed operands."""
+    blocks = dict(zip(kernel.blocks, (tile.rows, tile.terms, tile.columns), strict=False))
+    return replace(kernel, blocks=blocks, warps=tile.warps, stages=tile.stages, registers=tile.registers)
+
+
+def _kernels(pipeline: Pipeline, context: Context) -> Iterator[Kernel]:
+    for step in pipeline.packing:
+        yield from _planned(step, "pack", context)
+    yield from map(flushing.where_harmless, pipeline.kernels)
+    for step in pipeline.finishing:
+        yield from _planned(step, "finish", context)
+    for work, limit, role in pipeline.redo:
+        for kernel in _planned(work, role, replace(context, is_redo=role is None)):
+            if limit is not None:  # most data has no such rows
+                summary, seconds = (
+                    f"{kernel.summary} Only for doubtful rows.",
+                    context.architecture.launch_seconds,
+                )
+                kernel = replace(kernel, limit=limit, summary=summary, seconds=seconds)
+            yield kernel
+
+
+def _planned(work: Task | GpuKernel | Answers, role: str | None, context: Context) -> Iterator[Kernel]:
+    if isinstance(work, Task):
+        return context.plan(work, role)
+    answers = only(work) if isinstance(work, GpuKernel) else work
+    return context.planner.best_of({"": answers}, "guard", replace(context, role=role))
