@@ -85,7 +85,7 @@ def _compile_for_a_gpu(recipe, tensors, scalars, setting):
 
     formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), setting, False)
     module = backends.backend_for("triton", setting.device).generate(formula)
-    compile_for_cuda(module.definitions, module.functions, backends.DEFAULT_CAPABILITY)
+    compile_for_cuda(module.definitions, module.functions, 90)
     return [torch.zeros(buffer.shape, dtype=buffer.dtype) for buffer in module.program.outputs]
 
 

@@ -19,7 +19,7 @@ from .ir.tasks import Task
 from .lower import rewrites
 from .lower.lowering import lower
 from .schedule import inner_sums
-from .schedule.config import Config, Decision
+from .schedule.config import Decision, Picks
 from .schedule.cpu import schedules as cpu
 from .schedule.gpu import (
     compaction,
@@ -137,8 +137,7 @@ class Generated(NamedTuple):
     decisions: Mapping[Origin, Decision]
 
 
-def generate(formula: Formula, target: Target, picks: Mapping[Origin, Config] | None = None) -> Generated:
-    """`picks` are configurations to take in place of the cost model's choices."""
+def generate(formula: Formula, target: Target, picks: Picks | None = None) -> Generated:
     passes = PASSES[target.backend](target)
     program = lower(formula, target.overrides)
     program = replace(program, tasks=tuple(map(simplify.without_needless_checks, program.tasks)))

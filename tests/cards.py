@@ -8,6 +8,7 @@ from lazyops._codegen.runtime import backends
 from lazyops._codegen.runtime.cuda import triton_toolchain
 from lazyops._codegen.schedule import architectures
 from lazyops._linalg.exponential_derivatives import obstacle_to_kernel
+from tests import thresholds
 
 _ASSEMBLER = """\
 #!/bin/sh
@@ -23,7 +24,7 @@ exec "{path}" "$@"
 def pretend(monkeypatch, capability, folder):
     """Kernels are scheduled for that card. If it is older than the real one they are lowered for it too, and
     only the assembler is told the truth. Plans that were made before must be cleared."""
-    monkeypatch.setattr(backends, "DEFAULT_CAPABILITY", capability)
+    thresholds.force(backends.OtherCard, architecture=architectures.of(capability))
     obstacle_to_kernel.cache_clear()
     if not torch.cuda.is_available():
         return
@@ -36,4 +37,4 @@ def pretend(monkeypatch, capability, folder):
     else:
         own = architectures.of(real)
         card = replace(card, capability=real, shared_bytes=min(card.shared_bytes, own.shared_bytes))
-    monkeypatch.setattr(backends.CompiledTriton, "architecture", card)
+    thresholds.force(backends.OtherCard, architecture=card)

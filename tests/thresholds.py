@@ -4,6 +4,7 @@ import lazyops
 from lazyops import _options
 from lazyops._codegen import ir
 from lazyops._codegen.lower import staging
+from lazyops._codegen.runtime.tuning import MAX_RIVALS
 from lazyops._codegen.schedule import drafts
 from lazyops._codegen.schedule.config import Forced
 from lazyops._codegen.schedule.cpu import schedules as cpu
@@ -61,6 +62,8 @@ SETTINGS = {
     "wide_offsets": {staging.Limits: {"int32_below": 0}},
     # No other direct schedule comes before this one.
     **{f"only_{name}": {Forced: {"schedules": ("matrix", name, "reduce")}} for name in TUNED},
+    # What the tuner may pick, or an overrun lead to.
+    **{f"rank_{rank}": {Forced: {"rank": rank}} for rank in range(1, MAX_RIVALS + 1)},
     "general": {Forced: {"schedules": GENERAL}},
 }
 # These change no choice of the compiler's.

@@ -20,13 +20,12 @@ from ..emit.torch import torch_module
 from ..emit.triton import triton_module
 from ..ir import Buffer, Param, Size
 from ..ir.formula import Formula
-from ..ir.kernels import Origin
 from ..ir.overrides import NO_OVERRIDES, Overrides
 from ..ir.sizes import dense_strides
 from ..library import c_exponential
 from ..pipeline import Generated
 from ..schedule import architectures
-from ..schedule.config import Config
+from ..schedule.config import Picks
 from ..schedule.gpu import exponential
 from ..schedule.planner import Target
 from . import python_code
@@ -38,7 +37,6 @@ from .stages import Place
 # It takes all of a call's tensors and numbers, and picks its own by their slots.
 Launch = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
 Places = Mapping[Buffer, Place]
-Picks = Mapping[Origin, Config]
 Binaries = Mapping[Function, cuda_driver.Binary]
 
 BACKENDS = tuple(pipeline.PASSES)

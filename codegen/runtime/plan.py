@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ import torch
 from ..ir.formula import Formula
 from ..ir.tasks import dense_buffer, size_in_bytes
 from ..lower import bounds
-from . import memory, stages
+from ..pipeline import Generated
+from ..schedule.config import Picks
+from . import memory, stages, tuning
 from .backends import Backend, Launch
 from .cache.kernels import KernelCache, compiling
 
@@ -37,7 +40,10 @@ def _peak_bytes(arranged: Sequence[stages.Stage]) -> int:
 
 
 class Plan:
-    def __init__(self, formula: Formula, backend: Backend, check_bounds: bool) -> None:
+    def __init__(
+        self, formula: Formula, backend: Backend, check_bounds: bool, picks: Picks | None = None
+    ) -> None:
+        """Without picks, a backend that tunes finds them at the first call."""
         self.device = backend.device
         self.output_bytes = formula.output_bytes
         self.calls = 0
@@ -46,14 +52,36 @@ class Plan:
         if self.output_bytes >= memory.CHECKED_FROM_BYTES:
             memory.require_room(self._results, self.device)
         with compiling():
-            self._prepare(formula, backend, check_bounds)
+            generated = self._prepare(formula, backend, check_bounds, picks or {})
+        # Only the tuner needs the IR any longer.
+        self._generated = None if picks is None else generated
+        self._untuned = (formula, backend, check_bounds) if backend.tunes and picks is None else None
 
-    def _prepare(self, formula: Formula, backend: Backend, check_bounds: bool) -> None:
+    def _tune(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+        with compiling():
+            is_captured = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            if (untuned := self._untuned) is None or is_captured:  # which allows no wait
+                return
+
+            def trial(picks: Picks) -> tuple[Generated, Callable[[], object]]:
+                plan = Plan(*untuned, picks)
+                assert plan._generated is not None
+                return plan._generated, partial(plan._uncounted, inputs, scalars)
+
+            if picks := tuning.tuned(untuned[0], trial, untuned[1], kernel_cache):
+                self._prepare(*untuned, picks)
+            self._untuned = None
+
+    def _uncounted(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+        self.calls = 0
+        self(inputs, scalars)
+
+    def _prepare(self, formula: Formula, backend: Backend, check_bounds: bool, picks: Picks) -> Generated:
         checks_divisors = self.device.type == "cpu"  # as torch does
         self._dividing_scalars = bounds.dividing_scalars(formula) if checks_divisors else []
         formula, self._checks = bounds.with_checks(formula, check_bounds, checks_divisors)
-        (module, _), loaded = backend.compiled(formula, kernel_cache, {})
-        program = module.program
+        generated, loaded = backend.compiled(formula, kernel_cache, picks)
+        module, program = generated.module, generated.module.program
         arranged, places = stages.arrange(module, backend.takes_addresses)
         # Whether any tensor that starts at an input's address can stand for it.
         self.takes_addresses = backend.takes_addresses and stages.needing_tensors(module).isdisjoint(
@@ -77,6 +105,7 @@ class Plan:
         # Linux grants more than it has, and then kills the process. A GPU's allocator refuses by itself.
         is_large = self.output_bytes + self._temporary_bytes >= memory.CHECKED_FROM_BYTES
         self._asks_for_room = is_large and self.device.type == "cpu"
+        return generated
 
     def __call__(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
         try:
@@ -96,6 +125,8 @@ class Plan:
     def _run(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
         if self.calls:
             kernel_cache.hits += 1
+        elif self._untuned:
+            self._tune(inputs, scalars)
         self.calls += 1
         for slot in self._dividing_scalars:
             bounds.DivisorCheck().verify(iter([scalars[slot]]))

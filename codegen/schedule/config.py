@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..ir.kernels import GpuKernel, Kernel
+from ..ir.kernels import GpuKernel, Kernel, Origin
 
 
 class Config(NamedTuple):
@@ -45,6 +45,10 @@ class Config(NamedTuple):
             for name in differing or ["tile"]
         ]
         return ", ".join([self.schedule, *words])
+
+
+# What the tuner or an overrun asks for, in place of the cost model's choices.
+Picks = Mapping[Origin, Config]
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from ..ir.tasks import Task, size_in_bytes
 from ..transform import accuracy, scans, temporaries
 from . import costs
 from .architectures import HOPPER, Architecture
-from .config import Candidate, Config, Decision, Forced, Refusal
+from .config import Candidate, Config, Decision, Forced, Picks, Refusal
 
 # Schedules, and the configurations of each, are listed in the order that timings have shown. The model is
 # rougher than those, so a later one must win by this factor. It must also save this long, or else new lengths
@@ -148,12 +148,12 @@ def one_by_one(task: Task, context: Context) -> Answers:
 
 @dataclass
 class Planner:
-    """For one program. `picks` are what the tuner or an overrun asks for, and are taken where legal."""
+    """For one program. A pick is taken only where it is among the legal configurations."""
 
     schedules: Mapping[str, Mapping[str, Schedule]]
     # They see each kernel once, with the context of the choice that made it.
     passes: Sequence[Callable[[Any, Context], Kernel]]
-    picks: Mapping[Origin, Config]
+    picks: Picks
     # The outputs that no task reads.
     results: set[Buffer]
     decisions: dict[Origin, Decision] = field(default_factory=dict)

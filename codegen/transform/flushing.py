@@ -24,7 +24,9 @@ def where_harmless(kernel: AnyKernel) -> AnyKernel:
         kernel, MatrixKernel
     ):  # the guard doubts a distance that is so small, so its root may be flushed
         ops -= {*ir.MATRIX_PRODUCTS, "fast_sqrt", "sqrt"}
-        ops |= {"exp2" for node in nodes if isinstance(node, Fold) and node.reduction.startswith("sumexp")}
+        ops |= {
+            "exp2" for node in nodes if isinstance(node, Fold) and str(node.reduction).startswith("sumexp")
+        }
     elif any(ir.is_op(node, "exp2") for node in rewrites.exact_values(kernel.task)):
         return replace(kernel, flush_denormals=False)
     return replace(kernel, flush_denormals="exp2" in ops and ops <= _UNAFFECTED_BY_FLUSHING)

@@ -6,9 +6,7 @@ import pytest
 import torch
 
 import lazyops
-from lazyops._codegen.schedule.cpu import planner as cpu
-from lazyops._codegen.schedule.gpu import planner as gpu
-from lazyops._codegen.schedule.torch import blocked
+from lazyops._codegen import pipeline
 from tests import sanitizer, thresholds
 from tests.campaign.judging import Oracle, with_gradients
 from tests.oracle import assert_same
@@ -19,7 +17,7 @@ def check(case, target, oracle=None, most_accesses=math.inf):
     oracle = oracle or Oracle(case)
     results, kernels = _run(case, target[1], case.settings, most_accesses)
     decided = oracle.check(results)
-    if kernels & ({"matrix", *gpu.TUNED} if target[0] == "triton" else {"product"}):
+    if kernels & ({"matrix", *thresholds.TUNED} if target[0] == "triton" else {"product"}):
         oracle.check(_run(case, target[1], (*case.settings, "general"), most_accesses)[0])
     return kernels, decided
 
@@ -27,19 +25,15 @@ def check(case, target, oracle=None, most_accesses=math.inf):
 def _run(case, device, settings, most_accesses):
     tensors, kernels = case.tensors(device), set()
 
-    def noting(schedule):
-        def scheduled(*arguments):
-            program = schedule(*arguments)
-            kernels.update(kernel.name for kernel in program.kernels)
-            return program
-
-        return scheduled
+    def noting(*arguments, generate=pipeline.generate):
+        generated = generate(*arguments)
+        kernels.update(kernel.name for kernel in generated.module.program.kernels)
+        return generated
 
     with pytest.MonkeyPatch.context() as patch, thresholds.restored(), torch.device("cpu"):
         thresholds.apply(patch, *settings)
         sanitizer.install(patch, most_accesses)
-        for pipeline in (gpu, cpu, blocked):
-            patch.setattr(pipeline, "schedule", noting(pipeline.schedule))
+        patch.setattr(pipeline, "generate", noting)
         try:
             results = with_gradients(case, lambda leaves: case.results(leaves, device), tensors)
         finally:

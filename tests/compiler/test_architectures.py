@@ -7,21 +7,21 @@ from dataclasses import replace
 
 import pytest
 import torch
-from lazyops._codegen.schedule.choice import Resources, Retry
 
 import lazyops
-from benchmarks.architectures import CAPABILITIES, ForCard, formulas_of, rows_of
+from benchmarks.architectures import CAPABILITIES, for_card, formulas_of, rows_of
 from benchmarks.distances import expanded_distances
 from lazyops import LazyTensor
-from lazyops._codegen.emit.triton import triton_module
+from lazyops._codegen import pipeline
 from lazyops._codegen.runtime.cache.kernels import KernelCache
 from lazyops._codegen.runtime.cuda import fitting
 from lazyops._codegen.schedule import architectures
+from lazyops._codegen.schedule.config import Forced
 from lazyops._codegen.schedule.tensor_cores import sums
 from lazyops._evaluation.inspection import formula_of
 from lazyops._linalg.exponential_derivatives import obstacle_to_kernel
 from lazyops.linalg import matrix_exp
-from tests import cards
+from tests import cards, thresholds
 from tests.compiler import test_matrix
 from tests.compiler.test_matrix import SUMS, points
 from tests.linalg import test_matrix_exp
@@ -55,7 +55,7 @@ def test_every_card_with_tensor_cores_uses_them_for_every_product(workload):
     formulas = [formula for each in formulas_of(workload).values() for formula in each]
 
     def products(capability):
-        programs = (ForCard(capability).generate(formula).program for formula in formulas)
+        programs = (for_card(capability).generate(formula).program for formula in formulas)
         return sum(kernel.name == "matrix" for program in programs for kernel in program.kernels)
 
     assert products(90) >= 4
@@ -74,7 +74,7 @@ def max_plus():
 
 @pytest.mark.parametrize("capability", [80, 120])
 def test_registers_and_stack_are_those_that_cuobjdump_reads(capability, tmp_path):
-    backend = ForCard(capability)
+    backend = for_card(capability)
     module = backend.generate(max_plus())
     (call,) = (each for each in module.written if each.kernel.name == "product")
     capped = replace(call.function, options=(*call.function.options, ("maxnreg", 64)))
@@ -90,14 +90,14 @@ def test_registers_and_stack_are_those_that_cuobjdump_reads(capability, tmp_path
 # Overruns
 
 
-def test_an_overrun_leads_to_a_smaller_tile_and_a_warm_start_compiles_neither(monkeypatch, empty_cache):
-    monkeypatch.setattr(ForCard, "architecture", replace(architectures.of(80), registers=32 * 96))
+def test_an_overrun_leads_to_a_smaller_tile_and_a_warm_start_compiles_neither(empty_cache):
+    backend = for_card(80, registers=32 * 96)
     cold, warm = KernelCache(), KernelCache()
-    _, binaries = ForCard(80).compiled(max_plus(), cold)
+    _, binaries = backend.compiled(max_plus(), cold, {})
     assert cold.compiles > 1 and all(
         x.usage.registers * x.usage.threads <= 32 * 96 for x in binaries.values()
     )
-    assert ForCard(80).compiled(max_plus(), warm)[1] == binaries and warm.compiles == 0
+    assert backend.compiled(max_plus(), warm, {})[1] == binaries and warm.compiles == 0
 
 
 MODEST = fitting.Usage(threads=128, shared_bytes=0, tensor_memory_columns=0, registers=64, stack_bytes=0)
@@ -110,13 +110,16 @@ EXCESSES = {
 
 def fitted(excess_of):
     """The kernels of a Gaussian sum by name, if each takes what `excess_of` says beyond a modest one."""
-    backend, (formula,) = ForCard(100), formulas_of("gauss64")["forward"]
+    backend, (formula,) = for_card(100), formulas_of("gauss64")["forward"]
 
     def load(module):
         return {call.function: MODEST._replace(**excess_of(call.kernel)) for call in module.written}
 
-    module, _ = fitting.fitted(
-        functools.partial(backend.generate, formula), load, dict.get, backend.architecture
+    (module, _), _ = fitting.fitted(
+        functools.partial(pipeline.generate, formula, backend.target),
+        load,
+        dict.get,
+        backend.target.architecture,
     )
     return {kernel.name: kernel for kernel in module.program.kernels}
 
@@ -165,10 +168,6 @@ def pretend(monkeypatch, tmp_path, empty_cache):
     obstacle_to_kernel.cache_clear()
 
 
-def shrink(monkeypatch, steps):
-    monkeypatch.setattr(Resources, "retry_of", lambda self, name: Retry(steps))
-
-
 def gaps(x, y):
     return (x[:, None] - y[None]).abs().sum(2, **{"lazy": True} if isinstance(x, LazyTensor) else {})
 
@@ -190,15 +189,16 @@ def check_direct(formula, shapes):
 
 @pytest.mark.parametrize("name", DIRECT)
 def test_a_smaller_tile_of_a_direct_schedule_is_right(triton_target, monkeypatch, small_budget, name):
-    emit, volumes = triton_module.emit, []
+    volumes = []
 
-    def watched(program):
-        volumes.extend(volume(kernel) for kernel in program.kernels if kernel.name == name)
-        return emit(program)
+    def watched(*arguments, generate=pipeline.generate):
+        generated = generate(*arguments)
+        volumes.extend(volume(kernel) for kernel in generated.module.program.kernels if kernel.name == name)
+        return generated
 
-    monkeypatch.setattr(triton_module, "emit", watched)
+    monkeypatch.setattr(pipeline, "generate", watched)
     for steps in (0, 2):
-        shrink(monkeypatch, steps)
+        thresholds.force(Forced, smaller=steps)
         check_direct(*DIRECT[name])
         lazyops.cache_clear()
     assert volumes[-1] < volumes[0]
@@ -210,8 +210,8 @@ def test_the_smallest_tile_of_the_tensor_cores_is_right(
 ):
     """Its 16 terms and 64 columns are fewer than those of the pieces that it reads as a table."""
     pretend(80)
-    shrink(monkeypatch, 4)
-    monkeypatch.setattr(sums, "INTERMEDIATE_ERROR", 2e-6)  # few points save their distances for the gradient
+    thresholds.force(Forced, smaller=4)
+    thresholds.force(sums.Limits, intermediate_error=2e-6)  # few points save their distances for the gradient
     tensors = points(40, 40, 100, 100 if name == "attention" else 1)
     assert re.search(r"tile 64 x 16\b", lazyops.fuse(SUMS[name]).explain(*tensors))
     test_matrix.check(SUMS[name], *tensors, gradients=name == "gaussian")

@@ -15,8 +15,9 @@ import torch
 import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen.runtime.cpu import c_compiler, c_threads
-from lazyops._codegen.schedule.cpu import planner as cpu
+from lazyops._codegen.schedule.cpu import panels
 from lazyops._evaluation import plans
+from tests import thresholds
 from tests.campaign.random_expressions import random_case
 from tests.gradients.test_gradients import check_gradients, distances
 from tests.oracle import assert_accurate, assert_same, check, kernels
@@ -39,7 +40,7 @@ def threads():
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.half, torch.int32])
 def test_products_at_the_edges_of_panels(monkeypatch, empty_cache, rows, columns, length, dtype):
-    monkeypatch.setattr(cpu.panels, "ROWS_BYTES", 0)
+    thresholds.force(panels.Limits, rows_bytes=0)
     a, b = (
         torch.randint(-9, 9, (length, rows)).to(dtype).T[:, None],
         torch.randint(-9, 9, (columns, length)).to(dtype),

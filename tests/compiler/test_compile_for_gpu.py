@@ -10,9 +10,9 @@ from lazyops import LazyTensor
 from lazyops._codegen.emit.triton import triton_module
 from lazyops._codegen.lower import bounds
 from lazyops._codegen.runtime import backends
-from lazyops._codegen.runtime.backends import backend_for
 from lazyops._codegen.schedule import architectures
 from lazyops._evaluation.inspection import formula_of
+from lazyops._evaluation.plans import Setting
 from tests import thresholds
 from tests.campaign import seeds
 from tests.campaign.judging import with_gradients
@@ -28,7 +28,7 @@ def compiled(expression, capability=90):
     """The PTX of each kernel, by name."""
     cpu = torch.device("cpu")
     formula, _ = bounds.with_checks(formula_of([expression._node]))
-    return compiled_module(backend_for("triton", cpu).generate(formula), capability)
+    return compiled_module(Setting.of(cpu, "triton").compiler().generate(formula), capability)
 
 
 def compiled_module(module, capability=90):
@@ -123,7 +123,7 @@ def test_a_matrix_product_is_not_turned_into_tf32():
 
 @pytest.mark.parametrize(("capability", "width"), [(80, 64), (86, 300), (90, 100)])
 def test_both_passes_on_the_tensor_cores_fit_the_device(programs, monkeypatch, capability, width):
-    monkeypatch.setattr(backends, "DEFAULT_CAPABILITY", capability)
+    thresholds.force(backends.OtherCard, architecture=architectures.of(capability))
     x, y = (torch.empty(20_000, width, requires_grad=grad) for grad in (True, False))
     (-LazyTensor(x)[:, None].sqdist(y)).logsumexp(1).sum().backward()
     LazyTensor(y)[:, None].sqdist(y).topk(8, 1, largest=False)

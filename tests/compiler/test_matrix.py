@@ -9,8 +9,7 @@ import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import ir
 from lazyops._codegen.lower import staging
-from lazyops._codegen.schedule.tensor_cores import planner as matrix
-from lazyops._codegen.schedule.tensor_cores import redo, sums, sweeps
+from lazyops._codegen.schedule.tensor_cores import redo, sites, sums, sweeps
 from lazyops._codegen.transform import accuracy, strips
 from tests import cards, thresholds
 from tests.operations import test_blocks
@@ -123,13 +122,13 @@ def test_any_formula_and_its_gradients_on_ordinary_data(triton_target, unrepaire
     ],
 )
 def test_any_lengths(triton_target, unrepaired, monkeypatch, rows, terms, width, columns):
-    monkeypatch.setattr(sums, "INTERMEDIATE_ERROR", 2e-6)  # few points save their distances for the gradient
+    thresholds.force(sums.Limits, intermediate_error=2e-6)  # few points save their distances for the gradient
     check(gaussian, *points(rows, terms, width, columns), gradients=width < 200)
 
 
 def test_very_wide_gradients_store_their_weights_in_strips(triton_target, monkeypatch):
-    monkeypatch.setattr(matrix, "MAX_REPEATED_COLUMNS", 16)
-    monkeypatch.setattr(matrix, "WEIGHT_BYTES", 40_000)
+    thresholds.force(sites.Limits, max_repeated_columns=16)
+    thresholds.force(sites.Limits, weight_bytes=40_000)
     x, y, v = points(150, 200, 20, 24)
     assert "strips" in lazyops.fuse(gaussian).explain(x, y, v)
     x[100:110] = y[:10] = y[:10] + 50
@@ -145,8 +144,8 @@ def test_batches_and_strides(triton_target):
 
 
 def test_long_sums_in_two_levels(triton_target, unrepaired, monkeypatch):
-    monkeypatch.setattr(accuracy, "MAX_STEPS", 2)
-    monkeypatch.setattr(sweeps, "MIN_STEPS", 5)
+    thresholds.force(accuracy.Limits, steps=2)
+    thresholds.force(sweeps.Limits, min_steps=5)
     for name in ("gaussian", "logsumexp", "attention"):
         check(SUMS[name], *points(40, 700, 20, 1 if name != "attention" else 12))
 
@@ -288,7 +287,7 @@ def test_nan_among_the_picks(triton_target, largest):
 
 
 def test_neighbours_in_strips_and_batches(triton_target, monkeypatch):
-    monkeypatch.setattr(strips, "TABLE_BYTES", 0)
+    thresholds.force(strips.Limits, table_bytes=0)
     x, y, _ = points(200, 400, 17, batch=(2,))
     x[1, 150:160] = y[1, :10] = y[1, 200:210] = 9
     assert "strips" in lazyops.fuse(lambda x, y: squared(x, y).topk(9)).explain(x, y)
@@ -434,8 +433,8 @@ def test_a_few_heavy_terms_are_mended_in_their_parts(triton_target, mended, unre
 
 
 def test_mended_gradients_in_strips(triton_target, mended, monkeypatch):
-    monkeypatch.setattr(matrix, "MIN_STRIP", 1)
-    monkeypatch.setattr(matrix, "ROW_BYTES", 40_000)
+    thresholds.force(sites.Limits, min_strip=1)
+    thresholds.force(sites.Limits, row_bytes=40_000)
     x, y, v = near_some_terms()
     x = torch.cat([x, -x])
 

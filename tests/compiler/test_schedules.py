@@ -10,6 +10,7 @@ import torch
 import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen.lower import staging
+from lazyops._codegen.schedule import drafts
 from lazyops._codegen.schedule.gpu import pairwise
 from tests import thresholds
 from tests.oracle import assert_accurate, assert_same, check, kernels, widened
@@ -117,7 +118,7 @@ def test_three_spellings_of_max_plus(target):
 @pytest.fixture
 def rows_in_lanes(monkeypatch, empty_cache):
     """Small problems then get the layout of large ones."""
-    monkeypatch.setattr(pairwise, "MIN_SPREAD_TERMS", math.inf)
+    thresholds.force(pairwise.Limits, min_spread_terms=math.inf)
     yield
     lazyops.cache_clear()
 
@@ -125,7 +126,7 @@ def rows_in_lanes(monkeypatch, empty_cache):
 @pytest.fixture(params=["direct", "records"])
 def packing(request, monkeypatch, rows_in_lanes):
     if request.param == "records":
-        monkeypatch.setattr(pairwise, "MANY_ROWS", 32)
+        thresholds.force(pairwise.Limits, many_rows=32)
     return request.param
 
 
@@ -252,7 +253,7 @@ def test_nan_and_infinity_over_pairs(triton_target, packing):
     ids=["product", "pairwise"],
 )
 def test_tuned_sums_accumulate_in_two_levels(triton_target, monkeypatch, rows_in_lanes, formula, rows):
-    monkeypatch.setattr("lazyops._codegen.transform.split.plan", lambda *args: None)
+    thresholds.force(drafts.Limits, most_parts=1)
     terms = 4000 if triton_target[1] == "cpu" else 200_000
     a, b = torch.full((rows, 1, terms), 0.1), torch.zeros(rows, terms)
     check(lambda a, b: formula(a, b, lazy=True), a, b, dense=formula)

@@ -75,7 +75,7 @@ def test_few_long_windows_spread_their_terms_over_the_lanes(triton_target, small
 
 
 def test_a_split_sum_in_two_levels(triton_target, small_windows, monkeypatch):
-    monkeypatch.setattr(accuracy, "MAX_STEPS", 9)
+    thresholds.force(accuracy.Limits, steps=9)
     s, v = torch.randn(165), torch.randn(70)
     assert kernels(LazyTensor(s).unfold(0, 70, 1).matmul(v, lazy=True)) == ["windows", "merge"]
     check(lambda s, v: s.unfold(0, 70, 1) @ v, s, v)
@@ -175,7 +175,7 @@ def test_both_passes_of_huge_windows_store_little(programs, is_lazy):
 
 def test_a_block_loads_each_diagonal_once(programs):
     LazyTensor(strided((1000, 100, 10**5), (1, 1, 1))) @ strided((1000, 10**5, 1), (1, 1, 1))
-    (strip, run), task = windows.BLOCKS[0], programs[0].kernels[0].task
+    (strip, run), task = windows.Limits.blocks[0], programs[0].kernels[0].task
     loads = [node for node in ir.walk(task.values) if isinstance(node, ir.Load)]
     assert len(loads) == (strip + run - 1) + run + (strip + 1)  # the last are for the terms that are left
 
@@ -206,7 +206,7 @@ def test_what_does_not_overlap_is_left_to_other_schedules(programs):
 @pytest.mark.parametrize("length", [40, 10**6])
 def test_both_passes_compile_for_a_gpu(programs, monkeypatch, length):
     internals = pytest.importorskip("lazyops._codegen.runtime.cuda.triton_internals")
-    monkeypatch.setattr(windows, "BLOCKS", windows.BLOCKS[-1:])
+    thresholds.force(windows.Limits, blocks=windows.Limits.blocks[-1:])
     s = torch.empty(10**6 + 20, requires_grad=True)
     (LazyTensor(s).unfold(0, length, 1) @ torch.empty(length)).square().sum().backward()
     for module in map(triton_module.emit, programs):

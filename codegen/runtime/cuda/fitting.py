@@ -7,14 +7,14 @@ figures, so a warm start passes over the same attempts and compiles none.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from ...emit.module import Function, Module
 from ...ir.kernels import Origin
 from ...pipeline import Generated
 from ...schedule.architectures import Architecture
-from ...schedule.config import Config
+from ...schedule.config import Config, Picks
 
 MAX_ATTEMPTS = 10
 # Some formulas spill at any tile, and each attempt costs a compilation.
@@ -66,7 +66,7 @@ def overruns(usage: Usage, architecture: Architecture) -> list[str]:
 
 
 def fitted(
-    generate: Callable[[Mapping[Origin, Config]], Generated],
+    generate: Callable[[Picks], Generated],
     load: Callable[[Module], Loaded],
     usage_of: Callable[[Loaded, Function], Usage],
     architecture: Architecture,

@@ -291,7 +291,7 @@ def _regrouped(folds: Sequence[Fold], run: int) -> Iterator[tuple[Expr, Expr]]:
         yield from zip(ir.parts(fold), merged, strict=True)
 
 
-def _joined(reduction: str, terms: Sequence[State]) -> State:
+def _joined(reduction: ir.ReductionName, terms: Sequence[State]) -> State:
     """Products are added by fused instructions, also in a kernel where the compiler may not fuse."""
     (total, *_), *others = terms
     if reduction != "sum" or not total.dtype.is_floating_point or not ir.is_op(total, "mul"):

@@ -1,0 +1,99 @@
+"""Times the likeliest configurations on a call's own data, and keeps the winners in the cache."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..ir.formula import Formula
+from ..ir.kernels import Origin
+from ..pipeline import Generated
+from ..schedule.config import Config, Picks
+from . import memory
+from .backends import Backend
+from .cache.kernels import KernelCache
+
+# Each trial compiles a module. So only a choice with this share of the estimated time is tried again, with so
+# many of its rivals, none of which may be estimated to take so many times as long.
+MIN_SHARE, MAX_RIVALS, MAX_SLOWDOWN = 0.05, 5, 3
+# A rival must win by more than timings vary.
+MIN_GAIN = 1.03
+# Two plans take turns this often, and for this long in all.
+MIN_TURNS, TURN_SECONDS = 3, 0.05
+
+# Prepares a plan with these picks, and gives its code and a call of it.
+Trial = Callable[[Picks], tuple[Generated, Callable[[], object]]]
+
+
+def tuned(formula: Formula, trial: Trial, backend: Backend, cache: KernelCache) -> Picks:
+    def search() -> bytes:
+        return json.dumps(list(_search(trial, backend.device).items())).encode()
+
+    return cache.get(_description(formula, backend), search, _read)
+
+
+def _description(formula: Formula, backend: Backend) -> str:
+    """Lengths within a power of two share their winners, which hold no length."""
+    module = backend.generate(formula, {})
+    lengths = [[n.bit_length() for n in x.shape] for x in (*module.program.inputs, *module.program.outputs)]
+    card = torch.cuda.get_device_name(backend.device) if backend.device.type == "cuda" else ""
+    return f"tuned {card} {backend.toolchain()} {lengths}\n{module.functions}\n{module.definitions}"
+
+
+def _read(payload: bytes) -> Picks:
+    def tuples(value: Any) -> Any:
+        return tuple(map(tuples, value)) if isinstance(value, list) else value
+
+    return {origin: Config(*config) for origin, config in tuples(json.loads(payload))}
+
+
+def _search(trial: Trial, device: torch.device) -> Picks:
+    """One choice after another, the costliest first, each with the winners so far."""
+    picks: Picks = {}
+    best, call = trial(picks)
+    tried: set[Origin] = set()
+    while origin := next((each for each in _costly(best) if each not in tried), None):
+        tried.add(origin)
+        chosen, ranked = best.decisions[origin]
+        rivals = [x for x in ranked if x is not chosen and x.seconds <= MAX_SLOWDOWN * chosen.seconds]
+        for rival in rivals[:MAX_RIVALS]:
+            other, other_call = trial(changed := {**picks, origin: rival.config})
+            if _speedup(call, other_call, device) > MIN_GAIN:
+                picks, best, call = changed, other, other_call
+    return picks
+
+
+def _costly(generated: Generated) -> list[Origin]:
+    seconds: Counter[Any] = Counter()
+    for call in generated.module.calls:
+        seconds.update({call.kernel.origin: call.kernel.seconds})
+    return [origin for origin, own in seconds.most_common() if own >= MIN_SHARE * seconds.total()]
+
+
+def _speedup(old: Callable[[], object], new: Callable[[], object], device: torch.device) -> float:
+    """They take turns, so that a change in the device's clock or load meets both."""
+    before = after = math.inf
+    start, turns = time.perf_counter(), 0
+    while turns < MIN_TURNS or time.perf_counter() - start < TURN_SECONDS:
+        before, turns = min(before, seconds_of(old, device)), turns + 1
+        try:
+            after = min(after, seconds_of(new, device))
+        except memory.ResultTooLargeError:  # its temporaries do not fit
+            return 0
+    return before / after
+
+
+def seconds_of(call: Callable[[], object], device: torch.device) -> float:
+    """Wall-clock time, from an idle device until it is idle again."""
+    wait = (lambda: torch.cuda.synchronize(device)) if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    call()
+    wait()
+    return time.perf_counter() - start
