@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .emit import notation
 from .emit.c import c_module
 from .emit.module import Module
 from .emit.torch import torch_module
 from .emit.triton import triton_module
+from .ir import verify
 from .ir.formula import Formula
 from .ir.kernels import Kernel, Origin
 from .ir.program import Program
@@ -38,6 +39,8 @@ from .schedule.planner import KINDS, Context, Planner, Schedule, Target, kind_of
 from .schedule.tensor_cores import matrix
 from .schedule.torch import blocked
 from .transform import simplify, strips
+
+Value = TypeVar("Value")
 
 
 class Passes(NamedTuple):
@@ -140,7 +143,9 @@ class Generated(NamedTuple):
 def generate(formula: Formula, target: Target, picks: Picks | None = None) -> Generated:
     passes = PASSES[target.backend](target)
     program = lower(formula, target.overrides)
-    program = replace(program, tasks=tuple(map(simplify.without_needless_checks, program.tasks)))
+    program = replace(
+        program, tasks=tuple(_after([simplify.without_needless_checks], x) for x in program.tasks)
+    )
     results = set(program.outputs).difference(*(task.reads() for task in program.tasks))
     planner = Planner(passes.schedules, passes.finishing, picks or {}, results)
     context = Context(
@@ -150,17 +155,21 @@ def generate(formula: Formula, target: Target, picks: Picks | None = None) -> Ge
     kernels: tuple[Kernel, ...] = strips.scheduled(
         program, schedule, target.has_float64, context.limits(strips.Limits)
     )
-    for each in passes.last:
-        kernels = tuple(map(each, kernels))
-    return Generated(passes.emit(replace(program, kernels=kernels)), planner.decisions)
+    program = replace(program, kernels=tuple(_after(passes.last, kernel) for kernel in kernels))
+    return Generated(passes.emit(verify.checked(program, "scheduling")), planner.decisions)
+
+
+def _after(passes: Sequence[Callable[[Value], Value]], value: Value) -> Value:
+    for each in passes:
+        value = verify.checked(each(value), getattr(each, "func", each).__name__)
+    return value
 
 
 def _kernels(passes: Passes, context: Context, tasks: Sequence[Task]) -> Iterator[Kernel]:
     """If there are several tasks, the first makes a table and the others select from it."""
     for position, task in enumerate(tasks):
         is_template = kind_of(task) in ("selection", "expm")
-        for rewrite in () if is_template else passes.rewrites:
-            task = rewrite(task)
+        task = task if is_template else _after(passes.rewrites, task)
         own = replace(context, may_fuse=not is_template and finishing.may_fuse(task))
         yield from context.planner.task(task, tasks[position + 1 :], own)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..analysis.loops import Loop
-from ..ir import Buffer, Var
+from ..ir import Buffer, Var, verify
 from ..ir.formula import Selection
 from ..ir.kernels import AnyKernel, Kernel, Origin
 from ..ir.overrides import NO_OVERRIDES, Overrides
@@ -172,7 +172,7 @@ class Planner:
         )
 
     def kernels(self, task: Task, context: Context) -> Iterator[Kernel]:
-        kind = kind_of(task)
+        kind = kind_of(verify.checked(task, f"making a task to {context.role or 'store'}"))
         answers = {name: schedule(task, context) for name, schedule in self.schedules[kind].items()}
         return self.best_of(answers, context.role or kind, context)
 
@@ -190,6 +190,7 @@ class Planner:
                 notes = []
                 for each in self.passes:
                     kernel = each(kernel, context)
+                verify.checked(kernel, f"the {chosen.config.schedule} schedule")
             yield kernel
 
 

@@ -9,6 +9,7 @@ import random
 
 import torch
 
+from lazyops._codegen.runtime.tuning import MAX_RIVALS
 from tests.campaign.cases import SPECIAL, Case, Dense, Leaf, Step
 from tests.campaign.judging import with_gradients
 
@@ -108,7 +109,10 @@ class Unsuitable(Exception):
 
 def random_case(seed):
     with torch.device("cpu"):
-        return Generator(seed).case()
+        case = Generator(seed).case()
+    # A third take configurations that only the tuner or an overrun would.
+    rank = random.Random(f"rank {seed}").randrange(3 * MAX_RIVALS) + 1
+    return case._replace(settings=(*case.settings, f"rank_{rank}")) if rank <= MAX_RIVALS else case
 
 
 class Generator:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lazyops
+from lazyops._codegen.schedule.config import Forced
 from tests import thresholds
 from tests.campaign import seeds
 from tests.campaign.random_matrix import SMALL, Formula
@@ -58,6 +59,7 @@ def compare(formula, tensors, slack=1):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_formulas_match_dense_torch(triton_target, seed):
     formula, is_fast = Formula(seed), seed % 6 == 5
+    thresholds.force(Forced, smaller=(seed % 4 == 3) * (1 + seed // 4 % 2))
     with lazyops.options(precision="fast" if is_fast else "accurate"):
         compare(formula, [x.to(triton_target[1]) for x in formula.tensors], 2000 if is_fast else 1)
 
