@@ -90,7 +90,8 @@ class Request:
             return backend.source(backend.generate(formula))
 
         comment = "//" if self.target == "c" else "#"
-        return "\n".join(f"{comment} {each}\n" if isinstance(each, str) else text(each) for each in sections)
+        parts = (f"{comment} {each}" if isinstance(each, str) else text(each) for each in sections)
+        return "\n".join(parts).removesuffix("\n") + "\n"
 
     def _as_evaluated(self, program: Program) -> tuple[Backend, Formula, int]:
         setting = program.setting

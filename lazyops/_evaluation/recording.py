@@ -10,6 +10,7 @@ import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from lazyops._codegen.vocabulary import Scan
 from lazyops._evaluation.strides import Wanted, dense_like
 from lazyops._gradients.differentiation import Differentiation, Flags
 from lazyops._gradients.pullback import passes_gradient
@@ -127,10 +128,10 @@ def _operation(node: Node) -> Hashable:
 
 def _saves_tensors(node: Node) -> bool:
     """To miss an operation only costs a second pass over the pairs."""
-    if node.kind == "map":
-        is_product = node.attr == "mul" and all(operand.shape for operand in node.operands)
-        return is_product or node.attr in ("exp", "pow", "sqrt", "norm_root")
-    return node.kind == "scan" and node.attr[0] != "sum"
+    if node.op == "mul":
+        return all(operand.shape for operand in node.operands)
+    is_sum = isinstance(node.attr, Scan) and node.attr.name == "sum"
+    return node.op in ("exp", "pow", "sqrt", "norm_root") or (node.kind == "scan" and not is_sum)
 
 
 def _factors(path: Collection[Node]) -> set[int]:
@@ -139,9 +140,9 @@ def _factors(path: Collection[Node]) -> set[int]:
     A product may copy a batch of matrices, so only a vector or one matrix counts.
     """
     held = set()
-    for product in (node for node in path if node.kind == "map" and node.attr == "mul"):
+    for product in (node for node in path if node.op == "mul"):
         for factor, other in (product.operands, product.operands[::-1]):
-            while factor.kind == "view" and all(step > 0 for _, terms in factor.attr for _, step in terms):
+            while factor.kind == "view" and all(step > 0 for x in factor.coordinates for _, step in x.terms):
                 factor = factor.operands[0]
             if other in path and factor.kind == "input" and sum(size > 1 for size in factor.shape) <= 2:
                 held.add(factor.data.position)

@@ -61,7 +61,7 @@ def _repeats(node: Node, axis: int) -> bool:
         node = node.operands[0]
     if node.kind != "view":
         return False
-    sources = [source for source, (_, terms) in enumerate(node.attr) if any(x == axis for x, _ in terms)]
+    sources = [source for source, each in enumerate(node.coordinates) if axis in dict(each.terms)]
     return all(node.operands[0].shape[each] == 1 or _repeats(node.operands[0], each) for each in sources)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyops import _options
+from lazyops._codegen.vocabulary import Reduce
 from lazyops._errors import ShapeError
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.fuse.deferred import rebuilt
@@ -100,8 +101,8 @@ def _origin(item: Any) -> tuple[Reduction, int]:
     if origin is not None and origin[0].axes:
         return origin
     node = item._node
-    if node.kind == "reduce" and node.attr[0] == "sum":  # from `matmul`, `dot` or `sqdist`
-        return Reduction("sum", node.operands[0], [node.attr[1]], False, ()), 0
+    if node.kind == "reduce" and node.record(Reduce).name == "sum":  # from `matmul`, `dot` or `sqdist`
+        return Reduction("sum", node.operands[0], [node.axis], False, ()), 0
     raise ValueError(
         f"all_reduce: the last operation of this formula of shape {node.shape} is not a reduction along an "
         "axis, so its shards cannot be merged. Pass the reduction itself, and apply the rest to the result."

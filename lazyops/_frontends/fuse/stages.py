@@ -11,13 +11,14 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import torch
 
-from lazyops._codegen.vocabulary import SHORT_AXIS, dense_strides
+from lazyops._codegen.vocabulary import SHORT_AXIS, Reduce, dense_strides
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._evaluation.recording import Dense
 from lazyops._frontends.fuse.inputs import Leaf
 from lazyops._frontends.fuse.tape import Tape, twin_of
 from lazyops._graph import Node, device_of, flatten, walk
 from lazyops._graph.elementwise import widened
+from lazyops._graph.nodes import TopK
 
 # A graph is one program up to this many reductions in a row.
 MAX_DEPTH = 4
@@ -47,7 +48,7 @@ def dense_code(roots: Sequence[Node], inputs: Sequence[Node]) -> Dense:
 
 def _evaluated(roots: Sequence[Node]) -> Sequence[torch.Tensor]:
     # A root with no history has no gradient, unless it reads an earlier stage.
-    has_history = any((twin := twin_of(x)) is None or twin.operands or x.attr == "alias" for x in roots)
+    has_history = any((twin := twin_of(x)) is None or twin.operands or x.op == "alias" for x in roots)
     inputs = flatten(roots)[1] if has_history and torch.is_grad_enabled() else []
     dense = dense_code(roots, inputs)
     if any(getattr(leaf.data, "requires_grad", False) for leaf in inputs):
@@ -78,7 +79,7 @@ def has_data(node: Node) -> bool:
 
 def _mark(node: Node) -> tuple[str, ...]:
     """It tells a place in a loop's body from most others, and is the same in every iteration."""
-    return tuple(each.attr if each.kind == "map" else each.kind for each in (node, *node.operands))
+    return tuple(each.op or each.kind for each in (node, *node.operands))
 
 
 def _levels(nodes: Sequence[Node], elements: int) -> dict[Node, int]:
@@ -112,7 +113,7 @@ def is_long(roots: Sequence[Node], elements: int) -> bool:
 
 
 def _under_views(node: Node) -> Node:
-    while node.kind == "view" or node.attr in ("alias", "detach"):
+    while node.kind == "view" or node.op in ("alias", "detach"):
         node = node.operands[0]
     return node
 
@@ -123,7 +124,7 @@ def _to_store(node: Node) -> Node:
     while node is not lowest:
         stored = node if twin_of(node) and node.numel <= lowest.numel else stored
         node = node.operands[0]
-    if stored is None and lowest.attr == "cast" and not twin_of(lowest) and twin_of(lowest.operands[0]):
+    if stored is None and lowest.op == "cast" and not twin_of(lowest) and twin_of(lowest.operands[0]):
         return _to_store(lowest.operands[0])  # the operation has only rounded or promoted its operand
     return lowest if stored is None or twin_of(lowest) else stored
 
@@ -132,10 +133,10 @@ def searches_in(roots: Iterable[Node]) -> set[Hashable]:
     """The searches for the positions of extremes, each known by the node that gives the extremes."""
     found: set[Hashable] = set()
     for node in walk(roots):
-        if node.kind == "reduce" and node.attr[0] in ("argmax", "argmin"):
-            found.add(((node.attr[0][3:], node.attr[1]), node.operands, node.shape))
+        if node.kind == "reduce" and (name := node.record(Reduce).name) in ("argmax", "argmin"):
+            found.add((Reduce(name.removeprefix("arg"), node.axis), node.operands, node.shape))
         elif node.kind == "topk":
-            found.add(((*node.attr[:2], "values"), node.operands, node.shape))
+            found.add((node.record(TopK)._replace(part="values"), node.operands, node.shape))
     return found
 
 

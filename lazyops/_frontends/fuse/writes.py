@@ -191,7 +191,7 @@ def written_through(view: Node, base: Node, contents: Node) -> Node:
                 if view.numel
                 else view.operands[0]
             )
-        elif view.attr != "alias":
+        elif view.op != "alias":
             raise Unsupported("its target is not a plain view")
         view = view.operands[0]
     return contents
