@@ -83,7 +83,8 @@ def test_a_newer_triton_is_used_with_one_warning(monkeypatch):
 
 COMPILE = """
     import sys, torch, lazyops
-    from lazyops._codegen.runtime import backends, cache
+    from lazyops._codegen.runtime import backends
+    from lazyops._codegen.runtime.cache import kernels as cache
     from lazyops._codegen.schedule import architectures
     from lazyops._evaluation.inspection import formula_of
 
