@@ -6,11 +6,14 @@ in place of 0. The extremes of each are computed beside the result, and the runt
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from ..analysis.intervals import AtAnyLength, Intervals
+from ..analysis.step_intervals import StepIntervals
 from ..ir.elementwise import DIVISIONS
 from ..ir.formula import Formula, Step
 
@@ -58,28 +61,48 @@ def indexed_axes(gather: Step) -> Iterator[tuple[int, int]]:
     return zip(axes, gather.operands[1:], strict=True)
 
 
+@functools.lru_cache(maxsize=4)
+def _at_any_length(formula: Formula) -> StepIntervals:
+    return StepIntervals(formula, AtAnyLength())
+
+
 def provably_in_range(formula: Formula, index: int, size: int) -> bool:
-    step = formula.steps[index]
-    while step.kind in ("view", "gather"):
-        step = formula.steps[step.operands[0]]
-    if step.kind == "iota":
-        return step.shape[0] <= size
-    if step.kind in ("sort", "select"):
-        return formula.steps[step.operands[0]].shape[-1] <= size
-    return step.kind == "reduce" and step.attr[0] in ("argmax", "argmin") and formula.extent(step) <= size
+    """Whether a step needs neither wrap nor clamp as an index, whatever the data and the Python numbers."""
+    return _at_any_length(formula).lies_in(index, 0, size - 1)
+
+
+def _doubtful_indices(formula: Formula, known: StepIntervals) -> Iterator[tuple[int, IndexCheck]]:
+    for step in formula.steps:
+        if step.kind == "gather" and step.attr[1] != "clamp" and step.numel:
+            shape, wraps = formula.steps[step.operands[0]].shape, step.attr[1] == "wrap"
+            for axis, index in indexed_axes(step):
+                if not known.lies_in(index, -shape[axis] * wraps, shape[axis] - 1):
+                    yield index, IndexCheck(shape, axis, wraps)
+
+
+def proof_from_numbers(formula: Formula) -> Callable[[Sequence[float]], bool]:
+    """Tells whether a call's Python numbers put every index in range, as in x[k % 10].
+
+    The host then need not wait for the extremes. Kernels still clamp, as they serve other numbers too.
+    """
+    known = StepIntervals(formula, Intervals())
+    list(_doubtful_indices(formula, known))
+    slots = known.slots_read()
+
+    @functools.lru_cache(maxsize=64)
+    def holds(*numbers: float) -> bool:
+        given = StepIntervals(formula, Intervals(), dict(zip(slots, numbers, strict=True)))
+        return not any(_doubtful_indices(formula, given))
+
+    return lambda scalars: holds(*(scalars[slot] for slot in slots))
 
 
 def _integer_divisors(formula: Formula) -> dict[int, Step]:
-    """Those that may be zero. Lengths, which the compiler's own divisions take, are known not to be."""
-    found = {}
-    for step in formula.steps:
-        if step.kind == "map" and step.attr in DIVISIONS and not step.dtype.is_floating_point and step.numel:
-            divisor = known = formula.steps[step.operands[1]]
-            while known.kind == "view" or (known.attr == "cast" and known.dtype.itemsize >= 4):
-                known = formula.steps[known.operands[0]]
-            if known.kind not in ("size", "constant") or not 1 <= abs(float(known.attr)) < 2**31:
-                found[step.operands[1]] = divisor
-    return found
+    """Those that may be zero."""
+    maps = (step for step in formula.steps if step.kind == "map" and step.attr in DIVISIONS and step.numel)
+    divisors = (step.operands[1] for step in maps if not step.dtype.is_floating_point)
+    known = StepIntervals(formula, Intervals())
+    return {at: formula.steps[at] for at in divisors if known[at].holds(0).value}
 
 
 def dividing_scalars(formula: Formula) -> list[int]:
@@ -106,15 +129,10 @@ def with_checks(
             position = append(Step("reduce", attr, shape[:-1], steps[position].dtype, (position,)))
         return append(Step("map", "cast", (), torch.int64, (position,)))
 
-    for step in formula.steps if indices else ():
-        if step.kind != "gather" or step.attr[1] == "clamp" or step.numel == 0:
-            continue
-        shape = formula.steps[step.operands[0]].shape
-        for axis, index in indexed_axes(step):
-            key = (index, shape[axis], step.attr[1])
-            if key not in checks and not provably_in_range(formula, index, shape[axis]):
-                checks[key] = IndexCheck(shape, axis, wraps=step.attr[1] == "wrap")
-                outputs += [extreme("min", index), extreme("max", index)]
+    for index, check in _doubtful_indices(formula, StepIntervals(formula, Intervals())) if indices else ():
+        if (key := (index, check.source_shape[check.axis], check.wraps)) not in checks:
+            checks[key] = check
+            outputs += [extreme("min", index), extreme("max", index)]
     for position, divisor in _integer_divisors(formula).items() if divisors else ():
         if divisor.kind != "scalar":
             checks[position] = DivisorCheck(divisor.shape)

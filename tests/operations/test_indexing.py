@@ -6,6 +6,9 @@ from hypothesis import strategies as st
 
 import lazyops
 from lazyops import LazyTensor
+from lazyops._codegen.lower import bounds
+from lazyops._evaluation.inspection import formula_of
+from lazyops._graph import flatten
 from tests.oracle import assert_same, check
 
 
@@ -178,3 +181,53 @@ def test_a_subscript_is_read_at_evaluation(target):
     picked = LazyTensor(t(10, 20))[index]
     index[0] = 1
     assert_same(picked, t(20, 10))
+
+
+def lazily(x):
+    return {"lazy": True} if isinstance(x, LazyTensor) else {}
+
+
+def gaps(arange):
+    return arange(40)[:, None] - arange(30)
+
+
+@pytest.mark.parametrize(
+    ("index", "size"),
+    [
+        (lambda arange, data: gaps(arange).abs(), 40),
+        (lambda arange, data: gaps(arange), 40),
+        (lambda arange, data: arange(40)[:, None] + arange(30), 69),
+        (lambda arange, data: arange(100)[10:50:2], 49),
+        (lambda arange, data: data.to(torch.uint8).long(), 256),
+        (lambda arange, data: (data > 0).cumsum(0, **lazily(data)), 51),
+        (lambda arange, data: data.cummax(0, **lazily(data)).indices, 50),
+    ],
+    ids=["distance", "wrapped", "sum", "slice", "byte", "count", "running position"],
+)
+def test_an_index_is_checked_only_if_it_may_be_out_of_range(target, index, size):
+    table, data = torch.randn(size), torch.randint(-1000, 1000, (50,))
+    lazy = index(lazyops.arange, LazyTensor(data))
+    picked = LazyTensor(table)[lazy]
+    assert_same(picked, table[index(torch.arange, data)])
+    assert "bounds checks" not in picked.explain() and "minimum(" not in picked.source()
+    assert "bounds checks" in LazyTensor(table[1:])[lazy].explain()
+
+
+@pytest.mark.parametrize(
+    ("index", "good", "bad"),
+    [
+        (lambda data, k: gaps(lazyops.arange).clamp(-k, k) + k, 8, 9),
+        (lambda data, n: data % n, 17, 18),
+        (lambda data, n: lazyops.arange(34) // n, 2, 1),
+    ],
+    ids=["clamp", "remainder", "floor"],
+)
+def test_python_numbers_prove_an_index_for_their_call_alone(index, good, bad):
+    table, data = LazyTensor(torch.randn(17)), LazyTensor(torch.arange(-50, 50))
+    for number in (good, bad):
+        picked = table[index(data, number)] * 0.5
+        scalars = flatten([picked._node])[2]
+        assert bounds.proof_from_numbers(formula_of([picked._node]))(scalars) == (number == good)
+    assert table[index(data, good)].sum().isfinite()
+    with pytest.raises(IndexError):
+        table[index(data, bad)].sum()

@@ -82,3 +82,10 @@ def test_the_least_integer_over_minus_one_wraps(target, dtype):
 def test_numbers_and_lengths_take_no_kernel_to_check():
     x = LazyTensor(torch.arange(2000).view(40, 50))
     assert len(kernels(x // 3)) == len(kernels(x.T.reshape(-1) + 1)) == 1 < len(kernels(3 // x))
+
+
+def test_a_divisor_that_cannot_be_zero_takes_no_kernel_to_check(target):
+    x, small = torch.arange(-20, 20), torch.arange(40, dtype=torch.uint8)
+    result = LazyTensor(x) // (lazyops.arange(41)[1:] + LazyTensor(small))
+    assert_same(result, x // (torch.arange(1, 41) + small))
+    assert len(kernels(result)) == 1
