@@ -116,3 +116,13 @@ def clamped(node: Expr) -> tuple[Expr, Size | None]:
         if ir.is_const(floor, 0) and isinstance(last, Size):
             return index, last
     return node, None
+
+
+def address_terms(access: Load) -> list[Expr]:
+    """What to add to the buffer's pointer. Short strides are literals, which saves address arithmetic."""
+    buffer, terms = access.buffer, []
+    for axis, (index, stride) in enumerate(zip(access.args, buffer.strides, strict=True)):
+        literal = stride <= SHORT_AXIS or (buffer.fields and axis == len(buffer.shape) - 2)
+        factor = ir.const(stride, index.dtype) if literal else ir.size(stride, (buffer, axis), index.dtype)
+        terms.append(ir.apply("mul", index, factor))
+    return [term for term in terms if not ir.is_const(term, 0)]

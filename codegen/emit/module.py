@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,11 +12,10 @@ from .. import ir
 from ..ir import Buffer, Param
 from ..ir.kernels import AnyKernel, Strips
 from ..ir.program import Program
+from ..library.source import wrapped
 from . import notation
 from .text import Names
 from .writer import Argument
-
-LINE_WIDTH = 110
 
 
 @dataclass(frozen=True)
@@ -94,23 +92,6 @@ class Definitions:
 
     def source(self, imports: str) -> str:
         return "\n\n\n".join([imports, *self.blocks]) + "\n"
-
-
-def wrapped(opening: str, items: list[str], closing: str) -> str:
-    """A bracketed list on one line, or on several if it is long."""
-    if len(line := opening + ", ".join(items) + closing) <= LINE_WIDTH:
-        return line
-    indent = " " * (len(opening) - len(opening.lstrip()))
-    rows = [indent + "   "]
-    for item in items:
-        if len(rows[-1]) + len(item) + 2 > LINE_WIDTH:
-            rows.append(indent + "   ")
-        rows[-1] += f" {item},"
-    return "\n".join([opening, *rows, indent + closing])
-
-
-def docstring(summary: str) -> list[str]:
-    return textwrap.wrap(f'"""{summary}"""', LINE_WIDTH, initial_indent="    ", subsequent_indent="    ")
 
 
 def full_source(module: Module, callee: Callable[[Call], str]) -> str:

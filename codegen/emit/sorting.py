@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..ir.kernels import Kernel
-from .module import Call, Definitions, Function, docstring
+from ..library.source import docstring
+from .module import Call, Definitions, Function
 
 # A few rows at a time, as the sort takes several times their memory.
 _BODY = """\

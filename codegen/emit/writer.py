@@ -13,7 +13,6 @@ from .. import ir
 from ..analysis import loops
 from ..analysis.loops import Loop
 from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Size, Symbol, Var
-from ..ir.formula import SHORT_AXIS
 from . import text
 from .text import Names, Text
 
@@ -43,16 +42,6 @@ _NOUNS = {
     "exp": "weight",
     "exp2": "weight",
 }
-
-
-def address_terms(access: Load) -> list[Expr]:
-    """What to add to the buffer's pointer. Short strides are literals, which saves address arithmetic."""
-    buffer, terms = access.buffer, []
-    for axis, (index, stride) in enumerate(zip(access.args, buffer.strides, strict=True)):
-        literal = stride <= SHORT_AXIS or (buffer.fields and axis == len(buffer.shape) - 2)
-        factor = ir.const(stride, index.dtype) if literal else ir.size(stride, (buffer, axis), index.dtype)
-        terms.append(ir.apply("mul", index, factor))
-    return [term for term in terms if not ir.is_const(term, 0)]
 
 
 class Writer(ABC):

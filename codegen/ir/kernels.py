@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple, TypeVar
 
+import torch
+
 from .. import ir
 from . import Buffer, Expr, Load, Var, reductions
 from .sizes import ceil_div
@@ -19,8 +21,14 @@ CHUNK = 64
 LANES = 4
 # A kernel whose rows are counted on the device has no more programs than this, and each takes several tiles.
 MAX_LIMITED_PROGRAMS = 2**14
+# A scan of so many flags can count them in bytes: eight for each of 128 threads.
+PACKED_FLAGS = 1024
 # That of an axis whose length is read from memory. It is beyond any other's, so none is mistaken for it.
 LISTED_POSITION = 64
+
+
+def padded_width(halves: Buffer, dtype: torch.dtype) -> ir.Size:
+    return ir.size(halves.shape[-1], "padded_width", dtype, halves)
 
 
 class Limit(NamedTuple):
@@ -79,6 +87,12 @@ class Kernel:
         return reductions.widened(state) if self.has_float64 and reductions.drifts(scan) else list(state)
 
     @property
+    def flag(self) -> Expr:
+        """For "compact", the flag that it counts, without the guard on its place."""
+        (count,) = ir.scans_in(ir.outermost(self.task.targets[0].args, lambda x: isinstance(x, ir.Fold)))
+        return count.operands[0].args[0]
+
+    @property
     def grid_axes(self) -> list[Var]:
         return [axis for axis in self.task.axes if self.sweep is None or axis is not self.sweep[0]]
 
@@ -96,6 +110,28 @@ class Kernel:
     def scratch(self) -> set[Buffer]:
         """What it changes beside its targets."""
         return set()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a GPU kernel's values lie in its tile. `layouts.py` has the reasons."""
+
+    # Variables that have no lane past the end of their axis, and loads for which such a lane is harmless.
+    full: frozenset[Var] = frozenset()
+    unmasked: frozenset[Load] = frozenset()
+    # The arguments that are declared to be multiples of 16.
+    aligned: frozenset[Buffer | ir.Size] = frozenset()
+    # Variables whose lanes every state has, whether or not it depends on them.
+    spanned: frozenset[Var] = frozenset()
+    # Loads that come before all loops, and those that come first in a loop inside the eager one.
+    held: tuple[Load, ...] = ()
+    leading: frozenset[Load] = frozenset()
+    # Ordered sums whose result stays in the layout of their tree.
+    kept_trees: frozenset[ir.Fold] = frozenset()
+    # Scans that count flags in the bytes of one integer.
+    packed_counts: frozenset[ir.Fold] = frozenset()
+    # Scans whose total for a block is picked from its last lane, and not merged again.
+    picked_totals: frozenset[ir.Fold] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +155,7 @@ class GpuKernel(Kernel):
     relay: Buffer | None = None
     # Whether a product of float64 tiles is a loop of outer products.
     float64_in_steps: bool = False
+    layout: Layout = Layout()
 
     @property
     def workers(self) -> int:
@@ -145,6 +182,10 @@ class CpuKernel(Kernel):
 class TorchKernel(Kernel):
     # The ops that must take torch's scalar routines, to have the same bits wherever an element lies.
     unsteady: frozenset[str] = frozenset()
+
+    def dimension_of(self, variable: Var) -> int:
+        """Variables of one level are never nested, so they share a dimension of the blocks."""
+        return sorted({(x.level, x.position) for x in self.blocks}).index((variable.level, variable.position))
 
 
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -19,6 +20,16 @@ from .formula import Combiner
 
 State = Sequence[Expr]
 Merge = Callable[[State, State], State]
+
+
+class Rescaling(NamedTuple):
+    """How a shift, and sums that are scaled by it, take a whole tile of terms and rescale once."""
+
+    # The next shift, from the last and the tile's largest exponent, and that made finite.
+    raised: Callable[[Expr, Expr], Expr]
+    finite: Callable[[Expr], Expr]
+    # What an exponent, or an earlier shift, counts for under a shift.
+    weight: Callable[[Expr, Expr], Expr]
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,7 @@ class Reduction:
     extend: Callable[[State, State], State]
     # Joins any number of states, if that is cheaper than joining them one by one.
     merge_many: Callable[[Sequence[State]], State] | None = None
+    rescaling: Rescaling | None = None
     # Whether rounding error grows with each merge of floats.
     drifts: bool = False
     # The reduction that gives the first part of the state, if that is one of the values.
@@ -182,12 +194,22 @@ def quick_exp(exponent: Expr) -> Expr:
     return ir.apply("exp2", ir.apply("mul", exponent, ir.const(math.log2(math.e), exponent.dtype)))
 
 
+def _finite(shift: Expr, larger: str = "maximum", smaller: str = "minimum") -> Expr:
+    low, high = (ir.const(sign * torch.finfo(shift.dtype).max, shift.dtype) for sign in (-1, 1))
+    return ir.apply(smaller, ir.apply(larger, shift, low), high)
+
+
+# The shift may pass over a NaN, which still reaches the sums through its weight.
+_RESCALING = Rescaling(
+    raised=functools.partial(ir.apply, "larger"),
+    finite=lambda shift: _finite(shift, "larger", "smaller"),
+    weight=lambda exponent, shift: quick_exp(ir.apply("sub", exponent, shift)),
+)
+
+
 def _merge_exponentials(states: Sequence[State]) -> State:
     """A state stands for scaled * exp(shift). Merging makes the shift finite, which settles infinities."""
-    dtype = states[0][0].dtype
-    limit = torch.finfo(dtype).max
-    shift = functools.reduce(functools.partial(ir.apply, "maximum"), [state[0] for state in states])
-    shift = ir.apply("minimum", ir.apply("maximum", shift, ir.const(-limit, dtype)), ir.const(limit, dtype))
+    shift = _finite(functools.reduce(functools.partial(ir.apply, "maximum"), [state[0] for state in states]))
     terms = []
     for exponent, *sums in states:
         weight = quick_exp(ir.apply("rounded_sub", exponent, shift))
@@ -207,6 +229,7 @@ def _exponentials(*sums: str) -> Reduction:
         merge=lambda a, b: _merge_exponentials([a, b]),
         extend=lambda a, b: _merge_exponentials([a, b]),
         merge_many=_merge_exponentials,
+        rescaling=_RESCALING,
         drifts=True,
     )
 

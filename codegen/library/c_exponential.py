@@ -6,10 +6,6 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import ir
-from ..analysis.access import loads_in
-from ..emit.c.kernel import KernelWriter
-from ..emit.text import Text
 from . import taylor
 
 # A thread's stack may be as small as 512 KiB.
@@ -65,7 +61,7 @@ static void $(Matrix *f, int squarings) {{
     for (int row = 0; row < N; row++) f->at[0][row][row] += ones[row];
 }}"""
 
-_SCALING = """\
+SCALING = """\
     double norm = 0;
     for (int column = 0; column < N; column++) {{
         double sum = 0;
@@ -83,55 +79,15 @@ def _row(values: Sequence[float]) -> str:
     return f"{{{', '.join(map(repr, values))}}}"
 
 
-class ExponentialWriter(KernelWriter):
-    def body(self) -> None:
-        (target,), operands = self.kernel.task.targets, loads_in(self.kernel.task.values)
-        self._define(target.buffer.shape[-1], len(operands))
-        row, column = (ir.symbol(name, target.args[0].dtype) for name in ("row", "column"))
-        result, *entries = (
-            self.element(ir.load(x.buffer, (target.args[0], row, column))) for x in (target, *operands)
-        )
-        self.line("Matrix a;")
-        self.line(
-            f"EACH_ENTRY a.at[part][row][column] = {'part ? ' * len(entries[1:])}{' : '.join(entries[::-1])};"
-        )
-        self.lines.append(_SCALING.format(top=len(taylor.DEGREES) - 1))
-        f = taylor.polynomial(Text("a"), self)
-        self.line(f"square_matrix(&{f}, squarings);")
-        self.line(f"EACH_ENTRY if (part == PARTS - 1) {result} = {f}.at[part][row][column];")
-
-    def _define(self, size: int, parts: int) -> None:
-        every = [taylor.COEFFICIENTS[degree] for degree in taylor.DEGREES]
-        tables = ",\n".join("    {" + ",\n     ".join(map(_row, each.tables)) + "}" for each in every)
-        for name, code in {
-            "Matrix": _MATRIX.format(size=size, parts=parts),
-            "THRESHOLDS": f"static const double $[] = {_row(taylor.thresholds(torch.float64, parts == 2))};",
-            "WEIGHTS": f"static const double $[] = {_row([each.weight for each in every])};",
-            "FACTORS": f"static const double $[][{len(taylor.TABLES)}][4] = {{\n{tables}\n}};",
-            "add_matrix_product": _MULTIPLY,
-            "add_matrix": _ADD,
-            "square_matrix": _SQUARE.format(limit=taylor.MAX_DIFFERENCE),
-        }.items():
-            self.functions.add(name, code)
-
-    # The algebra for `taylor.polynomial`. Sums are made in place.
-
-    def product(self, name: str, degree: int, x: Text, y: Text, plus: Text | None = None) -> Text:
-        if plus is None:
-            self.line(f"Matrix {name} = {{0}};")
-        self.line(
-            f"if (level >= {taylor.DEGREES.index(degree)}) add_matrix_product(&{plus or name}, &{x}, &{y});"
-        )
-        return plus or Text(name)
-
-    def tables(self, powers: Sequence[Text]) -> Sequence[Text]:
-        self.line(f"const Matrix *powers[] = {{{', '.join(f'&{power}' for power in powers)}}};")
-        self.line(f"Matrix {', '.join(f'{name} = {{0}}' for name in taylor.TABLES)};")
-        with self.braces(f"for (int power = 0; power < {len(powers)}; power++)"):
-            for table, name in enumerate(taylor.TABLES):
-                self.line(f"add_matrix(&{name}, FACTORS[level][{table}][power], powers[power]);")
-        return list(map(Text, taylor.TABLES))
-
-    def add(self, name: str, x: Text, y: Text, weighted: bool = False) -> Text:
-        self.line(f"add_matrix(&{x}, {'WEIGHTS[level]' if weighted else 1}, &{y});")
-        return x
+def definitions(size: int, parts: int) -> dict[str, str]:
+    every = [taylor.COEFFICIENTS[degree] for degree in taylor.DEGREES]
+    tables = ",\n".join("    {" + ",\n     ".join(map(_row, each.tables)) + "}" for each in every)
+    return {
+        "Matrix": _MATRIX.format(size=size, parts=parts),
+        "THRESHOLDS": f"static const double $[] = {_row(taylor.thresholds(torch.float64, parts == 2))};",
+        "WEIGHTS": f"static const double $[] = {_row([each.weight for each in every])};",
+        "FACTORS": f"static const double $[][{len(taylor.TABLES)}][4] = {{\n{tables}\n}};",
+        "add_matrix_product": _MULTIPLY,
+        "add_matrix": _ADD,
+        "square_matrix": _SQUARE.format(limit=taylor.MAX_DIFFERENCE),
+    }

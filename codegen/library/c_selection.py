@@ -1,31 +1,21 @@
 """The best few of a row, in C: a heap of positions, whose root is the worst so far."""
 
-from __future__ import annotations
-
-import torch
-
-from .. import ir
-from ..analysis.access import loads_in
-from ..emit import text
-from ..emit.c.c_ops import stored_type, suffix, type_name
-from ..emit.c.kernel import KernelWriter
-
-_FLOAT_RANK = """\
+FLOAT_RANK = """\
 // An integer in the order of a stable sort: zeros are equal, and NaN is the largest.
 INLINE {integer} $({key} key) {{
     const {integer} size = {bits}(key) & INT{width}_MAX;
     return {flip}(key != key ? INT{width}_MAX : key < 0 ? -size : size);
 }}"""
 
-_INTEGER_RANK = "INLINE {integer} $({key} key) {{ return {flip}({integer})key; }}"
+INTEGER_RANK = "INLINE {integer} $({key} key) {{ return {flip}({integer})key; }}"
 
-_IS_WORSE = """\
+IS_WORSE = """\
 // Without keys, the later position counts as worse.
 INLINE bool $(const {key} *keys, {index} a, {index} b) {{
     return keys && {rank}(keys[a]) != {rank}(keys[b]) ? {rank}(keys[a]) > {rank}(keys[b]) : a > b;
 }}"""
 
-_SINK = """\
+SINK = """\
 static void $(const {key} *keys, {index} *heap, int64_t size, int64_t at, {index} position) {{
     for (int64_t child; (child = 2 * at + 1) < size; at = child) {{
         child += child + 1 < size && {is_worse}(keys, heap[child + 1], heap[child]);
@@ -35,7 +25,7 @@ static void $(const {key} *keys, {index} *heap, int64_t size, int64_t at, {index
     heap[at] = position;
 }}"""
 
-_BEST = """\
+BEST = """\
 // The positions of the k best of n keys, ordered by `order_keys`.
 static void $(const {key} *keys, const {key} *order_keys, {index} *heap, int64_t n, int64_t k) {{
     for (int64_t at = k - 1; at >= 0; at--) {sink}(keys, heap, k, at, at);
@@ -52,28 +42,3 @@ static void $(const {key} *keys, const {key} *order_keys, {index} *heap, int64_t
         {sink}(order_keys, heap, size, 0, last);
     }}
 }}"""
-
-
-class SelectionWriter(KernelWriter):
-    def body(self) -> None:
-        task = self.kernel.task
-        (order,), (keys,), selection = task.targets, loads_in(task.values), task.selection
-        assert selection is not None
-        integer = torch.int64 if keys.dtype.itemsize == 8 else torch.int32
-        fields = {
-            "key": stored_type(keys.dtype),
-            "index": type_name(order.dtype),
-            "integer": type_name(integer),
-            "width": 8 * integer.itemsize,
-            "bits": f"{suffix(keys.dtype)}_to_bits",
-            "flip": "~" if selection.descending else "",
-        }
-        rank = _FLOAT_RANK if keys.dtype.is_floating_point else _INTEGER_RANK
-        for name, template in (("rank", rank), ("is_worse", _IS_WORSE), ("sink", _SINK), ("best", _BEST)):
-            fields[name] = self.functions.add(f"{name}_among", template.format(**fields))
-        self.compute([*order.args, *keys.args])
-        row = f"&{self.element(keys)}"
-        sizes = (("length", keys.buffer.shape[-1]), ("count", selection.kept))
-        counts = (self.text(ir.size(value, role, torch.int64)) for role, value in sizes)
-        by = row if task.action == "rank" else "0"
-        self.line(f"{text.call(str(fields['best']), row, by, f'&{self.element(order)}', *counts)};")

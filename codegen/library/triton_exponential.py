@@ -6,13 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import ir
-from ..emit import text
-from ..emit.module import docstring
-from ..emit.triton.tiles import TileWriter
-from ..ir import Load, dtypes
+from ..ir import dtypes
 from . import taylor
-from .triton_small_matrices import Entries, Form, Pair, Tile
+from .source import docstring
+from .triton_small_matrices import Entries, Form, Pair
 
 # Each squaring doubles the error, and a decaying entry is what is left of a cancellation. Within these limits
 # float32 is accurate enough, and no factor of a product leaves the range of float16.
@@ -34,7 +31,7 @@ class _Function:
         self.lines += [f"    {line}" for line in lines]
 
     def _call(self, operation: str, *arguments: str) -> str:
-        return text.call(self.form[operation], *arguments).code
+        return f"{self.form[operation]}({', '.join(arguments)})"
 
     def _defined(self, name: str, parameters: list[str], summary: str) -> str:
         name = f"{name}_{dtypes.name_of(self.form.dtype)}"
@@ -145,83 +142,9 @@ class _Exponential(_Function):
         return f"{self.single['identity']}(norm)"
 
 
-def _exponential(form: Form, matrices: Sequence[str], norm: str | None = None) -> str:
+def exponential(form: Form, matrices: Sequence[str], norm: str | None = None) -> str:
     """The code for the exponential of one matrix, or for its derivative if a change follows."""
     function = _Exponential(form, is_derivative=len(matrices) == 2).define()
     argument = f"({', '.join(matrices)})" if matrices[1:] else matrices[0]
-    return text.call(function, argument, norm or f"{form['one_norm']}({matrices[0]})").code
-
-
-class ExponentialWriter(TileWriter):
-    def body(self) -> None:
-        task = self.kernel.task
-        accesses = [each for each in task.values if isinstance(each, Load)]
-        operands = dict(zip(("matrix", "change"), accesses, strict=False))
-        if self.kernel.whole:
-            self._in_tile(task.targets[0], operands)
-        else:
-            self._in_threads(task.targets[0], operands)
-
-    def _loaded(self, access: Load) -> str:
-        """The pointer spans the tile even where a stride is 0."""
-        axes = zip(access.args, access.buffer.strides, strict=True)
-        repeated = [f"0 * {self.text(at)}" for at, stride in axes if at in self.kernel.blocks and not stride]
-        pointer = " + ".join([self._pointer(access), *repeated])
-        return text.call("tl.load", pointer, *self._mask(access), "other=0").code
-
-    def _store(self, access: Load, value: str) -> None:
-        self.line(text.call("tl.store", self._pointer(access), value, *self._mask(access)).code)
-
-    def _in_threads(self, target: Load, operands: dict[str, Load]) -> None:
-        size = target.buffer.shape[-1]
-
-        def entries(corner: Load) -> list[Load]:
-            batch = corner.args[0]
-            axis = [ir.const(k, batch.dtype) for k in range(size)]
-            return [ir.load(corner.buffer, (batch, i, j)) for i in axis for j in axis]
-
-        widening = ".to(tl.float64)" * (target.dtype != torch.float64)
-        for name, operand in operands.items():
-            with self.block(f"{name} = ("):
-                for entry in entries(operand):
-                    self.line(f"{self._loaded(entry)}{widening},")
-            self.line(")")
-        self.line(f"result = {_exponential(Entries(self.definitions, torch.float64, size), list(operands))}")
-        for position, entry in enumerate(entries(target)):
-            self._store(entry, f"result[{position}]")
-
-    def _in_tile(self, target: Load, operands: dict[str, Load]) -> None:
-        for name, operand in operands.items():
-            self.line(f"{name} = {self._loaded(operand)}")
-        if target.dtype == torch.float64:
-            self._store_from_float64(target, list(operands))
-            return
-        row, column = (self.variables[each] for each in self.kernel.whole)
-        limit = taylor.thresholds(torch.float32, len(operands) == 2)[-1] * 2**MAX_FLOAT32_SQUARINGS
-        self.line("# A matrix with a large norm, or with an entry that decays fast, takes float64.")
-        self.line(f"decays = ({row} == {column}) & (matrix < {MIN_FLOAT32_DIAGONAL})")
-        self.line(f'norm = {self._form(torch.float32)["one_norm"]}(tl.where(decays, float("inf"), matrix))')
-        with self.block(f"if norm < {limit:.3g}:"):
-            self._store_from_float32(target, is_derivative=len(operands) == 2)
-        with self.block("else:"):
-            widened = [self.assign(f"wide_{name}", f"{name}.to(tl.float64)").code for name in operands]
-            self._store_from_float64(target, widened)
-
-    def _form(self, dtype: torch.dtype) -> Tile:
-        in_steps = dtype == torch.float64 and self.kernel.float64_in_steps
-        return Tile(self.definitions, dtype, self.kernel.blocks[self.kernel.whole[0]], in_steps)
-
-    def _store_from_float32(self, target: Load, is_derivative: bool) -> None:
-        form = self._form(torch.float32)
-        if is_derivative:
-            self.line("# The change is scaled into the range of float16, by a power of two.")
-            self.line(f"exponent = tl.floor(tl.log2({form['one_norm']}(change)))")
-            self.line("exponent = tl.minimum(tl.maximum(exponent, -126.0), 126.0)")
-            derivative = _exponential(form, ["matrix", "change * tl.exp2(-exponent)"], "norm")
-            self.line(f"result = {derivative} * tl.exp2(exponent)")
-        else:
-            self.line(f"result = {_exponential(form, ['matrix'], 'norm')}")
-        self._store(target, "result")
-
-    def _store_from_float64(self, target: Load, matrices: Sequence[str]) -> None:
-        self._store(target, self.assign("wide", _exponential(self._form(torch.float64), matrices)).code)
+    norm = norm or f"{form['one_norm']}({matrices[0]})"
+    return f"{function}({argument}, {norm})"

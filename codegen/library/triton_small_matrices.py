@@ -23,8 +23,8 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from ..emit.module import Definitions, wrapped
 from ..ir import dtypes
+from .source import Functions, wrapped
 from .taylor import MAX_DIFFERENCE
 
 _PARAMETERS = {
@@ -44,7 +44,7 @@ _PARAMETERS = {
 class Form(ABC):
     """`form[operation]` is the name of its function, which is defined when it is first asked for."""
 
-    def __init__(self, definitions: Definitions, dtype: torch.dtype) -> None:
+    def __init__(self, definitions: Functions, dtype: torch.dtype) -> None:
         self.definitions, self.dtype = definitions, dtype
 
     def __getitem__(self, operation: str) -> str:
@@ -100,7 +100,7 @@ _DOT_OF_HALVES = """\
 class Tile(Form):
     """A program's one matrix, padded with zeros. In float32, factors must be in the range of float16."""
 
-    def __init__(self, definitions: Definitions, dtype: torch.dtype, side: int, in_steps: bool) -> None:
+    def __init__(self, definitions: Functions, dtype: torch.dtype, side: int, in_steps: bool) -> None:
         super().__init__(definitions, dtype)
         self.side, self.in_steps = side, in_steps
 
@@ -134,7 +134,7 @@ def _as_tuple(opening: str, items: Iterable[str]) -> str:
 class Entries(Form):
     """A matrix in each lane, as a tuple of its entries by rows."""
 
-    def __init__(self, definitions: Definitions, dtype: torch.dtype, size: int) -> None:
+    def __init__(self, definitions: Functions, dtype: torch.dtype, size: int) -> None:
         super().__init__(definitions, dtype)
         self.axis = range(size)
 

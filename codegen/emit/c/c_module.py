@@ -10,16 +10,21 @@ import torch
 from ...ir import Buffer, Param
 from ...ir.kernels import CpuKernel
 from ...ir.program import Program
-from ...library.c_exponential import ExponentialWriter
-from ...library.c_selection import SelectionWriter
+from ...library.source import wrapped
 from .. import notation
-from ..module import Call, Function, Module, wrapped
+from ..module import Call, Function, Module
 from ..writer import Argument
 from . import c_math
 from .c_ops import Functions, literal, stored_type
 from .kernel import KernelWriter
+from .lanes import LaneWriter
+from .templates import ExponentialWriter, SelectionWriter
 
-_WRITERS = {"select": SelectionWriter, "rank": SelectionWriter, "expm": ExponentialWriter}
+_TEMPLATES: dict[str, type[LaneWriter]] = {
+    "select": SelectionWriter,
+    "rank": SelectionWriter,
+    "expm": ExponentialWriter,
+}
 _MEMBERS = {torch.float32: "f32", torch.float64: "f64"}
 _INCLUDES = "#include <stdbool.h>\n#include <stdint.h>"
 _SPECIAL_VALUES = {"INFINITY": "#define INFINITY __builtin_inff()", "NAN": '#define NAN __builtin_nanf("")'}
@@ -51,7 +56,7 @@ def _declared(name: str, value: Argument, is_written: bool) -> str:
 
 
 def _call(kernel: CpuKernel, functions: Functions) -> Call:
-    writer = _WRITERS.get(kernel.name, KernelWriter)(kernel, functions)
+    writer = _TEMPLATES.get(kernel.task.action, KernelWriter)(kernel, functions)
     writer.write()
     arguments, written = writer.signature(), kernel.task.writes()
     parameters = ["int64_t program", *(_declared(name, x, x in written) for name, x in arguments.items())]

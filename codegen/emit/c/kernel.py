@@ -1,4 +1,4 @@
-"""One scheduled kernel in C: a program's place, its loops, scans and stores."""
+"""One scheduled kernel in C: its loops, scans and stores."""
 
 from __future__ import annotations
 
@@ -11,8 +11,6 @@ from ...analysis.loops import Loop
 from ...ir import Expr, Fold, Var
 from ...ir.kernels import CpuKernel
 from ...ir.reductions import REDUCTIONS, State, extended
-from ...schedule.gpu.compaction import flag_of
-from .. import text
 from ..text import Text
 from .c_ops import Functions
 from .lanes import LANE, SIMD, Lanes, LaneWriter
@@ -23,19 +21,6 @@ class KernelWriter(LaneWriter):
         super().__init__(kernel, functions)
         self.carries: dict[Fold, list[Text]] = {}
         self.starts: dict[Var, Expr] = {}
-        folds = [node for node in kernel.task.nodes() if isinstance(node, Fold)]
-        for variable in (*kernel.task.axes, *ir.ordered(fold.var for fold in folds)):
-            if variable is kernel.split:
-                self.variables[variable] = self.names.new("part")
-            elif variable not in kernel.whole:
-                self.variable(variable)
-        self.variables |= dict.fromkeys(kernel.whole, LANE)
-        for buffer in kernel.task.buffers():
-            self.argument(buffer)
-
-    def write(self) -> None:
-        self._locate()
-        self.body()
 
     def body(self) -> None:
         task, sweep = self.kernel.task, self.kernel.sweep
@@ -51,36 +36,6 @@ class KernelWriter(LaneWriter):
         )
         with self._walking(over, span, task.computed, over in self.kernel.in_lanes):
             self._compact() if task.action == "compact" else self._store()
-
-    def _locate(self) -> None:
-        kernel, position = self.kernel, Text("program")
-        axes = [axis for axis in kernel.grid_axes if axis not in kernel.whole]
-        for axis in kernel.whole:
-            self.lanes = Lanes(axis, None, str(axis.extent))
-        for axis in reversed(axes):
-            name, own, block = self.variables[axis], position, kernel.blocks.get(axis)
-            if axis is not axes[0]:
-                count = self.text(ir.length(axis))
-                count = (
-                    self.bind(f"blocks_{name}", Text(f"({count} + {block - 1}) / {block}"), axis)
-                    if block
-                    else count
-                )
-                own, position = (text.infix(position, symbol, 7, count) for symbol in "%/")
-            if block:
-                self.lanes = self._block(
-                    axis, self.bind(f"{name}_start", Text(f"{own} * {block}"), axis), ir.length(axis)
-                )
-            else:
-                self.line(f"const int64_t {name} = {own};")
-                self.known[axis] = Text(name)
-
-    def _block(self, variable: Var, start: Text, stop: Expr) -> Lanes:
-        rest, block = f"{self.text(stop).at(6)} - {start}", self.kernel.blocks[variable]
-        count = self.bind(
-            f"{self.variables[variable]}_count", Text(f"{rest} < {block} ? {rest} : {block}"), variable
-        )
-        return Lanes(variable, start.code, count.code)
 
     @contextmanager
     def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr], in_lanes: bool) -> Iterator[None]:
@@ -102,7 +57,7 @@ class KernelWriter(LaneWriter):
         ):
             if not in_lanes:
                 self.known[over] = Text(name)
-            with self.with_lanes(self._block(over, Text(counter), stop) if in_lanes else self.lanes):
+            with self.with_lanes(self.block_from(over, Text(counter), stop) if in_lanes else self.lanes):
                 yield
 
     def _state(self, nouns: Sequence[str], initial: State, in_lanes: bool) -> list[Text]:
@@ -154,7 +109,8 @@ class KernelWriter(LaneWriter):
             (state, Text(f"{array}[0]")) for state, array in zip(ir.parts(fold), arrays, strict=True)
         )
 
-    def step(self, scan: Fold) -> None:
+    def scan(self, scan: Fold) -> None:
+        """If it runs along the lanes, this is a step for each."""
         places, terms = self.carries[scan], self.kernel.carried(scan, scan.operands)
         carry, is_first = _symbols(places, terms), ir.apply("eq", scan.var, self.starts[scan.var])
         update = REDUCTIONS[scan.reduction].continued(is_first, carry, terms)
@@ -196,7 +152,7 @@ class KernelWriter(LaneWriter):
         task, count = self.kernel.task, self.kernel.count
         assert count is not None
         (*coordinates, writes), place = task.values, task.targets[0].args[0]
-        self.hold([flag := flag_of(task)])
+        self.hold([flag := self.kernel.flag])
         with (
             self.braces(f"if ({self.any_of(flag)})"),
             self.computing([writes, place, *coordinates], self.lanes is not None, pragma=None),

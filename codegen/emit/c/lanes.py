@@ -15,12 +15,12 @@ import torch
 
 from ... import ir
 from ...analysis import loops
+from ...analysis.affine import address_terms
 from ...analysis.loops import Loop
 from ...ir import Apply, Const, Expr, Fold, Load, Var
 from ...ir.kernels import CpuKernel
 from .. import text
 from ..text import Text
-from ..writer import address_terms
 from .c_ops import CWriter, Functions, stored_type, type_name
 
 LANE = "lane"
@@ -35,6 +35,8 @@ class Lanes(NamedTuple):
 
 
 class LaneWriter(CWriter):
+    """Finds a program's block. Its subclasses write a body from the IR or from a template."""
+
     def __init__(self, kernel: CpuKernel, functions: Functions) -> None:
         super().__init__(functions, kernel.flush_denormals)
         self.kernel = kernel
@@ -42,10 +44,53 @@ class LaneWriter(CWriter):
         self._varies: dict[Var, dict[Expr, bool]] = {}
         for reserved in (LANE, "program", "width"):
             self.names.new(reserved)
+        folds = [node for node in kernel.task.nodes() if isinstance(node, Fold)]
+        for variable in (*kernel.task.axes, *ir.ordered(fold.var for fold in folds)):
+            if variable is kernel.split:
+                self.variables[variable] = self.names.new("part")
+            elif variable not in kernel.whole:
+                self.variable(variable)
+        self.variables |= dict.fromkeys(kernel.whole, LANE)
+        for buffer in kernel.task.buffers():
+            self.argument(buffer)
+
+    def write(self) -> None:
+        self._locate()
+        self.body()
 
     @abstractmethod
-    def step(self, scan: Fold) -> None:
-        """Write one step of a running fold, or one for each lane if it runs along them."""
+    def body(self) -> None:
+        """Write what a program does with its block."""
+
+    def _locate(self) -> None:
+        kernel, position = self.kernel, Text("program")
+        axes = [axis for axis in kernel.grid_axes if axis not in kernel.whole]
+        for axis in kernel.whole:
+            self.lanes = Lanes(axis, None, str(axis.extent))
+        for axis in reversed(axes):
+            name, own, block = self.variables[axis], position, kernel.blocks.get(axis)
+            if axis is not axes[0]:
+                count = self.text(ir.length(axis))
+                count = (
+                    self.bind(f"blocks_{name}", Text(f"({count} + {block - 1}) / {block}"), axis)
+                    if block
+                    else count
+                )
+                own, position = (text.infix(position, symbol, 7, count) for symbol in "%/")
+            if block:
+                self.lanes = self.block_from(
+                    axis, self.bind(f"{name}_start", Text(f"{own} * {block}"), axis), ir.length(axis)
+                )
+            else:
+                self.line(f"const int64_t {name} = {own};")
+                self.known[axis] = Text(name)
+
+    def block_from(self, variable: Var, start: Text, stop: Expr) -> Lanes:
+        rest, block = f"{self.text(stop).at(6)} - {start}", self.kernel.blocks[variable]
+        count = self.bind(
+            f"{self.variables[variable]}_count", Text(f"{rest} < {block} ? {rest} : {block}"), variable
+        )
+        return Lanes(variable, start.code, count.code)
 
     @contextmanager
     def braces(self, header: str) -> Iterator[None]:
@@ -121,7 +166,7 @@ class LaneWriter(CWriter):
                 self.hold([node for fold in statement.folds for node in loops.invariants(fold)])
                 self.loop(statement)
             elif isinstance(statement, Fold) and ir.part(statement, 0) not in self.known:
-                self.step(statement)
+                self.scan(statement)
             elif ir.is_op(statement, "if_any") and statement not in self.known:
                 found = self.any_of(statement.args[0])
                 self.compute([statement.args[1]])

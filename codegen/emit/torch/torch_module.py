@@ -15,9 +15,9 @@ from ...ir.formula import Selection
 from ...ir.kernels import TorchKernel
 from ...ir.program import Program
 from ...ir.reductions import REDUCTIONS
-from ...schedule.torch.blocked import dimension_of
+from ...library.source import docstring
 from .. import sorting, text
-from ..module import Call, Definitions, Function, Module, docstring, full_source
+from ..module import Call, Definitions, Function, Module, full_source
 from ..text import Text
 from .torch_ops import TorchWriter
 
@@ -86,7 +86,7 @@ class _KernelWriter(TorchWriter):
     def __init__(self, kernel: TorchKernel, definitions: Definitions) -> None:
         super().__init__(definitions)
         self.kernel = kernel
-        self.dimensions = sorted(set(map(dimension_of, kernel.blocks)))
+        self.rank = len(set(map(kernel.dimension_of, kernel.blocks)))
         self.carries: dict[Fold, list[Expr]] = {}
         for variable in kernel.blocks:
             self.variable(variable)
@@ -167,15 +167,12 @@ class _KernelWriter(TorchWriter):
             return Text(f"torch.arange({bounds}){self._expansion([node])}")
         return super().text(node)
 
-    def _axis(self, variable: Var) -> int:
-        return self.dimensions.index(dimension_of(variable))
-
     def _subscript(self, present: Container[int]) -> str:
-        items = [":" if axis in present else "None" for axis in range(len(self.dimensions))]
+        items = [":" if axis in present else "None" for axis in range(self.rank)]
         return f"[{', '.join(items)}]" if "None" in items else ""
 
     def _expansion(self, variables: list[Var]) -> str:
-        return self._subscript(set(map(self._axis, variables))) if variables else ""
+        return self._subscript(set(map(self.kernel.dimension_of, variables))) if variables else ""
 
     def _slice(self, at: Expr) -> str:
         variable = _sliding(at)
@@ -191,13 +188,17 @@ class _KernelWriter(TorchWriter):
 
     def _flips(self, access: Load, present: Container[Var]) -> str:
         variables = (_sliding(at) for at in access.args if _is_backwards(at))
-        dims = [self._axis(variable) for variable in variables if variable and variable in present]
+        dims = [
+            self.kernel.dimension_of(variable) for variable in variables if variable and variable in present
+        ]
         return f".flip({dims})" if dims else ""
 
     def _sliced(self, access: Load) -> str:
         index = list(map(self._slice, access.args))
         variables = [variable for at in access.args if (variable := _sliding(at))]
-        order = sorted(range(len(variables)), key=lambda position: self._axis(variables[position]))
+        order = sorted(
+            range(len(variables)), key=lambda position: self.kernel.dimension_of(variables[position])
+        )
         block = self.argument(access.buffer) + (f"[{', '.join(index)}]" if index else "")
         if order != sorted(order):
             block += f".permute({', '.join(map(str, order))})"
@@ -249,11 +250,11 @@ class _KernelWriter(TorchWriter):
                 self.accumulate(ir.parts(fold), REDUCTIONS[fold.reduction].extend(ir.parts(fold), terms))
 
     def _reduce_block(self, fold: Fold) -> list[Expr]:
-        values, dim = self._spread(fold.operands[0], [fold.var]), self._axis(fold.var)
-        if fold.reduction in _METHODS:
-            reduced = f"{values.at(text.ATOM)}.{_METHODS[fold.reduction]}({dim}, keepdim=True)"
+        values, dim = self._spread(fold.operands[0], [fold.var]), self.kernel.dimension_of(fold.var)
+        if (name := str(fold.reduction)) in _METHODS:
+            reduced = f"{values.at(text.ATOM)}.{_METHODS[name]}({dim}, keepdim=True)"
         else:
-            function = self.definitions.add(fold.reduction, ["values", "dim"], [_FUNCTIONS[fold.reduction]])
+            function = self.definitions.add(name, ["values", "dim"], [_FUNCTIONS[name]])
             reduced = f"{function}({values}, {dim})"
         names = [self.names.new(f"block_{field}") for field in REDUCTIONS[fold.reduction].fields]
         self.line(f"{', '.join(names)} = {reduced}")
@@ -262,10 +263,14 @@ class _KernelWriter(TorchWriter):
             if fold.reduction not in _METHODS:
                 position = f"torch.where({names[1]} < 0, -1, {position})"
             self.line(f"{names[1]} = ({position}).to({fold.var.dtype})")
-        return [ir.symbol(name, operand.dtype) for name, operand in zip(names, fold.operands, strict=True)]
+        return [ir.symbol(each, operand.dtype) for each, operand in zip(names, fold.operands, strict=True)]
 
     def scan(self, scan: Fold) -> None:
-        record, carry, axis = REDUCTIONS[scan.reduction], self.carries[scan], self._axis(scan.var)
+        record, carry, axis = (
+            REDUCTIONS[scan.reduction],
+            self.carries[scan],
+            self.kernel.dimension_of(scan.var),
+        )
         terms = [self.named(["terms"], [x], self._spread(x, [scan.var]))[0] for x in scan.operands]
         # A tree is accurate as it is, but torch sums one term after another.
         terms = self.kernel.carried(scan, terms) if scan.reduction == "sum" else terms

@@ -1,4 +1,4 @@
-"""One scheduled kernel in Triton's language: its loops and reductions."""
+"""One scheduled kernel in Triton's language: its loops, reductions and stores."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from ... import ir
 from ...analysis import loops
 from ...analysis.loops import Loop
 from ...ir import Const, Expr, Fold, Load, Var
+from ...ir.kernels import GpuKernel
 from ...ir.reductions import REDUCTIONS, extended
 from .. import text
+from ..module import Definitions
 from ..text import Text
-from .scan import ScanWriter
+from .scan import Scans
+from .tiles import TileWriter
 from .triton_ops import filled, type_name
 
 _ORDERED_SUM = """\
@@ -22,19 +25,24 @@ _ORDERED_SUM = """\
     for axis in tl.static_range({levels}, 0, -1):
         tree = tl.sum(tree, axis, keep_dims=True)
     {result}"""
-# A product with columns would otherwise take the tree's layout, in which one thread has them all. That
-# takes minutes to compile.
 _IN_OLD_LAYOUT = """\
 copies = tl.broadcast_to(tree, (terms.shape[0], {halves}))
     return tl.reduce(tl.reshape(copies, terms.shape), 1, {first}, keep_dims=True)"""
 
 
-class KernelWriter(ScanWriter):
+class KernelWriter(TileWriter):
+    def __init__(self, kernel: GpuKernel, definitions: Definitions) -> None:
+        super().__init__(kernel, definitions)
+        self.scans = Scans(self)
+
+    def scan(self, scan: Fold) -> None:
+        self.scans.step(scan)
+
     def body(self) -> None:
         task = self.kernel.task
         stores = list(zip(task.targets, task.values, strict=False))
         if self.kernel.sweep is None:
-            self._hold_vectors()
+            self.compute(self.layout.held)
             self.store(stores)
             return
         over, span = self.kernel.sweep
@@ -47,18 +55,10 @@ class KernelWriter(ScanWriter):
         with self._walking(over, span, task.computed):
             self.store(stores)
 
-    def _hold_vectors(self) -> None:
-        """Load a row's vectors once, though the folds over them lie inside a loop."""
-        whole, axes = {*self.kernel.whole}, {*self.kernel.task.axes}
-        held = [node for node in self.nodes if node.free & whole and node.free <= axes | whole]
-        self.compute(
-            [node for node in held if isinstance(node, Load) and node not in self.kernel.task.targets]
-        )
-
     @contextmanager
     def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr]) -> Iterator[str]:
         for scan in loops.scans_along(over, body):
-            self.start_carry(scan)
+            self.scans.start_carry(scan)
         start, stop, step = span
         name, block = self.variables[over], self.kernel.blocks.get(over)
         step = ir.const(block, over.dtype) if block else step
@@ -76,9 +76,9 @@ class KernelWriter(ScanWriter):
         counter = self.names.new(f"{name}_start") if block else name
         with self.block(f"for {counter} in {steps}:"):
             self.known[over] = text.call("tl.cast", name, type_name(over.dtype)) if widened else Text(name)
-            self.is_first[over] = f"({counter} == {self.text(start)})"
+            self.scans.is_first[over] = f"({counter} == {self.text(start)})"
             if block:
-                self._spread(over, counter, stop)
+                self.spread(over, counter, stop)
             yield counter
 
     def _masked(self, fold: Fold) -> list[Expr]:
@@ -98,7 +98,7 @@ class KernelWriter(ScanWriter):
 
     def _reduced_at_once(self, fold: Fold) -> list[Text]:
         """The state of the terms in this block."""
-        terms, shape = self._masked(fold), self._shape(fold.free | {fold.var})
+        terms, shape = self._masked(fold), self.shape(fold.free | {fold.var})
         self.compute(terms)
         values = [
             text.call("tl.broadcast_to", self.text(x), shape) if terms[1:] else self.text(x) for x in terms
@@ -109,7 +109,7 @@ class KernelWriter(ScanWriter):
 
     def _reduce_eagerly(self, loop: Loop) -> None:
         for fold in loop.folds:
-            self.initialise(fold, self._shape(fold.free))
+            self.initialise(fold, self.shape(fold.free))
         with self._walking(loop.var, loop.span, loop.operands):
             self.compute(loop.operands)
             for fold in loop.folds:
@@ -126,17 +126,10 @@ class KernelWriter(ScanWriter):
             self._reduce_eagerly(loop)
             return
         for fold in loop.folds:
-            self.initialise(fold, self._shape(fold.free | {fold.var}))
+            self.initialise(fold, self.shape(fold.free | {fold.var}))
         with self._walking(loop.var, loop.span, loop.operands):
-            if self.kernel.eager in self.known:  # Triton gives the lanes to the operand that is loaded last
-                body = ir.dependents(loop.operands, loop.var)
-                self.compute(
-                    [
-                        x
-                        for x in body
-                        if isinstance(x, Load) and self.kernel.eager in x.free and x.buffer.padded
-                    ]
-                )
+            if self.kernel.eager in self.known:
+                self.compute([x for x in ir.dependents(loop.operands, loop.var) if x in self.layout.leading])
             updates = [
                 extended(f, self._masked(f))
                 if loop.var.order
@@ -162,21 +155,71 @@ class KernelWriter(ScanWriter):
             reduced = self.across_lanes(fold, lanes)
         self.line(f"{', '.join(lanes)} = {reduced}")
 
-    def _columns_follow_from(self, term: Expr, lanes: Var) -> bool:
-        """As in a distance's gradient, where the gap under each term also gives the columns their layout."""
-        task = self.kernel.task
-        if lanes not in task.axes or len(set(term.args)) != 1:
-            return False
-        others = ir.walk(task.values, lambda node: () if node is term.args[0] else node.args)
-        return not any(isinstance(x, Load) and lanes in x.free and not x.free <= {*task.axes} for x in others)
-
     def _ordered_sum(self, fold: Fold) -> str:
         levels, term = self.kernel.blocks[fold.var].bit_length() - 1, fold.operands[0]
-        is_alone = self.kernel.shared.isdisjoint(self.kernel.task.axes)
-        keeps_tree = is_alone or self._columns_follow_from(term, fold.var)
-        result = "return tl.reshape(tree, (terms.shape[0], 1))" if keeps_tree else _IN_OLD_LAYOUT
-        halves = ", ".join("2" * levels)
-        if result is _IN_OLD_LAYOUT:
-            result = result.format(halves=halves, first=self.merge_function("max", [term]))
+        halves, result = ", ".join("2" * levels), "return tl.reshape(tree, (terms.shape[0], 1))"
+        if fold not in self.layout.kept_trees:
+            result = _IN_OLD_LAYOUT.format(halves=halves, first=self.merge_function("max", [term]))
         body = _ORDERED_SUM.format(halves=halves, levels=levels, result=result)
         return self.definitions.add("ordered_sum", ["terms"], [body])
+
+    def store(self, stores: Sequence[tuple[Load, Expr]]) -> None:
+        action = self.kernel.task.action
+        if action == "compact":
+            self._compact(stores)
+            return
+        self.compute([*(value for _, value in stores), *(at for target, _ in stores for at in target.args)])
+        for target, value in stores:
+            if action == "append":
+                self._append(value)
+            elif action == "store":
+                pointer = self.pointer(target)
+                if self.rank > 1 and not self.has_lanes(target) and not isinstance(value, Const):
+                    pointer += (
+                        f" + tl.zeros({(1,) * self.rank}, tl.int32)"  # as the reduced value has that shape
+                    )
+                self.line(text.call("tl.store", pointer, self.typed(value), *self.mask(target)).code)
+            else:
+                self._combine(target, value)
+
+    def _compact(self, stores: Sequence[tuple[Load, Expr]]) -> None:
+        """The result's columns are contiguous, as torch's are."""
+        task, count = self.kernel.task, self.kernel.count
+        assert count is not None
+        start, widened = task.targets[0].args[0].args
+        (within,) = widened.args
+        self.compute([*task.values, within])
+        mask = self.assign(
+            "writes", " & ".join([self.text(task.values[-1]).at(4), *self.masks_of(self.tile)])
+        )
+        # The position within a part has 32 bits, which saves address arithmetic.
+        terms = (self.argument(task.targets[0].buffer), self.text(start).at(7), self.text(within).at(7))
+        place = self.assign("place", " + ".join(terms))
+        for column, (_, coordinate) in enumerate(stores):
+            if column:
+                self.line(f"{place} += {self.text(count)}")
+            self.line(text.call("tl.store", place, self.typed(coordinate), mask).code)
+
+    def _append(self, flag: Expr) -> None:
+        """Blocks take their places in any order, which changes no row's result."""
+        (rows,), (first, count, *most) = self.tile, map(self.pointer, self.kernel.task.targets)
+        flags = self.assign(
+            "flags", f"tl.where({self.masks[rows]}, {self.text(flag)}, 0).to({type_name(rows.dtype)})"
+        )
+        found = self.assign("found", f"tl.sum({flags})")
+        with self.block(f"if {found} > 0:"):
+            before = self.assign("before", f'tl.atomic_add({count}, {found}, sem="relaxed")')
+            self.line(
+                f"tl.store({first} + {before} + tl.cumsum({flags}, 0) - 1, {self.text(rows)}, {flags} != 0)"
+            )
+            for longest in most:
+                self.line(f'tl.atomic_max({longest}, {before} + {found}, sem="relaxed")')
+
+    def _combine(self, target: Load, value: Expr) -> None:
+        """Every lane counts, even where several have one target. Zeros change nothing and are left out."""
+        term, pointer = self.assign("term", self.typed(value)), self.pointer(target)
+        if self.tile:
+            lanes = tuple(self.kernel.blocks.values())
+            pointer = self.assign("place", text.call("tl.broadcast_to", pointer, lanes)).code
+        mask = " & ".join([*self.masks_of(self.tile), f"({term} != 0)"])
+        self.line(f'tl.atomic_{self.kernel.task.action}({pointer}, {term}, {mask}, sem="relaxed")')

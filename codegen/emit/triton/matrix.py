@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -11,8 +10,8 @@ import torch
 from ... import ir
 from ...analysis.loops import Loop
 from ...ir import Apply, Const, Expr, Fold, Load, Var, ranges
-from ...ir.kernels import CHUNK, HELD_WIDTH, LANES, GpuKernel
-from ...ir.reductions import REDUCTIONS
+from ...ir.kernels import CHUNK, HELD_WIDTH, LANES, GpuKernel, padded_width
+from ...ir.reductions import REDUCTIONS, Rescaling
 from ...transform import ranged_loops
 from .. import text
 from ..module import Definitions
@@ -35,6 +34,7 @@ _SPLIT_WEIGHT = """\
     upper = (weight.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
     weight_high, weight_low = upper.to(tl.float16), (weight - upper).to(tl.float16)"""
 
+_OF_NUMBERS = {"larger": "tl.maximum", "smaller": "tl.minimum"}
 _PIECES = ("high", "middle", "low")
 
 
@@ -99,9 +99,9 @@ class MatrixWriter(KernelWriter):
             if held in self.known and width <= self.kernel.blocks[column]:
                 return text.call("tl.trans", self.known[held])
             with self.renamed(self.terms, f"tl.trans({self.variables[self.terms]})"):
-                return self.assign(f"{name}_tile", text.call("tl.load", self._pointer(node)))
+                return self.assign(f"{name}_tile", text.call("tl.load", self.pointer(node)))
         expand = "None, :" if self.rows in node.free else ":, None"
-        pointer = f"{self._pointer(node)} + tl.arange(0, {width if width <= HELD_WIDTH else CHUNK})[{expand}]"
+        pointer = f"{self.pointer(node)} + tl.arange(0, {width if width <= HELD_WIDTH else CHUNK})[{expand}]"
         if width > HELD_WIDTH:
             return self.assign(f"{name}_start", pointer)
         return self.assign(f"{name}_tile", text.call("tl.load", pointer))
@@ -113,6 +113,8 @@ class MatrixWriter(KernelWriter):
             return self._outer_product(*node.args)
         if node.op == "scaled_product":
             return self._scaled_product(*node.args)
+        if node.op in _OF_NUMBERS:
+            return text.call(_OF_NUMBERS[node.op], *map(self.text, node.args))
         return super().apply(node)
 
     def _inner_product(self, pieces: Sequence[Expr]) -> Text:
@@ -123,8 +125,8 @@ class MatrixWriter(KernelWriter):
         assert isinstance(first, Load)
         if first.buffer.shape[-1] <= HELD_WIDTH:
             return text.call(function, *map(self.text, pieces))
-        total = self.assign("inner", filled(self._shape({self.rows, self.terms}), ir.const(0, torch.float32)))
-        width = self.text(ir.size(first.buffer.shape[-1], "padded_width", self.terms.dtype, first.buffer))
+        total = self.assign("inner", filled(self.shape({self.rows, self.terms}), ir.const(0, torch.float32)))
+        width = self.text(padded_width(first.buffer, self.terms.dtype))
         start = self.names.new("start")
         with self.block(f"for {start} in range(0, {width}, {CHUNK}):"):
             chunks = [self.assign("chunk", f"tl.load({self.text(piece)} + {start})") for piece in pieces]
@@ -159,7 +161,7 @@ class MatrixWriter(KernelWriter):
     def _on_tile(self, value: Expr) -> Text:
         if {self.rows, self.terms} <= value.free:
             return self.text(value)
-        return text.call("tl.broadcast_to", self.typed(value), self._shape({self.rows, self.terms}))
+        return text.call("tl.broadcast_to", self.typed(value), self.shape({self.rows, self.terms}))
 
     def _in_lanes(self, value: Expr) -> Text:
         return text.call(self.definitions.add("by_lane", ["tile"], [_BY_LANE]), self._on_tile(value))
@@ -173,7 +175,7 @@ class MatrixWriter(KernelWriter):
         ]
         for fold in loop.folds:
             self.initialise(
-                fold, (self._shape({self.rows})[0], LANES) if fold in in_lanes else self._shape(fold.free)
+                fold, (self.shape({self.rows})[0], LANES) if fold in in_lanes else self.shape(fold.free)
             )
         if groups := [
             node for node in self.nodes if isinstance(node, Apply) and node.op.startswith("group_")
@@ -185,8 +187,8 @@ class MatrixWriter(KernelWriter):
                 for fold in loop.folds:
                     if fold not in in_lanes:
                         self._add_rounded(self.text(ir.part(fold, 0)), self.text(fold.operands[0]))
-                    elif fold.reduction.startswith("sumexp"):
-                        self._add_exponentials(fold)
+                    elif rescaling := REDUCTIONS[fold.reduction].rescaling:
+                        self._rescale(fold, rescaling)
                     else:
                         self._merge(fold, [self.text(state).code for state in ir.parts(fold)])
                 self.store(self.streamed)
@@ -197,7 +199,7 @@ class MatrixWriter(KernelWriter):
         """Each lane meets one group's terms after another's, and its best is stored at the end of each."""
         width, (target, _) = groups[0].args[0], self.streamed[0]
         assert isinstance(width, Const)
-        period, shape = LANES * int(width.value), (self._shape({self.rows})[0], LANES)
+        period, shape = LANES * int(width.value), (self.shape({self.rows})[0], LANES)
         folds = [ir.fold(group.op.removeprefix("group_"), self.terms, group.args[1:]) for group in groups]
         for group, fold in zip(groups, folds, strict=True):
             self.initialise(fold, shape)
@@ -235,15 +237,27 @@ class MatrixWriter(KernelWriter):
             )
         self.line(f"{', '.join(states)} = {merge}({', '.join(states)}, {names})")
 
-    def _add_exponentials(self, fold: Fold) -> None:
-        shift, *sums = map(self.text, ir.parts(fold))
-        limit, log2_e = torch.finfo(torch.float32).max, math.log2(math.e)
+    def _rescale(self, fold: Fold, record: Rescaling) -> None:
+        def symbol(code: Text | str) -> Expr:
+            return ir.symbol(str(code), fold.dtype)
+
+        def named(noun: str, value: Expr) -> Expr:
+            return symbol(self.assign(noun, self.text(value)))
+
+        shift, *sums = ir.parts(fold)
         exponents = self.assign("exponents", self._in_lanes(fold.operands[0]))
-        top = self.assign("top", f"tl.maximum({shift}, {_of_lanes('tl.max', exponents)})")
-        self.line(f"{top} = tl.minimum(tl.maximum({top}, {-limit}), {limit})")
-        weights = self.assign("weights", f"tl.exp2(({exponents} - {top}[:, None, :, None]) * {log2_e})")
-        rescale = self.assign("rescale", f"tl.exp2(({shift} - {top}) * {log2_e})")
+        top = named("top", record.raised(shift, symbol(_of_lanes("tl.max", exponents))))
+        self.update(top, record.finite(top))
+        weights = named(
+            "weights", record.weight(symbol(exponents), symbol(f"{self.text(top)}[:, None, :, None]"))
+        )
+        rescale = named("rescale", record.weight(shift, top))
         for total, factor in zip(sums, fold.operands[1:], strict=True):
-            terms = weights if ir.is_const(factor, 1) else f"{weights} * {self._in_lanes(factor)}"
-            self.line(f"{total} = {total} * {rescale} + {_of_lanes('tl.sum', terms)}")
-        self.line(f"{shift} = {top}")
+            terms = (
+                weights
+                if ir.is_const(factor, 1)
+                else ir.apply("mul", weights, symbol(self._in_lanes(factor)))
+            )
+            added = symbol(_of_lanes("tl.sum", self.text(terms)))
+            self.update(total, ir.apply("add", ir.apply("mul", total, rescale), added))
+        self.update(shift, top)

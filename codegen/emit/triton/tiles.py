@@ -1,21 +1,21 @@
-"""A kernel's tiles in Triton's language: the grid, masks, loads and stores."""
+"""A kernel's tiles in Triton's language: the grid, masks and loads."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
 from ... import ir
+from ...analysis.affine import address_terms
 from ...ir import Const, Expr, Fold, Load, Var
 from ...ir.kernels import GpuKernel
 from .. import text
 from ..module import Definitions
 from ..text import Text
-from ..writer import address_terms
-from .triton_ops import TritonWriter, type_name
+from .triton_ops import TritonWriter
 
 _LOAD_RECORD = """\
     even, odd = tl.split(tl.reshape(tl.load(pointer + tl.arange(0, 4)), (2, 2)))
@@ -25,17 +25,17 @@ _LOAD_RECORD = """\
 
 
 class TileWriter(TritonWriter):
+    """Finds a program's tile. Its subclasses write a body from the IR or from a template."""
+
     def __init__(self, kernel: GpuKernel, definitions: Definitions) -> None:
         super().__init__(definitions)
-        self.kernel = kernel
+        self.kernel, self.layout = kernel, kernel.layout
         self.tile = list(kernel.blocks)
         own = [each for each in self.tile if each not in kernel.shared]
         self.dimensions = {each: own.index(each) if each in own else len(own) for each in self.tile}
         self.rank = len(own) + bool(kernel.shared)
         self.masks: dict[Var, str] = {}
         self.nodes = kernel.task.nodes()
-        # Triton 3.6 crashes on a scan of less than a whole tile, so every state beside one spans the tile.
-        self.always_held = set(kernel.grid_axes) if ir.scans_in(self.nodes) else set()
         self._name_variables()
         for buffer in kernel.task.buffers():
             self.argument(buffer)
@@ -62,7 +62,7 @@ class TileWriter(TritonWriter):
             self.body()
             return
         rows = self.known[ir.length(limit.axis)] = self.load(limit.length)
-        counts = [self._tiles(axis).at(7) for axis in axes] + [f"tl.minimum({rows}, 1)"] * (
+        counts = [self.tiles(axis).at(7) for axis in axes] + [f"tl.minimum({rows}, 1)"] * (
             limit.axis not in axes
         )
         tiles, name = self.assign("tiles", " * ".join(counts)), self.names.new("program")
@@ -80,17 +80,17 @@ class TileWriter(TritonWriter):
     def body(self) -> None:
         """Write what a program does with one tile."""
 
-    def _tiles(self, axis: Var) -> Text:
+    def tiles(self, axis: Var) -> Text:
         count, block = self.text(ir.length(axis)), self.kernel.blocks.get(axis)
         return text.call("tl.cdiv", count, block) if block else count
 
     def _locate_tile(self, program: Text) -> None:
         """Unflatten the program's number. One grid axis is used because the others stop at 65,535."""
         for variable in self.kernel.whole:
-            if variable.extent == self.kernel.blocks[variable]:  # lets the compiler drop the masks
+            if variable in self.layout.full:
                 self.known[ir.length(variable)] = text.literal(variable.extent)
             self.known[variable] = Text(self.variable(variable))
-            self._spread(
+            self.spread(
                 variable,
                 None if variable.dtype == torch.int32 else "tl.zeros((), tl.int64)",
                 ir.length(variable),
@@ -99,11 +99,11 @@ class TileWriter(TritonWriter):
         for axis in reversed(axes):
             name, block, position = self.variables[axis], self.kernel.blocks.get(axis), program
             if axis is not axes[0]:
-                count = self.assign(f"tiles_{name}", self._tiles(axis)) if block else self._tiles(axis)
+                count = self.assign(f"tiles_{name}", self.tiles(axis)) if block else self.tiles(axis)
                 position, program = (text.infix(program, symbol, 7, count) for symbol in ("%", "//"))
             self.known[axis] = Text(name)
             if block:
-                self._spread(axis, f"{position} * {block}", ir.length(axis))
+                self.spread(axis, f"{position} * {block}", ir.length(axis))
             else:
                 self.line(f"{name} = {position}")
 
@@ -111,15 +111,15 @@ class TileWriter(TritonWriter):
         expand = ", ".join(":" if each == self.dimensions[variable] else "None" for each in range(self.rank))
         return f"tl.arange(0, {self.kernel.blocks[variable]})" + (f"[{expand}]" if self.rank > 1 else "")
 
-    def _spread(self, variable: Var, start: str | None, stop: Expr) -> None:
+    def spread(self, variable: Var, start: str | None, stop: Expr) -> None:
         """Give a variable a block of values from `start`, and a mask of those before `stop`."""
         name, lanes = self.variables[variable], self.lanes_of(variable)
         self.line(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
         self.masks[variable] = self.assign(f"{name}_ok", f"{name} < {self.text(stop)}").code
 
-    def _shape(self, variables: Iterable[Var]) -> tuple[int, ...]:
+    def shape(self, variables: Iterable[Var]) -> tuple[int, ...]:
         shape = [1] * self.rank
-        for each in self.always_held.union(variables).intersection(self.tile):
+        for each in self.layout.spanned.union(variables).intersection(self.tile):
             shape[self.dimensions[each]] = self.kernel.blocks[each]
         return () if shape == [1] else tuple(shape)
 
@@ -132,19 +132,19 @@ class TileWriter(TritonWriter):
     def has_lanes(self, node: Expr) -> bool:
         return any(variable in node.free for variable in self.tile)
 
-    def _across(self, variable: Var) -> list[object]:
+    def across(self, variable: Var) -> list[object]:
         """The trailing arguments of a reduction across a variable's lanes."""
         return [self.dimensions[variable], *(["keep_dims=True"] if self.rank > 1 else [])]
 
     def across_lanes(self, fold: Fold, lanes: Sequence[str], like: Sequence[Expr] = ()) -> Text:
         """The merge of the states in the lanes of the fold's variable, if their order does not matter."""
-        axis, *keep = self._across(fold.var)
+        axis, *keep = self.across(fold.var)
         if fold.reduction == "sum":
             return text.call("tl.sum", *lanes, axis, *keep)
         merge = self.merge_function(fold.reduction, like or fold.operands)
         return text.call("tl.reduce", text.together(lanes), axis, merge, *keep)
 
-    def _pointer(self, access: Load) -> str:
+    def pointer(self, access: Load) -> str:
         # Scalar terms come first, so that they are added once and not in every lane.
         terms = sorted(
             address_terms(access), key=lambda term: (isinstance(term, Const), bool(term.free & {*self.tile}))
@@ -154,21 +154,18 @@ class TileWriter(TritonWriter):
         with self.assuming(counters):
             return " + ".join([self.argument(access.buffer), *(self.text(term).at(7) for term in terms)])
 
-    def _mask(self, access: Load) -> list[str]:
-        masks = [self.masks[variable] for variable in self.tile if variable in access.free]
-        return [" & ".join(masks)] if masks else []
+    def masks_of(self, variables: Container[Var]) -> list[str]:
+        return [self.masks[each] for each in self.tile if each in variables]
 
-    def _is_within_padding(self, access: Load) -> bool:
-        """Other kernels than the one that it was padded for may read it, in larger tiles."""
-        tile = access.buffer.padded
-        blocks = ((each, block) for each, block in self.kernel.blocks.items() if each in access.free)
-        return bool(tile) and all(each is access.args[-1] and block <= tile for each, block in blocks)
+    def mask(self, access: Load) -> list[str]:
+        masks = self.masks_of(access.free)
+        return [" & ".join(masks)] if masks else []
 
     def load(self, node: Load) -> Text:
         if node.buffer.fields:
             return self._load_record(node)
-        mask = [] if self._is_within_padding(node) else self._mask(node)
-        return self.assign(self.element_name(node), text.call("tl.load", self._pointer(node), *mask))
+        mask = [] if node in self.layout.unmasked else self.mask(node)
+        return self.assign(self.element_name(node), text.call("tl.load", self.pointer(node), *mask))
 
     def _load_record(self, node: Load) -> Text:
         *record, field = node.args
@@ -178,68 +175,6 @@ class TileWriter(TritonWriter):
         wanted = [*node.buffer.fields[first : first + 4], "", "", ""][:4]
         names = [self.names.new(name) if name else "_" for name in wanted]
         function = self.definitions.add("load_record", ["pointer"], [_LOAD_RECORD])
-        self.line(f"{', '.join(names)} = {function}({self._pointer(fields[0])})")
+        self.line(f"{', '.join(names)} = {function}({self.pointer(fields[0])})")
         self.known.update(zip(fields, map(Text, names), strict=True))
         return self.known[node]
-
-    def store(self, stores: Sequence[tuple[Load, Expr]]) -> None:
-        action = self.kernel.task.action
-        if action == "compact":
-            self._compact(stores)
-            return
-        self.compute([*(value for _, value in stores), *(at for target, _ in stores for at in target.args)])
-        for target, value in stores:
-            if action == "append":
-                self._append(value)
-            elif action == "store":
-                pointer = self._pointer(target)
-                if self.rank > 1 and not self.has_lanes(target) and not isinstance(value, Const):
-                    pointer += (
-                        f" + tl.zeros({(1,) * self.rank}, tl.int32)"  # as the reduced value has that shape
-                    )
-                self.line(text.call("tl.store", pointer, self.typed(value), *self._mask(target)).code)
-            else:
-                self._combine(target, value)
-
-    def _compact(self, stores: Sequence[tuple[Load, Expr]]) -> None:
-        """The result's columns are contiguous, as torch's are."""
-        task, count = self.kernel.task, self.kernel.count
-        assert count is not None
-        start, widened = task.targets[0].args[0].args
-        (within,) = widened.args
-        self.compute([*task.values, within])
-        mask = self.assign("writes", " & ".join([self.text(task.values[-1]).at(4), *self.masks_in_tile()]))
-        # The position within a part has 32 bits, which saves address arithmetic.
-        terms = (self.argument(task.targets[0].buffer), self.text(start).at(7), self.text(within).at(7))
-        place = self.assign("place", " + ".join(terms))
-        for column, (_, coordinate) in enumerate(stores):
-            if column:
-                self.line(f"{place} += {self.text(count)}")
-            self.line(text.call("tl.store", place, self.typed(coordinate), mask).code)
-
-    def masks_in_tile(self) -> list[str]:
-        return [self.masks[each] for each in self.tile]
-
-    def _append(self, flag: Expr) -> None:
-        """Blocks take their places in any order, which changes no row's result."""
-        (rows,), (first, count, *most) = self.tile, map(self._pointer, self.kernel.task.targets)
-        flags = self.assign(
-            "flags", f"tl.where({self.masks[rows]}, {self.text(flag)}, 0).to({type_name(rows.dtype)})"
-        )
-        found = self.assign("found", f"tl.sum({flags})")
-        with self.block(f"if {found} > 0:"):
-            before = self.assign("before", f'tl.atomic_add({count}, {found}, sem="relaxed")')
-            self.line(
-                f"tl.store({first} + {before} + tl.cumsum({flags}, 0) - 1, {self.text(rows)}, {flags} != 0)"
-            )
-            for longest in most:
-                self.line(f'tl.atomic_max({longest}, {before} + {found}, sem="relaxed")')
-
-    def _combine(self, target: Load, value: Expr) -> None:
-        """Every lane counts, even where several have one target. Zeros change nothing and are left out."""
-        term, pointer = self.assign("term", self.typed(value)), self._pointer(target)
-        if self.tile:
-            lanes = tuple(self.kernel.blocks.values())
-            pointer = self.assign("place", text.call("tl.broadcast_to", pointer, lanes)).code
-        mask = " & ".join([*self.masks_in_tile(), f"({term} != 0)"])
-        self.line(f'tl.atomic_{self.kernel.task.action}({pointer}, {term}, {mask}, sem="relaxed")')

@@ -1,7 +1,103 @@
 """The last choices for a GPU kernel, which follow from its tile."""
 
-from ...ir.kernels import GpuKernel
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from ... import ir
+from ...analysis.access import loads_in, strides_of
+from ...analysis.affine import address_terms
+from ...ir import Buffer, Expr, Fold, Load, Size
+from ...ir.formula import SHORT_AXIS
+from ...ir.kernels import PACKED_FLAGS, GpuKernel, Layout, padded_width
+from ...ir.reductions import REDUCTIONS
 
 
 def decided(kernel: GpuKernel) -> GpuKernel:
-    return kernel
+    nodes, axes, whole = kernel.task.nodes(), {*kernel.task.axes}, {*kernel.whole}
+    loads, scans = [x for x in loads_in(nodes) if x not in kernel.task.targets], ir.scans_in(nodes)
+    layout = Layout(
+        # Any other axis keeps its mask, or lengths that are multiples of its block would be compiled apart.
+        full=frozenset(each for each in whole if each.extent == kernel.blocks[each]),
+        unmasked=frozenset(x for x in loads if _is_within_padding(x, kernel)),
+        aligned=frozenset(_aligned(kernel, nodes)),
+        # Triton 3.6 crashes on a scan of less than a whole tile.
+        spanned=frozenset(kernel.grid_axes if scans else ()),
+        # A row's vectors are loaded once, though the folds over them lie inside a loop.
+        held=tuple(x for x in loads if x.free & whole and x.free <= axes | whole),
+        # Triton gives the lanes to the operand that is loaded last.
+        leading=frozenset(x for x in loads if kernel.eager in x.free and x.buffer.padded),
+        kept_trees=frozenset(x for x in nodes if isinstance(x, Fold) and _keeps_tree(x, kernel)),
+        packed_counts=frozenset(x for x in scans if _counts_in_bytes(x, kernel)),
+        picked_totals=frozenset(x for x in scans if _picks_total(x, kernel)),
+    )
+    return replace(kernel, layout=layout)
+
+
+def _is_within_padding(load: Load, kernel: GpuKernel) -> bool:
+    """Other kernels than the one that it was padded for may read it, in larger tiles."""
+    tile = load.buffer.padded
+    blocks = ((each, block) for each, block in kernel.blocks.items() if each in load.free)
+    return bool(tile) and all(each is load.args[-1] and block <= tile for each, block in blocks)
+
+
+def _aligned(kernel: GpuKernel, nodes: Sequence[Expr]) -> set[Buffer | Size]:
+    """Triton vectorises an access only if its pointer, strides and length are declared multiples of 16.
+
+    Packed operands always are. The others are declared all together or not at all, to keep the variants few.
+    """
+    spans = ir.walk(kernel.sweep[1]) if kernel.sweep else ()
+    always: set[Buffer | Size] = {x for x in (*nodes, *spans) if isinstance(x, Size) and x.role == "chunk"}
+    wanted: set[Buffer | Size] = set()
+    for access in loads_in(nodes):
+        strides = strides_of(access)
+        contiguous = [each for each in kernel.blocks if strides.get(each) == 1 and each.extent > SHORT_AXIS]
+        if access.buffer.tiles:
+            always.add(padded_width(access.buffer, access.args[-1].dtype))
+        if (access.buffer.padded or access.buffer.fields) and access not in kernel.task.targets:
+            always |= _address_parts(access)
+        elif contiguous:
+            wanted |= _address_parts(access) | set(map(ir.length, contiguous))
+    if kernel.vectorises and all(
+        each.aligned if isinstance(each, Buffer) else each.value % 16 == 0 for each in wanted
+    ):
+        always |= wanted
+    return always
+
+
+def _address_parts(access: Load) -> set[Buffer | Size]:
+    """The pointer, strides and offsets of an access."""
+    terms = ir.walk(address_terms(access), lambda n: n.args if ir.is_op(n, "add", "mul") else ())
+    return {access.buffer, *(node for node in terms if isinstance(node, Size))}
+
+
+def _keeps_tree(fold: Fold, kernel: GpuKernel) -> bool:
+    """Columns would take the tree's layout, in which one thread has them all. That takes minutes to compile.
+
+    They do not in a distance's gradient, where the gap under each term also gives the columns their layout.
+    """
+    task, term, lanes = kernel.task, fold.operands[0], fold.var
+    if fold.reduction != "ordered_sum":
+        return False
+    if kernel.shared.isdisjoint(task.axes):
+        return True
+    if lanes not in task.axes or len(set(term.args)) != 1:
+        return False
+    others = ir.walk(task.values, lambda node: () if node is term.args[0] else node.args)
+    return not any(lanes in x.free and not x.free <= {*task.axes} for x in loads_in(others))
+
+
+def _counts_in_bytes(scan: Fold, kernel: GpuKernel) -> bool:
+    """It needs adjacent flags in adjacent threads."""
+    term = scan.operands[0]
+    is_flag = ir.is_op(term, "cast") and (term.args[0].dtype, term.dtype) == (torch.bool, torch.int32)
+    fits = kernel.blocks == {scan.var: PACKED_FLAGS} and not kernel.vectorises
+    return scan.reduction == "sum" and is_flag and fits
+
+
+def _picks_total(scan: Fold, kernel: GpuKernel) -> bool:
+    """To merge several parts again costs more, but a look-back sends its total before it scans."""
+    return REDUCTIONS[scan.reduction].is_ordered or (len(scan.operands) > 1 and kernel.relay is None)

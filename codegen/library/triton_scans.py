@@ -1,0 +1,67 @@
+"""How the blocks of a scan pass on their totals for a look-back, and how flags are counted in bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ..ir import Expr, dtypes
+from ..ir.tasks import words_in
+from .source import Functions
+
+_SEND = """\
+    \"\"\"A word holds 32 bits of the value above a 1, which tells a reader without a fence.\"\"\"
+    bits = value.to({integer}, bitcast=True).to(tl.int64)
+    tl.atomic_xchg(slot, (bits << 32) | 1, wanted, sem="relaxed")"""
+_SEND_HIGH_HALF = (
+    '    tl.atomic_xchg(slot + tl.num_programs(0), (bits >> 32 << 32) | 1, wanted, sem="relaxed")'
+)
+RUNNING_COUNT = """\
+    \"\"\"A thread's eight flags share one integer, so that one scan across the lanes serves all.\"\"\"
+    shift = 8 * tl.arange(0, 8)[:, None]
+    packed = tl.sum(tl.reshape(flags, (8, 128)).to(tl.int64) << shift, 0)
+    within = (tl.cumsum(packed, 0)[None, :] >> shift).to(tl.int32) & 255
+    totals = tl.broadcast_to((tl.sum(packed) >> shift).to(tl.int32) & 255, (8, 128))
+    return tl.reshape(within + tl.cumsum(totals, 0) - totals, (1024,))"""
+
+
+def word(slot: str, position: int) -> str:
+    """The relay has a row for each word of a state, and a column for each program."""
+    return slot + ("" if not position else f" + {f'{position} * ' * (position > 1)}tl.num_programs(0)")
+
+
+def sender(functions: Functions, dtype: torch.dtype) -> str:
+    is_wide = dtype.itemsize == 8
+    body = [_SEND.format(integer="tl.int64" if is_wide else "tl.int32"), *[_SEND_HIGH_HALF] * is_wide]
+    return functions.add("send", ["slot", "value", "wanted"], body)
+
+
+def receiver(functions: Functions, state: Sequence[Expr]) -> str:
+    words = [f"word_{offset}" for offset in range(words_in(state))]
+
+    def loads(mask: str, others: Sequence[object]) -> list[str]:
+        return [
+            f"{name} = tl.load({word('slots', k)}, {mask}, other={other}, volatile=True)"
+            for k, (name, other) in enumerate(zip(words, others, strict=True))
+        ]
+
+    values, unread = [], iter(words)
+    for value in state:
+        bits = f"({next(unread)} >> 32)"
+        bits = (
+            f"(({bits} & 0xFFFFFFFF) | ({next(unread)} ^ 1))"
+            if value.dtype.itemsize == 8
+            else f"{bits}.to(tl.int32)"
+        )
+        values.append(f"{bits}.to(tl.{dtypes.name_of(value.dtype)}, bitcast=True)")
+    has_all = f"({' & '.join(words)}).to(tl.int32)"
+    body = [
+        '"""Wait until all have been sent. Reading those that have again would only slow the senders."""',
+        *loads("wanted", [1] * len(words)),
+        f"while tl.min({has_all}) == 0:",
+        f"    missing = {has_all} == 0",
+        *(f"    {load}" for load in loads("missing", words)),
+        f"return {', '.join(values)}",
+    ]
+    return functions.add("receive", ["slots", "wanted"], [f"    {line}" for line in body])
