@@ -54,9 +54,9 @@ class StepIntervals:
         if step.dtype.is_floating_point:  # it may be NaN, which as an integer is anything
             return symbol
         if step.kind == "map":
-            return lower_map(step.attr, [self._values[each] for each in step.operands], step.dtype)
+            return lower_map(step.op, [self._values[each] for each in step.operands], step.dtype)
         if step.kind == "constant":
-            return ir.const(int(step.attr), step.dtype)
+            return ir.const(step.number, step.dtype)
         # Two views of one step are different symbols, since they pick different elements.
         self._known[symbol] = self._of_symbol(position, step) if step.numel else everything(step.dtype)
         return symbol
@@ -65,23 +65,23 @@ class StepIntervals:
         source = self._formula.steps[step.operands[0]] if step.operands else step
         match step.kind:
             case "size":
-                return number(step.attr, step.dtype)
+                return number(step.number, step.dtype)
             case "scalar" if self._slots[position] in self._numbers:
                 return number(self._numbers[self._slots[position]], step.dtype)
             case "iota" | "sort" | "select":
                 return _from(0, source.shape[-1] - 1)
             case "view" if source.kind == "iota":
-                ((offset, terms),) = step.attr
+                ((offset, terms),) = step.coordinates
                 moves = [stride * (step.shape[axis] - 1) for axis, stride in terms]
                 return _from(*(offset + sum(pick(move, 0) for move in moves) for pick in (min, max)))
             case "view" | "gather":
                 return self[step.operands[0]]
-            case "reduce" | "scan" if isinstance(step.attr[0], str) and source.numel:
+            case "reduce" | "scan" if isinstance(step.reduction, str) and source.numel:
                 return self._known[self._folded(step)]
         return everything(step.dtype)
 
     def _folded(self, step: Step) -> Expr:
-        name, result = result_of(step.attr[0])
+        name, result = result_of(step.reduction)
         over = ir.var(1, 0, self._formula.extent(step), torch.int64)
         state = REDUCTIONS[name].lift(self._values[step.operands[0]], over)
         # With more operands, a reduction may leave out any of its terms.

@@ -14,8 +14,9 @@ import torch
 
 from ..analysis.intervals import AtAnyLength, Intervals
 from ..analysis.step_intervals import StepIntervals
-from ..ir.elementwise import DIVISIONS
+from ..ir.attributes import Gather, Reduce
 from ..ir.formula import Formula, Step
+from ..ir.ops import DIVISIONS
 
 
 class DivisionByZeroError(ZeroDivisionError, RuntimeError):
@@ -57,7 +58,7 @@ Check = IndexCheck | DivisorCheck
 
 def indexed_axes(gather: Step) -> Iterator[tuple[int, int]]:
     """Pairs of an axis that a gather reads or a scatter writes, and the position of its index."""
-    axes = (axis for axis, target in enumerate(gather.attr[0]) if target is None)
+    axes = (axis for axis, target in enumerate(gather.attr.follows) if target is None)
     return zip(axes, gather.operands[1:], strict=True)
 
 
@@ -73,8 +74,8 @@ def provably_in_range(formula: Formula, index: int, size: int) -> bool:
 
 def _doubtful_indices(formula: Formula, known: StepIntervals) -> Iterator[tuple[int, IndexCheck]]:
     for step in formula.steps:
-        if step.kind == "gather" and step.attr[1] != "clamp" and step.numel:
-            shape, wraps = formula.steps[step.operands[0]].shape, step.attr[1] == "wrap"
+        if step.kind == "gather" and step.record(Gather).mode != "clamp" and step.numel:
+            shape, wraps = formula.steps[step.operands[0]].shape, step.record(Gather).mode == "wrap"
             for axis, index in indexed_axes(step):
                 if not known.lies_in(index, -shape[axis] * wraps, shape[axis] - 1):
                     yield index, IndexCheck(shape, axis, wraps)
@@ -99,7 +100,7 @@ def proof_from_numbers(formula: Formula) -> Callable[[Sequence[float]], bool]:
 
 def _integer_divisors(formula: Formula) -> dict[int, Step]:
     """Those that may be zero."""
-    maps = (step for step in formula.steps if step.kind == "map" and step.attr in DIVISIONS and step.numel)
+    maps = (step for step in formula.steps if step.op in DIVISIONS and step.numel)
     divisors = (step.operands[1] for step in maps if not step.dtype.is_floating_point)
     known = StepIntervals(formula, Intervals())
     return {at: formula.steps[at] for at in divisors if known[at].holds(0).value}
@@ -125,7 +126,7 @@ def with_checks(
 
     def extreme(name: str, position: int) -> int:
         while shape := steps[position].shape:
-            attr = (name, len(shape) - 1)
+            attr = Reduce(name, len(shape) - 1)
             position = append(Step("reduce", attr, shape[:-1], steps[position].dtype, (position,)))
         return append(Step("map", "cast", (), torch.int64, (position,)))
 
