@@ -90,7 +90,7 @@ COMPILE = """
 
     backends.CompiledTriton.architecture = architectures.of(80)
     kept, formula = cache.KernelCache(), formula_of([(lazyops.LazyTensor(torch.ones(50)) + 1)._node])
-    backends.CompiledTriton(torch.device("cpu"), "accurate").compiled(formula, kept)
+    backends.CompiledTriton(torch.device("cpu"), "accurate").compiled(formula, kept, {})
     print(kept.compiles, "triton" in sys.modules)
 """
 
