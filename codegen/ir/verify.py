@@ -13,7 +13,7 @@ from .. import ir
 from . import Apply, Expr, Fold, Load, Var, ops
 from .attributes import Gather, Input, Scatter
 from .dtypes import computed_in, name_of
-from .formula import KINDS, Combiner, Formula, ReductionName, Step
+from .formula import KINDS, Combiner, Formula, Step
 from .kernels import Kernel, MatrixKernel
 from .program import Program
 from .reductions import REDUCTIONS, result_of
@@ -58,14 +58,11 @@ def _formula(formula: Formula) -> None:
         kind, operands = KINDS.get(step.kind), [formula.steps[each] for each in step.operands]
         _require(kind and isinstance(step.attr, kind.attr), step, "lacks the record of its kind")
         _require(len(operands) in KINDS[step.kind].operands, step, "has the wrong number of operands")
-        _require(step.kind not in ("reduce", "scan") or _is_reduction(step.reduction), step, "is unknown")
+        if step.kind in ("reduce", "scan") and isinstance(name := step.reduction, str):
+            _require(result_of(name)[0] in REDUCTIONS, step, "is unknown")
         _require(_has_dtypes(step, [computed_in(x.dtype) for x in operands]), step, "has the wrong dtypes")
         _require(_has_shapes(step, [x.shape for x in operands]), step, "has the wrong shape")
     _require(all(0 <= each < len(formula.steps) for each in formula.outputs), "an output", "is not a step")
-
-
-def _is_reduction(name: ReductionName) -> bool:
-    return isinstance(name, Combiner) or result_of(name)[0] in REDUCTIONS
 
 
 def _has_dtypes(step: Step, given: list[torch.dtype]) -> bool:
@@ -112,11 +109,9 @@ def _expressions(*roots: Expr) -> None:
             _require(len(given) == len(node.buffer.shape), node, f"does not index {node.buffer.shape}")
             _require({*given} <= _INDICES, node, "has an index that is not an integer")
         elif isinstance(node, Fold):
-            _require(_is_reduction(node.reduction), node, "is unknown")
+            _require(isinstance(node.reduction, Combiner) or node.reduction in REDUCTIONS, node, "is unknown")
             record, state = REDUCTIONS[node.reduction], node.operands
-            _require(
-                {*given[:3]} <= {torch.int32, node.var.dtype}, node, "has a span wider than its variable"
-            )
+            _require({*given[:3]} <= {torch.int32, node.var.dtype}, node, "has a span of the wrong dtype")
             _require(len(state) == len(record.fields), node, f"lacks the state {record.fields}")
             _require(node.running or not record.is_ordered, node, "can only be a scan")
             _require([x.dtype for x in record.merge(state, state)] == given[3:], node, "changes dtypes")

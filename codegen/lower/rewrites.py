@@ -266,9 +266,3 @@ def _as_exp2(exponent: Expr, loop: Var) -> Expr:
         # A scale that overflowed or vanished would turn a zero or an infinite d into NaN.
         scale = ir.cast(ir.apply("within_float32", scale), torch.float32)
     return ir.apply("exp2", ir.apply("mul", exponent, scale))
-
-
-def for_compiled_code(task: Task, fast: bool) -> Task:
-    task = unroll_short_folds(flatten_inner_sums(share_winners(task)), fuse=True)
-    task = settle_scanned_exponents(relax_loop_math(pin_exponents(task)))
-    return widen_compounding_scans(task, fast)

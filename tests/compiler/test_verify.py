@@ -71,7 +71,7 @@ BROKEN = {
     "is not a step": [formula("map", "neg", (4, 3), F32, 0, output=3)],
     "does not index": [ir.load(x, [i])],
     "not an integer": [ir.load(tmp, [term])],
-    "span wider": [ir.fold("sum", j, [term], ir.whole(ir.var(1, 0, 3, I64)))],
+    "span of the wrong": [ir.fold("sum", j, [term], ir.whole(ir.var(1, 0, 3, I64)))],
     "lacks the state": [ir.fold("argmax", j, [term])],
     "only be a scan": [ir.fold("last_argmax", j, [term, j])],
     "changes dtypes": [ir.fold("sumexp", j, [term, ir.cast(term, torch.float64)])],
