@@ -56,6 +56,12 @@ def measure(key, column, device, scale):
     }
 
 
+def median_milliseconds(key, column, device):
+    call, _, _ = _prepared(key, column, device, 1)
+    call()
+    return 1000 * statistics.median(_times(call, device, TIMED_SECONDS, MIN_RUNS))
+
+
 def _threads_of(column):
     return one_thread() if column == "serial" else nullcontext()
 

@@ -18,7 +18,7 @@ def readable_bytes(count: float) -> str:
     return f"{count:.4g} PiB"
 
 
-def explain(module: Module, backend: str, checks: int) -> str:
+def explain(module: Module, backend: str, checks: int, seconds: float) -> str:
     program = module.program
     names = notation.buffer_names(program)
 
@@ -29,7 +29,7 @@ def explain(module: Module, backend: str, checks: int) -> str:
     lines.append("inputs:" if program.inputs else "inputs: none")
     lines += [f"  {names[buffer]}: {notation.describe(buffer)}" for buffer in program.inputs]
     if any(kernel.seconds for kernel in program.kernels):
-        lines.append(f"estimated time: {costs.readable_seconds(costs.of_call(program.kernels))}")
+        lines.append(f"estimated time: {costs.readable_seconds(seconds)}")
     lines.append(f"kernels: {len(module.written)}")
     for call in module.written:
         lines += _kernel(call, names)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from ..schedule import config, costs
+from .cache.kernels import kernel_cache
+
 import functools
 import marshal
 import sys
@@ -81,11 +84,27 @@ class Backend(ABC):
     def __init__(self, device: torch.device, target: Target, tunes: bool = False) -> None:
         self.device, self.target, self.tunes = device, target, tunes
 
-    def generate(self, formula: Formula, picks: Picks | None = None) -> Module:
-        return pipeline.generate(formula, self.target, picks).module
+    def generate(self, formula: Formula) -> Module:
+        return pipeline.generate(formula, self.target, self.winners(formula)).module
+
+    def winners(self, formula: Formula) -> Picks | None:
+        """What the tuner has found, here or in another process. None if it has yet to look."""
+        return kernel_cache.find(self.tuning_key(formula), config.decoded) if self.tunes else {}
+
+    def tuning_key(self, formula: Formula) -> str:
+        """Lengths within a power of two share their winners."""
+        module = pipeline.generate(formula, self.target).module
+        lengths = [[n.bit_length() for n in x.shape] for x in (*module.program.inputs, *module.program.outputs)]
+        card = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
+        return f"tuned {card} {self.toolchain()} {lengths}\n{module.functions}\n{module.definitions}"
+
+    def seconds(self, module: Module) -> float:
+        """The estimated time of a repeated call."""
+        return costs.of_call(module.program.kernels)
 
     def explain(self, formula: Formula, checks: int) -> str:
-        return explanation.explain(self.generate(formula), self.description, checks)
+        module = self.generate(formula)
+        return explanation.explain(module, self.description, checks, self.seconds(module))
 
     def obstacle_to_exponential(self, size: int, dtype: torch.dtype, operands: int) -> str | None:
         """Why no kernel takes such matrices. The derivative has two operands."""
@@ -177,6 +196,9 @@ class CompiledC(Backend):
         if dtype.is_complex:
             return "kernels take no complex numbers"
         return None if size <= c_exponential.MAX_SIZE else "BLAS is quicker at this size"
+
+    def seconds(self, module: Module) -> float:
+        return costs.of_call(module.program.kernels, torch.get_num_threads())
 
     def toolchain(self) -> str:
         return self._compiler.identity

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+from .cache.kernels import kernel_cache
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +20,6 @@ from . import memory, stages, tuning
 from .backends import Backend, Launch
 from .cache.kernels import KernelCache, compiling
 
-kernel_cache = KernelCache()
 
 
 class _Stage(NamedTuple):
@@ -40,10 +42,7 @@ def _peak_bytes(arranged: Sequence[stages.Stage]) -> int:
 
 
 class Plan:
-    def __init__(
-        self, formula: Formula, backend: Backend, check_bounds: bool, picks: Picks | None = None
-    ) -> None:
-        """Without picks, a backend that tunes finds them at the first call."""
+    def __init__(self, formula: Formula, backend: Backend, check_bounds: bool) -> None:
         self.device = backend.device
         self.output_bytes = formula.output_bytes
         self.calls = 0
@@ -51,35 +50,34 @@ class Plan:
         self._results = [dense_buffer("out", step.shape, step.dtype) for step in results]
         if self.output_bytes >= memory.CHECKED_FROM_BYTES:
             memory.require_room(self._results, self.device)
+        checks_divisors = self.device.type == "cpu"  # as torch does
+        self._dividing_scalars = bounds.dividing_scalars(formula) if checks_divisors else []
         with compiling():
-            generated = self._prepare(formula, backend, check_bounds, picks or {})
-        # Only the tuner needs the IR any longer.
-        self._generated = None if picks is None else generated
-        self._untuned = (formula, backend, check_bounds) if backend.tunes and picks is None else None
+            formula, self._checks = bounds.with_checks(formula, check_bounds, checks_divisors)
+            winners = backend.winners(formula)
+            self._prepare(formula, backend, winners or {})
+        self._untuned = (formula, backend) if winners is None else None
 
     def _tune(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
         with compiling():
             is_captured = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-            if (untuned := self._untuned) is None or is_captured:  # which allows no wait
+            if self._untuned is None or is_captured:  # which allows no wait
                 return
+            formula, backend = self._untuned
 
             def trial(picks: Picks) -> tuple[Generated, Callable[[], object]]:
-                plan = Plan(*untuned, picks)
-                assert plan._generated is not None
-                return plan._generated, partial(plan._uncounted, inputs, scalars)
+                plan = copy.copy(self)
+                return plan._prepare(formula, backend, picks), partial(plan._as_trial, inputs, scalars)
 
-            if picks := tuning.tuned(untuned[0], trial, untuned[1], kernel_cache):
-                self._prepare(*untuned, picks)
+            if winners := tuning.tuned(formula, trial, backend):
+                self._prepare(formula, backend, winners)
             self._untuned = None
 
-    def _uncounted(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
-        self.calls = 0
+    def _as_trial(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+        self.calls, self._untuned = 0, None  # so it counts no hit
         self(inputs, scalars)
 
-    def _prepare(self, formula: Formula, backend: Backend, check_bounds: bool, picks: Picks) -> Generated:
-        checks_divisors = self.device.type == "cpu"  # as torch does
-        self._dividing_scalars = bounds.dividing_scalars(formula) if checks_divisors else []
-        formula, self._checks = bounds.with_checks(formula, check_bounds, checks_divisors)
+    def _prepare(self, formula: Formula, backend: Backend, picks: Picks) -> Generated:
         generated, loaded = backend.compiled(formula, kernel_cache, picks)
         module, program = generated.module, generated.module.program
         arranged, places = stages.arrange(module, backend.takes_addresses)

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from ..schedule import config
+from .cache.kernels import kernel_cache
+
+from functools import partial
+
 import json
 import math
 import time
@@ -27,33 +32,19 @@ MIN_GAIN = 1.03
 # Two plans take turns this often, and for this long in all.
 MIN_TURNS, TURN_SECONDS = 3, 0.05
 
+Call = Callable[[], object]
 # Prepares a plan with these picks, and gives its code and a call of it.
-Trial = Callable[[Picks], tuple[Generated, Callable[[], object]]]
+Trial = Callable[[Picks], tuple[Generated, Call]]
 
 
-def tuned(formula: Formula, trial: Trial, backend: Backend, cache: KernelCache) -> Picks:
-    def search() -> bytes:
-        return json.dumps(list(_search(trial, backend.device).items())).encode()
+def tuned(formula: Formula, trial: Trial, backend: Backend) -> Picks:
+    def winners() -> bytes:
+        return config.encoded(search(trial, partial(_speedup, device=backend.device)))
 
-    return cache.get(_description(formula, backend), search, _read)
-
-
-def _description(formula: Formula, backend: Backend) -> str:
-    """Lengths within a power of two share their winners, which hold no length."""
-    module = backend.generate(formula, {})
-    lengths = [[n.bit_length() for n in x.shape] for x in (*module.program.inputs, *module.program.outputs)]
-    card = torch.cuda.get_device_name(backend.device) if backend.device.type == "cuda" else ""
-    return f"tuned {card} {backend.toolchain()} {lengths}\n{module.functions}\n{module.definitions}"
+    return kernel_cache.get(backend.tuning_key(formula), winners, config.decoded)
 
 
-def _read(payload: bytes) -> Picks:
-    def tuples(value: Any) -> Any:
-        return tuple(map(tuples, value)) if isinstance(value, list) else value
-
-    return {origin: Config(*config) for origin, config in tuples(json.loads(payload))}
-
-
-def _search(trial: Trial, device: torch.device) -> Picks:
+def search(trial: Trial, speedup: Callable[[Call, Call], float]) -> Picks:
     """One choice after another, the costliest first, each with the winners so far."""
     picks: Picks = {}
     best, call = trial(picks)
@@ -64,7 +55,7 @@ def _search(trial: Trial, device: torch.device) -> Picks:
         rivals = [x for x in ranked if x is not chosen and x.seconds <= MAX_SLOWDOWN * chosen.seconds]
         for rival in rivals[:MAX_RIVALS]:
             other, other_call = trial(changed := {**picks, origin: rival.config})
-            if _speedup(call, other_call, device) > MIN_GAIN:
+            if speedup(call, other_call) > MIN_GAIN:
                 picks, best, call = changed, other, other_call
     return picks
 
@@ -76,7 +67,7 @@ def _costly(generated: Generated) -> list[Origin]:
     return [origin for origin, own in seconds.most_common() if own >= MIN_SHARE * seconds.total()]
 
 
-def _speedup(old: Callable[[], object], new: Callable[[], object], device: torch.device) -> float:
+def _speedup(old: Call, new: Call, device: torch.device) -> float:
     """They take turns, so that a change in the device's clock or load meets both."""
     before = after = math.inf
     start, turns = time.perf_counter(), 0
@@ -89,7 +80,7 @@ def _speedup(old: Callable[[], object], new: Callable[[], object], device: torch
     return before / after
 
 
-def seconds_of(call: Callable[[], object], device: torch.device) -> float:
+def seconds_of(call: Call, device: torch.device) -> float:
     """Wall-clock time, from an idle device until it is idle again."""
     wait = (lambda: torch.cuda.synchronize(device)) if device.type == "cuda" else lambda: None
     wait()

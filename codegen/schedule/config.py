@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+from typing import Any
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -49,6 +52,17 @@ class Config(NamedTuple):
 
 # What the tuner or an overrun asks for, in place of the cost model's choices.
 Picks = Mapping[Origin, Config]
+
+
+def encoded(picks: Picks) -> bytes:
+    return json.dumps(list(picks.items())).encode()
+
+
+def decoded(payload: bytes) -> Picks:
+    def tuples(value: Any) -> Any:
+        return tuple(map(tuples, value)) if isinstance(value, list) else value
+
+    return {origin: Config(*fields) for origin, fields in tuples(json.loads(payload))}
 
 
 @dataclass(frozen=True, eq=False)

@@ -132,6 +132,8 @@ def seconds(draft: GpuDraft, context: Context) -> float:
     works += [costs.of_copy(task) for task in draft.packing]
     if loop and parts:
         works.append(costs.of_merge(draft.kernel, loop, parts.axis.extent))
+    if context.is_redo:  # mostly for no row at all
+        return len(works) * context.architecture.launch_seconds
     return sum(work.seconds(context.architecture) for work in works)
 
 
