@@ -37,7 +37,9 @@ def estimated_milliseconds(key, backend, device):
         return [torch.empty(step.shape, dtype=step.dtype) for step in outputs]
 
     like = workload.make_inputs("meta", 1)
-    inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) if torch.is_tensor(x) else x for x in like]
+    inputs = [
+        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) if torch.is_tensor(x) else x for x in like
+    ]
     leaves = [x.requires_grad_() for x in inputs if workload.backward and torch.is_tensor(x)]
     with _options.changed(runner=estimate, backend=backend):
         result = workload.lazy(*inputs)
@@ -86,12 +88,16 @@ def main():
     for key in keys:
         device = torch.device("cpu") if arguments.recorded else DEVICE
         estimate = estimated_milliseconds(key, "triton" if is_gpu else "c", device)
-        measured, tuned = (recorded[key, quickest_column(key)]["milliseconds"], None) if arguments.recorded else timed(key)
+        measured, tuned = (
+            (recorded[key, quickest_column(key)]["milliseconds"], None) if arguments.recorded else timed(key)
+        )
         errors.append(max(estimate / measured, measured / estimate))
         gains.append(measured / (tuned or measured))
         tuner = f"{tuned:>10.3g}{gains[-1]:>7.2f}" if tuned else ""
         print(f"{key:<24}{estimate:>10.3g}{measured:>10.3g}{estimate / measured:>7.2f}{tuner}", flush=True)
-    print(f"Estimates are off by a factor of {statistics.median(errors):.2f} in the median, and {max(errors):.2f} at most.")
+    print(
+        f"Estimates are off by {statistics.median(errors):.2f}x in the median, at most by {max(errors):.2f}x."
+    )
     return int(max(errors) > MAX_ERROR or max(gains) > MAX_GAIN)
 
 

@@ -6,11 +6,12 @@ from ..lower.bounds import OutOfRangeError
 from ..schedule.architectures import OLDEST as OLDEST_CAPABILITY
 from .backends import BACKENDS, Backend, backend_for
 from .cache import disk_cache
+from .cache.kernels import kernel_cache
 from .cpu import c_compiler
 from .cuda import triton_toolchain
 from .footprint import allocated, peak_bytes
 from .memory import ResultTooLargeError
-from .plan import Plan, kernel_cache
+from .plan import Plan
 from .torch_internals import private
 
 __all__ = [

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from ..schedule import config, costs
-from .cache.kernels import kernel_cache
-
 import functools
 import marshal
 import sys
@@ -27,12 +24,12 @@ from ..ir.overrides import NO_OVERRIDES, Overrides
 from ..ir.sizes import dense_strides
 from ..library import c_exponential
 from ..pipeline import Generated
-from ..schedule import architectures
+from ..schedule import architectures, config, costs
 from ..schedule.config import Picks
 from ..schedule.gpu import exponential
 from ..schedule.planner import Target
 from . import python_code
-from .cache.kernels import KernelCache
+from .cache.kernels import KernelCache, kernel_cache
 from .cpu import c_compiler, c_threads
 from .cuda import cuda_driver, fitting, triton_toolchain
 from .stages import Place
@@ -94,7 +91,9 @@ class Backend(ABC):
     def tuning_key(self, formula: Formula) -> str:
         """Lengths within a power of two share their winners."""
         module = pipeline.generate(formula, self.target).module
-        lengths = [[n.bit_length() for n in x.shape] for x in (*module.program.inputs, *module.program.outputs)]
+        lengths = [
+            [n.bit_length() for n in x.shape] for x in (*module.program.inputs, *module.program.outputs)
+        ]
         card = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
         return f"tuned {card} {self.toolchain()} {lengths}\n{module.functions}\n{module.definitions}"
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-from .cache.kernels import kernel_cache
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,8 +16,7 @@ from ..pipeline import Generated
 from ..schedule.config import Picks
 from . import memory, stages, tuning
 from .backends import Backend, Launch
-from .cache.kernels import KernelCache, compiling
-
+from .cache.kernels import compiling, kernel_cache
 
 
 class _Stage(NamedTuple):

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from ..schedule import config
-from .cache.kernels import kernel_cache
-
-from functools import partial
-
-import json
 import math
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,10 +14,11 @@ import torch
 from ..ir.formula import Formula
 from ..ir.kernels import Origin
 from ..pipeline import Generated
-from ..schedule.config import Config, Picks
+from ..schedule import config
+from ..schedule.config import Picks
 from . import memory
 from .backends import Backend
-from .cache.kernels import KernelCache
+from .cache.kernels import kernel_cache
 
 # Each trial compiles a module. So only a choice with this share of the estimated time is tried again, with so
 # many of its rivals, none of which may be estimated to take so many times as long.

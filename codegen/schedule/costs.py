@@ -17,24 +17,23 @@ import torch
 from .. import ir
 from ..analysis import access, affine, loops
 from ..analysis.loops import Loop
-from ..ir import Apply, Expr, Fold, Load, Var
+from ..ir import Apply, Expr, Fold, Load, Var, ops
 from ..ir.kernels import GpuKernel, Kernel
 from ..ir.reductions import REDUCTIONS
 from ..ir.sizes import ceil_div, stored_elements
 from ..ir.tasks import Task, size_in_bytes
 from .architectures import Architecture
 
-# Ordinary instructions and those of the special function unit, where an op takes other than one of the first.
+# Ordinary instructions and those of the special function unit. Ops that are not listed go by their row in the
+# table: an operator, a function or a long one.
 _INSTRUCTIONS = {
-    op: counts
-    for ops, counts in {
-        "neg abs not": (0, 0),
-        "exp2 fast_div fast_sqrt rsqrt": (1, 1),
-        "exp div sqrt tanh sinh cosh": (8, 1),
-        "quotient fmod log log2 log10 log1p expm1 erf hypot asin acos atan": (20, 1),
-        "sin cos tan atan2 erfc erfinv asinh acosh atanh pow lgamma": (30, 1),
-    }.items()
-    for op in ops.split()
+    **dict.fromkeys(("neg", "abs", "not"), (0, 0)),
+    **dict.fromkeys(
+        ("floor", "ceil", "round", "trunc", "copysign", "fmin", "rounded_add", "rounded_sub", "rounded_mul"),
+        (1, 0),
+    ),
+    **dict.fromkeys(("exp2", "fast_div", "fast_sqrt", "rsqrt"), (1, 1)),
+    **dict.fromkeys(("exp", "div", "sqrt", "tanh", "quotient"), (8, 1)),
 }
 # What a processor does in a cycle, on every card: special functions, and bytes from the second-level cache.
 SPECIAL_LANES, CACHE_BYTES = 16, 24
@@ -102,7 +101,9 @@ def _instructions(nodes: Iterable[Expr]) -> Counter[str]:
             node.dtype in affine.INDEX_DTYPES and affine.steps(node) is not None
         ):
             continue
-        plain, special = _INSTRUCTIONS.get(node.op, (1, 0))
+        row = ops.OF_EXPRESSIONS.get(node.op)
+        usual = (1, 0) if row is None or not row.triton else (30 if row.is_long else 20, 1)
+        plain, special = _INSTRUCTIONS.get(node.op, usual)
         if node.args[-1].dtype == torch.float64:
             counts["float64"] += plain + 12 * special
         else:

@@ -55,7 +55,9 @@ def test_every_listed_configuration_is_right(target, name):
     ranked = decision_of(expression, target[0]).ranked
     assert len(ranked) > 1 or target[0] == "torch"
     # The interpreter takes each schedule's first and last.
-    by_schedule = {x.config.schedule: [y for y in ranked if y.config.schedule == x.config.schedule] for x in ranked}
+    by_schedule = {
+        x.config.schedule: [y for y in ranked if y.config.schedule == x.config.schedule] for x in ranked
+    }
     sample = [x for own in by_schedule.values() for x in dict.fromkeys([own[0], own[-1]])]
     for candidate in sample if target == ("triton", "cpu") else ranked:
         thresholds.force(Forced, config=candidate.config)
@@ -85,7 +87,11 @@ def test_a_later_schedule_wins_by_a_clear_saving_only(first, second, winner):
         return [Candidate(Config(name), seconds, lambda: applied.append(name) or ())]
 
     chooser = planner.Planner({}, [], {}, set())
-    answers = {"none": [Refusal("")], "first": candidate("first", first), "second": candidate("second", second)}
+    answers = {
+        "none": [Refusal("")],
+        "first": candidate("first", first),
+        "second": candidate("second", second),
+    }
     list(chooser.best_of(answers, "test", planner.Context(planner.Target("triton"), chooser, 0, False)))
     assert applied == [winner]
 

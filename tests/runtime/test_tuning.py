@@ -51,7 +51,9 @@ def test_a_tuned_formula_and_its_gradient_are_right(target):
         result = formula(LazyTensor(x), y, lazy=True)
     exact = formula(wide, y.double())
     assert_accurate(result, exact, torch.float32)
-    assert_accurate(*(torch.autograd.grad(a.sum(), b)[0] for a, b in ((result, x), (exact, wide))), torch.float32)
+    assert_accurate(
+        *(torch.autograd.grad(a.sum(), b)[0] for a, b in ((result, x), (exact, wide))), torch.float32
+    )
 
 
 @compiled
@@ -84,7 +86,7 @@ TUNE = """
     from lazyops._codegen.runtime import tuning
 
     timed = []
-    tuning._speedup = lambda *_: timed.append(0) or 2
+    tuning._speedup = lambda *_, device: timed.append(0) or 2
     a = torch.arange(3000.0).view(60, 50)
     formula = (lazyops.LazyTensor(a)[:, None] + a[None]).amax(2, lazy=True)
     assert formula.materialize().equal((a[:, None] + a[None]).amax(2))
@@ -96,7 +98,9 @@ def test_another_process_finds_the_winner_and_a_damaged_one_is_found_again(empty
     assert run_python(TUNE) == "False True"
     assert run_python(TUNE, LAZYOPS_TUNE="1") == "True False"
     assert run_python(TUNE, LAZYOPS_TUNE="1") == "False False"
-    for entry in (path for path in empty_cache.rglob("*") if path.is_file() and b'"lanes"' in path.read_bytes()):
+    for entry in (
+        path for path in empty_cache.rglob("*") if path.is_file() and b'"lanes"' in path.read_bytes()
+    ):
         entry.write_bytes(entry.read_bytes()[:-9])
     assert run_python(TUNE, LAZYOPS_TUNE="1") == "True False"
 

@@ -49,6 +49,10 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+def _key(description: str) -> str:
+    return hashlib.sha256(description.encode()).hexdigest()
+
+
 class KernelCache:
     def __init__(self) -> None:
         self.hits = 0
@@ -58,31 +62,33 @@ class KernelCache:
 
     def get(self, description: str, build: Callable[[], bytes], load: Callable[[bytes], Loaded]) -> Loaded:
         """`description` must cover everything that `build` depends on."""
-        key = hashlib.sha256(description.encode()).hexdigest()
         with compiling():
             if self._is_bypassed:
                 return load(build())
-            if key in self._loaded:
+            if (found := self.find(description, load)) is not None:
                 self.hits += 1
-                self._loaded.move_to_end(key)
-            else:
-                self._loaded[key] = self._read_or_built(key, build, load)
-                if len(self._loaded) > MAX_LOADED_MODULES:
-                    self._loaded.popitem(last=False)
-            loaded: Loaded = self._loaded[key]
-            return loaded
+                return found
+            payload = build()
+            self.compiles += 1
+            disk_cache.write(key := _key(description), payload)
+            return self._kept(key, load(payload))
 
-    def _read_or_built(self, key: str, build: Callable[[], bytes], load: Callable[[bytes], Loaded]) -> Loaded:
-        if (payload := disk_cache.read(key)) is not None:
-            # An intact entry may still not load, as after a change of the system's libraries.
-            with suppress(Exception):
-                loaded = load(payload)
-                self.hits += 1
-                return loaded
-        payload = build()
-        self.compiles += 1
-        disk_cache.write(key, payload)
-        return load(payload)
+    def find(self, description: str, load: Callable[[bytes], Loaded]) -> Loaded | None:
+        key = _key(description)
+        with compiling():
+            if key in self._loaded:
+                return self._kept(key, self._loaded.pop(key))
+            if (payload := disk_cache.read(key)) is not None:
+                # An intact entry may still not load, as after a change of the system's libraries.
+                with suppress(Exception):
+                    return self._kept(key, load(payload))
+        return None
+
+    def _kept(self, key: str, loaded: Loaded) -> Loaded:
+        self._loaded[key] = loaded
+        if len(self._loaded) > MAX_LOADED_MODULES:
+            self._loaded.popitem(last=False)
+        return loaded
 
     @contextmanager
     def bypassed(self) -> Iterator[None]:
@@ -99,3 +105,6 @@ class KernelCache:
             self.hits = self.compiles = 0
             self._loaded.clear()
             disk_cache.clear()
+
+
+kernel_cache = KernelCache()
