@@ -85,12 +85,12 @@ COMPILE = """
     import sys, torch, lazyops
     from lazyops._codegen.runtime import backends
     from lazyops._codegen.runtime.cache import kernels as cache
-    from lazyops._codegen.schedule import architectures
     from lazyops._evaluation.inspection import formula_of
 
-    backends.CompiledTriton.architecture = architectures.of(80)
+    cpu = torch.device("cpu")
+    target = backends.backend_for("triton", cpu, capability=80).target
     kept, formula = cache.KernelCache(), formula_of([(lazyops.LazyTensor(torch.ones(50)) + 1)._node])
-    backends.CompiledTriton(torch.device("cpu"), "accurate").compiled(formula, kept, {})
+    backends.CompiledTriton(cpu, target).compiled(formula, kept, {})
     print(kept.compiles, "triton" in sys.modules)
 """
 
