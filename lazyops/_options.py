@@ -19,11 +19,6 @@ from lazyops._errors import DeviceError, users_stack_level
 # It takes what `plans.launch` does.
 Runner = Callable[..., list[torch.Tensor]]
 
-# Every call reads two variables. `os.environ.get` takes a microsecond for each, a tenth of a small call.
-_environ: Any = os.environ
-_variables = _environ._data
-_BACKEND, _TUNE = map(_environ.encodekey, ("LAZYOPS_BACKEND", "LAZYOPS_TUNE"))
-
 
 class Options(NamedTuple):
     backend: str | None = None
@@ -54,8 +49,8 @@ def options(
     backend: "triton", "c" or "torch". It overrides the `LAZYOPS_BACKEND` variable and the device's default.
     precision: "accurate", or "fast" for unguarded products of 11 bits on the tensor cores.
     check_bounds: False clamps indices that are out of range, and saves waiting on the device.
-    tune: True times the likeliest schedules at a formula's first call on a GPU, and keeps the quickest in
-        the cache. It overrides the `LAZYOPS_TUNE` variable.
+    tune: True times the likeliest schedules at a formula's first call, and keeps the quickest in the
+        cache. It overrides the `LAZYOPS_TUNE` variable.
 
     An option that is not given keeps its value.
     """
@@ -90,7 +85,7 @@ def require_one_of(name: str, value: object, allowed: Sequence[object]) -> None:
 
 def choices() -> Hashable:
     """All that the user has a say in, as a key."""
-    return current.get(), _variables.get(_BACKEND), _variables.get(_TUNE)
+    return current.get(), os.environ.get("LAZYOPS_BACKEND"), os.environ.get("LAZYOPS_TUNE")
 
 
 def chosen_backend() -> str | None:

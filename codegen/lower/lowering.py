@@ -12,7 +12,7 @@ import torch
 from .. import ir
 from ..analysis.affine import Affine, combination
 from ..ir import Buffer, Expr, Order, Var, dtypes, ranges, reductions, traversal
-from ..ir.attributes import Gather, Input, RangedReduce, Reduce, Scatter, Selection, Sort
+from ..ir.attributes import Gather, Input, RangedReduce, Scatter, Selection, Sort
 from ..ir.elementwise import lower_map
 from ..ir.formula import SHORT_AXIS, Formula, Step
 from ..ir.overrides import NO_OVERRIDES, Overrides
@@ -34,12 +34,7 @@ Lowering = Generator[tuple[int, Index], Expr, Expr]
 
 
 def lower(formula: Formula, overrides: Overrides = NO_OVERRIDES) -> Program:
-    # `bounds.with_checks` gives its reductions plain tuples.
-    steps = (
-        x._replace(attr=Reduce(*x.attr)) if x.kind == "reduce" and type(x.attr) is tuple else x
-        for x in formula.steps
-    )
-    formula = checked(replace(formula, steps=tuple(steps)), "expansion")
+    checked(formula, "expansion")
     limits = overrides.of(staging.Limits)
     program = _lowered(formula, limits, allows_strips=True)
     program = checked(scan_cuts.with_single_rows(program), "with_single_rows")

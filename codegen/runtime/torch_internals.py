@@ -23,7 +23,7 @@ def private(path: str) -> Any:
 class CudaCalls:
     """Quicker than the public ones, and only in a CUDA build. Memory is allocated on the current device."""
 
-    def __init__(self, device: int) -> None:
+    def __init__(self) -> None:
         self.current_stream: Callable[[int], int] = private("_C._cuda_getCurrentRawStream")
         self.current_device: Callable[[], int] = private("_C._cuda_getDevice")
         # It parses no keywords and does not pass through the dispatcher.

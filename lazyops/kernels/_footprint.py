@@ -21,7 +21,8 @@ class Prepared:
 
     def __init__(self, formula: LazyTensor) -> None:
         self._recipe, self._tensors, self._scalars = with_data([formula._node], formula.device)
-        self._setting = plans.setting_on(formula.device)
+        # A tuned plan could take more memory than was reckoned with.
+        self._setting = plans.setting_on(formula.device)._replace(tune=False)
 
     def __call__(self) -> Tensor:
         return plans.launch(self._recipe, self._tensors, self._scalars, self._setting)[0]

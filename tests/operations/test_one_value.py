@@ -82,7 +82,8 @@ def test_a_kernel_sum_whose_gradient_shares_its_loop(target, low_thresholds):
 
 
 @pytest.mark.parametrize(
-    ("spare_bytes", "dtype"), [(0, torch.float32), (0, torch.float64), (staging.SPARE_BYTES, torch.float64)]
+    ("spare_bytes", "dtype"),
+    [(0, torch.float32), (0, torch.float64), (staging.Limits.spare_bytes, torch.float64)],
 )
 def test_a_scan_over_pairs(target, low_thresholds, monkeypatch, spare_bytes, dtype):
     thresholds.force(staging.Limits, spare_bytes=spare_bytes)

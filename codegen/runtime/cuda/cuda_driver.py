@@ -117,7 +117,7 @@ class Context:
         _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(self._context), handle))
         self._device, self._get_current, self._answer = device, _driver().cuCtxGetCurrent, _Answer()
         with self.made_current():
-            self.torch = CudaCalls(device)
+            self.torch = CudaCalls()
         self._current_device = self.torch.current_device
 
     def is_current(self) -> bool:

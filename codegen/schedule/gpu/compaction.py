@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from ... import ir
 from ...analysis import access, loops
-from ...ir import Expr, Fold
 from ...ir.kernels import GpuKernel
 from ...ir.sizes import ceil_div, next_power_of_two, round_up
 from ...ir.tasks import Task
@@ -90,9 +89,3 @@ def _draft(task: Task, context: Context) -> GpuDraft:
     width = min(next_power_of_two(over.extent), limits.write_block) if rows else limits.write_block
     blocks = {rows[-1]: limits.write_block // width} if width < limits.write_block else {}
     return Draft(GpuKernel("compact", task, blocks | {over: max(width, 2)}, ""))
-
-
-def flag_of(writing: Task) -> Expr:
-    """The flag that the writing task counts, without the guard on its place."""
-    (count,) = ir.scans_in(ir.outermost(writing.targets[0].args, lambda node: isinstance(node, Fold)))
-    return count.operands[0].args[0]

@@ -39,11 +39,6 @@ def schedule(task: Task, context: Context) -> Answers:
     return only(counter, _kernel(scanning, context), writer)
 
 
-def dimension_of(variable: Var) -> tuple[int, int]:
-    """Variables of one level are never nested, so they share a dimension of the blocks."""
-    return variable.level, variable.position
-
-
 def _kernel(task: Task, context: Context) -> TorchKernel:
     if task.sorts:
         return TorchKernel(task.action, task, {}, SELECTIONS[task.action])
