@@ -35,17 +35,22 @@ class Config(NamedTuple):
 
     def beside(self, other: Config) -> str:
         """In words, with what tells it from the other."""
-        fields = ("tile",) if self.schedule != other.schedule else self._fields
+        tile, *rest = zip(self._words(), other._words(), strict=True)
         differing = [
-            name for name in fields if getattr(self, name) != getattr(other, name) and name != "along"
+            own for own, others in (tile, *rest) if own != others and self.schedule == other.schedule
         ]
-        words = [
-            f"tile {' x '.join(map(str, self.tile)) or 1}"
-            if name == "tile"
-            else f"{name}={getattr(self, name)}"
-            for name in differing or ["tile"]
+        return ", ".join([self.schedule, *(differing or tile[:1])])
+
+    def _words(self) -> list[str]:
+        return [
+            f"tile {' x '.join(map(str, self.tile)) or 1}",
+            f"unrolled by {' x '.join(map(str, self.unroll)) or 1}",
+            "packed" if self.packs else "not packed",
+            f"{self.warps} warp{'s' * (self.warps > 1)}",
+            f"{self.stages} stage{'s' * (self.stages > 1)}",
+            f"{self.registers or 'any'} registers",
+            f"split for {self.warps_per_processor} warps a processor",
         ]
-        return ", ".join([self.schedule, *words])
 
 
 # What the tuner or an overrun asks for, in place of the cost model's choices.

@@ -183,7 +183,9 @@ class Planner:
         ranked, refusals = _ranked(answers, forced)
         chosen = _chosen(ranked, self.picks.get(origin), forced)
         self.decisions[origin] = Decision(chosen, ranked)
-        notes = _notes(chosen, ranked, refusals, list(answers)) if len(answers) > 1 else []
+        notes = (
+            _notes(chosen, ranked, refusals, list(answers)) if len(answers) > 1 and not context.role else []
+        )
         for kernel in chosen.apply():
             if kernel.origin is None:
                 kernel = replace(kernel, origin=origin, notes=tuple(notes))

@@ -20,9 +20,6 @@ from ..planner import Answers, Context, loop_of
 GpuDraft = Draft[GpuKernel]
 Pass = Callable[[GpuKernel], GpuKernel]
 
-# A draft is also listed with its loop split so many times less finely.
-COARSER = 4
-
 
 def candidates(
     name: str,
@@ -95,7 +92,7 @@ def reducing(
         return kernels(draft, context, passes)
 
     if not descending:
-        legal.append(replace(legal[0], workers=legal[0].workers // COARSER))
+        legal += split_otherwise(legal[0], 1 / 4, context)
     binds = bool(inner_sums.inner_folds(loop)) and inner_sums.has_softmax(task)
     yield from candidates(name, legal, partial(seconds, context=context), apply, binds, descending)
 
@@ -124,6 +121,12 @@ def _outer_loop(task: Task) -> tuple[loops.Loop | None, bool]:
 def _parts(draft: GpuDraft, context: Context) -> tuple[loops.Loop | None, split.Parts | None]:
     loop, can_split = _outer_loop(draft.kernel.task)
     return loop, draft.parts(loop, context.architecture.processors, context) if can_split else None
+
+
+def split_otherwise(draft: GpuDraft, factor: float, context: Context) -> list[GpuDraft]:
+    """The draft with so many times the parts, unless something else bounds their number."""
+    other = replace(draft, workers=int(draft.workers * factor))
+    return [other] if _parts(other, context) != _parts(draft, context) else []
 
 
 def seconds(draft: GpuDraft, context: Context) -> float:

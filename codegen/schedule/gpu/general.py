@@ -46,9 +46,8 @@ def reduction(task: Task, context: Context) -> Answers:
     else:
         blocks = tile(task, loop.var, 2048 if len(loop.states) == 1 else 1024)
         kernel = GpuKernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
-    drafts = [
-        Draft(kernel, workers, min_steps=8) for workers in (WARPS_PER_PROCESSOR, 4 * WARPS_PER_PROCESSOR)
-    ]
+    draft = Draft(kernel, WARPS_PER_PROCESSOR, min_steps=8)
+    drafts = [draft, *direct.split_otherwise(draft, 4, context)]
     return direct.candidates(
         "reduce", drafts, partial(direct.seconds, context=context), partial(direct.kernels, context=context)
     )
