@@ -83,7 +83,7 @@ class KernelWriter(TileWriter):
 
     def _masked(self, fold: Fold) -> list[Expr]:
         """The operands, with the identity in lanes past the end. Masking the loads is not enough."""
-        if fold.var not in self.kernel.blocks:
+        if fold.var not in self.kernel.blocks or fold.var in self.layout.full:
             return list(fold.operands)
         mask = ir.symbol(self.masks[fold.var], torch.bool)
         identity = REDUCTIONS[fold.reduction].initial(fold.operands)
@@ -100,8 +100,9 @@ class KernelWriter(TileWriter):
         """The state of the terms in this block."""
         terms, shape = self._masked(fold), self.shape(fold.free | {fold.var})
         self.compute(terms)
+        has_shape = len(terms) == 1 and (fold.var not in self.layout.full or fold.var in terms[0].free)
         values = [
-            text.call("tl.broadcast_to", self.text(x), shape) if terms[1:] else self.text(x) for x in terms
+            self.text(x) if has_shape else text.call("tl.broadcast_to", self.typed(x), shape) for x in terms
         ]
         names = list(map(self.assign, REDUCTIONS[fold.reduction].fields, values))
         self._reduce_lanes(fold, names)

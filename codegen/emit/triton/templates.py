@@ -79,7 +79,8 @@ class ExponentialWriter(TileWriter):
         axes = zip(access.args, access.buffer.strides, strict=True)
         repeated = [f"0 * {self.text(at)}" for at, stride in axes if at in self.kernel.blocks and not stride]
         pointer = " + ".join([self.pointer(access), *repeated])
-        return text.call("tl.load", pointer, *self.mask(access), "other=0").code
+        mask = self.mask(access)
+        return text.call("tl.load", pointer, *mask, *["other=0"] * bool(mask)).code
 
     def _store(self, access: Load, value: str) -> None:
         self.line(text.call("tl.store", self.pointer(access), value, *self.mask(access)).code)

@@ -115,7 +115,8 @@ class TileWriter(TritonWriter):
         """Give a variable a block of values from `start`, and a mask of those before `stop`."""
         name, lanes = self.variables[variable], self.lanes_of(variable)
         self.line(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
-        self.masks[variable] = self.assign(f"{name}_ok", f"{name} < {self.text(stop)}").code
+        if variable not in self.layout.full:
+            self.masks[variable] = self.assign(f"{name}_ok", f"{name} < {self.text(stop)}").code
 
     def shape(self, variables: Iterable[Var]) -> tuple[int, ...]:
         shape = [1] * self.rank
@@ -155,7 +156,7 @@ class TileWriter(TritonWriter):
             return " + ".join([self.argument(access.buffer), *(self.text(term).at(7) for term in terms)])
 
     def masks_of(self, variables: Container[Var]) -> list[str]:
-        return [self.masks[each] for each in self.tile if each in variables]
+        return [self.masks[each] for each in self.tile if each in variables and each in self.masks]
 
     def mask(self, access: Load) -> list[str]:
         masks = self.masks_of(access.free)
