@@ -231,3 +231,36 @@ def test_python_numbers_prove_an_index_for_their_call_alone(index, good, bad):
     assert table[index(data, good)].sum().isfinite()
     with pytest.raises(IndexError):
         table[index(data, bad)].sum()
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, always: always.nonzero(),
+        lambda x, always: (~always).nonzero(),
+        lambda x, always: always.sum(1),
+        lambda x, always: always.cumsum(1),
+        lambda x, always: torch.where(always, x, x.cumsum(1)).sum(0),
+        lambda x, always: torch.where(~always, x, -1.0).argmax(1),
+        lambda x, always: (always & (x > 0)).any(1),
+    ],
+    ids=["all listed", "none listed", "count", "scan", "scan not taken", "argmax", "and"],
+)
+def test_a_mask_that_the_shapes_decide(target, formula):
+    x = torch.randint(-9, 9, (20, 30)).float()
+    lazy, dense = (arange(50)[:20, None] < arange(50)[20:] for arange in (lazyops.arange, torch.arange))
+    assert_same(formula(LazyTensor(x), lazy), formula(x, dense))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: LazyTensor(x)[:, None].sqdist(x).topk(3, 1, largest=False, lazy=True).indices,
+        lambda x: LazyTensor(x).T.reshape(-1) * 2,
+    ],
+    ids=["groups of topk", "reshape"],
+)
+def test_no_proof_rests_on_a_length_being_a_multiple(formula):
+    with lazyops.options(backend="triton"):
+        sources = [formula(torch.empty(length, 3)).source() for length in (20_479, 20_480)]
+    assert len({source.count("minimum(") for source in sources}) == 1
