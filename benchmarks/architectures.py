@@ -100,8 +100,8 @@ def formulas_of(name):
     """Those of each pass, at full size. Nothing runs, so their memory is never touched."""
     workload, seen = WORKLOADS[name], []
 
-    def record(recipe, tensors, scalars, setting):
-        formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), setting, False)
+    def record(flat, tensors, scalars, setting):
+        formula, _ = plans.for_compiler(flat, plans.layouts_of(tensors), setting, False)
         seen.append(formula)
         results = (formula.steps[output] for output in formula.outputs)
         return [torch.empty(step.shape, dtype=step.dtype) for step in results]

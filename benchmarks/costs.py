@@ -29,8 +29,8 @@ def estimated_milliseconds(key, backend, device):
     """Nothing runs, so the inputs' memory is never touched."""
     workload, seconds = WORKLOADS[key], []
 
-    def estimate(recipe, tensors, scalars, setting):
-        formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), setting, False)
+    def estimate(flat, tensors, scalars, setting):
+        formula, _ = plans.for_compiler(flat, plans.layouts_of(tensors), setting, False)
         compiler = setting._replace(backend=backend, device=device).compiler()
         seconds.append(compiler.seconds(compiler.generate(formula)))
         outputs = (formula.steps[output] for output in formula.outputs)

@@ -79,11 +79,11 @@ FORMULAS = {
 }
 
 
-def _compile_for_a_gpu(recipe, tensors, scalars, setting):
+def _compile_for_a_gpu(flat, tensors, scalars, setting):
     """Stands for a launch where there is no GPU."""
     from lazyops._codegen.runtime.cuda.triton_internals import compile_for_cuda
 
-    formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), setting, False)
+    formula, _ = plans.for_compiler(flat, plans.layouts_of(tensors), setting, False)
     module = backends.backend_for("triton", setting.device).generate(formula)
     compile_for_cuda(module.definitions, module.functions, 90)
     return [torch.zeros(buffer.shape, dtype=buffer.dtype) for buffer in module.program.outputs]

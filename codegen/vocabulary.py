@@ -23,5 +23,5 @@ from .ir.ranges import BEFORE, START, STOP
 from .ir.sizes import ceil_div, dense_strides, next_power_of_two, round_up, span, stored_elements
 from .library import taylor
 from .lower.lowering import INPUT_NAMES
-from .schedule.tensor_cores.sites import MIN_GROUP
+from .schedule.tensor_cores.finding import MIN_GROUP
 from .transform.accuracy import MAX_STEPS

@@ -157,8 +157,8 @@ def programs():
     """What each evaluation would run on a GPU. Nothing runs, so the inputs may be of any size."""
     seen, cpu = [], torch.device("cpu")
 
-    def plan_only(recipe, tensors, scalars, setting):
-        formula, _ = plans.for_compiler(recipe, plans.layouts_of(tensors), setting, False)
+    def plan_only(flat, tensors, scalars, setting):
+        formula, _ = plans.for_compiler(flat, plans.layouts_of(tensors), setting, False)
         seen.append(setting._replace(device=cpu, backend="triton").compiler().generate(formula).program)
         return [torch.zeros(buffer.shape, dtype=buffer.dtype) for buffer in seen[-1].outputs]
 

@@ -12,7 +12,7 @@ import threading
 import numpy as np
 import pytest
 
-from lazyops._codegen.ir import formula
+from lazyops._codegen.ir import sizes
 from lazyops._codegen.runtime import backends, stages
 from lazyops._codegen.runtime.cuda import triton_toolchain
 
@@ -39,7 +39,7 @@ def _poisoned(tensor):
 
 
 def _extent(buffer, address):
-    elements = formula.span(list(map(int, buffer.shape)), list(map(int, buffer.strides)))
+    elements = sizes.span(list(map(int, buffer.shape)), list(map(int, buffer.strides)))
     return address, address + elements * buffer.dtype.itemsize
 
 

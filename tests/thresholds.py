@@ -9,7 +9,7 @@ from lazyops._codegen.schedule import drafts
 from lazyops._codegen.schedule.config import Forced
 from lazyops._codegen.schedule.cpu import schedules as cpu
 from lazyops._codegen.schedule.gpu import compaction, pairwise, scan, windows
-from lazyops._codegen.schedule.tensor_cores import mending, redo, sites
+from lazyops._codegen.schedule.tensor_cores import finding, redo, repairs
 from lazyops._codegen.schedule.torch import blocked
 from lazyops._codegen.transform import accuracy, runs, strips
 from lazyops._evaluation import overlaps
@@ -19,10 +19,10 @@ TUNED = ("windows", "product", "pairwise", "vectors")
 GENERAL = ("reduce", "lanes")
 
 
-def _with_every_third_row(task, axes, doubtful, *rest, whole_rows=redo.whole_rows):
+def _with_every_third_row(task, axes, rejected, *rest, whole_rows=redo.whole_rows):
     rows = axes[-1]
     is_third = ir.apply("eq", ir.apply("fmod", rows, ir.const(3, rows.dtype)), ir.const(1, rows.dtype))
-    return whole_rows(task, axes, ir.apply("where", is_third, ir.const(1, doubtful.dtype), doubtful), *rest)
+    return whole_rows(task, axes, ir.apply("where", is_third, ir.const(1, rejected.dtype), rejected), *rest)
 
 
 # Each has the compiler's records that it changes, with their new fields.
@@ -45,11 +45,11 @@ SETTINGS = {
     "small_budget": {strips.Limits: {"table_bytes": 3000}, staging.Limits: {"stored_below": 500}},
     # Products take the tensor cores, and their pairs are not stored.
     "small_matrices": {
-        sites.Limits: {"min_work": 0, "min_stored_pairs": 0},
+        finding.Limits: {"min_work": 0, "min_stored_pairs": 0},
         staging.Limits: {"stored_below": 500},
     },
-    # Doubtful rows are repaired in parts.
-    "mended": {mending.Limits: {"min_pairs": 0, "min_terms": 64, "min_rows": 3}},
+    # Rejected rows are repaired in parts.
+    "repaired": {repairs.Limits: {"min_pairs": 0, "min_terms": 64, "min_rows": 3}},
     # Windows take their schedule, in blocks that the interpreter runs quickly.
     "small_windows": {windows.Limits: {"min_work": 0, "blocks": ((3, 4),), "min_steps": 4, "max_turns": 100}},
     # A row of `nonzero` has several parts.
@@ -68,8 +68,8 @@ SETTINGS = {
 }
 # These change no choice of the compiler's.
 PATCHES = {
-    # Some sound rows are computed again, as if the guard had doubted them.
-    "doubted": (redo, "whole_rows", _with_every_third_row),
+    # Some sound rows are computed again, as if the guard had rejected them.
+    "rejected": (redo, "whole_rows", _with_every_third_row),
     "gradients_to_bases": (overlaps, "MIN_ELEMENTS", 0),
 }
 

@@ -59,6 +59,7 @@ def receiver(functions: Functions, state: Sequence[Expr]) -> str:
     body = [
         '"""Wait until all have been sent. Reading those that have again would only slow the senders."""',
         *loads("wanted", [1] * len(words)),
+        # To read all the totals again took up to 60% longer.
         f"while tl.min({has_all}) == 0:",
         f"    missing = {has_all} == 0",
         *(f"    {load}" for load in loads("missing", words)),

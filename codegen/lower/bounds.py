@@ -72,7 +72,7 @@ def provably_in_range(formula: Formula, index: int, size: int) -> bool:
     return _at_any_length(formula).lies_in(index, 0, size - 1)
 
 
-def _doubtful_indices(formula: Formula, known: StepIntervals) -> Iterator[tuple[int, IndexCheck]]:
+def _unproved_indices(formula: Formula, known: StepIntervals) -> Iterator[tuple[int, IndexCheck]]:
     for step in formula.steps:
         if step.kind == "gather" and step.record(Gather).mode != "clamp" and step.numel:
             shape, wraps = formula.steps[step.operands[0]].shape, step.record(Gather).mode == "wrap"
@@ -81,19 +81,21 @@ def _doubtful_indices(formula: Formula, known: StepIntervals) -> Iterator[tuple[
                     yield index, IndexCheck(shape, axis, wraps)
 
 
-def proof_from_numbers(formula: Formula) -> Callable[[Sequence[float]], bool]:
+def proof_from_numbers(formula: Formula, checks: Sequence[Check]) -> Callable[[Sequence[float]], bool]:
     """Tells whether a call's Python numbers put every index in range, as in x[k % 10].
 
     The host then need not wait for the extremes. Kernels still clamp, as they serve other numbers too.
     """
+    if not checks or not all(isinstance(check, IndexCheck) for check in checks):
+        return lambda scalars: False
     known = StepIntervals(formula, Intervals())
-    list(_doubtful_indices(formula, known))
+    list(_unproved_indices(formula, known))
     slots = known.slots_read()
 
     @functools.lru_cache(maxsize=64)
     def holds(*numbers: float) -> bool:
         given = StepIntervals(formula, Intervals(), dict(zip(slots, numbers, strict=True)))
-        return not any(_doubtful_indices(formula, given))
+        return not any(_unproved_indices(formula, given))
 
     return lambda scalars: holds(*(scalars[slot] for slot in slots))
 
@@ -130,7 +132,7 @@ def with_checks(
             position = append(Step("reduce", attr, shape[:-1], steps[position].dtype, (position,)))
         return append(Step("map", "cast", (), torch.int64, (position,)))
 
-    for index, check in _doubtful_indices(formula, StepIntervals(formula, Intervals())) if indices else ():
+    for index, check in _unproved_indices(formula, StepIntervals(formula, Intervals())) if indices else ():
         if (key := (index, check.source_shape[check.axis], check.wraps)) not in checks:
             checks[key] = check
             outputs += [extreme("min", index), extreme("max", index)]

@@ -51,6 +51,7 @@ class Plan:
         self._dividing_scalars = bounds.dividing_scalars(formula) if checks_divisors else []
         with compiling():
             formula, self._checks = bounds.with_checks(formula, check_bounds, checks_divisors)
+            self._is_proved = bounds.proof_from_numbers(formula, self._checks)
             winners = backend.winners(formula)
             self._prepare(formula, backend, winners or {})
         self._untuned = (formula, backend) if winners is None else None
@@ -146,7 +147,8 @@ class Plan:
                 slots[slot] = None
         if not self._checks:
             return outputs
-        self._verify(torch.stack(outputs[len(self._results) :]).tolist())
+        if not self._is_proved(scalars):
+            self._verify(torch.stack(outputs[len(self._results) :]).tolist())
         return outputs[: len(self._results)]
 
     def _verify(self, extremes: Sequence[int]) -> None:

@@ -36,7 +36,7 @@ ROLES = {
 SELECTIONS = {
     "select": "Select each row's best candidates, in order of position.",
     "rank": "Order each row's best candidates, as a stable sort would.",
-    "judge": "Doubt the rows in which more candidates could be among the best than there is room for.",
+    "judge": "Reject the rows in which more candidates could be among the best than there is room for.",
     **dict.fromkeys(["sort", "sort_descending"], "Order a table of candidates with torch's stable sort."),
 }
 

@@ -22,7 +22,7 @@ def where_harmless(kernel: AnyKernel) -> AnyKernel:
     ops = {node.op for node in nodes if isinstance(node, Apply) and node.dtype.is_floating_point}
     if isinstance(
         kernel, MatrixKernel
-    ):  # the guard doubts a distance that is so small, so its root may be flushed
+    ):  # the guard rejects a distance that is so small, so its root may be flushed
         ops -= {*ir.MATRIX_PRODUCTS, "fast_sqrt", "sqrt"}
         ops |= {
             "exp2" for node in nodes if isinstance(node, Fold) and str(node.reduction).startswith("sumexp")

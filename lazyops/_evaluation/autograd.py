@@ -1,4 +1,4 @@
-"""Runs a recipe as a node of torch's autograd. Its derivatives and batches are recipes too."""
+"""Runs a flat graph as a node of torch's autograd. Its derivatives and batches are flat graphs too."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from lazyops._evaluation import copies, overlaps, strides
 from lazyops._evaluation.plans import Setting
 from lazyops._evaluation.recording import Dense, Part, Recording, Tape, recording_of
 from lazyops._gradients.differentiation import Results
-from lazyops._graph import Recipe, batching
+from lazyops._graph import FlatGraph, batching
 from lazyops._graph.derived import Derived
 
 
 def run(
-    recipe: Recipe, tensors: Sequence[Tensor], scalars: Sequence[float], setting: Setting, dense: Dense
+    flat: FlatGraph, tensors: Sequence[Tensor], scalars: Sequence[float], setting: Setting, dense: Dense
 ) -> Sequence[Tensor]:
     in_transform, records = torch_internals.in_transform(), torch.is_grad_enabled()
     if in_transform:
@@ -31,7 +31,7 @@ def run(
     wanted = tuple([records and tensor.requires_grad for tensor in tensors])
     is_reverse_only = not (in_transform or torch_internals.in_forward_mode())
     if is_reverse_only and True not in wanted:
-        return strides.launch(recipe, tensors, scalars, setting, dense.strides)
+        return strides.launch(flat, tensors, scalars, setting, dense.strides)
     memories = [
         overlaps.memory_behind(x) if flag and not in_transform else None
         for x, flag in zip(tensors, wanted, strict=True)
@@ -40,17 +40,17 @@ def run(
         pairs = list(zip(tensors, memories, strict=True))
         layouts = tuple(None if memory is None else (len(memory), x.stride()) for x, memory in pairs)
         tensors = [x if memory is None else memory for x, memory in pairs]
-        derived = overlaps.reading_memory(recipe, layouts)
+        derived = overlaps.reading_memory(flat, layouts)
         outputs = _run_derived(derived, tensors, scalars, setting, dense.strides, dense.is_derivative)
         overlaps.refuse_late_hooks([x for x, memory in pairs if memory is not None], outputs)
         return outputs
     given = tuple(map(Tensor.stride, tensors))
-    recording = recording_of(recipe, given, wanted, dense, is_reverse_only)
-    if recording.copied and (cut := copies.excerpts(recipe, given, recording.copied)):
+    recording = recording_of(flat, given, wanted, dense, is_reverse_only)
+    if recording.copied and (cut := copies.excerpts(flat, given, recording.copied)):
         parts, rest = _run_derived(cut[0], tensors, scalars, setting, (), dense.is_derivative), cut[1]
         private = (k for k, slot in enumerate(rest.tensors) if slot >= len(tensors) or slot in dense.private)
         dense = dense._replace(tape=None, private=frozenset(private))
-        return run(rest.recipe, *rest.arguments([*tensors, *parts], scalars), setting, dense)
+        return run(rest.flat, *rest.arguments([*tensors, *parts], scalars), setting, dense)
     tensors = [copies.copy_of(x) if slot in recording.copied else x for slot, x in enumerate(tensors)]
     calls = [
         _Call(recording, part, dense.tape, scalars, setting, is_reverse_only) for part in recording.parts
@@ -71,7 +71,7 @@ def _forward_together(forward: Derived, calls: Sequence[_Call], tensors: Sequenc
     wanted = tuple(each for call in calls for each in call.part.strides)
     with torch.no_grad():
         arguments = forward.arguments(tensors, calls[0].scalars)
-        outputs = iter(strides.launch(forward.recipe, *arguments, calls[0].setting, wanted))
+        outputs = iter(strides.launch(forward.flat, *arguments, calls[0].setting, wanted))
     for call in calls:
         call.ready.append(tuple(itertools.islice(outputs, len(call.part.differentiation.outputs))))
 
@@ -85,7 +85,7 @@ def _run_derived(
     is_derivative: bool,
 ) -> Sequence[Tensor]:
     dense = Dense(wanted, is_derivative=is_derivative)
-    return run(derived.recipe, *derived.arguments(tensors, scalars), setting, dense)
+    return run(derived.flat, *derived.arguments(tensors, scalars), setting, dense)
 
 
 def _run_batched(
@@ -99,9 +99,9 @@ def _run_batched(
     """Where `batches` has a tensor, that takes the argument's place and has a leading batch axis."""
     size = next(len(batch) for batch in batches if batch is not None)
     has_batch = tuple(batches[slot] is not None for slot in derived.tensors)
-    batched, flags = batching.batched(derived.recipe, size, has_batch)
+    batched, flags = batching.batched(derived.flat, size, has_batch)
     merged = [tensor if batch is None else batch for tensor, batch in zip(tensors, batches, strict=True)]
-    shapes = (derived.recipe.steps[output][2] for output in derived.recipe.outputs)
+    shapes = (derived.flat.steps[output][2] for output in derived.flat.outputs)
     wanted = tuple(
         (span(shape, own), *own) if flag and own is not None else own
         for own, shape, flag in zip(wanted, shapes, flags, strict=False)
@@ -125,7 +125,7 @@ class _Call:
             return self.ready.pop()
         forward = self.part.differentiation.forward
         arguments = forward.arguments(tensors, self.scalars)
-        return tuple(strides.launch(forward.recipe, *arguments, self.setting, self.part.strides))
+        return tuple(strides.launch(forward.flat, *arguments, self.setting, self.part.strides))
 
     def gradient_strides(self, gradients: Sequence[Tensor | None], inputs: Sequence[int]) -> strides.Wanted:
         pairs = zip(self.part.outputs, gradients, strict=False)

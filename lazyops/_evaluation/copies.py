@@ -11,7 +11,7 @@ import torch
 from lazyops._codegen.vocabulary import span
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import overlaps
-from lazyops._graph import Node, Recipe, walk
+from lazyops._graph import FlatGraph, Node, walk
 from lazyops._graph.derived import Derived, Graph, Strides, placeholder, replaced
 
 # From this size on, equal copies share their memory. To compare them waits for a GPU.
@@ -54,10 +54,10 @@ def _can_compare(tensor: torch.Tensor) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def excerpts(
-    recipe: Recipe, strides: tuple[Strides, ...], copied: frozenset[int]
+    flat: FlatGraph, strides: tuple[Strides, ...], copied: frozenset[int]
 ) -> tuple[Derived, Derived] | None:
-    """A recipe for the few rows that are read of large tables, and one that takes those after its inputs."""
-    graph = Graph.of(recipe)
+    """A graph for the few rows that are read of large tables, and one that takes those after its inputs."""
+    graph = Graph.of(flat)
     sizes = graph.stored_elements(strides)
     parts = [
         part

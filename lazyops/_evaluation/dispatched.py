@@ -12,16 +12,16 @@ import torch
 
 from lazyops._compat import torch_modes
 from lazyops._errors import ShapeError, UnsupportedOperationError
-from lazyops._graph import Recipe
+from lazyops._graph import FlatGraph
 
 Run = Callable[[Sequence[torch.Tensor], Sequence[float]], list[torch.Tensor]]
 
 
 @dataclass
-class Program:
+class Operator:
     """An operator takes no Python object, so it knows this by a number, for as long as it is kept."""
 
-    recipe: Recipe
+    flat: FlatGraph
     device: torch.device
     run: Run
 
@@ -36,14 +36,14 @@ class Program:
 
 
 _numbers = itertools.count()
-_programs: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
+_programs: weakref.WeakValueDictionary[int, Operator] = weakref.WeakValueDictionary()
 
 
 def _launch(number: int, tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
     """A mode may call it again later, with anything."""
     if (program := _programs.get(number)) is None:
         raise UnsupportedOperationError("a recorded call of lazyops has left its cache. Record it again.")
-    steps = program.recipe.steps
+    steps = program.flat.steps
     expected = [(shape, dtype, program.device) for kind, _, shape, dtype, _ in steps if kind == "input"]
     given = [(tuple(tensor.shape), tensor.dtype, tensor.device) for tensor in tensors]
     if given != expected:

@@ -15,7 +15,7 @@ from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
 from lazyops._evaluation import autograd
 from lazyops._evaluation.plans import MAX_PLANS, setting_on
 from lazyops._evaluation.recording import Dense
-from lazyops._graph import Node, Recipe, device_of, with_data
+from lazyops._graph import FlatGraph, Node, device_of, with_data
 from lazyops._graph.derived import Graph, Strides
 
 LARGE_RESULT_BYTES = 256 * 2**20
@@ -37,26 +37,26 @@ def evaluate(
         return results
     device = device_of(roots[0])
     with torch_internals.without_torch_functions():
-        recipe, tensors, scalars = with_data(roots, device)
-        results = evaluate_recipe(recipe, tensors, scalars, device, dense)
+        flat, tensors, scalars = with_data(roots, device)
+        results = evaluate_flat(flat, tensors, scalars, device, dense)
         if last_axis_reduction and _bytes(roots) > LARGE_RESULT_BYTES:
-            warn_once_if_large(recipe, tuple(tensor.stride() for tensor in tensors))
+            warn_once_if_large(flat, tuple(tensor.stride() for tensor in tensors))
         return results
 
 
-def evaluate_recipe(
-    recipe: Recipe,
+def evaluate_flat(
+    flat: FlatGraph,
     tensors: Sequence[torch.Tensor],
     scalars: Sequence[float],
     device: torch.device,
     dense: Dense = _UNKNOWN,
 ) -> Sequence[torch.Tensor]:
     if device == _META:
-        shape = recipe.steps[recipe.outputs[0]][2]
+        shape = flat.steps[flat.outputs[0]][2]
         raise DeviceError(f"a formula of shape {shape} on the meta device has no data to evaluate")
     for listener in listeners.get():
         listener()
-    return autograd.run(recipe, tensors, scalars, setting_on(device), dense)
+    return autograd.run(flat, tensors, scalars, setting_on(device), dense)
 
 
 def _bytes(nodes: Sequence[Node]) -> int:
@@ -64,8 +64,8 @@ def _bytes(nodes: Sequence[Node]) -> int:
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)
-def warn_once_if_large(recipe: Recipe, strides: tuple[Strides, ...]) -> None:
-    graph = Graph.of(recipe)
+def warn_once_if_large(flat: FlatGraph, strides: tuple[Strides, ...]) -> None:
+    graph = Graph.of(flat)
     inputs = zip(graph.inputs, graph.stored_elements(strides), strict=True)
     read, stored = sum(leaf.dtype.itemsize * count for leaf, count in inputs), _bytes(graph.outputs)
     if stored > LARGE_RESULT_RATIO * read:

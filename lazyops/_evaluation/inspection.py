@@ -19,29 +19,29 @@ from lazyops._errors import unsupported
 from lazyops._evaluation import autograd, overlaps, plans
 from lazyops._evaluation.recording import Dense
 from lazyops._expansion import Layout
-from lazyops._graph import CPU, Node, Recipe, device_of, with_data
+from lazyops._graph import CPU, FlatGraph, Node, device_of, with_data
 
 REPR_LINES = 8
 
 
-class Program(NamedTuple):
+class Launch(NamedTuple):
     """One launch."""
 
-    recipe: Recipe
+    flat: FlatGraph
     layouts: Sequence[Layout]
     setting: plans.Setting
 
     @staticmethod
-    def of(nodes: Sequence[Node], setting: plans.Setting) -> Program:
-        recipe, tensors, _ = with_data(nodes, setting.device)
-        return Program(recipe, _layouts(tensors), setting)
+    def of(nodes: Sequence[Node], setting: plans.Setting) -> Launch:
+        flat, tensors, _ = with_data(nodes, setting.device)
+        return Launch(flat, _layouts(tensors), setting)
 
     def formula(self, for_signature: bool = False) -> Formula:
         return plans.for_compiler(*self, torch.are_deterministic_algorithms_enabled(), for_signature).formula
 
 
 # A line of text, or a program to describe.
-Section = str | Program
+Section = str | Launch
 FORWARD, BACKWARD = "forward pass:", "backward pass:"
 NO_BACKWARD = "backward pass: none, as no result has a gradient"
 
@@ -75,28 +75,28 @@ class Request:
     def sections(self, nodes: Sequence[Node]) -> list[Section]:
         """Those of a LazyTensor."""
         setting = self.setting(device_of(nodes[0]))
-        return both_passes(nodes, setting, Dense()) if self.backward else [Program.of(nodes, setting)]
+        return both_passes(nodes, setting, Dense()) if self.backward else [Launch.of(nodes, setting)]
 
     def explain(self, sections: Sequence[Section]) -> str:
-        def text(program: Program) -> str:
-            backend, formula, checks = self._as_evaluated(program)
+        def text(launch: Launch) -> str:
+            backend, formula, checks = self._as_evaluated(launch)
             return backend.explain(formula, checks)
 
         return "\n".join(each if isinstance(each, str) else text(each) for each in sections)
 
     def source(self, sections: Sequence[Section]) -> str:
-        def text(program: Program) -> str:
-            backend, formula, _ = self._as_evaluated(program)
+        def text(launch: Launch) -> str:
+            backend, formula, _ = self._as_evaluated(launch)
             return backend.source(backend.generate(formula))
 
         comment = "//" if self.target == "c" else "#"
         parts = (f"{comment} {each}" if isinstance(each, str) else text(each) for each in sections)
         return "\n".join(parts).removesuffix("\n") + "\n"
 
-    def _as_evaluated(self, program: Program) -> tuple[Backend, Formula, int]:
-        setting = program.setting
+    def _as_evaluated(self, launch: Launch) -> tuple[Backend, Formula, int]:
+        setting = launch.setting
         is_on_cpu = setting.device.type == "cpu" and not self.capability
-        formula, checks = bounds.with_checks(program.formula(), setting.check_bounds, divisors=is_on_cpu)
+        formula, checks = bounds.with_checks(launch.formula(), setting.check_bounds, divisors=is_on_cpu)
         return setting.compiler(self.capability and int(self.capability)), formula, len(checks)
 
 
@@ -119,9 +119,9 @@ def both_passes(
         raise unsupported("backward=True cannot be used inside a torch.func transform")
     sections: list[Section] = [FORWARD]
 
-    def note(recipe: Recipe, tensors: Sequence[Tensor], _: object, setting: plans.Setting) -> list[Tensor]:
-        sections.append(Program(recipe, _layouts(tensors), setting))
-        results = (recipe.steps[output] for output in recipe.outputs)
+    def note(flat: FlatGraph, tensors: Sequence[Tensor], _: object, setting: plans.Setting) -> list[Tensor]:
+        sections.append(Launch(flat, _layouts(tensors), setting))
+        results = (flat.steps[output] for output in flat.outputs)
         return [torch.empty(shape, dtype=dtype, device="meta") for _, _, shape, dtype, _ in results]
 
     with (
@@ -129,10 +129,10 @@ def both_passes(
         torch_internals.recording_gradients(True),
         torch.autograd.set_detect_anomaly(False),  # which would look at the gradients' values
     ):
-        recipe, tensors, scalars = with_data(nodes, setting.device)
+        flat, tensors, scalars = with_data(nodes, setting.device)
         wants_all = with_gradient is None and not any(x.requires_grad for x in tensors)
         stand_ins = [_stand_in(x, x.requires_grad or wants_all) for x in tensors]
-        results = autograd.run(recipe, stand_ins, scalars, setting._replace(runner=note), dense)
+        results = autograd.run(flat, stand_ins, scalars, setting._replace(runner=note), dense)
         flags = with_gradient or [True] * len(results)
         roots = [x for x, flag in zip(results, flags, strict=True) if flag and x.requires_grad]
         sections.append(BACKWARD if roots else NO_BACKWARD)
@@ -158,7 +158,7 @@ def requiring_gradient(tensor: Tensor) -> Tensor:
 
 def formula_of(nodes: Sequence[Node], for_signature: bool = False) -> Formula:
     setting = plans.Setting.of(device_of(nodes[0]) if nodes else CPU, "torch")
-    return Program.of(nodes, setting).formula(for_signature)
+    return Launch.of(nodes, setting).formula(for_signature)
 
 
 def signature(nodes: Sequence[Node]) -> str:

@@ -14,7 +14,7 @@ import torch
 from lazyops._codegen.vocabulary import sizes
 from lazyops._compat import torch_internals
 from lazyops._errors import UnsupportedOperationError
-from lazyops._graph import Node, Recipe, views
+from lazyops._graph import FlatGraph, Node, views
 from lazyops._graph.derived import Derived, Graph, Strides, replaced
 
 # A smaller input gets its own gradient, which hooks and `autograd.grad` can then see.
@@ -56,9 +56,9 @@ def memory_behind(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 @functools.lru_cache(maxsize=64)
-def reading_memory(recipe: Recipe, layouts: Sequence[tuple[int, Strides] | None]) -> Derived:
-    """The recipe that takes a vector of the given length in place of each input that has a layout."""
-    graph, rereads = Graph.of(recipe), {}
+def reading_memory(flat: FlatGraph, layouts: Sequence[tuple[int, Strides] | None]) -> Derived:
+    """The flat graph that takes a vector of the given length in place of each input that has a layout."""
+    graph, rereads = Graph.of(flat), {}
     for leaf, layout in zip(graph.inputs, layouts, strict=True):
         if layout is not None:
             memory = Node("input", None, (layout[0],), leaf.dtype, data=leaf.data)

@@ -1,4 +1,4 @@
-"""From a recipe and plain tensors to results, through a cache of plans."""
+"""From a flat graph and plain tensors to results, through a cache of plans."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from lazyops._codegen.vocabulary import Overrides
 from lazyops._compat.torch_modes import DispatchWatcher, has_own_dispatch, is_intercepted
 from lazyops._evaluation import dispatched
 from lazyops._expansion import Expanded, Layout, expanded
-from lazyops._graph import Recipe
+from lazyops._graph import FlatGraph
 from lazyops._graph.derived import Derived
 
 MAX_PLANS = 1024
@@ -71,14 +71,14 @@ def layouts_of(tensors: Sequence[torch.Tensor]) -> tuple[Layout, ...]:
 
 
 def for_compiler(
-    recipe: Recipe,
+    flat: FlatGraph,
     layouts: Sequence[Layout],
     setting: Setting,
     deterministic: bool,
     for_signature: bool = False,
 ) -> Expanded:
     return expanded(
-        recipe, layouts, deterministic, setting.device.type != "mps", setting.overrides, for_signature
+        flat, layouts, deterministic, setting.device.type != "mps", setting.overrides, for_signature
     )
 
 
@@ -87,60 +87,60 @@ _made: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary
 
 @functools.lru_cache(maxsize=MAX_PLANS)
 def plan_for(
-    recipe: Recipe, layouts: tuple[Layout, ...], setting: Setting, deterministic: bool
+    flat: FlatGraph, layouts: tuple[Layout, ...], setting: Setting, deterministic: bool
 ) -> tuple[Plan, Derived]:
-    formula, slots = for_compiler(recipe, layouts, setting, deterministic)
+    formula, slots = for_compiler(flat, layouts, setting, deterministic)
     plan = Plan(formula, setting.compiler(), setting.check_bounds)
     if setting.runner is None:  # or no shortcut may lead to it
-        _made[recipe, layouts, setting, deterministic] = plan
+        _made[flat, layouts, setting, deterministic] = plan
     return plan, slots
 
 
 def existing_plan(
-    recipe: Recipe, layouts: tuple[Layout, ...], device: torch.device
+    flat: FlatGraph, layouts: tuple[Layout, ...], device: torch.device
 ) -> tuple[Plan, Derived] | None:
     """The one that a launch has made, for a caller that will go straight to it from now on."""
-    key = recipe, layouts, setting_on(device), torch.are_deterministic_algorithms_enabled()
+    key = flat, layouts, setting_on(device), torch.are_deterministic_algorithms_enabled()
     return plan_for(*key) if key in _made else None
 
 
 def launch(
-    recipe: Recipe, tensors: Sequence[torch.Tensor], scalars: Sequence[float], setting: Setting
+    flat: FlatGraph, tensors: Sequence[torch.Tensor], scalars: Sequence[float], setting: Setting
 ) -> list[torch.Tensor]:
     if setting.runner is not None:
-        return setting.runner(recipe, tensors, scalars, setting)
+        return setting.runner(flat, tensors, scalars, setting)
     if is_intercepted():
-        return _as_operator(recipe, setting)(tensors, scalars)
-    return _run(recipe, setting, tensors, scalars)
+        return _as_operator(flat, setting)(tensors, scalars)
+    return _run(flat, setting, tensors, scalars)
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)
-def _as_operator(recipe: Recipe, setting: Setting) -> dispatched.Program:
-    return dispatched.Program(recipe, setting.device, functools.partial(_run, recipe, setting))
+def _as_operator(flat: FlatGraph, setting: Setting) -> dispatched.Operator:
+    return dispatched.Operator(flat, setting.device, functools.partial(_run, flat, setting))
 
 
 def _run(
-    recipe: Recipe, setting: Setting, tensors: Sequence[torch.Tensor], scalars: Sequence[float]
+    flat: FlatGraph, setting: Setting, tensors: Sequence[torch.Tensor], scalars: Sequence[float]
 ) -> list[torch.Tensor]:
     tensors = [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors]
-    plan, slots = plan_for(recipe, layouts_of(tensors), setting, torch.are_deterministic_algorithms_enabled())
+    plan, slots = plan_for(flat, layouts_of(tensors), setting, torch.are_deterministic_algorithms_enabled())
     return plan(*slots.arguments(tensors, scalars))
 
 
 def run_without_cache(
-    recipe: Recipe, tensors: Sequence[torch.Tensor], scalars: Sequence[float], setting: Setting
+    flat: FlatGraph, tensors: Sequence[torch.Tensor], scalars: Sequence[float], setting: Setting
 ) -> list[torch.Tensor]:
     """A runner that leaves no module and no count in the cache that users see."""
     with DispatchWatcher.paused():
         tensors = [tensor.resolve_neg() for tensor in tensors]
-        plan, slots = _plan_without_cache(recipe, layouts_of(tensors), setting)
+        plan, slots = _plan_without_cache(flat, layouts_of(tensors), setting)
         plan.calls = 0  # a later call would count as a hit
         return plan(*slots.arguments(tensors, scalars))
 
 
 @functools.lru_cache(maxsize=64)  # for the rounds of a loop
 def _plan_without_cache(
-    recipe: Recipe, layouts: tuple[Layout, ...], setting: Setting
+    flat: FlatGraph, layouts: tuple[Layout, ...], setting: Setting
 ) -> tuple[Plan, Derived]:
     with kernel_cache.bypassed():
-        return plan_for.__wrapped__(recipe, layouts, setting, False)
+        return plan_for.__wrapped__(flat, layouts, setting, False)

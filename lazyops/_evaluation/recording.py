@@ -1,4 +1,4 @@
-"""How a recipe enters autograd, so that it behaves there as dense torch's operations would.
+"""How a flat graph enters autograd, so that it behaves there as dense torch's operations would.
 
 Results that torch would keep independent get a node each, with an edge to just the inputs that they depend
 on. An input that the backward pass reads is copied, unless torch would hold it by reference too.
@@ -14,7 +14,7 @@ from lazyops._codegen.vocabulary import Scan
 from lazyops._evaluation.strides import Wanted, dense_like
 from lazyops._gradients.differentiation import Differentiation, Flags
 from lazyops._gradients.pullback import passes_gradient
-from lazyops._graph import Node, Recipe, walk
+from lazyops._graph import FlatGraph, Node, walk
 from lazyops._graph.derived import Derived, Graph, Strides
 
 MAX_RECORDINGS = 256
@@ -34,7 +34,7 @@ class Tape(Hashable, Protocol):
 
 
 class Dense(NamedTuple):
-    """What is known of the dense code that a recipe stands for."""
+    """What is known of the dense code that a flat graph stands for."""
 
     strides: Wanted = ()
     tape: Tape | None = None
@@ -65,10 +65,10 @@ class Recording(NamedTuple):
 
 @functools.lru_cache(maxsize=MAX_RECORDINGS)
 def recording_of(
-    recipe: Recipe, strides: tuple[Strides, ...], wanted: Flags, dense: Dense, is_reverse_only: bool
+    flat: FlatGraph, strides: tuple[Strides, ...], wanted: Flags, dense: Dense, is_reverse_only: bool
 ) -> Recording:
     """In forward mode or a transform, an input that is not wanted may still have a derivative."""
-    graph = Graph.of(recipe)
+    graph = Graph.of(flat)
     elements = graph.elements(strides)
     active = {leaf for leaf, flag in zip(graph.inputs, wanted, strict=True) if flag}
     for node in walk(graph.outputs):

@@ -11,7 +11,7 @@ import torch
 
 from lazyops._codegen.vocabulary import dense_strides, span
 from lazyops._evaluation import plans
-from lazyops._graph import Node, Recipe, Shape, views
+from lazyops._graph import FlatGraph, Node, Shape, views
 from lazyops._graph.derived import Derived, Graph, Strides
 
 # The gaps of a slice are kept if it then spans at most this many times its elements, or the floor.
@@ -92,9 +92,9 @@ class Arranged(NamedTuple):
 
 
 @functools.lru_cache(maxsize=plans.MAX_PLANS)
-def arranged(recipe: Recipe, wanted: Wanted) -> Arranged | None:
+def arranged(flat: FlatGraph, wanted: Wanted) -> Arranged | None:
     """None if every result is contiguous."""
-    outputs = Graph.of(recipe).outputs
+    outputs = Graph.of(flat).outputs
     padded = (*wanted, *[None] * (len(outputs) - len(wanted)))
     nodes, placements = zip(*map(in_memory_order, outputs, padded), strict=True)
     return Arranged(Derived.of(nodes), placements) if any(placements) else None
@@ -106,13 +106,13 @@ def placed(buffers: Sequence[torch.Tensor], placements: Sequence[Placement | Non
 
 
 def launch(
-    recipe: Recipe,
+    flat: FlatGraph,
     tensors: Sequence[torch.Tensor],
     scalars: Sequence[float],
     setting: plans.Setting,
     wanted: Wanted,
 ) -> list[torch.Tensor]:
-    if not wanted or (found := arranged(recipe, wanted)) is None:
-        return plans.launch(recipe, tensors, scalars, setting)
+    if not wanted or (found := arranged(flat, wanted)) is None:
+        return plans.launch(flat, tensors, scalars, setting)
     derived, placements = found
-    return placed(plans.launch(derived.recipe, *derived.arguments(tensors, scalars), setting), placements)
+    return placed(plans.launch(derived.flat, *derived.arguments(tensors, scalars), setting), placements)

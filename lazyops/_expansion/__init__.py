@@ -1,4 +1,4 @@
-"""From a recipe to a formula: the graph's own kinds of node, spelled in the compiler's."""
+"""From a flat graph to a formula: the graph's own kinds of node, spelled in the compiler's."""
 
 from lazyops._expansion.spelling import Expanded, Layout, expanded
 

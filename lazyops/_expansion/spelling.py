@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Input, Overrides, Step
 from lazyops._errors import ShapeError
 from lazyops._expansion import blocks, compaction, products, scatters, selection
-from lazyops._graph import MAX_LENGTH, Amax, Node, Recipe, TopK, rearrangements, reductions
+from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, rearrangements, reductions
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
 
 # A tensor's strides, and whether its address is a multiple of 16.
@@ -22,7 +22,7 @@ class Expanded(NamedTuple):
 
 
 def expanded(
-    recipe: Recipe,
+    flat: FlatGraph,
     layouts: Sequence[Layout],
     deterministic: bool,
     has_float64: bool,
@@ -30,10 +30,10 @@ def expanded(
     for_signature: bool = False,
 ) -> Expanded:
     """For a signature, a `topk` and a block mask stay whole, since their spelling follows from sizes."""
-    _require_addressable(recipe)
-    graph = Graph.of(recipe)
+    _require_addressable(flat)
+    graph = Graph.of(flat)
     elements = graph.elements([strides for strides, _ in layouts])
-    has_masks = any(step[0] == "blocks" for step in recipe.steps) and not for_signature
+    has_masks = any(step[0] == "blocks" for step in flat.steps) and not for_signature
     dense_topk = functools.partial(
         selection.topk, data_elements=elements, limits=overrides.of(selection.Limits)
     )
@@ -67,12 +67,12 @@ def expanded(
     outputs = rewritten(Interner()(graph.outputs), spell, {})
     derived = Derived.of(blocks.spelled(outputs, elements) if has_masks else outputs)
     inputs = (Input(*layouts[slot]) for slot in derived.tensors)
-    steps = (Step._make(step) for step in derived.recipe.steps)
+    steps = (Step._make(step) for step in derived.flat.steps)
     placed = tuple(step._replace(attr=next(inputs)) if step.kind == "input" else step for step in steps)
-    return Expanded(Formula(placed, derived.recipe.outputs), derived)
+    return Expanded(Formula(placed, derived.flat.outputs), derived)
 
 
-def _require_addressable(recipe: Recipe) -> None:
-    for _, _, shape, _, _ in recipe.steps:
+def _require_addressable(flat: FlatGraph) -> None:
+    for _, _, shape, _, _ in flat.steps:
         if max(shape, default=0) > MAX_LENGTH:
             raise ShapeError(f"shape {shape} has a dimension beyond the limit of 2**62 elements")

@@ -1,4 +1,4 @@
-"""One recipe's derivatives: what its forward pass saves, and the recipes of its gradients and tangents."""
+"""A flat graph's derivatives: what its forward pass saves, and the graphs of its gradients and tangents."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ Flags = tuple[bool, ...]
 
 
 class Results(NamedTuple):
-    """A recipe that gives values for some positions of a list. The others have none."""
+    """A flat graph that gives values for some positions of a list. The others have none."""
 
     derived: Derived
     positions: tuple[int, ...]
 
 
 class Differentiation:
-    """Its recipes take the inputs, then the saved outputs of `forward`, then gradients or tangents."""
+    """Its flat graphs take the inputs, then the saved outputs of `forward`, then gradients or tangents."""
 
     def __init__(self, graph: Graph, elements: int, wanted: Flags) -> None:
         self._intern = Interner()

@@ -1,4 +1,4 @@
-"""A recipe over a leading batch axis, for `torch.func.vmap`."""
+"""A flat graph over a leading batch axis, for `torch.func.vmap`."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 
 from lazyops._codegen.vocabulary import Gather, Reduce, Scan, Scatter
 from lazyops._errors import ShapeError
-from lazyops._graph import Along, Amax, Node, Recipe, TopK, views, walk
+from lazyops._graph import Along, Amax, FlatGraph, Node, TopK, views, walk
 from lazyops._graph.derived import Derived, Graph
 
-MAX_BATCHED_RECIPES = 256
+MAX_BATCHED_GRAPHS = 256
 
 
-@functools.lru_cache(maxsize=MAX_BATCHED_RECIPES)
-def batched(recipe: Recipe, size: int, has_batch: tuple[bool, ...]) -> tuple[Derived, list[bool]]:
-    """The recipe for inputs of which some have the batch axis, and which of its outputs have it."""
-    graph = Graph.of(recipe)
+@functools.lru_cache(maxsize=MAX_BATCHED_GRAPHS)
+def batched(flat: FlatGraph, size: int, has_batch: tuple[bool, ...]) -> tuple[Derived, list[bool]]:
+    """The flat graph for inputs of which some have the batch axis, and which of its outputs have it."""
+    graph = Graph.of(flat)
     done = {
         leaf: Node("input", None, (size, *leaf.shape), leaf.dtype, data=leaf.data)
         for leaf, flag in zip(graph.inputs, has_batch, strict=True)

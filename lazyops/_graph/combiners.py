@@ -21,8 +21,8 @@ def arguments(dtypes: Sequence[torch.dtype]) -> tuple[list[Node], list[Node]]:
 
 
 def of_graph(outputs: Sequence[Node]) -> Combiner:
-    recipe, _, _ = flatten(Interner()(outputs))
-    return Combiner(tuple(map(Step._make, recipe.steps)), recipe.outputs)
+    flat, _, _ = flatten(Interner()(outputs))
+    return Combiner(tuple(map(Step._make, flat.steps)), flat.outputs)
 
 
 def of_function(combine: Combine, dtypes: Sequence[torch.dtype]) -> Combiner:

@@ -1,4 +1,4 @@
-"""Recipes that are made from other recipes, as gradients are: back to nodes, and from nodes to a recipe."""
+"""Flat graphs that are made from others, as gradients are: back to nodes, and from nodes to a flat graph."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from lazyops._codegen.vocabulary import stored_elements
-from lazyops._graph import Node, Recipe, elementwise, flatten, leaves, walk
+from lazyops._graph import FlatGraph, Node, elementwise, flatten, leaves, walk
 
 Strides = tuple[int, ...]
 Tensor = TypeVar("Tensor")
@@ -27,14 +27,14 @@ class Graph(NamedTuple):
     outputs: list[Node]
 
     @staticmethod
-    def of(recipe: Recipe) -> Graph:
+    def of(flat: FlatGraph) -> Graph:
         nodes: list[Node] = []
         leaves: dict[str, list[Node]] = {"input": [], "scalar": []}
-        for kind, attr, shape, dtype, operands in recipe.steps:
+        for kind, attr, shape, dtype, operands in flat.steps:
             slot = Slot(len(leaves[kind])) if kind in leaves else None
             nodes.append(Node(kind, attr, shape, dtype, tuple(nodes[each] for each in operands), data=slot))
             leaves.get(kind, []).append(nodes[-1])
-        return Graph(leaves["input"], [nodes[output] for output in recipe.outputs])
+        return Graph(leaves["input"], [nodes[output] for output in flat.outputs])
 
     def stored_elements(self, strides: Sequence[Strides]) -> list[int]:
         inputs = zip(self.inputs, strides, strict=True)
@@ -79,9 +79,9 @@ def replaced(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[N
 
 
 class Derived(NamedTuple):
-    """A recipe, and the slots from which it takes its tensors and numbers."""
+    """A flat graph, and the slots from which it takes its tensors and numbers."""
 
-    recipe: Recipe
+    flat: FlatGraph
     tensors: tuple[int, ...]
     scalars: tuple[int, ...]
 
@@ -91,9 +91,9 @@ class Derived(NamedTuple):
         for root in Interner()(roots):
             # Each output is a tensor of its own.
             outputs.append(elementwise.alias(root, root.dtype) if root in outputs else root)
-        recipe, inputs, scalars = flatten(outputs)
+        flat, inputs, scalars = flatten(outputs)
         return Derived(
-            recipe, tuple(leaf.data.position for leaf in inputs), tuple(slot.position for slot in scalars)
+            flat, tuple(leaf.data.position for leaf in inputs), tuple(slot.position for slot in scalars)
         )
 
     def arguments(

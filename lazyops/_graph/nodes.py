@@ -103,10 +103,10 @@ class Node(HasAttr):
         return Node(self.kind, self.attr, self.shape, self.dtype, tuple(operands))
 
 
-class Recipe:
+class FlatGraph:
     """A graph without its data. Steps are plain tuples, which are quick to build and to hash.
 
-    Equal recipes are one object for as long as it is in use, so the caches that it is a key of hash no steps.
+    Equal ones are one object for as long as it is in use, so the caches that it is a key of hash no steps.
     """
 
     __slots__ = ("__weakref__", "outputs", "steps")
@@ -115,7 +115,9 @@ class Recipe:
         self.steps, self.outputs = steps, outputs
 
 
-_recipes: weakref.WeakValueDictionary[tuple[Steps, tuple[int, ...]], Recipe] = weakref.WeakValueDictionary()
+_flat_graphs: weakref.WeakValueDictionary[tuple[Steps, tuple[int, ...]], FlatGraph] = (
+    weakref.WeakValueDictionary()
+)
 
 
 def device_of(node: Node) -> torch.device:
@@ -129,8 +131,8 @@ def walk(
     return traversal.post_order(roots, children)
 
 
-def flatten(roots: Sequence[Node]) -> tuple[Recipe, list[Node], list[Any]]:
-    """The recipe, its input nodes and the values of its scalars."""
+def flatten(roots: Sequence[Node]) -> tuple[FlatGraph, list[Node], list[Any]]:
+    """The flat graph, its input nodes and the values of its scalars."""
     positions: dict[Node, int] = {}
     steps: list[tuple[Any, ...]] = []
     inputs, scalars = [], []
@@ -155,18 +157,20 @@ def flatten(roots: Sequence[Node]) -> tuple[Recipe, list[Node], list[Any]]:
             positions[node] = len(steps)
             steps.append((node.kind, node.attr, node.shape, node.dtype, tuple(operands)))
     key = tuple(steps), tuple([positions[root] for root in roots])
-    return _recipes.get(key) or _recipes.setdefault(key, Recipe(*key)), inputs, scalars
+    return _flat_graphs.get(key) or _flat_graphs.setdefault(key, FlatGraph(*key)), inputs, scalars
 
 
-def with_data(roots: Sequence[Node], device: torch.device) -> tuple[Recipe, list[torch.Tensor], list[float]]:
+def with_data(
+    roots: Sequence[Node], device: torch.device
+) -> tuple[FlatGraph, list[torch.Tensor], list[float]]:
     """Inputs are looked at here, not when they are wrapped, so that an expression follows updates."""
-    recipe, inputs, scalars = flatten(roots)
-    if len(recipe.steps) > MAX_NODES:
+    flat, inputs, scalars = flatten(roots)
+    if len(flat.steps) > MAX_NODES:
         raise ValueError(
-            f"the formula has {len(recipe.steps):,} nodes, and the limit is {MAX_NODES:,} nodes. "
+            f"the formula has {len(flat.steps):,} nodes, and the limit is {MAX_NODES:,} nodes. "
             "Call materialize() on an intermediate value to cut it in two."
         )
-    return recipe, [_current(leaf, device) for leaf in inputs], scalars
+    return flat, [_current(leaf, device) for leaf in inputs], scalars
 
 
 def _current(leaf: Node, device: torch.device) -> torch.Tensor:

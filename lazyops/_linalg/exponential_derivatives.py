@@ -20,7 +20,7 @@ from lazyops._compat.torch_modes import refuse_tracers
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._evaluation import plans
 from lazyops._evaluation.plans import Setting
-from lazyops._graph import Node, Recipe, Shape, flatten
+from lazyops._graph import FlatGraph, Node, Shape, flatten
 from lazyops._linalg import exponential_matmul
 
 _DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128, *dtypes.HALVES)
@@ -71,7 +71,7 @@ def obstacle_to_kernel(
 
 
 @functools.lru_cache(maxsize=plans.MAX_PLANS)
-def _recipe(shape: Shape, dtype: torch.dtype, operands: int) -> Recipe:
+def _flat(shape: Shape, dtype: torch.dtype, operands: int) -> FlatGraph:
     leaves = tuple(Node("input", None, tuple(shape), dtype) for _ in range(operands))
     return flatten([Node("expm", None, tuple(shape), dtype, leaves)])[0]
 
@@ -87,7 +87,7 @@ def _evaluate(setting: Setting, operands: Sequence[Tensor]) -> Tensor:
     if len(operands) > 2:
         return _by_blocks(setting, *operands)
     if obstacle_to_kernel(setting, shape[-1], a.dtype, len(operands)) is None:
-        return plans.launch(_recipe(shape, a.dtype, len(operands)), operands, (), setting)[0]
+        return plans.launch(_flat(shape, a.dtype, len(operands)), operands, (), setting)[0]
     if not torch_internals.in_autocast():
         return exponential_matmul.exponential(operands)
     with torch.autocast(a.device.type, enabled=False):

@@ -86,7 +86,7 @@ def evaluate(
     with torch_internals.without_torch_functions():
         data = Data.of(variables, backend, device_id)
         mask = Mask.of(ranges, data, reduction.axis)
-        if mask.recipe is None and _warping.takes(formula):
+        if mask.flat is None and _warping.takes(formula):
             tensors = _warping.reduced_in_strips(formula, reduction, data)
         else:
             tensors = reduced(formula, reduction, data, mask)

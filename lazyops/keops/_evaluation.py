@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from lazyops._errors import DeviceError, ShapeError
-from lazyops._evaluation.evaluate import evaluate_recipe
+from lazyops._evaluation.evaluate import evaluate_flat
 from lazyops._evaluation.plans import MAX_PLANS
 from lazyops._gradients.pullback import passes_gradient
-from lazyops._graph import CPU, MAX_NODES, Node, Recipe, Shape, leaves, shaping, views, walk, with_data
+from lazyops._graph import CPU, MAX_NODES, FlatGraph, Node, Shape, leaves, shaping, views, walk, with_data
 from lazyops._graph.derived import Derived, Graph, Slot
 from lazyops._graph.elementwise import cast
 from lazyops._graph.shapes import broadcast
@@ -98,7 +98,7 @@ def pairs_of(layouts: tuple[Layout, ...]) -> Shape:
 class Mask(NamedTuple):
     """The pairs that `ranges` keep: a graph, and its data."""
 
-    recipe: Recipe | None = None
+    flat: FlatGraph | None = None
     tensors: Sequence[torch.Tensor] = ()
     numbers: Sequence[float] = ()
 
@@ -116,7 +116,7 @@ def _compiled(
     reduction: Reduction,
     layouts: tuple[Layout, ...],
     dtype: torch.dtype,
-    mask: Recipe | None,
+    mask: FlatGraph | None,
 ) -> Compiled:
     """Its tensors and numbers are those of the mask, and then those of the variables."""
     pairs, kept = pairs_of(layouts), None
@@ -141,7 +141,7 @@ def _compiled(
     values = _operations.build(formula, variables, leaves.filled([1] * rank, 1, dtype), pairs)
     results = _reductions.results(Domain(reduction, pairs, kept), values, dtype)
     derived = Derived.of(results)
-    if (count := len(derived.recipe.steps)) > MAX_NODES:
+    if (count := len(derived.flat.steps)) > MAX_NODES:
         raise ValueError(f"the formula has {count:,} nodes, and the limit is {MAX_NODES:,} nodes")
     active = set(walk(results[:1], lambda node: node.operands if passes_gradient(node) else ()))
     inert = [leaf.data.position for leaf in inputs if leaf not in active and passes_gradient(results[0])]
@@ -150,10 +150,10 @@ def _compiled(
 
 def reduced(formula: FlatTerms, reduction: Reduction, data: Data, mask: Mask) -> list[torch.Tensor]:
     """The results, on the device that ran the call."""
-    derived, inert = _compiled(formula, reduction, data.layouts, data.dtype, mask.recipe)
+    derived, inert = _compiled(formula, reduction, data.layouts, data.dtype, mask.flat)
     tensors = [*mask.tensors, *data.tensors]
     arguments = derived.arguments(tensors, [*mask.numbers, *data.numbers])
-    results = list(evaluate_recipe(derived.recipe, *arguments, data.device))
+    results = list(evaluate_flat(derived.flat, *arguments, data.device))
     for position in inert:
         if tensors[position].requires_grad:  # its gradient is zero in KeOps, and not missing
             results[0] = results[0] + tensors[position][None][:0].sum()

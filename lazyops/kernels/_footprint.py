@@ -12,7 +12,7 @@ from lazyops._codegen.runtime import peak_bytes
 from lazyops._compat import torch_internals
 from lazyops._evaluation import plans
 from lazyops._expansion import Layout
-from lazyops._graph import Recipe, with_data
+from lazyops._graph import FlatGraph, with_data
 from lazyops._tensor import LazyTensor
 
 
@@ -20,12 +20,12 @@ class Prepared:
     """It reads its inputs at each call, and records no gradient."""
 
     def __init__(self, formula: LazyTensor) -> None:
-        self._recipe, self._tensors, self._scalars = with_data([formula._node], formula.device)
+        self._flat, self._tensors, self._scalars = with_data([formula._node], formula.device)
         # A tuned plan could take more memory than was reckoned with.
         self._setting = plans.setting_on(formula.device)._replace(tune=False)
 
     def __call__(self) -> Tensor:
-        return plans.launch(self._recipe, self._tensors, self._scalars, self._setting)[0]
+        return plans.launch(self._flat, self._tensors, self._scalars, self._setting)[0]
 
     def reading(self, moves: Sequence[tuple[Tensor, Tensor]]) -> Prepared:
         """The same formula, on the second of each pair in place of the first. They share their storage."""
@@ -42,10 +42,10 @@ class Prepared:
 
     def peak_bytes(self) -> int:
         """Of its result and temporaries, from its schedule. Nothing is compiled or run."""
-        return _peak_bytes(self._recipe, plans.layouts_of(self._tensors), self._setting)
+        return _peak_bytes(self._flat, plans.layouts_of(self._tensors), self._setting)
 
 
 @functools.lru_cache(maxsize=plans.MAX_PLANS)
-def _peak_bytes(recipe: Recipe, layouts: tuple[Layout, ...], setting: plans.Setting) -> int:
-    formula, _ = plans.for_compiler(recipe, layouts, setting, False)
+def _peak_bytes(flat: FlatGraph, layouts: tuple[Layout, ...], setting: plans.Setting) -> int:
+    formula, _ = plans.for_compiler(flat, layouts, setting, False)
     return peak_bytes(formula, setting.compiler(), setting.check_bounds)

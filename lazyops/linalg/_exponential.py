@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lazyops._codegen.vocabulary import dtypes
 from lazyops._compat.numpy_inputs import tensor_of
-from lazyops._evaluation.inspection import BACKWARD, FORWARD, Program, Request, Section
+from lazyops._evaluation.inspection import BACKWARD, FORWARD, Launch, Request, Section
 from lazyops._graph import Node, leaves
 from lazyops._linalg import exponential_derivatives, exponential_matmul
 from lazyops._linalg.exponential_derivatives import obstacle_to_kernel
@@ -83,7 +83,7 @@ def _sections(matrices: Matrices, request: Request) -> list[Section]:
             ]
         else:
             batches = tuple(leaves.from_tensor(x.reshape(-1, size, size)) for x in operands)
-            return [Program.of([Node("expm", None, batches[0].shape, a.dtype, batches)], setting)]
+            return [Launch.of([Node("expm", None, batches[0].shape, a.dtype, batches)], setting)]
         return [f"backend: {setting.backend}", "kernels: 0", *reasons]
 
     if not request.backward:

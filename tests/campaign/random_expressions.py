@@ -237,13 +237,13 @@ class Generator:
 
     def matrix(self):
         points = self.pairs(*self.lengths(EDGES[5:10], EDGES[5:], [17, 20, 32, 33, 64, 65]), "float32")
-        self.settings += ["small_matrices", *(x for x in ("mended", "doubted") if self.chance(0.4))]
+        self.settings += ["small_matrices", *(x for x in ("repaired", "rejected") if self.chance(0.4))]
         text = self.choice(["((X - Y) ** 2).sum(-1, **L) / 32", "(X * Y).sum(-1, **L) / 8"])
         return self.over_pairs(self.step(text, "always", **points))
 
     def vectors(self):
         points = self.pairs(*self.lengths(SHORT + EDGES, EDGES, EDGES[2:]))
-        self.settings += self.choice([[], ["only_vectors"], ["only_vectors"], ["small_matrices", "doubted"]])
+        self.settings += self.choice([[], ["only_vectors"], ["only_vectors"], ["small_matrices", "rejected"]])
         return self.over_pairs(self.step("(X - Y).abs().sum(-1, **L) / 16", "always", **points))
 
     def over_pairs(self, x):

@@ -19,14 +19,14 @@ CASES = {
         fused=True,
         gradient=True,
     ),
-    "the doubtful rows are columns, as many as the coordinates": Case(
+    "the rejected rows are columns, as many as the coordinates": Case(
         {"x0": Leaf((33, 1, 40)), "x1": Leaf((33, 40), seed=1), "x2": Leaf((33, 40), seed=2)},
         {
             "t3": Step("(x0 - x1).abs().sum(-1, **L) / -16", "always"),
             "t4": Step("t3.softmax(1).matmul(x2, **L)", "always"),
         },
         ("t4",),
-        settings=("small_matrices", "doubted"),
+        settings=("small_matrices", "rejected"),
     ),
     "a comparison hides the NaN that the tensor cores make of an infinity": Case(
         {"x0": Leaf((33, 1, 33)), "x1": Leaf((1, 33, 33), data="inf"), "x3": Leaf((1, 33))},
@@ -46,7 +46,7 @@ CASES = {
         ("t4",),
         settings=("small_matrices",),
     ),
-    "the doubtful rows are columns that fill their tile": Case(
+    "the rejected rows are columns that fill their tile": Case(
         {"x0": Leaf((32, 1, 32)), "x1": Leaf((32, 32), seed=1), "x4": Leaf((32, 32), layout="repeated")},
         {
             "t2": Step("(x0 * x1).sum(-1, **L) / 8", "always"),
@@ -54,7 +54,7 @@ CASES = {
         },
         ("t5",),
         gradient=True,
-        settings=("small_budget", "low_thresholds", "small_matrices", "doubted"),
+        settings=("small_budget", "low_thresholds", "small_matrices", "rejected"),
     ),
     "a scanned axis is as long as the next, and its parts are summed in two levels": Case(
         {"x0": Leaf((129, 129))},

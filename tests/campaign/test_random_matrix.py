@@ -65,11 +65,11 @@ def test_random_formulas_match_dense_torch(triton_target, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(3))
-def test_equal_lengths_with_doubtful_rows(triton_target, monkeypatch, sanitized, seed):
+def test_equal_lengths_with_rejected_rows(triton_target, monkeypatch, sanitized, seed):
     """A schedule may take the listed rows for its columns, or one loop for another."""
     choices = random.Random(-seed)
     length = choices.choice([32, 32, 33, 64])
     sizes = {name: (length, length, choices.choice(usual)) for name, usual in SMALL.items()} | {"k": (1, 5)}
-    thresholds.apply(monkeypatch, "doubted", *choices.choice([[], ["mended"], ["low_thresholds"]]))
+    thresholds.apply(monkeypatch, "rejected", *choices.choice([[], ["repaired"], ["low_thresholds"]]))
     formula = Formula(seed, sizes)
     compare(formula, [x.to(triton_target[1]) for x in formula.tensors])

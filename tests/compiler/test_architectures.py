@@ -129,12 +129,14 @@ def volume(kernel):
 
 
 @pytest.mark.parametrize("excess", [*EXCESSES.values(), {"stack_bytes": 600}], ids=[*EXCESSES, "stack"])
-@pytest.mark.parametrize("name", ["matrix", "product", "mend", "merge"])
+@pytest.mark.parametrize("name", ["matrix", "product", "repair", "merge"])
 def test_only_the_kernel_that_overruns_gets_a_smaller_tile(name, excess):
     before = fitted(lambda kernel: {})
     limit = volume(before[name])
     after = fitted(lambda kernel: excess if kernel.name == name and volume(kernel) >= limit else {})
-    changed = {each for each in ("matrix", "product", "mend") if volume(after[each]) != volume(before[each])}
+    changed = {
+        each for each in ("matrix", "product", "repair") if volume(after[each]) != volume(before[each])
+    }
     assert volume(after[name]) == limit // 2 and changed <= {name}
 
 

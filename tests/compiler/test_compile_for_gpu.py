@@ -156,9 +156,9 @@ def test_a_softmax_with_as_many_columns_as_coordinates_leaves_the_trees_layout(t
     assert "tl.broadcast_to(tree" in mean.source()
 
 
-def test_a_mended_sum():
+def test_a_repaired_sum():
     total = (-empty(10**5, 1, 32).sqdist(empty(10**5, 32))).exp().sum(1, lazy=True)
-    assert "mend" in compiled(total)
+    assert "repair" in compiled(total)
 
 
 def test_aligned_rows_are_scanned_with_vector_loads():

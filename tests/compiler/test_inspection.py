@@ -135,8 +135,8 @@ def launched(function, tensors, capability):
     """The source of each launch that a call and its backward pass make."""
     sources = []
 
-    def record(recipe, inputs, scalars, setting):
-        formula, _ = plans.for_compiler(recipe, plans.layouts_of(inputs), setting, False)
+    def record(flat, inputs, scalars, setting):
+        formula, _ = plans.for_compiler(flat, plans.layouts_of(inputs), setting, False)
         backend = setting.compiler(capability)
         sources.append(backend.source(backend.generate(formula)))
         return [torch.zeros(formula.steps[k].shape, dtype=formula.steps[k].dtype) for k in formula.outputs]

@@ -9,7 +9,7 @@ import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import ir
 from lazyops._codegen.lower import staging
-from lazyops._codegen.schedule.tensor_cores import redo, sites, sums, sweeps
+from lazyops._codegen.schedule.tensor_cores import finding, redo, sums, sweeps
 from lazyops._codegen.transform import accuracy, strips
 from tests import cards, thresholds
 from tests.operations import test_blocks
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("small_matrices")
 
 @pytest.fixture
 def unrepaired(monkeypatch):
-    """Doubtful rows come out as NaN or -1, so a right result is the tensor cores' own."""
+    """Rejected rows come out as NaN or -1, so a right result is the tensor cores' own."""
     repairing = redo.whole_rows
 
     def spoiling(task, *args):
@@ -31,8 +31,8 @@ def unrepaired(monkeypatch):
 
 
 @pytest.fixture
-def mended(monkeypatch):
-    thresholds.apply(monkeypatch, "mended")
+def repaired(monkeypatch):
+    thresholds.apply(monkeypatch, "repaired")
 
 
 def squared(x, y):
@@ -127,8 +127,8 @@ def test_any_lengths(triton_target, unrepaired, monkeypatch, rows, terms, width,
 
 
 def test_very_wide_gradients_store_their_weights_in_strips(triton_target, monkeypatch):
-    thresholds.force(sites.Limits, max_repeated_columns=16)
-    thresholds.force(sites.Limits, weight_bytes=40_000)
+    thresholds.force(finding.Limits, max_repeated_columns=16)
+    thresholds.force(finding.Limits, weight_bytes=40_000)
     x, y, v = points(150, 200, 20, 24)
     assert "strips" in lazyops.fuse(gaussian).explain(x, y, v)
     x[100:110] = y[:10] = y[:10] + 50
@@ -330,7 +330,7 @@ def test_fast_precision_has_no_guard(triton_target):
     x[:9] = y[:9]
     with lazyops.options(precision="fast"):
         for formula in (matern, SUMS["logsumexp"], lambda x, y, v: squared(x, y).amin(1)):
-            assert "doubtful" not in lazyops.fuse(formula).explain(x, y, v)
+            assert "rejected" not in lazyops.fuse(formula).explain(x, y, v)
             exact = formula(x.double(), y.double(), v.double())
             assert 0 < (lazyops.fuse(formula)(x, y, v) - exact).norm() <= 1e-3 * exact.norm()
         nearest = LazyTensor(x)[:, None].sqdist(y).topk(3, 1, largest=False).indices
@@ -426,31 +426,31 @@ def near_some_terms(columns=1, batch=()):
 
 
 @pytest.mark.parametrize("name", SHARP)
-def test_a_few_heavy_terms_are_mended_in_their_parts(triton_target, mended, unrepaired, name):
+def test_a_few_heavy_terms_are_repaired_in_their_parts(triton_target, repaired, unrepaired, name):
     tensors = near_some_terms()
-    assert "mend" in kinds(SHARP[name], *tensors)
+    assert "repair" in kinds(SHARP[name], *tensors)
     check(SHARP[name], *tensors)
 
 
-def test_mended_gradients_in_strips(triton_target, mended, monkeypatch):
-    thresholds.force(sites.Limits, min_strip=1)
-    thresholds.force(sites.Limits, row_bytes=40_000)
+def test_repaired_gradients_in_strips(triton_target, repaired, monkeypatch):
+    thresholds.force(finding.Limits, min_strip=1)
+    thresholds.force(finding.Limits, row_bytes=40_000)
     x, y, v = near_some_terms()
     x = torch.cat([x, -x])
 
     def formula(x):
         return sharp_logsumexp(x, y.to(x.dtype), v.to(x.dtype))
 
-    assert "mend" in kinds(formula, x) and "strips" in lazyops.fuse(formula).explain(x)
+    assert "repair" in kinds(formula, x) and "strips" in lazyops.fuse(formula).explain(x)
     check(formula, x, gradients=True)
 
 
-def test_mended_batches_and_columns(triton_target, mended, unrepaired):
+def test_repaired_batches_and_columns(triton_target, repaired, unrepaired):
     check(SHARP["gaussian"], *near_some_terms(columns=3, batch=(2,)))
 
 
 @pytest.mark.parametrize("spoil", ["cluster", "nan"])
-def test_rows_with_errors_in_many_parts_or_special_terms(triton_target, mended, spoil):
+def test_rows_with_errors_in_many_parts_or_special_terms(triton_target, repaired, spoil):
     x, y, v = near_some_terms()
     if spoil == "nan":
         v[700] = x[3, 0] = math.nan

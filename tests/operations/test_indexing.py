@@ -227,7 +227,8 @@ def test_python_numbers_prove_an_index_for_their_call_alone(index, good, bad):
     for number in (good, bad):
         picked = table[index(data, number)] * 0.5
         scalars = flatten([picked._node])[2]
-        assert bounds.proof_from_numbers(formula_of([picked._node]))(scalars) == (number == good)
+        checked = bounds.with_checks(formula_of([picked._node]))
+        assert bounds.proof_from_numbers(*checked)(scalars) == (number == good)
     assert table[index(data, good)].sum().isfinite()
     with pytest.raises(IndexError):
         table[index(data, bad)].sum()

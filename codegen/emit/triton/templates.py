@@ -58,10 +58,10 @@ class SelectionWriter(TileWriter):
             )
             return
         needed = self.text(ir.size(selection.kept - selection.spare, "needed", index))
-        doubt = text.call(
-            define("doubt", "hopes slack n k room", selecting.JUDGE), *rows, length, needed, count
+        reject = text.call(
+            define("reject", "hopes slack n k room", selecting.JUDGE), *rows, length, needed, count
         )
-        self.line(f"tl.store({target}, {doubt}.to(tl.int8))")
+        self.line(f"tl.store({target}, {reject}.to(tl.int8))")
 
 
 class ExponentialWriter(TileWriter):

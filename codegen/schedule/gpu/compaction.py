@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from ... import ir
 from ...analysis import access, loops
-from ...ir.kernels import GpuKernel
+from ...ir.kernels import PACKED_FLAGS, GpuKernel
 from ...ir.sizes import ceil_div, next_power_of_two, round_up
 from ...ir.tasks import Task
 from ...transform import compaction
@@ -27,7 +27,7 @@ UNROLL = 4
 
 @dataclass(frozen=True)
 class Limits:
-    write_block: int = 1024
+    write_block: int = PACKED_FLAGS
     count_block: int = 4096
     # From so many rows on, those of a formula over pairs go to the lanes.
     many_rows: int = 1024

@@ -16,24 +16,24 @@ from ...transform import flushing, narrowing
 from .. import costs
 from ..config import Candidate, Config, Refusal
 from ..planner import Answers, Context, loop_of, only
-from . import sites
-from .site import Pipeline
+from . import finding
+from .problem import Pipeline
 from .tiles import Tile
 
 
 def schedule(task: Task, context: Context) -> Answers:
     if context.role or context.is_redo:
         return
-    found, cut = sites.find(task, loop_of(task), context), None
-    if isinstance(found, sites.TooManyRows) and not narrowing.is_narrowed(task):
+    found, cut = finding.find(task, loop_of(task), context), None
+    if isinstance(found, finding.TooManyRows) and not narrowing.is_narrowed(task):
         cut, task = narrowing.Narrowing.along(task, *found)
-        found = sites.find(task, loop_of(task), context)
+        found = finding.find(task, loop_of(task), context)
     if not isinstance(found, Pipeline):
         yield found if isinstance(found, Refusal) else Refusal("its rows need too much memory")
         return
 
     def apply(passed_over: int) -> list[Kernel]:
-        other = passed_over and sites.find(task, loop_of(task), replace(context, smaller_tile=passed_over))
+        other = passed_over and finding.find(task, loop_of(task), replace(context, smaller_tile=passed_over))
         kernels = _kernels(other if isinstance(other, Pipeline) else found, context)
         return cut.repeated(kernels, set()) if cut else list(kernels)
 
@@ -66,7 +66,7 @@ def _kernels(pipeline: Pipeline, context: Context) -> Iterator[Kernel]:
         for kernel in _planned(work, role, replace(context, is_redo=role is None)):
             if limit is not None:  # most data has no such rows
                 summary, seconds = (
-                    f"{kernel.summary} Only for doubtful rows.",
+                    f"{kernel.summary} Only for rejected rows.",
                     context.architecture.launch_seconds,
                 )
                 kernel = replace(kernel, limit=limit, summary=summary, seconds=seconds)

@@ -1,4 +1,4 @@
-"""Packs float32 operands as sums of halves, which is all that tensor cores multiply at full speed.
+"""Packs float32 operands as sums of pieces, which are halves: all that tensor cores multiply at full speed.
 
 An inner product takes two float16 pieces of each row, scaled by a power of two, and three products. An outer
 product takes three bfloat16 pieces and six products, since its columns may be of any size beside each other.
@@ -121,7 +121,7 @@ class _Layout:
             inner = [fold.var for fold in folds if fold.var.extent == self.column.extent]
             if kernel := vectors.kernel(task, self.row, self.column, inner):
                 return [
-                    replace(kernel, name="pack", summary="Split an operand into halves for tensor cores.")
+                    replace(kernel, name="pack", summary="Split an operand into pieces for tensor cores.")
                 ]
         statistics = {slot: value for slot, value in self.stored.items() if not slot.buffer.tiles}
         pieces = [slot for slot in self.stored if slot.buffer.tiles]

@@ -1,4 +1,4 @@
-"""Lists the rows that the guard doubts, on the device, and states a task for those alone.
+"""Lists the rows that the guard rejects, on the device, and states a task for those alone.
 
 Only the device knows their number, so their kernels have a fixed grid whose programs loop over the tiles.
 """
@@ -17,8 +17,8 @@ from ...ir.tasks import Task, dense_buffer
 from ..planner import Answers
 
 
-class Step(NamedTuple):
-    work: Task | GpuKernel | Answers
+class Work(NamedTuple):
+    task: Task | GpuKernel | Answers
     limit: Limit | None
     # None for a task that is to have a direct schedule.
     role: str | None = None
@@ -34,23 +34,23 @@ class Listed(NamedTuple):
     own_length: Load
 
 
-def listed(task: Task, axes: Sequence[Var], doubtful: Expr) -> Listed:
+def listed(task: Task, axes: Sequence[Var], rejected: Expr) -> Listed:
     """Every batch takes as many rows as the longest list has. Beyond its own list lies row 0."""
     *batch, rows = axes
-    table = dense_buffer("doubtful_rows", [axis.extent for axis in axes], rows.dtype)
+    table = dense_buffer("rejected_rows", [axis.extent for axis in axes], rows.dtype)
     counts = [ir.load(dense_buffer("count", table.shape[:-1], rows.dtype), batch)]
     if batch:
         counts.append(ir.load(dense_buffer("most", (), rows.dtype), ()))
     zero = ir.const(0, rows.dtype)
     first = ir.load(table, [*batch, zero])
-    appending = Task(tuple(axes), (first, *counts), (doubtful,), "append")
+    appending = Task(tuple(axes), (first, *counts), (rejected,), "append")
 
     place = ir.var(0, LISTED_POSITION, rows.extent, rows.dtype)
     # A schedule that takes these for its columns may visit all places, whatever the limit.
     row = ir.apply("where", ir.apply("lt", place, counts[0]), ir.load(table, [*batch, place]), zero)
     return Listed(
         emptied=counts,
-        listing=GpuKernel("list_rows", appending, {rows: 1024}, "List the rows that the guard doubts."),
+        listing=GpuKernel("list_rows", appending, {rows: 1024}, "List the rows that the guard rejects."),
         task=replace(
             task,
             axes=tuple(place if axis is rows else axis for axis in task.axes),
@@ -64,9 +64,9 @@ def listed(task: Task, axes: Sequence[Var], doubtful: Expr) -> Listed:
 
 class Redo(NamedTuple):
     emptied: list[Load]
-    steps: list[Step]
+    steps: list[Work]
 
 
-def whole_rows(task: Task, axes: Sequence[Var], doubtful: Expr, gate: Limit | None = None) -> Redo:
-    rows = listed(task, axes, doubtful)
-    return Redo(rows.emptied, [Step(rows.listing, gate), Step(rows.task, rows.limit)])
+def whole_rows(task: Task, axes: Sequence[Var], rejected: Expr, gate: Limit | None = None) -> Redo:
+    rows = listed(task, axes, rejected)
+    return Redo(rows.emptied, [Work(rows.listing, gate), Work(rows.task, rows.limit)])

@@ -18,7 +18,7 @@ from ...lower import rewrites
 from ..gpu import selecting
 from .factors import number, times, total
 from .operands import WORST_CASE
-from .site import Pipeline, Site
+from .problem import Pipeline, Problem
 
 
 def takes(folds: Sequence[Fold]) -> bool:
@@ -36,8 +36,8 @@ def _is_max(fold: Fold) -> bool:
     return REDUCTIONS[fold.reduction].extreme == "max"
 
 
-def _bound(site: Site, key: Expr, upper: bool) -> Expr:
-    error = None if site.fast else site.sensitivity.error(key, is_key=True)
+def _bound(problem: Problem, key: Expr, upper: bool) -> Expr:
+    error = None if problem.fast else problem.sensitivity.error(key, is_key=True)
     if error is None:
         return key
     bound = ir.apply(
@@ -48,31 +48,31 @@ def _bound(site: Site, key: Expr, upper: bool) -> Expr:
     return bound
 
 
-def extreme(site: Site, folds: Sequence[Fold], key: Expr) -> Pipeline:
+def extreme(problem: Problem, folds: Sequence[Fold], key: Expr) -> Pipeline:
     """The term with the best bound has won if its true value beats the second best bound."""
-    terms, is_max = site.terms, _is_max(folds[0])
+    terms, is_max = problem.terms, _is_max(folds[0])
 
     def ascending(value: Expr) -> Expr:
         return ir.apply("neg", value) if is_max else value
 
-    hope = site.masked(ascending(_bound(site, key, upper=is_max)), math.inf)
-    name = "quick_argmin" if site.fast else "runner_up"
+    hope = problem.masked(ascending(_bound(problem, key, upper=is_max)), math.inf)
+    name = "quick_argmin" if problem.fast else "runner_up"
     least, position, *second = ir.parts(ir.fold(name, terms, REDUCTIONS[name].lift(hope, terms)))
     position = ir.apply("minimum", position, ir.size(terms.extent - 1, "last", terms.dtype, terms))
     (best,) = ir.substitute(folds[0].operands[:1], terms, position)
-    if site.ranged:  # a row may have no terms
+    if problem.ranged:  # a row may have no terms
         best = ir.apply("where", ir.apply("eq", least, number(math.inf)), ascending(number(math.inf)), best)
     states = {old: new for f in folds for old, new in zip(ir.parts(f), (best, position), strict=False)}
-    results = dict(zip(site.task.targets, ir.replace(site.task.values, states), strict=True))
-    pipeline = site.pipeline(results, [ir.apply("lt", ascending(best), bound) for bound in second])
+    results = dict(zip(problem.task.targets, ir.replace(problem.task.values, states), strict=True))
+    pipeline = problem.pipeline(results, [ir.apply("lt", ascending(best), bound) for bound in second])
     (task,) = pipeline.finishing
     assert isinstance(task, Task)
-    if all(ir.part(fold, 0) not in site.task.nodes() for fold in folds):
+    if all(ir.part(fold, 0) not in problem.task.nodes() for fold in folds):
         return replace(pipeline, finishing=[rewrites.in_any_order(task)])
     unroll = {node.var: 4 for node in task.nodes() if isinstance(node, Fold)}
     summary = "Evaluate each row's winner by the direct formula."
-    kernel = GpuKernel("finish", task, {site.rows: 128}, summary, unroll=unroll)
-    return replace(pipeline, finishing=[site.context.in_two_levels(kernel)])
+    kernel = GpuKernel("finish", task, {problem.rows: 128}, summary, unroll=unroll)
+    return replace(pipeline, finishing=[problem.context.in_two_levels(kernel)])
 
 
 def in_thread_order(place: Var, width: int, length: int) -> Expr:
@@ -92,30 +92,30 @@ def in_thread_order(place: Var, width: int, length: int) -> Expr:
     return ir.apply("minimum", term, ir.size(length - 1, "last", place.dtype))
 
 
-def shortlist(site: Site, key: Expr, width: int, selection: Selection) -> Pipeline:
+def shortlist(problem: Problem, key: Expr, width: int, selection: Selection) -> Pipeline:
     """Each group's best bound. A row is sound if the spare places take every group that could be needed.
 
     The slack is the most by which a group's best value can fall short of its bound.
     """
-    (target,), terms, is_max = site.task.targets, site.terms, selection.descending
+    (target,), terms, is_max = problem.task.targets, problem.terms, selection.descending
     size = ir.const(width, terms.dtype)
 
     def best(upper: bool) -> Expr:
-        bound = _bound(site, key, upper)
+        bound = _bound(problem, key, upper)
         return ir.apply("group_max" if is_max else "group_min", size, bound) if width > 1 else bound
 
     hope, assured = best(upper=is_max), best(upper=not is_max)
     group = ir.apply("quotient", terms, size) if width > 1 else terms
-    site.streamed[ir.load(target.buffer, [*target.args[:-1], group])] = hope
-    if site.fast:
-        return site.pipeline({}, [], granule=LANES * width)
+    problem.streamed[ir.load(target.buffer, [*target.args[:-1], group])] = hope
+    if problem.fast:
+        return problem.pipeline({}, [], granule=LANES * width)
     gap = ir.apply(
         "where", ir.apply("eq", hope, assured), number(0), ir.apply("abs", ir.apply("sub", hope, assured))
     )
-    slack = site.per_row("slack", torch.float32)
-    widest = ir.part(ir.fold("max", terms, [gap if width > 1 else site.masked(gap, 0)]), 0)
+    slack = problem.per_row("slack", torch.float32)
+    widest = ir.part(ir.fold("max", terms, [gap if width > 1 else problem.masked(gap, 0)]), 0)
     row = ir.load(target.buffer, [*target.args[:-1], ir.const(0, terms.dtype)])
     judge = selecting.kernel(
-        Task((*site.batch, site.rows), (site.doubtful,), (row, slack), "judge", selection)
+        Task((*problem.batch, problem.rows), (problem.rejected,), (row, slack), "judge", selection)
     )
-    return site.pipeline({slack: widest}, [], judge, LANES * width)
+    return problem.pipeline({slack: widest}, [], judge, LANES * width)

@@ -60,7 +60,7 @@ class Sensitivity:
         if not source.inner.is_distance or source.inner.value not in self.sampled:
             return source.value
         # Above zero, so that moving it to zero shows what the formula does there, unless it is known to be
-        # zero. Otherwise every row of a point set against itself would be doubtful.
+        # zero. Otherwise every row of a point set against itself would be rejected.
         floored = ir.apply("maximum", source.value, times(source.unit, 1 / WORST_CASE, source.spread))
         is_close = ir.apply("le", source.value, source.reach)
         is_zero = ir.apply("and", is_close, self.operands.are_identical(source.inner))
@@ -171,7 +171,7 @@ def _sum(first: Factors, second: Factors) -> Factors:
 
 
 def _may_hide_nan(value: Expr, start: Expr) -> bool:
-    """The halves of an infinite operand give NaN, which elsewhere reaches the error by itself."""
+    """The pieces of an infinite operand give NaN, which elsewhere reaches the error by itself."""
     reached = {start}
     for node in ir.walk([value], lambda node: () if node is start else node.args):
         if node is not start and not reached.isdisjoint(node.args):

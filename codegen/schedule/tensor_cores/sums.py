@@ -15,8 +15,8 @@ from . import guard
 from .factors import is_finite, number, times, total
 from .matching import Outer, half_of
 from .operands import PRODUCT_ERRORS, WORST_CASE
+from .problem import Pipeline, Problem
 from .sensitivity import Error
-from .site import Pipeline, Site
 
 # A stored distance keeps at least this fraction of accuracy, however small it is beside its row's others.
 STORED_DISTANCE_ERROR = 2.0**-12
@@ -35,101 +35,105 @@ def takes(fold: Fold) -> bool:
     return fold.reduction in ("sum", "max", "min")
 
 
-def reduced(site: Site, terms: Mapping[Fold, Expr | Sequence[Outer]]) -> Pipeline:
+def reduced(problem: Problem, terms: Mapping[Fold, Expr | Sequence[Outer]]) -> Pipeline:
     """`terms` has each fold's operand in terms of inner products, or as outer products."""
     sound: list[Expr] = []
     states: dict[Expr, Expr] = {}
     errors: dict[Part, Expr] = {}
     for fold, term in terms.items():
         if not isinstance(term, Expr):
-            results: Sequence[Expr] = [total(_outer_product(site, outer, sound) for outer in term)]
+            results: Sequence[Expr] = [total(_outer_product(problem, outer, sound) for outer in term)]
         elif fold.reduction == "sumexp":
-            results = _exponentials(site, term, sound, errors)
+            results = _exponentials(problem, term, sound, errors)
         else:
-            results = [_plain(site, fold, term, sound, errors)]
+            results = [_plain(problem, fold, term, sound, errors)]
         states.update(zip(ir.parts(fold), results, strict=True))
-    values = ir.replace(site.task.values, states)
+    values = ir.replace(problem.task.values, states)
     for state, error in errors.items():
-        sound += guard.of_aftermath(site, values, state, error)
+        sound += guard.of_aftermath(problem, values, state, error)
         if state.fold.reduction != "sum":
-            sound.append(guard.of_exponentials(site, values, state, error))
-    return site.pipeline(dict(zip(site.task.targets, values, strict=True)), sound, states=states)
+            sound.append(guard.of_exponentials(problem, values, state, error))
+    return problem.pipeline(dict(zip(problem.task.targets, values, strict=True)), sound, states=states)
 
 
-def stored(site: Site, results: dict[Load, Expr]) -> Pipeline:
+def stored(problem: Problem, results: dict[Load, Expr]) -> Pipeline:
     """Values for every pair, whose errors are judged as if they were summed."""
     sound: list[Expr] = []
-    for value in [] if site.fast else results.values():
+    for value in [] if problem.fast else results.values():
         if value.dtype.is_floating_point:
             value = ir.cast(value.args[0] if ir.is_op(value, "cast") else value, torch.float32)
-        term = site.masked(value, 0)
-        sound += guard.of_terms(site, term, site.sensitivity.error(term), number(0))
-    for inner, each in site.approximations.items():
-        if inner.is_distance and not site.fast:
-            site.sensitivity.sampled.add(inner.value)
+        term = problem.masked(value, 0)
+        sound += guard.of_terms(problem, term, problem.sensitivity.error(term), number(0))
+    for inner, each in problem.approximations.items():
+        if inner.is_distance and not problem.fast:
+            problem.sensitivity.sampled.add(inner.value)
             error = (
-                site.context.limits(Limits).intermediate_error
-                if site.context.is_intermediate
+                problem.context.limits(Limits).intermediate_error
+                if problem.context.is_intermediate
                 else STORED_DISTANCE_ERROR
             )
             lost = ir.apply("lt", inner.value, times(each.unit, 1 / error, each.spread))
             lost = ir.apply("and", lost, ir.apply("ne", inner.value, number(0)))
-            sound.append(ir.apply("eq", site.sum(site.masked(ir.cast(lost, torch.float32), 0)), number(0)))
-    site.streamed |= results
-    return site.pipeline({}, sound)
+            sound.append(
+                ir.apply("eq", problem.sum(problem.masked(ir.cast(lost, torch.float32), 0)), number(0))
+            )
+    problem.streamed |= results
+    return problem.pipeline({}, sound)
 
 
-def _plain(site: Site, fold: Fold, term: Expr, sound: list[Expr], errors: dict[Part, Expr]) -> Expr:
+def _plain(problem: Problem, fold: Fold, term: Expr, sound: list[Expr], errors: dict[Part, Expr]) -> Expr:
     (identity,) = REDUCTIONS[fold.reduction].initial([term])
     assert isinstance(identity, Const)
-    term = site.masked(term, identity.value, is_summed=True)
-    result = ir.part(ir.fold(fold.reduction, site.terms, [term]), 0)
-    if not site.fast:
-        error = site.sensitivity.error(term)
-        sound += guard.of_terms(site, term, error, result)
+    term = problem.masked(term, identity.value, is_summed=True)
+    result = ir.part(ir.fold(fold.reduction, problem.terms, [term]), 0)
+    if not problem.fast:
+        error = problem.sensitivity.error(term)
+        sound += guard.of_terms(problem, term, error, result)
         if error is not None and term.dtype == torch.float32:
-            errors[result] = guard.relative_error(site, term, error)
-            largest = ir.apply("sqrt", site.sum(times(term, term)))
-            sound += guard.against_peaks(site, site.sum(ir.apply("abs", term)), largest)
+            errors[result] = guard.relative_error(problem, term, error)
+            largest = ir.apply("sqrt", problem.sum(times(term, term)))
+            sound += guard.against_peaks(problem, problem.sum(ir.apply("abs", term)), largest)
     return result
 
 
-def _exponentials(site: Site, exponent: Expr, sound: list[Expr], errors: dict[Part, Expr]) -> Sequence[Expr]:
-    state = [site.masked(exponent, -math.inf, is_summed=True), number(1)]
-    error = None if site.fast else site.sensitivity.error(exponent, is_exponent=True)
+def _exponentials(
+    problem: Problem, exponent: Expr, sound: list[Expr], errors: dict[Part, Expr]
+) -> Sequence[Expr]:
+    state = [problem.masked(exponent, -math.inf, is_summed=True), number(1)]
+    error = None if problem.fast else problem.sensitivity.error(exponent, is_exponent=True)
     if error is None:
-        fold = ir.fold("sumexp", site.terms, state)
+        fold = ir.fold("sumexp", problem.terms, state)
     else:
-        inside = site.masked(error.inside, 0) if error.is_uneven else error.inside
-        fold = ir.fold("sumexp_and_error", site.terms, [*state, inside])
+        inside = problem.masked(error.inside, 0) if error.is_uneven else error.inside
+        fold = ir.fold("sumexp_and_error", problem.terms, [*state, inside])
         errors[ir.part(fold, 1)] = times(error.outside, ir.apply("div", ir.part(fold, 2), ir.part(fold, 1)))
-        sound += guard.of_weights(site, fold, error)
-    sound += [] if site.fast else guard.in_every_part(site, [is_finite(ir.part(fold, 1))])
+        sound += guard.of_weights(problem, fold, error)
+    sound += [] if problem.fast else guard.in_every_part(problem, [is_finite(ir.part(fold, 1))])
     return ir.parts(fold)[:2]
 
 
-def _outer_product(site: Site, outer: Outer, sound: list[Expr]) -> Expr:
-    assert site.columns is not None
-    weight, table, own = site.masked(outer.weight, 0), outer.table, None
+def _outer_product(problem: Problem, outer: Outer, sound: list[Expr]) -> Expr:
+    assert problem.columns is not None
+    weight, table, own = problem.masked(outer.weight, 0), outer.table, None
     distance = outer.source if outer.source is not None and outer.source.is_distance else None
     if distance is not None:
-        centre = site.operands.centre(distance)
+        centre = problem.operands.centre(distance)
         centred = [ir.apply("sub", side, centre) for side in (distance.left, distance.right)]
-        own, table = ir.substitute(centred, distance.over, site.columns)
+        own, table = ir.substitute(centred, distance.over, problem.columns)
     half = half_of(table) if half_of(table) == half_of(outer.weight) else None
-    result, size = _multiplied(site, outer, weight, table, half)
+    result, size = _multiplied(problem, outer, weight, table, half)
     if own is not None:
-        crossed, result = result, ir.apply("sub", times(own, site.sum(weight)), result)
+        crossed, result = result, ir.apply("sub", times(own, problem.sum(weight)), result)
         if outer.power == 2:
-            squares, _ = _multiplied(site, replace(outer, source=None), weight, times(table, table), None)
+            squares, _ = _multiplied(problem, replace(outer, source=None), weight, times(table, table), None)
             result = total([times(own, ir.apply("sub", result, crossed)), squares])
-    if site.fast:
+    if problem.fast:
         return times(outer.outside, result)
 
     # The two sums of a difference cancel as far as the row is further from the centre than from its terms.
-    error, bias = site.sensitivity.error(weight), PRODUCT_ERRORS[64] * site.operands.caution
+    error, bias = problem.sensitivity.error(weight), PRODUCT_ERRORS[64] * problem.operands.caution
     if distance is not None and outer.has_source:
-        near = site.approximations[distance]
+        near = problem.approximations[distance]
         assert near.norm is not None
         # The least that it may be, so that a point on the row does not seem to add to the row's size.
         squared = ir.apply("add_product", near.value, times(near.unit, -WORST_CASE), near.spread)
@@ -141,26 +145,31 @@ def _outer_product(site: Site, outer: Outer, sound: list[Expr]) -> Expr:
     elif error is not None:
         error = error._replace(inside=times(error.inside, size))
     if error is not None:
-        sound += guard.of_terms(site, times(weight, size), error, number(0))
+        sound += guard.of_terms(problem, times(weight, size), error, number(0))
     elif own is not None:
-        net, scatter = ir.apply("abs", site.sum(weight)), ir.apply("sqrt", site.sum(times(weight, weight)))
-        site.wide_sums[result] = times(own, bias, total([net, scatter]))
+        net, scatter = (
+            ir.apply("abs", problem.sum(weight)),
+            ir.apply("sqrt", problem.sum(times(weight, weight))),
+        )
+        problem.wide_sums[result] = times(own, bias, total([net, scatter]))
     elif not half:
-        site.wide_sums[result] = None
+        problem.wide_sums[result] = None
     return times(outer.outside, result)
 
 
 def _multiplied(
-    site: Site, outer: Outer, weight: Expr, table: Expr, half: torch.dtype | None
+    problem: Problem, outer: Outer, weight: Expr, table: Expr, half: torch.dtype | None
 ) -> tuple[Expr, Expr]:
     """The sum of weight * table, and a measure of the size of each of the table's rows."""
-    assert site.columns is not None
+    assert problem.columns is not None
     if outer.source is not None and outer.reuses_pieces:
-        rows, scale, _ = site.approximations[outer.source].right
-        pieces = [ir.load(row.buffer, [*row.args[:-1], site.columns]) for row in rows]
-        return site.sum(ir.apply("scaled_product", site.handed_over(times(weight, scale)), *pieces)), scale
-    order = 1 if half else 2 if site.fast or site.gives_halves else 3
-    pieces, size = site.operands.table(table, site.columns, half or torch.bfloat16, order)
-    return site.sum(
-        ir.apply("outer_product", ir.const(order, torch.int32), site.handed_over(weight), *pieces)
+        rows, scale, _ = problem.approximations[outer.source].right
+        pieces = [ir.load(row.buffer, [*row.args[:-1], problem.columns]) for row in rows]
+        return problem.sum(
+            ir.apply("scaled_product", problem.handed_over(times(weight, scale)), *pieces)
+        ), scale
+    order = 1 if half else 2 if problem.fast or problem.gives_halves else 3
+    pieces, size = problem.operands.table(table, problem.columns, half or torch.bfloat16, order)
+    return problem.sum(
+        ir.apply("outer_product", ir.const(order, torch.int32), problem.handed_over(weight), *pieces)
     ), size

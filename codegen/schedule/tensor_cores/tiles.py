@@ -116,7 +116,7 @@ def _fitting(demand: Demand, architecture: Architecture) -> Iterator[Tile]:
         # With a term for each thread, Triton would move the products out of the tensor cores' layout,
         # and take 15 times as long.
         tile = tile._replace(rows=rows, warps=warps, terms=min(tile.terms, 16 * warps), columns=block)
-        # Two halves for each element of an inner product, and three for a table's.
+        # Two pieces for each element of an inner product, and three for a table's.
         step = tile.terms * (4 * held + 6 * block * len(demand.tables))
         step += 4 * CHUNK * streamed * (rows + tile.terms)
         needed = 4 * held * rows + step * tile.stages + 4 * rows * tile.terms * demand.transfers

@@ -14,13 +14,13 @@ from lazyops import _options
 from lazyops._codegen.runtime import Plan
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import plans, strides
-from lazyops._evaluation.evaluate import evaluate_recipe
+from lazyops._evaluation.evaluate import evaluate_flat
 from lazyops._evaluation.recording import Dense
 from lazyops._frontends.fuse import stages
 from lazyops._frontends.fuse.outcome import Outcome, Result
 from lazyops._frontends.fuse.purity import Description, Opaque
 from lazyops._frontends.fuse.trace import Trace
-from lazyops._graph import Node, Recipe, device_of, flatten
+from lazyops._graph import FlatGraph, Node, device_of, flatten
 
 MAX_REPLAYS = 64
 
@@ -62,7 +62,7 @@ class _Shortcut(NamedTuple):
 
 
 def _circumstances() -> Hashable:
-    """What decides how a recipe runs, beside what a replay's key holds."""
+    """What decides how a flat graph runs, beside what a replay's key holds."""
     deterministic = torch.are_deterministic_algorithms_enabled()
     return deterministic, _options.choices(), torch_internals.in_forward_mode()
 
@@ -84,7 +84,7 @@ class _Replay:
     """Slots number the call's tensors, then the views."""
 
     views: list[_View]
-    recipe: Recipe
+    flat: FlatGraph
     slots: list[int]
     scalars: list[float]
     device: torch.device
@@ -102,7 +102,7 @@ class _Replay:
         tensors = _with_views(tensors, self.views)
         inputs = [tensors[slot] for slot in self.slots]
         moved = [tensor if tensor.ndim else tensor.to(self.device) for tensor in inputs]
-        results = evaluate_recipe(self.recipe, moved, self.scalars, self.device, self.dense)
+        results = evaluate_flat(self.flat, moved, self.scalars, self.device, self.dense)
         records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         is_direct = not records and not torch_internals.in_forward_mode()
         if is_direct and all(x is y and not x.is_neg() for x, y in zip(inputs, moved, strict=True)):
@@ -110,11 +110,11 @@ class _Replay:
         return results
 
     def _shortcut(self, tensors: Sequence[Tensor]) -> _Shortcut | None:
-        recipe, slots, scalars, views = self.recipe, self.slots, self.scalars, self.views
-        if arranged := strides.arranged(recipe, self.dense.strides):
-            recipe, (slots, scalars) = arranged.derived.recipe, arranged.derived.arguments(slots, scalars)
+        flat, slots, scalars, views = self.flat, self.slots, self.scalars, self.views
+        if arranged := strides.arranged(flat, self.dense.strides):
+            flat, (slots, scalars) = arranged.derived.flat, arranged.derived.arguments(slots, scalars)
         layouts = plans.layouts_of([tensors[slot] for slot in slots])
-        if (found := plans.existing_plan(recipe, layouts, self.device)) is None:
+        if (found := plans.existing_plan(flat, layouts, self.device)) is None:
             return None
         plan, order = found
         # A view costs as much as a launch, and one that starts where its base does adds nothing to a plan.
@@ -179,11 +179,11 @@ def _replay_of(trace: Trace, outcome: Outcome, tensors: Sequence[Tensor]) -> _Re
             return None
         views.append(_View(view.function, slots[id(view.base)], view.args, view.kwargs))
         slots[id(view.result)] = count
-    recipe, leaves, scalars = flatten(nodes)
+    flat, leaves, scalars = flatten(nodes)
     if any(id(leaf.data) not in slots for leaf in leaves):
         return None
     container = getattr(outline, "_make", type(outline)) if isinstance(outline, tuple) else None
     with torch_internals.without_torch_functions():
         dense = stages.dense_code(nodes, leaves)
     inputs = [slots[id(leaf.data)] for leaf in leaves]
-    return _Replay(views, recipe, inputs, scalars, device_of(nodes[0]), dense, container)
+    return _Replay(views, flat, inputs, scalars, device_of(nodes[0]), dense, container)

@@ -36,7 +36,7 @@ Tensors = dict[Node, torch.Tensor]
 
 
 def dense_code(roots: Sequence[Node], inputs: Sequence[Node]) -> Dense:
-    """What torch would have done to give the roots. The inputs are those of their recipe."""
+    """What torch would have done to give the roots. The inputs are those of their flat graph."""
     twins = list(map(twin_of, roots))
     strides = tuple(None if x is None or x.strides == dense_strides(x.shape) else x.strides for x in twins)
     strides = strides if any(strides) else ()

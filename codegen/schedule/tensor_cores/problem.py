@@ -14,7 +14,7 @@ from ...ir.kernels import GpuKernel
 from ...ir.sizes import round_up
 from ...ir.tasks import Task, dense_buffer
 from ..planner import Context
-from . import mending, redo, tiles
+from . import redo, repairs, tiles
 from .factors import all_of, is_finite, times
 from .matching import Inner
 from .operands import Operands
@@ -37,7 +37,7 @@ class Pipeline:
     packing: Sequence[Task | GpuKernel]
     kernels: Sequence[GpuKernel]
     finishing: Sequence[Task | GpuKernel]
-    redo: Sequence[redo.Step]
+    redo: Sequence[redo.Work]
     # Other tiles that its first kernel could have.
     smaller: Sequence[tiles.Tile]
 
@@ -46,7 +46,7 @@ def ranged_loop(task: Task) -> loops.Loop | None:
     return next((loop for loop in loops.outer_loops(task.values) if loop.sparsity), None)
 
 
-class Site:
+class Problem:
     """With two tiles, one kernel stores the weights of outer products and another multiplies them."""
 
     def __init__(
@@ -73,10 +73,10 @@ class Site:
         self.streamed: dict[Load, Expr] = {}
         # Sums with columns that are judged once they are complete, and the error of each if it has any.
         self.wide_sums: dict[Expr, Expr | None] = {}
-        self.doubtful = self.per_row("doubtful", torch.int8)
-        self.criteria = mending.Criteria()
-        # If not zero, doubtful rows are mended in at least so many parts.
-        self.mended_parts = 0
+        self.rejected = self.per_row("rejected", torch.int8)
+        self.criteria = repairs.Criteria()
+        # If not zero, rejected rows are repaired in at least so many parts.
+        self.repaired_parts = 0
 
     def per_row(self, name: str, dtype: torch.dtype) -> Load:
         axes = [*self.batch, self.rows]
@@ -86,8 +86,8 @@ class Site:
         """The weight as its outer product gets it."""
         if len(self.shapes) == 1:
             return weight
-        shape = [*self.doubtful.buffer.shape, round_up(self.terms.extent, 16)]
-        slot = ir.load(dense_buffer("weights", shape, weight.dtype), [*self.doubtful.args, self.terms])
+        shape = [*self.rejected.buffer.shape, round_up(self.terms.extent, 16)]
+        slot = ir.load(dense_buffer("weights", shape, weight.dtype), [*self.rejected.args, self.terms])
         self.streamed[slot] = weight
         return self.masked(slot, 0)
 
@@ -95,7 +95,7 @@ class Site:
         """The last tile overhangs the terms, and repeats the last one there.
 
         A factor or addend that belongs to the term alone takes the mask when it is packed, which costs the
-        loop nothing. That gives NaN where the rest is infinite, but then the guard doubts the row anyway.
+        loop nothing. That gives NaN where the rest is infinite, but then the guard rejects the row anyway.
         """
         is_guarded = is_summed and not self.fast and not self.ranged
         if is_guarded and isinstance(value, ir.Apply) and value.dtype.is_floating_point:
@@ -124,7 +124,7 @@ class Site:
     ) -> Pipeline:
         """`results` and `sound` are made of folds over the terms, as are the `states` of the task's own.
 
-        A row is doubtful unless all of `sound` hold, or else if the judge says so.
+        A row is rejected unless all of `sound` hold, or else if the judge says so.
         """
         nodes = ir.walk([*results.values(), *sound, *self.wide_sums, *filter(None, self.wide_sums.values())])
         folds = [node for node in nodes if isinstance(node, Fold) and node.var is self.terms]
@@ -134,7 +134,7 @@ class Site:
 
         values = dict(zip(results, ir.replace(list(results.values()), split.merged), strict=True))
         sound = [*ir.replace(sound, split.merged), *self._of_wide_sums(split.merged)]
-        verdict = {self.doubtful: ir.cast(ir.apply("not", all_of(sound)), torch.int8)} if sound else {}
+        verdict = {self.rejected: ir.cast(ir.apply("not", all_of(sound)), torch.int8)} if sound else {}
         groups = (values, verdict) if self.wide_sums else (values | verdict,)
         finishing: list[Task | GpuKernel] = [
             *(self._task(group) for group in groups if group),
@@ -143,11 +143,11 @@ class Site:
         return Pipeline(self.operands.steps(), kernels, finishing, again.steps, self.smaller)
 
     def _redo(self, states: Mapping[Expr, Expr] | None, split: Split) -> redo.Redo:
-        axes, mended = [*self.batch, self.rows], None
-        if states and self.mended_parts and self.criteria.budgets and not self.wide_sums:
-            mender = mending.Mending(self.task, axes, states, split)
-            mended = mender.steps(self.doubtful, self.criteria, self.tolerance, self.context)
-        return mended or redo.whole_rows(self.task, axes, self.doubtful)
+        axes, repaired = [*self.batch, self.rows], None
+        if states and self.repaired_parts and self.criteria.budgets and not self.wide_sums:
+            repair = repairs.Repair(self.task, axes, states, split)
+            repaired = repair.steps(self.rejected, self.criteria, self.tolerance, self.context)
+        return repaired or redo.whole_rows(self.task, axes, self.rejected)
 
     def _kernels(self, folds: list[Fold], granule: int) -> tuple[list[GpuKernel], Split]:
         values = self._from_tensor_cores([*(x for f in folds for x in f.operands), *self.streamed.values()])
@@ -155,10 +155,10 @@ class Site:
         operands = {fold: [next(pairs) for _ in fold.operands] for fold in folds}
         stores = dict(zip(self.streamed, pairs, strict=True))
         has_both = self.columns and self.approximations and len(self.shapes) == 1
-        spare = SPARE_PARTIAL_BYTES * bool(has_both and not self.mended_parts)
+        spare = SPARE_PARTIAL_BYTES * bool(has_both and not self.repaired_parts)
         device = self.context, self.context.partial_bytes + spare
         sides = self.batch, self.rows, self.terms, self.columns
-        sweep = Sweep(*sides, self.shapes[-1], *device, granule, max(self.mended_parts, 1), self.ranged)
+        sweep = Sweep(*sides, self.shapes[-1], *device, granule, max(self.repaired_parts, 1), self.ranged)
         summary = "Matrix: products of halves on the tensor cores"
         guarded = f"{summary}, with {'no guard' if self.fast else 'an estimate of the error of each row'}."
         if len(self.shapes) == 1:

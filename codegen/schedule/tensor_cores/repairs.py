@@ -1,4 +1,4 @@
-"""Repairs a doubtful row of sums by computing again only those parts of its terms that hold the error.
+"""Repairs a rejected row of sums by computing again only those parts of its terms that hold the error.
 
 Where a narrow kernel or a sharp softmax defeats the guard, a few terms have nearly all of the weight, and so
 of the error. A row with many such parts is computed again whole, by a schedule that is faster for that.
@@ -24,7 +24,7 @@ from ..planner import Answers, Context
 from . import redo
 from .factors import all_of, is_finite, number, times
 from .operands import WORST_CASE
-from .redo import Redo, Step
+from .redo import Redo, Work
 from .sweeps import Split
 
 # A relative error that a direct float32 sum could have too, whatever is then made of it.
@@ -41,7 +41,7 @@ class Limits:
     min_terms: int = 2048
     # With fewer pairs, the extra launches would show.
     min_pairs: int = 2**30
-    # One program takes a part's terms in turn. Fewer doubtful rows than this are quicker whole, split finely.
+    # One program takes a part's terms in turn. Fewer rejected rows than this are quicker whole, split finely.
     min_rows: int = 1024
 
 
@@ -74,7 +74,7 @@ def parts_wanted(terms: Var, has_columns: bool, limits: Limits) -> int:
     return count if count >= MIN_PARTS else 0
 
 
-class Mending:
+class Repair:
     """`axes` end with the rows. `states` has those of the task's folds, from the tensor cores' sums."""
 
     def __init__(self, task: Task, axes: Sequence[Var], states: Mapping[Expr, Expr], split: Split) -> None:
@@ -82,20 +82,20 @@ class Mending:
         self.split, self.parts = split, split.parts
         (self.loop,) = loops.outer_loops(task.values)
         self.cells = [*self.axes[:-1], self.parts.axis, self.axes[-1]]
-        self.flags = self._slot("doubtful_part", self.cells, ir.const(0, torch.int8))
+        self.flags = self._slot("rejected_part", self.cells, ir.const(0, torch.int8))
         self.is_flagged = ir.apply("ne", self.flags, ir.const(0, torch.int8))
 
-    def steps(self, doubtful: Load, criteria: Criteria, tolerance: float, context: Context) -> Redo | None:
+    def steps(self, rejected: Load, criteria: Criteria, tolerance: float, context: Context) -> Redo | None:
         exact = {
             state: self._slot("exact", [self.parts.axis, *self._axes_of(state)], state)
             for state in self.states
         }
         (count,) = self.parts.merge("sum", [ir.cast(self.flags, torch.int32)])
-        rows = redo.listed(self._merging(exact), self.axes, doubtful)
+        rows = redo.listed(self._merging(exact), self.axes, rejected)
         is_crowded = ir.cast(
             ir.apply("ge", count, self._too_many_parts(rows.limit.length, context)), torch.int8
         )
-        crowded = self._slot("too_doubtful", self.axes, is_crowded)
+        crowded = self._slot("too_rejected", self.axes, is_crowded)
 
         wanted = ir.apply("and", self.is_flagged, ir.apply("eq", crowded, ir.const(0, torch.int8)))
         cells = redo.listed(self._direct(exact), self.cells, wanted)
@@ -104,28 +104,28 @@ class Mending:
             return None
         gate = rows.limit._replace(axis=temporaries.new_axis([rows.limit.axis], 1, rows.limit.axis.dtype))
         judging = [
-            *self._judging(doubtful, criteria, tolerance),
+            *self._judging(rejected, criteria, tolerance),
             Task(tuple(self.axes), (crowded,), (is_crowded,)),
         ]
         whole = redo.whole_rows(self.task, self.axes, crowded, gate)
         steps = [
-            Step(rows.listing, None),
-            *(Step(task, gate, "judge_parts") for task in judging),
-            Step(cells.listing, gate),
-            Step(repairs, cells.limit._replace(own_length=cells.own_length)),
-            Step(rows.task, rows.limit, "merge"),
+            Work(rows.listing, None),
+            *(Work(task, gate, "judge_parts") for task in judging),
+            Work(cells.listing, gate),
+            Work(repairs, cells.limit._replace(own_length=cells.own_length)),
+            Work(rows.task, rows.limit, "merge"),
         ]
         return Redo([*rows.emptied, *cells.emptied, *whole.emptied], [*steps, *whole.steps])
 
-    def _too_many_parts(self, doubtful_rows: Expr, context: Context) -> Expr:
-        """From how many doubtful parts on a row is quicker whole."""
+    def _too_many_parts(self, rejected_rows: Expr, context: Context) -> Expr:
+        """From how many rejected parts on a row is quicker whole."""
         has_columns = len(self.task.axes) > len(self.axes)
         cost = 1 if has_columns or context.orders_sums else PART_COST
         most = ir.size(self.parts.axis.extent // cost, "most_parts", torch.int32)
         if has_columns:  # which leave no memory to split a whole row more finely
             return most
         are_few = ir.apply(
-            "lt", doubtful_rows, ir.const(context.limits(Limits).min_rows, doubtful_rows.dtype)
+            "lt", rejected_rows, ir.const(context.limits(Limits).min_rows, rejected_rows.dtype)
         )
         return ir.apply("where", are_few, ir.const(1, torch.int32), most)
 
@@ -136,7 +136,7 @@ class Mending:
     def _axes_of(self, value: Expr) -> list[Var]:
         return [axis for axis in self.task.axes if axis in self.axes or axis in value.free]
 
-    def _judging(self, doubtful: Load, criteria: Criteria, tolerance: float) -> tuple[Task, Task]:
+    def _judging(self, rejected: Load, criteria: Criteria, tolerance: float) -> tuple[Task, Task]:
         """Each part gets an equal share of the error that its row may have."""
         per_row: dict[Load, Expr] = {}
 
@@ -161,7 +161,7 @@ class Mending:
             allowed = stored("allowance", ir.apply("div", times(total, *[fraction] * power), count))
             known = {node: stored("shift", value) for node, value in merged.items()}
             sound.append(ir.apply("le", *ir.replace([error], {**self.split.slots, **known}), allowed))
-        flag = all_of([ir.cast(doubtful, torch.bool), ir.apply("not", all_of(sound))])
+        flag = all_of([ir.cast(rejected, torch.bool), ir.apply("not", all_of(sound))])
         return (
             Task(tuple(self.axes), tuple(per_row), tuple(per_row.values())),
             Task(tuple(self.cells), (self.flags,), (ir.cast(flag, torch.int8),)),
@@ -187,8 +187,8 @@ class Mending:
                 flushing.where_harmless(context.in_two_levels(draft.kernel, {loop.var: self.parts.length}))
             ]
 
-        draft = Draft(replace(kernel, name="mend", summary="Compute the doubtful parts of rows directly."))
-        return direct.candidates("mend", [draft], lambda _: 0, apply)
+        draft = Draft(replace(kernel, name="repair", summary="Compute the rejected parts of rows directly."))
+        return direct.candidates("repair", [draft], lambda _: 0, apply)
 
     def _merging(self, exact: Mapping[Expr, Load]) -> Task:
         results: dict[Expr, Expr] = {}

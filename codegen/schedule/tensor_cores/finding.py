@@ -21,9 +21,9 @@ from ...transform import columns as column_strips
 from ...transform import narrowing
 from ..config import Refusal
 from ..planner import Context
-from . import matching, mending, selections, sums, tiles
+from . import matching, repairs, selections, sums, tiles
 from .matching import Inner, Outer
-from .site import Pipeline, Site, ranged_loop
+from .problem import Pipeline, Problem, ranged_loop
 
 MIN_SIDE = 32
 MAX_FOLDS = 8
@@ -96,7 +96,7 @@ def _copies_windows(pipeline: Pipeline, loop: Loop) -> bool:
 
 def _fits(pipeline: Pipeline, index_dtype: torch.dtype, context: Context) -> bool:
     tasks = (step.task if isinstance(step, GpuKernel) else step for step in pipeline.packing)
-    # Halves for the tensor cores are padded further than other operands, and gain far more.
+    # Pieces for the tensor cores are padded further than other operands, and gain far more.
     generous = replace(context, data_bytes=context.data_bytes * 4 // 3 + 2**25)
     return generous.can_pack([buffer for task in tasks for buffer in task.writes()], index_dtype)
 
@@ -115,7 +115,7 @@ def _attempts(task: Task, loop: Loop, selection: Selection | None, context: Cont
         yield from (_stored(task, rows, terms, context) for terms in sides if terms.position > rows.position)
 
 
-def _site(
+def _problem(
     task: Task,
     sides: tuple[Var, Var, Var | None],
     batch: Sequence[Var],
@@ -123,7 +123,7 @@ def _site(
     context: Context,
     outers: Sequence[Outer] = (),
     group: int | None = None,
-) -> Site | TooManyRows | Refusal:
+) -> Problem | TooManyRows | Refusal:
     """`group` is how many terms make one stored value, if any is stored."""
     (rows, terms, columns), (values, inners) = sides, found
     widths, width = [inner.over.extent for inner in inners], columns.extent if columns else 0
@@ -170,7 +170,7 @@ def _site(
         if not (fitting := tiles.choose(own, context.architecture)):
             return Refusal("its products do not fit on chip together")
         shapes.append(fitting[min(context.smaller_tile, len(fitting) - 1) :])
-    return Site(task, sides, batch, inners, shapes, context)
+    return Problem(task, sides, batch, inners, shapes, context)
 
 
 def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, context: Context) -> Answer:
@@ -181,10 +181,10 @@ def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, context: Co
     keys, inners = found
     sides, batch = (rows, terms, columns), [axis for axis in task.axes if axis not in (rows, columns)]
     if columns is None and selections.takes(loop.folds):
-        site = _site(task, sides, batch, found, context)
-        if not isinstance(site, Site):
-            return site
-        return _too_many_rows(site) or selections.extreme(site, loop.folds, keys[0])
+        problem = _problem(task, sides, batch, found, context)
+        if not isinstance(problem, Problem):
+            return problem
+        return _too_many_rows(problem) or selections.extreme(problem, loop.folds, keys[0])
     if len(loop.folds) > MAX_FOLDS or not all(map(sums.takes, loop.folds)):
         return Refusal("the guard has no rule for its reductions") if inners else _NO_PRODUCT
 
@@ -203,29 +203,33 @@ def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, context: Co
     repeats = math.prod(a.extent for a in batch if inners and not any(a in x.value.free for x in inners))
     if repeats > column_strips.MAX_COLUMNS:
         return Refusal("each of many columns would repeat its products")
-    site = _site(task, sides, batch, found, context, products)
-    if not isinstance(site, Site):
-        return site
+    problem = _problem(task, sides, batch, found, context, products)
+    if not isinstance(problem, Problem):
+        return problem
     # A part has a few sums for each fold and its guard, and the columns of its products and of their repairs.
     widths = (columns.extent if columns else 0) * (sum(outer.power for outer in products) + len(wide))
-    return _too_many_rows(site, part_bytes=24 * len(loop.folds) + 4 * widths) or sums.reduced(site, operands)
+    return _too_many_rows(problem, part_bytes=24 * len(loop.folds) + 4 * widths) or sums.reduced(
+        problem, operands
+    )
 
 
-def _too_many_rows(site: Site, part_bytes: int = 0) -> TooManyRows | None:
-    """Also decides whether doubtful rows are mended, which takes `part_bytes` for each part of each row."""
-    if site.fast or not site.approximations or len(site.shapes) > 1:
+def _too_many_rows(problem: Problem, part_bytes: int = 0) -> TooManyRows | None:
+    """Also decides whether rejected rows are repaired, which takes `part_bytes` for each part of each row."""
+    if problem.fast or not problem.approximations or len(problem.shapes) > 1:
         return None
-    limits, repairs = site.context.limits(Limits), site.context.limits(mending.Limits)
-    axes, is_strip = (*site.batch, site.rows), narrowing.is_narrowed(site.task)
+    limits, of_repairs = problem.context.limits(Limits), problem.context.limits(repairs.Limits)
+    axes, is_strip = (*problem.batch, problem.rows), narrowing.is_narrowed(problem.task)
     rows = math.prod(axis.extent for axis in axes)
-    is_large = rows > repairs.min_rows and (is_strip or rows * site.terms.extent >= repairs.min_pairs)
-    mends = part_bytes and is_large and not site.ranged
-    parts = mending.parts_wanted(site.terms, site.columns is not None, repairs) if mends else 0
-    # A row is packed once in halves, and once for the direct schedule.
-    packed = 8 * sum(tiles.padded_width(inner.over.extent) for inner in site.approximations)
+    is_large = rows > of_repairs.min_rows and (
+        is_strip or rows * problem.terms.extent >= of_repairs.min_pairs
+    )
+    can_repair = part_bytes and is_large and not problem.ranged
+    parts = repairs.parts_wanted(problem.terms, problem.columns is not None, of_repairs) if can_repair else 0
+    # A row is packed once in pieces, and once for the direct schedule.
+    packed = 8 * sum(tiles.padded_width(inner.over.extent) for inner in problem.approximations)
     room = limits.row_bytes // (packed + parts * part_bytes)
     if rows <= room:
-        site.mended_parts = parts
+        problem.repaired_parts = parts
     return TooManyRows(axes, room) if rows > room >= limits.min_strip and not is_strip else None
 
 
@@ -238,11 +242,11 @@ def _stored(task: Task, rows: Var, terms: Var, context: Context) -> Answer:
     if ir.strictest(x for x in task.values if x.dtype.is_floating_point) is Order.FIXED:
         return Refusal("the values that it stores are compared, and so need all their bits")
     batch = [axis for axis in task.axes if axis not in (rows, terms)]
-    site = _site(task, (rows, terms, None), batch, found, context, group=1)
+    problem = _problem(task, (rows, terms, None), batch, found, context, group=1)
     return (
-        site
-        if not isinstance(site, Site)
-        else sums.stored(site, dict(zip(task.targets, found[0], strict=True)))
+        problem
+        if not isinstance(problem, Problem)
+        else sums.stored(problem, dict(zip(task.targets, found[0], strict=True)))
     )
 
 
@@ -267,8 +271,12 @@ def _shortlist(task: Task, loop: Loop, rows: Var, selection: Selection, context:
     if found is None:
         return _NO_PRODUCT
     batch = [axis for axis in task.axes if axis not in (rows, groups)]
-    site = _site(task, (rows, terms, None), batch, found, context, group=width)
-    return site if not isinstance(site, Site) else selections.shortlist(site, found[0][0], width, selection)
+    problem = _problem(task, (rows, terms, None), batch, found, context, group=width)
+    return (
+        problem
+        if not isinstance(problem, Problem)
+        else selections.shortlist(problem, found[0][0], width, selection)
+    )
 
 
 def _is_member(node: Expr, pair: set[Var]) -> bool:
