@@ -23,6 +23,7 @@ import triton
 import triton.language as tl
 
 from ...emit.module import Function
+from ...ir.ops import PRIMITIVES
 from .. import python_code
 from .cuda_driver import Binary, mismatches
 from .fitting import Usage, registers_and_stack
@@ -289,7 +290,10 @@ def _with_boolean_comparisons(binary_op: Callable[..., Any]) -> Callable[..., An
 
 class _Libdevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = getattr(torch, "round" if name == "rint" else name.removesuffix("_rn"))
+        primitives = (op for op, row in PRIMITIVES.items() if row.triton == f"libdevice.{name}")
+        function = getattr(
+            torch, name.removesuffix("_rn") if name.endswith("_rn") else next(primitives, name)
+        )
 
         def elementwise(*operands: Any) -> Any:
             data = function(

@@ -104,7 +104,7 @@ def written(op: str, *operands: sympy.Expr) -> sympy.Basic:
         return sympy.sympify(IN_SYMPY[op], dict(zip("xy", operands, strict=False)))
     if op in _COMPOSITIONS:
         return _COMPOSITIONS[op](*operands)
-    function = _FUNCTIONS[op]
+    function = _FUNCTIONS.get(op) or sympy.Function(op)
     is_relation = issubclass(function, sympy.Rel)
     if sympy.nan in operands:
         return sympy.sympify(op == "ne") if is_relation else sympy.nan
