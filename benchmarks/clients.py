@@ -11,7 +11,8 @@ import torch
 
 import lazyops
 from benchmarks import cells, pool, results
-from lazyops._measuring import seconds_of, with_peak_memory
+from lazyops._codegen.runtime import seconds_of
+from lazyops._measuring import with_peak_memory
 
 POINTS = 100_000
 KEPT = 0.05

@@ -12,7 +12,8 @@ import torch
 
 from benchmarks.cells import table
 from benchmarks.workloads import row_chunks
-from lazyops._measuring import seconds_of, with_peak_memory
+from lazyops._codegen.runtime import seconds_of
+from lazyops._measuring import with_peak_memory
 from lazyops.kernels import Gaussian, Streamed
 from lazyops.solvers import Falkon
 

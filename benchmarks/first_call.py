@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.catalogue import WORKLOADS
 from benchmarks.pool import QUIET_KEOPS, Worker
-from lazyops._measuring import seconds_of
+from lazyops._codegen.runtime import seconds_of
 
 CACHE_VARIABLES = ("LAZYOPS_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "KEOPS_CACHE_FOLDER")
 GPU_MODULES = ("torch._inductor.compile_fx", "triton")

@@ -10,7 +10,8 @@ import torch
 from benchmarks.accuracy import error_and_allowance
 from benchmarks.catalogue import BRIEFLY_TIMED, WORKLOADS
 from benchmarks.threads import one_thread
-from lazyops._measuring import seconds_of, with_peak_memory
+from lazyops._codegen.runtime import seconds_of
+from lazyops._measuring import with_peak_memory
 
 TIMED_SECONDS = 0.2
 BRIEF_SECONDS = 0.04

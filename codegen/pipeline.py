@@ -142,7 +142,7 @@ class Generated(NamedTuple):
 
 def generate(formula: Formula, target: Target, picks: Picks | None = None) -> Generated:
     passes = PASSES[target.backend](target)
-    program = lower(formula, target.overrides)
+    program = _after([inner_sums.in_one_order], lower(formula, target.overrides))
     program = replace(
         program, tasks=tuple(_after([simplify.without_needless_checks], x) for x in program.tasks)
     )

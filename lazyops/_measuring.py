@@ -1,23 +1,12 @@
-"""The time and memory of one call, for the demo and the benchmarks."""
+"""The memory of one call, for the demo and the benchmarks."""
 
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-
-
-def seconds_of(call: Callable[[], object], device: torch.device) -> float:
-    """Wall-clock time, from an idle device until it is idle again."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    call()
-    wait()
-    return time.perf_counter() - start
 
 
 def with_peak_memory(

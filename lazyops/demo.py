@@ -8,7 +8,8 @@ from collections.abc import Callable
 import torch
 
 from lazyops import LazyTensor
-from lazyops._measuring import seconds_of, with_peak_memory
+from lazyops._codegen.runtime import seconds_of
+from lazyops._measuring import with_peak_memory
 
 __all__: list[str] = []
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from .. import ir
 from ..ir import Expr, Fold, Var, ranges
@@ -40,7 +41,8 @@ class Loop:
         return [part for fold in self.folds for part in ir.parts(fold)]
 
 
-def invariants(fold: Fold) -> list[Expr]:
+@lru_cache(maxsize=256)
+def invariants(fold: Fold) -> Sequence[Expr]:
     """The largest parts of a fold that can be computed before its loop."""
     return ir.outermost(fold.args, lambda node: node.free <= fold.free)
 
@@ -81,5 +83,6 @@ def statements(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr 
     return order
 
 
-def outer_loops(roots: Iterable[Expr]) -> list[Loop]:
+@lru_cache(maxsize=64)
+def outer_loops(roots: tuple[Expr, ...]) -> Sequence[Loop]:
     return [statement for statement in statements(roots) if isinstance(statement, Loop)]

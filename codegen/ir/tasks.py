@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -55,6 +56,10 @@ class Task:
         return replace(self, values=tuple(values))
 
     def nodes(self) -> list[Expr]:
+        return list(self._nodes)
+
+    @cached_property
+    def _nodes(self) -> list[Expr]:
         return ir.walk((*self.values, *self.targets))
 
     @property

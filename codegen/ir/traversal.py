@@ -11,16 +11,22 @@ Value = TypeVar("Value")
 
 def post_order(roots: Iterable[Key], children: Callable[[Key], Sequence[Key]]) -> list[Key]:
     """Every node under the roots, once, with children before their parents."""
-    order, seen = [], set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    order: list[Key] = []
+    seen = set()
+    # The path to the current node, and what is left to visit beside each node on it.
+    path: list[Key] = []
+    stack = [iter(roots)]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((child, False) for child in reversed(children(node)))
+        for node in stack[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                stack.append(iter(children(node)))
+                break
+        else:
+            stack.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 

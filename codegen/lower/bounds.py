@@ -18,6 +18,9 @@ from ..ir.attributes import Gather, Reduce
 from ..ir.formula import Formula, Step
 from ..ir.ops import DIVISIONS
 
+# A proof takes longer than a wait, so numbers that keep changing get none.
+MAX_PROOFS = 8
+
 
 class DivisionByZeroError(ZeroDivisionError, RuntimeError):
     """torch raises a RuntimeError for the same mistake."""
@@ -91,13 +94,16 @@ def proof_from_numbers(formula: Formula, checks: Sequence[Check]) -> Callable[[S
     known = StepIntervals(formula, Intervals())
     list(_unproved_indices(formula, known))
     slots = known.slots_read()
+    proved: dict[tuple[float, ...], bool] = {}
 
-    @functools.lru_cache(maxsize=64)
-    def holds(*numbers: float) -> bool:
-        given = StepIntervals(formula, Intervals(), dict(zip(slots, numbers, strict=True)))
-        return not any(_unproved_indices(formula, given))
+    def holds(scalars: Sequence[float]) -> bool:
+        numbers = tuple(scalars[slot] for slot in slots)
+        if numbers not in proved and len(proved) < MAX_PROOFS:
+            given = StepIntervals(formula, Intervals(), dict(zip(slots, numbers, strict=True)))
+            proved[numbers] = not any(_unproved_indices(formula, given))
+        return proved.get(numbers, False)
 
-    return lambda scalars: holds(*(scalars[slot] for slot in slots))
+    return holds
 
 
 def _integer_divisors(formula: Formula) -> dict[int, Step]:

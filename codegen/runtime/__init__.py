@@ -13,6 +13,7 @@ from .footprint import allocated, peak_bytes
 from .memory import ResultTooLargeError
 from .plan import Plan
 from .torch_internals import private
+from .tuning import seconds_of
 
 __all__ = [
     "BACKENDS",
@@ -30,5 +31,6 @@ __all__ = [
     "peak_bytes",
     "private",
     "readable_bytes",
+    "seconds_of",
     "triton_toolchain",
 ]

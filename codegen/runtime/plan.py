@@ -63,7 +63,7 @@ class Plan:
                 return
             formula, backend = self._untuned
 
-            def trial(picks: Picks) -> tuple[Generated, Callable[[], object]]:
+            def trial(picks: Picks) -> tuple[Generated, tuning.Call]:
                 plan = copy.copy(self)
                 return plan._prepare(formula, backend, picks), partial(plan._as_trial, inputs, scalars)
 
@@ -71,9 +71,9 @@ class Plan:
                 self._prepare(formula, backend, winners)
             self._untuned = None
 
-    def _as_trial(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+    def _as_trial(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
         self.calls, self._untuned = 0, None  # so it counts no hit
-        self(inputs, scalars)
+        return self(inputs, scalars)
 
     def _prepare(self, formula: Formula, backend: Backend, picks: Picks) -> Generated:
         generated, loaded = backend.compiled(formula, kernel_cache, picks)
@@ -119,10 +119,10 @@ class Plan:
             raise memory.too_large_to_compute(self._results, self.device, self._temporary_bytes) from error
 
     def _run(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
+        if self._untuned:
+            self._tune(inputs, scalars)
         if self.calls:
             kernel_cache.hits += 1
-        elif self._untuned:
-            self._tune(inputs, scalars)
         self.calls += 1
         for slot in self._dividing_scalars:
             bounds.DivisorCheck().verify(iter([scalars[slot]]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -90,14 +90,8 @@ class Decision(NamedTuple):
     # The legal ones, best first.
     ranked: Sequence[Candidate]
 
-    def instead(self, must_change: bool) -> Config | None:
-        """After an overrun. A smallest tile that only spills stays, as other schedules are far slower."""
-        others = (
-            x.config
-            for x in self.ranked[self.ranked.index(self.chosen) :]
-            if x.config.schedule != self.chosen.config.schedule
-        )
-        return self.chosen.smaller or (next(others, None) if must_change else None)
+    def best_without(self, schedules: Container[str]) -> Config | None:
+        return next((each.config for each in self.ranked if each.config.schedule not in schedules), None)
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from .. import ir
 from ..analysis.loops import Loop, outer_loops
-from ..ir import Fold, Load, Var
+from ..ir import Expr, Fold, Load, Order, Var
 from ..ir.formula import SHORT_AXIS
 from ..ir.program import Program
 from ..ir.tasks import Task
@@ -53,3 +56,36 @@ def has_softmax(task: Task) -> bool:
     return any(
         ir.is_op(x, "rounded_sub") or (isinstance(x, Fold) and x.reduction == "sumexp") for x in task.nodes()
     )
+
+
+def in_one_order(program: Program) -> Program:
+    """Where a softmax's exponent is a task's own sum, as for a few of its rows, all take it in sequence.
+
+    Such a sum would else be split or put in lanes, unlike that in the kernel which found the shift.
+    """
+    nodes = ir.walk(value for task in program.tasks for value in task.values)
+    gaps = [x.args[0] for x in nodes if ir.is_op(x, "exp") and ir.is_op(x.args[0], "rounded_sub")]
+    shifted = _long_sums(x.operands[0] for x in nodes if isinstance(x, Fold) and x.reduction == "sumexp")
+    exponents = _long_sums(gap.args[0] for gap in gaps)
+    if not shifted or ir.scans_in(ir.walk(shifted | exponents)) or program.strip_tables:
+        return program
+    if not any(fold.var.level == 1 for fold in exponents):
+        return program
+
+    def in_sequence(old: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Fold) or node.var.order or not (old in shifted or old in exponents):
+            return node
+        over = ir.var(node.var.level, node.var.position, node.var.extent, node.var.dtype, Order.KEPT)
+        return ir.fold(node.reduction, over, ir.substitute(node.operands, node.var, over))
+
+    tasks = (task.computing(ir.transform(task.values, in_sequence)) for task in program.tasks)
+    return replace(program, tasks=tuple(tasks))
+
+
+def _long_sums(roots: Iterable[Expr]) -> set[Fold]:
+    folds = (node for node in ir.outermost(roots, lambda x: isinstance(x, Fold)) if isinstance(node, Fold))
+    return {
+        x
+        for x in folds
+        if x.reduction == "sum" and x.is_total and x.dtype.is_floating_point and x.var.extent > SHORT_AXIS
+    }

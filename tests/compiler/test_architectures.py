@@ -145,6 +145,20 @@ def test_tensor_cores_that_never_fit_give_way_to_a_direct_schedule():
     assert "matrix" not in after and "product" in after
 
 
+def test_a_schedule_that_never_fits_gives_way_to_the_best_of_the_others():
+    backend, (formula,) = for_card(86), formulas_of("gauss256-wide")["forward"]
+
+    def load(module):
+        excess = {"matrix": EXCESSES["shared memory"]}
+        return {call.function: MODEST._replace(**excess.get(call.kernel.name, {})) for call in module.written}
+
+    generate = functools.partial(pipeline.generate, formula, backend.target)
+    (_, decisions), _ = fitting.fitted(generate, load, dict.get, backend.target.architecture)
+    chosen, ranked = decisions[1, "reduction 1"]
+    assert ranked[0].config.schedule == "matrix"
+    assert chosen is next(each for each in ranked if each.config.schedule != "matrix")
+
+
 def test_of_tiles_that_all_spill_the_best_stays():
     def spill(kernel):
         return {"stack_bytes": 1000 + abs(volume(kernel) - 64 * 32)} if kernel.name == "matrix" else {}

@@ -160,3 +160,17 @@ def test_explain_gives_the_time_and_the_runner_up(backend):
     before, after = (float(figure) * scales[unit] for figure, unit in times)
     assert after > 30 * before
     assert re.search(r"product -> .*, about .*\n.*\n +runner-up: \w+, .* \(about .* against .*\)", large)
+
+
+@pytest.mark.parametrize("rows", [slice(3), slice(20), slice(None)])
+def test_no_configuration_changes_the_last_bits_of_a_softmaxs_scores(target, rows):
+    """They are near 10^6, where one bit is 6%, and the shift comes from another kernel than the weights."""
+    x, y = torch.randn(60, 24) * 150, torch.randn(40, 24) * 150
+    thresholds.apply(None, "small_budget")
+    scores = -((LazyTensor(x)[:, None] - y) ** 2).sum(2, lazy=True)
+    weights = scores.softmax(1)[rows]
+    weights = weights if rows.stop else (weights * torch.ones(40)).sum(1, keepdim=True, lazy=True)
+    decisions = generated(weights, target[0]).decisions.values()
+    for config in dict.fromkeys(x.config for each in decisions for x in each.ranked[:3]):
+        thresholds.force(Forced, config=config)
+        assert (weights.materialize().sum(1) - 1).abs().max() < 1e-5, config

@@ -1,9 +1,11 @@
 """The cache's folder, with plain bytes for modules."""
 
 import errno
+import hashlib
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -270,3 +272,12 @@ def test_clearing_and_trimming_leave_the_users_files(folder, monkeypatch, tmp_pa
     assert all(compiles(k) for k in range(5))
     lazyops.cache_clear()
     assert set(folder.iterdir()) == theirs | {inner} and (tmp_path / "linked").read_text() == "mine"
+
+
+def test_a_large_bound_holds_though_few_stores_list_the_folder(monkeypatch):
+    monkeypatch.setenv("LAZYOPS_CACHE_MAX_BYTES", str(1000 * BLOCK))
+    monkeypatch.setattr(disk_cache, "entries", listings := mock.Mock(wraps=disk_cache.entries))
+    for number in range(2500):
+        disk_cache.write(hashlib.sha256(b"%d" % number).hexdigest(), b"kernel")
+        assert len(os.listdir(disk_cache.folder())) <= 1000
+    assert len(os.listdir(disk_cache.folder())) > 750 and listings.call_count < 350

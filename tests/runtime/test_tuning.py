@@ -121,6 +121,26 @@ def test_blocks_of_torch_and_the_interpreter_are_not_tuned(backend, trials):
         assert kernels(max_plus(a, a)) and not trials
 
 
+@compiled
+@pytest.mark.parametrize("fault", ["does not compile", "is wrong"])
+def test_a_rival_with_a_fault_loses(target, trials, monkeypatch, fault):
+    def search(trial, speedup, search=tuning.search):
+        def faulty(picks):
+            generated, call = trial(picks)
+            if picks and fault == "does not compile":
+                raise RuntimeError("no tile fits")
+            return generated, (lambda: [x + 0.01 for x in call()]) if picks else call
+
+        return search(faulty, speedup)
+
+    monkeypatch.setattr(tuning, "search", search)
+    a = torch.randn(64, 50)
+    untuned = max_plus(a, a).explain()
+    with lazyops.options(tune=True):
+        assert_same(max_plus(a, a), (a[:, None] + a[None]).amax(2))
+        assert max_plus(a, a).explain() == untuned and bool(trials) == (fault == "is wrong")
+
+
 def test_the_speedup_is_that_of_the_quickest_runs(monkeypatch):
     times = {"old": itertools.cycle([9.0, 6.0]), "new": itertools.cycle([50.0, 2.0])}
     monkeypatch.setattr(tuning, "seconds_of", lambda call, device: next(times[call]))
@@ -135,3 +155,5 @@ def test_a_captured_call_is_not_tuned(trials):
         result = tuned(max_plus(a, a))
     graph.replay()
     assert result.equal((a[:, None] + a[None]).amax(2)) and not trials
+    tuned(max_plus(a, a))
+    assert trials

@@ -28,9 +28,6 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _WARY = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 _warned_of: set[Path] = set()
-# A folder's time of change and its bytes, after our last store. A large folder is slow to list, and that is
-# spared until another process changes it.
-_counted: dict[Path, tuple[int, int]] = {}
 
 folder = folders.of_cache
 
@@ -66,15 +63,17 @@ def write(key: str, payload: bytes) -> None:
     if size > bound:
         return
     try:
-        changed_at, total = _counted.get(home, (None, 0))
-        is_counted = changed_at == folders.private(home).stat().st_mtime_ns
+        folders.private(home)
         with folders.temporary(home) as drafts:
             draft = Path(drafts, "draft")
             draft.write_bytes(_checksum(key, payload) + payload)
             draft.chmod(0o600)
             draft.replace(home / f"{key}.kernel")
-        total = total + size if is_counted and total + size <= bound else _trimmed(bound)
-        _counted[home] = home.stat().st_mtime_ns, total
+        # A large folder is slow to list, so the key picks one store in about each hundredth of the bound. It
+        # trims early by ten such stretches, which are all but sure to hold another listing.
+        stretch = bound / 100
+        if int(key[:8], 16) / 16**8 * stretch < size:
+            _trim(bound - 10 * max(stretch - size, 0), TRIMMED_SHARE * bound)
     except OSError as error:
         if home not in _warned_of:
             _warned_of.add(home)
@@ -105,16 +104,14 @@ def entries() -> dict[str, int]:
     return {path: size for _, path, size in sorted(found)}
 
 
-def _trimmed(bound: int) -> int:
-    """The bytes that are left."""
+def _trim(limit: float, goal: float) -> None:
     sizes = entries()
     total = sum(sizes.values())
-    for path in list(sizes)[:-1] if total > bound else ():  # the newest stays
+    for path in list(sizes)[:-1] if total > limit else ():  # the newest stays
         Path(path).unlink(missing_ok=True)
         total -= sizes[path]
-        if total <= TRIMMED_SHARE * bound:
+        if total <= goal:
             break
-    return total
 
 
 def clear() -> None:

@@ -7,6 +7,7 @@ figures, so a warm start passes over the same attempts and compiles none.
 from __future__ import annotations
 
 import struct
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -73,6 +74,7 @@ def fitted(
 ) -> tuple[Generated, Loaded]:
     """If every attempt spills, the one that spills least."""
     picks: dict[Origin, Config] = {}
+    exhausted: dict[Origin, set[str]] = defaultdict(set)
     launchable: list[tuple[int, Generated, Loaded]] = []
     previous, complaint = None, ""
     for _ in range(MAX_ATTEMPTS):
@@ -93,7 +95,13 @@ def fitted(
             {call.kernel.origin for call in module.written if call.function in each and call.kernel.origin}
             for each in (too_large, spills)
         )
-        smaller = {x: config for x in forced | wanted if (config := decisions[x].instead(x in forced))}
+        smaller: dict[Origin, Config] = {}
+        for origin in forced | wanted:
+            # A smallest tile that only spills stays, as other schedules are far slower.
+            if (config := decisions[origin].chosen.smaller) is None and origin in forced:
+                exhausted[origin].add(decisions[origin].chosen.config.schedule)
+                config = decisions[origin].best_without(exhausted[origin])
+            smaller |= {origin: config} if config else {}
         if not smaller or len(launchable) == MAX_LAUNCHABLE_ATTEMPTS:
             break
         picks |= smaller

@@ -18,6 +18,7 @@ from ...transform import (
     runs,
     scans,
 )
+from .. import inner_sums
 from ..planner import Context
 from . import cycles
 
@@ -34,9 +35,11 @@ def kernels(task: Task, context: Context, axes: Sequence[Var] | None = None) -> 
     axes = task.axes if axes is None else axes
     if outer and outer[0].sparsity and outer[0].sparsity.is_ragged:
         axes = [each for each in axes if each not in outer[0].span[1].free]
+    # Other lanes could add up a softmax's inner sums in another order.
+    listed = 1 if inner_sums.has_softmax(task) and any(map(inner_sums.inner_folds, outer)) else LISTED
     return (
         _in_lanes(task, outer, lanes)
-        for lanes in cycles.ranked_lanes(task, axes, context.orders_sums)[:LISTED]
+        for lanes in cycles.ranked_lanes(task, axes, context.orders_sums)[:listed]
     )
 
 

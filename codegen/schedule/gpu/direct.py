@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 
 from ... import ir
 from ...analysis import loops
@@ -111,15 +111,11 @@ def in_runs(context: Context) -> tuple[Pass, ...]:
     return () if context.role else (runs.merged_together, runs.extremes_of_runs, flushing.where_harmless)
 
 
-@lru_cache(maxsize=16)
-def _outer_loop(task: Task) -> tuple[loops.Loop | None, bool]:
-    """Its first, and whether that can be split."""
-    loop = next(iter(loops.outer_loops(task.values)), None)
-    return loop, loop is not None and not loops.scans_along(loop.var, loop.operands)
-
-
 def _parts(draft: GpuDraft, context: Context) -> tuple[loops.Loop | None, split.Parts | None]:
-    loop, can_split = _outer_loop(draft.kernel.task)
+    loop = next(iter(loops.outer_loops(draft.kernel.task.values)), None)
+    can_split = loop and not (
+        ir.scans_in(draft.kernel.task.nodes()) and loops.scans_along(loop.var, loop.operands)
+    )
     return loop, draft.parts(loop, context.architecture.processors, context) if can_split else None
 
 

@@ -94,7 +94,7 @@ def _drafts(task: Task, loop: Loop, context: Context) -> Sequence[GpuDraft] | Re
         return Refusal("its terms have several inner reductions side by side")
     if ir.strictest(folds) is ir.Order.FIXED:
         return Refusal("its sums must take their terms in sequence")
-    if len(variables) > 1 and inner_sums.has_softmax(task):
+    if (len(variables) > 1 or ir.strictest(folds)) and inner_sums.has_softmax(task):
         return Refusal("a softmax needs its inner sums to have the same bits in every kernel")
     if math.prod(each.extent for each in (*task.axes, *variables)) < limits.min_work:
         return Refusal("it is too small to pay for a long kernel")
