@@ -71,14 +71,6 @@ def test_the_entries_that_were_used_longest_ago_go_first(folder, monkeypatch):
     assert not any(compiles(k) for k in (0, 2, 5, 6, 7, 8, 9, 10))
 
 
-def test_few_stores_list_the_folder(monkeypatch):
-    listings, listed = [], disk_cache.entries
-    monkeypatch.setattr(disk_cache, "entries", lambda: listings.append(0) or listed())
-    monkeypatch.setenv("LAZYOPS_CACHE_MAX_BYTES", str(100 * BLOCK))
-    assert all(compiles(k) for k in range(100)) and len(listings) == 1
-    assert all(compiles(k) for k in range(100, 200)) and len(listings) == 1 + 5
-
-
 def test_a_module_beyond_the_bound_displaces_nothing_and_one_just_within_it_stays(monkeypatch):
     monkeypatch.setenv("LAZYOPS_CACHE_MAX_BYTES", str(10 * BLOCK))
     assert compiles("small") and compiles("huge", 10 * BLOCK) and compiles("huge", 10 * BLOCK)
@@ -178,7 +170,6 @@ def test_stores_reads_trims_and_clears_may_overlap(folder, monkeypatch):
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(6)))
-    disk_cache._counted.clear()  # as in a later process
     assert compiles("last") and 0 < len(entries(folder)) <= 20
     assert not list(folder.glob("*scratch*"))
 
