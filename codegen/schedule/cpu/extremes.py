@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from ... import ir
 from ...analysis.loops import Loop
 from ...ir import Expr, Part, Var
@@ -79,6 +81,12 @@ def _over_all(name: str, value: Expr) -> Expr:
     return value
 
 
+def _on_the_multipliers(term: Expr) -> Expr:
+    """On Zen 3 a max competes with sums, so a + b * 1 saves 15%. A literal 1 would be dropped."""
+    one = ir.cast(ir.size(1, "one", torch.int32), term.dtype)
+    return ir.apply("add_product", *term.args, one) if ir.is_op(term, "add") else term
+
+
 def with_quick_loop(kernel: CpuKernel, check: RangeCheck) -> CpuKernel:
     def both(_: Expr, node: Expr) -> Expr:
         if (
@@ -88,12 +96,13 @@ def with_quick_loop(kernel: CpuKernel, check: RangeCheck) -> CpuKernel:
         ):
             return node
         fold, (start, stop, step) = node.fold, node.fold.span
+        loops = (
+            (f"{fold.reduction}_of_numbers", list(map(_on_the_multipliers, fold.operands)), check.passes),
+            (fold.reduction, fold.operands, ir.apply("not", check.passes)),
+        )
         quick, careful = (
-            ir.part(ir.fold(name, fold.var, fold.operands, (start, ir.apply("if_any", flag, stop), step)), 0)
-            for name, flag in (
-                (f"{fold.reduction}_of_numbers", check.passes),
-                (fold.reduction, ir.apply("not", check.passes)),
-            )
+            ir.part(ir.fold(name, fold.var, terms, (start, ir.apply("if_any", flag, stop), step)), 0)
+            for name, terms, flag in loops
         )
         return ir.apply("where", check.passes, quick, careful)
 
