@@ -142,10 +142,7 @@ class Generated(NamedTuple):
 
 def generate(formula: Formula, target: Target, picks: Picks | None = None) -> Generated:
     passes = PASSES[target.backend](target)
-    program = _after([inner_sums.in_one_order], lower(formula, target.overrides))
-    program = replace(
-        program, tasks=tuple(_after([simplify.without_needless_checks], x) for x in program.tasks)
-    )
+    program = _after([_simplified, inner_sums.in_one_order], lower(formula, target.overrides))
     results = set(program.outputs).difference(*(task.reads() for task in program.tasks))
     planner = Planner(passes.schedules, passes.finishing, picks or {}, results)
     context = Context(
@@ -157,6 +154,10 @@ def generate(formula: Formula, target: Target, picks: Picks | None = None) -> Ge
     )
     program = replace(program, kernels=tuple(_after(passes.last, kernel) for kernel in kernels))
     return Generated(passes.emit(verify.checked(program, "scheduling")), planner.decisions)
+
+
+def _simplified(program: Program) -> Program:
+    return replace(program, tasks=tuple(map(simplify.without_needless_checks, program.tasks)))
 
 
 def _after(passes: Sequence[Callable[[Value], Value]], value: Value) -> Value:

@@ -183,9 +183,8 @@ class Planner:
         ranked, refusals = _ranked(answers, forced)
         chosen = _chosen(ranked, self.picks.get(origin), forced)
         self.decisions[origin] = Decision(chosen, ranked)
-        notes = (
-            _notes(chosen, ranked, refusals, list(answers)) if len(answers) > 1 and not context.role else []
-        )
+        has_notes = len(answers) > 1 and not context.role
+        notes = _notes(chosen, ranked, refusals, list(answers)) if has_notes else []
         for kernel in chosen.apply():
             if kernel.origin is None:
                 kernel = replace(kernel, origin=origin, notes=tuple(notes))
@@ -208,15 +207,13 @@ def _ranked(answers: Mapping[str, Answers], forced: Forced) -> tuple[list[Candid
                 is_bound |= answer.binds and (not forced.schedules or name in forced.schedules)
         if is_bound:
             break
-    lists = [by_schedule[name] for name in forced.schedules if name in by_schedule][
-        :1
-    ] or by_schedule.values()
-    scores = {
-        candidate: (candidate.seconds + MIN_SAVING * bool(later + variant))
-        * MARGIN ** (bool(later) + bool(variant))
-        for later, own in enumerate(lists)
-        for variant, candidate in enumerate(own.values())
-    }
+    wanted = next((name for name in forced.schedules if name in by_schedule), None)
+    scores = {}
+    for place, listed in enumerate([by_schedule[wanted]] if wanted else by_schedule.values()):
+        for variant, candidate in enumerate(listed.values()):
+            # Once for a later schedule, and once for a later configuration of it.
+            handicaps = (place > 0) + (variant > 0)
+            scores[candidate] = (candidate.seconds + MIN_SAVING * (handicaps > 0)) * MARGIN**handicaps
     return sorted(scores, key=scores.__getitem__), refusals
 
 
@@ -235,8 +232,6 @@ def _notes(
     earlier = names[: names.index(chosen.config.schedule)] if chosen.config.schedule in names else []
     notes = [f"not {name}: {refusals[name]}" for name in earlier if name in refusals]
     if second := next((candidate for candidate in ranked if candidate is not chosen), None):
-        times = (costs.readable_seconds(each.seconds) for each in (second, chosen))
-        notes.insert(
-            0, "runner-up: {} (about {} against {})".format(second.config.beside(chosen.config), *times)
-        )
+        own, best = (costs.readable_seconds(each.seconds) for each in (second, chosen))
+        notes.insert(0, f"runner-up: {second.config.beside(chosen.config)} (about {own} against {best})")
     return notes

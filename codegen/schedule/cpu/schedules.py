@@ -81,29 +81,22 @@ def _row_by_row(task: Task) -> CpuKernel:
 
 def scatter(task: Task, context: Context) -> Answers:
     summary = "Scatter: one thread adds each term in turn."
-    return _in_lanes(
-        task,
-        context,
-        lambda x: [_finished(replace(x, name="scatter", summary=summary, flush_denormals=False), context)],
-    )
+
+    def apply(kernel: CpuKernel) -> list[CpuKernel]:
+        return [_finished(replace(kernel, name="scatter", summary=summary, flush_denormals=False), context)]
+
+    return _in_lanes(task, context, apply)
 
 
 def scan(task: Task, context: Context) -> Answers:
     def apply(kernel: CpuKernel) -> Iterator[CpuKernel]:
-        if (
-            not (parts := _draft(kernel, context).parts(loop := scans.as_loop(kernel), 1, context))
-            or not loop
-        ):
+        loop = scans.as_loop(kernel)
+        if loop is None or not (parts := _draft(kernel, context).parts(loop, 1, context)):
             yield _finished(kernel, context)
             return
-        totals, *prefixes, continued = scans.in_parts(
-            kernel, parts, lambda each: next(lanes.kernels(each, context))
-        )
-        yield from (
-            context.in_two_levels(totals, {loop.var: parts.length}),
-            *prefixes,
-            context.in_two_levels(continued),
-        )
+        totals, *prefixes, rest = scans.in_parts(kernel, parts, lambda x: next(lanes.kernels(x, context)))
+        yield context.in_two_levels(totals, {loop.var: parts.length})
+        yield from (*prefixes, context.in_two_levels(rest))
 
     return _in_lanes(task, context, apply)
 
@@ -170,10 +163,8 @@ def reduction(task: Task, context: Context) -> Answers:
 def _split(
     kernel: CpuKernel, context: Context, check: extremes.RangeCheck | None = None
 ) -> Iterator[CpuKernel]:
-    kernel, merging = (
-        replace(context.in_role(kernel), flush_denormals=kernel.flush_denormals and not context.role),
-        None,
-    )
+    flushes, merging = kernel.flush_denormals and not context.role, None
+    kernel = replace(context.in_role(kernel), flush_denormals=flushes)
     for loop in loops.outer_loops(kernel.task.values):
         can_split = context.role not in ("merge", "range") and not loops.scans_along(loop.var, loop.operands)
         if can_split and (parts := _draft(kernel, context).parts(loop, 1, context)):

@@ -66,7 +66,7 @@ def reducing(
     by_runs: bool = False,
     descending: bool = False,
 ) -> Answers:
-    """For a tuned schedule. Its `passes` come once the loop is split and has its two levels.
+    """For the schedules that come before the general one. Their `passes` come once the loop is split and has its two levels.
 
     With `by_runs`, an argmax that takes one term a step finds its best run first.
     """
@@ -141,9 +141,8 @@ def kernels(draft: GpuDraft, context: Context, passes: Sequence[Pass] = ()) -> I
         yield from context.plan(packing, "pack")
     kernel, (loop, parts) = context.in_role(draft.kernel), _parts(draft, context)
     # Runs and strips hide the lengths of loops, so the estimate is made before them.
-    kernel = replace(
-        kernel, seconds=costs.work_of(kernel, parts.axis.extent if parts else 1).seconds(context.architecture)
-    )
+    work = costs.work_of(kernel, parts.axis.extent if parts else 1)
+    kernel = replace(kernel, seconds=work.seconds(context.architecture))
     lengths, merging = {loop.var: loop.most_terms} if loop else {}, None
     if loop and parts:
         (kernel, merging), lengths = split.over_grid(kernel, loop, parts), {loop.var: parts.length}
