@@ -66,7 +66,7 @@ def reducing(
     by_runs: bool = False,
     descending: bool = False,
 ) -> Answers:
-    """For the schedules that come before the general one. Their `passes` come once the loop is split and has its two levels.
+    """For any schedule but the general one. Its `passes` come once the loop is split and has two levels.
 
     With `by_runs`, an argmax that takes one term a step finds its best run first.
     """
