@@ -112,7 +112,7 @@ def _c(target: Target) -> Passes:
             "expm": {"expm": cpu.template},
         },
         finishing=[cpu.with_estimate],
-        last=[],
+        last=[cpu.with_held_terms],
         emit=c_module.emit,
     )
 

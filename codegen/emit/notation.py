@@ -9,8 +9,9 @@ from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Part, Size, Var,
 from ..ir.formula import Combiner
 from ..ir.program import Program
 from ..ir.tasks import Task
+from ..library.source import Names
 from . import text
-from .text import Names, Text
+from .text import Text
 
 # A shared subexpression gets a line of its own from this length on, and any other from the second.
 SHARED_WIDTH = 16
@@ -63,7 +64,7 @@ class _TaskNotation:
             written = self._text(node)
             too_long = len(written.code) > (SHARED_WIDTH if uses[node] > 1 else LINE_WIDTH)
             if too_long and uses[node] and node in shown and isinstance(node, Apply | Part | Load):
-                name = f"t{len(lines)}{self._subscript([self.variables[v] for v in ir.ordered(node.free)])}"
+                name = f"t{len(lines)}{text.subscript([self.variables[v] for v in ir.ordered(node.free)])}"
                 lines.append(f"{name} = {written}")
                 written = Text(name)
             self.texts[node] = written
@@ -72,15 +73,11 @@ class _TaskNotation:
             return [f"{result} = {'derivative_of_' * (len(operands) - 1)}expm({', '.join(operands[::-1])})"]
         if self.task.action == "compact":
             *coordinates, flag = (self.texts[value] for value in self.task.values)
-            row = self._subscript([each.code for each in coordinates])
+            row = text.subscript(coordinates)
             return [*lines, f"{self.buffers[self.task.targets[0].buffer]} = every {row} where {flag}"]
         stores = zip(self.task.targets, self.task.values, strict=True)
         form = _ACTIONS[self.task.action]
         return lines + [form.format(self.texts[target], self.texts[value]) for target, value in stores]
-
-    @staticmethod
-    def _subscript(index: list[str]) -> str:
-        return f"[{', '.join(index)}]" if index else ""
 
     def _text(self, node: Expr) -> Text:
         args = [self.texts[arg] for arg in node.args]
@@ -94,22 +91,19 @@ class _TaskNotation:
             case Size():
                 return Text(node.role if isinstance(node.role, str) else "n")
             case Load():
-                return Text(self.buffers[node.buffer] + self._subscript([arg.code for arg in args]))
+                return Text(self.buffers[node.buffer] + text.subscript(args))
             case Fold():
                 is_whole_state = isinstance(node.reduction, Combiner) or node.reduction == "sumexp"
                 given = zip(node.operands, args[3:], strict=True)
                 more = [code for operand, code in given if is_whole_state and not ir.is_const(operand, 1)]
-                return Text(", ".join(each.code for each in more or args[3:4]))
+                return Text(text.listed(more or args[3:4]))
             case Part():
                 name = str(node.fold.reduction)
                 name = "max" if name == "sumexp" and node.position == 0 else name
                 over = self.variables[node.fold.var] + "_in_ranges" * bool(ranges.sparsity_of(node.fold.span))
                 value = text.call(f"{'cum' * node.fold.running}{name}_{over}", *args)
-                return (
-                    Text(f"{value}[{node.position}]")
-                    if name == "combine" and node.fold.operands[1:]
-                    else value
-                )
+                is_one_of_several = name == "combine" and len(node.fold.operands) > 1
+                return Text(f"{value}[{node.position}]") if is_one_of_several else value
             case Apply(op="cast"):
                 return text.call(dtypes.name_of(node.dtype), *args)
             case Apply(op="neg" | "not"):

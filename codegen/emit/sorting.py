@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..ir.kernels import Kernel
-from ..library.source import docstring
-from .module import Call, Definitions, Function
+from ..library.source import Definitions, docstring
+from .module import Call, Function
 
 # A few rows at a time, as the sort takes several times their memory.
 _BODY = """\
@@ -17,7 +17,7 @@ _BODY = """\
 def call(kernel: Kernel, definitions: Definitions) -> Call:
     (keys,), (order,) = kernel.task.reads(), kernel.task.writes()
     body = [*docstring(kernel.summary), _BODY.format(descending=kernel.task.action == "sort_descending")]
-    name = definitions.add(kernel.name, ["keys", "order"], body, plain=True)
+    name = definitions.add(kernel.name, ["keys", "order"], *body, plain=True)
     return Call(Function(name), kernel, {"keys": keys, "order": order})
 
 

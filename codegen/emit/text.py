@@ -1,9 +1,9 @@
-"""Pieces of Python source: names, and expressions that know when they need parentheses."""
+"""Pieces of source: expressions that know when they need parentheses."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 ATOM = 100
@@ -50,34 +50,26 @@ def prefix(symbol: str, operand: Text) -> Text:
 
 
 def call(function: str, *args: object) -> Text:
-    return Text(f"{function}({', '.join(map(str, args))})")
+    return Text(f"{function}({listed(args)})")
+
+
+def listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def subscript(index: Sequence[object]) -> str:
+    return f"[{listed(index)}]" if index else ""
 
 
 def together(items: Sequence[object]) -> str:
     """One item as it is, and several as a tuple."""
-    return str(items[0]) if len(items) == 1 else f"({', '.join(map(str, items))})"
+    return str(items[0]) if len(items) == 1 else f"({listed(items)})"
 
 
 def literal(value: float) -> Text:
     if not math.isfinite(value):
         return Text(f'float("{value}")')
     return Text(repr(value), UNARY if repr(value).startswith("-") else ATOM)
-
-
-class Names:
-    """Hands out each name once, numbering the repeats."""
-
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-        self._repeats: dict[str, int] = {}
-
-    def new(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            self._repeats[wanted] = self._repeats.get(wanted, 0) + 1
-            name = f"{wanted}_{self._repeats[wanted]}"
-        self._taken.add(name)
-        return name
 
 
 def index_name(count: int) -> str:

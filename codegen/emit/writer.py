@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -12,9 +12,10 @@ import torch
 from .. import ir
 from ..analysis import loops
 from ..analysis.loops import Loop
-from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Size, Symbol, Var
+from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Size, Symbol, Var, reductions
+from ..library.source import Definitions, Names
 from . import text
-from .text import Names, Text
+from .text import Text
 
 Argument = Buffer | Param | Size
 
@@ -22,30 +23,29 @@ Argument = Buffer | Param | Size
 INLINE_WIDTH = 64
 
 _NOUNS = {
-    "add": "total",
-    "add_product": "total",
-    "sub": "diff",
-    "rounded_add": "total",
-    "rounded_sub": "diff",
+    **dict.fromkeys(("add", "rounded_add", "add_product"), "total"),
+    **dict.fromkeys(("sub", "rounded_sub"), "diff"),
+    **dict.fromkeys(("div", "fast_div"), "ratio"),
+    **dict.fromkeys(("sqrt", "fast_sqrt"), "root"),
+    **dict.fromkeys(("exp", "exp2"), "weight"),
     "mul": "prod",
-    "div": "ratio",
-    "fast_div": "ratio",
     "fmod": "rest",
-    "sqrt": "root",
-    "fast_sqrt": "root",
     "rsqrt": "inverse_root",
     "pow": "power",
     "abs": "magnitude",
     "where": "picked",
     "minimum": "low",
     "maximum": "high",
-    "exp": "weight",
-    "exp2": "weight",
 }
 
 
+def symbols(names: Iterable[object], like: Sequence[Expr]) -> list[Expr]:
+    return [ir.symbol(str(name), each.dtype) for name, each in zip(names, like, strict=True)]
+
+
 class Writer(ABC):
-    def __init__(self) -> None:
+    def __init__(self, definitions: Definitions) -> None:
+        self.definitions = definitions
         self.lines: list[str] = []
         self.names = Names()
         self.known: ChainMap[Expr, Text] = ChainMap()
@@ -55,6 +55,10 @@ class Writer(ABC):
 
     @abstractmethod
     def apply(self, node: Apply) -> Text: ...
+
+    @abstractmethod
+    def typed(self, node: Expr) -> Text:
+        """In its own dtype, where the target would give the plain text another."""
 
     def load(self, node: Load) -> Text:
         raise NotImplementedError
@@ -67,8 +71,8 @@ class Writer(ABC):
         """Write one step of a running fold, and make its states known."""
         raise NotImplementedError
 
-    def line(self, code: str) -> None:
-        self.lines.append("    " * self._depth + code)
+    def line(self, code: Text | str) -> None:
+        self.lines.append(f"{'    ' * self._depth}{code}")
 
     @contextmanager
     def assuming(self, texts: dict[Expr, Text]) -> Iterator[None]:
@@ -95,7 +99,7 @@ class Writer(ABC):
         return self.assign(wanted, value)
 
     def compute(
-        self, roots: Sequence[Expr], named: Sequence[Expr] = (), nouns: Mapping[Expr, str] | None = None
+        self, roots: Sequence[Expr] = (), named: Sequence[Expr] = (), nouns: Mapping[Expr, str] | None = None
     ) -> None:
         """Write what the roots need. Those in `named` will be used more than once."""
         statements = loops.statements([*named, *roots], self.known)
@@ -132,15 +136,25 @@ class Writer(ABC):
         for state, value in zip(states, values, strict=True):
             self.update(state, value)
 
-    def named(self, nouns: Sequence[str], values: Sequence[Expr], code: object) -> list[Expr]:
-        """Symbols with the values' dtypes, for the results of a call."""
-        names = [self.names.new(noun) for noun in nouns]
-        self.line(f"{', '.join(names)} = {code}")
-        return [ir.symbol(name, value.dtype) for name, value in zip(names, values, strict=True)]
+    def assign_all(self, nouns: Iterable[str], code: Text | str) -> list[str]:
+        names = list(map(self.names.new, nouns))
+        self.line(f"{text.listed(names)} = {code}")
+        return names
+
+    def named(self, noun: str, like: Sequence[Expr], code: Text | str) -> list[Expr]:
+        """Symbols with these dtypes, for the results of a call."""
+        return symbols(self.assign_all([noun] * len(like), code), like)
 
     def listed(self, values: Sequence[Expr]) -> str:
         self.compute(values, named=values if len(values) > 1 else ())
-        return ", ".join(self.text(value).code for value in values)
+        return text.listed(map(self.text, values))
+
+    def write_merge(self, name: ir.ReductionName, like: Sequence[Expr], result: str = "{}") -> str:
+        """With a fresh writer, define the function that merges two states with these dtypes."""
+        a, b = reductions.arguments_of_merge(name, like)
+        self.compute(merged := reductions.REDUCTIONS[name].merge(a, b))
+        self.line(f"return {result.format(text.listed(map(self.typed, merged)))}")
+        return self.definitions.add(f"merge_{name}", [each.name for each in a + b], *self.lines)
 
     def update(self, state: Expr, value: Expr) -> None:
         self.line(f"{self.text(state)} = {self.text(value)}")
@@ -202,8 +216,5 @@ class Writer(ABC):
     def noun(node: Apply) -> str:
         if not node.dtype.is_floating_point:
             return "flag" if node.dtype == torch.bool else "index"
-        return (
-            "scale"
-            if not node.free and node.op in ("mul", "div", "cast", "within_float32")
-            else _NOUNS.get(node.op, "value")
-        )
+        is_scale = not node.free and node.op in ("mul", "div", "cast", "within_float32")
+        return "scale" if is_scale else _NOUNS.get(node.op, "value")

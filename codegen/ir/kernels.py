@@ -86,6 +86,16 @@ class Kernel:
         """A scan's state in the dtypes in which it passes from block to block."""
         return reductions.widened(state) if self.has_float64 and reductions.drifts(scan) else list(state)
 
+    def read_parts(self, scan: ir.Fold, state: Sequence[Expr]) -> dict[Expr, Expr]:
+        """The values for those of a scan's parts that are read, such as a `cummax`'s indices alone."""
+        nodes = self.task.nodes()
+        return {part: value for part, value in zip(ir.parts(scan), state, strict=True) if part in nodes}
+
+    def steady(self, roots: Sequence[Expr]) -> list[Expr]:
+        """The largest values under the roots that a program can compute before its sweep."""
+        axes = set(self.grid_axes)
+        return [x for x in ir.outermost(roots, lambda node: node.free <= axes) if not isinstance(x, ir.Fold)]
+
     @property
     def flag(self) -> Expr:
         """For "compact", the flag that it counts, without the guard on its place."""
@@ -123,6 +133,8 @@ class Layout:
     aligned: frozenset[Buffer | ir.Size] = frozenset()
     # Variables whose lanes every state has, whether or not it depends on them.
     spanned: frozenset[Var] = frozenset()
+    # Variables whose loops count in 64 bits, although they have 32.
+    widened: frozenset[Var] = frozenset()
     # Loads that come before all loops, and those that come first in a loop inside the eager one.
     held: tuple[Load, ...] = ()
     leading: frozenset[Load] = frozenset()
@@ -176,6 +188,8 @@ class CpuKernel(Kernel):
     # The variables whose blocks may be vector loops, and about how many cycles all programs take.
     in_lanes: frozenset[Var] = frozenset()
     cycles: float = 0
+    # The terms of scans that get a vector loop of their own, before the one that takes them in order.
+    held: frozenset[Expr] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)

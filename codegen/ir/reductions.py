@@ -61,6 +61,10 @@ class Reduction:
         extended = self.extend(before, own)
         return _select(is_first, extended, own) if self.is_ordered else extended
 
+    def masked(self, counts: Expr, state: State) -> list[Expr]:
+        """The state of no elements where this one does not count."""
+        return list(_select(counts, self.initial(state), state))
+
     def joined(self, states: Sequence[State]) -> State:
         return self.merge_many(states) if self.merge_many else functools.reduce(self.extend, states)
 

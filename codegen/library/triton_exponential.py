@@ -12,7 +12,7 @@ import torch
 
 from ..ir import dtypes
 from . import taylor
-from .source import docstring
+from .source import docstring, indented
 from .triton_small_matrices import Entries, Form, Pair
 
 # Each squaring doubles the error, and a decaying entry is what is left of a cancellation. Within these limits
@@ -32,14 +32,14 @@ class _Function:
         self.lines: list[str] = []
 
     def _write(self, *lines: str) -> None:
-        self.lines += [f"    {line}" for line in lines]
+        self.lines += indented(lines)
 
     def _call(self, operation: str, *arguments: str) -> str:
         return f"{self.form[operation]}({', '.join(arguments)})"
 
     def _defined(self, name: str, parameters: list[str], summary: str) -> str:
         name = f"{name}_{dtypes.name_of(self.form.dtype)}"
-        return self.form.definitions.add(name, parameters, [*docstring(summary), *self.lines])
+        return self.form.definitions.add(name, parameters, *docstring(summary), *self.lines)
 
 
 class _Polynomial(_Function):

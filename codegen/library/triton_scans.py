@@ -8,7 +8,7 @@ import torch
 
 from ..ir import Expr, dtypes
 from ..ir.tasks import words_in
-from .source import Functions
+from .source import Definitions, indented
 
 _SEND = """\
     \"\"\"A word holds 32 bits of the value above a 1, which tells a reader without a fence.\"\"\"
@@ -31,13 +31,13 @@ def word(slot: str, position: int) -> str:
     return slot + ("" if not position else f" + {f'{position} * ' * (position > 1)}tl.num_programs(0)")
 
 
-def sender(functions: Functions, dtype: torch.dtype) -> str:
+def sender(definitions: Definitions, dtype: torch.dtype) -> str:
     is_wide = dtype.itemsize == 8
     body = [_SEND.format(integer="tl.int64" if is_wide else "tl.int32"), *[_SEND_HIGH_HALF] * is_wide]
-    return functions.add("send", ["slot", "value", "wanted"], body)
+    return definitions.add("send", ["slot", "value", "wanted"], *body)
 
 
-def receiver(functions: Functions, state: Sequence[Expr]) -> str:
+def receiver(definitions: Definitions, state: Sequence[Expr]) -> str:
     words = [f"word_{offset}" for offset in range(words_in(state))]
 
     def loads(mask: str, others: Sequence[object]) -> list[str]:
@@ -49,11 +49,10 @@ def receiver(functions: Functions, state: Sequence[Expr]) -> str:
     values, unread = [], iter(words)
     for value in state:
         bits = f"({next(unread)} >> 32)"
-        bits = (
-            f"(({bits} & 0xFFFFFFFF) | ({next(unread)} ^ 1))"
-            if value.dtype.itemsize == 8
-            else f"{bits}.to(tl.int32)"
-        )
+        if value.dtype.itemsize == 8:
+            bits = f"(({bits} & 0xFFFFFFFF) | ({next(unread)} ^ 1))"
+        else:
+            bits += ".to(tl.int32)"
         values.append(f"{bits}.to(tl.{dtypes.name_of(value.dtype)}, bitcast=True)")
     has_all = f"({' & '.join(words)}).to(tl.int32)"
     body = [
@@ -62,7 +61,7 @@ def receiver(functions: Functions, state: Sequence[Expr]) -> str:
         # To read all the totals again took up to 60% longer.
         f"while tl.min({has_all}) == 0:",
         f"    missing = {has_all} == 0",
-        *(f"    {load}" for load in loads("missing", words)),
+        *indented(loads("missing", words)),
         f"return {', '.join(values)}",
     ]
-    return functions.add("receive", ["slots", "wanted"], [f"    {line}" for line in body])
+    return definitions.add("receive", ["slots", "wanted"], *indented(body))

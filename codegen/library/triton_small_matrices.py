@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from ..ir import dtypes
-from .source import Functions, wrapped
+from .source import Definitions, indented, wrapped
 from .taylor import MAX_DIFFERENCE
 
 _PARAMETERS = {
@@ -44,12 +44,12 @@ _PARAMETERS = {
 class Form(ABC):
     """`form[operation]` is the name of its function, which is defined when it is first asked for."""
 
-    def __init__(self, definitions: Functions, dtype: torch.dtype) -> None:
+    def __init__(self, definitions: Definitions, dtype: torch.dtype) -> None:
         self.definitions, self.dtype = definitions, dtype
 
     def __getitem__(self, operation: str) -> str:
-        body = [f"    {line}" for line in self.body(operation).splitlines()]
-        return self.definitions.add(self.name(operation), _PARAMETERS[operation].split(), body)
+        body = indented(self.body(operation).splitlines())
+        return self.definitions.add(self.name(operation), _PARAMETERS[operation].split(), *body)
 
     def name(self, operation: str) -> str:
         return operation
@@ -100,7 +100,7 @@ _DOT_OF_HALVES = """\
 class Tile(Form):
     """A program's one matrix, padded with zeros. In float32, factors must be in the range of float16."""
 
-    def __init__(self, definitions: Functions, dtype: torch.dtype, side: int, in_steps: bool) -> None:
+    def __init__(self, definitions: Definitions, dtype: torch.dtype, side: int, in_steps: bool) -> None:
         super().__init__(definitions, dtype)
         self.side, self.in_steps = side, in_steps
 
@@ -110,8 +110,8 @@ class Tile(Form):
     def _dot(self) -> str:
         if self.dtype == torch.float64:
             return "tl.dot"
-        split = self.definitions.add("split", ["x"], [_SPLIT])
-        return self.definitions.add("dot_of_halves", ["x", "y"], [_DOT_OF_HALVES.format(split=split)])
+        split = self.definitions.add("split", ["x"], _SPLIT)
+        return self.definitions.add("dot_of_halves", ["x", "y"], _DOT_OF_HALVES.format(split=split))
 
     def body(self, operation: str) -> str:
         if self.in_steps and operation in _IN_STEPS:
@@ -134,7 +134,7 @@ def _as_tuple(opening: str, items: Iterable[str]) -> str:
 class Entries(Form):
     """A matrix in each lane, as a tuple of its entries by rows."""
 
-    def __init__(self, definitions: Functions, dtype: torch.dtype, size: int) -> None:
+    def __init__(self, definitions: Definitions, dtype: torch.dtype, size: int) -> None:
         super().__init__(definitions, dtype)
         self.axis = range(size)
 

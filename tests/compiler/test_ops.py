@@ -4,9 +4,9 @@ import torch
 from lazyops._codegen import ir
 from lazyops._codegen.emit import text
 from lazyops._codegen.emit.c import c_math
-from lazyops._codegen.emit.module import Definitions
 from lazyops._codegen.emit.triton.triton_ops import TritonWriter
 from lazyops._codegen.ir import elementwise, ops
+from lazyops._codegen.library.source import Definitions
 from lazyops._gradients.slopes import SLOPES
 from lazyops._graph.elementwise import FLOAT_TO_FLOAT
 

@@ -5,6 +5,9 @@
 // around them for any processor. c_math.py copies definitions out one by one, each with the comment right
 // above it, so a definition comes after all that it uses.
 
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+
 #define INLINE static inline __attribute__((always_inline))
 
 #define HAS_FMA (__FMA__ || __ARM_FEATURE_FMA || __FP_FAST_FMA)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 
 import torch
 
-from ...ir import Buffer, Param
+from ...ir import Buffer, Param, Size
 from ...ir.kernels import CpuKernel
 from ...ir.program import Program
-from ...library.source import wrapped
+from ...library.source import Definitions, wrapped
 from .. import notation
-from ..module import Call, Function, Module
+from ..module import Call, Function, Module, names_in_run
 from ..writer import Argument
 from . import c_math
-from .c_ops import Functions, literal, stored_type
+from .c_ops import literal, stored_type
 from .kernel import KernelWriter
 from .lanes import LaneWriter
 from .templates import ExponentialWriter, SelectionWriter
@@ -27,7 +28,6 @@ _TEMPLATES: dict[str, type[LaneWriter]] = {
 }
 _MEMBERS = {torch.float32: "f32", torch.float64: "f64"}
 _INCLUDES = "#include <stdbool.h>\n#include <stdint.h>"
-_SPECIAL_VALUES = {"INFINITY": "#define INFINITY __builtin_inff()", "NAN": '#define NAN __builtin_nanf("")'}
 _ARGUMENT = "typedef union { void *pointer; int64_t integer; float f32; double f64; } Argument;"
 _ENTRIES = "\n\n// For the runtime, which hands out ranges of programs to threads.\n"
 
@@ -37,60 +37,47 @@ def entry_of(function: Function) -> str:
 
 
 def emit(program: Program) -> Module:
-    functions = Functions()
-    calls = tuple(_call(kernel, functions) for kernel in program.kernels)
-    code = "\n\n".join(functions.blocks)
-    library = "\n\n".join(c_math.needed(code))
-    macros = [
-        macro for name, macro in _SPECIAL_VALUES.items() if name in code and f"#define {name}" not in library
-    ]
-    entries = dict.fromkeys(map(_entry, calls))
-    kernels = "\n\n".join(filter(None, [_INCLUDES, "\n".join(macros), library, code]))
+    definitions = Definitions()
+    calls = tuple(_call(kernel, definitions) for kernel in program.kernels)
+    code, entries = "\n\n".join(definitions.blocks), dict.fromkeys(map(_entry, calls))
+    kernels = "\n\n".join([_INCLUDES, *c_math.needed(code), *definitions.blocks])
     return Module(program, kernels + _ENTRIES + "\n\n".join([_ARGUMENT, *entries]) + "\n", calls)
 
 
-def _declared(name: str, value: Argument, is_written: bool) -> str:
+def _declared(name: str, value: Argument, is_written: bool = False) -> str:
     if isinstance(value, Buffer):
         return f"{'' if is_written else 'const '}{stored_type(value.dtype)} *restrict {name}"
     return f"{stored_type(value.dtype) if isinstance(value, Param) else 'int64_t'} {name}"
 
 
-def _call(kernel: CpuKernel, functions: Functions) -> Call:
-    writer = _TEMPLATES.get(kernel.task.action, KernelWriter)(kernel, functions)
+def _call(kernel: CpuKernel, definitions: Definitions) -> Call:
+    writer = _TEMPLATES.get(kernel.task.action, KernelWriter)(kernel, definitions)
     writer.write()
     arguments, written = writer.signature(), kernel.task.writes()
     parameters = ["int64_t program", *(_declared(name, x, x in written) for name, x in arguments.items())]
-    head = wrapped("static void $(", parameters, ") {").replace(",\n) {", "\n) {")
-    name = functions.add(kernel.name, "\n".join([f"// {kernel.summary}", head, *writer.lines, "}"]))
+    lines = [f"// {kernel.summary}", _wrapped("static void $(", parameters, ") {"), *writer.lines, "}"]
+    name = definitions.add_source(kernel.name, "\n".join(lines))
     return Call(Function(name), kernel, arguments)
 
 
 def _entry(call: Call) -> str:
-    members = (
-        "pointer" if isinstance(x, Buffer) else _MEMBERS.get(x.dtype, "integer")
-        for x in call.arguments.values()
-    )
+    values = call.arguments.values()
+    members = ("pointer" if isinstance(x, Buffer) else _MEMBERS.get(x.dtype, "integer") for x in values)
     arguments = ["program", *(f"a[{position}].{member}" for position, member in enumerate(members))]
-    return "\n".join(
-        [
-            f"void {entry_of(call.function)}(const Argument *a, int64_t first, int64_t stop) {{",
-            "    for (int64_t program = first; program < stop; program++)",
-            _statement(f"        {call.function.name}(", arguments),
-            "}",
-        ]
-    )
+    head = f"void {entry_of(call.function)}(const Argument *a, int64_t first, int64_t stop) {{"
+    loop = "    for (int64_t program = first; program < stop; program++)"
+    return "\n".join([head, loop, _wrapped(f"        {call.function.name}(", arguments, ");"), "}"])
 
 
-def _statement(opening: str, arguments: list[str]) -> str:
-    *lines, last = wrapped(opening, arguments, ");").split("\n")
-    return "\n".join([*lines[:-1], *(line.removesuffix(",") for line in lines[-1:]), last])
+def _wrapped(opening: str, items: list[str], closing: str) -> str:
+    """C allows no comma after the last argument."""
+    return re.sub(r",(\n *\))", r"\1", wrapped(opening, items, closing))
 
 
 def source(module: Module) -> str:
     """The formulas, the kernels, and a `run` for the shapes and strides at hand."""
-    header = "\n".join(
-        f"// {line}".rstrip() for line in ["Generated by lazyops.", "", *notation.formulas(module.program)]
-    )
+    formulas = ["Generated by lazyops.", "", *notation.formulas(module.program)]
+    header = "\n".join(f"// {line}".rstrip() for line in formulas)
     kernels = module.definitions.partition(_ENTRIES)[0]
     allocates = module.program.temporaries()
     kernels = kernels.replace(_INCLUDES, f"{_INCLUDES}\n#include <stdlib.h>") if allocates else kernels
@@ -98,25 +85,19 @@ def source(module: Module) -> str:
 
 
 def _run(module: Module) -> Iterator[str]:
-    program, names = module.program, notation.buffer_names(module.program)
+    program, names = module.program, names_in_run(module.program)
     counted = {buffer for kernel in program.kernels if kernel.count for buffer in kernel.task.writes()}
     yield "// Evaluates the formula on one thread, for buffers like these."
+    parameters = [_declared(names[each], each) for each in program.inputs + program.scalars]
     for buffer in (*program.inputs, *program.outputs):
-        layout = (
-            "allocated here, with a column for each axis"
-            if buffer in counted
-            else f"strides {buffer.strides}"
-        )
+        layout = f"strides {buffer.strides}"
+        if buffer in counted:
+            layout = "allocated here, with a column for each axis"
+            parameters += ["int64_t **found", "int64_t *rows"]
+        elif buffer in program.outputs:
+            parameters.append(_declared(names[buffer], buffer, is_written=True))
         yield f"//   {names[buffer]}: {notation.describe(buffer)}, {layout}"
-    parameters = [_declared(names[buffer], buffer, is_written=False) for buffer in program.inputs]
-    parameters += [_declared(f"c{each.slot}", each, is_written=False) for each in program.scalars]
-    for buffer in program.outputs:
-        parameters += (
-            ["int64_t **found", "int64_t *rows"]
-            if buffer in counted
-            else [_declared(names[buffer], buffer, True)]
-        )
-    yield wrapped("void run(", parameters, ") {").replace(",\n) {", "\n) {")
+    yield _wrapped("void run(", parameters, ") {")
     for buffer in program.temporaries():
         name, length = names[buffer], math.prod(buffer.shape)
         yield f"    {stored_type(buffer.dtype)} *{name} = malloc({length} * sizeof *{name});"
@@ -128,25 +109,21 @@ def _run(module: Module) -> Iterator[str]:
             yield f"    for (int64_t turn = 0; turn < {len(rows)}; turn++) {{"
             yield wrapped(f"        static const int64_t starts[][{len(offsets)}] = {{", rows, "};")
         for call in calls:
-            yield from _launch(call, names, offsets, "    " * (2 if offsets else 1))
+            yield from _launch(call, names | offsets, "    " * (2 if offsets else 1))
         yield from ["    }"] * bool(offsets)
     yield from (f"    free({names[buffer]});" for buffer in program.temporaries())
     yield "}"
 
 
-def _launch(call: Call, names: dict[Buffer, str], offsets: dict[Argument, str], indent: str) -> Iterator[str]:
+def _launch(call: Call, names: dict[Argument, str], indent: str) -> Iterator[str]:
     if (count := call.kernel.count) is not None:
         (result,) = call.kernel.task.writes()
         yield f"{indent}*rows = {names[count.buffer]}[{count.buffer.shape[0] - 1}];"
         yield f"{indent}*found = malloc(*rows * {result.shape[1]} * sizeof **found);"
         yield f"{indent}int64_t *{names[result]} = *found;"
     arguments = [
-        names[x]
-        if isinstance(x, Buffer)
-        else f"c{x.slot}"
-        if isinstance(x, Param)
-        else offsets.get(x) or literal(x.value, torch.int64).code
+        literal(x.value, torch.int64).code if isinstance(x, Size) and x not in names else names[x]
         for x in call.arguments.values()
     ]
     yield f"{indent}for (int64_t program = 0; program < {call.kernel.programs}; program++)"
-    yield _statement(f"{indent}    {call.function.name}(", ["program", *arguments])
+    yield _wrapped(f"{indent}    {call.function.name}(", ["program", *arguments], ");")

@@ -9,6 +9,7 @@ import torch
 
 from ... import ir
 from ...ir import Apply, Const, Expr, Size, Var, dtypes
+from ...library.source import Definitions
 from .. import text
 from ..text import Text
 from ..writer import Writer
@@ -71,52 +72,30 @@ def converted(value: Text, dtype: torch.dtype) -> Text:
     return Text(f"({type_name(dtype)}){value.at(text.UNARY)}", text.UNARY)
 
 
-class Functions:
-    """The functions of a module. Equal ones are written once."""
-
-    def __init__(self) -> None:
-        self._names = text.Names()
-        self._written: dict[tuple[str, str], str] = {}
-        self.blocks: list[str] = []
-
-    def add(self, wanted: str, code: str) -> str:
-        """`code` has $ for the name."""
-        if (wanted, code) not in self._written:
-            name = self._written[wanted, code] = self._names.new(wanted)
-            self.blocks.append(code.replace("$", name))
-        return self._written[wanted, code]
-
-
 class CWriter(Writer):
-    def __init__(self, functions: Functions, flushes: bool) -> None:
-        super().__init__()
-        self.functions, self._flushes = functions, flushes
+    def __init__(self, definitions: Definitions, flushes: bool) -> None:
+        super().__init__(definitions)
+        self._flushes = flushes
         self._is_index: dict[Expr, bool] = {}
 
     def is_index(self, root: Expr) -> bool:
         """Such arithmetic cannot overflow, and only in 64 bits does a compiler vectorise its loads."""
         known = self._is_index
-        for node in ir.walk(
-            [root], lambda node: () if node in known or not isinstance(node, Apply) else node.args
-        ):
-            if node not in known:
-                operands = node.args[1:] if ir.is_op(node, "if_any") else node.args
-                is_arithmetic = ir.is_op(node, *_INDEX_OPS, "if_any") and all(
-                    map(known.__getitem__, operands)
-                )
-                is_widening = ir.is_op(node, "cast") and node.dtype == torch.int64 and known[node.args[0]]
-                is_integer = node.dtype in (torch.int32, torch.int64)
-                known[node] = is_integer and (
-                    isinstance(node, Var | Size | Const) or is_arithmetic or is_widening
-                )
+        for node in ir.walk([root], lambda x: x.args if isinstance(x, Apply) and x not in known else ()):
+            if node in known:
+                continue
+            if ir.is_op(node, *_INDEX_OPS) or (ir.is_op(node, "cast") and node.dtype == torch.int64):
+                is_index = all(known[arg] for arg in node.args)
+            elif ir.is_op(node, "if_any"):
+                is_index = known[node.args[1]]
+            else:
+                is_index = isinstance(node, Var | Size | Const)
+            known[node] = is_index and node.dtype in (torch.int32, torch.int64)
         return known[root]
 
-    def type_of(self, node: Expr) -> str:
-        return "int64_t" if self.is_index(node) else type_name(node.dtype)
-
     def bind(self, wanted: str, value: Text, node: Expr) -> Text:
-        name = self.names.new(wanted)
-        self.line(f"const {self.type_of(node)} {name} = {value};")
+        name, kind = self.names.new(wanted), "int64_t" if self.is_index(node) else type_name(node.dtype)
+        self.line(f"const {kind} {name} = {value};")
         return Text(name)
 
     def text(self, node: Expr) -> Text:
@@ -125,7 +104,7 @@ class CWriter(Writer):
         return super().text(node)
 
     def typed(self, node: Expr) -> Text:
-        """In the node's own dtype, although it may be an index."""
+        """An index is computed in 64 bits, whatever its dtype."""
         is_wider = self.is_index(node) and node.dtype == torch.int32 and not isinstance(node, Const)
         return converted(self.text(node), node.dtype) if is_wider else self.text(node)
 
@@ -135,16 +114,13 @@ class CWriter(Writer):
             return self._cast(node)
         is_index, dtype = self.is_index(node), node.dtype
         args = list(map(self.text if is_index else self.typed, node.args))
-        if dtype == torch.int64 and all(
-            isinstance(arg, Const) for arg in node.args[: 1 if "shift" in op else None]
-        ):
+        deciding = node.args[:1] if "shift" in op else node.args
+        if dtype == torch.int64 and all(isinstance(arg, Const) for arg in deciding):
             args[0] = converted(args[0], dtype)
         if op in ("quotient", "fmod") and not dtype.is_floating_point:
             op = "div" if op == "quotient" else "rest"
         if (value := _operator(op, args, dtype)) is None:
-            return text.call(
-                self._function(op, torch.int64 if is_index else dtype), *_in_call_order(op, args)
-            )
+            return text.call(self._function(op, torch.int64 if is_index else dtype), *args)
         is_promoted = dtype.itemsize < 4 and dtype != torch.bool and op != "where"
         return converted(value, dtype) if is_promoted else value
 
@@ -168,24 +144,21 @@ class CWriter(Writer):
         if not dtype.is_floating_point or op in _WITHOUT_NAN:
             parameters, body = _INTEGER_FUNCTIONS[_WITHOUT_NAN.get(op, op)]
             return self._defined(name, dtype, parameters, body.replace("{type}", type_name(dtype)))
-        if op == "add_product":
-            return f"fma_{suffix(dtype)}"
         return f"flushing_{name}" if name == "exp2_f32" and self._flushes else name
 
     def _defined(self, name: str, dtype: torch.dtype, parameters: str, body: str) -> str:
         kind = type_name(dtype)
         head = f"INLINE {kind} $({', '.join(f'{kind} {each}' for each in parameters.split())})"
         lines = "".join(f"    {line}\n" for line in body.splitlines())
-        return self.functions.add(name, f"{head} {{\n{lines}}}" if "\n" in body else f"{head} {{ {body} }}")
-
-
-def _in_call_order(op: str, args: Sequence[Text]) -> Sequence[Text]:
-    return [*args[1:], args[0]] if op == "add_product" else args
+        block = f"{{\n{lines}}}" if "\n" in body else f"{{ {body} }}"
+        return self.definitions.add_source(name, f"{head} {block}")
 
 
 def _operator(op: str, args: Sequence[Text], dtype: torch.dtype) -> Text | None:
     if op in _ARITHMETIC:
         return text.infix(args[0], *_ARITHMETIC[op], args[1])
+    if op == "add_product":
+        return text.call(f"fma_{suffix(dtype)}", *args[1:], args[0])
     if op == "where" and dtype.is_floating_point:  # gcc may turn ?: into branches, and then not vectorise
         return text.call(f"select_{suffix(dtype)}", *args)
     if op == "where":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 
 from ... import ir
 from ...analysis import loops
@@ -11,14 +11,15 @@ from ...analysis.loops import Loop
 from ...ir import Expr, Fold, Var
 from ...ir.kernels import CpuKernel
 from ...ir.reductions import REDUCTIONS, State, extended
+from ...library.source import Definitions
 from ..text import Text
-from .c_ops import Functions
+from ..writer import symbols
 from .lanes import LANE, SIMD, Lanes, LaneWriter
 
 
 class KernelWriter(LaneWriter):
-    def __init__(self, kernel: CpuKernel, functions: Functions) -> None:
-        super().__init__(kernel, functions)
+    def __init__(self, kernel: CpuKernel, definitions: Definitions) -> None:
+        super().__init__(kernel, definitions)
         self.carries: dict[Fold, list[Text]] = {}
         self.starts: dict[Var, Expr] = {}
 
@@ -28,12 +29,7 @@ class KernelWriter(LaneWriter):
             self._store()
             return
         over, span = sweep
-        fixed = ir.outermost(
-            (*task.computed, *span), lambda node: over not in node.free and node.free <= {*task.axes}
-        )
-        self.hold(
-            [*(node for node in fixed if not isinstance(node, Fold)), *filter(None, [self.kernel.count])]
-        )
+        self.hold([*self.kernel.steady((*task.computed, *span)), *filter(None, [self.kernel.count])])
         with self._walking(over, span, task.computed, over in self.kernel.in_lanes):
             self._compact() if task.action == "compact" else self._store()
 
@@ -41,20 +37,15 @@ class KernelWriter(LaneWriter):
     def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr], in_lanes: bool) -> Iterator[None]:
         for scan in loops.scans_along(over, body):
             initial = REDUCTIONS[scan.reduction].initial(self.kernel.carried(scan, scan.operands))
-            self.carries[scan] = self._state(
-                ["carry"] * len(initial), initial, not in_lanes and self.varies(scan)
-            )
+            is_array = not in_lanes and self.varies(scan)
+            self.carries[scan] = self._state(["carry"] * len(initial), initial, is_array)
         (start, stop, step), name = span, self.variables[over]
         self.starts[over] = start
-        counter, stride = (
-            (self.names.new(f"{name}_start"), self.kernel.blocks[over])
-            if in_lanes
-            else (name, self.text(step))
-        )
-        advance = f"{counter}++" if str(stride) == "1" else f"{counter} += {stride}"
-        with self.braces(
-            f"for (int64_t {counter} = {self.text(start)}; {counter} < {self.text(stop).at(6)}; {advance})"
-        ):
+        counter = self.names.new(f"{name}_start") if in_lanes else name
+        stride = str(self.kernel.blocks[over] if in_lanes else self.text(step))
+        advance = f"{counter}++" if stride == "1" else f"{counter} += {stride}"
+        bounds = f"{counter} = {self.text(start)}; {counter} < {self.text(stop).at(6)}"
+        with self.braces(f"for (int64_t {bounds}; {advance})"):
             if not in_lanes:
                 self.known[over] = Text(name)
             with self.with_lanes(self.block_from(over, Text(counter), stop) if in_lanes else self.lanes):
@@ -62,11 +53,8 @@ class KernelWriter(LaneWriter):
 
     def _state(self, nouns: Sequence[str], initial: State, in_lanes: bool) -> list[Text]:
         """Variables or arrays with their first values. Every lane gets one, since all may be merged."""
-        width = self.kernel.blocks[self.lanes.variable] if self.lanes and in_lanes else None
-        places = [self.declare(noun, value.dtype, width) for noun, value in zip(nouns, initial, strict=True)]
-        with ExitStack() as scope:
-            if self.lanes and in_lanes:
-                scope.enter_context(self.over_lanes())
+        places = [self.declare(noun, x.dtype, in_lanes) for noun, x in zip(nouns, initial, strict=True)]
+        with self.over_lanes() if in_lanes else nullcontext():
             self.set_all(places, initial)
         return places
 
@@ -94,10 +82,8 @@ class KernelWriter(LaneWriter):
 
     def _merge_lanes(self, fold: Fold) -> None:
         arrays = [self.text(state).code.removesuffix(f"[{LANE}]") for state in ir.parts(fold)]
-        own, other = (
-            _symbols([f"{array}[{at}]" for array in arrays], fold.operands)
-            for at in (LANE, f"{LANE} + width")
-        )
+        own = symbols([f"{array}[{LANE}]" for array in arrays], fold.operands)
+        other = symbols([f"{array}[{LANE} + width]" for array in arrays], fold.operands)
         self.line("#pragma GCC unroll 8")
         with (
             self.braces(f"for (int64_t width = {self.kernel.blocks[fold.var] // 2}; width; width /= 2)"),
@@ -105,14 +91,12 @@ class KernelWriter(LaneWriter):
             self.over_lanes(),
         ):
             self.set_all(list(map(self.text, own)), REDUCTIONS[fold.reduction].merge(own, other))
-        self.known.update(
-            (state, Text(f"{array}[0]")) for state, array in zip(ir.parts(fold), arrays, strict=True)
-        )
+        self.known.update(zip(ir.parts(fold), [Text(f"{array}[0]") for array in arrays], strict=True))
 
     def scan(self, scan: Fold) -> None:
         """If it runs along the lanes, this is a step for each."""
         places, terms = self.carries[scan], self.kernel.carried(scan, scan.operands)
-        carry, is_first = _symbols(places, terms), ir.apply("eq", scan.var, self.starts[scan.var])
+        carry, is_first = symbols(places, terms), ir.apply("eq", scan.var, self.starts[scan.var])
         update = REDUCTIONS[scan.reduction].continued(is_first, carry, terms)
         running = [ir.cast(value, part.dtype) for value, part in zip(carry, scan.operands, strict=True)]
         if self.lanes is None or self.lanes.variable is not scan.var:
@@ -120,10 +104,9 @@ class KernelWriter(LaneWriter):
                 self.set_all(places, update)
             self.known.update(zip(ir.parts(scan), map(self.text, running), strict=True))
             return
-        self.hold([term for term in scan.operands if not _is_read(term)])
-        nodes = set(self.kernel.task.nodes())
-        read = {part: value for part, value in zip(ir.parts(scan), running, strict=True) if part in nodes}
-        arrays = [self.declare("running", x.dtype, self.kernel.blocks[scan.var]) for x in read.values()]
+        self.hold([term for term in scan.operands if term in self.kernel.held])
+        read = self.kernel.read_parts(scan, running)
+        arrays = [self.declare("running", x.dtype, in_lanes=True) for x in read.values()]
         with self.computing(_without(update, carry), in_lanes=True, pragma=None):
             self.set_all(places, update)
             self.set_all(arrays, list(read.values()))
@@ -152,34 +135,22 @@ class KernelWriter(LaneWriter):
         task, count = self.kernel.task, self.kernel.count
         assert count is not None
         (*coordinates, writes), place = task.values, task.targets[0].args[0]
-        self.hold([flag := self.kernel.flag])
+        result, flag = self.argument(task.targets[0].buffer), self.kernel.flag
+        self.hold([flag])
         with (
             self.braces(f"if ({self.any_of(flag)})"),
             self.computing([writes, place, *coordinates], self.lanes is not None, pragma=None),
             self.braces(f"if ({self.text(writes)})"),
         ):
             for column, coordinate in enumerate(coordinates):
-                at = self.text(place).code + (
-                    f" + {f'{column} * ' * (column > 1)}{self.text(count)}" if column else ""
-                )
-                self.line(f"{self.argument(task.targets[0].buffer)}[{at}] = {self.text(coordinate)};")
-
-
-def _is_read(term: Expr) -> bool:
-    """Such a term gains nothing from a vector loop of its own."""
-    return isinstance(term.args[0] if ir.is_op(term, "cast") else term, ir.Load)
-
-
-def _symbols(names: Sequence[object], like: State) -> list[Expr]:
-    return [ir.symbol(str(name), each.dtype) for name, each in zip(names, like, strict=True)]
+                start = f" + {f'{column} * ' * (column > 1)}{self.text(count)}" if column else ""
+                self.line(f"{result}[{self.text(place)}{start}] = {self.text(coordinate)};")
 
 
 def _without(update: State, state: Sequence[Expr]) -> list[Expr]:
     """The largest parts of an update that do not read the state."""
     reading = set(state)
-    nodes = ir.walk(
-        update, lambda node: () if node in state or isinstance(node, ir.Part | ir.Load) else node.args
-    )
+    nodes = ir.walk(update, lambda x: () if x in state or isinstance(x, ir.Part | ir.Load) else x.args)
     for node in nodes:
         if not isinstance(node, ir.Part | ir.Load) and not reading.isdisjoint(node.args):
             reading.add(node)

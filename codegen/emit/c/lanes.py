@@ -19,9 +19,10 @@ from ...analysis.affine import address_terms
 from ...analysis.loops import Loop
 from ...ir import Apply, Const, Expr, Fold, Load, Var
 from ...ir.kernels import CpuKernel
+from ...library.source import Definitions
 from .. import text
 from ..text import Text
-from .c_ops import CWriter, Functions, stored_type, type_name
+from .c_ops import CWriter, stored_type, type_name
 
 LANE = "lane"
 SIMD = "#pragma omp simd"
@@ -37,8 +38,8 @@ class Lanes(NamedTuple):
 class LaneWriter(CWriter):
     """Finds a program's block. Its subclasses write a body from the IR or from a template."""
 
-    def __init__(self, kernel: CpuKernel, functions: Functions) -> None:
-        super().__init__(functions, kernel.flush_denormals)
+    def __init__(self, kernel: CpuKernel, definitions: Definitions) -> None:
+        super().__init__(definitions, kernel.flush_denormals)
         self.kernel = kernel
         self.lanes: Lanes | None = None
         self._varies: dict[Var, dict[Expr, bool]] = {}
@@ -54,15 +55,11 @@ class LaneWriter(CWriter):
         for buffer in kernel.task.buffers():
             self.argument(buffer)
 
-    def write(self) -> None:
-        self._locate()
-        self.body()
-
     @abstractmethod
     def body(self) -> None:
         """Write what a program does with its block."""
 
-    def _locate(self) -> None:
+    def write(self) -> None:
         kernel, position = self.kernel, Text("program")
         axes = [axis for axis in kernel.grid_axes if axis not in kernel.whole]
         for axis in kernel.whole:
@@ -71,25 +68,21 @@ class LaneWriter(CWriter):
             name, own, block = self.variables[axis], position, kernel.blocks.get(axis)
             if axis is not axes[0]:
                 count = self.text(ir.length(axis))
-                count = (
-                    self.bind(f"blocks_{name}", Text(f"({count} + {block - 1}) / {block}"), axis)
-                    if block
-                    else count
-                )
+                if block:
+                    count = self.bind(f"blocks_{name}", Text(f"({count} + {block - 1}) / {block}"), axis)
                 own, position = (text.infix(position, symbol, 7, count) for symbol in "%/")
             if block:
-                self.lanes = self.block_from(
-                    axis, self.bind(f"{name}_start", Text(f"{own} * {block}"), axis), ir.length(axis)
-                )
+                start = self.bind(f"{name}_start", Text(f"{own} * {block}"), axis)
+                self.lanes = self.block_from(axis, start, ir.length(axis))
             else:
                 self.line(f"const int64_t {name} = {own};")
                 self.known[axis] = Text(name)
+        self.body()
 
     def block_from(self, variable: Var, start: Text, stop: Expr) -> Lanes:
         rest, block = f"{self.text(stop).at(6)} - {start}", self.kernel.blocks[variable]
-        count = self.bind(
-            f"{self.variables[variable]}_count", Text(f"{rest} < {block} ? {rest} : {block}"), variable
-        )
+        least = Text(f"{rest} < {block} ? {rest} : {block}")
+        count = self.bind(f"{self.variables[variable]}_count", least, variable)
         return Lanes(variable, start.code, count.code)
 
     @contextmanager
@@ -104,23 +97,22 @@ class LaneWriter(CWriter):
         yield
         self.lanes = outer
 
-    def depends(self, root: Expr, variable: Var) -> bool:
-        """Unlike `free`, it knows that a test of all lanes is the same in each."""
+    def varies(self, root: Expr) -> bool:
+        """From lane to lane. Unlike `free`, it knows that a test of all lanes is the same in each."""
+        if self.lanes is None:
+            return False
+        variable = self.lanes.variable
         known = self._varies.setdefault(variable, {})
-        for node in ir.walk(
-            [root], lambda node: () if node in known or variable not in node.free else node.args
-        ):
+        for node in ir.walk([root], lambda x: () if x in known or variable not in x.free else x.args):
             if node not in known:
                 is_free = variable in node.free and not ir.is_op(node, *ir.ACROSS_TILE)
                 is_own = node is variable or (isinstance(node, Fold) and node.var is variable)
                 known[node] = is_free and (is_own or any(map(known.__getitem__, node.args)))
         return known[root]
 
-    def varies(self, node: Expr) -> bool:
-        return self.lanes is not None and self.depends(node, self.lanes.variable)
-
-    def declare(self, noun: str, dtype: torch.dtype, width: int | None) -> Text:
+    def declare(self, noun: str, dtype: torch.dtype, in_lanes: bool) -> Text:
         """A variable, or an element of a new array. Bytes would make a loop's vectors longer."""
+        width = self.kernel.blocks[self.lanes.variable] if self.lanes and in_lanes else None
         name, kind = self.names.new(noun), "int32_t" if dtype == torch.bool and width else type_name(dtype)
         self.line(f"{kind} {name}[{width}];" if width else f"{kind} {name};")
         return Text(f"{name}[{LANE}]" if width else name)
@@ -147,17 +139,14 @@ class LaneWriter(CWriter):
             self.compute(roots)
             yield
             return
-        self._name(self._unknown(roots, lambda node: not self.varies(node)))
+        self.compute(named=self._unknown(roots, lambda node: not self.varies(node)))
         with self.over_lanes(roots, pragma):
             self.compute(roots)
             yield
 
-    def _unknown(self, roots: Sequence[Expr], matches: Callable[[Expr], bool]) -> list[Expr]:
+    def _unknown(self, roots: Sequence[Expr], matches: Callable[[Expr], bool]) -> list[Apply | Load]:
         found = ir.outermost(roots, lambda node: node in self.known or matches(node))
         return [node for node in found if node not in self.known and isinstance(node, Apply | Load)]
-
-    def _name(self, scalars: Sequence[Expr]) -> None:
-        self.compute([], named=scalars)
 
     def _prepare(self, roots: Sequence[Expr]) -> None:
         """Write what cannot be part of a loop over the lanes."""
@@ -195,17 +184,11 @@ class LaneWriter(CWriter):
         """Make the values known from here on. Indices are not held, as their loads would become gathers."""
         self._prepare(values)
         wanted = self._unknown(values, lambda node: not (self.varies(node) and self.is_index(node)))
-        self._name([node for node in wanted if not self.varies(node)])
+        self.compute(named=[node for node in wanted if not self.varies(node)])
         if not (held := [node for node in wanted if self.varies(node)]):
             return
-        assert self.lanes is not None
-        width = self.kernel.blocks[self.lanes.variable]
-        nouns = (
-            f"{self.element_name(x) if isinstance(x, Load) else self.noun(x)}_lanes"
-            for x in held
-            if isinstance(x, Apply | Load)
-        )
-        arrays = [self.declare(noun, node.dtype, width) for noun, node in zip(nouns, held, strict=True)]
+        nouns = (f"{self.element_name(x) if isinstance(x, Load) else self.noun(x)}_lanes" for x in held)
+        arrays = [self.declare(noun, x.dtype, in_lanes=True) for noun, x in zip(nouns, held, strict=True)]
         with self.computing(held, in_lanes=True):
             for array, node in zip(arrays, held, strict=True):
                 self.line(f"{array} = {self.text(node)};")
@@ -222,12 +205,9 @@ class LaneWriter(CWriter):
         return f"{self.argument(access.buffer)}[{' + '.join(self._offset(term) for term in terms) or 0}]"
 
     def _offset(self, term: Expr) -> str:
-        is_scaled = ir.is_op(term, "mul") and term not in self.known
-        return (
-            text.infix(self.text(term.args[0]), "*", 7, self.text(term.args[1]))
-            if is_scaled
-            else self.text(term)
-        ).at(6)
+        if ir.is_op(term, "mul") and term not in self.known:
+            return text.infix(self.text(term.args[0]), "*", 7, self.text(term.args[1])).code
+        return self.text(term).at(6)
 
     def load(self, node: Load) -> Text:
         element = self.element(node) + (" != 0" if stored_type(node.dtype) != type_name(node.dtype) else "")

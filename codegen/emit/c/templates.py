@@ -30,13 +30,9 @@ class SelectionWriter(LaneWriter):
             "flip": "~" if selection.descending else "",
         }
         rank = c_selection.FLOAT_RANK if keys.dtype.is_floating_point else c_selection.INTEGER_RANK
-        for name, template in (
-            ("rank", rank),
-            ("is_worse", c_selection.IS_WORSE),
-            ("sink", c_selection.SINK),
-            ("best", c_selection.BEST),
-        ):
-            fields[name] = self.functions.add(f"{name}_among", template.format(**fields))
+        parts = {"is_worse": c_selection.IS_WORSE, "sink": c_selection.SINK, "best": c_selection.BEST}
+        for name, template in {"rank": rank, **parts}.items():
+            fields[name] = self.definitions.add_source(f"{name}_among", template.format(**fields))
         self.compute([*order.args, *keys.args])
         row = f"&{self.element(keys)}"
         sizes = (("length", keys.buffer.shape[-1]), ("count", selection.kept))
@@ -49,15 +45,14 @@ class ExponentialWriter(LaneWriter):
     def body(self) -> None:
         (target,), operands = self.kernel.task.targets, loads_in(self.kernel.task.values)
         for name, code in c_exponential.definitions(target.buffer.shape[-1], len(operands)).items():
-            self.functions.add(name, code)
+            self.definitions.add_source(name, code)
         row, column = (ir.symbol(name, target.args[0].dtype) for name in ("row", "column"))
         result, *entries = (
             self.element(ir.load(x.buffer, (target.args[0], row, column))) for x in (target, *operands)
         )
         self.line("Matrix a;")
-        self.line(
-            f"EACH_ENTRY a.at[part][row][column] = {'part ? ' * len(entries[1:])}{' : '.join(entries[::-1])};"
-        )
+        entry = f"part ? {entries[1]} : {entries[0]}" if entries[1:] else entries[0]
+        self.line(f"EACH_ENTRY a.at[part][row][column] = {entry};")
         self.lines.append(c_exponential.SCALING.format(top=len(taylor.DEGREES) - 1))
         f = taylor.polynomial(Text("a"), self)
         self.line(f"square_matrix(&{f}, squarings);")
@@ -68,9 +63,8 @@ class ExponentialWriter(LaneWriter):
     def product(self, name: str, degree: int, x: Text, y: Text, plus: Text | None = None) -> Text:
         if plus is None:
             self.line(f"Matrix {name} = {{0}};")
-        self.line(
-            f"if (level >= {taylor.DEGREES.index(degree)}) add_matrix_product(&{plus or name}, &{x}, &{y});"
-        )
+        level = taylor.DEGREES.index(degree)
+        self.line(f"if (level >= {level}) add_matrix_product(&{plus or name}, &{x}, &{y});")
         return plus or Text(name)
 
     def tables(self, powers: Sequence[Text]) -> Sequence[Text]:

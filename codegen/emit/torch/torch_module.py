@@ -15,10 +15,11 @@ from ...ir.formula import Selection
 from ...ir.kernels import TorchKernel
 from ...ir.program import Program
 from ...ir.reductions import REDUCTIONS
-from ...library.source import docstring
+from ...library.source import Definitions, docstring
 from .. import sorting, text
-from ..module import Call, Definitions, Function, Module, full_source
+from ..module import Call, Function, Module, full_source
 from ..text import Text
+from ..writer import symbols
 from .torch_ops import TorchWriter
 
 _BLOCKS = """\
@@ -59,7 +60,7 @@ def emit(program: Program) -> Module:
         writer = _KernelWriter(kernel, definitions)
         writer.write()
         arguments = writer.signature()
-        name = definitions.add(kernel.name, arguments, [*docstring(kernel.summary), *writer.lines])
+        name = definitions.add(kernel.name, arguments, *docstring(kernel.summary), *writer.lines)
         calls.append(Call(Function(name), kernel, arguments))
     return Module(program, definitions.source("import torch"), tuple(calls))
 
@@ -96,8 +97,7 @@ class _KernelWriter(TorchWriter):
 
     def write(self) -> None:
         task, sweep = self.kernel.task, self.kernel.sweep
-        numbers = [node for node in task.nodes() if isinstance(node, Param)]
-        for number in numbers:
+        for number in (node for node in task.nodes() if isinstance(node, Param)):
             name = self.argument(number)
             self.line(f"{name} = {self._tensor(Text(name), number)}")
         with ExitStack() as nest:
@@ -105,27 +105,24 @@ class _KernelWriter(TorchWriter):
                 nest.enter_context(self._walking(axis, ir.whole(axis), task.computed))
             if task.selection is not None:
                 self._select(task.selection)
-                return
-            if task.action == "compact":
+            elif task.action == "compact":
                 self._compact()
-                return
-            self.compute(task.computed)
-            for target, value in zip(task.targets, task.values, strict=True):
-                if task.action == "store":
-                    self._store(target, value)
-                else:
-                    self._combine(target, value)
+            else:
+                self.compute(task.computed)
+                write = self._store if task.action == "store" else self._combine
+                for target, value in zip(task.targets, task.values, strict=True):
+                    write(target, value)
 
     def _store(self, target: Load, value: Expr) -> None:
         block = self._sliced(target) + ("" if target.free else self._subscript(()))
-        self.line(f"{block}.copy_({self.tensor(value).at(text.ATOM)}{self._flips(target, value.free)})")
+        self.line(f"{block}.copy_({self.typed(value).at(text.ATOM)}{self._flips(target, value.free)})")
 
     def _compact(self) -> None:
         task = self.kernel.task
         (*coordinates, flag), place = task.values, task.targets[0].args[0]
         self.compute([*task.values, place])
-        every = [self.tensor(each) for each in (place, *coordinates)]
-        self.line(f"writes, *columns = {text.call('torch.broadcast_tensors', self.tensor(flag), *every)}")
+        every = [self.typed(each) for each in (place, *coordinates)]
+        self.line(f"writes, *columns = {text.call('torch.broadcast_tensors', self.typed(flag), *every)}")
         self.line("found = writes.nonzero(as_tuple=True)")
         self.line("place, *columns = (column[found] for column in columns)")
         self.line(f"{self.argument(task.targets[0].buffer)}[place] = torch.stack(columns, 1)")
@@ -140,25 +137,24 @@ class _KernelWriter(TorchWriter):
         )
         if keys.dtype.is_floating_point:  # a radix sort tells apart the signs of zeros and NaNs
             table = f"({table} + 0.0).nan_to_num_(torch.nan, torch.inf, -torch.inf)"
-        ranked = self.assign(
-            "ranked", f"{table}.argsort(dim=-1, descending={selection.descending}, stable=True)"
-        )
+        ranking = f"{table}.argsort(dim=-1, descending={selection.descending}, stable=True)"
+        ranked = self.assign("ranked", ranking)
         count = self.text(ir.size(selection.kept, "count", torch.int64))
         self.line(f"{chosen} = {ranked}[..., :{count}].sort(-1).values")
 
     def _combine(self, target: Load, value: Expr) -> None:
         task = self.kernel.task
-        scatter = self.definitions.add("scatter", ["table", "index", "terms", "reduce"], [_SCATTER])
+        scatter = self.definitions.add("scatter", ["table", "index", "terms", "reduce"], _SCATTER)
         terms = self._spread(value, [axis for axis in task.axes if axis not in target.free])
-        index = ", ".join(self.text(at).code for at in target.args)
+        index = text.listed(map(self.text, target.args))
         reduce = "sum" if task.action == "add" else "amax"
         self.line(f'{scatter}({self.argument(target.buffer)}, [{index}], {terms}, "{reduce}")')
 
     def apply(self, node: Apply) -> Text:
         if node.op not in self.kernel.unsteady:
             return super().apply(node)
-        spaced = self.definitions.add("spaced", ["*blocks"], [_SPACED])
-        return Text(f"torch.{node.op}(*{text.call(spaced, *map(self.tensor, node.args))})")
+        spaced = self.definitions.add("spaced", ["*blocks"], _SPACED)
+        return Text(f"torch.{node.op}(*{text.call(spaced, *map(self.typed, node.args))})")
 
     def text(self, node: Expr) -> Text:
         if isinstance(node, Var):
@@ -187,39 +183,31 @@ class _KernelWriter(TorchWriter):
         return f"{name}.start + {offset} : {name}.stop + {offset}"
 
     def _flips(self, access: Load, present: Container[Var]) -> str:
-        variables = (_sliding(at) for at in access.args if _is_backwards(at))
-        dims = [
-            self.kernel.dimension_of(variable) for variable in variables if variable and variable in present
-        ]
+        backwards = (_sliding(at) for at in access.args if _is_backwards(at))
+        dims = [self.kernel.dimension_of(each) for each in backwards if each and each in present]
         return f".flip({dims})" if dims else ""
 
     def _sliced(self, access: Load) -> str:
-        index = list(map(self._slice, access.args))
         variables = [variable for at in access.args if (variable := _sliding(at))]
-        order = sorted(
-            range(len(variables)), key=lambda position: self.kernel.dimension_of(variables[position])
-        )
-        block = self.argument(access.buffer) + (f"[{', '.join(index)}]" if index else "")
-        if order != sorted(order):
-            block += f".permute({', '.join(map(str, order))})"
-        return block + self._expansion(variables)
+        order = sorted(range(len(variables)), key=lambda axis: self.kernel.dimension_of(variables[axis]))
+        index = text.subscript(list(map(self._slice, access.args)))
+        permutation = "" if order == sorted(order) else f".permute({text.listed(order)})"
+        return self.argument(access.buffer) + index + permutation + self._expansion(variables)
 
     def load(self, node: Load) -> Text:
         moving = [_sliding(at) for at in node.args if not isinstance(at, Const | Size)]
         if len(set(moving)) == len(moving) and all(moving):
             return self.assign(self.element_name(node), self._sliced(node) + self._flips(node, node.free))
-        index = ", ".join(self.text(at).code for at in node.args)
+        index = text.listed(map(self.text, node.args))
         return self.assign(self.element_name(node), f"{self.argument(node.buffer)}[{index}]")
 
     @contextmanager
     def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr]) -> Iterator[None]:
         for scan in loops.scans_along(over, body):
             state = self.kernel.carried(scan, scan.operands)
-            self.carries[scan] = self.named(["carry"] * len(state), state, ", ".join(["None"] * len(state)))
-        name, blocks = (
-            self.variables[over],
-            self.definitions.add("blocks", ["first", "stop", "size"], [_BLOCKS]),
-        )
+            self.carries[scan] = self.named("carry", state, ", ".join(["None"] * len(state)))
+        name = self.variables[over]
+        blocks = self.definitions.add("blocks", ["first", "stop", "size"], _BLOCKS)
         size = self.text(ir.size(self.kernel.blocks[over], f"block_{name}", over.dtype))
         with self.block(f"for {name} in {blocks}({self.text(span[0])}, {self.text(span[1])}, {size}):"):
             # Most such indices become slices, so they are not named beforehand.
@@ -231,8 +219,8 @@ class _KernelWriter(TorchWriter):
         """The values, repeated along those of the variables that they do not depend on."""
         missing = [self.text(variable) for variable in along if variable not in values.free]
         if not missing:
-            return self.tensor(values)
-        return Text(f"{text.call('torch.broadcast_tensors', self.tensor(values), *missing)}[0]")
+            return self.typed(values)
+        return Text(f"{text.call('torch.broadcast_tensors', self.typed(values), *missing)}[0]")
 
     def loop(self, loop: Loop) -> None:
         for fold in loop.folds:
@@ -254,31 +242,25 @@ class _KernelWriter(TorchWriter):
         if (name := str(fold.reduction)) in _METHODS:
             reduced = f"{values.at(text.ATOM)}.{_METHODS[name]}({dim}, keepdim=True)"
         else:
-            function = self.definitions.add(name, ["values", "dim"], [_FUNCTIONS[name]])
+            function = self.definitions.add(name, ["values", "dim"], _FUNCTIONS[name])
             reduced = f"{function}({values}, {dim})"
-        names = [self.names.new(f"block_{field}") for field in REDUCTIONS[fold.reduction].fields]
-        self.line(f"{', '.join(names)} = {reduced}")
+        names = self.assign_all((f"block_{field}" for field in REDUCTIONS[fold.reduction].fields), reduced)
         if fold.operands[1:] == (fold.var,):
             position = f"{names[1]} + {self.variables[fold.var]}.start"
             if fold.reduction not in _METHODS:
                 position = f"torch.where({names[1]} < 0, -1, {position})"
             self.line(f"{names[1]} = ({position}).to({fold.var.dtype})")
-        return [ir.symbol(each, operand.dtype) for each, operand in zip(names, fold.operands, strict=True)]
+        return symbols(names, fold.operands)
 
     def scan(self, scan: Fold) -> None:
-        record, carry, axis = (
-            REDUCTIONS[scan.reduction],
-            self.carries[scan],
-            self.kernel.dimension_of(scan.var),
-        )
-        terms = [self.named(["terms"], [x], self._spread(x, [scan.var]))[0] for x in scan.operands]
+        record, carry = REDUCTIONS[scan.reduction], self.carries[scan]
+        axis = self.kernel.dimension_of(scan.var)
+        terms = [self.named("terms", [x], self._spread(x, [scan.var]))[0] for x in scan.operands]
         # A tree is accurate as it is, but torch sums one term after another.
         terms = self.kernel.carried(scan, terms) if scan.reduction == "sum" else terms
-        running = self.named(["running"] * len(terms), terms, self.scanned(scan, terms, axis))
-        totals: list[Expr] = [
-            ir.symbol(f"{self.text(each)}.narrow({axis}, -1, 1)", each.dtype) for each in running
-        ]
-        totals = self.named(["total"] * len(terms), carry, self.listed(self.kernel.carried(scan, totals)))
+        running = self.named("running", terms, self.scanned(scan, terms, axis))
+        last = symbols([f"{self.text(each)}.narrow({axis}, -1, 1)" for each in running], running)
+        totals = self.named("total", carry, self.listed(self.kernel.carried(scan, last)))
         with self.block(f"if {self.variables[scan.var]}.start:"):
             before = [ir.cast(old, new.dtype) for old, new in zip(carry, running, strict=True)]
             self.line(f"{self.listed(running)} = {self.listed(record.extend(before, running))}")

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ... import ir
-from ...ir import Apply, Const, Expr, Size, reductions
+from ...ir import Apply, Const, Expr, Size
 from .. import text
-from ..module import Definitions
 from ..text import Text
 from ..writer import Writer
 
@@ -25,33 +24,30 @@ _SCAN = """\
 
 
 class TorchWriter(Writer):
-    device: str
-
-    def __init__(self, definitions: Definitions) -> None:
-        super().__init__()
-        self.definitions = definitions
+    # The code for the device, here that of a merge function's first argument.
+    device = "a.device"
 
     def _tensor(self, number: Text, like: Expr) -> Text:
         return text.call("torch.scalar_tensor", number, f"dtype={like.dtype}", f"device={self.device}")
 
-    def tensor(self, node: Expr) -> Text:
+    def typed(self, node: Expr) -> Text:
         return self._tensor(self.text(node), node) if isinstance(node, Const | Size) else self.text(node)
 
     def apply(self, node: Apply) -> Text:
         op, args = node.op.removeprefix("rounded_"), node.args
         if op == "if_any":
-            return Text(f"{self.text(args[1])} if {self.tensor(args[0]).at(text.ATOM)}.any() else 0", 0)
+            return Text(f"{self.text(args[1])} if {self.typed(args[0]).at(text.ATOM)}.any() else 0", 0)
         if op in ("tile_min", "tile_max"):
             return Text(f"{self.text(args[0]).at(text.ATOM)}.{op.removeprefix('tile_')}()")
         if op == "cast":
-            return Text(f"{self.tensor(args[0]).at(text.ATOM)}.to({node.dtype})")
+            return Text(f"{self.typed(args[0]).at(text.ATOM)}.to({node.dtype})")
         if op in ("neg", "not"):
-            return text.prefix("-" if op == "neg" else "~", self.tensor(args[0]))
+            return text.prefix("-" if op == "neg" else "~", self.typed(args[0]))
         if op in text.OPERATORS:
-            return text.infix(self.tensor(args[0]), *text.OPERATORS[op], self.text(args[1]))
+            return text.infix(self.typed(args[0]), *text.OPERATORS[op], self.text(args[1]))
         if op == "quotient":
-            return text.call("torch.div", *map(self.tensor, args), 'rounding_mode="trunc"')
-        return text.call(f"torch.{op}", *map(self.tensor, args))
+            return text.call("torch.div", *map(self.typed, args), 'rounding_mode="trunc"')
+        return text.call(f"torch.{op}", *map(self.typed, args))
 
     def scanned(self, scan: ir.Fold, state: Sequence[Expr], dim: int) -> str:
         """The running states within a block."""
@@ -61,18 +57,11 @@ class TorchWriter(Writer):
         if scan.reduction in ("max", "min"):
             return f"{first}.cum{scan.reduction}({dim}).values"
         if scan.reduction in ("last_argmax", "last_argmin"):
-            best, at = self.named(["best", "at"], state, f"{first}.cum{scan.reduction[-3:]}({dim})")
-            return (
-                f"{self.text(best)}, {self.text(state[1])}.expand_as({first}).gather({dim}, {self.text(at)})"
-            )
+            best, at = self.assign_all(["best", "at"], f"{first}.cum{scan.reduction[-3:]}({dim})")
+            return f"{best}, {self.text(state[1])}.expand_as({first}).gather({dim}, {at})"
         if scan.reduction == "float_prod":
             flags = self.text(state[1]).at(text.ATOM)
             return f"{first}.cumprod({dim}), {flags}.cumsum({dim}, dtype=torch.int32).sign()"
-        a, b = reductions.arguments_of_merge(scan.reduction, state)
-        writer, merged = TorchWriter(self.definitions), reductions.REDUCTIONS[scan.reduction].merge(a, b)
-        writer.device = "a.device"
-        writer.compute(merged)
-        writer.line(f"return [{', '.join(writer.tensor(each).code for each in merged)}]")
-        merge = self.definitions.add(f"merge_{scan.reduction}", [each.name for each in a + b], writer.lines)
-        tree = self.definitions.add("scan", ["merge", "dim", "*states"], [_SCAN])
+        merge = TorchWriter(self.definitions).write_merge(scan.reduction, state, result="[{}]")
+        tree = self.definitions.add("scan", ["merge", "dim", "*states"], _SCAN)
         return text.call(tree, merge, dim, *map(self.text, state)).code + "[0]" * (len(state) == 1)

@@ -13,9 +13,10 @@ from ...analysis.loops import Loop
 from ...ir import Const, Expr, Fold, Load, Var
 from ...ir.kernels import GpuKernel
 from ...ir.reductions import REDUCTIONS, extended
+from ...library.source import Definitions
 from .. import text
-from ..module import Definitions
 from ..text import Text
+from ..writer import symbols
 from .scan import Scans
 from .tiles import TileWriter
 from .triton_ops import filled, type_name
@@ -46,12 +47,8 @@ class KernelWriter(TileWriter):
             self.store(stores)
             return
         over, span = self.kernel.sweep
-        fixed = ir.outermost(
-            (*task.computed, *span, *filter(None, [self.kernel.count])),
-            lambda node: over not in node.free and node.free <= {*task.axes},
-        )
-        nouns = {span[0]: "start", span[1]: "stop"}
-        self.compute([], named=[node for node in fixed if not isinstance(node, Fold)], nouns=nouns)
+        steady = self.kernel.steady((*task.computed, *span, *filter(None, [self.kernel.count])))
+        self.compute(named=steady, nouns={span[0]: "start", span[1]: "stop"})
         with self._walking(over, span, task.computed):
             self.store(stores)
 
@@ -63,10 +60,7 @@ class KernelWriter(TileWriter):
         name, block = self.variables[over], self.kernel.blocks.get(over)
         step = ir.const(block, over.dtype) if block else step
         bounds = [self.text(start), self.text(stop), self.text(step)][: 2 if ir.is_const(step, 1) else 3]
-        unroll = self.kernel.unroll.get(over, 1)
-        # With a 64-bit counter, the addresses of unrolled steps are one register plus constants. A 32-bit
-        # one raised a product above 128 registers, and cost 25%.
-        widened = unroll > 1 and over.dtype != torch.int64
+        unroll, widened = self.kernel.unroll.get(over, 1), over in self.layout.widened
         if widened:
             bounds[1] = text.call("tl.cast", bounds[1], "tl.int64")
         if len(bounds) == 2 and ir.is_const(start, 0):
@@ -86,15 +80,12 @@ class KernelWriter(TileWriter):
         """The operands, with the identity in lanes past the end. Masking the loads is not enough."""
         if fold.var not in self.kernel.blocks or fold.var in self.layout.full:
             return list(fold.operands)
-        mask = ir.symbol(self.masks[fold.var], torch.bool)
-        identity = REDUCTIONS[fold.reduction].initial(fold.operands)
-        return [ir.apply("where", mask, *pair) for pair in zip(fold.operands, identity, strict=True)]
+        return REDUCTIONS[fold.reduction].masked(ir.symbol(self.masks[fold.var], torch.bool), fold.operands)
 
     def initialise(self, fold: Fold, shape: tuple[int, ...]) -> None:
         reduction = REDUCTIONS[fold.reduction]
         initial = reduction.initial(fold.operands)
         for name, state, value in zip(reduction.fields, ir.parts(fold), initial, strict=True):
-            assert isinstance(value, Const)
             self.known[state] = self.assign(name, filled(shape, value))
 
     def _reduced_at_once(self, fold: Fold) -> list[Text]:
@@ -115,8 +106,7 @@ class KernelWriter(TileWriter):
         with self._walking(loop.var, loop.span, loop.operands):
             self.compute(loop.operands)
             for fold in loop.folds:
-                names = self._reduced_at_once(fold)
-                block = [ir.symbol(name.code, x.dtype) for name, x in zip(names, fold.operands, strict=True)]
+                block = symbols(self._reduced_at_once(fold), fold.operands)
                 self.accumulate(ir.parts(fold), REDUCTIONS[fold.reduction].extend(ir.parts(fold), block))
 
     def loop(self, loop: Loop) -> None:
@@ -150,12 +140,12 @@ class KernelWriter(TileWriter):
             super().update(state, value)
 
     def _reduce_lanes(self, fold: Fold, states: Sequence[Text] = ()) -> None:
-        lanes = [state.code for state in states or map(self.text, ir.parts(fold))]
+        lanes = states or list(map(self.text, ir.parts(fold)))
         if fold.reduction == "ordered_sum":
             reduced = text.call(self._ordered_sum(fold), *lanes)
         else:
             reduced = self.across_lanes(fold, lanes)
-        self.line(f"{', '.join(lanes)} = {reduced}")
+        self.line(f"{text.listed(lanes)} = {reduced}")
 
     def _ordered_sum(self, fold: Fold) -> str:
         levels, term = self.kernel.blocks[fold.var].bit_length() - 1, fold.operands[0]
@@ -163,7 +153,7 @@ class KernelWriter(TileWriter):
         if fold not in self.layout.kept_trees:
             result = _IN_OLD_LAYOUT.format(halves=halves, first=self.merge_function("max", [term]))
         body = _ORDERED_SUM.format(halves=halves, levels=levels, result=result)
-        return self.definitions.add("ordered_sum", ["terms"], [body])
+        return self.definitions.add("ordered_sum", ["terms"], body)
 
     def store(self, stores: Sequence[tuple[Load, Expr]]) -> None:
         action = self.kernel.task.action
@@ -177,10 +167,8 @@ class KernelWriter(TileWriter):
             elif action == "store":
                 pointer = self.pointer(target)
                 if self.rank > 1 and not self.has_lanes(target) and not isinstance(value, Const):
-                    pointer += (
-                        f" + tl.zeros({(1,) * self.rank}, tl.int32)"  # as the reduced value has that shape
-                    )
-                self.line(text.call("tl.store", pointer, self.typed(value), *self.mask(target)).code)
+                    pointer += f" + tl.zeros({(1,) * self.rank}, tl.int32)"  # the reduced value's shape
+                self.line(text.call("tl.store", pointer, self.typed(value), *self.mask(target)))
             else:
                 self._combine(target, value)
 
@@ -191,29 +179,26 @@ class KernelWriter(TileWriter):
         start, widened = task.targets[0].args[0].args
         (within,) = widened.args
         self.compute([*task.values, within])
-        mask = self.assign(
-            "writes", " & ".join([self.text(task.values[-1]).at(4), *self.masks_of(self.tile)])
-        )
+        conditions = [self.text(task.values[-1]).at(4), *self.masks_of(self.tile)]
+        mask = self.assign("writes", " & ".join(conditions))
         # The position within a part has 32 bits, which saves address arithmetic.
         terms = (self.argument(task.targets[0].buffer), self.text(start).at(7), self.text(within).at(7))
         place = self.assign("place", " + ".join(terms))
         for column, (_, coordinate) in enumerate(stores):
             if column:
                 self.line(f"{place} += {self.text(count)}")
-            self.line(text.call("tl.store", place, self.typed(coordinate), mask).code)
+            self.line(text.call("tl.store", place, self.typed(coordinate), mask))
 
     def _append(self, flag: Expr) -> None:
         """Blocks take their places in any order, which changes no row's result."""
         (rows,), (first, count, *most) = self.tile, map(self.pointer, self.kernel.task.targets)
-        flags = self.assign(
-            "flags", f"tl.where({self.masks[rows]}, {self.text(flag)}, 0).to({type_name(rows.dtype)})"
-        )
+        inside = text.call("tl.where", self.masks[rows], self.text(flag), 0)
+        flags = self.assign("flags", f"{inside}.to({type_name(rows.dtype)})")
         found = self.assign("found", f"tl.sum({flags})")
         with self.block(f"if {found} > 0:"):
             before = self.assign("before", f'tl.atomic_add({count}, {found}, sem="relaxed")')
-            self.line(
-                f"tl.store({first} + {before} + tl.cumsum({flags}, 0) - 1, {self.text(rows)}, {flags} != 0)"
-            )
+            place = f"{first} + {before} + tl.cumsum({flags}, 0) - 1"
+            self.line(text.call("tl.store", place, self.text(rows), f"{flags} != 0"))
             for longest in most:
                 self.line(f'tl.atomic_max({longest}, {before} + {found}, sem="relaxed")')
 

@@ -12,9 +12,9 @@ from ...analysis.loops import Loop
 from ...ir import Apply, Const, Expr, Fold, Load, Var, ranges
 from ...ir.kernels import CHUNK, HELD_WIDTH, LANES, GpuKernel, padded_width
 from ...ir.reductions import REDUCTIONS, Rescaling
+from ...library.source import Definitions, indented
 from ...transform import ranged_loops
 from .. import text
-from ..module import Definitions
 from ..text import Text
 from .kernel import KernelWriter
 from .triton_ops import filled, type_name
@@ -51,7 +51,7 @@ def _products(left: Sequence[str], right: Sequence[str], order: int) -> list[str
     pairs = [(p, q) for p in range(len(left)) for q in range(len(right)) if p + q < order]
     pairs.sort(key=lambda pair: -sum(pair))
     lines = [f"total = tl.dot({left[p]}, {right[q]}{', total' * (k > 0)})" for k, (p, q) in enumerate(pairs)]
-    return [*lines[:-1], lines[-1].replace("total =", "return", 1)]
+    return indented([*lines[:-1], lines[-1].replace("total =", "return", 1)])
 
 
 class MatrixWriter(KernelWriter):
@@ -60,6 +60,7 @@ class MatrixWriter(KernelWriter):
         assert kernel.sweep is not None
         self.rows, (self.terms, self.span) = self.tile[0], kernel.sweep
         self.variable(self.terms)
+        self.lanes_shape = kernel.blocks[self.rows], LANES
         stores = list(zip(kernel.task.targets, kernel.task.values, strict=True))
         self.streamed = [store for store in stores if self.terms in store[0].free]
         self.final = [store for store in stores if store not in self.streamed]
@@ -67,9 +68,7 @@ class MatrixWriter(KernelWriter):
     def body(self) -> None:
         if marker := ranges.marker_in(self.span):
             self.known[marker] = self.text(marker.args[-1])
-        values = [value for _, value in self.streamed]
-        steady = ir.outermost((*self.span, *values), lambda node: node.free <= {*self.kernel.task.axes})
-        self.compute([], named=[node for node in steady if not isinstance(node, Fold)])
+        self.compute(named=self.kernel.steady((*self.span, *(value for _, value in self.streamed))))
         if not any(isinstance(node, Fold) and node.var is self.terms for node in self.nodes):
             self.loop(Loop(self.terms, self.span, ()))
         self.store(self.final)
@@ -82,10 +81,10 @@ class MatrixWriter(KernelWriter):
                 entry, entries, span, is_own = ranged_loops.visit(over, span, self.tile)
                 assert is_own is not None
                 self.variables[entry] = self.names.new("entry")
-                self.compute([], named=entries[:2], nouns={entries[0]: "first", entries[1]: "last"})
+                self.compute(named=entries[:2], nouns={entries[0]: "first", entries[1]: "last"})
                 scope.enter_context(super()._walking(entry, entries, ()))
                 stop = ir.apply("where", is_own, span[1], ir.const(0, over.dtype))
-                self.compute([], named=[*span[:2], stop], nouns={span[0]: "start", span[1]: "stop"})
+                self.compute(named=[*span[:2], stop], nouns={span[0]: "start", span[1]: "stop"})
                 self.known.update((x, self.text(stop)) for x in self.nodes if ir.is_op(x, "stop_of_range"))
             yield scope.enter_context(super()._walking(over, span, body))
 
@@ -98,8 +97,9 @@ class MatrixWriter(KernelWriter):
             held = ir.load(node.buffer, [*node.args[:-1], ir.const(0, column.dtype)])
             if held in self.known and width <= self.kernel.blocks[column]:
                 return text.call("tl.trans", self.known[held])
-            with self.renamed(self.terms, f"tl.trans({self.variables[self.terms]})"):
-                return self.assign(f"{name}_tile", text.call("tl.load", self.pointer(node)))
+            return self.assign(
+                f"{name}_tile", text.call("tl.load", self.pointer(node, transposed=self.terms))
+            )
         expand = "None, :" if self.rows in node.free else ":, None"
         pointer = f"{self.pointer(node)} + tl.arange(0, {width if width <= HELD_WIDTH else CHUNK})[{expand}]"
         if width > HELD_WIDTH:
@@ -120,8 +120,7 @@ class MatrixWriter(KernelWriter):
     def _inner_product(self, pieces: Sequence[Expr]) -> Text:
         count, first = len(pieces) // 2, pieces[0]
         left, right = _piece_names("left", count), _piece_names("right", count)
-        body = [f"    {line}" for line in _products(left, right, count)]
-        function = self.definitions.add("inner_product", [*left, *right], body)
+        function = self.definitions.add("inner_product", [*left, *right], *_products(left, right, count))
         assert isinstance(first, Load)
         if first.buffer.shape[-1] <= HELD_WIDTH:
             return text.call(function, *map(self.text, pieces))
@@ -146,16 +145,15 @@ class MatrixWriter(KernelWriter):
             lines.append("upper = (weight.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)")
             lines.append(f"{name}, weight = upper.to(tl.bfloat16), weight - upper")
         lines.append(f"{left[-1]} = weight.to({type_name(pieces[0].dtype)})")
-        body = [f"    {line}" for line in (*lines, *_products(left, right, int(order.value)))]
-        function = self.definitions.add("outer_product", ["weight", *right], body)
+        body = [*indented(lines), *_products(left, right, int(order.value))]
+        function = self.definitions.add("outer_product", ["weight", *right], *body)
         return text.call(function, self._on_tile(weight), *map(self.text, pieces))
 
     def _scaled_product(self, weight: Expr, *pieces: Expr) -> Text:
         left, right = _piece_names("weight", len(pieces)), _piece_names("table", len(pieces))
         split = _SPLIT_WEIGHT if pieces[1:] else "    weight = weight.to(tl.float16)"
-        *lines, last = (f"    {line}" for line in _products(left, right, len(pieces)))
-        body = [_SCALE_WEIGHT, split, *lines, f"{last} * unit"]
-        function = self.definitions.add("scaled_product", ["weight", *right], body)
+        products = "\n".join(_products(left, right, len(pieces))) + " * unit"
+        function = self.definitions.add("scaled_product", ["weight", *right], _SCALE_WEIGHT, split, products)
         return text.call(function, self._on_tile(weight), *map(self.text, pieces))
 
     def _on_tile(self, value: Expr) -> Text:
@@ -164,22 +162,16 @@ class MatrixWriter(KernelWriter):
         return text.call("tl.broadcast_to", self.typed(value), self.shape({self.rows, self.terms}))
 
     def _in_lanes(self, value: Expr) -> Text:
-        return text.call(self.definitions.add("by_lane", ["tile"], [_BY_LANE]), self._on_tile(value))
+        return text.call(self.definitions.add("by_lane", ["tile"], _BY_LANE), self._on_tile(value))
 
     def loop(self, loop: Loop) -> None:
         if loop.var is not self.terms:
             super().loop(loop)
             return
-        in_lanes = [
-            fold for fold in loop.folds if not ir.is_op(fold.operands[0], "outer_product", "scaled_product")
-        ]
+        in_lanes = [x for x in loop.folds if not ir.is_op(x.operands[0], "outer_product", "scaled_product")]
         for fold in loop.folds:
-            self.initialise(
-                fold, (self.shape({self.rows})[0], LANES) if fold in in_lanes else self.shape(fold.free)
-            )
-        if groups := [
-            node for node in self.nodes if isinstance(node, Apply) and node.op.startswith("group_")
-        ]:
+            self.initialise(fold, self.lanes_shape if fold in in_lanes else self.shape(fold.free))
+        if groups := [x for x in self.nodes if isinstance(x, Apply) and x.op.startswith("group_")]:
             self._walk_groups(loop, groups)
         else:
             with self._walking(loop.var, loop.span, loop.operands):
@@ -190,7 +182,7 @@ class MatrixWriter(KernelWriter):
                     elif rescaling := REDUCTIONS[fold.reduction].rescaling:
                         self._rescale(fold, rescaling)
                     else:
-                        self._merge(fold, [self.text(state).code for state in ir.parts(fold)])
+                        self._merge(fold)
                 self.store(self.streamed)
         for fold in in_lanes:
             self._reduce_lanes(fold)
@@ -199,19 +191,18 @@ class MatrixWriter(KernelWriter):
         """Each lane meets one group's terms after another's, and its best is stored at the end of each."""
         width, (target, _) = groups[0].args[0], self.streamed[0]
         assert isinstance(width, Const)
-        period, shape = LANES * int(width.value), (self.shape({self.rows})[0], LANES)
+        period = LANES * int(width.value)
         folds = [ir.fold(group.op.removeprefix("group_"), self.terms, group.args[1:]) for group in groups]
         for group, fold in zip(groups, folds, strict=True):
-            self.initialise(fold, shape)
+            self.initialise(fold, self.lanes_shape)
             self.known[group] = self.known[ir.part(fold, 0)]
         with self._walking(loop.var, loop.span, loop.operands) as start:
             self.compute([fold.operands[0] for fold in folds])
-            for group, fold in zip(groups, folds, strict=True):
-                self._merge(fold, [self.text(group).code])
+            for fold in folds:
+                self._merge(fold)
             with self.block(f"if ({start} + {self.kernel.blocks[self.terms]}) % {period} == 0:"):
-                place = self.assign(
-                    "group", f"{start} // {period} * {LANES} + tl.arange(0, {LANES})[None, :]"
-                )
+                first = f"{start} // {period} * {LANES}"
+                place = self.assign("group", f"{first} + tl.arange(0, {LANES})[None, :]")
                 count = self.text(ir.size(target.buffer.shape[-1], "groups", self.terms.dtype))
                 self.masks[self.terms] = self.assign("group_ok", f"{place} < {count}").code
                 self.known[target.args[-1]] = place
@@ -220,22 +211,19 @@ class MatrixWriter(KernelWriter):
                 self.accumulate(loop.states, [value for update in updates for value in update])
                 for group, fold in zip(groups, folds, strict=True):
                     (worst,) = REDUCTIONS[fold.reduction].initial(fold.operands)
-                    assert isinstance(worst, Const)
-                    self.line(f"{self.text(group)} = {filled(shape, worst)}")
+                    self.line(f"{self.text(group)} = {filled(self.lanes_shape, worst)}")
 
-    def _merge(self, fold: Fold, states: list[str]) -> None:
-        terms = map(self._in_lanes, fold.operands)
+    def _merge(self, fold: Fold) -> None:
+        states, terms = text.listed(map(self.text, ir.parts(fold))), map(self._in_lanes, fold.operands)
         if fold.reduction == "sum":
-            self.line(f"{states[0]} += {_of_lanes('tl.sum', *terms)}")
+            self.line(f"{states} += {_of_lanes('tl.sum', *terms)}")
             return
         merge = self.merge_function(fold.reduction, fold.operands)
-        names = ", ".join(self.names.new(f"tile_{field}") for field in REDUCTIONS[fold.reduction].fields)
-        tiles = ", ".join(self.assign("terms", each).code for each in terms)
-        for axis, source in ((3, tiles), (1, names)):
-            self.line(
-                f"{names} = tl.reduce({source if len(states) == 1 else f'({source})'}, {axis}, {merge})"
-            )
-        self.line(f"{', '.join(states)} = {merge}({', '.join(states)}, {names})")
+        tiles = text.together([self.assign("terms", each) for each in terms])
+        nouns = (f"tile_{field}" for field in REDUCTIONS[fold.reduction].fields)
+        names = self.assign_all(nouns, text.call("tl.reduce", tiles, 3, merge))
+        self.line(f"{text.listed(names)} = tl.reduce({text.together(names)}, 1, {merge})")
+        self.line(f"{states} = {text.call(merge, states, *names)}")
 
     def _rescale(self, fold: Fold, record: Rescaling) -> None:
         def symbol(code: Text | str) -> Expr:
@@ -248,16 +236,13 @@ class MatrixWriter(KernelWriter):
         exponents = self.assign("exponents", self._in_lanes(fold.operands[0]))
         top = named("top", record.raised(shift, symbol(_of_lanes("tl.max", exponents))))
         self.update(top, record.finite(top))
-        weights = named(
-            "weights", record.weight(symbol(exponents), symbol(f"{self.text(top)}[:, None, :, None]"))
-        )
+        spread = symbol(f"{self.text(top)}[:, None, :, None]")
+        weights = named("weights", record.weight(symbol(exponents), spread))
         rescale = named("rescale", record.weight(shift, top))
         for total, factor in zip(sums, fold.operands[1:], strict=True):
-            terms = (
-                weights
-                if ir.is_const(factor, 1)
-                else ir.apply("mul", weights, symbol(self._in_lanes(factor)))
-            )
+            terms = weights
+            if not ir.is_const(factor, 1):
+                terms = ir.apply("mul", weights, symbol(self._in_lanes(factor)))
             added = symbol(_of_lanes("tl.sum", self.text(terms)))
             self.update(total, ir.apply("add", ir.apply("mul", total, rescale), added))
         self.update(shift, top)

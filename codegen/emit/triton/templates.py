@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import torch
 
 from ... import ir
+from ...analysis.access import loads_in
 from ...ir import Load, dtypes
 from ...library import taylor
 from ...library import triton_selection as selecting
 from ...library.triton_exponential import MAX_FLOAT32_SQUARINGS, MIN_FLOAT32_DIAGONAL, exponential
 from ...library.triton_small_matrices import Entries, Tile
 from .. import text
+from ..text import Text
 from .tiles import TileWriter
 from .triton_ops import type_name
 
@@ -33,42 +35,35 @@ class SelectionWriter(TileWriter):
         }
 
         def define(name: str, parameters: str, template: str) -> str:
-            fields[name] = self.definitions.add(f"{name}_of", parameters.split(), [template.format(**fields)])
+            fields[name] = self.definitions.add(f"{name}_of", parameters.split(), template.format(**fields))
             return str(fields[name])
 
-        define(
-            "rank", "key", selecting.FLOAT_RANK if keys.dtype.is_floating_point else selecting.INTEGER_RANK
-        )
+        def size(role: str, value: int) -> Text:
+            return self.text(ir.size(value, role, index))
+
+        rank = selecting.FLOAT_RANK if keys.dtype.is_floating_point else selecting.INTEGER_RANK
+        define("rank", "key", rank)
         define("ranks", "keys at n", selecting.RANKS)
         define("kth", "ranks k", selecting.KTH)
         define("count", "keys n bound", selecting.COUNT)
         define("threshold", "keys n k", selecting.THRESHOLD)
-        loads = [each for each in (*task.values, *task.targets) if isinstance(each, Load)]
+        loads = loads_in((*task.values, *task.targets))
         self.compute([at for each in loads for at in each.args])
         *rows, target = map(self.pointer, loads)
-        length, count = (
-            self.text(ir.size(value, role, index))
-            for role, value in (("length", keys.buffer.shape[-1]), ("count", selection.kept))
-        )
+        length, count = size("length", keys.buffer.shape[-1]), size("count", selection.kept)
         if task.action == "select":
-            self.line(
-                text.call(
-                    define("positions", "keys order n k", selecting.SELECT), *rows, target, length, count
-                ).code
-            )
-            return
-        needed = self.text(ir.size(selection.kept - selection.spare, "needed", index))
-        reject = text.call(
-            define("reject", "hopes slack n k room", selecting.JUDGE), *rows, length, needed, count
-        )
-        self.line(f"tl.store({target}, {reject}.to(tl.int8))")
+            select = define("positions", "keys order n k", selecting.SELECT)
+            self.line(text.call(select, *rows, target, length, count))
+        else:
+            needed = size("needed", selection.kept - selection.spare)
+            judge = define("reject", "hopes slack n k room", selecting.JUDGE)
+            self.line(f"tl.store({target}, {text.call(judge, *rows, length, needed, count)}.to(tl.int8))")
 
 
 class ExponentialWriter(TileWriter):
     def body(self) -> None:
         task = self.kernel.task
-        accesses = [each for each in task.values if isinstance(each, Load)]
-        operands = dict(zip(("matrix", "change"), accesses, strict=False))
+        operands = dict(zip(("matrix", "change"), loads_in(task.values), strict=False))
         if self.kernel.whole:
             self._in_tile(task.targets[0], operands)
         else:
@@ -83,7 +78,7 @@ class ExponentialWriter(TileWriter):
         return text.call("tl.load", pointer, *mask, *["other=0"] * bool(mask)).code
 
     def _store(self, access: Load, value: str) -> None:
-        self.line(text.call("tl.store", self.pointer(access), value, *self.mask(access)).code)
+        self.line(text.call("tl.store", self.pointer(access), value, *self.mask(access)))
 
     def _in_threads(self, target: Load, operands: dict[str, Load]) -> None:
         size = target.buffer.shape[-1]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Sequence
 
 import torch
 
@@ -12,8 +11,8 @@ from ... import ir
 from ...analysis.affine import address_terms
 from ...ir import Const, Expr, Fold, Load, Var
 from ...ir.kernels import GpuKernel
+from ...library.source import Definitions
 from .. import text
-from ..module import Definitions
 from ..text import Text
 from .triton_ops import TritonWriter
 
@@ -62,9 +61,9 @@ class TileWriter(TritonWriter):
             self.body()
             return
         rows = self.known[ir.length(limit.axis)] = self.load(limit.length)
-        counts = [self.tiles(axis).at(7) for axis in axes] + [f"tl.minimum({rows}, 1)"] * (
-            limit.axis not in axes
-        )
+        counts = [self.tiles(axis).at(7) for axis in axes]
+        if limit.axis not in axes:
+            counts.append(f"tl.minimum({rows}, 1)")
         tiles, name = self.assign("tiles", " * ".join(counts)), self.names.new("program")
         with self.block(f"for {name} in range({program}, {tiles}, tl.num_programs(0)):"):
             self._locate_tile(Text(name))
@@ -89,12 +88,9 @@ class TileWriter(TritonWriter):
         for variable in self.kernel.whole:
             if variable in self.layout.full:
                 self.known[ir.length(variable)] = text.literal(variable.extent)
+            start = None if variable.dtype == torch.int32 else "tl.zeros((), tl.int64)"
             self.known[variable] = Text(self.variable(variable))
-            self.spread(
-                variable,
-                None if variable.dtype == torch.int32 else "tl.zeros((), tl.int64)",
-                ir.length(variable),
-            )
+            self.spread(variable, start, ir.length(variable))
         axes = [axis for axis in self.kernel.grid_axes if axis not in self.kernel.whole]
         for axis in reversed(axes):
             name, block, position = self.variables[axis], self.kernel.blocks.get(axis), program
@@ -124,12 +120,6 @@ class TileWriter(TritonWriter):
             shape[self.dimensions[each]] = self.kernel.blocks[each]
         return () if shape == [1] else tuple(shape)
 
-    @contextmanager
-    def renamed(self, variable: Var, code: str) -> Iterator[None]:
-        name, self.variables[variable] = self.variables[variable], code
-        yield
-        self.variables[variable] = name
-
     def has_lanes(self, node: Expr) -> bool:
         return any(variable in node.free for variable in self.tile)
 
@@ -137,7 +127,7 @@ class TileWriter(TritonWriter):
         """The trailing arguments of a reduction across a variable's lanes."""
         return [self.dimensions[variable], *(["keep_dims=True"] if self.rank > 1 else [])]
 
-    def across_lanes(self, fold: Fold, lanes: Sequence[str], like: Sequence[Expr] = ()) -> Text:
+    def across_lanes(self, fold: Fold, lanes: Sequence[Text], like: Sequence[Expr] = ()) -> Text:
         """The merge of the states in the lanes of the fold's variable, if their order does not matter."""
         axis, *keep = self.across(fold.var)
         if fold.reduction == "sum":
@@ -145,13 +135,13 @@ class TileWriter(TritonWriter):
         merge = self.merge_function(fold.reduction, like or fold.operands)
         return text.call("tl.reduce", text.together(lanes), axis, merge, *keep)
 
-    def pointer(self, access: Load) -> str:
+    def pointer(self, access: Load, transposed: Var | None = None) -> str:
         # Scalar terms come first, so that they are added once and not in every lane.
-        terms = sorted(
-            address_terms(access), key=lambda term: (isinstance(term, Const), bool(term.free & {*self.tile}))
-        )
+        terms = sorted(address_terms(access), key=lambda x: (isinstance(x, Const), self.has_lanes(x)))
         # Addresses take a widened counter as it is.
         counters: dict[Expr, Text] = {each: Text(self.variables[each]) for each in access.free}
+        if transposed is not None:
+            counters[transposed] = text.call("tl.trans", self.variables[transposed])
         with self.assuming(counters):
             return " + ".join([self.argument(access.buffer), *(self.text(term).at(7) for term in terms)])
 
@@ -175,7 +165,7 @@ class TileWriter(TritonWriter):
         fields = [ir.load(node.buffer, [*record, ir.const(k, field.dtype)]) for k in range(first, first + 4)]
         wanted = [*node.buffer.fields[first : first + 4], "", "", ""][:4]
         names = [self.names.new(name) if name else "_" for name in wanted]
-        function = self.definitions.add("load_record", ["pointer"], [_LOAD_RECORD])
+        function = self.definitions.add("load_record", ["pointer"], _LOAD_RECORD)
         self.line(f"{', '.join(names)} = {function}({self.pointer(fields[0])})")
         self.known.update(zip(fields, map(Text, names), strict=True))
         return self.known[node]

@@ -7,9 +7,9 @@ import torch
 from ...ir import Buffer
 from ...ir.kernels import GpuKernel, MatrixKernel
 from ...ir.program import Program
-from ...library.source import docstring
+from ...library.source import Definitions, docstring
 from .. import sorting
-from ..module import Call, Definitions, Function, Module, full_source
+from ..module import Call, Function, Module, full_source
 from ..writer import Argument
 from .kernel import KernelWriter
 from .matrix import MatrixWriter
@@ -17,18 +17,7 @@ from .templates import ExponentialWriter, SelectionWriter
 from .tiles import TileWriter
 from .triton_ops import type_name
 
-SIGNATURE_TYPES = {
-    torch.bool: "u1",
-    torch.uint8: "u8",
-    torch.int8: "i8",
-    torch.int16: "i16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.float32: "fp32",
-    torch.float64: "fp64",
-}
+_SIGNATURE_TYPES = {torch.bool: "u1", torch.bfloat16: "bf16"}
 _TEMPLATES: dict[str, type[TileWriter]] = {
     "select": SelectionWriter,
     "judge": SelectionWriter,
@@ -56,17 +45,14 @@ def _call(kernel: GpuKernel, definitions: Definitions) -> Call:
     if kernel.task.sorts:
         return sorting.call(kernel, definitions)
     is_matrix = isinstance(kernel, MatrixKernel)
-    writer = _TEMPLATES.get(kernel.task.action, MatrixWriter if is_matrix else KernelWriter)(
-        kernel, definitions
-    )
+    kind = _TEMPLATES.get(kernel.task.action, MatrixWriter if is_matrix else KernelWriter)
+    writer = kind(kernel, definitions)
     writer.write()
     arguments = writer.signature()
     parameters = [name + _annotation(value) for name, value in arguments.items()]
     function = Function(
-        name=definitions.add(kernel.name, parameters, [*docstring(kernel.summary), *writer.lines]),
-        types=tuple(
-            (k, "*" * isinstance(v, Buffer) + SIGNATURE_TYPES[v.dtype]) for k, v in arguments.items()
-        ),
+        name=definitions.add(kernel.name, parameters, *docstring(kernel.summary), *writer.lines),
+        types=tuple((name, _signature_type(value)) for name, value in arguments.items()),
         aligned=tuple(name for name, value in arguments.items() if value in kernel.layout.aligned),
         options=(
             ("num_warps", kernel.warps),
@@ -78,6 +64,12 @@ def _call(kernel: GpuKernel, definitions: Definitions) -> Call:
         ),
     )
     return Call(function, kernel, arguments)
+
+
+def _signature_type(value: Argument) -> str:
+    dtype = value.dtype
+    kind = "fp" if dtype.is_floating_point else "i" if dtype.is_signed else "u"
+    return "*" * isinstance(value, Buffer) + _SIGNATURE_TYPES.get(dtype, f"{kind}{8 * dtype.itemsize}")
 
 
 def _annotation(value: Argument) -> str:

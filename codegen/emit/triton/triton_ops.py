@@ -7,15 +7,14 @@ from collections.abc import Sequence
 import torch
 
 from ... import ir
-from ...ir import Apply, Const, Expr, dtypes, ops, reductions
+from ...ir import Apply, Const, Expr, dtypes, ops
 from .. import text
-from ..module import Definitions
 from ..text import Text
 from ..writer import Writer
 
 # Triton's plain float32 division and square root are approximate.
 _CORRECTLY_ROUNDED = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
-_OPERATORS = text.OPERATORS | {"fast_div": ("/", 7), "quotient": ("//", 7)}
+_OPERATORS = text.OPERATORS | {"fast_div": ("/", 7), "quotient": ("//", 7), "fmod": ("%", 7)}
 
 _INTEGER_POWER = """\
     base, exponent = tl.broadcast(base, exponent)
@@ -36,14 +35,14 @@ _HASH = """\
     bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x297A2D39
     return bits ^ ((bits >> 13) & 0x7FFFF)"""
 
+_POWER_OF_TWO = "    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)"
+
 # The parameters and the body of each.
 _HELPERS = {
     "within_float32": (["x"], _WITHIN_FLOAT32),
-    "power_of_two": (
-        ["x"],
-        "    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)",
-    ),
+    "power_of_two": (["x"], _POWER_OF_TWO),
     "hashed": (["x", "position"], _HASH),
+    "integer_power": (["base", "exponent"], _INTEGER_POWER),
 }
 
 
@@ -51,22 +50,19 @@ def type_name(dtype: torch.dtype) -> str:
     return "tl.int1" if dtype == torch.bool else f"tl.{dtypes.name_of(dtype)}"
 
 
-def filled(shape: tuple[int, ...], value: Const) -> Text:
+def filled(shape: tuple[int, ...], value: Expr) -> Text:
+    assert isinstance(value, Const)
     if value.value == 0:
         return text.call("tl.zeros", shape, type_name(value.dtype))
     return text.call("tl.full", shape, text.literal(value.value), type_name(value.dtype))
 
 
 class TritonWriter(Writer):
-    def __init__(self, definitions: Definitions) -> None:
-        super().__init__()
-        self.definitions = definitions
-
     def has_lanes(self, node: Expr) -> bool:
         return False
 
     def typed(self, node: Expr) -> Text:
-        """The node as a tensor. A bare literal would take a type of Triton's choosing."""
+        """A bare literal would take a type of Triton's choosing."""
         return filled((), node) if isinstance(node, Const) else self.text(node)
 
     def _beside_each_other(self, nodes: Sequence[Expr]) -> list[Text]:
@@ -77,6 +73,8 @@ class TritonWriter(Writer):
 
     def apply(self, node: Apply) -> Text:
         op, args, is_float = node.op, node.args, node.args[-1].dtype.is_floating_point
+        if op == "pow" and not is_float:
+            op = "integer_power"
         if op == "cast":
             return text.call("tl.cast", self.typed(args[0]), type_name(node.dtype))
         if op == "where":
@@ -87,13 +85,10 @@ class TritonWriter(Writer):
             return text.prefix("-" if op == "neg" else "~", self.typed(args[0]))
         if op in _CORRECTLY_ROUNDED and node.dtype == torch.float32:
             return self._call(_CORRECTLY_ROUNDED[op], args)
-        if op in _OPERATORS:
+        if op in _OPERATORS and not (op == "fmod" and is_float):
             return self.apply_operator(op, *args)
         if op in ("minimum", "maximum"):
             return self._extreme(op, args)
-        if op == "fmod" and not is_float:
-            left, right = self._beside_each_other(args)
-            return text.infix(left, "%", 7, right)
         if op == "add_product":
             return self._call("tl.fma", (*args[1:], args[0]))
         if op == "if_any":
@@ -107,12 +102,7 @@ class TritonWriter(Writer):
             value = self.assign("terms", self.typed(args[0]))
             return Text(f"tl.sum({value}) / {value}.numel", 7) if self.has_lanes(args[0]) else value
         if op in _HELPERS:
-            parameters, body = _HELPERS[op]
-            return self._call(self.definitions.add(op, parameters, [body]), args)
-        if op == "pow" and not is_float:
-            return self._call(
-                self.definitions.add("integer_power", ["base", "exponent"], [_INTEGER_POWER]), args
-            )
+            return self._call(self.definitions.add(op, *_HELPERS[op]), args)
         function = ops.OF_EXPRESSIONS[op].triton
         assert function, f"Triton has no spelling of {op}"
         return self._call(function, args)
@@ -129,16 +119,11 @@ class TritonWriter(Writer):
         dtype = args[0].dtype
         if dtype == torch.float64:  # for which Triton's takes five times the instructions
             body = f"    return tl.where((a {'>' if op == 'maximum' else '<'} b) | (a != a), a, b)"
-            return self._call(self.definitions.add(op, ["a", "b"], [body]), args)
+            return self._call(self.definitions.add(op, ["a", "b"], body), args)
         natural = dtype in (torch.float32, torch.int32)
         operands = self._beside_each_other(args) if natural else list(map(self.typed, args))
         keywords = ["propagate_nan=tl.PropagateNan.ALL"] if dtype.is_floating_point else []
         return text.call(f"tl.{op}", *operands, *keywords)
 
     def merge_function(self, name: ir.ReductionName, like: Sequence[Expr]) -> str:
-        """The name of a Triton function that merges two states with these dtypes."""
-        a, b = reductions.arguments_of_merge(name, like)
-        writer, merged = TritonWriter(self.definitions), reductions.REDUCTIONS[name].merge(a, b)
-        writer.compute(merged)
-        writer.line(f"return {', '.join(writer.typed(each).code for each in merged)}")
-        return self.definitions.add(f"merge_{name}", [each.name for each in a + b], writer.lines)
+        return TritonWriter(self.definitions).write_merge(name, like)

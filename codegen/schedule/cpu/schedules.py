@@ -227,3 +227,10 @@ def compact(task: Task, context: Context) -> Answers:
 
 def with_estimate(kernel: CpuKernel, context: Context) -> CpuKernel:
     return replace(kernel, seconds=cycles.seconds(kernel))
+
+
+def with_held_terms(kernel: CpuKernel) -> CpuKernel:
+    """A scan's term that is only loaded gains nothing from a vector loop of its own."""
+    terms = (term for scan in ir.scans_in(kernel.task.nodes()) for term in scan.operands)
+    held = (x for x in terms if not isinstance(x.args[0] if ir.is_op(x, "cast") else x, ir.Load))
+    return replace(kernel, held=frozenset(held))

@@ -26,6 +26,9 @@ def decided(kernel: GpuKernel) -> GpuKernel:
         aligned=frozenset(_aligned(kernel, nodes)),
         # Triton 3.6 crashes on a scan of less than a whole tile.
         spanned=frozenset(kernel.grid_axes if scans else ()),
+        # With a 64-bit counter, the addresses of unrolled steps are one register plus constants. A 32-bit
+        # one raised a product above 128 registers, and cost 25%.
+        widened=frozenset(x for x, steps in kernel.unroll.items() if steps > 1 and x.dtype != torch.int64),
         # A row's vectors are loaded once, though the folds over them lie inside a loop.
         held=tuple(x for x in loads if x.free & whole and x.free <= axes | whole),
         # Triton gives the lanes to the operand that is loaded last.
