@@ -1,22 +1,35 @@
-"""A call of a reduction: its arguments are checked, and its results go back in the caller's form."""
+"""A call of a reduction or a solve: its arguments are checked, and its results take the caller's form."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import torch
 
+from lazyops._arguments import require_number
 from lazyops._compat import torch_internals
 from lazyops._compat.numpy_inputs import python_number
 from lazyops._errors import ShapeError
 from lazyops._graph import Shape
 from lazyops.keops import _warping
-from lazyops.keops._arrays import REAL_DTYPES, Arrays, dtype_name
-from lazyops.keops._evaluation import Data, Mask, reduced
+from lazyops.keops._arrays import REAL_DTYPES, Arrays, dtype_name, tensor_of
+from lazyops.keops._evaluation import Data, Mask, pairs_of, reduced
 from lazyops.keops._reductions import Reduction
 from lazyops.keops._terms import CATEGORY_NAMES, PARAMETER, FlatTerms, Source, Variable
+from lazyops.solvers import cg
+
+
+class Job(NamedTuple):
+    """Variables beyond the formula's slots count only for the sizes."""
+
+    formula: FlatTerms
+    reduction: Reduction
+    variables: Sequence[Variable]
+    arrays: Arrays
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,10 +65,9 @@ def _bound(symbol: Variable, array: Any, arrays: Arrays, name: str) -> Variable:
 
 
 @untraced
-def with_arguments(
-    symbols: Sequence[Variable], arguments: Sequence[Any], arrays: Arrays, labels: Sequence[str]
-) -> list[Variable]:
+def with_arguments(job: Job, arguments: Sequence[Any], labels: Sequence[str]) -> Job:
     """Each symbolic variable gets the argument at its position."""
+    formula, reduction, symbols, arrays = job
     variables = [
         _bound(each, arguments[each.origin], arrays, label) if isinstance(each.origin, int) else each
         for each, label in zip(symbols, labels, strict=True)
@@ -66,15 +78,12 @@ def with_arguments(
         # A parameter's last axes of size 1 add no batch axis, as in a Pm of shape (1, D).
         if isinstance(symbols[position].origin, int) and set(source.batch[rank:]) == {1}:
             variables[position] = each._replace(origin=Source(source.data, source.batch[:rank]))
-    return variables
+    return Job(formula, reduction, variables, arrays)
 
 
 @untraced
 def evaluate(
-    formula: FlatTerms,
-    reduction: Reduction,
-    variables: Sequence[Variable],
-    arrays: Arrays,
+    job: Job,
     is_complex: bool = False,
     *,
     backend: str = "auto",
@@ -82,7 +91,7 @@ def evaluate(
     ranges: Any = None,
     out: Any = None,
 ) -> Any:
-    """Variables beyond the formula's slots count only for the sizes."""
+    formula, reduction, variables, arrays = job
     with torch_internals.without_torch_functions():
         data = Data.of(variables, backend, device_id)
         mask = Mask.of(ranges, data, reduction.axis)
@@ -112,3 +121,55 @@ def _written(results: Sequence[Any], out: Any, arrays: Arrays) -> Any:
         )
     out[...] = result.reshape(out.shape)
     return out
+
+
+@untraced
+def solve(
+    job: Job,
+    unknown: int,
+    *,
+    backend: str = "auto",
+    device_id: int | None = -1,
+    alpha: Any = 1e-10,
+    eps: float = 1e-6,
+    ranges: Any = None,
+) -> Any:
+    """The x for which alpha x + sum(formula) is the data of slot `unknown`, when x takes that slot."""
+    formula, reduction, variables, arrays = job
+    eps = require_number("eps", eps, minimum=0)
+    data = Data.of(variables, backend, device_id)
+    *batch, rows, columns = pairs_of(data.layouts)
+    if rows != columns:
+        raise ShapeError(f"a linear system must be square, but this one has shape {(*batch, rows, columns)}")
+    mask = Mask.of(ranges, data, reduction.axis)
+    given = data.layouts[unknown]
+    shape = (*batch, rows, given.dim)
+    right_side = data.values[unknown].reshape(*given.batch, rows, given.dim).expand(shape)
+    layouts = list(data.layouts)
+    layouts[unknown] = given._replace(shape=shape, batch=tuple(batch))
+    ridge = tensor_of(alpha).to(data.device) if isinstance(alpha, arrays.array_type) else float(alpha)
+    sizes = tuple(getattr(ridge, "shape", ()))
+    if any(size not in (1, wanted) for size, wanted in zip_longest(sizes[::-1], shape[::-1], fillvalue=1)):
+        raise ShapeError(f"alpha has shape {sizes}, which does not broadcast to the solution's {shape}")
+
+    # The formula may couple the components of x, so each batch is one system with one right-hand side.
+    def multiply(column: torch.Tensor) -> torch.Tensor:
+        x = column.reshape(shape)
+        values = [*data.values[:unknown], x.to(data.dtype), *data.values[unknown + 1 :]]
+        (image,) = reduced(formula, reduction, data._replace(layouts=tuple(layouts), values=values), mask)
+        return (image + ridge * x).reshape(column.shape).to(column.dtype)
+
+    wide = torch.promote_types(data.dtype, torch.float32)
+    column = right_side.reshape(*batch, rows * given.dim, 1).to(wide)
+    solution, _ = cg(multiply, column, tol=_relative_tolerance(eps, column))
+    return arrays.result(solution.reshape(shape).to(data.home, data.dtype))
+
+
+def _relative_tolerance(eps: float, column: torch.Tensor) -> float | None:
+    """`eps` bounds the root mean square of the residual. None asks for what rounding allows."""
+    size = float(column.detach().double().square().mean().sqrt())
+    if not 0 < size < math.inf:
+        return None
+    # A small right-hand side, or the gradient's, is still solved to a relative eps.
+    tolerance = eps / max(size, 1.0)
+    return tolerance if tolerance > 100 * torch.finfo(column.dtype).eps else None

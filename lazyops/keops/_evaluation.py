@@ -32,40 +32,33 @@ class Layout(NamedTuple):
     category: int | None
 
 
-class Compiled(NamedTuple):
-    derived: Derived
-    # Positions of tensors from which no gradient reaches the first result.
-    inert: tuple[int, ...]
-
-
 class Data(NamedTuple):
     """The variables of a call, on the device that runs it."""
 
     layouts: tuple[Layout, ...]
-    tensors: list[torch.Tensor]
-    numbers: list[float]
+    # A tensor or a float for each.
+    values: list[Any]
     dtype: torch.dtype
     home: torch.device
     device: torch.device
 
     @staticmethod
     def of(variables: Sequence[Variable], backend: str, device_id: int | None) -> Data:
-        values = [each.source.data for each in variables]
+        values: list[Any] = [each.source.data for each in variables]
         values = [x if isinstance(x, float | list) else tensor_of(x) for x in values]
         dtype, home = _kind_of([x for x in values if isinstance(x, torch.Tensor)])
         device = _settings.device_for(home, backend, device_id)
-        layouts, tensors, numbers = [], [], []
-        for variable, value in zip(variables, values, strict=True):
+        layouts = []
+        for slot, (variable, value) in enumerate(zip(variables, values, strict=True)):
             if isinstance(value, float):
-                numbers.append(leaves.scalar(value, dtype).data)
-                shape = None
-            else:
-                if isinstance(value, list):
-                    value = torch.tensor(value, dtype=dtype, device=device)
-                tensors.append(value if value.device == device else value.to(device))
-                shape = value.shape
+                values[slot] = leaves.scalar(value, dtype).data
+            elif isinstance(value, list):
+                values[slot] = torch.tensor(value, dtype=dtype, device=device)
+            elif value.device != device:
+                values[slot] = value.to(device)
+            shape = getattr(values[slot], "shape", None)
             layouts.append(Layout(shape, variable.source.batch, variable.source.length, *variable[1:]))
-        return Data(tuple(layouts), tensors, numbers, dtype, home, device)
+        return Data(tuple(layouts), values, dtype, home, device)
 
 
 def _kind_of(tensors: Sequence[torch.Tensor]) -> tuple[torch.dtype, torch.device]:
@@ -100,14 +93,14 @@ class Mask(NamedTuple):
 
     flat: FlatGraph | None = None
     tensors: Sequence[torch.Tensor] = ()
-    numbers: Sequence[float] = ()
 
     @staticmethod
     def of(ranges: Any, data: Data, axis: int) -> Mask:
         if ranges is None or (isinstance(ranges, tuple | list) and not ranges):
             return Mask()
         rows, columns = pairs_of(data.layouts)[-2:]
-        return Mask(*with_data([_ranges.mask(ranges, (rows, columns), data.device, axis)], data.device))
+        flat, tables, _ = with_data([_ranges.mask(ranges, (rows, columns), data.device, axis)], data.device)
+        return Mask(flat, tables)
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)
@@ -117,20 +110,21 @@ def _compiled(
     layouts: tuple[Layout, ...],
     dtype: torch.dtype,
     mask: FlatGraph | None,
-) -> Compiled:
-    """Its tensors and numbers are those of the mask, and then those of the variables."""
-    pairs, kept = pairs_of(layouts), None
-    rank = len(pairs) + 1
-    counts = {
-        kind: sum(step[0] == kind for step in mask.steps) if mask else 0 for kind in ("input", "scalar")
-    }
+) -> tuple[Derived, tuple[int, ...]]:
+    """The graph, and the slots of the tensors from which no gradient reaches its first result.
+
+    The mask's tensors have the first slots, and the variables the rest.
+    """
+    pairs = pairs_of(layouts)
+    rank, kept = len(pairs) + 1, None
+    inputs: list[Node] = []
     if mask is not None:
-        kept = views.place(Graph.of(mask).outputs[0], [rank - 3, rank - 2], rank)
-    variables, inputs = [], []
-    for shape, batch, length, dim, category in layouts:
+        inputs, (matrix,) = Graph.of(mask)
+        kept = views.place(matrix, [rank - 3, rank - 2], rank)
+    variables = []
+    for slot, (shape, batch, length, dim, category) in enumerate(layouts, len(inputs)):
         kind = "scalar" if shape is None else "input"
-        leaf = Node(kind, None, tuple(shape or ()), dtype, data=Slot(counts[kind]))
-        counts[kind] += 1
+        leaf = Node(kind, None, tuple(shape or ()), dtype, data=Slot(slot))
         inputs += [leaf] * (kind == "input")
         own = (*batch, *(length if category == axis else 1 for axis in (0, 1)), dim)
         node = leaf if category is None else shaping.reshape(leaf, (*[1] * (rank - len(own)), *own))
@@ -145,16 +139,15 @@ def _compiled(
         raise ValueError(f"the formula has {count:,} nodes, and the limit is {MAX_NODES:,} nodes")
     active = set(walk(results[:1], lambda node: node.operands if passes_gradient(node) else ()))
     inert = [leaf.data.position for leaf in inputs if leaf not in active and passes_gradient(results[0])]
-    return Compiled(derived, tuple(inert))
+    return derived, tuple(inert)
 
 
 def reduced(formula: FlatTerms, reduction: Reduction, data: Data, mask: Mask) -> list[torch.Tensor]:
     """The results, on the device that ran the call."""
     derived, inert = _compiled(formula, reduction, data.layouts, data.dtype, mask.flat)
-    tensors = [*mask.tensors, *data.tensors]
-    arguments = derived.arguments(tensors, [*mask.numbers, *data.numbers])
-    results = list(evaluate_flat(derived.flat, *arguments, data.device))
-    for position in inert:
-        if tensors[position].requires_grad:  # its gradient is zero in KeOps, and not missing
-            results[0] = results[0] + tensors[position][None][:0].sum()
+    values: list[Any] = [*mask.tensors, *data.values]
+    results = list(evaluate_flat(derived.flat, *derived.arguments(values, values), data.device))
+    for slot in inert:
+        if values[slot].requires_grad:  # its gradient is zero in KeOps, and not missing
+            results[0] = results[0] + values[slot][None][:0].sum()
     return results

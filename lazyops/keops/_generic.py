@@ -6,49 +6,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from lazyops._errors import ShapeError
-from lazyops.keops import _calls, _parsing, _reductions, _settings, _solving
+from lazyops.keops import _calls, _parsing, _reductions, _terms
 from lazyops.keops._arrays import Arrays
-from lazyops.keops._terms import CATEGORY_NAMES, PARAMETER, Variable
+from lazyops.keops._terms import CATEGORY_NAMES, PARAMETER
 
 
 class _Routine:
     _arrays: ClassVar[Arrays]
-
-    def __init__(
-        self,
-        formulas: Sequence[str],
-        aliases: Sequence[str],
-        reduction_op: str,
-        axis: int,
-        opt_arg: int | None,
-        settings: dict[str, Any],
-    ) -> None:
-        self._parsed = parsed = _parsing.parse(formulas, aliases)
-        accurate = _settings.asks_for_accuracy(settings)
-        self._reduction = _reductions.checked(reduction_op, axis, opt_arg, parsed.dims, accurate)
-        named = {each: f" ({name})" for name, each in parsed.names.items()}
-        self._labels = [f"argument {each.origin}{named.get(each, '')}" for each in parsed.variables]
-        self.formula, self.aliases, self.nargs = formulas[0], list(aliases), parsed.argument_count
-        self.reduction_op, self.axis, self.opt_arg = reduction_op, axis, opt_arg
-
-    def _bound(self, arguments: Sequence[Any]) -> list[Variable]:
-        if len(arguments) != self.nargs:
-            raise ValueError(f"the formula takes {self.nargs} arguments, but got {len(arguments)}")
-        return _calls.with_arguments(self._parsed.variables, arguments, self._arrays, self._labels)
-
-
-class Genred(_Routine):
-    """A reduction of a formula string, to be called with one array for each alias.
-
-    >>> from lazyops.keops.torch import Genred
-    >>> x = torch.tensor([[0.0], [1.0], [3.0]])
-    >>> Genred("SqDist(x, y)", ["x = Vi(1)", "y = Vj(1)"], axis=1)(x, x).tolist()
-    [[10.0], [5.0], [13.0]]
-
-    `axis=1` reduces over j and `axis=0` over i. `opt_arg` is the K of "KMin" and its like, and `formula2`
-    the weights of "LogSumExp" and "SumSoftMaxWeight". Sums run in float64 with `dtype_acc="float64"`,
-    `use_double_acc` or `sum_scheme="kahan_scheme"`. The other settings have no effect.
-    """
 
     def __init__(
         self,
@@ -69,7 +33,33 @@ class Genred(_Routine):
     ) -> None:
         formulas = [formula] if formula2 is None else [formula, formula2]
         settings = {"dtype_acc": dtype_acc, "use_double_acc": use_double_acc, "sum_scheme": sum_scheme}
-        super().__init__(formulas, aliases, reduction_op, axis, opt_arg, settings)
+        self._parsed = parsed = _parsing.parse(formulas, aliases)
+        reduction = _reductions.checked(reduction_op, axis, opt_arg, parsed.dims, settings)
+        self._job = _calls.Job(parsed.formula, reduction, parsed.variables, self._arrays)
+        named = {each: f" ({name})" for name, each in parsed.names.items()}
+        self._labels = [f"argument {each.origin}{named.get(each, '')}" for each in parsed.variables]
+        self.formula, self.aliases = formula, list(aliases)
+        self.reduction_op, self.axis, self.opt_arg = reduction_op, axis, opt_arg
+        self.nargs = _terms.argument_count(parsed.variables)
+
+    def _bound(self, arguments: Sequence[Any]) -> _calls.Job:
+        if len(arguments) != self.nargs:
+            raise ValueError(f"the formula takes {self.nargs} arguments, but got {len(arguments)}")
+        return _calls.with_arguments(self._job, arguments, self._labels)
+
+
+class Genred(_Routine):
+    """A reduction of a formula string, to be called with one array for each alias.
+
+    >>> from lazyops.keops.torch import Genred
+    >>> x = torch.tensor([[0.0], [1.0], [3.0]])
+    >>> Genred("SqDist(x, y)", ["x = Vi(1)", "y = Vj(1)"], axis=1)(x, x).tolist()
+    [[10.0], [5.0], [13.0]]
+
+    `axis=1` reduces over j and `axis=0` over i. `opt_arg` is the K of "KMin" and its like, and `formula2`
+    the weights of "LogSumExp" and "SumSoftMaxWeight". Sums run in float64 with `dtype_acc="float64"`,
+    `use_double_acc` or `sum_scheme="kahan_scheme"`. The other settings have no effect.
+    """
 
     def __call__(
         self, *args: Any, backend: str = "auto", device_id: int = -1, ranges: Any = None, out: Any = None
@@ -78,16 +68,8 @@ class Genred(_Routine):
 
         A Vi has shape (..., M, D), a Vj (..., N, D) and a Pm (..., D). Leading axes broadcast.
         """
-        return _calls.evaluate(
-            self._parsed.formula,
-            self._reduction,
-            self._bound(args),
-            self._arrays,
-            backend=backend,
-            device_id=device_id,
-            ranges=ranges,
-            out=out,
-        )
+        job = self._bound(args)
+        return _calls.evaluate(job, backend=backend, device_id=device_id, ranges=ranges, out=out)
 
 
 class KernelSolve(_Routine):
@@ -112,8 +94,8 @@ class KernelSolve(_Routine):
         use_fast_math: bool = True,
         opt_arg: int | None = None,
     ) -> None:
-        settings = {"dtype_acc": dtype_acc, "use_double_acc": use_double_acc, "sum_scheme": sum_scheme}
-        super().__init__([formula], aliases, "Sum", axis, opt_arg, settings)
+        accumulator: dict[str, Any] = {"dtype_acc": dtype_acc, "use_double_acc": use_double_acc}
+        super().__init__(formula, aliases, "Sum", axis, opt_arg=opt_arg, sum_scheme=sum_scheme, **accumulator)
         parsed, self.varinvalias = self._parsed, varinvalias
         unknown = _parsing.alias(varinvalias, 0)[1] if "(" in varinvalias else parsed.names.get(varinvalias)
         if unknown is None or unknown not in parsed.variables:
@@ -135,17 +117,9 @@ class KernelSolve(_Routine):
         ranges: Any = None,
     ) -> Any:
         """The solution, by conjugate gradients until the residual's root mean square is below `eps`."""
-        return _solving.solve(
-            self._parsed.formula,
-            self._reduction,
-            self._bound(args),
-            self._unknown,
-            self._arrays,
-            backend=backend,
-            device_id=device_id,
-            alpha=alpha,
-            eps=eps,
-            ranges=ranges,
+        job = self._bound(args)
+        return _calls.solve(
+            job, self._unknown, backend=backend, device_id=device_id, alpha=alpha, eps=eps, ranges=ranges
         )
 
 

@@ -236,7 +236,6 @@ class Parsed(NamedTuple):
     # The formula's slots, and then the arguments that it does not use.
     variables: tuple[Variable, ...]
     names: Mapping[str, Variable]
-    argument_count: int
 
 
 def parse(formulas: Sequence[str], aliases: Sequence[str]) -> Parsed:
@@ -263,5 +262,4 @@ def _parse(formulas: tuple[str, ...], aliases: tuple[str, ...]) -> Parsed:
     roots = [reader.read(text) for text in formulas]
     formula, used = flatten(roots)
     variables = tuple(dict.fromkeys([*used, *reader.arguments.values()]))
-    count = 1 + max((index for index in reader.arguments if isinstance(index, int)), default=-1)
-    return Parsed(formula, tuple(root.dim for root in roots), variables, reader.names, count)
+    return Parsed(formula, tuple(root.dim for root in roots), variables, reader.names)

@@ -34,6 +34,11 @@ def mask(ranges: Any, shape: tuple[int, int], device: torch.device, axis: int) -
     return views.transpose(blocks.node(by_column, by_row), 0, 1)
 
 
+def swap_axes(ranges: Sequence[Any] | None) -> tuple[Any, ...] | None:
+    """The `ranges` of the transposed matrix."""
+    return None if ranges is None else (*ranges[3:], *ranges[:3])
+
+
 class _Stamp:
     """Tells whether an array still has the values that it had."""
 

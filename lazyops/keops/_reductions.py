@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from lazyops._errors import ShapeError
 from lazyops._graph import Node, Shape, leaves, reductions, statistics, views
 from lazyops._graph.elementwise import apply, cast, where
 from lazyops.keops._operations.definition import Pair, Value, as_vector, constant, joined
+from lazyops.keops._settings import asks_for_accuracy
 
 
 class Reduction(NamedTuple):
@@ -136,7 +137,7 @@ REDUCTIONS: dict[str, Callable[..., list[Node]]] = {
 }
 
 
-def checked(name: str, axis: int, k: Any, dims: Sequence[int], accurate: bool) -> Reduction:
+def checked(name: str, axis: int, k: Any, dims: Sequence[int], settings: Mapping[str, Any]) -> Reduction:
     """`dims` has the dimension of the formula, and of its weights if there are any."""
     if name not in REDUCTIONS:
         raise ValueError(f"there is no reduction {name!r}; the names are {', '.join(REDUCTIONS)}")
@@ -154,7 +155,8 @@ def checked(name: str, axis: int, k: Any, dims: Sequence[int], accurate: bool) -
     if name in _SMALLEST and not (hasattr(k, "__index__") and operator.index(k) > 0):
         raise ValueError(f"{name} needs a positive integer K (opt_arg), not {k!r}")
     k = operator.index(k) if name in _SMALLEST else None
-    return Reduction(name, int(axis), k, accurate and (name == "Sum" or name in _EXPONENTIAL))
+    is_sum = name == "Sum" or name in _EXPONENTIAL
+    return Reduction(name, int(axis), k, asks_for_accuracy(settings) and is_sum)
 
 
 def results(domain: Domain, values: Sequence[Value], dtype: torch.dtype) -> list[Node]:

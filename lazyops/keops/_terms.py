@@ -76,6 +76,11 @@ def number(value: float) -> Term:
     return variable(Source(value), 1, PARAMETER)
 
 
+def argument_count(variables: Sequence[Variable]) -> int:
+    """How many arguments a call takes, which need not all be used."""
+    return 1 + max((each.origin for each in variables if isinstance(each.origin, int)), default=-1)
+
+
 def walk(roots: Sequence[Term]) -> list[Term]:
     return traversal.post_order(roots, operator.attrgetter("operands"))
 
@@ -106,8 +111,7 @@ def transposed(root: Term) -> Term:
 def text(root: Term) -> str:
     """In the syntax of formula strings. Variables with data are numbered after the symbolic ones."""
     formula, variables = flatten([root])
-    free = 1 + max((each.origin for each in variables if isinstance(each.origin, int)), default=-1)
-    names = []
+    free, names = argument_count(variables), []
     for origin, dim, category in variables:
         names.append(f"Var({origin if isinstance(origin, int) else free},{dim},{category})")
         free += isinstance(origin, Source)

@@ -31,7 +31,7 @@ def takes(formula: FlatTerms) -> bool:
 def reduced_in_strips(formula: FlatTerms, reduction: Reduction, data: Data) -> list[Tensor]:
     *batch, rows, columns = pairs_of(data.layouts)
     kept, summed = (columns, rows) if reduction.axis == 0 else (rows, columns)
-    has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in data.tensors)
+    has_gradient = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in data.values)
     cells = max(layout.dim for layout in data.layouts) ** (2 if has_gradient else 1)
     height = max(STRIP_CELLS // max(math.prod(batch) * summed * cells, 1), 1)
 
@@ -47,15 +47,12 @@ def reduced_in_strips(formula: FlatTerms, reduction: Reduction, data: Data) -> l
 
 
 def _narrowed(data: Data, category: int, part: slice) -> Data:
-    layouts, tensors, remaining = [], [], iter(data.tensors)
-    for layout in data.layouts:
-        if layout.shape is not None:
-            tensors.append(next(remaining))
+    layouts, values = list(data.layouts), list(data.values)
+    for slot, layout in enumerate(data.layouts):
         if layout.category == category:
-            tensors[-1] = tensors[-1].reshape(*layout.batch, layout.length, layout.dim)[..., part, :]
-            layout = layout._replace(shape=tensors[-1].shape, length=tensors[-1].shape[-2])
-        layouts.append(layout)
-    return data._replace(layouts=tuple(layouts), tensors=tensors)
+            values[slot] = values[slot].reshape(*layout.batch, layout.length, layout.dim)[..., part, :]
+            layouts[slot] = layout._replace(shape=values[slot].shape, length=values[slot].shape[-2])
+    return data._replace(layouts=tuple(layouts), values=values)
 
 
 def _reduced(formula: FlatTerms, reduction: Reduction, data: Data) -> list[Tensor]:
@@ -68,7 +65,7 @@ def _reduced(formula: FlatTerms, reduction: Reduction, data: Data) -> list[Tenso
             table = _soft_warping(*(each.to(wide) for each in series)).to(data.dtype)
             steps[position] = ("Var", len(data.layouts), ())
             layouts = (*data.layouts, Layout(table.shape, (), 1, 1, None))
-            data = data._replace(layouts=layouts, tensors=[*data.tensors, table])
+            data = data._replace(layouts=layouts, values=[*data.values, table])
     return reduced(FlatTerms(tuple(steps), formula.outputs), reduction, data, Mask())
 
 

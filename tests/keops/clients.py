@@ -43,6 +43,7 @@ def module_paths():
     assert pykeops is lazyops.keops and pykeops.__version__ == keopscore.__version__ == "2.3"
     assert importlib.util.find_spec("pykeops") and importlib.util.find_spec("keopscore")
     assert (Genred, KernelSolve) == (pykeops.torch.Genred, pykeops.torch.operations.KernelSolve)
+    assert pykeops.torch.lazytensor.LazyTensor.LazyTensor is LazyTensor
     assert issubclass(LazyTensor, GenericLazyTensor) and callable(grid_cluster) and callable(from_matrix)
     flags = {use_cuda, keopscore.config.get_cuda_config().get_use_cuda(), pykeops.config.gpu_available}
     assert flags == {torch.cuda.is_available()}

@@ -15,10 +15,10 @@ from lazyops._graph import Shape
 from lazyops._graph.shapes import broadcast
 from lazyops.keops import _terms
 from lazyops.keops._arrays import PARTS_OF_COMPLEX, Arrays, dtype_name
-from lazyops.keops._clusters import swap_axes
 from lazyops.keops._lazy_tensor import complex_rules
 from lazyops.keops._operations import term
-from lazyops.keops._terms import COLUMN, PARAMETER, ROW, Source, Term
+from lazyops.keops._ranges import swap_axes
+from lazyops.keops._terms import COLUMN, PARAMETER, ROW, Source, Term, Variable
 
 # A LazyTensor of the class of the method's own, or of its complex twin.
 Lazy = Any
@@ -191,10 +191,7 @@ class Base:
         new.ranges = swap_axes(self.ranges)
         return new
 
-    @property
-    def T(self) -> Lazy:
-        """The same as `t()`."""
-        return self.t()
+    T = property(t, doc="The same as `t()`.")
 
     @property
     def ndim(self) -> int:
@@ -260,11 +257,7 @@ class Base:
     def variables(self) -> tuple[Any, ...]:
         """The data, in the order of their numbers in `formula`."""
         found = _terms.flatten([self._term])[1]
-        return tuple(
-            _as_argument(origin, dim, category)
-            for origin, dim, category in found
-            if isinstance(origin, Source)
-        )
+        return tuple(_as_argument(each) for each in found if isinstance(each.origin, Source))
 
     @property
     def symbolic_variables(self) -> tuple[tuple[int, ...], ...]:
@@ -282,12 +275,12 @@ class Base:
         return "\n    ".join(lines)
 
 
-def _as_argument(source: Source, dim: int, category: int) -> Any:
+def _as_argument(variable: Variable) -> Any:
+    source = variable.source
     if isinstance(source.data, float | list):
         return source.data
-    return source.data.reshape(
-        *source.batch, *[source.length] * (category != PARAMETER), -1 if source.length else dim
-    )
+    rows = () if variable.category == PARAMETER else (source.length,)
+    return source.data.reshape(*source.batch, *rows, -1 if source.length else variable.dim)
 
 
 def _sizes(extent: Extent) -> Shape:

@@ -85,6 +85,7 @@ class Mathematics(Base):
     grad_matrix = _binary_method(
         "GradMatrix", "The Jacobian to a variable, with one row for each own component."
     )
+    factorize = _binary_method("Factorize", "The same formula: common parts are always computed once.")
     auto_factorize = unary_method("AutoFactorize", "The same formula: common parts are always computed once.")
 
     def __pos__(self) -> Lazy:
@@ -102,19 +103,17 @@ class Mathematics(Base):
     __ror__ = __or__
 
     def __pow__(self, other: Any) -> Lazy:
+        """`self ** other`."""
         if isinstance(other, numbers.Real):
             exponent = float(other)
             if exponent in _NAMED_POWERS:
                 return self._apply(_NAMED_POWERS[exponent], self)
             if is_expanded_power(exponent) or isinstance(other, numbers.Integral):
-                return self._apply(
-                    "Pow", self, parameters=(int(exponent) if exponent.is_integer() else exponent,)
-                )
+                constant = int(exponent) if exponent.is_integer() else exponent
+                return self._apply("Pow", self, parameters=(constant,))
         return self._apply("Powf", self, other)
 
-    def power(self, other: Any) -> Lazy:
-        """`self ** other`."""
-        return self**other
+    power = __pow__
 
     def sinc(self) -> Lazy:
         """sin(πx) / (πx), which is 1 at 0."""
@@ -243,10 +242,6 @@ class Mathematics(Base):
     def trace_operator(self, var: Lazy) -> Lazy:
         """The trace of this linear function of a variable."""
         return self._apply("TraceOperator", self, var)
-
-    def factorize(self, other: Any) -> Lazy:
-        """The same formula: common parts are always computed once."""
-        return self._apply("Factorize", self, other)
 
     def unary(self, operation: str, dimres: Any = None, opt_arg: Any = None, opt_arg2: Any = None) -> Lazy:
         """Apply an operation by its name in formula strings. `dimres` is ignored, as it follows from that."""

@@ -6,8 +6,8 @@ import functools
 
 from lazyops._graph import Node
 from lazyops._graph.elementwise import apply, square
-from lazyops.keops._operations.definition import Operation, Pair, common, require, zeros
-from lazyops.keops._operations.vectors import along_vector, repeated
+from lazyops.keops._operations.definition import Operation, Pair, common, repeated, require, zeros
+from lazyops.keops._operations.vectors import along_vector
 
 
 def _partwise(op: str, a: Pair, b: Pair) -> Pair:

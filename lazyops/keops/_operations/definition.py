@@ -62,6 +62,10 @@ def components(vector: Node, start: int, stop: int | None = None, step: int = 1)
     return views.subscript(vector, [*[slice(None)] * (len(vector.shape) - 1), slice(start, stop, step)])
 
 
+def repeated(x: Node, dim: int) -> Node:
+    return views.broadcast_to(x, (*x.shape[:-1], dim))
+
+
 def reshaped(vector: Node, *sizes: int, merging: int = 1) -> Node:
     """With other sizes in place of the last `merging` axes."""
     return shaping.reshape(vector, (*vector.shape[:-merging], *sizes))
@@ -75,17 +79,11 @@ def joined(*pieces: Node) -> Node:
     return shaping.cat([views.broadcast_to(piece, (*outer, piece.shape[-1])) for piece in pieces], -1)
 
 
-def stacked(pair: Pair) -> Node:
-    """With a new last axis for the two parts."""
-    dim = max(part.shape[-1] for part in pair)
-    return joined(*(views.unsqueeze(views.broadcast_to(x, (*x.shape[:-1], dim)), -1) for x in pair))
-
-
 def as_vector(value: Value) -> Node:
     if isinstance(value, Node):
         return value
-    parts = stacked(value)
-    return reshaped(parts, 2 * parts.shape[-2], merging=2)
+    dim = max(part.shape[-1] for part in value)
+    return reshaped(joined(*(views.unsqueeze(repeated(part, dim), -1) for part in value)), 2 * dim, merging=2)
 
 
 def as_pair(value: Value) -> Pair:

@@ -21,7 +21,7 @@ OPERATIONS: dict[str, Operation] = {
     **calculus.OPERATIONS,
 }
 
-FORMULA_KINDS = "fcv"
+_FORMULA_KINDS = "fcv"
 _EXPECTED = {
     "f": "a formula",
     "c": "a formula",
@@ -52,7 +52,7 @@ def term(name: str, *arguments: Any) -> Term:
                 raise TypeError(
                     f"argument {position} of {name} must be {_EXPECTED[kind]}, not {given}"
                 ) from None
-        (operands if kind in FORMULA_KINDS else parameters).append(argument)
+        (operands if kind in _FORMULA_KINDS else parameters).append(argument)
     dims = [operand.dim for operand in operands]
     try:
         dim = dimension(*dims, *parameters)

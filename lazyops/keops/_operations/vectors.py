@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
 import torch
 
-from lazyops._graph import Node, leaves, reductions, views
+from lazyops._graph import Node, leaves, reductions, shaping, views
 from lazyops._graph.elementwise import apply, cast, square
 from lazyops.keops._operations.definition import (
     Operation,
     common,
     components,
     joined,
+    repeated,
     require,
     reshaped,
     zeros,
@@ -32,10 +34,6 @@ def along_vector(name: str, x: Node) -> Node:
 
 def dot(a: Node, b: Node) -> Node:
     return along_vector("sum", apply("mul", a, b))
-
-
-def repeated(x: Node, dim: int) -> Node:
-    return views.broadcast_to(x, (*x.shape[:-1], dim))
 
 
 def _squared_norm(x: Node) -> Node:
@@ -60,12 +58,6 @@ def _one_hot(x: Node, dim: int) -> Node:
     return cast(apply("eq", rounded(x), positions), x.dtype)
 
 
-def _spread(x: Node, sizes: Sizes, places: Sizes, rank: int) -> Node:
-    """The vector as a tensor of these sizes, whose axes are at the given places among `rank` last axes."""
-    outer = len(x.shape) - 1
-    return views.place(reshaped(x, *sizes), [*range(outer), *(outer + k for k in places)], outer + rank)
-
-
 def _tensor_dot(
     a: Node, b: Node, sizes_a: Sizes, sizes_b: Sizes, summed_a: Sizes, summed_b: Sizes, order: Sizes = ()
 ) -> Node:
@@ -75,13 +67,10 @@ def _tensor_dot(
     factors = []
     for x, sizes, summed in ((a, sizes_a, summed_a), (b, sizes_b, summed_b)):
         places = [kept + summed.index(k) if k in summed else next(destinations) for k in range(len(sizes))]
-        factors.append(_spread(x, sizes, places, rank))
+        axes = [*range(outer), *(outer + k for k in places)]
+        factors.append(views.place(reshaped(x, *sizes), axes, outer + rank))
     result = reductions.total(apply("mul", *factors), range(outer + kept, outer + rank))
-    return (
-        reshaped(result, math.prod(result.shape[outer:]), merging=kept)
-        if kept
-        else views.unsqueeze(result, -1)
-    )
+    return shaping.reshape(result, (*result.shape[:outer], math.prod(result.shape[outer:])))
 
 
 def _kronecker(a: Node, b: Node, sizes_a: Sizes, sizes_b: Sizes) -> Node:
@@ -154,14 +143,11 @@ def _dimension_of_kronecker(a: int, b: int, sizes_a: Sizes, sizes_b: Sizes) -> i
     return _dimension_of_tensor_dot(a, b, sizes_a, sizes_b, (), ())
 
 
+_REDUCTIONS = ("Sum", "Min", "Max", "ArgMin", "ArgMax")
 _WEIGHTED_NORM = Operation("ff", _dimension_of_weighted, _weighted_squared_norm)
 
 OPERATIONS = {
-    "Sum": Operation("f", _scalar, lambda x: along_vector("sum", x)),
-    "Min": Operation("f", _scalar, lambda x: along_vector("min", x)),
-    "Max": Operation("f", _scalar, lambda x: along_vector("max", x)),
-    "ArgMin": Operation("f", _scalar, lambda x: along_vector("argmin", x)),
-    "ArgMax": Operation("f", _scalar, lambda x: along_vector("argmax", x)),
+    **{name: Operation("f", _scalar, functools.partial(along_vector, name.lower())) for name in _REDUCTIONS},
     "Scalprod": Operation("ff", _scalar, dot),
     "SqNorm2": Operation("f", _scalar, _squared_norm),
     "Norm2": Operation("f", _scalar, lambda x: apply("norm_root", _squared_norm(x))),

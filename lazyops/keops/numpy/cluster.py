@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from lazyops._compat.numpy_inputs import tensor_of
-from lazyops.keops import _clusters
-from lazyops.keops._clusters import swap_axes
+from lazyops.keops._ranges import swap_axes
+from lazyops.keops.torch import cluster as _torch_cluster
 
 __all__ = [
     "cluster_centroids",
@@ -43,10 +43,10 @@ def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
     return converting
 
 
-sort_clusters = _on_arrays(_clusters.sort_clusters)
-cluster_ranges = _on_arrays(_clusters.cluster_ranges)
-cluster_centroids = _on_arrays(_clusters.cluster_centroids)
-from_matrix = _on_arrays(_clusters.from_matrix)
+sort_clusters = _on_arrays(_torch_cluster.sort_clusters)
+cluster_ranges = _on_arrays(_torch_cluster.cluster_ranges)
+cluster_centroids = _on_arrays(_torch_cluster.cluster_centroids)
+from_matrix = _on_arrays(_torch_cluster.from_matrix)
 
 
 def grid_cluster(x: np.ndarray, size: Any) -> np.ndarray:
@@ -54,7 +54,7 @@ def grid_cluster(x: np.ndarray, size: Any) -> np.ndarray:
 
     `size` is the side of the cells, or has one for each dimension. The grid starts at the origin.
     """
-    labels: np.ndarray = _on_arrays(_clusters.labels_of_cells)(x / size)
+    labels: np.ndarray = _on_arrays(_torch_cluster.labels_of_cells)(x / size)
     return labels
 
 
