@@ -85,7 +85,6 @@ def cg(
         raise DeviceError(f"cg: b {tuple(b.shape)} is on the meta device, and has no data")
     if not b.ndim:
         raise ShapeError("cg: b must have shape (n,) or (..., n, k), but has shape ()")
-    a, preconditioner = (_matrix_or_function(each) for each in (a, preconditioner))
     is_vector = b.ndim == 1 or (_is_matrix(a) and tuple(a.shape[:-1]) == tuple(b.shape))
     columns = b[..., None] if is_vector else b
     multiply = _operator("a", a, b, is_vector)
@@ -114,16 +113,13 @@ def cg(
 
 
 def _is_matrix(operator: Any) -> bool:
-    return isinstance(operator, Tensor | LazyTensor)
-
-
-def _matrix_or_function(operator: Any) -> Any:
-    return as_tensor(operator, "cg: a matrix") if isinstance(operator, np.ndarray) else operator
+    return isinstance(operator, Tensor | LazyTensor | np.ndarray)
 
 
 def _operator(name: str, operator: Any, b: Tensor, is_vector: bool) -> Operator:
     """As a function of columns (..., n, k)."""
     if _is_matrix(operator):
+        operator = as_tensor(operator, f"cg: {name}") if isinstance(operator, np.ndarray) else operator
         shape, length = tuple(operator.shape), b.shape[-1 if is_vector else -2]
         if shape[-2:] != (length, length):
             raise ShapeError(

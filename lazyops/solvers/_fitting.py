@@ -34,6 +34,8 @@ class Fit(NamedTuple):
     coefficients: Tensor
     iterations: int
     residual: float
+    feature_labels: _frames.Labels | None
+    target_labels: _frames.Labels | None
 
 
 class _Job(NamedTuple):
@@ -46,6 +48,8 @@ class _Job(NamedTuple):
     device: torch.device
     wanted_centers: int | None
     seed: int
+    # Of the columns of X and of y.
+    labels: list[_frames.Labels | None]
 
 
 def local_ops(mmv_ops: Any) -> Any:
@@ -65,12 +69,7 @@ def fit(model: Any, X: Any, y: Any) -> Fit:
     ranks = Ranks("Falkon.fit", model.mmv_ops.group) if is_sharded else OneProcess()
     job, summaries = ranks.exchange(
         lambda: _job(model, X, y),
-        lambda job: (
-            len(job.x),
-            job.seed,
-            _terms(job) if is_sharded else {},
-            *map(_frames.labels_of, (X, y)),
-        ),
+        lambda job: (len(job.x), job.seed, _terms(job) if is_sharded else {}, *job.labels),
     )
     counts, seeds, terms, *labels = zip(*summaries, strict=True)
     for name, by_rank in zip("Xy", labels, strict=True):
@@ -95,14 +94,13 @@ def fit(model: Any, X: Any, y: Any) -> Fit:
     )
     _report(solution, problem, has_own_limit=model.max_iter is not None)
     coefficients = solution.coefficients.to(centers).reshape(len(centers), *job.y.shape[1:])
-    return Fit(problem.kernel._frozen(), centers, coefficients, solution.iterations, solution.residual)
+    kernel = problem.kernel._frozen()
+    return Fit(kernel, centers, coefficients, solution.iterations, solution.residual, *job.labels)
 
 
 def _job(model: Any, X: Any, y: Any) -> _Job:
-    kernel, mmv_ops = (
-        Gaussian() if model.kernel is None else as_kernel(model.kernel),
-        local_ops(model.mmv_ops),
-    )
+    kernel = Gaussian() if model.kernel is None else as_kernel(model.kernel)
+    mmv_ops = local_ops(model.mmv_ops)
     penalty = require_number("Falkon: penalty", model.penalty, minimum=0)
     max_iter = (
         DEFAULT_MAX_ITER if model.max_iter is None else require_count("Falkon: max_iter", model.max_iter, 1)
@@ -111,14 +109,13 @@ def _job(model: Any, X: Any, y: Any) -> _Job:
     dtype, targets = _data.working_dtype(x), _data.targets(y, x).detach()
     tol = DEFAULT_TOL[dtype] if model.tol is None else require_number("Falkon: tol", model.tol, minimum=0)
     x = as_operand(x, dtype, mmv_ops, model.device)
-    wanted, seed = None, 0
+    wanted, seed, labels = None, 0, [_frames.labels_of(X), _frames.labels_of(y)]
     if model.centers is None:
         centers, seed = x[:0], _data.seed_of(model.random_state)
         wanted = None if model.n_centers is None else require_count("Falkon: n_centers", model.n_centers, 1)
     else:
         centers = _data.points(model.centers, "centers").detach()
-        order = _frames.order(_frames.labels_of(model.centers), _frames.labels_of(X), "centers", "X")
-        centers = centers if order is None else centers[:, order]
+        centers = centers[:, _frames.order(_frames.labels_of(model.centers), labels[0], "centers", "X")]
         if not len(centers) or centers.shape[1] != x.shape[1]:
             raise ShapeError(
                 f"Falkon: centers must have shape (m, {x.shape[1]}) with m > 0 for X of shape "
@@ -128,12 +125,12 @@ def _job(model: Any, X: Any, y: Any) -> _Job:
     device = x.device if model.device is None else torch.device(model.device)
     device = torch.device("cpu") if device.type == "mps" else device  # which lacks float64
     problem = Problem(kernel, centers, penalty, len(x), tol, max_iter)
-    return _Job(problem, products, x, targets.to(x.device, dtype), device, wanted, seed)
+    return _Job(problem, products, x, targets.to(x.device, dtype), device, wanted, seed, labels)
 
 
 def _terms(job: _Job) -> dict[str, Any]:
     """What must be the same on all ranks."""
-    kernel, centers, penalty, _, tol, max_iter = job.problem
+    (kernel, centers, penalty, _, tol, max_iter), wanted = job.problem, job.wanted_centers
     digest = hashlib.sha256(centers.cpu().numpy().tobytes()).hexdigest()[:12]
     parameters = kernel.get_params() if type(kernel) in BY_NAME.values() else {}
     plain = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in parameters.items()}
@@ -143,9 +140,7 @@ def _terms(job: _Job) -> dict[str, Any]:
         "shape of a row of y": tuple(job.y.shape[1:]),
         "kernel": (type(kernel).__name__, plain),
         "penalty, tol and max_iter": (penalty, tol, max_iter),
-        "centres": f"{len(centers)} with digest {digest}"
-        if len(centers)
-        else f"n_centers={job.wanted_centers}",
+        "centres": f"{len(centers)} with digest {digest}" if len(centers) else f"n_centers={wanted}",
     }
 
 

@@ -46,10 +46,10 @@ def disagree(given: Labels | None, known: Labels | None) -> bool:
     return are_named or set(given) == set(known)
 
 
-def order(given: Labels | None, known: Labels | None, name: str, other: str) -> list[int] | None:
-    """Where each known column is among the given ones, or None if they need no moving."""
+def order(given: Labels | None, known: Labels | None, name: str, other: str) -> list[int] | slice:
+    """The index that takes the given columns to the order of the known ones."""
     if given is None or known is None or not disagree(given, known):
-        return None
+        return slice(None)
     positions = {label: position for position, label in enumerate(given)}
     if not len(positions) == len(given) == len(known) or positions.keys() != set(known):
         raise ValueError(f"Falkon: {name} must have the columns of {other}, {known}, but has {given}")

@@ -122,9 +122,8 @@ class _Solver:
         if residual > max(self._next_look, self._problem.tol):
             return False
         self._next_look = residual / 2
-        noise = self._factors.rounding * self._relative(
-            column_norms(self._coefficients(self._start + progress))
-        )
+        coefficients = self._coefficients(self._start + progress)
+        noise = self._factors.rounding * self._relative(column_norms(coefficients))
         if not max(residual, 10 * self._problem.tol) < noise < self._noise_at_start / 2:
             return False
         self._noise_at_start, self._next_look = noise, NEARLY_SOLVED

@@ -18,8 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyops.kernels._kernel import Kernel, as_kernel
+from lazyops.kernels._kernel import as_kernel
 from lazyops.kernels._ready_made import BY_NAME
+from lazyops.solvers._fitting import Fit
 
 FORMAT = "lazyops.Falkon"
 VERSION = 1
@@ -32,7 +33,7 @@ class ModelFileError(ValueError, RuntimeError):
 
 def contents_of(model: Any) -> dict[str, Any]:
     kernel = model.kernel_
-    name = next((name for name, kind in BY_NAME.items() if type(kernel) is kind), None)
+    name = type(kernel).__name__ if type(kernel) in BY_NAME.values() else None
     parameters = {} if name is None else {key: _plain(value) for key, value in kernel.get_params().items()}
     return {
         "format": FORMAT,
@@ -80,8 +81,8 @@ def write(contents: dict[str, Any], path: str | os.PathLike[str]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str], kernel: Any) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
-    """The model's parameters, its fitted attributes, and the labels of its features and targets."""
+def read(path: str | os.PathLike[str], kernel: Any) -> tuple[dict[str, Any], Fit]:
+    """The model's parameters, and its fit. `kernel` takes the place of the file's."""
     with open(path, "rb") as file:
         contents = _unpickled(file, path)
     if not isinstance(contents, dict) or str(contents.get("format")) != FORMAT:
@@ -95,19 +96,16 @@ def read(path: str | os.PathLike[str], kernel: Any) -> tuple[dict[str, Any], dic
     try:
         if version != 1:
             raise ValueError(f"its format version is {version!r}")
-        parameters, fitted = _version_1(contents)
-        labels = [
-            x if x is None else list(x) for x in (contents["feature_names"], contents.get("target_names"))
-        ]
+        parameters, fit = _version_1(contents)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ModelFileError(f"{path} is damaged ({type(error).__name__}: {error})") from error
-    kernel = parameters["kernel"] if kernel is None else kernel
+    kernel = fit.kernel if kernel is None else kernel
     if kernel is None:
         raise ValueError(
             f"{path} was fitted with a custom kernel, and a file holds no code. Pass it again: "
             "Falkon.load(path, kernel=...)"
         )
-    return parameters | {"kernel": kernel}, fitted | {"kernel_": as_kernel(kernel)._frozen()}, labels
+    return parameters | {"kernel": kernel}, fit._replace(kernel=as_kernel(kernel)._frozen())
 
 
 def _unpickled(file: BinaryIO, path: object) -> Any:
@@ -127,17 +125,13 @@ def _unpickled(file: BinaryIO, path: object) -> Any:
         ) from None
 
 
-def _version_1(contents: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _version_1(contents: dict[str, Any]) -> tuple[dict[str, Any], Fit]:
     centers, coefficients, saved = contents["centers"], contents["coefficients"], contents["kernel"]
     if centers.ndim != 2 or coefficients.ndim not in (1, 2) or len(centers) != len(coefficients):
         raise ValueError(f"centres {tuple(centers.shape)} have coefficients {tuple(coefficients.shape)}")
-    kernel: Kernel | None = None if saved["name"] is None else BY_NAME[saved["name"]](**saved["parameters"])
+    kernel: Any = None if saved["name"] is None else BY_NAME[saved["name"]](**saved["parameters"])
     parameters = {key: contents["settings"][key] for key in _SETTINGS}
-    parameters |= {"kernel": kernel, "centers": centers if contents["centers_were_given"] else None}
-    fitted = {
-        "centers_": centers,
-        "coef_": coefficients,
-        "n_iter_": contents["iterations"],
-        "residual_": contents["residual"],
-    }
-    return parameters, fitted
+    parameters["centers"] = centers if contents["centers_were_given"] else None
+    labels = (x if x is None else list(x) for x in (contents["feature_names"], contents.get("target_names")))
+    fit = Fit(kernel, centers, coefficients, contents["iterations"], contents["residual"], *labels)
+    return parameters, fit
