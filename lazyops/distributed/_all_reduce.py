@@ -18,8 +18,8 @@ from lazyops._graph import reductions, views
 from lazyops._graph.elementwise import cast
 from lazyops._graph.shards import Reduction, ShortShard
 from lazyops._tensor import LazyTensor
-from lazyops.distributed._merges import Merge, Shards, merge_of
-from lazyops.distributed._ranks import Ranks, with_summed_gradient
+from lazyops.distributed._merges import MERGES, Merge, Shards
+from lazyops.distributed._ranks import Ranks
 
 
 @overload
@@ -41,29 +41,22 @@ def all_reduce(node: Any, group: Any = None) -> Any:
     """
     ranks, items = Ranks("all_reduce", group), node if isinstance(node, tuple | list) else [node]
 
-    def reduce_locally() -> list[tuple[_Local, int]]:
+    def reduce_locally() -> tuple[list[tuple[Reduction, int]], list[_Local]]:
+        """Each item's origin, and the state of each reduction, of which several items may be results."""
         origins = list(map(_origin, items))
         distinct = {id(reduction): reduction for reduction, _ in origins}
-        states = {key: _local(reduction) for key, reduction in distinct.items()}
-        return [(states[id(reduction)], part) for reduction, part in origins]
+        return origins, list(map(_local, distinct.values()))
 
-    def summary(parts: list[tuple[_Local, int]]) -> tuple[list[str], list[int]]:
-        firsts = [next(i for i, (other, _) in enumerate(parts) if other is local) for local, _ in parts]
-        described = [
-            _described(local.reduction) if first == position else f"result {part} of item {first}"
-            for position, (first, (local, part)) in enumerate(zip(firsts, parts, strict=True))
-        ]
-        return described, [_count(local.reduction) for local, _ in parts]
-
-    parts, summaries = ranks.exchange(reduce_locally, summary)
-    ranks.require_equal("reduction", [described for described, _ in summaries])
-    merged: dict[int, Sequence[Tensor]] = {}
-    for position, (local, _) in enumerate(parts):
-        if id(local) not in merged:
-            merged[id(local)] = _merged(local, [counts[position] for _, counts in summaries], ranks)
+    (origins, states), summaries = ranks.exchange(reduce_locally, lambda done: _summary(done[1]))
+    descriptions, counts = zip(*summaries, strict=True)
+    ranks.require_equal("reduction", descriptions)
+    merged = {
+        id(local.reduction): _merged(local, by_rank, ranks)
+        for local, *by_rank in zip(states, *counts, strict=True)
+    }
     results = [
-        _finished(merged[id(local)][part], local.reduction, item)
-        for item, (local, part) in zip(items, parts, strict=True)
+        _finished(merged[id(reduction)][part], reduction, item)
+        for item, (reduction, part) in zip(items, origins, strict=True)
     ]
     return rebuilt(node, results) if items is node else results[0]
 
@@ -82,7 +75,7 @@ def replicated(tensor: Tensor, group: Any = None) -> Tensor:
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"replicated takes a tensor, not {type(tensor).__name__}")
-    return with_summed_gradient(tensor, Ranks("the gradient of a replicated tensor", group))
+    return Ranks("the gradient of a replicated tensor", group).with_summed_gradient(tensor)
 
 
 class _Local(NamedTuple):
@@ -109,6 +102,10 @@ def _origin(item: Any) -> tuple[Reduction, int]:
     )
 
 
+def _summary(states: Sequence[_Local]) -> tuple[list[str], list[int]]:
+    return [_described(local.reduction) for local in states], [_count(local.reduction) for local in states]
+
+
 def _count(reduction: Reduction) -> int:
     return math.prod(reduction.source.shape[axis] for axis in reduction.axes)
 
@@ -127,7 +124,7 @@ def _local(reduction: Reduction) -> _Local:
     if not _count(reduction):
         # One term, which the merge leaves out. It is a sum so that a backward pass reaches the inputs.
         source = cast(views.with_axes(reductions.total(source, axes), axes), source.dtype)
-    merge = merge_of(reduction._replace(source=source))
+    merge = MERGES[reduction.name](reduction._replace(source=source))
     states = list(evaluate(merge.states))
     if reduction.name == "topk":
         states = [torch.nn.functional.pad(x, (0, reduction.arguments[0] - x.shape[-1])) for x in states]
@@ -161,9 +158,8 @@ def _of_no_terms(reduction: Reduction) -> Sequence[Tensor]:
 
 def _finished(result: Tensor, reduction: Reduction, item: Any) -> Tensor:
     if reduction.keepdim:
-        result = result[
-            tuple(None if x in reduction.axes else slice(None) for x in range(len(reduction.source.shape)))
-        ]
+        for axis in sorted(reduction.axes):
+            result = result.unsqueeze(axis)
     if isinstance(item, LazyTensor):
         return result.to(item.dtype)
     if not result.is_floating_point():

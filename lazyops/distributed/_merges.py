@@ -39,12 +39,8 @@ class Merge(NamedTuple):
     is_additive: bool = False
 
 
-def merge_of(reduction: Reduction) -> Merge:
-    """Halves stay in float32 until the end, as they do in one process."""
-    return _MERGES[reduction.name](reduction)
-
-
 def _terms(reduction: Reduction, dtype: torch.dtype | None = None) -> Node:
+    """Halves stay in float32 until the end, as they do in one process."""
     source = reduction.source if dtype is None else cast(reduction.source, dtype)
     return widened(source) if source.dtype.is_floating_point else source
 
@@ -130,9 +126,8 @@ def _topk(reduction: Reduction) -> Merge:
 
 def _logsumexp(reduction: Reduction) -> Merge:
     """Merging logarithms instead would give a NaN gradient wherever one rank's sum is zero."""
-    shift, scaled = statistics.shifted_sum_of_exponentials(
-        widened(as_float(reduction.source)), reduction.axes
-    )
+    source = widened(as_float(reduction.source))
+    shift, scaled = statistics.shifted_sum_of_exponentials(source, reduction.axes)
 
     def finish(shards: Shards) -> list[Tensor]:
         shifts, sums = shards.states[0].detach(), shards.states[1]
@@ -172,7 +167,7 @@ def _norm(reduction: Reduction) -> Merge:
     return Merge([norm], lambda shards: [LazyTensor(shards.states[0]).norm(p or 1, 0)])
 
 
-_MERGES: dict[str, Callable[[Reduction], Merge]] = {
+MERGES: dict[str, Callable[[Reduction], Merge]] = {
     **dict.fromkeys(("sum", "mean"), _sum),
     **dict.fromkeys(("any", "all"), _quantified),
     **dict.fromkeys(("var", "std"), _variance),

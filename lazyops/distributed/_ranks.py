@@ -109,6 +109,10 @@ class Ranks(OneProcess):
                 return cast(T, message)
             product(torch.empty_like(like), message)
 
+    def with_summed_gradient(self, tensor: Tensor) -> Tensor:
+        same: Tensor = _Collected.apply(tensor, lambda x: x.view_as(x), lambda x: self.sum_of(lambda: x))
+        return same
+
     # Once the ranks have agreed on the shape and dtype. A gradient stays on its rank.
 
     def summed(self, part: Tensor) -> Tensor:
@@ -165,10 +169,3 @@ class _Collected(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.pull_back(gradient), None, None
-
-
-def with_summed_gradient(tensor: Tensor, ranks: Ranks) -> Tensor:
-    same: Tensor = _Collected.apply(
-        tensor, lambda x: x.view_as(x), lambda gradient: ranks.sum_of(lambda: gradient)
-    )
-    return same

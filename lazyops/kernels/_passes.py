@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lazyops._codegen.runtime import allocated
+from lazyops._codegen.runtime import allocated, peak_bytes
 from lazyops._codegen.vocabulary import round_up
+from lazyops._compat import torch_internals
+from lazyops._evaluation import plans
+from lazyops._expansion import Layout
+from lazyops._graph import FlatGraph, with_data
+from lazyops._tensor import LazyTensor
 from lazyops.kernels._conveyor import SLOTS, Conveyor, CudaConveyor, host_result
-from lazyops.kernels._footprint import Prepared
 from lazyops.kernels._tracing import Pairs
 
 ALIGNMENT = 16
@@ -28,9 +33,9 @@ class StreamedProduct(NamedTuple):
     held: Tensor
     v: Tensor | None
     w: Tensor | None
-    sums: bool
     columns: int
     dtype: torch.dtype
+    sums: bool
 
 
 class Block(NamedTuple):
@@ -53,6 +58,41 @@ def _spans(total: int, length: int) -> Iterator[_Span]:
         yield _Span(slice(first, first + length), start - first)
 
 
+class _Prepared:
+    """A formula to be evaluated again and again. It reads its inputs each time, and records no gradient."""
+
+    def __init__(self, formula: LazyTensor) -> None:
+        self._flat, self._tensors, self._scalars = with_data([formula._node], formula.device)
+        # A tuned plan could take more memory than was reckoned with.
+        self._setting = plans.setting_on(formula.device)._replace(tune=False)
+
+    def __call__(self) -> Tensor:
+        return plans.launch(self._flat, self._tensors, self._scalars, self._setting)[0]
+
+    def reading(self, moves: Sequence[tuple[Tensor, Tensor]]) -> _Prepared:
+        """The same formula, on the second of each pair in place of the first. They share their storage."""
+        other = copy.copy(self)
+        for old, new in moves:
+            memory, distance = torch_internals.memory_of(old), new.storage_offset() - old.storage_offset()
+            other._tensors = [
+                x.as_strided(x.shape, x.stride(), x.storage_offset() + distance)
+                if torch_internals.memory_of(x) == memory
+                else x
+                for x in other._tensors
+            ]
+        return other
+
+    def peak_bytes(self) -> int:
+        """Of its result and temporaries, from its schedule. Nothing is compiled or run."""
+        return _peak_bytes(self._flat, plans.layouts_of(self._tensors), self._setting)
+
+
+@functools.lru_cache(maxsize=plans.MAX_PLANS)
+def _peak_bytes(flat: FlatGraph, layouts: tuple[Layout, ...], setting: plans.Setting) -> int:
+    formula, _ = plans.for_compiler(flat, layouts, setting, False)
+    return peak_bytes(formula, setting.compiler(), setting.check_bounds)
+
+
 class Lane:
     """One device's buffers, and the formulas over them."""
 
@@ -66,7 +106,7 @@ class Lane:
         # So that thousands of blocks add no rounding error.
         wide = product.dtype if device.type == "mps" else torch.float64
         self.total = self._buffer(block.held * product.sums, columns, wide)
-        self._prepared: dict[int, Sequence[Prepared | None]] = {}
+        self._prepared: dict[int, Sequence[_Prepared | None]] = {}
 
     def _buffer(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         self._bytes += allocated(rows * columns * dtype.itemsize, self._device)
@@ -77,14 +117,14 @@ class Lane:
         padded = round_up(rows, ALIGNMENT)
         return [slot[:rows] for slot in self._buffer(SLOTS * padded, columns, dtype).split(padded)]
 
-    def _formulas(self, slot: int) -> Sequence[Prepared | None]:
+    def _formulas(self, slot: int) -> Sequence[_Prepared | None]:
         """K v and Kᵀ weights, of those that the product needs."""
         if slot in self._prepared:
             return self._prepared[slot]
         matrix, follows_points = self._product.pairs(self._points[slot], self._held)
         formulas = (
-            None if self._v is None else Prepared(matrix.matmul(self._v, lazy=True)),
-            Prepared(matrix.mT.matmul(self._weights[slot], lazy=True)) if self._product.sums else None,
+            None if self._v is None else _Prepared(matrix.matmul(self._v, lazy=True)),
+            _Prepared(matrix.mT.matmul(self._weights[slot], lazy=True)) if self._product.sums else None,
         )
         for other in range(SLOTS * follows_points):
             moves = [(each[slot], each[other]) for each in (self._points, self._weights) if each]
@@ -136,9 +176,8 @@ def run(product: StreamedProduct, block: Block, lanes: Sequence[Lane]) -> Tensor
 def _against(held: _Span, product: StreamedProduct, spans: Sequence[_Span], lanes: Sequence[Lane]) -> Tensor:
     """Devices take the blocks in turn, so that the result does not depend on their speed."""
     from_cuda = not product.sums and any(lane.total.is_cuda for lane in lanes)
-    rows = host_result(
-        0 if product.sums else len(product.streamed), product.columns, product.dtype, from_cuda
-    )
+    length = 0 if product.sums else len(product.streamed)
+    rows = host_result(length, product.columns, product.dtype, from_cuda)
     with ExitStack() as drains:  # no copy may outlive its buffers
         for lane in lanes:
             lane.start(held)

@@ -35,12 +35,9 @@ class _ReadyMade(Kernel):
         return super().set_params(**parameters)
 
     def _frozen(self) -> Kernel:
-        parameters = {
-            name: value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
-            for name, value in vars(self).items()
-        }
         frozen = copy.copy(self)
-        vars(frozen).update(parameters)
+        for name, value in vars(self).items():
+            vars(frozen)[name] = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
         return frozen
 
     def _pairs(self, x1: Tensor, x2: Tensor, dtype: torch.dtype) -> Pairs:
@@ -215,11 +212,7 @@ class Linear(_ReadyMade):
         return (x_i * y_j).sum(-1)
 
 
-# Saved models name their kernel by these keys, so none may change.
+# Saved models name their kernel by its class, so none may be renamed.
 BY_NAME: dict[str, type[Kernel]] = {
-    "Gaussian": Gaussian,
-    "Laplacian": Laplacian,
-    "Matern": Matern,
-    "Polynomial": Polynomial,
-    "Linear": Linear,
+    kind.__name__: kind for kind in (Gaussian, Laplacian, Matern, Polynomial, Linear)
 }

@@ -57,26 +57,23 @@ class Streamed(Parametrised):
         matrix, v = _Matrix.of(kernel, operands), _columns(operands.v, operands.dtype)
         w = None if operands.w is None else _columns(operands.w, operands.dtype)
         if len(matrix.x1) and v.numel():
-            product = StreamedProduct(*matrix, v, w, sums=True, columns=v.shape[1], dtype=v.dtype)
+            product = StreamedProduct(*matrix, v, w, v.shape[1], v.dtype, sums=True)
             block, lanes = self._arranged(product)
             if block.held == len(matrix.x2):
                 return _like(operands.v, _passes.run(product, block, lanes))
             del lanes
         inner = self._times(matrix, v)
-        return _like(
-            operands.v, self._times(matrix.transposed(), inner if w is None else inner.add_(w.cpu()))
-        )
+        inner = inner if w is None else inner.add_(w.cpu())
+        return _like(operands.v, self._times(matrix.transposed(), inner))
 
     def _times(self, matrix: _Matrix, v: Tensor) -> Tensor:
         """The longer side is the one that moves."""
         if not (len(matrix.x1) and v.numel()):
             return torch.zeros(len(matrix.x1), v.shape[1], dtype=v.dtype, device="cpu")
         if len(matrix.x1) >= len(matrix.x2):
-            product = StreamedProduct(*matrix, v, None, sums=False, columns=v.shape[1], dtype=v.dtype)
+            product = StreamedProduct(*matrix, v, None, v.shape[1], v.dtype, sums=False)
         else:
-            product = StreamedProduct(
-                *matrix.transposed(), None, v, sums=True, columns=v.shape[1], dtype=v.dtype
-            )
+            product = StreamedProduct(*matrix.transposed(), None, v, v.shape[1], v.dtype, sums=True)
         return _passes.run(product, *self._arranged(product))
 
     def _budget(self) -> int:
