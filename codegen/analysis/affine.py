@@ -124,5 +124,5 @@ def address_terms(access: Load) -> list[Expr]:
     for axis, (index, stride) in enumerate(zip(access.args, buffer.strides, strict=True)):
         literal = stride <= SHORT_AXIS or (buffer.fields and axis == len(buffer.shape) - 2)
         factor = ir.const(stride, index.dtype) if literal else ir.size(stride, (buffer, axis), index.dtype)
-        terms.append(ir.apply("mul", index, factor))
+        terms.append(index * factor)
     return [term for term in terms if not ir.is_const(term, 0)]

@@ -146,7 +146,7 @@ class End:
         return other | self if other.is_known else self.apply("or", other)
 
     def __invert__(self) -> End:
-        return End(not self.value if self.is_known else ir.apply("not", self.value), torch.bool)
+        return End(not self.value if self.is_known else ~self.value, torch.bool)
 
 
 YES, NO = End(True, torch.bool), End(False, torch.bool)

@@ -244,11 +244,11 @@ def _floored_division(choice: Apply) -> str | None:
     rest, divisor = ir.apply("fmod", *truncated.args), truncated.args[1]
     zero, one = ir.const(0, rest.dtype), ir.const(1, rest.dtype)
     signs_differ = ir.apply("xor", ir.apply("lt", rest, zero), ir.apply("lt", divisor, zero))
-    if condition is not ir.apply("and", ir.apply("ne", rest, zero), signs_differ):
+    if condition is not ir.apply("ne", rest, zero) & signs_differ:
         return None
     if truncated is rest:
-        return "remainder" if then is ir.apply("add", rest, divisor) else None
-    return "floor_divide" if then is ir.apply("sub", truncated, one) else None
+        return "remainder" if then is rest + divisor else None
+    return "floor_divide" if then is truncated - one else None
 
 
 def _varies(end: End, over: Var) -> bool:
@@ -256,7 +256,7 @@ def _varies(end: End, over: Var) -> bool:
 
 
 def _folded(reduction: str, over: Var, end: End) -> End:
-    return End(ir.part(ir.fold(reduction, over, [end.value]), 0), end.dtype)
+    return End(ir.reduced(reduction, over, end.value), end.dtype)
 
 
 def _over_all_terms(fold: Fold, terms: Interval) -> Interval:

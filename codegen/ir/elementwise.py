@@ -39,13 +39,9 @@ def lower_map(op: str, args: Sequence[Expr], dtype: torch.dtype) -> Expr:
     return apply(op, *args)
 
 
-def _with(op: str, value: Expr, number: float) -> Expr:
-    return apply(op, value, ir.const(number, value.dtype))
-
-
 def _cast(value: Expr, dtype: torch.dtype) -> Expr:
     if dtype == torch.bool and value.dtype != torch.bool:
-        return _with("ne", value, 0)
+        return apply("ne", value, 0)
     if dtype in dtypes.HALVES:
         return ir.cast(ir.cast(ir.cast(value, torch.float32), dtype), torch.float32)
     if dtype in dtypes.NARROW_INTEGERS and value.dtype.is_floating_point:
@@ -67,11 +63,11 @@ def _constant_power(base: Expr, exponent: float) -> Expr:
     if exponent == 1:
         return base
     if exponent % 1:
-        power = apply("abs", apply("mul", _constant_power(base, exponent - 0.5), apply("sqrt", base)))
-        return apply("where", _with("eq", base, -float("inf")), ir.const(float("inf"), base.dtype), power)
+        power = apply("abs", _constant_power(base, exponent - 0.5) * apply("sqrt", base))
+        return apply("where", apply("eq", base, -float("inf")), float("inf"), power)
     half = _constant_power(base, exponent // 2)
-    square = apply("mul", half, half)
-    return apply("mul", square, base) if exponent % 2 else square
+    square = half * half
+    return square * base if exponent % 2 else square
 
 
 def _safe_to_divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -79,61 +75,57 @@ def _safe_to_divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     known = b.args[0] if ir.is_op(b, "cast") and b.dtype.itemsize >= 4 else b
     if isinstance(known, Const | ir.Size) and 1 <= known.value < 2**31:
         return a, b
-    is_unsafe = _with("eq", b, 0)
+    is_unsafe = apply("eq", b, 0)
     if b.dtype.is_signed:
-        negates = _with("eq", b, -1)
-        a, is_unsafe = apply("where", negates, apply("neg", a), a), apply("or", is_unsafe, negates)
-    return a, apply("where", is_unsafe, ir.const(1, b.dtype), b)
+        negates = apply("eq", b, -1)
+        a, is_unsafe = apply("where", negates, -a, a), is_unsafe | negates
+    return a, apply("where", is_unsafe, 1, b)
 
 
 def _rounded_up(a: Expr, b: Expr) -> Expr:
     """Whether dividing toward zero lands above the floor."""
     rest = apply("fmod", a, b)
-    return apply("and", _with("ne", rest, 0), apply("xor", _with("lt", rest, 0), _with("lt", b, 0)))
+    return apply("ne", rest, 0) & apply("xor", apply("lt", rest, 0), apply("lt", b, 0))
 
 
 def _remainder(a: Expr, b: Expr) -> Expr:
     rest = apply("fmod", a, b)
-    return apply("where", _rounded_up(a, b), apply("add", rest, b), rest)
+    return apply("where", _rounded_up(a, b), rest + b, rest)
 
 
 def _floor_divide(a: Expr, b: Expr) -> Expr:
     if not a.dtype.is_floating_point:
         quotient = apply("quotient", a, b)
-        return apply("where", _rounded_up(a, b), _with("sub", quotient, 1), quotient)
+        return apply("where", _rounded_up(a, b), quotient - 1, quotient)
     # floor(a / b) is wrong when the quotient rounds up to an integer, as in 1 // 0.1.
-    exact = apply("div", apply("sub", a, apply("fmod", a, b)), b)
-    floor = apply("round", apply("where", _rounded_up(a, b), _with("sub", exact, 1), exact))
+    exact = apply("div", a - apply("fmod", a, b), b)
+    floor = apply("round", apply("where", _rounded_up(a, b), exact - 1, exact))
     plain = apply("div", a, b)
-    return apply("where", _with("eq", b, 0), plain, apply("copysign", floor, plain))
+    return apply("where", apply("eq", b, 0), plain, apply("copysign", floor, plain))
 
 
 def _too_far(a: Expr, distance: Expr) -> Expr:
-    return apply("or", _with("lt", distance, 0), _with("ge", distance, 8 * a.dtype.itemsize))
+    return apply("lt", distance, 0) | apply("ge", distance, 8 * a.dtype.itemsize)
 
 
 def _left_shift(a: Expr, distance: Expr) -> Expr:
-    return apply("where", _too_far(a, distance), ir.const(0, a.dtype), apply("shift_left", a, distance))
+    return apply("where", _too_far(a, distance), 0, apply("shift_left", a, distance))
 
 
 def _right_shift(a: Expr, distance: Expr) -> Expr:
-    sign = _with("shift_right", a, 8 * a.dtype.itemsize - 1) if a.dtype.is_signed else ir.const(0, a.dtype)
+    sign = apply("shift_right", a, 8 * a.dtype.itemsize - 1) if a.dtype.is_signed else 0
     return apply("where", _too_far(a, distance), sign, apply("shift_right", a, distance))
 
 
-def _sigmoid(x: Expr) -> Expr:
-    return apply("div", ir.const(1, x.dtype), _with("add", apply("exp", apply("neg", x)), 1))
-
-
 def _xlogy(x: Expr, y: Expr) -> Expr:
-    vanishes = apply("and", _with("eq", x, 0), apply("eq", y, y))
-    return apply("where", vanishes, ir.const(0, x.dtype), apply("mul", x, apply("log", y)))
+    vanishes = apply("eq", x, 0) & apply("eq", y, y)
+    return apply("where", vanishes, 0, x * apply("log", y))
 
 
 def _logaddexp(x: Expr, y: Expr) -> Expr:
     # Equal infinities have no difference.
-    gap = apply("where", apply("eq", x, y), ir.const(0, x.dtype), apply("abs", apply("sub", x, y)))
-    return apply("add", apply("maximum", x, y), apply("log1p", apply("exp", apply("neg", gap))))
+    gap = apply("where", apply("eq", x, y), 0, apply("abs", x - y))
+    return apply("maximum", x, y) + apply("log1p", apply("exp", -gap))
 
 
 # Ops that differ from a primitive only in their slope at one point.
@@ -144,11 +136,11 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "floor_divide": _floor_divide,
     "bitwise_left_shift": _left_shift,
     "bitwise_right_shift": _right_shift,
-    "sigmoid": _sigmoid,
+    "sigmoid": lambda x: apply("div", 1, apply("exp", -x) + 1),
     "xlogy": _xlogy,
     "logaddexp": _logaddexp,
-    "relu": lambda x: _with("maximum", x, 0),
-    "sign": lambda x: apply("sub", *(ir.cast(_with(op, x, 0), x.dtype) for op in ("gt", "lt"))),
+    "relu": lambda x: apply("maximum", x, 0),
+    "sign": lambda x: apply("sub", *(ir.cast(apply(op, x, 0), x.dtype) for op in ("gt", "lt"))),
     "alias": lambda x: x,
     "candidates": lambda x: x,
 }

@@ -170,6 +170,12 @@ class GpuKernel(Kernel):
     layout: Layout = Layout()
 
     @property
+    def volume(self) -> int:
+        """The elements of its tile."""
+        sides = (block for each, block in self.blocks.items() if each not in self.shared)
+        return math.prod(sides) * max((self.blocks[each] for each in self.shared), default=1)
+
+    @property
     def workers(self) -> int:
         return self.programs * self.warps
 

@@ -7,6 +7,7 @@ Build them with the functions below. Expressions are DAGs and may be deep: walks
 from __future__ import annotations
 
 import enum
+import functools
 import operator
 import threading
 import weakref
@@ -50,11 +51,19 @@ class Buffer:
     tiles: bool = False
 
 
+def _operator(op: str) -> Callable[..., Expr]:
+    return lambda *args: apply(op, *args)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
     dtype: torch.dtype
     args: tuple[Expr, ...]
     free: frozenset[Var]
+
+    # Comparisons are left to `apply`, since `if a < b` would always hold.
+    __add__, __sub__, __mul__, __neg__ = map(_operator, ("add", "sub", "mul", "neg"))
+    __and__, __or__, __invert__ = map(_operator, ("and", "or", "not"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,6 +74,9 @@ class Var(Expr):
     position: int
     extent: int
     order: Order
+
+    def in_order(self, order: Order) -> Var:
+        return var(self.level, self.position, self.extent, self.dtype, order)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -237,6 +249,15 @@ def parts(of: Fold) -> tuple[Expr, ...]:
     return tuple(part(of, position) for position in range(len(of.operands)))
 
 
+def reduced(reduction: ReductionName, over: Var, term: Expr, span: Span | None = None) -> Expr:
+    return part(fold(reduction, over, [term], span), 0)
+
+
+def rebound(total: Fold, over: Var) -> Fold:
+    """The same fold, over another variable of that extent."""
+    return fold(total.reduction, over, substitute(total.operands, total.var, over))
+
+
 def cast(value: Expr, dtype: torch.dtype) -> Expr:
     if value.dtype == dtype:
         return value
@@ -245,8 +266,13 @@ def cast(value: Expr, dtype: torch.dtype) -> Expr:
     return _intern(Apply, dtype, (value,), "cast")
 
 
-def apply(op: str, *args: Expr) -> Expr:
-    """The operands' dtypes are left to `verify.py`, since a first call builds thousands of nodes."""
+def apply(op: str, *operands: Expr | float) -> Expr:
+    """A number takes the dtype of the last operand that is no number.
+
+    The dtypes are left to `verify.py`, since a first call builds thousands of nodes.
+    """
+    like = next(each for each in reversed(operands) if isinstance(each, Expr))
+    args = tuple(each if isinstance(each, Expr) else const(each, like.dtype) for each in operands)
     row = OF_EXPRESSIONS.get(op)
     if row is None or (len(args) != len(row.takes) and not row.repeats):
         raise TypeError(f"ir/ops.py has no op {op!r} of {len(args)} operands")
@@ -255,6 +281,14 @@ def apply(op: str, *args: Expr) -> Expr:
         if folded is not None:
             return folded
     return _intern(Apply, row.gives or args[-1].dtype, args, op)
+
+
+def chained(op: str, values: Iterable[Expr]) -> Expr:
+    return functools.reduce(functools.partial(apply, op), values)
+
+
+def selected(condition: Expr, then: Iterable[Expr], otherwise: Iterable[Expr]) -> list[Expr]:
+    return [apply("where", condition, *pair) for pair in zip(then, otherwise, strict=True)]
 
 
 def _fold_integers(op: str, left: Expr, right: Expr) -> Expr | None:
@@ -278,18 +312,22 @@ def is_op(expr: Expr, *ops: str) -> bool:
     return isinstance(expr, Apply) and expr.op in ops
 
 
+def folds_in(nodes: Iterable[Expr]) -> list[Fold]:
+    return [node for node in nodes if isinstance(node, Fold)]
+
+
 def scans_in(nodes: Iterable[Expr]) -> list[Fold]:
     return [node for node in nodes if isinstance(node, Fold) and node.running]
 
 
 def strictest(roots: Iterable[Expr]) -> Order:
     """The strictest order of any fold under the roots."""
-    return max((node.var.order for node in walk(roots) if isinstance(node, Fold)), default=Order.FREE)
+    return max((each.var.order for each in folds_in(walk(roots))), default=Order.FREE)
 
 
 def in_sequence(roots: Iterable[Expr]) -> set[Var]:
     """The variables whose terms no schedule may regroup."""
-    return {x.var for x in walk(roots) if isinstance(x, Fold) and (x.var.order or x.in_sequence)}
+    return {x.var for x in folds_in(walk(roots)) if x.var.order or x.in_sequence}
 
 
 def ordered(variables: Iterable[Var]) -> list[Var]:

@@ -59,7 +59,7 @@ class Reduction:
     def continued(self, is_first: Expr, before: State, own: State) -> State:
         """The state after some more elements. `before` means nothing where they are the first."""
         extended = self.extend(before, own)
-        return _select(is_first, extended, own) if self.is_ordered else extended
+        return ir.selected(is_first, own, extended) if self.is_ordered else extended
 
     def masked(self, counts: Expr, state: State) -> list[Expr]:
         """The state of no elements where this one does not count."""
@@ -81,59 +81,47 @@ def _monoid(op: str, identity: Callable[[torch.dtype], float], widen: Callable[[
     def merge(a: State, b: State) -> State:
         return (ir.apply(op, a[0], b[0]),)
 
-    return Reduction(
-        fields=("acc",),
-        lift=lambda value, position: (widen(value),),
-        initial=lambda state: (ir.const(identity(state[0].dtype), state[0].dtype),),
-        merge=merge,
-        extend=merge,
-    )
+    def initial(state: State) -> State:
+        return (ir.const(identity(state[0].dtype), state[0].dtype),)
+
+    return Reduction(("acc",), lambda value, position: (widen(value),), initial, merge, merge)
 
 
 def _beats(extreme: str, a: Expr, b: Expr) -> Expr:
     """NaN beats every number."""
-    better = ir.apply("not", ir.apply("le" if extreme == "max" else "ge", a, b))
-    return ir.apply("and", better, ir.apply("eq", b, b)) if a.dtype.is_floating_point else better
-
-
-def _select(second: Expr, a: State, b: State) -> State:
-    return [ir.apply("where", second, new, old) for old, new in zip(a, b, strict=True)]
+    better = ~ir.apply("le" if extreme == "max" else "ge", a, b)
+    return better & ir.apply("eq", b, b) if a.dtype.is_floating_point else better
 
 
 def _position(extreme: str, start: int, merge: Merge, extend: Merge) -> Reduction:
     worst = dtypes.lowest if extreme == "max" else dtypes.highest
-    return Reduction(
-        fields=("best", "best_index"),
-        lift=lambda value, position: (_comparable(value), position),
-        # `start` survives only if every value is the worst possible, and then it is the answer.
-        initial=lambda state: (
-            ir.const(worst(state[0].dtype), state[0].dtype),
-            ir.const(start, state[1].dtype),
-        ),
-        merge=merge,
-        extend=extend,
-        extreme=extreme,
-    )
+
+    def initial(state: State) -> State:
+        """`start` survives only if every value is the worst possible, and then it is the answer."""
+        return ir.const(worst(state[0].dtype), state[0].dtype), ir.const(start, state[1].dtype)
+
+    fields = "best", "best_index"
+    return Reduction(fields, lambda x, at: (_comparable(x), at), initial, merge, extend, extreme=extreme)
 
 
 def _first_position(extreme: str) -> Reduction:
     """The lowest position wins ties."""
 
     def merge(a: State, b: State) -> State:
-        no_worse = ir.apply("not", _beats(extreme, a[0], b[0]))
-        earlier_and_no_worse = ir.apply("and", ir.apply("lt", b[1], a[1]), no_worse)
-        return _select(ir.apply("or", _beats(extreme, b[0], a[0]), earlier_and_no_worse), a, b)
+        no_worse = ~_beats(extreme, a[0], b[0])
+        earlier_and_no_worse = ir.apply("lt", b[1], a[1]) & no_worse
+        return ir.selected(_beats(extreme, b[0], a[0]) | earlier_and_no_worse, b, a)
 
-    return _position(extreme, 0, merge, lambda a, b: _select(_beats(extreme, b[0], a[0]), a, b))
+    return _position(extreme, 0, merge, lambda a, b: ir.selected(_beats(extreme, b[0], a[0]), b, a))
 
 
 def _sole_position(extreme: str) -> Reduction:
     """The position is -1 if the best value is at several."""
 
     def merge(a: State, b: State) -> State:
-        tie = ir.apply("and", ir.apply("eq", a[0], b[0]), ir.apply("ne", a[1], b[1]))
-        kept = ir.apply("where", tie, ir.const(-1, a[1].dtype), a[1])
-        return _select(_beats(extreme, b[0], a[0]), (a[0], kept), b)
+        tie = ir.apply("eq", a[0], b[0]) & ir.apply("ne", a[1], b[1])
+        kept = ir.apply("where", tie, -1, a[1])
+        return ir.selected(_beats(extreme, b[0], a[0]), b, (a[0], kept))
 
     return _position(extreme, -1, merge, merge)
 
@@ -148,7 +136,7 @@ def _ordered(fields: tuple[str, ...], lift: Callable[[Expr, Expr], State], exten
 def _last_position(extreme: str) -> Reduction:
     """The latest position wins ties, as in torch's cummax."""
     first = _first_position(extreme)
-    latest = _ordered(first.fields, first.lift, lambda a, b: _select(_beats(extreme, a[0], b[0]), b, a))
+    latest = _ordered(first.fields, first.lift, lambda a, b: ir.selected(_beats(extreme, a[0], b[0]), a, b))
     return replace(latest, extreme=extreme)
 
 
@@ -156,11 +144,11 @@ def _running_product() -> Reduction:
     """The second part tells whether some factor is not finite. See `_zero_beats_overflow`."""
 
     def lift(value: Expr, _: Expr) -> State:
-        is_finite = ir.apply("lt", ir.apply("abs", value), ir.const(math.inf, value.dtype))
-        return value, ir.cast(ir.apply("not", is_finite), torch.int32)
+        is_finite = ir.apply("lt", ir.apply("abs", value), math.inf)
+        return value, ir.cast(~is_finite, torch.int32)
 
     def merge(a: State, b: State) -> State:
-        return ir.apply("mul", a[0], b[0]), ir.apply("or", a[1], b[1])
+        return a[0] * b[0], a[1] | b[1]
 
     def initial(state: State) -> State:
         return ir.const(1, state[0].dtype), ir.const(0, torch.int32)
@@ -171,10 +159,8 @@ def _running_product() -> Reduction:
 def _zero_beats_overflow(state: State) -> Expr:
     """A block's product may overflow where the running product is 0 already."""
     product, is_special = state
-    is_right = ir.apply(
-        "or", ir.apply("eq", product, product), ir.apply("ne", is_special, ir.const(0, torch.int32))
-    )
-    return ir.apply("where", is_right, product, ir.const(0, product.dtype))
+    is_right = ir.apply("eq", product, product) | ir.apply("ne", is_special, 0)
+    return ir.apply("where", is_right, product, 0)
 
 
 @functools.lru_cache(maxsize=256)
@@ -195,31 +181,30 @@ def quick_exp(exponent: Expr) -> Expr:
     """In float32, by the exp2 that a GPU has an instruction for."""
     if exponent.dtype != torch.float32:
         return ir.apply("exp", exponent)
-    return ir.apply("exp2", ir.apply("mul", exponent, ir.const(math.log2(math.e), exponent.dtype)))
+    return ir.apply("exp2", exponent * math.log2(math.e))
 
 
-def _finite(shift: Expr, larger: str = "maximum", smaller: str = "minimum") -> Expr:
-    low, high = (ir.const(sign * torch.finfo(shift.dtype).max, shift.dtype) for sign in (-1, 1))
-    return ir.apply(smaller, ir.apply(larger, shift, low), high)
+def made_finite(shift: Expr, larger: str = "maximum", smaller: str = "minimum") -> Expr:
+    limit = torch.finfo(shift.dtype).max
+    return ir.apply(smaller, ir.apply(larger, shift, -limit), limit)
 
 
 # The shift may pass over a NaN, which still reaches the sums through its weight.
 _RESCALING = Rescaling(
     raised=functools.partial(ir.apply, "larger"),
-    finite=lambda shift: _finite(shift, "larger", "smaller"),
-    weight=lambda exponent, shift: quick_exp(ir.apply("sub", exponent, shift)),
+    finite=lambda shift: made_finite(shift, "larger", "smaller"),
+    weight=lambda exponent, shift: quick_exp(exponent - shift),
 )
 
 
 def _merge_exponentials(states: Sequence[State]) -> State:
     """A state stands for scaled * exp(shift). Merging makes the shift finite, which settles infinities."""
-    shift = _finite(functools.reduce(functools.partial(ir.apply, "maximum"), [state[0] for state in states]))
+    shift = made_finite(ir.chained("maximum", [state[0] for state in states]))
     terms = []
     for exponent, *sums in states:
         weight = quick_exp(ir.apply("rounded_sub", exponent, shift))
-        terms.append([weight if ir.is_const(each, 1) else ir.apply("mul", each, weight) for each in sums])
-    add = functools.partial(ir.apply, "add")
-    return shift, *(functools.reduce(add, column) for column in zip(*terms, strict=True))
+        terms.append([weight if ir.is_const(each, 1) else each * weight for each in sums])
+    return shift, *(ir.chained("add", column) for column in zip(*terms, strict=True))
 
 
 def _exponentials(*sums: str) -> Reduction:
@@ -243,9 +228,9 @@ def _finite_exponentials() -> Reduction:
 
     def merge(a: State, b: State) -> State:
         is_later = ir.apply("gt", b[0], a[0])
-        (shift, kept), (lower, rescaled) = _select(is_later, a, b), _select(is_later, b, a)
+        (shift, kept), (lower, rescaled) = ir.selected(is_later, b, a), ir.selected(is_later, a, b)
         weight = quick_exp(ir.apply("rounded_sub", lower, shift))
-        return shift, ir.apply("add", kept, ir.apply("mul", rescaled, weight))
+        return shift, kept + rescaled * weight
 
     def initial(state: State) -> State:
         return ir.const(torch.finfo(state[0].dtype).min, state[0].dtype), ir.const(0, state[1].dtype)
@@ -259,9 +244,7 @@ def _least(fields: tuple[str, ...]) -> Reduction:
     def merge(a: State, b: State) -> State:
         state = [ir.apply("minimum", a[0], b[0]), ir.apply("where", ir.apply("lt", b[0], a[0]), b[1], a[1])]
         if len(fields) == 3:
-            state.append(
-                ir.apply("minimum", ir.apply("minimum", a[2], b[2]), ir.apply("maximum", a[0], b[0]))
-            )
+            state.append(ir.chained("minimum", [a[2], b[2], ir.apply("maximum", a[0], b[0])]))
         return state
 
     def lift(value: Expr, position: Expr) -> State:
@@ -332,11 +315,19 @@ def drifts(fold: ir.Fold) -> bool:
     return REDUCTIONS[fold.reduction].drifts and any(x.dtype == torch.float32 for x in fold.operands)
 
 
+def fused(name: ir.ReductionName, states: Sequence[State]) -> State:
+    """The states joined in order. Products are fused into their sum, so that no compiler has the choice."""
+    (total, *_), *others = states
+    if name != "sum" or not total.dtype.is_floating_point or not all(ir.is_op(x, "mul") for (x,) in others):
+        return REDUCTIONS[name].joined(states)
+    for (term,) in others:
+        total = ir.apply("add_product", total, *term.args)
+    return (total,)
+
+
 def extended(fold: ir.Fold, terms: State) -> State:
-    """A fold's state after one more term. A product is fused into its sum, so no compiler has the choice."""
-    if fold.reduction == "sum" and terms[0].dtype.is_floating_point and ir.is_op(terms[0], "mul"):
-        return [ir.apply("add_product", ir.part(fold, 0), *terms[0].args)]
-    return REDUCTIONS[fold.reduction].extend(ir.parts(fold), terms)
+    """A fold's state after one more term."""
+    return fused(fold.reduction, [ir.parts(fold), terms])
 
 
 def widened(state: State) -> list[Expr]:
@@ -345,8 +336,5 @@ def widened(state: State) -> list[Expr]:
 
 def last_of(scan: ir.Fold, at: Expr, span: ir.Span | None = None) -> list[Expr]:
     """A scan's state at one position, as sums over its variable, for a reduction that must keep its order."""
-    picked: list[Expr] = []
-    for state in ir.parts(scan):
-        term = ir.apply("where", ir.apply("eq", scan.var, at), state, ir.const(0, state.dtype))
-        picked.append(ir.part(ir.fold("sum", scan.var, [term], span), 0))
-    return picked
+    is_last = ir.apply("eq", scan.var, at)
+    return [ir.reduced("sum", scan.var, ir.apply("where", is_last, x, 0), span) for x in ir.parts(scan)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 
 from .. import ir
-from . import Buffer, Expr, Load, Var
+from . import Buffer, Expr, Fold, Load, Var
 from .attributes import Selection
 from .sizes import dense_strides
 
@@ -54,6 +54,29 @@ class Task:
 
     def computing(self, values: Sequence[Expr]) -> Task:
         return replace(self, values=tuple(values))
+
+    def transformed(self, rule: Callable[[Expr, Expr], Expr]) -> Task:
+        return self.computing(ir.transform(self.values, rule))
+
+    def replacing(self, replacements: Mapping[Expr, Expr]) -> Task:
+        return self.computing(ir.replace(self.values, replacements))
+
+    def regrouped(self, rule: Callable[[Fold], Sequence[Expr] | None]) -> Task:
+        """With the state that the rule gives for a fold, if any, in place of its own."""
+
+        def regroup(_: Expr, node: Expr) -> Expr:
+            return state[node.position] if isinstance(node, ir.Part) and (state := rule(node.fold)) else node
+
+        return self.transformed(regroup)
+
+    def at(self, axis: Var, places: Sequence[Expr]) -> Task:
+        """Its stores, once for each of these values of an axis."""
+        targets = (each for place in places for each in ir.substitute(self.targets, axis, place))
+        values = tuple(each for place in places for each in ir.substitute(self.values, axis, place))
+        return replace(self, targets=tuple(x for x in targets if isinstance(x, Load)), values=values)
+
+    def folds(self) -> list[Fold]:
+        return ir.folds_in(self._nodes)
 
     def nodes(self) -> list[Expr]:
         return list(self._nodes)

@@ -111,7 +111,9 @@ def _expressions(*roots: Expr) -> None:
         elif isinstance(node, Fold):
             _require(isinstance(node.reduction, Combiner) or node.reduction in REDUCTIONS, node, "is unknown")
             record, state = REDUCTIONS[node.reduction], node.operands
-            _require({*given[:3]} <= {torch.int32, node.var.dtype}, node, "has a span of the wrong dtype")
+            # A loop widens a narrow start by itself.
+            is_typed = given[0] in (torch.int32, node.var.dtype) and {*given[1:3]} == {node.var.dtype}
+            _require(is_typed, node, "has a span of the wrong dtype")
             _require(len(state) == len(record.fields), node, f"lacks the state {record.fields}")
             _require(node.running or not record.is_ordered, node, "can only be a scan")
             _require([x.dtype for x in record.merge(state, state)] == given[3:], node, "changes dtypes")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import partial, reduce
 
 import torch
 
@@ -11,7 +10,7 @@ from .. import ir
 from ..analysis import affine, loops
 from ..ir import Apply, Expr, Fold, Load, Order, Part, Var, ops
 from ..ir.formula import SHORT_AXIS
-from ..ir.reductions import REDUCTIONS, State, quick_exp, widened
+from ..ir.reductions import REDUCTIONS, State, fused, made_finite, quick_exp, widened
 from ..ir.tasks import Task
 
 MAX_UNROLLED_NODES = 1024
@@ -20,29 +19,24 @@ MAX_UNROLLED_NODES = 1024
 def share_winners(task: Task) -> Task:
     """Read a maximum from the fold that finds its position, when there is one."""
     replacements: dict[Expr, Expr] = {}
-    for node in task.nodes():
-        if isinstance(node, Fold) and (extreme := REDUCTIONS[node.reduction].extreme):
-            if extreme == node.reduction:
-                continue
-            alone = ir.fold(extreme, node.var, node.operands[:1], node.span, node.running)
-            replacements[ir.part(alone, 0)] = ir.part(node, 0)
-    return task.computing(ir.replace(task.values, replacements))
+    for fold in task.folds():
+        if (extreme := REDUCTIONS[fold.reduction].extreme) and extreme != fold.reduction:
+            alone = ir.fold(extreme, fold.var, fold.operands[:1], fold.span, fold.running)
+            replacements[ir.part(alone, 0)] = ir.part(fold, 0)
+    return task.replacing(replacements)
 
 
 def widen_compounding_scans(task: Task, fast: bool = False) -> Task:
     """In float64 a float32 scan's order does not show, so it need not run in sequence."""
 
-    def widen(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Part):
-            return node
-        scan = node.fold
+    def widen(scan: Fold) -> State | None:
         if not scan.in_sequence and (fast or not REDUCTIONS[scan.reduction].compounds):
-            return node
+            return None
         in_sequence = scan.in_sequence and any(each.dtype == torch.float64 for each in scan.operands)
         wide = ir.fold(scan.reduction, scan.var, widened(scan.operands), scan.span, True, in_sequence)
-        return ir.cast(ir.part(wide, node.position), node.dtype)
+        return [ir.cast(new, old.dtype) for new, old in zip(ir.parts(wide), scan.operands, strict=True)]
 
-    return task.computing(ir.transform(task.values, widen))
+    return task.regrouped(widen)
 
 
 def settle_scanned_exponents(task: Task) -> Task:
@@ -51,15 +45,14 @@ def settle_scanned_exponents(task: Task) -> Task:
     def settle(_: Expr, node: Expr) -> Expr:
         if not isinstance(node, Fold) or not node.running or node.reduction != "sumexp":
             return node
-        (exponent, weight), limit = node.operands, torch.finfo(node.dtype).max
-        low, high, zero = (ir.const(each, node.dtype) for each in (-limit, limit, 0))
-        shift = ir.apply("minimum", ir.apply("maximum", exponent, low), high)
-        special = ir.apply("maximum", exponent, zero)  # the exponential of an infinity or a NaN
-        special = special if ir.is_const(weight, 1) else ir.apply("mul", weight, special)
+        exponent, weight = node.operands
+        shift = made_finite(exponent)
+        special = ir.apply("maximum", exponent, 0)  # the exponential of an infinity or a NaN
+        special = special if ir.is_const(weight, 1) else weight * special
         state = shift, ir.apply("where", ir.apply("eq", shift, exponent), weight, special)
         return ir.fold("sumexp_of_finite", node.var, state, node.span, True, node.in_sequence)
 
-    return task.computing(ir.transform(task.values, settle))
+    return task.transformed(settle)
 
 
 def flatten_inner_sums(task: Task) -> Task:
@@ -86,15 +79,13 @@ def flatten_inner_sums(task: Task) -> Task:
         places: dict[Var, Expr] = {variables[0]: over}
         for variable in reversed(variables[1:]):
             rest, width = places[variables[0]], ir.size(variable.extent, "width", over.dtype, variable)
-            places |= {
-                variable: ir.apply("fmod", rest, width),
-                variables[0]: ir.apply("quotient", rest, width),
-            }
+            places[variable] = ir.apply("fmod", rest, width)
+            places[variables[0]] = ir.apply("quotient", rest, width)
         for variable, place in places.items():
             (term,) = ir.substitute([term], variable, place)
-        return ir.part(ir.fold("sum", over, [term]), 0)
+        return ir.reduced("sum", over, term)
 
-    return task.computing(ir.transform(task.values, flatten))
+    return task.transformed(flatten)
 
 
 def _slides(index: Expr, variables: list[Var]) -> bool:
@@ -111,21 +102,14 @@ def unroll_short_folds(task: Task, fuse: bool = False) -> Task:
     every kernel, whether or not the compiler may fuse by itself there.
     """
 
-    def unroll(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Part) or not _can_unroll(node.fold):
-            return node
-        fold, over = node.fold, node.fold.var
-        terms: list[State] = [
-            ir.substitute(fold.operands, over, ir.const(k, over.dtype)) for k in range(over.extent)
-        ]
-        summand = fold.operands[0]
-        if fuse and _is_float_sum(fold) and isinstance(summand, Apply) and summand.op == "mul":
-            return reduce(
-                lambda total, term: ir.apply("add_product", total, *term[0].args), terms[1:], terms[0][0]
-            )
-        return REDUCTIONS[fold.reduction].joined(terms)[node.position]
+    def unroll(fold: Fold) -> State | None:
+        if not _can_unroll(fold):
+            return None
+        over = fold.var
+        terms = [ir.substitute(fold.operands, over, ir.const(k, over.dtype)) for k in range(over.extent)]
+        return fused(fold.reduction, terms) if fuse else REDUCTIONS[fold.reduction].joined(terms)
 
-    return task.computing(ir.transform(task.values, unroll))
+    return task.regrouped(unroll)
 
 
 def _is_float_sum(node: Expr) -> bool:
@@ -141,13 +125,7 @@ def _can_unroll(fold: Fold) -> bool:
 
 
 def in_any_order(task: Task) -> Task:
-    def free(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Fold) or not (old := node.var).order:
-            return node
-        over = ir.var(old.level, old.position, old.extent, old.dtype)
-        return ir.fold(node.reduction, over, ir.substitute(node.operands, old, over))
-
-    return task.computing(ir.transform(task.values, free))
+    return task.regrouped(lambda fold: ir.parts(ir.rebound(fold, fold.var.in_order(Order.FREE))))
 
 
 def exact_values(task: Task) -> set[Expr]:
@@ -177,7 +155,7 @@ def pin_exponents(task: Task) -> Task:
     Otherwise exp(x - max(x)) would be off by the last bit of x, which for a large x is far from 1.
     """
     nodes, exact = task.nodes(), exact_values(task)
-    roots = [node.operands[0] for node in nodes if isinstance(node, Fold) and node.reduction == "sumexp"]
+    roots = [fold.operands[0] for fold in task.folds() if fold.reduction == "sumexp"]
     roots += [node.args[0] for node in nodes if ir.is_op(node, "rounded_sub")]
     pinned = set(ir.walk(roots, lambda node: () if isinstance(node, Fold) else node.args)) - exact
 
@@ -189,17 +167,17 @@ def pin_exponents(task: Task) -> Task:
         if node.dtype != torch.float32:
             return node
         if node.op == "div" and not node.args[1].free:
-            return ir.apply("mul", node.args[0], ir.apply("div", ir.const(1, node.dtype), node.args[1]))
+            return node.args[0] * ir.apply("div", 1, node.args[1])
         if node.op == "exp":
             return quick_exp(node.args[0])
         return ir.apply(f"fast_{node.op}", *node.args) if node.op in ("div", "sqrt") else node
 
-    return task.computing(ir.transform(task.values, pin))
+    return task.transformed(pin)
 
 
 def _without_choice_of_fusing(node: Apply) -> Expr:
     def signed(value: Expr) -> Expr:
-        return ir.apply("neg", value) if node.op == "sub" else value
+        return -value if node.op == "sub" else value
 
     left, right = node.args
     if ir.is_op(right, "mul"):
@@ -224,10 +202,10 @@ def relax_loop_math(task: Task) -> Task:
         if node.op == "exp":
             return _as_exp2(node.args[0], innermost)
         if node.op == "div" and (reciprocals := _reciprocals(node.args[1])):
-            return reduce(partial(ir.apply, "mul"), reciprocals, node.args[0])
+            return ir.chained("mul", [node.args[0], *reciprocals])
         return ir.apply(f"fast_{node.op}", *node.args) if node.op in ("div", "sqrt") else node
 
-    return task.computing(ir.transform(task.values, relax))
+    return task.transformed(relax)
 
 
 def _reciprocals(divisor: Expr) -> list[Expr]:
@@ -235,7 +213,7 @@ def _reciprocals(divisor: Expr) -> list[Expr]:
     if not ir.is_op(divisor, "mul") or not all(factor.free < divisor.free for factor in divisor.args):
         return []
     factors = sorted(divisor.args, key=lambda factor: -max(variable.level for variable in factor.free))
-    return [ir.apply("fast_div", ir.const(1, divisor.dtype), factor) for factor in factors]
+    return [ir.apply("fast_div", 1, factor) for factor in factors]
 
 
 def needs_exact_operands(node: Expr) -> bool:
@@ -265,4 +243,4 @@ def _as_exp2(exponent: Expr, loop: Var) -> Expr:
     if factors:
         # A scale that overflowed or vanished would turn a zero or an infinite d into NaN.
         scale = ir.cast(ir.apply("within_float32", scale), torch.float32)
-    return ir.apply("exp2", ir.apply("mul", exponent, scale))
+    return ir.apply("exp2", exponent * scale)

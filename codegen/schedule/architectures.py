@@ -37,21 +37,10 @@ class Architecture:
     launch_seconds: float = 3e-6
 
 
-# Some of its fastest tiles spill a little.
-HOPPER = Architecture(
-    90,
-    132,
-    227 * KIB,
-    1.98,
-    4.8,
-    128,
-    64,
-    2048,
-    multiplies_float64=True,
-    reads_shared_operands=True,
-    stack_bytes=1024,
-    is_measured=True,
-)  # H200
+# An H200. Some of its fastest tiles spill a little.
+HOPPER = Architecture(90, 132, 227 * KIB, 1.98, 4.8, 128, 64, 2048, stack_bytes=1024, is_measured=True)
+HOPPER = replace(HOPPER, multiplies_float64=True, reads_shared_operands=True)
+_B200 = Architecture(100, 148, 227 * KIB, 1.9, 8.0, 128, 64, 4096)
 KNOWN = {
     each.capability: each
     for each in (
@@ -62,18 +51,7 @@ KNOWN = {
         Architecture(87, 16, 163 * KIB, 1.3, 0.2, 128, 2, 1024),  # Orin
         Architecture(89, 128, 99 * KIB, 2.52, 1.0, 128, 2, 256),  # RTX 4090
         HOPPER,
-        Architecture(
-            100,
-            148,
-            227 * KIB,
-            1.9,
-            8.0,
-            128,
-            64,
-            4096,
-            reads_shared_operands=True,
-            tensor_memory_columns=512,
-        ),  # B200
+        replace(_B200, reads_shared_operands=True, tensor_memory_columns=512),
         Architecture(120, 170, 99 * KIB, 2.41, 1.8, 128, 2, 256),  # RTX 5090
     )
 }

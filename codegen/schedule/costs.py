@@ -28,10 +28,8 @@ from .architectures import Architecture
 # table: an operator, a function or a long one.
 _INSTRUCTIONS = {
     **dict.fromkeys(("neg", "abs", "not"), (0, 0)),
-    **dict.fromkeys(
-        ("floor", "ceil", "round", "trunc", "copysign", "fmin", "rounded_add", "rounded_sub", "rounded_mul"),
-        (1, 0),
-    ),
+    **dict.fromkeys(("floor", "ceil", "round", "trunc", "copysign", "fmin"), (1, 0)),
+    **dict.fromkeys(("rounded_add", "rounded_sub", "rounded_mul"), (1, 0)),
     **dict.fromkeys(("exp2", "fast_div", "fast_sqrt", "rsqrt"), (1, 1)),
     **dict.fromkeys(("exp", "div", "sqrt", "tanh", "quotient"), (8, 1)),
 }
@@ -69,16 +67,10 @@ class Work:
         """Units overlap, but for the tensor cores, whose results the others wait for."""
         count = self.instructions
         issued = count["plain"] / card.lanes * min(max(self.code / CACHED_INSTRUCTIONS, 1), 2)
-        cycles = (
-            max(issued, count["special"] / SPECIAL_LANES, count["float64"] / card.float64_lanes) / ISSUE_RATE
-        )
-        cycles = max(
-            cycles + count["tensor"] / card.tensor_lanes / TENSOR_RATE, self.cache_bytes / CACHE_BYTES
-        )
-        busy = max(
-            cycles / (card.processors * card.clock * 1e9),
-            self.memory_bytes / (card.bandwidth * 1e12 * MEMORY_RATE),
-        )
+        busiest = max(issued, count["special"] / SPECIAL_LANES, count["float64"] / card.float64_lanes)
+        cycles = busiest / ISSUE_RATE + count["tensor"] / card.tensor_lanes / TENSOR_RATE
+        computing = max(cycles, self.cache_bytes / CACHE_BYTES) / (card.processors * card.clock * 1e9)
+        busy = max(computing, self.memory_bytes / (card.bandwidth * 1e12 * MEMORY_RATE))
         return self.launches * card.launch_seconds + busy * max(BUSY_STEPS * card.processors / self.steps, 1)
 
 
@@ -86,9 +78,8 @@ class Profile(NamedTuple):
     """What a task does, whatever its tile. Counts are for one value of the variables that they are under."""
 
     instructions: dict[Variables, Counter[str]]
-    # With how far each variable moves them, in bytes.
-    accesses: list[tuple[Load, dict[Var, int]]]
-    folds: list[Fold]
+    # With how far each variable moves them.
+    accesses: dict[Load, dict[Var, int]]
     # How many values of each loop's variable are visited.
     lengths: dict[Var, float]
     memory_bytes: float
@@ -130,7 +121,6 @@ def _multiplications(product: Apply) -> int:
 @functools.lru_cache(maxsize=64)
 def profile_of(task: Task) -> Profile:
     nodes = task.nodes()
-    folds = [node for node in nodes if isinstance(node, Fold)]
     instructions: dict[Variables, Counter[str]] = defaultdict(Counter)
     for node in nodes:
         if isinstance(node, Apply) and node.op in ir.MATRIX_PRODUCTS:
@@ -141,29 +131,18 @@ def profile_of(task: Task) -> Profile:
             terms = frozenset({node.var}).union(*(each.free for each in node.operands))
             if node.reduction != "sum" or not ir.is_op(node.operands[0], "mul"):  # which is fused into it
                 instructions[terms].update(_per_term(node.reduction, tuple(x.dtype for x in node.operands)))
-    lengths: dict[Var, float] = {
-        fold.var: fold.var.extent / fold.span[2].value for fold in folds if isinstance(fold.span[2], ir.Const)
-    }
+    lengths = {x.var: x.var.extent / x.span[2].value for x in task.folds() if isinstance(x.span[2], ir.Const)}
     for loop in loops.outer_loops(task.values):
         if loop.sparsity or any(ir.is_op(node, "if_any") for node in ir.walk(loop.span)):
             lengths[loop.var] = loop.most_terms * (1 if loop.sparsity else RARE)
-    accesses = [
-        (
-            load,
-            {
-                each: abs(step) * load.dtype.itemsize
-                for each, step in access.strides_of(load, roughly=True).items()
-            },
-        )
-        for load in access.loads_in(nodes)
-    ]
+    accesses = {load: access.strides_of(load, roughly=True) for load in access.loads_in(nodes)}
     touched: Counter[ir.Buffer] = Counter()
-    for load, _ in accesses:
+    for load in accesses:
         touched[load.buffer] += math.prod(each.extent for each in load.free) * _width(load)
     memory_bytes = sum(
         min(n, stored_elements(x.shape, x.strides)) * x.dtype.itemsize for x, n in touched.items()
     )
-    return Profile(instructions, accesses, folds, lengths, memory_bytes)
+    return Profile(instructions, accesses, lengths, memory_bytes)
 
 
 def _width(load: Load) -> int:
@@ -171,60 +150,72 @@ def _width(load: Load) -> int:
     return load.buffer.shape[-1] if load.buffer.tiles and not load.args[-1].free else 1
 
 
+class _Tiling:
+    """How often a kernel's programs and threads meet the values of some variables."""
+
+    def __init__(self, kernel: GpuKernel) -> None:
+        self.kernel, self.profile, self.threads = kernel, profile_of(kernel.task), 32 * kernel.warps
+        self.grid, self.volume = frozenset(kernel.grid_axes) - {kernel.split}, kernel.volume
+
+    def tiles(self, variables: Variables) -> float:
+        lengths, blocks = self.profile.lengths, self.kernel.blocks
+        is_looped = any(each in lengths for each in variables)
+        counted = self.grid | (variables - {self.kernel.split} if is_looped else variables)
+        return math.prod(math.ceil(lengths.get(x, x.extent) / blocks.get(x, 1)) for x in counted)
+
+    def elements(self, variables: Variables) -> int:
+        return math.prod(self.kernel.blocks.get(each, 1) for each in variables)
+
+    def per_thread(self, variables: Variables) -> float:
+        """A thread's share of the tile is about as square as the tile."""
+        return max(self.volume / self.threads, 1) ** math.log(self.elements(variables), max(self.volume, 2))
+
+
 def work_of(kernel: GpuKernel, parts: int = 1) -> Work:
     """`parts` is how many ways its loop is yet to be split."""
-    profile, blocks, threads = profile_of(kernel.task), kernel.blocks, 32 * kernel.warps
-    grid = frozenset(kernel.grid_axes) - {kernel.split}
-    sides = [block for each, block in blocks.items() if each not in kernel.shared]
-    volume = math.prod(sides) * max((blocks[each] for each in kernel.shared), default=1)
-
-    def tiles(variables: Variables) -> float:
-        """How often programs meet a value of these variables."""
-        is_looped = any(each in profile.lengths for each in variables)
-        counted = grid | (variables - {kernel.split} if is_looped else variables)
-        return math.prod(math.ceil(profile.lengths.get(x, x.extent) / blocks.get(x, 1)) for x in counted)
-
-    def elements(variables: Variables) -> int:
-        return math.prod(blocks.get(each, 1) for each in variables)
-
-    def per_thread(variables: Variables) -> float:
-        """A thread's share of the tile is about as square as the tile."""
-        return max(volume / threads, 1) ** math.log(elements(variables), max(volume, 2))
-
-    counts: dict[str, float] = defaultdict(float)
+    tiling = _Tiling(kernel)
+    loads, cache_bytes = _loads(tiling)
+    counts: dict[str, float] = defaultdict(float, plain=loads + _merges_across_lanes(tiling))
     code = 0.0
-    for variables, instructions in profile.instructions.items():
-        met, copies = tiles(variables), per_thread(variables)
+    for variables, instructions in tiling.profile.instructions.items():
+        met, copies = tiling.tiles(variables), tiling.per_thread(variables)
         code += copies * instructions["plain"] * math.prod(kernel.unroll.get(x, 1) for x in variables)
         for unit, count in instructions.items():
-            counts[unit] += count * met * (elements(variables) if unit == "tensor" else copies * threads)
-    for fold in profile.folds:
-        if fold.var in blocks:
-            reduced = fold.free | {fold.var} if fold.var is kernel.eager or fold.running else fold.free
-            counts["plain"] += (
-                ACROSS_LANES
-                * len(fold.operands)
-                * tiles(reduced)
-                * per_thread(fold.free - {fold.var})
-                * threads
-            )
+            per_tile = tiling.elements(variables) if unit == "tensor" else copies * tiling.threads
+            counts[unit] += count * met * per_tile
+    in_flight = min(max(tiling.volume / tiling.threads, 1), MOST_IN_FLIGHT)
+    return Work(counts, tiling.profile.memory_bytes, cache_bytes, kernel.workers * parts * in_flight, code)
+
+
+def _merges_across_lanes(tiling: _Tiling) -> float:
+    kernel, states = tiling.kernel, 0.0
+    for fold in kernel.task.folds():
+        if fold.var in kernel.blocks:
+            met = tiling.tiles(fold.free | {fold.var} if fold.var is kernel.eager else fold.free)
+            states += len(fold.operands) * met * tiling.per_thread(fold.free - {fold.var})
+    return ACROSS_LANES * states * tiling.threads
+
+
+def _loads(tiling: _Tiling) -> tuple[float, float]:
+    """Their instructions, and the bytes that they take from the second-level cache."""
+    kernel, instructions = tiling.kernel, 0.0
     moved: dict[tuple[ir.Buffer, Variables], float] = defaultdict(float)
-    for load, strides in profile.accesses:
+    for load, strides in tiling.profile.accesses.items():
         # Where a thread unrolls two variables of an address, as over windows, diagonals share their loads.
         runs = [kernel.unroll[each] for each in strides if each in kernel.unroll]
-        met = tiles(load.free) * (sum(runs) / math.prod(runs) if runs[1:] else 1)
-        counts["plain"] += 0 if load.buffer.tiles else LOAD * met * per_thread(load.free) * threads
-        loaded, own = met * elements(load.free), load.dtype.itemsize * _width(load)
+        met = tiling.tiles(load.free) * (sum(runs) / math.prod(runs) if runs[1:] else 1)
+        instructions += 0 if load.buffer.tiles else LOAD * met * tiling.per_thread(load.free) * tiling.threads
+        loaded, own = met * tiling.elements(load.free), load.dtype.itemsize * _width(load)
         if load in kernel.task.targets:
             loaded = min(loaded, size_in_bytes(load.buffer) / own)
         if runs[1:]:  # and the first-level cache serves most of those
             loaded /= SECTOR_BYTES
         # Lanes that are far apart take a sector each, but the loads of one row's fields share them.
-        gap = min((strides.get(each, SECTOR_BYTES) for each in load.free if each in blocks), default=0)
+        gaps = {each: abs(stride) * load.dtype.itemsize for each, stride in strides.items()}
+        gap = min((gaps.get(each, SECTOR_BYTES) for each in load.free if each in kernel.blocks), default=0)
         total = moved[load.buffer, load.free] + loaded * max(min(gap, SECTOR_BYTES), own)
         moved[load.buffer, load.free] = min(total, loaded * gap) if gap > own else total
-    in_flight = min(max(volume / threads, 1), MOST_IN_FLIGHT)
-    return Work(counts, profile.memory_bytes, sum(moved.values()), kernel.workers * parts * in_flight, code)
+    return instructions, sum(moved.values())
 
 
 def of_copy(task: Task) -> Work:

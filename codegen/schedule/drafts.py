@@ -52,9 +52,7 @@ class Draft(Generic[AnyKernel]):
             context.partial_bytes // part_bytes,
             limits.most_parts,
         )
-        if (
-            context.is_redo
-        ):  # which has room for all rows and mostly none to compute, so must not set the peak
+        if context.is_redo:  # it has room for all rows and mostly none to compute, so must not set the peak
             count = min(count, max(context.data_bytes // 2 // part_bytes, MIN_REDO_PARTS))
         length = round_up(ceil_div(loop.most_terms, max(count, 1)), max(block, runs.SEARCHED_TERMS))
         if count < min_parts or length >= loop.most_terms:

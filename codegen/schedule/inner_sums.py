@@ -45,9 +45,7 @@ def inner_folds(loop: Loop) -> list[Fold]:
 
 
 def columns_of(task: Task, loop: Loop, inner: list[Fold]) -> Var | None:
-    used = {axis for fold in loop.folds for axis in fold.free} - {
-        axis for fold in inner for axis in fold.free
-    }
+    used = {axis for fold in loop.folds for axis in fold.free}.difference(*(fold.free for fold in inner))
     return max((axis for axis in task.axes if axis in used), key=lambda axis: axis.extent, default=None)
 
 
@@ -78,7 +76,7 @@ def in_one_order(program: Program) -> Program:
         over = ir.var(node.var.level, node.var.position, node.var.extent, node.var.dtype, Order.KEPT)
         return ir.fold(node.reduction, over, ir.substitute(node.operands, node.var, over))
 
-    tasks = (task.computing(ir.transform(task.values, in_sequence)) for task in program.tasks)
+    tasks = (task.transformed(in_sequence) for task in program.tasks)
     return replace(program, tasks=tuple(tasks))
 
 

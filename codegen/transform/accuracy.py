@@ -9,8 +9,9 @@ import torch
 
 from .. import ir
 from ..analysis import loops
-from ..ir import Expr, Fold, Part, Var, reductions
+from ..ir import Fold, Var, reductions
 from ..ir.kernels import AnyKernel
+from ..ir.reductions import State
 from ..ir.sizes import ceil_div
 
 MAX_STEPS = 256
@@ -28,31 +29,30 @@ def sum_in_two_levels(kernel: AnyKernel, lengths: Mapping[Var, int], most_steps:
     def steps(over: Var) -> int:
         return ceil_div(lengths.get(over, over.extent), kernel.blocks.get(over, 1))
 
-    folds = [node for node in kernel.task.nodes() if isinstance(node, Fold)]
+    folds = kernel.task.folds()
     drifting = {fold.var for fold in folds if reductions.drifts(fold) and steps(fold.var) > most_steps}
     # A scan's carry would start afresh with every run.
     uninterrupted = {fold.var for fold in folds if loops.scans_along(fold.var, [fold, *fold.operands])}
 
-    def regroup(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Part) or node.fold.running or node.fold.var not in drifting:
-            return node
-        fold, over = node.fold, node.fold.var
+    def regroup(fold: Fold) -> State | None:
+        over = fold.var
+        if fold.running or over not in drifting:
+            return None
         if over in uninterrupted:
-            return in_float64(node)
+            return in_float64(fold)
         start, stop, _ = fold.span
         run = ir.companion(over, "two levels", over.extent, over.dtype)
         length = ir.const(most_steps * kernel.blocks.get(over, 1), over.dtype)
-        span = (run, ir.apply("minimum", ir.apply("add", run, length), stop), ir.const(1, over.dtype))
+        span = (run, ir.apply("minimum", run + length, stop), ir.const(1, over.dtype))
         inner = ir.fold(fold.reduction, over, fold.operands, span)
-        outer = ir.part(ir.fold(fold.reduction, run, ir.parts(inner), (start, stop, length)), node.position)
-        return in_float64(outer) if steps(over) > most_steps**2 // 2 else outer
+        outer = ir.fold(fold.reduction, run, ir.parts(inner), (start, stop, length))
+        return in_float64(outer) if steps(over) > most_steps**2 // 2 else ir.parts(outer)
 
-    return replace(kernel, task=kernel.task.computing(ir.transform(kernel.task.values, regroup)))
+    return replace(kernel, task=kernel.task.regrouped(regroup))
 
 
-def in_float64(total: Part) -> Expr:
-    fold = total.fold
+def in_float64(fold: Fold) -> State:
     if not reductions.drifts(fold):
-        return total
+        return ir.parts(fold)
     wide = ir.fold(fold.reduction, fold.var, [ir.cast(x, torch.float64) for x in fold.operands], fold.span)
-    return ir.cast(ir.part(wide, total.position), total.dtype)
+    return [ir.cast(new, old.dtype) for new, old in zip(ir.parts(wide), fold.operands, strict=True)]

@@ -42,6 +42,5 @@ def _moved(load: Load, distance: int) -> Load | None:
     if not axes:
         return None
     axis, index = axes[-1], list(load.args)
-    step = ir.const(distance // strides[axis], torch.int64)
-    index[axis] = ir.apply("add", ir.cast(index[axis], torch.int64), step)
+    index[axis] = ir.cast(index[axis], torch.int64) + distance // strides[axis]
     return ir.load(load.buffer, index)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import ir
-from ..analysis import access, loops
+from ..analysis import loops
 from ..analysis.loops import Loop
 from ..ir import Expr, Var
 from ..ir.sizes import ceil_div
@@ -29,11 +29,9 @@ def unrolled(task: Task, loop: Loop, rows: Var) -> tuple[Task, Loop]:
     if width < columns.extent:
         # The last strip repeats the last column where it overhangs.
         strip = temporaries.new_axis(task.axes, ceil_div(columns.extent, width), dtype)
-        start = ir.apply("mul", strip, ir.const(width, dtype))
         last = ir.size(columns.extent - 1, "last_column", dtype)
-        positions = [ir.apply("minimum", ir.apply("add", start, position), last) for position in positions]
+        positions = [ir.apply("minimum", strip * width + position, last) for position in positions]
         axes.insert(0, strip)
-    targets = access.loads_in(each for at in positions for each in ir.substitute(task.targets, columns, at))
-    values = tuple(each for at in positions for each in ir.substitute(task.values, columns, at))
-    (loop,) = loops.outer_loops(values)
-    return Task(tuple(axes), tuple(targets), values), loop
+    task = Task(tuple(axes), task.targets, task.values).at(columns, positions)
+    (loop,) = loops.outer_loops(task.values)
+    return task, loop

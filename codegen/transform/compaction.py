@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from .. import ir
-from ..ir import Expr, Fold, Load, Var
+from ..ir import Expr, Load, Var
 from ..ir.kernels import AnyKernel
 from ..ir.tasks import Task, dense_buffer
 from . import temporaries
@@ -33,7 +33,7 @@ def passes(kernel: AnyKernel, length: int | None, skips: bool = True) -> tuple[A
         part, span, _ = Parts.of(kernel.task.axes, over.extent, min(length, MAX_PART), ir.length(over))
     counting, scanning, writing, total = _tasks(kernel.task, part, span)
     if skips:
-        has_any = ir.apply("gt", counting.targets[0], ir.const(0, torch.int32))
+        has_any = ir.apply("gt", counting.targets[0], 0)
         span = span[0], ir.apply("if_any", has_any, span[1]), span[2]
     summary = "Count the true flags in each part of each row."
     counter = replace(kernel, name="count", task=counting, summary=summary, sweep=None, split=part)
@@ -42,15 +42,11 @@ def passes(kernel: AnyKernel, length: int | None, skips: bool = True) -> tuple[A
     return counter, scanning, writer
 
 
-def has_folds(task: Task) -> bool:
-    return any(isinstance(node, Fold) for node in task.nodes())
-
-
 def _tasks(task: Task, part: Var | None, span: ir.Span) -> tuple[Task, Task, Task, Load]:
     """Those that count, scan the counts and write, and the place of the count of all."""
     *rows, over = task.axes
     axes, one = [*rows, *filter(None, [part])], ir.cast(task.values[-1], torch.int32)
-    count = ir.part(ir.fold("sum", over, [one], span), 0)
+    count = ir.reduced("sum", over, one, span)
     # Parts come first, so that their number is no short stride, which would be part of the code.
     (counts,) = temporaries.slots_for("counts", [*axes[len(rows) :], *rows], [count])
 
@@ -60,19 +56,19 @@ def _tasks(task: Task, part: Var | None, span: ir.Span) -> tuple[Task, Task, Tas
     rest: Expr = flat
     digits: dict[Expr, Expr] = {}
     for axis in axes:
-        own = ir.apply("add", ir.apply("mul", own, ir.length(axis)), axis)
+        own = own * ir.length(axis) + axis
     for axis in reversed(axes):
         radix = ir.size(axis.extent, "radix", over.dtype, axis)
         digits[axis] = rest if axis is axes[0] else ir.apply("fmod", rest, radix)
         rest = ir.apply("quotient", rest, radix)
     running = ir.fold("sum", flat, [ir.cast(ir.replace([counts], digits)[0], torch.int64)], running=True)
 
-    start = ir.apply("sub", ir.load(ends, [own]), ir.cast(counts, torch.int64))
+    start = ir.load(ends, [own]) - ir.cast(counts, torch.int64)
     so_far = ir.part(ir.fold("sum", over, [one], running=True), 0)
-    place = ir.apply("add", ir.apply("add", start, ir.const(-1, torch.int64)), ir.cast(so_far, torch.int64))
+    place = start + -1 + ir.cast(so_far, torch.int64)
     writes = task.values[-1]
-    if has_folds(task):  # even if a last bit differed, no write would leave its part
-        writes = ir.apply("and", writes, ir.apply("le", so_far, counts))
+    if task.folds():  # even if a last bit differed, no write would leave its part
+        writes = writes & ir.apply("le", so_far, counts)
     targets = tuple(ir.load(target.buffer, (place, target.args[1])) for target in task.targets)
     return (
         Task(tuple(axes), (counts,), (count,)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .. import ir
-from ..ir import Apply, Fold
+from ..ir import Apply
 from ..ir.kernels import AnyKernel, MatrixKernel
 from ..lower import rewrites
 
@@ -20,13 +20,10 @@ _UNAFFECTED_BY_FLUSHING = {
 def where_harmless(kernel: AnyKernel) -> AnyKernel:
     nodes = kernel.task.nodes()
     ops = {node.op for node in nodes if isinstance(node, Apply) and node.dtype.is_floating_point}
-    if isinstance(
-        kernel, MatrixKernel
-    ):  # the guard rejects a distance that is so small, so its root may be flushed
+    if isinstance(kernel, MatrixKernel):
+        # The guard rejects a distance that is so small, so its root may be flushed.
         ops -= {*ir.MATRIX_PRODUCTS, "fast_sqrt", "sqrt"}
-        ops |= {
-            "exp2" for node in nodes if isinstance(node, Fold) and str(node.reduction).startswith("sumexp")
-        }
+        ops |= {"exp2" for fold in kernel.task.folds() if str(fold.reduction).startswith("sumexp")}
     elif any(ir.is_op(node, "exp2") for node in rewrites.exact_values(kernel.task)):
         return replace(kernel, flush_denormals=False)
     return replace(kernel, flush_denormals="exp2" in ops and ops <= _UNAFFECTED_BY_FLUSHING)

@@ -5,9 +5,8 @@ Most stretches of such a loop lie wholly inside the range, and need neither mask
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
@@ -42,14 +41,14 @@ def with_masks_inside(roots: Sequence[Expr], over: Var) -> list[Expr]:
     """Give a sum the mask that its result is under."""
 
     def pass_on(_: Expr, node: Expr) -> Expr:
-        if not ir.is_op(node, "where") or any(isinstance(each, Fold) for each in ir.walk(node.args[:1])):
+        if not ir.is_op(node, "where") or ir.folds_in(ir.walk(node.args[:1])):
             return node
         condition, value, otherwise = node.args
         masked: dict[Expr, Expr] = {}
         for total in ir.outermost([value], lambda each: isinstance(each, Part)):
             assert isinstance(total, Part)
             if total.fold.var is over and total.fold.reduction == "sum" and condition.free <= total.free:
-                term = ir.apply("where", condition, *total.fold.operands, ir.const(0, total.dtype))
+                term = ir.apply("where", condition, *total.fold.operands, 0)
                 if _ranges(fold := ir.fold("sum", over, [term])):
                     masked[total] = ir.part(fold, 0)
         return ir.apply("where", condition, *ir.replace([value], masked), otherwise) if masked else node
@@ -61,7 +60,7 @@ def operands_inside(fold: Fold) -> Sequence[Expr]:
     """The operands for a stretch that stays in range."""
     ranges = _ranges(fold)
     facts = {ir.apply("lt", *each) for each in ranges.items()}
-    facts |= {ir.apply("ge", index, ir.const(0, index.dtype)) for index in ranges}
+    facts |= {ir.apply("ge", index, 0) for index in ranges}
 
     def simplify(old: Expr, node: Expr) -> Expr:
         if old in facts:
@@ -74,13 +73,13 @@ def operands_inside(fold: Fold) -> Sequence[Expr]:
     return ir.transform(fold.operands, simplify, enters=lambda node: not isinstance(node, Fold))
 
 
-def flags(folds: Sequence[Fold]) -> tuple[Expr | None, Expr | None]:
+def flags(folds: Sequence[Fold]) -> list[Expr | None]:
     """For folds that share a loop: whether some term is out of range, and whether all are.
 
     Either is None if that cannot be.
     """
     over, (start, stop, _), forms = folds[0].var, folds[0].span, affine.Forms()
-    ends = start, ir.apply("sub", stop, ir.const(1, stop.dtype))
+    ends = start, stop - 1
     # Of indices that are a constant apart, the smallest and the largest speak for all.
     groups: dict[tuple[Hashable, Expr], list[tuple[int, Expr, Fold]]] = defaultdict(list)
     for fold in folds:
@@ -91,13 +90,9 @@ def flags(folds: Sequence[Fold]) -> tuple[Expr | None, Expr | None]:
     for (_, length), members in groups.items():
         extremes = [pick(members, key=lambda member: member[0])[1] for pick in (min, max)]
         corners = [corner for end in ends for corner in ir.substitute(extremes, over, end)]
-        for op, bound in (("lt", ir.const(0, length.dtype)), ("ge", length)):
+        for op, bound in (("lt", 0), ("ge", length)):
             beyond = [ir.apply(op, corner, bound) for corner in corners]
             some += beyond
             if {fold for _, _, fold in members} == {*folds}:
-                every.append(_joined("and", beyond))
-    return _joined("or", some) if some else None, _joined("or", every) if every else None
-
-
-def _joined(op: str, conditions: Iterable[Expr]) -> Expr:
-    return functools.reduce(functools.partial(ir.apply, op), dict.fromkeys(conditions))
+                every.append(ir.chained("and", dict.fromkeys(beyond)))
+    return [ir.chained("or", dict.fromkeys(each)) if each else None for each in (some, every)]

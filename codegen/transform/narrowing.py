@@ -14,7 +14,7 @@ from ..analysis import access
 from ..ir import Buffer, Expr, Var
 from ..ir.kernels import AnyKernel, Strips
 from ..ir.sizes import ceil_div, round_up
-from ..ir.tasks import Task
+from ..ir.tasks import Task, dense_buffer
 
 # Strips of a multiple of so many rows fill whole tiles.
 ROUND_ROWS = (1024, 128, 1)
@@ -37,6 +37,11 @@ class Narrowing:
         cut = Narrowing([axis.extent for axis in axes], room, axes[0].dtype)
         return cut, cut.narrowed(task, axes, {})
 
+    def of_table(self, table: Buffer, first_axis: int = 0) -> Buffer:
+        """Room for one strip of a table whose rows start at that axis."""
+        shape = [self.lengths.get(axis - first_axis, length) for axis, length in enumerate(table.shape)]
+        return dense_buffer(table.name, shape, table.dtype)
+
     @property
     def count(self) -> int:
         return math.prod(ceil_div(self.rows[axis], length) for axis, length in self.lengths.items())
@@ -48,7 +53,7 @@ class Narrowing:
             old = rows[axis]
             assert isinstance(old, Var)
             axes[old] = ir.var(old.level, old.position, length, old.dtype)
-            moved[old] = ir.apply("add", axes[old], self.offsets[axis])
+            moved[old] = axes[old] + self.offsets[axis]
 
         def rewrite(old: Expr, node: Expr) -> Expr:
             if not isinstance(old, ir.Load) or old.buffer not in narrow:
@@ -68,9 +73,7 @@ class Narrowing:
         kernels = list(kernels)
         used = {node for kernel in kernels for node in kernel.task.nodes()}
         sizes = [*self.offsets.values(), *(each for each in self.overlaps.values() if each in used)]
-        strips = Strips(
-            tuple(sizes), tuple(tuple(values[each] for each in sizes) for values in self._strips())
-        )
+        strips = Strips(tuple(sizes), tuple(tuple(values[x] for x in sizes) for values in self._strips()))
         changing = changing.union(*(kernel.scratch for kernel in kernels))
         once, repeated = [], []
         for kernel in kernels:

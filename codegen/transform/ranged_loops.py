@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from .. import ir
-from ..ir import Expr, Load, Part, Var
+from ..ir import Expr, Fold, Load, Var
 from ..ir.kernels import AnyKernel
 from ..ir.ranges import BEFORE, START, STOP, marker_in, sparsity_of
 from ..ir.reductions import REDUCTIONS, State
@@ -36,39 +35,35 @@ def visit(over: Var, span: ir.Span, in_tile: Iterable[Var]) -> Visit:
         ir.cast(ir.load(corner.buffer, [entry, ir.const(column, dtype)]), dtype)
         for column in (START, STOP, BEFORE)
     )
-    zero, one = ir.const(0, dtype), ir.const(1, dtype)
+    one = ir.const(1, dtype)
     if span[1] is not found:
-        length, ends = ir.apply("sub", stop, start), ir.replace(span[:2], {found: longest})
-        within = (ir.apply("maximum", ir.apply("sub", end, before), zero) for end in ends)
-        start, stop = [ir.apply("add", start, ir.apply("minimum", each, length)) for each in within]
+        length, ends = stop - start, ir.replace(span[:2], {found: longest})
+        within = (ir.apply("maximum", end - before, 0) for end in ends)
+        start, stop = [start + ir.apply("minimum", each, length) for each in within]
     lanes = [axis for axis in in_tile if axis in found.free]
     if not lanes:
         return Visit(entry, (ir.apply("tile_min", first), last, one), (start, stop, one), None)
     # Lanes past the end of an axis hold anything.
-    exists = functools.reduce(
-        functools.partial(ir.apply, "and"), [ir.apply("lt", axis, ir.length(axis)) for axis in lanes]
-    )
-    least = ir.apply("tile_min", ir.apply("where", exists, first, ir.const(torch.iinfo(dtype).max, dtype)))
-    most = ir.apply("tile_max", ir.apply("where", exists, last, zero))
-    is_own = ir.apply("and", ir.apply("le", first, entry), ir.apply("lt", entry, last))
+    exists = ir.chained("and", [ir.apply("lt", axis, ir.length(axis)) for axis in lanes])
+    least = ir.apply("tile_min", ir.apply("where", exists, first, torch.iinfo(dtype).max))
+    most = ir.apply("tile_max", ir.apply("where", exists, last, 0))
+    is_own = ir.apply("le", first, entry) & ir.apply("lt", entry, last)
     return Visit(entry, (least, most, one), (start, stop, one), is_own)
 
 
 def as_loops(kernel: AnyKernel) -> AnyKernel:
     """All rows of a tile reduce each of its ranges, and keep the results of their own."""
 
-    def nest(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Part) or marker_in(node.fold.span) is None:
-            return node
-        name, over = node.fold.reduction, node.fold.var
-        entry, entries, terms, is_own = visit(over, node.fold.span, kernel.blocks)
-        state: State = ir.parts(ir.fold(name, over, node.fold.operands, terms))
+    def nest(fold: Fold) -> State | None:
+        if marker_in(fold.span) is None:
+            return None
+        entry, entries, terms, is_own = visit(fold.var, fold.span, kernel.blocks)
+        state: State = ir.parts(ir.fold(fold.reduction, fold.var, fold.operands, terms))
         if is_own is not None:
-            nothing = REDUCTIONS[name].initial(state)
-            state = [ir.apply("where", is_own, *pair) for pair in zip(state, nothing, strict=True)]
-        return ir.part(ir.fold(name, entry, state, entries), node.position)
+            state = ir.selected(is_own, state, REDUCTIONS[fold.reduction].initial(state))
+        return ir.parts(ir.fold(fold.reduction, entry, state, entries))
 
-    task = kernel.task.computing(ir.transform(kernel.task.values, nest))
+    task = kernel.task.regrouped(nest)
     return kernel if task.values == kernel.task.values else skipping(replace(kernel, task=task))
 
 

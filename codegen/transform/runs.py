@@ -9,9 +9,9 @@ import torch
 
 from .. import ir
 from ..analysis.loops import Loop
-from ..ir import Expr, Fold, Part, Var
+from ..ir import Expr, Fold, Var
 from ..ir.kernels import AnyKernel
-from ..ir.reductions import REDUCTIONS
+from ..ir.reductions import REDUCTIONS, State
 from ..ir.tasks import Task
 from . import temporaries
 
@@ -27,8 +27,9 @@ class Limits:
 
 def merged_together(kernel: AnyKernel) -> AnyKernel:
     """Unroll a few terms and merge them at once: a logsumexp then rescales once a run, not once a term."""
-    folds = [node for node in kernel.task.nodes() if isinstance(node, Fold)]
-    gaining = {fold.var for fold in folds if REDUCTIONS[fold.reduction].merge_many} & kernel.unroll.keys()
+    gaining = {
+        x.var for x in kernel.task.folds() if REDUCTIONS[x.reduction].merge_many
+    } & kernel.unroll.keys()
     unroll = {over: steps for over, steps in kernel.unroll.items() if over not in gaining}
     return replace(kernel, task=in_runs(kernel.task, gaining, MERGED_TERMS), unroll=unroll)
 
@@ -36,20 +37,19 @@ def merged_together(kernel: AnyKernel) -> AnyKernel:
 def in_runs(task: Task, variables: Container[Var], length: int) -> Task:
     """The folds over these variables take so many terms a step, and then those that are left one by one."""
 
-    def regroup(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Part) or node.fold.var not in variables or node.fold.var.order:
-            return node
-        fold, reduction = node.fold, REDUCTIONS[node.fold.reduction]
-        (start, stop, step), run = fold.span, ir.companion(fold.var, "runs", fold.var.extent, torch.int64)
-        left_over = ir.apply("fmod", ir.apply("sub", stop, start), ir.const(length, stop.dtype))
-        middle = ir.apply("maximum", ir.apply("sub", stop, left_over), start)
-        terms = [_at(fold, ir.apply("add", run, ir.const(k, run.dtype))) for k in range(length)]
+    def regroup(fold: Fold) -> State | None:
+        if fold.var not in variables or fold.var.order:
+            return None
+        reduction, (start, stop, step) = REDUCTIONS[fold.reduction], fold.span
+        run = ir.companion(fold.var, "runs", fold.var.extent, torch.int64)
+        middle = ir.apply("maximum", stop - ir.apply("fmod", stop - start, length), start)
+        terms = [_at(fold, run + k) for k in range(length)]
         span = (start, ir.cast(middle, run.dtype), ir.const(length, run.dtype))
         whole_runs = ir.fold(fold.reduction, run, reduction.joined(terms), span)
         rest = ir.fold(fold.reduction, fold.var, fold.operands, (middle, stop, step))
-        return reduction.extend(ir.parts(whole_runs), ir.parts(rest))[node.position]
+        return reduction.extend(ir.parts(whole_runs), ir.parts(rest))
 
-    return task.computing(ir.transform(task.values, regroup))
+    return task.regrouped(regroup)
 
 
 def _at(fold: Fold, position: Expr) -> list[Expr]:
@@ -65,7 +65,7 @@ def _at(fold: Fold, position: Expr) -> list[Expr]:
 
 
 def _number_of_run(position: Expr) -> Expr:
-    return ir.apply("quotient", position, ir.const(SEARCHED_TERMS, position.dtype))
+    return ir.apply("quotient", position, SEARCHED_TERMS)
 
 
 def best_run_first(task: Task, loop: Loop, limits: Limits) -> tuple[Task, Task] | None:
@@ -78,7 +78,7 @@ def best_run_first(task: Task, loop: Loop, limits: Limits) -> tuple[Task, Task] 
     if not is_long or any(fold.operands[1:] != (over,) for fold in loop.folds):
         return None
     nodes, axes = set(task.nodes()), [axis for axis in task.axes if any(axis in f.free for f in loop.folds)]
-    within, zero = ir.var(over.level, over.position, SEARCHED_TERMS, over.dtype), ir.const(0, over.dtype)
+    within = ir.var(over.level, over.position, SEARCHED_TERMS, over.dtype)
     stored: dict[ir.Load, Expr] = {}
     changes: dict[Expr, Expr] = {}
     for fold in loop.folds:
@@ -91,27 +91,26 @@ def best_run_first(task: Task, loop: Loop, limits: Limits) -> tuple[Task, Task] 
             stored[slot] = best
         # The last run reaches back into the one before, where nothing is as good.
         last = ir.size(over.extent - SEARCHED_TERMS, "last_run", over.dtype)
-        start = ir.apply("mul", ir.apply("maximum", run, zero), ir.const(SEARCHED_TERMS, over.dtype))
-        terms = ir.substitute(fold.operands, over, ir.apply("add", ir.apply("minimum", start, last), within))
+        start = ir.apply("maximum", run, 0) * SEARCHED_TERMS
+        terms = ir.substitute(fold.operands, over, ir.apply("minimum", start, last) + within)
         found = ir.part(ir.fold(fold.reduction, within, terms), 1)
-        changes[position] = ir.apply("where", ir.apply("lt", run, zero), run, found)
-    return temporaries.storing(axes, stored), task.computing(ir.replace(task.values, changes))
+        changes[position] = ir.apply("where", ir.apply("lt", run, 0), run, found)
+    return temporaries.storing(axes, stored), task.replacing(changes)
 
 
 def extremes_of_runs(kernel: AnyKernel) -> AnyKernel:
     """Track the number of the best run once a run, not once a term."""
 
-    def regroup(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Part) or node.fold.operands[1:] != (_number_of_run(node.fold.var),):
-            return node
-        fold, extreme = node.fold, REDUCTIONS[node.fold.reduction].extreme
+    def regroup(fold: Fold) -> State | None:
+        if fold.operands[1:] != (_number_of_run(fold.var),):
+            return None
+        extreme, (start, stop, step) = REDUCTIONS[fold.reduction].extreme, fold.span
         assert extreme is not None
-        (start, stop, step), run = fold.span, ir.companion(fold.var, "runs", fold.var.extent, fold.var.dtype)
+        run = ir.companion(fold.var, "runs", fold.var.extent, fold.var.dtype)
         length = ir.const(SEARCHED_TERMS, run.dtype)
-        span = (run, ir.apply("minimum", ir.apply("add", run, length), stop), step)
-        best = ir.part(ir.fold(extreme, fold.var, fold.operands[:1], span), 0)
-        return ir.part(
-            ir.fold(fold.reduction, run, (best, _number_of_run(run)), (start, stop, length)), node.position
+        best = ir.reduced(
+            extreme, fold.var, fold.operands[0], (run, ir.apply("minimum", run + length, stop), step)
         )
+        return ir.parts(ir.fold(fold.reduction, run, (best, _number_of_run(run)), (start, stop, length)))
 
-    return replace(kernel, task=kernel.task.computing(ir.transform(kernel.task.values, regroup)))
+    return replace(kernel, task=kernel.task.regrouped(regroup))

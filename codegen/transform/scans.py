@@ -20,7 +20,7 @@ def along_output(task: Task) -> Fold | None:
 
 def _total(scan: Fold, span: ir.Span) -> list[Expr]:
     if REDUCTIONS[scan.reduction].is_ordered:
-        return reductions.last_of(scan, ir.apply("sub", span[1], ir.const(1, scan.var.dtype)), span)
+        return reductions.last_of(scan, span[1] - 1, span)
     return list(ir.parts(ir.fold(scan.reduction, scan.var, scan.operands, span)))
 
 
@@ -35,25 +35,20 @@ def in_parts(
     slots = [temporaries.slots_for("partial", axes, total) for total in totals]
     reducing = Task(axes, tuple(x for each in slots for x in each), tuple(x for each in totals for x in each))
     summary = "Reduce each part of a scan."
-    reduction = replace(kernel, name="totals", task=reducing, summary=summary, sweep=None, split=part)
-    yield reduction
+    yield replace(kernel, name="totals", task=reducing, summary=summary, sweep=None, split=part)
 
-    zero = ir.const(0, part.dtype)
-    is_first, previous = ir.apply("eq", part, zero), ir.apply("sub", part, ir.const(1, part.dtype))
+    is_first, previous = ir.apply("eq", part, 0), ir.apply("maximum", part - 1, 0)
     changes: dict[Expr, Expr] = {}
     for scan, stored in zip(scans, slots, strict=True):
         record = REDUCTIONS[scan.reduction]
         running = ir.parts(ir.fold(scan.reduction, part, stored, running=True))
         through = temporaries.slots_for("before", axes, running)
         yield of_totals(Task(axes, tuple(through), running))
-        before = ir.substitute(through, part, ir.apply("maximum", previous, zero))
+        before = ir.substitute(through, part, previous)
         if not record.is_ordered:
-            pairs = zip(record.initial(through), before, strict=True)
-            before = [ir.apply("where", is_first, *pair) for pair in pairs]
+            before = ir.selected(is_first, record.initial(through), before)
         changes.update(zip(ir.parts(scan), record.continued(is_first, before, ir.parts(scan)), strict=True))
-    task = Task(
-        (part, *kernel.task.axes), kernel.task.targets, tuple(ir.replace(kernel.task.values, changes))
-    )
+    task = Task((part, *kernel.task.axes), kernel.task.targets, kernel.task.values).replacing(changes)
     summary = "Scan: each program continues from the total before its part."
     yield replace(kernel, task=task, summary=summary, sweep=(over, parts.span), split=part)
 

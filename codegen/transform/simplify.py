@@ -76,13 +76,11 @@ def _kept(nodes: Collection[Expr], outcomes: dict[Expr, bool]) -> Iterator[Expr]
         if affine.clamped(node)[1] is not None:
             sides = node, node.args[0]
         elif ir.is_op(node, "lt") and not isinstance(node.args[1], Const):
-            above = ir.apply("ge", node.args[0], ir.const(0, node.args[0].dtype))
+            above = ir.apply("ge", node.args[0], 0)
             sides = (node, above) if above in nodes else ()
-        elif (
-            ir.is_op(node, "quotient", "fmod") and ir.is_op(divisor := node.args[1], "where") and divisor.free
-        ):
+        elif ir.is_op(node, "quotient", "fmod") and ir.is_op(node.args[1], "where") and node.args[1].free:
             # In a lane past the end the divisor may still be 0.
-            yield ir.apply("eq", divisor.args[2], ir.const(0, divisor.dtype))
+            yield ir.apply("eq", node.args[1].args[2], 0)
         if not all(side in outcomes for side in sides):
             yield from sides
 

@@ -29,8 +29,8 @@ class Parts(NamedTuple):
     def of(beside: Iterable[Var], terms: int, length: int, end: Expr) -> Parts:
         axis = temporaries.new_axis(beside, ceil_div(terms, length), end.dtype)
         chunk = ir.size(length, "chunk", axis.dtype)
-        start = ir.apply("mul", axis, chunk)
-        stop = ir.apply("minimum", ir.apply("add", start, chunk), end)
+        start = axis * chunk
+        stop = ir.apply("minimum", start + chunk, end)
         return Parts(axis, (start, stop, ir.const(1, axis.dtype)), length)
 
     def state(self, fold: Fold, operands: Sequence[Expr] = ()) -> Sequence[Expr]:
@@ -86,9 +86,7 @@ class Partials:
             so_far = [temporaries.slots_for("so_far", axes, [each])[0] for each in wide]
             starting.update(zip(so_far, record.initial(so_far), strict=True))
             merging.update(zip(so_far, record.merge(so_far, wide), strict=True))
-            results.update(
-                (x, ir.cast(slot, x.dtype)) for x, slot in zip(ir.parts(fold), so_far, strict=True)
-            )
+            results |= {x: ir.cast(slot, x.dtype) for x, slot in zip(ir.parts(fold), so_far, strict=True)}
         return temporaries.storing(axes, starting), temporaries.storing(axes, merging), results
 
 
@@ -105,7 +103,6 @@ def over_grid(kernel: AnyKernel, loop: Loop, parts: Parts) -> tuple[AnyKernel, T
         slots.update(zip(alike, temporaries.slots_for("partial", own, alike), strict=True))
     partials = Partials(slots, {slots[whole]: value for whole, value in states.items()})
     summary = f"{kernel.summary} One part of the terms per program."
-    first = replace(
-        kernel, task=temporaries.storing(axes, partials.stores), summary=summary, sweep=None, split=parts.axis
-    )
-    return first, kernel.task.computing(ir.replace(kernel.task.values, partials.merged(parts)))
+    task = temporaries.storing(axes, partials.stores)
+    first = replace(kernel, task=task, summary=summary, sweep=None, split=parts.axis)
+    return first, kernel.task.replacing(partials.merged(parts))

@@ -14,7 +14,7 @@ from ..ir.kernels import AnyKernel
 from ..ir.program import Program
 from ..ir.reductions import REDUCTIONS
 from ..ir.sizes import stored_elements
-from ..ir.tasks import Task, dense_buffer, size_in_bytes
+from ..ir.tasks import Task, size_in_bytes
 from ..lower import scan_cuts
 from . import split, temporaries
 from .narrowing import Narrowing
@@ -70,12 +70,7 @@ def _gathered_bytes(task: Task) -> int:
 def _around(group: list[Task], candidates: set[Buffer], share: float, schedule: Schedule) -> list[AnyKernel]:
     rows = next(iter(candidates)).shape[:-1]
     cut = Narrowing(rows, int(share * math.prod(rows)), group[0].axes[0].dtype)
-    narrow = {
-        table: dense_buffer(
-            table.name, [cut.lengths.get(k, n) for k, n in enumerate(table.shape)], table.dtype
-        )
-        for table in candidates
-    }
+    narrow = {table: cut.of_table(table) for table in candidates}
     tasks = [cut.narrowed(task, _access_to(candidates, task).args, narrow) for task in group]
     return cut.repeated(schedule(tasks), set(narrow.values()))
 
@@ -98,12 +93,7 @@ def _with_scans(
     strip = Narrowing([variable.extent], room, variable.dtype)
     if not strip.lengths:
         return [*kernels(task for task, _ in fillers), *schedule([reader, *selecting])]
-    narrow = {
-        table: dense_buffer(
-            table.name, [*table.shape[:k], strip.lengths[0], *table.shape[k + 1 :]], table.dtype
-        )
-        for table, k in cut.axes.items()
-    }
+    narrow = {table: strip.of_table(table, axis) for table, axis in cut.axes.items()}
     filling = kernels(strip.narrowed(task, [axis], narrow) for task, axis in fillers)
     if variable not in reader.axes:
         before, each_strip, after = map(kernels, _accumulating(reader, variable, strip, narrow, has_float64))
@@ -119,7 +109,7 @@ def _once_each(task: Task, axis: int, strip: Narrowing) -> Task:
     if task.action != "add":
         return task
     is_new = ir.apply("ge", task.axes[axis], strip.overlaps[0])
-    return task.computing([ir.apply("where", is_new, term, ir.const(0, term.dtype)) for term in task.values])
+    return task.computing([ir.apply("where", is_new, term, 0) for term in task.values])
 
 
 def _accumulating(
@@ -131,7 +121,7 @@ def _accumulating(
     partials = split.Partials.apart((fold, _of_strip(fold, strip, narrow), axes) for fold in folds)
     first, merge, results = partials.accumulated(axes, has_float64)
     own = temporaries.storing(axes, partials.stores)
-    return [first], [own, merge], [task.computing(ir.replace(task.values, results))]
+    return [first], [own, merge], [task.replacing(results)]
 
 
 def _of_strip(fold: Fold, strip: Narrowing, narrow: dict[Buffer, Buffer]) -> list[Expr]:
@@ -140,9 +130,9 @@ def _of_strip(fold: Fold, strip: Narrowing, narrow: dict[Buffer, Buffer]) -> lis
     (over,), state = terms.axes, list(terms.values)
     if record.extreme is None:  # for which a repeated term would count twice
         is_new = ir.apply("ge", over, strip.overlaps[0])
-        state = [ir.apply("where", is_new, *pair) for pair in zip(state, record.initial(state), strict=True)]
+        state = ir.selected(is_new, state, record.initial(state))
     if fold.operands[1:] != (fold.var,):
         return list(ir.parts(ir.fold(fold.reduction, over, state)))
     best, position = ir.parts(ir.fold(fold.reduction, over, (state[0], over)))
-    is_tie = ir.apply("lt", position, ir.const(0, position.dtype))
-    return [best, ir.apply("where", is_tie, position, ir.apply("add", position, strip.offsets[0]))]
+    is_tie = ir.apply("lt", position, 0)
+    return [best, ir.apply("where", is_tie, position, position + strip.offsets[0])]

@@ -54,8 +54,7 @@ def without(loop: Loop, task: Task) -> tuple[Task, Task]:
     axes = [axis for axis in task.axes if any(axis in state.free for state in states)]
     # A buffer each, since a shared one could outgrow 32-bit offsets.
     slots = [slot for state in states for slot in slots_for("tmp", axes, [state])]
-    rest = task.computing(ir.replace(task.values, dict(zip(states, slots, strict=True))))
-    return filling(axes, slots, states), rest
+    return filling(axes, slots, states), task.replacing(dict(zip(states, slots, strict=True)))
 
 
 def movable_loops(task: Task) -> list[Loop]:

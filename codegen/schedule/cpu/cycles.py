@@ -45,7 +45,7 @@ def _in_lanes(node: Expr, lane: Var) -> float:
     """For each lane."""
     if isinstance(node, Fold) and node.running and node.var is lane:
         return SCAN_STEP
-    share = 1 / min(WIDTH, lane.extent) if lane.extent >= WIDTH else 1
+    share = 1 / WIDTH if lane.extent >= WIDTH else 1
     if not isinstance(node, Load):
         return _of_one(node) * share
     is_affine = all(affine.steps(at) is not None for at in node.args if lane in at.free)
@@ -63,9 +63,7 @@ def _per_output(
         cost = _in_lanes(node, own[0]) if own else _of_one(node)
         if isinstance(node, Fold) and not node.running and own[:1] == [node.var]:
             cost += MERGING_LANES / length(node.var)
-        hoisted = math.prod(
-            min(length(each), BLOCK) for each in lanes if each in axes and each not in variables
-        )
+        hoisted = math.prod(min(length(x), BLOCK) for x in lanes if x in axes and x not in variables)
         total += cost * math.prod(length(each) for each in variables if each not in axes) / hoisted
     return total
 
@@ -91,20 +89,12 @@ def seconds(kernel: CpuKernel) -> float:
 def ranked_lanes(task: Task, axes: Sequence[Var], orders_sums: bool) -> list[frozenset[Var]]:
     """`axes` are the output axes that may be in lanes. An ordered inner sum takes its terms in sequence."""
     nodes = _costly(task)
-    folds = ir.ordered({node.var for node in nodes if isinstance(node, Fold)} - {*task.axes})
-    folds = [
-        each
-        for each in folds
-        if each.extent >= WIDTH and not (each.order or (orders_sums and each.level > 1))
-    ]
-    subsets = [
-        subset
-        for count in range(MAX_FOLDS_TRIED + 1)
-        for subset in itertools.combinations(folds[:MAX_FOLDS_TRIED], count)
-    ]
-    options = [
-        frozenset((*axis, *subset)) for axis in (*((each,) for each in axes[::-1]), ()) for subset in subsets
-    ]
+    folds = ir.ordered({fold.var for fold in task.folds()} - {*task.axes})
+    folds = [x for x in folds if x.extent >= WIDTH and not (x.order or (orders_sums and x.level > 1))]
+    tried = folds[:MAX_FOLDS_TRIED]
+    subsets = [subset for count in range(len(tried) + 1) for subset in itertools.combinations(tried, count)]
+    options = [frozenset({axis, *subset}) for axis in axes[::-1] for subset in subsets]
+    options += map(frozenset, subsets)
 
     def length(variable: Var) -> int:
         return variable.extent if variable.extent <= SHORT_AXIS else LONG

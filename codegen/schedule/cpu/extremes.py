@@ -5,8 +5,6 @@ The kernel has both loops. A pass over the operands, which are far fewer than th
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +12,7 @@ import torch
 
 from ... import ir
 from ...analysis.loops import Loop
-from ...ir import Expr, Part, Var
+from ...ir import Expr, Fold, Var
 from ...ir.kernels import CpuKernel
 from ...ir.tasks import Task, dense_buffer
 from .. import products
@@ -40,36 +38,27 @@ def range_check(loop: Loop) -> RangeCheck | None:
     def is_on_pairs(node: Expr) -> bool:
         return node.free == pairs and ir.is_op(node, *_SAFE)
 
-    ops = [
-        node
-        for node in ir.walk(loop.operands, lambda node: node.args if is_on_pairs(node) else ())
-        if is_on_pairs(node)
-    ]
+    ops = list(filter(is_on_pairs, ir.walk(loop.operands, lambda x: x.args if is_on_pairs(x) else ())))
     leaves = ir.outermost(loop.operands, lambda node: not is_on_pairs(node))
     if len(ops) > MAX_OPS or sum(ir.is_op(node, "mul") for node in ops) > MAX_PRODUCTS:
         return None
-    if any(leaf.free and products.is_pairwise(leaf) for leaf in leaves) or any(
-        isinstance(x, ir.Fold) for x in ir.walk(leaves)
-    ):
+    if any(leaf.free and products.is_pairwise(leaf) for leaf in leaves) or ir.folds_in(ir.walk(leaves)):
         return None
-    tasks, below, above = [], [], []
-    for leaf in leaves:
-        extremes: Sequence[Expr] = (leaf, leaf)
-        if leaf.free:
-            extremes = slots = [
-                ir.load(dense_buffer(name, (), leaf.dtype), ()) for name in ("largest", "least")
-            ]
-            tasks += [
-                Task((), (slot,), (_over_all(name, leaf),))
-                for slot, name in zip(slots, ("max", "min"), strict=True)
-            ]
-        below.append(ir.apply("lt", extremes[0], ir.const(LIMIT, leaf.dtype)))
-        above.append(ir.apply("gt", extremes[1], ir.const(-LIMIT, leaf.dtype)))
-    bounded = (functools.reduce(functools.partial(ir.apply, "and"), flags) for flags in (below, above))
+    tasks: list[Task] = []
+
+    def extreme(reduction: str, name: str, leaf: Expr) -> Expr:
+        if not leaf.free:
+            return leaf
+        slot = ir.load(dense_buffer(name, (), leaf.dtype), ())
+        tasks.append(Task((), (slot,), (_over_all(reduction, leaf),)))
+        return slot
+
+    ends = [(extreme("max", "largest", leaf), extreme("min", "least", leaf)) for leaf in leaves]
+    below = ir.chained("and", (ir.apply("lt", largest, LIMIT) for largest, _ in ends))
+    above = ir.chained("and", (ir.apply("gt", least, -LIMIT) for _, least in ends))
     # Sums alone may have infinities of one sign, as a tropical zero is.
-    return RangeCheck(
-        tasks, ir.apply("or" if all(ir.is_op(x, "add") for x in ops) else "and", *bounded), loop.var
-    )
+    only_adds = all(ir.is_op(each, "add") for each in ops)
+    return RangeCheck(tasks, below | above if only_adds else below & above, loop.var)
 
 
 def _over_all(name: str, value: Expr) -> Expr:
@@ -77,7 +66,7 @@ def _over_all(name: str, value: Expr) -> Expr:
     bound = [ir.var(level, 1, each.extent, each.dtype) for level, each in enumerate(variables, 1)]
     (value,) = ir.replace([value], dict(zip(variables, bound, strict=True)))
     for over in reversed(bound):
-        value = ir.part(ir.fold(name, over, [value]), 0)
+        value = ir.reduced(name, over, value)
     return value
 
 
@@ -88,22 +77,14 @@ def _on_the_multipliers(term: Expr) -> Expr:
 
 
 def with_quick_loop(kernel: CpuKernel, check: RangeCheck) -> CpuKernel:
-    def both(_: Expr, node: Expr) -> Expr:
-        if (
-            not isinstance(node, Part)
-            or node.fold.var is not check.over
-            or node.fold.reduction not in ("max", "min")
-        ):
-            return node
-        fold, (start, stop, step) = node.fold, node.fold.span
-        loops = (
-            (f"{fold.reduction}_of_numbers", list(map(_on_the_multipliers, fold.operands)), check.passes),
-            (fold.reduction, fold.operands, ir.apply("not", check.passes)),
-        )
-        quick, careful = (
-            ir.part(ir.fold(name, fold.var, terms, (start, ir.apply("if_any", flag, stop), step)), 0)
-            for name, terms, flag in loops
-        )
-        return ir.apply("where", check.passes, quick, careful)
+    def both(fold: Fold) -> list[Expr] | None:
+        if fold.var is not check.over or fold.reduction not in ("max", "min"):
+            return None
+        (start, stop, step), (term,) = fold.span, fold.operands
+        quick, careful = ((start, ir.apply("if_any", x, stop), step) for x in (check.passes, ~check.passes))
+        of_numbers = ir.reduced(f"{fold.reduction}_of_numbers", fold.var, _on_the_multipliers(term), quick)
+        return [
+            ir.apply("where", check.passes, of_numbers, ir.reduced(fold.reduction, fold.var, term, careful))
+        ]
 
-    return replace(kernel, task=kernel.task.computing(ir.transform(kernel.task.values, both)))
+    return replace(kernel, task=kernel.task.regrouped(both))

@@ -12,12 +12,7 @@ from ...ir import Load, Var
 from ...ir.kernels import CpuKernel
 from ...ir.reductions import REDUCTIONS
 from ...ir.tasks import Task
-from ...transform import (
-    columns,
-    flushing,
-    runs,
-    scans,
-)
+from ...transform import columns, flushing, runs, scans
 from .. import inner_sums
 from ..planner import Context
 from . import cycles
@@ -37,10 +32,8 @@ def kernels(task: Task, context: Context, axes: Sequence[Var] | None = None) -> 
         axes = [each for each in axes if each not in outer[0].span[1].free]
     # Other lanes could add up a softmax's inner sums in another order.
     listed = 1 if inner_sums.has_softmax(task) and any(map(inner_sums.inner_folds, outer)) else LISTED
-    return (
-        _in_lanes(task, outer, lanes)
-        for lanes in cycles.ranked_lanes(task, axes, context.orders_sums)[:listed]
-    )
+    ranked = cycles.ranked_lanes(task, axes, context.orders_sums)
+    return (_in_lanes(task, outer, lanes) for lanes in ranked[:listed])
 
 
 def _in_lanes(task: Task, outer: Sequence[Loop], lanes: frozenset[Var]) -> CpuKernel:
@@ -67,21 +60,12 @@ def _in_lanes(task: Task, outer: Sequence[Loop], lanes: frozenset[Var]) -> CpuKe
             blocks[axis] = min(max(sparsity.height // 4, FEWEST_LANES), HELD_LANES)
     if running is not None:
         name, summary = "scan", "Scan: each program walks its rows with a carry."
-    merges_many = [f.var for loop in outer for f in loop.folds if REDUCTIONS[f.reduction].merge_many]
-    unroll = dict.fromkeys(
-        merges_many if is_pairwise and not ir.scans_in(task.nodes()) else (), runs.MERGED_TERMS
-    )
     sweep = None if running is None else (running.var, running.span)
-    kernel = CpuKernel(
-        name,
-        task,
-        blocks,
-        summary,
-        unroll=unroll,
-        sweep=sweep,
-        in_lanes=lanes,
-        cycles=cycles.cycles(task, lanes),
-    )
+    cost = cycles.cycles(task, lanes)
+    kernel = CpuKernel(name, task, blocks, summary, sweep=sweep, in_lanes=lanes, cycles=cost)
+    if is_pairwise and not ir.scans_in(task.nodes()):
+        merges_many = [f.var for loop in outer for f in loop.folds if REDUCTIONS[f.reduction].merge_many]
+        kernel = replace(kernel, unroll=dict.fromkeys(merges_many, runs.MERGED_TERMS))
     return flushing.where_harmless(kernel) if is_pairwise else kernel
 
 

@@ -55,10 +55,8 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -
     panel = temporaries.new_axis(task.axes, ceil_div(across.extent, width), across.dtype)
     lane = temporaries.new_axis([*task.axes, panel], width, across.dtype)
     # The last panel reaches back, so none needs a mask.
-    start = ir.apply("mul", panel, ir.const(width, panel.dtype))
-    position = ir.apply(
-        "add", ir.apply("minimum", start, ir.size(across.extent - width, "last_panel", panel.dtype)), lane
-    )
+    last = ir.size(across.extent - width, "last_panel", panel.dtype)
+    position = ir.apply("minimum", panel * width, last) + lane
 
     slots: dict[Expr, Load] = {}
     for operand in operands:
@@ -75,7 +73,7 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -
         )
         for operand, slot in slots.items()
     )
-    packed = _moved(task.computing(ir.replace(task.values, dict(slots.items()))), across, [position])
+    packed = task.replacing(dict(slots.items())).at(across, [position])
     axes = [axis for axis in task.axes if axis is not across and axis is not along]
     rows = max(ROWS // words_in(inner.states), 1) if products.is_light_step(inner, across, along) else 1
     if along in task.axes:
@@ -83,7 +81,7 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -
         block, strip, places = _in_strips(
             along, rows, context.limits(Limits).rows_bytes // row_bytes, [*task.axes, panel, lane]
         )
-        task, unroll = replace(_moved(packed, along, places), axes=(*axes, block, panel, strip, lane)), {}
+        task, unroll = replace(packed.at(along, places), axes=(*axes, block, panel, strip, lane)), {}
     else:
         task, unroll = replace(packed, axes=(*axes, panel, lane)), {along: rows}
     summary = "Product: a few rows meet one packed panel, on a tile held in registers."
@@ -98,22 +96,15 @@ def _slot(operand: Expr, index: Sequence[Var]) -> Load:
     return ir.load(dense_buffer(f"{source}_packed", [each.extent for each in index], operand.dtype), index)
 
 
-def _moved(task: Task, axis: Var, places: Sequence[Expr]) -> Task:
-    """The task's stores, once for each of these values of an axis."""
-    targets = access.loads_in(each for at in places for each in ir.substitute(task.targets, axis, at))
-    values = tuple(each for at in places for each in ir.substitute(task.values, axis, at))
-    return replace(task, targets=tuple(targets), values=values)
-
-
 def _in_strips(axis: Var, rows: int, cached_rows: int, beside: Sequence[Var]) -> tuple[Var, Var, list[Expr]]:
     """Blocks of strips of rows. The last strips reach back."""
     dtype, strips = axis.dtype, ceil_div(axis.extent, rows)
     block = temporaries.new_axis(beside, ceil_div(strips, max(cached_rows // rows, 4)), dtype)
     strip = temporaries.new_axis([*beside, block], ceil_div(strips, block.extent), dtype)
-    number = ir.apply("add", ir.apply("mul", block, ir.length(strip)), strip)
+    number = block * ir.length(strip) + strip
     last = ir.size(axis.extent - rows, "last_strip", dtype)
-    first = ir.apply("minimum", ir.apply("mul", number, ir.const(rows, dtype)), last)
-    return block, strip, [ir.apply("add", first, ir.const(row, dtype)) for row in range(rows)]
+    first = ir.apply("minimum", number * rows, last)
+    return block, strip, [first + row for row in range(rows)]
 
 
 def shared_weights(task: Task, loop: Loop) -> tuple[list[Var], list[Expr]] | None:

@@ -17,16 +17,7 @@ from ...ir.formula import Selection
 from ...ir.kernels import CpuKernel, Kernel
 from ...ir.sizes import ceil_div, round_up
 from ...ir.tasks import Task
-from ...transform import (
-    compaction,
-    flushing,
-    narrowing,
-    ranged_loops,
-    runs,
-    scans,
-    split,
-    temporaries,
-)
+from ...transform import compaction, flushing, narrowing, ranged_loops, runs, scans, split, temporaries
 from ...transform.narrowing import Narrowing
 from .. import inner_sums
 from ..config import Candidate, Config, Refusal
@@ -124,7 +115,7 @@ def stored_weights(task: Task, context: Context) -> Answers:
         slots = [temporaries.slots_for("weights", ir.ordered(weight.free), [weight])[0] for weight in weights]
         for slot, weight in zip(slots, weights, strict=True):
             yield from context.plan(temporaries.filling(ir.ordered(weight.free), [slot], [weight]))
-        rest = task.computing(ir.replace(task.values, dict(zip(weights, slots, strict=True))))
+        rest = task.replacing(dict(zip(weights, slots, strict=True)))
         yield from context.planner.best_of(
             {"product": product(rest, context), "lanes": reduction(rest, context)}, "weighted", context
         )
@@ -189,18 +180,15 @@ def _finished(kernel: CpuKernel, context: Context) -> CpuKernel:
     nodes = kernel.task.nodes()
     only_in_merges = not any(ir.is_op(node, "exp2") for node in nodes) and not ir.scans_in(nodes)
     flushes = (kernel.flush_denormals or only_in_merges) and not ir.strictest(nodes)  # by another polynomial
-    kernel = replace(kernel, flush_denormals=flushes)
+    task = kernel.task
     for over, length in kernel.unroll.items():
-        kernel = replace(
-            kernel, task=runs.in_runs(kernel.task, [over], length) if length > 1 else kernel.task
-        )
-    return kernel
+        task = runs.in_runs(task, [over], length) if length > 1 else task
+    return replace(kernel, task=task, flush_denormals=flushes)
 
 
 def _with_true_steps(kernel: CpuKernel) -> CpuKernel:
     """A fold takes one term a step wherever it depends on other lanes."""
-    folds = (node for node in kernel.task.nodes() if isinstance(node, ir.Fold) and not node.running)
-    in_sequence = {fold.var for fold in folds if fold.free & kernel.in_lanes}
+    in_sequence = {x.var for x in kernel.task.folds() if not x.running and x.free & kernel.in_lanes}
     return replace(kernel, blocks={each: n for each, n in kernel.blocks.items() if each not in in_sequence})
 
 
@@ -214,12 +202,9 @@ def compact(task: Task, context: Context) -> Answers:
             kernel, task=task, blocks=blocks, unroll={}, sweep=(over, ir.whole(over)), flush_denormals=False
         )
         count = max(_draft(kernel, context).workers // kernel.programs, 1)
-        length = (
-            None
-            if loops.scans_along(over, task.values)
-            else round_up(ceil_div(over.extent, count), HELD_LANES)
-        )
-        counter, scanning, writer = compaction.passes(kernel, length)
+        length = round_up(ceil_div(over.extent, count), HELD_LANES)
+        can_split = not loops.scans_along(over, task.values)
+        counter, scanning, writer = compaction.passes(kernel, length if can_split else None)
         yield from (counter, next(lanes.kernels(scanning, context)), writer)
 
     return _in_lanes(task, context, apply, [over])

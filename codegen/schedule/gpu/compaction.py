@@ -51,14 +51,13 @@ def schedule(task: Task, context: Context) -> Answers:
         # Adjacent flags go to adjacent threads, and so do their stores: vector loads cost 45% more.
         kernel = replace(context.in_two_levels(draft.kernel), sweep=(over, ir.whole(over)), vectorises=False)
         counter, scanning, writer = compaction.passes(kernel, length(kernel))
-        if kernel.blocks == {over: limits.write_block} and not compaction.has_folds(task):
+        if kernel.blocks == {over: limits.write_block} and not task.folds():
             counter = replace(counter, blocks={over: limits.count_block}, vectorises=True)
         yield replace(counter, eager=over) if draft.packing and over in kernel.blocks else counter
         yield from context.plan(scanning)
         # The data decides how many flags are true. Say half, or as many as the inputs have elements.
-        flags = min(
-            math.prod(axis.extent for axis in task.axes) / 2, sum(math.prod(x.shape) for x in task.reads())
-        )
+        inputs = sum(math.prod(buffer.shape) for buffer in task.reads())
+        flags = min(math.prod(axis.extent for axis in task.axes) / 2, inputs)
         work = replace(costs.work_of(writer), memory_bytes=8 * len(task.targets) * flags)
         yield replace(writer, seconds=work.seconds(context.architecture))
 
@@ -73,19 +72,15 @@ def _draft(task: Task, context: Context) -> GpuDraft:
     if over in ir.in_sequence(task.values):
         return Draft(GpuKernel("compact", task, scan.rows_in_lanes(task, over), "", warps=1))
     inner, limits = loops.outer_loops(task.values), context.limits(Limits)
-    if (
-        inner
-        and isinstance(tiled := product.draft(task, inner[0], context), Draft)
-        and not tiled.kernel.eager
-    ):
+    tiled = product.draft(task, inner[0], context) if inner else None
+    if isinstance(tiled, Draft) and not tiled.kernel.eager:
         return tiled
     loads = access.loads_in(task.nodes())
     shared = [axis for axis in rows if not any({axis, over} <= each.free for each in loads)]
     longest = max(shared, key=lambda axis: axis.extent, default=None)
     if longest is not None and longest.extent >= limits.many_rows and not inner:
-        return Draft(
-            GpuKernel("compact", task, {longest: ROWS_PER_PROGRAM}, "", warps=2, unroll={over: UNROLL})
-        )
+        blocks = {longest: ROWS_PER_PROGRAM}
+        return Draft(GpuKernel("compact", task, blocks, "", warps=2, unroll={over: UNROLL}))
     width = min(next_power_of_two(over.extent), limits.write_block) if rows else limits.write_block
     blocks = {rows[-1]: limits.write_block // width} if width < limits.write_block else {}
     return Draft(GpuKernel("compact", task, blocks | {over: max(width, 2)}, ""))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -50,9 +49,8 @@ def _smaller(kernel: GpuKernel) -> GpuKernel | None:
     if kernel.registers:
         return replace(kernel, registers=None)
     own = {each: block for each, block in kernel.blocks.items() if each not in kernel.shared}
-    width = max((kernel.blocks[each] for each in kernel.shared), default=1)
     largest = max(own, key=own.__getitem__, default=None)
-    if largest is not None and own[largest] > 2 and math.prod(own.values()) * width > 32 * kernel.warps:
+    if largest is not None and own[largest] > 2 and kernel.volume > 32 * kernel.warps:
         return replace(kernel, blocks=kernel.blocks | {largest: own[largest] // 2})
     return replace(kernel, unroll={}) if kernel.unroll else None
 

@@ -53,15 +53,11 @@ def schedule(task: Task, context: Context) -> Answers:
     kernel, (count, size, _) = _kernel(task, context), task.targets[0].buffer.shape
     side = _side(size) if kernel.whole else size
     entries = count * side**2 * (3 if task.values[1:] else 1)
-    units = (
-        {"plain": ENTRY_INSTRUCTIONS, "tensor": 3 * PRODUCTS * side}
-        if kernel.whole
-        else {"float64": 2 * PRODUCTS * side}
-    )
-    work = costs.Work(
-        Counter({unit: each * entries for unit, each in units.items()}),
-        2 * size_in_bytes(task.targets[0].buffer),
-    )
+    if kernel.whole:
+        instructions = Counter(plain=entries * ENTRY_INSTRUCTIONS, tensor=entries * 3 * PRODUCTS * side)
+    else:
+        instructions = Counter(float64=entries * 2 * PRODUCTS * side)
+    work = costs.Work(instructions, 2 * size_in_bytes(task.targets[0].buffer))
     return only(replace(kernel, seconds=work.seconds(context.architecture)))
 
 

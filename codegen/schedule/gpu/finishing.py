@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
-from ...ir import Apply, Fold
+from ...ir import Apply
 from ...ir.kernels import GpuKernel, MatrixKernel
 from ...ir.tasks import Task
 from ...lower import rewrites
@@ -19,8 +19,7 @@ def may_fuse(task: Task) -> bool:
     """Fusing makes a * a - b * b nonzero for equal a and b, and gains nothing outside a loop."""
     exact = (node for node in rewrites.exact_values(task) if node.dtype.is_floating_point)
     ops = {node.op for node in exact if isinstance(node, Apply)}
-    has_loop = any(isinstance(node, Fold) for node in task.nodes())
-    return has_loop and ops <= _UNAFFECTED_BY_FUSING and not ir.strictest(task.values)
+    return bool(task.folds()) and ops <= _UNAFFECTED_BY_FUSING and not ir.strictest(task.values)
 
 
 def with_fusing(kernel: GpuKernel, context: Context) -> GpuKernel:

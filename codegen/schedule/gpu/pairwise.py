@@ -133,9 +133,8 @@ def _in_ranges(
     sparsity = loop.sparsity
     assert sparsity is not None
     if sparsity.is_ragged:
-        kernel = GpuKernel(
-            "pairwise", task, {loop.var: 32}, "Pairwise: the lanes share one row's terms.", warps=1
-        )
+        summary = "Pairwise: the lanes share one row's terms."
+        kernel = GpuKernel("pairwise", task, {loop.var: 32}, summary, warps=1)
         return Draft(kernel, workers=64, min_steps=16)
     rows_per_lane = min(rows_per_lane, max(sparsity.height // (32 * TILES_PER_BLOCK), 1))
     packs = rows.extent >= context.limits(Limits).many_rows
@@ -152,10 +151,8 @@ def _has_few_rows(loop: Loop, rows: Var, limits: Limits) -> bool:
 
 def _terms_in_lanes(task: Task, loop: Loop, rows: Var) -> GpuDraft:
     blocks = {rows: SHARED_ROWS, loop.var: 256 if len(loop.states) <= 2 else 128}
-    kernel = GpuKernel(
-        "pairwise", task, blocks, "Pairwise: all lanes keep the same rows, and share the terms."
-    )
-    return Draft(kernel, workers=64, min_steps=16)
+    summary = "Pairwise: all lanes keep the same rows, and share the terms."
+    return Draft(GpuKernel("pairwise", task, blocks, summary), workers=64, min_steps=16)
 
 
 def _read_per_pair(body: list[Expr], rows: Var, over: Var) -> bool:
@@ -169,13 +166,8 @@ def _read_per_pair(body: list[Expr], rows: Var, over: Var) -> bool:
 def _pack_records(task: Task, loop: Loop, rows: Var, context: Context) -> tuple[Task, Task | None]:
     """Compute what depends on j alone once, and store it so that one load fetches four. That saves 10%."""
     outer = {*task.axes, loop.var} - {rows}
-    fields = [
-        node
-        for node in ir.outermost(
-            loop.operands, lambda node: node.free <= outer and not isinstance(node, Fold)
-        )
-        if loop.var in node.free and node.dtype == torch.float32
-    ]
+    of_terms = ir.outermost(loop.operands, lambda node: node.free <= outer and not isinstance(node, Fold))
+    fields = [node for node in of_terms if loop.var in node.free and node.dtype == torch.float32]
     if not fields:
         return task, None
     batch = ir.ordered(frozenset().union(*(field.free for field in fields)) - {loop.var})
@@ -187,7 +179,7 @@ def _pack_records(task: Task, loop: Loop, rows: Var, context: Context) -> tuple[
         return task, None
     axes = [*batch, loop.var]
     slots: list[Load] = [ir.load(buffer, [*axes, ir.const(k, rows.dtype)]) for k in range(len(fields))]
-    packed = task.computing(ir.replace(task.values, dict(zip(fields, slots, strict=True))))
+    packed = task.replacing(dict(zip(fields, slots, strict=True)))
     return packed, temporaries.filling(axes, slots, fields)
 
 

@@ -48,9 +48,8 @@ def schedule(task: Task, context: Context) -> Answers:
 def _drafts(task: Task, context: Context) -> Iterator[GpuDraft | Refusal]:
     yield (first := draft(task, loop_of(task), context))
     if isinstance(first, Draft) and first.kernel.unroll and first.kernel.eager is None:
-        yield replace(
-            first, kernel=replace(first.kernel, unroll=dict.fromkeys(first.kernel.unroll, 2 * UNROLL))
-        )
+        longer = dict.fromkeys(first.kernel.unroll, 2 * UNROLL)
+        yield replace(first, kernel=replace(first.kernel, unroll=longer))
 
 
 def draft(task: Task, loop: Loop, context: Context) -> GpuDraft | Refusal:
@@ -78,7 +77,7 @@ def _tiled(
     slots = [_packed(operand, inner.var, blocks) for operand in operands]
     if not context.can_pack([slot.buffer for slot in slots], inner.var.dtype):
         return Refusal("its packed operands would be far larger than the inputs")
-    task = task.computing(ir.replace(task.values, dict(zip(operands, slots, strict=True))))
+    task = task.replacing(dict(zip(operands, slots, strict=True)))
     kernel = GpuKernel(
         "product",
         _with_rounded_scores(task, {rows, columns}) if is_nested else task,
@@ -87,9 +86,7 @@ def _tiled(
         warps=1,
         unroll={inner.var: NESTED_UNROLL if is_nested else UNROLL} if is_light else {},
         stages=NESTED_STAGES if is_nested else STAGES,
-        registers=NESTED_REGISTERS
-        if is_nested and is_light and _needs_few_registers(inner) and len(loop.states) <= 2
-        else None,
+        registers=NESTED_REGISTERS if is_nested and is_light and _needs_few_registers(inner, loop) else None,
         eager=loop.var if is_nested else None,
     )
     packing = tuple(
@@ -104,12 +101,10 @@ def _with_rounded_scores(task: Task, pair: set[Var]) -> Task:
 
     def round_it(_: Expr, node: Expr) -> Expr:
         is_score = any(isinstance(arg, ir.Part) and pair <= arg.free for arg in node.args)
-        is_float = node.dtype.is_floating_point
-        return (
-            ir.apply("rounded_mul", *node.args) if ir.is_op(node, "mul") and is_float and is_score else node
-        )
+        is_product = ir.is_op(node, "mul") and node.dtype.is_floating_point
+        return ir.apply("rounded_mul", *node.args) if is_product and is_score else node
 
-    return task.computing(ir.transform(task.values, round_it))
+    return task.transformed(round_it)
 
 
 def _blocks(rows: Var, columns: Var, loop: Loop, copies: int) -> dict[Var, int]:
@@ -135,6 +130,7 @@ def _packed(operand: Expr, over: Var, blocks: dict[Var, int]) -> Load:
     return ir.load(buffer, [*batch, over, side])
 
 
-def _needs_few_registers(loop: Loop) -> bool:
-    """Whether it has a single accumulator, of 32 bits, which needs no second level."""
-    return [state.dtype.itemsize for state in loop.states] == [4] and loop.var.extent <= accuracy.MAX_STEPS
+def _needs_few_registers(inner: Loop, outer: Loop) -> bool:
+    """Whether the product has a single accumulator, of 32 bits, which needs no second level."""
+    is_single = [state.dtype.itemsize for state in inner.states] == [4]
+    return is_single and inner.var.extent <= accuracy.MAX_STEPS and len(outer.states) <= 2

@@ -1,6 +1,6 @@
 """Scans along an output axis. The shape is seen as (before, axis, after).
 
-| Case                        | GpuKernel                                                                   |
+| Case                        | Kernel                                                                   |
 |-----------------------------|--------------------------------------------------------------------------|
 | Many rows                   | A program walks its rows block by block, with a carry.                   |
 | Memory runs across the axis | Columns go to the lanes, so that each thread scans its own.              |
@@ -72,19 +72,13 @@ def walking(task: Task, context: Context) -> GpuKernel:
     elif across is not over and across.extent >= columns:
         steps = min(COLUMN_WORDS // words, code_size.most_copies(task.nodes()) // 4)
         sizes = {over: max(steps, 2), across: columns // (1 if words <= 8 else 4)}
-        blocks, warps, summary = (
-            {x: sizes[x] for x in task.axes if x in sizes},
-            1,
-            "each thread walks its own columns",
-        )
+        blocks = {x: sizes[x] for x in task.axes if x in sizes}
+        warps, summary = 1, "each thread walks its own columns"
     else:
         is_narrow = all(each.dtype.itemsize <= 2 for each in access.loads_in(task.nodes()))
         volume = min(ROW_BLOCK * (2 if is_narrow else 1), max(ROW_WORDS // words, 1) * 128)
-        blocks, warps, summary = (
-            general.tile(task, over, volume),
-            4,
-            "each program walks its rows with a carry",
-        )
+        blocks = general.tile(task, over, volume)
+        warps, summary = 4, "each program walks its rows with a carry"
     return GpuKernel("scan", task, blocks, f"Scan: {summary}.", warps=warps, sweep=(over, scan.span))
 
 
@@ -112,19 +106,15 @@ def schedule(task: Task, context: Context) -> Answers:
         totals, *prefixes, continued = scans.in_parts(draft.kernel, parts, _of_totals)
         if loop and any(REDUCTIONS[scan.reduction].is_ordered for scan in loop.folds):
             totals = replace(totals, eager=over)
-        yield from (
-            context.in_two_levels(totals, {over: parts.length}),
-            *prefixes,
-            context.in_two_levels(continued),
-        )
+        yield context.in_two_levels(totals, {over: parts.length})
+        yield from (*prefixes, context.in_two_levels(continued))
 
     is_few = kernel.programs < FEW_ROWS_PER_PROCESSOR * processors
     if is_few and [*kernel.blocks] == [over] and over.extent >= context.limits(Limits).long_row:
         yield from _looking_back(context.in_two_levels(kernel), over, context)
     # Splitting reads the input twice, so it pays only when the device would be mostly idle.
-    yield from direct.candidates(
-        "scan", [Draft(kernel, COLUMN_WARPS, min_steps=2, min_parts=8)], seconds, apply
-    )
+    draft = Draft(kernel, COLUMN_WARPS, min_steps=2, min_parts=8)
+    yield from direct.candidates("scan", [draft], seconds, apply)
 
 
 def _looking_back(kernel: GpuKernel, over: Var, context: Context) -> Answers:

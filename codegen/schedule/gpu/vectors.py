@@ -35,13 +35,8 @@ WARPS_PER_PROCESSOR = 128
 
 def where_needed(task: Task, context: Context) -> Answers:
     """Other schedules would repeat the inner reductions for many columns, or sum them in another order."""
-    if _is_needed(task, context):
-        for answer in _answers(task, context):
-            yield (
-                replace(answer, binds=True)
-                if context.orders_sums and isinstance(answer, Candidate)
-                else answer
-            )
+    for answer in _answers(task, context) if _is_needed(task, context) else ():
+        yield replace(answer, binds=True) if context.orders_sums and isinstance(answer, Candidate) else answer
 
 
 def schedule(task: Task, context: Context) -> Answers:
@@ -51,9 +46,8 @@ def schedule(task: Task, context: Context) -> Answers:
 
 def _is_needed(task: Task, context: Context) -> bool:
     loop = loop_of(task)
-    return bool(inner_sums.inner_folds(loop)) and (
-        context.orders_sums or inner_sums.has_many_columns(task, loop)
-    )
+    is_ordered = context.orders_sums and bool(inner_sums.inner_folds(loop))
+    return is_ordered or inner_sums.has_many_columns(task, loop)
 
 
 def _answers(task: Task, context: Context) -> Answers:
@@ -62,11 +56,8 @@ def _answers(task: Task, context: Context) -> Answers:
 
 
 def _draft(task: Task, loop: Loop, context: Context) -> GpuDraft | Refusal:
-    if (
-        not inner_sums.inner_folds(loop)
-        or (loop.may_be_skipped and not loop.sparsity)
-        or ir.scans_in(task.nodes())
-    ):
+    is_rare = loop.may_be_skipped and not loop.sparsity
+    if not inner_sums.inner_folds(loop) or is_rare or ir.scans_in(task.nodes()):
         return Refusal(f"it needs an inner reduction of more than {SHORT_AXIS} elements for each term")
     found = around(task, loop, context)
     if found is None:
@@ -119,13 +110,7 @@ def kernel(task: Task, rows: Var, columns: Var | None, inner: Iterable[Var]) -> 
 
 def _renamed(task: Task, variables: set[Var], columns: Var) -> Task:
     """Fold over the columns' own variable, so that a gap serves both its distance and its gradient."""
-
-    def rename(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Fold) or node.var not in variables:
-            return node
-        return ir.fold(node.reduction, columns, ir.substitute(node.operands, node.var, columns))
-
-    return task.computing(ir.transform(task.values, rename))
+    return task.regrouped(lambda x: ir.parts(ir.rebound(x, columns)) if x.var in variables else None)
 
 
 def _with_ordered_sums(task: Task, inner: list[Fold]) -> Task:
@@ -137,4 +122,4 @@ def _with_ordered_sums(task: Task, inner: list[Fold]) -> Task:
             term = ir.apply("rounded_mul", *term.args)
         return ir.fold("ordered_sum", node.var, [term], node.span)
 
-    return task.computing(ir.transform(task.values, order))
+    return task.transformed(order)

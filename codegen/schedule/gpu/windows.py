@@ -15,10 +15,9 @@ from typing import NamedTuple
 
 from ... import ir
 from ...analysis import access, affine
-from ...analysis.loops import Loop
 from ...ir import Apply, Expr, Fold, Load, Var
 from ...ir.kernels import GpuKernel
-from ...ir.reductions import REDUCTIONS, State
+from ...ir.reductions import REDUCTIONS, State, fused
 from ...ir.sizes import ceil_div, next_power_of_two
 from ...ir.tasks import Task
 from ...lower import rewrites
@@ -26,7 +25,7 @@ from ...transform import addresses, flushing, interior, temporaries
 from .. import inner_sums
 from ..config import Refusal
 from ..drafts import Draft
-from ..planner import Answers, Context, loop_of
+from ..planner import Answers, Context
 from . import direct
 from .direct import GpuDraft
 
@@ -70,22 +69,17 @@ class _Layout(NamedTuple):
 
 
 def schedule(task: Task, context: Context) -> Answers:
-    found = _drafts(task, loop_of(task), context)
+    found = _drafts(task, context)
     passes = (_written_out,) if context.role else (_written_out, flushing.where_harmless)
     answers = [found] if isinstance(found, Refusal) else found
     return direct.reducing("windows", task, answers, context, *passes, descending=True)
 
 
-def _drafts(task: Task, loop: Loop, context: Context) -> Sequence[GpuDraft] | Refusal:
-    nodes, limits = task.nodes(), context.limits(Limits)
-    folds = [node for node in nodes if isinstance(node, Fold)]
-    strides = [access.strides_of(load, roughly=True) for load in access.loads_in(nodes)]
+def _drafts(task: Task, context: Context) -> Sequence[GpuDraft] | Refusal:
+    folds, limits = task.folds(), context.limits(Limits)
+    strides = [access.strides_of(load, roughly=True) for load in access.loads_in(task.nodes())]
     variables = {fold.var for fold in folds}
-    axes = [
-        axis
-        for axis in task.axes
-        if any(_overlap(each, axis, over, limits) for each in strides for over in variables)
-    ]
+    axes = [x for x in task.axes if any(_overlap(each, x, v, limits) for each in strides for v in variables)]
     if not axes:
         return Refusal("no operand is read in overlapping windows")
     if context.is_redo or not all(fold.is_total for fold in folds):
@@ -100,10 +94,9 @@ def _drafts(task: Task, loop: Loop, context: Context) -> Sequence[GpuDraft] | Re
         return Refusal("it is too small to pay for a long kernel")
 
     task = rewrites.in_any_order(task)
-    over = ir.ordered({node.var for node in task.nodes() if isinstance(node, Fold)})[-1]
-    is_outermost = over.level == loop.var.level
+    over = ir.ordered({fold.var for fold in task.folds()})[-1]
     task = task.computing(interior.with_masks_inside(task.values, over))
-    inner = [node for node in task.nodes() if isinstance(node, Fold) and node.var is over]
+    inner = [fold for fold in task.folds() if fold.var is over]
     terms = [operand for fold in inner for operand in interior.operands_inside(fold)]
     steps = list(map(_steps, access.loads_in(ir.dependents(terms, over))))
     is_masked = terms != [operand for fold in inner for operand in fold.operands]
@@ -113,7 +106,7 @@ def _drafts(task: Task, loop: Loop, context: Context) -> Sequence[GpuDraft] | Re
         turns = {
             layout: _turns_per_term(layout, over, steps)
             for axis in axes
-            for layout in _layouts(task, axis, over, terms, limits, MAX_OPERATIONS >> halvings, is_outermost)
+            for layout in _layouts(task, axis, over, terms, limits, MAX_OPERATIONS >> halvings)
             if layout.strip <= MASKED_STRIP or not is_masked
         }
         layout = min(turns, key=turns.__getitem__, default=None)
@@ -122,7 +115,7 @@ def _drafts(task: Task, loop: Loop, context: Context) -> Sequence[GpuDraft] | Re
         best[layout] = None
     workers = MASKED_WARPS_PER_PROCESSOR if is_masked else WARPS_PER_PROCESSOR
     return [
-        Draft(_planned(task, layout, over), workers, limits.min_steps * layout.run if is_outermost else 1)
+        Draft(_planned(task, layout, over), workers, limits.min_steps * layout.run if over.level == 1 else 1)
         for layout in best
     ] or Refusal("its windows are too few or share too little, or its terms cost more than their loads")
 
@@ -143,13 +136,7 @@ def _steps(load: Load) -> Steps:
 
 
 def _layouts(
-    task: Task,
-    windows: Var,
-    over: Var,
-    states: State,
-    limits: Limits,
-    most_operations: int,
-    spreads_terms: bool,
+    task: Task, windows: Var, over: Var, states: State, limits: Limits, most_operations: int
 ) -> Iterator[_Layout]:
     terms = ir.walk(states, lambda node: () if isinstance(node, Load) else node.args)
     # Merging a state of several parts takes comparisons too.
@@ -171,7 +158,7 @@ def _layouts(
             if strips * (1 if axis is windows else axis.extent) >= WARP:
                 yield _Layout(windows, strip, run, axis)
         # Runs in adjacent lanes are odd for the same reason as strips.
-        if spreads_terms and over.extent >= MIN_RUNS * run * WARP:
+        if over.level == 1 and over.extent >= MIN_RUNS * run * WARP:
             yield _Layout(windows, strip, run - 1, over)
 
 
@@ -232,18 +219,18 @@ def _in_strips(task: Task, layout: _Layout, over: Var) -> Task:
         width = ir.size(axis.extent, "width", dtype, axis)
         number, places[axis] = ir.apply("quotient", thread, width), ir.apply("fmod", thread, width)
     # The last strip reaches back into the one before, and so reads nothing beyond the end.
-    own = ir.apply("mul", number, ir.const(layout.strip, dtype))
+    own = number * layout.strip
     start = ir.apply("minimum", own, ir.size(windows.extent - layout.strip, "last_strip", dtype))
     targets: list[Load] = []
     values: list[Expr] = []
     later: Sequence[Expr] = ()
     for offset in reversed(range(layout.strip)):
         # Another thread's result may differ in its last bit, so in its place this one repeats its own first.
-        position = ir.apply("add", start, ir.const(offset, dtype))
+        position = start + offset
         results = ir.replace(task.values, {**places, windows: position})
         if later:
             is_own = ir.apply("ge", position, own)
-            results = [ir.apply("where", is_own, *pair) for pair in zip(results, later, strict=True)]
+            results = ir.selected(is_own, results, later)
         place = {**places, windows: ir.apply("maximum", position, own)}
         targets[:0], values[:0], later = access.loads_in(ir.replace(task.targets, place)), results, results
     axes = [axis for axis in task.axes if axis not in (windows, *beside)]
@@ -257,15 +244,15 @@ def _threads(task: Task, count: int, in_lanes: bool) -> tuple[list[Var], Expr]:
     if not in_lanes:
         return [program], program
     lane = temporaries.new_axis([program], WARP, dtype)
-    number = ir.apply("add", ir.apply("mul", program, ir.const(WARP, dtype)), lane)
+    number = program * WARP + lane
     return [program, lane], ir.apply("minimum", number, ir.size(count - 1, "last_thread", dtype))
 
 
 def _in_runs(task: Task, over: Var, run: int) -> Task:
     loops: dict[Hashable, list[Fold]] = defaultdict(list)
-    for node in task.nodes():
-        if isinstance(node, Fold) and node.var is over:
-            loops[node.span, node.free].append(node)
+    for fold in task.folds():
+        if fold.var is over:
+            loops[fold.span, fold.free].append(fold)
     states = dict(pair for folds in loops.values() for pair in _regrouped(folds, run))
     return task.computing(addresses.shared(ir.replace(task.values, states)))
 
@@ -273,29 +260,17 @@ def _in_runs(task: Task, over: Var, run: int) -> Task:
 def _regrouped(folds: Sequence[Fold], run: int) -> Iterator[tuple[Expr, Expr]]:
     """Each state from a loop of whole runs, and a plain loop for what is left or needs its mask."""
     over, (start, stop, step) = folds[0].var, folds[0].span
-    zero, length = ir.const(0, over.dtype), ir.const(run, over.dtype)
-    count = ir.apply("quotient", ir.apply("sub", stop, start), length)
+    zero, count = ir.const(0, over.dtype), ir.apply("quotient", stop - start, run)
     leaves_range, is_outside = interior.flags(folds)
     if leaves_range is not None:
-        count = ir.apply("sub", count, ir.apply("if_any", leaves_range, count))
+        count = count - ir.apply("if_any", leaves_range, count)
     if is_outside is not None:
-        stop = ir.apply("if_any", ir.apply("not", is_outside), stop)
-    first, end = (ir.apply("add", start, ir.apply("mul", each, length)) for each in (over, count))
-    positions = [ir.apply("add", first, ir.const(k, over.dtype)) for k in range(run)]
+        stop = ir.apply("if_any", ~is_outside, stop)
+    positions = [start + over * run + k for k in range(run)]
     for fold in folds:
         operands = interior.operands_inside(fold)
         terms = [ir.substitute(operands, over, position) for position in positions]
-        whole_runs = ir.fold(fold.reduction, over, _joined(fold.reduction, terms), (zero, count, step))
-        rest = ir.fold(fold.reduction, over, fold.operands, (end, stop, step))
+        whole_runs = ir.fold(fold.reduction, over, fused(fold.reduction, terms), (zero, count, step))
+        rest = ir.fold(fold.reduction, over, fold.operands, (start + count * run, stop, step))
         merged = REDUCTIONS[fold.reduction].extend(ir.parts(whole_runs), ir.parts(rest))
         yield from zip(ir.parts(fold), merged, strict=True)
-
-
-def _joined(reduction: ir.ReductionName, terms: Sequence[State]) -> State:
-    """Products are added by fused instructions, also in a kernel where the compiler may not fuse."""
-    (total, *_), *others = terms
-    if reduction != "sum" or not total.dtype.is_floating_point or not ir.is_op(total, "mul"):
-        return REDUCTIONS[reduction].joined(terms)
-    for (term,) in others:
-        total = ir.apply("add_product", total, *term.args)
-    return (total,)

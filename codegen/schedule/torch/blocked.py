@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ... import ir
@@ -46,16 +47,13 @@ def _kernel(task: Task, context: Context) -> TorchKernel:
         length = next(iter(task.reads())).shape[-1]
         blocks = _blocks(list(task.axes), {frozenset(task.axes)}, max(SORTED_ELEMENTS // length, 1), {})
         return TorchKernel("select", task, blocks, SELECTIONS["select"])
-    limits, has_float64, on_cpu = (
-        context.limits(Limits),
-        context.target.has_float64,
-        context.target.device_type == "cpu",
-    )
+    limits, has_float64 = context.limits(Limits), context.target.has_float64
+    on_cpu = context.target.device_type == "cpu"
     nodes = task.nodes()
     # A value keeps its block until the next round of its loop replaces it; inlined ones go sooner.
     live = sum(node.dtype.itemsize for node in nodes if isinstance(node, Apply | Load | Part)) + 8
     volume = max((limits.cpu_working_bytes if on_cpu else limits.working_bytes) // live, 256)
-    variables = ir.ordered({*task.axes, *(node.var for node in nodes if isinstance(node, Fold))})
+    variables = ir.ordered({*task.axes, *(fold.var for fold in task.folds())})
     shapes = {node.free | {node.var} if isinstance(node, Fold) else node.free for node in nodes}
     # The order of these folds' terms must not depend on the other variables.
     fixed = {each: 1 for each in variables if each.order}
@@ -67,16 +65,15 @@ def _kernel(task: Task, context: Context) -> TorchKernel:
             blocks |= {axis: min(blocks[axis], height) for axis in loop.span[1].free}
     kernel = ranged_loops.as_loops(TorchKernel("evaluate", task, blocks, "Torch ops on one block at a time."))
     task = kernel.task
-    blocks |= {node.var: 1 for node in task.nodes() if isinstance(node, Fold) and ranges.takes_ranges(node)}
+    blocks |= {fold.var: 1 for fold in task.folds() if ranges.takes_ranges(fold)}
 
-    def widen(_: Expr, node: Expr) -> Expr:
-        if isinstance(node, Part) and not node.fold.running:
-            steps = node.fold.var.extent / blocks[node.fold.var]
-            return accuracy.in_float64(node) if steps > context.limits(accuracy.Limits).steps else node
-        return node
+    def widen(fold: Fold) -> Sequence[Expr] | None:
+        is_long = (
+            not fold.running and fold.var.extent / blocks[fold.var] > context.limits(accuracy.Limits).steps
+        )
+        return accuracy.in_float64(fold) if is_long and has_float64 else None
 
-    if has_float64:
-        task = task.computing(ir.transform(task.values, widen))
+    task = task.regrouped(widen)
     running = scans.along_output(task)
     sweep = None if running is None else (running.var, running.span)
     unsteady = _unsteady(task) if on_cpu else frozenset()
