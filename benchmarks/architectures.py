@@ -9,7 +9,6 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
@@ -18,13 +17,14 @@ from benchmarks import data
 from benchmarks import workloads as w
 from benchmarks.catalogue import MAIN
 from benchmarks.threads import CORES
+from lazyops import _options
 from lazyops._codegen.runtime import backends
 from lazyops._codegen.runtime.cache.kernels import KernelCache
 from lazyops._codegen.runtime.cuda import fitting, triton_toolchain
 from lazyops._codegen.schedule import architectures
 from lazyops._codegen.schedule.gpu import exponential
 from lazyops._codegen.schedule.planner import Target
-from lazyops._evaluation import plans
+from lazyops._evaluation import inspection
 
 CAPABILITIES = (75, 80, 86, 89, 90, 100, 120)
 PASSES = ("forward", "backward")
@@ -73,7 +73,9 @@ WORKLOADS = {name: workload for name, workload in MAIN.items() if name not in _R
 def for_card(capability, **changes):
     """A backend that compiles as for a typical card of that capability."""
     card = replace(architectures.of(capability), **changes)
-    return backends.CompiledTriton(CPU, Target("triton", "cuda", card))
+    return backends.CompiledTriton(
+        CPU, Target("triton", "cuda", card), f"triton, compiled for sm_{capability}"
+    )
 
 
 class Row(NamedTuple):
@@ -99,19 +101,13 @@ class Row(NamedTuple):
 def formulas_of(name):
     """Those of each pass, at full size. Nothing runs, so their memory is never touched."""
     workload, seen = WORKLOADS[name], []
-
-    def record(flat, tensors, scalars, setting):
-        formula, _ = plans.for_compiler(flat, plans.layouts_of(tensors), setting, False)
-        seen.append(formula)
-        results = (formula.steps[output] for output in formula.outputs)
-        return [torch.empty(step.shape, dtype=step.dtype) for step in results]
-
+    runner = inspection.planning_only(lambda launch: seen.append(launch.formula()), torch.empty)
     inputs = [
         torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in workload.make_inputs("meta", 1)
     ]
     for each in inputs:  # the gradient of overlapping windows would have their whole shape
         each.requires_grad_(each.is_floating_point() and each.is_contiguous())
-    with mock.patch.object(plans, "launch", record), lazyops.options(backend="triton"):
+    with _options.changed(backend="triton", runner=runner):
         result = workload.lazy(*inputs)
         forward = len(seen)
         if result.requires_grad:
@@ -132,7 +128,7 @@ def rows_of(name, capability, directions=PASSES):
     for direction in directions:
         for formula in (x for x in formulas[direction] if not _takes_matmul(x, backend.target.architecture)):
             cache = KernelCache()
-            (module, _), binaries = backend.compiled(formula, cache, {})
+            (module, _), binaries = backend.compiled(backend.generator(formula), cache, {})
             kernels = {call.function: call.kernel for call in module.written}
             for function, binary in binaries.items():
                 tile = "×".join(map(str, kernels[function].blocks.values()))

@@ -19,7 +19,7 @@ from benchmarks.catalogue import WORKLOADS
 from benchmarks.threads import CORES
 from lazyops import _options
 from lazyops._codegen.runtime import tuning
-from lazyops._evaluation import plans
+from lazyops._evaluation import inspection
 
 MAX_ERROR, MAX_GAIN = 2, 1.15
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -29,19 +29,16 @@ def estimated_milliseconds(key, backend, device):
     """Nothing runs, so the inputs' memory is never touched."""
     workload, seconds = WORKLOADS[key], []
 
-    def estimate(flat, tensors, scalars, setting):
-        formula, _ = plans.for_compiler(flat, plans.layouts_of(tensors), setting, False)
-        compiler = setting._replace(backend=backend, device=device).compiler()
-        seconds.append(compiler.seconds(compiler.generate(formula)))
-        outputs = (formula.steps[output] for output in formula.outputs)
-        return [torch.empty(step.shape, dtype=step.dtype) for step in outputs]
+    def estimate(launch):
+        compiler = launch.setting._replace(backend=backend, device=device).compiler()
+        seconds.append(compiler.seconds(compiler.generate(launch.formula())))
 
     like = workload.make_inputs("meta", 1)
     inputs = [
         torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) if torch.is_tensor(x) else x for x in like
     ]
     leaves = [x.requires_grad_() for x in inputs if workload.backward and torch.is_tensor(x)]
-    with _options.changed(runner=estimate, backend=backend):
+    with _options.changed(runner=inspection.planning_only(estimate, torch.empty), backend=backend):
         result = workload.lazy(*inputs)
         if leaves:
             torch.autograd.grad(result, leaves, torch.empty_like(result))
@@ -56,7 +53,7 @@ def quickest_column(key):
 def compile_rivals(key):
     """So that the tuner, which needs the device to itself, finds most of its trials in the cache."""
 
-    def search_only(formula, trial, backend):
+    def search_only(key, trial, device):
         return tuning.search(trial, lambda old, new: 0)
 
     with mock.patch.object(tuning, "tuned", search_only), lazyops.options(tune=True):

@@ -11,7 +11,7 @@ import lazyops
 from benchmarks.cells import table
 from lazyops import LazyTensor, _options
 from lazyops._codegen.runtime import backends
-from lazyops._evaluation import plans
+from lazyops._evaluation import inspection
 from lazyops._measuring import with_peak_memory
 
 GROWTH = 10
@@ -79,20 +79,19 @@ FORMULAS = {
 }
 
 
-def _compile_for_a_gpu(flat, tensors, scalars, setting):
+def _compile_for_a_gpu(launch):
     """Stands for a launch where there is no GPU."""
     from lazyops._codegen.runtime.cuda.triton_internals import compile_for_cuda
 
-    formula, _ = plans.for_compiler(flat, plans.layouts_of(tensors), setting, False)
-    module = backends.backend_for("triton", setting.device).generate(formula)
+    module = backends.backend_for("triton", launch.setting.device).generate(launch.formula())
     compile_for_cuda(module.definitions, module.functions, 90)
-    return [torch.zeros(buffer.shape, dtype=buffer.dtype) for buffer in module.program.outputs]
 
 
 def first_call_seconds(build, nodes, backend):
     """Processor time, the compilers' included, from building the formula to the end of its backward pass."""
     lazyops.cache_clear()
-    with _options.changed(backend=backend, runner=_compile_for_a_gpu if backend == "triton" else None):
+    runner = inspection.planning_only(_compile_for_a_gpu, torch.zeros) if backend == "triton" else None
+    with _options.changed(backend=backend, runner=runner):
         before = sum(os.times()[:4])
         build(nodes).sum().backward()
         return sum(os.times()[:4]) - before

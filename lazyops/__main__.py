@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import faulthandler
-import functools
 import importlib
 import os
 import platform
@@ -37,17 +36,13 @@ _VARIABLES = (
 _POINTS, _SUMS_OF_SQUARED_DISTANCES = [0.0, 1.0, 3.0], [10.0, 5.0, 13.0]
 
 
-def _print(label: str, text: object) -> None:
-    print(f"  {label:<11} {text}", flush=True)
-
-
-def _show(label: str, find: Callable[[], object]) -> Exception | None:
+def _show(label: str, find: Callable[..., object], *arguments: object) -> Exception | None:
     try:
-        _print(label, find())
+        text, failure = find(*arguments), None
     except Exception as error:
-        _print(label, f"FAILED: {type(error).__name__}: {error}")
-        return error
-    return None
+        text, failure = f"FAILED: {type(error).__name__}: {error}", error
+    print(f"  {label:<11} {text}", flush=True)
+    return failure
 
 
 def _version_of(package: str) -> str:
@@ -84,7 +79,7 @@ def _show_versions() -> None:
     _show("Python", lambda: f"{platform.python_version()}, at {sys.executable}")
     _show("platform", platform.platform)
     for label, package in _PACKAGES.items():
-        _show(label, functools.partial(_version_of, package))
+        _show(label, _version_of, package)
     _show("C compiler", _compiler)
     _show("CUDA", _cuda)
 
@@ -111,11 +106,6 @@ def _show_cache() -> None:
     _show("entries", _contents)
     _show("bound", lambda: readable_bytes(disk_cache.max_bytes()))
     _show("usable", _usability)
-
-
-def _accelerators() -> list[torch.device]:
-    kind = torch.accelerator.current_accelerator(check_available=True)
-    return [torch.device(kind.type, k) for k in range(torch.accelerator.device_count())] if kind else []
 
 
 def _hardware(device: torch.device) -> str:
@@ -151,15 +141,16 @@ def _check(device: torch.device) -> str:
 def _check_devices() -> list[Exception]:
     devices, failures = [torch.device("cpu")], []
     try:
-        devices += _accelerators()
+        if kind := torch.accelerator.current_accelerator(check_available=True):
+            devices += [torch.device(kind.type, k) for k in range(torch.accelerator.device_count())]
     except Exception as error:
         print(f"Accelerators\n  FAILED: {type(error).__name__}: {error}")
         failures.append(error)
     for device in devices:
         print(f"Device {device}", flush=True)
-        _show("hardware", functools.partial(_hardware, device))
-        _show("backend", functools.partial(_backend, device))
-        if failure := _show("check", functools.partial(_check, device)):
+        _show("hardware", _hardware, device)
+        _show("backend", _backend, device)
+        if failure := _show("check", _check, device):
             failures.append(failure)
     return failures
 

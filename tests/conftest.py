@@ -11,7 +11,7 @@ import lazyops
 from lazyops import _options
 from lazyops._codegen.runtime.cpu import c_compiler
 from lazyops._codegen.runtime.cuda import triton_toolchain
-from lazyops._evaluation import plans
+from lazyops._evaluation import inspection
 from tests import cards, sanitizer, thresholds
 from tests.sampling import IS_THOROUGH, left_out_of
 
@@ -157,10 +157,9 @@ def programs():
     """What each evaluation would run on a GPU. Nothing runs, so the inputs may be of any size."""
     seen, cpu = [], torch.device("cpu")
 
-    def plan_only(flat, tensors, scalars, setting):
-        formula, _ = plans.for_compiler(flat, plans.layouts_of(tensors), setting, False)
-        seen.append(setting._replace(device=cpu, backend="triton").compiler().generate(formula).program)
-        return [torch.zeros(buffer.shape, dtype=buffer.dtype) for buffer in seen[-1].outputs]
+    def note(launch):
+        backend = launch.setting._replace(device=cpu, backend="triton").compiler()
+        seen.append(backend.generate(launch.formula()).program)
 
-    with _options.changed(runner=plan_only):
+    with _options.changed(runner=inspection.planning_only(note, torch.zeros)):
         yield seen

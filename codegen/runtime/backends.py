@@ -36,6 +36,8 @@ from .stages import Place
 
 # It takes all of a call's tensors and numbers, and picks its own by their slots.
 Launch = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
+# A formula's module with some picks.
+Generate = Callable[[Picks], Generated]
 Places = Mapping[Buffer, Place]
 Binaries = Mapping[Function, cuda_driver.Binary]
 
@@ -78,19 +80,25 @@ class Backend(ABC):
     # Whether its kernels need only the address of a buffer.
     takes_addresses = False
 
-    def __init__(self, device: torch.device, target: Target, tunes: bool = False) -> None:
-        self.device, self.target, self.tunes = device, target, tunes
+    def __init__(self, device: torch.device, target: Target, description: str, tunes: bool = False) -> None:
+        self.device, self.target, self.description, self.tunes = device, target, description, tunes
+
+    def generator(self, formula: Formula) -> Generate:
+        """The module without picks is made once, for both the tuner's key and the first plan."""
+        usual = pipeline.generate(formula, self.target)
+        return lambda picks: pipeline.generate(formula, self.target, picks) if picks else usual
 
     def generate(self, formula: Formula) -> Module:
-        return pipeline.generate(formula, self.target, self.winners(formula)).module
+        generate = self.generator(formula)
+        return generate(self.winners(generate) or {}).module
 
-    def winners(self, formula: Formula) -> Picks | None:
+    def winners(self, generate: Generate) -> Picks | None:
         """What the tuner has found, here or in another process. None if it has yet to look."""
-        return kernel_cache.find(self.tuning_key(formula), config.decoded) if self.tunes else {}
+        return kernel_cache.find(self.tuning_key(generate), config.decoded) if self.tunes else {}
 
-    def tuning_key(self, formula: Formula) -> str:
+    def tuning_key(self, generate: Generate) -> str:
         """Lengths within a power of two share their winners."""
-        module = pipeline.generate(formula, self.target).module
+        module = generate({}).module
         lengths = [
             [n.bit_length() for n in x.shape] for x in (*module.program.inputs, *module.program.outputs)
         ]
@@ -108,10 +116,6 @@ class Backend(ABC):
     def obstacle_to_exponential(self, size: int, dtype: torch.dtype, operands: int) -> str | None:
         """Why no kernel takes such matrices. The derivative has two operands."""
         return "the torch backend has none"
-
-    @property
-    @abstractmethod
-    def description(self) -> str: ...
 
     @abstractmethod
     def source(self, module: Module) -> str: ...
@@ -158,16 +162,12 @@ class Backend(ABC):
             load=lambda built: self.load(module, built),
         )
 
-    def compiled(self, formula: Formula, cache: KernelCache, picks: Picks) -> tuple[Generated, Any]:
-        generated = pipeline.generate(formula, self.target, picks)
+    def compiled(self, generate: Generate, cache: KernelCache, picks: Picks) -> tuple[Generated, Any]:
+        generated = generate(picks)
         return generated, self.cached(generated.module, cache)
 
 
 class BlockedTorch(Backend):
-    @property
-    def description(self) -> str:
-        return f"torch, in blocks on {self.device}"
-
     def source(self, module: Module) -> str:
         return torch_module.source(module)
 
@@ -177,10 +177,6 @@ class BlockedTorch(Backend):
 
 class CompiledC(Backend):
     takes_addresses = True
-
-    @property
-    def description(self) -> str:
-        return f"c, on up to {torch.get_num_threads()} threads"
 
     @functools.cached_property
     def _compiler(self) -> c_compiler.Compiler:
@@ -218,10 +214,6 @@ class CompiledC(Backend):
 class InterpretedTriton(Backend):
     takes_addresses = True
 
-    @property
-    def description(self) -> str:
-        return "triton, in its interpreter on the CPU"
-
     def obstacle_to_exponential(self, size: int, dtype: torch.dtype, operands: int) -> str | None:
         return exponential.obstacle(size, dtype, operands, self.target.architecture)
 
@@ -238,17 +230,7 @@ class InterpretedTriton(Backend):
         return _in_turn(kernels, calls, places, lambda tensor, offset: tensor.data_ptr() + offset)
 
 
-class TritonForAnyCard(InterpretedTriton):
-    @property
-    def description(self) -> str:
-        return f"triton, for compute capability {self.target.architecture.capability / 10}"
-
-
 class CompiledTriton(InterpretedTriton):
-    @property
-    def description(self) -> str:
-        return f"triton, compiled for {torch.cuda.get_device_name(self.device)} ({self.device})"
-
     def toolchain(self) -> str:
         return f"cubin and usage {triton_toolchain.identity(self.target.architecture.capability)}"
 
@@ -268,9 +250,9 @@ class CompiledTriton(InterpretedTriton):
             for function, (name, cubin, usage) in entries
         }
 
-    def compiled(self, formula: Formula, cache: KernelCache, picks: Picks) -> tuple[Generated, Binaries]:
+    def compiled(self, generate: Generate, cache: KernelCache, picks: Picks) -> tuple[Generated, Binaries]:
         return fitting.fitted(
-            lambda smaller: pipeline.generate(formula, self.target, {**picks, **smaller}),
+            lambda smaller: generate({**picks, **smaller}),
             lambda module: self.cached(module, cache),
             lambda binaries, function: binaries[function].usage,
             self.target.architecture,
@@ -306,11 +288,16 @@ def backend_for(
     """With a capability, Triton's kernels are scheduled as for a typical card of that generation."""
     vector_bytes = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
     target = Target(name, device.type, architectures.HOPPER, vector_bytes, precision == "fast", overrides)
-    if name != "triton":
-        return CompiledC(device, target, tune) if name == "c" else BlockedTorch(device, target)
+    if name == "torch":
+        return BlockedTorch(device, target, f"torch, in blocks on {device}")
+    if name == "c":
+        return CompiledC(device, target, f"c, on up to {torch.get_num_threads()} threads", tune)
     target, other = replace(target, device_type="cuda"), overrides.of(OtherCard).architecture
     if capability is not None:
-        return TritonForAnyCard(device, replace(target, architecture=architectures.of(capability)))
+        target = replace(target, architecture=architectures.of(capability))
+        return InterpretedTriton(device, target, f"triton, for compute capability {capability / 10}")
     if device.type != "cuda":
-        return InterpretedTriton(device, replace(target, architecture=other or target.architecture))
-    return CompiledTriton(device, replace(target, architecture=other or _card(device)), tune)
+        target = replace(target, architecture=other or target.architecture)
+        return InterpretedTriton(device, target, "triton, in its interpreter on the CPU")
+    description = f"triton, compiled for {torch.cuda.get_device_name(device)} ({device})"
+    return CompiledTriton(device, replace(target, architecture=other or _card(device)), description, tune)

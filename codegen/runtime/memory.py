@@ -12,6 +12,7 @@ import torch
 from ..emit.explanation import readable_bytes
 from ..emit.notation import describe
 from ..ir import Buffer
+from ..ir.sizes import round_up
 from ..ir.tasks import size_in_bytes
 
 # Asking how much memory there is costs more than a small call does.
@@ -24,10 +25,19 @@ _CONTAINER_LIMITS = (
 _MEMINFO = Path("/proc/meminfo")
 # Outside CUDA, torch raises a plain RuntimeError.
 _OUT_OF_MEMORY = ("DefaultCPUAllocator", "std::bad_alloc", "MPS backend out of memory")
+# Torch's CUDA allocator rounds a request up to this, and may give a large one a block that is 1 MiB larger.
+_GRANULE, _LARGE = 512, 2**20
 
 
 class ResultTooLargeError(torch.OutOfMemoryError, MemoryError):
     """A result, or it and its temporaries, does not fit in the device's memory."""
+
+
+def allocated(size: int, device: torch.device) -> int:
+    """The most that a request for so many bytes takes."""
+    if device.type != "cuda":
+        return size
+    return round_up(size, _GRANULE) + (_LARGE if size > _LARGE else 0)
 
 
 def require_room(results: Sequence[Buffer], device: torch.device, temporary_bytes: int = 0) -> None:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from .. import ir
 from ..ir.formula import Formula
+from ..ir.kernels import Kernel
 from ..ir.tasks import dense_buffer, size_in_bytes
 from ..lower import bounds
 from ..pipeline import Generated
 from ..schedule.config import Picks
 from . import memory, stages, tuning
-from .backends import Backend, Launch
-from .cache.kernels import compiling, kernel_cache
+from .backends import Backend, Generate, Launch
+from .cache.kernels import KernelCache, compiling, kernel_cache
 
 
 class _Stage(NamedTuple):
@@ -29,54 +32,48 @@ class _Stage(NamedTuple):
     length_in: int | None
 
 
-def _peak_bytes(arranged: Sequence[stages.Stage]) -> int:
-    held = peak = 0
-    for stage in arranged:
-        held += sum(map(size_in_bytes, stage.allocate))
-        peak = max(peak, held)
-        held -= sum(map(size_in_bytes, stage.release))
-    return peak
-
-
 class Plan:
-    def __init__(self, formula: Formula, backend: Backend, check_bounds: bool) -> None:
-        self.device = backend.device
-        self.output_bytes = formula.output_bytes
-        self.calls = 0
+    def __init__(
+        self, formula: Formula, backend: Backend, check_bounds: bool, cache: KernelCache = kernel_cache
+    ) -> None:
+        self.device, self._cache = backend.device, cache
+        self._output_bytes, self._has_run = formula.output_bytes, False
         results = (formula.steps[output] for output in formula.outputs)
         self._results = [dense_buffer("out", step.shape, step.dtype) for step in results]
-        if self.output_bytes >= memory.CHECKED_FROM_BYTES:
+        if self._output_bytes >= memory.CHECKED_FROM_BYTES:
             memory.require_room(self._results, self.device)
         checks_divisors = self.device.type == "cpu"  # as torch does
         self._dividing_scalars = bounds.dividing_scalars(formula) if checks_divisors else []
         with compiling():
             formula, self._checks = bounds.with_checks(formula, check_bounds, checks_divisors)
             self._is_proved = bounds.proof_from_numbers(formula, self._checks)
-            winners = backend.winners(formula)
-            self._prepare(formula, backend, winners or {})
-        self._untuned = (formula, backend) if winners is None else None
+            generate = backend.generator(formula)
+            winners = backend.winners(generate)
+            generated = self._prepare(backend, generate, winners or {})
+        self._untuned = (backend, generate, generated) if winners is None else None
 
     def _tune(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
         with compiling():
             is_captured = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
             if self._untuned is None or is_captured:  # which allows no wait
                 return
-            formula, backend = self._untuned
+            backend, generate, untuned = self._untuned
 
             def trial(picks: Picks) -> tuple[Generated, tuning.Call]:
                 plan = copy.copy(self)
-                return plan._prepare(formula, backend, picks), partial(plan._as_trial, inputs, scalars)
+                generated = plan._prepare(backend, generate, picks) if picks else untuned
+                return generated, partial(plan._as_trial, inputs, scalars)
 
-            if winners := tuning.tuned(formula, trial, backend):
-                self._prepare(formula, backend, winners)
+            if winners := tuning.tuned(backend.tuning_key(generate), trial, self.device):
+                self._prepare(backend, generate, winners)
             self._untuned = None
 
     def _as_trial(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
-        self.calls, self._untuned = 0, None  # so it counts no hit
+        self._has_run, self._untuned = False, None  # so it counts no hit
         return self(inputs, scalars)
 
-    def _prepare(self, formula: Formula, backend: Backend, picks: Picks) -> Generated:
-        generated, loaded = backend.compiled(formula, kernel_cache, picks)
+    def _prepare(self, backend: Backend, generate: Generate, picks: Picks) -> Generated:
+        generated, loaded = backend.compiled(generate, self._cache, picks)
         module, program = generated.module, generated.module.program
         arranged, places = stages.arrange(module, backend.takes_addresses)
         # Whether any tensor that starts at an input's address can stand for it.
@@ -97,9 +94,9 @@ class Plan:
             for stage in arranged
         ]
         self._context, self._empty_strided = backend.context(), backend.empty_strided()
-        self._temporary_bytes = _peak_bytes(arranged)
+        self._temporary_bytes = max(stages.held_bytes(arranged), default=0)
         # Linux grants more than it has, and then kills the process. A GPU's allocator refuses by itself.
-        is_large = self.output_bytes + self._temporary_bytes >= memory.CHECKED_FROM_BYTES
+        is_large = self._output_bytes + self._temporary_bytes >= memory.CHECKED_FROM_BYTES
         self._asks_for_room = is_large and self.device.type == "cpu"
         return generated
 
@@ -121,9 +118,9 @@ class Plan:
     def _run(self, inputs: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
         if self._untuned:
             self._tune(inputs, scalars)
-        if self.calls:
-            kernel_cache.hits += 1
-        self.calls += 1
+        if self._has_run:
+            self._cache.hits += 1
+        self._has_run = True
         for slot in self._dividing_scalars:
             bounds.DivisorCheck().verify(iter([scalars[slot]]))
         if self._asks_for_room:
@@ -172,3 +169,25 @@ class Plan:
                 raise
             results = [dense_buffer("out", shape, dtype)]
             raise memory.too_large(results, self.device) from error.with_traceback(None)
+
+
+def peak_bytes(formula: Formula, backend: Backend, check_bounds: bool) -> int:
+    """The memory that a call of its plan would take. Nothing is compiled or run."""
+    module = backend.generate(bounds.with_checks(formula)[0] if check_bounds else formula)
+    arranged, _ = stages.arrange(module, backend.takes_addresses)
+
+    def size_of(buffer: ir.Buffer) -> int:
+        return memory.allocated(size_in_bytes(buffer), backend.device)
+
+    peak = 0
+    for stage, held in zip(arranged, stages.held_bytes(arranged, size_of), strict=True):
+        in_torch = [] if backend.takes_addresses else stage.calls
+        peak = max(peak, held + max((_block_bytes(x.kernel, backend.device) for x in in_torch), default=0))
+    return sum(map(size_of, module.program.outputs)) + peak
+
+
+def _block_bytes(kernel: Kernel, device: torch.device) -> int:
+    """The torch backend keeps a block of each value in memory, where compiled code has registers."""
+    values = (node for node in kernel.task.nodes() if isinstance(node, ir.Apply | ir.Load | ir.Part))
+    sizes = (x.dtype.itemsize * math.prod(kernel.blocks.get(axis, 1) for axis in x.free) for x in values)
+    return sum(memory.allocated(size, device) for size in sizes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -55,6 +55,15 @@ def arrange(module: Module, takes_addresses: bool) -> tuple[list[Stage], dict[Bu
     if offsets:
         stages[0].allocate.append(pool)
     return stages, places
+
+
+def held_bytes(stages: Sequence[Stage], size_of: Callable[[Buffer], int] = size_in_bytes) -> Iterator[int]:
+    """Those of the temporaries that exist while each stage runs."""
+    held = 0
+    for stage in stages:
+        held += sum(map(size_of, stage.allocate))
+        yield held
+        held -= sum(map(size_of, stage.release))
 
 
 def _pooled(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], int]:

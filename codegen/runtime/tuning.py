@@ -12,12 +12,10 @@ from typing import Any
 
 import torch
 
-from ..ir.formula import Formula
 from ..ir.kernels import Origin
 from ..pipeline import Generated
 from ..schedule import config
 from ..schedule.config import Picks
-from .backends import Backend
 from .cache.kernels import kernel_cache
 
 # Each trial compiles a module. So only a choice with this share of the estimated time is tried again, with so
@@ -35,11 +33,9 @@ Call = Callable[[], Sequence[torch.Tensor]]
 Trial = Callable[[Picks], tuple[Generated, Call]]
 
 
-def tuned(formula: Formula, trial: Trial, backend: Backend) -> Picks:
-    def winners() -> bytes:
-        return config.encoded(search(trial, partial(_speedup, device=backend.device)))
-
-    return kernel_cache.get(backend.tuning_key(formula), winners, config.decoded)
+def tuned(key: str, trial: Trial, device: torch.device) -> Picks:
+    speedup = partial(_speedup, device=device)
+    return kernel_cache.get(key, lambda: config.encoded(search(trial, speedup)), config.decoded)
 
 
 def search(trial: Trial, speedup: Callable[[Call, Call], float]) -> Picks:

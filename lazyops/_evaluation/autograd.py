@@ -62,7 +62,7 @@ def run(
         # An edge that no gradient takes would still make autograd run, and free, the graph behind it.
         flags = zip(tensors, wanted, call.part.wanted, strict=True)
         own = [x.detach() if has_gradient and not gets_one else x for x, has_gradient, gets_one in flags]
-        outputs = (_Transformable if in_transform else _Evaluation).apply(call, *own)
+        outputs = (_Evaluation if in_transform else _QuickEvaluation).apply(call, *own)
         results.update(zip(call.part.outputs, outputs, strict=False))
     return [results[position] for position in range(len(results))]
 
@@ -120,36 +120,11 @@ class _Call:
     # The outputs, if they have been computed. They are handed over, since they will refer to this.
     ready: list[tuple[Tensor, ...]] = field(default_factory=list)
 
-    def forward(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        if self.ready:
-            return self.ready.pop()
-        forward = self.part.differentiation.forward
-        arguments = forward.arguments(tensors, self.scalars)
-        return tuple(strides.launch(forward.flat, *arguments, self.setting, self.part.strides))
-
     def gradient_strides(self, gradients: Sequence[Tensor | None], inputs: Sequence[int]) -> strides.Wanted:
         pairs = zip(self.part.outputs, gradients, strict=False)
         given = tuple((output, gradient.stride()) for output, gradient in pairs if gradient is not None)
         found = {} if self.tape is None else self.tape.gradient_strides(given)
         return tuple(found.get(slot, self.recording.gradient_strides[slot]) for slot in inputs)
-
-    def save(self, ctx: Any, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        ctx.call, ctx.counts = self, (len(tensors), len(outputs))
-        ctx.set_materialize_grads(False)
-        differentiation = self.part.differentiation
-        is_read = differentiation.reads.__contains__
-        inputs = (x if is_read(slot) or not self.is_reverse_only else None for slot, x in enumerate(tensors))
-        saved = (*inputs, *(outputs[position] for position in differentiation.saved))
-        ctx.save_for_backward(*saved)
-        ctx.is_linear = not differentiation.saved and not differentiation.reads and self.is_reverse_only
-        wanted = ctx.needs_input_grad[1:]
-        if torch_internals.in_forward_mode():
-            ctx.save_for_forward(*saved)
-            wanted = tuple(tensor.is_floating_point() for tensor in tensors)
-        ctx.differentiable = differentiation.differentiable(wanted)
-        ctx.mark_non_differentiable(
-            *(x for x, flag in zip(outputs, ctx.differentiable, strict=True) if not flag)
-        )
 
     def derivatives(
         self, results: Results, tensors: Sequence[Tensor | None], count: int, wanted: strides.Wanted = ()
@@ -179,7 +154,35 @@ def _given(tensors: Sequence[Tensor | None]) -> tuple[bool, ...]:
     return tuple([tensor is not None for tensor in tensors])
 
 
-class _Derivatives(torch.autograd.Function):
+class _Evaluation(torch.autograd.Function):
+    @staticmethod
+    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if call.ready:
+            return call.ready.pop()
+        forward = call.part.differentiation.forward
+        arguments = forward.arguments(tensors, call.scalars)
+        return tuple(strides.launch(forward.flat, *arguments, call.setting, call.part.strides))
+
+    @staticmethod
+    def setup_context(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+        call, *tensors = arguments
+        ctx.call, ctx.counts = call, (len(tensors), len(outputs))
+        ctx.set_materialize_grads(False)
+        differentiation = call.part.differentiation
+        is_read = differentiation.reads.__contains__
+        inputs = (x if is_read(slot) or not call.is_reverse_only else None for slot, x in enumerate(tensors))
+        saved = (*inputs, *(outputs[position] for position in differentiation.saved))
+        ctx.save_for_backward(*saved)
+        ctx.is_linear = not differentiation.saved and not differentiation.reads and call.is_reverse_only
+        wanted = ctx.needs_input_grad[1:]
+        if torch_internals.in_forward_mode():
+            ctx.save_for_forward(*saved)
+            wanted = tuple(tensor.is_floating_point() for tensor in tensors)
+        ctx.differentiable = differentiation.differentiable(wanted)
+        ctx.mark_non_differentiable(
+            *(x for x, flag in zip(outputs, ctx.differentiable, strict=True) if not flag)
+        )
+
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         call, (inputs, _) = ctx.call, ctx.counts
@@ -196,26 +199,6 @@ class _Derivatives(torch.autograd.Function):
         results = call.part.differentiation.tangents(_given(tangents), ctx.differentiable)
         return tuple(call.derivatives(results, (*ctx.saved_tensors, *tangents), outputs))
 
-
-class _Evaluation(_Derivatives):
-    """Outside `torch.func`. This older form of a function is quicker to call."""
-
-    @staticmethod
-    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs = call.forward(tensors)
-        call.save(ctx, tensors, outputs)
-        return outputs
-
-
-class _Transformable(_Derivatives):
-    @staticmethod
-    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return call.forward(tensors)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        inputs[0].save(ctx, inputs[1:], output)
-
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], call: _Call, *tensors: Tensor) -> Any:
         batches = [
@@ -225,3 +208,19 @@ class _Transformable(_Derivatives):
             call.part.differentiation.forward, tensors, call.scalars, call.setting, batches, call.part.strides
         )
         return tuple(outputs), tuple(0 if flag else None for flag in flags)
+
+
+def in_older_form(function: Any) -> Any:
+    """The autograd function without `setup_context`. It is quicker to call, but `torch.func` refuses it."""
+    compute, setup_context = function.forward, function.setup_context
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        outputs = compute(*arguments)
+        setup_context(ctx, arguments, outputs)
+        return outputs
+
+    methods = {each.__name__: staticmethod(each) for each in (forward, function.backward, function.jvp)}
+    return type(function.__name__, (torch.autograd.Function,), methods)
+
+
+_QuickEvaluation = in_older_form(_Evaluation)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,8 +26,6 @@ REPR_LINES = 8
 
 
 class Launch(NamedTuple):
-    """One launch."""
-
     flat: FlatGraph
     layouts: Sequence[Layout]
     setting: plans.Setting
@@ -107,6 +106,17 @@ def _layouts(tensors: Sequence[Tensor]) -> Sequence[Layout]:
     return plans.layouts_of(tensors)
 
 
+def planning_only(note: Callable[[Launch], object], new: Callable[..., Tensor]) -> _options.Runner:
+    """A runner that shows `note` each launch and runs none. `new`, such as `torch.empty`, makes results."""
+
+    def runner(flat: FlatGraph, tensors: Sequence[Tensor], _: object, setting: plans.Setting) -> list[Tensor]:
+        note(Launch(flat, _layouts(tensors), setting))
+        results = (flat.steps[output] for output in flat.outputs)
+        return [new(shape, dtype=dtype) for _, _, shape, dtype, _ in results]
+
+    return runner
+
+
 def both_passes(
     nodes: Sequence[Node], setting: plans.Setting, dense: Dense, with_gradient: Sequence[bool] | None = None
 ) -> list[Section]:
@@ -118,12 +128,7 @@ def both_passes(
     if torch_internals.in_transform():
         raise unsupported("backward=True cannot be used inside a torch.func transform")
     sections: list[Section] = [FORWARD]
-
-    def note(flat: FlatGraph, tensors: Sequence[Tensor], _: object, setting: plans.Setting) -> list[Tensor]:
-        sections.append(Launch(flat, _layouts(tensors), setting))
-        results = (flat.steps[output] for output in flat.outputs)
-        return [torch.empty(shape, dtype=dtype, device="meta") for _, _, shape, dtype, _ in results]
-
+    runner = planning_only(sections.append, functools.partial(torch.empty, device="meta"))
     with (
         torch_internals.without_torch_functions(),
         torch_internals.recording_gradients(True),
@@ -132,7 +137,7 @@ def both_passes(
         flat, tensors, scalars = with_data(nodes, setting.device)
         wants_all = with_gradient is None and not any(x.requires_grad for x in tensors)
         stand_ins = [_stand_in(x, x.requires_grad or wants_all) for x in tensors]
-        results = autograd.run(flat, stand_ins, scalars, setting._replace(runner=note), dense)
+        results = autograd.run(flat, stand_ins, scalars, setting._replace(runner=runner), dense)
         flags = with_gradient or [True] * len(results)
         roots = [x for x, flag in zip(results, flags, strict=True) if flag and x.requires_grad]
         sections.append(BACKWARD if roots else NO_BACKWARD)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from lazyops import _options
-from lazyops._codegen.runtime import Backend, Plan, backend_for, kernel_cache
+from lazyops._codegen.runtime import Backend, NoCache, Plan, backend_for, kernel_cache
 from lazyops._codegen.vocabulary import Overrides
 from lazyops._compat.torch_modes import DispatchWatcher, has_own_dispatch, is_intercepted
 from lazyops._evaluation import dispatched
@@ -82,26 +81,23 @@ def for_compiler(
     )
 
 
-_made: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
-
-
 @functools.lru_cache(maxsize=MAX_PLANS)
 def plan_for(
     flat: FlatGraph, layouts: tuple[Layout, ...], setting: Setting, deterministic: bool
 ) -> tuple[Plan, Derived]:
     formula, slots = for_compiler(flat, layouts, setting, deterministic)
-    plan = Plan(formula, setting.compiler(), setting.check_bounds)
-    if setting.runner is None:  # or no shortcut may lead to it
-        _made[flat, layouts, setting, deterministic] = plan
-    return plan, slots
+    cache = kernel_cache if setting.runner is None else NoCache()
+    return Plan(formula, setting.compiler(), setting.check_bounds, cache), slots
 
 
 def existing_plan(
     flat: FlatGraph, layouts: tuple[Layout, ...], device: torch.device
 ) -> tuple[Plan, Derived] | None:
-    """The one that a launch has made, for a caller that will go straight to it from now on."""
-    key = flat, layouts, setting_on(device), torch.are_deterministic_algorithms_enabled()
-    return plan_for(*key) if key in _made else None
+    """The one that a launch has just made, for a caller that will go straight to it from now on."""
+    setting = setting_on(device)
+    if setting.runner is not None:  # which no shortcut may pass by
+        return None
+    return plan_for(flat, layouts, setting, torch.are_deterministic_algorithms_enabled())
 
 
 def launch(
@@ -132,15 +128,4 @@ def run_without_cache(
 ) -> list[torch.Tensor]:
     """A runner that leaves no module and no count in the cache that users see."""
     with DispatchWatcher.paused():
-        tensors = [tensor.resolve_neg() for tensor in tensors]
-        plan, slots = _plan_without_cache(flat, layouts_of(tensors), setting)
-        plan.calls = 0  # a later call would count as a hit
-        return plan(*slots.arguments(tensors, scalars))
-
-
-@functools.lru_cache(maxsize=64)  # for the rounds of a loop
-def _plan_without_cache(
-    flat: FlatGraph, layouts: tuple[Layout, ...], setting: Setting
-) -> tuple[Plan, Derived]:
-    with kernel_cache.bypassed():
-        return plan_for.__wrapped__(flat, layouts, setting, False)
+        return _run(flat, setting, tensors, scalars)

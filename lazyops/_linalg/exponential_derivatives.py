@@ -19,6 +19,7 @@ from lazyops._compat import torch_internals
 from lazyops._compat.torch_modes import refuse_tracers
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._evaluation import plans
+from lazyops._evaluation.autograd import in_older_form
 from lazyops._evaluation.plans import Setting
 from lazyops._graph import FlatGraph, Node, Shape, flatten
 from lazyops._linalg import exponential_matmul
@@ -56,10 +57,10 @@ def matrix_exp(a: Tensor) -> Tensor:
 
 def derivative(setting: Setting, *operands: Tensor) -> Tensor:
     if torch_internals.in_transform():
-        return _Transformable.apply(setting, *operands)
+        return _Exponential.apply(setting, *operands)
     records = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
     if records or torch_internals.in_forward_mode():
-        return _Exponential.apply(setting, *operands)
+        return _QuickExponential.apply(setting, *operands)
     return _evaluate(setting, operands)
 
 
@@ -125,19 +126,23 @@ def _in_autograd(setting: Setting, *operands: Tensor) -> Tensor:
         return torch_internals.as_legacy_batch(derivative(setting, *torch.broadcast_tensors(*whole)))
 
 
-def _save(ctx: Any, setting: Setting, operands: Sequence[Tensor]) -> None:
-    ctx.setting = setting
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*operands)
-    ctx.save_for_forward(*operands)
-
-
 def _varied(operands: Sequence[Tensor], position: int, change: Tensor) -> list[Tensor]:
     """The operands of the derivative with respect to one of them."""
     return [*(x for k, x in enumerate(operands) if k == 0 or k != position), change]
 
 
-class _Derivatives(torch.autograd.Function):
+class _Exponential(torch.autograd.Function):
+    @staticmethod
+    def forward(setting: Setting, *operands: Tensor) -> Tensor:
+        return _evaluate(setting, operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, arguments: tuple[Any, ...], output: Tensor) -> None:
+        ctx.setting, *operands = arguments
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*operands)
+        ctx.save_for_forward(*operands)
+
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         adjoints = [each.mH for each in ctx.saved_tensors]
@@ -157,25 +162,6 @@ class _Derivatives(torch.autograd.Function):
         )
         return functools.reduce(torch.add, terms)
 
-
-class _Exponential(_Derivatives):
-    """Outside `torch.func`. This older form of a function is quicker to call."""
-
-    @staticmethod
-    def forward(ctx: Any, setting: Setting, *operands: Tensor) -> Tensor:
-        _save(ctx, setting, operands)
-        return _evaluate(setting, operands)
-
-
-class _Transformable(_Derivatives):
-    @staticmethod
-    def forward(setting: Setting, *operands: Tensor) -> Tensor:
-        return _evaluate(setting, operands)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _save(ctx, inputs[0], inputs[1:])
-
     @staticmethod
     def vmap(
         info: Any, in_dims: Sequence[int | None], setting: Setting, *operands: Tensor
@@ -185,3 +171,6 @@ class _Transformable(_Derivatives):
             for x, dim in zip(operands, in_dims[1:], strict=True)
         )
         return derivative(setting, *batches), 0
+
+
+_QuickExponential = in_older_form(_Exponential)

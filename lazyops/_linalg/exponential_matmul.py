@@ -31,7 +31,8 @@ def working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 def exponential(operands: Sequence[Tensor]) -> Tensor:
     """Of (batch, n, n) matrices, or its derivative if their change follows. It waits for the device once."""
     a = operands[0]
-    dtype, length = working_dtype(a.dtype, a.device), _chunk_length(a)
+    elements = CPU_CHUNK_ELEMENTS if a.is_cpu else max(GPU_CHUNK_ELEMENTS, a.numel() // MAX_GPU_CHUNKS)
+    dtype, length = working_dtype(a.dtype, a.device), max(elements // a.shape[-1] ** 2, 1)
     norms = torch.cat([part.to(dtype).abs().sum(1).amax(1) for part in a.split(length)])
     levels = _levels(norms, taylor.thresholds(norms.dtype, for_derivative=len(operands) == 2))
     scales = torch.exp2((_TOP - levels).clamp(max=0)).where(norms.isfinite(), torch.nan)
@@ -47,11 +48,6 @@ def exponential(operands: Sequence[Tensor]) -> Tensor:
         counts = [min(count, stop) - start for count in reaching[_TOP + 1 :] if count > start]
         result[chosen] = _squared(f, counts)[-1].to(a.dtype)
     return result
-
-
-def _chunk_length(a: Tensor) -> int:
-    elements = CPU_CHUNK_ELEMENTS if a.is_cpu else max(GPU_CHUNK_ELEMENTS, a.numel() // MAX_GPU_CHUNKS)
-    return max(elements // a.shape[-1] ** 2, 1)
 
 
 def _levels(norms: Tensor, thresholds: tuple[float, ...]) -> Tensor:

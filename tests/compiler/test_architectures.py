@@ -92,12 +92,12 @@ def test_registers_and_stack_are_those_that_cuobjdump_reads(capability, tmp_path
 
 def test_an_overrun_leads_to_a_smaller_tile_and_a_warm_start_compiles_neither(empty_cache):
     backend = for_card(80, registers=32 * 96)
-    cold, warm = KernelCache(), KernelCache()
-    _, binaries = backend.compiled(max_plus(), cold, {})
+    generate, cold, warm = backend.generator(max_plus()), KernelCache(), KernelCache()
+    _, binaries = backend.compiled(generate, cold, {})
     assert cold.compiles > 1 and all(
         x.usage.registers * x.usage.threads <= 32 * 96 for x in binaries.values()
     )
-    assert backend.compiled(max_plus(), warm, {})[1] == binaries and warm.compiles == 0
+    assert backend.compiled(generate, warm, {})[1] == binaries and warm.compiles == 0
 
 
 MODEST = fitting.Usage(threads=128, shared_bytes=0, tensor_memory_columns=0, registers=64, stack_bytes=0)

@@ -102,7 +102,7 @@ def test_threads_of_our_own_give_the_same(threads, monkeypatch):
     threads(3)
     x = LazyTensor(torch.rand(1000, 2000))
     pooled = x.exp().sum(1)
-    monkeypatch.setattr(c_threads, "_is_forked", True)
+    monkeypatch.setattr(c_threads, "_IMPORTED_IN", None)
     assert_same(x.exp().sum(1), pooled)
 
 

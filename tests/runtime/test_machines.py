@@ -90,7 +90,8 @@ COMPILE = """
     cpu = torch.device("cpu")
     target = backends.backend_for("triton", cpu, capability=80).target
     kept, formula = cache.KernelCache(), formula_of([(lazyops.LazyTensor(torch.ones(50)) + 1)._node])
-    backends.CompiledTriton(cpu, target).compiled(formula, kept, {})
+    backend = backends.CompiledTriton(cpu, target, "an A100")
+    backend.compiled(backend.generator(formula), kept, {})
     print(kept.compiles, "triton" in sys.modules)
 """
 

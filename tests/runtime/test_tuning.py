@@ -1,12 +1,14 @@
 """The tuner keeps what it measures to be quickest, and changes no answer."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 
 import lazyops
 from lazyops import LazyTensor
+from lazyops._codegen import pipeline
 from lazyops._codegen.runtime import tuning
 from lazyops._evaluation import plans
 from tests.conftest import TARGETS
@@ -79,6 +81,12 @@ def test_a_winner_serves_later_calls_and_similar_lengths(target, trials):
     assert len(trials) == count
     tuned(max_plus(torch.randn(256, 50), b))
     assert len(trials) > count
+
+
+def test_a_cold_call_schedules_the_untuned_formula_once(trials, monkeypatch):
+    monkeypatch.setattr(pipeline, "generate", generate := mock.Mock(wraps=pipeline.generate))
+    tuned(max_plus(torch.randn(64, 50), torch.randn(70, 50)))
+    assert trials and sum(not any(call.args[2:]) for call in generate.call_args_list) == 1
 
 
 TUNE = """

@@ -6,8 +6,8 @@ import hashlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 from . import disk_cache
@@ -58,13 +58,10 @@ class KernelCache:
         self.hits = 0
         self.compiles = 0
         self._loaded: OrderedDict[str, Any] = OrderedDict()
-        self._is_bypassed = False
 
     def get(self, description: str, build: Callable[[], bytes], load: Callable[[bytes], Loaded]) -> Loaded:
         """`description` must cover everything that `build` depends on."""
         with compiling():
-            if self._is_bypassed:
-                return load(build())
             if (found := self.find(description, load)) is not None:
                 self.hits += 1
                 return found
@@ -90,21 +87,16 @@ class KernelCache:
             self._loaded.popitem(last=False)
         return loaded
 
-    @contextmanager
-    def bypassed(self) -> Iterator[None]:
-        """Meanwhile, modules are built afresh, and neither kept nor counted."""
-        with compiling():
-            self._is_bypassed = True
-            try:
-                yield
-            finally:
-                self._is_bypassed = False
-
     def clear(self) -> None:
         with compiling():
             self.hits = self.compiles = 0
             self._loaded.clear()
             disk_cache.clear()
+
+
+class NoCache(KernelCache):
+    def get(self, description: str, build: Callable[[], bytes], load: Callable[[bytes], Loaded]) -> Loaded:
+        return load(build())
 
 
 kernel_cache = KernelCache()

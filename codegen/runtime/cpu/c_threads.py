@@ -31,17 +31,8 @@ TURNS, MIN_TURN_CYCLES, MAX_TURN_CYCLES = 256, 2**15, 2**22
 _HEADER_WORDS = 5
 # A fresh large tensor costs more in page faults than most kernels do, unless it gets huge pages.
 HUGE_FROM_BYTES = 2**22
-
-_is_forked = False
-
-
-def _note_fork() -> None:
-    global _is_forked
-    _is_forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+# A process with another id is a fork.
+_IMPORTED_IN = os.getpid()
 
 
 @functools.cache
@@ -54,16 +45,14 @@ def _torchs_pool() -> ctypes.c_void_p | None:
 
 def _pool() -> ctypes.c_void_p | None:
     """After a fork, that runtime would wait for ever for threads that only the parent has."""
-    return None if _is_forked or multiprocessing.parent_process() else _torchs_pool()
+    return None if os.getpid() != _IMPORTED_IN or multiprocessing.parent_process() else _torchs_pool()
 
 
 def _useful_threads(kernel: CpuKernel) -> int:
     """A scatter's programs may write to one place."""
-    return (
-        1
-        if kernel.task.action in ("add", "max")
-        else min(int(kernel.cycles) // THREAD_CYCLES, kernel.programs, 2**20)
-    )
+    if kernel.task.action in ("add", "max"):
+        return 1
+    return min(int(kernel.cycles) // THREAD_CYCLES, kernel.programs, 2**20)
 
 
 def launcher(

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from ...emit.module import Function, Module
 from ...ir.kernels import Origin
+from ...ir.sizes import round_up
 from ...pipeline import Generated
 from ...schedule.architectures import Architecture
 from ...schedule.config import Config, Picks
@@ -54,7 +55,7 @@ def registers_and_stack(cubin: bytes) -> tuple[int, int]:
 
 def overruns(usage: Usage, architecture: Architecture) -> list[str]:
     """Why the kernel could not be launched."""
-    registers = usage.threads * -(-usage.registers // REGISTER_GRANULE) * REGISTER_GRANULE
+    registers = usage.threads * round_up(usage.registers, REGISTER_GRANULE)
     return [
         f"{needed} {unit}, of {available}"
         for needed, available, unit in (

@@ -11,7 +11,7 @@ import os
 import threading
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -48,7 +48,11 @@ class Compiled(NamedTuple):
 
 
 def compile_for_cuda(definitions: str, functions: Sequence[Function], capability: int) -> list[Compiled]:
-    """No GPU is needed."""
+    """The stages of `triton.compile` without its cache. No GPU is needed.
+
+    That cache would be a second copy of ours, and its key takes longer than most kernels do: it is a hash of
+    Triton's whole installation.
+    """
     with _lock:
         namespace = python_code.load(definitions, python_code.build(definitions))
     kernels = {function: namespace[function.name] for function in functions}
@@ -58,7 +62,12 @@ def compile_for_cuda(definitions: str, functions: Sequence[Function], capability
             "interpreter by itself for CPU tensors under options(backend='triton')."
         )
     try:
-        return _by_stages(kernels, capability)
+        target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+        cores = threading.Semaphore(os.cpu_count() or 1)
+        with _lock:
+            # Parsing is Python, and stays in this thread. The passes and ptxas mostly run without the GIL.
+            futures = [_in_thread(_parsed(kernel, each, target), cores) for each, kernel in kernels.items()]
+        return [future.result() for future in futures]
     except (ImportError, AttributeError, KeyError, TypeError) as error:  # a faulty kernel has its own class
         raise RuntimeError(
             f"lazyops cannot compile with Triton {triton.__version__}: {error!r}. Use another version of "
@@ -84,20 +93,6 @@ def binary_of(kernel: Compiled, function: Function) -> Binary:
     cubin, columns = kernel.asm["cubin"], found.get("tmem_size") or 0
     usage = Usage(32 * found["num_warps"], found["shared"], columns, *registers_and_stack(cubin))
     return Binary(kernel.name, cubin, usage)
-
-
-def _by_stages(kernels: Mapping[Function, Any], capability: int) -> list[Compiled]:
-    """The stages of `triton.compile` without its cache.
-
-    That would be a second copy of ours, and its key takes longer than most kernels do: it is a hash of
-    Triton's whole installation.
-    """
-    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
-    cores = threading.Semaphore(os.cpu_count() or 1)
-    with _lock:
-        # Parsing is Python, and stays in this thread. The passes and ptxas mostly run without the GIL.
-        futures = [_in_thread(_parsed(kernel, each, target), cores) for each, kernel in kernels.items()]
-    return [future.result() for future in futures]
 
 
 def _in_thread(job: Callable[[], Compiled], cores: threading.Semaphore) -> Future[Compiled]:
@@ -210,9 +205,9 @@ def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
         patch(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
         patch(interpreter.ScanOps, "generic_scan", _scan_by_doubling)
         builder = interpreter.InterpreterBuilder
-        patch(builder, "cast_impl", _with_exact_bfloat16(builder.cast_impl))
-        patch(builder, "create_dot", _with_float32_operands(builder.create_dot))
-        patch(builder, "binary_op", _with_boolean_comparisons(builder.binary_op))
+        patch(builder, "cast_impl", functools.partialmethod(_cast_with_exact_bfloat16, builder.cast_impl))
+        patch(builder, "create_dot", functools.partialmethod(_dot_in_float32, builder.create_dot))
+        patch(builder, "binary_op", functools.partialmethod(_with_boolean_comparisons, builder.binary_op))
         patch(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
         # These checks are never asserted, and take most of the time.
         unchecked = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
@@ -256,36 +251,26 @@ def _scan_by_doubling(scan: Any, states: Sequence[Any]) -> list[Any]:
     return list(states)
 
 
-def _with_exact_bfloat16(cast: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any, Any], Any]:
-    def exact(builder: Any, source: Any, target: Any) -> Any:
-        if source.dtype.scalar == tl.bfloat16:
-            data = (source.data.astype(np.uint32) << 16).view(np.float32)
-        elif target.scalar == tl.bfloat16:
-            data = torch.tensor(source.data, device="cpu").bfloat16().view(torch.uint16).numpy()
-        else:
-            return cast(builder, source, target)
-        return _interpreter().TensorHandle(data, target.scalar)
-
-    return exact
+def _cast_with_exact_bfloat16(builder: Any, cast: Callable[..., Any], source: Any, target: Any) -> Any:
+    if source.dtype.scalar == tl.bfloat16:
+        data = (source.data.astype(np.uint32) << 16).view(np.float32)
+    elif target.scalar == tl.bfloat16:
+        data = torch.tensor(source.data, device="cpu").bfloat16().view(torch.uint16).numpy()
+    else:
+        return cast(builder, source, target)
+    return _interpreter().TensorHandle(data, target.scalar)
 
 
-def _with_float32_operands(dot: Callable[..., Any]) -> Callable[..., Any]:
-    def widened(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
-        if left.dtype.scalar != tl.float64:
-            left, right = (builder.cast_impl(each, tl.float32) for each in (left, right))
-        return dot(builder, left, right, *rest)
-
-    return widened
+def _dot_in_float32(builder: Any, dot: Callable[..., Any], left: Any, right: Any, *rest: Any) -> Any:
+    if left.dtype.scalar != tl.float64:
+        left, right = (builder.cast_impl(each, tl.float32) for each in (left, right))
+    return dot(builder, left, right, *rest)
 
 
-def _with_boolean_comparisons(binary_op: Callable[..., Any]) -> Callable[..., Any]:
+def _with_boolean_comparisons(builder: Any, binary_op: Callable[..., Any], *operands: Any) -> Any:
     """The interpreter gives a comparison its operands' type, which a later broadcast turns it into."""
-
-    def typed(*args: Any) -> Any:
-        result = binary_op(*args)
-        return _interpreter().TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
-
-    return typed
+    result = binary_op(builder, *operands)
+    return _interpreter().TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
 
 class _Libdevice:

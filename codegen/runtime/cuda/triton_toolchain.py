@@ -63,7 +63,8 @@ def obstacle(device: torch.device) -> str | None:
     if device.type == "cpu":
         return None
     capability = capability_of(device)
-    if capability < architectures.OLDEST or not all(_knows(x, capability) for x in _assemblers(capability)):
+    answers = (_answer(each, f"--gpu-name=sm_{capability}", "--version") for each in _assemblers(capability))
+    if capability < architectures.OLDEST or not all(answers):
         return f"Triton {version()} cannot compile for a GPU of compute capability {capability / 10}"
     return None
 
@@ -98,10 +99,6 @@ def _bundled(name: str) -> list[str]:
     spec = importlib.util.find_spec("triton")
     folders = (spec and spec.submodule_search_locations) or ()
     return [os.path.join(folder, "backends", "nvidia", "bin", name) for folder in folders]
-
-
-def _knows(assembler: Path, capability: int) -> bool:
-    return bool(_answer(assembler, f"--gpu-name=sm_{capability}", "--version"))
 
 
 @functools.cache
