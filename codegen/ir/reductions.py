@@ -63,7 +63,7 @@ class Reduction:
 
     def masked(self, counts: Expr, state: State) -> list[Expr]:
         """The state of no elements where this one does not count."""
-        return list(_select(counts, self.initial(state), state))
+        return ir.selected(counts, state, self.initial(state))
 
     def joined(self, states: Sequence[State]) -> State:
         return self.merge_many(states) if self.merge_many else functools.reduce(self.extend, states)
