@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..ir import Buffer
 from ..ir.kernels import CpuKernel, GpuKernel, Kernel
 from ..ir.tasks import size_in_bytes
+from ..library.source import indented
 from ..schedule import costs
 from . import notation
 from .module import Call, Module
@@ -21,10 +22,6 @@ def readable_bytes(count: float) -> str:
 def explain(module: Module, backend: str, checks: int, seconds: float) -> str:
     program = module.program
     names = notation.buffer_names(program)
-
-    def listed(buffers: list[Buffer]) -> list[str]:
-        return [f"  {names[b]}: {notation.describe(b)}, {readable_bytes(size_in_bytes(b))}" for b in buffers]
-
     lines = [f"backend: {backend}", "formula:", *(f"  {line}" for line in notation.formulas(program))]
     lines.append("inputs:" if program.inputs else "inputs: none")
     lines += [f"  {names[buffer]}: {notation.describe(buffer)}" for buffer in program.inputs]
@@ -33,7 +30,9 @@ def explain(module: Module, backend: str, checks: int, seconds: float) -> str:
     lines.append(f"kernels: {len(module.written)}")
     for call in module.written:
         lines += _kernel(call, names)
-    lines += [f"temporaries: {len(program.temporaries())}", *listed(program.temporaries())]
+    lines.append(f"temporaries: {len(program.temporaries())}")
+    for each in program.temporaries():
+        lines.append(f"  {names[each]}: {notation.describe(each)}, {readable_bytes(size_in_bytes(each))}")
     if program.repeats_scans:
         lines.append("slow: a scan that is too large to store is computed afresh for each of its elements")
     if any(kernel.count is not None for kernel in program.kernels):
@@ -66,6 +65,5 @@ def _kernel(call: Call, names: dict[Buffer, str]) -> list[str]:
         shape.append(f"{len(kernel.strips.values)} strips")
     if kernel.seconds:
         shape.append(f"about {costs.readable_seconds(kernel.seconds)}")
-    lines = [f"  {call.function.name} -> {', '.join(written)}: {', '.join(shape)}", f"    {kernel.summary}"]
-    lines += [f"    {note}" for note in kernel.notes]
-    return lines
+    head = f"  {call.function.name} -> {', '.join(written)}: {', '.join(shape)}"
+    return [head, *indented([kernel.summary, *kernel.notes])]

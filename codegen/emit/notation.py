@@ -51,7 +51,7 @@ class _TaskNotation:
     def __init__(self, task: Task, buffers: dict[Buffer, str]) -> None:
         self.task, self.buffers = task, buffers
         self.nodes = task.nodes()
-        bound = (node.var for node in self.nodes if isinstance(node, Fold))
+        bound = (fold.var for fold in task.folds())
         self.variables = {v: text.index_name(k) for k, v in enumerate(ir.ordered({*task.axes, *bound}))}
         self.texts: dict[Expr, Text] = {}
 

@@ -167,9 +167,9 @@ class Entries(Form):
 
         def cross_term(i: int, j: int) -> str:
             """An entry that has overflowed is not multiplied by 0."""
-            return (
-                f"tl.where(ones[{i}] > 0, 2 * x{i}{i}, 0)" if i == j else f"(ones[{i}] + ones[{j}]) * x{i}{j}"
-            )
+            if i == j:
+                return f"tl.where(ones[{i}] > 0, 2 * x{i}{i}, 0)"
+            return f"(ones[{i}] + ones[{j}]) * x{i}{j}"
 
         entry: dict[str, Callable[[int, int], str]] = {
             "scaled": lambda i, j: f"c * x{i}{j}",

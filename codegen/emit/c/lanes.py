@@ -45,8 +45,7 @@ class LaneWriter(CWriter):
         self._varies: dict[Var, dict[Expr, bool]] = {}
         for reserved in (LANE, "program", "width"):
             self.names.new(reserved)
-        folds = [node for node in kernel.task.nodes() if isinstance(node, Fold)]
-        for variable in (*kernel.task.axes, *ir.ordered(fold.var for fold in folds)):
+        for variable in (*kernel.task.axes, *ir.ordered(fold.var for fold in kernel.task.folds())):
             if variable is kernel.split:
                 self.variables[variable] = self.names.new("part")
             elif variable not in kernel.whole:

@@ -69,7 +69,7 @@ class MatrixWriter(KernelWriter):
         if marker := ranges.marker_in(self.span):
             self.known[marker] = self.text(marker.args[-1])
         self.compute(named=self.kernel.steady((*self.span, *(value for _, value in self.streamed))))
-        if not any(isinstance(node, Fold) and node.var is self.terms for node in self.nodes):
+        if not any(fold.var is self.terms for fold in self.kernel.task.folds()):
             self.loop(Loop(self.terms, self.span, ()))
         self.store(self.final)
 
@@ -83,7 +83,7 @@ class MatrixWriter(KernelWriter):
                 self.variables[entry] = self.names.new("entry")
                 self.compute(named=entries[:2], nouns={entries[0]: "first", entries[1]: "last"})
                 scope.enter_context(super()._walking(entry, entries, ()))
-                stop = ir.apply("where", is_own, span[1], ir.const(0, over.dtype))
+                stop = ir.apply("where", is_own, span[1], 0)
                 self.compute(named=[*span[:2], stop], nouns={span[0]: "start", span[1]: "stop"})
                 self.known.update((x, self.text(stop)) for x in self.nodes if ir.is_op(x, "stop_of_range"))
             yield scope.enter_context(super()._walking(over, span, body))
@@ -240,9 +240,6 @@ class MatrixWriter(KernelWriter):
         weights = named("weights", record.weight(symbol(exponents), spread))
         rescale = named("rescale", record.weight(shift, top))
         for total, factor in zip(sums, fold.operands[1:], strict=True):
-            terms = weights
-            if not ir.is_const(factor, 1):
-                terms = ir.apply("mul", weights, symbol(self._in_lanes(factor)))
-            added = symbol(_of_lanes("tl.sum", self.text(terms)))
-            self.update(total, ir.apply("add", ir.apply("mul", total, rescale), added))
+            terms = weights if ir.is_const(factor, 1) else weights * symbol(self._in_lanes(factor))
+            self.update(total, total * rescale + symbol(_of_lanes("tl.sum", self.text(terms))))
         self.update(shift, top)

@@ -40,7 +40,7 @@ class TileWriter(TritonWriter):
             self.argument(buffer)
 
     def _name_variables(self) -> None:
-        folds = [node for node in self.nodes if isinstance(node, Fold)]
+        folds = self.kernel.task.folds()
         # The outer loop of a two-level sum is named after the inner one.
         runs = {fold.span[0]: fold.var for fold in folds if isinstance(fold.span[0], Var)}
         for variable in (*self.kernel.task.axes, *ir.ordered(fold.var for fold in folds)):

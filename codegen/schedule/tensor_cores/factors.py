@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -37,21 +36,17 @@ def factors_of(expr: Expr, opens: Callable[[Expr], bool]) -> list[Expr]:
 
 
 def reciprocal(value: Expr) -> Expr:
-    return ir.apply("fast_div", number(1), value)
+    return ir.apply("fast_div", 1, value)
 
 
 def product(factors: Iterable[Expr]) -> Expr:
     """The factors with the fewest variables first, so that loops hoist their product."""
     ordered = sorted((each for each in factors if not ir.is_const(each, 1)), key=lambda each: len(each.free))
-    return functools.reduce(functools.partial(ir.apply, "mul"), ordered) if ordered else number(1)
+    return ir.chained("mul", ordered) if ordered else number(1)
 
 
 def times(*factors: Expr | float) -> Expr:
     return product(each if isinstance(each, Expr) else number(each) for each in factors)
-
-
-def total(terms: Iterable[Expr]) -> Expr:
-    return functools.reduce(functools.partial(ir.apply, "add"), terms)
 
 
 def by_dependence(factors: Sequence[Expr], on: Var) -> tuple[list[Expr], list[Expr]]:
@@ -59,12 +54,12 @@ def by_dependence(factors: Sequence[Expr], on: Var) -> tuple[list[Expr], list[Ex
     return [each for each in factors if on not in each.free], [each for each in factors if on in each.free]
 
 
-def all_of(conditions: Iterable[Expr]) -> Expr:
-    return functools.reduce(functools.partial(ir.apply, "and"), conditions)
+def absolute(value: Expr) -> Expr:
+    return ir.apply("abs", value)
 
 
 def is_finite(value: Expr) -> Expr:
-    return ir.apply("lt", ir.apply("abs", value), number(math.inf))
+    return ir.apply("lt", absolute(value), math.inf)
 
 
 def differ(a: Expr, b: Expr) -> Expr:

@@ -23,7 +23,8 @@ from ..config import Refusal
 from ..planner import Context
 from . import matching, repairs, selections, sums, tiles
 from .matching import Inner, Outer
-from .problem import Pipeline, Problem, ranged_loop
+from .problem import Problem, ranged_loop
+from .sweeps import Pipeline
 
 MIN_SIDE = 32
 MAX_FOLDS = 8
@@ -64,48 +65,41 @@ Answer = Pipeline | TooManyRows | Refusal
 
 
 def find(task: Task, loop: Loop, context: Context) -> Answer:
-    selection = context.selection
     if not context.architecture.multiplies_halves:
         return Refusal("it needs compute capability 8.0")
-    if loop.sparsity and (loop.sparsity.is_ragged or loop.sparsity.width < MIN_SIDE or selection):
+    if loop.sparsity and (loop.sparsity.is_ragged or loop.sparsity.width < MIN_SIDE or context.selection):
         return Refusal("the mask's blocks are too small")
     if (loop.may_be_skipped and not loop.sparsity) or ir.scans_in(task.nodes()):
         return Refusal("the reduction is skipped for most rows, or runs over a scan")
     answer: Answer = _NO_PRODUCT
-    for attempt in _attempts(task, loop, selection, context):
-        if isinstance(attempt, TooManyRows):
-            return attempt
-        if isinstance(attempt, Pipeline) and _copies_windows(attempt, loop):
-            attempt = Refusal("it would pack overlapping windows at their whole shape")
-        if isinstance(attempt, Pipeline) and _fits(attempt, loop.var.dtype, context):
-            return attempt
+    for attempt in _attempts(task, loop, context):
         if isinstance(attempt, Pipeline):
-            attempt = Refusal("its packed operands would be far larger than the inputs")
+            attempt = _against_packing(attempt, loop, context) or attempt
+        if not isinstance(attempt, Refusal):
+            return attempt
         answer = attempt if answer is _NO_PRODUCT else answer
     return answer
 
 
-def _copies_windows(pipeline: Pipeline, loop: Loop) -> bool:
-    """A plain matrix product promises to read them in place."""
+def _against_packing(pipeline: Pipeline, loop: Loop, context: Context) -> Refusal | None:
+    tasks = [step.task if isinstance(step, GpuKernel) else step for step in pipeline.packing]
     nodes = ir.walk(loop.operands, lambda node: () if isinstance(node, ir.Load) else node.args)
-    if not all(isinstance(node, ir.Load) or ir.is_op(node, "mul", "cast") for node in nodes):
-        return False
-    tasks = (step.task if isinstance(step, GpuKernel) else step for step in pipeline.packing)
-    return any(access.overlaps(load) for task in tasks for load in access.loads_in(task.nodes()))
-
-
-def _fits(pipeline: Pipeline, index_dtype: torch.dtype, context: Context) -> bool:
-    tasks = (step.task if isinstance(step, GpuKernel) else step for step in pipeline.packing)
+    # A plain matrix product promises to read windows in place.
+    is_plain = all(isinstance(node, ir.Load) or ir.is_op(node, "mul", "cast") for node in nodes)
+    if is_plain and any(access.overlaps(load) for task in tasks for load in access.loads_in(task.nodes())):
+        return Refusal("it would pack overlapping windows at their whole shape")
     # Pieces for the tensor cores are padded further than other operands, and gain far more.
     generous = replace(context, data_bytes=context.data_bytes * 4 // 3 + 2**25)
-    return generous.can_pack([buffer for task in tasks for buffer in task.writes()], index_dtype)
+    if not generous.can_pack([buffer for task in tasks for buffer in task.writes()], loop.var.dtype):
+        return Refusal("its packed operands would be far larger than the inputs")
+    return None
 
 
-def _attempts(task: Task, loop: Loop, selection: Selection | None, context: Context) -> Iterator[Answer]:
+def _attempts(task: Task, loop: Loop, context: Context) -> Iterator[Answer]:
     axes = sorted(task.axes, key=lambda axis: -axis.extent)
     sides = [axis for axis in axes if axis.extent >= MIN_SIDE]
     sides = [axis for axis in sides if axis in loop.span[1].free] if loop.sparsity else sides
-    if selection is not None:
+    if selection := context.selection:
         yield from (_shortlist(task, loop, rows, selection, context) for rows in sides if selection.spare)
         return
     if loop.var.extent > SHORT_AXIS and loop.var.order is not Order.FIXED:
@@ -129,11 +123,9 @@ def _problem(
     widths, width = [inner.over.extent for inner in inners], columns.extent if columns else 0
     if not inners and width <= column_strips.MAX_COLUMNS:
         return _NO_PRODUCT
-    ranged = ranged_loop(task)
-    pairs = math.prod(axis.extent for axis in (*batch, rows)) * (
-        ranged.most_terms if ranged else terms.extent
-    )
-    if pairs * (sum(widths) + width) < context.limits(Limits).min_work:
+    ranged, limits = ranged_loop(task), context.limits(Limits)
+    height = math.prod(axis.extent for axis in (*batch, rows))
+    if height * (ranged.most_terms if ranged else terms.extent) * (sum(widths) + width) < limits.min_work:
         return Refusal("it is too small to pay for packing and guarding")
     nodes = ir.walk(values, lambda node: () if isinstance(node, Part) else node.args)
     per_pair = [node for node in nodes if {rows, terms} <= node.free]
@@ -145,21 +137,17 @@ def _problem(
         widths=widths,
         tables=[width] * sum(x.power - (x.reuses_pieces and width <= HELD_WIDTH) for x in outers),
         columns=width,
-        operations=sum(
-            1 if ir.is_op(node, *_LIGHT_OPS) else 4 for node in per_pair if isinstance(node, Apply)
-        ),
+        operations=sum(1 if x.op in _LIGHT_OPS else 4 for x in per_pair if isinstance(x, Apply)),
         transfers=len(access.loads_in(per_pair)) + len(values) * (group == 1),
         copies=copies,
     )
     demands, weights = [demand], sum(outer.power for outer in outers)
-    if inners and width > context.limits(Limits).max_repeated_columns and not ranged:
-        room = (context.limits(Limits).weight_bytes + context.data_bytes // 2) // (4 * weights * terms.extent)
-        if room < math.prod(axis.extent for axis in (*batch, rows)):
-            return (
-                TooManyRows((*batch, rows), room)
-                if room >= 2 * MIN_SIDE
-                else Refusal("its rows are too long")
-            )
+    if inners and width > limits.max_repeated_columns and not ranged:
+        room = (limits.weight_bytes + context.data_bytes // 2) // (4 * weights * terms.extent)
+        if room < min(height, 2 * MIN_SIDE):
+            return Refusal("its rows are too long")
+        if room < height:
+            return TooManyRows((*batch, rows), room)
         demands = [
             demand._replace(tables=[], columns=0, transfers=demand.transfers + weights),
             demand._replace(widths=[], operations=0, transfers=weights),
@@ -167,7 +155,7 @@ def _problem(
     shapes: list[list[tiles.Tile]] = []
     for each in demands:
         own = each._replace(max_terms=shapes[0][0].terms) if shapes else each
-        if not (fitting := tiles.choose(own, context.architecture)):
+        if not (fitting := list(dict.fromkeys(tiles.fitting(own, context.architecture)))):
             return Refusal("its products do not fit on chip together")
         shapes.append(fitting[min(context.smaller_tile, len(fitting) - 1) :])
     return Problem(task, sides, batch, inners, shapes, context)
@@ -208,9 +196,8 @@ def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, context: Co
         return problem
     # A part has a few sums for each fold and its guard, and the columns of its products and of their repairs.
     widths = (columns.extent if columns else 0) * (sum(outer.power for outer in products) + len(wide))
-    return _too_many_rows(problem, part_bytes=24 * len(loop.folds) + 4 * widths) or sums.reduced(
-        problem, operands
-    )
+    part_bytes = 24 * len(loop.folds) + 4 * widths
+    return _too_many_rows(problem, part_bytes) or sums.reduced(problem, operands)
 
 
 def _too_many_rows(problem: Problem, part_bytes: int = 0) -> TooManyRows | None:
@@ -218,11 +205,9 @@ def _too_many_rows(problem: Problem, part_bytes: int = 0) -> TooManyRows | None:
     if problem.fast or not problem.approximations or len(problem.shapes) > 1:
         return None
     limits, of_repairs = problem.context.limits(Limits), problem.context.limits(repairs.Limits)
-    axes, is_strip = (*problem.batch, problem.rows), narrowing.is_narrowed(problem.task)
-    rows = math.prod(axis.extent for axis in axes)
-    is_large = rows > of_repairs.min_rows and (
-        is_strip or rows * problem.terms.extent >= of_repairs.min_pairs
-    )
+    rows, is_strip = math.prod(axis.extent for axis in problem.axes), narrowing.is_narrowed(problem.task)
+    pairs = rows * problem.terms.extent
+    is_large = rows > of_repairs.min_rows and (is_strip or pairs >= of_repairs.min_pairs)
     can_repair = part_bytes and is_large and not problem.ranged
     parts = repairs.parts_wanted(problem.terms, problem.columns is not None, of_repairs) if can_repair else 0
     # A row is packed once in pieces, and once for the direct schedule.
@@ -230,7 +215,7 @@ def _too_many_rows(problem: Problem, part_bytes: int = 0) -> TooManyRows | None:
     room = limits.row_bytes // (packed + parts * part_bytes)
     if rows <= room:
         problem.repaired_parts = parts
-    return TooManyRows(axes, room) if rows > room >= limits.min_strip and not is_strip else None
+    return TooManyRows(problem.axes, room) if rows > room >= limits.min_strip and not is_strip else None
 
 
 def _stored(task: Task, rows: Var, terms: Var, context: Context) -> Answer:
@@ -243,11 +228,9 @@ def _stored(task: Task, rows: Var, terms: Var, context: Context) -> Answer:
         return Refusal("the values that it stores are compared, and so need all their bits")
     batch = [axis for axis in task.axes if axis not in (rows, terms)]
     problem = _problem(task, (rows, terms, None), batch, found, context, group=1)
-    return (
-        problem
-        if not isinstance(problem, Problem)
-        else sums.stored(problem, dict(zip(task.targets, found[0], strict=True)))
-    )
+    if not isinstance(problem, Problem):
+        return problem
+    return sums.stored(problem, dict(zip(task.targets, found[0], strict=True)))
 
 
 def _shortlist(task: Task, loop: Loop, rows: Var, selection: Selection, context: Context) -> Answer:
@@ -272,11 +255,9 @@ def _shortlist(task: Task, loop: Loop, rows: Var, selection: Selection, context:
         return _NO_PRODUCT
     batch = [axis for axis in task.axes if axis not in (rows, groups)]
     problem = _problem(task, (rows, terms, None), batch, found, context, group=width)
-    return (
-        problem
-        if not isinstance(problem, Problem)
-        else selections.shortlist(problem, found[0][0], width, selection)
-    )
+    if not isinstance(problem, Problem):
+        return problem
+    return selections.shortlist(problem, found[0][0], width, selection)
 
 
 def _is_member(node: Expr, pair: set[Var]) -> bool:

@@ -1,4 +1,4 @@
-"""The conditions under which a row of sums is sound. Those for a part of it go to the problem's criteria."""
+"""Gives a problem the conditions under which a row of sums is sound, and those for each of its parts."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import torch
 
 from ... import ir
 from ...ir import Expr, Fold
-from .factors import all_of, differ, factors_of, is_finite, number, times
-from .problem import Problem
-from .repairs import ROUNDING, Budget, of_whole_row
+from .factors import absolute, differ, factors_of, is_finite, number, times
+from .problem import Budget, Problem
+from .repairs import ROUNDING
 from .sensitivity import Error
 
 MAX_SHARE = 0.8
@@ -22,54 +22,56 @@ def _at_most(error: Expr, size: Expr, fraction: Expr | float) -> Expr:
 
 def _totals(problem: Problem, term: Expr, error: Error) -> tuple[Expr, Expr]:
     """The sums of the terms' errors and of their magnitudes."""
-    return times(error.outside, problem.sum(error.inside)), problem.sum(ir.apply("abs", term))
+    return times(error.outside, problem.sum(error.inside)), problem.sum(absolute(term))
 
 
 def relative_error(problem: Problem, term: Expr, error: Error) -> Expr:
     estimate, size = _totals(problem, term, error)
-    return ir.apply("where", ir.apply("eq", estimate, number(0)), number(0), ir.apply("div", estimate, size))
+    return ir.apply("where", ir.apply("eq", estimate, 0), 0, ir.apply("div", estimate, size))
 
 
-def of_terms(problem: Problem, term: Expr, error: Error | None, result: Expr) -> list[Expr]:
+def of_terms(problem: Problem, term: Expr, error: Error | None, result: Expr) -> None:
     """The terms' errors must be small beside their magnitudes, and integers must have none."""
     if error is None:
-        return in_every_part(problem, [is_finite(result)] if term.dtype == torch.float32 else [])
+        if term.dtype == torch.float32:
+            in_every_part(problem, is_finite(result))
+        return
     estimate, size = _totals(problem, term, error)
     if term.dtype != torch.float32:
-        return in_every_part(problem, [ir.apply("eq", estimate, number(0))])
-    sound = in_every_part(problem, [*error.conditions, is_finite(size)])
-    sound.append(_at_most(estimate, size, problem.tolerance))
-    problem.criteria.budgets.append(Budget(estimate, size))
+        in_every_part(problem, ir.apply("eq", estimate, 0))
+        return
+    in_every_part(problem, *error.conditions, is_finite(size))
+    problem.sound.append(_at_most(estimate, size, problem.tolerance))
+    problem.budgets.append(Budget(estimate, size))
     if error.is_uneven:
         # Terms of mixed signs add up to far less than their magnitudes, and one term's error does not.
         squares = times(error.outside, error.outside, problem.sum(times(error.inside, error.inside)))
         energy = problem.sum(times(term, term))
-        sound.append(
-            _at_most(squares, ir.apply("maximum", energy, times(result, result)), problem.tolerance**2)
-        )
-        problem.criteria.budgets.append(Budget(squares, energy, power=2))
-    return sound
+        larger = ir.apply("maximum", energy, times(result, result))
+        problem.sound.append(_at_most(squares, larger, problem.tolerance**2))
+        problem.budgets.append(Budget(squares, energy, power=2))
 
 
-def in_every_part(problem: Problem, conditions: list[Expr]) -> list[Expr]:
-    problem.criteria.conditions += conditions
-    return conditions
+def in_every_part(problem: Problem, *conditions: Expr) -> None:
+    problem.sound += conditions
+    problem.sound_parts += conditions
 
 
-def of_weights(problem: Problem, fold: Fold, error: Error) -> list[Expr]:
+def of_weights(problem: Problem, fold: Fold, error: Error) -> None:
     """The fold has a shift, and the sums of the exponentials and of their errors."""
     shift, scaled, errors = ir.parts(fold)
-    weight = ir.apply("exp", ir.apply("sub", shift, of_whole_row(shift)))
-    problem.criteria.budgets.append(Budget(times(error.outside, errors, weight), times(scaled, weight)))
-    return [*in_every_part(problem, list(error.conditions)), *against_peaks(problem, scaled, number(1))]
+    weight = ir.apply("exp", shift - ir.apply("of_whole_row", shift))
+    problem.budgets.append(Budget(times(error.outside, errors, weight), times(scaled, weight)))
+    in_every_part(problem, *error.conditions)
+    against_peaks(problem, scaled, number(1))
 
 
-def against_peaks(problem: Problem, total: Expr, largest: Expr) -> list[Expr]:
+def against_peaks(problem: Problem, total: Expr, largest: Expr) -> None:
     """Where one term has nearly all of a softmax's weight, its gradient is what little two sums differ by."""
-    matters = problem.context.orders_sums and problem.context.is_intermediate
-    conditions = [_at_most(largest, total, MAX_SHARE)] if matters else []
-    problem.criteria.tolerant += conditions
-    return conditions
+    if problem.context.orders_sums and problem.context.is_intermediate:
+        is_spread = _at_most(largest, total, MAX_SHARE)
+        problem.sound.append(is_spread)
+        problem.tolerant.append(is_spread)
 
 
 def _changes(problem: Problem, values: Sequence[Expr], state: Expr, error: Expr) -> list[tuple[Expr, Expr]]:
@@ -83,42 +85,34 @@ def _changes(problem: Problem, values: Sequence[Expr], state: Expr, error: Expr)
             continue
         (moved,) = ir.replace([value], {state: times(state, ir.apply("exp", error))})
         if value.dtype == torch.float32:
-            changes.append((value, ir.apply("abs", ir.apply("sub", moved, value))))
+            changes.append((value, absolute(moved - value)))
         else:
             changes.append((number(0), ir.cast(differ(moved, value), torch.float32)))
     return changes
 
 
-def of_aftermath(problem: Problem, values: Sequence[Expr], state: Expr, error: Expr) -> list[Expr]:
+def of_aftermath(problem: Problem, values: Sequence[Expr], state: Expr, error: Expr) -> None:
     """What is made of a sum must not magnify its error, as a logarithm near 1 does."""
     # A repaired row has at most the tolerance, but only a move by its present error is sure to show a step.
-    reach = ir.apply("maximum", error, number(problem.tolerance))
-    problem.criteria.tolerant += _moving_little(problem, values, state, reach, reach)
-    conditions = _moving_little(problem, values, state, error, problem.tolerance)
-    return [ir.apply("or", ir.apply("le", error, number(ROUNDING)), all_of(conditions))] if conditions else []
+    reach = ir.apply("maximum", error, problem.tolerance)
+    problem.tolerant += [_is_small(*each, reach) for each in _changes(problem, values, state, reach)]
+    if conditions := [_is_small(*x, problem.tolerance) for x in _changes(problem, values, state, error)]:
+        problem.sound.append(ir.apply("le", error, ROUNDING) | ir.chained("and", conditions))
 
 
-def _moving_little(
-    problem: Problem, values: Sequence[Expr], state: Expr, error: Expr, fraction: Expr | float
-) -> list[Expr]:
+def _is_small(value: Expr, change: Expr, fraction: Expr | float) -> Expr:
     """The promise is in norm, so a value that happens to be near zero is measured against its neighbours."""
-    conditions = []
-    for value, change in _changes(problem, values, state, error):
-        square = times(value, value)
-        counts = [ir.apply("lt", axis, ir.length(axis)) for axis in ir.ordered(value.free)]
-        typical = ir.apply(
-            "tile_mean", ir.apply("where", all_of([is_finite(square), *counts]), square, number(0))
-        )
-        size = ir.apply("maximum", ir.apply("abs", value), ir.apply("sqrt", typical))
-        conditions.append(_at_most(change, size, fraction))
-    return conditions
+    square = times(value, value)
+    inside = [ir.apply("lt", axis, ir.length(axis)) for axis in ir.ordered(value.free)]
+    counts = ir.chained("and", [is_finite(square), *inside])
+    typical = ir.apply("tile_mean", ir.apply("where", counts, square, 0))
+    return _at_most(change, ir.apply("maximum", absolute(value), ir.apply("sqrt", typical)), fraction)
 
 
-def of_exponentials(problem: Problem, values: Sequence[Expr], scaled: Expr, error: Expr) -> Expr:
+def of_exponentials(problem: Problem, values: Sequence[Expr], scaled: Expr, error: Expr) -> None:
     """Their sum may be off by more than its logarithm is, if nothing but that is stored or read again."""
-    is_small = ir.apply("le", error, number(problem.tolerance))
+    is_sound = ir.apply("le", error, problem.tolerance)
     changes = _changes(problem, values, scaled, error)
-    if problem.context.is_intermediate or len(changes) < len(values):
-        return is_small
-    unmoved = (_at_most(change, ir.apply("abs", value), problem.tolerance) for value, change in changes)
-    return ir.apply("or", is_small, all_of(unmoved))
+    if not problem.context.is_intermediate and len(changes) == len(values):
+        is_sound |= ir.chained("and", (_at_most(by, absolute(x), problem.tolerance) for x, by in changes))
+    problem.sound.append(is_sound)

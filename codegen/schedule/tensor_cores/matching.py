@@ -31,11 +31,10 @@ class Inner:
 
     @property
     def value(self) -> Expr:
-        term = ir.apply("mul", self.left, self.right)
-        if self.scale is not None:
-            gap = product([ir.apply("sub", self.left, self.right), self.scale])
-            term = ir.apply("mul", gap, gap)
-        return ir.part(ir.fold("sum", self.over, [term]), 0)
+        if self.scale is None:
+            return ir.reduced("sum", self.over, self.left * self.right)
+        gap = product([self.left - self.right, self.scale])
+        return ir.reduced("sum", self.over, gap * gap)
 
     @property
     def is_plain(self) -> bool:
@@ -75,10 +74,6 @@ def half_of(value: Expr) -> torch.dtype | None:
     return value.args[0].dtype if ir.is_op(value, "cast") and value.args[0].dtype in dtypes.HALVES else None
 
 
-def _is_float32_sum(fold: Fold) -> bool:
-    return fold.reduction == "sum" and fold.dtype == torch.float32 and fold.is_total
-
-
 def with_inner_products(
     values: Sequence[Expr], rows: Var, terms: Var
 ) -> tuple[list[Expr], list[Inner]] | None:
@@ -102,7 +97,8 @@ def with_inner_products(
 
 def _inner(fold: Fold, rows: Var, terms: Var) -> tuple[list[Expr], Inner] | None:
     over, pair = fold.var, {rows, terms}
-    if not _is_float32_sum(fold) or over.extent <= SHORT_AXIS or not pair <= fold.free:
+    is_float32_sum = fold.reduction == "sum" and fold.dtype == torch.float32 and fold.is_total
+    if not is_float32_sum or over.extent <= SHORT_AXIS or not pair <= fold.free:
         return None
     factors = factors_of(fold.operands[0], lambda node: {over, *pair} <= node.free)
     outside, factors = by_dependence(factors, over)
@@ -130,7 +126,7 @@ def _sides(gap: Expr, rows: Var, terms: Var) -> tuple[Expr, Expr] | None:
     left, right = gap.args if rows in gap.args[0].free else gap.args[::-1]
     if terms in left.free or rows in right.free:
         return None
-    return left, ir.apply("neg", right) if ir.is_op(gap, "add") else right
+    return left, -right if ir.is_op(gap, "add") else right
 
 
 def outer_products(
@@ -151,7 +147,7 @@ def outer_products(
         tables, mixed = by_dependence(wide, rows)
         weight = product(weights)
         for condition in conditions:
-            weight = ir.apply("where", condition, weight, number(0))
+            weight = ir.apply("where", condition, weight, 0)
         if tables and not mixed and rows in weight.free:
             table = product(tables)
             alike = (x for x in inners if not x.is_distance and _are_alike(_along(x, columns)[1:], (table,)))
@@ -160,9 +156,8 @@ def outer_products(
         if len(set(mixed)) != 1 or len(mixed) > 2:
             return None
         node, others, power = mixed[0], [*outside, *weights, *tables], len(mixed)
-        distance = (
-            None if tables or rows not in weight.free else _distance_along(node, rows, terms, columns, inners)
-        )
+        may_be_gap = not tables and rows in weight.free
+        distance = _distance_along(node, rows, terms, columns, inners) if may_be_gap else None
         if distance is not None and (power == 1 or distance in inners):
             sign = number(1 if rows in node.args[0].free or ir.is_op(node, "add") or power == 2 else -1)
             table = _along(distance, columns)[1]
@@ -186,21 +181,16 @@ def _distance_along(gap: Expr, rows: Var, terms: Var, columns: Var, inners: Sequ
         over = ir.var(terms.level + 1, 0, columns.extent, columns.dtype)
         left, right = ir.substitute(sides, columns, over)
         return Inner(over, left, right, number(1))
-    return next(
-        (inner for inner in inners if inner.is_distance and _are_alike(_along(inner, columns), sides or ())),
-        None,
-    )
+    return next((x for x in inners if x.is_distance and _are_alike(_along(x, columns), sides or ())), None)
 
 
 def _are_alike(ours: Sequence[Expr], theirs: Sequence[Expr]) -> bool:
     """Inside a loop, and only there, a division or a root has become the GPU's quick one."""
 
     def exact(_: Expr, node: Expr) -> Expr:
-        return (
-            ir.apply(node.op.removeprefix("fast_"), *node.args)
-            if isinstance(node, ir.Apply) and node.op.startswith("fast_")
-            else node
-        )
+        if isinstance(node, ir.Apply) and node.op.startswith("fast_"):
+            return ir.apply(node.op.removeprefix("fast_"), *node.args)
+        return node
 
     return bool(ours) and ir.transform(ours, exact) == ir.transform(theirs, exact)
 

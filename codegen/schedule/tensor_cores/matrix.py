@@ -17,7 +17,7 @@ from .. import costs
 from ..config import Candidate, Config, Refusal
 from ..planner import Answers, Context, loop_of, only
 from . import finding
-from .problem import Pipeline
+from .sweeps import Pipeline
 from .tiles import Tile
 
 
@@ -42,12 +42,11 @@ def schedule(task: Task, context: Context) -> Answers:
     configs = [Config.of("matrix", kernel, packs=True) for kernel in variants]
     tasks = [step.task if isinstance(step, Kernel) else step for step in (*found.packing, *found.finishing)]
     works = [*map(costs.of_copy, tasks), *map(costs.work_of, others), costs.Work(launches=len(found.redo))]
+    strips = cut.count if cut else 1
     for position, kernel in enumerate(variants):
         seconds = sum(work.seconds(context.architecture) for work in (costs.work_of(kernel), *works))
         smaller = next(iter(configs[position + 1 :]), None)
-        yield Candidate(
-            configs[position], seconds * (cut.count if cut else 1), partial(apply, position), smaller
-        )
+        yield Candidate(configs[position], seconds * strips, partial(apply, position), smaller)
 
 
 def _with_tile(kernel: GpuKernel, tile: Tile) -> GpuKernel:
@@ -65,11 +64,10 @@ def _kernels(pipeline: Pipeline, context: Context) -> Iterator[Kernel]:
     for work, limit, role in pipeline.redo:
         for kernel in _planned(work, role, replace(context, is_redo=role is None)):
             if limit is not None:  # most data has no such rows
-                summary, seconds = (
-                    f"{kernel.summary} Only for rejected rows.",
-                    context.architecture.launch_seconds,
+                summary = f"{kernel.summary} Only for rejected rows."
+                kernel = replace(
+                    kernel, limit=limit, summary=summary, seconds=context.architecture.launch_seconds
                 )
-                kernel = replace(kernel, limit=limit, summary=summary, seconds=seconds)
             yield kernel
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,7 +24,7 @@ from ...transform import temporaries
 from ..architectures import Architecture
 from ..gpu import vectors
 from . import tiles
-from .factors import is_finite, number, product, times
+from .factors import absolute, is_finite, number, product, times
 from .matching import Inner, half_of
 
 # A row's largest element is scaled to between this and twice as much, near the top of float16's range.
@@ -66,6 +66,15 @@ class Approximation:
         return times(self.unit, WORST_CASE, self.spread)
 
 
+def slot(name: str, axes: Sequence[Var], dtype: torch.dtype, **layout: Any) -> Load:
+    """The element of a new buffer at each point of the axes."""
+    return ir.load(replace(dense_buffer(name, [axis.extent for axis in axes], dtype), **layout), axes)
+
+
+def clamped(index: Expr, axis: Var) -> Expr:
+    return ir.apply("minimum", index, ir.size(axis.extent - 1, "last", axis.dtype, axis))
+
+
 class _Layout:
     """Buffers for values along one side of the tile. They are padded with its last row, and with zeros."""
 
@@ -81,61 +90,52 @@ class _Layout:
     def padded(self, value: Expr) -> Expr:
         inside = ir.apply("lt", self.row, ir.size(self.side.extent, "length", self.side.dtype))
         (value,) = ir.replace([value], {ir.apply("lt", self.side, ir.length(self.side)): inside})
-        (value,) = ir.substitute([value], self.side, _clamped(self.row, self.side))
+        (value,) = ir.substitute([value], self.side, clamped(self.row, self.side))
         if self.over is None:
             return value
         if self.over.extent == self.column.extent:
             return ir.substitute([value], self.over, self.column)[0]
-        (value,) = ir.substitute([value], self.over, _clamped(self.column, self.over))
+        (value,) = ir.substitute([value], self.over, clamped(self.column, self.over))
         inside = ir.apply("lt", self.column, ir.size(self.over.extent, "width", self.over.dtype))
-        return ir.apply("where", inside, value, number(0))
+        return ir.apply("where", inside, value, 0)
 
     def across(self, reduction: str, value: Expr) -> Expr:
         assert self.over is not None
         over = ir.var(max(self.over.level, 1), 0, self.column.extent, self.column.dtype)
-        return ir.part(ir.fold(reduction, over, ir.substitute([value], self.column, over)), 0)
+        return ir.reduced(reduction, over, ir.substitute([value], self.column, over)[0])
 
     def per_row(self, name: str, value: Expr) -> Load:
-        axes = [*self.batch, self.row]
-        buffer = replace(dense_buffer(name, [axis.extent for axis in axes], value.dtype), padded=self.block)
-        self.stored[ir.load(buffer, axes)] = value
-        return ir.load(buffer, [*self.batch, self.side])
+        place = slot(name, [*self.batch, self.row], value.dtype, padded=self.block)
+        self.stored[place] = value
+        return ir.load(place.buffer, [*self.batch, self.side])
 
     def pieces(self, name: str, value: Expr, dtype: torch.dtype, count: int, column: Expr) -> list[Load]:
         axes, loads = [*self.batch, self.row, self.column], []
         for label in {1: ["half"], 2: ["high", "low"], 3: ["high", "middle", "low"]}[count]:
-            buffer = dense_buffer(f"{name}_{label}", [axis.extent for axis in axes], dtype)
-            buffer = replace(buffer, padded=self.block, tiles=True)
-            piece = self.stored[ir.load(buffer, axes)] = ir.cast(value, dtype)
-            value = ir.apply("sub", value, ir.cast(piece, torch.float32))
-            loads.append(ir.load(buffer, [*self.batch, self.side, column]))
+            place = slot(f"{name}_{label}", axes, dtype, padded=self.block, tiles=True)
+            piece = self.stored[place] = ir.cast(value, dtype)
+            value -= ir.cast(piece, torch.float32)
+            loads.append(ir.load(place.buffer, [*self.batch, self.side, column]))
         return loads
 
     def steps(self) -> list[Task | GpuKernel]:
         axes = (*self.batch, self.row)
-        task = Task((*axes, self.column), tuple(self.stored), tuple(self.stored.values()))
         if self.over is None:
-            return [replace(task, axes=axes)]
-        folds = [node for node in task.nodes() if isinstance(node, Fold)]
-        if self.column.extent <= vectors.MAX_WIDTH and not any(self.column in fold.free for fold in folds):
-            inner = [fold.var for fold in folds if fold.var.extent == self.column.extent]
+            return [temporaries.storing(axes, self.stored)]
+        task = temporaries.storing((*axes, self.column), self.stored)
+        if self.column.extent <= vectors.MAX_WIDTH and not any(self.column in x.free for x in task.folds()):
+            inner = [fold.var for fold in task.folds() if fold.var.extent == self.column.extent]
             if kernel := vectors.kernel(task, self.row, self.column, inner):
-                return [
-                    replace(kernel, name="pack", summary="Split an operand into pieces for tensor cores.")
-                ]
-        statistics = {slot: value for slot, value in self.stored.items() if not slot.buffer.tiles}
-        pieces = [slot for slot in self.stored if slot.buffer.tiles]
+                summary = "Split an operand into pieces for tensor cores."
+                return [replace(kernel, name="pack", summary=summary)]
         known: dict[Expr, Expr] = {}
         steps: list[Task | GpuKernel] = []
-        for slot, value in statistics.items():
-            steps.append(Task(axes, (slot,), tuple(ir.replace([value], known))))
-            known[value] = slot
-        values = ir.replace([self.stored[slot] for slot in pieces], known)
-        return [*steps, Task(task.axes, tuple(pieces), tuple(values))]
-
-
-def _clamped(padded: Var, true: Var) -> Expr:
-    return ir.apply("minimum", padded, ir.size(true.extent - 1, "last", true.dtype, true))
+        for place, value in self.stored.items():
+            if not place.buffer.tiles:
+                steps.append(Task(axes, (place,), (value,)).replacing(known))
+                known[value] = place
+        pieces = {place: value for place, value in self.stored.items() if place.buffer.tiles}
+        return [*steps, temporaries.storing(task.axes, pieces).replacing(known)]
 
 
 def _name_of(value: Expr) -> str:
@@ -179,12 +179,12 @@ class Operands:
             (right,) = ir.substitute([right], own, ir.const(0, dtype))
         sample = ir.var(inner.over.level + 1, 1, CENTRE_SAMPLES, dtype)
         # The middles of equal stretches: the first and last terms are the likeliest to be special.
-        place = times(ir.apply("add", ir.cast(sample, torch.float32), number(0.5)), 1 / CENTRE_SAMPLES)
+        place = times(ir.cast(sample, torch.float32) + 0.5, 1 / CENTRE_SAMPLES)
         last = ir.size(terms.extent - 1, "last", dtype, terms)
         position = ir.apply("minimum", ir.cast(times(place, ir.cast(last, torch.float32)), dtype), last)
         (value,) = ir.substitute([right], terms, position)
-        value = ir.apply("where", is_finite(value), value, number(0))
-        mean = ir.part(ir.fold("sum", sample, [times(value, 1 / CENTRE_SAMPLES)]), 0)
+        value = ir.apply("where", is_finite(value), value, 0)
+        mean = ir.reduced("sum", sample, times(value, 1 / CENTRE_SAMPLES))
         axes = ir.ordered(mean.free)
         slots = temporaries.slots_for("centre", axes, [mean])
         self._pending.append(temporaries.filling(axes, slots, [mean]))
@@ -193,7 +193,7 @@ class Operands:
     def _side(self, inner: Inner, value: Expr, side: Var) -> Side:
         name = _name_of(value)
         if inner.scale is not None and not inner.half:
-            value = product([ir.apply("sub", value, self.centre(inner)), inner.scale])
+            value = product([value - self.centre(inner), inner.scale])
         width = tiles.padded_width(inner.over.extent)
         if self.columns is not None:  # the pieces may serve as a table too
             width = round_up(width, tiles.column_block(width))
@@ -202,16 +202,16 @@ class Operands:
         if inner.half:
             pieces = layout.pieces(name, value, inner.half, 1, first)
         else:
-            largest = ir.apply("power_of_two", layout.across("max", ir.apply("abs", value)))
-            unit = ir.apply("maximum", times(largest, 1 / SCALED_SIZE), number(2.0**-126))
+            largest = ir.apply("power_of_two", layout.across("max", absolute(value)))
+            unit = ir.apply("maximum", times(largest, 1 / SCALED_SIZE), 2.0**-126)
             scale = layout.per_row(f"{name}_scale", unit)
-            scaled = ir.apply("mul", value, ir.apply("div", number(1), unit))
+            scaled = value * ir.apply("div", 1, unit)
             pieces = layout.pieces(name, scaled, torch.float16, 1 if self.fast else 2, first)
             if self.fast:  # the distance of the rounded points errs least where they are close
                 value = times(ir.cast(ir.cast(scaled, torch.float16), torch.float32), unit)
         norm = number(0)
         if inner.is_distance:
-            norm = layout.per_row(f"{name}_norm", layout.across("sum", ir.apply("mul", value, value)))
+            norm = layout.per_row(f"{name}_norm", layout.across("sum", value * value))
         self._pending.append(layout)
         return Side(pieces, scale, norm)
 
@@ -222,15 +222,14 @@ class Operands:
         bias = self.caution * PRODUCT_ERRORS.get(tiles.padded_width(inner.over.extent), STREAMED_ERROR)
         if not inner.is_distance:
             # Products that cancel leave an error of the order of the largest.
-            floor = times(right.scale, 0 if inner.half else SCALED_SIZE**2)
-            spread = ir.apply("add", ir.apply("abs", scaled), floor)
+            spread = absolute(scaled) + times(right.scale, 0 if inner.half else SCALED_SIZE**2)
             return Approximation(inner, times(left.scale, scaled), times(left.scale, bias), spread, right)
-        norms, ratio = ir.apply("add", left.norm, right.norm), bias / ROUNDING_ERROR
+        norms, ratio = left.norm + right.norm, bias / ROUNDING_ERROR
         return Approximation(
             inner,
             value=ir.apply("add_product", norms, times(left.scale, -2), scaled),
             unit=number(ROUNDING_ERROR),
-            spread=ir.apply("add_product", norms, times(left.scale, 2 * ratio), ir.apply("abs", scaled)),
+            spread=ir.apply("add_product", norms, times(left.scale, 2 * ratio), absolute(scaled)),
             right=right,
             norm=left.norm,
             closest_spread=times(left.norm, 2 + 2 * ratio),
@@ -252,7 +251,7 @@ class Operands:
         half = half_of(value)
         count = order if half is None else 1 if half == dtype else 2
         value = layout.padded(value)
-        largest = layout.per_row(f"{name}_size", layout.across("max", ir.apply("abs", value)))
+        largest = layout.per_row(f"{name}_size", layout.across("max", absolute(value)))
         pieces = layout.pieces(name, value, dtype, count, columns)
         self._pending.append(layout)
         return pieces, largest
@@ -260,9 +259,7 @@ class Operands:
     def with_packed_terms(self, values: Sequence[Expr]) -> list[Expr]:
         """Compute once what depends on the term alone, and let the loop read it without a mask."""
         by_variables: dict[frozenset[Var], list[Expr]] = {}
-        for node in ir.outermost(
-            values, lambda node: self.rows not in node.free and not isinstance(node, Fold)
-        ):
+        for node in ir.outermost(values, lambda x: self.rows not in x.free and not isinstance(x, Fold)):
             if self.terms in node.free and any(not x.buffer.padded for x in access.loads_in(ir.walk([node]))):
                 by_variables.setdefault(node.free, []).append(node)
         slots: dict[Expr, Expr] = {}

@@ -25,8 +25,6 @@ class Work(NamedTuple):
 
 
 class Listed(NamedTuple):
-    # What must be zero before the rows are listed.
-    emptied: list[Load]
     listing: GpuKernel
     task: Task
     limit: Limit
@@ -41,15 +39,13 @@ def listed(task: Task, axes: Sequence[Var], rejected: Expr) -> Listed:
     counts = [ir.load(dense_buffer("count", table.shape[:-1], rows.dtype), batch)]
     if batch:
         counts.append(ir.load(dense_buffer("most", (), rows.dtype), ()))
-    zero = ir.const(0, rows.dtype)
-    first = ir.load(table, [*batch, zero])
+    first = ir.load(table, [*batch, ir.const(0, rows.dtype)])
     appending = Task(tuple(axes), (first, *counts), (rejected,), "append")
 
     place = ir.var(0, LISTED_POSITION, rows.extent, rows.dtype)
     # A schedule that takes these for its columns may visit all places, whatever the limit.
-    row = ir.apply("where", ir.apply("lt", place, counts[0]), ir.load(table, [*batch, place]), zero)
+    row = ir.apply("where", ir.apply("lt", place, counts[0]), ir.load(table, [*batch, place]), 0)
     return Listed(
-        emptied=counts,
         listing=GpuKernel("list_rows", appending, {rows: 1024}, "List the rows that the guard rejects."),
         task=replace(
             task,
@@ -62,11 +58,12 @@ def listed(task: Task, axes: Sequence[Var], rejected: Expr) -> Listed:
     )
 
 
-class Redo(NamedTuple):
-    emptied: list[Load]
-    steps: list[Work]
-
-
-def whole_rows(task: Task, axes: Sequence[Var], rejected: Expr, gate: Limit | None = None) -> Redo:
+def whole_rows(task: Task, axes: Sequence[Var], rejected: Expr, gate: Limit | None = None) -> list[Work]:
     rows = listed(task, axes, rejected)
-    return Redo(rows.emptied, [Work(rows.listing, gate), Work(rows.task, rows.limit)])
+    return [Work(rows.listing, gate), Work(rows.task, rows.limit)]
+
+
+def counters(steps: Sequence[Work]) -> list[Load]:
+    """What must be zero before the rows are listed."""
+    listings = (step.task.task for step in steps if isinstance(step.task, GpuKernel))
+    return [counter for listing in listings for counter in listing.targets[1:]]

@@ -6,26 +6,25 @@ of the error. A row with many such parts is computed again whole, by a schedule 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
 
 from ... import ir
 from ...analysis import loops
-from ...ir import Expr, Fold, Load, Var
+from ...ir import Expr, Load, Var
 from ...ir.kernels import GpuKernel
 from ...ir.tasks import Task
 from ...transform import flushing, temporaries
 from ..drafts import Draft
 from ..gpu import direct, vectors
-from ..planner import Answers, Context
+from ..planner import Answers
 from . import redo
-from .factors import all_of, is_finite, number, times
-from .operands import WORST_CASE
-from .redo import Redo, Work
-from .sweeps import Split
+from .factors import is_finite, number, times
+from .operands import WORST_CASE, slot
+from .problem import Problem, Split
+from .redo import Work
 
 # A relative error that a direct float32 sum could have too, whatever is then made of it.
 ROUNDING = 3e-7
@@ -45,147 +44,97 @@ class Limits:
     min_rows: int = 1024
 
 
-class Budget(NamedTuple):
-    """An error must be small beside a size. Both are sums over the terms, of squares if `power` is 2."""
-
-    error: Expr
-    size: Expr
-    power: int = 1
-
-
-@dataclass
-class Criteria:
-    """The guard's conditions, in a form that applies to each part of a row's terms."""
-
-    conditions: list[Expr] = field(default_factory=list)
-    budgets: list[Budget] = field(default_factory=list)
-    # Conditions on the whole row. Where one fails, later kernels would magnify its error, so each part gets a
-    # share of `ROUNDING` and not of the tolerance.
-    tolerant: list[Expr] = field(default_factory=list)
-
-
-def of_whole_row(value: Expr) -> Expr:
-    """For use in a budget, whose other folds are over one part."""
-    return ir.apply("of_whole_row", value)
-
-
 def parts_wanted(terms: Var, has_columns: bool, limits: Limits) -> int:
     count = min(PARTS_WITH_COLUMNS if has_columns else PARTS, terms.extent // limits.min_terms)
     return count if count >= MIN_PARTS else 0
 
 
 class Repair:
-    """`axes` end with the rows. `states` has those of the task's folds, from the tensor cores' sums."""
+    """`states` has those of the task's folds, from the tensor cores' sums."""
 
-    def __init__(self, task: Task, axes: Sequence[Var], states: Mapping[Expr, Expr], split: Split) -> None:
-        self.task, self.axes, self.states = task, list(axes), states
-        self.split, self.parts = split, split.parts
-        (self.loop,) = loops.outer_loops(task.values)
-        self.cells = [*self.axes[:-1], self.parts.axis, self.axes[-1]]
-        self.flags = self._slot("rejected_part", self.cells, ir.const(0, torch.int8))
-        self.is_flagged = ir.apply("ne", self.flags, ir.const(0, torch.int8))
+    def __init__(self, problem: Problem, states: Mapping[Expr, Expr], split: Split) -> None:
+        self.problem, self.states, self.split, self.parts = problem, states, split, split.parts
+        self.task, self.axes, self.context = problem.task, problem.axes, problem.context
+        (self.loop,) = loops.outer_loops(self.task.values)
+        self.cells = (*self.axes[:-1], self.parts.axis, problem.rows)
+        self.flags = slot("rejected_part", self.cells, torch.int8)
+        self.is_flagged = ir.apply("ne", self.flags, 0)
 
-    def steps(self, rejected: Load, criteria: Criteria, tolerance: float, context: Context) -> Redo | None:
-        exact = {
-            state: self._slot("exact", [self.parts.axis, *self._axes_of(state)], state)
-            for state in self.states
-        }
+    def steps(self) -> list[Work] | None:
+        exact = {x: slot("exact", [self.parts.axis, *self._axes_of(x)], x.dtype) for x in self.states}
         (count,) = self.parts.merge("sum", [ir.cast(self.flags, torch.int32)])
-        rows = redo.listed(self._merging(exact), self.axes, rejected)
-        is_crowded = ir.cast(
-            ir.apply("ge", count, self._too_many_parts(rows.limit.length, context)), torch.int8
-        )
-        crowded = self._slot("too_rejected", self.axes, is_crowded)
+        rows = redo.listed(self._merging(exact), self.axes, self.problem.rejected)
+        is_crowded = ir.cast(ir.apply("ge", count, self._too_many_parts(rows.limit.length)), torch.int8)
+        crowded = slot("too_rejected", self.axes, torch.int8)
 
-        wanted = ir.apply("and", self.is_flagged, ir.apply("eq", crowded, ir.const(0, torch.int8)))
-        cells = redo.listed(self._direct(exact), self.cells, wanted)
-        repairs = self._schedule(cells.task, context)
+        cells = redo.listed(self._direct(exact), self.cells, self.is_flagged & ir.apply("eq", crowded, 0))
+        repairs = self._schedule(cells.task)
         if repairs is None:
             return None
         gate = rows.limit._replace(axis=temporaries.new_axis([rows.limit.axis], 1, rows.limit.axis.dtype))
-        judging = [
-            *self._judging(rejected, criteria, tolerance),
-            Task(tuple(self.axes), (crowded,), (is_crowded,)),
-        ]
-        whole = redo.whole_rows(self.task, self.axes, crowded, gate)
-        steps = [
+        judging = [*self._judging(), Task(self.axes, (crowded,), (is_crowded,))]
+        return [
             Work(rows.listing, None),
             *(Work(task, gate, "judge_parts") for task in judging),
             Work(cells.listing, gate),
             Work(repairs, cells.limit._replace(own_length=cells.own_length)),
             Work(rows.task, rows.limit, "merge"),
+            *redo.whole_rows(self.task, self.axes, crowded, gate),
         ]
-        return Redo([*rows.emptied, *cells.emptied, *whole.emptied], [*steps, *whole.steps])
 
-    def _too_many_parts(self, rejected_rows: Expr, context: Context) -> Expr:
+    def _too_many_parts(self, rejected_rows: Expr) -> Expr:
         """From how many rejected parts on a row is quicker whole."""
         has_columns = len(self.task.axes) > len(self.axes)
-        cost = 1 if has_columns or context.orders_sums else PART_COST
+        cost = 1 if has_columns or self.context.orders_sums else PART_COST
         most = ir.size(self.parts.axis.extent // cost, "most_parts", torch.int32)
         if has_columns:  # which leave no memory to split a whole row more finely
             return most
-        are_few = ir.apply(
-            "lt", rejected_rows, ir.const(context.limits(Limits).min_rows, rejected_rows.dtype)
-        )
-        return ir.apply("where", are_few, ir.const(1, torch.int32), most)
-
-    @staticmethod
-    def _slot(name: str, axes: Sequence[Var], like: Expr) -> Load:
-        return temporaries.slots_for(name, axes, [like])[0]
+        return ir.apply("where", ir.apply("lt", rejected_rows, self.context.limits(Limits).min_rows), 1, most)
 
     def _axes_of(self, value: Expr) -> list[Var]:
         return [axis for axis in self.task.axes if axis in self.axes or axis in value.free]
 
-    def _judging(self, rejected: Load, criteria: Criteria, tolerance: float) -> tuple[Task, Task]:
+    def _judging(self) -> tuple[Task, Task]:
         """Each part gets an equal share of the error that its row may have."""
+        problem, slots = self.problem, self.split.slots
         per_row: dict[Load, Expr] = {}
 
         def stored(name: str, value: Expr) -> Load:
-            per_row[slot := self._slot(name, self.axes, value)] = value
-            return slot
+            per_row[place := slot(name, self.axes, value.dtype)] = value
+            return place
 
-        fraction = number(tolerance)
-        if criteria.tolerant:
-            (is_tolerant,) = ir.replace([all_of(criteria.tolerant)], self.split.merged)
-            fraction = ir.apply("where", is_tolerant, fraction, number(ROUNDING))
+        fraction = number(problem.tolerance)
+        if problem.tolerant:
+            (is_tolerant,) = ir.replace([ir.chained("and", problem.tolerant)], self.split.merged)
+            fraction = ir.apply("where", is_tolerant, fraction, ROUNDING)
         count = ir.cast(ir.length(self.parts.axis), torch.float32)
-        sound = ir.replace(criteria.conditions, self.split.slots)
-        for error, size, power in criteria.budgets:
+        sound = ir.replace(problem.sound_parts, slots)
+        for error, size, power in problem.budgets:
             shared = ir.outermost([error], lambda node: ir.is_op(node, "of_whole_row"))
             merged = {node: ir.replace(node.args, self.split.merged)[0] for node in shared}
-            (assured,) = ir.replace(
-                [ir.apply("sub", size, times(error, WORST_CASE**power))], {**self.split.slots, **merged}
-            )
-            counts = all_of([ir.apply("gt", assured, number(0)), is_finite(assured)])
-            (total,) = self.parts.merge("sum", [ir.apply("where", counts, assured, number(0))])
+            (assured,) = ir.replace([size - times(error, WORST_CASE**power)], {**slots, **merged})
+            counts = ir.apply("gt", assured, 0) & is_finite(assured)
+            (total,) = self.parts.merge("sum", [ir.apply("where", counts, assured, 0)])
             allowed = stored("allowance", ir.apply("div", times(total, *[fraction] * power), count))
             known = {node: stored("shift", value) for node, value in merged.items()}
-            sound.append(ir.apply("le", *ir.replace([error], {**self.split.slots, **known}), allowed))
-        flag = all_of([ir.cast(rejected, torch.bool), ir.apply("not", all_of(sound))])
-        return (
-            Task(tuple(self.axes), tuple(per_row), tuple(per_row.values())),
-            Task(tuple(self.cells), (self.flags,), (ir.cast(flag, torch.int8),)),
-        )
+            sound.append(ir.apply("le", *ir.replace([error], {**slots, **known}), allowed))
+        flag = ir.cast(ir.cast(problem.rejected, torch.bool) & ~ir.chained("and", sound), torch.int8)
+        return temporaries.storing(self.axes, per_row), Task(self.cells, (self.flags,), (flag,))
 
     def _direct(self, exact: Mapping[Expr, Load]) -> Task:
-        def of_one_part(_: Expr, node: Expr) -> Expr:
-            if not isinstance(node, Fold) or node not in self.loop.folds:
-                return node
-            return ir.fold(node.reduction, node.var, node.operands, self.parts.span)
+        states = (state for fold in self.loop.folds for state in self.parts.state(fold))
+        stores = {exact[whole]: state for whole, state in zip(self.loop.states, states, strict=True)}
+        return temporaries.storing((self.parts.axis, *self.task.axes), stores)
 
-        states = ir.transform(list(exact), of_one_part)
-        return Task((self.parts.axis, *self.task.axes), tuple(exact.values()), tuple(states))
-
-    def _schedule(self, task: Task, context: Context) -> Answers | None:
+    def _schedule(self, task: Task) -> Answers | None:
         (loop,) = loops.outer_loops(task.values)
-        kernel = vectors.around(task, loop, context)
+        kernel = vectors.around(task, loop, self.context)
         if kernel is None:
             return None
 
         def apply(draft: direct.GpuDraft) -> list[GpuKernel]:
-            return [
-                flushing.where_harmless(context.in_two_levels(draft.kernel, {loop.var: self.parts.length}))
-            ]
+            in_two_levels = self.context.in_two_levels(draft.kernel, {loop.var: self.parts.length})
+            return [flushing.where_harmless(in_two_levels)]
 
         draft = Draft(replace(kernel, name="repair", summary="Compute the rejected parts of rows directly."))
         return direct.candidates("repair", [draft], lambda _: 0, apply)
@@ -195,8 +144,6 @@ class Repair:
         for fold in self.loop.folds:
             own = ir.parts(fold)
             approximate = ir.replace([self.states[state] for state in own], self.split.slots)
-            either = [
-                ir.apply("where", self.is_flagged, exact[x], y) for x, y in zip(own, approximate, strict=True)
-            ]
+            either = ir.selected(self.is_flagged, [exact[state] for state in own], approximate)
             results.update(zip(own, self.parts.merge(fold.reduction, either), strict=True))
-        return self.task.computing(ir.replace(self.task.values, results))
+        return self.task.replacing(results)

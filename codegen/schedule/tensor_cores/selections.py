@@ -16,9 +16,10 @@ from ...ir.reductions import REDUCTIONS
 from ...ir.tasks import Task
 from ...lower import rewrites
 from ..gpu import selecting
-from .factors import number, times, total
-from .operands import WORST_CASE
-from .problem import Pipeline, Problem
+from .factors import absolute, number, times
+from .operands import WORST_CASE, clamped, slot
+from .problem import Problem
+from .sweeps import Pipeline, pipeline
 
 
 def takes(folds: Sequence[Fold]) -> bool:
@@ -40,11 +41,10 @@ def _bound(problem: Problem, key: Expr, upper: bool) -> Expr:
     error = None if problem.fast else problem.sensitivity.error(key, is_key=True)
     if error is None:
         return key
-    bound = ir.apply(
-        "add_product", key, times(error.outside, WORST_CASE if upper else -WORST_CASE), error.inside
-    )
+    factor = times(error.outside, WORST_CASE if upper else -WORST_CASE)
+    bound = ir.apply("add_product", key, factor, error.inside)
     for condition in error.conditions:
-        bound = ir.apply("where", condition, bound, ir.const(math.nan, key.dtype))
+        bound = ir.apply("where", condition, bound, math.nan)
     return bound
 
 
@@ -53,26 +53,27 @@ def extreme(problem: Problem, folds: Sequence[Fold], key: Expr) -> Pipeline:
     terms, is_max = problem.terms, _is_max(folds[0])
 
     def ascending(value: Expr) -> Expr:
-        return ir.apply("neg", value) if is_max else value
+        return -value if is_max else value
 
     hope = problem.masked(ascending(_bound(problem, key, upper=is_max)), math.inf)
     name = "quick_argmin" if problem.fast else "runner_up"
     least, position, *second = ir.parts(ir.fold(name, terms, REDUCTIONS[name].lift(hope, terms)))
-    position = ir.apply("minimum", position, ir.size(terms.extent - 1, "last", terms.dtype, terms))
+    position = clamped(position, terms)
     (best,) = ir.substitute(folds[0].operands[:1], terms, position)
     if problem.ranged:  # a row may have no terms
-        best = ir.apply("where", ir.apply("eq", least, number(math.inf)), ascending(number(math.inf)), best)
+        best = ir.apply("where", ir.apply("eq", least, math.inf), ascending(number(math.inf)), best)
     states = {old: new for f in folds for old, new in zip(ir.parts(f), (best, position), strict=False)}
     results = dict(zip(problem.task.targets, ir.replace(problem.task.values, states), strict=True))
-    pipeline = problem.pipeline(results, [ir.apply("lt", ascending(best), bound) for bound in second])
-    (task,) = pipeline.finishing
+    problem.sound += [ir.apply("lt", ascending(best), bound) for bound in second]
+    found = pipeline(problem, results)
+    (task,) = found.finishing
     assert isinstance(task, Task)
     if all(ir.part(fold, 0) not in problem.task.nodes() for fold in folds):
-        return replace(pipeline, finishing=[rewrites.in_any_order(task)])
-    unroll = {node.var: 4 for node in task.nodes() if isinstance(node, Fold)}
+        return replace(found, finishing=[rewrites.in_any_order(task)])
+    unroll = {fold.var: 4 for fold in task.folds()}
     summary = "Evaluate each row's winner by the direct formula."
     kernel = GpuKernel("finish", task, {problem.rows: 128}, summary, unroll=unroll)
-    return replace(pipeline, finishing=[problem.context.in_two_levels(kernel)])
+    return replace(found, finishing=[problem.context.in_two_levels(kernel)])
 
 
 def in_thread_order(place: Var, width: int, length: int) -> Expr:
@@ -80,15 +81,10 @@ def in_thread_order(place: Var, width: int, length: int) -> Expr:
 
     Places beyond the last term repeat it.
     """
-
-    def by(op: str, value: Expr, operand: int) -> Expr:
-        return ir.apply(op, value, ir.const(operand, place.dtype))
-
-    within = by("fmod", place, LANES * width)
-    lane, pair = by("quotient", by("fmod", place, 2 * LANES), 2), by("quotient", within, 2 * LANES)
-    term = total(
-        [ir.apply("sub", place, within), by("mul", lane, width), by("mul", pair, 2), by("fmod", place, 2)]
-    )
+    within = ir.apply("fmod", place, LANES * width)
+    lane = ir.apply("quotient", ir.apply("fmod", place, 2 * LANES), 2)
+    pair = ir.apply("quotient", within, 2 * LANES)
+    term = place - within + lane * width + pair * 2 + ir.apply("fmod", place, 2)
     return ir.apply("minimum", term, ir.size(length - 1, "last", place.dtype))
 
 
@@ -108,14 +104,10 @@ def shortlist(problem: Problem, key: Expr, width: int, selection: Selection) -> 
     group = ir.apply("quotient", terms, size) if width > 1 else terms
     problem.streamed[ir.load(target.buffer, [*target.args[:-1], group])] = hope
     if problem.fast:
-        return problem.pipeline({}, [], granule=LANES * width)
-    gap = ir.apply(
-        "where", ir.apply("eq", hope, assured), number(0), ir.apply("abs", ir.apply("sub", hope, assured))
-    )
-    slack = problem.per_row("slack", torch.float32)
-    widest = ir.part(ir.fold("max", terms, [gap if width > 1 else problem.masked(gap, 0)]), 0)
+        return pipeline(problem, {}, granule=LANES * width)
+    gap = ir.apply("where", ir.apply("eq", hope, assured), 0, absolute(hope - assured))
+    slack = slot("slack", problem.axes, torch.float32)
+    widest = ir.reduced("max", terms, gap if width > 1 else problem.masked(gap, 0))
     row = ir.load(target.buffer, [*target.args[:-1], ir.const(0, terms.dtype)])
-    judge = selecting.kernel(
-        Task((*problem.batch, problem.rows), (problem.rejected,), (row, slack), "judge", selection)
-    )
-    return problem.pipeline({slack: widest}, [], judge, LANES * width)
+    judge = selecting.kernel(Task(problem.axes, (problem.rejected,), (row, slack), "judge", selection))
+    return pipeline(problem, {slack: widest}, judge, LANES * width)

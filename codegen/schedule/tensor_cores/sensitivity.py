@@ -16,7 +16,8 @@ from ... import ir
 from ...ir import Apply, Expr, Var, dtypes
 from ...lower import rewrites
 from ...transform.accuracy import MAX_STEPS
-from .factors import by_dependence, differ, number, product, reciprocal, times, total
+from .factors import absolute, by_dependence, differ, number, product, reciprocal, times
+from .matching import half_of
 from .operands import WORST_CASE, Approximation, Operands
 
 # An exponent with a larger error could be hiding a term that underflowed and should not have.
@@ -63,8 +64,7 @@ class Sensitivity:
         # zero. Otherwise every row of a point set against itself would be rejected.
         floored = ir.apply("maximum", source.value, times(source.unit, 1 / WORST_CASE, source.spread))
         is_close = ir.apply("le", source.value, source.reach)
-        is_zero = ir.apply("and", is_close, self.operands.are_identical(source.inner))
-        return ir.apply("where", is_zero, number(0), floored)
+        return ir.apply("where", is_close & self.operands.are_identical(source.inner), 0, floored)
 
     def error(self, value: Expr, is_exponent: bool = False, is_key: bool = False) -> Error | None:
         """None if the value has no inner product in it."""
@@ -82,17 +82,16 @@ class Sensitivity:
                 self.sampled.add(each.inner.value)
                 change = _change(value, each, may_be_infinite=is_key or is_exponent)
                 if each.inner.is_distance and not is_key:
-                    change = ir.apply("where", _is_unresolved(each), number(math.inf), change)
+                    change = ir.apply("where", _is_unresolved(each), math.inf, change)
                 if _may_hide_nan(value, each.inner.value):
                     is_nan = ir.apply("ne", each.inner.value, each.inner.value)
-                    change = ir.apply("where", is_nan, number(math.inf), change)
+                    change = ir.apply("where", is_nan, math.inf, change)
                 factors, is_uneven = [change], True
-            moves.append([f if f is each.spread else ir.apply("abs", f) for f in factors])
+            moves.append([f if f is each.spread else absolute(f) for f in factors])
         if not moves:
             return None
-        outside, inside = by_dependence(
-            moves[0] if len(moves) == 1 else [total(map(product, moves))], self.terms
-        )
+        factors = moves[0] if len(moves) == 1 else [ir.chained("add", map(product, moves))]
+        outside, inside = by_dependence(factors, self.terms)
         return Error(product(outside), product(inside), is_uneven, tuple(conditions))
 
 
@@ -119,8 +118,8 @@ class _Tangent:
         steady, varying = by_dependence(exponent, self.terms)
         if varying != [self.source.spread]:
             raise _Nonlinear
-        error = ir.apply("abs", product([*steady, self.source.closest_spread]))
-        self.conditions.append(ir.apply("le", error, number(MAX_EXPONENT_ERROR)))
+        error = absolute(product([*steady, self.source.closest_spread]))
+        self.conditions.append(ir.apply("le", error, MAX_EXPONENT_ERROR))
 
     def _of_op(self, node: Apply, moves: list[Factors]) -> Factors:
         op, args = node.op.removeprefix("rounded_").removeprefix("fast_"), node.args
@@ -167,7 +166,7 @@ def _sum(first: Factors, second: Factors) -> Factors:
     if not first or not second:
         return first or second
     common = [factor for factor in dict.fromkeys(first) if factor in second]
-    return [*common, total(product(_without(side, common)) for side in (first, second))]
+    return [*common, product(_without(first, common)) + product(_without(second, common))]
 
 
 def _may_hide_nan(value: Expr, start: Expr) -> bool:
@@ -184,7 +183,7 @@ def _may_hide_nan(value: Expr, start: Expr) -> bool:
 def _is_unresolved(source: Approximation) -> Expr:
     """Whether a distance is not zero but may be any fraction of what it seems, so that no sample tells."""
     distance = source.inner.value
-    return ir.apply("and", ir.apply("gt", distance, number(0)), ir.apply("le", distance, source.reach))
+    return ir.apply("gt", distance, 0) & ir.apply("le", distance, source.reach)
 
 
 def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
@@ -192,11 +191,11 @@ def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
     start, step, reach = source.inner.value, times(source.unit, source.spread), source.reach
     # A step must be taken as the direct formula takes it, whose sum has an error of its own.
     drift = SEQUENCE_ERROR * math.sqrt(min(source.inner.over.extent, MAX_STEPS))
-    span = total([reach, times(ir.apply("abs", start), drift)])
-    moved, lowest, highest = ir.apply("sub", start, step), ir.apply("sub", start, span), total([start, span])
+    span = reach + times(absolute(start), drift)
+    moved, lowest, highest = start - step, start - span, start + span
     if source.inner.is_distance:
-        moved = ir.apply("where", ir.apply("gt", start, reach), moved, number(0))
-        lowest = ir.apply("maximum", lowest, number(0))
+        moved = ir.apply("where", ir.apply("gt", start, reach), moved, 0)
+        lowest = ir.apply("maximum", lowest, 0)
 
     def move(old: Expr, new: Expr) -> Expr:
         if old is start:
@@ -204,9 +203,7 @@ def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
         if new is not old and not may_be_infinite and (before := _unrounded(old)) is not None:
             # As in a tangent, a half may round the other way. A comparison is still tried with the rounding.
             after = new.args[0].args[0]
-            return total(
-                [old, ir.apply("where", differ(after, before), ir.apply("sub", after, before), number(0))]
-            )
+            return old + ir.apply("where", differ(after, before), after - before, 0)
         if new is old or not isinstance(old, Apply) or not rewrites.needs_exact_operands(old):
             return new
         if not old.args[0].dtype.is_floating_point or _steps_at_zero(old, source):
@@ -215,23 +212,19 @@ def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
         either = ir.apply("where", differ(below, old), below, above)
         if old.op in ("eq", "ne"):  # level at both ends, and different in between
             first, second = (ir.apply("le", *end.args) for end in (below, above))
-            return ir.apply("where", differ(first, second), ir.apply("not", old), either)
+            return ir.apply("where", differ(first, second), ~old, either)
         return either
 
     (other,) = ir.transform([value], move, enters=lambda node: node is not start)
     if value.dtype != torch.float32:
         return ir.cast(differ(other, value), torch.float32)
-    change = ir.apply("sub", other, value)
-    return ir.apply("where", differ(other, value), change, number(0)) if may_be_infinite else change
+    return ir.apply("where", differ(other, value), other - value, 0) if may_be_infinite else other - value
 
 
 def _unrounded(value: Expr) -> Expr | None:
     """What it is the rounding of, if it is a float32 that has been through a half."""
-    if not (
-        ir.is_op(value, "cast") and value.dtype == torch.float32 and ir.is_op(half := value.args[0], "cast")
-    ):
-        return None
-    return half.args[0] if half.dtype in dtypes.HALVES and half.args[0].dtype == torch.float32 else None
+    is_widened = value.dtype == torch.float32 and half_of(value) and ir.is_op(value.args[0], "cast")
+    return value.args[0].args[0] if is_widened and value.args[0].args[0].dtype == torch.float32 else None
 
 
 def _steps_at_zero(step: Expr, source: Approximation) -> bool:

@@ -12,11 +12,12 @@ from ... import ir
 from ...ir import Const, Expr, Fold, Load, Part
 from ...ir.reductions import REDUCTIONS
 from . import guard
-from .factors import is_finite, number, times, total
+from .factors import absolute, is_finite, number, times
 from .matching import Outer, half_of
 from .operands import PRODUCT_ERRORS, WORST_CASE
-from .problem import Pipeline, Problem
+from .problem import Problem
 from .sensitivity import Error
+from .sweeps import Pipeline, pipeline
 
 # A stored distance keeps at least this fraction of accuracy, however small it is beside its row's others.
 STORED_DISTANCE_ERROR = 2.0**-12
@@ -37,68 +38,61 @@ def takes(fold: Fold) -> bool:
 
 def reduced(problem: Problem, terms: Mapping[Fold, Expr | Sequence[Outer]]) -> Pipeline:
     """`terms` has each fold's operand in terms of inner products, or as outer products."""
-    sound: list[Expr] = []
     states: dict[Expr, Expr] = {}
     errors: dict[Part, Expr] = {}
     for fold, term in terms.items():
         if not isinstance(term, Expr):
-            results: Sequence[Expr] = [total(_outer_product(problem, outer, sound) for outer in term)]
+            results: Sequence[Expr] = [ir.chained("add", (_outer_product(problem, x) for x in term))]
         elif fold.reduction == "sumexp":
-            results = _exponentials(problem, term, sound, errors)
+            results = _exponentials(problem, term, errors)
         else:
-            results = [_plain(problem, fold, term, sound, errors)]
+            results = [_plain(problem, fold, term, errors)]
         states.update(zip(ir.parts(fold), results, strict=True))
     values = ir.replace(problem.task.values, states)
     for state, error in errors.items():
-        sound += guard.of_aftermath(problem, values, state, error)
+        guard.of_aftermath(problem, values, state, error)
         if state.fold.reduction != "sum":
-            sound.append(guard.of_exponentials(problem, values, state, error))
-    return problem.pipeline(dict(zip(problem.task.targets, values, strict=True)), sound, states=states)
+            guard.of_exponentials(problem, values, state, error)
+    return pipeline(problem, dict(zip(problem.task.targets, values, strict=True)), states=states)
 
 
 def stored(problem: Problem, results: dict[Load, Expr]) -> Pipeline:
     """Values for every pair, whose errors are judged as if they were summed."""
-    sound: list[Expr] = []
-    for value in [] if problem.fast else results.values():
+    problem.streamed |= results
+    if problem.fast:
+        return pipeline(problem, {})
+    for value in results.values():
         if value.dtype.is_floating_point:
             value = ir.cast(value.args[0] if ir.is_op(value, "cast") else value, torch.float32)
         term = problem.masked(value, 0)
-        sound += guard.of_terms(problem, term, problem.sensitivity.error(term), number(0))
+        guard.of_terms(problem, term, problem.sensitivity.error(term), number(0))
+    context = problem.context
+    error = context.limits(Limits).intermediate_error if context.is_intermediate else STORED_DISTANCE_ERROR
     for inner, each in problem.approximations.items():
-        if inner.is_distance and not problem.fast:
+        if inner.is_distance:
             problem.sensitivity.sampled.add(inner.value)
-            error = (
-                problem.context.limits(Limits).intermediate_error
-                if problem.context.is_intermediate
-                else STORED_DISTANCE_ERROR
-            )
-            lost = ir.apply("lt", inner.value, times(each.unit, 1 / error, each.spread))
-            lost = ir.apply("and", lost, ir.apply("ne", inner.value, number(0)))
-            sound.append(
-                ir.apply("eq", problem.sum(problem.masked(ir.cast(lost, torch.float32), 0)), number(0))
-            )
-    problem.streamed |= results
-    return problem.pipeline({}, sound)
+            is_small = ir.apply("lt", inner.value, times(each.unit, 1 / error, each.spread))
+            lost = ir.cast(is_small & ir.apply("ne", inner.value, 0), torch.float32)
+            problem.sound.append(ir.apply("eq", problem.sum(problem.masked(lost, 0)), 0))
+    return pipeline(problem, {})
 
 
-def _plain(problem: Problem, fold: Fold, term: Expr, sound: list[Expr], errors: dict[Part, Expr]) -> Expr:
+def _plain(problem: Problem, fold: Fold, term: Expr, errors: dict[Part, Expr]) -> Expr:
     (identity,) = REDUCTIONS[fold.reduction].initial([term])
     assert isinstance(identity, Const)
     term = problem.masked(term, identity.value, is_summed=True)
-    result = ir.part(ir.fold(fold.reduction, problem.terms, [term]), 0)
+    result = ir.reduced(fold.reduction, problem.terms, term)
     if not problem.fast:
         error = problem.sensitivity.error(term)
-        sound += guard.of_terms(problem, term, error, result)
+        guard.of_terms(problem, term, error, result)
         if error is not None and term.dtype == torch.float32:
             errors[result] = guard.relative_error(problem, term, error)
             largest = ir.apply("sqrt", problem.sum(times(term, term)))
-            sound += guard.against_peaks(problem, problem.sum(ir.apply("abs", term)), largest)
+            guard.against_peaks(problem, problem.sum(absolute(term)), largest)
     return result
 
 
-def _exponentials(
-    problem: Problem, exponent: Expr, sound: list[Expr], errors: dict[Part, Expr]
-) -> Sequence[Expr]:
+def _exponentials(problem: Problem, exponent: Expr, errors: dict[Part, Expr]) -> Sequence[Expr]:
     state = [problem.masked(exponent, -math.inf, is_summed=True), number(1)]
     error = None if problem.fast else problem.sensitivity.error(exponent, is_exponent=True)
     if error is None:
@@ -107,26 +101,27 @@ def _exponentials(
         inside = problem.masked(error.inside, 0) if error.is_uneven else error.inside
         fold = ir.fold("sumexp_and_error", problem.terms, [*state, inside])
         errors[ir.part(fold, 1)] = times(error.outside, ir.apply("div", ir.part(fold, 2), ir.part(fold, 1)))
-        sound += guard.of_weights(problem, fold, error)
-    sound += [] if problem.fast else guard.in_every_part(problem, [is_finite(ir.part(fold, 1))])
+        guard.of_weights(problem, fold, error)
+    if not problem.fast:
+        guard.in_every_part(problem, is_finite(ir.part(fold, 1)))
     return ir.parts(fold)[:2]
 
 
-def _outer_product(problem: Problem, outer: Outer, sound: list[Expr]) -> Expr:
+def _outer_product(problem: Problem, outer: Outer) -> Expr:
     assert problem.columns is not None
     weight, table, own = problem.masked(outer.weight, 0), outer.table, None
     distance = outer.source if outer.source is not None and outer.source.is_distance else None
     if distance is not None:
         centre = problem.operands.centre(distance)
-        centred = [ir.apply("sub", side, centre) for side in (distance.left, distance.right)]
+        centred = [distance.left - centre, distance.right - centre]
         own, table = ir.substitute(centred, distance.over, problem.columns)
     half = half_of(table) if half_of(table) == half_of(outer.weight) else None
     result, size = _multiplied(problem, outer, weight, table, half)
     if own is not None:
-        crossed, result = result, ir.apply("sub", times(own, problem.sum(weight)), result)
+        crossed, result = result, times(own, problem.sum(weight)) - result
         if outer.power == 2:
             squares, _ = _multiplied(problem, replace(outer, source=None), weight, times(table, table), None)
-            result = total([times(own, ir.apply("sub", result, crossed)), squares])
+            result = times(own, result - crossed) + squares
     if problem.fast:
         return times(outer.outside, result)
 
@@ -137,21 +132,18 @@ def _outer_product(problem: Problem, outer: Outer, sound: list[Expr]) -> Expr:
         assert near.norm is not None
         # The least that it may be, so that a point on the row does not seem to add to the row's size.
         squared = ir.apply("add_product", near.value, times(near.unit, -WORST_CASE), near.spread)
-        squared = ir.apply("maximum", squared, number(0))
+        squared = ir.apply("maximum", squared, 0)
         size, far = (ir.apply("fast_sqrt", x) if outer.power == 1 else x for x in (squared, near.norm))
-        lost = times(bias * outer.power, far, ir.apply("abs", weight))
+        lost = times(bias * outer.power, far, absolute(weight))
         inside = lost if error is None else ir.apply("add_product", lost, error.value, size)
         error = Error(number(1), inside, True, error.conditions if error else ())
     elif error is not None:
         error = error._replace(inside=times(error.inside, size))
     if error is not None:
-        sound += guard.of_terms(problem, times(weight, size), error, number(0))
+        guard.of_terms(problem, times(weight, size), error, number(0))
     elif own is not None:
-        net, scatter = (
-            ir.apply("abs", problem.sum(weight)),
-            ir.apply("sqrt", problem.sum(times(weight, weight))),
-        )
-        problem.wide_sums[result] = times(own, bias, total([net, scatter]))
+        net, scatter = absolute(problem.sum(weight)), ir.apply("sqrt", problem.sum(times(weight, weight)))
+        problem.wide_sums[result] = times(own, bias, net + scatter)
     elif not half:
         problem.wide_sums[result] = None
     return times(outer.outside, result)
@@ -165,11 +157,9 @@ def _multiplied(
     if outer.source is not None and outer.reuses_pieces:
         rows, scale, _ = problem.approximations[outer.source].right
         pieces = [ir.load(row.buffer, [*row.args[:-1], problem.columns]) for row in rows]
-        return problem.sum(
-            ir.apply("scaled_product", problem.handed_over(times(weight, scale)), *pieces)
-        ), scale
+        weight = problem.handed_over(times(weight, scale))
+        return problem.sum(ir.apply("scaled_product", weight, *pieces)), scale
     order = 1 if half else 2 if problem.fast or problem.gives_halves else 3
     pieces, size = problem.operands.table(table, problem.columns, half or torch.bfloat16, order)
-    return problem.sum(
-        ir.apply("outer_product", ir.const(order, torch.int32), problem.handed_over(weight), *pieces)
-    ), size
+    weight = problem.handed_over(weight)
+    return problem.sum(ir.apply("outer_product", ir.const(order, torch.int32), weight, *pieces)), size

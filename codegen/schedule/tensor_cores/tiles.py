@@ -76,11 +76,6 @@ def column_block(columns: int) -> int:
     return min(padded_width(columns), MAX_COLUMNS)
 
 
-def choose(demand: Demand, architecture: Architecture) -> list[Tile]:
-    """Those that fit: first the preferred one, and then those that need less."""
-    return list(dict.fromkeys(_fitting(demand, architecture)))
-
-
 def _preferred(demand: Demand, tiles: Tiles, held: int, streamed: int) -> Sequence[Tile]:
     is_light = demand.operations <= LIGHT_FORMULA and len(demand.widths) == 1
     if demand.copies < 32:
@@ -103,7 +98,8 @@ def _most_columns(architecture: Architecture, held: int) -> int:
     return MAX_COLUMNS if is_roomy else MAX_COLUMNS // 2
 
 
-def _fitting(demand: Demand, architecture: Architecture) -> Iterator[Tile]:
+def fitting(demand: Demand, architecture: Architecture) -> Iterator[Tile]:
+    """First the preferred one, and then those that need less. One may come twice."""
     padded = list(map(padded_width, demand.widths))
     held = sum(width for width in padded if width <= HELD_WIDTH)
     streamed = sum(width > HELD_WIDTH for width in padded)
