@@ -39,7 +39,7 @@ def takes(fold: Fold) -> bool:
 def reduced(problem: Problem, terms: Mapping[Fold, Expr | Sequence[Outer]]) -> Pipeline:
     """`terms` has each fold's operand in terms of inner products, or as outer products."""
     states: dict[Expr, Expr] = {}
-    errors: dict[Part, Expr] = {}
+    errors: dict[Expr, Expr] = {}
     for fold, term in terms.items():
         if not isinstance(term, Expr):
             results: Sequence[Expr] = [ir.chained("add", (_outer_product(problem, x) for x in term))]
@@ -51,7 +51,7 @@ def reduced(problem: Problem, terms: Mapping[Fold, Expr | Sequence[Outer]]) -> P
     values = ir.replace(problem.task.values, states)
     for state, error in errors.items():
         guard.of_aftermath(problem, values, state, error)
-        if state.fold.reduction != "sum":
+        if isinstance(state, Part) and state.fold.reduction != "sum":
             guard.of_exponentials(problem, values, state, error)
     return pipeline(problem, dict(zip(problem.task.targets, values, strict=True)), states=states)
 
@@ -77,7 +77,7 @@ def stored(problem: Problem, results: dict[Load, Expr]) -> Pipeline:
     return pipeline(problem, {})
 
 
-def _plain(problem: Problem, fold: Fold, term: Expr, errors: dict[Part, Expr]) -> Expr:
+def _plain(problem: Problem, fold: Fold, term: Expr, errors: dict[Expr, Expr]) -> Expr:
     (identity,) = REDUCTIONS[fold.reduction].initial([term])
     assert isinstance(identity, Const)
     term = problem.masked(term, identity.value, is_summed=True)
@@ -92,7 +92,7 @@ def _plain(problem: Problem, fold: Fold, term: Expr, errors: dict[Part, Expr]) -
     return result
 
 
-def _exponentials(problem: Problem, exponent: Expr, errors: dict[Part, Expr]) -> Sequence[Expr]:
+def _exponentials(problem: Problem, exponent: Expr, errors: dict[Expr, Expr]) -> Sequence[Expr]:
     state = [problem.masked(exponent, -math.inf, is_summed=True), number(1)]
     error = None if problem.fast else problem.sensitivity.error(exponent, is_exponent=True)
     if error is None:
