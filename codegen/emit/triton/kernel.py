@@ -82,6 +82,12 @@ class KernelWriter(TileWriter):
             return list(fold.operands)
         return REDUCTIONS[fold.reduction].masked(ir.symbol(self.masks[fold.var], torch.bool), fold.operands)
 
+    def _extended(self, fold: Fold) -> Sequence[Expr]:
+        terms = self._masked(fold)
+        if fold.var.order:
+            return extended(fold, terms)
+        return REDUCTIONS[fold.reduction].extend(ir.parts(fold), terms)
+
     def initialise(self, fold: Fold, shape: tuple[int, ...]) -> None:
         reduction = REDUCTIONS[fold.reduction]
         initial = reduction.initial(fold.operands)
@@ -122,13 +128,7 @@ class KernelWriter(TileWriter):
         with self._walking(loop.var, loop.span, loop.operands):
             if self.kernel.eager in self.known:
                 self.compute([x for x in ir.dependents(loop.operands, loop.var) if x in self.layout.leading])
-            updates = [
-                extended(f, self._masked(f))
-                if loop.var.order
-                else REDUCTIONS[f.reduction].extend(ir.parts(f), self._masked(f))
-                for f in loop.folds
-            ]
-            self.accumulate(loop.states, [value for update in updates for value in update])
+            self.accumulate(loop.states, [value for fold in loop.folds for value in self._extended(fold)])
         if loop.var in self.kernel.blocks:
             for fold in loop.folds:
                 self._reduce_lanes(fold)
