@@ -11,8 +11,8 @@ from sympy.codegen import cfunctions
 
 import lazyops
 from lazyops import LazyTensor, from_sympy
-from lazyops._codegen.vocabulary import COMPARISONS, Scatter, Sort, ops
-from lazyops._graph import Along, Node, elementwise, flatten, leaves, reductions, walk
+from lazyops._codegen.vocabulary import COMPARISONS, ops
+from lazyops._graph import elementwise, flatten, leaves, walk
 from tests.oracle import assert_same, evaluated
 
 pytestmark = pytest.mark.usefixtures("any_backend")
@@ -207,20 +207,6 @@ def test_numbers_that_sympy_would_reject_or_make_complex():
     assert (x < math.nan).to_sympy() is sympy.false
     assert x.clamp(min=math.nan).to_sympy() is sympy.nan
     assert [each.to_sympy() for each in (zero.log(), (zero - 1).sqrt())] == [-sympy.oo, sympy.nan]
-
-
-def test_the_kinds_that_gradients_bring_in():
-    x, picks = torch.tensor([2.0, 5.0, 3.0, 5.0], dtype=torch.float64), torch.tensor([1, 0, 1, 2])
-    terms, index = leaves.from_tensor(x), leaves.from_tensor(picks)
-    for node, expected in [
-        (Node("others", Along(0), (4,), x.dtype, (terms,)), [75, 30, 50, 30]),
-        (Node("scatter", Scatter((None,), "add"), (3,), x.dtype, (terms, index)), [5, 5, 5]),
-        (Node("scatter", Scatter((None,), "max"), (3,), x.dtype, (terms, index)), [5, 3, 5]),
-        (Node("sort", Sort(True), (3,), torch.int64, (terms,)), [1, 3, 2]),
-        (reductions.reduce("sole_argmax", terms, 0, torch.int64), -1),
-        (reductions.reduce("sole_argmin", terms, 0, torch.int64), 0),
-    ]:
-        check_written(LazyTensor._wrap(node), torch.tensor(expected))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -54,14 +55,9 @@ def of(earlier: Sequence[Node], later: Sequence[Node], outputs: Sequence[Node]) 
     for rank in range(max(map(len, shapes)), -1, -1):
         if sum(math.prod(shape[rank:]) for shape in shapes) > max(MAX_PARTS, len(shapes)):
             break
-        try:
+        with suppress(ShapeError, _NotScalar):
             batch = broadcast("associative_scan", [(*shape, *[1] * rank)[:rank] for shape in shapes])
-        except ShapeError:
-            continue
-        try:
             return _Reader(earlier, later, outputs, batch).read()
-        except _NotScalar:
-            continue
     return None
 
 
@@ -87,46 +83,37 @@ class _Reader:
     ) -> None:
         self.outputs, self.batch = outputs, batch
         self.elements = [self._elements(each.shape) for each in earlier]
-        # Their positions are set once the parameters are known.
-        self.states: list[dict[tuple[Node, Index], Node]] = [
-            {
-                (each, index): Node("argument", None, (), dtypes.computed_in(each.dtype))
-                for each, indices in zip(side, self.elements, strict=True)
-                for index in indices
-            }
+        # The arguments that stand for the two states. Their positions are set once the parameters are known.
+        self.earlier, self.later = (
+            {key: Node("argument", None, (), dtypes.computed_in(key[0].dtype)) for key in self._parts(side)}
             for side in (earlier, later)
-        ]
+        )
         self.parameters: dict[Node, Node] = {}
-        self.memo: dict[tuple[Node, Index], Node] = {**self.states[0], **self.states[1]}
+        self.memo = self.earlier | self.later
         self.varying: set[Node] = set()
         self.with_data: set[Node] = set()
         for node in walk(outputs):
             if node.kind == "argument" or not self.varying.isdisjoint(node.operands):
                 self.varying.add(node)
-            is_data = node.kind in ("input", "iota") or (
-                node.kind == "scalar" and node.data not in _PART_OF_THE_CODE
-            )
-            if is_data or not self.with_data.isdisjoint(node.operands):
+            is_parameter = node.kind == "scalar" and node.data not in _PART_OF_THE_CODE
+            if is_parameter or node.kind in ("input", "iota") or not self.with_data.isdisjoint(node.operands):
                 self.with_data.add(node)
 
     def _elements(self, shape: Shape) -> list[Index]:
         leading = [Batch(axis) if size > 1 else 0 for axis, size in enumerate(shape[: len(self.batch)])]
         return [(*leading, *rest) for rest in itertools.product(*map(range, shape[len(self.batch) :]))]
 
+    def _parts(self, tensors: Sequence[Node]) -> list[tuple[Node, Index]]:
+        return [(x, index) for x, indices in zip(tensors, self.elements, strict=True) for index in indices]
+
     def read(self) -> Scalars:
-        wanted = [
-            (output, at)
-            for output, indices in zip(self.outputs, self.elements, strict=True)
-            for at in indices
-        ]
+        wanted = self._parts(self.outputs)
         values = [traversal.memoised(lambda key: self._element(*key), key, self.memo) for key in wanted]
-        parts = len(values) + len(self.parameters)
-        for first, state in (
-            (0, self.states[0].values()),
-            (parts, [*self.states[1].values(), *self.parameters]),
-        ):
-            for position, argument in enumerate(state, first):
-                argument.attr = position
+        for position, argument in enumerate(self.earlier.values()):
+            argument.attr = position
+        later = [*self.later.values(), *self.parameters]
+        for position, argument in enumerate(later, len(later)):
+            argument.attr = position
         combiner = combiners.of_graph([*values, *self.parameters])
         return Scalars(combiner, self.batch, self.elements, list(self.parameters.values()))
 
@@ -135,10 +122,8 @@ class _Reader:
         if len(self.memo) > MAX_ELEMENTS and any(indices[1:] for indices in self.elements):
             raise _NotScalar
         if node in self.with_data and node not in self.varying:
-            argument = Node("argument", None, (), dtype)
-            self.parameters[argument] = views.view(
-                node, self.batch, coordinates(index, range(len(self.batch)))
-            )
+            argument, places = Node("argument", None, (), dtype), coordinates(index, range(len(self.batch)))
+            self.parameters[argument] = views.view(node, self.batch, places)
             return argument
         match node.kind:
             case "constant":
@@ -176,13 +161,11 @@ class _Reader:
 
     def _reduced(self, node: Node, index: Index, dtype: torch.dtype) -> Reading:
         source, (name, axes) = node.operands[0], reductions.name_and_axes(node)
-        if (
-            name not in (*_MERGES, "shift", "sumexp")
-            or not 0 < math.prod(source.shape[k] for k in axes) <= SHORT_AXIS
-        ):
+        sizes = [source.shape[axis] for axis in axes]
+        if name not in (*_MERGES, "shift", "sumexp") or not 0 < math.prod(sizes) <= SHORT_AXIS:
             raise _NotScalar
         terms = []
-        for point in itertools.product(*(range(source.shape[axis]) for axis in axes)):
+        for point in itertools.product(*map(range, sizes)):
             place = list(index)
             for axis, at in zip(axes, point, strict=True):
                 place.insert(axis, at)
@@ -193,11 +176,9 @@ class _Reader:
             return _merged(name, terms)
         limit = torch.finfo(dtype).max
         shift = detached(apply("minimum", _merged("max", [*terms, leaves.constant(-limit, dtype)]), limit))
-        return (
-            shift
-            if name == "shift"
-            else _merged("sum", [apply("exp", apply("sub", x, shift)) for x in terms])
-        )
+        if name == "shift":
+            return shift
+        return _merged("sum", [apply("exp", apply("sub", x, shift)) for x in terms])
 
 
 def _merged(name: str, terms: Sequence[Node]) -> Node:

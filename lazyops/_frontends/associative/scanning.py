@@ -14,7 +14,7 @@ from lazyops._compat import torch_internals
 from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._errors import DeviceError, ShapeError
 from lazyops._evaluation.evaluate import evaluate
-from lazyops._frontends.associative import halving, scalars, tracing
+from lazyops._frontends.associative import scalars, tracing
 from lazyops._frontends.fuse import trace
 from lazyops._frontends.fuse.deferred import rebuilt
 from lazyops._graph import Node, batching, device_of, leaves, scans, shaping, views, walk
@@ -115,26 +115,47 @@ def _nodes(
         return [alias(each, each.dtype) for each in sources]
     if traced.scalars is not None and all(each.numel for each in sources):
         return _in_one_pass(traced.scalars, sources, axes, reverse)
+    leading = [views.move(each, axis, 0) for each, axis in zip(sources, axes, strict=True)]
+    results = scans.directed(functools.partial(_by_halving, traced, stays_lazy), leading, 0, reverse)
+    return [views.move(each, 0, axis) for each, axis in zip(results, axes, strict=True)]
 
-    def combine(earlier: Sequence[Node], later: Sequence[Node]) -> Sequence[Node]:
+
+def _by_halving(traced: tracing.Traced, stays_lazy: bool, xs: Sequence[Node]) -> Sequence[Node]:
+    """For a state that is too large for registers: pair neighbours along the first axis, and recur."""
+
+    def stored(nodes: Sequence[Node]) -> Sequence[Node]:
+        """The levels are alike, so on their own they share their kernels."""
+        if stays_lazy:
+            return nodes
+        wide = evaluate([widened(node) for node in nodes])
+        return [alias(leaves.from_tensor(x), node.dtype) for x, node in zip(wide, nodes, strict=True)]
+
+    def combined(earlier: Sequence[Node], later: Sequence[Node]) -> Sequence[Node]:
         batches = dict(zip([*traced.earlier, *traced.later], [*earlier, *later], strict=True))
         results = batching.over_batch(traced.outputs, batches, earlier[0].shape[0])
         pairs = zip(results, earlier, strict=True)
-        return [alias(views.broadcast_to(result, like.shape), like.dtype) for result, like in pairs]
+        return stored([alias(views.broadcast_to(result, like.shape), like.dtype) for result, like in pairs])
 
-    def store(nodes: Sequence[Node]) -> Sequence[Node]:
-        """The levels are alike, so on their own they share their kernels."""
-        wide = evaluate([widened(node) for node in nodes])
-        return [
-            alias(leaves.from_tensor(tensor), node.dtype) for tensor, node in zip(wide, nodes, strict=True)
-        ]
+    length = xs[0].shape[0]
+    if length < 2:
+        return xs
+    odds = _by_halving(traced, stays_lazy, combined(_rows(xs, 0, length - 1, 2), _rows(xs, 1, length, 2)))
+    evens = _rows(xs, 0, 1)
+    if length > 2:
+        later = combined(_rows(odds, 0, (length - 1) // 2), _rows(xs, 2, length, 2))
+        evens = [shaping.cat(pair, 0) for pair in zip(evens, later, strict=True)]
+    return stored([_interleaved(*pair, length) for pair in zip(evens, odds, strict=True)])
 
-    scan = functools.partial(halving.scanned, combine, list if stays_lazy else store)
-    leading = [views.move(each, axis, 0) for each, axis in zip(sources, axes, strict=True)]
-    return [
-        views.move(x, 0, axis)
-        for x, axis in zip(scans.directed(scan, leading, 0, reverse), axes, strict=True)
-    ]
+
+def _rows(xs: Sequence[Node], start: int, stop: int, step: int = 1) -> list[Node]:
+    return [views.subscript(x, [slice(start, stop, step)]) for x in xs]
+
+
+def _interleaved(evens: Node, odds: Node, length: int) -> Node:
+    if length % 2:  # any row will do, as it is cut off again
+        odds = shaping.cat([odds, *_rows([odds], 0, 1)], 0)
+    pairs = shaping.stack([evens, odds], 1)
+    return _rows([shaping.reshape(pairs, (2 * evens.shape[0], *evens.shape[1:]))], 0, length)[0]
 
 
 def _in_one_pass(
@@ -151,9 +172,8 @@ def _in_one_pass(
             coordinates.insert(axis, views.following(along))
             state.append(_viewed(widened(source), shape, coordinates))
     state += [views.expand(views.unsqueeze(widened(each), along), shape) for each in form.parameters]
-    parts = iter(
-        scans.directed(functools.partial(scans.combined, form.combiner, axis=along), state, along, reverse)
-    )
+    scan = functools.partial(scans.combined, form.combiner, axis=along)
+    parts = iter(scans.directed(scan, state, along, reverse))
 
     results = []
     for source, axis, elements in zip(sources, axes, form.elements, strict=True):

@@ -40,6 +40,15 @@ def _product(left: Any, right: Any) -> Result:
     return evaluate([reductions.matmul(left, right)])[0] if are_nodes else NotImplemented
 
 
+def _corrected(name: str, dim: Dims, unbiased: bool | None, correction: float | None) -> tuple[Dims, float]:
+    """The dimensions of a variance, and the degrees of freedom that it loses."""
+    if isinstance(dim, _FLAGS) and unbiased is None:  # torch's oldest form, var(unbiased)
+        dim, unbiased = None, bool(dim)
+    if unbiased is not None and correction is not None:
+        raise TypeError(f"{name}: give correction or unbiased, not both")
+    return dim, float(unbiased in (None, True) if correction is None else correction)
+
+
 class Reducible(Viewable):
     # Set on a lazy reduction: which it is, and which of its results.
     __slots__ = ("_origin",)
@@ -108,23 +117,6 @@ class Reducible(Viewable):
         """The product along `dim`, which may be a tuple. Its gradient is right at zeros."""
         return self._over("prod", reductions.product, dim, keepdim, lazy, dtype)
 
-    def _spread(
-        self,
-        name: str,
-        build: Callable[..., Node],
-        dim: Dims,
-        unbiased: bool | None,
-        correction: float | None,
-        keepdim: bool,
-        lazy: bool,
-    ) -> Result:
-        if isinstance(dim, _FLAGS) and unbiased is None:  # torch's oldest form, var(unbiased)
-            dim, unbiased = None, bool(dim)
-        if unbiased is not None and correction is not None:
-            raise TypeError(f"{name}: give correction or unbiased, not both")
-        lost_degrees = float(unbiased in (None, True) if correction is None else correction)
-        return self._over(name, build, dim, keepdim, lazy, lost_degrees)
-
     @tensor_unless_lazy
     def var(
         self,
@@ -136,7 +128,8 @@ class Reducible(Viewable):
         lazy: bool = False,
     ) -> Result:
         """The variance, over n - `correction` terms (by default n - 1). It stays accurate far from zero."""
-        return self._spread("var", statistics.variance, dim, unbiased, correction, keepdim, lazy)
+        dim, lost = _corrected("var", dim, unbiased, correction)
+        return self._over("var", statistics.variance, dim, keepdim, lazy, lost)
 
     @tensor_unless_lazy
     def std(
@@ -149,7 +142,8 @@ class Reducible(Viewable):
         lazy: bool = False,
     ) -> Result:
         """The square root of `var`."""
-        return self._spread("std", statistics.standard_deviation, dim, unbiased, correction, keepdim, lazy)
+        dim, lost = _corrected("std", dim, unbiased, correction)
+        return self._over("std", statistics.standard_deviation, dim, keepdim, lazy, lost)
 
     @tensor_unless_lazy
     def norm(
@@ -229,9 +223,8 @@ class Reducible(Viewable):
         """
         node, axes = self._node, [axis_of("topk", dim, self._node.shape)] if self.ndim else []
         reduction = Reduction("topk", node, axes, False, (operator.index(k), bool(largest)))
-        return ValuesAndIndices(
-            *self._reduced(reduction, lambda: reductions.topk(node, k, dim, largest), lazy)
-        )
+        results = self._reduced(reduction, lambda: reductions.topk(node, k, dim, largest), lazy)
+        return ValuesAndIndices(*results)
 
     def _winners(
         self, name: str, dim: int | None, with_values: bool, keepdim: bool, lazy: bool

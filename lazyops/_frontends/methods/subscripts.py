@@ -61,9 +61,7 @@ def _normalised(item: Any, source: Node) -> Any:
     if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
         return item
     if isinstance(item, Node) and item.dtype is torch.bool:
-        return _Mask(
-            item.shape, [leaves.from_tensor(each) for each in nonzero.positions(item, as_tuple=True)]
-        )
+        return _Mask(item.shape, list(map(leaves.from_tensor, nonzero.positions(item, as_tuple=True))))
     if isinstance(item, np.integer):
         return operator.index(item)
     if isinstance(item, bool | np.bool_ | list | tuple | range):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, overload
@@ -54,7 +53,7 @@ class Viewable(Expression):
 
     def numel(self) -> int:
         """The number of elements, though none is stored."""
-        return math.prod(self._node.shape)
+        return self._node.numel
 
     def __len__(self) -> int:
         if not self._node.shape:
@@ -197,11 +196,9 @@ class Viewable(Expression):
             raise ShapeError(f"repeat: counts {tuple(counts)} do not suit shape {self._node.shape}")
         result = self._wrap(views.with_rank(self._node, len(counts)))
         for axis, count in enumerate(counts):
-            shape = result.shape
             if count != 1:
-                result = (
-                    result.unsqueeze(axis).expand(*shape[:axis], count, *shape[axis:]).flatten(axis, axis + 1)
-                )
+                copies = (*result.shape[:axis], count, *result.shape[axis:])
+                result = result.unsqueeze(axis).expand(copies).flatten(axis, axis + 1)
         return result
 
     def tril(self: V, diagonal: int = 0) -> V:

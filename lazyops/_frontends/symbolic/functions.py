@@ -12,12 +12,9 @@ import sympy
 
 
 class _Lambdifiable(sympy.Function):
-    """`lambdify` looks for a method that is named after its module. Plain Python serves them all."""
+    """`lambdify` looks for a method that is named after its module. Each one's `_pythoncode` serves all."""
 
     is_commutative = True
-
-    def _pythoncode(self, printer: Any) -> str:
-        raise NotImplementedError
 
     def _numpycode(self, printer: Any) -> str:
         return self._pythoncode(printer)

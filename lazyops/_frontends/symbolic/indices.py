@@ -138,9 +138,8 @@ class Survey:
         def is_index(symbol: sympy.Basic) -> bool:
             if isinstance(given := self.operands.get(symbol.name), Node):
                 is_indexed = bool(self.subscripted or self.limits)
-                return (
-                    given.kind == "iota" and is_indexed and bool(symbol.is_integer or symbol in in_subscripts)
-                )
+                is_integer = symbol.is_integer or symbol in in_subscripts
+                return given.kind == "iota" and is_indexed and bool(is_integer)
             is_usual = symbol in in_limits and symbol.is_integer and symbol.name in _USUAL_INDICES
             return given is None and (isinstance(symbol, sympy.Idx) or symbol in in_subscripts or is_usual)
 

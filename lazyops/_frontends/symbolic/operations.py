@@ -13,34 +13,24 @@ import torch
 from sympy.codegen import cfunctions
 
 from lazyops._codegen.vocabulary import ops, traversal
-from lazyops._frontends.symbolic.functions import (
-    Abs,
-    BitAnd,
-    BitOr,
-    BitXor,
-    FloorDiv,
-    IsNaN,
-    Round,
-    Trunc,
-    Where,
-)
+from lazyops._frontends.symbolic import functions
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.elementwise import Operand, cast, truth
 from lazyops._graph.expression import IN_SYMPY, Expression
 
 _FUNCTIONS = {
     **{op: own for op in ops.OF_FORMULAS if isinstance(own := getattr(sympy, op, None), sympy.FunctionClass)},
-    "abs": Abs,
+    "abs": functions.Abs,
     "ceil": sympy.ceiling,
-    "trunc": Trunc,
-    "round": Round,
+    "trunc": functions.Trunc,
+    "round": functions.Round,
     "remainder": sympy.Mod,
-    "floor_divide": FloorDiv,
+    "floor_divide": functions.FloorDiv,
     "maximum": sympy.Max,
     "minimum": sympy.Min,
-    "and": BitAnd,
-    "or": BitOr,
-    "xor": BitXor,
+    "and": functions.BitAnd,
+    "or": functions.BitOr,
+    "xor": functions.BitXor,
     "eq": sympy.Eq,
     "ne": sympy.Ne,
     "lt": sympy.Lt,
@@ -79,7 +69,7 @@ def pinned(expr: sympy.Basic) -> sympy.Basic:
     for part in traversal.post_order([expr], operator.attrgetter("args")):
         args = [changed.get(each, each) for each in part.args]
         if isinstance(part, sympy.Piecewise):
-            changed[part] = Where(*(piece.args for piece in args))
+            changed[part] = functions.Where(*(piece.args for piece in args))
         elif any(each in changed for each in part.args):
             as_written = {"evaluate": False} if isinstance(part, sympy.Function | sympy.Rel) else {}
             changed[part] = part.func(*args, **as_written)
@@ -162,7 +152,7 @@ def written_map(node: Node, operands: Sequence[sympy.Basic]) -> sympy.Basic:
     if op == "where":
         return piecewise((as_number(operands[1]), as_condition(first)), (as_number(operands[2]), sympy.true))
     if op in ("eq", "ne") and source is node.operands[1] and source.dtype.is_floating_point:
-        return written(op, IsNaN(first), sympy.S.Zero)
+        return written(op, functions.IsNaN(first), sympy.S.Zero)
     if source.dtype is torch.bool and (logic := _LOGIC.get(_LOGIC_OF_ARITHMETIC.get(op, op))):
         return logic(*map(as_condition, operands))
     if op == "floor_divide" and node.dtype.is_floating_point:
@@ -228,7 +218,7 @@ _OF_FLOATS: dict[type, Callable[..., Any]] = {
     sympy.Heaviside: lambda x, middle: (
         (x > 0).to(x.dtype).where(x != 0, middle).masked_fill(x != x, math.nan)
     ),
-    IsNaN: lambda x: x.isnan().long(),
+    functions.IsNaN: lambda x: x.isnan().long(),
     # sympy brings these in by itself, for symbols that are not declared real.
     sympy.re: lambda x: x,
     sympy.conjugate: lambda x: x,

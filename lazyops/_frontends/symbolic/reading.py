@@ -164,9 +164,7 @@ class _Reader:
                 subtracted.append((yield rest if factor == -1 else -term, scope))
             else:
                 added.append((yield term, scope))
-        first = (
-            self.arithmetic.folded("add", added) if added else self.arithmetic.apply("neg", subtracted.pop())
-        )
+        first = self.arithmetic.folded("add", added or [self.arithmetic.apply("neg", subtracted.pop())])
         return self.arithmetic.folded("sub", [first, *subtracted])
 
     def _multiply(self, expr: sympy.Expr, scope: Scope) -> Reading:

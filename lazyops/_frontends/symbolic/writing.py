@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import sympy
 
-from lazyops._codegen.vocabulary import INPUT_NAMES, Gather, Reduce, Scan, Scatter, Sort, traversal
+from lazyops._codegen.vocabulary import INPUT_NAMES, Gather, Reduce, Scan, traversal
 from lazyops._frontends.symbolic import functions
 from lazyops._frontends.symbolic.operations import as_number, number, piecewise, pinned, written, written_map
 from lazyops._graph import Node, TopK, flatten, reductions
@@ -19,7 +19,6 @@ _ZERO = sympy.S.Zero
 _SELECTIONS = {
     "max": functions.Maximum,
     "min": functions.Minimum,
-    "nanmin": functions.Minimum,
     "argmax": functions.ArgMax,
     "argmin": functions.ArgMin,
 }
@@ -83,19 +82,12 @@ def _reduced(name: str, term: sympy.Expr, at: sympy.Symbol, last: sympy.Expr) ->
     if name in ("sum", "prod"):
         # sympy moves a Piecewise to the top. That is safe for a lone one that is there already, or a factor.
         choices = term.atoms(sympy.Piecewise)
-        if (
-            len(choices) > 1
-            or not choices <= set(sympy.Mul.make_args(term))
-            or term.count(sympy.Piecewise) > 1
-        ):
+        is_lone = len(choices) <= 1 and term.count(sympy.Piecewise) <= 1
+        if not is_lone or not choices <= set(sympy.Mul.make_args(term)):
             term = pinned(term)
         return (sympy.Sum if name == "sum" else sympy.Product)(term, limits)
     if name == "sumexp":
         return _reduced("sum", written("exp", term), at, last)
-    if name in ("sole_argmax", "sole_argmin"):
-        best, second = (_RANKED["values"][name == "sole_argmax"](term, limits, rank) for rank in (0, 1))
-        winner = _reduced(name.removeprefix("sole_"), term, at, last)
-        return piecewise((winner, written("ne", best, second)), (-1, sympy.true))
     if name not in _SELECTIONS:
         raise ValueError(f"to_sympy: the reduction {name!r} has no form in sympy")
     return term if term.is_Number and not _SELECTIONS[name].gives_index else _SELECTIONS[name](term, limits)
@@ -172,14 +164,12 @@ class _Writer:
             case "cat":
                 return (yield from self._cat(node, index, level))
             case "gather":
-                return (yield node.operands[0], (yield from self._picked(node, index, level)), level)
+                return (yield from self._gather(node, index, level))
             case "blocks":
                 return sympy.Ne(sympy.IndexedBase(self.names[node.operands[0]])[index], 0)
-            case "scatter":
-                return (yield from self._scatter(node, index, level))
             case "reduce" | "amax":
                 return (yield from self._reduce(node, index, level))
-            case "scan" | "others" | "topk" | "sort":
+            case "scan" | "topk":
                 return (yield from self._along_axis(node, index, level))
         raise ValueError(f"to_sympy: a node of kind {node.kind!r} has no form in sympy")
 
@@ -195,12 +185,10 @@ class _Writer:
             start = stop
         return piecewise(*pieces)
 
-    def _picked(self, node: Node, index: Index, level: int) -> Generator[Element, sympy.Basic, Index]:
-        """Where a gather reads, or where a scatter puts one of its terms."""
-        attr = node.record(Gather) if node.kind == "gather" else node.record(Scatter)
-        table, mode = (node.operands[0], attr.mode) if isinstance(attr, Gather) else (node, "clamp")
+    def _gather(self, node: Node, index: Index, level: int) -> Writing:
+        table, (follows, mode) = node.operands[0], node.record(Gather)
         places, indices = [], iter(node.operands[1:])
-        for axis, size in zip(attr.follows, table.shape, strict=True):
+        for axis, size in zip(follows, table.shape, strict=True):
             at = index[axis] if axis is not None else (yield _broadcast(next(indices), index, level))
             if size == 1:
                 at = _ZERO
@@ -210,21 +198,7 @@ class _Writer:
             elif axis is None and mode == "clamp":
                 at = written("minimum", written("maximum", at, _ZERO), number(size - 1))
             places.append(at)
-        return tuple(places)
-
-    def _scatter(self, node: Node, index: Index, level: int) -> Writing:
-        terms = node.operands[0]
-        if not terms.numel:
-            return _ZERO
-        inner = level + len(terms.shape)
-        origin = tuple(map(_symbol, range(level, inner)))
-        term = as_number((yield _broadcast(terms, origin, inner)))
-        places = yield from self._picked(node, origin, inner)
-        lands_here = sympy.And(*(written("eq", *pair) for pair in zip(places, index, strict=True)))
-        value, is_sum = piecewise((term, lands_here), (0, sympy.true)), node.record(Scatter).action == "add"
-        for at, size in zip(reversed(origin), reversed(terms.shape), strict=True):
-            value = _reduced("sum" if is_sum else "max", value, at, number(size - 1))
-        return value if is_sum else written("relu", value)
+        return (yield table, tuple(places), level)
 
     def _reduce(self, node: Node, index: Index, level: int) -> Writing:
         (name, own_axes), source = reductions.name_and_axes(node), node.operands[0]
@@ -249,7 +223,7 @@ class _Writer:
             if not any(at in subtracted[1] for at, _ in bound):
                 source, taken_out = source.operands[0], math.prod(n for _, n in bound) * (yield subtracted)
         value = as_number((yield _broadcast(source, tuple(place), level + len(bound))))
-        if not bound and name not in ("sum", "prod", "max", "min", "nanmin"):
+        if not bound and name not in ("sum", "prod", "max", "min"):
             return written("exp", value) if name == "sumexp" else _ZERO
         for at, size in reversed(bound):
             value = _reduced(name, value, at, number(size - 1))
@@ -257,8 +231,7 @@ class _Writer:
 
     def _along_axis(self, node: Node, index: Index, level: int) -> Writing:
         """For the kinds whose elements each depend on a whole row."""
-        source, at = node.operands[0], _symbol(level)
-        axis = len(index) - 1 if node.kind == "sort" else node.axis
+        source, axis, at = node.operands[0], node.axis, _symbol(level)
         term = as_number((yield _broadcast(source, _replaced(index, axis, at), level + 1)))
         here, last = index[axis], number(source.shape[axis] - 1)
         if node.kind == "scan":
@@ -266,11 +239,7 @@ class _Writer:
             if name.startswith("last_"):  # the first, seen from the end
                 return here - _reduced(name.removeprefix("last_"), term.subs(at, here - at), at, here)
             return _ZERO if name == "shift" else _reduced(name, term, at, here)
-        if node.kind == "others":
-            return _reduced("prod", piecewise((term, written("ne", at, here)), (1, sympy.true)), at, last)
-        top = (
-            node.attr if isinstance(node.attr, TopK) else TopK(axis, node.record(Sort).descending, "indices")
-        )
+        top = node.record(TopK)
         return _RANKED[top.part][top.largest](term, (at, 0, last), here)
 
 
