@@ -185,7 +185,9 @@ def power(base: Operand, exponent: Operand) -> Node:
             raise DTypeError(
                 f"pow: integers cannot have negative powers, but got {describe([base, exponent])}"
             )
-        if is_expanded_power(exponent):  # other exponents are arguments of the kernel
+        if (
+            is_expanded_power(exponent) and dtype is not torch.bool
+        ):  # other exponents are arguments of the kernel
             return Node(
                 "map", "pow", base.shape, dtype, (cast(base, dtype), leaves.constant(exponent, dtype))
             )

@@ -83,6 +83,8 @@ def _scaled(value: Any, alpha: Any, beside: Node) -> Operand:
     if alpha is None:
         return operand
     factor = operand_of(alpha)
+    if isinstance(factor, int) and elementwise.result_dtype([beside, operand]) is torch.bool:
+        return apply("and", truth(operand), truth(factor))
     if isinstance(operand, Node):
         operand = elementwise.cast(operand, elementwise.result_dtype([beside, operand]))
     if isinstance(operand, Node) or isinstance(factor, Node):

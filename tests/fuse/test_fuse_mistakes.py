@@ -139,6 +139,11 @@ MISTAKES = {
     "an einsum of two dtypes": lambda k: torch.einsum("ij,j->i", k, k[0].double()),
     "an addmm of two dtypes": lambda k: torch.addmm(k[0].double(), k, k),
     "a lerp of two dtypes": lambda k: k.lerp(k.double(), 0.5),
+    "a chain of products of two dtypes": lambda k: torch.einsum("ij,jk,k->i", k, k.double(), k[0]),
+    "a float alpha for a slice of integers": lambda k: k.long()[1:].add_(1, alpha=1.0),
+    "topk of bools": lambda k: (k > 0.5).topk(3).values,
+    "a positive bool": lambda k: +(k > 0.5),
+    "channels that a matrix lacks": lambda k: k.contiguous(memory_format=torch.channels_last),
     "a float alpha for integers": lambda k: k.long().add(1, alpha=0.5),
     "and of floats": lambda k: k & k,
     "or with a number first": lambda k: 1 | k,
@@ -164,6 +169,31 @@ def test_a_mistake_is_an_error_of_torchs_class(mistake, n):
 
     x = torch.rand(n, 3)
     assert isinstance(error_of(fuse(function), x), type(error_of(function, x)))
+
+
+ODD_BUT_RIGHT = {
+    "an alpha of 1 for integers": lambda k: (9.5 * k).long().add(1, alpha=1),
+    "an integer alpha for bools": lambda k: (k > 0.7).add(k < 0.4, alpha=2),
+    "a clamp of bools": lambda k: (k > 0.7).clamp(k < 0.4),
+    "a lerp of bytes": lambda k: torch.lerp(*(x.to(torch.uint8) for x in (k > 0.7, k < 0.4)), k[0, 1]),
+    "more of the top than a miniature has": lambda k: k.topk(k=5).values,
+    "probabilities, beside a negative ignore_index": lambda k: F.cross_entropy(k, k, reduction="none")[None],
+}
+
+
+@pytest.mark.parametrize("use", ODD_BUT_RIGHT.values(), ids=ODD_BUT_RIGHT)
+def test_what_torch_takes_is_not_refused(use):
+    def function(x):
+        result = use(weights(x))
+        return result.sum(1), result[:1, :1]
+
+    x = torch.rand(PAIRWISE, 3, dtype=torch.float64)
+    assert_close(fuse(function)(x), function(x))
+
+
+def test_a_power_of_bools_is_torchs():
+    flags = torch.tensor([True, False])
+    assert_close(fuse(lambda x: (~x) ** True)(flags), ~flags)
 
 
 @pytest.mark.parametrize(

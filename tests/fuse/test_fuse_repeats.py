@@ -71,6 +71,15 @@ def test_change_is_seen_and_compiles_nothing(change, monkeypatch, traces):
     assert lazyops.cache_info().compiles == compiles
 
 
+def test_positions_follow_an_index_that_is_a_tensor():
+    def function(x, row):
+        return (pairs(x, x) < (2 * x)[row].abs().sum()).nonzero()
+
+    x, fused = torch.arange(3.0 * N).reshape(N, 3), fuse(function)
+    for row in torch.tensor([0, 40]):
+        assert_close(fused(x, row.clone()), function(x, row))
+
+
 def test_arguments_that_are_equal_but_not_the_same():
     def function(x, y, number):
         return (x - y.T) / number * 1, x * number

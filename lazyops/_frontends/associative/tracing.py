@@ -11,7 +11,7 @@ import torch
 from lazyops._compat import torch_internals
 from lazyops._errors import DTypeError, ShapeError, unsupported
 from lazyops._frontends.associative import scalars
-from lazyops._frontends.fuse import trace
+from lazyops._frontends.fuse import autocast, trace
 from lazyops._frontends.fuse.deferred import Deferred, rebuilt
 from lazyops._frontends.fuse.outcome import Result
 from lazyops._frontends.fuse.purity import Description, Opaque
@@ -61,7 +61,7 @@ class _WithArguments(Values):
 def traced(combine: Callable[..., Any], elements: tuple[Element, ...], container: Any) -> Traced:
     """`container` is the user's tuple or list, or None for a lone tensor."""
     device_type = elements[0].device.type
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+    if autocast.is_enabled(device_type):
         with torch.autocast(device_type, enabled=False):  # as the state must keep its dtype
             return traced(combine, elements, container)
     description = Description()
@@ -105,12 +105,9 @@ def _trace(combine: Callable[..., Any], elements: Sequence[Element], container: 
 
     results = recording.record(call, arguments, {}).outline
     with torch_internals.without_torch_functions():
-        outputs = [
-            _checked(result, element, values) for result, element in zip(results, elements, strict=True)
-        ]
-    is_repeatable = not (recording.ran_in_torch or values.has_evaluated) and all(
-        node.kind != "input" for node in walk(outputs)
-    )
+        outputs = [_checked(*pair, values) for pair in zip(results, elements, strict=True)]
+    has_inputs = any(node.kind == "input" for node in walk(outputs))
+    is_repeatable = not (has_inputs or recording.ran_in_torch or recording.evaluations)
     return Traced(earlier, later, outputs, scalars.of(earlier, later, outputs)), is_repeatable
 
 

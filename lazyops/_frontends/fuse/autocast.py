@@ -17,10 +17,10 @@ _TO_HALF = {
 _TO_FLOAT32 = {"prod", "cdist", "nn.mse_loss", "nn.l1_loss", "nn.nll_loss", "nn.cross_entropy"}
 _TO_FLOAT32_ON_GPU = {
     "acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p",
-    "reciprocal", "__rtruediv__", "rsqrt", "pow", "__pow__", "__rpow__", "square", "sum", "cumsum", "dist",
-    "cumprod",
-    "norm", "linalg_norm", "linalg_vector_norm", "logsumexp", "softmax", "log_softmax", "cosine_similarity",
-    "pairwise_distance", "nn.softmax", "nn.softmin", "nn.log_softmax", "nn.softplus", "nn.normalize",
+    "reciprocal", "__rtruediv__", "rsqrt", "pow", "__pow__", "__rpow__", "square", "sum", "cumsum", "cumprod",
+    "dist", "norm", "linalg_norm", "linalg_vector_norm", "logsumexp", "softmax", "log_softmax",
+    "cosine_similarity", "pairwise_distance", "nn.softmax", "nn.softmin", "nn.log_softmax", "nn.softplus",
+    "nn.normalize",
 }  # fmt: skip
 _CPU = (_TO_HALF, _TO_FLOAT32 | {"trace"})
 _GPU = (_TO_HALF | {"mv", "addmv"}, _TO_FLOAT32 | _TO_FLOAT32_ON_GPU)
@@ -38,17 +38,23 @@ def _multiplies_matrices(name: str, args: Any, device_type: str) -> bool:
     return True
 
 
+def is_enabled(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
+def dtype_for(name: str, args: Any, device_type: str) -> torch.dtype | None:
+    """What the operation's floats become, but for float64. None if they stay as they are."""
+    if not is_enabled(device_type):
+        return None
+    to_half, to_float32 = _CPU if device_type == "cpu" else _GPU
+    if name in to_half and _multiplies_matrices(name, args, device_type):
+        return torch.get_autocast_dtype(device_type)
+    return torch.float32 if name in to_float32 else None
+
+
 def converted(name: str, arguments: Any) -> Any:
     def convert(value: Expression) -> Expression:
-        device_type = value.device.type
-        is_eligible = value.dtype in (torch.float32, *dtypes.HALVES) and torch.amp.is_autocast_available(
-            device_type
-        )
-        if not is_eligible or not torch.is_autocast_enabled(device_type):
-            return value
-        to_half, to_float32 = _CPU if device_type == "cpu" else _GPU
-        if name in to_half and _multiplies_matrices(name, arguments[0], device_type):
-            return value.to(torch.get_autocast_dtype(device_type))
-        return value.float() if name in to_float32 else value
+        dtype = dtype_for(name, arguments[0], value.device.type)
+        return value.to(dtype) if dtype and value.dtype in (torch.float32, *dtypes.HALVES) else value
 
     return mapped(arguments, Expression, convert)

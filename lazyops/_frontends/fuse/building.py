@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +20,7 @@ from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse import autocast, equivalents, halves, layouts, routes, writes
 from lazyops._frontends.fuse.deferred import (
     Deferred,
+    Function,
     View,
     layout_of,
     mapped,
@@ -35,7 +34,7 @@ from lazyops._frontends.fuse.values import Values
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._graph import Node, Shape, leaves
-from lazyops._graph.elementwise import alias, rounded
+from lazyops._graph.elementwise import alias, describe, rounded
 from lazyops._graph.expression import Expression
 
 # Each read of a formula searches through all the writes to its parts, so a table is better off in memory.
@@ -46,7 +45,7 @@ _DATA = (Tensor, np.ndarray, np.generic)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
-def as_formula(values: Values, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def as_formula(values: Values, name: str, function: Function, args: Any, kwargs: Any) -> Any:
     is_write = writes.written_argument(name, args, kwargs) is not None
     if not (is_write or torch_functions.is_known(name) or name in FACTORIES or name in routes.COPIES):
         raise Unsupported("the compiler lacks it")
@@ -58,9 +57,8 @@ def as_formula(values: Values, name: str, function: Callable[..., Any], args: An
         raise Unsupported("torch is quicker")
     values.keep_graph_short()
     if routes.lists_positions(name, args, kwargs) and not is_write:
-        return _positions(
-            values, tensors_in((args, kwargs))[0], name == "torch.where" or kwargs.get("as_tuple", False)
-        )
+        as_tuple = name == "torch.where" or kwargs.get("as_tuple", False)
+        return _positions(values, tensors_in((args, kwargs))[0], as_tuple)
     if name == "__getitem__" and not writes.is_basic(args[1]):
         args = (args[0], _subscript(values, args[1]))
         if routes.only_views(name, args):
@@ -81,8 +79,7 @@ def as_formula(values: Values, name: str, function: Callable[..., Any], args: An
 
 
 def _has_complex(*arguments: Any) -> bool:
-    found: list[Any] = []
-    mapped(arguments, (*_DATA, complex, torch.dtype), found.append, rebuilds=False)
+    found = tensors_in(arguments, (*_DATA, complex, torch.dtype))
     dtypes = (torch_dtype(getattr(each, "dtype", each)) for each in found)
     return any(isinstance(each, complex) or getattr(each, "is_complex", False) for each in dtypes)
 
@@ -109,38 +106,47 @@ def _as_number(values: Values, value: Tensor) -> Any:
 def _subscript(values: Values, key: Any, reads_masks: bool = True) -> tuple[Any, ...]:
     """As a tuple, so that a lone index means what it does in torch."""
     as_number = functools.partial(_as_number, values)
-
-    def normalised(item: Any) -> Any:
+    items: list[Any] = []
+    for item in key if isinstance(key, tuple) else (key,):
         if isinstance(item, slice):
-            return slice(*mapped((item.start, item.stop, item.step), Tensor, as_number))
-        if not isinstance(item, Tensor):
-            return mapped(item, Tensor, as_number) if isinstance(item, list) else item
-        if item.dtype in (torch.bool, torch.uint8):
-            if not reads_masks:
-                return item
-            return values.read(item, "indexing by a mask", "its result's shape depends on the data").bool()
-        # To torch an integer with no dimensions is a number, and gives a view.
-        return item if torch_internals.in_transform() else as_number(item)
-
-    def listed(item: Any) -> Any:
-        is_mask = isinstance(item, Tensor) and item.dtype is torch.bool
-        return (
-            _positions(values, item, True) if is_mask and reads_masks and values.has_pairs(item) else [item]
-        )
-
-    return tuple(
-        normalised(each) for item in (key if isinstance(key, tuple) else (key,)) for each in listed(item)
-    )
+            items.append(slice(*mapped((item.start, item.stop, item.step), Tensor, as_number)))
+        elif not isinstance(item, Tensor):
+            items.append(mapped(item, Tensor, as_number) if isinstance(item, list) else item)
+        elif item.dtype not in (torch.bool, torch.uint8):
+            # To torch an integer with no dimensions is a number, and gives a view.
+            items.append(item if torch_internals.in_transform() else as_number(item))
+        elif not reads_masks:
+            items.append(item)
+        elif item.dtype is torch.bool and values.has_pairs(item):
+            items += _positions(values, item, as_tuple=True)
+        else:
+            mask = values.read(item, "indexing by a mask", "its result's shape depends on the data")
+            items.append(mask.bool())
+    return tuple(items)
 
 
-class _Operands(NamedTuple):
+class _Operands:
     """A call's arguments with formulas for tensors."""
 
-    args: list[Any]
-    kwargs: Any
-    # The contents of each tensor, by its `id`.
-    nodes: dict[int, Node]
-    needs_gradient: bool
+    def __init__(self, values: Values, name: str, args: Any, kwargs: Any) -> None:
+        # The contents of each tensor, by its `id`.
+        self.nodes: dict[int, Node] = {}
+        self.needs_gradient, records = False, torch.is_grad_enabled()
+
+        def lazy(tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor):
+                # NumPy may write to an array before it is read.
+                return tensor.copy() if isinstance(tensor, np.ndarray) else python_number(tensor)
+            if not isinstance(tensor, Deferred) and has_own_dispatch(tensor):
+                raise Unsupported(f"it has an operand of class {type(tensor).__name__}")
+            node = self.nodes[id(tensor)] = values.node_of(tensor, records)
+            self.needs_gradient |= records and needs_gradient(tensor)
+            is_half = node.dtype in HALVES and values.rounds_halves
+            is_rounded = is_half and halves.is_read_rounded(tensor, name, args, values.is_small)
+            return Scannable._wrap(rounded(node) if is_rounded else node)
+
+        self.args = [mapped(each, _DATA, lazy) for each in args]
+        self.kwargs = mapped(kwargs, _DATA, lazy) if kwargs else kwargs
 
     def twins(self, tensors: Sequence[Tensor]) -> list[Twin | None]:
         return [twin_of(self.nodes[id(each)]) if id(each) in self.nodes else None for each in tensors]
@@ -149,44 +155,23 @@ class _Operands(NamedTuple):
         """Values with one node would get the same memory, so an operand's node is wrapped."""
         return alias(node, node.dtype) if node in self.nodes.values() else node
 
-
-def _lazy(values: Values, name: str, args: Any, kwargs: Any) -> _Operands:
-    records, has_gradient, nodes = torch.is_grad_enabled(), False, {}
-
-    def lazy(tensor: Any) -> Any:
-        nonlocal has_gradient
-        if not isinstance(tensor, Tensor):
-            # NumPy may write to an array before it is read.
-            return tensor.copy() if isinstance(tensor, np.ndarray) else python_number(tensor)
-        if not isinstance(tensor, Deferred) and has_own_dispatch(tensor):
-            raise Unsupported(f"it has an operand of class {type(tensor).__name__}")
-        node = nodes[id(tensor)] = values.node_of(tensor, records)
-        has_gradient |= needs_gradient(tensor)
-        is_half = node.dtype in HALVES and values.rounds_halves
-        is_rounded = is_half and halves.is_read_rounded(tensor, name, args, values.is_small)
-        return Scannable._wrap(rounded(node) if is_rounded else node)
-
-    operands = [mapped(each, _DATA, lazy) for each in args]
-    keywords = mapped(kwargs, _DATA, lazy) if kwargs else kwargs
-    return _Operands(operands, keywords, nodes, has_gradient and records)
+    def require_accepted(self, name: str, call: layouts.Call | None, tensors: Sequence[Tensor]) -> None:
+        """What torch refuses is left to it, and so gives its own error."""
+        if call is not None and call.refusal is not None and routes.is_choosy(name, tensors):
+            raise Unsupported(f"torch refuses {describe([*self.nodes.values()])} ({call.refusal})")
 
 
-def _result(values: Values, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    lazy = _lazy(values, name, args, kwargs)
+def _result(values: Values, name: str, function: Function, args: Any, kwargs: Any) -> Any:
+    lazy = _Operands(values, name, args, kwargs)
     operands, keywords = lazy.args, lazy.kwargs
     if name in FACTORIES:
         node = FACTORIES[name](*operands, **{**keywords, "dtype": torch_dtype(keywords.get("dtype"))})
         like = layouts.call_of(Tensor.clone, args[:1], {})[0] if name.endswith("_like") else None
-        return values.new(
-            node, False, Twin(node.shape, like.strides(0, node.shape) if like else dense_strides(node.shape))
-        )
-    is_autocast = torch_internals.in_autocast()
-    if is_autocast:
+        strides = like.strides(0, node.shape) if like else dense_strides(node.shape)
+        return values.new(node, False, Twin(node.shape, strides))
+    if torch_internals.in_autocast():
         operands, keywords = autocast.converted(name, (operands, keywords))
-    if (
-        name == "contiguous"
-        and layout_of(args[0]).contiguous(*args[1:], **kwargs).stride() == args[0].stride()
-    ):
+    if name == "contiguous" and args[0].is_contiguous(*args[1:], **kwargs):
         return args[0]
     result = (
         operands[0] if name in routes.COPIES else torch_functions.call(name, operands, keywords, lazy=True)
@@ -195,7 +180,8 @@ def _result(values: Values, name: str, function: Callable[..., Any], args: Any, 
     if name in routes.CONVERSIONS and nodes[0] is operands[0]._node and not kwargs.get("copy"):
         return args[0]
     is_view = bool(args and nodes) and routes.gives_view(name, args, nodes[0].shape)
-    call, tensors = equivalents.call_of(name, function, args, kwargs, nodes, is_view, is_autocast)
+    call, tensors = equivalents.call_of(name, function, args, kwargs, nodes, is_view)
+    lazy.require_accepted(name, call, tensors)
     has_gradient = lazy.needs_gradient and name != "detach"
     sources = lazy.twins(tensors) if has_gradient else ()
 
@@ -220,30 +206,20 @@ def _result(values: Values, name: str, function: Callable[..., Any], args: Any, 
     return getattr(torch.return_types, name)(parts) if isinstance(result, ValuesAndIndices) else parts
 
 
-@dataclass(frozen=True)
-class _Operand:
-    """Stands in a view's arguments for its base, or for another tensor that only gives its shape."""
-
-    shape: Shape
-    is_base: bool
-
-
-def _view(
-    name: str, function: Callable[..., Any], arguments: Any, position: int | None, shape: Shape
-) -> View:
+def _view(name: str, function: Function, arguments: Any, position: int | None, shape: Shape) -> View:
     place = (position or 0) if name in routes.VIEWS_OF_EACH else 0
-    places = itertools.count()
-    template = mapped(arguments, Tensor, lambda tensor: _Operand(tensor.shape, next(places) == place))
-    template = mapped(template, np.generic, python_number)
+    # It keeps no tensor alive. Those beside the base only give their shapes.
+    template = mapped(mapped(arguments, Tensor, layout_of), np.generic, python_number)
+    base = tensors_in(template)[place]
 
     def chosen(result: Any) -> Any:
         return result if position is None else result[position]
 
     def of_node(node: Node) -> Node:
-        def lazy(operand: _Operand) -> Scannable:
-            return Scannable._wrap(node if operand.is_base else leaves.filled(operand.shape, 0, node.dtype))
+        def lazy(operand: Tensor) -> Scannable:
+            return Scannable._wrap(node if operand is base else leaves.filled(operand.shape, 0, node.dtype))
 
-        args, kwargs = mapped(template, _Operand, lazy)
+        args, kwargs = mapped(template, Tensor, lazy)
         view: Node = chosen(torch_functions.call(name, args, kwargs, lazy=True))._node
         return alias(view, view.dtype) if view is node else view
 
@@ -252,16 +228,15 @@ def _view(
         if name in ("view", "view_as"):
             return tensor.reshape(shape)
         args, kwargs = mapped(
-            template, _Operand, lambda x: tensor if x.is_base else tensor.new_empty(()).expand(x.shape)
+            template, Tensor, lambda x: tensor if x is base else tensor.new_empty(()).expand(x.shape)
         )
         return chosen(function(*args, **kwargs))
 
-    return View(
-        tensors_in(arguments)[place], of_node, of_tensor, name != "detach" and torch.is_grad_enabled()
-    )
+    passes_gradient = name != "detach" and torch.is_grad_enabled()
+    return View(tensors_in(arguments)[place], of_node, of_tensor, passes_gradient)
 
 
-def _write(values: Values, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _write(values: Values, name: str, function: Function, args: Any, kwargs: Any) -> Any:
     target = args[0] if args and kwargs.get("out") is None else None
     if not isinstance(target, Deferred) or not isinstance(root := root_of(target), Deferred):
         raise Unsupported("it writes to memory")
@@ -269,26 +244,24 @@ def _write(values: Values, name: str, function: Callable[..., Any], args: Any, k
     is_declared = is_partial and not values.has_pairs(root)
     if is_declared:
         takes_numbers = not any(each.ndim for each in tensors_in(args[-1] if args[1:] else ()))
-        is_small = values.is_of_the_order_of_inputs(root.node)
-        if is_small or not takes_numbers or root.partial_writes >= MAX_WRITES_TO_DECLARED:
+        if values.is_small(root.node) or not takes_numbers or root.partial_writes >= MAX_WRITES_TO_DECLARED:
             raise Unsupported("it writes to memory")
     if is_partial and root.partial_writes >= MAX_WRITES_TO_PAIRWISE:
         raise Unsupported(f"a formula takes at most {MAX_WRITES_TO_PAIRWISE} writes to its parts")
     if name.removesuffix("_") in routes.VIEWS or (root.needs_gradient and not torch.is_grad_enabled()):
         raise Unsupported("it changes more than the elements")
-    lazy = _lazy(values, name, args, kwargs)
+    lazy = _Operands(values, name, args, kwargs)
     contents = writes.contents_after(name, lazy.args[0], lazy.args[1:], lazy.kwargs)
     if root is not target:
         contents = writes.written_through(target.node, root.node, contents)
-    # Through a view or an index, torch gives the base's gradient the base's layout.
-    call, tensors = (
-        (None, tensors_in((args, kwargs)))
-        if is_partial
-        else layouts.call_of(function, args, kwargs, writes=True)
-    )
+    call, tensors = None, tensors_in((args, kwargs))
+    if name not in writes.BY_INDEX:
+        call, tensors = layouts.call_of(function, args, kwargs, writes=True)
+    lazy.require_accepted(writes.out_of_place(name), call, tensors)
     sources = [twin_of(root.node), *lazy.twins(tensors[1:])]
     has_gradient = lazy.needs_gradient or root.needs_gradient
-    twin = Twin(root.node.shape, root.stride(), sources if has_gradient else (), call)
+    # Through a view or an index, torch gives the base's gradient the base's layout.
+    twin = Twin(root.node.shape, root.stride(), sources if has_gradient else (), None if is_partial else call)
     values.assign(root, lazy.own(contents), has_gradient, twin)
     root.partial_writes, root.is_declared = root.partial_writes + is_partial, is_declared
     return None if name == "__setitem__" else target

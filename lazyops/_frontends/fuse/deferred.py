@@ -8,22 +8,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
-from lazyops._compat import torch_internals
+from lazyops._compat import torch_internals, torch_modes
 from lazyops._errors import unsupported
 from lazyops._frontends.fuse.hooks import Bypassed
 from lazyops._graph import Node
-from lazyops._graph.derived import Strides
 from lazyops._graph.expression import Pending
 
+Function = Callable[..., Any]
 # How torch takes a view, and whether gradients were enabled for it.
 Viewing = tuple[Callable[[torch.Tensor], torch.Tensor], bool]
 _ATOMS = {int, float, bool, str, slice, type(None)}
 
 
 class Handler(Protocol):
-    def handle(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
-    def in_torch(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
-    def below_autograd(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def handle(self, function: Function, args: Any, kwargs: Any) -> Any: ...
+    def in_torch(self, name: str, function: Function, args: Any, kwargs: Any) -> Any: ...
     def lazy_node(self, value: Deferred) -> Node: ...
 
 
@@ -60,14 +59,6 @@ class Deferred(torch.Tensor, Pending):
     # Whether it held no data, as from `torch.zeros`, until parts of it were written to.
     is_declared: bool = False
 
-    @staticmethod
-    def of(node: Node, strides: Strides, device: torch.device, handler: Handler) -> Deferred:
-        make = torch_internals.tensor_without_memory
-        value = make(Deferred, node.shape, strides, dtype=node.dtype, device=device)
-        assert isinstance(value, Deferred)
-        value.node, value.handler = node, handler
-        return value
-
     def lazy_node(self) -> Node:
         return self.handler.lazy_node(self)
 
@@ -98,28 +89,27 @@ class Deferred(torch.Tensor, Pending):
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
             """Reached only where no trace intercepts the call first, as after the function has returned."""
-            return _handler_among(args, kwargs).handle(function, args, kwargs or {})
+            return tensors_in((args, kwargs), Deferred)[0].handler.handle(function, args, kwargs or {})
 
         @classmethod
         def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
             """Reached from native code below autograd, as from an argument of `torch.func.vmap`."""
-            values = [each for each in tensors_in((args, kwargs)) if isinstance(each, Deferred)]
+            values = tensors_in((args, kwargs), Deferred)
             records = torch.is_grad_enabled() and function.namespace != "c10d"
             if records and any(each.needs_gradient for each in values):
                 raise unsupported(
                     "a value that needs a gradient cannot go into a torch.func transform or other native "
                     "code. Apply that to the fused function, or to its result"
                 )
-            return values[0].handler.below_autograd(function, args, kwargs or {})
+            in_torch = values[0].handler.in_torch
+            with torch_modes.above_autograd():
+                in_torch(str(function), lambda *stored: None, values, {})
+            return in_torch(str(function), function, args, kwargs or {})
 
 
 _FIELDS = frozenset(Deferred.__annotations__)
 # Python's and torch's own errors name an operand's class, which to the user is this.
 Deferred.__name__ = "Tensor"
-
-
-def _handler_among(*arguments: Any) -> Handler:
-    return next(each.handler for each in tensors_in(arguments) if isinstance(each, Deferred))
 
 
 def needs_gradient(tensor: torch.Tensor) -> bool:
@@ -166,9 +156,9 @@ def layout_of(value: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(value.shape, value.stride(), device="meta")
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    mapped(value, torch.Tensor, found.append, rebuilds=False)
+def tensors_in(value: Any, kind: type | tuple[type, ...] = torch.Tensor) -> list[Any]:
+    found: list[Any] = []
+    mapped(value, kind, found.append, rebuilds=False)
     return found
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,21 +11,15 @@ import torch
 from torch import Tensor
 
 from lazyops._compat.numpy_inputs import python_number, tensor_of
-from lazyops._compat.torch_internals import einsum_in_order
-from lazyops._frontends.fuse import layouts, routes
-from lazyops._frontends.fuse.deferred import tensors_in
+from lazyops._compat.torch_internals import einsum_in_order, in_autocast
+from lazyops._frontends.fuse import autocast, layouts, routes
+from lazyops._frontends.fuse.deferred import Function, tensors_in
 from lazyops._graph import CPU, Node, device_of
 from lazyops._graph.derived import Strides
 
 
 def call_of(
-    name: str,
-    function: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
-    nodes: list[Node],
-    is_view: bool,
-    is_autocast: bool,
+    name: str, function: Function, args: Any, kwargs: Any, nodes: list[Node], is_view: bool
 ) -> tuple[layouts.Call, list[Tensor]]:
     """The call that tells the layouts, and its operands."""
     if name in routes.VIEWS or is_view:
@@ -34,6 +27,7 @@ def call_of(
         if name in ("view", "view_as") and not args[0].is_cpu:
             function, args, kwargs = Tensor.reshape, (args[0], nodes[0].shape), {}
         return layouts.call_of(function, args, kwargs, is_view=True)
+    is_cast = in_autocast() and autocast.dtype_for(name, args, device_of(nodes[0]).type) is not None
     if name in routes.CONVERSIONS:
         function, args, kwargs = Tensor.to, (args[0], nodes[0].dtype), {"copy": True}
     elif name in ("repeat", "tile"):  # a miniature might be repeated to any size
@@ -44,9 +38,12 @@ def call_of(
         args, kwargs = args[:2], {**kwargs, "p": 2.0, "compute_mode": "use_mm_for_euclid_dist"}
     elif name == "einsum" and (order := _order_of_products(*args)):
         function, args = einsum_in_order, (args[0], tensors_in(args), order)
+    elif name in ("topk", "kthvalue"):  # a miniature has two to choose from
+        k = min(kwargs["k"] if "k" in kwargs else args[1], 2)
+        args, kwargs = (args[0], k, *args[2:]), {key: value for key, value in kwargs.items() if key != "k"}
     elif name == "__getitem__":
         args = args[0], tuple(map(_any_index, args[1]))
-    return layouts.call_of(function, args, kwargs, is_autocast=is_autocast)
+    return layouts.call_of(function, args, kwargs, widens=is_cast)
 
 
 def _takes_products(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "if_necessary") -> bool:

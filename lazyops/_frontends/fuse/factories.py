@@ -57,21 +57,14 @@ def _filled(value: int) -> Callable[..., Node]:
 def _like(factory: Callable[..., Node], takes_shape: bool) -> Callable[..., Node]:
     def like(input: Any, *args: Any, dtype: Any = None, device: Any = None, **options: Any) -> Node:
         args = (tuple(input.shape), *args) if takes_shape else args
-        return factory(
-            *args,
-            dtype=dtype or input.dtype,
-            device=input._node.device if device is None else device,
-            **options,
-        )
+        device = input._node.device if device is None else device
+        return factory(*args, dtype=dtype or input.dtype, device=device, **options)
 
     return like
 
 
-def _arange(*bounds: Any, dtype: torch.dtype | None = None, **options: Any) -> Node:
-    named: dict[str, Any] = {name: options.pop(name) for name in ("start", "end", "step") if name in options}
-    names: Sequence[str] = ("end",) if len(bounds) == 1 and "end" not in named else ("start", "end", "step")
-    given: dict[str, Any] = {"start": 0, "step": 1, **dict(zip(names, bounds, strict=False)), **named}
-    start, end, step = (_number(given.get(name)) for name in ("start", "end", "step"))
+def _arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any) -> Node:
+    start, end, step = map(_number, (0, start, step) if end is None else (start, end, step))
     is_integer = all(isinstance(each, int) for each in (start, end, step))
     dtype = dtype or (torch.int64 if is_integer else torch.get_default_dtype())
     if dtype is torch.bool:

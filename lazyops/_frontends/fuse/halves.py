@@ -32,7 +32,7 @@ def is_read_rounded(value: Tensor, name: str, args: Sequence[Any], is_small: Cal
     if is_small(value.node) or is_small(root.node) or name in routes.CONVERSIONS:
         return True
     takes_gaps = name in _SUBTRACTIONS and all(isinstance(each, Tensor) for each in args[:2])
-    return takes_gaps or (root.is_exact and not torch_functions.reduces(name, args))
+    return takes_gaps or (root.is_exact and not torch_functions.reduces(name, args, {}))
 
 
 def pass_on(

@@ -66,7 +66,3 @@ class Guarded(torch.autograd.Function):
             "a pairwise value that a fused function kept went into a custom autograd function after the "
             "call, which its gradient cannot follow. Return it from the fused function instead"
         )
-
-    @staticmethod
-    def attach(value: torch.Tensor) -> None:
-        Guarded.apply([value], torch.empty(0, device="cpu", requires_grad=True))

@@ -94,8 +94,9 @@ def _may_overlap(a: _Memory | None, b: _Memory | None) -> bool:
 class Inputs:
     def __init__(self, is_pure: bool) -> None:
         self._is_pure = is_pure
-        self._leaves: dict[int, weakref.ref[Leaf]] = {}
-        self._largest = 0
+        self._leaves: weakref.WeakValueDictionary[int, Leaf] = weakref.WeakValueDictionary()
+        # The elements of the largest tensor so far.
+        self.largest = 0
         # For each view that torch took: the view itself, the tensor under it, and the first view like it.
         self._views: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
         # Of those views and their bases, whose gradients meet outside the formula.
@@ -115,14 +116,12 @@ class Inputs:
     def leaf(self, tensor: torch.Tensor) -> Leaf:
         if id(tensor) in self._views and _alike(first := self._views[id(tensor)][2], tensor):
             tensor = first
-        known = self._leaves.get(id(tensor))
-        leaf = None if known is None else known()
+        leaf = self._leaves.get(id(tensor))
         if leaf is None or leaf.origin is not tensor or leaf.version != torch_internals.state_of(tensor):
             if leaf is not None:
                 leaf.require_unchanged()
-            leaf = Leaf(tensor)
+            leaf = self._leaves[id(tensor)] = Leaf(tensor)
             leaf.twin = self._twins.get(id(tensor)) or Twin(leaf.shape, tensor.stride())
-            self._leaves[id(tensor)] = weakref.ref(leaf)
             self.measure((tensor,))
             if not self._is_pure and self._takes_unseen_writes(tensor):
                 leaf.take_copy()
@@ -130,10 +129,9 @@ class Inputs:
         return leaf
 
     def _takes_unseen_writes(self, tensor: torch.Tensor) -> bool:
-        memory = _Memory.of(tensor)
-        return memory is not None and (
-            memory.is_foreign or any(_may_overlap(memory, x) for x in self._exposed)
-        )
+        if (memory := _Memory.of(tensor)) is None:
+            return False
+        return memory.is_foreign or any(_may_overlap(memory, each) for each in self._exposed)
 
     def expose(self, tensor: torch.Tensor) -> None:
         """From now on, its memory may change at any time."""
@@ -143,17 +141,11 @@ class Inputs:
 
     def measure(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            if tensor.numel() > self._largest and tensor.layout is torch.strided and not tensor.is_nested:
-                self._largest = max(self._largest, sizes.stored_elements(tensor.shape, tensor.stride()))
-
-    def largest(self) -> int:
-        """The elements of the largest tensor so far."""
-        return self._largest
+            if tensor.numel() > self.largest and tensor.layout is torch.strided and not tensor.is_nested:
+                self.largest = max(self.largest, sizes.stored_elements(tensor.shape, tensor.stride()))
 
     def leaves(self) -> list[Leaf]:
-        alive = {key: leaf for key, known in self._leaves.items() if (leaf := known()) is not None}
-        self._leaves = {key: self._leaves[key] for key in alive}
-        return list(alive.values())
+        return list(self._leaves.values())
 
     def take_copies(self) -> None:
         for leaf in self.leaves():

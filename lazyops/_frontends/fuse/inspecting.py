@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,13 +16,11 @@ from lazyops._errors import users_stack_level
 from lazyops._evaluation import inspection, plans, strides
 from lazyops._evaluation.inspection import Request, Section
 from lazyops._frontends.fuse import stages
-from lazyops._frontends.fuse.deferred import mapped, tensors_in
+from lazyops._frontends.fuse.deferred import Function, mapped, tensors_in
 from lazyops._frontends.fuse.outcome import Outcome
 from lazyops._frontends.fuse.tape import twin_of
 from lazyops._frontends.fuse.trace import Trace
 from lazyops._graph import device_of, flatten
-
-Function = Callable[..., Any]
 
 _KEYWORDS = {"backward": bool, "target": str, "capability": int}
 
@@ -63,9 +61,7 @@ def _open_parameters(function: Function, positions: int) -> tuple[set[str], bool
 
 
 @contextmanager
-def traced(
-    function: Function, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Iterator[tuple[Trace, Outcome]]:
+def traced(function: Function, args: Any, kwargs: Any) -> Iterator[tuple[Trace, Outcome]]:
     """Values that the body needs midway come from the backend that compiles nothing."""
     trace = Trace()
     with _options.changed(backend="torch", runner=plans.run_without_cache):

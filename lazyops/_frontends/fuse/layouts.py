@@ -1,4 +1,4 @@
-"""The strides that torch gives to an operation's results and gradients, and the operands that it saves.
+"""The strides that torch gives to an operation's results and gradients, what it saves and what it refuses.
 
 They are asked of torch itself. A view is taken of a tensor without data. Any other operation runs on
 miniatures, which have at most two elements along an axis and their strides in the same order.
@@ -11,16 +11,16 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lazyops._codegen.vocabulary import dense_strides, span
-from lazyops._compat.torch_internals import memory_of
-from lazyops._frontends.fuse.deferred import needs_gradient, tensors_in
+from lazyops._codegen.vocabulary import HALVES, dense_strides, span
+from lazyops._compat.torch_internals import in_autocast, memory_of
+from lazyops._frontends.fuse.deferred import Function, needs_gradient, tensors_in
 from lazyops._graph import CPU, MAX_RANK, Shape
 from lazyops._graph.derived import Strides
 
@@ -47,7 +47,7 @@ class Layout(NamedTuple):
 
 
 def _frozen(values: Iterable[Any], operands: dict[int, Tensor], is_exact: bool) -> tuple[Any, ...]:
-    """A key for arguments. A tensor, a slice or a sequence becomes a tuple that starts with its class.
+    """A key for arguments. Tensors, slices, sequences, floats and bools become tuples led by their class.
 
     In a miniature, numbers count only if they may be an axis or a switch.
     """
@@ -57,11 +57,13 @@ def _frozen(values: Iterable[Any], operands: dict[int, Tensor], is_exact: bool) 
             value = value.item()
         kind = type(value)
         if kind is int:
-            keys.append(value if is_exact or abs(value) <= MAX_RANK else 2)
+            keys.append(value if is_exact or abs(value) <= MAX_RANK else 2 if value > 0 else -2)
+        elif kind is bool:  # or else True, 1 and 1.0 would be one key
+            keys.append((bool, value))
         elif kind is float:
             # The order of a norm chooses among formulas.
             is_special = value in (0, 1, 2, math.inf, -math.inf)
-            keys.append(value if is_special else 0.5 if value < 1 else 1.5 if value < 2 else 2.5)
+            keys.append((float, value if is_special else 0.5 if value < 1 else 1.5 if value < 2 else 2.5))
         elif isinstance(value, Tensor):
             is_new = id(value) not in operands
             operands[id(value)] = value
@@ -81,7 +83,7 @@ def _thawed(key: Any, operands: Sequence[Tensor]) -> Any:
     kind, *items = key
     if kind is Tensor:
         return operands[items[0]]
-    return slice(*items) if kind is slice else kind(_thawed(item, operands) for item in items)
+    return kind(_thawed(item, operands) for item in items) if kind in (tuple, list) else kind(*items)
 
 
 @functools.lru_cache(maxsize=MAX_CALLS)
@@ -108,46 +110,48 @@ def _grown(small: _Small | None, shape: Shape) -> Strides:
     )
 
 
-def _apart(probe: Callable[[], T]) -> T | None:
-    """A new thread has none of the caller's modes, transforms and hooks. None if torch refuses."""
-    answers = []
+def _apart(probe: Callable[[], T]) -> T | str:
+    """A new thread has none of the caller's modes, transforms and hooks. If torch refuses, its message."""
+    answers: list[T | str] = []
 
     def run() -> None:
-        # The caller may be autograd's thread for a device, which then cannot take a task.
-        with torch.autograd.set_multithreading_enabled(False), suppress(Exception):
-            answers.append(probe())
+        try:
+            # The caller may be autograd's thread for a device, which then cannot take a task.
+            with torch.autograd.set_multithreading_enabled(False):
+                answers.append(probe())
+        except Exception as error:
+            answers.append(str(error))
 
     with _warnings_lock, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         thread = threading.Thread(target=run)
         thread.start()
         thread.join()
-    return answers[0] if answers else None
+    return answers[0]
 
 
+@dataclass(eq=False)
 class Call:
     """A function with its arguments, of which the tensors are its operands and are known by their layouts."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        arguments: Any,
-        layouts: Sequence[Layout],
-        is_view: bool,
-        writes: bool,
-        is_autocast: bool,
-    ) -> None:
-        self._function, self._arguments, self._layouts = function, arguments, layouts
-        self.is_view, self._writes, self._device = is_view, writes, _META if is_view else CPU
+    _function: Function
+    _arguments: Any
+    _layouts: Sequence[Layout]
+    is_view: bool
+    _writes: bool
+    _is_autocast: bool
+
+    def __post_init__(self) -> None:
+        self._device = _META if self.is_view else CPU
         self._gradients = functools.lru_cache(maxsize=16)(self._probe_gradients)
-        self.strides = functools.lru_cache(maxsize=16)(self._strides)
         # A view that torch refuses is the user's error.
         found = self._probe() if self.is_view else _apart(self._probe)
-        self._results, held, self.returned = found or ([], (), {})
+        self.refusal = found if isinstance(found, str) else None
+        self._results, held, self.returned = ([], (), {}) if isinstance(found, str) else found
         # The operands that it saves by reference. Under autocast it may save casts of them.
-        self.held = () if is_autocast else held
+        self.held = () if self._is_autocast else held
 
-    def _run(self, fill: int, records: bool) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    def _run(self, records: bool = True, fill: int = 0) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """The leaves, the operands and the results."""
         leaves = [each.tensor(self._device, fill) for each in self._layouts]
         for leaf, layout in zip(leaves, self._layouts, strict=True):
@@ -157,32 +161,30 @@ class Call:
         if self._writes:  # to what must not be a leaf
             operands[0] = self._layouts[0].tensor(self._device, fill).detach().copy_(leaves[0])
         args, kwargs = ([_thawed(key, operands) for key in keys] for keys in self._arguments)
-        results = self._function(*args, **dict(kwargs))
-        return leaves, operands, operands[:1] if self._writes else tensors_in(results)
-
-    def _any_run(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """Integers may be indices or divisors."""
         try:
-            return self._run(0, True)
+            results = self._function(*args, **dict(kwargs))
         except RuntimeError:
-            return self._run(1, True)
+            if fill or self.is_view:
+                raise
+            return self._run(records, 1)  # its integers may be divisors, and not indices
+        return leaves, operands, operands[:1] if self._writes else tensors_in(results)
 
     def _probe(self) -> tuple[list[_Small], tuple[int, ...], dict[int, int]]:
         """The results' layouts, the operands that are saved, and those that are results themselves."""
         saved: set[int | None] = set()
         if self.is_view:
-            _, operands, results = self._run(0, False)
+            _, operands, results = self._run(records=False)
         else:
             note = lambda tensor: saved.add(memory_of(tensor))  # noqa: E731
             with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
-                _, operands, results = self._any_run()
+                _, operands, results = self._run()
         held = tuple(k for k, x in enumerate(operands) if saved and memory_of(x) in saved)
         same = {
             place: k for place, result in enumerate(results) for k, x in enumerate(operands) if x is result
         }
         return [(tuple(result.shape), result.stride()) for result in results], held, same
 
-    def _strides(self, position: int, shape: Shape) -> Strides:
+    def strides(self, position: int, shape: Shape) -> Strides:
         """Of a result."""
         return self._scaled(self._results[position] if position < len(self._results) else None, shape)
 
@@ -197,32 +199,24 @@ class Call:
         small = strides if self.is_view else _shrunk(shape, strides)[1]
         # The gradient of a part or a repetition is new memory.
         found = None if is_cut else self._gradients(position, small)
+        if not isinstance(found, dict):
+            pairs = zip(operands, self._layouts, strict=True)
+            return [dense_strides(x) if x is not None and its.needs_gradient else None for x, its in pairs]
         real = dict(zip(small, strides, strict=True))
 
-        def of(place: int, operand: Shape | None) -> Strides | None:
-            if operand is None or not (
-                self._layouts[place].needs_gradient if found is None else place in found
-            ):
-                return None
-            if found is None:
-                return dense_strides(operand)
-            own, is_passed_on = found[place]
-            if (
-                is_passed_on
-                and not self.is_view
-                and len(own[1]) == len(operand)
-                and real.keys() >= set(own[1])
-            ):
+        def of(operand: Shape, own: _Small, is_passed_on: bool) -> Strides:
+            fits = len(own[1]) == len(operand) and real.keys() >= set(own[1])
+            if is_passed_on and fits and not self.is_view:
                 return tuple(real[step] for step in own[1])
             return self._scaled(own, operand)
 
-        return list(map(of, range(len(operands)), operands))
+        return [of(x, *found[k]) if x is not None and k in found else None for k, x in enumerate(operands)]
 
-    def _probe_gradients(self, position: int, strides: Strides) -> dict[int, tuple[_Small, bool]] | None:
+    def _probe_gradients(self, position: int, strides: Strides) -> dict[int, tuple[_Small, bool]] | str:
         """For each operand, its gradient's layout and whether that is a view of the result's."""
 
         def probe() -> dict[int, tuple[_Small, bool]]:
-            leaves, _, results = self._any_run()
+            leaves, _, results = self._run()
             result = results[position]
             given = Layout(tuple(result.shape), strides, result.dtype, False).tensor(self._device, 1)
             wanted = {k: leaf for k, leaf in enumerate(leaves) if leaf.requires_grad}
@@ -253,33 +247,34 @@ _call = functools.lru_cache(maxsize=MAX_CALLS)(Call)
 
 
 @functools.lru_cache(maxsize=MAX_CALLS)
-def _call_on(function: Callable[..., Any], arguments: Any, layouts: Sequence[Any], *flags: bool) -> Call:
-    """Operands of other sizes share a miniature."""
-    is_view, _, is_autocast = flags
+def _call_on(function: Function, arguments: Any, layouts: Sequence[Any], widens: bool, *flags: bool) -> Call:
+    """Operands of other sizes share a miniature. The flags are those of a `Call`."""
+    is_view = flags[0]
 
     def probed(shape: Shape, strides: Strides, dtype: torch.dtype, has_gradient: bool) -> Layout:
-        dtype = torch.float32 if is_autocast and dtype.is_floating_point else dtype
+        dtype = torch.float32 if widens and dtype in HALVES else dtype
         return Layout(*((shape, strides) if is_view else _shrunk(shape, strides)), dtype, has_gradient)
 
-    return _call(function, arguments, tuple(probed(*layout) for layout in layouts), *flags)
+    call = _call(function, arguments, tuple(probed(*layout) for layout in layouts), *flags)
+    floats = {dtype for _, _, dtype, _ in layouts if dtype.is_floating_point}
+    # A kernel that torch lacks for halves alone is no mistake.
+    if call.refusal is not None and not widens and len(floats) == 1 and floats.issubset(HALVES):
+        return _call_on(function, arguments, layouts, True, *flags)
+    return call
 
 
 def call_of(
-    function: Callable[..., Any],
+    function: Function,
     args: Any,
     kwargs: Any,
     is_view: bool = False,
     writes: bool = False,
-    is_autocast: bool = False,
+    widens: bool = False,
 ) -> tuple[Call, list[Tensor]]:
-    """The call, and its operands: the distinct tensors among the arguments."""
+    """The call, and its operands: the distinct tensors among the arguments. `widens` makes halves float32."""
     found: dict[int, Tensor] = {}
     arguments = _frozen(args, found, is_view), _frozen(kwargs.items(), found, is_view) if kwargs else ()
     operands = list(found.values())
     layouts = tuple([(x.shape, x.stride(), x.dtype, needs_gradient(x)) for x in operands])
-    return _call_on(function, arguments, layouts, is_view, writes, is_autocast), operands
-
-
-def of_sum(shape: Shape, *strides: Strides) -> Strides:
-    terms = [torch.empty_strided(shape, each, device=_META) for each in strides]
-    return call_of(torch.add, terms, {})[0].strides(0, shape)
+    is_autocast = in_autocast() and not writes
+    return _call_on(function, arguments, layouts, widens, is_view, writes, is_autocast), operands

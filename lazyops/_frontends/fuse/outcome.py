@@ -109,7 +109,7 @@ class Outcome:
         if len(family) == 1 and not repeats:
             return False
         elements = sum(each.node.numel for each in family)
-        if self._values.is_of_the_order_of_inputs(base) or base.numel <= MAX_SHARED_RATIO * elements:
+        if self._values.is_small(base) or base.numel <= MAX_SHARED_RATIO * elements:
             return True
         places = [each.places() for each in family]
         if len(torch.cat(places).unique()) == sum(map(len, places)):
@@ -125,7 +125,7 @@ class Outcome:
     def is_one_program(self) -> bool:
         """Whether one call of `evaluate` on the nodes is all that there is to do."""
         values, nodes = self._values, self.nodes()
-        if values.has_evaluated or len(set(map(device_of, nodes))) > 1 or values.alive():
+        if len(set(map(device_of, nodes))) > 1 or values.alive():
             return False
         is_direct = self._sources(self.results) == self.results and not _feeding_others(self.results)
         return is_direct and not any(x.attributes for x in self.results) and values.is_one_program(nodes)
@@ -159,7 +159,7 @@ class Outcome:
             value.slices = [(tensors[node], [step for _, step in x.path]) for node, x in slices.items()]
             value.is_bypassed |= value.needs_gradient and value.node in used
             if value.needs_gradient and not torch_internals.in_transform():
-                hooks.Guarded.attach(value)
+                hooks.Guarded.apply([value], torch.empty(0, device="cpu", requires_grad=True))
 
     def _tensors(self, results: Sequence[Result]) -> stages.Tensors:
         sources, tensors = self._sources(results), stages.Tensors()
@@ -191,14 +191,11 @@ class Outcome:
             return []
         values.take_views()
         left, wanted = [(value, Result(values, value)) for value in values.alive()], set(self.nodes())
-        stored = [
-            (value, result)
-            for value, result in left
-            if any(
-                x.node in wanted or values.is_of_the_order_of_inputs(x.node)
-                for x in (result, result.base or result)
-            )
-        ]
+
+        def gets_memory(result: Result) -> bool:
+            return any(x.node in wanted or values.is_small(x.node) for x in (result, result.base or result))
+
+        stored = [(value, result) for value, result in left if gets_memory(result)]
         if len(stored) < len(left):
             values.inputs.take_copies()
         return stored

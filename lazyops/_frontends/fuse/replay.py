@@ -126,9 +126,8 @@ class _Replay:
                 slots, views = [bases[slot] for slot in slots], []
         inputs = [(slot, is_aligned) for slot, (_, is_aligned) in zip(slots, layouts, strict=True)]
         placements = arranged.placements if arranged else ()
-        return _Shortcut(
-            _circumstances(), weakref.ref(plan), views, *order.arguments(inputs, scalars), placements
-        )
+        arguments = order.arguments(inputs, scalars)
+        return _Shortcut(_circumstances(), weakref.ref(plan), views, *arguments, placements)
 
 
 class Replays:

@@ -24,7 +24,7 @@ METADATA = {
 _PLAIN_VIEWS = {
     "permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "T", "mT", "t", "diagonal",
     "detach", "unsqueeze", "squeeze", "reshape", "view", "flatten", "unflatten", "ravel", "view_as",
-    "reshape_as", "narrow", "select", "unbind", "split", "chunk",
+    "reshape_as", "narrow", "select", "unbind", "split", "chunk", "positive", "__pos__",
 }  # fmt: skip
 VIEWS_OF_EACH = {"broadcast_tensors", "meshgrid"}
 VIEWS = _PLAIN_VIEWS | VIEWS_OF_EACH | {"expand", "expand_as", "broadcast_to", "unfold"}
@@ -40,10 +40,18 @@ EXPONENTIALS = {"matrix_exp", "linalg_matrix_exp", "lazyops._linalg.exponential_
 _RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
 COPIES = {"clone", "contiguous"}
 # These return their operand itself if there is nothing to convert.
-CONVERSIONS = {
-    "to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double", "nn.dropout", "positive",
-    "__pos__",
+CONVERSIONS = {"to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double", "nn.dropout"}
+# torch refuses some dtypes or keywords for these, though a formula could be made. Their miniatures tell.
+# Other miniatures may fail for their sizes alone.
+_CHOOSY = {
+    "add", "sub", "subtract", "rsub", "addcmul", "addcdiv", "lerp", "pow", "__pow__", "hypot", "logaddexp",
+    "frac", "round", "clamp", "clip", "clamp_min", "clamp_max", "masked_fill", "argmax", "argmin", "topk",
+    "kthvalue", "cumsum", "cumprod", "logcumsumexp", "gather", "index_select", "take_along_dim", "contiguous",
+    "cdist", "einsum", "linalg_vecdot", "addmm", "addmv", "baddbmm", "nn.linear", "nn.gelu", "nn.elu",
+    "nn.leaky_relu", "nn.silu", "nn.softplus", "nn.log_sigmoid", "nn.mse_loss", "nn.nll_loss",
+    "nn.cross_entropy",
 }  # fmt: skip
+_CHOOSY_ON_A_CPU = {"abs", "absolute", "__abs__", "trace"}
 
 # A TypeError from one of these is lost, as torch takes it to mean that Python should try the other operand.
 OPERATORS = {
@@ -76,9 +84,17 @@ def respelled(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tupl
     return None
 
 
+def is_choosy(name: str, operands: Sequence[Tensor]) -> bool:
+    return name in _CHOOSY or (name in _CHOOSY_ON_A_CPU and operands[0].is_cpu)
+
+
 def gives_view(name: str, args: Sequence[Any], shape: Sequence[int]) -> bool:
     if name in _RESHAPES and not (like := layout_of(args[0])).is_contiguous():
-        return name != "ravel" and _can_view(like, shape)
+        try:
+            like.view(shape)
+        except RuntimeError:
+            return False
+        return name != "ravel"
     if name == "einsum" and len(operands := tensors_in(args)) == 1 and isinstance(args[0], str):
         labels, arrow, _ = args[0].replace(" ", "").partition("->")
         repeats = len(letters := labels.replace(".", "")) - len(set(letters))
@@ -88,14 +104,6 @@ def gives_view(name: str, args: Sequence[Any], shape: Sequence[int]) -> bool:
 
 def may_view(name: str, args: Sequence[Any]) -> bool:
     return name in VIEWS or (name == "__getitem__" and is_basic(args[1]))
-
-
-def _can_view(tensor: Tensor, shape: Sequence[int]) -> bool:
-    try:
-        tensor.view(shape)
-    except RuntimeError:
-        return False
-    return True
 
 
 def only_views(name: str, args: Sequence[Any]) -> bool:

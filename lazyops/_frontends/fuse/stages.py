@@ -54,9 +54,8 @@ def _evaluated(roots: Sequence[Node]) -> Sequence[torch.Tensor]:
     if any(getattr(leaf.data, "requires_grad", False) for leaf in inputs):
         # From its second use on, as in a loop, one copy of an input serves all backward passes.
         shared = {k: x for k, x in enumerate(inputs) if isinstance(x, Leaf) and x.count_use() > 1}
-        for slot in shared.keys() - (
-            dense.tape.held(tuple(range(len(roots)))) if shared and dense.tape else ()
-        ):
+        held = dense.tape.held(tuple(range(len(roots)))) if shared and dense.tape else ()
+        for slot in shared.keys() - held:
             shared[slot].take_copy()
             dense = dense._replace(private=dense.private | {slot})
     return evaluate(roots, dense=dense)
@@ -66,15 +65,10 @@ def on_their_devices(roots: Sequence[Node]) -> Tensors:
     groups = defaultdict(list)
     for root in dict.fromkeys(roots):
         groups[device_of(root)].append(root)
-    return {
-        root: tensor
-        for group in groups.values()
-        for root, tensor in zip(group, _evaluated(group), strict=True)
-    }
-
-
-def has_data(node: Node) -> bool:
-    return any(each.kind == "input" for each in walk([node]))
+    tensors: Tensors = {}
+    for group in groups.values():
+        tensors.update(zip(group, _evaluated(group), strict=True))
+    return tensors
 
 
 def _mark(node: Node) -> tuple[str, ...]:
@@ -174,10 +168,8 @@ def _stages(
         if node.kind == "input" or not with_data.isdisjoint(node.operands):
             with_data.add(node)
         generations[node] = max((generations[x] + (x in watched) for x in node.operands), default=0)
-        is_worth_storing = (
-            node.operands and node.numel <= elements and (node in with_data or levels[node] > 1)
-        )
-        if node in watched or (node in kept and is_worth_storing):
+        is_storable = node in kept and node.operands and node.numel <= elements
+        if node in watched or (is_storable and (node in with_data or levels[node] > 1)):
             stages[max(levels[node], 1), generations[node]].append(node)
     return [
         (level, stage[start : start + MAX_WIDTH])

@@ -8,8 +8,10 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import torch
 
 from lazyops._codegen.vocabulary import traversal
 from lazyops._evaluation.strides import dense_like
@@ -19,27 +21,20 @@ from lazyops._graph.derived import Strides
 
 MAX_TAPES = 256
 
-_times = itertools.count()
 
-
+@dataclass(eq=False, slots=True)
 class Twin:
     """A value as torch would have made it. It refers to no node, and so keeps no tensor alive.
 
     Without a `call`, each operand's gradient is laid out like that operand.
     """
 
-    __slots__ = ("call", "operands", "position", "shape", "strides", "time")
-
-    def __init__(
-        self,
-        shape: Shape,
-        strides: Strides,
-        operands: Sequence[Twin | None] = (),
-        call: layouts.Call | None = None,
-        position: int = 0,
-    ) -> None:
-        self.shape, self.strides, self.operands = shape, strides, operands
-        self.call, self.position, self.time = call, position, next(_times)
+    shape: Shape
+    strides: Strides
+    operands: Sequence[Twin | None] = ()
+    call: layouts.Call | None = None
+    position: int = 0
+    time: int = field(default_factory=itertools.count().__next__)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A formula that is pickled leaves it behind."""
@@ -70,23 +65,19 @@ class Tape:
     @staticmethod
     def of(outputs: Sequence[Node], inputs: Sequence[Node]) -> Tape | None:
         """None if a gradient starts or ends in the middle of an operation."""
-        needed = [x for x in outputs if x.dtype.is_floating_point] + [
-            x for x in inputs if x.data.requires_grad
-        ]
-        if not all(map(twin_of, needed)):
+        floats = [x for x in outputs if x.dtype.is_floating_point]
+        if not all(map(twin_of, [*floats, *(x for x in inputs if x.data.requires_grad)])):
             return None
-        twins = traversal.post_order(
-            filter(None, map(twin_of, outputs)), lambda x: [*filter(None, x.operands)]
-        )
+        roots = filter(None, map(twin_of, outputs))
+        twins = traversal.post_order(roots, lambda twin: [*filter(None, twin.operands)])
         places: dict[Twin | None, int] = {}
         steps: list[_Entry] = []
         for twin in sorted(twins, key=lambda twin: twin.time):
             places[twin] = len(steps)
             operands = tuple(map(places.get, twin.operands))
             steps.append(_Entry(twin.shape, twin.strides, operands, twin.call, twin.position))
-        return Tape(
-            tuple(steps), *(tuple(places.get(twin_of(x)) for x in side) for side in (outputs, inputs))
-        )
+        ends = (tuple(places.get(twin_of(x)) for x in side) for side in (outputs, inputs))
+        return Tape(tuple(steps), *ends)
 
     def held(self, outputs: tuple[int, ...]) -> Collection[int]:
         reached, held = {self.outputs[each] for each in outputs}, set[int | None]()
@@ -95,9 +86,7 @@ class Tape:
                 reached.update(step.operands)
                 if step.call is not None and step.operands:
                     is_held_view = step.call.is_view and place in held
-                    held.update(
-                        step.operands[:1] if is_held_view else (step.operands[k] for k in step.call.held)
-                    )
+                    held.update(step.operands[k] for k in ((0,) if is_held_view else step.call.held))
         return {slot for slot, place in enumerate(self.inputs) if place is not None and place in held}
 
     def operation(self, output: int) -> Hashable:
@@ -110,20 +99,22 @@ class Tape:
     def gradient_strides(self, given: tuple[tuple[int, Strides], ...]) -> Mapping[int, Strides]:
         arrived: dict[int | None, Strides] = {}
 
-        def send(place: int | None, strides: Strides) -> None:
-            if place is not None:
-                old = arrived.get(place)
-                arrived[place] = (
-                    strides if old is None else _accumulated(self.steps[place].shape, old, strides)
-                )
+        def send(place: int | None, strides: Strides | None) -> None:
+            if place is None or strides is None:
+                return
+            shape, old = self.steps[place].shape, arrived.get(place)
+            if old is None:
+                arrived[place] = strides
+            elif old != dense_like(shape, old):  # or else autograd adds in place
+                terms = [torch.empty_strided(shape, each, device="meta") for each in (old, strides)]
+                arrived[place] = layouts.call_of(torch.add, terms, {})[0].strides(0, shape)
 
         for output, strides in given:
             send(self.outputs[output], strides)
         for place, step in reversed(list(enumerate(self.steps))):
             if place in arrived and step.operands:
                 for operand, sent in zip(step.operands, self._sent(step, arrived[place]), strict=True):
-                    if sent is not None:
-                        send(operand, sent)
+                    send(operand, sent)
         return {slot: arrived[place] for slot, place in enumerate(self.inputs) if place in arrived}
 
     def _sent(self, step: _Entry, strides: Strides) -> Sequence[Strides | None]:
@@ -132,10 +123,3 @@ class Tape:
             return [x and dense_like(x.shape, x.strides) for x in operands]
         shapes = [None if x is None else x.shape for x in operands]
         return step.call.gradient_strides(step.position, step.shape, strides, shapes)
-
-
-def _accumulated(shape: Shape, old: Strides, new: Strides) -> Strides:
-    """Autograd adds in place where it can."""
-    if old == dense_like(shape, old):
-        return old
-    return layouts.of_sum(shape, old, new)

@@ -6,7 +6,7 @@ import functools
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ from lazyops._evaluation import overlaps, strides
 from lazyops._evaluation.evaluate import listeners
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse import attempts, building, factories, hooks, layouts, routes, writes
-from lazyops._frontends.fuse.deferred import Deferred, mapped, needs_gradient, root_of, tensors_in
+from lazyops._frontends.fuse.deferred import Deferred, Function, mapped, needs_gradient, root_of, tensors_in
 from lazyops._frontends.fuse.outcome import Outcome
 from lazyops._frontends.fuse.values import Values
 from lazyops._frontends.methods.scans import Scannable
@@ -62,13 +62,13 @@ def current() -> Trace | None:
     return _local.trace if is_recording() else None
 
 
-def _native_call(name: str, call: Callable[..., Any], args: Any, kwargs: Any, kind: str) -> Any:
-    if is_recording() or any(isinstance(each, Deferred) for each in tensors_in((args, kwargs))):
+def _native_call(name: str, call: Function, args: Any, kwargs: Any, kind: str) -> Any:
+    if is_recording() or tensors_in((args, kwargs), Deferred):
         return (_local.trace or Trace()).in_torch(name, call, args, kwargs, f"it is {kind}")
     return call(*args, **kwargs)
 
 
-def _watched_forward(name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+def _watched_forward(name: str, forward: Function) -> Function:
     """For a custom function whose `apply` went unseen. torch has taken its arguments' history by now."""
     if (trace := current()) is None or torch.is_grad_enabled():
         return forward
@@ -89,7 +89,7 @@ _NATIVE_CALLS = torch_modes.NativeCalls(_native_call, _watched_forward)
 
 
 class TorchView(NamedTuple):
-    function: Callable[..., Any]
+    function: Function
     base: Tensor
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -113,7 +113,7 @@ class Trace(TorchFunctionMode):
     def is_recording(self) -> bool:
         return not self._busy and torch_internals.transform_level() == self._level
 
-    def record(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
+    def record(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
         torch_modes.refuse_tracers()
         outer, self.values.arguments = _local.trace, (args, kwargs)
         _local.trace, self._busy = self, False
@@ -153,26 +153,25 @@ class Trace(TorchFunctionMode):
         with _WATCHER.paused():
             return self.handle(function, args, kwargs or {}, types)
 
-    def handle(self, function: Callable[..., Any], args: Any, kwargs: Any, types: Sequence[Any] = ()) -> Any:
+    def handle(self, function: Function, args: Any, kwargs: Any, types: Sequence[Any] = ()) -> Any:
         name, self.values.last_listing = torch_functions.name_of(function), None
         if name in routes.METADATA:
-            return _metadata(name, function, args, kwargs)
+            with torch_internals.without_torch_functions():
+                return needs_gradient(args[0]) if name == "requires_grad" else function(*args, **kwargs)
         for kind in types:
             if issubclass(kind, Expression):
                 return kind.__torch_function__(function, types, args, kwargs)
             if kind is not Deferred and kind is not Tensor and kind is not hooks.Bypassed:
-                return self.in_torch(
-                    name, function, args, kwargs, f"it has an operand of class {kind.__name__}"
-                )
+                reason = f"it has an operand of class {kind.__name__}"
+                return self.in_torch(name, function, args, kwargs, reason)
         if not self.is_recording():
             if not self._busy:
                 message = "a torch.func transform inside a fused function runs as plain torch"
                 warnings.warn(f"{message}; fuse the function that it takes", stacklevel=users_stack_level())
             return self.in_torch(name, function, args, kwargs, "it is outside the fused function")
         if name in routes.EXPONENTIALS and len(args) + len(kwargs) == 1:
-            result = self.in_torch(
-                "matrix_exp", matrix_exp, (*args, *kwargs.values()), {}, "it takes whole matrices"
-            )
+            operands = (*args, *kwargs.values())
+            result = self.in_torch("matrix_exp", matrix_exp, operands, {}, "it takes whole matrices")
             self.values.ran_apart["matrix_exp"] = self.ran_in_torch.pop("matrix_exp", None)
             return result
         if name in routes.RESPELLED and args and isinstance(args[0], Deferred):
@@ -199,11 +198,9 @@ class Trace(TorchFunctionMode):
                 if isinstance(refusal, TypeError) and name in routes.OPERATORS:
                     raise unsupported(str(refusal)) from None
                 raise
-            reason = (
-                str(refusal)
-                if isinstance(refusal, Unsupported)
-                else f"it refuses these arguments ({refusal})".replace(Scannable.__name__, "Tensor")
-            )
+            reason = str(refusal)
+            if not isinstance(refusal, Unsupported):
+                reason = f"it refuses these arguments ({reason})".replace(Scannable.__name__, "Tensor")
         else:
             if name in attempts.MAY_RAISE:
                 with torch_internals.without_torch_functions():
@@ -214,24 +211,22 @@ class Trace(TorchFunctionMode):
             self._busy = False
         return self.in_torch(name, function, args, kwargs, reason)
 
-    def _view_in_torch(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _view_in_torch(self, function: Function, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if self.views is not None:
-            self.views.append(TorchView(function, args[0], args[1:], kwargs, result))
-            if len(self.views) > routes.MAX_REPEATED_VIEWS or tensors_in((args[1:], kwargs)):
-                self.views = None
-            elif type(result) is Tensor and not (
-                torch_internals.in_transform() or torch_internals.in_forward_mode()
-            ):
-                with torch_internals.without_torch_functions():
-                    is_recorded = result.requires_grad and result is not args[0]
-                    call = layouts.call_of(function, args, kwargs, is_view=True)[0] if is_recorded else None
-                    self.values.inputs.note_view(result, args[0], call)
+        if self.views is None:
+            return result
+        self.views.append(TorchView(function, args[0], args[1:], kwargs, result))
+        is_transformed = torch_internals.in_transform() or torch_internals.in_forward_mode()
+        if len(self.views) > routes.MAX_REPEATED_VIEWS or tensors_in((args[1:], kwargs)):
+            self.views = None
+        elif type(result) is Tensor and not is_transformed:
+            with torch_internals.without_torch_functions():
+                is_recorded = result.requires_grad and result is not args[0]
+                call = layouts.call_of(function, args, kwargs, is_view=True)[0] if is_recorded else None
+                self.values.inputs.note_view(result, args[0], call)
         return result
 
-    def in_torch(
-        self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, reason: str = _LACKING
-    ) -> Any:
+    def in_torch(self, name: str, function: Function, args: Any, kwargs: Any, reason: str = _LACKING) -> Any:
         was_busy, self._busy, self.views = self._busy, True, None
         try:
             with torch_internals.without_torch_functions():
@@ -250,13 +245,6 @@ class Trace(TorchFunctionMode):
             return result
         finally:
             self._busy = was_busy
-
-    def below_autograd(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """For an operator that native code has called on a formula."""
-        values = [each for each in tensors_in((args, kwargs)) if isinstance(each, Deferred)]
-        with torch_modes.above_autograd():
-            self.in_torch(str(function), lambda *stored: None, values, {})
-        return self.in_torch(str(function), function, args, kwargs)
 
     def _with_memory(self, name: str, args: Any, kwargs: Any, reason: str) -> dict[int, Tensor]:
         operands, short_name = tensors_in((args, kwargs)), name.rpartition(".")[2]
@@ -295,8 +283,3 @@ def _before_operator(written: Sequence[Any] | None) -> None:
 
 
 _WATCHER = torch_modes.DispatchWatcher(_before_operator)
-
-
-def _metadata(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with torch_internals.without_torch_functions():
-        return needs_gradient(args[0]) if name == "requires_grad" else function(*args, **kwargs)

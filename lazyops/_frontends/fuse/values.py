@@ -12,6 +12,7 @@ import torch
 from lazyops._codegen.vocabulary import dense_strides
 from lazyops._compat import torch_internals
 from lazyops._errors import unsupported
+from lazyops._evaluation.evaluate import listeners
 from lazyops._frontends.fuse import deferred, stages
 from lazyops._frontends.fuse.deferred import Deferred, Handler, root_of, tensors_in, viewed, views_above
 from lazyops._frontends.fuse.inputs import Inputs, Leaf
@@ -26,6 +27,7 @@ SIZE_FLOOR = 2**14
 MAX_DECLARED_ELEMENTS = 2**28
 # Between stages, values are stored up to this many times the largest input.
 STAGE_RATIO = 4
+# A value up to this size may be stored on the way to another, in case its gradient is asked for.
 MAX_WATCHED_ELEMENTS = 2**22
 # Fewer operations than this are always one program.
 STAGED_FROM = 40
@@ -46,7 +48,6 @@ class Values:
         self._operations = 0
         self._next_cut = CUT_EVERY
         self.records = False
-        self.has_evaluated = False
         # The node and the result of a `nonzero`, for as long as it is the function's last use of torch.
         self.last_listing: tuple[Node, Any] | None = None
         # The operations that were programs of their own.
@@ -55,11 +56,12 @@ class Values:
 
     def new(self, node: Node, needs_gradient: bool, twin: Twin | None = None) -> Deferred:
         """Without a twin it is contiguous."""
+        strides = twin.strides if twin else dense_strides(node.shape)
+        make = torch_internals.tensor_without_memory
+        value: Deferred = make(Deferred, node.shape, strides, dtype=node.dtype, device=device_of(node))
         handler = self._handler()
         assert handler is not None
-        value = Deferred.of(
-            node, twin.strides if twin else dense_strides(node.shape), device_of(node), handler
-        )
+        value.handler = handler
         self.assign(value, node, needs_gradient, twin)
         self._formulas.append(weakref.ref(value))
         return value
@@ -100,8 +102,12 @@ class Values:
         """What changes exactly when the tensor is written to."""
         return tensor.node if isinstance(tensor, Deferred) else self.inputs.leaf(tensor)
 
-    def is_of_the_order_of_inputs(self, node: Node) -> bool:
-        return node.numel <= SIZE_FLOOR or node.numel <= SIZE_RATIO * self.inputs.largest()
+    def is_small(self, node: Node) -> bool:
+        """Whether it is of the order of the inputs, whichever of the arguments have been used so far."""
+        if node.numel <= SIZE_FLOOR:
+            return True
+        self._measure(())
+        return node.numel <= SIZE_RATIO * self.inputs.largest
 
     def has_pairs(self, arguments: Any) -> bool:
         with torch_internals.without_torch_functions():
@@ -109,24 +115,19 @@ class Values:
             self._measure(tensors)
             return any(isinstance(x, Deferred) and not self._can_store(x) for x in tensors)
 
-    def is_small(self, node: Node) -> bool:
-        """As `is_of_the_order_of_inputs`, whichever of the arguments have been used so far."""
-        self._measure(())
-        return self.is_of_the_order_of_inputs(node)
-
     def _measure(self, tensors: Iterable[torch.Tensor]) -> None:
         every = (*tensors, *tensors_in(self.arguments))
         self.inputs.measure(tensor for tensor in every if not isinstance(tensor, Deferred))
 
     def read(self, value: torch.Tensor, name: str, reason: str) -> torch.Tensor:
-        """For a value whose data decides what is built."""
-        self.has_evaluated = True
+        """For a value whose data decides what is built. Even with memory, it counts as an evaluation."""
+        for listener in listeners.get():
+            listener()
         return self.store([value], name, reason, ()).get(id(value), value)
 
     @contextmanager
     def reading(self, node: Node) -> Iterator[None]:
         """To evaluate something without a gradient from a node, which itself stays a formula."""
-        self.has_evaluated = True
         for leaf in walk([node]):
             if isinstance(leaf, Leaf):
                 leaf.require_unchanged()
@@ -137,23 +138,18 @@ class Values:
         return self._operations < STAGED_FROM or not stages.is_long(nodes, self._stage_elements())
 
     def _stage_elements(self) -> int:
-        return STAGE_RATIO * max(self.inputs.largest(), 1)
-
-    def _watched_elements(self) -> int:
-        """A value up to this size is stored on the way to another, in case its gradient is asked for."""
-        storable = min(SIZE_RATIO * self.inputs.largest(), MAX_WATCHED_ELEMENTS)
-        return max(self._stage_elements(), storable, SIZE_FLOOR)
+        return STAGE_RATIO * max(self.inputs.largest, 1)
 
     def _can_store(self, value: Deferred) -> bool:
         node = value.node
         # To use a value after the call is to ask for it as a result.
-        if self.arguments is None or self.is_of_the_order_of_inputs(node):
+        if self.arguments is None or self.is_small(node):
             return True
         if node.numel > MAX_DECLARED_ELEMENTS:
             return False
         root = root_of(value)
         needs_no_copy = root is not value and (not isinstance(root, Deferred) or self._can_store(root))
-        return needs_no_copy or value.is_declared or not stages.has_data(node)
+        return needs_no_copy or value.is_declared or all(x.kind != "input" for x in walk([node]))
 
     def _owner(self, value: Deferred, name: str, reason: str, is_written: bool) -> torch.Tensor:
         """What must have memory for torch to use the value."""
@@ -164,7 +160,7 @@ class Values:
             if isinstance(each, Deferred) and not self._can_store(each):
                 raise unsupported(
                     f"{name} cannot be fused, as {reason}. To run it in torch would store a pairwise value "
-                    f"of shape {each.node.shape}, from inputs of at most {self.inputs.largest():,} elements"
+                    f"of shape {each.node.shape}, from inputs of at most {self.inputs.largest:,} elements"
                 )
         return owner
 
@@ -177,7 +173,7 @@ class Values:
         """
         self._measure(operands)
         targets = set(map(id, written))
-        formulas = [x for x in operands if isinstance(x, Deferred)]
+        formulas = tensors_in(operands, Deferred)
         owners = [self._owner(value, name, reason, id(value) in targets) for value in formulas]
         copies = self._store_early([owner for owner in owners if isinstance(owner, Deferred)])
         for value in formulas:
@@ -197,7 +193,7 @@ class Values:
             taken, node = viewed(tensor, [(view.view_of.of_tensor, view.records)]), view.node
             if taken is tensor:
                 continue
-            is_watched = view.needs_gradient and self.is_of_the_order_of_inputs(node)
+            is_watched = view.needs_gradient and self.is_small(node)
             if view.needs_gradient and not is_watched and node in self._in_use():
                 deferred.bypass([view])
             view.become(taken)
@@ -225,11 +221,10 @@ class Values:
             if not isinstance(root_of(view), Deferred):
                 self._take(view)
 
-    def _before_evaluating_early(
-        self, roots: Iterable[Node], limit: int
-    ) -> tuple[list[Deferred], list[Deferred]]:
-        """The values on the way whose gradient may yet be asked for: those within the limit, and the rest."""
-        self.has_evaluated = True
+    def _on_the_way(self, roots: Iterable[Node], limit: int = 0) -> tuple[list[Deferred], list[Deferred]]:
+        """The values under the roots whose gradient may yet be asked for: those to store, and the larger."""
+        storable = min(SIZE_RATIO * self.inputs.largest, MAX_WATCHED_ELEMENTS)
+        limit = limit or max(self._stage_elements(), storable, SIZE_FLOOR)
         nodes = walk(roots)
         for leaf in nodes:
             if isinstance(leaf, Leaf):
@@ -247,8 +242,7 @@ class Values:
 
     def watch(self, value: Deferred) -> None:
         """Have the gradient of what is made of it pass through the tensors of the values on the way."""
-        use = detached(self.node_of(value))
-        passed, large = self._before_evaluating_early([use], self._watched_elements())
+        passed, large = self._on_the_way([detached(self.node_of(value))])
         deferred.bypass(large)
         self._store_early(passed)
 
@@ -259,7 +253,7 @@ class Values:
         limit = self._stage_elements()
         found = [x for x in self.alive() if x.view_of is None and stages.is_found_by(searches, x.node, limit)]
         roots = {self.node_of(value, records=False) for value in (*values, *found)}
-        passed, large = self._before_evaluating_early(roots, self._watched_elements())
+        passed, large = self._on_the_way(roots)
         deferred.bypass(x for x in large if isinstance(x, Deferred) and x.node not in roots)
         every = {id(x): x for x in (*values, *found, *passed) if isinstance(x, Deferred)}
         if not every:
@@ -278,7 +272,7 @@ class Values:
         self._next_cut = self._operations + CUT_EVERY
         self._measure(())
         limit = self._stage_elements()
-        deferred.bypass(self._before_evaluating_early([value.node for value in self.alive()], limit)[1])
+        deferred.bypass(self._on_the_way([value.node for value in self.alive()], limit)[1])
         alive = self.alive()
         watched = [x for x in alive if x.needs_gradient and not x.view_of and x.node.numel <= limit]
         with self._evaluating():

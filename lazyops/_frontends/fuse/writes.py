@@ -25,7 +25,7 @@ _OPERATORS = (
     "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift",
 )  # fmt: skip
 _IN_PLACE_OPERATORS = {f"__i{name}__": f"__{name}__" for name in _OPERATORS} | {"__idiv__": "__truediv__"}
-_PLAIN_BOUNDS = {int, type(None), *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
+_PLAIN_INDICES = {int, type(None), *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
 # Whoever has the memory's address may write to it.
 HANDING_OUT_MEMORY = {
     "numpy",
@@ -68,28 +68,23 @@ def written_tensors(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def is_basic(key: Any) -> bool:
     """Whether a subscript gives a view."""
-    items = key if isinstance(key, tuple) else (key,)
-    for item in items:
-        if type(item) is slice:
-            if not {type(item.start), type(item.stop), type(item.step)} <= _PLAIN_BOUNDS:
-                return False
-        elif (
-            item is not None
-            and item is not Ellipsis
-            and not isinstance(item, np.integer)
-            and type(item) is not int
-        ):
+    for item in key if isinstance(key, tuple) else (key,):
+        parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
+        if item is not Ellipsis and not _PLAIN_INDICES.issuperset(map(type, parts)):
             return False
     return True
+
+
+def out_of_place(name: str) -> str:
+    return _IN_PLACE_OPERATORS.get(name) or name.removesuffix("_")
 
 
 def contents_after(name: str, target: Lazy, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
     if name in _WRITES:
         result = _WRITES[name](target, *args, **kwargs)
     else:
-        plain = _IN_PLACE_OPERATORS.get(name) or name.removesuffix("_")
         keywords = {key: value for key, value in kwargs.items() if key != "inplace"}
-        result = torch_functions.call(plain, [target, *args], keywords, lazy=True)
+        result = torch_functions.call(out_of_place(name), [target, *args], keywords, lazy=True)
         fits = torch.can_cast(result.dtype, target.dtype) and keywords.get("dtype") in (None, target.dtype)
         if result.shape != target.shape or not fits:
             raise (ShapeError if fits else DTypeError)(
@@ -101,12 +96,9 @@ def contents_after(name: str, target: Lazy, args: Sequence[Any], kwargs: Mapping
 def _copy(target: Lazy, value: Any) -> Lazy:
     if not isinstance(value, Expression):
         return target.masked_fill(True, value)
-    extra = max(value.ndim - target.ndim, 0)
-    node = (
-        views.squeeze(cast(value._node, target.dtype), tuple(range(extra)))
-        if extra
-        else cast(value._node, target.dtype)
-    )
+    node = cast(value._node, target.dtype)
+    if value.ndim > target.ndim:
+        node = views.squeeze(node, tuple(range(value.ndim - target.ndim)))
     return target._wrap(views.expand(node, target.shape))
 
 
@@ -186,11 +178,8 @@ def written_through(view: Node, base: Node, contents: Node) -> Node:
         if view.kind == "reshape":
             contents = shaping.reshape(contents, view.operands[0].shape)
         elif view.kind == "view" and _shows_each_element_once(view):
-            contents = (
-                transposes.padded(view, contents, background=view.operands[0])
-                if view.numel
-                else view.operands[0]
-            )
+            before = view.operands[0]
+            contents = transposes.padded(view, contents, background=before) if view.numel else before
         elif view.op != "alias":
             raise Unsupported("its target is not a plain view")
         view = view.operands[0]

@@ -16,20 +16,13 @@ from lazyops._errors import DTypeError, Unsupported
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._frontends.torch_functions import contractions, general, neural, refusals
+from lazyops._frontends.torch_functions import contractions, general, neural
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.expression import Expression, operand_of
 
-SPELLINGS: dict[str, Callable[..., Any]] = {
-    **general.LAZY,
-    **general.REDUCING,
-    **contractions.LAZY,
-    **contractions.REDUCING,
-    **neural.LAZY,
-    **neural.REDUCING,
-}
 # By the one rule, these give real tensors unless they are inside a fused function.
-_REDUCING = general.REDUCING.keys() | contractions.REDUCING.keys() | neural.REDUCING.keys()
+_REDUCING = general.REDUCING | contractions.REDUCING | neural.REDUCING
+SPELLINGS = general.LAZY | contractions.LAZY | neural.LAZY | _REDUCING
 _RENAMED = {
     "special_expit": "sigmoid",
     "special_gammaln": "lgamma",
@@ -73,10 +66,12 @@ def is_known(name: str) -> bool:
     return name in SPELLINGS or _method(name)[0] is not None
 
 
-def reduces(name: str, args: Sequence[Any]) -> bool:
+def reduces(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     if name in ("max", "min"):
-        return not any(isinstance(each, torch.Tensor) for each in args[1:])
-    return name in _REDUCING or (name not in SPELLINGS and _method(name)[1])
+        return not general.compares_two(args[1:], kwargs)
+    if name in ("nn.mse_loss", "nn.l1_loss"):
+        return kwargs.get("reduction") != "none"
+    return name in _REDUCING if name in SPELLINGS else _method(name)[1]
 
 
 def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) -> Any:
@@ -88,8 +83,6 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) 
         if not args and (first := next((key for key in _FIRST_ARGUMENTS if key in kwargs), None)):
             args = [kwargs.pop(first)]
     try:
-        if lazy and (check := refusals.ALWAYS.get(name) or (kwargs and refusals.WITH_KEYWORDS.get(name))):
-            check(args, kwargs)
         return _built(name, args, kwargs, lazy)
     except AttributeError as error:
         if not isinstance(error.obj, numbers.Number | np.ndarray | str | None) or error.name is None:
@@ -100,7 +93,7 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) 
 def _built(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) -> Any:
     if name in SPELLINGS:
         result = SPELLINGS[name](*args, **kwargs)
-        return result if lazy or not _reduces(name, args, kwargs) else _evaluated(result)
+        return result if lazy or not reduces(name, args, kwargs) else _evaluated(result)
     method, takes_lazy = _method(name)
     if method is None:
         raise Unsupported("the compiler lacks it")
@@ -111,14 +104,6 @@ def _built(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool
     if result is NotImplemented and lazy:
         raise Unsupported("its operand is no tensor or number")
     return result
-
-
-def _reduces(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    if name in ("max", "min"):
-        return not general.compares_two(args[1:], kwargs)
-    if name in ("nn.mse_loss", "nn.l1_loss"):
-        return kwargs.get("reduction") != "none"
-    return name in _REDUCING
 
 
 def _number_beside(number: float, other: Any) -> Expression:

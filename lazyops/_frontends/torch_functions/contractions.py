@@ -33,25 +33,14 @@ def _parsed(equation: str, shapes: Sequence[tuple[int, ...]]) -> tuple[list[list
     inputs = [_labels(term, len(shape)) for term, shape in zip(terms, shapes, strict=True)]
     counts = Counter(label for labels in inputs for label in labels)
     if not arrow:
-        right = "..." + "".join(
-            sorted(label for label, count in counts.items() if count == 1 and label.isalpha())
-        )
+        lone = sorted(label for label, count in counts.items() if count == 1 and label.isalpha())
+        right = "..." + "".join(lone)
     hidden = sum(not label.isalpha() for label in counts)
     output = _labels(right, len(right.replace("...", "")) + hidden)
     fits = list(map(len, inputs)) == list(map(len, shapes))
     if not fits or len(set(output)) < len(output) or not counts.keys() >= set(output):
         raise error
     return inputs, output
-
-
-def sums_products(equation: str, a: Lazy, b: Lazy) -> bool:
-    """Whether torch makes a matrix product of it."""
-    inputs, output = _parsed(equation, [a.shape, b.shape])
-    first, second = (
-        {label for label, size in zip(labels, x.shape, strict=True) if size != 1}
-        for labels, x in zip(inputs, (a, b), strict=True)
-    )
-    return bool((first & second) - set(output))
 
 
 def _einsum(equation: Any, *operands: Any) -> Lazy:
@@ -70,9 +59,8 @@ def _einsum(equation: Any, *operands: Any) -> Lazy:
                 raise ShapeError(f"einsum: {label} has unequal sizes in {equation!r} with shapes {shapes}")
             lengths[label] = lengths[label] if size == 1 else size
         coordinates = [(0, ((order.index(label), 1),)) for label in labels]
-        factors.append(
-            operand._wrap(views.view(operand._node, [own.get(label, 1) for label in order], coordinates))
-        )
+        sizes = [own.get(label, 1) for label in order]
+        factors.append(operand._wrap(views.view(operand._node, sizes, coordinates)))
     dtype = functools.reduce(operator.mul, factors).dtype
     # torch sums an axis that one operand alone has with `sum`, which widens integers.
     sharers = [sum(each.shape[axis] != 1 for each in factors) for axis in range(len(output), len(order))]
@@ -80,21 +68,16 @@ def _einsum(equation: Any, *operands: Any) -> Lazy:
         dtype = torch.int64
     factors = [each.to(dtype) for each in factors]
 
-    def cost(axis: int) -> int:
-        return int(
-            functools.reduce(operator.mul, (each for each in factors if each.shape[axis] != 1)).numel()
-        )
+    def terms(axis: int) -> Lazy:
+        return functools.reduce(operator.mul, (each for each in factors if each.shape[axis] != 1))
 
     # The cheapest sum first, over just the factors that have its axis.
     summed = {axis for axis in range(len(output), len(order)) if lengths[order[axis]] != 1}
     while summed:
-        axis = min(sorted(summed, reverse=True), key=cost)
+        axis = min(sorted(summed, reverse=True), key=lambda axis: terms(axis).numel())
         summed.remove(axis)
-        inside = functools.reduce(operator.mul, (each for each in factors if each.shape[axis] != 1))
-        factors = [
-            inside.sum(axis, True, dtype=dtype, lazy=True),
-            *(each for each in factors if each.shape[axis] == 1),
-        ]
+        total = terms(axis).sum(axis, True, dtype=dtype, lazy=True)
+        factors = [total, *(each for each in factors if each.shape[axis] == 1)]
     return functools.reduce(operator.mul, factors)[(..., *[0] * (len(order) - len(output)))]
 
 

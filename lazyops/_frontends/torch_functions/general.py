@@ -22,10 +22,6 @@ from lazyops._graph.shapes import axis_of, broadcast
 Lazy = Any
 
 
-def wrapper_of(*values: Any) -> Callable[..., Lazy]:
-    return next(value._wrap for value in values if isinstance(value, Expression))
-
-
 def positions(like: Lazy, length: int) -> Lazy:
     return like._wrap(leaves.narrow_positions(length, 0, 1))
 
@@ -47,7 +43,9 @@ def _as_float(x: Lazy) -> Lazy:
 def _where(condition: Lazy, input: Any = None, other: Any = None) -> Any:
     if input is None:
         return nonzero.positions(condition._node, as_tuple=True)
-    return wrapper_of(condition, input, other)(elementwise.where(*map(operand_of, (condition, input, other))))
+    operands = condition, input, other
+    like = next(each for each in operands if isinstance(each, Expression))
+    return like._wrap(elementwise.where(*map(operand_of, operands)))
 
 
 def _joining(join: Callable[..., Any]) -> Callable[..., Lazy]:
@@ -61,9 +59,7 @@ def _split(x: Lazy, split_size_or_sections: int | Sequence[int], dim: int = 0) -
     length, sizes = x.size(dim), split_size_or_sections
     if not isinstance(sizes, Sequence):
         size = operator.index(sizes)
-        sizes = (
-            [min(size, length - start) for start in range(0, max(length, 1), size)] if size > 0 else [size]
-        )
+        sizes = [min(size, length - at) for at in range(0, max(length, 1), size)] if size > 0 else [size]
     if sum(sizes) != length:
         raise ShapeError(f"split: sizes {tuple(sizes)} do not add up to dim {dim} of shape {tuple(x.shape)}")
     starts = itertools.accumulate(sizes, initial=0)
@@ -136,11 +132,8 @@ def _meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Lazy, ...]:
         raise Unsupported("it needs vectors of one dtype")
     axes = list(range(len(vectors)))
     axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
-    placed = (
-        x._wrap(views.place(x._node, [axis][: x.ndim], len(axes)))
-        for x, axis in zip(vectors, axes, strict=True)
-    )
-    return broadcast_tensors(*placed)
+    pairs = zip(vectors, axes, strict=True)
+    return broadcast_tensors(*(x._wrap(views.place(x._node, [k][: x.ndim], len(axes))) for x, k in pairs))
 
 
 def _ignoring_nan(wins: Callable[[Lazy, Lazy], Lazy], extreme: str, a: Lazy, other: Lazy) -> Lazy:
@@ -162,13 +155,9 @@ def _isclose(a: Lazy, other: Lazy, rtol: float = 1e-5, atol: float = 1e-8, equal
 
 def _lerp(start: Lazy, end: Lazy, weight: Any) -> Lazy:
     """From the nearer end, so that both ends are exact."""
-    if isinstance(weight, Expression) and not weight.dtype.is_floating_point:
-        weight = weight.to(elementwise.result_dtype([start._node, weight._node]))
-    near_start = (
-        start._wrap(leaves.constant(abs(weight) < 0.5, torch.bool))
-        if isinstance(weight, int | float)
-        else abs(weight) < 0.5
-    )
+    if any(not x.dtype.is_floating_point for x in (start, end, weight) if isinstance(x, Expression)):
+        start, end, weight = promoted(start, end, weight)
+    near_start = start._wrap(elementwise.truth(operand_of(abs(weight) < 0.5)))
     return (start + weight * (end - start)).where(near_start, end - (end - start) * (1 - weight))
 
 
@@ -205,7 +194,7 @@ def _nansum(x: Lazy, *args: Any, **kwargs: Any) -> Lazy:
 
 
 def compares_two(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    return "other" in kwargs or (bool(args) and isinstance(args[0], Expression))
+    return "other" in kwargs or (bool(args) and isinstance(args[0], Expression | torch.Tensor))
 
 
 def _extreme(name: str) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -15,14 +16,10 @@ from lazyops._graph import gathers, leaves
 from lazyops._graph.shapes import axis_of
 
 
-def _softmax(logarithm: bool, negated: bool = False) -> Callable[..., Lazy]:
-    def softmax(x: Lazy, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Lazy:
-        if dim is None:
-            raise Unsupported("it needs a dim")
-        x = -x if negated else x
-        return x.log_softmax(dim, dtype) if logarithm else x.softmax(dim, dtype)
-
-    return softmax
+def _softmax(method: str, x: Lazy, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Lazy:
+    if dim is None:
+        raise Unsupported("it needs a dim")
+    return getattr(x, method)(dim, dtype)
 
 
 def _softplus(x: Lazy, beta: float = 1, threshold: float = 20) -> Lazy:
@@ -102,17 +99,14 @@ def _attention(
             attn_mask = attn_mask.where(is_past, False if attn_mask.dtype is torch.bool else -math.inf)
     if attn_mask is None:
         return _dropout(scores.softmax(-1), dropout_p).matmul(value, lazy=True)
+    if attn_mask.dtype is torch.bool:
+        sees, scores = attn_mask, scores.where(attn_mask, -math.inf)
+    else:
+        sees, scores = attn_mask != -math.inf, scores + attn_mask.to(scores.dtype)
     # A query that may see nothing gives zeros.
-    sees = attn_mask if attn_mask.dtype is torch.bool else attn_mask != -math.inf
     sees_any = sees.any(-1, True, lazy=True)
-    scores = (
-        scores.where(sees, -math.inf)
-        if attn_mask.dtype is torch.bool
-        else scores + attn_mask.to(scores.dtype)
-    )
-    return (
-        _dropout(scores.where(sees_any, 0).softmax(-1), dropout_p).matmul(value, lazy=True).where(sees_any, 0)
-    )
+    weights = _dropout(scores.where(sees_any, 0).softmax(-1), dropout_p)
+    return weights.matmul(value, lazy=True).where(sees_any, 0)
 
 
 def _reduced_loss(losses: Lazy, reduction: str, count: Any = None) -> Lazy:
@@ -125,12 +119,9 @@ def _reduced_loss(losses: Lazy, reduction: str, count: Any = None) -> Lazy:
 
 
 def _require_defaults(options: dict[str, Any]) -> None:
-    if given := [
-        name
-        for name, value in options.items()
-        if value is not None and not (isinstance(value, float) and value == 0)
-    ]:
-        raise Unsupported(f"{given[0]} is not lazy")
+    for name, value in options.items():
+        if value is not None and not (isinstance(value, float) and value == 0):
+            raise Unsupported(f"{name} is not lazy")
 
 
 def _distance_loss(of_difference: Callable[[Lazy], Lazy], promotes: bool) -> Callable[..., Lazy]:
@@ -176,9 +167,9 @@ def _cross_entropy(
 
 
 LAZY: dict[str, Callable[..., Any]] = {
-    "nn.softmax": _softmax(logarithm=False),
-    "nn.softmin": _softmax(logarithm=False, negated=True),
-    "nn.log_softmax": _softmax(logarithm=True),
+    "nn.softmax": functools.partial(_softmax, "softmax"),
+    "nn.softmin": lambda x, *args, **kwargs: _softmax("softmax", -x, *args, **kwargs),
+    "nn.log_softmax": functools.partial(_softmax, "log_softmax"),
     "nn.softplus": _softplus,
     "nn.log_sigmoid": lambda x: -(-x).logaddexp(0.0),
     "nn.silu": lambda x: x * x.sigmoid(),
