@@ -6,13 +6,12 @@ in place of 0. The extremes of each are computed beside the result, and the runt
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from ..analysis.intervals import AtAnyLength, Intervals
+from ..analysis.intervals import Intervals
 from ..analysis.step_intervals import StepIntervals
 from ..ir.attributes import Gather, Reduce
 from ..ir.formula import Formula, Step
@@ -63,16 +62,6 @@ def indexed_axes(gather: Step) -> Iterator[tuple[int, int]]:
     """Pairs of an axis that a gather reads or a scatter writes, and the position of its index."""
     axes = (axis for axis, target in enumerate(gather.attr.follows) if target is None)
     return zip(axes, gather.operands[1:], strict=True)
-
-
-@functools.lru_cache(maxsize=4)
-def _at_any_length(formula: Formula) -> StepIntervals:
-    return StepIntervals(formula, AtAnyLength())
-
-
-def provably_in_range(formula: Formula, index: int, size: int) -> bool:
-    """Whether a step needs neither wrap nor clamp as an index, whatever the data and the Python numbers."""
-    return _at_any_length(formula).lies_in(index, 0, size - 1)
 
 
 def _unproved_indices(formula: Formula, known: StepIntervals) -> Iterator[tuple[int, IndexCheck]]:
@@ -145,7 +134,6 @@ def with_checks(
     for position, divisor in _integer_divisors(formula).items() if divisors else ():
         if divisor.kind != "scalar":
             checks[position] = DivisorCheck(divisor.shape)
-            outputs.append(
-                extreme("min", append(Step("map", "cast", divisor.shape, torch.bool, (position,))))
-            )
+            is_nonzero = append(Step("map", "cast", divisor.shape, torch.bool, (position,)))
+            outputs.append(extreme("min", is_nonzero))
     return Formula(tuple(steps), tuple(outputs)), tuple(checks.values())

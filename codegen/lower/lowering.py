@@ -6,12 +6,15 @@ import itertools
 import math
 from collections.abc import Generator, Hashable, Iterable, Sequence
 from dataclasses import replace
+from typing import cast
 
 import torch
 
 from .. import ir
 from ..analysis.affine import Affine, combination
-from ..ir import Buffer, Expr, Order, Var, dtypes, ranges, reductions, traversal
+from ..analysis.intervals import AtAnyLength
+from ..analysis.step_intervals import StepIntervals
+from ..ir import Buffer, Expr, Load, Order, Var, dtypes, ranges, reductions, traversal
 from ..ir.attributes import Gather, Input, RangedReduce, Scatter, Selection, Sort
 from ..ir.elementwise import lower_map
 from ..ir.formula import SHORT_AXIS, Formula, Step
@@ -19,18 +22,21 @@ from ..ir.overrides import NO_OVERRIDES, Overrides
 from ..ir.program import Program
 from ..ir.reductions import REDUCTIONS, State, result_of
 from ..ir.sizes import span
-from ..ir.tasks import Task, dense_buffer
+from ..ir.tasks import Action, Task, dense_buffer
 from ..ir.verify import checked
 from . import bounds, scan_cuts, sharing, staging
 
 # To scan a row for each of this many elements costs no more than to store it in strips.
 FEW_PICKS = 8
 INPUT_NAMES = "xyzuvw"
-
+# The kinds of step whose kernels are templates, and how many last axes their tasks leave out.
+_TEMPLATE_AXES = {"sort": 0, "select": 1, "expm": 2}
 
 Index = tuple[Affine, ...]
-# Yields the (step, index) pairs that it needs and is sent their values, so deep graphs need no recursion.
-Lowering = Generator[tuple[int, Index], Expr, Expr]
+# A step, and the index of one of its elements.
+Place = tuple[int, Index]
+# Yields the places that it needs and is sent their values, so deep graphs need no recursion.
+Lowering = Generator[Place, Expr, Expr]
 
 
 def lower(formula: Formula, overrides: Overrides = NO_OVERRIDES) -> Program:
@@ -71,6 +77,8 @@ class _Lowerer:
         self.unordered_scans: set[int] = set()
         # Those of them whose rows are each scanned many times.
         self.repeated_scans: set[int] = set()
+        # They hold whatever the data and the Python numbers.
+        self.intervals = StepIntervals(formula, AtAnyLength())
         self.index_dtype = self._index_dtype()
         self.buffers: dict[int, Buffer] = {}
         self.params: dict[int, ir.Param] = {}
@@ -78,14 +86,12 @@ class _Lowerer:
         self.sweep: Var | None = None
         # An output axis that a scan would take in order if the task walked it backwards.
         self.backwards: Var | None = None
-        self.memo: dict[tuple[int, Index], Expr] = {}
+        self.memo: dict[Place, Expr] = {}
         names = _names_of_tables(formula)
         for position, step in enumerate(formula.steps):
             if isinstance(layout := step.attr, Input):
                 count = len(self.buffers)
-                name = names.get(position) or (
-                    INPUT_NAMES[count] if count < len(INPUT_NAMES) else f"x{count}"
-                )
+                name = names.get(position, INPUT_NAMES[count] if count < len(INPUT_NAMES) else f"x{count}")
                 self.buffers[position] = Buffer(name, step.shape, layout.strides, step.dtype, layout.aligned)
             elif step.kind == "scalar":
                 self.params[position] = ir.param(len(self.params), dtypes.computed_in(step.dtype))
@@ -110,10 +116,7 @@ class _Lowerer:
             self.orders = {} if stage[0] in self.approximate else self.sums.orders
             targets = [self._new_buffer(position) for position in stage]
             written.update(zip(stage, targets, strict=True))
-            if self.formula.steps[stage[0]].kind == "nonzero":
-                tasks.append(self._compaction(self.formula.steps[stage[0]], targets[0]))
-            elif self.formula.steps[stage[0]].numel:
-                tasks += self._tasks(stage, targets)
+            tasks += self._tasks(stage, targets)
             self.buffers.update(zip(stage, targets, strict=True))
             self.memo.clear()
         outputs = tuple(written[position] for position in self.formula.outputs)
@@ -139,37 +142,33 @@ class _Lowerer:
         index = tuple(Affine.of(axes[axis]) if axis in axes else Affine() for axis in range(len(shape)))
         return tuple(axes.values()), index
 
+    def _load(self, buffer: Buffer, index: Index) -> Load:
+        return ir.load(buffer, map(self._expr, index))
+
     def _tasks(self, stage: list[int], buffers: list[Buffer]) -> list[Task]:
         step = self.formula.steps[stage[0]]
-        axes, index = self._domain(step.shape)
-        targets = tuple(ir.load(buffer, map(self._expr, index)) for buffer in buffers)
-        if isinstance(step.attr, Sort):
-            keys = ir.load(self.buffers[step.operands[0]], targets[0].args)
-            return [Task(axes, targets, (keys,), "sort_descending" if step.attr.descending else "sort")]
-        if isinstance(step.attr, Selection):
-            rows, start = self._domain((*step.shape[:-1], 1))
-            order, keys = (
-                ir.load(b, map(self._expr, start)) for b in (buffers[0], self.buffers[step.operands[0]])
-            )
-            return [Task(rows, (order,), (keys,), "select", step.attr)]
-        if step.kind == "expm":
-            batch, corner = self._domain((step.shape[0], 1, 1))
-            result, *operands = (
-                ir.load(b, map(self._expr, corner))
-                for b in (buffers[0], *map(self.buffers.get, step.operands))
-                if b
-            )
-            return [Task(batch, (result,), tuple(operands), "expm")]
+        if step.kind == "nonzero":
+            return [self._compaction(step, buffers[0])]
+        if not step.numel:
+            return []
+        if step.kind in _TEMPLATE_AXES:
+            return [self._of_template(step, buffers[0])]
         if step.kind == "scatter":
-            zeros = Task(axes, targets, (ir.const(0, buffers[0].dtype),))
-            has_terms = self.formula.steps[step.operands[0]].numel
-            return [zeros, self._scatter(stage[0], buffers[0])] if has_terms else [zeros]
+            return self._scatter(stage[0], buffers[0])
         stays_alone, is_compared = stage[0] in self.sums.stored_once, not self.sums.compared.isdisjoint(stage)
         return [replace(self._storing(stage, buffers), stays_alone=stays_alone, is_compared=is_compared)]
 
+    def _of_template(self, step: Step, buffer: Buffer) -> Task:
+        left_out = _TEMPLATE_AXES[step.kind]
+        axes, start = self._domain(step.shape[: len(step.shape) - left_out] + (1,) * left_out)
+        operands = tuple(self._load(self.buffers[operand], start) for operand in step.operands)
+        action = "sort_descending" if step.kind == "sort" and step.record(Sort).descending else step.kind
+        selection = step.attr if isinstance(step.attr, Selection) else None
+        return Task(axes, (self._load(buffer, start),), operands, cast(Action, action), selection)
+
     def _storing(self, stage: list[int], buffers: list[Buffer]) -> Task:
         def task_at(index: Index) -> Task:
-            targets = tuple(ir.load(buffer, map(self._expr, index)) for buffer in buffers)
+            targets = tuple(self._load(buffer, index) for buffer in buffers)
             values = (ir.cast(self._value(p, index), b.dtype) for p, b in zip(stage, buffers, strict=True))
             return Task(axes, targets, tuple(values))
 
@@ -192,12 +191,17 @@ class _Lowerer:
         targets = tuple(ir.load(buffer, (row, ir.const(k, torch.int64))) for k in range(len(coordinates)))
         return Task((*rows, last), targets, (*coordinates, flag), "compact")
 
-    def _scatter(self, position: int, buffer: Buffer) -> Task:
+    def _scatter(self, position: int, buffer: Buffer) -> list[Task]:
         step = self.formula.steps[position]
+        axes, index = self._domain(step.shape)
+        zeros = Task(axes, (self._load(buffer, index),), (ir.const(0, buffer.dtype),))
+        if not self.formula.steps[step.operands[0]].numel:
+            return [zeros]
         axes, index = self._domain(self.formula.steps[step.operands[0]].shape)
         picked = [self._value(*self._broadcast(operand, index)) for operand in step.operands[1:]]
-        target = ir.load(buffer, map(self._expr, self._picking(step, position, index, picked)))
-        return Task(axes, (target,), (self._value(step.operands[0], index),), step.record(Scatter).action)
+        target = self._load(buffer, self._picking(step, position, index, picked))
+        term = self._value(step.operands[0], index)
+        return [zeros, Task(axes, (target,), (term,), step.record(Scatter).action)]
 
     def _value(self, position: int, index: Index) -> Expr:
         return traversal.memoised(lambda key: self._lower(*key), (position, index), self.memo)
@@ -208,9 +212,8 @@ class _Lowerer:
         if position in self.buffers and (position not in self.in_strips or _reads_along(step, index)):
             buffer = self.buffers[position]
             moving = (at if stride else Affine() for at, stride in zip(index, buffer.strides, strict=True))
-            return ir.cast(
-                ir.load(buffer, (self._expr(at, (buffer, k)) for k, at in enumerate(moving))), dtype
-            )
+            place = (self._expr(at, (buffer, axis)) for axis, at in enumerate(moving))
+            return ir.cast(ir.load(buffer, place), dtype)
         match step.kind:
             case "scalar":
                 return self.params[position]
@@ -221,22 +224,26 @@ class _Lowerer:
             case "iota":
                 return ir.cast(self._expr(index[0], position), dtype)
             case "map":
-                args = []
-                for operand in step.operands:
-                    args.append((yield self._broadcast(operand, index)))
-                return lower_map(step.op, args, step.dtype)
+                return lower_map(step.op, (yield from self._values(step.operands, index)), step.dtype)
             case "view":
                 moved = (combination(((index[k], n) for k, n in x.terms), x.offset) for x in step.coordinates)
                 return (yield step.operands[0], tuple(moved))
             case "gather":
-                return (yield from self._gather(step, index))
+                picked = yield from self._values(step.operands[1:], index)
+                return (yield step.operands[0], self._picking(step, step.operands[0], index, picked))
             case "reduce":
                 return ir.cast((yield from self._reduce(position, index)), dtype)
             case "scan":
                 return ir.cast((yield from self._scan(position, index)), dtype)
         raise AssertionError(f"unknown kind of step: {step.kind}")
 
-    def _broadcast(self, operand: int, index: Index) -> tuple[int, Index]:
+    def _values(self, operands: Sequence[int], index: Index) -> Generator[Place, Expr, list[Expr]]:
+        values = []
+        for operand in operands:
+            values.append((yield self._broadcast(operand, index)))
+        return values
+
+    def _broadcast(self, operand: int, index: Index) -> Place:
         shape = self.formula.steps[operand].shape
         trailing = zip(shape, index[len(index) - len(shape) :], strict=True)
         return operand, tuple(Affine() if size == 1 else coordinate for size, coordinate in trailing)
@@ -251,12 +258,6 @@ class _Lowerer:
             total = ir.apply("add", total, ir.size(coordinate.offset, "offset", dtype, owner))
         return total
 
-    def _gather(self, step: Step, index: Index) -> Lowering:
-        picked = []
-        for operand in step.operands[1:]:
-            picked.append((yield self._broadcast(operand, index)))
-        return (yield step.operands[0], self._picking(step, step.operands[0], index, picked))
-
     def _picking(self, step: Step, table: int, index: Index, picked: list[Expr]) -> Index:
         """Where in the step `table` a gather reads or a scatter writes, given its indices' values."""
         shape = self.formula.steps[table].shape
@@ -268,7 +269,7 @@ class _Lowerer:
         ]
         for (axis, operand), value in zip(bounds.indexed_axes(step), picked, strict=True):
             if shape[axis] > 1:
-                if not bounds.provably_in_range(self.formula, operand, shape[axis]):
+                if not self.intervals.lies_in(operand, 0, shape[axis] - 1):
                     if value.dtype != torch.int32 or shape[axis] >= self.int32_below:
                         value = ir.cast(value, torch.int64)
                     value = _clamped(value, shape[axis], wraps, (table, axis))
@@ -283,21 +284,20 @@ class _Lowerer:
         step = self.formula.steps[position]
         (name, result), axis = result_of(step.reduction), step.axis
         reduction, extent = REDUCTIONS[name], self.formula.extent(step)
-        first = ir.const(0, self.index_dtype)
+        zero = ir.const(0, self.index_dtype)
         if extent == 0:
-            state = reduction.lift(ir.const(0, dtypes.computed_in(step.dtype)), first)
+            state = reduction.lift(ir.const(0, dtypes.computed_in(step.dtype)), zero)
             return result(reduction.initial(state))
         if extent == 1:
             value = yield step.operands[0], (*index[:axis], Affine(), *index[axis:])
-            return result(reduction.joined([reduction.lift(value, first)]))
+            return result(reduction.joined([reduction.lift(value, zero)]))
         over = self._fresh_var(index, extent, self.orders.get(position, Order.FREE))
         value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis:])
         start, stop, stride = ir.whole(over)
         if isinstance(step.attr, RangedReduce):
-            ends = []
-            for operand in step.operands[1:3]:
-                ends.append(ir.cast((yield self._broadcast(operand, index)), self.index_dtype))
-            stop = ranges.marker(ends[0], ends[1], self.buffers[step.operands[3]], step.attr.sparsity)
+            ends = yield from self._values(step.operands[1:3], index)
+            first, last = (ir.cast(each, self.index_dtype) for each in ends)
+            stop = ranges.marker(first, last, self.buffers[step.operands[3]], step.attr.sparsity)
         elif step.operands[1:] and extent > SHORT_AXIS:
             stop = ir.apply("if_any", (yield self._broadcast(step.operands[1], index)), stop)
         return result(ir.parts(ir.fold(name, over, reduction.lift(value, over), (start, stop, stride))))
@@ -331,10 +331,8 @@ class _Lowerer:
         prefix = [ir.apply("where", reached, *pair) for pair in zip(state, nothing, strict=True)]
         return result(ir.parts(ir.fold(name, over, prefix)))
 
-    def _element(self, scan: Step, index: Index, at: Expr) -> Generator[tuple[int, Index], Expr, State]:
-        values = []
-        for operand in scan.operands:
-            values.append((yield operand, index))
+    def _element(self, scan: Step, index: Index, at: Expr) -> Generator[Place, Expr, State]:
+        values = yield from self._values(scan.operands, index)
         reduction = REDUCTIONS[result_of(scan.reduction)[0]]
         return reductions.state_of(values) if values[1:] else reduction.lift(values[0], at)
 

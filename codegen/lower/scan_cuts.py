@@ -37,15 +37,15 @@ class Cut:
 
     def _add(self, task: Task, variable: Var) -> None:
         def own(_: Expr, node: Expr) -> Expr:
-            is_table = isinstance(node, Load) and node.buffer in self._program.strip_tables
-            return self._from_own_table(node, variable) if is_table and isinstance(node, Load) else node
+            if isinstance(node, Load) and node.buffer in self._program.strip_tables:
+                return self._from_own_table(node, variable)
+            return node
 
         if not _can_narrow(task, variable):
             raise _CannotCut
         targets = tuple(each for each in ir.transform(task.targets, own) if isinstance(each, Load))
-        self.tasks.append(
-            (replace(task, targets=targets, values=tuple(ir.transform(task.values, own))), variable)
-        )
+        values = tuple(ir.transform(task.values, own))
+        self.tasks.append((replace(task, targets=targets, values=values), variable))
 
     def _from_own_table(self, access: Load, variable: Var) -> Load:
         filler = _filler(access.buffer, self._program)
@@ -65,9 +65,8 @@ class Cut:
         old = place[axis]
         assert isinstance(old, Var)
         new = ir.var(0, old.position, variable.extent, old.dtype)
-        fixed = dict(
-            zip((place[k] for k in rows), ir.substitute([*rows.values()], variable, new), strict=True)
-        )
+        moved = ir.substitute([*rows.values()], variable, new)
+        fixed = {place[k]: at for k, at in zip(rows, moved, strict=True)}
 
         def at_row(buffer: Buffer, index: Sequence[Expr], row: Var) -> Load:
             settled: dict[int, Expr] = {**dict.fromkeys(rows, ir.const(0, row.dtype)), axis: row}
@@ -114,8 +113,7 @@ def with_single_rows(program: Program) -> Program:
         return in_row(copies[key][node.buffer], node.args)
 
     def add(task: Task) -> None:
-        values = ir.transform(task.values, own)
-        tasks.append(task.computing(values))
+        tasks.append(task.computing(ir.transform(task.values, own)))
 
     for task in program.tasks:
         add(task)

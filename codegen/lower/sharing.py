@@ -60,7 +60,16 @@ def shared(tasks: Sequence[Task]) -> list[Task]:
 
 
 def apart(tasks: Sequence[Task]) -> list[Task]:
-    return [each for task in tasks for each in _apart(task)]
+    """Results that have only their shape in common are better off with a schedule each."""
+    done = []
+    for task in tasks:
+        can_split = len(task.values) > 1 and not task.stays_alone and task.action != "compact"
+        if can_split and _long_loops(task) and not ir.scans_in(task.nodes()):
+            pairs = zip(task.targets, task.values, strict=True)
+            done += [replace(task, targets=(target,), values=(value,)) for target, value in pairs]
+        else:
+            done.append(task)
+    return done
 
 
 def _long_loops(task: Task) -> list[loops.Loop]:
@@ -73,20 +82,6 @@ def _pair_work(task: Task) -> set[Expr]:
     used = {axis for loop in _long_loops(task) for operand in loop.operands for axis in operand.free}
     rows = {axis for axis in task.axes if axis.extent > SHORT_AXIS} & used
     return {node for node in body if isinstance(node, Apply | Part | Load) and rows <= node.free}
-
-
-def _apart(task: Task) -> list[Task]:
-    """Results that have only their shape in common are better off with a schedule each."""
-    if (
-        len(task.values) == 1
-        or task.stays_alone
-        or task.action == "compact"
-        or not _long_loops(task)
-        or ir.scans_in(task.nodes())
-    ):
-        return [task]
-    pairs = zip(task.targets, task.values, strict=True)
-    return [replace(task, targets=(target,), values=(value,)) for target, value in pairs]
 
 
 def _joined(earlier: _Entry, later: _Entry) -> Task | None:
@@ -149,10 +144,8 @@ def _over(task: Task, names: dict[Var, Var]) -> Task:
     targets: list[Load] = []
     values: list[Expr] = []
     for point in itertools.product(*(range(axis.extent) for axis in others)):
-        changes: dict[Expr, Expr] = {
-            axis: ir.const(k, axis.dtype) for axis, k in zip(others, point, strict=True)
-        }
-        changes.update(names.items())
+        changes: dict[Expr, Expr] = dict(names.items())
+        changes.update((axis, ir.const(k, axis.dtype)) for axis, k in zip(others, point, strict=True))
         targets += (each for each in ir.replace(task.targets, changes) if isinstance(each, Load))
         values += ir.replace(task.values, changes)
     axes = [axis for axis in task.axes if axis in names.values()]

@@ -158,10 +158,8 @@ def _loops(formula: Formula) -> set[int]:
 
 def _always_stored(formula: Formula) -> set[int]:
     """Steps whose elements cannot be computed inside another's loop. They are small, or made in strips."""
-    steps = enumerate(formula.steps)
-    stored = {
-        position for position, step in steps if step.kind in ("scatter", *_ORDERINGS) or step.has_ranges
-    }
+    kinds = ("scatter", *_ORDERINGS)
+    stored = {at for at, step in enumerate(formula.steps) if step.kind in kinds or step.has_ranges}
     return stored | {step.operands[0] for step in formula.steps if step.kind in _ORDERINGS}
 
 

@@ -6,7 +6,6 @@ else it is a binary search of its row's ranges.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -46,8 +45,9 @@ class _Rows(NamedTuple):
     rows: Node
     table: Node
     sparsity: Sparsity
-    # A column of the table of rows, along that axis.
-    column: Callable[[int], Node]
+    # Each row's first entry in the table, and the entry after its last.
+    first: Node
+    last: Node
 
     @staticmethod
     def of(mask: Mask, axis: int, rank: int) -> _Rows:
@@ -55,21 +55,14 @@ class _Rows(NamedTuple):
         (rows, table), across = mask.node.operands[2 * side :][:2], mask.axes[side]
         shape = [rows.shape[0] if k == across else 1 for k in range(rank)]
         row = (0, () if across is None else ((across, 1),))
-        column = functools.cache(lambda number: views.view(rows, shape, [row, (number, ())]))
-        return _Rows(rows, table, mask.node.record(Blocks)[side], column)
-
-    @property
-    def first(self) -> Node:
-        return self.column(FIRST)
-
-    @property
-    def last(self) -> Node:
-        return self.column(LAST)
+        first, last = (views.view(rows, shape, [row, (column, ())]) for column in (FIRST, LAST))
+        return _Rows(rows, table, mask.node.record(Blocks)[side], first, last)
 
     def of_panels(self) -> tuple[Node, _Rows]:
         """The first row of each panel, and its ranges, as the third axis from the end."""
         start = views.view(self.rows, (self.sparsity.panels, 1, 1), [(0, ((0, 1),)), (PANEL_START, ())])
-        return start, self._replace(column=functools.cache(functools.partial(_looked_up, self.rows, start)))
+        first, last = (_looked_up(self.rows, start, column) for column in (FIRST, LAST))
+        return start, self._replace(first=first, last=last)
 
     def _at(self, entry: Node, column: int) -> Node:
         return _looked_up(self.table, entry, column)
@@ -85,11 +78,6 @@ class _Rows(NamedTuple):
     def _is_in(self, entry: Node, column: Node) -> Node:
         inside = apply("le", self._at(entry, START), column), apply("lt", column, self._at(entry, STOP))
         return apply("and", apply("lt", entry, self.last), apply("and", *inside))
-
-    def contain(self, column: Node) -> Node:
-        return self._is_in(
-            self._last_entry(lambda later: apply("le", self._at(later, START), column)), column
-        )
 
     def candidate(self, place: Node, others: int) -> tuple[Node, Node]:
         """Whether a place holds one of the row's own columns, and if so which. Else it holds its own number.
@@ -109,7 +97,9 @@ class _Rows(NamedTuple):
         return cast(leaves.positions(length, axis, len(self.first.shape)), self.first.dtype)
 
     def mask(self, length: int, axis: int) -> Node:
-        return self.contain(self.positions(length, axis))
+        column = self.positions(length, axis)
+        entry = self._last_entry(lambda later: apply("le", self._at(later, START), column))
+        return self._is_in(entry, column)
 
 
 def _searched(blocks: Node) -> Node:
@@ -118,9 +108,8 @@ def _searched(blocks: Node) -> Node:
 
 def spelled(roots: Sequence[Node], data_elements: int) -> list[Node]:
     """The roots have no other kinds of node that the compiler lacks."""
-    roots = rewritten(
-        Interner()(roots), lambda x: _restricted(x, data_elements) if x.kind == "reduce" else x, {}
-    )
+    roots = Interner()(roots)
+    roots = rewritten(roots, lambda x: _restricted(x, data_elements) if x.kind == "reduce" else x, {})
     return rewritten(roots, lambda x: _searched(x) if x.kind == "blocks" else x, {})
 
 
@@ -174,13 +163,14 @@ def topk(dense: TopK, source: Node, k: int, axis: int, largest: bool) -> tuple[N
     (start, panels), height, dtype = rows.of_panels(), rows.sparsity.panel_height, rows.first.dtype
 
     def picked(value: Node, shape: Sequence[int], *indices: int | Node) -> Node:
-        return gathers.pick(value, (*batch, *shape), dict(enumerate([*range(len(batch)), *indices])), "clamp")
+        return gathers.pick(value, (*batch, *shape), dict(enumerate(indices, len(batch))), "clamp")
 
     place = panels.positions(min(rows.sparsity.longest + k, length), 2)
     row = apply("add", start, panels.positions(height, 1))
     is_own, column = panels.candidate(place, k)
     own = where(is_own, picked(keys, (*row.shape[:2], place.shape[2]), row, column), worst)
-    slot = [apply(op, rows.column(PLACE), leaves.constant(height, dtype)) for op in ("quotient", "fmod")]
+    among_panels = views.subscript(rows.rows, [slice(None), None, PLACE])
+    slot = [apply(op, among_panels, leaves.constant(height, dtype)) for op in ("quotient", "fmod")]
     values, places = (
         picked(each, (rows.first.shape[0], k), *slot, len(batch) + 1)
         for each in dense(own, k, len(batch) + 2, largest)

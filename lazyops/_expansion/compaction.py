@@ -22,12 +22,9 @@ def with_coordinates(nonzero: Node, data_elements: int) -> Node:
     ):
         kept -= 1
     coordinates = [leaves.positions(length, axis, kept + 1) for axis, length in enumerate(shape[:kept])]
-    digits = iter(
-        rearrangements.digits([length for length in shape[kept:] if length > 1] or [1], kept, kept + 1)
-    )
-    coordinates += [
-        next(digits) if length > 1 else leaves.constant(0, torch.int64) for length in shape[kept:]
-    ]
+    merged = [length for length in shape[kept:] if length > 1]
+    digits = iter(rearrangements.digits(merged or [1], kept, kept + 1))
+    coordinates += [next(digits) if size > 1 else leaves.constant(0, torch.int64) for size in shape[kept:]]
     if kept + 1 < len(shape):
         flags = rearrangements.reshaped(flags, (*shape[:kept], math.prod(shape[kept:])))
     operands = (flags, *(cast(each, torch.int64) for each in coordinates))

@@ -106,9 +106,8 @@ def _folded(node: Node, given: list[float | None]) -> float | None:
         case "cast" if node.dtype is torch.bool:
             return int(first != 0)
         case "cast":
-            return (
-                first if first in (0, 1) or (node.dtype.is_floating_point and first in _INFINITIES) else None
-            )
+            survives = first in (0, 1) or (node.dtype.is_floating_point and first in _INFINITIES)
+            return first if survives else None
         case "not" | "neg" if node.dtype is not torch.bool and not node.dtype.is_floating_point:
             return 0 if (node.op, first) == ("neg", 0) else None  # the rest depends on the integer's width
         case op if op in COMPARISONS and first is not None and last is not None:

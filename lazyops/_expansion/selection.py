@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from lazyops._codegen.vocabulary import MIN_GROUP, SHORT_AXIS, Selection, Sort, ceil_div, dtypes
-from lazyops._graph import Node, gathers, leaves, rearrangements, reductions, shaping, views, walk
+from lazyops._graph import Node, gathers, leaves, rearrangements, reductions, views, walk
 from lazyops._graph.elementwise import alias, apply, cast, isnan, truth, where, widened
 
 SHORT_ROW = 256
@@ -77,10 +77,6 @@ def _taken(table: Node, positions: Node) -> Node:
     return gathers.at_positions(table, len(table.shape) - 1, positions)
 
 
-def _scaled(positions: Node, factor: int) -> Node:
-    return positions if factor == 1 else apply("mul", positions, leaves.size(factor, positions.dtype))
-
-
 def _inner_length(keys: Node) -> int:
     """How many elements the long reductions take that are repeated for each key."""
     nodes = walk([keys], lambda node: node.operands if node.numel >= keys.numel else ())
@@ -112,11 +108,8 @@ def _by_groups(keys: Node, k: int, largest: bool, limits: Limits) -> tuple[Node,
     inner = _inner_length(keys)
     # Long sums are approximate until the last sort, and so need room for a few more groups and members.
     spare = 3 + k // 32 if inner and keys.dtype.is_floating_point else 0
-    width, dtype = (
-        _group_width(length, k + spare, inner, MIN_GROUP if inner else limits.min_width),
-        _position_dtype(keys),
-    )
-    groups = ceil_div(length, width)
+    width = _group_width(length, k + spare, inner, MIN_GROUP if inner else limits.min_width)
+    groups, dtype = ceil_div(length, width), _position_dtype(keys)
     table, members = keys, None
 
     def at_members(members: Node) -> Node:
@@ -125,11 +118,12 @@ def _by_groups(keys: Node, k: int, largest: bool, limits: Limits) -> tuple[Node,
 
     if (width > 1 or spare) and groups > k + spare:
         if width > 1:
-            starts = _scaled(cast(leaves.positions(groups, len(rows), len(keys.shape)), dtype), width)
-            table = _best(_at(keys, _members(starts, width)), largest)
+            numbers = cast(leaves.positions(groups, len(rows), len(keys.shape)), dtype)
+            table = _best(_at(keys, _members(numbers, width)), largest)
         selection = Selection(largest, k + spare, spare, length if width > 1 else None)
         members = cast(_selected(_candidates(table), selection), dtype)
-        members = _flat(_members(_scaled(members, width), width)) if width > 1 else members
+        if width > 1:
+            members = rearrangements.reshaped(_members(members, width), (*rows, (k + spare) * width))
         table = at_members(members)
     is_small = table.numel <= limits.sorted_elements * max(SHORT_ROW // table.shape[-1], 1)
     if table.shape[-1] > 2 * k + spare and not is_small:
@@ -143,23 +137,15 @@ def _by_groups(keys: Node, k: int, largest: bool, limits: Limits) -> tuple[Node,
     return _taken(order.operands[0], order), cast(positions, torch.int64)
 
 
-def _flat(starts: Node) -> Node:
-    return (
-        rearrangements.spelled(merged)
-        if (merged := shaping.flatten(starts, -2)).kind == "reshape"
-        else merged
-    )
-
-
-def _members(starts: Node, width: int) -> Node:
-    return apply("add", views.unsqueeze(starts, -1), cast(leaves.iota(width), starts.dtype))
+def _members(groups: Node, width: int) -> Node:
+    starts = apply("mul", groups, leaves.size(width, groups.dtype))
+    return apply("add", views.unsqueeze(starts, -1), cast(leaves.iota(width), groups.dtype))
 
 
 def _at(keys: Node, members: Node) -> Node:
     """A group that overhangs the axis repeats its last element."""
     *rows, _ = keys.shape
-    places: dict[int, int | Node] = {**{axis: axis for axis in range(len(rows))}, len(rows): members}
-    return gathers.pick(keys, (*rows, *members.shape[len(rows) :]), places, "clamp")
+    return gathers.pick(keys, (*rows, *members.shape[len(rows) :]), {len(rows): members}, "clamp")
 
 
 def _one_by_one(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
@@ -176,8 +162,6 @@ def _one_by_one(keys: Node, k: int, largest: bool) -> tuple[Node, Node]:
         found.append((value, index))
     values, indices = found[0]
     for rank, (value, index) in enumerate(found[1:], 1):
-        values, indices = (
-            where(apply("eq", place, rank), value, values),
-            where(apply("eq", place, rank), index, indices),
-        )
+        is_here = apply("eq", place, rank)
+        values, indices = where(is_here, value, values), where(is_here, index, indices)
     return values, indices

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Input, Overrides, Step
 from lazyops._errors import ShapeError
-from lazyops._expansion import blocks, compaction, products, scatters, selection
-from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, rearrangements, reductions
+from lazyops._expansion import blocks, compaction, scatters, selection
+from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, rearrangements, reductions, views
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
+from lazyops._graph.elementwise import apply, cast, where
 
 # A tensor's strides, and whether its address is a multiple of 16.
 Layout = tuple[Strides, bool]
@@ -30,13 +31,14 @@ def expanded(
     for_signature: bool = False,
 ) -> Expanded:
     """For a signature, a `topk` and a block mask stay whole, since their spelling follows from sizes."""
-    _require_addressable(flat)
+    for _, _, shape, _, _ in flat.steps:
+        if max(shape, default=0) > MAX_LENGTH:
+            raise ShapeError(f"shape {shape} has a dimension beyond the limit of 2**62 elements")
     graph = Graph.of(flat)
     elements = graph.elements([strides for strides, _ in layouts])
     has_masks = any(step[0] == "blocks" for step in flat.steps) and not for_signature
-    dense_topk = functools.partial(
-        selection.topk, data_elements=elements, limits=overrides.of(selection.Limits)
-    )
+    limits = overrides.of(selection.Limits)
+    dense_topk = functools.partial(selection.topk, data_elements=elements, limits=limits)
     topk = functools.cache(functools.partial(blocks.topk, dense_topk) if has_masks else dense_topk)
 
     def spell(node: Node) -> Node:
@@ -57,7 +59,7 @@ def expanded(
                 axis, largest, part = node.record(TopK)
                 return topk(node.operands[0], node.shape[axis], axis, largest)[part == "indices"]
             case "others":
-                return products.others(node.operands[0], node.axis)
+                return _product_of_others(node.operands[0], node.axis)
             case "nonzero":
                 return compaction.with_coordinates(node, elements)
             case "scatter":
@@ -72,7 +74,10 @@ def expanded(
     return Expanded(Formula(placed, derived.flat.outputs), derived)
 
 
-def _require_addressable(flat: FlatGraph) -> None:
-    for _, _, shape, _, _ in flat.steps:
-        if max(shape, default=0) > MAX_LENGTH:
-            raise ShapeError(f"shape {shape} has a dimension beyond the limit of 2**62 elements")
+def _product_of_others(source: Node, axis: int) -> Node:
+    """For each element, in linear time, and right at zeros."""
+    is_zero = apply("eq", source, 0)
+    factors = where(is_zero, 1, source)
+    product = views.unsqueeze(reductions.product(factors, [axis]), axis)
+    zeros = views.unsqueeze(reductions.total(is_zero, [axis]), axis)
+    return where(apply("eq", zeros, cast(is_zero, zeros.dtype)), apply("div", product, factors), 0)

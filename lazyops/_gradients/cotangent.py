@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from lazyops._graph import Node, Shape, leaves, reductions, views
-from lazyops._graph.elementwise import apply, where
+from lazyops._graph.elementwise import apply, chained, where
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,9 @@ class Cotangent:
         return replace(self, within=mask if self.within is None else apply("and", self.within, mask))
 
     def _unconfined(self) -> Cotangent:
-        return (
-            self
-            if self.within is None
-            else replace(Cotangent.of(self.product(), self.shape), support=self.support)
-        )
+        if self.within is None:
+            return self
+        return replace(Cotangent.of(self.product(), self.shape), support=self.support)
 
     def masked(self, condition: Node) -> Cotangent:
         return self.through(lambda value: where(condition, value, 0))
@@ -68,9 +65,7 @@ class Cotangent:
         if ours == theirs:  # as from x * x
             return replace(self.times(leaves.constant(2, self.dtype)), support=None)
         one = (leaves.constant(1, self.dtype),)
-        rests = [
-            [each for each in side.factors if each not in ours & theirs] or one for side in (self, other)
-        ]
+        rests = ([x for x in side.factors if x not in ours & theirs] or one for side in (self, other))
         common = replace(self, factors=tuple(each for each in self.factors if each in theirs), support=None)
         total = common.times(apply("add", *map(_product, rests)))
         if self.support is None or other.support is None:
@@ -101,9 +96,7 @@ class Cotangent:
     def reduced_to(self, shape: Shape) -> Cotangent:
         """Undo broadcasting."""
         added = len(self.shape) - len(shape)
-        total = self.summed(
-            [axis for axis in range(len(self.shape)) if axis < added or shape[axis - added] == 1]
-        )
+        total = self.summed([axis for axis, size in enumerate((1,) * added + shape) if size == 1])
         return total.viewed(shape, lambda value: views.subscript(value, [0] * added)) if added else total
 
     def _summed(self, axis: int) -> Cotangent:
@@ -117,15 +110,13 @@ class Cotangent:
 
         needed, within = anywhere(self.support), anywhere(self.within)
         shape = (*self.shape[:axis], 1, *self.shape[axis + 1 :])
-        outside = Cotangent(
-            shape, self.dtype, tuple(f for f in self.factors if not varies(f)), needed, within
-        )
-        if len(outside.factors) == len(self.factors) and within is self.within:
+        steady = tuple(factor for factor in self.factors if not varies(factor))
+        outside = Cotangent(shape, self.dtype, steady, needed, within)
+        if steady == self.factors and within is self.within:
             return outside.times(leaves.size(self.shape[axis], self.dtype))
         terms = _product(list(filter(varies, self.factors)) or [leaves.constant(1, self.dtype)])
-        return outside.times(
-            summed_where(terms if within is self.within else _inside(self.within, terms), axis, needed)
-        )
+        terms = terms if within is self.within else _inside(self.within, terms)
+        return outside.times(summed_where(terms, axis, needed))
 
 
 def _inside(mask: Node | None, value: Node) -> Node:
@@ -144,8 +135,4 @@ def summed_where(terms: Node, axis: int, needed: Node | None) -> Node:
 
 def _product(factors: Sequence[Node]) -> Node:
     """The smallest factors first, so that their product is computed outside the loops over the others."""
-    return functools.reduce(functools.partial(apply, "mul"), sorted(factors, key=_variables))
-
-
-def _variables(factor: Node) -> int:
-    return sum(size > 1 for size in factor.shape)
+    return chained("mul", sorted(factors, key=lambda factor: sum(size > 1 for size in factor.shape)))

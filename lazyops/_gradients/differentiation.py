@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -54,9 +55,7 @@ class Differentiation:
         self._first_free_slot = len(self._inputs) + len(kept)
 
     def _new_pullback(self, wanted: Flags) -> Pullback:
-        return Pullback(
-            [leaf for leaf, flag in zip(self._inputs, wanted, strict=True) if flag], self._elements
-        )
+        return Pullback(list(itertools.compress(self._inputs, wanted)), self._elements)
 
     def _differentiable(self, wanted: Flags) -> Flags:
         return tuple(map(self._pullback(wanted).is_active, self.outputs))
@@ -70,22 +69,18 @@ class Differentiation:
         saved: set[Node] = set()
         for node in walk(gradients):
             is_loop = self._is_stored_loop(node) and len(node.operands) == 1
+            is_at_hand = is_loop and (node in forward or _finds_positions(node))
             if not late.isdisjoint(node.operands):
                 late.add(node)
-            elif (node.kind == "scan" and node in self.outputs) or (
-                is_loop and (node in forward or _finds_positions(node))
-            ):
+            elif is_at_hand or (node.kind == "scan" and node in self.outputs):
                 saved.add(node)
             elif is_loop and _loop_of(node) in loops and after_a_loop.isdisjoint(node.operands):
                 # As the slope of a kernel sum along its rows, which can share the forward pass's loop.
                 saved.add(node)
             if is_loop or not after_a_loop.isdisjoint(node.operands):
                 after_a_loop.add(node)
-        return [
-            node
-            for node in walk(gradients, lambda node: () if node in saved else node.operands)
-            if node in saved
-        ]
+        still_needed = walk(gradients, lambda node: () if node in saved else node.operands)
+        return [node for node in still_needed if node in saved]
 
     def _is_stored_loop(self, node: Node) -> bool:
         if node.kind not in ("reduce", "amax", "topk") or node.numel > self._elements:
@@ -102,24 +97,15 @@ class Differentiation:
 
     def _gradients(self, given: Flags, wanted: Flags) -> Results:
         found = self._pullback(wanted)(self._seeds(self.outputs, given))
-        return self._results(
-            {position: found[leaf] for position, leaf in enumerate(self._inputs) if leaf in found}
-        )
+        return self._results({k: found[leaf] for k, leaf in enumerate(self._inputs) if leaf in found})
 
     def _tangents(self, given: Flags, wanted: Flags) -> Results:
         """The gradients are linear in those of the outputs, and their pullback is the forward derivative."""
         unknowns = [leaves.filled(output.shape, 0, output.dtype) for output in self.outputs]
         gradients = self._pullback(given)(list(zip(self.outputs, unknowns, strict=True)))
-        seeds = [
-            (gradients[leaf], tangent)
-            for leaf, tangent in self._seeds(self._inputs, given)
-            if leaf in gradients
-        ]
+        seeds = [(gradients[x], tangent) for x, tangent in self._seeds(self._inputs, given) if x in gradients]
         found = Pullback(unknowns, self._elements)(seeds)
-        flags = zip(unknowns, wanted, strict=True)
-        return self._results(
-            {position: found.get(zero, zero) for position, (zero, flag) in enumerate(flags) if flag}
-        )
+        return self._results({k: found.get(zero, zero) for k, zero in enumerate(unknowns) if wanted[k]})
 
 
 def _is_saved_apart(result: Node) -> bool:

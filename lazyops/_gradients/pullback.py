@@ -11,16 +11,15 @@ from dataclasses import replace
 import torch
 
 from lazyops._codegen.vocabulary import SHORT_AXIS, Combiner, Gather, Reduce, Scan, dtypes
-from lazyops._gradients import masks, pushdown, scans, ties, transposes
-from lazyops._gradients.cotangent import Cotangent
+from lazyops._gradients import masks, pushdown, scans, transposes
+from lazyops._gradients.cotangent import Cotangent, summed_where
 from lazyops._gradients.slopes import Slope, slopes_of
-from lazyops._graph import Along, Amax, Node, combiners, gathers, leaves, reductions, shaping, views, walk
-from lazyops._graph.elementwise import apply, cast, where, widened
+from lazyops._graph import Along, Amax, Node, gathers, leaves, reductions, shaping, views, walk
+from lazyops._graph.elementwise import apply, cast, power, truth, where, widened
 from lazyops._graph.expression import Expression
-from lazyops._graph.scans import combined, scan
 
-# Where a node's gradient goes, and what becomes of it on the way. None is a zero.
-Edge = tuple[Node, Callable[[Cotangent], Cotangent] | None]
+# Where a node's gradient goes, and what becomes of it on the way.
+Edge = tuple[Node, Callable[[Cotangent], Cotangent]]
 
 # Finding the windows that hold each element may take this many times the work of a scatter.
 MAX_PADDING_COST = 8
@@ -70,16 +69,10 @@ class Pullback:
         outputs = [output for output, _ in seeds]
         for node in reversed(walk(outputs, lambda node: [target for target, _ in self._edges(node)])):
             for target, rule in self._edges(node):
-                if rule is not None and node in arrived:
-                    send(target, rule(arrived[node]))
+                send(target, rule(arrived[node]))
         reached = walk(outputs, lambda node: node.operands if self.is_active(node) else ())
-        return {
-            node: cast(arrived[node].dense(), node.dtype)
-            if node in arrived
-            else leaves.filled(node.shape, 0, node.dtype)
-            for node in reached
-            if node in self._variables
-        }
+        found = {x: leaves.filled(x.shape, 0, x.dtype) for x in reached if x in self._variables}
+        return found | {x: cast(arrived[x].dense(), x.dtype) for x in found if x in arrived}
 
     def _active_edges(self, node: Node) -> list[Edge]:
         if node in self._variables or not node.numel:
@@ -98,7 +91,7 @@ class Pullback:
             case "gather":
                 return self._of_gather(node)
             case "scatter":
-                return [(source, functools.partial(transposes.of_scatter, node))]
+                return [(source, lambda gradient: Cotangent.of(gathers.at_targets(gradient.dense(), node)))]
             case "reduce":
                 return self._of_reduction(node)
             case "amax":
@@ -106,15 +99,13 @@ class Pullback:
             case "scan":
                 return self._of_scan(node)
             case "state":
-                return self._of_state(node)
+                differentiate = functools.partial(Pullback, data_elements=self._data_elements)
+                solved = functools.cache(functools.partial(scans.of_state, node, differentiate))
+                return _to_each(node, lambda operand, gradient: solved(gradient)[operand])
             case "reshape":
                 return [(source, functools.partial(_of_reshape, source))]
             case "cat":
-                starts = itertools.accumulate((piece.shape[node.axis] for piece in node.operands), initial=0)
-                pieces = zip(node.operands, starts, strict=False)
-                return [
-                    (piece, functools.partial(_of_piece, piece, node.axis, start)) for piece, start in pieces
-                ]
+                return _of_cat(node)
         return _as(pushdown.equivalent(node))
 
     def _of_view(self, view: Node) -> list[Edge]:
@@ -165,29 +156,10 @@ class Pullback:
         if name == "sum":
             return [(node.operands[0], functools.partial(scans.of_sum, axis))]
         if name == "sumexp":
-            return [
-                (x, functools.partial(scans.of_exponentials, node, k)) for k, x in enumerate(node.operands)
-            ]
+            return _to_each(node, functools.partial(scans.of_exponentials, node))
         whole, part = (name._replace(part=0), name.part) if isinstance(name, Combiner) else (name, 0)
         state = self._state(Scan(whole, axis), node.shape, torch.float32, node.operands)
         return [(state, functools.partial(scans.OfState.at, part))]
-
-    def _of_state(self, state: Node) -> list[Edge]:
-        (name, axis), operands = state.record(Scan), state.operands
-        if isinstance(name, Combiner):
-            combine, results = combiners.as_function(name), combined(name, operands, axis)
-        else:
-            combine, results = scans.COMBINES[name], [scan(name, operands, axis, operands[0].dtype)]
-
-        def differentiate(
-            variables: Collection[Node], seeds: Sequence[tuple[Node, Node]]
-        ) -> Mapping[Node, Node]:
-            return Pullback(variables, self._data_elements)(seeds)
-
-        solved = functools.cache(
-            functools.partial(scans.of_state, combine, operands, results, axis, differentiate)
-        )
-        return [(x, functools.partial(_of_operand, solved, k)) for k, x in enumerate(operands)]
 
     def _picks_winners(self, source: Node, axes: Sequence[int]) -> bool:
         """Otherwise visiting every element costs little, and needs no scatter."""
@@ -196,21 +168,22 @@ class Pullback:
     def _of_shared_extreme(self, node: Node) -> list[Edge]:
         """Sole winners are known by position. Only where there is a tie does a loop look for all winners."""
         source, (name, axes) = node.operands[0], node.record(Amax)
-        sole = ties.sole_winner(name, source, axes)
-        tying, share = ties.shares(source, views.with_axes(node, axes), axes, sole.tied)
-        is_sole = apply("not", sole.tied)
+        tied, winner, is_winner = _sole_winner(name, source, axes)
+        is_sole = apply("not", tied)
+        tying = apply("and", apply("eq", source, views.with_axes(node, axes)), tied)
+        count = cast(tying, dtypes.computed_in(source.dtype))
+        for axis in reversed(axes):
+            count = summed_where(count, axis, tied)
+        share = power(apply("maximum", count, 1), -1)
 
         def shared(gradient: Cotangent, wins: Node) -> Cotangent:
             return gradient.spread(axes, source.shape).times(share).masked(wins)
 
         if not self._picks_winners(source, axes):
-            return [(source, lambda gradient: shared(gradient, where(is_sole, sole.mask, tying)))]
+            return [(source, lambda gradient: shared(gradient, where(is_sole, is_winner, tying)))]
         return [
-            (
-                views.squeeze(sole.value, axes),
-                lambda gradient: gradient.masked(views.squeeze(is_sole, axes)),
-            ),
-            (source, lambda gradient: replace(shared(gradient, tying), support=sole.tied)),
+            (views.squeeze(winner, axes), lambda gradient: gradient.masked(views.squeeze(is_sole, axes))),
+            (source, lambda gradient: replace(shared(gradient, tying), support=tied)),
         ]
 
 
@@ -219,35 +192,30 @@ def _as(stand_in: Node) -> list[Edge]:
     return [(stand_in, lambda gradient: gradient)]
 
 
+def _to_each(node: Node, rule: Callable[[int, Cotangent], Cotangent]) -> list[Edge]:
+    """The rule takes an operand's position."""
+    return [(x, functools.partial(rule, k)) for k, x in enumerate(node.operands)]
+
+
 def _of_map(node: Node) -> list[Edge]:
     if node.op in ("cast", "alias"):
         source = node.operands[0]
         dtype = dtypes.computed_in(source.dtype)
         return [(source, lambda g: g if g.dtype is dtype else g.through(lambda value: cast(value, dtype)))]
     pairs = enumerate(zip(node.operands, slopes_of(node), strict=True))
-    return [
-        (x, None if slope is None else functools.partial(_along, slope, node, k)) for k, (x, slope) in pairs
-    ]
+    return [(x, functools.partial(_along, slope, node, k)) for k, (x, slope) in pairs if slope is not None]
 
 
 def _along(slope: Slope, node: Node, operand: int, gradient: Cotangent) -> Cotangent:
-    assert slope is not None
     if (mask := masks.around(node, operand)) is not None:
         gradient = gradient.confined(mask)
     if callable(slope):
         gradient = gradient.through(lambda value: slope(Expression._wrap(value))._node)
     else:
-        factors = (
-            x._node if isinstance(x, Expression) else leaves.constant(x, gradient.dtype) for x in slope
-        )
+        dtype = gradient.dtype
+        factors = (x._node if isinstance(x, Expression) else leaves.constant(x, dtype) for x in slope)
         gradient = gradient.times(*factors)
     return gradient.reduced_to(node.operands[operand].shape)
-
-
-def _of_operand(
-    solved: Callable[[Cotangent], list[Cotangent]], operand: int, gradient: Cotangent
-) -> Cotangent:
-    return solved(gradient)[operand]
 
 
 def _of_reshape(source: Node, gradient: Cotangent) -> Cotangent:
@@ -256,11 +224,29 @@ def _of_reshape(source: Node, gradient: Cotangent) -> Cotangent:
     return Cotangent.of(shaping.reshape(gradient.dense(), source.shape))
 
 
-def _of_piece(piece: Node, axis: int, start: int, gradient: Cotangent) -> Cotangent:
-    def narrowed(value: Node) -> Node:
-        return value if value.shape[axis] == 1 else views.narrow(value, axis, start, piece.shape[axis])
+def _of_cat(cat: Node) -> list[Edge]:
+    axis = cat.axis
+    starts = [0, *itertools.accumulate(piece.shape[axis] for piece in cat.operands)]
 
-    return gradient.viewed(piece.shape, narrowed)
+    def of_piece(k: int, gradient: Cotangent) -> Cotangent:
+        shape, own = cat.operands[k].shape, [*[slice(None)] * axis, slice(starts[k], starts[k + 1])]
+        return gradient.viewed(shape, lambda x: x if x.shape[axis] == 1 else views.subscript(x, own))
+
+    return _to_each(cat, of_piece)
+
+
+def _sole_winner(name: str, source: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
+    """Whether there is a tie, and if not the winner and a mask of its place. All keep the reduced axes."""
+    tied, mask = truth(False), truth(True)
+    # Find the best slice along the first axis, then look inside that slice alone.
+    for position, axis in enumerate(axes):
+        per_slice = reductions.nested(name, source, axes[position + 1 :], source.dtype)
+        here = reductions.reduce(f"sole_arg{name}", per_slice, axis, torch.int64)
+        here = views.with_axes(here, axes[position:])
+        is_here = apply("eq", leaves.positions(source.shape[axis], axis, len(source.shape)), here)
+        tied, mask = apply("or", tied, apply("lt", here, 0)), apply("and", mask, is_here)
+        source = gathers.at_positions(source, axis, here)
+    return tied, source, mask
 
 
 def _by_comparison(gather: Node) -> Node:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lazyops._codegen.vocabulary import Coordinate, Gather, Reduce, Scan, traversal
 from lazyops._gradients import transposes
 from lazyops._graph import Amax, Node, Shape, TopK, gathers, leaves, rearrangements, reductions, scans, views
-from lazyops._graph.elementwise import apply, mapped, where
+from lazyops._graph.elementwise import apply, chained, mapped, where
 from lazyops._graph.rearrangements import integer
 from lazyops._graph.views import FIRST, following
 
@@ -36,21 +36,15 @@ class Reindexing(NamedTuple):
                 moving = ((axis, step) for axis, step in place.terms if shape[axis] > 1)
                 places[position] = Coordinate(place.offset, tuple(sorted(moving)))
                 used.update(axis for axis, _ in place.terms)
-        return Reindexing(
-            source, tuple(size if k in used else 1 for k, size in enumerate(shape)), tuple(places)
-        )
+        shape = tuple(size if axis in used else 1 for axis, size in enumerate(shape))
+        return Reindexing(source, shape, tuple(places))
 
     def position(self, place: Place) -> Node:
         if isinstance(place, Node):
             return place
-        total = views.with_rank(leaves.size(place.offset), len(self.shape))
-        for axis, step in place.terms:
-            total = apply(
-                "add",
-                total,
-                apply("mul", leaves.positions(self.shape[axis], axis, len(self.shape)), integer(step)),
-            )
-        return total
+        shape, rank = self.shape, len(self.shape)
+        terms = (apply("mul", leaves.positions(shape[k], k, rank), integer(step)) for k, step in place.terms)
+        return chained("add", [views.with_rank(leaves.size(place.offset), rank), *terms])
 
     def composed(self, offset: int, terms: Sequence[tuple[int, int]]) -> Place:
         """Where a coordinate of a view of the source's operand lands."""
@@ -67,10 +61,8 @@ class Reindexing(NamedTuple):
         affine = Coordinate(offset, tuple((axis, step) for axis, step in steps.items() if step))
         if not indices:
             return affine
-        total = indices.pop() if affine == FIRST else self.position(affine)
-        for index in indices:
-            total = apply("add", total, index)
-        return total
+        first = indices.pop() if affine == FIRST else self.position(affine)
+        return chained("add", [first, *indices])
 
     def as_gather(self) -> Node:
         def target(place: Place) -> int | Node:
@@ -133,17 +125,12 @@ class Pushdown:
 
     def _of_operand(self, asked: Reindexing) -> Reindexing:
         node, rank = asked.source, len(asked.shape)
-        places: list[Place]
         if node.kind == "view":
             places = [asked.composed(*coordinate) for coordinate in node.coordinates]
         else:
-            indices = transposes.indices_in_range(node)
-            places = [
-                views.with_rank(asked.broadcast_to(indices[own]).applied(), rank)
-                if axis is None
-                else asked.places[axis]
-                for own, axis in enumerate(node.record(Gather).follows)
-            ]
+            indices = transposes.indices_in_range(node).values()
+            picked = (views.with_rank(asked.broadcast_to(index).applied(), rank) for index in indices)
+            places = [next(picked) if k is None else asked.places[k] for k in node.record(Gather).follows]
         return Reindexing.of(node.operands[0], asked.shape, places)
 
     def _pushed(self, asked: Reindexing) -> Generator[Reindexing, Node, Node]:
@@ -167,9 +154,7 @@ class Pushdown:
     def _scanned(self, asked: Reindexing) -> Generator[Reindexing, Node, Node]:
         """The rows that are asked for are scanned along a new last axis, and read from there."""
         node, rank, (name, axis) = asked.source, len(asked.shape), asked.source.record(Scan)
-        places = [
-            views.unsqueeze(place, rank) if isinstance(place, Node) else place for place in asked.places
-        ]
+        places = [views.unsqueeze(x, rank) if isinstance(x, Node) else x for x in asked.places]
         places[axis] = following(rank)
         rows = Reindexing.of(node, (*asked.shape, node.shape[axis]), places)
         operands = []
@@ -188,14 +173,11 @@ class Pushdown:
         source, (name, axes) = node.operands[0], reductions.name_and_axes(node)
         added = tuple(range(rank, rank + len(axes)))
         lengths = tuple(source.shape[axis] for axis in axes)
-        places = [
-            views.with_axes(place, added) if isinstance(place, Node) else place for place in asked.places
-        ]
+        places = [views.with_axes(x, added) if isinstance(x, Node) else x for x in asked.places]
         for axis, new in zip(axes, added, strict=True):
             places.insert(axis, following(new))
-        terms = views.with_rank(
-            (yield Reindexing.of(source, (*asked.shape, *lengths), places)), rank + len(axes)
-        )
+        terms = yield Reindexing.of(source, (*asked.shape, *lengths), places)
+        terms = views.with_rank(terms, rank + len(axes))
         terms = views.broadcast_to(terms, (*terms.shape[:rank], *lengths))
         attr = Amax(name, added) if node.kind == "amax" else Reduce(name, rank)
         return Node(node.kind, attr, terms.shape[:rank], node.dtype, (terms,))

@@ -13,13 +13,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from lazyops._codegen.vocabulary import Combiner, Scan
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._graph import Node, combiners, gathers, leaves, scans, views, walk
 from lazyops._graph.combiners import Combine
-from lazyops._graph.elementwise import apply, cast, isfinite, isnan, where, widened
+from lazyops._graph.elementwise import apply, cast, chained, isfinite, isnan, where, widened
 
-# From variables, and outputs with their gradients, to the gradients of the variables that those depend on.
-Differentiate = Callable[[Collection[Node], Sequence[tuple[Node, Node]]], Mapping[Node, Node]]
+# From variables to their pullback: from outputs with their gradients, to the gradients of those variables.
+Differentiate = Callable[[Collection[Node]], Callable[[Sequence[tuple[Node, Node]]], Mapping[Node, Node]]]
 # The entries of a matrix that are not always zero, by row and column.
 Matrix = Mapping[tuple[int, int], Node]
 
@@ -31,7 +32,7 @@ def _later_unless_beaten(comparison: str) -> Combine:
     return lambda a, b: [where(apply("or", apply(comparison, b[0], a[0]), isnan(b[0])), b[0], a[0])]
 
 
-COMBINES: dict[str, Combine] = {
+_COMBINES: dict[str, Combine] = {
     "float_prod": lambda a, b: [apply("mul", a[0], b[0])],
     "max": _later_unless_beaten("ge"),
     "min": _later_unless_beaten("le"),
@@ -64,25 +65,20 @@ def of_exponentials(scan: Node, operand: int, gradient: Cotangent) -> Cotangent:
     """The shifts never fall, so the reversed scan of their negatives has those very shifts."""
     axis, (exponents, *weights) = scan.axis, scan.operands
     shift = scans.scan("shift", scan.operands, axis, scan.dtype)
-    (later,) = scans.directed(
-        lambda state: [scans.scan("sumexp", state, axis, gradient.dtype)],
-        [apply("neg", widened(shift)), gradient.dense()],
-        axis,
-        reverse=True,
-    )
+    state = [views.flip(each, axis) for each in (apply("neg", widened(shift)), gradient.dense())]
+    later = views.flip(scans.scan("sumexp", state, axis, gradient.dtype), axis)
     of_weights = Cotangent.of(later).times(widened(apply("exp", apply("rounded_sub", exponents, shift))))
     return of_weights if operand else of_weights.times(*weights)
 
 
-def of_state(
-    combine: Combine,
-    operands: Sequence[Node],
-    results: Sequence[Node],
-    axis: int,
-    differentiate: Differentiate,
-    arrived: OfState,
-) -> list[Cotangent]:
+def of_state(state: Node, differentiate: Differentiate, arrived: OfState) -> list[Cotangent]:
     """The gradient of each operand."""
+    (name, axis), operands = state.record(Scan), state.operands
+    combine: Combine
+    if isinstance(name, Combiner):
+        combine, results = functools.partial(combiners.applied, name), scans.combined(name, operands, axis)
+    else:
+        combine, results = _COMBINES[name], [scans.scan(name, operands, axis, operands[0].dtype)]
     xs, ys = ([widened(node) for node in nodes] for nodes in (operands, results))
     earlier, later = combiners.arguments([x.dtype for x in xs])
     outputs, shape = combine(earlier, later), xs[0].shape
@@ -95,9 +91,9 @@ def of_state(
     slopes: dict[tuple[int, int], Node] = {}
     reached = [part for part, _ in arrived.parts]
     # A choice, or a factor of `cumprod`, gives exact zeros that must stop an infinite gradient.
-    is_guarded = combine is COMBINES["float_prod"]
+    is_guarded = name == "float_prod"
     for part in reached:  # which grows
-        found = differentiate(_floats(earlier), [(outputs[part], leaves.constant(1, xs[part].dtype))])
+        found = differentiate(_floats(earlier))([(outputs[part], leaves.constant(1, xs[part].dtype))])
         for argument, slope in found.items():
             source = argument.record(int)
             slopes[source, part] = combiners.on_tensors(slope, next_step)
@@ -106,13 +102,13 @@ def of_state(
     zeros = {part: leaves.constant(0, xs[part].dtype) for part in reached}
     whole = _backwards(slopes, zeros | dict(arrived.parts), shape, axis, is_guarded)
     is_first = apply("eq", position, 0)
-    if combine is COMBINES["float_prod"]:
+    if name == "float_prod":
         before = where(is_first, leaves.constant(1, ys[0].dtype), *moved(ys, -1))
         terms = _guarded_product(dict(arrived.parts)[0], ys[0])
         return [Cotangent.of(_of_factors(xs[0], before, whole[0], terms, axis), shape)]
 
     seeds = {part: Node("argument", None, (), xs[part].dtype) for part in whole}
-    found = differentiate(_floats(later), [(outputs[part], seed) for part, seed in seeds.items()])
+    found = differentiate(_floats(later))([(outputs[part], seed) for part, seed in seeds.items()])
     own_step = dict(zip([*earlier, *later], [*moved(ys, -1), *xs], strict=True))
     own_step |= {seed: whole[part] for part, seed in seeds.items()}
     gradients = []
@@ -168,16 +164,11 @@ def _backwards(
             zero = leaves.constant(0, terms[rows[0]].dtype)
             state = [*(terms[row] for row in rows), *(matrix.get(entry, zero) for entry in own)]
             dtype = functools.reduce(torch.promote_types, [each.dtype for each in state])
-            combiner = combiners.of_function(
-                functools.partial(_affine, rows, own, is_guarded), [dtype] * len(state)
-            )
-            sources = [views.broadcast_to(cast(each, dtype), shape) for each in state]
-            results = scans.directed(
-                functools.partial(scans.combined, combiner, axis=axis), sources, axis, True
-            )
-            solved.update(
-                (row, cast(each, terms[row].dtype)) for row, each in zip(rows, results, strict=False)
-            )
+            arguments = combiners.arguments([dtype] * len(state))
+            combiner = combiners.of_graph(_affine(rows, own, is_guarded, *arguments))
+            sources = [views.flip(views.broadcast_to(cast(each, dtype), shape), axis) for each in state]
+            for row, each in zip(rows, scans.combined(combiner, sources, axis), strict=False):
+                solved[row] = cast(views.flip(each, axis), terms[row].dtype)
     return solved
 
 
@@ -195,14 +186,10 @@ def _affine(
     )
 
     def row_times(row: int, column: Mapping[int, Node], *start: Node) -> Node:
-        times = (
-            _guarded_product
-            if is_guarded and (start or len(rows) <= MAX_GUARDED_ROWS)
-            else functools.partial(apply, "mul")
-        )
+        needs_guard = is_guarded and (start or len(rows) <= MAX_GUARDED_ROWS)
+        times = _guarded_product if needs_guard else functools.partial(apply, "mul")
         products = [times(b[row, k], value) for k, value in column.items() if (row, k) in b]
-        terms = [*products, *start] or [leaves.constant(0, first[0].dtype)]
-        return functools.reduce(functools.partial(apply, "add"), terms)
+        return chained("add", [*products, *start] or [leaves.constant(0, first[0].dtype)])
 
     vector = [row_times(row, u, v[row]) for row in rows]
     return vector + [row_times(row, {k: a[k, at] for k in rows if (k, at) in a}) for row, at in entries]

@@ -16,7 +16,8 @@ from lazyops._graph import Node
 from lazyops._graph.elementwise import widened
 from lazyops._graph.expression import SLOPES_OF_METHODS, Expression
 
-Slope = Sequence[Expression | float] | Callable[[Expression], Expression] | None
+Slope = Sequence[Expression | float] | Callable[[Expression], Expression]
+Slopes = Sequence[Slope | None]
 
 # B(2n) / 2n, for the asymptotic series of the digamma function.
 _BERNOULLI_TERMS = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
@@ -36,7 +37,7 @@ def _winning(a: Expression, b: Expression, loses: Expression) -> Slope:
     return lambda gradient: (gradient * 0.5).where(a == b, gradient).where(~loses, 0)
 
 
-def _clamping(x: Expression, bound: Expression, inside: Expression, outside: Expression) -> Sequence[Slope]:
+def _clamping(x: Expression, bound: Expression, inside: Expression, outside: Expression) -> Slopes:
     given = bound._node
     while given.op == "cast":
         given = given.operands[0]
@@ -46,13 +47,13 @@ def _clamping(x: Expression, bound: Expression, inside: Expression, outside: Exp
     return _only(inside | (x == bound) if share else inside), _only(outside)
 
 
-def _power(base: Expression, exponent: Expression, out: Expression) -> Sequence[Slope]:
+def _power(base: Expression, exponent: Expression, out: Expression) -> Slopes:
     of_base = _only(exponent != 0, exponent * base ** (exponent - 1))
     is_flat = (base == 0) & (exponent >= 0)
     return of_base, [(out * base.log()).where(~is_flat, 0)]
 
 
-def _constant_power(base: Expression, exponent: float) -> Slope:
+def _constant_power(base: Expression, exponent: float) -> Slope | None:
     if exponent in (0, 1):
         return [] if exponent else None
     return [exponent, base if exponent == 2 else base ** (exponent - 1)]
@@ -77,7 +78,7 @@ def _digamma(x: Expression) -> Expression:
     return result
 
 
-SLOPES: dict[str, Callable[..., Sequence[Slope]]] = SLOPES_OF_METHODS | {
+SLOPES: dict[str, Callable[..., Slopes]] = SLOPES_OF_METHODS | {
     "add": lambda a, b, out: ([], []),
     "sub": lambda a, b, out: ([], [-1]),
     "rounded_sub": lambda a, b, out: ([], [-1]),
@@ -110,7 +111,7 @@ SLOPES: dict[str, Callable[..., Sequence[Slope]]] = SLOPES_OF_METHODS | {
 }
 
 
-def slopes_of(node: Node) -> Sequence[Slope]:
+def slopes_of(node: Node) -> Slopes:
     """Halves are differentiated in float32."""
     values = [Expression._wrap(widened(each)) for each in (*node.operands, node)]
     if node.op == "pow" and node.operands[1].kind == "constant":

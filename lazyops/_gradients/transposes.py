@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from lazyops._codegen.vocabulary import Coordinate, Gather, Scatter, ceil_div
 from lazyops._gradients.cotangent import Cotangent
 from lazyops._graph import Node, gathers, leaves, reductions, views
-from lazyops._graph.elementwise import Operand, apply, cast, truth, where
+from lazyops._graph.elementwise import Operand, apply, cast, chained, truth, where
 from lazyops._graph.rearrangements import integer
 from lazyops._graph.views import moving_terms
 
@@ -114,7 +113,7 @@ def padded(view: Node, values: Node, background: Operand) -> Node:
             length = leaves.size(view.shape[axis], dtype)
             conditions += [apply("ge", known[axis], zero), apply("lt", known[axis], length)]
     places = {axis: known.get(axis, followed.get(axis, zero)) for axis in range(len(view.shape))}
-    shown = functools.reduce(functools.partial(apply, "and"), conditions or [truth(True)])
+    shown = chained("and", conditions or [truth(True)])
     found = where(shown, gathers.pick(values, shape, places, "clamp"), background)
     return reductions.nested("sum", found, range(len(source_shape), len(shape)), found.dtype)
 
@@ -141,17 +140,8 @@ def of_gather(gather: Node, gradient: Cotangent) -> Cotangent:
         indices = list(indices_in_range(gather).values())
     rank = len(gather.shape)
     used = {axis for own, axis in enumerate(follows) if source.shape[own] > 1}
-    used |= {
-        axis
-        for index in indices
-        for axis, size in enumerate(index.shape, rank - len(index.shape))
-        if size > 1
-    }
+    for index in indices:
+        used.update(axis for axis, size in enumerate(index.shape, rank - len(index.shape)) if size > 1)
     terms = gradient.summed([axis for axis in range(rank) if axis not in used]).dense()
-    return Cotangent.of(
-        Node("scatter", Scatter(follows, "add"), source.shape, terms.dtype, (terms, *indices))
-    )
-
-
-def of_scatter(scatter: Node, gradient: Cotangent) -> Cotangent:
-    return Cotangent.of(gathers.at_targets(gradient.dense(), scatter))
+    scatter = Node("scatter", Scatter(follows, "add"), source.shape, terms.dtype, (terms, *indices))
+    return Cotangent.of(scatter)

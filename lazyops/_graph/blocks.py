@@ -105,9 +105,8 @@ def _sparsity(heights: Tensor, widths: Tensor, counts: Tensor, rows: int) -> Spa
     pairs, terms, entries, longest, most, *numbers = torch.cat([figures, panels]).clamp(min=1).tolist()
     height, width = (next_power_of_two(max(int(0.75 * mean), 1)) for mean in (pairs / terms, terms / entries))
     number, tall = min(zip(numbers, PANEL_HEIGHTS, strict=True), key=lambda x: x[0] * (x[1] + PANEL_COST))
-    return Sparsity(
-        height, width, _roughly(longest), next_power_of_two(most), min(_roughly(number), rows), tall
-    )
+    most_ranges, most_panels = next_power_of_two(most), min(_roughly(number), rows)
+    return Sparsity(height, width, _roughly(longest), most_ranges, most_panels, tall)
 
 
 def _roughly(count: int) -> int:
@@ -117,9 +116,8 @@ def _roughly(count: int) -> int:
 def integers(name: str, value: Any, device: torch.device) -> Tensor:
     if value is None:
         raise DTypeError(f"{name} must hold integers, but is None")
-    tensor = torch.as_tensor(
-        value.astype(value.dtype.name) if isinstance(value, np.ndarray) else value, device=device
-    )
+    native = value.astype(value.dtype.name) if isinstance(value, np.ndarray) else value
+    tensor = torch.as_tensor(native, device=device)
     if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool):
         raise DTypeError(f"{name} must hold integers, but is {tensor.dtype} {tuple(tensor.shape)}")
     return tensor.long()

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from lazyops._codegen.vocabulary import Combiner, Step
-from lazyops._graph import Node, flatten, walk
-from lazyops._graph.derived import Interner
+from lazyops._graph import FlatGraph, Node, flatten
+from lazyops._graph.derived import Graph, Interner, rewritten
 from lazyops._graph.elementwise import mapped
 
 Combine = Callable[[Sequence[Node], Sequence[Node]], Sequence[Node]]
@@ -25,34 +25,18 @@ def of_graph(outputs: Sequence[Node]) -> Combiner:
     return Combiner(tuple(map(Step._make, flat.steps)), flat.outputs)
 
 
-def of_function(combine: Combine, dtypes: Sequence[torch.dtype]) -> Combiner:
-    return of_graph(combine(*arguments(dtypes)))
-
-
-def as_function(combiner: Combiner) -> Combine:
+def applied(combiner: Combiner, earlier: Sequence[Node], later: Sequence[Node]) -> list[Node]:
     """It takes scalar nodes."""
-
-    def combine(earlier: Sequence[Node], later: Sequence[Node]) -> Sequence[Node]:
-        given = [*earlier, *later]
-        nodes: list[Node] = []
-        for step in combiner.steps:
-            if step.kind == "argument":
-                nodes.append(given[step.record(int)])
-            else:
-                operands = tuple(nodes[k] for k in step.operands)
-                nodes.append(Node(step.kind, step.attr, step.shape, step.dtype, operands))
-        return [nodes[output] for output in combiner.outputs]
-
-    return combine
+    given, outputs = [*earlier, *later], Graph.of(FlatGraph(combiner.steps, combiner.outputs)).outputs
+    return rewritten(outputs, lambda node: given[node.record(int)] if node.kind == "argument" else node, {})
 
 
 def on_tensors(root: Node, values: Mapping[Node, Node]) -> Node:
     """A scalar graph, applied to each element of the values of its arguments."""
-    done = dict(values)
-    for node in walk([root]):
-        operands = tuple(done[operand] for operand in node.operands)
+
+    def spread(node: Node) -> Node:
         if node.kind == "map":
-            done[node] = mapped(node, operands)
-        elif node not in done:
-            done[node] = operands[0] if node.kind == "view" else node
-    return done[root]
+            return mapped(node, node.operands)
+        return node.operands[0] if node.kind == "view" else node
+
+    return rewritten([root], spread, dict(values))[0]

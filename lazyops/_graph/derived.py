@@ -92,9 +92,8 @@ class Derived(NamedTuple):
             # Each output is a tensor of its own.
             outputs.append(elementwise.alias(root, root.dtype) if root in outputs else root)
         flat, inputs, scalars = flatten(outputs)
-        return Derived(
-            flat, tuple(leaf.data.position for leaf in inputs), tuple(slot.position for slot in scalars)
-        )
+        tensors = tuple(leaf.data.position for leaf in inputs)
+        return Derived(flat, tensors, tuple(slot.position for slot in scalars))
 
     def arguments(
         self, tensors: Sequence[Tensor], scalars: Sequence[float]

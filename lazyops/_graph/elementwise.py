@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -46,12 +47,7 @@ def result_dtype(operands: Sequence[Operand]) -> torch.dtype:
         tier = (0 if operand.shape else 1) if isinstance(operand, Node) else 2
         dtype, so_far = _dtype_of(operand), tiers[tier]
         tiers[tier] = dtype if so_far is None or so_far is dtype else torch.promote_types(so_far, dtype)
-    result = None
-    for each in tiers:
-        if each is not None and (result is None or _kind(each) > _kind(result)):
-            result = each
-    assert result is not None
-    return result
+    return max(filter(None, tiers), key=_kind)
 
 
 def describe(operands: Sequence[Operand]) -> str:
@@ -150,6 +146,11 @@ def apply(op: str, *operands: Operand) -> Node:
     return Node("map", op, shape, torch.bool if op in COMPARISONS else dtype, tuple(nodes))
 
 
+def chained(op: str, operands: Iterable[Node]) -> Node:
+    """A binary op between them all, from the left."""
+    return functools.reduce(functools.partial(apply, op), operands)
+
+
 def _follows_mask(operands: Sequence[Operand]) -> bool:
     """Whether a block mask is a few ops away. A search of the whole graph would take quadratic time."""
     nodes = {each for each in operands if isinstance(each, Node)}
@@ -185,27 +186,11 @@ def power(base: Operand, exponent: Operand) -> Node:
             raise DTypeError(
                 f"pow: integers cannot have negative powers, but got {describe([base, exponent])}"
             )
-        if (
-            is_expanded_power(exponent) and dtype is not torch.bool
-        ):  # other exponents are arguments of the kernel
-            return Node(
-                "map", "pow", base.shape, dtype, (cast(base, dtype), leaves.constant(exponent, dtype))
-            )
+        # Other exponents are arguments of the kernel.
+        if is_expanded_power(exponent) and dtype is not torch.bool:
+            operands = cast(base, dtype), leaves.constant(exponent, dtype)
+            return Node("map", "pow", base.shape, dtype, operands)
     return apply("pow", base, exponent)
-
-
-def divide(a: Operand, b: Operand, rounding_mode: str | None) -> Node:
-    if rounding_mode is None:
-        return apply("div", a, b)
-    if rounding_mode == "floor":
-        return apply("floor_divide", a, b)
-    if rounding_mode != "trunc":
-        raise ValueError(f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
-    return (
-        apply("trunc", apply("div", a, b))
-        if result_dtype([a, b]).is_floating_point
-        else apply("quotient", a, b)
-    )
 
 
 def _like(x: Node, value: float) -> Node:
@@ -251,16 +236,6 @@ def reciprocal(x: Node) -> Node:
     return apply("div", _like(x, 1), x)
 
 
-def round_to(x: Node, decimals: int) -> Node:
-    if decimals == 0:
-        return apply("round", x)
-    if not x.dtype.is_floating_point:
-        raise DTypeError(f"round: decimals need floats, but got {describe([x])}")
-    there, back = ("mul", "div") if decimals > 0 else ("div", "mul")
-    scale = 10.0 ** abs(decimals)
-    return apply(back, apply("round", apply(there, x, scale)), scale)
-
-
 def frac(x: Node) -> Node:
     return apply("sub", x, apply("trunc", x))
 
@@ -270,23 +245,12 @@ def isnan(x: Node) -> Node:
 
 
 def isinf(x: Node) -> Node:
-    return (
-        apply("eq", apply("abs", rounded(x)), _like(x, math.inf)) if x.dtype.is_floating_point else isnan(x)
-    )
+    if not x.dtype.is_floating_point:
+        return isnan(x)
+    return apply("eq", apply("abs", rounded(x)), _like(x, math.inf))
 
 
 def isfinite(x: Node) -> Node:
-    return (
-        apply("lt", apply("abs", rounded(x)), _like(x, math.inf))
-        if x.dtype.is_floating_point
-        else apply("eq", x, x)
-    )
-
-
-def nan_to_num(x: Node, nan: float | None, posinf: float | None, neginf: float | None) -> Node:
     if not x.dtype.is_floating_point:
-        return x
-    limits = torch.finfo(x.dtype)
-    result = where(apply("eq", x, _like(x, math.inf)), limits.max if posinf is None else posinf, x)
-    result = where(apply("eq", x, _like(x, -math.inf)), limits.min if neginf is None else neginf, result)
-    return where(isnan(x), nan or 0.0, result)
+        return apply("eq", x, x)
+    return apply("lt", apply("abs", rounded(x)), _like(x, math.inf))

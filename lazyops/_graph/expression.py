@@ -19,6 +19,8 @@ from lazyops._graph import Node, device_of, elementwise, leaves
 from lazyops._graph.elementwise import Operand, apply, truth
 
 T = TypeVar("T", bound="Expression")
+# The name of a primitive, or a function of nodes.
+Builder = str | Callable[..., Node]
 
 _NUMBERS = (int, float)
 _LOG_2, _LOG_10, _ROOT_PI = math.log(2), math.log(10), math.sqrt(math.pi)
@@ -92,9 +94,7 @@ def _scaled(value: Any, alpha: Any, beside: Node) -> Operand:
     return operand * factor
 
 
-def _builder(
-    op: str | Callable[..., Node], slope: Rule | None = None, in_sympy: str = ""
-) -> Callable[..., Node]:
+def _builder(op: Builder, slope: Rule | None = None, in_sympy: str = "") -> Callable[..., Node]:
     if not isinstance(op, str):
         return op
     if slope:
@@ -104,9 +104,7 @@ def _builder(
     return partial(elementwise.compare if op in COMPARISONS else apply, op)
 
 
-def _unary(
-    op: str | Callable[[Node], Node], slope: Rule | None = None, in_sympy: str = ""
-) -> Callable[[T], T]:
+def _unary(op: Builder, slope: Rule | None = None, in_sympy: str = "") -> Callable[[T], T]:
     build = _builder(op, slope, in_sympy)
 
     def method(self: T) -> T:
@@ -115,9 +113,7 @@ def _unary(
     return method
 
 
-def _binary(
-    op: str | Callable[[Operand, Operand], Node], slope: Rule | None = None, in_sympy: str = ""
-) -> Callable[[T, Any], T]:
+def _binary(op: Builder, slope: Rule | None = None, in_sympy: str = "") -> Callable[[T, Any], T]:
     build = _builder(op, slope, in_sympy)
 
     def method(self: T, other: Any) -> T:
@@ -126,9 +122,7 @@ def _binary(
     return method
 
 
-def _operators(
-    op: str | Callable[[Operand, Operand], Node],
-) -> tuple[Callable[[T, Any], T], Callable[[T, Any], T]]:
+def _operators(op: Builder) -> tuple[Callable[[T, Any], T], Callable[[T, Any], T]]:
     """An operator and its reflection."""
     build = _builder(op)
 
@@ -283,7 +277,13 @@ class Expression:
 
     def div(self: T, other: Any, *, rounding_mode: str | None = None) -> T:
         """`self / other`, rounded to an integer if `rounding_mode` is "floor" or "trunc"."""
-        return self._wrap(elementwise.divide(self._node, operand_of(other), rounding_mode))
+        a, b = self._node, operand_of(other)
+        if rounding_mode not in (None, "floor", "trunc"):
+            raise ValueError(f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+        if rounding_mode == "trunc" and elementwise.result_dtype([a, b]).is_floating_point:
+            return self._wrap(apply("trunc", apply("div", a, b)))
+        op = {None: "div", "floor": "floor_divide", "trunc": "quotient"}[rounding_mode]
+        return self._wrap(apply(op, a, b))
 
     def pow(self: T, exponent: Any) -> T:
         """`self ** exponent`. Small integer and half exponents become products and square roots."""
@@ -291,7 +291,14 @@ class Expression:
 
     def round(self: T, *, decimals: builtins.int = 0) -> T:
         """Round to `decimals` places. Halves go to even."""
-        return self._wrap(elementwise.round_to(self._node, operator.index(decimals)))
+        x, decimals = self._node, operator.index(decimals)
+        if decimals == 0:
+            return self._wrap(apply("round", x))
+        if not x.dtype.is_floating_point:
+            raise DTypeError(f"round: decimals need floats, but got {elementwise.describe([x])}")
+        there, back = ("mul", "div") if decimals > 0 else ("div", "mul")
+        scale = 10.0 ** abs(decimals)
+        return self._wrap(apply(back, apply("round", apply(there, x, scale)), scale))
 
     def clamp(self: T, min: Any = None, max: Any = None) -> T:
         """Limit each element to bounds, which may be numbers or tensors."""
@@ -323,7 +330,14 @@ class Expression:
         neginf: builtins.float | None = None,
     ) -> T:
         """Replace NaN and the infinities, by default with zero and the dtype's limits."""
-        return self._wrap(elementwise.nan_to_num(self._node, *map(number_of, (nan, posinf, neginf))))
+        x, (nan, posinf, neginf) = self._node, map(number_of, (nan, posinf, neginf))
+        if not x.dtype.is_floating_point:
+            return self._wrap(x)
+        result, largest = x, torch.finfo(x.dtype).max
+        for sign, given in ((1, posinf), (-1, neginf)):
+            is_infinite = apply("eq", x, leaves.constant(sign * math.inf, x.dtype))
+            result = elementwise.where(is_infinite, sign * largest if given is None else given, result)
+        return self._wrap(elementwise.where(elementwise.isnan(x), nan or 0.0, result))
 
     def to(
         self: T,

@@ -22,8 +22,8 @@ def require_integer(operation: str, index: Node, source: Node) -> None:
 
 
 def pick(source: Node, shape: Shape, sources: Mapping[int, int | Node], mode: Mode) -> Node:
-    """Each axis of the source follows an axis of the result, or an index that broadcasts to the result."""
-    targets = [sources[axis] for axis in range(len(source.shape))]
+    """Each source axis follows a result axis, by default its own, or an index that broadcasts to them."""
+    targets = [sources.get(axis, axis) for axis in range(len(source.shape))]
     for axis, target in enumerate(targets):
         if isinstance(target, Node) and source.shape[axis] == 0 and 0 not in shape:
             raise OutOfRangeError(
@@ -34,10 +34,6 @@ def pick(source: Node, shape: Shape, sources: Mapping[int, int | Node], mode: Mo
         indices = [views.on_device(index, None) if index.device == CPU else index for index in indices]
     attr = Gather(tuple(None if isinstance(target, Node) else target for target in targets), mode)
     return Node("gather", attr, shape, source.dtype, (source, *indices))
-
-
-def _along(source: Node, axis: int, index: Node, shape: Shape, mode: Mode) -> Node:
-    return pick(source, shape, {**{k: k for k in range(len(shape))}, axis: index}, mode)
 
 
 def by_indices(source: Node, indices: Mapping[int, Node], mode: Mode = "wrap") -> Node:
@@ -97,7 +93,7 @@ def gather(source: Node, dim: int, index: Node) -> Node:
         raise ShapeError(
             f"gather: the index {index.shape} is larger than the input {source.shape} outside dim {dim}"
         )
-    return _along(source, axis, index, index.shape, mode="strict")
+    return pick(source, index.shape, {axis: index}, mode="strict")
 
 
 def take_along_dim(source: Node, index: Node, dim: int | None) -> Node:
@@ -115,7 +111,7 @@ def take_along_dim(source: Node, index: Node, dim: int | None) -> Node:
             f"take_along_dim: the input {source.shape} and the index {index.shape} "
             f"do not broadcast outside dim {dim}"
         ) from None
-    return _along(source, axis, index, shape, mode="wrap")
+    return pick(source, shape, {axis: index}, mode="wrap")
 
 
 def index_select(source: Node, dim: int, index: Node) -> Node:
@@ -134,13 +130,8 @@ def index_select(source: Node, dim: int, index: Node) -> Node:
 
 def at_positions(source: Node, axis: int, positions: Node) -> Node:
     """`take_along_dim` for positions that the library has computed, which need no check."""
-    return _along(
-        source,
-        axis,
-        positions,
-        (*source.shape[:axis], positions.shape[axis], *source.shape[axis + 1 :]),
-        "clamp",
-    )
+    shape = (*source.shape[:axis], positions.shape[axis], *source.shape[axis + 1 :])
+    return pick(source, shape, {axis: positions}, mode="clamp")
 
 
 def at_targets(source: Node, scatter: Node) -> Node:

@@ -76,9 +76,8 @@ def scalar(value: float, dtype: torch.dtype) -> Node:
 
 def constant(value: float, dtype: torch.dtype, device: torch.device | None = None) -> Node:
     """A number that is part of the formula."""
-    return Node(
-        "constant", repr(float(value) if dtype.is_floating_point else int(value)), (), dtype, (), device
-    )
+    text = repr(float(value) if dtype.is_floating_point else int(value))
+    return Node("constant", text, (), dtype, (), device)
 
 
 def iota(length: int) -> Node:

@@ -11,6 +11,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -26,7 +27,6 @@ MAX_LENGTH = 2**62
 CPU = torch.device("cpu")
 
 Shape = tuple[int, ...]
-Steps = tuple[tuple[Any, ...], ...]
 
 
 class Along(NamedTuple):
@@ -103,21 +103,18 @@ class Node(HasAttr):
         return Node(self.kind, self.attr, self.shape, self.dtype, tuple(operands))
 
 
+@dataclass(frozen=True, eq=False)
 class FlatGraph:
     """A graph without its data. Steps are plain tuples, which are quick to build and to hash.
 
     Equal ones are one object for as long as it is in use, so the caches that it is a key of hash no steps.
     """
 
-    __slots__ = ("__weakref__", "outputs", "steps")
-
-    def __init__(self, steps: Steps, outputs: tuple[int, ...]) -> None:
-        self.steps, self.outputs = steps, outputs
+    steps: tuple[tuple[Any, ...], ...]
+    outputs: tuple[int, ...]
 
 
-_flat_graphs: weakref.WeakValueDictionary[tuple[Steps, tuple[int, ...]], FlatGraph] = (
-    weakref.WeakValueDictionary()
-)
+_flat_graphs = weakref.WeakValueDictionary[Hashable, FlatGraph]()
 
 
 def device_of(node: Node) -> torch.device:

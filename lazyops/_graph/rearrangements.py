@@ -39,13 +39,12 @@ def groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
 
 def reshaped(source: Node, shape: Shape) -> Node:
     """Merge each group of axes by a gather, then split it by a view."""
-    runs = list(groups(source.shape, shape))
     source = views.squeeze(source, None)
-    sizes = iter(source.shape)
+    runs = list(groups(source.shape, shape))
     merged, coordinates = [], []
     places: list[int | Node] = []
     for position, (olds, news) in enumerate(runs):
-        lengths = [next(sizes) for _ in olds]
+        lengths = [source.shape[axis] for axis in olds]
         merged.append(math.prod(lengths))
         places += digits(lengths, position, len(runs)) if len(olds) > 1 else [position]
         coordinates.append((0, tuple(zip(news, dense_strides([shape[axis] for axis in news]), strict=True))))
@@ -75,9 +74,8 @@ def _cat(node: Node) -> Node:
     def joined(first: int, stop: int) -> Node:
         if stop - first > 1:
             middle = (first + stop) // 2
-            return where(
-                apply("lt", position, integer(starts[middle])), joined(first, middle), joined(middle, stop)
-            )
+            is_before = apply("lt", position, integer(starts[middle]))
+            return where(is_before, joined(first, middle), joined(middle, stop))
         if pieces[first].shape[axis] in (1, node.shape[axis]):
             return pieces[first]
         return gathers.at_positions(pieces[first], axis, apply("sub", position, integer(starts[first])))

@@ -12,30 +12,21 @@ from lazyops._graph import Shape
 
 
 def broadcast(operation: str, shapes: Sequence[Shape]) -> Shape:
-    result = shapes[0]
-    for shape in shapes[1:]:
-        if shape == result or not shape:
-            continue
-        joined = _joined(result, shape)
-        if isinstance(joined, int):
-            raise ShapeError(
-                f"{operation}: shapes {' and '.join(map(str, shapes))} do not broadcast: "
-                f"dimension {joined} has sizes {result[joined]} and {shape[joined]}"
-            )
-        result = joined
-    return result
+    return _broadcast(operation, *shapes)
 
 
-@functools.lru_cache(maxsize=1024)
-def _joined(first: Shape, second: Shape) -> Shape | int:
-    """Their common shape, or the dimension at which they have none."""
-    longer, shorter = (second, first) if len(second) > len(first) else (first, second)
-    sizes = list(longer)
-    for axis in range(-len(shorter), 0):
-        if sizes[axis] == 1:
-            sizes[axis] = shorter[axis]
-        elif shorter[axis] not in (1, sizes[axis]):
-            return axis
+@functools.lru_cache(maxsize=4096)
+def _broadcast(operation: str, *shapes: Shape) -> Shape:
+    sizes = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, -len(shape)):
+            if sizes[axis] == 1:
+                sizes[axis] = size
+            elif size not in (1, sizes[axis]):
+                raise ShapeError(
+                    f"{operation}: shapes {' and '.join(map(str, shapes))} do not broadcast: "
+                    f"dimension {axis} has sizes {sizes[axis]} and {size}"
+                )
     return tuple(sizes)
 
 

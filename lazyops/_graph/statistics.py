@@ -115,12 +115,6 @@ def dot(a: Node, b: Node) -> Node:
     return total(apply("mul", a, b), axes)
 
 
-def _exponentials(source: Node, axis: int) -> tuple[Node, Node]:
-    """A shift and the sum of exp(source - shift), from one pass. Gradients take the shift as a constant."""
-    shift, scaled = (reductions.reduce(name, source, axis, source.dtype) for name in ("shift", "sumexp"))
-    return shift, scaled
-
-
 def logsumexp(source: Node, axes: list[int]) -> Node:
     source = as_float(source)
     if not axes:
@@ -132,20 +126,17 @@ def logsumexp(source: Node, axes: list[int]) -> Node:
 
 
 def shifted_sum_of_exponentials(source: Node, axes: list[int]) -> tuple[Node, Node]:
-    """As `_exponentials`, over several axes."""
-    shift, scaled = _exponentials(source, axes[-1])
+    """A shift and the sum of exp(source - shift), from one pass. Gradients take the shift as a constant."""
+    shift, scaled = (reductions.reduce(name, source, axes[-1], source.dtype) for name in ("shift", "sumexp"))
     if outer := axes[:-1]:
         # Nested logarithms would give a NaN gradient wherever one inner sum is zero.
         largest = widened(reductions.nested("max", shift, outer, shift.dtype))
-        largest = _like(_within(largest, torch.finfo(largest.dtype).max), shift)
+        limit = torch.finfo(largest.dtype).max
+        low, high = (leaves.constant(bound, largest.dtype) for bound in (-limit, limit))
+        largest = _like(apply("minimum", apply("maximum", largest, low), high), shift)
         weights = apply("exp", apply("sub", shift, views.with_axes(largest, outer)))
         shift, scaled = largest, total(apply("mul", scaled, weights), outer)
     return shift, scaled
-
-
-def _within(value: Node, limit: float) -> Node:
-    low, high = (leaves.constant(bound, value.dtype) for bound in (-limit, limit))
-    return apply("minimum", apply("maximum", value, low), high)
 
 
 def softmax(source: Node, dim: int, dtype: torch.dtype | None, logarithm: bool) -> Node:
@@ -154,7 +145,7 @@ def softmax(source: Node, dim: int, dtype: torch.dtype | None, logarithm: bool) 
     axis = axis_of(operation, dim, source.shape)
     if not source.shape:
         return views.squeeze(softmax(views.unsqueeze(source, 0), 0, None, logarithm), 0)
-    shift, scaled = (views.unsqueeze(each, axis) for each in _exponentials(source, axis))
+    shift, scaled = (views.unsqueeze(each, axis) for each in shifted_sum_of_exponentials(source, [axis]))
     # As in torch, one infinite value makes its whole row NaN.
     scaled = apply("add", scaled, detached(apply("sub", scaled, scaled)))
     gap = apply("rounded_sub", source, shift)

@@ -108,34 +108,23 @@ def unsqueeze(source: Node, dim: int) -> Node:
 
 def squeeze(source: Node, dims: Any) -> Node:
     axes = range(len(source.shape)) if dims is None else axes_of("squeeze", dims, source.shape)
-    return subscript(
-        source, [0 if size == 1 and axis in axes else _ALL for axis, size in enumerate(source.shape)]
-    )
+    items = [0 if size == 1 and axis in axes else _ALL for axis, size in enumerate(source.shape)]
+    return subscript(source, items)
 
 
 def expand(source: Node, sizes: Sequence[int]) -> Node:
-    shape, added = list(map(operator.index, sizes)), len(sizes) - len(source.shape)
-    error = ShapeError(f"expand: shape {source.shape} cannot be expanded to {tuple(shape)}")
-    if added < 0:
-        raise error
-    coordinates: list[Coordinate] = []
-    for axis, size in enumerate(source.shape, added):
-        if shape[axis] == -1:
-            shape[axis] = size
-        if size not in (1, shape[axis]):
-            raise error
-        coordinates.append(FIRST if size == 1 else following(axis))
-    if min(shape, default=0) < 0:
-        raise error
-    return view(source, shape, coordinates)
+    sizes, added = tuple(map(operator.index, sizes)), len(sizes) - len(source.shape)
+    own = dict(enumerate(source.shape, added))
+    shape = [own.get(axis, size) if size == -1 else size for axis, size in enumerate(sizes)]
+    if added < 0 or min(shape, default=0) < 0 or any(size not in (1, shape[k]) for k, size in own.items()):
+        raise ShapeError(f"expand: shape {source.shape} cannot be expanded to {sizes}")
+    return view(source, shape, [FIRST if size == 1 else following(axis) for axis, size in own.items()])
 
 
 def flip(source: Node, dims: Any) -> Node:
-    axes = axes_of("flip", dims, source.shape)
-    coordinates = [
-        (size - 1, ((axis, -1),)) if axis in axes else following(axis)
-        for axis, size in enumerate(source.shape)
-    ]
+    coordinates = list(_FOLLOWING[: len(source.shape)])
+    for axis in axes_of("flip", dims, source.shape):
+        coordinates[axis] = Coordinate(source.shape[axis] - 1, ((axis, -1),))
     return view(source, source.shape, coordinates)
 
 
