@@ -28,6 +28,7 @@ _FULL_FLOATS = (torch.float32, torch.float64)
 _MASK_DEPTH = 12
 
 
+@functools.cache
 def _kind(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else 0 if dtype is torch.bool else 1
 
@@ -42,12 +43,15 @@ def _dtype_of(operand: Operand) -> torch.dtype:
 
 def result_dtype(operands: Sequence[Operand]) -> torch.dtype:
     """As in torch, numbers and 0-d tensors count only if they are of a higher kind than the rest."""
-    tiers: list[torch.dtype | None] = [None, None, None]
+    result, highest = torch.bool, (-1, 0)
     for operand in operands:
-        tier = (0 if operand.shape else 1) if isinstance(operand, Node) else 2
-        dtype, so_far = _dtype_of(operand), tiers[tier]
-        tiers[tier] = dtype if so_far is None or so_far is dtype else torch.promote_types(so_far, dtype)
-    return max(filter(None, tiers), key=_kind)
+        dtype = _dtype_of(operand)
+        priority = _kind(dtype), (2 if operand.shape else 1) if isinstance(operand, Node) else 0
+        if priority > highest:
+            result, highest = dtype, priority
+        elif priority == highest and dtype is not result:
+            result = torch.promote_types(result, dtype)
+    return result
 
 
 def describe(operands: Sequence[Operand]) -> str:
@@ -123,7 +127,8 @@ def apply(op: str, *operands: Operand) -> Node:
         if not isinstance(last, Node) and not isinstance(last, bool):
             return Node("map", op, first.shape, first.dtype, (first, leaves.scalar(last, first.dtype)))
         if isinstance(last, Node) and last.dtype is first.dtype:
-            return Node("map", op, broadcast(op, (first.shape, last.shape)), first.dtype, (first, last))
+            shape = first.shape if first.shape == last.shape else broadcast(op, (first.shape, last.shape))
+            return Node("map", op, shape, first.dtype, (first, last))
     dtype, among = result_dtype(operands), ops.OF_FORMULAS[op].among
     if dtype.is_floating_point:
         if dtype not in among:

@@ -278,12 +278,12 @@ class Expression:
     def div(self: T, other: Any, *, rounding_mode: str | None = None) -> T:
         """`self / other`, rounded to an integer if `rounding_mode` is "floor" or "trunc"."""
         a, b = self._node, operand_of(other)
-        if rounding_mode not in (None, "floor", "trunc"):
+        if rounding_mode in (None, "floor"):
+            return self._wrap(apply("floor_divide" if rounding_mode else "div", a, b))
+        if rounding_mode != "trunc":
             raise ValueError(f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
-        if rounding_mode == "trunc" and elementwise.result_dtype([a, b]).is_floating_point:
-            return self._wrap(apply("trunc", apply("div", a, b)))
-        op = {None: "div", "floor": "floor_divide", "trunc": "quotient"}[rounding_mode]
-        return self._wrap(apply(op, a, b))
+        is_float = elementwise.result_dtype([a, b]).is_floating_point
+        return self._wrap(apply("trunc", apply("div", a, b)) if is_float else apply("quotient", a, b))
 
     def pow(self: T, exponent: Any) -> T:
         """`self ** exponent`. Small integer and half exponents become products and square roots."""

@@ -118,7 +118,8 @@ def expand(source: Node, sizes: Sequence[int]) -> Node:
     shape = [own.get(axis, size) if size == -1 else size for axis, size in enumerate(sizes)]
     if added < 0 or min(shape, default=0) < 0 or any(size not in (1, shape[k]) for k, size in own.items()):
         raise ShapeError(f"expand: shape {source.shape} cannot be expanded to {sizes}")
-    return view(source, shape, [FIRST if size == 1 else following(axis) for axis, size in own.items()])
+    coordinates = [FIRST if size == 1 else following(axis) for axis, size in own.items()]
+    return Node("view", tuple(coordinates), tuple(shape), source.dtype, (source,))
 
 
 def flip(source: Node, dims: Any) -> Node:
