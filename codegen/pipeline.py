@@ -142,7 +142,7 @@ class Generated(NamedTuple):
 
 def generate(formula: Formula, target: Target, picks: Picks | None = None) -> Generated:
     passes = PASSES[target.backend](target)
-    program = _after([_simplified, inner_sums.in_one_order], lower(formula, target.overrides))
+    program = _after([_simplified], lower(formula, target.overrides))
     results = set(program.outputs).difference(*(task.reads() for task in program.tasks))
     planner = Planner(passes.schedules, passes.finishing, picks or {}, results)
     context = Context(
@@ -171,6 +171,8 @@ def _kernels(passes: Passes, context: Context, tasks: Sequence[Task]) -> Iterato
     for position, task in enumerate(tasks):
         is_template = kind_of(task) in ("selection", "expm")
         task = task if is_template else _after(passes.rewrites, task)
+        if context.orders_sums:
+            task = inner_sums.in_shared_order(task, context.target.backend)
         own = replace(context, may_fuse=not is_template and finishing.may_fuse(task))
         yield from context.planner.task(task, tasks[position + 1 :], own)
 

@@ -29,9 +29,11 @@ class Order(enum.IntEnum):
     """How a fold takes its terms. In sequence, it has the same bits in every kernel. See `comparisons.py`."""
 
     FREE = 0
+    # As `KEPT`, unless its program has another order for all of a softmax's sums. See `inner_sums.py`.
+    SCORE = 1
     # In sequence, unless a far quicker schedule would be lost.
-    KEPT = 1
-    FIXED = 2
+    KEPT = 2
+    FIXED = 3
 
 
 @dataclass(frozen=True, eq=False)

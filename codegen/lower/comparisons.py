@@ -4,6 +4,8 @@ The bits of a sum follow from the order of its terms, which schedules choose. So
 comparison, a rounding or an extreme is computed once, by a task of its own, if it is of the order of its
 inputs. One over pairs takes its terms in sequence in every kernel. Which it is follows from the sum alone,
 as it may be compared with the result of another formula.
+
+A softmax is such a comparison too: its largest score must cancel against a shift from another kernel.
 """
 
 from __future__ import annotations
@@ -28,6 +30,13 @@ class Sums(NamedTuple):
     orders: dict[int, Order]
     # The steps of any kind that must have the same bits wherever they are computed.
     compared: set[int]
+    # A softmax's sums, of which some are also computed on their own.
+    picked: set[int]
+
+    def given(self, stored: Set[int]) -> Sums:
+        """Scores that are computed once need no order."""
+        scores = (at for at in self.picked - stored if self.orders.get(at) is not Order.FIXED)
+        return self._replace(orders=self.orders | dict.fromkeys(scores, Order.SCORE))
 
 
 def sums_of(formula: Formula, loops: Set[int], spare: int) -> Sums:
@@ -35,6 +44,8 @@ def sums_of(formula: Formula, loops: Set[int], spare: int) -> Sums:
     steps, largest = formula.steps, _largest_inputs(formula)
     clamped = {frozenset(step.operands) for step in steps if step.op in _CLAMPS}
     wanted = [Order.KEPT if position in formula.outputs else Order.FREE for position in range(len(steps))]
+    scanned, picked = _scores(formula)
+    wanted = [Order.FIXED if position in scanned else order for position, order in enumerate(wanted)]
     room = max(largest, default=0) + 2 * spare  # for all that are stored, as they may be live at once
     compared: set[int] = set()
     once: set[Hashable] = set()
@@ -67,10 +78,41 @@ def sums_of(formula: Formula, loops: Set[int], spare: int) -> Sums:
         for operand in step.operands:
             wanted[operand] = max(wanted[operand], order)
     folds = dict(enumerate(map(_fold_of, steps)))
-    return Sums(
-        {position for position, fold in folds.items() if fold in once},
-        {position: orders[fold] for position, fold in folds.items() if fold in orders},
-        compared,
+    stored_once = {position for position, fold in folds.items() if fold in once}
+    return Sums(stored_once, {at: orders[x] for at, x in folds.items() if x in orders}, compared, picked)
+
+
+def _scores(formula: Formula) -> tuple[set[int], set[int]]:
+    """Among a softmax's scores, the scans, and the sums of which some are also picked on their own.
+
+    Kernels over all the pairs agree on a plain sum. One for a few, such as the true classes, would not.
+    """
+    steps = formula.steps
+    exponents: set[int] = set()
+    # Those whose shift is subtracted, here or by a gradient.
+    subtracted: set[int] = set()
+    picked: set[int] = set()
+    for position, step in reversed(list(enumerate(steps))):
+        is_shift = step.kind == "reduce" and step.reduction == "shift"
+        if is_shift or step.op == "rounded_sub":
+            exponents.add(step.operands[0])
+            subtracted.update(step.operands[: not is_shift or position in formula.outputs])
+        if step.kind in ("view", "gather") and position not in exponents:
+            picked.update(step.operands[: step.numel < steps[step.operands[0]].numel])
+        if step.dtype.is_floating_point and (step.kind in ("map", "view", "gather") or _is_plain_sum(step)):
+            for marked in (exponents, subtracted, picked):
+                marked.update(step.operands if position in marked else ())
+    picked &= exponents
+    sums = {at for at in picked if _is_plain_sum(steps[at])}
+    return {at for at in subtracted | picked if steps[at].kind == "scan"}, sums
+
+
+def _is_plain_sum(step: Step) -> bool:
+    return (
+        step.kind == "reduce"
+        and step.reduction == "sum"
+        and step.dtype.is_floating_point
+        and not step.operands[1:]
     )
 
 

@@ -68,7 +68,7 @@ def flatten_inner_sums(task: Task) -> Task:
             return node
         sides = {variable for variable in node.free if variable.extent > SHORT_AXIS}
         reads = [x for x in ir.walk([term]) if isinstance(x, Load | Fold) and sides & x.free]
-        if variables[0].order is Order.FIXED:  # which must not depend on how the pairs are reached
+        if variables[0].order in (Order.SCORE, Order.FIXED):  # whichever way the pairs are reached
             if any(_slides(at, variables) for x in ir.walk([term]) if isinstance(x, Load) for at in x.args):
                 return node
         elif not reads or not all(

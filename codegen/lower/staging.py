@@ -91,7 +91,7 @@ def stages(formula: Formula, limits: Limits, unordered_scans: Set[int], repeated
         """A nonzero comes last, so that the one wait for its count also brings the bounds checks."""
         return group[0] not in consumed, formula.steps[group[0]].kind == "nonzero", group[0]
 
-    return Stages(sorted(members.values(), key=turn), in_strips, sums)
+    return Stages(sorted(members.values(), key=turn), in_strips, sums.given(stored))
 
 
 def _stored_bytes(step: Step) -> int:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Sequence
 
 from .. import ir
 from ..analysis.loops import Loop, outer_loops
@@ -56,34 +55,22 @@ def has_softmax(task: Task) -> bool:
     )
 
 
-def in_one_order(program: Program) -> Program:
-    """Where a softmax's exponent is a task's own sum, as for a few of its rows, all take it in sequence.
+def in_shared_order(task: Task, backend: str) -> Task:
+    """For a program that needs one order, which is a tree in Triton, a sequence in C, and torch's own."""
 
-    Such a sum would else be split or put in lanes, unlike that in the kernel which found the shift.
-    """
-    nodes = ir.walk(value for task in program.tasks for value in task.values)
-    gaps = [x.args[0] for x in nodes if ir.is_op(x, "exp") and ir.is_op(x.args[0], "rounded_sub")]
-    shifted = _long_sums(x.operands[0] for x in nodes if isinstance(x, Fold) and x.reduction == "sumexp")
-    exponents = _long_sums(gap.args[0] for gap in gaps)
-    if not shifted or ir.scans_in(ir.walk(shifted | exponents)) or program.strip_tables:
-        return program
-    if not any(fold.var.level == 1 for fold in exponents):
-        return program
+    def reorder(fold: Fold) -> Sequence[Expr] | None:
+        # The schedules give that order to inner sums, but not to a task's own.
+        own = backend if fold.var.level == 1 else None
+        if fold.var.order is not Order.SCORE or own == "c":
+            return None
+        free = ir.rebound(fold, fold.var.in_order(Order.FREE))
+        return ir.parts(as_tree(free) if own == "triton" else free)
 
-    def in_sequence(old: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Fold) or node.var.order or not (old in shifted or old in exponents):
-            return node
-        over = ir.var(node.var.level, node.var.position, node.var.extent, node.var.dtype, Order.KEPT)
-        return ir.fold(node.reduction, over, ir.substitute(node.operands, node.var, over))
-
-    tasks = (task.transformed(in_sequence) for task in program.tasks)
-    return replace(program, tasks=tuple(tasks))
+    return task.regrouped(reorder)
 
 
-def _long_sums(roots: Iterable[Expr]) -> set[Fold]:
-    folds = (node for node in ir.outermost(roots, lambda x: isinstance(x, Fold)) if isinstance(node, Fold))
-    return {
-        x
-        for x in folds
-        if x.reduction == "sum" and x.is_total and x.dtype.is_floating_point and x.var.extent > SHORT_AXIS
-    }
+def as_tree(fold: Fold) -> Fold:
+    (term,) = fold.operands
+    if ir.is_op(term, "mul") and term.dtype.is_floating_point:
+        term = ir.apply("rounded_mul", *term.args)
+    return ir.fold("ordered_sum", fold.var, [term], fold.span)

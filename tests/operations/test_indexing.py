@@ -264,4 +264,13 @@ def test_a_mask_that_the_shapes_decide(target, formula):
 def test_no_proof_rests_on_a_length_being_a_multiple(formula):
     with lazyops.options(backend="triton"):
         sources = [formula(torch.empty(length, 3)).source() for length in (20_479, 20_480)]
-    assert len({source.count("minimum(") for source in sources}) == 1
+    assert len({(source.count("minimum("), source.count("_ok")) for source in sources}) == 1
+
+
+def test_only_a_load_that_stays_in_bounds_in_every_lane_loses_its_mask():
+    table, index = torch.randn(1000), torch.randint(1000, (4096,))
+    source = (LazyTensor(table)[index] + torch.randn(5000)[:4096]).source()
+    is_masked = {
+        line.split("tl.load(")[1][0]: "_ok" in line for line in source.splitlines() if "tl.load(" in line
+    }
+    assert is_masked == {"x": False, "y": True, "z": True}

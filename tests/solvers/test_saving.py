@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -98,3 +100,8 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path):
         torch.save(foreign, path)
         with pytest.raises(ModelFileError, match=message):
             Falkon.load(path)
+
+
+def test_a_model_that_was_pickled_with_the_first_release_predicts_the_same():
+    model, predicted = pickle.loads(VERSION_1.with_suffix(".pickle").read_bytes())
+    np.testing.assert_allclose(model.predict(X), predicted, rtol=1e-10)

@@ -10,19 +10,21 @@ import torch
 from ... import ir
 from ...analysis.access import loads_in, strides_of
 from ...analysis.affine import address_terms
+from ...analysis.intervals import Interval, Intervals, between, everything
 from ...ir import Buffer, Expr, Fold, Load, Size
 from ...ir.formula import SHORT_AXIS
 from ...ir.kernels import PACKED_FLAGS, GpuKernel, Layout, padded_width
 from ...ir.reductions import REDUCTIONS
+from ...ir.sizes import round_up
 
 
 def decided(kernel: GpuKernel) -> GpuKernel:
     nodes, axes, whole = kernel.task.nodes(), {*kernel.task.axes}, {*kernel.whole}
     loads, scans = [x for x in loads_in(nodes) if x not in kernel.task.targets], ir.scans_in(nodes)
+    lanes = {padded: _in_lanes(kernel, padded) for padded in {0, *(x.buffer.padded for x in loads)}}
     layout = Layout(
-        # Any other axis keeps its mask, or lengths that are multiples of its block would be compiled apart.
-        full=frozenset(each for each in whole if each.extent == kernel.blocks[each]),
-        unmasked=frozenset(x for x in loads if _is_within_padding(x, kernel)),
+        full=frozenset(each for each in whole if lanes[0].decided(ir.apply("lt", each, ir.length(each)))),
+        unmasked=frozenset(x for x in loads if _is_in_bounds(x, kernel, lanes[x.buffer.padded])),
         aligned=frozenset(_aligned(kernel, nodes)),
         # Triton 3.6 crashes on a scan of less than a whole tile.
         spanned=frozenset(kernel.grid_axes if scans else ()),
@@ -40,11 +42,27 @@ def decided(kernel: GpuKernel) -> GpuKernel:
     return replace(kernel, layout=layout)
 
 
-def _is_within_padding(load: Load, kernel: GpuKernel) -> bool:
-    """Other kernels than the one that it was padded for may read it, in larger tiles."""
-    tile = load.buffer.padded
-    blocks = ((each, block) for each, block in kernel.blocks.items() if each in load.free)
-    return bool(tile) and all(each is load.args[-1] and block <= tile for each, block in blocks)
+def _in_lanes(kernel: GpuKernel, padded: int = 0) -> Intervals:
+    """Intervals that hold in all lanes, also those past the end of an axis, for a buffer with this padding.
+
+    A plain axis may reach anywhere, or lengths that are multiples of its block would be compiled apart.
+    """
+    given: dict[Expr, Interval] = {
+        x: everything(x.dtype) for x in (kernel.strips.offsets if kernel.strips else ())
+    }
+    for each, block in kernel.blocks.items():
+        is_bounded = each in kernel.whole or block <= padded
+        last = round_up(each.extent, block) - 1 if is_bounded else torch.iinfo(each.dtype).max
+        given[each] = between(ir.const(0, each.dtype), ir.const(last, each.dtype))
+    return Intervals(given)
+
+
+def _is_in_bounds(load: Load, kernel: GpuKernel, lanes: Intervals) -> bool:
+    """As one from padded rows is, or through a clamp."""
+    places = zip(load.args, load.buffer.shape, strict=True)
+    return all(
+        lanes[at].lies_in(0, length - 1).value is True for at, length in places if at.free & {*kernel.blocks}
+    )
 
 
 def _aligned(kernel: GpuKernel, nodes: Sequence[Expr]) -> set[Buffer | Size]:

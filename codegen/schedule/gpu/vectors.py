@@ -17,7 +17,7 @@ from ...ir.formula import SHORT_AXIS
 from ...ir.kernels import LISTED_POSITION, GpuKernel
 from ...ir.sizes import next_power_of_two
 from ...ir.tasks import Task
-from ...transform import flushing
+from ...transform import flushing, temporaries
 from .. import inner_sums
 from ..config import Candidate, Refusal
 from ..drafts import Draft
@@ -46,8 +46,12 @@ def schedule(task: Task, context: Context) -> Answers:
 
 def _is_needed(task: Task, context: Context) -> bool:
     loop = loop_of(task)
-    is_ordered = context.orders_sums and bool(inner_sums.inner_folds(loop))
+    is_ordered = context.orders_sums and (bool(inner_sums.inner_folds(loop)) or _is_tree(loop))
     return is_ordered or inner_sums.has_many_columns(task, loop)
+
+
+def _is_tree(loop: Loop) -> bool:
+    return any(fold.reduction == "ordered_sum" for fold in loop.folds)
 
 
 def _answers(task: Task, context: Context) -> Answers:
@@ -56,6 +60,10 @@ def _answers(task: Task, context: Context) -> Answers:
 
 
 def _draft(task: Task, loop: Loop, context: Context) -> GpuDraft | Refusal:
+    if _is_tree(loop):  # a few scores on their own, which need no term
+        rows = max(task.axes, key=lambda x: x.extent, default=temporaries.new_axis((), 1, loop.var.dtype))
+        if alone := kernel(replace(task, axes=task.axes or (rows,)), rows, None, [loop.var]):
+            return Draft(alone)
     is_rare = loop.may_be_skipped and not loop.sparsity
     if not inner_sums.inner_folds(loop) or is_rare or ir.scans_in(task.nodes()):
         return Refusal(f"it needs an inner reduction of more than {SHORT_AXIS} elements for each term")
@@ -115,11 +123,8 @@ def _renamed(task: Task, variables: set[Var], columns: Var) -> Task:
 
 def _with_ordered_sums(task: Task, inner: list[Fold]) -> Task:
     def order(old: Expr, node: Expr) -> Expr:
-        if old not in inner or not isinstance(node, Fold) or node.reduction != "sum":
-            return node
-        term = node.operands[0]
-        if ir.is_op(term, "mul") and term.dtype.is_floating_point:
-            term = ir.apply("rounded_mul", *term.args)
-        return ir.fold("ordered_sum", node.var, [term], node.span)
+        if old in inner and isinstance(node, Fold) and node.reduction == "sum":
+            return inner_sums.as_tree(node)
+        return node
 
     return task.transformed(order)
