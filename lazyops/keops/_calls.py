@@ -17,7 +17,7 @@ from lazyops._errors import ShapeError
 from lazyops._graph import Shape
 from lazyops.keops import _warping
 from lazyops.keops._arrays import REAL_DTYPES, Arrays, dtype_name, tensor_of
-from lazyops.keops._evaluation import Data, Mask, pairs_of, reduced
+from lazyops.keops._evaluation import Data, pairs_of, reduced
 from lazyops.keops._reductions import Reduction
 from lazyops.keops._terms import CATEGORY_NAMES, PARAMETER, FlatTerms, Source, Variable
 from lazyops.solvers import cg
@@ -93,12 +93,9 @@ def evaluate(
 ) -> Any:
     formula, reduction, variables, arrays = job
     with torch_internals.without_torch_functions():
-        data = Data.of(variables, backend, device_id)
-        mask = Mask.of(ranges, data, reduction.axis)
-        if mask.flat is None and _warping.takes(formula):
-            tensors = _warping.reduced_in_strips(formula, reduction, data)
-        else:
-            tensors = reduced(formula, reduction, data, mask)
+        data = Data.of(variables, backend, device_id, ranges, reduction.axis)
+        run = _warping.reduced_in_strips if data.mask is None and _warping.takes(formula) else reduced
+        tensors = run(formula, reduction, data)
         if data.device != data.home:
             tensors = [tensor.to(data.home) for tensor in tensors]
     if is_complex:
@@ -137,11 +134,10 @@ def solve(
     """The x for which alpha x + sum(formula) is the data of slot `unknown`, when x takes that slot."""
     formula, reduction, variables, arrays = job
     eps = require_number("eps", eps, minimum=0)
-    data = Data.of(variables, backend, device_id)
+    data = Data.of(variables, backend, device_id, ranges, reduction.axis)
     *batch, rows, columns = pairs_of(data.layouts)
     if rows != columns:
         raise ShapeError(f"a linear system must be square, but this one has shape {(*batch, rows, columns)}")
-    mask = Mask.of(ranges, data, reduction.axis)
     given = data.layouts[unknown]
     shape = (*batch, rows, given.dim)
     right_side = data.values[unknown].reshape(*given.batch, rows, given.dim).expand(shape)
@@ -156,7 +152,7 @@ def solve(
     def multiply(column: torch.Tensor) -> torch.Tensor:
         x = column.reshape(shape)
         values = [*data.values[:unknown], x.to(data.dtype), *data.values[unknown + 1 :]]
-        (image,) = reduced(formula, reduction, data._replace(layouts=tuple(layouts), values=values), mask)
+        (image,) = reduced(formula, reduction, data._replace(layouts=tuple(layouts), values=values))
         return (image + ridge * x).reshape(column.shape).to(column.dtype)
 
     wide = torch.promote_types(data.dtype, torch.float32)

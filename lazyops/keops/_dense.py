@@ -8,7 +8,7 @@ from typing import Any
 from lazyops._options import require_one_of
 
 # From r = |x - y|² / s² and the array library: the kernel's logarithm, and the slope of that along r.
-_RADIAL: dict[str, tuple[Callable[[Any, Any], Any], Callable[[Any], Any]]] = {
+RADIAL: dict[str, tuple[Callable[[Any, Any], Any], Callable[[Any], Any]]] = {
     "gaussian": (lambda r, library: -r, lambda r: -1),
     "laplacian": (lambda r, library: -library.sqrt(r), lambda r: -0.5 * (r > 0) / (r + (r == 0)) ** 0.5),
     "cauchy": (lambda r, library: -library.log1p(r), lambda r: -1 / (1 + r)),
@@ -22,11 +22,5 @@ def squared_distances(x: Any, y: Any) -> Any:
 
 
 def log_kernel(library: Any, x: Any, y: Any, s: Any, kernel: str) -> Any:
-    require_one_of("kernel", kernel, list(_RADIAL))
-    return _RADIAL[kernel][0](squared_distances(x, y) / s**2, library)
-
-
-def kernel_slope(library: Any, x: Any, y: Any, s: Any, kernel: str) -> Any:
-    """Along the squared distance."""
-    values = library.exp(log_kernel(library, x, y, s, kernel))
-    return values * _RADIAL[kernel][1](squared_distances(x, y) / s**2) / s**2
+    require_one_of("kernel", kernel, list(RADIAL))
+    return RADIAL[kernel][0](squared_distances(x, y) / s**2, library)

@@ -33,7 +33,7 @@ class Layout(NamedTuple):
 
 
 class Data(NamedTuple):
-    """The variables of a call, on the device that runs it."""
+    """The variables and the ranges of a call, on the device that runs it."""
 
     layouts: tuple[Layout, ...]
     # A tensor or a float for each.
@@ -41,9 +41,14 @@ class Data(NamedTuple):
     dtype: torch.dtype
     home: torch.device
     device: torch.device
+    # The pairs that `ranges` keep: a graph, and its data.
+    mask: FlatGraph | None = None
+    tables: Sequence[torch.Tensor] = ()
 
     @staticmethod
-    def of(variables: Sequence[Variable], backend: str, device_id: int | None) -> Data:
+    def of(
+        variables: Sequence[Variable], backend: str, device_id: int | None, ranges: Any, axis: int
+    ) -> Data:
         values: list[Any] = [each.source.data for each in variables]
         values = [x if isinstance(x, float | list) else tensor_of(x) for x in values]
         dtype, home = _kind_of([x for x in values if isinstance(x, torch.Tensor)])
@@ -58,7 +63,11 @@ class Data(NamedTuple):
                 values[slot] = value.to(device)
             shape = getattr(values[slot], "shape", None)
             layouts.append(Layout(shape, variable.source.batch, variable.source.length, *variable[1:]))
-        return Data(tuple(layouts), values, dtype, home, device)
+        if ranges is None or (isinstance(ranges, tuple | list) and not ranges):
+            return Data(tuple(layouts), values, dtype, home, device)
+        rows, columns = pairs_of(tuple(layouts))[-2:]
+        mask, tables, _ = with_data([_ranges.mask(ranges, (rows, columns), device, axis)], device)
+        return Data(tuple(layouts), values, dtype, home, device, mask, tables)
 
 
 def _kind_of(tensors: Sequence[torch.Tensor]) -> tuple[torch.dtype, torch.device]:
@@ -86,21 +95,6 @@ def pairs_of(layouts: tuple[Layout, ...]) -> Shape:
             raise ShapeError(f"the {name} variables must have one length, but have shapes {shapes}")
         lengths.append(members[0].length if members else 1)
     return (*broadcast("batch dimensions", [(), *(each.batch for each in layouts)]), *lengths)
-
-
-class Mask(NamedTuple):
-    """The pairs that `ranges` keep: a graph, and its data."""
-
-    flat: FlatGraph | None = None
-    tensors: Sequence[torch.Tensor] = ()
-
-    @staticmethod
-    def of(ranges: Any, data: Data, axis: int) -> Mask:
-        if ranges is None or (isinstance(ranges, tuple | list) and not ranges):
-            return Mask()
-        rows, columns = pairs_of(data.layouts)[-2:]
-        flat, tables, _ = with_data([_ranges.mask(ranges, (rows, columns), data.device, axis)], data.device)
-        return Mask(flat, tables)
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)
@@ -142,10 +136,10 @@ def _compiled(
     return derived, tuple(inert)
 
 
-def reduced(formula: FlatTerms, reduction: Reduction, data: Data, mask: Mask) -> list[torch.Tensor]:
+def reduced(formula: FlatTerms, reduction: Reduction, data: Data) -> list[torch.Tensor]:
     """The results, on the device that ran the call."""
-    derived, inert = _compiled(formula, reduction, data.layouts, data.dtype, mask.flat)
-    values: list[Any] = [*mask.tensors, *data.values]
+    derived, inert = _compiled(formula, reduction, data.layouts, data.dtype, data.mask)
+    values: list[Any] = [*data.tables, *data.values]
     results = list(evaluate_flat(derived.flat, *derived.arguments(values, values), data.device))
     for slot in inert:
         if values[slot].requires_grad:  # its gradient is zero in KeOps, and not missing

@@ -120,18 +120,9 @@ def _require_within_limits(text: str) -> None:
 
 
 def _children(node: ast.AST) -> Sequence[ast.AST]:
-    match node:
-        case ast.BinOp():
-            return node.left, node.right
-        case ast.UnaryOp():
-            return (node.operand,)
-        case ast.Compare():
-            return node.left, *node.comparators
-        case ast.Call(func=ast.Name()):
-            return node.args
-        case ast.List() | ast.Tuple():
-            return node.elts
-    return ()
+    if isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare | ast.List | ast.Tuple):
+        return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+    return node.args if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ()
 
 
 def _unknown(kind: str, name: str, known: Sequence[str]) -> ValueError:

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from lazyops._compat import torch_internals
-from lazyops.keops._evaluation import Data, Layout, Mask, pairs_of, reduced
+from lazyops.keops._evaluation import Data, Layout, pairs_of, reduced
 from lazyops.keops._operations import calculus
 from lazyops.keops._reductions import Reduction
 from lazyops.keops._terms import FlatTerms
@@ -60,13 +60,13 @@ def _reduced(formula: FlatTerms, reduction: Reduction, data: Data) -> list[Tenso
     for position, (name, _, operands) in enumerate(formula.steps):
         if name == NAME:
             before = FlatTerms(tuple(steps[:position]), operands)
-            series = reduced(before, Reduction(None, reduction.axis), data, Mask())
+            series = reduced(before, Reduction(None, reduction.axis), data)
             wide = torch.promote_types(data.dtype, torch.float32)
             table = _soft_warping(*(each.to(wide) for each in series)).to(data.dtype)
             steps[position] = ("Var", len(data.layouts), ())
             layouts = (*data.layouts, Layout(table.shape, (), 1, 1, None))
             data = data._replace(layouts=layouts, values=[*data.values, table])
-    return reduced(FlatTerms(tuple(steps), formula.outputs), reduction, data, Mask())
+    return reduced(FlatTerms(tuple(steps), formula.outputs), reduction, data)
 
 
 def _soft_warping(x: Tensor, y: Tensor, gamma: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ def using_the_layer(with_ranges=False):
     with mock.patch.object(_calls, "reduced", wraps=_calls.reduced) as reduced:
         yield
     assert reduced.called
-    assert with_ranges == any(call.args[-1].flat is not None for call in reduced.call_args_list)
+    assert with_ranges == any(call.args[-1].mask is not None for call in reduced.call_args_list)
 
 
 def rand(*shape):

@@ -23,31 +23,25 @@ Value = Node | Pair
 class Operation(NamedTuple):
     """`arguments` has a letter for each: first formulas, then parameters.
 
-    f: a formula. c: a formula that is read as complex numbers. v: a variable.
-    i: an integer. n: a number. l: a list of integers.
+    a: any formula. s: one of dimension 1. v: a variable.
+    f: a formula that broadcasts with the others of kind f or c. c: the same, read as complex numbers.
+    i: an integer. d: a dimension. n: a number. l: a list of integers.
 
-    `dimension` takes the arguments with each formula's dimension in its place, and `build` with its value.
-    An operation without formulas is built from the constant 1. `defaults` stand for the last arguments.
+    `build` takes the arguments with each formula's value in its place, and says with `require` what else they
+    must satisfy. Without formulas it takes the constant 1 first. `defaults` stand for the last arguments.
     """
 
     arguments: str
-    dimension: Callable[..., int]
     build: Callable[..., Value]
     defaults: tuple[Any, ...] = ()
+    # Where it cannot be learnt by building.
+    dimension: int | None = None
 
 
 def require(condition: object, expectation: str) -> None:
-    """The caller of the rule adds the operation's name and what it was given."""
+    """`term` adds the operation's name and what it was given."""
     if not condition:
         raise ShapeError(expectation)
-
-
-def common(*dims: int) -> int:
-    largest = max(dims)
-    for dim in dims:
-        if dim != largest and dim != 1:
-            raise ShapeError("inputs of the same dimension or dimension 1")
-    return largest
 
 
 def constant(value: float, like: Node) -> Node:

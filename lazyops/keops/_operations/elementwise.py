@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 
 from lazyops._graph import Node, leaves
 from lazyops._graph.elementwise import apply, cast, power, reciprocal, square, where
-from lazyops.keops._operations.definition import Operation, common, constant, require, zeros
+from lazyops.keops._operations.definition import Operation, constant, require, zeros
 
 # Below this, the slope of sin(x) / x cancels, and a series that is exact to float64 takes over.
 _SERIES_RADIUS = 0.5
@@ -23,6 +22,7 @@ def inverse_root(x: Node) -> Node:
 
 def rounded(x: Node, decimals: int = 0) -> Node:
     """Halves go away from zero."""
+    require(abs(decimals) <= 30, "at most 30 decimals")
     if decimals:
         scale = constant(10.0**decimals, x)
         return apply("div", rounded(apply("mul", x, scale)), scale)
@@ -57,29 +57,9 @@ def _is_between(x: Node, low: float, high: float) -> Node:
     return apply("mul", _is("ge", x, constant(low, x)), _is("le", x, constant(high, x)))
 
 
-def _dimension_of_ratio(numerator: int, denominator: int = 1) -> int:
+def _ratio(one: Node, numerator: float, denominator: int = 1) -> Node:
     require(denominator, "a denominator other than zero")
-    return 1
-
-
-def _dimension_of_zeros(dim: int) -> int:
-    require(dim > 0, "a positive dimension")
-    return dim
-
-
-def _dimension_of_rounded(dim: int, decimals: int) -> int:
-    require(abs(decimals) <= 30, "at most 30 decimals")
-    return dim
-
-
-def _filled(like: Node, value: float) -> Node:
-    return leaves.filled(like.shape, value, like.dtype)
-
-
-def _mapping(arguments: str, build: Callable[..., Node], *defaults: int) -> Operation:
-    count = arguments.count("f")
-    dimension = common if count == len(arguments) else lambda *given: common(*given[:count])
-    return Operation(arguments, dimension, build, defaults)
+    return leaves.filled(one.shape, numerator / denominator, one.dtype)
 
 
 _UNARY = {
@@ -90,28 +70,30 @@ _BINARY = {"Add": "add", "Subtract": "sub", "Mult": "mul", "Divide": "div", "Ata
 _COMPARISONS = {"Equal": "eq", "NotEqual": "ne", "LessThan": "lt", "LessOrEqual": "le"}
 
 OPERATIONS = {
-    "IntCst": Operation("n", lambda value: 1, _filled),
-    "IntInv": Operation("i", lambda n: _dimension_of_ratio(1, n), lambda one, n: _filled(one, 1 / n)),
-    "RatCst": Operation("ii", _dimension_of_ratio, lambda one, a, b: _filled(one, a / b)),
-    "Zero": Operation("i", _dimension_of_zeros, zeros),
-    **{name: _mapping("f", functools.partial(apply, op)) for name, op in _UNARY.items()},
-    **{name: _mapping("ff", functools.partial(apply, op)) for name, op in _BINARY.items()},
-    **{name: _mapping("ff", functools.partial(_is, op)) for name, op in _COMPARISONS.items()},
-    "Inv": _mapping("f", reciprocal),
-    "Square": _mapping("f", square),
-    "Pow": _mapping("fn", power),
-    "Rsqrt": _mapping("f", inverse_root),
-    "XLogX": _mapping("f", lambda x: apply("xlogy", x, x)),
-    "SinXDivX": _mapping("f", _sin_over_argument),
-    "Step": _mapping("f", lambda x: _is("ge", x, constant(0, x))),
-    "ReLU": _mapping("f", lambda x: where(apply("lt", x, constant(0, x)), constant(0, x), x)),  # slope 1 at 0
-    "IfElse": _mapping("fff", lambda x, a, b: where(apply("ge", x, constant(0, x)), a, b)),
-    "Clamp": _mapping("fff", _clamped),
-    "ClampInt": _mapping("fnn", lambda x, low, high: _clamped(x, constant(low, x), constant(high, x))),
-    "DiffClampInt": _mapping("fnn", _is_between),
-    "Mod": _mapping("fff", _modulo, 0),
-    "Round": Operation("fi", _dimension_of_rounded, rounded, (0,)),
+    "IntCst": Operation("n", _ratio),
+    "IntInv": Operation("i", lambda one, n: _ratio(one, 1, n)),
+    "RatCst": Operation("ii", _ratio),
+    "Zero": Operation("d", zeros),
+    **{name: Operation("f", functools.partial(apply, op)) for name, op in _UNARY.items()},
+    **{name: Operation("ff", functools.partial(apply, op)) for name, op in _BINARY.items()},
+    **{name: Operation("ff", functools.partial(_is, op)) for name, op in _COMPARISONS.items()},
+    "Inv": Operation("f", reciprocal),
+    "Square": Operation("f", square),
+    "Pow": Operation("fn", power),
+    "Rsqrt": Operation("f", inverse_root),
+    "XLogX": Operation("f", lambda x: apply("xlogy", x, x)),
+    "SinXDivX": Operation("f", _sin_over_argument),
+    "Step": Operation("f", lambda x: _is("ge", x, constant(0, x))),
+    "ReLU": Operation(
+        "f", lambda x: where(apply("lt", x, constant(0, x)), constant(0, x), x)
+    ),  # slope 1 at 0
+    "IfElse": Operation("fff", lambda x, a, b: where(apply("ge", x, constant(0, x)), a, b)),
+    "Clamp": Operation("fff", _clamped),
+    "ClampInt": Operation("fnn", lambda x, low, high: _clamped(x, constant(low, x), constant(high, x))),
+    "DiffClampInt": Operation("fnn", _is_between),
+    "Mod": Operation("fff", _modulo, (0,)),
+    "Round": Operation("fi", rounded, (0,)),
     # Hints for KeOps's code generator. Common parts are always shared here.
-    "AutoFactorize": _mapping("f", lambda x: x),
-    "Factorize": Operation("ff", lambda dim, part: dim, lambda x, part: x),
+    "AutoFactorize": Operation("f", lambda x: x),
+    "Factorize": Operation("aa", lambda x, part: x),
 }

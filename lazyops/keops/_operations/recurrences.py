@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-
 from lazyops._errors import ShapeError
 from lazyops._graph import MAX_NODES, Node
-from lazyops._graph.elementwise import apply, cast, square, where
+from lazyops._graph.elementwise import apply, cast, chained, square, where
 from lazyops.keops._operations.definition import Operation, components, constant, require
 
 # Each cell of an unrolled table adds to the time of a compilation.
@@ -17,6 +15,8 @@ MAX_SPLINE_ORDER = MAX_NODES // 10
 
 def _b_splines(knots: Node, x: Node, order: int) -> Node:
     """The recurrence of Cox and de Boor. Between equal knots a spline is zero."""
+    require(0 <= order <= knots.shape[-1] - 2, "an order from 0 to the number of knots minus 2")
+    require(order <= MAX_SPLINE_ORDER, f"an order of at most {MAX_SPLINE_ORDER}")
     is_inside = apply("and", apply("le", components(knots, 0, -1), x), apply("lt", x, components(knots, 1)))
     splines = cast(is_inside, x.dtype)
     for degree in range(1, order + 1):
@@ -42,24 +42,12 @@ def _soft_warping(x: Node, y: Node, gamma: Node) -> Node:
         for j, b in enumerate(columns):
             score = apply("mul", square(apply("sub", a, b)), scale)
             if before := [table[cell] for cell in ((i - 1, j - 1), (i - 1, j), (i, j - 1)) if cell in table]:
-                score = apply("add", score, functools.reduce(functools.partial(apply, "logaddexp"), before))
+                score = apply("add", score, chained("logaddexp", before))
             table[i, j] = score
     return apply("mul", apply("neg", gamma), table[len(rows) - 1, len(columns) - 1])
 
 
-def _dimension_of_splines(knots: int, x: int, order: int) -> int:
-    require(x == 1, "a point of dimension 1")
-    require(0 <= order <= knots - 2, "an order from 0 to the number of knots minus 2")
-    require(order <= MAX_SPLINE_ORDER, f"an order of at most {MAX_SPLINE_ORDER}")
-    return knots - order - 1
-
-
-def _dimension_of_warping(x: int, y: int, gamma: int) -> int:
-    require(gamma == 1, "a gamma of dimension 1")
-    return 1
-
-
 OPERATIONS = {
-    "BSpline": Operation("ffi", _dimension_of_splines, _b_splines),
-    "SoftDTW_SqDist": Operation("fff", _dimension_of_warping, _soft_warping),
+    "BSpline": Operation("asi", _b_splines),
+    "SoftDTW_SqDist": Operation("aas", _soft_warping, dimension=1),
 }

@@ -41,7 +41,7 @@ def np_kernel(x: np.ndarray, y: np.ndarray, s: Any, kernel: str) -> Any:
 
 def grad_np_kernel(x: np.ndarray, y: np.ndarray, s: Any, kernel: str) -> Any:
     """The slope of `np_kernel` along the squared distance."""
-    return _dense.kernel_slope(np, x, y, s, kernel)
+    return np_kernel(x, y, s, kernel) * _dense.RADIAL[kernel][1](squared_distances(x, y) / s**2) / s**2
 
 
 def np_kernel_sphere(nalpha: np.ndarray, nbeta: np.ndarray, s: Any, kernel: str) -> Any:
