@@ -38,20 +38,6 @@ class Fit(NamedTuple):
     target_labels: _frames.Labels | None
 
 
-class _Job(NamedTuple):
-    """This rank's part. The problem has no centres yet unless they are given."""
-
-    problem: Problem
-    products: Products
-    x: Tensor
-    y: Tensor
-    device: torch.device
-    wanted_centers: int | None
-    seed: int
-    # Of the columns of X and of y.
-    labels: list[_frames.Labels | None]
-
-
 def local_ops(mmv_ops: Any) -> Any:
     return mmv_ops.mmv_ops if isinstance(mmv_ops, Sharded) else mmv_ops
 
@@ -63,13 +49,66 @@ def as_operand(x: Tensor, dtype: torch.dtype, mmv_ops: Any, device: Any) -> Tens
     return x if isinstance(mmv_ops, Streamed) else x.to(dtype)
 
 
+class _Job:
+    """This rank's settings and data, checked. It has no centres yet unless they are given."""
+
+    def __init__(self, model: Any, X: Any, y: Any) -> None:
+        self.kernel = Gaussian() if model.kernel is None else as_kernel(model.kernel)
+        self.penalty = require_number("Falkon: penalty", model.penalty, minimum=0)
+        max_iter = DEFAULT_MAX_ITER if model.max_iter is None else model.max_iter
+        self.max_iter = require_count("Falkon: max_iter", max_iter, minimum=1)
+        mmv_ops = local_ops(model.mmv_ops)
+        self.products, x = Products(mmv_ops, self.kernel), _data.points(X, "X").detach()
+        dtype, targets = _data.working_dtype(x), _data.targets(y, x).detach()
+        self.tol = require_number(
+            "Falkon: tol", DEFAULT_TOL[dtype] if model.tol is None else model.tol, minimum=0
+        )
+        self.x = x = as_operand(x, dtype, mmv_ops, model.device)
+        self.y, self.labels = targets.to(x.device, dtype), (_frames.labels_of(X), _frames.labels_of(y))
+        self.n_centers, self.seed = None, 0
+        if model.centers is None:
+            centers, self.seed = x[:0], _data.seed_of(model.random_state)
+            if model.n_centers is not None:
+                self.n_centers = require_count("Falkon: n_centers", model.n_centers, minimum=1)
+        else:
+            centers = _data.points(model.centers, "centers").detach()
+            centers = centers[
+                :, _frames.order(_frames.labels_of(model.centers), self.labels[0], "centers", "X")
+            ]
+            if not len(centers) or centers.shape[1] != x.shape[1]:
+                raise ShapeError(
+                    f"Falkon: centers must have shape (m, {x.shape[1]}) with m > 0 for X of shape "
+                    f"{tuple(x.shape)}, but has shape {tuple(centers.shape)}"
+                )
+        self.centers = centers.to(x.device, dtype, copy=True, memory_format=torch.contiguous_format)
+        device = x.device if model.device is None else torch.device(model.device)
+        self.device = torch.device("cpu") if device.type == "mps" else device  # which lacks float64
+
+    def terms(self) -> dict[str, Any]:
+        """What must be the same on all ranks."""
+        kernel, centers = self.kernel, self.centers
+        digest = hashlib.sha256(centers.cpu().numpy().tobytes()).hexdigest()[:12]
+        parameters = kernel.get_params() if type(kernel) in BY_NAME.values() else {}
+        plain = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in parameters.items()}
+        return {
+            "number of features": self.x.shape[1],
+            "dtype of X": centers.dtype,
+            "shape of a row of y": tuple(self.y.shape[1:]),
+            "kernel": (type(kernel).__name__, plain),
+            "penalty, tol and max_iter": (self.penalty, self.tol, self.max_iter),
+            "centres": f"{len(centers)} with digest {digest}"
+            if len(centers)
+            else f"n_centers={self.n_centers}",
+        }
+
+
 @torch.no_grad()
 def fit(model: Any, X: Any, y: Any) -> Fit:
     is_sharded = isinstance(model.mmv_ops, Sharded)
     ranks = Ranks("Falkon.fit", model.mmv_ops.group) if is_sharded else OneProcess()
     job, summaries = ranks.exchange(
-        lambda: _job(model, X, y),
-        lambda job: (len(job.x), job.seed, _terms(job) if is_sharded else {}, *job.labels),
+        lambda: _Job(model, X, y),
+        lambda job: (len(job.x), job.seed, job.terms() if is_sharded else {}, *job.labels),
     )
     counts, seeds, terms, *labels = zip(*summaries, strict=True)
     for name, by_rank in zip("Xy", labels, strict=True):
@@ -77,14 +116,14 @@ def fit(model: Any, X: Any, y: Any) -> Fit:
             ranks.require_equal(f"columns of {name}", by_rank)
     for name in terms[0]:
         ranks.require_equal(name, [each[name] for each in terms])
-    if not sum(counts):
-        raise ShapeError(f"Falkon: X has no points (shape {tuple(job.x.shape)})")
+    x, centers, rows = job.x, job.centers, sum(counts)
+    if not rows:
+        raise ShapeError(f"Falkon: X has no points (shape {tuple(x.shape)})")
 
-    x, centers = job.x, job.problem.centers
     if not len(centers):
-        picks = _picks(sum(counts), job.wanted_centers, seeds[0]) - sum(counts[: ranks.rank])
+        picks = _picks(rows, job.n_centers, seeds[0]) - sum(counts[: ranks.rank])
         centers = ranks.sum_of(lambda: _rows(x, picks).to(centers.dtype))
-    problem = job.problem._replace(centers=centers.to(job.device), rows=sum(counts))
+    problem = Problem(job.kernel, centers.to(job.device), job.penalty, rows, job.tol, job.max_iter)
     columns = job.y if job.y.ndim == 2 else job.y[:, None]
     projected = ranks.sum_of(lambda: job.products.mmv(centers, x, columns))
     solution = ranks.led(
@@ -94,54 +133,9 @@ def fit(model: Any, X: Any, y: Any) -> Fit:
     )
     _report(solution, problem, has_own_limit=model.max_iter is not None)
     coefficients = solution.coefficients.to(centers).reshape(len(centers), *job.y.shape[1:])
-    kernel = problem.kernel._frozen()
-    return Fit(kernel, centers, coefficients, solution.iterations, solution.residual, *job.labels)
-
-
-def _job(model: Any, X: Any, y: Any) -> _Job:
-    kernel = Gaussian() if model.kernel is None else as_kernel(model.kernel)
-    mmv_ops = local_ops(model.mmv_ops)
-    penalty = require_number("Falkon: penalty", model.penalty, minimum=0)
-    max_iter = (
-        DEFAULT_MAX_ITER if model.max_iter is None else require_count("Falkon: max_iter", model.max_iter, 1)
+    return Fit(
+        job.kernel._frozen(), centers, coefficients, solution.iterations, solution.residual, *job.labels
     )
-    products, x = Products(mmv_ops, kernel), _data.points(X, "X").detach()
-    dtype, targets = _data.working_dtype(x), _data.targets(y, x).detach()
-    tol = DEFAULT_TOL[dtype] if model.tol is None else require_number("Falkon: tol", model.tol, minimum=0)
-    x = as_operand(x, dtype, mmv_ops, model.device)
-    wanted, seed, labels = None, 0, [_frames.labels_of(X), _frames.labels_of(y)]
-    if model.centers is None:
-        centers, seed = x[:0], _data.seed_of(model.random_state)
-        wanted = None if model.n_centers is None else require_count("Falkon: n_centers", model.n_centers, 1)
-    else:
-        centers = _data.points(model.centers, "centers").detach()
-        centers = centers[:, _frames.order(_frames.labels_of(model.centers), labels[0], "centers", "X")]
-        if not len(centers) or centers.shape[1] != x.shape[1]:
-            raise ShapeError(
-                f"Falkon: centers must have shape (m, {x.shape[1]}) with m > 0 for X of shape "
-                f"{tuple(x.shape)}, but has shape {tuple(centers.shape)}"
-            )
-    centers = centers.to(x.device, dtype, copy=True, memory_format=torch.contiguous_format)
-    device = x.device if model.device is None else torch.device(model.device)
-    device = torch.device("cpu") if device.type == "mps" else device  # which lacks float64
-    problem = Problem(kernel, centers, penalty, len(x), tol, max_iter)
-    return _Job(problem, products, x, targets.to(x.device, dtype), device, wanted, seed, labels)
-
-
-def _terms(job: _Job) -> dict[str, Any]:
-    """What must be the same on all ranks."""
-    (kernel, centers, penalty, _, tol, max_iter), wanted = job.problem, job.wanted_centers
-    digest = hashlib.sha256(centers.cpu().numpy().tobytes()).hexdigest()[:12]
-    parameters = kernel.get_params() if type(kernel) in BY_NAME.values() else {}
-    plain = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in parameters.items()}
-    return {
-        "number of features": job.x.shape[1],
-        "dtype of X": centers.dtype,
-        "shape of a row of y": tuple(job.y.shape[1:]),
-        "kernel": (type(kernel).__name__, plain),
-        "penalty, tol and max_iter": (penalty, tol, max_iter),
-        "centres": f"{len(centers)} with digest {digest}" if len(centers) else f"n_centers={wanted}",
-    }
 
 
 def _picks(rows: int, wanted: int | None, seed: int) -> Tensor:

@@ -10,18 +10,9 @@ import numpy as np
 import torch
 
 from lazyops._compat.numpy_inputs import tensor_of
-from lazyops.keops._ranges import swap_axes
 from lazyops.keops.torch import cluster as _torch_cluster
 
-__all__ = [
-    "cluster_centroids",
-    "cluster_ranges",
-    "cluster_ranges_centroids",
-    "from_matrix",
-    "grid_cluster",
-    "sort_clusters",
-    "swap_axes",
-]
+__all__ = _torch_cluster.__all__
 
 
 def _to_torch(value: Any) -> Any:
@@ -47,6 +38,7 @@ sort_clusters = _on_arrays(_torch_cluster.sort_clusters)
 cluster_ranges = _on_arrays(_torch_cluster.cluster_ranges)
 cluster_centroids = _on_arrays(_torch_cluster.cluster_centroids)
 from_matrix = _on_arrays(_torch_cluster.from_matrix)
+swap_axes = _torch_cluster.swap_axes
 
 
 def grid_cluster(x: np.ndarray, size: Any) -> np.ndarray:
