@@ -6,7 +6,7 @@ The names in `__all__` are the stable interface. Modules and names with a leadin
 from lazyops import distributed, keops, kernels, linalg, solvers
 from lazyops._codegen.runtime import ResultTooLargeError
 from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError, UnsupportedOperationError
-from lazyops._evaluation.cache import CacheInfo, cache_clear, cache_info
+from lazyops._evaluation.evaluate import CacheInfo, cache_clear, cache_info
 from lazyops._frontends.associative import associative_scan
 from lazyops._frontends.fuse.fused import fuse
 from lazyops._options import options

@@ -73,22 +73,6 @@ def _cuda() -> str:
     return ", ".join(notes)
 
 
-def _show_versions() -> None:
-    print("Versions")
-    _show("lazyops", lambda: f"{lazyops.__version__}, in {Path(lazyops.__file__).parent}")
-    _show("Python", lambda: f"{platform.python_version()}, at {sys.executable}")
-    _show("platform", platform.platform)
-    for label, package in _PACKAGES.items():
-        _show(label, _version_of, package)
-    _show("C compiler", _compiler)
-    _show("CUDA", _cuda)
-
-
-def _show_variables() -> None:
-    names = sorted(name for name in os.environ if name.startswith("LAZYOPS_") or name in _VARIABLES)
-    print("Environment", *([f"{name}={os.environ[name]}" for name in names] or ["nothing set"]), sep="\n  ")
-
-
 def _usability() -> str:
     if not disk_cache.max_bytes():
         return "no: LAZYOPS_CACHE_MAX_BYTES is 0"
@@ -100,7 +84,19 @@ def _contents() -> str:
     return f"{len(sizes)}, in {readable_bytes(sum(sizes))}"
 
 
-def _show_cache() -> None:
+def _show_installation() -> None:
+    print("Versions")
+    _show("lazyops", lambda: f"{lazyops.__version__}, in {Path(lazyops.__file__).parent}")
+    _show("Python", lambda: f"{platform.python_version()}, at {sys.executable}")
+    _show("platform", platform.platform)
+    for label, package in _PACKAGES.items():
+        _show(label, _version_of, package)
+    _show("C compiler", _compiler)
+    _show("CUDA", _cuda)
+
+    names = sorted(name for name in os.environ if name.startswith("LAZYOPS_") or name in _VARIABLES)
+    print("Environment", *([f"{name}={os.environ[name]}" for name in names] or ["nothing set"]), sep="\n  ")
+
     print("Cache")
     _show("folder", disk_cache.folder)
     _show("entries", _contents)
@@ -159,9 +155,7 @@ def _report() -> int:
     """Returns the exit status."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "lazyops ")  # the report says the same
-        _show_versions()
-        _show_variables()
-        _show_cache()
+        _show_installation()
         failures = _check_devices()
     for failure in failures:
         traceback.print_exception(failure)

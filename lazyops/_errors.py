@@ -31,6 +31,10 @@ class SettingError(ValueError, RuntimeError):
     """A setting has none of the values that it may have."""
 
 
+# These say that the arguments are wrong, and not that the compiler lacks something.
+MISTAKES = (ShapeError, SettingError, DTypeError, DeviceError, IndexError)
+
+
 class Unsupported(Exception):
     """The compiler has no such operation, or not with these arguments. Callers decide what follows."""
 

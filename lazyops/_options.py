@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazyops._codegen.runtime import BACKENDS, c_compiler, triton_toolchain
+from lazyops._codegen.runtime import BACKENDS, Backend, backend_for, c_compiler, triton_toolchain
 from lazyops._codegen.vocabulary import NO_OVERRIDES, Overrides
 from lazyops._errors import DeviceError, users_stack_level
 
@@ -92,7 +92,29 @@ def chosen_backend() -> str | None:
     return current.get().backend or os.environ.get("LAZYOPS_BACKEND")
 
 
-def tunes() -> bool:
+class Setting(NamedTuple):
+    """Where and how a call runs. Its backward pass may be in another thread, and so takes this along."""
+
+    device: torch.device
+    backend: str
+    check_bounds: bool
+    precision: str
+    tune: bool
+    overrides: Overrides
+    runner: Runner | None
+
+    @staticmethod
+    def of(device: torch.device, backend: str) -> Setting:
+        """With the current options."""
+        now = current.get()
+        return Setting(device, backend, now.check_bounds, now.precision, _tunes(), now.overrides, now.runner)
+
+    def compiler(self, capability: int | None = None) -> Backend:
+        """With a capability, Triton's kernels are scheduled as for that generation of GPU."""
+        return backend_for(self.backend, self.device, self.precision, capability, self.tune, self.overrides)
+
+
+def _tunes() -> bool:
     if (chosen := current.get().tune) is not None:
         return bool(chosen)
     variable = os.environ.get("LAZYOPS_TUNE") or "0"
@@ -110,27 +132,21 @@ def backend_on(device: torch.device) -> str:
     if backend == "triton" and (obstacle := triton_toolchain.obstacle(device)):
         if chosen:
             raise DeviceError(f"the triton backend cannot run: {obstacle}. Use backend='torch'.")
-        _warn_of_fallback(obstacle)
+        _warn(f"its slower torch backend: {obstacle}")
         return "torch"
     if backend == "triton" and (doubt := triton_toolchain.doubt()):
-        _warn_once_of_doubt(doubt)
+        _warn_once(
+            f"a Triton that it has not been tested with: {doubt}. If a kernel fails, upgrade lazyops or use "
+            "options(backend='torch')."
+        )
     if backend == "c" and isinstance(compiler := c_compiler.find(), str):
-        _warn_once_of_fallback(compiler)
+        _warn_once(f"its slower torch backend: {compiler}")
         return "torch"
     return backend
 
 
-def _warn_of_fallback(obstacle: str) -> None:
-    warnings.warn(f"lazyops is using its slower torch backend: {obstacle}", stacklevel=users_stack_level())
+def _warn(using: str) -> None:
+    warnings.warn(f"lazyops is using {using}", stacklevel=users_stack_level())
 
 
-_warn_once_of_fallback = functools.cache(_warn_of_fallback)
-
-
-@functools.cache
-def _warn_once_of_doubt(doubt: str) -> None:
-    warnings.warn(
-        f"lazyops is using a Triton that it has not been tested with: {doubt}. If a kernel fails, upgrade "
-        "lazyops or use options(backend='torch').",
-        stacklevel=users_stack_level(),
-    )
+_warn_once = functools.cache(_warn)

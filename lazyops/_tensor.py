@@ -15,11 +15,10 @@ from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._errors import ShapeError
 from lazyops._evaluation import inspection
 from lazyops._evaluation.evaluate import evaluate
-from lazyops._evaluation.nonzero import nonzero_node
 from lazyops._frontends import torch_functions
 from lazyops._frontends.methods import segments
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._graph import elementwise, leaves, shaping, walk
+from lazyops._graph import elementwise, leaves, reductions, shaping, walk
 from lazyops._graph.expression import node_of, operand_of
 
 
@@ -82,7 +81,7 @@ class LazyTensor(Scannable):
         The keywords are those of `explain`. With `backward`, the modules of both passes follow one another.
         """
         request = inspection.Request(backward, target, capability)
-        return request.source(request.sections([nonzero_node(self._node) if nonzero else self._node]))
+        return request.source(request.sections([reductions.nonzero(self._node) if nonzero else self._node]))
 
     def signature(self) -> str:
         """A digest of the formula that ignores its data, its Python floats and the lengths of long axes."""
@@ -104,7 +103,7 @@ class LazyTensor(Scannable):
         nonzero: True describes `self.nonzero()`, which has no lazy form to ask.
         """
         request = inspection.Request(backward, target, capability)
-        return request.explain(request.sections([nonzero_node(self._node) if nonzero else self._node]))
+        return request.explain(request.sections([reductions.nonzero(self._node) if nonzero else self._node]))
 
     def to_sympy(self) -> Any:
         """The formula for one element, as a sympy expression in the indices i, j, ..."""

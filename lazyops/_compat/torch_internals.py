@@ -25,6 +25,10 @@ def default_device() -> torch.device | None:
     return torch.get_default_device() if _count_modes() else None
 
 
+def autocasts(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
 @contextmanager
 def recording_gradients(enabled: bool) -> Iterator[None]:
     """Also from within inference mode, where `enable_grad` has no effect."""
@@ -71,8 +75,7 @@ def legacy_batch(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def as_legacy_batch(batch: torch.Tensor) -> torch.Tensor:
-    tensor: torch.Tensor = _add_batch(batch, 0, 1)
-    return tensor
+    return _add_batch(batch, 0, 1)
 
 
 # Tensors

@@ -67,10 +67,7 @@ def above_autograd() -> AbstractContextManager[None]:
     excluded = _C._dispatch_tls_local_exclude_set()
     for key in ("AutogradFunctionality", "ADInplaceOrView", "Negative", "Conjugate", "ZeroTensor"):
         excluded = excluded.remove(getattr(_C.DispatchKey, key))
-    guard: AbstractContextManager[None] = _C._ForceDispatchKeyGuard(
-        _C._dispatch_tls_local_include_set(), excluded
-    )
-    return guard
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 
 class _Pause:

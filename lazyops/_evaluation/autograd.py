@@ -41,16 +41,18 @@ def run(
         layouts = tuple(None if memory is None else (len(memory), x.stride()) for x, memory in pairs)
         tensors = [x if memory is None else memory for x, memory in pairs]
         derived = overlaps.reading_memory(flat, layouts)
-        outputs = _run_derived(derived, tensors, scalars, setting, dense.strides, dense.is_derivative)
+        dense = Dense(dense.strides, is_derivative=dense.is_derivative)
+        outputs = run(*derived.given(tensors, scalars), setting, dense)
         overlaps.refuse_late_hooks([x for x, memory in pairs if memory is not None], outputs)
         return outputs
     given = tuple(map(Tensor.stride, tensors))
     recording = recording_of(flat, given, wanted, dense, is_reverse_only)
     if recording.copied and (cut := copies.excerpts(flat, given, recording.copied)):
-        parts, rest = _run_derived(cut[0], tensors, scalars, setting, (), dense.is_derivative), cut[1]
+        excerpts, rest = cut
+        parts = run(*excerpts.given(tensors, scalars), setting, Dense(is_derivative=dense.is_derivative))
         private = (k for k, slot in enumerate(rest.tensors) if slot >= len(tensors) or slot in dense.private)
         dense = dense._replace(tape=None, private=frozenset(private))
-        return run(rest.flat, *rest.arguments([*tensors, *parts], scalars), setting, dense)
+        return run(*rest.given([*tensors, *parts], scalars), setting, dense)
     tensors = [copies.copy_of(x) if slot in recording.copied else x for slot, x in enumerate(tensors)]
     calls = [
         _Call(recording, part, dense.tape, scalars, setting, is_reverse_only) for part in recording.parts
@@ -70,22 +72,9 @@ def run(
 def _forward_together(forward: Derived, calls: Sequence[_Call], tensors: Sequence[Tensor]) -> None:
     wanted = tuple(each for call in calls for each in call.part.strides)
     with torch.no_grad():
-        arguments = forward.arguments(tensors, calls[0].scalars)
-        outputs = iter(strides.launch(forward.flat, *arguments, calls[0].setting, wanted))
+        outputs = iter(strides.launch(*forward.given(tensors, calls[0].scalars), calls[0].setting, wanted))
     for call in calls:
         call.ready.append(tuple(itertools.islice(outputs, len(call.part.differentiation.outputs))))
-
-
-def _run_derived(
-    derived: Derived,
-    tensors: Sequence[Any],
-    scalars: Sequence[float],
-    setting: Setting,
-    wanted: strides.Wanted,
-    is_derivative: bool,
-) -> Sequence[Tensor]:
-    dense = Dense(wanted, is_derivative=is_derivative)
-    return run(derived.flat, *derived.arguments(tensors, scalars), setting, dense)
 
 
 def _run_batched(
@@ -106,7 +95,8 @@ def _run_batched(
         (span(shape, own), *own) if flag and own is not None else own
         for own, shape, flag in zip(wanted, shapes, flags, strict=False)
     )
-    return _run_derived(batched, *derived.arguments(merged, scalars), setting, wanted, True), flags
+    program = batched.given(*derived.arguments(merged, scalars))
+    return run(*program, setting, Dense(wanted, is_derivative=True)), flags
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,10 +117,11 @@ class _Call:
         return tuple(found.get(slot, self.recording.gradient_strides[slot]) for slot in inputs)
 
     def derivatives(
-        self, results: Results, tensors: Sequence[Tensor | None], count: int, wanted: strides.Wanted = ()
+        self, results: Results, tensors: Sequence[Any], count: int, wanted: strides.Wanted = ()
     ) -> list[Tensor | None]:
         found: list[Tensor | None] = [None] * count
-        if not results.positions:
+        derived, positions = results
+        if not positions:
             return found
         # The forward pass has checked the indices.
         setting = self.setting._replace(check_bounds=False)
@@ -138,14 +129,15 @@ class _Call:
             tensors = [None if x is None else torch_internals.with_storage(x) for x in tensors]
             batches = [None if x is None else torch_internals.legacy_batch(x) for x in tensors]
             if any(batch is not None for batch in batches):
-                values, flags = _run_batched(results.derived, tensors, self.scalars, setting, batches)
+                values, flags = _run_batched(derived, tensors, self.scalars, setting, batches)
                 values = [
                     torch_internals.as_legacy_batch(x) if flag else x
                     for x, flag in zip(values, flags, strict=True)
                 ]
             else:
-                values = _run_derived(results.derived, tensors, self.scalars, setting, wanted, True)
-        for position, value in zip(results.positions, values, strict=True):
+                dense = Dense(wanted, is_derivative=True)
+                values = run(*derived.given(tensors, self.scalars), setting, dense)
+        for position, value in zip(positions, values, strict=True):
             found[position] = value
         return found
 
@@ -159,9 +151,8 @@ class _Evaluation(torch.autograd.Function):
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         if call.ready:
             return call.ready.pop()
-        forward = call.part.differentiation.forward
-        arguments = forward.arguments(tensors, call.scalars)
-        return tuple(strides.launch(forward.flat, *arguments, call.setting, call.part.strides))
+        program = call.part.differentiation.forward.given(tensors, call.scalars)
+        return tuple(strides.launch(*program, call.setting, call.part.strides))
 
     @staticmethod
     def setup_context(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:

@@ -1,4 +1,4 @@
-"""From nodes to tensors."""
+"""From nodes to tensors, and what users see of the cache behind that."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.runtime import readable_bytes
+from lazyops._codegen.runtime import kernel_cache, readable_bytes
 from lazyops._compat import torch_internals
 from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
 from lazyops._evaluation import autograd
-from lazyops._evaluation.plans import MAX_PLANS, setting_on
+from lazyops._evaluation.plans import MAX_PLANS, plan_for, setting_on
 from lazyops._evaluation.recording import Dense
 from lazyops._graph import FlatGraph, Node, device_of, with_data
 from lazyops._graph.derived import Graph, Strides
@@ -33,14 +34,13 @@ def evaluate(
 ) -> Sequence[torch.Tensor]:
     """The roots are distinct and on one device."""
     if torch.compiler.is_dynamo_compiling():
-        results: Sequence[torch.Tensor] = torch.compiler.disable(evaluate)(roots, last_axis_reduction, dense)
-        return results
+        return torch.compiler.disable(evaluate)(roots, last_axis_reduction, dense)
     device = device_of(roots[0])
     with torch_internals.without_torch_functions():
         flat, tensors, scalars = with_data(roots, device)
         results = evaluate_flat(flat, tensors, scalars, device, dense)
         if last_axis_reduction and _bytes(roots) > LARGE_RESULT_BYTES:
-            warn_once_if_large(flat, tuple(tensor.stride() for tensor in tensors))
+            _warn_once_if_large(flat, tuple(tensor.stride() for tensor in tensors))
         return results
 
 
@@ -64,7 +64,7 @@ def _bytes(nodes: Sequence[Node]) -> int:
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)
-def warn_once_if_large(flat: FlatGraph, strides: tuple[Strides, ...]) -> None:
+def _warn_once_if_large(flat: FlatGraph, strides: tuple[Strides, ...]) -> None:
     graph = Graph.of(flat)
     inputs = zip(graph.inputs, graph.stored_elements(strides), strict=True)
     read, stored = sum(leaf.dtype.itemsize * count for leaf, count in inputs), _bytes(graph.outputs)
@@ -75,3 +75,20 @@ def warn_once_if_large(flat: FlatGraph, strides: tuple[Strides, ...]) -> None:
             LargeResultWarning,
             stacklevel=users_stack_level(),
         )
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    compiles: int
+
+
+def cache_info() -> CacheInfo:
+    """How many evaluations found their kernels, in memory or on disk, and how many had to compile them."""
+    return CacheInfo(kernel_cache.hits, kernel_cache.compiles)
+
+
+def cache_clear() -> None:
+    """Forget every compiled kernel, in memory and on disk, and reset the counts. Other files stay."""
+    plan_for.cache_clear()
+    _warn_once_if_large.cache_clear()
+    kernel_cache.clear()

@@ -36,7 +36,7 @@ class Launch(NamedTuple):
         return Launch(flat, _layouts(tensors), setting)
 
     def formula(self, for_signature: bool = False) -> Formula:
-        return plans.for_compiler(*self, torch.are_deterministic_algorithms_enabled(), for_signature).formula
+        return plans.for_compiler(*self, torch.are_deterministic_algorithms_enabled(), for_signature)[0]
 
 
 # A line of text, or a program to describe.

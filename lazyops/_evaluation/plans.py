@@ -4,44 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import torch
 
 from lazyops import _options
-from lazyops._codegen.runtime import Backend, NoCache, Plan, backend_for, kernel_cache
-from lazyops._codegen.vocabulary import Overrides
+from lazyops._codegen.runtime import NoCache, Plan, kernel_cache
 from lazyops._compat.torch_modes import DispatchWatcher, has_own_dispatch, is_intercepted
 from lazyops._evaluation import dispatched
-from lazyops._expansion import Expanded, Layout, expanded
+from lazyops._expansion import Layout, for_compiler
 from lazyops._graph import FlatGraph
 from lazyops._graph.derived import Derived
+from lazyops._options import Setting
 
 MAX_PLANS = 1024
-
-
-class Setting(NamedTuple):
-    """Where and how a call runs. Its backward pass may be in another thread, and so takes this along."""
-
-    device: torch.device
-    backend: str
-    check_bounds: bool
-    precision: str
-    tune: bool
-    overrides: Overrides
-    runner: _options.Runner | None
-
-    @staticmethod
-    def of(device: torch.device, backend: str) -> Setting:
-        """With the current options."""
-        now = _options.current.get()
-        return Setting(
-            device, backend, now.check_bounds, now.precision, _options.tunes(), now.overrides, now.runner
-        )
-
-    def compiler(self, capability: int | None = None) -> Backend:
-        """With a capability, Triton's kernels are scheduled as for that generation of GPU."""
-        return backend_for(self.backend, self.device, self.precision, capability, self.tune, self.overrides)
 
 
 _settings: dict[Hashable, Setting] = {}
@@ -67,18 +42,6 @@ def layouts_of(tensors: Sequence[torch.Tensor]) -> tuple[Layout, ...]:
             )
         layouts.append((tensor.stride(), address % 16 == 0))
     return tuple(layouts)
-
-
-def for_compiler(
-    flat: FlatGraph,
-    layouts: Sequence[Layout],
-    setting: Setting,
-    deterministic: bool,
-    for_signature: bool = False,
-) -> Expanded:
-    return expanded(
-        flat, layouts, deterministic, setting.device.type != "mps", setting.overrides, for_signature
-    )
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)

@@ -7,14 +7,15 @@ on. An input that the backward pass reads is copied, unless torch would hold it 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from lazyops._codegen.vocabulary import Scan
 from lazyops._evaluation.strides import Wanted, dense_like
 from lazyops._gradients.differentiation import Differentiation, Flags
-from lazyops._gradients.pullback import passes_gradient
-from lazyops._graph import FlatGraph, Node, walk
+from lazyops._gradients.pullback import Pullback
+from lazyops._graph import FlatGraph, Node
 from lazyops._graph.derived import Derived, Graph, Strides
 
 MAX_RECORDINGS = 256
@@ -70,17 +71,13 @@ def recording_of(
     """In forward mode or a transform, an input that is not wanted may still have a derivative."""
     graph = Graph.of(flat)
     elements = graph.elements(strides)
-    active = {leaf for leaf, flag in zip(graph.inputs, wanted, strict=True) if flag}
-    for node in walk(graph.outputs):
-        if passes_gradient(node) and not active.isdisjoint(node.operands):
-            active.add(node)
+    pullback = Pullback(list(itertools.compress(graph.inputs, wanted)), elements)
     splits = is_reverse_only and not dense.is_derivative
+    groups = _groups(graph.outputs, pullback, dense.tape) if splits else [tuple(range(len(graph.outputs)))]
     parts, copied = [], set[int]()
-    for outputs in (
-        _groups(graph.outputs, active, dense.tape) if splits else [tuple(range(len(graph.outputs)))]
-    ):
+    for outputs in groups:
         roots = [graph.outputs[each] for each in outputs]
-        path = _path(roots, active)
+        path = set(pullback.path(roots))
         own = tuple(leaf in path for leaf in graph.inputs) if is_reverse_only else wanted
         differentiation = Differentiation(Graph(graph.inputs, roots), elements, own)
         laid_out = [dense.strides[each] if dense.strides else None for each in outputs]
@@ -93,18 +90,11 @@ def recording_of(
     return Recording(parts, frozenset(copied), Derived.of(joined) if parts[1:] else None, like_inputs)
 
 
-def _path(roots: Sequence[Node], active: Collection[Node]) -> set[Node]:
-    """The nodes that a gradient passes on its way to the inputs."""
-    reached = walk(roots, lambda node: node.operands if node in active else ())
-    return {node for node in reached if node in active}
-
-
-def _groups(outputs: Sequence[Node], active: Collection[Node], tape: Tape | None) -> list[tuple[int, ...]]:
+def _groups(outputs: Sequence[Node], pullback: Pullback, tape: Tape | None) -> list[tuple[int, ...]]:
     """Outputs share a node if they have the same sources, and torch too would take one backward pass only."""
     groups: list[tuple[set[Node], set[Hashable], list[int]]] = []
     for position, output in enumerate(outputs):
-        if output in active:
-            path = _path([output], active)
+        if path := pullback.path([output]):
             sources = {node for node in path if node.kind == "input"}
             saving: set[Hashable] = {_operation(node) for node in path if _saves_tensors(node)}
             if tape is not None:
@@ -117,7 +107,7 @@ def _groups(outputs: Sequence[Node], active: Collection[Node], tape: Tape | None
             else:
                 groups.append((sources, saving, [position]))
     first, *rest = [members for _, _, members in groups] or [[]]
-    first += (position for position, output in enumerate(outputs) if output not in active)
+    first += (position for position, output in enumerate(outputs) if not pullback.is_active(output))
     return [tuple(sorted(members)) for members in (first, *rest)]
 
 

@@ -15,7 +15,7 @@ from lazyops._compat.torch_internals import has_function_modes, in_forward_mode,
 from lazyops._compat.torch_modes import is_intercepted
 from lazyops._evaluation import plans
 from lazyops._evaluation.evaluate import evaluate, listeners
-from lazyops._graph import Node, flatten
+from lazyops._graph import Node, flatten, reductions
 
 # Weak, so that a plan goes when the cache of plans lets it go.
 _known: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
@@ -39,6 +39,11 @@ def evaluate_built(build: Callable[..., Node], source: Node, *arguments: Any) ->
         if slots.tensors == (0,) and not slots.scalars:
             _known[key] = plan
     return results[0]
+
+
+def nonzero_positions(source: Node, as_tuple: bool) -> torch.Tensor | tuple[torch.Tensor, ...]:
+    found = evaluate_built(reductions.nonzero, source)
+    return found.unbind(1) if as_tuple else found if source.shape else found[:, :0]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -86,18 +86,13 @@ def in_memory_order(node: Node, strides: Strides | None) -> tuple[Node, Placemen
     return node, Placement(shape, dense, strides if keeps_gaps else None)
 
 
-class Arranged(NamedTuple):
-    derived: Derived
-    placements: tuple[Placement | None, ...]
-
-
 @functools.lru_cache(maxsize=plans.MAX_PLANS)
-def arranged(flat: FlatGraph, wanted: Wanted) -> Arranged | None:
+def arranged(flat: FlatGraph, wanted: Wanted) -> tuple[Derived, Sequence[Placement | None]] | None:
     """None if every result is contiguous."""
     outputs = Graph.of(flat).outputs
     padded = (*wanted, *[None] * (len(outputs) - len(wanted)))
     nodes, placements = zip(*map(in_memory_order, outputs, padded), strict=True)
-    return Arranged(Derived.of(nodes), placements) if any(placements) else None
+    return (Derived.of(nodes), placements) if any(placements) else None
 
 
 def placed(buffers: Sequence[torch.Tensor], placements: Sequence[Placement | None]) -> list[torch.Tensor]:
@@ -115,4 +110,4 @@ def launch(
     if not wanted or (found := arranged(flat, wanted)) is None:
         return plans.launch(flat, tensors, scalars, setting)
     derived, placements = found
-    return placed(plans.launch(derived.flat, *derived.arguments(tensors, scalars), setting), placements)
+    return placed(plans.launch(*derived.given(tensors, scalars), setting), placements)

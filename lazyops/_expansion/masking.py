@@ -72,12 +72,9 @@ def _operands(node: Node, axes: Axes) -> list[Use]:
 
 
 def literal(node: Node) -> float | None:
-    dtype = node.dtype
-    while node.kind == "view" or node.op in ("cast", "alias"):
-        node = node.operands[0]
-    if node.kind != "constant" or node.dtype.is_floating_point != dtype.is_floating_point:
-        return None
-    return node.number
+    source = node.under("view", "cast", "alias")
+    is_literal = source.kind == "constant" and source.dtype.is_floating_point == node.dtype.is_floating_point
+    return source.number if is_literal else None
 
 
 def _constants(uses: list[Use], operands: dict[Use, list[Use]], mask: Mask, holds: bool) -> dict[Use, float]:

@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Input, Overrides, Step
+import torch
+
+from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Input, Step
 from lazyops._errors import ShapeError
-from lazyops._expansion import blocks, compaction, scatters, selection
-from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, rearrangements, reductions, views
+from lazyops._expansion import blocks, scatters, selection
+from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions, views
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
 from lazyops._graph.elementwise import apply, cast, where
+from lazyops._options import Setting
 
 # A tensor's strides, and whether its address is a multiple of 16.
 Layout = tuple[Strides, bool]
 
+# A `nonzero` counts each row. So last axes merge until rows are this long, and not far more than the data.
+MIN_ROW = 128
+SPARE_ROWS = 2**20
 
-class Expanded(NamedTuple):
-    formula: Formula
-    slots: Derived
 
-
-def expanded(
+def for_compiler(
     flat: FlatGraph,
     layouts: Sequence[Layout],
+    setting: Setting,
     deterministic: bool,
-    has_float64: bool,
-    overrides: Overrides,
     for_signature: bool = False,
-) -> Expanded:
+) -> tuple[Formula, Derived]:
     """For a signature, a `topk` and a block mask stay whole, since their spelling follows from sizes."""
     for _, _, shape, _, _ in flat.steps:
         if max(shape, default=0) > MAX_LENGTH:
@@ -37,7 +38,7 @@ def expanded(
     graph = Graph.of(flat)
     elements = graph.elements([strides for strides, _ in layouts])
     has_masks = any(step[0] == "blocks" for step in flat.steps) and not for_signature
-    limits = overrides.of(selection.Limits)
+    limits = setting.overrides.of(selection.Limits)
     dense_topk = functools.partial(selection.topk, data_elements=elements, limits=limits)
     topk = functools.cache(functools.partial(blocks.topk, dense_topk) if has_masks else dense_topk)
 
@@ -61,9 +62,9 @@ def expanded(
             case "others":
                 return _product_of_others(node.operands[0], node.axis)
             case "nonzero":
-                return compaction.with_coordinates(node, elements)
+                return _with_coordinates(node, elements)
             case "scatter":
-                return scatters.accurate(node, deterministic, has_float64)
+                return scatters.accurate(node, deterministic, has_float64=setting.device.type != "mps")
         return node
 
     outputs = rewritten(Interner()(graph.outputs), spell, {})
@@ -71,7 +72,7 @@ def expanded(
     inputs = (Input(*layouts[slot]) for slot in derived.tensors)
     steps = (Step._make(step) for step in derived.flat.steps)
     placed = tuple(step._replace(attr=next(inputs)) if step.kind == "input" else step for step in steps)
-    return Expanded(Formula(placed, derived.flat.outputs), derived)
+    return Formula(placed, derived.flat.outputs), derived
 
 
 def _product_of_others(source: Node, axis: int) -> Node:
@@ -81,3 +82,21 @@ def _product_of_others(source: Node, axis: int) -> Node:
     product = views.unsqueeze(reductions.product(factors, [axis]), axis)
     zeros = views.unsqueeze(reductions.total(is_zero, [axis]), axis)
     return where(apply("eq", zeros, cast(is_zero, zeros.dtype)), apply("div", product, factors), 0)
+
+
+def _with_coordinates(nonzero: Node, data_elements: int) -> Node:
+    """As rows of flags, with the coordinates of each."""
+    flags = nonzero.operands[0]
+    shape, kept = flags.shape, len(flags.shape) - 1
+    while kept and (
+        math.prod(shape[kept:]) < MIN_ROW or math.prod(shape[:kept]) > data_elements + SPARE_ROWS
+    ):
+        kept -= 1
+    coordinates = [leaves.positions(length, axis, kept + 1) for axis, length in enumerate(shape[:kept])]
+    merged = [length for length in shape[kept:] if length > 1]
+    digits = iter(rearrangements.digits(merged or [1], kept, kept + 1))
+    coordinates += [next(digits) if size > 1 else leaves.constant(0, torch.int64) for size in shape[kept:]]
+    if kept + 1 < len(shape):
+        flags = rearrangements.reshaped(flags, (*shape[:kept], math.prod(shape[kept:])))
+    operands = (flags, *(cast(each, torch.int64) for each in coordinates))
+    return Node("nonzero", None, nonzero.shape, nonzero.dtype, operands)

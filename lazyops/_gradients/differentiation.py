@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from lazyops._codegen.vocabulary import SHORT_AXIS, Reduce, dtypes
 from lazyops._gradients.pullback import Pullback
 from lazyops._graph import Node, leaves, walk
 from lazyops._graph.derived import Derived, Graph, Interner, placeholder, replaced
-from lazyops._graph.elementwise import alias, widened
+from lazyops._graph.elementwise import alias, narrowed, widened
 
 Flags = tuple[bool, ...]
 
@@ -30,7 +30,7 @@ class Differentiation:
         self._intern = Interner()
         self._inputs, self.outputs = graph.inputs, self._intern(graph.outputs)
         self._elements = elements
-        self._pullback = functools.cache(self._new_pullback)
+        self._pullback = functools.cache(lambda flags: Pullback([*compress(graph.inputs, flags)], elements))
         self.differentiable = functools.cache(self._differentiable)
         self.gradients = functools.cache(self._gradients)
         self.tangents = functools.cache(self._tangents)
@@ -48,14 +48,9 @@ class Differentiation:
         self.outputs += [node for node in kept if node not in self.outputs]
         self.saved = [self.outputs.index(node) for node in kept]
         self.forward = Derived.of(self.outputs)
-        self._known = {}
-        for slot, (node, wide) in enumerate(zip(worth_saving, kept, strict=True), len(self._inputs)):
-            leaf = placeholder(wide, slot)
-            self._known[node] = leaf if wide is node else alias(leaf, node.dtype)
+        slots = enumerate(zip(worth_saving, kept, strict=True), len(self._inputs))
+        self._known = {node: narrowed(placeholder(wide, slot), node.dtype) for slot, (node, wide) in slots}
         self._first_free_slot = len(self._inputs) + len(kept)
-
-    def _new_pullback(self, wanted: Flags) -> Pullback:
-        return Pullback(list(itertools.compress(self._inputs, wanted)), self._elements)
 
     def _differentiable(self, wanted: Flags) -> Flags:
         return tuple(map(self._pullback(wanted).is_active, self.outputs))

@@ -17,6 +17,7 @@ from lazyops._gradients.slopes import Slope, slopes_of
 from lazyops._graph import Along, Amax, Node, gathers, leaves, reductions, shaping, views, walk
 from lazyops._graph.elementwise import apply, cast, power, truth, where, widened
 from lazyops._graph.expression import Expression
+from lazyops._graph.scans import cumulative
 
 # Where a node's gradient goes, and what becomes of it on the way.
 Edge = tuple[Node, Callable[[Cotangent], Cotangent]]
@@ -48,6 +49,11 @@ class Pullback:
                 active[node] = passes_gradient(node) and any(active[operand] for operand in node.operands)
         return active[root]
 
+    def path(self, roots: Sequence[Node]) -> list[Node]:
+        """The nodes that a gradient passes on its way to the variables."""
+        reached = walk(roots, lambda node: node.operands if self.is_active(node) else ())
+        return list(filter(self.is_active, reached))
+
     def _is_large(self, node: Node) -> bool:
         return node.numel > self._data_elements
 
@@ -70,8 +76,7 @@ class Pullback:
         for node in reversed(walk(outputs, lambda node: [target for target, _ in self._edges(node)])):
             for target, rule in self._edges(node):
                 send(target, rule(arrived[node]))
-        reached = walk(outputs, lambda node: node.operands if self.is_active(node) else ())
-        found = {x: leaves.filled(x.shape, 0, x.dtype) for x in reached if x in self._variables}
+        found = {x: leaves.filled(x.shape, 0, x.dtype) for x in self.path(outputs) if x in self._variables}
         return found | {x: cast(arrived[x].dense(), x.dtype) for x in found if x in arrived}
 
     def _active_edges(self, node: Node) -> list[Edge]:
@@ -154,7 +159,9 @@ class Pullback:
     def _of_scan(self, node: Node) -> list[Edge]:
         name, axis = node.record(Scan)
         if name == "sum":
-            return [(node.operands[0], functools.partial(scans.of_sum, axis))]
+            return [
+                (node.operands[0], lambda g: Cotangent.of(cumulative(g.dense(), "sum", axis, reverse=True)))
+            ]
         if name == "sumexp":
             return _to_each(node, functools.partial(scans.of_exponentials, node))
         whole, part = (name._replace(part=0), name.part) if isinstance(name, Combiner) else (name, 0)

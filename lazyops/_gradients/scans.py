@@ -57,10 +57,6 @@ class OfState(Cotangent):
         return replace(self, parts=tuple(sorted(parts.items())))
 
 
-def of_sum(axis: int, gradient: Cotangent) -> Cotangent:
-    return Cotangent.of(scans.cumulative_sum(gradient.dense(), axis, None, reverse=True))
-
-
 def of_exponentials(scan: Node, operand: int, gradient: Cotangent) -> Cotangent:
     """The shifts never fall, so the reversed scan of their negatives has those very shifts."""
     axis, (exponents, *weights) = scan.axis, scan.operands
@@ -125,7 +121,7 @@ def _of_factors(x: Node, before: Node, whole: Node, terms: Node, axis: int) -> N
     There it is the sum of the `terms` g[j] y[j] from i on, over x[i]. Unless x[i] is zero that is the same
     function, with the same derivatives.
     """
-    product, later = _guarded_product(before, whole), scans.cumulative_sum(terms, axis, None, reverse=True)
+    product, later = _guarded_product(before, whole), scans.cumulative(terms, "sum", axis, reverse=True)
     tiny = leaves.constant(torch.finfo(x.dtype).tiny, x.dtype)
     underflows = apply("or", *(apply("lt", apply("abs", factor), tiny) for factor in (before, whole)))
     is_lost = apply("or", underflows, apply("not", isfinite(product)))

@@ -38,9 +38,7 @@ def _winning(a: Expression, b: Expression, loses: Expression) -> Slope:
 
 
 def _clamping(x: Expression, bound: Expression, inside: Expression, outside: Expression) -> Slopes:
-    given = bound._node
-    while given.op == "cast":
-        given = given.operands[0]
+    given = bound._node.under("cast")
     share = CLAMP_AT_A_NUMBER if given.kind in ("scalar", "constant") else CLAMP_AT_A_TENSOR
     if share == 0.5:
         return _winning(x, bound, loses=outside), _winning(x, bound, loses=inside)
@@ -74,20 +72,14 @@ def _digamma(x: Expression) -> Expression:
     steps = sum((z + step).reciprocal() for step in reversed(range(_DIGAMMA_SHIFT)))
     angle = (x - x.round()).where(is_reflected, 0.5) * math.pi
     reflection = (math.pi * angle.cos() / angle.sin()).where(is_reflected, 0)
-    result: Expression = -inverse.log() - 0.5 * inverse - series - steps - reflection
-    return result
+    return -inverse.log() - 0.5 * inverse - series - steps - reflection
 
 
 SLOPES: dict[str, Callable[..., Slopes]] = SLOPES_OF_METHODS | {
     "add": lambda a, b, out: ([], []),
     "sub": lambda a, b, out: ([], [-1]),
     "rounded_sub": lambda a, b, out: ([], [-1]),
-    "mul": lambda a, b, out: ([b], [a]),
-    "div": lambda a, b, out: ([b.reciprocal()], [-1, out, b.reciprocal()]),
     "pow": _power,
-    "fmod": lambda a, b, out: ([], [-1, (a / b).trunc()]),
-    "remainder": lambda a, b, out: ([], [-1, a // b]),
-    "floor_divide": lambda a, b, out: (None, None),
     "atan2": lambda a, b, out: ([b, _inverse_or_zero(a**2 + b**2)], [-1, a, _inverse_or_zero(a**2 + b**2)]),
     "xlogy": lambda a, b, out: (
         lambda g: g.xlogy(b).where((a != 0) | ~(b <= 0), 0),
@@ -100,7 +92,6 @@ SLOPES: dict[str, Callable[..., Slopes]] = SLOPES_OF_METHODS | {
     "clamp_max": lambda x, bound, out: _clamping(x, bound, inside=x < bound, outside=x > bound),
     "where": lambda condition, a, b, out: (None, _only(condition), _only(~condition)),
     "relu": lambda x, out: (_only(~(x <= 0)),),
-    "neg": lambda x, out: ([-1],),
     # Not `sign`, which would fix the order of the sums in x.
     "abs": lambda x, out: ([(x > 0).to(x.dtype) - (x < 0).to(x.dtype)],),
     # A scaled sum is at least 1, unless all its terms are -inf. Their weights of 0 must not meet 1 / 0.

@@ -9,7 +9,7 @@ from lazyops._codegen.vocabulary import stored_elements
 from lazyops._graph import FlatGraph, Node, elementwise, flatten, leaves, walk
 
 Strides = tuple[int, ...]
-Tensor = TypeVar("Tensor")
+T = TypeVar("T")
 
 
 class Slot(NamedTuple):
@@ -95,7 +95,9 @@ class Derived(NamedTuple):
         tensors = tuple(leaf.data.position for leaf in inputs)
         return Derived(flat, tensors, tuple(slot.position for slot in scalars))
 
-    def arguments(
-        self, tensors: Sequence[Tensor], scalars: Sequence[float]
-    ) -> tuple[list[Tensor], list[float]]:
+    def arguments(self, tensors: Sequence[T], scalars: Sequence[float]) -> tuple[list[T], list[float]]:
         return [tensors[slot] for slot in self.tensors], [scalars[slot] for slot in self.scalars]
+
+    def given(self, tensors: Sequence[T], scalars: Sequence[float]) -> tuple[FlatGraph, list[T], list[float]]:
+        """The flat graph and its arguments, to be run."""
+        return self.flat, [tensors[slot] for slot in self.tensors], [scalars[slot] for slot in self.scalars]

@@ -67,14 +67,18 @@ def widened(source: Node) -> Node:
     return cast(source, dtypes.computed_in(source.dtype))
 
 
+def narrowed(source: Node, dtype: torch.dtype) -> Node:
+    """Back in a dtype that was widened, with no rounding."""
+    return source if source.dtype is dtype else alias(source, dtype)
+
+
 def rounded(source: Node) -> Node:
     """As it would be stored. A half is otherwise computed in float32."""
-    stored = source
-    while stored.kind == "view":
-        stored = stored.operands[0]
-    if source.dtype not in dtypes.HALVES or stored.kind == "input" or stored.op == "cast":
-        return source
-    return Node("map", "cast", source.shape, source.dtype, (source,))
+    if source.dtype in dtypes.HALVES:
+        stored = source.under("view")
+        if stored.kind != "input" and stored.op != "cast":
+            return Node("map", "cast", source.shape, source.dtype, (source,))
+    return source
 
 
 def compare(op: str, *operands: Operand) -> Node:
@@ -198,10 +202,6 @@ def power(base: Operand, exponent: Operand) -> Node:
     return apply("pow", base, exponent)
 
 
-def _like(x: Node, value: float) -> Node:
-    return leaves.constant(value, x.dtype)
-
-
 def as_float(x: Node) -> Node:
     return x if x.dtype.is_floating_point else cast(x, torch.get_default_dtype())
 
@@ -228,17 +228,13 @@ def absolute(x: Node) -> Node:
     return x if x.dtype is torch.bool else apply("abs", x)
 
 
-def sign(x: Node) -> Node:
-    return x if x.dtype is torch.bool else apply("sign", x)
-
-
 def square(x: Node) -> Node:
     return power(x, 2)
 
 
 def reciprocal(x: Node) -> Node:
     x = as_float(x)
-    return apply("div", _like(x, 1), x)
+    return apply("div", leaves.constant(1, x.dtype), x)
 
 
 def frac(x: Node) -> Node:
@@ -252,10 +248,10 @@ def isnan(x: Node) -> Node:
 def isinf(x: Node) -> Node:
     if not x.dtype.is_floating_point:
         return isnan(x)
-    return apply("eq", apply("abs", rounded(x)), _like(x, math.inf))
+    return apply("eq", apply("abs", rounded(x)), leaves.constant(math.inf, x.dtype))
 
 
 def isfinite(x: Node) -> Node:
     if not x.dtype.is_floating_point:
         return apply("eq", x, x)
-    return apply("lt", apply("abs", rounded(x)), _like(x, math.inf))
+    return apply("lt", apply("abs", rounded(x)), leaves.constant(math.inf, x.dtype))

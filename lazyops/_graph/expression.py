@@ -196,7 +196,7 @@ class Expression:
     __ne__ = _operators("ne")[0]  # type: ignore[assignment]
     __hash__ = object.__hash__
 
-    neg = negative = __neg__ = _unary("neg")
+    neg = negative = __neg__ = _unary("neg", lambda x, out: ([-1],))
     positive = __pos__ = _unary(lambda node: node)
     abs = absolute = __abs__ = _unary(elementwise.absolute)
     bitwise_not = __invert__ = _unary("not")
@@ -232,7 +232,7 @@ class Expression:
     ceil = _unary("ceil")
     trunc = _unary("trunc")
     frac = _unary(elementwise.frac)
-    sign = sgn = _unary(elementwise.sign)
+    sign = sgn = _unary(lambda node: node if node.dtype is torch.bool else apply("sign", node))
     relu = _unary("relu")
     square = _unary(elementwise.square)
     reciprocal = _unary(elementwise.reciprocal)
@@ -240,11 +240,11 @@ class Expression:
     isinf = _unary(elementwise.isinf)
     isfinite = _unary(elementwise.isfinite)
 
-    mul = multiply = _binary("mul")
-    true_divide = _binary("div")
-    floor_divide = _binary("floor_divide")
-    remainder = _binary("remainder")
-    fmod = _binary("fmod")
+    mul = multiply = _binary("mul", lambda a, b, out: ([b], [a]))
+    true_divide = _binary("div", lambda a, b, out: ([b.reciprocal()], [-1, out, b.reciprocal()]))
+    floor_divide = _binary("floor_divide", lambda a, b, out: (None, None))
+    remainder = _binary("remainder", lambda a, b, out: ([], [-1, a // b]))
+    fmod = _binary("fmod", lambda a, b, out: ([], [-1, (a / b).trunc()]))
     minimum = _binary("minimum")
     maximum = _binary("maximum")
     atan2 = arctan2 = _binary("atan2")

@@ -114,20 +114,6 @@ def take_along_dim(source: Node, index: Node, dim: int | None) -> Node:
     return pick(source, shape, {axis: index}, mode="wrap")
 
 
-def index_select(source: Node, dim: int, index: Node) -> Node:
-    require_integer("index_select", index, source)
-    axis = axis_of("index_select", dim, source.shape)
-    if len(index.shape) > 1:
-        raise ShapeError(
-            f"index_select: the index must be a vector, but is {index.shape} (input {source.shape})"
-        )
-    if not source.shape:
-        if index.numel != 1:
-            raise ShapeError(f"index_select: an input of shape () takes one index, but got {index.shape}")
-        return views.squeeze(gather(source, 0, index), None)
-    return by_indices(source, {axis: index if index.shape else views.unsqueeze(index, 0)}, mode="strict")
-
-
 def at_positions(source: Node, axis: int, positions: Node) -> Node:
     """`take_along_dim` for positions that the library has computed, which need no check."""
     shape = (*source.shape[:axis], positions.shape[axis], *source.shape[axis + 1 :])

@@ -21,16 +21,12 @@ _SUPPORTED = frozenset(dtypes.SUPPORTED)
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
-def require_supported(dtype: object, shape: tuple[int, ...]) -> None:
-    if dtype not in _SUPPORTED:
-        names = ", ".join(map(dtypes.name_of, dtypes.SUPPORTED))
-        raise DTypeError(f"dtype {dtype} is not supported (shape {shape}); the supported ones are {names}")
-
-
 def supported(dtype: Any, shape: tuple[int, ...]) -> torch.dtype:
     """torch's dtype for one of its own, of NumPy's or of Python's."""
     found: torch.dtype = numpy_inputs.torch_dtype(dtype)
-    require_supported(found, shape)
+    if found not in _SUPPORTED:
+        names = ", ".join(map(dtypes.name_of, dtypes.SUPPORTED))
+        raise DTypeError(f"dtype {found} is not supported (shape {shape}); the supported ones are {names}")
     return found
 
 
@@ -41,7 +37,7 @@ def from_tensor(tensor: torch.Tensor) -> Node:
         refuse_tracers()  # whose tensors may have symbols for sizes
     shape, dtype = tuple(tensor.shape), tensor.dtype
     if dtype not in _SUPPORTED:
-        require_supported(dtype, shape)
+        supported(dtype, shape)  # which raises
     # As in torch, a CPU tensor with no dimensions mixes with any device.
     device = None if not shape and tensor.is_cpu else tensor.device
     return Node("input", None, shape, dtype, (), device, tensor)

@@ -92,6 +92,13 @@ class Node(HasAttr):
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def under(self, *passed: str) -> Node:
+        """The first node on the way down that is of none of these kinds or ops."""
+        node = self
+        while (node.op or node.kind) in passed:
+            node = node.operands[0]
+        return node
+
     def become_alias(self, leaf: Node) -> None:
         """Read the values from a leaf that holds them, and let go of the operands."""
         self.kind, self.attr, self.operands = "map", "alias", (leaf,)

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 
 from lazyops._codegen.vocabulary import Reduce
+from lazyops._compat.torch_internals import autocasts
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._graph import Amax, Node, TopK, device_of, elementwise, gathers, leaves, views
 from lazyops._graph.shapes import axes_of, axis_of, broadcast
 
 
 def reduced_axes(operation: str, source: Node, dim: Any) -> list[int]:
+    """As in torch, an empty tuple means all dimensions, except to `any` and `all`."""
     if type(dim) is int:
         return axes_of(operation, dim, source.shape)
-    if dim is None or (isinstance(dim, tuple | list) and not dim):
+    if dim is None or (isinstance(dim, tuple | list) and not dim and operation not in ("any", "all")):
         return list(range(len(source.shape)))
     return sorted(axes_of(operation, dim, source.shape))
 
@@ -122,16 +124,19 @@ def position_of_extreme(name: str, source: Node, axes: list[int]) -> Node:
     return position
 
 
-def _is_autocast(a: Node, b: Node) -> bool:
-    """There a layer's half output may meet a float32 tensor, and torch multiplies them."""
-    device_type = device_of(a if a.device else b).type
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+def nonzero(source: Node) -> Node:
+    """The number of its rows depends on the data, so nothing lazy is made of it."""
+    if not source.numel:
+        return leaves.filled((0, len(source.shape)), 0, torch.int64, source.device)
+    flags = elementwise.truth(source if source.shape else views.unsqueeze(source, 0))
+    return Node("nonzero", None, (0, len(flags.shape)), torch.int64, (flags,))
 
 
 def matmul(a: Node, b: Node) -> Node:
     if not a.shape or not b.shape:
         raise ShapeError(f"matmul: both operands need a dimension, but got shapes {a.shape} and {b.shape}")
-    if a.dtype is not b.dtype and _is_autocast(a, b):
+    # Under autocast a layer's half output may meet a float32 tensor, and torch multiplies them.
+    if a.dtype is not b.dtype and autocasts(device_of(a if a.device else b).type):
         a, b = elementwise.widened(a), elementwise.widened(b)
     if a.dtype is not b.dtype or a.dtype is torch.bool:
         raise DTypeError(f"matmul: operands need one numeric dtype, but got {elementwise.describe([a, b])}")

@@ -31,20 +31,15 @@ def directed(
     return [views.flip(each, axis) for each in forwards([views.flip(each, axis) for each in sources])]
 
 
-def _one(name: str, source: Node, axis: int, dtype: torch.dtype, reverse: bool) -> Node:
+def cumulative(
+    source: Node, name: str, dim: int, reverse: bool = False, dtype: torch.dtype | None = None
+) -> Node:
+    """`name` is "sum" or "prod"."""
+    axis, (terms, dtype) = axis_of(f"cum{name}", dim, source.shape), to_sum(source, dtype)
     if not source.shape:
-        return cast(source, dtype)
-    return directed(lambda sources: [scan(name, sources, axis, dtype)], [source], axis, reverse)[0]
-
-
-def cumulative_sum(source: Node, dim: int, dtype: torch.dtype | None, reverse: bool) -> Node:
-    axis, (terms, dtype) = axis_of("cumsum", dim, source.shape), to_sum(source, dtype)
-    return _one("sum", terms, axis, dtype, reverse)
-
-
-def cumulative_product(source: Node, dim: int, dtype: torch.dtype | None, reverse: bool) -> Node:
-    axis, (factors, dtype) = axis_of("cumprod", dim, source.shape), to_sum(source, dtype)
-    return _one("float_prod" if dtype.is_floating_point else "prod", factors, axis, dtype, reverse)
+        return cast(terms, dtype)
+    own = "float_prod" if name == "prod" and dtype.is_floating_point else name
+    return directed(lambda sources: [scan(own, sources, axis, dtype)], [terms], axis, reverse)[0]
 
 
 def cumulative_extreme(name: str, source: Node, dim: int, reverse: bool) -> Sequence[Node]:

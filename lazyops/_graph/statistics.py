@@ -1,4 +1,4 @@
-"""Means, variances, norms, distances and the softmax family, made of simpler reductions."""
+"""Means, variances, norms and the softmax family, made of simpler reductions."""
 
 from __future__ import annotations
 
@@ -7,21 +7,10 @@ import math
 import torch
 
 from lazyops._errors import DTypeError, ShapeError
-from lazyops._graph import Node, leaves, reductions, views
-from lazyops._graph.elementwise import (
-    absolute,
-    alias,
-    apply,
-    as_float,
-    cast,
-    detached,
-    power,
-    square,
-    where,
-    widened,
-)
+from lazyops._graph import Node, elementwise, leaves, reductions, views
+from lazyops._graph.elementwise import absolute, apply, cast, detached, narrowed, power, square, where
 from lazyops._graph.reductions import total
-from lazyops._graph.shapes import axis_of, broadcast
+from lazyops._graph.shapes import axis_of
 
 
 def _floats(operation: str, source: Node, dtype: torch.dtype | None = None) -> Node:
@@ -32,23 +21,20 @@ def _floats(operation: str, source: Node, dtype: torch.dtype | None = None) -> N
     return source
 
 
-def _like(result: Node, source: Node) -> Node:
-    """Back in a dtype that was widened, with no rounding."""
-    return result if result.dtype is source.dtype else alias(result, source.dtype)
-
-
 def _count(source: Node, axes: list[int]) -> Node:
     return leaves.size(math.prod(source.shape[axis] for axis in axes), source.dtype)
 
 
 def mean(source: Node, axes: list[int], dtype: torch.dtype | None = None) -> Node:
     source = _floats("mean", source, dtype)
-    return _like(apply("div", total(widened(source), axes), _count(source, axes)), source)
+    return narrowed(
+        apply("div", total(elementwise.widened(source), axes), _count(source, axes)), source.dtype
+    )
 
 
 def variance(source: Node, axes: list[int], correction: float) -> Node:
     """Two passes. The second also sums the deviations, which makes up for the rounding of the mean."""
-    values, count = widened(_floats("var", source)), _count(source, axes)
+    values, count = elementwise.widened(_floats("var", source)), _count(source, axes)
     deviations = values
     if source.numel:
         # Measured from the first element, the mean of equal values is exact.
@@ -57,7 +43,8 @@ def variance(source: Node, axes: list[int], correction: float) -> Node:
         deviations = apply("sub", values, detached(apply("add", first, offset)))
     excess = apply("div", square(total(deviations, axes)), count)
     freedom = apply("clamp_min", apply("sub", count, correction), leaves.constant(0, count.dtype))
-    return _like(apply("div", apply("sub", total(square(deviations), axes), excess), freedom), source)
+    squares = apply("sub", total(square(deviations), axes), excess)
+    return narrowed(apply("div", squares, freedom), source.dtype)
 
 
 def standard_deviation(source: Node, axes: list[int], correction: float) -> Node:
@@ -91,32 +78,8 @@ def _flat_at_zero(base: Node, exponent: float, is_argument: bool = False) -> Nod
     return where(vanishes, leaves.constant(0 if exponent > 0 else math.inf, base.dtype), result)
 
 
-def _last_axis(operation: str, a: Node, b: Node) -> list[int]:
-    shape = broadcast(operation, [a.shape, b.shape])
-    if not shape:
-        raise ShapeError(f"{operation}: shapes {a.shape} and {b.shape} have no last axis")
-    return [len(shape) - 1]
-
-
-def squared_distance(a: Node, b: Node) -> Node:
-    axes = _last_axis("sqdist", a, b)
-    return total(square(apply("sub", a, b)), axes)
-
-
-def distance(a: Node, b: Node, p: float) -> Node:
-    axes = _last_axis("dist", a, b)
-    if not (a.dtype.is_floating_point or b.dtype.is_floating_point):
-        a, b = cast(a, torch.int64), cast(b, torch.int64)  # the difference of two bytes would wrap
-    return norm(as_float(apply("sub", a, b)), axes, p)
-
-
-def dot(a: Node, b: Node) -> Node:
-    axes = _last_axis("dot", a, b)
-    return total(apply("mul", a, b), axes)
-
-
 def logsumexp(source: Node, axes: list[int]) -> Node:
-    source = as_float(source)
+    source = elementwise.as_float(source)
     if not axes:
         source, axes = views.unsqueeze(source, -1), [len(source.shape)]
     if not source.numel:
@@ -130,10 +93,10 @@ def shifted_sum_of_exponentials(source: Node, axes: list[int]) -> tuple[Node, No
     shift, scaled = (reductions.reduce(name, source, axes[-1], source.dtype) for name in ("shift", "sumexp"))
     if outer := axes[:-1]:
         # Nested logarithms would give a NaN gradient wherever one inner sum is zero.
-        largest = widened(reductions.nested("max", shift, outer, shift.dtype))
+        largest = elementwise.widened(reductions.nested("max", shift, outer, shift.dtype))
         limit = torch.finfo(largest.dtype).max
         low, high = (leaves.constant(bound, largest.dtype) for bound in (-limit, limit))
-        largest = _like(apply("minimum", apply("maximum", largest, low), high), shift)
+        largest = narrowed(apply("minimum", apply("maximum", largest, low), high), shift.dtype)
         weights = apply("exp", apply("sub", shift, views.with_axes(largest, outer)))
         shift, scaled = largest, total(apply("mul", scaled, weights), outer)
     return shift, scaled

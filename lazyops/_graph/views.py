@@ -164,32 +164,3 @@ def narrow(source: Node, dim: int, start: int, length: int) -> Node:
         error = IndexError if abs(start) > size >= 0 else ShapeError  # as in torch
         raise error(f"narrow: {length} elements from {start} exceed dim {dim} of shape {source.shape}")
     return subscript(source, [*[_ALL] * axis, slice(first, first + length)])
-
-
-def unfold(source: Node, dim: int, size: int, step: int) -> Node:
-    axis, shape = axis_of("unfold", dim, source.shape), source.shape
-    size, step, length = operator.index(size), operator.index(step), shape[axis] if shape else 1
-    if not 0 <= size <= length or step <= 0:
-        raise ShapeError(
-            f"unfold: windows of size {size} and step {step} do not suit dim {dim} of shape {shape}"
-        )
-    if not shape:
-        return expand(source, [size])
-    coordinates = list(_FOLLOWING[: len(shape)])
-    coordinates[axis] = Coordinate(0, ((axis, step), (len(shape), 1)))
-    return view(source, (*shape[:axis], (length - size) // step + 1, *shape[axis + 1 :], size), coordinates)
-
-
-def diagonal(source: Node, offset: int, first: int, second: int) -> Node:
-    shape = source.shape
-    if len(shape) < 2:
-        raise ShapeError(f"diagonal: shape {shape} has fewer than two dimensions")
-    rows, columns = axes_of("diagonal", (first, second), shape)
-    starts = {rows: max(-operator.index(offset), 0), columns: max(offset, 0)}
-    kept = [axis for axis in range(len(shape)) if axis not in starts]
-    coordinates = [
-        (starts[axis], ((len(kept), 1),)) if axis in starts else _FOLLOWING[kept.index(axis)]
-        for axis in range(len(shape))
-    ]
-    length = max(min(shape[axis] - start for axis, start in starts.items()), 0)
-    return view(source, [*(shape[axis] for axis in kept), length], coordinates)

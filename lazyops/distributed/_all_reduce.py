@@ -14,9 +14,9 @@ from lazyops._codegen.vocabulary import Reduce
 from lazyops._errors import ShapeError
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.fuse.deferred import rebuilt
+from lazyops._frontends.methods.reductions import Reduction, ShortShard
 from lazyops._graph import reductions, views
 from lazyops._graph.elementwise import cast
-from lazyops._graph.shards import Reduction, ShortShard
 from lazyops._tensor import LazyTensor
 from lazyops.distributed._merges import MERGES, Merge, Shards
 from lazyops.distributed._ranks import Ranks

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from lazyops._errors import ShapeError
+from lazyops._frontends.methods.reductions import Reduction
 from lazyops._graph import Node, reductions, statistics, views, walk
 from lazyops._graph.elementwise import absolute, apply, as_float, cast, detached, square, widened
 from lazyops._graph.leaves import filled
-from lazyops._graph.shards import Reduction
 from lazyops._tensor import LazyTensor
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyops._evaluation.cache import cache_clear
+from lazyops._evaluation.evaluate import cache_clear
 from lazyops.keops import config, numpy, torch
 from lazyops.keops._arrays import NUMPY, TORCH, Arrays, tensor_of
 

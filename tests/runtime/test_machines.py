@@ -15,7 +15,7 @@ from tests.processes import run_python
 pytest.importorskip("triton")
 
 GPU = torch.device("cuda", 0)
-CACHED = (triton_toolchain.obstacle, triton_toolchain.doubt, _options._warn_once_of_doubt)
+CACHED = (triton_toolchain.obstacle, triton_toolchain.doubt, _options._warn_once)
 
 
 def forget():

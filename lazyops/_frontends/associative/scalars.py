@@ -18,7 +18,7 @@ import torch
 from lazyops._codegen.vocabulary import SHORT_AXIS, Combiner, Coordinate, dtypes, ops, traversal
 from lazyops._errors import ShapeError
 from lazyops._graph import Node, Shape, combiners, leaves, rearrangements, reductions, views, walk
-from lazyops._graph.elementwise import apply, cast, detached, isfinite, isnan, where
+from lazyops._graph.elementwise import apply, cast, chained, detached, isfinite, isnan, where
 from lazyops._graph.shapes import broadcast
 
 # Limits on what is written out. The gradient's state grows with the square of the parts.
@@ -182,7 +182,7 @@ class _Reader:
 
 
 def _merged(name: str, terms: Sequence[Node]) -> Node:
-    return functools.reduce(functools.partial(apply, _MERGES[name]), terms)
+    return chained(_MERGES[name], terms)
 
 
 def _first_extreme(name: str, terms: Sequence[Node]) -> Node:

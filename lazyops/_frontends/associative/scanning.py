@@ -18,7 +18,7 @@ from lazyops._frontends.associative import scalars, tracing
 from lazyops._frontends.fuse import trace
 from lazyops._frontends.fuse.deferred import rebuilt
 from lazyops._graph import Node, batching, device_of, leaves, scans, shaping, views, walk
-from lazyops._graph.elementwise import alias, widened
+from lazyops._graph.elementwise import alias, narrowed, widened
 from lazyops._graph.expression import Expression, node_of
 from lazyops._graph.shapes import axis_of
 from lazyops._tensor import LazyTensor
@@ -186,7 +186,7 @@ def _in_one_pass(
         for k in reversed(written_out):
             count = source.shape[k]
             pieces = [shaping.cat(pieces[start : start + count], k) for start in range(0, len(pieces), count)]
-        results.append(pieces[0] if pieces[0].dtype is source.dtype else alias(pieces[0], source.dtype))
+        results.append(narrowed(pieces[0], source.dtype))
     return results
 
 

@@ -11,7 +11,7 @@ import torch
 from lazyops._compat import torch_internals
 from lazyops._errors import DTypeError, ShapeError, unsupported
 from lazyops._frontends.associative import scalars
-from lazyops._frontends.fuse import autocast, trace
+from lazyops._frontends.fuse import trace
 from lazyops._frontends.fuse.deferred import Deferred, rebuilt
 from lazyops._frontends.fuse.outcome import Result
 from lazyops._frontends.fuse.purity import Description, Opaque
@@ -61,7 +61,7 @@ class _WithArguments(Values):
 def traced(combine: Callable[..., Any], elements: tuple[Element, ...], container: Any) -> Traced:
     """`container` is the user's tuple or list, or None for a lone tensor."""
     device_type = elements[0].device.type
-    if autocast.is_enabled(device_type):
+    if torch_internals.autocasts(device_type):
         with torch.autocast(device_type, enabled=False):  # as the state must keep its dtype
             return traced(combine, elements, container)
     description = Description()

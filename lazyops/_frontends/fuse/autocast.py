@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lazyops._codegen.vocabulary import dtypes
+from lazyops._compat.torch_internals import autocasts
 from lazyops._frontends.fuse.deferred import mapped
 from lazyops._graph.expression import Expression
 
@@ -38,13 +39,9 @@ def _multiplies_matrices(name: str, args: Any, device_type: str) -> bool:
     return True
 
 
-def is_enabled(device_type: str) -> bool:
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-
-
 def dtype_for(name: str, args: Any, device_type: str) -> torch.dtype | None:
     """What the operation's floats become, but for float64. None if they stay as they are."""
-    if not is_enabled(device_type):
+    if not autocasts(device_type):
         return None
     to_half, to_float32 = _CPU if device_type == "cpu" else _GPU
     if name in to_half and _multiplies_matrices(name, args, device_type):

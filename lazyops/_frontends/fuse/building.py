@@ -15,7 +15,7 @@ from lazyops._compat import torch_internals
 from lazyops._compat.numpy_inputs import python_number, torch_dtype
 from lazyops._compat.torch_modes import has_own_dispatch
 from lazyops._errors import DeviceError, Unsupported
-from lazyops._evaluation import nonzero
+from lazyops._evaluation.shortcuts import nonzero_positions
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse import autocast, equivalents, halves, layouts, routes, writes
 from lazyops._frontends.fuse.deferred import (
@@ -33,7 +33,7 @@ from lazyops._frontends.fuse.tape import Twin, twin_of
 from lazyops._frontends.fuse.values import Values
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._graph import Node, Shape, leaves
+from lazyops._graph import Node, Shape, leaves, reductions
 from lazyops._graph.elementwise import alias, describe, rounded
 from lazyops._graph.expression import Expression
 
@@ -56,9 +56,9 @@ def as_formula(values: Values, name: str, function: Function, args: Any, kwargs:
     if routes.is_better_in_torch(name, args, kwargs, values.has_pairs):
         raise Unsupported("torch is quicker")
     values.keep_graph_short()
-    if routes.lists_positions(name, args, kwargs) and not is_write:
-        as_tuple = name == "torch.where" or kwargs.get("as_tuple", False)
-        return _positions(values, tensors_in((args, kwargs))[0], as_tuple)
+    is_where = name == "torch.where" and len(args) + len(kwargs) == 1
+    if (name in ("nonzero", "argwhere") or is_where) and not is_write:
+        return _positions(values, tensors_in((args, kwargs))[0], is_where or kwargs.get("as_tuple", False))
     if name == "__getitem__" and not writes.is_basic(args[1]):
         args = (args[0], _subscript(values, args[1]))
         if routes.only_views(name, args):
@@ -90,9 +90,9 @@ def _positions(values: Values, flags: Tensor, as_tuple: bool) -> Any:
     node = values.node_of(flags, records=False)
     values.ran_apart["nonzero"] = None
     with values.reading(node):
-        found = nonzero.positions(node, as_tuple)
+        found = nonzero_positions(node, as_tuple)
     if not as_tuple and node.shape:
-        values.last_listing = nonzero.nonzero_node(node), found
+        values.last_listing = reductions.nonzero(node), found
     return found
 
 

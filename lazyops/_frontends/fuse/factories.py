@@ -20,7 +20,7 @@ def _placed(node: Node, dtype: torch.dtype, device: Any = None, **options: Any) 
     """Without a device, the node joins that of the formula that it enters."""
     if any(value not in (None, False, torch.strided, torch.preserve_format) for value in options.values()):
         raise Unsupported("it needs memory of its own")
-    leaves.require_supported(dtype, node.shape)
+    leaves.supported(dtype, node.shape)
     return cast(node, dtype) if device is None else leaves.pinned(cast(node, dtype), device)
 
 
@@ -38,7 +38,7 @@ def _number(value: Any) -> Any:
 
 def _full(size: Sequence[int], fill_value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Node:
     dtype = dtype or result_dtype([_number(fill_value)])
-    leaves.require_supported(dtype, tuple(size))
+    leaves.supported(dtype, tuple(size))
     if min(size, default=0) < 0:
         raise Unsupported("a size is negative")
     value = masked_fill(leaves.constant(0, dtype), True, _number(fill_value))
@@ -48,7 +48,6 @@ def _full(size: Sequence[int], fill_value: Any, *, dtype: torch.dtype | None = N
 def _filled(value: int) -> Callable[..., Node]:
     def filled(*sizes: Any, size: Any = None, dtype: torch.dtype | None = None, **options: Any) -> Node:
         dtype, shape = dtype or torch.get_default_dtype(), integers(sizes) if size is None else size
-        leaves.require_supported(dtype, tuple(shape))
         return _placed(leaves.filled(shape, value, dtype), dtype, **options)
 
     return filled

@@ -28,12 +28,10 @@ class Fused(Transparent, Generic[Arguments, Result]):
 
     def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if torch.compiler.is_dynamo_compiling():
-            result: Result = torch.compiler.disable(Fused.__call__)(self, *args, **kwargs)
-        elif trace.is_recording():
-            result = self._function(*args, **kwargs)
-        else:
-            result = self._replays.call(self._function, args, kwargs)
-        return result
+            return torch.compiler.disable(Fused.__call__)(self, *args, **kwargs)
+        if trace.is_recording():
+            return self._function(*args, **kwargs)
+        return self._replays.call(self._function, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None or not hasattr(self._function, "__get__"):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import dis
 import functools
+import inspect
 import math
 import re
 import types
@@ -17,6 +18,7 @@ from typing import Any
 
 import torch
 
+from lazyops._codegen.vocabulary import traversal
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse.factories import FACTORIES
 
@@ -76,7 +78,10 @@ class _Code:
     __slots__ = ("code", "names", "reads")
 
     def __init__(self, code: types.CodeType) -> None:
-        self.code, self.reads, self.names = code, _reads(code), _names(code)
+        nested = traversal.post_order([code], lambda x: list(filter(inspect.iscode, x.co_consts)))
+        self.code, self.reads = code, _reads(code, nested)
+        # Any of them may be an attribute of a tensor.
+        self.names = frozenset(name for each in nested for name in each.co_names)
 
 
 # By the identity of the code, which its entry keeps alive.
@@ -87,12 +92,6 @@ def _new_code(code: types.CodeType) -> _Code:
     if len(_codes) >= MAX_CODES:
         _codes.clear()
     return _codes.setdefault(id(code), _Code(code))
-
-
-def _names(code: types.CodeType) -> frozenset[str]:
-    """Any of them may be an attribute of a tensor."""
-    inner = (_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return frozenset(code.co_names).union(*inner)
 
 
 def _is_torchs(function: types.FunctionType) -> bool:
@@ -112,12 +111,10 @@ def _has_attributes(value: object) -> bool:
     return any(name[0] != "_" for name in getattr(value, "__dict__", ()))
 
 
-def _reads(code: types.CodeType) -> tuple[Read, ...] | None:
+def _reads(code: types.CodeType, nested: Iterable[types.CodeType]) -> tuple[Read, ...] | None:
     reads: list[Read] = []
-    pending = [code]
-    while pending:
-        current, is_open = pending.pop(), False
-        pending += (each for each in current.co_consts if isinstance(each, types.CodeType))
+    for current in nested:
+        is_open = False
         for instruction in dis.get_instructions(current):
             op, name = instruction.opname, instruction.argval
             is_outer = op.endswith("_DEREF") and name in code.co_freevars

@@ -111,8 +111,10 @@ class _Replay:
 
     def _shortcut(self, tensors: Sequence[Tensor]) -> _Shortcut | None:
         flat, slots, scalars, views = self.flat, self.slots, self.scalars, self.views
+        placements: Sequence[strides.Placement | None] = ()
         if arranged := strides.arranged(flat, self.dense.strides):
-            flat, (slots, scalars) = arranged.derived.flat, arranged.derived.arguments(slots, scalars)
+            derived, placements = arranged
+            flat, slots, scalars = derived.given(slots, scalars)
         layouts = plans.layouts_of([tensors[slot] for slot in slots])
         if (found := plans.existing_plan(flat, layouts, self.device)) is None:
             return None
@@ -125,7 +127,6 @@ class _Replay:
             if all(_start_alike(tensors[bases[slot]], tensors[slot]) for slot in slots):
                 slots, views = [bases[slot] for slot in slots], []
         inputs = [(slot, is_aligned) for slot, (_, is_aligned) in zip(slots, layouts, strict=True)]
-        placements = arranged.placements if arranged else ()
         arguments = order.arguments(inputs, scalars)
         return _Shortcut(_circumstances(), weakref.ref(plan), views, *arguments, placements)
 

@@ -113,10 +113,6 @@ def only_views(name: str, args: Sequence[Any]) -> bool:
     return name in _PLAIN_VIEWS or name == "contiguous" or (name == "__getitem__" and is_basic(args[1]))
 
 
-def lists_positions(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    return name in ("nonzero", "argwhere") or (name == "torch.where" and len(args) + len(kwargs) == 1)
-
-
 def is_better_in_torch(
     name: str, args: Sequence[Any], kwargs: Mapping[str, Any], has_pairs: Callable[[Any], bool]
 ) -> bool:

@@ -30,6 +30,7 @@ REDUCTION_WEIGHT = 12
 MAX_WIDTH = 8
 
 _REDUCTIONS = ("reduce", "amax", "topk")
+_VIEWS = ("view", "alias", "detach")
 _NO_MARK: tuple[str, ...] = ("~",)
 
 Tensors = dict[Node, torch.Tensor]
@@ -106,15 +107,9 @@ def is_long(roots: Sequence[Node], elements: int) -> bool:
     return _is_long(_levels(walk(roots), elements))
 
 
-def _under_views(node: Node) -> Node:
-    while node.kind == "view" or node.op in ("alias", "detach"):
-        node = node.operands[0]
-    return node
-
-
 def _to_store(node: Node) -> Node:
     """What is under its views. A cut in the middle of torch's operation would lose the gradient's layout."""
-    lowest, stored = _under_views(node), None
+    lowest, stored = node.under(*_VIEWS), None
     while node is not lowest:
         stored = node if twin_of(node) and node.numel <= lowest.numel else stored
         node = node.operands[0]
@@ -136,7 +131,7 @@ def searches_in(roots: Iterable[Node]) -> set[Hashable]:
 
 def is_found_by(searches: Collection[Hashable], node: Node, elements: int) -> bool:
     """Whether it is small and costs nothing beside them, where later it would take a pass of its own."""
-    source = _under_views(node)
+    source = node.under(*_VIEWS)
     return node.numel <= elements and (source.attr, source.operands, source.shape) in searches
 
 

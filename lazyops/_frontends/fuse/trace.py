@@ -15,16 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lazyops._compat import torch_internals, torch_modes
-from lazyops._errors import (
-    DeviceError,
-    DTypeError,
-    SettingError,
-    ShapeError,
-    Unsupported,
-    UnsupportedOperationError,
-    unsupported,
-    users_stack_level,
-)
+from lazyops._errors import MISTAKES, Unsupported, UnsupportedOperationError, unsupported, users_stack_level
 from lazyops._evaluation import overlaps, strides
 from lazyops._evaluation.evaluate import listeners
 from lazyops._frontends import torch_functions
@@ -39,7 +30,6 @@ from lazyops._linalg.exponential_derivatives import matrix_exp
 
 # What building a formula raises for arguments that it does not take. torch may take them, or else has its own
 # error for them.
-_MISTAKES = (ShapeError, SettingError, DTypeError, DeviceError, IndexError)
 _REFUSALS = (Unsupported, TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError)
 _LACKING = "the compiler lacks it"
 _CUSTOM = "it is a custom autograd function"
@@ -194,7 +184,7 @@ class Trace(TorchFunctionMode):
             with torch_internals.without_torch_functions():
                 result = building.as_formula(self.values, name, function, args, kwargs)
         except _REFUSALS as refusal:
-            if isinstance(refusal, _MISTAKES) and self.values.has_pairs((args, kwargs)):
+            if isinstance(refusal, MISTAKES) and self.values.has_pairs((args, kwargs)):
                 if isinstance(refusal, TypeError) and name in routes.OPERATORS:
                     raise unsupported(str(refusal)) from None
                 raise

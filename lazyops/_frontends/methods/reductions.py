@@ -16,10 +16,10 @@ from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.signatures import tensor_unless_lazy
 from lazyops._frontends.methods.views import Dims, Viewable
 from lazyops._graph import Node, reductions, statistics, views
+from lazyops._graph.elementwise import apply, as_float, cast, square
 from lazyops._graph.expression import Expression, node_of, number_of, operand_or_none
 from lazyops._graph.reductions import reduced_axes
-from lazyops._graph.shapes import axis_of
-from lazyops._graph.shards import Reduction, ShortShard
+from lazyops._graph.shapes import axis_of, broadcast
 
 # A torch.Tensor, or a LazyTensor where lazy=True.
 Result = Any
@@ -33,6 +33,35 @@ class ValuesAndIndices(NamedTuple):
 
     values: Result
     indices: Result
+
+
+class Reduction(NamedTuple):
+    """What a lazy reduction remembers of itself, so that `distributed.all_reduce` can finish it across ranks.
+
+    `name` is the method's, except that a `max` or `min` whose winners share the gradient is an `amax`.
+    """
+
+    name: str
+    source: Node
+    axes: list[int]
+    keepdim: bool
+    arguments: tuple[Any, ...]
+
+    def may_be_a_short_shard(self) -> bool:
+        """Whether the other ranks may have the elements that it lacks."""
+        least = self.arguments[0] if self.name == "topk" else 1
+        is_short = any(self.source.shape[axis] < least for axis in self.axes)
+        return is_short and torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+class ShortShard:
+    """Stands for a lazy reduction over too few elements. It is of use to `all_reduce` alone."""
+
+    def __init__(self, origin: tuple[Reduction, int], error: ShapeError) -> None:
+        self._origin, self._message = origin, f"{error}. Only lazyops.distributed.all_reduce can finish it."
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("_") else ShapeError(self._message)
 
 
 def _product(left: Any, right: Any) -> Result:
@@ -167,18 +196,12 @@ class Reducible(Viewable):
     @tensor_unless_lazy
     def any(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """Whether some element along `dim` is not zero."""
-        return self._quantified("any", dim, keepdim, lazy)
+        return self._over("any", functools.partial(reductions.quantified, "any"), dim, keepdim, lazy)
 
     @tensor_unless_lazy
     def all(self, dim: Dims = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """Whether no element along `dim` is zero."""
-        return self._quantified("all", dim, keepdim, lazy)
-
-    def _quantified(self, name: str, dim: Dims, keepdim: bool, lazy: bool) -> Result:
-        # Unlike its other reductions, torch takes an empty tuple for no dimensions here.
-        axes = [] if isinstance(dim, tuple | list) and not dim else reduced_axes(name, self._node, dim)
-        reduction = Reduction(name, self._node, axes, keepdim, ())
-        return self._reduced(reduction, lambda: [reductions.quantified(name, self._node, axes)], lazy)[0]
+        return self._over("all", functools.partial(reductions.quantified, "all"), dim, keepdim, lazy)
 
     def _extreme(self, name: str, dim: Any, keepdim: bool, lazy: bool, shares: bool) -> Result:
         if isinstance(dim, torch.Tensor | Expression) and (dim.ndim or dim.dtype.is_floating_point):
@@ -287,20 +310,32 @@ class Reducible(Viewable):
 
     # These are always lazy.
 
+    def _along_last_axis(self, operation: str, other: Any) -> tuple[Node, Node, list[int]]:
+        a, b = self._node, node_of(other)
+        shape = broadcast(operation, [a.shape, b.shape])
+        if not shape:
+            raise ShapeError(f"{operation}: shapes {a.shape} and {b.shape} have no last axis")
+        return a, b, [len(shape) - 1]
+
     def sqdist(self: R, other: Any) -> R:
         """The squared Euclidean distance along the last axis, which is dropped. Always lazy."""
-        return self._wrap(statistics.squared_distance(self._node, node_of(other)))
+        a, b, axes = self._along_last_axis("sqdist", other)
+        return self._wrap(reductions.total(square(apply("sub", a, b)), axes))
 
     def dist(self: R, other: Any, p: float = 2) -> R:
         """The p-norm of the difference along the last axis, which is dropped. Always lazy.
 
         Unlike `torch.dist`, it keeps the other axes. Its slope at distance 0 is 0.
         """
-        return self._wrap(statistics.distance(self._node, node_of(other), number_of(p)))
+        a, b, axes = self._along_last_axis("dist", other)
+        if not (a.dtype.is_floating_point or b.dtype.is_floating_point):
+            a, b = cast(a, torch.int64), cast(b, torch.int64)  # the difference of two bytes would wrap
+        return self._wrap(statistics.norm(as_float(apply("sub", a, b)), axes, number_of(p)))
 
     def dot(self: R, other: Any) -> R:
         """The inner product along the last axis, which is dropped, for any rank. Always lazy."""
-        return self._wrap(statistics.dot(self._node, node_of(other)))
+        a, b, axes = self._along_last_axis("dot", other)
+        return self._wrap(reductions.total(apply("mul", a, b), axes))
 
     @taking_numpy_keywords
     def softmax(self: R, dim: int, dtype: torch.dtype | None = None) -> R:

@@ -2,43 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
 
 from lazyops._compat.numpy_inputs import taking_numpy_keywords
-from lazyops._evaluation import nonzero
 from lazyops._evaluation.evaluate import evaluate
-from lazyops._evaluation.shortcuts import evaluate_built
+from lazyops._evaluation.shortcuts import evaluate_built, nonzero_positions
 from lazyops._frontends.methods.reductions import Reducible, Result, ValuesAndIndices
 from lazyops._frontends.methods.signatures import tensor_unless_lazy
-from lazyops._graph import Node, scans
+from lazyops._graph import scans
 
 
 class Scannable(Reducible):
     __slots__ = ()
 
-    def _accumulated(
-        self, build: Callable[..., Node], dim: int, dtype: torch.dtype | None, reverse: bool, lazy: bool
-    ) -> Result:
+    def _running(self, name: str, dim: int, dtype: torch.dtype | None, reverse: bool, lazy: bool) -> Result:
         if lazy or type(dim) is not int or dtype is not None:
-            return self._result(build(self._node, dim, dtype, reverse), lazy)
-        return evaluate_built(build, self._node, dim, None, bool(reverse))
+            return self._result(scans.cumulative(self._node, name, dim, reverse, dtype), lazy)
+        return evaluate_built(scans.cumulative, self._node, name, dim, bool(reverse))
 
     @tensor_unless_lazy
     def cumsum(
         self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
     ) -> Result:
         """The running sum along a dimension, from its end if `reverse`."""
-        return self._accumulated(scans.cumulative_sum, dim, dtype, reverse, lazy)
+        return self._running("sum", dim, dtype, reverse, lazy)
 
     @tensor_unless_lazy
     def cumprod(
         self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
     ) -> Result:
         """The running product. Its gradient is right at zeros."""
-        return self._accumulated(scans.cumulative_product, dim, dtype, reverse, lazy)
+        return self._running("prod", dim, dtype, reverse, lazy)
 
     def _running_extreme(self, name: str, dim: int, reverse: bool, lazy: bool) -> ValuesAndIndices:
         nodes = scans.cumulative_extreme(name, self._node, dim, reverse)
@@ -76,7 +72,7 @@ class Scannable(Reducible):
 
         It is never lazy, and gives an int64 tensor (count, ndim), or with `as_tuple` its columns.
         """
-        return nonzero.positions(self._node, as_tuple)
+        return nonzero_positions(self._node, as_tuple)
 
     def argwhere(self) -> torch.Tensor:
         """The same as `nonzero()`."""

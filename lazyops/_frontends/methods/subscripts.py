@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lazyops._compat import numpy_inputs
-from lazyops._evaluation import nonzero
+from lazyops._evaluation.shortcuts import nonzero_positions
 from lazyops._graph import Node, Shape, gathers, leaves, views
 
 _ALL = slice(None)
@@ -61,7 +61,7 @@ def _normalised(item: Any, source: Node) -> Any:
     if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
         return item
     if isinstance(item, Node) and item.dtype is torch.bool:
-        return _Mask(item.shape, list(map(leaves.from_tensor, nonzero.positions(item, as_tuple=True))))
+        return _Mask(item.shape, list(map(leaves.from_tensor, nonzero_positions(item, as_tuple=True))))
     if isinstance(item, np.integer):
         return operator.index(item)
     if isinstance(item, bool | np.bool_ | list | tuple | range):

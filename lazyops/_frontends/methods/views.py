@@ -9,12 +9,13 @@ from typing import Any, TypeVar, overload
 import numpy as np
 import torch
 
+from lazyops._codegen.vocabulary import Coordinate
 from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._errors import ShapeError
 from lazyops._frontends.methods import subscripts
 from lazyops._graph import elementwise, gathers, leaves, shaping, views
 from lazyops._graph.expression import Expression, node_of
-from lazyops._graph.shapes import axis_of
+from lazyops._graph.shapes import axes_of, axis_of
 
 V = TypeVar("V", bound="Viewable")
 Dims = int | Sequence[int] | None
@@ -151,11 +152,33 @@ class Viewable(Expression):
 
     def unfold(self: V, dimension: int, size: int, step: int) -> V:
         """Windows along a dimension, as a new last one."""
-        return self._wrap(views.unfold(self._node, dimension, size, step))
+        axis, shape = axis_of("unfold", dimension, self._node.shape), self._node.shape
+        size, step, length = operator.index(size), operator.index(step), shape[axis] if shape else 1
+        if not 0 <= size <= length or step <= 0:
+            raise ShapeError(
+                f"unfold: windows of size {size} and step {step} do not suit dim {dimension} of shape {shape}"
+            )
+        if not shape:
+            return self.expand(size)
+        coordinates = [views.following(k) for k in range(len(shape))]
+        coordinates[axis] = Coordinate(0, ((axis, step), (len(shape), 1)))
+        sizes = (*shape[:axis], (length - size) // step + 1, *shape[axis + 1 :], size)
+        return self._wrap(views.view(self._node, sizes, coordinates))
 
     def diagonal(self: V, offset: int = 0, dim1: int = 0, dim2: int = 1) -> V:
         """A diagonal of two dimensions, as a new last one. A positive `offset` is above the main one."""
-        return self._wrap(views.diagonal(self._node, operator.index(offset), dim1, dim2))
+        shape, offset = self._node.shape, operator.index(offset)
+        if len(shape) < 2:
+            raise ShapeError(f"diagonal: shape {shape} has fewer than two dimensions")
+        rows, columns = axes_of("diagonal", (dim1, dim2), shape)
+        starts = {rows: max(-offset, 0), columns: max(offset, 0)}
+        kept = [axis for axis in range(len(shape)) if axis not in starts]
+        coordinates = [
+            (starts[axis], ((len(kept), 1),)) if axis in starts else views.following(kept.index(axis))
+            for axis in range(len(shape))
+        ]
+        length = max(min(shape[axis] - start for axis, start in starts.items()), 0)
+        return self._wrap(views.view(self._node, [*(shape[axis] for axis in kept), length], coordinates))
 
     def reshape(self: V, *sizes: Any, shape: Sequence[int] | None = None) -> V:
         """The elements in row-major order, in another shape. Nothing is copied, whatever the strides."""
@@ -234,4 +257,15 @@ class Viewable(Expression):
     @taking_numpy_keywords
     def index_select(self: V, dim: int, index: Any) -> V:
         """As `torch.index_select`: a negative index is out of range."""
-        return self._wrap(gathers.index_select(self._node, dim, node_of(index)))
+        source, index = self._node, node_of(index)
+        gathers.require_integer("index_select", index, source)
+        axis = axis_of("index_select", dim, source.shape)
+        if len(index.shape) > 1:
+            raise ShapeError(
+                f"index_select: the index must be a vector, but is {index.shape} (input {source.shape})"
+            )
+        if source.shape:
+            return self._wrap(gathers.by_indices(source, {axis: views.with_rank(index, 1)}, mode="strict"))
+        if index.numel != 1:
+            raise ShapeError(f"index_select: an input of shape () takes one index, but got {index.shape}")
+        return self._wrap(gathers.gather(source, 0, index)).squeeze()

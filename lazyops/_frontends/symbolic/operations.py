@@ -12,7 +12,7 @@ import sympy
 import torch
 from sympy.codegen import cfunctions
 
-from lazyops._codegen.vocabulary import ops, traversal
+from lazyops._codegen.vocabulary import COMPARISONS, ops, traversal
 from lazyops._frontends.symbolic import functions
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.elementwise import Operand, cast, truth
@@ -31,12 +31,7 @@ _FUNCTIONS = {
     "and": functions.BitAnd,
     "or": functions.BitOr,
     "xor": functions.BitXor,
-    "eq": sympy.Eq,
-    "ne": sympy.Ne,
-    "lt": sympy.Lt,
-    "le": sympy.Le,
-    "gt": sympy.Gt,
-    "ge": sympy.Ge,
+    **{op: getattr(sympy, op.title()) for op in COMPARISONS},
 }
 _LOGIC = {"and": sympy.And, "or": sympy.Or, "xor": sympy.Xor, "not": sympy.Not}
 _LOGIC_OF_ARITHMETIC = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}

@@ -258,7 +258,7 @@ class _Reader:
         is_running = firsts[0] == firsts[1] <= lasts[0] < lasts[1] and not term.has(*last.free_symbols)
         # A scan takes linear time where a mask takes quadratic, but it reads every term.
         if isinstance(expr, sympy.Sum) and is_running and scope.used is None:
-            sums = scans.cumulative_sum(self._terms((yield term, inner), inner), 0, None, False)
+            sums = scans.cumulative(self._terms((yield term, inner), inner), "sum", 0)
             return self._taken(sums, apply("sub", (yield last, scope), firsts[0]))
         inside = None
         for op, end, (least, greatest) in (("ge", first, firsts), ("le", last, lasts)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -12,7 +13,7 @@ import torch
 
 from lazyops._compat.torch_kinks import FMAX_AT_A_TIE
 from lazyops._errors import ShapeError, Unsupported
-from lazyops._evaluation import nonzero
+from lazyops._evaluation.shortcuts import nonzero_positions
 from lazyops._frontends.methods.reductions import Reducible, ValuesAndIndices
 from lazyops._frontends.methods.views import integers
 from lazyops._graph import elementwise, leaves, shaping, views
@@ -36,23 +37,16 @@ def promoted(*values: Any, factors: Sequence[Any] = ()) -> list[Any]:
     return [value.to(dtype) if isinstance(value, Expression) else value for value in values]
 
 
-def _as_float(x: Lazy) -> Lazy:
-    return x._wrap(elementwise.as_float(x._node))
-
-
 def _where(condition: Lazy, input: Any = None, other: Any = None) -> Any:
     if input is None:
-        return nonzero.positions(condition._node, as_tuple=True)
+        return nonzero_positions(condition._node, as_tuple=True)
     operands = condition, input, other
     like = next(each for each in operands if isinstance(each, Expression))
     return like._wrap(elementwise.where(*map(operand_of, operands)))
 
 
-def _joining(join: Callable[..., Any]) -> Callable[..., Lazy]:
-    def joined(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
-        return tensors[0]._wrap(join([node_of(each) for each in tensors], dim))
-
-    return joined
+def _joined(join: Callable[..., Any], /, tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
+    return tensors[0]._wrap(join([node_of(each) for each in tensors], dim))
 
 
 def _split(x: Lazy, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Lazy, ...]:
@@ -177,7 +171,7 @@ def _added(combine: Callable[[Lazy, Lazy], Lazy]) -> Callable[..., Lazy]:
 
 
 def _sinc(x: Lazy) -> Lazy:
-    x = _as_float(x)
+    x = x._wrap(elementwise.as_float(x._node))
     angle = x.where(x != 0, 1) * math.pi
     return (angle.sin() / angle).where(x != 0, 1 - (math.pi * x) ** 2 / 6)
 
@@ -185,27 +179,20 @@ def _sinc(x: Lazy) -> Lazy:
 def _logit(x: Lazy, eps: float | None = None) -> Lazy:
     if eps is not None and eps > 0.5:
         raise Unsupported("its eps leaves no interval")
-    x = _as_float(x) if eps is None or eps < 0 else _as_float(x).clamp(eps, 1 - eps)
+    x = x._wrap(elementwise.as_float(x._node))
+    x = x if eps is None or eps < 0 else x.clamp(eps, 1 - eps)
     return (x / (1 - x)).log()
-
-
-def _nansum(x: Lazy, *args: Any, **kwargs: Any) -> Lazy:
-    return x.masked_fill(x.isnan(), 0).sum(*args, **kwargs, lazy=True)
 
 
 def compares_two(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return "other" in kwargs or (bool(args) and isinstance(args[0], Expression | torch.Tensor))
 
 
-def _extreme(name: str) -> Callable[..., Any]:
+def _extreme(name: str, /, x: Lazy, *args: Any, **kwargs: Any) -> Any:
     """torch.max is three functions: of all elements, of two tensors, and along a dimension with indices."""
-
-    def extreme(x: Lazy, *args: Any, **kwargs: Any) -> Any:
-        if compares_two(args, kwargs):
-            return getattr(x, f"{name}imum")(*args, **kwargs)
-        return getattr(x, f"{name}_arg{name}" if args or kwargs else name)(*args, **kwargs, lazy=True)
-
-    return extreme
+    if compares_two(args, kwargs):
+        return getattr(x, f"{name}imum")(*args, **kwargs)
+    return getattr(x, f"{name}_arg{name}" if args or kwargs else name)(*args, **kwargs, lazy=True)
 
 
 def _kthvalue(x: Lazy, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
@@ -250,8 +237,8 @@ def _cdist(x1: Lazy, x2: Lazy, p: float = 2.0, compute_mode: Any = None) -> Lazy
 
 LAZY: dict[str, Callable[..., Any]] = {
     "torch.where": _where,
-    **dict.fromkeys(("cat", "concat", "concatenate"), _joining(shaping.cat)),
-    "stack": _joining(shaping.stack),
+    **dict.fromkeys(("cat", "concat", "concatenate"), functools.partial(_joined, shaping.cat)),
+    "stack": functools.partial(_joined, shaping.stack),
     "split": _split,
     "chunk": _chunk,
     "tile": _tile,
@@ -276,10 +263,10 @@ LAZY: dict[str, Callable[..., Any]] = {
     "cdist": _cdist,
 }
 REDUCING: dict[str, Callable[..., Any]] = {
-    "max": _extreme("max"),
-    "min": _extreme("min"),
+    "max": functools.partial(_extreme, "max"),
+    "min": functools.partial(_extreme, "min"),
     "kthvalue": _kthvalue,
-    "nansum": _nansum,
+    "nansum": lambda x, *args, **kwargs: x.masked_fill(x.isnan(), 0).sum(*args, **kwargs, lazy=True),
     "count_nonzero": lambda x, dim=None: x.bool().sum(dim, lazy=True),
     "var_mean": _with_mean(Reducible.var),
     "std_mean": _with_mean(Reducible.std),
