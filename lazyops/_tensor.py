@@ -120,18 +120,20 @@ class LazyTensor(Scannable):
         return inspection.summary(self._node)
 
 
-def _name_methods() -> None:
-    """So that errors and `help` show `LazyTensor.exp`, and not a base or the closure that made it."""
+def _finish_methods() -> None:
+    """Each with a `dim` takes NumPy's keywords. Errors and `help` show `LazyTensor.exp`, not a base."""
     for base in LazyTensor.__mro__[1:-1]:
         for name, member in vars(base).items():
             if not inspect.isfunction(member):
                 continue
             if member.__name__ == "method":
                 member.__name__, member.__doc__ = name, f"As `torch.Tensor.{name}`, but lazy."
-            member.__qualname__ = inspect.unwrap(member).__qualname__ = f"LazyTensor.{member.__name__}"
+            member.__qualname__ = f"LazyTensor.{member.__name__}"
+            if not name.startswith("_") and "dim" in inspect.signature(member).parameters:
+                setattr(base, name, taking_numpy_keywords(member))
 
 
-_name_methods()
+_finish_methods()
 
 
 def arange(n: int, *, dtype: torch.dtype = torch.int64, device: Any = None) -> LazyTensor:

@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple, TypeVar, overload
 import numpy as np
 import torch
 
-from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._errors import ShapeError
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.signatures import tensor_unless_lazy
@@ -233,7 +232,6 @@ class Reducible(Viewable):
         """As `min`, but tied winners share the gradient."""
         return self._extreme("min", dim, keepdim, lazy, shares=True)
 
-    @taking_numpy_keywords
     def topk(
         self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, lazy: bool = False
     ) -> ValuesAndIndices:
@@ -275,14 +273,12 @@ class Reducible(Viewable):
         """The int64 index of the smallest value: the first NaN if there is one, and the lowest in a tie."""
         return self._winners("min", dim, False, keepdim, lazy)[0]
 
-    @taking_numpy_keywords
     def max_argmax(
         self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False
     ) -> ValuesAndIndices:
         """`max` and `argmax` from one pass, as `(values, indices)`."""
         return ValuesAndIndices(*self._winners("max", dim, True, keepdim, lazy))
 
-    @taking_numpy_keywords
     def min_argmin(
         self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False
     ) -> ValuesAndIndices:
@@ -337,12 +333,10 @@ class Reducible(Viewable):
         a, b, axes = self._along_last_axis("dot", other)
         return self._wrap(reductions.total(apply("mul", a, b), axes))
 
-    @taking_numpy_keywords
     def softmax(self: R, dim: int, dtype: torch.dtype | None = None) -> R:
         """exp(self) over its sum along `dim`, with no overflow. It keeps the shape, and so is lazy."""
         return self._wrap(statistics.softmax(self._node, dim, dtype, logarithm=False))
 
-    @taking_numpy_keywords
     def log_softmax(self: R, dim: int, dtype: torch.dtype | None = None) -> R:
         """The logarithm of `softmax`, with no overflow. It keeps the shape, and so is lazy."""
         return self._wrap(statistics.softmax(self._node, dim, dtype, logarithm=True))

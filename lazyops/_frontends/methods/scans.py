@@ -6,7 +6,6 @@ from typing import Any, Literal, overload
 
 import torch
 
-from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._evaluation.shortcuts import evaluate_built, nonzero_positions
 from lazyops._frontends.methods.reductions import Reducible, Result, ValuesAndIndices
@@ -40,7 +39,6 @@ class Scannable(Reducible):
         nodes = scans.cumulative_extreme(name, self._node, dim, reverse)
         return ValuesAndIndices(*(map(self._wrap, nodes) if lazy else evaluate(list(nodes))))
 
-    @taking_numpy_keywords
     def cummax(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> ValuesAndIndices:
         """The running maximum and its index, as `(values, indices)`.
 
@@ -48,7 +46,6 @@ class Scannable(Reducible):
         """
         return self._running_extreme("max", dim, reverse, lazy)
 
-    @taking_numpy_keywords
     def cummin(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> ValuesAndIndices:
         """As `cummax`, for the minimum."""
         return self._running_extreme("min", dim, reverse, lazy)

@@ -7,8 +7,6 @@ from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, cast
 
 from torch import Tensor
 
-from lazyops._compat.numpy_inputs import taking_numpy_keywords
-
 Arguments = ParamSpec("Arguments")
 Lazy = TypeVar("Lazy")
 Lazy_co = TypeVar("Lazy_co", covariant=True)
@@ -37,5 +35,4 @@ class Method(Protocol[Arguments]):
 
 
 def tensor_unless_lazy(method: Callable[Concatenate[Any, Arguments], Any]) -> Method[Arguments]:
-    """It also takes NumPy's keywords."""
-    return cast("Method[Arguments]", taking_numpy_keywords(method))
+    return cast("Method[Arguments]", method)

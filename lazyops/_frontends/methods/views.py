@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from lazyops._codegen.vocabulary import Coordinate
-from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._errors import ShapeError
 from lazyops._frontends.methods import subscripts
 from lazyops._graph import elementwise, gathers, leaves, shaping, views
@@ -42,7 +41,6 @@ class Viewable(Expression):
     def size(self, dim: None = None) -> torch.Size: ...
     @overload
     def size(self, dim: int) -> int: ...
-    @taking_numpy_keywords
     def size(self, dim: int | None = None) -> Any:
         """The shape, or the size of one dimension."""
         return self.shape if dim is None else self.shape[self._existing_axis("size", dim)]
@@ -110,12 +108,10 @@ class Viewable(Expression):
             raise ShapeError(f"t: shape {self._node.shape} has more than two dimensions; use transpose")
         return self.T
 
-    @taking_numpy_keywords
     def unsqueeze(self: V, dim: int) -> V:
         """With a new dimension of size 1 at `dim`."""
         return self._wrap(views.unsqueeze(self._node, dim))
 
-    @taking_numpy_keywords
     def squeeze(self: V, dim: Dims = None, *more: int) -> V:
         """Without the dimensions of size 1, or without those among `dim`."""
         return self._wrap(views.squeeze(self._node, (dim, *more) if more else dim))
@@ -134,17 +130,14 @@ class Viewable(Expression):
         """Reversed along some dimensions. Unlike torch's, it copies nothing."""
         return self._wrap(views.flip(self._node, integers(axes) if dims is None else dims))
 
-    @taking_numpy_keywords
     def narrow(self: V, dim: int, start: int, length: int) -> V:
         """The `length` elements from `start` along a dimension."""
         return self._wrap(views.narrow(self._node, dim, operator.index(start), operator.index(length)))
 
-    @taking_numpy_keywords
     def select(self: V, dim: int, index: int) -> V:
         """The slice at `index` along a dimension, which is dropped."""
         return self[(*[slice(None)] * self._existing_axis("select", dim), operator.index(index))]
 
-    @taking_numpy_keywords
     def unbind(self: V, dim: int = 0) -> tuple[V, ...]:
         """A tuple of all slices along a dimension."""
         rows = self.movedim(self._existing_axis("unbind", dim), 0)
@@ -203,7 +196,6 @@ class Viewable(Expression):
         """With the dimensions from `start_dim` to `end_dim` merged into one."""
         return self._wrap(shaping.flatten(self._node, start_dim, end_dim))
 
-    @taking_numpy_keywords
     def unflatten(self: V, dim: int, sizes: Sequence[int]) -> V:
         """With one dimension split into `sizes`, one of which may be -1."""
         axis, shape = self._existing_axis("unflatten", dim), self._node.shape
@@ -244,17 +236,14 @@ class Viewable(Expression):
 
     # Index by tensor
 
-    @taking_numpy_keywords
     def gather(self: V, dim: int, index: Any) -> V:
         """As `torch.gather`: a negative index is out of range."""
         return self._wrap(gathers.gather(self._node, dim, node_of(index)))
 
-    @taking_numpy_keywords
     def take_along_dim(self: V, indices: Any, dim: int | None = None) -> V:
         """As `torch.take_along_dim`: the other dimensions broadcast."""
         return self._wrap(gathers.take_along_dim(self._node, node_of(indices), dim))
 
-    @taking_numpy_keywords
     def index_select(self: V, dim: int, index: Any) -> V:
         """As `torch.index_select`: a negative index is out of range."""
         source, index = self._node, node_of(index)
