@@ -253,9 +253,9 @@ class _Lowerer:
         total: Expr = ir.const(0, dtype)
         for term, step in coordinate.terms:
             factor = ir.const(step, dtype) if abs(step) <= SHORT_AXIS else ir.size(step, "step", dtype, owner)
-            total = ir.apply("add", total, ir.apply("mul", term, factor))
+            total = total + term * factor
         if coordinate.offset:
-            total = ir.apply("add", total, ir.size(coordinate.offset, "offset", dtype, owner))
+            total = total + ir.size(coordinate.offset, "offset", dtype, owner)
         return total
 
     def _picking(self, step: Step, table: int, index: Index, picked: list[Expr]) -> Index:
@@ -328,7 +328,7 @@ class _Lowerer:
             scan = ir.fold(name, over, state, running=True, in_sequence=is_fixed)
             return result(reductions.last_of(scan, here))
         reached, nothing = ir.apply("le", over, here), reduction.initial(state)
-        prefix = [ir.apply("where", reached, *pair) for pair in zip(state, nothing, strict=True)]
+        prefix = ir.selected(reached, state, nothing)
         return result(ir.parts(ir.fold(name, over, prefix)))
 
     def _element(self, scan: Step, index: Index, at: Expr) -> Generator[Place, Expr, State]:
@@ -379,6 +379,6 @@ def _variables(index: Iterable[Affine]) -> set[Var]:
 def _clamped(index: Expr, size: int, wraps: bool, owner: Hashable) -> Expr:
     zero, last = ir.const(0, index.dtype), ir.size(size - 1, "last", index.dtype, owner)
     if wraps:
-        wrapped = ir.apply("add", ir.apply("add", index, last), ir.const(1, index.dtype))
+        wrapped = index + last + 1
         index = ir.apply("where", ir.apply("lt", index, zero), wrapped, index)
     return ir.apply("minimum", ir.apply("maximum", index, zero), last)

@@ -113,7 +113,7 @@ def with_single_rows(program: Program) -> Program:
         return in_row(copies[key][node.buffer], node.args)
 
     def add(task: Task) -> None:
-        tasks.append(task.computing(ir.transform(task.values, own)))
+        tasks.append(task.transformed(own))
 
     for task in program.tasks:
         add(task)
