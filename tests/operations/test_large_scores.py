@@ -3,11 +3,14 @@
 Each row has one winner by far, so the answers are 0 or 1 whatever the scores' rounding.
 """
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import lazyops
+from lazyops._codegen.lower import staging
 from tests import thresholds
 
 ROWS, TERMS, WIDTH = 70, 50, 40
@@ -50,3 +53,24 @@ def test_the_best_score_cancels_against_the_shift(target, scores, use, with_grad
         )
         # A slope is about 300, and a weight that is one bit off would show a hundredth of that.
         assert all((a - b).abs().max() < 0.05 for a, b in pairs)
+
+
+def _cross_entropy(x, y, best):
+    return F.cross_entropy(x @ y.T, best)
+
+
+def test_the_true_classes_scores_are_spread_over_the_gpu():
+    x, best = torch.empty(8192, 768), torch.zeros(8192, dtype=torch.int64)
+    text = lazyops.fuse(_cross_entropy).explain(x, x.clone(), best, target="triton", capability=90)
+    (programs,) = re.findall(r"^  reduce -> .* (\d+) programs", text, re.MULTILINE)
+    assert int(programs) >= 132  # that card's processors
+
+
+def test_scores_that_are_spread_still_cancel(triton_target):
+    thresholds.force(staging.Limits, stored_below=2000)  # each row's shift, but not the scores
+    x, y = torch.randn(1100, 100) * 150, torch.randn(TERMS, 100) * 150
+    scores, fused = x.double() @ y.double().T, lazyops.fuse(_cross_entropy)
+    assert re.search(r"reduce -> .* tile 32, .* parts", fused.explain(x, y, scores.argmax(1)))
+    for labels in (scores.argmax(1), scores.argmin(1)):
+        expected = F.cross_entropy(scores, labels)
+        torch.testing.assert_close(fused(x, y, labels).double(), expected, rtol=1e-5, atol=1e-5)

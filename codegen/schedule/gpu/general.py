@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from ... import ir
@@ -12,6 +13,7 @@ from ...ir import Load, Var
 from ...ir.kernels import GpuKernel
 from ...ir.sizes import next_power_of_two
 from ...ir.tasks import Task
+from .. import inner_sums
 from ..drafts import Draft
 from ..planner import Answers, Context, loop_of
 from . import direct
@@ -47,6 +49,10 @@ def reduction(task: Task, context: Context) -> Answers:
         blocks = tile(task, loop.var, 2048 if len(loop.states) == 1 else 1024)
         kernel = GpuKernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
     draft = Draft(kernel, WARPS_PER_PROCESSOR, min_steps=8)
+    is_idle = kernel.programs < context.architecture.processors and not (is_rare or is_in_sequence)
+    if is_idle and ir.in_sequence(inner_sums.inner_folds(loop)):
+        # A lane walks a whole inner sum for each term, so one step of one warp is worth a program.
+        draft = Draft(replace(kernel, blocks=tile(task, loop.var, 32), warps=1), WARPS_PER_PROCESSOR)
     drafts = [draft, *direct.split_otherwise(draft, 4, context)]
     return direct.candidates(
         "reduce", drafts, partial(direct.seconds, context=context), partial(direct.kernels, context=context)
