@@ -217,3 +217,18 @@ class NativeCalls:
             if not self._blocks:
                 for (owner, name, _), replaced in zip(self._patches, self._replaced, strict=True):
                     delattr(owner, name) if replaced is None else setattr(owner, name, replaced)
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` calls it as it is. Disabling it up front would import that compiler."""
+    disabled: list[Callable[..., Any]] = []
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return function(*arguments, **keywords)
+        if not disabled:
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*arguments, **keywords)
+
+    return wrapper

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 from lazyops._arguments import require_number
 from lazyops._compat import torch_internals
 from lazyops._compat.numpy_inputs import python_number
+from lazyops._compat.torch_modes import untraced
 from lazyops._errors import ShapeError
 from lazyops._graph import Shape
 from lazyops.keops import _warping
@@ -30,17 +30,6 @@ class Job(NamedTuple):
     reduction: Reduction
     variables: Sequence[Variable]
     arrays: Arrays
-
-
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` calls it as it is. Disabling it up front would import that compiler."""
-
-    @functools.wraps(function)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        chosen = torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
-        return chosen(*arguments, **keywords)
-
-    return wrapper
 
 
 def _bound(symbol: Variable, array: Any, arrays: Arrays, name: str) -> Variable:

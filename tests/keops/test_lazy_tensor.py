@@ -147,6 +147,17 @@ def test_torch_compile_leaves_the_calls_as_they_are():
     assert_close(torch.compile(function, backend="eager")(x), function(x))
 
 
+def test_torch_compile_does_not_trace_the_graph_that_gives_an_operations_dimension(monkeypatch):
+    warned = []
+    monkeypatch.setattr("torch._dynamo.utils.warn_once", lambda message, *_, **__: warned.append(message))
+    x, y = _rand(4, 2), _rand(5, 3)
+    outer = torch.compile(lambda x: Vi(x).tensorprod(Vj(y)).sum(1), backend="eager")
+    assert_close(outer(x), torch.einsum("ia,jb->iab", x, y).flatten(1))
+    assert not warned  # as it is of each cache that it meets
+    with pytest.raises(ValueError, match="MatVecMult expects"):
+        torch.compile(lambda x: Vi(x).matvecmult(Vj(y)), backend="eager")(x)
+
+
 def test_a_variable_that_gets_no_gradient_gets_zeros():
     x, y, unused = _rand(4, 1), _rand(5, 1), _rand(5, 2)
     result = Genred("Step(x - y)", ["x = Vi(1)", "y = Vj(1)", "w = Vj(2)"], axis=1)(x, y, unused)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lazyops._compat.torch_modes import untraced
 from lazyops._errors import ShapeError
 from lazyops._graph import MAX_LENGTH, Node, Shape, views
 from lazyops.keops._operations import calculus, complex_numbers, elementwise, recurrences, vectors
@@ -78,6 +79,7 @@ def _converted(kind: str, argument: Any) -> Any:
     return value if kind == "n" else number(value)
 
 
+@untraced
 @functools.lru_cache(maxsize=4096)
 def _dimension(name: str, dims: tuple[int, ...], *parameters: Any) -> int:
     """That of the operation's value for a single pair. To build it is also to check the arguments."""
