@@ -183,7 +183,7 @@ def work_of(kernel: GpuKernel, parts: int = 1) -> Work:
         for unit, count in instructions.items():
             per_tile = tiling.elements(variables) if unit == "tensor" else copies * tiling.threads
             counts[unit] += count * met * per_tile
-    in_flight = min(max(tiling.volume / tiling.threads, 1), MOST_IN_FLIGHT)
+    in_flight = min(max(tiling.volume / tiling.threads, *kernel.unroll.values(), 1), MOST_IN_FLIGHT)
     return Work(counts, tiling.profile.memory_bytes, cache_bytes, kernel.workers * parts * in_flight, code)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import partial
 
 from ... import ir
@@ -38,8 +37,15 @@ def reduction(task: Task, context: Context) -> Answers:
     is_in_sequence = loop.var in ir.in_sequence(loop.folds)
     is_rare = loop.may_be_skipped and not loop.sparsity and not is_in_sequence
     has_many_outputs = math.prod(axis.extent for axis in task.axes) >= 1024 * context.architecture.processors
+    walked = ir.in_sequence(inner_sums.inner_folds(loop)) | ({loop.var} if is_in_sequence else set())
+    min_steps = 8
     if is_rare and (blocks := _tile_for_skipping(task, loop)):
         kernel = GpuKernel("reduce", task, blocks, "General reduction, skipped for most rows.")
+    elif walked and not has_many_outputs and not is_rare:
+        # No lane can share such a sum, so it takes many small programs to fill the device.
+        blocks, min_steps = tile(task, None if is_in_sequence else loop.var, 32), 1
+        summary = "General reduction: each lane walks its own sum."
+        kernel = GpuKernel("reduce", task, blocks, summary, warps=1, unroll={ir.ordered(walked)[-1]: 8})
     elif is_in_sequence or (
         has_many_outputs and by_traffic(task, loop.var)[0] is not loop.var and not loop.may_be_skipped
     ):
@@ -48,11 +54,7 @@ def reduction(task: Task, context: Context) -> Answers:
     else:
         blocks = tile(task, loop.var, 2048 if len(loop.states) == 1 else 1024)
         kernel = GpuKernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
-    draft = Draft(kernel, WARPS_PER_PROCESSOR, min_steps=8)
-    is_idle = kernel.programs < context.architecture.processors and not (is_rare or is_in_sequence)
-    if is_idle and ir.in_sequence(inner_sums.inner_folds(loop)):
-        # A lane walks a whole inner sum for each term, so one step of one warp is worth a program.
-        draft = Draft(replace(kernel, blocks=tile(task, loop.var, 32), warps=1), WARPS_PER_PROCESSOR)
+    draft = Draft(kernel, WARPS_PER_PROCESSOR, min_steps)
     drafts = [draft, *direct.split_otherwise(draft, 4, context)]
     return direct.candidates(
         "reduce", drafts, partial(direct.seconds, context=context), partial(direct.kernels, context=context)
