@@ -194,7 +194,7 @@ class CpuKernel(Kernel):
     # The variables whose blocks may be vector loops, and about how many cycles all programs take.
     in_lanes: frozenset[Var] = frozenset()
     cycles: float = 0
-    # The terms of scans that get a vector loop of their own, before the one that takes them in order.
+    # Values in loops and scans that get a vector loop of their own, before the one that uses them.
     held: frozenset[Expr] = frozenset()
 
 

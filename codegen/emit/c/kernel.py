@@ -70,6 +70,8 @@ class KernelWriter(LaneWriter):
             self.known.update(zip(ir.parts(fold), places, strict=True))
         with self._walking(over, loop.span, loop.operands, in_lanes):
             self._prepare(loop.operands)
+            own = ir.outermost(loop.operands, lambda node: node in self.kernel.held or isinstance(node, Fold))
+            self.hold([node for node in own if node in self.kernel.held])
             for folds in filter(None, (arrays, [fold for fold in loop.folds if fold not in arrays])):
                 states = [state for fold in folds for state in ir.parts(fold)]
                 updates = [extended(fold, fold.operands) for fold in folds]
