@@ -1,7 +1,8 @@
 """Memory checks that need no GPU.
 
-In Triton's interpreter, each access must lie inside one buffer of its kernel. On every backend, new memory
-starts as NaN or -1, so that a kernel cannot get by on reading what nothing wrote.
+In Triton's interpreter, each access must lie inside one buffer of its kernel, and a size that is declared a
+multiple of 16 must be one. On every backend, new memory starts as NaN or -1, so that a kernel cannot get by
+on reading what nothing wrote.
 """
 
 import importlib
@@ -12,7 +13,7 @@ import threading
 import numpy as np
 import pytest
 
-from lazyops._codegen.ir import sizes
+from lazyops._codegen.ir import Size, sizes
 from lazyops._codegen.runtime import backends, stages
 from lazyops._codegen.runtime.cuda import triton_toolchain
 
@@ -66,6 +67,9 @@ def _check_accesses(monkeypatch, most_accesses):
         return run
 
     def wrapping(functions, calls, *rest):
+        for call in calls:
+            declared = (call.arguments[name] for name in call.function.aligned)
+            assert all(x.value % 16 == 0 for x in declared if isinstance(x, Size)), "a size is misaligned"
         launch = in_turn(list(map(with_extents, functions, calls)), calls, *rest)
 
         def noting_sizes(tensors, scalars):

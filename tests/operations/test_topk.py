@@ -123,3 +123,13 @@ def test_the_signature_ignores_the_lengths_of_long_axes():
 
     assert signature(50) == signature(5000) == signature(10**6)
     assert len({signature(50), signature(50, k=6), signature(50, largest=True)}) == 3
+
+
+def test_a_last_strip_that_reaches_back_to_an_odd_row(triton_target, sanitized):
+    """The strips have a multiple of 16 rows, so their loads would be vectors if they started at one too."""
+    thresholds.apply(None, "narrow_groups")
+    x, y = torch.randn(255, 5), torch.randn(31, 5)
+    nearest = LazyTensor(x)[:, None].sqdist(y).topk(1, 1, largest=False, lazy=True).values
+    assert "for start0 in [0, 127]" in nearest.source()
+    exact = (x[:, None].double() - y.double()).square().sum(2).amin(1, keepdim=True)
+    torch.testing.assert_close(nearest.materialize().double(), exact, rtol=1e-5, atol=1e-6)

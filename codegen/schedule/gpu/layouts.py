@@ -13,7 +13,7 @@ from ...analysis.affine import address_terms
 from ...analysis.intervals import Interval, Intervals, between, everything
 from ...ir import Buffer, Expr, Fold, Load, Size
 from ...ir.formula import SHORT_AXIS
-from ...ir.kernels import PACKED_FLAGS, GpuKernel, Layout, padded_width
+from ...ir.kernels import PACKED_FLAGS, GpuKernel, Layout, Strips, padded_width
 from ...ir.reductions import REDUCTIONS
 from ...ir.sizes import round_up
 
@@ -86,7 +86,10 @@ def _aligned(kernel: GpuKernel, nodes: Sequence[Expr]) -> set[Buffer | Size]:
         each.aligned if isinstance(each, Buffer) else each.value % 16 == 0 for each in wanted
     ):
         always |= wanted
-    return always
+    # The last strip reaches back, and so may start anywhere.
+    strips = kernel.strips or Strips((), ())
+    starts = zip(strips.offsets, *strips.values, strict=True)
+    return always - {offset for offset, *values in starts if any(value % 16 for value in values)}
 
 
 def _address_parts(access: Load) -> set[Buffer | Size]:
