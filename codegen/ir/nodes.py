@@ -256,7 +256,7 @@ def reduced(reduction: ReductionName, over: Var, term: Expr, span: Span | None =
 
 
 def rebound(total: Fold, over: Var) -> Fold:
-    """The same fold, over another variable of that extent."""
+    """The same reduction, over the whole of another variable of that extent."""
     return fold(total.reduction, over, substitute(total.operands, total.var, over))
 
 

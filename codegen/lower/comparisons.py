@@ -93,12 +93,14 @@ def _scores(formula: Formula) -> tuple[set[int], set[int]]:
     subtracted: set[int] = set()
     picked: set[int] = set()
     for position, step in reversed(list(enumerate(steps))):
-        is_shift = step.kind == "reduce" and step.reduction == "shift"
-        if is_shift or step.op == "rounded_sub":
+        is_shift, is_gap = step.kind == "reduce" and step.reduction == "shift", step.op == "rounded_sub"
+        if is_shift or is_gap:
             exponents.add(step.operands[0])
-            subtracted.update(step.operands[: not is_shift or position in formula.outputs])
-        if step.kind in ("view", "gather") and position not in exponents:
-            picked.update(step.operands[: step.numel < steps[step.operands[0]].numel])
+        if is_gap or (is_shift and position in formula.outputs):
+            subtracted.add(step.operands[0])
+        takes_some = step.kind in ("view", "gather") and step.numel < steps[step.operands[0]].numel
+        if takes_some and position not in exponents:
+            picked.add(step.operands[0])
         if step.dtype.is_floating_point and (step.kind in ("map", "view", "gather") or _is_plain_sum(step)):
             for marked in (exponents, subtracted, picked):
                 marked.update(step.operands if position in marked else ())
@@ -108,12 +110,8 @@ def _scores(formula: Formula) -> tuple[set[int], set[int]]:
 
 
 def _is_plain_sum(step: Step) -> bool:
-    return (
-        step.kind == "reduce"
-        and step.reduction == "sum"
-        and step.dtype.is_floating_point
-        and not step.operands[1:]
-    )
+    is_sum = step.kind == "reduce" and step.reduction == "sum"
+    return is_sum and step.dtype.is_floating_point and len(step.operands) == 1
 
 
 def _fold_of(step: Step) -> Hashable:

@@ -125,7 +125,10 @@ def _can_unroll(fold: Fold) -> bool:
 
 
 def in_any_order(task: Task) -> Task:
-    return task.regrouped(lambda fold: ir.parts(ir.rebound(fold, fold.var.in_order(Order.FREE))))
+    def free(fold: Fold) -> State | None:
+        return ir.parts(ir.rebound(fold, fold.var.in_order(Order.FREE))) if fold.var.order else None
+
+    return task.regrouped(free)
 
 
 def exact_values(task: Task) -> set[Expr]:

@@ -47,9 +47,8 @@ def _in_lanes(kernel: GpuKernel, padded: int = 0) -> Intervals:
 
     A plain axis may reach anywhere, or lengths that are multiples of its block would be compiled apart.
     """
-    given: dict[Expr, Interval] = {
-        x: everything(x.dtype) for x in (kernel.strips.offsets if kernel.strips else ())
-    }
+    offsets = kernel.strips.offsets if kernel.strips else ()
+    given: dict[Expr, Interval] = {each: everything(each.dtype) for each in offsets}
     for each, block in kernel.blocks.items():
         is_bounded = each in kernel.whole or block <= padded
         last = round_up(each.extent, block) - 1 if is_bounded else torch.iinfo(each.dtype).max
@@ -58,11 +57,10 @@ def _in_lanes(kernel: GpuKernel, padded: int = 0) -> Intervals:
 
 
 def _is_in_bounds(load: Load, kernel: GpuKernel, lanes: Intervals) -> bool:
-    """As one from padded rows is, or through a clamp."""
+    """As one through a clamp is, or one from padded rows, whose other indices are the same in every lane."""
     places = zip(load.args, load.buffer.shape, strict=True)
-    return all(
-        lanes[at].lies_in(0, length - 1).value is True for at, length in places if at.free & {*kernel.blocks}
-    )
+    in_doubt = ((at, length) for at, length in places if at.free & {*kernel.blocks} or not load.buffer.padded)
+    return all(lanes[at].lies_in(0, length - 1).value is True for at, length in in_doubt)
 
 
 def _aligned(kernel: GpuKernel, nodes: Sequence[Expr]) -> set[Buffer | Size]:
