@@ -327,8 +327,7 @@ class _Lowerer:
         if needs_order:
             scan = ir.fold(name, over, state, running=True, in_sequence=is_fixed)
             return result(reductions.last_of(scan, here))
-        reached, nothing = ir.apply("le", over, here), reduction.initial(state)
-        prefix = ir.selected(reached, state, nothing)
+        prefix = reduction.masked(ir.apply("le", over, here), state)
         return result(ir.parts(ir.fold(name, over, prefix)))
 
     def _element(self, scan: Step, index: Index, at: Expr) -> Generator[Place, Expr, State]:

@@ -60,7 +60,7 @@ def as_loops(kernel: AnyKernel) -> AnyKernel:
         entry, entries, terms, is_own = visit(fold.var, fold.span, kernel.blocks)
         state: State = ir.parts(ir.fold(fold.reduction, fold.var, fold.operands, terms))
         if is_own is not None:
-            state = ir.selected(is_own, state, REDUCTIONS[fold.reduction].initial(state))
+            state = REDUCTIONS[fold.reduction].masked(is_own, state)
         return ir.parts(ir.fold(fold.reduction, entry, state, entries))
 
     task = kernel.task.regrouped(nest)

@@ -27,9 +27,8 @@ class Limits:
 
 def merged_together(kernel: AnyKernel) -> AnyKernel:
     """Unroll a few terms and merge them at once: a logsumexp then rescales once a run, not once a term."""
-    gaining = {
-        x.var for x in kernel.task.folds() if REDUCTIONS[x.reduction].merge_many
-    } & kernel.unroll.keys()
+    folds = kernel.task.folds()
+    gaining = {fold.var for fold in folds if REDUCTIONS[fold.reduction].merge_many} & kernel.unroll.keys()
     unroll = {over: steps for over, steps in kernel.unroll.items() if over not in gaining}
     return replace(kernel, task=in_runs(kernel.task, gaining, MERGED_TERMS), unroll=unroll)
 

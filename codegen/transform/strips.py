@@ -130,7 +130,7 @@ def _of_strip(fold: Fold, strip: Narrowing, narrow: dict[Buffer, Buffer]) -> lis
     (over,), state = terms.axes, list(terms.values)
     if record.extreme is None:  # for which a repeated term would count twice
         is_new = ir.apply("ge", over, strip.overlaps[0])
-        state = ir.selected(is_new, state, record.initial(state))
+        state = record.masked(is_new, state)
     if fold.operands[1:] != (fold.var,):
         return list(ir.parts(ir.fold(fold.reduction, over, state)))
     best, position = ir.parts(ir.fold(fold.reduction, over, (state[0], over)))

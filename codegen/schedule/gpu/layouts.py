@@ -42,7 +42,7 @@ def decided(kernel: GpuKernel) -> GpuKernel:
     return replace(kernel, layout=layout)
 
 
-def _in_lanes(kernel: GpuKernel, padded: int = 0) -> Intervals:
+def _in_lanes(kernel: GpuKernel, padded: int) -> Intervals:
     """Intervals that hold in all lanes, also those past the end of an axis, for a buffer with this padding.
 
     A plain axis may reach anywhere, or lengths that are multiples of its block would be compiled apart.
