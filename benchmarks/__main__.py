@@ -12,7 +12,6 @@ import torch
 from benchmarks import first_call, pool, results
 from benchmarks.catalogue import FIRST_CALLS, ON_CPU, SECTIONS, WORKLOADS
 from benchmarks.threads import CORES
-from benchmarks.workloads import OURS, PEERS
 
 
 def parse(device):
@@ -24,14 +23,19 @@ def parse(device):
         default=[each for each in SECTIONS if each not in ("sweep", *ON_CPU)] if on_gpu else ON_CPU,
         help=f"sections ({', '.join(SECTIONS)}), or workloads such as main/gauss3 or 'hard/*-knn'",
     )
-    columns = (*OURS, *PEERS, "specialist", "copy")
+    columns = list(dict.fromkeys(column for workload in WORKLOADS.values() for column in workload.columns))
     option("--columns", nargs="+", choices=columns, default=columns, help="time only these")
     option("--results", type=Path, default=results.STORED, help="the file to add the measurements to")
     option("--resume", action="store_true", help="skip what that file already has a time for")
     option("--scale", type=float, default=1.0, help="a factor for the long axes, to try things out")
     # On a CPU torch.compile warms up at full size, which takes gigabytes in each process.
     option("--workers", type=int, default=min(CORES, 16 if on_gpu else 2), help="processes")
-    option("--limit", type=float, default=60, help="seconds after which one measurement is given up")
+    option(
+        "--limit",
+        type=float,
+        default=60,
+        help="seconds after which one measurement is given up; compiling gets twice that",
+    )
     arguments = parser.parse_args()
     if arguments.scale != 1 and arguments.results == results.STORED:
         parser.error("--scale needs its own --results file")
@@ -65,6 +69,10 @@ def main():
         outcome = measured.get("failure") or f"{measured['milliseconds']:.4g} ms"
         if "error" in measured:
             outcome += f", error {measured['error']:.0e}{'' if measured['accurate'] else ' (inaccurate)'}"
+        if "dense_error" in measured:
+            outcome += f" (dense torch {measured['dense_error']:.0e})"
+        if measured.get("peak_bytes") is not None:
+            outcome += f", {measured['peak_bytes'] / 2**20:,.0f} MiB"
         print(f"{time.perf_counter() - start:5.1f} s  {key} {column}: {outcome}", flush=True)
 
 

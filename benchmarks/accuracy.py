@@ -2,11 +2,10 @@
 
 import torch
 
+from benchmarks.promises import HALVES, PROMISED_ERRORS, allowed_error, relative_error
 from benchmarks.sampling import rows_of, sample, spaced
 
 REFERENCE_ELEMENTS = 2**27
-PROMISED_ERRORS = {torch.float32: 1e-5, torch.float64: 1e-12}
-HALVES = (torch.float16, torch.bfloat16)
 
 
 def error_and_allowance(workload, inputs, cotangent, result):
@@ -37,6 +36,25 @@ def error_and_allowance(workload, inputs, cotangent, result):
         return own, torch.finfo(dtype).eps  # torch scans in halves, so its error would excuse too much
     promised = PROMISED_ERRORS[dtype]
     return own, promised if own <= promised else max(promised, 4 * error(dense(dtype)))
+
+
+def beside_dense(workload, inputs, results):
+    """The worst error of a fused workload's value and gradients, and the worst of dense torch's own."""
+    if workload.mistakes:
+        wrong = workload.mistakes(*inputs, *results)
+        return {"error": wrong, "accurate": not wrong}
+    exact, is_covered = workload.reference(inputs, results, torch.float64)
+
+    def errors(value, *gradients):
+        pairs = [(value[is_covered], exact[0][is_covered]), *zip(gradients, exact[1:], strict=True)]
+        return [relative_error(*pair) for pair in pairs]
+
+    own, dense = errors(*results), errors(*workload.reference(inputs, results)[0])
+    is_accurate = all(
+        error <= allowed_error(inputs[0].dtype, theirs, truth.numel())
+        for error, theirs, truth in zip(own, dense, exact, strict=True)
+    )
+    return {"error": max(own), "dense_error": max(dense), "accurate": is_accurate}
 
 
 def _sampled_result(workload, inputs, dtype):

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import data, matrices, scans, selections, specialists, sweep
+from benchmarks import attention, data, floor, local, matrices, scans, selections, specialists, sweep
 from benchmarks import workloads as w
 from benchmarks.distances import expanded_distances
 
@@ -21,7 +21,7 @@ BOTH_BESIDE_EAGER = ("lazyops", "fuse", "eager")
 # Sections of many short calls, which a short time is enough to measure.
 BRIEFLY_TIMED = ("scans", "cumsum-sizes", "nonzero-sizes", "matmul", "expm", "sweep")
 FIRST_CALLS = ("first", "cpu-first")
-ON_CPU = ("cpu", "cpu-first")
+ON_CPU = ("cpu", "cpu-floor", "cpu-first")
 
 MAIN = {
     "maxplus": w.product(
@@ -237,6 +237,9 @@ def _only(columns, workloads):
 
 SECTIONS = {
     "main": MAIN,
+    "floor": floor.ON_GPU,
+    "attention": attention.WORKLOADS,
+    "local": local.WORKLOADS,
     "variants": _variants(),
     "fast": _fast(),
     "digits": _on_points(*SQUARE, 64, points=data.digits, wanted=("lazyops", *w.PEERS)),
@@ -251,6 +254,7 @@ SECTIONS = {
     "first": _first_calls(),
     "sweep": {point.name: sweep.workload(point) for point in sweep.POINTS},
     "cpu": _cpu(),
+    "cpu-floor": floor.ON_CPU,
     "cpu-first": _cpu_first_calls(),
 }
 WORKLOADS = {

@@ -10,6 +10,14 @@ TITLES = {
     "eager": "eager torch",
     "specialist": "Specialist",
     "copy": "Copy",
+    "cut": "cut-cross-entropy",
+    "liger": "Liger",
+    "accelerated-scan": "accelerated-scan",
+    "cudnn": "cuDNN",
+    "flash2": "FlashAttention-2",
+    "efficient": "Memory-efficient",
+    "flex": "FlexAttention",
+    "tree": "cupy's KDTree",
 }
 UNITS_PER_MILLISECOND = {"ms": 1, "µs": 1000}
 

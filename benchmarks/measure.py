@@ -1,14 +1,16 @@
 """Warm up one implementation of one workload, then take its time, error and peak memory."""
 
 import statistics
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext
 from functools import cache
-from unittest import mock
 
 import torch
 
-from benchmarks.accuracy import error_and_allowance
+from benchmarks.accuracy import beside_dense, error_and_allowance
 from benchmarks.catalogue import BRIEFLY_TIMED, WORKLOADS
+from benchmarks.inductor import brief_tuning, compiling_only, lift_recompile_limit
+from benchmarks.pieces import Fused
+from benchmarks.promises import allowed_bytes
 from benchmarks.threads import one_thread
 from lazyops._codegen.runtime import seconds_of
 from lazyops._measuring import with_peak_memory
@@ -19,7 +21,6 @@ MIN_RUNS = 5
 # A slow call gets fewer runs: none starts after this many times the timed seconds.
 PATIENCE = 2
 SMALL_SCALE = 0.01
-COMPILING_MEMORY_FRACTION = 0.05
 
 
 def warm_up(key, column, device, scale):
@@ -28,7 +29,7 @@ def warm_up(key, column, device, scale):
     call, _, _ = _prepared(
         key, column, device, min(scale, SMALL_SCALE) if compiles_once_for_all_sizes else scale
     )
-    with _compiling_only(device) if column == "compile" else _threads_of(column):
+    with compiling_only(device) if column == "compile" else _threads_of(column):
         call()
     return {}
 
@@ -36,8 +37,11 @@ def warm_up(key, column, device, scale):
 def measure(key, column, device, scale):
     call, inputs, cotangent = _prepared(key, column, device, scale)
     duration = BRIEF_SECONDS if key.split("/")[0] in BRIEFLY_TIMED else TIMED_SECONDS
-    times, results = [], []
+    workload, times, results = WORKLOADS[key], [], []
     with _threads_of(column):
+        if isinstance(workload, Fused):
+            with brief_tuning(device):
+                call()
         _times(call, device, duration / 4, 1)
         _, peak = with_peak_memory(
             lambda: times.append(seconds_of(lambda: results.append(call()), device)), device
@@ -47,14 +51,19 @@ def measure(key, column, device, scale):
     if column == "copy":
         return timing
     (result,) = results
-    error, allowance = error_and_allowance(WORKLOADS[key], inputs, cotangent, result)
     tensors = [*filter(torch.is_tensor, inputs), *(result if isinstance(result, tuple) else [result])]
-    return timing | {
-        "error": error,
-        "accurate": error <= allowance,
-        "peak_bytes": peak,
-        "data_bytes": sum(tensor.untyped_storage().nbytes() for tensor in tensors),
-    }
+    data_bytes = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    measured = timing | {"peak_bytes": peak, "data_bytes": data_bytes}
+    if not isinstance(workload, Fused):
+        error, allowance = error_and_allowance(workload, inputs, cotangent, result)
+        return measured | {"error": error, "accurate": error <= allowance}
+    if column in ("compile", "eager"):
+        return measured  # dense torch's error is recorded with every other column's
+    return (
+        measured
+        | beside_dense(workload, inputs, result)
+        | {"allowed_bytes": allowed_bytes(data_bytes, device)}
+    )
 
 
 def median_milliseconds(key, column, device):
@@ -77,10 +86,8 @@ def _times(call, device, duration, at_least, earlier=()):
 
 @cache
 def _implementation(key, column):
-    if column == "compile":
-        from torch._dynamo import config
-
-        config.recompile_limit = config.accumulated_recompile_limit  # workloads share their functions' code
+    if column in ("compile", "flex"):
+        lift_recompile_limit()
     return WORKLOADS[key].implementation(column)
 
 
@@ -88,6 +95,8 @@ def _prepared(key, column, device, scale):
     """The call to time, its inputs, and the cotangent if it returns gradients."""
     workload, function = WORKLOADS[key], _implementation(key, column)
     inputs = workload.make_inputs(device, scale)
+    if isinstance(workload, Fused):
+        return workload.call(function, inputs), inputs, None
     if not workload.backward:
         return lambda: function(*inputs), inputs, None
     cotangent = torch.randn(workload.cotangent_shape(*inputs), device=device)
@@ -97,29 +106,3 @@ def _prepared(key, column, device, scale):
         return torch.autograd.grad(function(*leaves, *inputs[len(leaves) :]), leaves, cotangent)
 
     return both_passes, inputs, cotangent
-
-
-class _Launched(Exception):
-    pass
-
-
-def _refuse_launch(*arguments, **keywords):
-    raise _Launched
-
-
-@contextmanager
-def _compiling_only(device):
-    """Stop torch.compile at its first launch. That launch tunes the kernel, which needs an idle device."""
-    if device.type != "cuda":
-        yield
-        return
-    torch.cuda.set_per_process_memory_fraction(COMPILING_MEMORY_FRACTION)
-    try:
-        with (
-            mock.patch("torch._inductor.runtime.triton_heuristics.CachingAutotuner.run", _refuse_launch),
-            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
-            suppress(_Launched, torch.OutOfMemoryError),
-        ):
-            yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -16,7 +16,7 @@ from benchmarks.measure import measure, warm_up
 from benchmarks.threads import use_all_cores, wait_until_asleep
 
 # The longest compiles go first. KeOps goes last, as its first import builds a library.
-WARMING_ORDER = ("compile", "specialist", "lazyops", "fast", "fuse", "serial", "eager", "copy", "keops")
+WARMING_ORDER = ("compile", "lazyops", "fast", "fuse", "serial", "eager", "copy", "keops")
 WARMING_LIMIT_SECONDS = 120
 QUIET_KEOPS = {"KEOPS_VERBOSE": "0", "PYKEOPS_VERBOSE": "0"}
 ENVIRONMENT = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **QUIET_KEOPS}
@@ -39,7 +39,7 @@ class Worker:
             failure = "crashed"
         self.stop()
         self._start()
-        self._wait_until_idle()
+        self.wait_until_idle()
         return {"failure": failure}
 
     def stop(self):
@@ -53,7 +53,7 @@ class Worker:
         self._process.start()
         theirs.close()
 
-    def _wait_until_idle(self):
+    def wait_until_idle(self):
         """A new process spends seconds on imports, which would slow the calls that another is timing."""
         with suppress(EOFError, OSError):
             self._pipe.send((_do_nothing, None, None))
@@ -64,7 +64,7 @@ def measurements(jobs, device, scale, worker_count, limit):
     """Yield each job, which is a workload's key and a column, with its measurement."""
     workers = [Worker(device, scale, ENVIRONMENT) for _ in range(min(worker_count, len(jobs)))]
     try:
-        warmed = _warm_up(jobs, workers)
+        warmed = _warm_up(jobs, workers, 2 * limit)
         for job in jobs:
             worker, outcome = warmed[job]
             is_hopeless = outcome.get("failure") in ("timed out", "crashed", "not installed")
@@ -74,7 +74,7 @@ def measurements(jobs, device, scale, worker_count, limit):
             worker.stop()
 
 
-def _warm_up(jobs, workers):
+def _warm_up(jobs, workers, limit):
     needs_keops = any(column == "keops" for _, column in jobs) and importlib.util.find_spec("pykeops")
     keops_build = subprocess.Popen([sys.executable, "-c", "import pykeops" if needs_keops else ""])
     idle = SimpleQueue()
@@ -86,12 +86,15 @@ def _warm_up(jobs, workers):
             keops_build.wait()
         worker = idle.get()
         try:
-            return job, (worker, worker.run(warm_up, *job))
+            return job, (worker, worker.run(warm_up, *job, limit))
         finally:
             idle.put(worker)
 
+    def rank(job):
+        return WARMING_ORDER.index(job[1]) if job[1] in WARMING_ORDER else 0
+
     with ThreadPoolExecutor(max(len(workers), 1)) as threads:
-        return dict(threads.map(warm, sorted(jobs, key=lambda job: WARMING_ORDER.index(job[1]))))
+        return dict(threads.map(warm, sorted(jobs, key=rank)))
 
 
 def _do_nothing(key, column, device, scale):

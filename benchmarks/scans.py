@@ -74,10 +74,10 @@ def recurrence(batch, length, width, backward=False):
         f"h = a·h + b{' and gradients' * backward}, {tensor_text((batch, length, width))}, dim 1",
         inputs,
         lambda a, b: lazyops.associative_scan(_one_step_after_another, (a, b), 1)[1],
-        _recurrence_by_doubling,
+        recurrence_by_doubling,
         row_inputs=2,
         row_axis=2,
-        eager=_recurrence_by_doubling,
+        eager=recurrence_by_doubling,
         copy=None if backward else lambda a, b: b.clone(),
         backward=backward,
         cotangent_shape=lambda a, b: b.shape,
@@ -100,7 +100,7 @@ def _one_step_after_another(earlier, later):
     return a1 * a2, a2 * b1 + b2
 
 
-def _recurrence_by_doubling(a, b):
+def recurrence_by_doubling(a, b):
     step, length = 1, b.shape[1]
     while step < length:
         b = torch.cat([b[:, :step], torch.addcmul(b[:, step:], a[:, step:], b[:, :-step])], 1)

@@ -17,9 +17,10 @@ from benchmarks.cells import (
     times_and_errors,
     verdict,
 )
+from benchmarks.promises import MEMORY_FACTOR
 from benchmarks.workloads import OURS, PEERS, dtype_name
 
-MEMORY_FACTOR, MEMORY_ALLOWANCE = 4, 256 * 2**20
+MEMORY_ALLOWANCE = 256 * 2**20
 # How much longer than torch a call may take and still count as level with it.
 LEVEL_FACTOR, LEVEL_MILLISECONDS = 1.1, 0.03
 SHORTEST_ROW_TO_WIN = 6144
@@ -120,7 +121,21 @@ def _matmul(name, measured):
     return _beside_eager(name, measured, "µs") | {"Within 10%": is_level}
 
 
+def _fused(name, measured):
+    row = measured[name]
+    own, peers = row.get("fuse"), [column for column in row if column != "fuse"]
+    best = fastest(row, peers)
+    dense_error = f" / {own['dense_error']:.0e}" if own and "dense_error" in own else ""
+    return times(row, "fuse") | {
+        "Peers": "; ".join(f"{title} {time}" for title, time in times(row, *peers).items()),
+        "Speed-up": ratio(best, own),
+        "Error": error_text(own) + dense_error,
+        "Peak MiB": " / ".join(memory_text(record) for record in (own, best) if record),
+    }
+
+
 _CELLS = {
+    **dict.fromkeys(("floor", "attention", "local", "cpu-floor"), _fused),
     "main": _main,
     "variants": _variants,
     "fast": _fast,
@@ -187,8 +202,9 @@ def _broken_promises(measured):
         "lazyops is outside the accuracy promise": lambda record: (
             record["column"] != "fast" and not record.get("accurate", True)
         ),
-        "lazyops takes more than 4 times its inputs and outputs, plus 256 MiB": lambda record: (
-            (record.get("peak_bytes") or 0) > MEMORY_FACTOR * record.get("data_bytes", 0) + MEMORY_ALLOWANCE
+        "lazyops takes more than 4 times its inputs and outputs, plus its workspace": lambda record: (
+            (record.get("peak_bytes") or 0)
+            > record.get("allowed_bytes", MEMORY_FACTOR * record.get("data_bytes", 0) + MEMORY_ALLOWANCE)
         ),
     }
     for text, is_faulty in faults.items():

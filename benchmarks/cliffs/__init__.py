@@ -1,0 +1,1 @@
+"""A search for formulas on which `fuse` is far behind dense torch, or breaks a promise."""
