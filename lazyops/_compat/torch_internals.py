@@ -16,6 +16,7 @@ from lazyops._codegen.runtime import private
 without_torch_functions: Callable[[], AbstractContextManager[Any]] = private("_C.DisableTorchFunction")
 has_function_modes: Callable[[], bool] = private("_C._is_torch_function_mode_enabled")
 in_autocast: Callable[[], bool] = private("_C._is_any_autocast_enabled")
+without_autocast: Callable[[], AbstractContextManager[Any]] = private("_C._DisableAutocast")
 float32_precision: Callable[[str, str], str] = private("_C._get_fp32_precision_getter")
 _count_modes = private("_C._len_torch_function_stack")
 

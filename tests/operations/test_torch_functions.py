@@ -143,10 +143,17 @@ REAL = {
     ],
     "nn.mse_loss": [lambda x, y: F.mse_loss(x, target=y)],
     "nn.l1_loss": [lambda x, y: F.l1_loss(x, y, reduction="sum")],
-    "nn.nll_loss": [lambda x, y: F.nll_loss(x, labels(3, 1, 0), ignore_index=1)],
+    "nn.nll_loss": [
+        lambda x, y: F.nll_loss(x, labels(3, 1, 0), ignore_index=1),
+        lambda x, y: F.nll_loss(x, labels(3, 1, 0), y[0].detach().abs(), ignore_index=1),
+    ],
     "nn.cross_entropy": [
         lambda x, y: F.cross_entropy(x, labels(3, -100, 0), reduction="none"),
         lambda x, y: F.cross_entropy(x, y.abs()),
+        lambda x, y: F.cross_entropy(x, y.abs(), y[0].detach().abs(), label_smoothing=0.2),
+        lambda x, y: F.cross_entropy(x, labels(3, -100, 0), y[0].detach().abs(), label_smoothing=0.2),
+        lambda x, y: F.cross_entropy(x.T[None], labels(3, 1, 0)[None], y[0].detach(), reduction="sum"),
+        lambda x, y: F.cross_entropy(x[0], labels(2)[0], y[0].detach(), label_smoothing=0.2),
     ],
     "methods": [
         lambda x, y: torch.prod(x, dim=1, keepdim=True),
@@ -326,8 +333,7 @@ def test_an_unknown_option_is_not_ignored(mistake):
         ("dropout", F.dropout),
         ("linalg_norm", lambda x: linalg.norm(x, 2)),
         ("norm", lambda x: torch.norm(x, "nuc")),
-        ("cross_entropy", lambda x: F.cross_entropy(x, x, label_smoothing=0.1)),
-        ("nll_loss", lambda x: F.nll_loss(x, labels(0, 1, 2), weight=x[0])),
+        ("nll_loss", lambda x: F.nll_loss(x, labels(0, 1, 2), size_average=False)),
     ],
 )
 def test_what_is_lacking_raises_a_type_error_that_names_it(name, call):

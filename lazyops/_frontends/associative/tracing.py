@@ -46,8 +46,9 @@ class _WithArguments(Values):
     def keep_graph_short(self) -> None:
         """Nothing can be evaluated."""
 
-    def _can_store(self, value: Deferred) -> bool:
-        return all(node.kind != "argument" for node in walk([value.node])) and super()._can_store(value)
+    def _can_store(self, value: Deferred, beside: int = 0) -> bool:
+        is_known = all(node.kind != "argument" for node in walk([value.node]))
+        return is_known and super()._can_store(value, beside)
 
     def _owner(self, value: Deferred, name: str, reason: str, is_written: bool) -> torch.Tensor:
         if not self._can_store(value):

@@ -17,7 +17,7 @@ from lazyops._compat.torch_modes import has_own_dispatch
 from lazyops._errors import DeviceError, Unsupported
 from lazyops._evaluation.shortcuts import nonzero_positions
 from lazyops._frontends import torch_functions
-from lazyops._frontends.fuse import autocast, equivalents, halves, layouts, routes, writes
+from lazyops._frontends.fuse import autocast, equivalents, halves, layers, layouts, routes, writes
 from lazyops._frontends.fuse.deferred import (
     Deferred,
     Function,
@@ -30,7 +30,7 @@ from lazyops._frontends.fuse.deferred import (
 )
 from lazyops._frontends.fuse.factories import FACTORIES
 from lazyops._frontends.fuse.tape import Twin, twin_of
-from lazyops._frontends.fuse.values import Values
+from lazyops._frontends.fuse.values import Values, spare_bytes
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._graph import Node, Shape, leaves, reductions
@@ -53,9 +53,11 @@ def as_formula(values: Values, name: str, function: Function, args: Any, kwargs:
         raise Unsupported("it needs the elements")
     if name in routes.LEAVING_ARRAYS_TO_NUMPY and any(isinstance(each, np.ndarray) for each in args):
         raise Unsupported("torch leaves an array to NumPy, which has other dtypes (use torch.as_tensor)")
-    if routes.is_better_in_torch(name, args, kwargs, values.has_pairs):
+    if routes.is_better_in_torch(name, args, kwargs, values):
         raise Unsupported("torch is quicker")
     values.keep_graph_short()
+    if name == "nn.linear":
+        return _layer(values, function, layers.operands_of(*args, **kwargs))
     is_where = name == "torch.where" and len(args) + len(kwargs) == 1
     if (name in ("nonzero", "argwhere") or is_where) and not is_write:
         return _positions(values, tensors_in((args, kwargs))[0], is_where or kwargs.get("as_tuple", False))
@@ -82,6 +84,24 @@ def _has_complex(*arguments: Any) -> bool:
     found = tensors_in(arguments, (*_DATA, complex, torch.dtype))
     dtypes = (torch_dtype(getattr(each, "dtype", each)) for each in found)
     return any(isinstance(each, complex) or getattr(each, "is_complex", False) for each in dtypes)
+
+
+def _layer(values: Values, function: Function, operands: list[Tensor]) -> Any:
+    x, weight = operands[:2]
+    outputs = layers.count_outputs(x, weight)
+    build = functools.partial(_result, values, "nn.linear", function)
+    if outputs > layers.MAX_ELEMENTS or values.has_pairs(operands, values.features):
+        return build(operands, {})
+    is_of_own_order = outputs <= max(layers.OWN_ORDER * x.numel(), weight.numel())
+    if is_of_own_order or outputs * x.itemsize <= spare_bytes(x.device):
+        raise Unsupported("torch is quicker")
+    copies = values.store(operands, "linear", "it is a layer", ())
+    operands = [copies.get(id(each), each) for each in operands]
+    result = build(operands, {})
+    result.node.twin.layer = layers.Layer(list(map(values.node_of, operands)), result.records)
+    values.largest_layer = max(values.largest_layer, outputs)
+    values.features = max(values.features, outputs * layers.is_narrow(weight))
+    return result
 
 
 def _positions(values: Values, flags: Tensor, as_tuple: bool) -> Any:

@@ -42,7 +42,7 @@ class Leaf(Node):
         node.become_alias(self)
         self.twin = twin = twin_of(node)
         if twin is not None:
-            twin.call, twin.operands = None, ()
+            twin.call, twin.operands, twin.layer = None, (), None
 
     @property
     def is_private(self) -> bool:

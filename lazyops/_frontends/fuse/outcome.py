@@ -80,6 +80,7 @@ class Outcome:
     def __init__(self, values: Values, returned: Any) -> None:
         self._values = values
         self.results: list[Result] = []
+        values.run_layers(_held_in(returned, set()))
         self.outline = self._outlined(returned)
 
     def _outlined(self, value: Any) -> Any:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lazyops._frontends.fuse.deferred import Deferred, layout_of, tensors_in
+from lazyops._frontends.fuse.values import Values
 from lazyops._frontends.fuse.writes import is_basic
 
 # These read nothing but the shape, the dtype or the device.
@@ -66,8 +67,6 @@ OPERATORS = {
 
 MAX_JOINED_PIECES = 8
 MAX_REPEATED_VIEWS = 64
-# A layer's outputs are features, not pairs, up to this many.
-MAX_LAYER_ELEMENTS = 2**28
 
 
 def respelled(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Sequence[Any]] | None:
@@ -113,19 +112,15 @@ def only_views(name: str, args: Sequence[Any]) -> bool:
     return name in _PLAIN_VIEWS or name == "contiguous" or (name == "__getitem__" and is_basic(args[1]))
 
 
-def is_better_in_torch(
-    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], has_pairs: Callable[[Any], bool]
-) -> bool:
+def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], values: Values) -> bool:
+    has_pairs = values.has_pairs
     if name in ("cat", "concat", "concatenate", "stack"):
         pieces = tensors_in((args, kwargs))
         is_lazy = len(pieces) <= MAX_JOINED_PIECES and any(isinstance(piece, Deferred) for piece in pieces)
         return not is_lazy and not has_pairs(pieces)
-    if name == "nn.linear" and len(args) > 1:
-        outputs = args[0].shape[:-1].numel() * args[1].shape[0]
-        return bool(outputs <= MAX_LAYER_ELEMENTS) and not has_pairs((args, kwargs))
     if name == "__getitem__":
         has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
-        return has_mask and not has_pairs(args)
+        return has_mask and not has_pairs(args) and not values.is_bulky(args[0])
     if name in ("norm", "linalg_norm", "linalg_vector_norm"):  # a count, to which torch gives no gradient
         order = args[1] if args[1:] else kwargs.get("p", kwargs.get("ord"))
         return isinstance(order, int | float) and not order and not has_pairs((args, kwargs))

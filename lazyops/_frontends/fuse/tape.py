@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,7 +24,7 @@ MAX_TAPES = 256
 
 @dataclass(eq=False, slots=True)
 class Twin:
-    """A value as torch would have made it. It refers to no node, and so keeps no tensor alive.
+    """A value as torch would have made it. Only a `layer` refers to nodes, and so keeps tensors alive.
 
     Without a `call`, each operand's gradient is laid out like that operand.
     """
@@ -34,6 +34,7 @@ class Twin:
     operands: Sequence[Twin | None] = ()
     call: layouts.Call | None = None
     position: int = 0
+    layer: Any = None
     time: int = field(default_factory=itertools.count().__next__)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from lazyops._codegen.vocabulary import dense_strides
 from lazyops._compat import torch_internals
 from lazyops._errors import unsupported
 from lazyops._evaluation.evaluate import listeners
-from lazyops._frontends.fuse import deferred, stages
+from lazyops._frontends.fuse import deferred, layers, stages
 from lazyops._frontends.fuse.deferred import Deferred, Handler, root_of, tensors_in, viewed, views_above
 from lazyops._frontends.fuse.inputs import Inputs, Leaf
 from lazyops._frontends.fuse.tape import Twin, twin_of
@@ -33,6 +34,19 @@ MAX_WATCHED_ELEMENTS = 2**22
 STAGED_FROM = 40
 # A loop is evaluated as it goes, so that it does not hold on to the tensors of every iteration.
 CUT_EVERY = 1024
+# A pairwise value may be stored if this many of its size fit the workspace, as its gradient and a copy must.
+SHARES_OF_WORKSPACE = 4
+
+
+def spare_bytes(device: torch.device) -> int:
+    return workspace_bytes(device) // SHARES_OF_WORKSPACE
+
+
+@functools.cache
+def workspace_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return min(2**29, int(torch.cuda.get_device_properties(device).total_memory) // 16)
+    return 2**26
 
 
 class Values:
@@ -53,6 +67,8 @@ class Values:
         # The operations that were programs of their own.
         self.ran_apart: dict[str, None] = {}
         self.checkpoint = torch_internals.checkpoint_hooks()
+        # The outputs of the largest layer that torch could compute, and of the largest narrow one.
+        self.largest_layer = self.features = 0
 
     def new(self, node: Node, needs_gradient: bool, twin: Twin | None = None) -> Deferred:
         """Without a twin it is contiguous."""
@@ -109,11 +125,18 @@ class Values:
         self._measure(())
         return node.numel <= SIZE_RATIO * self.inputs.largest
 
-    def has_pairs(self, arguments: Any) -> bool:
+    def is_bulky(self, value: torch.Tensor) -> bool:
+        """Whether it is better not stored, even if it could be."""
+        self._measure(())
+        is_large = value.numel() > self.inputs.largest and value.nbytes > spare_bytes(value.device)
+        return is_large and isinstance(value, Deferred)
+
+    def has_pairs(self, arguments: Any, beside: int = 0) -> bool:
+        """`beside` is the size of a value that counts as an input."""
         with torch_internals.without_torch_functions():
             tensors = tensors_in(arguments)
             self._measure(tensors)
-            return any(isinstance(x, Deferred) and not self._can_store(x) for x in tensors)
+            return any(isinstance(x, Deferred) and not self._can_store(x, beside) for x in tensors)
 
     def _measure(self, tensors: Iterable[torch.Tensor]) -> None:
         every = (*tensors, *tensors_in(self.arguments))
@@ -140,10 +163,10 @@ class Values:
     def _stage_elements(self) -> int:
         return STAGE_RATIO * max(self.inputs.largest, 1)
 
-    def _can_store(self, value: Deferred) -> bool:
+    def _can_store(self, value: Deferred, beside: int = 0) -> bool:
         node = value.node
         # To use a value after the call is to ask for it as a result.
-        if self.arguments is None or self.is_small(node):
+        if self.arguments is None or self.is_small(node) or node.numel <= SIZE_RATIO * beside:
             return True
         if node.numel > MAX_DECLARED_ELEMENTS:
             return False
@@ -157,7 +180,7 @@ class Values:
         # A slice of a pairwise value can be computed to be read, but a write to it would be lost.
         owner = value if isinstance(root, Deferred) and not is_written and not self._can_store(root) else root
         for each in (owner, value):
-            if isinstance(each, Deferred) and not self._can_store(each):
+            if isinstance(each, Deferred) and not self._can_store(each, self.largest_layer):
                 raise unsupported(
                     f"{name} cannot be fused, as {reason}. To run it in torch would store a pairwise value "
                     f"of shape {each.node.shape}, from inputs of at most {self.inputs.largest:,} elements"
@@ -175,11 +198,30 @@ class Values:
         targets = set(map(id, written))
         formulas = tensors_in(operands, Deferred)
         owners = [self._owner(value, name, reason, id(value) in targets) for value in formulas]
-        copies = self._store_early([owner for owner in owners if isinstance(owner, Deferred)])
+        self.run_layers(owners)
+        copies = self._store_early(
+            [x for x in tensors_in(owners, Deferred) if isinstance(root_of(x), Deferred)]
+        )
         for value in formulas:
             if id(value) not in copies and (base := self.take_view(value)) is not value:
                 copies[id(value)] = base
         return copies
+
+    def run_layers(self, wanted: Iterable[torch.Tensor]) -> None:
+        """Have torch compute those under the wanted values that are not worth keeping as formulas."""
+        if not self.largest_layer or (handler := self._handler()) is None:
+            return
+        roots = [self.node_of(value, records=False) for value in wanted if isinstance(value, Deferred)]
+        for node, layer in layers.for_torch(roots, SIZE_RATIO).items():
+            with self.reading(node), torch_internals.recording_gradients(layer.records):
+                # Autocast was applied when the formula was made.
+                with torch_internals.without_autocast():
+                    operands = [leaf.data.to(node.dtype) for leaf in layer.leaves]
+                    tensor = handler.in_torch("nn.linear", torch.nn.functional.linear, operands, {})
+                for value in [x for x in self.alive() if x.node is node]:
+                    self._give_memories([(value, tensor)])
+                    tensor = value
+                self.inputs.leaf(tensor).stand_for(node)
 
     def take_view(self, value: torch.Tensor) -> torch.Tensor:
         """Have torch take it, and those that lead to it, from a base that has memory."""

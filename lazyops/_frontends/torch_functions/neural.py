@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lazyops._errors import SettingError, ShapeError, Unsupported
+from lazyops._errors import DTypeError, SettingError, ShapeError, Unsupported
 from lazyops._frontends.torch_functions.general import Lazy, broadcast_tensors, positions, promoted
 from lazyops._graph import gathers, leaves
 from lazyops._graph.shapes import axis_of
@@ -138,32 +138,68 @@ def _distance_loss(of_difference: Callable[[Lazy], Lazy], promotes: bool) -> Cal
     return loss
 
 
-def _nll_loss(
-    x: Lazy, target: Lazy, ignore_index: int = -100, reduction: str = "mean", **options: Any
+def _weighted(x: Lazy, weight: Lazy) -> Lazy:
+    """Each score times the weight of its class."""
+    if weight is None:
+        return x
+    axis = min(x.ndim - 1, 1)
+    if weight.shape != (x.shape[axis],):
+        raise ShapeError(f"weights of shape {tuple(weight.shape)} do not suit scores {tuple(x.shape)}")
+    return x * weight[(slice(None), *[None] * (x.ndim - 1 - axis))]
+
+
+def _labelled_loss(
+    smoothing: float,
+    x: Lazy,
+    target: Lazy,
+    weight: Lazy = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    **options: Any,
 ) -> Lazy:
+    """Of logarithms of probabilities."""
     _require_defaults(options)
     axis = min(x.ndim - 1, 1)
     if target.shape != (*x.shape[:axis], *x.shape[axis + 1 :]):
         raise ShapeError(
             f"targets of shape {tuple(target.shape)} do not label scores of shape {tuple(x.shape)}"
         )
-    counts = target != operator.index(ignore_index)
-    losses = (-x.gather(axis, target.where(counts, 0).unsqueeze(axis)).squeeze(axis)).where(counts, 0)
-    return _reduced_loss(losses, reduction, counts.sum(lazy=True))
+    if weight is not None and weight.dtype is not x.dtype:
+        raise DTypeError(f"weights of {weight.dtype} do not suit scores of {x.dtype}")
+    x, counts = _weighted(x, weight), target != operator.index(ignore_index)
+    labels = target.where(counts, 0)
+    losses = -x.gather(axis, labels.unsqueeze(axis)).squeeze(axis)
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * x.mean(axis, lazy=True)
+    shares = counts if weight is None else weight.take_along_dim(labels).view_as(labels).where(counts, 0)
+    return _reduced_loss(losses.where(counts, 0), reduction, shares.sum(lazy=True))
 
 
 def _cross_entropy(
-    x: Lazy, target: Lazy, ignore_index: int = -100, reduction: str = "mean", **options: Any
+    x: Lazy,
+    target: Lazy,
+    weight: Lazy = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    **options: Any,
 ) -> Lazy:
-    axis = min(x.ndim - 1, 1)
+    if not isinstance(label_smoothing, int | float):
+        raise TypeError(f"label_smoothing must be a number, not {type(label_smoothing).__name__}")
+    if label_smoothing > 1:
+        raise SettingError(f"label_smoothing must be between 0.0 and 1.0, not {label_smoothing}")
+    axis, smoothing = min(x.ndim - 1, 1), max(label_smoothing, 0)
+    logarithms = x.log_softmax(axis)
     if not target.dtype.is_floating_point:
-        return _nll_loss(x.log_softmax(axis), target, ignore_index, reduction, **options)
+        return _labelled_loss(smoothing, logarithms, target, weight, ignore_index, reduction, **options)
     _require_defaults(options)
     if target.shape != x.shape:
         raise ShapeError(f"probabilities of shape {tuple(target.shape)} do not suit scores {tuple(x.shape)}")
     if ignore_index >= 0:
         raise Unsupported("probabilities take no ignore_index")
-    return _reduced_loss(-(x.log_softmax(axis) * target).sum(axis, lazy=True), reduction)
+    if smoothing:
+        target = target * (1 - smoothing) + smoothing / max(x.shape[axis], 1)
+    return _reduced_loss(-_weighted(logarithms * target, weight).sum(axis, lazy=True), reduction)
 
 
 LAZY: dict[str, Callable[..., Any]] = {
@@ -187,6 +223,6 @@ REDUCING: dict[str, Callable[..., Any]] = {
     "nn.scaled_dot_product_attention": _attention,
     "nn.mse_loss": _distance_loss(lambda difference: difference**2, promotes=True),
     "nn.l1_loss": _distance_loss(abs, promotes=False),
-    "nn.nll_loss": _nll_loss,
+    "nn.nll_loss": functools.partial(_labelled_loss, 0),
     "nn.cross_entropy": _cross_entropy,
 }
