@@ -39,7 +39,7 @@ def measure(key, column, device, scale):
     duration = BRIEF_SECONDS if key.split("/")[0] in BRIEFLY_TIMED else TIMED_SECONDS
     workload, times, results = WORKLOADS[key], [], []
     with _threads_of(column):
-        if isinstance(workload, Fused):
+        if isinstance(workload, Fused) and column == "compile":
             with brief_tuning(device):
                 call()
         _times(call, device, duration / 4, 1)

@@ -179,13 +179,15 @@ def _pairs(formula, machine, milliseconds):
     """As many as dense torch gets through in that time, if their values fit."""
     score, size, order = formula.score, formula.dtype.itemsize, formula.order
     widest, text = formula.for_each_pair(score.widest), "\n".join(formula.tail)
-    operations = len(re.findall(r"\w\(| [-+*/@] ", text))
+    operations = len(re.findall(r"\w\(| [-+*/@<>] | [<>=!]= ", text))
     is_compiled = machine.fused_elements and order < 2
     is_fused = is_compiled and score.is_fusible
     stored = (0 if is_fused else widest) + 1 + operations / 4 if is_compiled else 3 * widest + operations
     multiplications = formula.for_each_pair(score.multiplications) + text.count("@") * formula.sizes["E"]
-    cost = 2 * size * stored / machine.bytes_moved + multiplications / machine.multiplications[formula.dtype]
+    moved = size if is_compiled else max(size, 4)  # eager torch is no quicker in halves
+    cost = 2 * moved * stored / machine.bytes_moved + multiplications / machine.multiplications[formula.dtype]
     cost += widest / machine.fused_elements if is_compiled else 0
+    cost += score.nanoseconds / 1e6
     held = (4, 5 + operations / 2, 15 + 2 * operations + 8 * widest)[order]
     return min(
         milliseconds / (cost * WORK_OF_ORDER[order]),

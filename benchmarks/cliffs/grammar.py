@@ -45,6 +45,8 @@ class Score:
     is_fusible: bool = False
     is_distance: bool = False
     most_width: int = 4096
+    # What a pair costs whatever its width, where torch gives each one a block of threads.
+    nanoseconds: float = 0
     # Whether torch has it for halves and to second order.
     is_complete: bool = True
     # Whether y may be x. A distance with a root has a kink there.
@@ -72,7 +74,7 @@ SCORES = {
     "norm": _over_coordinates("s = (<x> - <y>).norm(dim=-1) / {D} ** 0.5"),
     "scaled-differences": _over_coordinates("s = ((<x> - <y>) / scales).square().mean(-1)"),
     "l1": _over_coordinates("s = (<x> - <y>).abs().mean(-1)"),
-    "cdist-l1": _over_coordinates("s = torch.cdist(x, y, p=1) / {D}", is_complete=False),
+    "cdist-l1": _over_coordinates("s = torch.cdist(x, y, p=1) / {D}", is_complete=False, nanoseconds=1),
     "chebyshev": _over_coordinates("s = (<x> - <y>).abs().amax(-1) / 2"),
     "mahalanobis": Score(
         "s = ((<x> - <y>) @ metric).square().mean(-1)", "D", "DD", is_distance=True, most_width=128
