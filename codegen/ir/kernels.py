@@ -196,6 +196,8 @@ class CpuKernel(Kernel):
     cycles: float = 0
     # Values in loops and scans that get a vector loop of their own, before the one that uses them.
     held: frozenset[Expr] = frozenset()
+    # A variable whose folds each get a vector loop. In one loop, all their operands would take registers.
+    apart: Var | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,14 +12,16 @@ from ..analysis.loops import Loop
 from ..ir import Expr, Fold, Load, Var
 from ..ir.formula import SHORT_AXIS
 from ..ir.tasks import Task
-from ..transform.columns import unrolled
+from ..transform.columns import MAX_COLUMNS, unrolled
 from .config import Refusal
 
 MIN_SIDE = 16
 NO_SIDES = Refusal(f"it needs two axes of at least {MIN_SIDE} elements around a reduction")
 
 
-def matches(task: Task, loop: Loop) -> Iterator[tuple[Task, Loop, Loop, Var, Var]]:
+def matches(
+    task: Task, loop: Loop, min_columns: int = MIN_SIDE, held_columns: int = MAX_COLUMNS
+) -> Iterator[tuple[Task, Loop, Loop, Var, Var]]:
     """The task, its loop, the product's loop, and the two sides of the tile.
 
     The product may be the task's own reduction, or lie inside it and have its variable as a side.
@@ -28,10 +30,13 @@ def matches(task: Task, loop: Loop) -> Iterator[tuple[Task, Loop, Loop, Var, Var
     for pair in itertools.combinations(sides, 2):
         rows, columns = sorted(pair, key=task.axes.index)
         yield task, loop, loop, rows, columns
+    for rows, columns in itertools.product(sides, task.axes[-1:]):
+        if min_columns <= columns.extent < MIN_SIDE:
+            yield task, loop, loop, rows, columns
     if loop.var.extent < MIN_SIDE or not _inner_loops(loop):
         return
     for rows in sides:
-        widened, outer = unrolled(task, loop, rows)
+        widened, outer = unrolled(task, loop, rows, held_columns)
         yield from ((widened, outer, inner, rows, outer.var) for inner in _inner_loops(outer))
 
 

@@ -6,6 +6,7 @@ from .. import ir
 from ..analysis import loops
 from ..analysis.loops import Loop
 from ..ir import Expr, Var
+from ..ir.formula import SHORT_AXIS
 from ..ir.sizes import ceil_div
 from ..ir.tasks import Task
 from . import temporaries
@@ -16,15 +17,22 @@ MAX_COLUMNS = 10
 STRIP_COLUMNS = 8
 
 
-def unrolled(task: Task, loop: Loop, rows: Var) -> tuple[Task, Loop]:
+def shared(task: Task, loop: Loop, rows: Var, most: int = MAX_COLUMNS) -> tuple[Var, int] | None:
+    """The axis that some of the work on a pair lacks, and how many of its values to take at once."""
     per_pair = [node for node in ir.dependents(loop.operands, loop.var) if rows in node.free]
-    shared = [axis for axis in task.axes if len({axis in node.free for node in per_pair}) == 2]
-    shared = [axis for axis in shared if axis not in loop.span[1].free]
-    if not shared:
+    for axis in reversed(task.axes):
+        if len({axis in node.free for node in per_pair}) == 2 and axis not in loop.span[1].free:
+            if axis.extent > SHORT_AXIS:  # its length is no part of the code
+                return axis, STRIP_COLUMNS
+            return axis, ceil_div(axis.extent, ceil_div(axis.extent, most))
+    return None
+
+
+def unrolled(task: Task, loop: Loop, rows: Var, most: int = MAX_COLUMNS) -> tuple[Task, Loop]:
+    if not (found := shared(task, loop, rows, most)):
         return task, loop
-    columns, dtype = shared[-1], rows.dtype
+    (columns, width), dtype = found, rows.dtype
     axes = [axis for axis in task.axes if axis is not columns]
-    width = columns.extent if columns.extent <= MAX_COLUMNS else STRIP_COLUMNS
     positions: list[Expr] = [ir.const(column, dtype) for column in range(width)]
     if width < columns.extent:
         # The last strip repeats the last column where it overhangs.

@@ -40,7 +40,7 @@ def threads():
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.half, torch.int32])
 def test_products_at_the_edges_of_panels(monkeypatch, empty_cache, rows, columns, length, dtype):
-    thresholds.force(panels.Limits, rows_bytes=0)
+    thresholds.force(panels.Limits, rows_bytes=0, min_strips=4)
     a, b = (
         torch.randint(-9, 9, (length, rows)).to(dtype).T[:, None],
         torch.randint(-9, 9, (columns, length)).to(dtype),
@@ -48,6 +48,30 @@ def test_products_at_the_edges_of_panels(monkeypatch, empty_cache, rows, columns
     product = (LazyTensor(a) + b).max(2, lazy=True)
     assert "product" in kernels(product)
     assert_same(product, (a + b).amax(2))
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "length", "dtype"),
+    [(70, 100, 300, torch.float32), (101, 11, 1100, torch.bfloat16), (67, 5, 23, torch.float64)],
+)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_sums_of_products_in_every_orientation(rows, columns, length, dtype, rank):
+    thresholds.force(thresholds.Forced, schedules=("product",), rank=rank)
+    thresholds.force(panels.Limits, rows_bytes=0, min_strips=4)
+    a, b = (torch.randint(-3, 4, shape).to(dtype) for shape in ((2, rows, length), (length, columns)))
+    for left, right in ((a, b), (a.mT.contiguous().mT, b.T.contiguous().T)):
+        wide = torch.promote_types(dtype, torch.float32)
+        product = (LazyTensor(left).to(wide)[..., None] * LazyTensor(right).to(wide)).sum(2, lazy=True)
+        assert "product" in kernels(product)
+        assert_same(product, (a.double() @ b.double()).to(wide))
+
+
+@pytest.mark.parametrize("width", [3, 24])
+@pytest.mark.parametrize("columns", [8, 11, 15])
+def test_a_few_columns_share_each_weight(width, columns):
+    x, v = torch.empty(6000, width), torch.empty(6000, columns)
+    source = (-distances(LazyTensor(x), LazyTensor(x))).exp().matmul(v, lazy=True).source(target="c")
+    assert len(re.findall(r"^ +out\[", source, re.MULTILINE)) == columns and "last_column" not in source
 
 
 @pytest.mark.parametrize(

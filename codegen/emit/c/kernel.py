@@ -72,11 +72,12 @@ class KernelWriter(LaneWriter):
             self._prepare(loop.operands)
             own = ir.outermost(loop.operands, lambda node: node in self.kernel.held or isinstance(node, Fold))
             self.hold([node for node in own if node in self.kernel.held])
-            for folds in filter(None, (arrays, [fold for fold in loop.folds if fold not in arrays])):
+            groups = [[fold] for fold in arrays] if over is self.kernel.apart else [arrays]
+            for folds in filter(None, (*groups, [fold for fold in loop.folds if fold not in arrays])):
                 states = [state for fold in folds for state in ir.parts(fold)]
                 updates = [extended(fold, fold.operands) for fold in folds]
                 needed = [x for update in updates for x in _without(update, states)]
-                with self.computing(needed, in_lanes=folds is arrays):
+                with self.computing(needed, in_lanes=folds[0] in arrays):
                     for fold, update in zip(folds, updates, strict=True):
                         self.set_all([self.text(state) for state in ir.parts(fold)], update)
         for fold in arrays if in_lanes else ():

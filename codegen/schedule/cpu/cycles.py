@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ... import ir
-from ...analysis import access, affine, loops
+from ...analysis import affine, loops
 from ...ir import Apply, Expr, Fold, Load, Var
 from ...ir.formula import SHORT_AXIS
 from ...ir.kernels import CpuKernel
@@ -19,7 +19,7 @@ from ..costs import profile_of
 
 # Of one core, in a second: cycles, and bytes of memory.
 CLOCK, BANDWIDTH = 3e9, 6e9
-TILE_OVERLAP = 2
+TILE_OVERLAP = 3
 WIDTH = 8
 # What does not depend on the axis in lanes is computed once for about so many of its values.
 BLOCK = 64
@@ -45,25 +45,31 @@ def _in_lanes(node: Expr, lane: Var) -> float:
     """For each lane."""
     if isinstance(node, Fold) and node.running and node.var is lane:
         return SCAN_STEP
-    share = 1 / WIDTH if lane.extent >= WIDTH else 1
+    # What is left over from the vectors of a short axis runs a lane at a time.
+    share = sum(divmod(lane.extent, WIDTH)) / lane.extent if 0 < lane.extent <= SHORT_AXIS else 1 / WIDTH
     if not isinstance(node, Load):
         return _of_one(node) * share
-    is_affine = all(affine.steps(at) is not None for at in node.args if lane in at.free)
-    stride = abs(access.strides_of(node).get(lane, 0)) if is_affine else math.inf
+    step = affine.Forms().address(node).step(lane)
+    stride = math.inf if step is None else abs(step)
     return share if stride <= 1 else max(share, 0.4) if stride <= 4 else 2
 
 
 def _per_output(
-    nodes: Sequence[Expr], lanes: Collection[Var], length: Callable[[Var], int], axes: Collection[Var]
+    nodes: Sequence[Expr],
+    lanes: Collection[Var],
+    length: Callable[[Var], int],
+    axes: Collection[Var],
+    written_out: Mapping[Var, int],
 ) -> float:
     total = 0.0
+    together = {x: min(length(x), BLOCK) for x in lanes if x in axes} | dict(written_out)
     for node in nodes:
         variables = node.free | {node.var} if isinstance(node, Fold) else node.free
         own = [each for each in ir.ordered(variables) if each in lanes]
         cost = _in_lanes(node, own[0]) if own else _of_one(node)
         if isinstance(node, Fold) and not node.running and own[:1] == [node.var]:
             cost += MERGING_LANES / length(node.var)
-        hoisted = math.prod(min(length(x), BLOCK) for x in lanes if x in axes and x not in variables)
+        hoisted = math.prod(count for axis, count in together.items() if axis not in variables)
         total += cost * math.prod(length(each) for each in variables if each not in axes) / hoisted
     return total
 
@@ -76,7 +82,7 @@ def _costly(task: Task) -> list[Expr]:
 
 def cycles(task: Task, lanes: Collection[Var]) -> float:
     terms = {loop.var: loop.most_terms for loop in loops.outer_loops(task.values)}
-    per_output = _per_output(_costly(task), lanes, lambda each: terms.get(each, each.extent), task.axes)
+    per_output = _per_output(_costly(task), lanes, lambda each: terms.get(each, each.extent), task.axes, {})
     return (per_output + 0.1) * math.prod(axis.extent for axis in task.axes)
 
 
@@ -86,8 +92,13 @@ def seconds(kernel: CpuKernel) -> float:
     return max(computing, profile_of(kernel.task).memory_bytes / BANDWIDTH)
 
 
-def ranked_lanes(task: Task, axes: Sequence[Var], orders_sums: bool) -> list[frozenset[Var]]:
-    """`axes` are the output axes that may be in lanes. An ordered inner sum takes its terms in sequence."""
+def ranked_lanes(
+    task: Task, axes: Sequence[Var], orders_sums: bool, written_out: Callable[[Var | None], Mapping[Var, int]]
+) -> list[frozenset[Var]]:
+    """`axes` are the output axes that may be in lanes. An ordered inner sum takes its terms in sequence.
+
+    `written_out` tells how many columns share their work, beside an axis in lanes.
+    """
     nodes = _costly(task)
     folds = ir.ordered({fold.var for fold in task.folds()} - {*task.axes})
     folds = [x for x in folds if x.extent >= WIDTH and not (x.order or (orders_sums and x.level > 1))]
@@ -99,5 +110,9 @@ def ranked_lanes(task: Task, axes: Sequence[Var], orders_sums: bool) -> list[fro
     def length(variable: Var) -> int:
         return variable.extent if variable.extent <= SHORT_AXIS else LONG
 
+    def cost(lanes: frozenset[Var]) -> float:
+        axis = next((each for each in axes if each in lanes), None)
+        return _per_output(nodes, lanes, length, task.axes, written_out(axis))
+
     # In a tie, the one with the fewest lanes comes first.
-    return sorted(sorted(options, key=len), key=lambda lanes: _per_output(nodes, lanes, length, task.axes))
+    return sorted(sorted(options, key=len), key=cost)

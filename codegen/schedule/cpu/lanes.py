@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,7 +12,8 @@ from ...analysis.loops import Loop
 from ...ir import Load, Var
 from ...ir.kernels import CpuKernel
 from ...ir.reductions import REDUCTIONS
-from ...ir.tasks import Task
+from ...ir.sizes import next_power_of_two
+from ...ir.tasks import Task, words_in
 from ...transform import columns, flushing, runs, scans
 from .. import inner_sums
 from ..planner import Context
@@ -19,9 +21,13 @@ from . import cycles
 
 # Lanes that stream through memory, and lanes that stay in the first-level cache through a loop.
 STREAMED_LANES, HELD_LANES = 1024, 64
+# The states of all lanes take at most half of that cache.
+HELD_WORDS = 4096
 FEWEST_LANES = 16
 SCANNED_LANES = 256
 LISTED = 2
+# Their accumulators are in the cache, so they need not be few.
+HELD_COLUMNS = 16
 
 
 def kernels(task: Task, context: Context, axes: Sequence[Var] | None = None) -> Iterator[CpuKernel]:
@@ -32,15 +38,27 @@ def kernels(task: Task, context: Context, axes: Sequence[Var] | None = None) -> 
         axes = [each for each in axes if each not in outer[0].span[1].free]
     # Other lanes could add up a softmax's inner sums in another order.
     listed = 1 if inner_sums.has_softmax(task) and any(map(inner_sums.inner_folds, outer)) else LISTED
-    ranked = cycles.ranked_lanes(task, axes, context.orders_sums)
+
+    @functools.cache
+    def written_out(axis: Var | None) -> dict[Var, int]:
+        found = _can_unroll(task, outer) and columns.shared(
+            task, outer[0], axis or outer[0].var, HELD_COLUMNS
+        )
+        return dict([found] if found else [])
+
+    ranked = cycles.ranked_lanes(task, axes, context.orders_sums, written_out)
     return (_in_lanes(task, outer, lanes) for lanes in ranked[:listed])
+
+
+def _can_unroll(task: Task, outer: Sequence[Loop]) -> bool:
+    return len(outer) == 1 and task.action == "store" and not ir.scans_in(task.nodes())
 
 
 def _in_lanes(task: Task, outer: Sequence[Loop], lanes: frozenset[Var]) -> CpuKernel:
     running, sparsity = scans.along_output(task), outer[0].sparsity if outer else None
     axis = next((each for each in task.axes if each in lanes), None)
-    if len(outer) == 1 and task.action == "store" and not ir.scans_in(task.nodes()):
-        task, _ = columns.unrolled(task, outer[0], axis or outer[0].var)
+    if _can_unroll(task, outer):
+        task, _ = columns.unrolled(task, outer[0], axis or outer[0].var, HELD_COLUMNS)
     blocks = dict.fromkeys(ir.ordered(lanes), HELD_LANES)
     name, summary = ("reduce", "Reduction.") if outer else ("elementwise", "Elementwise.")
     is_pairwise = False
@@ -55,7 +73,10 @@ def _in_lanes(task: Task, outer: Sequence[Loop], lanes: frozenset[Var]) -> CpuKe
         elif (other := _reusing_lines(task, loads, axis)) and not running and task.action == "store":
             task = replace(task, axes=(*(each for each in task.axes if each is not other), other))
         else:
-            blocks[axis] = STREAMED_LANES
+            words = next_power_of_two(
+                words_in([x for loop in loops.outer_loops(task.values) for x in loop.states])
+            )
+            blocks[axis] = max(min(STREAMED_LANES, HELD_WORDS // words), HELD_LANES)
         if sparsity and axis in outer[0].span[1].free:  # its lanes visit the ranges of all their rows
             blocks[axis] = min(max(sparsity.height // 4, FEWEST_LANES), HELD_LANES)
     if running is not None:

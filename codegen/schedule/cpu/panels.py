@@ -8,42 +8,65 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ... import ir
 from ...analysis import access
 from ...analysis.loops import Loop
 from ...ir import Expr, Load, Var
 from ...ir.kernels import CpuKernel
-from ...ir.sizes import ceil_div
-from ...ir.tasks import Task, dense_buffer, words_in
+from ...ir.sizes import ceil_div, next_power_of_two
+from ...ir.tasks import Task, dense_buffer, size_in_bytes, words_in
 from ...transform import temporaries
+from ...transform.split import Parts
 from .. import products
 from ..config import Refusal
-from ..drafts import Draft
-from ..planner import Context
+from ..planner import ROLES, Context
+from . import cycles
+from .lanes import HELD_COLUMNS
 
 VECTORS = 2
-# So many rows of two vectors leave room for the operands in sixteen registers.
-ROWS = 4
+# So many rows of two vectors leave room for the operands in sixteen registers. A sum of products needs none
+# for its terms.
+ROWS, SUMMED_ROWS = 4, 6
+MIN_COLUMNS = 4
+# Larger panels go to memory and back, which costs more than scattered stores do.
+CACHED_BYTES = 2**24
+# An operand whose terms lie at most so many elements apart is as quick to read as its panels.
+NEAR_STRIDE = 64
+# The terms that a program packs: a long run where they are adjacent, and else as many as make few streams.
+ADJACENT_TERMS, DISTANT_TERMS = 1024, 8
 
 
 @dataclass(frozen=True)
 class Limits:
     # The rows that meet every panel in turn should stay in the second-level cache.
     rows_bytes: int = 2**18
+    # Where they cannot, so many strips of rows pay for fetching a panel from memory.
+    min_strips: int = 16
 
 
-def draft(task: Task, loop: Loop, context: Context) -> Draft[CpuKernel] | Refusal:
-    answer: Draft[CpuKernel] | Refusal = products.NO_SIDES
-    for widened, outer, inner, rows, columns in products.matches(task, loop):
-        # Lanes along the last axis make the stores contiguous, but that side may be too large to pack.
-        for across, along in [(columns, rows)] * (inner is outer) + [(rows, columns)]:
-            if isinstance(answer := _tiled(widened, inner, across, along, context), Draft):
-                return answer
-    return answer
+class Tiled(NamedTuple):
+    kernel: CpuKernel
+    packing: Sequence[Task | CpuKernel]
+    # The axis in the lanes.
+    across: Var
+    packed_bytes: int
 
 
-def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -> Draft[CpuKernel] | Refusal:
+def drafts(task: Task, loop: Loop, context: Context) -> Sequence[Tiled] | Refusal:
+    """Lanes along the last axis make the stores contiguous, but that side may cost the most to pack."""
+    refusal = products.NO_SIDES
+    for widened, outer, inner, rows, columns in products.matches(task, loop, MIN_COLUMNS, HELD_COLUMNS):
+        sides = [(columns, rows)] * (inner is outer) + [(rows, columns)]
+        answers = [_tiled(widened, inner, *each, context) for each in sides if each[1].extent >= SUMMED_ROWS]
+        if tiled := [answer for answer in answers if isinstance(answer, Tiled)]:
+            return sorted(tiled, key=lambda each: each.packed_bytes > CACHED_BYTES)
+        refusal = next(answer for answer in answers if isinstance(answer, Refusal))
+    return refusal
+
+
+def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -> Tiled | Refusal:
     """`across` goes to the lanes, and `along`, an output axis or an outer loop's variable, is written out."""
     if inner.may_be_skipped or ir.scans_in(task.nodes()):
         return Refusal("it has a scan, or most tiles skip the loop")
@@ -51,60 +74,129 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -
     if isinstance(operands, Refusal):
         return operands
     width = VECTORS * context.target.vector_bytes // max(state.dtype.itemsize for state in inner.states)
-    width = min(width, products.MIN_SIDE if across.extent < width else width)
-    panel = temporaries.new_axis(task.axes, ceil_div(across.extent, width), across.dtype)
-    lane = temporaries.new_axis([*task.axes, panel], width, across.dtype)
-    # The last panel reaches back, so none needs a mask.
-    last = ir.size(across.extent - width, "last_panel", panel.dtype)
-    position = ir.apply("minimum", panel * width, last) + lane
-
-    slots: dict[Expr, Load] = {}
-    for operand in operands:
-        batch = ir.ordered(operand.free - {across, inner.var})
-        if across in operand.free:
-            slots[operand] = _slot(operand, [*batch, panel, inner.var, lane])
-        elif not _streams(operand, inner.var):
-            slots[operand] = _slot(operand, [*batch, inner.var])
-    if not context.can_pack([slot.buffer for slot in slots.values()], across.dtype):
-        return Refusal("its packed operands would be far larger than the inputs")
-    packing = tuple(
-        temporaries.filling(
-            [x for x in slot.args if isinstance(x, Var)], [slot], ir.substitute([operand], across, position)
-        )
-        for operand, slot in slots.items()
-    )
-    packed = task.replacing(dict(slots.items())).at(across, [position])
-    axes = [axis for axis in task.axes if axis is not across and axis is not along]
-    rows = max(ROWS // words_in(inner.states), 1) if products.is_light_step(inner, across, along) else 1
+    panels = _in_panels(across, width, task.axes)
+    rows, cuts = _rows(inner, across, along, along in task.axes), [panels]
     if along in task.axes:
+        limits = context.limits(Limits)
         row_bytes = inner.var.extent * sum(x.dtype.itemsize for x in operands if along in x.free)
-        block, strip, places = _in_strips(
-            along, rows, context.limits(Limits).rows_bytes // row_bytes, [*task.axes, panel, lane]
-        )
-        task, unroll = replace(packed.at(along, places), axes=(*axes, block, panel, strip, lane)), {}
-    else:
-        task, unroll = replace(packed, axes=(*axes, panel, lane)), {along: rows}
-    summary = "Product: a few rows meet one packed panel, on a tile held in registers."
-    kernel = CpuKernel(
-        "product", task, {lane: width}, summary, unroll=unroll, whole=(lane,), in_lanes=frozenset({lane})
+        strips = max(limits.rows_bytes // row_bytes // rows, limits.min_strips)
+        cuts.append(_in_strips(along, rows, strips, [*task.axes, *panels.groups, panels.member]))
+
+    packed = {x: each for x in operands if (each := _packed(x, inner.var, cuts))}
+    buffers = [slot.buffer for slot, _ in packed.values()]
+    if not context.can_pack(buffers, across.dtype):
+        return Refusal("its packed operands would be far larger than the inputs")
+    task = task.replacing({operand: slot for operand, (slot, _) in packed.items()}).at(
+        across, [panels.position]
     )
-    return Draft(kernel, packing=packing)
+    axes, lane = [axis for axis in task.axes if axis is not across and axis is not along], panels.member
+    if cuts[1:]:
+        _, (block, strip), row, position = cuts[1]
+        task = task.at(along, [position]).at(row, [ir.const(each, row.dtype) for each in range(rows)])
+        axes += [block, *panels.groups, strip]
+    else:
+        axes += panels.groups
+    kernel = CpuKernel(
+        "product",
+        replace(task, axes=(*axes, lane)),
+        {lane: lane.extent},
+        "Product: a few rows meet one packed panel, on a tile held in registers.",
+        unroll={} if cuts[1:] else {along: rows},
+        whole=(lane,),
+        in_lanes=frozenset({lane}),
+        apart=inner.var if rows > ROWS else None,
+    )
+    kernel = replace(kernel, cycles=cycles.cycles(kernel.task, kernel.in_lanes))
+    return Tiled(
+        kernel, [packing for _, packing in packed.values()], across, sum(map(size_in_bytes, buffers))
+    )
 
 
-def _slot(operand: Expr, index: Sequence[Var]) -> Load:
-    source = access.loads_in(ir.walk([operand]))[-1].buffer.name
-    return ir.load(dense_buffer(f"{source}_packed", [each.extent for each in index], operand.dtype), index)
+def _rows(inner: Loop, across: Var, along: Var, is_output: bool) -> int:
+    if not products.is_light_step(inner, across, along):
+        return 1
+    first, *others = inner.folds
+    is_fused = (
+        first.reduction == "sum" and first.dtype.is_floating_point and ir.is_op(first.operands[0], "mul")
+    )
+    return SUMMED_ROWS if is_output and is_fused and not others else max(ROWS // words_in(inner.states), 1)
 
 
-def _in_strips(axis: Var, rows: int, cached_rows: int, beside: Sequence[Var]) -> tuple[Var, Var, list[Expr]]:
-    """Blocks of strips of rows. The last strips reach back."""
+class _Cut(NamedTuple):
+    """An axis as groups of a few members. The last groups reach back, so none needs a mask."""
+
+    axis: Var
+    groups: tuple[Var, ...]
+    member: Var
+    position: Expr
+
+
+def _in_panels(axis: Var, width: int, beside: Sequence[Var]) -> _Cut:
+    if axis.extent < width:
+        width = min(next_power_of_two(axis.extent), products.MIN_SIDE)
+    panel = temporaries.new_axis(beside, ceil_div(axis.extent, width), axis.dtype)
+    lane = temporaries.new_axis([*beside, panel], width, axis.dtype)
+    if axis.extent < width:  # the spare lanes repeat the last
+        position = ir.apply("minimum", lane, ir.size(axis.extent - 1, "last_column", axis.dtype))
+    else:
+        last = ir.size(axis.extent - width, "last_panel", axis.dtype)
+        position = ir.apply("minimum", panel * width, last) + lane
+    return _Cut(axis, (panel,), lane, position)
+
+
+def _in_strips(axis: Var, rows: int, most_strips: int, beside: Sequence[Var]) -> _Cut:
+    """Blocks of strips of rows."""
     dtype, strips = axis.dtype, ceil_div(axis.extent, rows)
-    block = temporaries.new_axis(beside, ceil_div(strips, max(cached_rows // rows, 4)), dtype)
+    block = temporaries.new_axis(beside, ceil_div(strips, most_strips), dtype)
     strip = temporaries.new_axis([*beside, block], ceil_div(strips, block.extent), dtype)
-    number = block * ir.length(strip) + strip
+    row = temporaries.new_axis([*beside, strip], rows, dtype)
     last = ir.size(axis.extent - rows, "last_strip", dtype)
-    first = ir.apply("minimum", number * rows, last)
-    return block, strip, [first + row for row in range(rows)]
+    first = ir.apply("minimum", (block * ir.length(strip) + strip) * rows, last)
+    return _Cut(axis, (block, strip), row, first + row)
+
+
+def _packed(operand: Expr, over: Var, cuts: Sequence[_Cut]) -> tuple[Load, Task | CpuKernel] | None:
+    """Its place in a new buffer and what fills that, unless it is best read where it lies."""
+    cut = next((each for each in cuts if each.axis in operand.free), None)
+    source = max(access.loads_in(ir.walk([operand])), key=lambda load: len(load.free))
+    strides = access.strides_of(source)
+    is_adjacent = abs(strides.get(over, 0)) <= 1
+    is_near = operand is source and 0 < strides.get(over, 0) <= NEAR_STRIDE
+    if is_near and cut and strides.get(cut.axis) == 1 and cut.member.extent <= cut.axis.extent:
+        return None
+
+    def slot_at(*index: Var) -> Load:
+        name = f"{source.buffer.name}_packed"
+        return ir.load(dense_buffer(name, [each.extent for each in index], operand.dtype), index)
+
+    if cut is None or (cut is not cuts[0] and is_adjacent):
+        index = [*ir.ordered(operand.free - {over}), over]
+        slot = slot_at(*index)
+        return None if _streams(operand, over) else (slot, temporaries.filling(index, [slot], [operand]))
+    index = [*ir.ordered(operand.free - {cut.axis, over}), *cut.groups, over, cut.member]
+    slot = slot_at(*index)
+    task = temporaries.filling(index, [slot], ir.substitute([operand], cut.axis, cut.position))
+    return slot, task if task.folds() else _packing(task, len(cut.groups), is_adjacent)
+
+
+def _packing(task: Task, groups: int, is_adjacent: bool) -> CpuKernel:
+    """Each program walks some terms with a group in its lanes. The next one reads on where it stops."""
+    *outer, over, member = task.axes
+    parts = Parts.of(
+        task.axes, over.extent, ADJACENT_TERMS if is_adjacent else DISTANT_TERMS, ir.length(over)
+    )
+    outer.insert(len(outer) - groups * (not is_adjacent), parts.axis)
+    return CpuKernel(
+        "pack",
+        replace(task, axes=(*outer, over, member)),
+        {member: member.extent},
+        ROLES["pack"],
+        whole=(member,),
+        sweep=(over, parts.span),
+        split=parts.axis,
+        in_lanes=frozenset({member}),
+        cycles=cycles.cycles(task, ()),
+    )
 
 
 def shared_weights(task: Task, loop: Loop) -> tuple[list[Var], list[Expr]] | None:
@@ -117,7 +209,7 @@ def shared_weights(task: Task, loop: Loop) -> tuple[list[Var], list[Expr]] | Non
     def weights_for(columns: Var) -> list[Expr]:
         common = ir.outermost(loop.operands, lambda node: columns not in node.free)
         on_pairs = (x for x in common if loop.var in x.free and not x.free.isdisjoint(long_axes))
-        return [x for x in on_pairs if x.dtype.is_floating_point and not _streams(x, loop.var)]
+        return [x for x in on_pairs if x.dtype.is_floating_point and not _is_stored(x)]
 
     def work(columns: Var) -> int:
         return sum(isinstance(node, ir.Apply | ir.Fold) for node in ir.walk(weights_for(columns)))
@@ -125,6 +217,11 @@ def shared_weights(task: Task, loop: Loop) -> tuple[list[Var], list[Expr]] | Non
     columns = max(used, key=work, default=None)
     weights = weights_for(columns) if columns else []
     return ([axis for axis in task.axes if axis is not columns], weights) if weights else None
+
+
+def _is_stored(value: Expr) -> bool:
+    stored = value.args[0] if ir.is_op(value, "cast") else value
+    return isinstance(stored, Load) and not products.is_pairwise(stored)
 
 
 def _streams(operand: Expr, over: Var) -> bool:

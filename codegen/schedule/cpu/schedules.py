@@ -16,7 +16,7 @@ from ...ir import Var
 from ...ir.formula import Selection
 from ...ir.kernels import CpuKernel, Kernel
 from ...ir.sizes import ceil_div, round_up
-from ...ir.tasks import Task
+from ...ir.tasks import Task, size_in_bytes
 from ...transform import compaction, flushing, narrowing, ranged_loops, runs, scans, split, temporaries
 from ...transform.narrowing import Narrowing
 from .. import inner_sums
@@ -29,6 +29,8 @@ from .lanes import HELD_LANES
 # A loop is split to get up to so many programs. An interrupt is noticed between them, so none may be long.
 PROGRAMS, MAX_PROGRAM_CYCLES = 256, 2**27
 MIN_PARTS = 4
+# What one part of a split product reads should fit in the second-level cache.
+PART_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -124,26 +126,24 @@ def stored_weights(task: Task, context: Context) -> Answers:
 
 
 def product(task: Task, context: Context) -> Answers:
-    if context.role:
-        return
-    if isinstance(draft := panels.draft(task, loop_of(task), context), Refusal):
-        yield draft
-        return
-    kernel = replace(draft.kernel, cycles=cycles.cycles(draft.kernel.task, draft.kernel.in_lanes))
+    found = () if context.role else panels.drafts(task, loop_of(task), context)
+    yield from [found] if isinstance(found, Refusal) else (_tiled(draft, task, context) for draft in found)
 
+
+def _tiled(draft: panels.Tiled, task: Task, context: Context) -> Candidate:
     def apply() -> Iterator[CpuKernel]:
-        for packing in draft.packing:
-            yield from context.plan(packing, "pack")
+        for each in draft.packing:
+            yield from context.plan(each, "pack") if isinstance(each, Task) else [each]
         check = extremes.range_check(loop_of(task))
         for each in check.tasks if check else ():
             yield from context.plan(each, "range")
         yield from _split(flushing.where_harmless(kernel), context, check)
 
-    packing = sum(cycles.cycles(each, ()) for each in draft.packing) / cycles.CLOCK
+    kernel = draft.kernel
+    packing = sum(cycles.cycles(x, ()) if isinstance(x, Task) else x.cycles for x in draft.packing)
     binds = inner_sums.has_softmax(task) and bool(inner_sums.inner_folds(loop_of(task)))
-    yield Candidate(
-        Config.of("product", kernel, packs=True), cycles.seconds(kernel) + packing, apply, binds=binds
-    )
+    config = Config.of("product", kernel, packs=True)._replace(along=((0, draft.across.position),))
+    return Candidate(config, cycles.seconds(kernel) + packing / cycles.CLOCK, apply, binds=binds)
 
 
 def reduction(task: Task, context: Context) -> Answers:
@@ -167,7 +167,11 @@ def _split(
 
 def _draft(kernel: CpuKernel, context: Context) -> Draft[CpuKernel]:
     useful = kernel.cycles // context.limits(Limits).min_program_cycles
-    return Draft(kernel, int(max(min(PROGRAMS, useful), kernel.cycles // MAX_PROGRAM_CYCLES)), 16, MIN_PARTS)
+    programs = max(min(PROGRAMS, useful), kernel.cycles // MAX_PROGRAM_CYCLES)
+    if kernel.whole and programs >= MIN_PARTS * kernel.programs:  # its tiles read a part again and again
+        operand_bytes = sum(map(size_in_bytes, kernel.task.reads()))
+        programs = max(programs, kernel.programs * operand_bytes // PART_BYTES)
+    return Draft(kernel, int(programs), 16, MIN_PARTS)
 
 
 def _finished(kernel: CpuKernel, context: Context) -> CpuKernel:
