@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ... import ir
-from ...analysis import access
+from ...analysis import access, affine
 from ...analysis.loops import Loop
 from ...ir import Expr, Load, Var
 from ...ir.kernels import CpuKernel
@@ -221,7 +221,11 @@ def shared_weights(task: Task, loop: Loop) -> tuple[list[Var], list[Expr]] | Non
 
 def _is_stored(value: Expr) -> bool:
     stored = value.args[0] if ir.is_op(value, "cast") else value
-    return isinstance(stored, Load) and not products.is_pairwise(stored)
+    return (
+        isinstance(stored, Load)
+        and None not in map(affine.steps, stored.args)
+        and not access.overlaps(stored)
+    )
 
 
 def _streams(operand: Expr, over: Var) -> bool:
