@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from .analysis import dots
 from .emit import notation
 from .emit.c import c_module
 from .emit.module import Module
@@ -19,11 +20,12 @@ from .ir.program import Program
 from .ir.tasks import Task
 from .lower import rewrites
 from .lower.lowering import lower
-from .schedule import inner_sums
-from .schedule.config import Decision, Picks
+from .schedule import blas, costs, floor, inner_sums
+from .schedule.config import Candidate, Config, Decision, Picks, Refusal
 from .schedule.cpu import schedules as cpu
 from .schedule.gpu import (
     compaction,
+    dot,
     exponential,
     finishing,
     general,
@@ -35,10 +37,10 @@ from .schedule.gpu import (
     vectors,
     windows,
 )
-from .schedule.planner import KINDS, Context, Planner, Schedule, Target, kind_of, one_by_one
+from .schedule.planner import KINDS, Answers, Context, Planner, Schedule, Target, kind_of, one_by_one
 from .schedule.tensor_cores import matrix
 from .schedule.torch import blocked
-from .transform import simplify, strips
+from .transform import narrowing, simplify, strips
 
 Value = TypeVar("Value")
 
@@ -79,6 +81,7 @@ def _triton(target: Target) -> Passes:
                 "vectors": vectors.schedule,
                 "reduce": general.reduction,
             },
+            "dot": {"blas": blas.on_gpu, "dot": dot.schedule},
             "map": {"elementwise": general.elementwise},
             "scan": {"scan": scan.schedule},
             "loops": {"one by one": one_by_one},
@@ -99,7 +102,6 @@ def _c(target: Target) -> Passes:
         schedules={
             "reduction": {
                 "one by one": cpu.hoisted,
-                "stored weights": cpu.stored_weights,
                 "product": cpu.product,
                 "lanes": cpu.reduction,
             },
@@ -125,7 +127,7 @@ def _torch(target: Target) -> Passes:
             rewrites.settle_scanned_exponents,
             *[rewrites.widen_compounding_scans] * target.has_float64,
         ],
-        schedules={kind: {"blocked": blocked.schedule} for kind in KINDS},
+        schedules={kind: {"blocked": blocked.schedule} for kind in KINDS} | {"dot": {"blas": blas.in_torch}},
         finishing=[],
         last=[],
         emit=torch_module.emit,
@@ -142,18 +144,44 @@ class Generated(NamedTuple):
 
 def generate(formula: Formula, target: Target, picks: Picks | None = None) -> Generated:
     passes = PASSES[target.backend](target)
-    program = _after([_simplified], lower(formula, target.overrides))
-    results = set(program.outputs).difference(*(task.reads() for task in program.tasks))
-    planner = Planner(passes.schedules, passes.finishing, picks or {}, results)
-    context = Context(
-        target, planner, formula.input_bytes + formula.output_bytes, inner_sums.need_one_order(program)
-    )
-    schedule = partial(_kernels, passes, context)
-    kernels: tuple[Kernel, ...] = strips.scheduled(
-        program, schedule, target.has_float64, context.limits(strips.Limits)
-    )
-    program = replace(program, kernels=tuple(_after(passes.last, kernel) for kernel in kernels))
+    planner = Planner(passes.schedules, passes.finishing, picks or {}, set())
+    context = Context(target, planner, formula.input_bytes + formula.output_bytes, orders_sums=False)
+    with_dots = floor.with_dots(formula, target)
+    if with_dots is None:
+        program = _fused(formula, passes, context)
+    else:
+        program = _cheaper(formula, with_dots, passes, context)
+    program = replace(program, kernels=tuple(_after(passes.last, kernel) for kernel in program.kernels))
     return Generated(passes.emit(verify.checked(program, "scheduling")), planner.decisions)
+
+
+def _lowered(formula: Formula, context: Context, joins: bool) -> tuple[Program, Context]:
+    program = _after([_simplified], lower(formula, context.target.overrides, joins))
+    context.planner.results |= set(program.outputs).difference(*(task.reads() for task in program.tasks))
+    return program, replace(context, orders_sums=inner_sums.need_one_order(program))
+
+
+def _fused(formula: Formula, passes: Passes, context: Context) -> Program:
+    """No pairwise value is stored, but for scans and the candidates of a selection."""
+    program, context = _lowered(formula, context, joins=True)
+    schedule, limits = partial(_kernels, passes, context), context.limits(strips.Limits)
+    return replace(program, kernels=strips.scheduled(program, schedule, context.target.has_float64, limits))
+
+
+def _cheaper(formula: Formula, with_dots: Formula, passes: Passes, context: Context) -> Program:
+    """That program or the floor's, by their estimated times."""
+    tabled = floor.planned(*_lowered(with_dots, context, joins=False), partial(_kernels, passes))
+    if isinstance(tabled, Refusal):
+        return replace(_fused(formula, passes, context), notes=(f"no tables: {tabled.reason}",))
+    if floor.needs_dots(with_dots) or context.target.backend == "torch":
+        return tabled
+    programs = {"fused": _fused(formula, passes, context), "tables": tabled}
+    answers: dict[str, Answers] = {
+        name: [Candidate(Config(name), costs.of_call(program.kernels), tuple)]
+        for name, program in programs.items()
+    }
+    chosen, _, notes = context.planner.choice(answers, "program", context)
+    return replace(programs[chosen.config.schedule], notes=tuple(notes))
 
 
 def _simplified(program: Program) -> Program:
@@ -171,8 +199,9 @@ def _kernels(passes: Passes, context: Context, tasks: Sequence[Task]) -> Iterato
     for position, task in enumerate(tasks):
         is_template = kind_of(task) in ("selection", "expm")
         task = task if is_template else _after(passes.rewrites, task)
-        if context.orders_sums:
+        if context.orders_sums and not dots.dots_in(task.nodes()):
             task = inner_sums.in_shared_order(task, context.target.backend)
+        context = replace(context, in_strip=context.in_strip or narrowing.is_narrowed(task))
         own = replace(context, may_fuse=not is_template and finishing.may_fuse(task))
         yield from context.planner.task(task, tasks[position + 1 :], own)
 

@@ -3,9 +3,9 @@
 import lazyops
 from lazyops import _options
 from lazyops._codegen import ir
-from lazyops._codegen.lower import staging
+from lazyops._codegen.lower import contractions, staging
 from lazyops._codegen.runtime.tuning import MAX_RIVALS
-from lazyops._codegen.schedule import drafts
+from lazyops._codegen.schedule import drafts, floor
 from lazyops._codegen.schedule.config import Forced
 from lazyops._codegen.schedule.cpu import schedules as cpu
 from lazyops._codegen.schedule.gpu import compaction, pairwise, scan, windows
@@ -17,6 +17,8 @@ from lazyops._expansion import selection
 
 TUNED = ("windows", "product", "pairwise", "vectors")
 GENERAL = ("reduce", "lanes")
+_ANY_PRODUCT = {"min_work": 0, "min_cpu_work": 0}
+_TABLES = {staging.Limits: {"stored_below": 500}, Forced: {"schedules": ("tables",)}}
 
 
 def _with_every_third_row(task, axes, rejected, *rest, whole_rows=redo.whole_rows):
@@ -31,7 +33,7 @@ SETTINGS = {
     "low_thresholds": {
         drafts.Limits: {"splits_any_length": True},
         staging.Limits: {"spare_bytes": 0},
-        cpu.Limits: {"min_program_cycles": 16, "weights_bytes": 0},
+        cpu.Limits: {"min_program_cycles": 16},
         pairwise.Limits: {"many_rows": 32},
         runs.Limits: {"min_searched_runs": 1},
         selection.Limits: {"result_bytes": 0},
@@ -48,6 +50,10 @@ SETTINGS = {
         finding.Limits: {"min_work": 0, "min_stored_pairs": 0},
         staging.Limits: {"stored_below": 500},
     },
+    # Products are dots, and values on pairs are stored where that saves work: whole, or in a few strips.
+    "tables": {contractions.Limits: _ANY_PRODUCT, **_TABLES},
+    "strips": {contractions.Limits: _ANY_PRODUCT, floor.Limits: {"workspace": 24_000}, **_TABLES},
+    "quick_dots": {contractions.Limits: {**_ANY_PRODUCT, "min_quick_work": 0}},
     # Rejected rows are repaired in parts.
     "repaired": {repairs.Limits: {"min_pairs": 0, "min_terms": 64, "min_rows": 3}},
     # Windows take their schedule, in blocks that the interpreter runs quickly.

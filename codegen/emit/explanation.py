@@ -27,7 +27,7 @@ def explain(module: Module, backend: str, checks: int, seconds: float) -> str:
     lines += [f"  {names[buffer]}: {notation.describe(buffer)}" for buffer in program.inputs]
     if any(kernel.seconds for kernel in program.kernels):
         lines.append(f"estimated time: {costs.readable_seconds(seconds)}")
-    lines.append(f"kernels: {len(module.written)}")
+    lines += [*program.notes, f"kernels: {len(module.written)}"]
     for call in module.written:
         lines += _kernel(call, names)
     lines.append(f"temporaries: {len(program.temporaries())}")
@@ -54,10 +54,10 @@ def _tile(kernel: Kernel) -> str:
 def _kernel(call: Call, names: dict[Buffer, str]) -> list[str]:
     kernel = call.kernel
     written = dict.fromkeys(names[target.buffer] for target in kernel.task.targets)
-    shape = ["no tile" if kernel.task.sorts else f"tile {_tile(kernel)}"]
+    shape = ["no tile" if kernel.task.is_left_to_torch else f"tile {_tile(kernel)}"]
     if isinstance(kernel, CpuKernel):
         shape.append(f"{kernel.programs} programs")
-    if isinstance(kernel, GpuKernel) and not kernel.task.sorts:
+    if isinstance(kernel, GpuKernel) and not kernel.task.is_left_to_torch:
         shape += [f"{kernel.programs} programs", f"{kernel.warps} warp{'s' * (kernel.warps > 1)}"]
     if kernel.split is not None:
         shape.append(f"{kernel.split.extent} parts")

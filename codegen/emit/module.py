@@ -68,7 +68,9 @@ class Module:
     @property
     def functions(self) -> list[Function]:
         """Those that a backend compiles."""
-        return list(dict.fromkeys(call.function for call in self.written if not call.kernel.task.sorts))
+        return list(
+            dict.fromkeys(call.function for call in self.written if not call.kernel.task.is_left_to_torch)
+        )
 
 
 def names_in_run(program: Program) -> dict[Argument, str]:

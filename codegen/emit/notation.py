@@ -8,6 +8,7 @@ from .. import ir
 from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Part, Size, Var, dtypes, ranges
 from ..ir.formula import Combiner
 from ..ir.program import Program
+from ..ir.reductions import DOTS
 from ..ir.tasks import Task
 from ..library.source import Names
 from . import text
@@ -98,7 +99,7 @@ class _TaskNotation:
                 more = [code for operand, code in given if is_whole_state and not ir.is_const(operand, 1)]
                 return Text(text.listed(more or args[3:4]))
             case Part():
-                name = str(node.fold.reduction)
+                name = "sum" if node.fold.reduction in DOTS else str(node.fold.reduction)
                 name = "max" if name == "sumexp" and node.position == 0 else name
                 over = self.variables[node.fold.var] + "_in_ranges" * bool(ranges.sparsity_of(node.fold.span))
                 value = text.call(f"{'cum' * node.fold.running}{name}_{over}", *args)

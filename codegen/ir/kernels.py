@@ -190,6 +190,25 @@ class MatrixKernel(GpuKernel):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DotKernel(GpuKernel):
+    """Its blocks are those of the rows, of the columns, and of one step of each dot."""
+
+    # Into how many float16 a quick dot's operand is split, and what it sets if their range is too short.
+    pieces: int = 2
+    alarm: Buffer | None = None
+
+    @property
+    def scratch(self) -> set[Buffer]:
+        return set() if self.alarm is None else {self.alarm}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlasKernel(GpuKernel):
+    # The variables of the batch, the rows, the terms and the columns, each from the outermost in memory.
+    groups: tuple[tuple[Var, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class CpuKernel(Kernel):
     # The variables whose blocks may be vector loops, and about how many cycles all programs take.
     in_lanes: frozenset[Var] = frozenset()

@@ -19,6 +19,7 @@ import torch
 
 from . import traversal
 from .attributes import Sparsity
+from .dtypes import HALVES
 from .formula import ReductionName
 from .ops import OF_EXPRESSIONS
 
@@ -47,6 +48,9 @@ class Buffer:
     aligned: bool = True
     # If set, rows extend to a whole number of tiles of this length, which so read them without a mask.
     padded: int = 0
+    # Whether its rows extend to a multiple of 16, which is read and written whole, in vectors.
+    # The rest is zeros if it is padded, and else anything.
+    rounded: bool = False
     # If set, the last axis holds records with fields of these names, which are read four at a time.
     fields: tuple[str, ...] = ()
     # Holds halves for the tensor cores, so that a load stands for a whole row of them.
@@ -265,6 +269,13 @@ def cast(value: Expr, dtype: torch.dtype) -> Expr:
         return value
     if isinstance(value, Const) and value.dtype == torch.int32 and dtype == torch.int64:
         return const(value.value, dtype)
+    if (
+        dtype in HALVES
+        and value.dtype == torch.float32
+        and is_op(value, "cast")
+        and value.args[0].dtype == dtype
+    ):
+        return value.args[0]
     return _intern(Apply, dtype, (value,), "cast")
 
 

@@ -97,7 +97,8 @@ CONVERSIONS = ("cast", "alias", "candidates")
 # Expressions have the primitives, `cast`, and these, which passes make for the backends that print them.
 OF_EXPRESSIONS = PRIMITIVES | {
     **dict.fromkeys(("shift_left", "shift_right"), Op("xx", INTEGERS)),  # by less than the width
-    **dict.fromkeys(("larger", "smaller"), Op("xx", NUMBERS)),  # maximum and minimum, where neither is NaN
+    "larger": Op("xx", NUMBERS, "tl.maximum"),  # the maximum, where neither is NaN
+    "smaller": Op("xx", NUMBERS, "tl.minimum"),
     "fmin": Op("xx", FLOATS, "tl.minimum"),
     "add_product": Op("xxx", FLOATS),  # a + b * c, rounded once
     "rounded_add": Op("xx", FLOATS, "libdevice.add_rn"),  # no product is fused into it
@@ -118,7 +119,8 @@ OF_EXPRESSIONS = PRIMITIVES | {
     "inner_product": Op("hh", FLOATS, gives=torch.float32, repeats=True),  # of two rows' pieces
     "outer_product": Op("ifh", FLOATS, gives=torch.float32, repeats=True),  # a weight in i pieces, by a row
     "scaled_product": Op("fh", FLOATS, gives=torch.float32, repeats=True),  # a weight in float16, by a row
+    "scaled_pieces": Op("fh", FLOATS, gives=torch.float32, repeats=True),  # a scale times the sum of pieces
 }
-MATRIX_PRODUCTS = frozenset(name for name, op in OF_EXPRESSIONS.items() if "h" in op.takes)
+MATRIX_PRODUCTS = frozenset({"inner_product", "outer_product", "scaled_product"})
 # Ops whose value is one for a whole tile, though their first operand has a value in each lane.
 ACROSS_TILE = frozenset({"if_any", "tile_min", "tile_max"})

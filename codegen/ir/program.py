@@ -23,6 +23,8 @@ class Program(Generic[AnyKernel]):
     # Scans that are too large to store, and so are made a strip at a time for each task that reads them.
     strip_tables: frozenset[Buffer] = frozenset()
     kernels: tuple[AnyKernel, ...] = ()
+    # What `explain()` says of the choice between tables and none.
+    notes: tuple[str, ...] = ()
 
     def temporaries(self) -> list[Buffer]:
         written = (target.buffer for kernel in self.kernels for target in kernel.task.targets)

@@ -256,6 +256,10 @@ def _least(fields: tuple[str, ...]) -> Reduction:
     return Reduction(fields, lift, initial, merge, merge)
 
 
+# Matrix products, whose terms are one operand times another. `schedule/gpu/dot.py` has the kinds.
+DOTS = ("half_dot", "dot", "quick_dot")
+
+
 class _Records(dict[ir.ReductionName, Reduction]):
     def __missing__(self, combiner: Combiner) -> Reduction:
         return _of_combiner(combiner)
@@ -263,6 +267,7 @@ class _Records(dict[ir.ReductionName, Reduction]):
 
 REDUCTIONS = _Records({
     "sum": replace(_monoid("add", lambda dtype: 0, _summand), drifts=True),
+    **dict.fromkeys(DOTS, _monoid("add", lambda dtype: 0, _summand)),
     "prod": _monoid("mul", lambda dtype: 1, _summand),
     "max": replace(_monoid("maximum", dtypes.lowest, _comparable), extreme="max"),
     "min": replace(_monoid("minimum", dtypes.highest, _comparable), extreme="min"),

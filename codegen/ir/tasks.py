@@ -16,7 +16,18 @@ from .attributes import Selection
 from .sizes import dense_strides
 
 Action = Literal[
-    "store", "add", "max", "sort", "sort_descending", "select", "rank", "judge", "expm", "append", "compact"
+    "store",
+    "add",
+    "max",
+    "sort",
+    "sort_descending",
+    "select",
+    "rank",
+    "judge",
+    "expm",
+    "append",
+    "compact",
+    "matmul",
 ]
 
 
@@ -36,6 +47,7 @@ class Task:
     their value's whole buffer, and write the first positions in the stable order of its last axis. "select",
     "rank" and "judge" take the rows that start at their values, and "expm" the matrices. "append" lists the
     rows whose value is true. "compact" has one more value than targets, and writes only where that is true.
+    "matmul" stores the matrix product of its two values.
     """
 
     axes: tuple[Var, ...]
@@ -51,6 +63,10 @@ class Task:
     @property
     def sorts(self) -> bool:
         return self.action.startswith("sort")
+
+    @property
+    def is_left_to_torch(self) -> bool:
+        return self.sorts or self.action == "matmul"
 
     def computing(self, values: Sequence[Expr]) -> Task:
         return replace(self, values=tuple(values))

@@ -39,11 +39,14 @@ Place = tuple[int, Index]
 Lowering = Generator[Place, Expr, Expr]
 
 
-def lower(formula: Formula, overrides: Overrides = NO_OVERRIDES) -> Program:
+def lower(formula: Formula, overrides: Overrides = NO_OVERRIDES, joins: bool = True) -> Program:
+    """Unless it `joins` those that share work, each task is as staging left it."""
     checked(formula, "expansion")
     limits = overrides.of(staging.Limits)
     program = _lowered(formula, limits, allows_strips=True)
     program = checked(scan_cuts.with_single_rows(program), "with_single_rows")
+    if not joins:
+        return program
     for arranged in (sharing.shared, sharing.apart):
         if scan_cuts.can_cut(result := replace(program, tasks=tuple(arranged(program.tasks)))):
             return checked(result, f"sharing.{arranged.__name__}")

@@ -10,7 +10,7 @@ from .. import ir
 from ..analysis import affine, loops
 from ..ir import Apply, Expr, Fold, Load, Order, Part, Var, ops
 from ..ir.formula import SHORT_AXIS
-from ..ir.reductions import REDUCTIONS, State, fused, made_finite, quick_exp, widened
+from ..ir.reductions import DOTS, REDUCTIONS, State, fused, made_finite, quick_exp, widened
 from ..ir.tasks import Task
 
 MAX_UNROLLED_NODES = 1024
@@ -117,7 +117,7 @@ def _is_float_sum(node: Expr) -> bool:
 
 
 def _can_unroll(fold: Fold) -> bool:
-    if fold.running or fold.var.extent > SHORT_AXIS:
+    if fold.running or fold.var.extent > SHORT_AXIS or fold.reduction in DOTS:
         return False
     body = ir.dependents(fold.operands, fold.var)
     has_loop = any(isinstance(node, Fold) for node in body)
@@ -147,7 +147,8 @@ def exact_values(task: Task) -> set[Expr]:
 
     def operands(node: Expr) -> tuple[Expr, ...]:
         is_scanned = isinstance(node, Fold) and loops.scans_along(node.var, [node, *node.operands])
-        return () if _is_float_sum(node) and not is_scanned else node.args
+        is_sum = _is_float_sum(node) or (isinstance(node, Fold) and node.reduction in DOTS)
+        return () if is_sum and not is_scanned else node.args
 
     return set(ir.walk(roots, operands))
 
@@ -157,10 +158,19 @@ def pin_exponents(task: Task) -> Task:
 
     Otherwise exp(x - max(x)) would be off by the last bit of x, which for a large x is far from 1.
     """
-    nodes, exact = task.nodes(), exact_values(task)
     roots = [fold.operands[0] for fold in task.folds() if fold.reduction == "sumexp"]
-    roots += [node.args[0] for node in nodes if ir.is_op(node, "rounded_sub")]
-    pinned = set(ir.walk(roots, lambda node: () if isinstance(node, Fold) else node.args)) - exact
+    return _pinned(task, [*roots, *(node.args[0] for node in task.nodes() if ir.is_op(node, "rounded_sub"))])
+
+
+def pin_operands(task: Task) -> Task:
+    """The same for the operands of dots, which one pass may store and another compute in a loop."""
+    return _pinned(task, [fold.operands[0] for fold in task.folds() if fold.reduction in DOTS])
+
+
+def _pinned(task: Task, roots: list[Expr]) -> Task:
+    pinned = set(ir.walk(roots, lambda node: () if isinstance(node, Fold) else node.args)) - exact_values(
+        task
+    )
 
     def pin(old: Expr, node: Expr) -> Expr:
         if old not in pinned or not isinstance(node, Apply) or not node.dtype.is_floating_point:

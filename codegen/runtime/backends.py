@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .. import pipeline
-from ..emit import explanation, sorting
+from ..emit import explanation, in_torch
 from ..emit.c import c_module
 from ..emit.module import Call, Function, Module
 from ..emit.torch import torch_module
@@ -124,11 +124,11 @@ class Backend(ABC):
     def bind(self, loaded: Any, calls: Sequence[Call], places: Places) -> Launch: ...
 
     def launcher(self, loaded: Any, calls: Sequence[Call], places: Places) -> Launch:
-        """For one sort, or for any number of kernels."""
+        """For one step that is left to torch, or for any number of kernels."""
         kernel = calls[0].kernel
-        if not kernel.task.sorts:
+        if not kernel.task.is_left_to_torch:
             return self.bind(loaded, calls, places)
-        source = sorting.source(kernel)
+        source = in_torch.source(kernel)
         return _in_turn([python_code.load(source, python_code.build(source))[kernel.name]], calls, places)
 
     def context(self) -> cuda_driver.Context | None:
@@ -288,6 +288,8 @@ def backend_for(
     """With a capability, Triton's kernels are scheduled as for a typical card of that generation."""
     vector_bytes = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
     target = Target(name, device.type, architectures.HOPPER, vector_bytes, precision == "fast", overrides)
+    if device.type == "cuda":
+        target = replace(target, memory_bytes=torch.cuda.get_device_properties(device).total_memory)
     if name == "torch":
         return BlockedTorch(device, target, f"torch, in blocks on {device}")
     if name == "c":

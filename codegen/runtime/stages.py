@@ -39,8 +39,10 @@ def buffers_of(call: Call) -> list[Buffer]:
 
 def needing_tensors(module: Module) -> set[Buffer]:
     """Those that torch works on, for which an address is not enough."""
-    sorted_ = {buffer for call in module.written if call.kernel.task.sorts for buffer in buffers_of(call)}
-    return sorted_ | {call.kernel.count.buffer for call in module.written if call.kernel.count is not None}
+    in_torch = {
+        buffer for call in module.written if call.kernel.task.is_left_to_torch for buffer in buffers_of(call)
+    }
+    return in_torch | {call.kernel.count.buffer for call in module.written if call.kernel.count is not None}
 
 
 def arrange(module: Module, takes_addresses: bool) -> tuple[list[Stage], dict[Buffer, Place]]:
@@ -95,5 +97,5 @@ def _stages(calls: Sequence[Call], temporaries: Sequence[Buffer]) -> list[Stage]
 
 
 def _can_join(earlier: Stage, later: Stage) -> bool:
-    sorts = earlier.calls[-1].kernel.task.sorts or later.calls[0].kernel.task.sorts
-    return not sorts and later.calls[0].kernel.count is None and not (earlier.release and later.allocate)
+    in_torch = earlier.calls[-1].kernel.task.is_left_to_torch or later.calls[0].kernel.task.is_left_to_torch
+    return not in_torch and later.calls[0].kernel.count is None and not (earlier.release and later.allocate)

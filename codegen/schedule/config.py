@@ -39,7 +39,7 @@ class Config(NamedTuple):
         differing = [
             own for own, others in (tile, *rest) if own != others and self.schedule == other.schedule
         ]
-        return ", ".join([self.schedule, *(differing or tile[:1])])
+        return ", ".join([self.schedule, *(differing or tile[: bool(self.along)])])
 
     def _words(self) -> list[str]:
         return [

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import torch
 
 from .. import ir
-from ..analysis import access, affine, loops
+from ..analysis import access, affine, dots, loops
 from ..analysis.loops import Loop
-from ..ir import Apply, Expr, Fold, Load, Var, ops
-from ..ir.kernels import GpuKernel, Kernel
-from ..ir.reductions import REDUCTIONS
+from ..ir import Apply, Expr, Fold, Load, Var, ops, ranges
+from ..ir.kernels import DotKernel, GpuKernel, Kernel
+from ..ir.reductions import DOTS, REDUCTIONS
 from ..ir.sizes import ceil_div, stored_elements
 from ..ir.tasks import Task, size_in_bytes
 from .architectures import Architecture
@@ -28,11 +28,13 @@ from .architectures import Architecture
 # table: an operator, a function or a long one.
 _INSTRUCTIONS = {
     **dict.fromkeys(("neg", "abs", "not"), (0, 0)),
-    **dict.fromkeys(("floor", "ceil", "round", "trunc", "copysign", "fmin"), (1, 0)),
+    **dict.fromkeys(("floor", "ceil", "round", "trunc", "copysign", "fmin", "larger", "smaller"), (1, 0)),
     **dict.fromkeys(("rounded_add", "rounded_sub", "rounded_mul"), (1, 0)),
     **dict.fromkeys(("exp2", "fast_div", "fast_sqrt", "rsqrt"), (1, 1)),
     **dict.fromkeys(("exp", "div", "sqrt", "tanh", "quotient"), (8, 1)),
 }
+# Those that split an operand of a dot into its pieces.
+_SPLITTING: dict[ir.ReductionName, int] = {"half_dot": 0, "quick_dot": 10, "dot": 8}
 # What a processor does in a cycle, on every card: special functions, and bytes from the second-level cache.
 SPECIAL_LANES, CACHE_BYTES = 16, 24
 SECTOR_BYTES = 32
@@ -118,23 +120,39 @@ def _multiplications(product: Apply) -> int:
     return math.comb(sum(piece.buffer.tiles for piece in pieces) + 1, 2)
 
 
+def tensor_products(dot: Fold) -> int:
+    """For how many products of halves one of its own counts."""
+    return 16 if dot.dtype == torch.float64 else {"half_dot": 1, "quick_dot": 3, "dot": 6}[str(dot.reduction)]
+
+
 @functools.lru_cache(maxsize=64)
 def profile_of(task: Task) -> Profile:
     nodes = task.nodes()
     instructions: dict[Variables, Counter[str]] = defaultdict(Counter)
+    products = {dot.operands[0]: dot for dot in dots.dots_in(nodes)}
     for node in nodes:
-        if isinstance(node, Apply) and node.op in ir.MATRIX_PRODUCTS:
+        if node in products:
+            instructions[node.free]["tensor"] += tensor_products(products[node])
+            for operand in node.args:
+                instructions[operand.free]["plain"] += _SPLITTING[products[node].reduction] * (
+                    node.dtype == torch.float32 and not ir.is_op(operand, "scaled_pieces")
+                )
+        elif isinstance(node, Apply) and node.op in ir.MATRIX_PRODUCTS:
             instructions[node.free]["tensor"] += _multiplications(node)
         elif isinstance(node, Apply):
             instructions[node.free].update(_instructions([node]))
         elif isinstance(node, Fold) and not ir.is_op(node.operands[0], "outer_product", "scaled_product"):
             terms = frozenset({node.var}).union(*(each.free for each in node.operands))
-            if node.reduction != "sum" or not ir.is_op(node.operands[0], "mul"):  # which is fused into it
+            if node.reduction not in ("sum", *DOTS) or not ir.is_op(
+                node.operands[0], "mul"
+            ):  # which is fused into it
                 instructions[terms].update(_per_term(node.reduction, tuple(x.dtype for x in node.operands)))
     lengths = {x.var: x.var.extent / x.span[2].value for x in task.folds() if isinstance(x.span[2], ir.Const)}
-    for loop in loops.outer_loops(task.values):
-        if loop.sparsity or any(ir.is_op(node, "if_any") for node in ir.walk(loop.span)):
-            lengths[loop.var] = loop.most_terms * (1 if loop.sparsity else RARE)
+    lengths |= {loop.var: loop.most_terms for loop in loops.outer_loops(task.values) if loop.sparsity}
+    for fold in task.folds():
+        is_rare = any(ir.is_op(node, "if_any") for node in ir.walk(fold.span))
+        if is_rare and not ranges.sparsity_of(fold.span):
+            lengths[fold.var] = fold.var.extent * RARE
     accesses = {load: access.strides_of(load, roughly=True) for load in access.loads_in(nodes)}
     touched: Counter[ir.Buffer] = Counter()
     for load in accesses:
@@ -168,6 +186,8 @@ class _Tiling:
 
     def per_thread(self, variables: Variables) -> float:
         """A thread's share of the tile is about as square as the tile."""
+        if isinstance(self.kernel, DotKernel):
+            return max(self.elements(variables) / self.threads, 1)
         return max(self.volume / self.threads, 1) ** math.log(self.elements(variables), max(self.volume, 2))
 
 
@@ -190,7 +210,7 @@ def work_of(kernel: GpuKernel, parts: int = 1) -> Work:
 def _merges_across_lanes(tiling: _Tiling) -> float:
     kernel, states = tiling.kernel, 0.0
     for fold in kernel.task.folds():
-        if fold.var in kernel.blocks:
+        if fold.var in kernel.blocks and fold.reduction not in DOTS:
             met = tiling.tiles(fold.free | {fold.var} if fold.var is kernel.eager else fold.free)
             states += len(fold.operands) * met * tiling.per_thread(fold.free - {fold.var})
     return ACROSS_LANES * states * tiling.threads
@@ -204,7 +224,10 @@ def _loads(tiling: _Tiling) -> tuple[float, float]:
         # Where a thread unrolls two variables of an address, as over windows, diagonals share their loads.
         runs = [kernel.unroll[each] for each in strides if each in kernel.unroll]
         met = tiling.tiles(load.free) * (sum(runs) / math.prod(runs) if runs[1:] else 1)
-        instructions += 0 if load.buffer.tiles else LOAD * met * tiling.per_thread(load.free) * tiling.threads
+        is_tile = load.buffer.tiles or (
+            isinstance(kernel, DotKernel) and len(load.free & kernel.blocks.keys()) > 1
+        )
+        instructions += 0 if is_tile else LOAD * met * tiling.per_thread(load.free) * tiling.threads
         loaded, own = met * tiling.elements(load.free), load.dtype.itemsize * _width(load)
         if load in kernel.task.targets:
             loaded = min(loaded, size_in_bytes(load.buffer) / own)

@@ -36,6 +36,8 @@ class Draft(Generic[AnyKernel]):
     min_parts: int = 2
     # Tasks that fill the kernel's packed operands.
     packing: tuple[Task, ...] = ()
+    # A part has a multiple of so many terms.
+    granule: int = runs.SEARCHED_TERMS
 
     def parts(self, loop: Loop | None, processors: int, context: Context) -> Parts | None:
         """For when the outputs alone cannot fill the device."""
@@ -54,7 +56,7 @@ class Draft(Generic[AnyKernel]):
         )
         if context.is_redo:  # it has room for all rows and mostly none to compute, so must not set the peak
             count = min(count, max(context.data_bytes // 2 // part_bytes, MIN_REDO_PARTS))
-        length = round_up(ceil_div(loop.most_terms, max(count, 1)), max(block, runs.SEARCHED_TERMS))
+        length = round_up(ceil_div(loop.most_terms, max(count, 1)), max(block, self.granule))
         if count < min_parts or length >= loop.most_terms:
             return None
         return Parts.of(kernel.task.axes, loop.most_terms, length, loop.span[1])

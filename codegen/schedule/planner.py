@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..analysis import dots
 from ..analysis.loops import Loop
 from ..ir import Buffer, Var, verify
 from ..ir.formula import Selection
@@ -26,6 +27,7 @@ from .config import Candidate, Config, Decision, Forced, Picks, Refusal
 # would bring new kernels to compile for next to nothing.
 MARGIN, MIN_SAVING = 1.5, 100e-6
 
+GPU_WORKSPACE, CPU_WORKSPACE = 512 * 2**20, 64 * 2**20
 ROLES = {
     "pack": "Store an operand in the layout that a later kernel reads fastest.",
     "merge": "Merge the parts of a split reduction, in a fixed order.",
@@ -58,6 +60,13 @@ class Target:
     # Whether the user has given up float32 accuracy for speed.
     fast: bool = False
     overrides: Overrides = NO_OVERRIDES
+    # That of a GPU.
+    memory_bytes: int = 2**37
+
+    @property
+    def workspace(self) -> int:
+        """The bytes that a call may take beyond the order of its data."""
+        return CPU_WORKSPACE if self.device_type == "cpu" else min(GPU_WORKSPACE, self.memory_bytes // 16)
 
     @property
     def has_float64(self) -> bool:
@@ -84,6 +93,8 @@ class Context:
     role: str | None = None
     # Whether the task is for the rows that a guard has listed, which are likely to be few.
     is_redo: bool = False
+    # Whether it is for one strip of a loop, which can hold no other loop.
+    in_strip: bool = False
     # How many of the tensor cores' tiles to pass over.
     smaller_tile: int = 0
 
@@ -119,6 +130,8 @@ KINDS = ("reduction", "map", "scan", "loops", "scatter", "compact", "selection",
 def kind_of(task: Task) -> str:
     if task.sorts or task.selection is not None:
         return "selection"
+    if dots.dots_in(task.nodes()):
+        return "dot"
     if task.action != "store":
         return task.action if task.action in ("expm", "compact") else "scatter"
     loops, is_scan = len(temporaries.movable_loops(task)), scans.along_output(task) is not None
@@ -176,7 +189,10 @@ class Planner:
         answers = {name: schedule(task, context) for name, schedule in self.schedules[kind].items()}
         return self.best_of(answers, context.role or kind, context)
 
-    def best_of(self, answers: Mapping[str, Answers], subject: str, context: Context) -> Iterator[Kernel]:
+    def choice(
+        self, answers: Mapping[str, Answers], subject: str, context: Context
+    ) -> tuple[Candidate, Origin, list[str]]:
+        """With what `explain()` says of the others."""
         self._counts[context.number, subject] += 1
         origin = context.number, f"{subject} {self._counts[context.number, subject]}"
         forced = context.limits(Forced)
@@ -184,7 +200,10 @@ class Planner:
         chosen = _chosen(ranked, self.picks.get(origin), forced)
         self.decisions[origin] = Decision(chosen, ranked)
         has_notes = len(answers) > 1 and not context.role
-        notes = _notes(chosen, ranked, refusals, list(answers)) if has_notes else []
+        return chosen, origin, _notes(chosen, ranked, refusals, list(answers)) if has_notes else []
+
+    def best_of(self, answers: Mapping[str, Answers], subject: str, context: Context) -> Iterator[Kernel]:
+        chosen, origin, notes = self.choice(answers, subject, context)
         for kernel in chosen.apply():
             if kernel.origin is None:
                 kernel = replace(kernel, origin=origin, notes=tuple(notes))

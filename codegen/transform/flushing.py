@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .. import ir
 from ..ir import Apply
-from ..ir.kernels import AnyKernel, MatrixKernel
+from ..ir.kernels import AnyKernel, DotKernel, MatrixKernel
 from ..lower import rewrites
 
 # Flushing subnormal numbers saves a quarter of a Gaussian's instructions. It is a switch for a whole kernel,
@@ -26,4 +26,6 @@ def where_harmless(kernel: AnyKernel) -> AnyKernel:
         ops |= {"exp2" for fold in kernel.task.folds() if str(fold.reduction).startswith("sumexp")}
     elif any(ir.is_op(node, "exp2") for node in rewrites.exact_values(kernel.task)):
         return replace(kernel, flush_denormals=False)
+    elif isinstance(kernel, DotKernel):
+        ops = ops - {"scaled_pieces"} | {"exp2" for fold in kernel.task.folds() if fold.reduction == "sumexp"}
     return replace(kernel, flush_denormals="exp2" in ops and ops <= _UNAFFECTED_BY_FLUSHING)

@@ -24,6 +24,21 @@ def is_narrowed(task: Task) -> bool:
     return any(isinstance(node, ir.Size) and node.role == "first_row" for node in task.nodes())
 
 
+def repeated(kernels: Iterable[AnyKernel], strips: Strips, changing: set[Buffer]) -> list[AnyKernel]:
+    """Kernels that do the same for every strip, such as those that pack the terms, run once."""
+    kernels = list(kernels)
+    changing = changing.union(*(kernel.scratch for kernel in kernels))
+    once, each_time = [], []
+    for kernel in kernels:
+        has_offset = not set(kernel.task.nodes()).isdisjoint(strips.offsets)
+        if has_offset or kernel.limit or kernel.scratch or not changing.isdisjoint(kernel.task.buffers()):
+            each_time.append(replace(kernel, strips=strips))
+            changing |= kernel.task.writes()
+        else:
+            once.append(kernel)
+    return once + each_time
+
+
 class Narrowing:
     def __init__(self, rows: Sequence[int], room: int, dtype: torch.dtype) -> None:
         self.rows, self.lengths = rows, _lengths(rows, room)
@@ -69,21 +84,11 @@ class Narrowing:
         )
 
     def repeated(self, kernels: Iterable[AnyKernel], changing: set[Buffer]) -> list[AnyKernel]:
-        """Kernels that do the same for every strip, such as those that pack the terms, run once."""
         kernels = list(kernels)
         used = {node for kernel in kernels for node in kernel.task.nodes()}
         sizes = [*self.offsets.values(), *(each for each in self.overlaps.values() if each in used)]
         strips = Strips(tuple(sizes), tuple(tuple(values[x] for x in sizes) for values in self._strips()))
-        changing = changing.union(*(kernel.scratch for kernel in kernels))
-        once, repeated = [], []
-        for kernel in kernels:
-            has_offset = not set(kernel.task.nodes()).isdisjoint(strips.offsets)
-            if has_offset or kernel.limit or not changing.isdisjoint(kernel.task.buffers()):
-                repeated.append(replace(kernel, strips=strips))
-                changing |= kernel.task.writes()
-            else:
-                once.append(kernel)
-        return once + repeated
+        return repeated(kernels, strips, changing)
 
     def _strips(self) -> Iterator[dict[ir.Size, int]]:
         for starts in itertools.product(*(range(0, self.rows[axis], n) for axis, n in self.lengths.items())):

@@ -42,6 +42,7 @@ class Parts(NamedTuple):
         if self.axis.extent == 1:
             return ir.substitute(state, self.axis, ir.const(0, self.axis.dtype))
         over = ir.var(1, 1, self.axis.extent, self.axis.dtype)
+        reduction = "sum" if reduction in reductions.DOTS else reduction
         return ir.parts(ir.fold(reduction, over, ir.substitute(state, self.axis, over)))
 
 

@@ -13,7 +13,7 @@ from lazyops._errors import ShapeError
 from lazyops._expansion import blocks, scatters, selection
 from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions, views
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
-from lazyops._graph.elementwise import apply, cast, where
+from lazyops._graph.elementwise import alias, apply, cast, where
 from lazyops._options import Setting
 
 # A tensor's strides, and whether its address is a multiple of 16.
@@ -46,6 +46,8 @@ def for_compiler(
         match node.kind:
             case "map" if node.op == "detach":
                 return node.operands[0]
+            case "map" if _is_squared_norm(node):
+                return alias(node.operands[0].operands[0], node.dtype)
             case "reshape" | "cat":
                 return rearrangements.spelled(node)
             case "blocks" if for_signature:
@@ -73,6 +75,13 @@ def for_compiler(
     steps = (Step._make(step) for step in derived.flat.steps)
     placed = tuple(step._replace(attr=next(inputs)) if step.kind == "input" else step for step in steps)
     return Formula(placed, derived.flat.outputs), derived
+
+
+def _is_squared_norm(node: Node) -> bool:
+    """As `cdist(x, y) ** 2` is. Its root would cost time, and digits near zero."""
+    if node.op != "pow" or node.operands[1].kind != "constant" or node.operands[1].number != 2:
+        return False
+    return node.operands[0].op == "norm_root" and node.operands[0].operands[0].kind == "reduce"
 
 
 def _product_of_others(source: Node, axis: int) -> Node:

@@ -15,7 +15,7 @@ from lazyops._gradients import masks, pushdown, scans, transposes
 from lazyops._gradients.cotangent import Cotangent, summed_where
 from lazyops._gradients.slopes import Slope, slopes_of
 from lazyops._graph import Along, Amax, Node, gathers, leaves, reductions, shaping, views, walk
-from lazyops._graph.elementwise import apply, cast, power, truth, where, widened
+from lazyops._graph.elementwise import apply, cast, narrowed, power, truth, where, widened
 from lazyops._graph.expression import Expression
 from lazyops._graph.scans import cumulative
 
@@ -36,6 +36,11 @@ class Pullback:
         self._active = dict.fromkeys(variables, True)
         self._data_elements = data_elements
         self._pushed = pushdown.Pushdown(self._is_pushed_through)
+        # What a softmax is taken of. Every element of these gets a gradient anyway.
+        self._scores: set[Node] = set()
+        self._pushed_to_scores = pushdown.Pushdown(
+            lambda x: self._is_pushed_through(x) and x not in self._scores
+        )
         self._edges = functools.cache(self._active_edges)
         self._variables = set(variables)
         # One node for all the parts of a scan's state, at which their gradients meet.
@@ -61,6 +66,14 @@ class Pullback:
         """Whether a view or a gather of it moves down to its operands."""
         return self._is_large(node) and node.kind not in ("input", "scatter") and self.is_active(node)
 
+    def _rearranged(self, node: Node) -> list[Node]:
+        """The operands whose elements are its own, one for one."""
+        is_plain = node.kind in ("map", "view", "reshape") and self._is_large(node)
+        return [each for each in node.operands if is_plain and each.numel == node.numel]
+
+    def _is_of_scores(self, node: Node) -> bool:
+        return self._is_pushed_through(node) and not self._scores.isdisjoint(walk([node], self._rearranged))
+
     def __call__(self, seeds: Sequence[tuple[Node, Node]]) -> Mapping[Node, Node]:
         """From outputs and their gradients, those of the variables that they depend on."""
         arrived: dict[Node, Cotangent] = {}
@@ -73,6 +86,8 @@ class Pullback:
         for output, gradient in seeds:
             send(output, Cotangent.of(widened(gradient)))
         outputs = [output for output, _ in seeds]
+        sums = (x for x in self.path(outputs) if x.kind == "reduce" and x.attr.name == "sumexp")
+        self._scores.update(filter(self._is_large, walk([x.operands[0] for x in sums], self._rearranged)))
         for node in reversed(walk(outputs, lambda node: [target for target, _ in self._edges(node)])):
             for target, rule in self._edges(node):
                 send(target, rule(arrived[node]))
@@ -115,7 +130,10 @@ class Pullback:
 
     def _of_view(self, view: Node) -> list[Edge]:
         source = view.operands[0]
-        if not transposes.covers_source(view):
+        if transposes.is_diagonal(view) and self._is_of_scores(source):
+            if source not in self._scores:
+                return _as(self._pushed_to_scores(view))
+        elif not transposes.covers_source(view):
             if self._is_pushed_through(source) and not pushdown.keeps_rows(view):
                 return _as(self._pushed(view))
             if transposes.padding_cost(view) > MAX_PADDING_COST * max(view.numel, source.numel):
@@ -128,6 +146,11 @@ class Pullback:
         is_pairwise = any(map(self._is_large, gather.operands[1:]))
         if is_pairwise and follows.count(None) == 1 and source.shape[follows.index(None)] <= SHORT_AXIS:
             return _as(_by_comparison(gather))
+        # A true class joins the gradient of its row, where a scatter would need a table of its own.
+        if (pick := transposes.pick_in_each_row(gather)) and self._is_of_scores(source):
+            if source in self._scores:
+                return [(source, functools.partial(transposes.of_pick, gather, *pick))]
+            return _as(self._pushed_to_scores(gather))
         if self._is_pushed_through(source):
             return _as(self._pushed(gather))
         return [(source, functools.partial(transposes.of_gather, gather))]
@@ -141,6 +164,9 @@ class Pullback:
         if name == "sum" and node.operands[1:]:
             needed = views.with_rank(node.operands[1], len(node.shape))
             return [(source, lambda gradient: spread(replace(gradient, support=needed)))]
+        if name == "sum" and _is_product_of_halves(source, axis):
+            # As torch's, its gradient is a half, which both of its own products can then take.
+            return [(source, lambda g: spread(g.through(lambda x: widened(narrowed(x, source.dtype)))))]
         if name == "sum" or (source.shape[axis] == 1 and name != "sumexp"):
             return [(source, spread)]
         if name == "prod":
@@ -197,6 +223,13 @@ class Pullback:
 def _as(stand_in: Node) -> list[Edge]:
     """The gradient is that of another node with the same values."""
     return [(stand_in, lambda gradient: gradient)]
+
+
+def _is_product_of_halves(terms: Node, axis: int) -> bool:
+    is_outer = terms.op == "mul" and all(
+        each.numel * SHORT_AXIS // 2 <= terms.numel for each in terms.operands
+    )
+    return is_outer and terms.dtype in dtypes.HALVES and terms.shape[axis] >= SHORT_AXIS // 2
 
 
 def _to_each(node: Node, rule: Callable[[int, Cotangent], Cotangent]) -> list[Edge]:

@@ -145,3 +145,44 @@ def of_gather(gather: Node, gradient: Cotangent) -> Cotangent:
     terms = gradient.summed([axis for axis in range(rank) if axis not in used]).dense()
     scatter = Node("scatter", Scatter(follows, "add"), source.shape, terms.dtype, (terms, *indices))
     return Cotangent.of(scatter)
+
+
+def is_diagonal(view: Node) -> bool:
+    """Whether it takes one element from each row, by running along two axes at once."""
+    axes = [terms for _, terms in moving_terms(view) if terms]
+    return len(axes) == len({*axes}) + 1 and view.numel * max(view.shape) >= view.operands[0].numel
+
+
+def pick_in_each_row(gather: Node) -> tuple[int, dict[int, int]] | None:
+    """The source's axis along which it picks one element, and which of its own axes each of the others is."""
+    source, follows = gather.operands[0], gather.record(Gather).follows
+    indices, rank, picked = iter(gather.operands[1:]), len(gather.shape), []
+    rows: dict[int, int] = {}
+    for own, axis in enumerate(follows):
+        if axis is None and (index := next(indices)).under("view", "cast").kind == "iota":
+            counts = index.under("cast") if index.kind != "view" else index.operands[0].under("cast")
+            is_range = counts.kind == "iota" and counts.numel == index.numel == max(index.shape, default=0)
+            is_range &= index.kind != "view" or index.coordinates[0].offset == 0
+            axis = index.shape.index(index.numel) + rank - len(index.shape) if is_range else None
+        if axis is not None and axis not in rows.values() and gather.shape[axis] == source.shape[own]:
+            rows[own] = axis
+        elif source.shape[own] > 1:
+            picked.append(own)
+    is_one = len(picked) == 1 and follows[picked[0]] is None
+    return (picked[0], rows) if is_one and gather.numel * source.shape[picked[0]] == source.numel else None
+
+
+def of_pick(gather: Node, axis: int, rows: dict[int, int], gradient: Cotangent) -> Cotangent:
+    shape, rank = gather.operands[0].shape, len(gather.shape)
+    places = {theirs: own for own, theirs in rows.items()}
+
+    def by_row(value: Node) -> Node:
+        value = views.with_rank(value, rank)
+        sizes = [value.shape[rows[own]] if own in rows else 1 for own in range(len(shape))]
+        return views.view(
+            value, sizes, [views.following(places[k]) if k in places else views.FIRST for k in range(rank)]
+        )
+
+    position = leaves.narrow_positions(shape[axis], axis, len(shape))
+    is_picked = apply("eq", position, cast(by_row(indices_in_range(gather)[axis]), position.dtype))
+    return gradient.viewed(shape, by_row).masked(is_picked)

@@ -16,7 +16,7 @@ from ...ir.kernels import TorchKernel
 from ...ir.program import Program
 from ...ir.reductions import REDUCTIONS
 from ...library.source import Definitions, docstring
-from .. import sorting, text
+from .. import in_torch, text
 from ..module import Call, Function, Module, full_source
 from ..text import Text
 from ..writer import symbols
@@ -54,8 +54,8 @@ _SCATTER = """\
 def emit(program: Program) -> Module:
     definitions, calls = Definitions(), []
     for kernel in program.kernels:
-        if kernel.task.sorts:
-            calls.append(sorting.call(kernel, definitions))
+        if kernel.task.is_left_to_torch:
+            calls.append(in_torch.call(kernel, definitions))
             continue
         writer = _KernelWriter(kernel, definitions)
         writer.write()

@@ -34,7 +34,6 @@ _SPLIT_WEIGHT = """\
     upper = (weight.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
     weight_high, weight_low = upper.to(tl.float16), (weight - upper).to(tl.float16)"""
 
-_OF_NUMBERS = {"larger": "tl.maximum", "smaller": "tl.minimum"}
 _PIECES = ("high", "middle", "low")
 
 
@@ -113,8 +112,6 @@ class MatrixWriter(KernelWriter):
             return self._outer_product(*node.args)
         if node.op == "scaled_product":
             return self._scaled_product(*node.args)
-        if node.op in _OF_NUMBERS:
-            return text.call(_OF_NUMBERS[node.op], *map(self.text, node.args))
         return super().apply(node)
 
     def _inner_product(self, pieces: Sequence[Expr]) -> Text:

@@ -34,6 +34,7 @@ class TileWriter(TritonWriter):
         self.dimensions = {each: own.index(each) if each in own else len(own) for each in self.tile}
         self.rank = len(own) + bool(kernel.shared)
         self.masks: dict[Var, str] = {}
+        self._stops: dict[Var, Expr] = {}
         self.nodes = kernel.task.nodes()
         self._name_variables()
         for buffer in kernel.task.buffers():
@@ -112,6 +113,7 @@ class TileWriter(TritonWriter):
         name, lanes = self.variables[variable], self.lanes_of(variable)
         self.line(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
         if variable not in self.layout.full:
+            self._stops[variable] = stop
             self.masks[variable] = self.assign(f"{name}_ok", f"{name} < {self.text(stop)}").code
 
     def shape(self, variables: Iterable[Var]) -> tuple[int, ...]:
@@ -149,6 +151,14 @@ class TileWriter(TritonWriter):
         return [self.masks[each] for each in self.tile if each in variables and each in self.masks]
 
     def mask(self, access: Load) -> list[str]:
+        last = access.args[-1] if access.buffer.rounded else None
+        if (
+            isinstance(last, Var)
+            and last in self._stops
+            and not any(last in x.free for x in access.args[:-1])
+        ):
+            within = f"({self.variables[last]} < ({self.text(self._stops[last])} + 15) // 16 * 16)"
+            return [" & ".join([*self.masks_of(access.free - {last}), within])]
         masks = self.masks_of(access.free)
         return [" & ".join(masks)] if masks else []
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import torch
 
 from ...ir import Buffer
-from ...ir.kernels import GpuKernel, MatrixKernel
+from ...ir.kernels import DotKernel, GpuKernel, MatrixKernel
 from ...ir.program import Program
 from ...library.source import Definitions, docstring
-from .. import sorting
+from .. import in_torch
 from ..module import Call, Function, Module, full_source
 from ..writer import Argument
+from .dot import DotWriter
 from .kernel import KernelWriter
 from .matrix import MatrixWriter
 from .templates import ExponentialWriter, SelectionWriter
@@ -23,6 +24,7 @@ _TEMPLATES: dict[str, type[TileWriter]] = {
     "judge": SelectionWriter,
     "expm": ExponentialWriter,
 }
+_ON_TENSOR_CORES: dict[type, type[TileWriter]] = {MatrixKernel: MatrixWriter, DotKernel: DotWriter}
 
 
 def emit(program: Program) -> Module:
@@ -36,16 +38,17 @@ def emit(program: Program) -> Module:
 
 def source(module: Module) -> str:
     def callee(call: Call) -> str:
-        return call.function.name + ("" if call.kernel.task.sorts else f"[({call.kernel.programs},)]")
+        return call.function.name + (
+            "" if call.kernel.task.is_left_to_torch else f"[({call.kernel.programs},)]"
+        )
 
     return full_source(module, callee)
 
 
 def _call(kernel: GpuKernel, definitions: Definitions) -> Call:
-    if kernel.task.sorts:
-        return sorting.call(kernel, definitions)
-    is_matrix = isinstance(kernel, MatrixKernel)
-    kind = _TEMPLATES.get(kernel.task.action, MatrixWriter if is_matrix else KernelWriter)
+    if kernel.task.is_left_to_torch:
+        return in_torch.call(kernel, definitions)
+    kind = _TEMPLATES.get(kernel.task.action, _ON_TENSOR_CORES.get(type(kernel), KernelWriter))
     writer = kind(kernel, definitions)
     writer.write()
     arguments = writer.signature()
@@ -59,7 +62,7 @@ def _call(kernel: GpuKernel, definitions: Definitions) -> Call:
             ("enable_fp_fusion", kernel.fuses),
             ("enable_reflect_ftz", kernel.flush_denormals),
             # Unlike the hint on a loop, this pipelines only what the tensor cores read.
-            *[("num_stages", kernel.stages)] * is_matrix,
+            *[("num_stages", kernel.stages)] * (type(kernel) in _ON_TENSOR_CORES),
             *[("maxnreg", kernel.registers)] * bool(kernel.registers),
         ),
     )

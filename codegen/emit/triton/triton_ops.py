@@ -89,6 +89,8 @@ class TritonWriter(Writer):
             return self.apply_operator(op, *args)
         if op in ("minimum", "maximum"):
             return self._extreme(op, args)
+        if op in ("larger", "smaller") and args[0].dtype == torch.float32:
+            return text.call(ops.OF_EXPRESSIONS[op].triton, *self._beside_each_other(args))
         if op == "add_product":
             return self._call("tl.fma", (*args[1:], args[0]))
         if op == "if_any":

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ... import ir
-from ...analysis import access, affine
+from ...analysis import access
 from ...analysis.loops import Loop
 from ...ir import Expr, Load, Var
 from ...ir.kernels import CpuKernel
@@ -196,35 +196,6 @@ def _packing(task: Task, groups: int, is_adjacent: bool) -> CpuKernel:
         split=parts.axis,
         in_lanes=frozenset({member}),
         cycles=cycles.cycles(task, ()),
-    )
-
-
-def shared_weights(task: Task, loop: Loop) -> tuple[list[Var], list[Expr]] | None:
-    """For a result with many columns, its rows and the values on pairs that every column would repeat."""
-    if loop.may_be_skipped or ir.scans_in(task.nodes()):
-        return None
-    long_axes = [axis for axis in task.axes if axis.extent >= products.MIN_SIDE]
-    used = [axis for axis in reversed(long_axes) if any(axis in term.free for term in loop.operands)]
-
-    def weights_for(columns: Var) -> list[Expr]:
-        common = ir.outermost(loop.operands, lambda node: columns not in node.free)
-        on_pairs = (x for x in common if loop.var in x.free and not x.free.isdisjoint(long_axes))
-        return [x for x in on_pairs if x.dtype.is_floating_point and not _is_stored(x)]
-
-    def work(columns: Var) -> int:
-        return sum(isinstance(node, ir.Apply | ir.Fold) for node in ir.walk(weights_for(columns)))
-
-    columns = max(used, key=work, default=None)
-    weights = weights_for(columns) if columns else []
-    return ([axis for axis in task.axes if axis is not columns], weights) if weights else None
-
-
-def _is_stored(value: Expr) -> bool:
-    stored = value.args[0] if ir.is_op(value, "cast") else value
-    return (
-        isinstance(stored, Load)
-        and None not in map(affine.steps, stored.args)
-        and not access.overlaps(stored)
     )
 
 

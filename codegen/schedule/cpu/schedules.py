@@ -14,11 +14,10 @@ from ... import ir
 from ...analysis import access, loops
 from ...ir import Var
 from ...ir.formula import Selection
-from ...ir.kernels import CpuKernel, Kernel
+from ...ir.kernels import CpuKernel
 from ...ir.sizes import ceil_div, round_up
 from ...ir.tasks import Task, size_in_bytes
-from ...transform import compaction, flushing, narrowing, ranged_loops, runs, scans, split, temporaries
-from ...transform.narrowing import Narrowing
+from ...transform import compaction, flushing, ranged_loops, runs, scans, split
 from .. import inner_sums
 from ..config import Candidate, Config, Refusal
 from ..drafts import Draft
@@ -36,8 +35,6 @@ PART_BYTES = 2**18
 @dataclass(frozen=True)
 class Limits:
     min_program_cycles: int = 2**19
-    # The weights of a result with many columns are stored for a strip of this size at a time.
-    weights_bytes: int = 2**23
 
 
 def _in_lanes(
@@ -98,31 +95,6 @@ def hoisted(task: Task, context: Context) -> Answers:
     """For a loop that is the same for every column, as in the gradient of a sum."""
     is_repeated = any(all(axis not in fold.free for fold in loop_of(task).folds) for axis in task.axes)
     return one_by_one(task, context) if is_repeated else ()
-
-
-def stored_weights(task: Task, context: Context) -> Answers:
-    loop = loop_of(task)
-    if context.role or not (shared := panels.shared_weights(task, loop)):
-        return
-    rows, weights = shared
-
-    def apply() -> Iterator[Kernel]:
-        row_bytes = loop.var.extent * sum(weight.dtype.itemsize for weight in weights)
-        budget = max(context.limits(Limits).weights_bytes, min(context.data_bytes, HELD_LANES * row_bytes))
-        room = max(budget // row_bytes, 1)
-        if math.prod(axis.extent for axis in rows) > room and not narrowing.is_narrowed(task):
-            cut, strip = Narrowing.along(task, rows, room)
-            yield from cut.repeated(context.plan(strip), set())
-            return
-        slots = [temporaries.slots_for("weights", ir.ordered(weight.free), [weight])[0] for weight in weights]
-        for slot, weight in zip(slots, weights, strict=True):
-            yield from context.plan(temporaries.filling(ir.ordered(weight.free), [slot], [weight]))
-        rest = task.replacing(dict(zip(weights, slots, strict=True)))
-        yield from context.planner.best_of(
-            {"product": product(rest, context), "lanes": reduction(rest, context)}, "weighted", context
-        )
-
-    yield Candidate(Config("stored weights"), 0, apply, binds=True)
 
 
 def product(task: Task, context: Context) -> Answers:

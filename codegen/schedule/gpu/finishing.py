@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ... import ir
 from ...ir import Apply
-from ...ir.kernels import GpuKernel, MatrixKernel
+from ...ir.kernels import DotKernel, GpuKernel, MatrixKernel
 from ...ir.tasks import Task
 from ...lower import rewrites
 from .. import costs
@@ -29,7 +29,10 @@ def with_fusing(kernel: GpuKernel, context: Context) -> GpuKernel:
 
 def with_registers(kernel: GpuKernel, context: Context) -> GpuKernel:
     """A low cap pays only where it was timed. With none, ptxas may take 32 registers and spill the rest."""
-    card, multiplies = context.architecture, isinstance(kernel, MatrixKernel) or kernel.task.action == "expm"
+    card, multiplies = (
+        context.architecture,
+        isinstance(kernel, MatrixKernel | DotKernel) or kernel.task.action == "expm",
+    )
     if card.is_measured or not (kernel.registers or multiplies):
         return kernel
     return replace(kernel, registers=min(card.thread_registers, card.registers // (32 * kernel.warps)))

@@ -13,7 +13,7 @@ from ...analysis.affine import address_terms
 from ...analysis.intervals import Interval, Intervals, between, everything
 from ...ir import Buffer, Expr, Fold, Load, Size
 from ...ir.formula import SHORT_AXIS
-from ...ir.kernels import PACKED_FLAGS, GpuKernel, Layout, Strips, padded_width
+from ...ir.kernels import PACKED_FLAGS, DotKernel, GpuKernel, Layout, Strips, padded_width
 from ...ir.reductions import REDUCTIONS
 from ...ir.sizes import round_up
 
@@ -69,25 +69,34 @@ def _aligned(kernel: GpuKernel, nodes: Sequence[Expr]) -> set[Buffer | Size]:
     Packed operands always are. The others are declared all together or not at all, to keep the variants few.
     """
     spans = ir.walk(kernel.sweep[1]) if kernel.sweep else ()
-    always: set[Buffer | Size] = {x for x in (*nodes, *spans) if isinstance(x, Size) and x.role == "chunk"}
+    always: set[Buffer | Size] = {
+        x for x in (*nodes, *spans) if isinstance(x, Size) and x.role == "chunk" and not x.value % 16
+    }
     wanted: set[Buffer | Size] = set()
     for access in loads_in(nodes):
         strides = strides_of(access)
         contiguous = [each for each in kernel.blocks if strides.get(each) == 1 and each.extent > SHORT_AXIS]
         if access.buffer.tiles:
             always.add(padded_width(access.buffer, access.args[-1].dtype))
-        if (access.buffer.padded or access.buffer.fields) and access not in kernel.task.targets:
-            always |= _address_parts(access)
+        if isinstance(kernel, DotKernel) and not access.buffer.rounded:
+            own = _address_parts(access) | {ir.length(x) for x in kernel.blocks if strides.get(x) == 1}
+            always |= own if _are_aligned(own) else set()
+        elif access.buffer.rounded or (
+            (access.buffer.padded or access.buffer.fields) and access not in kernel.task.targets
+        ):
+            always |= {x for x in _address_parts(access) if not isinstance(x, Size) or not x.value % 16}
         elif contiguous:
             wanted |= _address_parts(access) | set(map(ir.length, contiguous))
-    if kernel.vectorises and all(
-        each.aligned if isinstance(each, Buffer) else each.value % 16 == 0 for each in wanted
-    ):
+    if kernel.vectorises and _are_aligned(wanted):
         always |= wanted
     # The last strip reaches back, and so may start anywhere.
     strips = kernel.strips or Strips((), ())
     starts = zip(strips.offsets, *strips.values, strict=True)
     return always - {offset for offset, *values in starts if any(value % 16 for value in values)}
+
+
+def _are_aligned(parts: set[Buffer | Size]) -> bool:
+    return all(each.aligned if isinstance(each, Buffer) else each.value % 16 == 0 for each in parts)
 
 
 def _address_parts(access: Load) -> set[Buffer | Size]:

@@ -18,7 +18,6 @@ from ...ir.kernels import HELD_WIDTH, LANES, GpuKernel
 from ...ir.sizes import round_up
 from ...ir.tasks import Task
 from ...transform import columns as column_strips
-from ...transform import narrowing
 from ..config import Refusal
 from ..planner import Context
 from . import matching, repairs, selections, sums, tiles
@@ -205,7 +204,7 @@ def _too_many_rows(problem: Problem, part_bytes: int = 0) -> TooManyRows | None:
     if problem.fast or not problem.approximations or len(problem.shapes) > 1:
         return None
     limits, of_repairs = problem.context.limits(Limits), problem.context.limits(repairs.Limits)
-    rows, is_strip = math.prod(axis.extent for axis in problem.axes), narrowing.is_narrowed(problem.task)
+    rows, is_strip = math.prod(axis.extent for axis in problem.axes), problem.context.in_strip
     pairs = rows * problem.terms.extent
     is_large = rows > of_repairs.min_rows and (is_strip or pairs >= of_repairs.min_pairs)
     can_repair = part_bytes and is_large and not problem.ranged

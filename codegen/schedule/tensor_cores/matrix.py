@@ -25,8 +25,8 @@ def schedule(task: Task, context: Context) -> Answers:
     if context.role or context.is_redo:
         return
     found, cut = finding.find(task, loop_of(task), context), None
-    if isinstance(found, finding.TooManyRows) and not narrowing.is_narrowed(task):
-        cut, task = narrowing.Narrowing.along(task, *found)
+    if isinstance(found, finding.TooManyRows) and not context.in_strip:
+        (cut, task), context = narrowing.Narrowing.along(task, *found), replace(context, in_strip=True)
         found = finding.find(task, loop_of(task), context)
     if not isinstance(found, Pipeline):
         yield found if isinstance(found, Refusal) else Refusal("its rows need too much memory")

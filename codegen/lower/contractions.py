@@ -1,0 +1,200 @@
+"""Finds a formula's large matrix products, and spells each as a dot: the sum of one operand times another.
+
+What becomes a dot, and of which kind, follows from the product alone. So it has the same bits in a forward
+and a backward pass, and a softmax's best score cancels against a shift that the other has found.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..ir import Order
+from ..ir.attributes import Coordinate, Input, Reduce
+from ..ir.dtypes import HALVES, computed_in
+from ..ir.formula import SHORT_AXIS, Formula, Step
+from . import comparisons
+
+# Narrower products are unrolled, unless an operand is pairwise and would then be computed for each column.
+MIN_SIDE, MIN_PAIRWISE_SIDE = SHORT_AXIS, 8
+MIN_QUICK_SIDE = 32
+MAX_FACTORS = 16
+
+# Counted from the last, as they broadcast.
+Axes = frozenset[int]
+
+
+@dataclass(frozen=True)
+class Limits:
+    # In multiplications. Less is done sooner than its kernels are started, on a GPU and on a CPU.
+    min_work: int = 5 * 10**7
+    min_cpu_work: int = 2**22
+    # From here on, half the products for a float32 are worth packing its operands and checking their range.
+    min_quick_work: int = 2**32
+
+
+class Rewriter:
+    """Copies a formula step by step, and knows along which axes each step's value changes."""
+
+    def __init__(self, formula: Formula) -> None:
+        self.formula = formula
+        self.steps: list[Step] = []
+        self.varying: list[Axes] = []
+        self._added: dict[Step, int] = {}
+        self._places: list[int] = []
+        self.data_elements = sum(x.stored_elements for x in formula.steps if x.kind == "input")
+
+    def rewritten(self) -> Formula:
+        for position, step in enumerate(self.formula.steps):
+            step = step._replace(operands=tuple(self._places[each] for each in step.operands))
+            is_sum = step.attr == ("sum", step.attr[1]) if isinstance(step.attr, Reduce) else False
+            self._places.append(self._append(self.of_sum(position, step) or step if is_sum else step))
+        return Formula(tuple(self.steps), tuple(self._places[each] for each in self.formula.outputs))
+
+    def of_sum(self, position: int, step: Step) -> Step | None:
+        """What takes the place of the sum at that position of the old formula."""
+        raise NotImplementedError
+
+    def _append(self, step: Step) -> int:
+        rank, below = len(step.shape), [self.varying[each] for each in step.operands]
+        axes = {axis - rank for axis, size in enumerate(step.shape) if size > 1}
+        if isinstance(step.attr, Input):
+            axes = {axis for axis in axes if step.attr.strides[axis]}
+        elif step.kind == "map":
+            axes.intersection_update(frozenset().union(*below))
+        elif step.kind == "view":
+            axes &= {own - rank for source in below[0] for own, _ in step.coordinates[source].terms}
+        self.steps.append(step)
+        self.varying.append(frozenset(axes))
+        return len(self.steps) - 1
+
+    def add(self, step: Step) -> int:
+        if step not in self._added:
+            self._added[step] = self._append(step)
+        return self._added[step]
+
+    def mapped(self, op: str, *operands: int, dtype: torch.dtype | None = None) -> Step:
+        shapes = [self.steps[each].shape for each in operands]
+        sizes = ((x[axis] for x in shapes if -axis <= len(x)) for axis in range(-max(map(len, shapes)), 0))
+        return Step("map", op, tuple(map(max, sizes)), dtype or self.steps[operands[-1]].dtype, operands)
+
+    def apply(self, op: str, *operands: int, dtype: torch.dtype | None = None) -> int:
+        return self.add(self.mapped(op, *operands, dtype=dtype))
+
+    def product(self, factors: Sequence[int]) -> int:
+        """The smallest first, so that loops hoist their product."""
+        ordered = sorted(factors, key=lambda each: len(self.varying[each]))
+        return functools.reduce(functools.partial(self.apply, "mul"), ordered)
+
+    def viewed(self, source: int, shape: Sequence[int], dropped: int | None = None) -> int:
+        """Broadcast to a shape, which may lack one axis, along which the source does not change."""
+        own, rank = self.steps[source], len(shape) + (dropped is not None)
+        places = (
+            axis + rank - (dropped is not None and axis > dropped) for axis in range(-len(own.shape), 0)
+        )
+        coordinates = tuple(
+            Coordinate(0, ((place, 1),) if axis in self.varying[source] else ())
+            for axis, place in enumerate(places, -len(own.shape))
+        )
+        return self.add(Step("view", coordinates, tuple(shape), own.dtype, (source,)))
+
+    def factors(self, position: int) -> list[int]:
+        found, pending = list[int](), [position]
+        while pending:
+            if self.steps[last := pending.pop()].op == "mul" and len(found) + len(pending) < MAX_FACTORS:
+                pending += self.steps[last].operands[::-1]
+            else:
+                found.append(last)
+        return found
+
+
+def elements(shape: Sequence[int], axes: Collection[int]) -> int:
+    return math.prod(shape[axis] for axis in axes)
+
+
+def fixed_sums(formula: Formula) -> set[int]:
+    """Those over pairs that are compared, and so must have the bits that any direct kernel gives them."""
+    orders = comparisons.sums_of(formula, frozenset(), 0).orders
+    return {position for position, order in orders.items() if order is Order.FIXED}
+
+
+def with_dots(formula: Formula, min_work: int, min_quick_work: float, takes_halves: bool) -> Formula:
+    """With `takes_halves`, the operands of a product of halves are rounded, as dense torch's are."""
+    return _Dots(formula, min_work, min_quick_work, takes_halves).rewritten()
+
+
+class _Dots(Rewriter):
+    def __init__(self, formula: Formula, min_work: int, min_quick_work: float, takes_halves: bool) -> None:
+        super().__init__(formula)
+        self._min_work, self._min_quick_work, self._takes_halves = min_work, min_quick_work, takes_halves
+        self._fixed = fixed_sums(formula)
+
+    def of_sum(self, position: int, step: Step) -> Step | None:
+        terms = self.steps[step.operands[0]]
+        if terms.op != "mul" or not step.dtype.is_floating_point or terms.numel < self._min_work:
+            return None
+        over, half = step.axis - len(terms.shape), self._half_of(terms) if self._takes_halves else None
+        if position in self._fixed and not half:
+            return None
+        for factors in [terms.operands] * bool(half) + [self.factors(step.operands[0])]:
+            if (groups := self._groups(factors, terms.shape, over)) is None:
+                continue
+            sides, shortest = groups
+            operands = list(map(self.product, sides))
+            if half:
+                name = "half_dot"
+                operands = [self._rounded(each, half) for each in operands]
+            else:
+                is_large = terms.numel >= self._min_quick_work and shortest >= MIN_QUICK_SIDE
+                is_quick = is_large and computed_in(step.dtype) == torch.float32 and not step.operands[1:]
+                name = "quick_dot" if is_quick else "dot"
+            product = self.add(terms._replace(operands=tuple(operands)))
+            return step._replace(attr=Reduce(name, step.axis), operands=(product, *step.operands[1:]))
+        return None
+
+    def _groups(
+        self, factors: Sequence[int], shape: Sequence[int], over: int
+    ) -> tuple[list[list[int]], int] | None:
+        """The factors of each operand, and the product's shortest side.
+
+        The smaller operand takes all that it can, so that other products may share the larger.
+        """
+        largest = max((self.varying[each] for each in factors), key=functools.partial(elements, shape))
+        other = frozenset().union(*(self.varying[x] for x in factors if not self.varying[x] <= largest))
+        sides = [[x for x in factors if (self.varying[x] <= other) is own] for own in (False, True)]
+        if over not in largest & other or not sides[0]:
+            return None
+        rows, columns = elements(shape, largest - other), elements(shape, other - largest)
+        shortest, is_pairwise = min(rows, columns, shape[over]), elements(shape, largest) > self.data_elements
+        is_wide = shortest >= MIN_SIDE and shape[over] > SHORT_AXIS
+        # A few columns on a long loop get an accumulator each.
+        is_nested = is_pairwise and shortest >= MIN_PAIRWISE_SIDE
+        if not is_wide and not (is_nested and (shape[over] <= SHORT_AXIS or self._is_per_pair(shape, over))):
+            return None
+        return sorted(sides, key=lambda side: factors.index(side[0])), shortest
+
+    def _is_per_pair(self, shape: Sequence[int], over: int) -> bool:
+        return math.prod(shape) // shape[over] > self.data_elements
+
+    def _half_of(self, terms: Step) -> torch.dtype | None:
+        """A gradient's product is one of halves if it has been narrowed to one, with no rounding."""
+        if terms.dtype in HALVES:
+            return terms.dtype
+        wide = [self._under_views(each) for each in terms.operands]
+        narrow = [self._under_views(each.operands[0]) for each in wide if each.op == "cast"]
+        dtypes = {each.dtype for each in narrow}
+        is_gradient = any(x.op == "alias" and self.steps[x.operands[0]].dtype != x.dtype for x in narrow)
+        are_halves = len(narrow) == 2 and len(dtypes) == 1 and narrow[0].dtype in HALVES
+        return narrow[0].dtype if is_gradient and are_halves else None
+
+    def _under_views(self, position: int) -> Step:
+        while (step := self.steps[position]).kind == "view":
+            position = step.operands[0]
+        return step
+
+    def _rounded(self, position: int, half: torch.dtype) -> int:
+        return self.apply("cast", position, dtype=half)

@@ -1,0 +1,193 @@
+"""The floor: any formula, with its products as dots and its other loops apart, on strips of stored pairs.
+
+It takes about as long as dense torch at worst, where one kernel for all would multiply the work by a width.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from .. import ir
+from ..analysis import access, dots
+from ..ir import Buffer, Expr, Fold, Load, Order
+from ..ir.attributes import Reduce
+from ..ir.formula import SHORT_AXIS, Formula
+from ..ir.kernels import Kernel
+from ..ir.program import Program
+from ..ir.reductions import DOTS
+from ..ir.sizes import dense_strides, round_up, stored_elements
+from ..ir.tasks import Task, size_in_bytes
+from ..lower import contractions, distances, rewrites, scan_cuts, sharing
+from ..transform import strip_loops, tables
+from ..transform.columns import MAX_COLUMNS
+from . import storing
+from .config import Refusal
+from .planner import Context, Target
+
+# What one more kernel costs, in the instructions of `storing.py`, on a GPU and on a CPU.
+LAUNCH, CPU_LAUNCH = 10**8, 10**5
+
+Plan = Callable[[Context, Sequence[Task]], Iterable[Kernel]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    # If set, it takes the place of the target's, and the data adds nothing to it.
+    workspace: int | None = None
+
+
+def _has_tensor_cores(target: Target) -> bool:
+    return target.backend == "triton" and target.architecture.multiplies_halves
+
+
+def with_dots(formula: Formula, target: Target) -> Formula | None:
+    """None if no kernel of the formula would be slow for lack of tables."""
+    limits, on_gpu = target.overrides.of(contractions.Limits), target.backend == "triton"
+    least = limits.min_work if on_gpu else limits.min_cpu_work
+    sums = [x for x in formula.steps if x.kind == "reduce" and formula.steps[x.operands[0]].numel >= least]
+    has_three_axes = any(sum(size > 1 for size in formula.steps[x.operands[0]].shape) > 2 for x in sums)
+    if not has_three_axes or any(step.has_ranges for step in formula.steps):
+        return None
+    if on_gpu and target.architecture.multiplies_float64:
+        formula = distances.as_products(formula, least)
+    has_cores = _has_tensor_cores(target)
+    formula = contractions.with_dots(
+        formula, least, limits.min_quick_work if has_cores else math.inf, has_cores
+    )
+    if target.backend == "torch":  # whose blocks share each value among the columns anyway
+        return formula if any(x.kind == "reduce" and x.reduction in DOTS for x in formula.steps) else None
+    shapes = (formula.steps[x.operands[0]].shape for x in formula.steps if x.kind == "reduce")
+    is_wide = any(sorted(shape)[-3:-2] >= [MAX_COLUMNS // 2] for shape in shapes if math.prod(shape) >= least)
+    return formula if is_wide else None
+
+
+def needs_dots(formula: Formula) -> bool:
+    """Whether its only long sums for each pair are dots, which then must have the same bits in every pass."""
+    data = sum(step.stored_elements for step in formula.steps if step.kind == "input")
+    after_dots: set[int] = set()
+    for position, step in enumerate(formula.steps):
+        is_reduction = isinstance(step.attr, Reduce)
+        if step.kind in ("select", "sort"):
+            return False
+        if (is_reduction and step.reduction in DOTS) or not after_dots.isdisjoint(step.operands):
+            after_dots.add(position)
+        elif is_reduction and step.numel > data and formula.extent(step) > SHORT_AXIS:
+            return False
+    return bool(after_dots)
+
+
+def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal:
+    """With its tasks and kernels. The tasks that it comes with are not yet joined."""
+    target, chosen = context.target, context.limits(Limits).workspace
+    if program.strip_tables:
+        return Refusal("it has a scan over pairs")
+    if target.backend == "triton" and context.orders_sums and _has_direct_scores(program):
+        return Refusal("a softmax needs its inner sums to have the same bits in every kernel")
+    workspace, data = (target.workspace, context.data_bytes) if chosen is None else (chosen, 0)
+    tasks, stored = tables.taken_apart([_prepared(task, target) for task in program.tasks])
+    tasks = [_for_target(task, target) for task in tasks]
+    launch, small = LAUNCH if target.backend == "triton" else CPU_LAUNCH, workspace // 8
+    tasks = storing.worth_storing(tasks, stored, small, launch * (chosen is None), target.backend == "triton")
+    stored &= {buffer for task in tasks for buffer in task.writes()}
+    if not any(dots.dots_in(task.nodes()) for task in (*tasks, *program.tasks)) and not stored:
+        return Refusal("no value is worth storing")
+    room = strip_loops.Room(
+        workspace * 5 // 8 + data // 16, workspace * 7 // 8 + data // 16, target.has_float64
+    )
+    large = _too_large(tasks, stored | scan_cuts.candidates_in(program), program, room.wanted, data)
+    aligned = functools.cache(_aligned)
+
+    def schedule(own: Sequence[Task], strip_bytes: int) -> Iterable[Kernel]:
+        inside = replace(context, data_bytes=context.data_bytes + strip_bytes, in_strip=strip_bytes > 0)
+        for task in sharing.shared(own):
+            yield from plan(inside, [_with_buffers(task, aligned) if target.backend == "triton" else task])
+
+    try:
+        kernels = strip_loops.scheduled(tasks, large, room, schedule)
+    except strip_loops.NoCut:
+        return Refusal("one row of its tables would not fit in the workspace")
+    return replace(program, tasks=tuple(tasks), kernels=tuple(kernels))
+
+
+def _has_direct_scores(program: Program) -> bool:
+    """Whether a float32 softmax is of long sums that are no dots. Those agree only inside their readers."""
+    nodes = ir.walk(value for task in program.tasks for value in task.values)
+    exponents = [x.args[0] for x in nodes if ir.is_op(x, "rounded_sub")]
+    exponents += [x.operands[0] for x in ir.folds_in(nodes) if x.reduction == "sumexp"]
+    sums = (x for x in dots.folds_under(exponents) if x.var.extent > SHORT_AXIS and len(x.free) > 1)
+    return any(x.dtype == torch.float32 and not dots.dots_in(ir.walk([x])) for x in sums)
+
+
+def _prepared(task: Task, target: Target) -> Task:
+    """The rewrites that no table may change the outcome of."""
+    if task.action not in ("store", "add", "max"):
+        return task
+    is_compiled = target.backend != "torch"
+    task = rewrites.unroll_short_folds(rewrites.share_winners(task), fuse=is_compiled)
+    return rewrites.pin_operands(task) if is_compiled else task
+
+
+def _for_target(task: Task, target: Target) -> Task:
+    """Without tensor cores a dot takes its terms in sequence, and so has the same bits in every kernel."""
+
+    def in_sequence(fold: Fold) -> Sequence[Expr] | None:
+        has_cores = target.architecture.multiplies_float64 or fold.dtype != torch.float64
+        if (
+            fold.reduction not in DOTS
+            or target.backend == "torch"
+            or (_has_tensor_cores(target) and has_cores)
+        ):
+            return None
+        is_score = fold.is_total and all(
+            tables.elements(x.free) <= tables.elements(fold.free) for x in dots.operands_of(fold)
+        )
+        total = dots.as_sum(fold)
+        return ir.parts(ir.rebound(total, fold.var.in_order(Order.KEPT)) if is_score else total)
+
+    return task.regrouped(in_sequence)
+
+
+def _too_large(
+    tasks: Sequence[Task], stored: set[Buffer], program: Program, room: int, data: int
+) -> set[Buffer]:
+    """The tables to cut: those beyond the order of the data, unless all fit while they are in use."""
+    linear = max(stored_elements(x.shape, x.strides) for x in (*program.inputs, *program.outputs))
+    filled = sorted(
+        (x.writes() for x in tasks if x.writes() & stored), key=lambda x: sum(map(size_in_bytes, x))
+    )
+    large, held = set[Buffer](), 0
+    for own in filled:
+        size, count = sum(map(size_in_bytes, own)), max(math.prod(each.shape) for each in own)
+        held += size
+        if held > 2 * data + room // 4 or (
+            count > min(linear, strip_loops.MAX_ELEMENTS) and size > room // 4
+        ):
+            large |= own
+    last = {buffer: position for position, task in enumerate(tasks) for buffer in task.reads() & large}
+    held = 0
+    for position, task in enumerate(tasks):
+        held += sum(map(size_in_bytes, task.writes() & large))
+        if held > room:
+            return large
+        held -= sum(size_in_bytes(buffer) for buffer in task.reads() & large if last[buffer] == position)
+    return set()
+
+
+def _aligned(buffer: Buffer) -> Buffer:
+    """A table's rows start at multiples of 16, whatever their length."""
+    if buffer.name != "table" or len(buffer.shape) < 2 or buffer.shape[-1] <= 16 or not buffer.shape[-1] % 16:
+        return buffer
+    shape = (*buffer.shape[:-1], round_up(buffer.shape[-1], 16))
+    return replace(buffer, shape=shape, strides=dense_strides(shape), rounded=True)
+
+
+def _with_buffers(task: Task, other: Callable[[Buffer], Buffer]) -> Task:
+    def rule(_: Expr, node: Expr) -> Expr:
+        return ir.load(other(node.buffer), node.args) if isinstance(node, Load) else node
+
+    return replace(task.transformed(rule), targets=tuple(access.loads_in(ir.transform(task.targets, rule))))

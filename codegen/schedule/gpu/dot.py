@@ -1,0 +1,271 @@
+"""Dots on the tensor cores, in a kernel that also computes their operands and what is made of their results.
+
+| Dot         | Operands                                  | Products                                    |
+|-------------|-------------------------------------------|---------------------------------------------|
+| `half_dot`  | Halves                                    | One                                         |
+| `dot`       | float64, or float32 in three bfloat16     | One, or six                                 |
+| `quick_dot` | float32, scaled and in two float16 pieces | Three, and six more if their range is short |
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ... import ir
+from ...analysis import access, affine, code_size, dots, loops
+from ...analysis.dots import Sides
+from ...ir import Expr, Fold, Load, Var
+from ...ir.kernels import DotKernel, GpuKernel, Limit
+from ...ir.reductions import DOTS
+from ...ir.sizes import next_power_of_two, round_up
+from ...ir.tasks import Task, dense_buffer
+from ...transform import flushing, tables, temporaries
+from ..config import Candidate, Config
+from ..drafts import Draft
+from ..planner import Answers, Context, one_by_one
+from ..tensor_cores.operands import SCALED_SIZE
+from ..tensor_cores.tiles import Tile
+from . import direct
+from .direct import GpuDraft
+
+# Each list goes from the fastest on an H200 to those that need less. `terms` is a step of a dot's loop.
+_LEAST = [Tile(64, 32, 4, 2, columns=64), Tile(64, 16, 4, 1, columns=32), Tile(16, 16, 2, 1, columns=32)]
+_SMALL = [Tile(128, 64, 8, 2, columns=64), Tile(64, 64, 4, 2, columns=64), *_LEAST]
+HALF_TILES = [Tile(128, 64, 8, 3, columns=256), Tile(128, 64, 8, 3), *_SMALL]
+QUICK_TILES = [Tile(128, 64, 8, 3), Tile(64, 64, 4, 2), *_SMALL]
+FLOAT32_TILES = _LEAST
+FLOAT64_TILES = [Tile(64, 16, 4, 3, columns=64), *_LEAST[1:]]
+# A dot this short takes one step, so that the loop around it is the one that is pipelined.
+ONE_STEP: dict[ir.ReductionName, int] = {"half_dot": 128, "quick_dot": 64, "dot": 32}
+# The pieces of a float32 operand are worth storing if they meet so many columns.
+MIN_REUSE = 1024
+ALIGNMENT = 16
+# Enough to even out the last wave. A dot's own loop is split only to fill the device, as its parts are large.
+WARPS_PER_PROCESSOR, SPLIT_WARPS_PER_PROCESSOR = 128, 16
+
+
+def schedule(task: Task, context: Context) -> Answers:
+    sides = dots.sides_of(task)
+    if sides is None:
+        yield from _in_pieces(task, context)
+        return
+    drafts = list(_drafts(task, sides, context))
+    is_checked = any(x.reduction == "quick_dot" for x in task.folds()) and not context.target.fast
+    apply = partial(_checked, task) if is_checked else _kernels
+    seconds = partial(direct.seconds, context=context)
+    yield from direct.candidates("dot", drafts, seconds, partial(apply, context=context), descending=True)
+
+
+def _in_pieces(task: Task, context: Context) -> Answers:
+    """For a task that fits no tile. What has no sides at all is a plain sum."""
+    if len(loops.outer_loops(task.values)) > 1 and not ir.scans_in(task.nodes()) and task.action == "store":
+        return one_by_one(task, context)
+    if task.values[1:] and task.action == "store" and not ir.scans_in(task.nodes()):
+        stores = zip(task.targets, task.values, strict=True)
+        pieces = [replace(task, targets=(target,), values=(value,)) for target, value in stores]
+    else:
+        pieces = [dots.as_sums(task)]
+    return [Candidate(Config("one by one"), 0, lambda: [x for each in pieces for x in context.plan(each)])]
+
+
+def _kernels(draft: GpuDraft, context: Context) -> Iterator[GpuKernel]:
+    return direct.kernels(draft, context, [flushing.where_harmless])
+
+
+def _checked(task: Task, draft: GpuDraft, context: Context) -> Iterator[GpuKernel]:
+    """If float16 lacks the range for some row, or a number is not finite, all is done again in bfloat16."""
+    flag = ir.load(dense_buffer("out_of_range", (), torch.int32), ())
+    (zeros,) = context.plan(Task((), (flag,), (ir.const(0, flag.dtype),)))
+    yield replace(zeros, name="clear", summary="No row is known to be out of range.")
+    assert isinstance(draft.kernel, DotKernel)
+    yield from _kernels(replace(draft, kernel=replace(draft.kernel, alarm=flag.buffer)), context)
+
+    def safe(fold: Fold) -> Sequence[Expr] | None:
+        return (
+            ir.parts(ir.fold("dot", fold.var, fold.operands, fold.span))
+            if fold.reduction == "quick_dot"
+            else None
+        )
+
+    gate = Limit(temporaries.new_axis(task.axes, 1, flag.dtype), flag)
+    again = task.regrouped(safe)
+    for kernel in context.plan(again, is_redo=True):
+        summary = f"{kernel.summary} Only if a row is out of range."
+        yield replace(kernel, limit=gate, summary=summary, seconds=context.architecture.launch_seconds)
+
+
+def _drafts(task: Task, sides: Sides, context: Context) -> Iterator[GpuDraft]:
+    task, packing = (task, ()) if context.is_redo else _packed(task, context)
+    sides = sides._replace(loop=sides.loop and loops.outer_loops(task.values)[0])
+    task = replace(task, axes=_in_order(task, sides))
+    found = list(dots.nested(task, sides))
+    kernels = [_tiled(task, sides, found, tile, context) for tile in _tiles(task, sides, found)]
+    fitting = [x for x in kernels if _shared_bytes(x, found) <= context.architecture.shared_bytes]
+    for kernel in {Config.of("dot", x): x for x in fitting or kernels[-1:]}.values():
+        if context.is_redo:
+            yield Draft(kernel, 1, min_steps=4)
+        elif sides.loop:
+            yield Draft(kernel, WARPS_PER_PROCESSOR, 8 if kernel.eager else 1, packing=packing, granule=1)
+        else:
+            is_alone = len(dots.folds_under(task.values)) == 1
+            yield Draft(kernel, SPLIT_WARPS_PER_PROCESSOR * is_alone, min_steps=16, packing=packing)
+
+
+def _in_order(task: Task, sides: Sides) -> tuple[Var, ...]:
+    """Adjacent programs differ along the shorter side, and so share the other operand in the cache."""
+    own = sorted((x for x in task.axes if x in sides[:2]), key=lambda axis: -axis.extent)
+    return (*(axis for axis in task.axes if axis not in own), *own)
+
+
+def _tiles(task: Task, sides: Sides, found: Sequence[tuple[Fold, Var]]) -> Sequence[Tile]:
+    kinds, nodes = {dot.reduction for dot, _ in found}, task.nodes()
+    if "dot" in kinds:
+        return FLOAT64_TILES if any(dot.dtype == torch.float64 for dot, _ in found) else FLOAT32_TILES
+    per_pair = [node for node in nodes if {sides.rows, sides.columns} <= node.free]
+    if code_size.most_copies(per_pair) < 64 or len(dots.folds_under(task.values)) > 2:
+        return _SMALL
+    if "quick_dot" in kinds:
+        return QUICK_TILES[len(found) > 1 :]
+    # With a column for each thread, Triton would move the products out of the tensor cores' layout.
+    has_columns = any(
+        sides.columns in x.free and found[0][0].var not in x.free
+        for x in access.loads_in(nodes)
+        if x not in task.targets
+    )
+    return HALF_TILES[len(found) > 1 or has_columns or sides.loop is not None :]
+
+
+def _block(variable: Var, most: int) -> int:
+    return min(max(next_power_of_two(variable.extent), 16), most)
+
+
+def _tiled(
+    task: Task, sides: Sides, found: Sequence[tuple[Fold, Var]], tile: Tile, context: Context
+) -> DotKernel:
+    rows, columns, loop = sides
+    blocks = {rows: _block(rows, tile.rows), columns: _block(columns, tile.columns)}
+    for dot, _ in found:
+        # The chunks in which a float32 is added up decide its bits, and so depend on no tile.
+        is_short = dot.var.extent <= ONE_STEP[dot.reduction] and dot.dtype != torch.float64
+        is_fixed = is_short or (dot.reduction != "half_dot" and dot.dtype != torch.float64)
+        step = _block(dot.var, ONE_STEP[dot.reduction] if is_fixed else tile.terms)
+        blocks[dot.var] = min(step, blocks.get(dot.var, step))
+    return DotKernel(
+        "dot",
+        task,
+        blocks,
+        "Dot: products on the tensor cores, with their operands and what is made of them.",
+        warps=min(tile.warps, max(blocks[rows] // 16, 4)),
+        stages=tile.stages,
+        fuses=True,
+        shared=frozenset(blocks) - {rows},
+        eager=columns if loop and loop.var is columns else None,
+        pieces=1 if context.target.fast else 2,
+    )
+
+
+def _shared_bytes(kernel: DotKernel, found: Sequence[tuple[Fold, Var]]) -> int:
+    """About. What a loop loads is buffered for each stage."""
+    blocks, grid = kernel.blocks, {*kernel.task.axes}
+    single = {dot.var for dot, _ in found if dot.var.extent <= blocks[dot.var]}
+    loads = (x for x in access.loads_in(kernel.task.nodes()) if len(x.free & blocks.keys()) > 1)
+    return sum(
+        math.prod(blocks.get(x, 1) for x in load.free)
+        * load.dtype.itemsize
+        * (1 if load.free <= grid | single else kernel.stages)
+        for load in loads
+        if not load.free <= grid
+    )
+
+
+def is_ready(load: Expr, variables: frozenset[Var]) -> bool:
+    """Whether it can be read 16 bytes at a time along one of the variables."""
+    if not isinstance(load, Load) or any(affine.steps(at) is None for at in load.args):
+        return False
+    strides = access.strides_of(load)
+    along = next((each for each in variables if strides.get(each) == 1), None)
+    offsets = [x.value for x in ir.walk(load.args) if isinstance(x, ir.Size) and x.role == "offset"]
+    if along is None or not load.buffer.aligned:
+        return False
+    others = (stride for each, stride in strides.items() if each is not along)
+    length = ALIGNMENT if load.buffer.rounded else along.extent
+    return not any(each % ALIGNMENT for each in (length, *others, *offsets))
+
+
+def _packed(task: Task, context: Context) -> tuple[Task, tuple[Task, ...]]:
+    """Operands that many tiles read are stored aligned, and a float32 for a quick dot in its pieces."""
+    packing: list[Task] = []
+    slots: dict[tuple[Expr, Var], Expr] = {}
+
+    def packed(dot: Fold, operand: Expr, other: Expr) -> Expr:
+        source = operand.args[0] if dot.reduction == "half_dot" else operand
+        is_quick = dot.reduction == "quick_dot"
+        reuse = tables.elements(other.free - operand.free)
+        if not isinstance(source, Load) or access.overlaps(source):
+            return operand
+        if reuse < MIN_REUSE if is_quick else reuse <= 128 or is_ready(source, source.free):
+            return operand
+        if (operand, dot.var) not in slots:
+            tasks, value = _packing(source, dot, 1 if context.target.fast else 2)
+            if not context.can_pack([x for each in (*packing, *tasks) for x in each.writes()], dot.var.dtype):
+                return operand
+            packing.extend(tasks)
+            slots[operand, dot.var] = value
+        return slots[operand, dot.var]
+
+    def regroup(fold: Fold) -> Sequence[Expr] | None:
+        if fold.reduction not in DOTS:
+            return None
+        left, right = dots.operands_of(fold)
+        product = packed(fold, left, right) * packed(fold, right, left)
+        return ir.parts(ir.fold(fold.reduction, fold.var, [product], fold.span))
+
+    return task.regrouped(regroup), tuple(packing)
+
+
+def _packing(source: Load, dot: Fold, pieces: int) -> tuple[list[Task], Expr]:
+    """The tasks, and what stands for the operand. Its rows are padded with zeros."""
+    strides = access.strides_of(source, roughly=True)
+    *outer, last = order = sorted(ir.ordered(source.free), key=lambda x: -abs(strides.get(x, 2**62)))
+    if abs(strides.get(last, 0)) != 1 or last.extent < ALIGNMENT:
+        *outer, last = order = sorted(order, key=lambda each: each is dot.var)
+    name, tasks = source.buffer.name, []
+    values: dict[str, Expr] = {"packed": source}
+    if dot.reduction == "quick_dot":
+        rows = [each for each in order if each is not dot.var]
+        largest = ir.apply("power_of_two", ir.reduced("max", dot.var, ir.apply("abs", source)))
+        (unit,) = temporaries.slots_for(f"{name}_scale", rows, [largest])
+        tasks.append(_filling(rows, {unit: ir.apply("maximum", largest * (1 / SCALED_SIZE), 2.0**-126)}))
+        scaled = source * ir.apply("div", 1, unit)
+        high = ir.cast(scaled, torch.float16)
+        values = {"high": high, "low": ir.cast(scaled - ir.cast(high, torch.float32), torch.float16)}
+        values = dict(list(values.items())[:pieces])
+    wide = temporaries.new_axis([*order], round_up(last.extent, ALIGNMENT), last.dtype)
+    stores: dict[Load, Expr] = {}
+    for label, value in values.items():
+        buffer = dense_buffer(f"{name}_{label}", [*(x.extent for x in outer), wide.extent], value.dtype)
+        buffer = replace(buffer, padded=ALIGNMENT, rounded=wide.extent > last.extent)
+        stores[ir.load(buffer, [*outer, wide])] = _padded(value, last, wide)
+    tasks.append(_filling([*outer, wide], stores))
+    loads = [ir.load(target.buffer, order) for target in stores]
+    is_quick = dot.reduction == "quick_dot"
+    return tasks, ir.apply("scaled_pieces", unit, *loads) if is_quick else ir.cast(loads[0], dot.dtype)
+
+
+def _padded(value: Expr, last: Var, wide: Var) -> Expr:
+    if wide.extent == last.extent:
+        return ir.substitute([value], last, wide)[0]
+    end = ir.size(last.extent - 1, "last", last.dtype, last)
+    (inside,) = ir.substitute([value], last, ir.apply("minimum", wide, end))
+    return ir.apply("where", ir.apply("le", wide, end), inside, 0)
+
+
+def _filling(axes: Sequence[Var], stores: dict[Load, Expr]) -> Task:
+    own = [ir.var(0, position, each.extent, each.dtype) for position, each in enumerate(axes)]
+    moved = tables.moved([*stores, *stores.values()], dict(zip(axes, own, strict=True)))
+    return Task(tuple(own), tuple(access.loads_in(moved[: len(stores)])), tuple(moved[len(stores) :]))

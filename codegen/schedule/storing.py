@@ -1,0 +1,107 @@
+"""Stores or recomputes: a table stays only if computing it where it is read would cost more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
+
+from .. import ir
+from ..analysis import access, dots, loops
+from ..ir import Buffer, Fold, Load, Var
+from ..ir.reductions import DOTS
+from ..ir.sizes import ceil_div
+from ..ir.tasks import Task, size_in_bytes
+from ..transform.columns import MAX_COLUMNS
+from ..transform.tables import elements, put_back
+from . import costs
+
+# In plain instructions, which on a CPU and a GPU alike take about a sixth of a byte's time.
+BYTE = 6
+_UNITS = {"plain": 1, "special": 8, "float64": 2, "tensor": 1 / 10}
+# The tensor cores compute an operand once for so many columns.
+DOT_COLUMNS = 128
+
+
+def worth_storing(
+    tasks: Sequence[Task], tables: Set[Buffer], small_bytes: int, launch: float, fuses_dots: bool
+) -> list[Task]:
+    """`launch` is what one more kernel costs. Without `fuses_dots`, a dot takes and gives stored values."""
+    kept = dict(enumerate(tasks))
+    reads = {position: task.reads() for position, task in kept.items()}
+    written = set[Buffer]().union(*(task.writes() for task in tasks))
+    for position in (position for position, task in enumerate(tasks) if task.writes() <= tables):
+        filler = kept[position]
+        own = filler.writes()
+        readers = {at: kept[at] for at in kept if not own.isdisjoint(reads[at])}
+        uses = {use for reader in readers.values() for use in _uses(reader, own)}
+        evaluations = sum(_repeats(*use[1:], fuses_dots) for use in uses)
+        stored_bytes = sum(map(size_in_bytes, own))
+        if (evaluations - 1) * _work(filler) > BYTE * stored_bytes * (1 + len(uses)) + launch:
+            continue
+        # It would wait for all that its reader needs, and so miss the loop that makes its tables.
+        is_in_strips = any(size_in_bytes(x) > small_bytes for x in reads[position] & tables)
+        waits = any((reads[at] & written) - own for at in readers)
+        if is_in_strips and stored_bytes <= small_bytes and waits:
+            continue
+        fused = {at: put_back(filler, reader) for at, reader in readers.items()}
+        if all(_is_legal(filler, readers[at], fused[at], fuses_dots) for at in readers):
+            del kept[position]
+            kept |= fused
+            reads |= {at: task.reads() for at, task in fused.items()}
+    # Two nested loops in one kernel would be joined for a pair's sake, and then not fit a tile.
+    return [replace(x, stays_alone=True) if _has_outer_dot(x) else x for x in kept.values()]
+
+
+def _has_outer_dot(task: Task) -> bool:
+    return any(dots.dots_in(loop.folds) for loop in loops.outer_loops(task.values))
+
+
+def _work(task: Task) -> float:
+    profile = costs.profile_of(task)
+    read_bytes = profile.memory_bytes - sum(map(size_in_bytes, task.writes()))
+    counts = ((variables, *each) for variables, own in profile.instructions.items() for each in own.items())
+    return BYTE * read_bytes + sum(elements(variables) * _UNITS[unit] * n for variables, unit, n in counts)
+
+
+def _uses(reader: Task, tables: Set[Buffer]) -> Iterator[tuple[object, frozenset[Var], bool]]:
+    """Each with the variables that repeat it, and whether it is in a dot. Equal ones come to share a loop."""
+    pending: list[tuple[Sequence[ir.Expr], frozenset[Var], Fold | None]]
+    pending = [(reader.computed, frozenset(reader.axes), None)]
+    for roots, around, fold in pending:  # which grows
+        for node in ir.walk(roots, lambda node: () if isinstance(node, Fold) else node.args):
+            if isinstance(node, Fold):
+                pending.append((node.args, around | {node.var}, node))
+            elif isinstance(node, Load) and node.buffer in tables:
+                is_looped = fold is not None and fold.var in node.free
+                is_in_dot = is_looped and fold is not None and fold.reduction in DOTS
+                sharers = reader.axes if is_looped and not is_in_dot else id(reader)
+                yield (
+                    (sharers, node.args),
+                    (around if is_looped else frozenset(reader.axes)) - node.free,
+                    is_in_dot,
+                )
+
+
+def _repeats(across: frozenset[Var], is_in_dot: bool, fuses_dots: bool) -> float:
+    if is_in_dot and fuses_dots:
+        longest = max((each.extent for each in across), default=1)
+        return elements(across) // longest * ceil_div(longest, DOT_COLUMNS)
+    if not is_in_dot and elements(across) <= MAX_COLUMNS and all(each.level == 0 for each in across):
+        return 1  # they get an accumulator each
+    return float("inf") if across else 1
+
+
+def _is_legal(filler: Task, reader: Task, fused: Task, fuses_dots: bool) -> bool:
+    """Whether some schedule takes the fused task, at its best speed."""
+    if not filler.folds():
+        return True
+    if reader.action != "store" or ir.scans_in(reader.nodes()):
+        return False
+    outer = loops.outer_loops(fused.values)
+    if dots.dots_in(fused.nodes()):
+        is_whole = len(outer) == 1 or len(dots.folds_under(fused.values)) == len(fused.folds())
+        return fuses_dots and is_whole and dots.sides_of(fused) is not None
+    inner = [fold for fold in fused.folds() if fold.var.level > 1]
+    loads = ((fold, x) for fold in inner for x in access.loads_in(ir.dependents(fold.operands, fold.var)))
+    is_read_per_pair = any(fold.free <= load.free for fold, load in loads)
+    return len(outer) == 1 and all(fold.var.level == 2 for fold in inner) and not is_read_per_pair
