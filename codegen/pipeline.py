@@ -15,7 +15,7 @@ from .emit.torch import torch_module
 from .emit.triton import triton_module
 from .ir import verify
 from .ir.formula import Formula
-from .ir.kernels import Kernel, Origin
+from .ir.kernels import BlasKernel, DotKernel, Kernel, MatrixKernel, Origin
 from .ir.program import Program
 from .ir.tasks import Task
 from .lower import rewrites
@@ -176,6 +176,9 @@ def _cheaper(formula: Formula, with_dots: Formula, passes: Passes, context: Cont
     if floor.needs_dots(with_dots) or context.target.backend == "torch":
         return tabled
     programs = {"fused": _fused(formula, passes, context), "tables": tabled}
+    kinds = {name: set(map(type, program.kernels)) for name, program in programs.items()}
+    if MatrixKernel not in kinds["fused"] and kinds["tables"] & {DotKernel, BlasKernel}:
+        programs = dict(reversed(programs.items()))  # the first is preferred
     answers: dict[str, Answers] = {
         name: [Candidate(Config(name), costs.of_call(program.kernels), tuple)]
         for name, program in programs.items()

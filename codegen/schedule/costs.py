@@ -85,6 +85,8 @@ class Profile(NamedTuple):
     # How many values of each loop's variable are visited.
     lengths: dict[Var, float]
     memory_bytes: float
+    # For each loop's variable, those of the loops around it.
+    around: dict[Var, Variables]
 
 
 def _instructions(nodes: Iterable[Expr]) -> Counter[str]:
@@ -160,7 +162,11 @@ def profile_of(task: Task) -> Profile:
     memory_bytes = sum(
         min(n, stored_elements(x.shape, x.strides)) * x.dtype.itemsize for x, n in touched.items()
     )
-    return Profile(instructions, accesses, lengths, memory_bytes)
+    around: dict[Var, Variables] = {}
+    for fold in reversed(task.folds()):
+        outer = [x for x in fold.free if x.level and x is not fold.var]
+        around[fold.var] = around.get(fold.var, frozenset()).union(outer, *(around.get(x, ()) for x in outer))
+    return Profile(instructions, accesses, lengths, memory_bytes, around)
 
 
 def _width(load: Load) -> int:
@@ -177,6 +183,9 @@ class _Tiling:
 
     def tiles(self, variables: Variables) -> float:
         lengths, blocks = self.profile.lengths, self.kernel.blocks
+        # What is in a loop is not hoisted out of those around it, unless one block covers it.
+        stepped = (x for x in variables if x.extent > blocks.get(x, 1))
+        variables = variables.union(*(self.profile.around.get(each, ()) for each in stepped))
         is_looped = any(each in lengths for each in variables)
         counted = self.grid | (variables - {self.kernel.split} if is_looped else variables)
         return math.prod(math.ceil(lengths.get(x, x.extent) / blocks.get(x, 1)) for x in counted)

@@ -23,7 +23,7 @@ from ..ir.reductions import DOTS
 from ..ir.sizes import dense_strides, round_up, stored_elements
 from ..ir.tasks import Task, size_in_bytes
 from ..lower import contractions, distances, rewrites, scan_cuts, sharing
-from ..transform import strip_loops, tables
+from ..transform import digits, strip_loops, tables
 from ..transform.columns import MAX_COLUMNS
 from . import storing
 from .config import Refusal
@@ -128,7 +128,7 @@ def _prepared(task: Task, target: Target) -> Task:
     if task.action not in ("store", "add", "max"):
         return task
     is_compiled = target.backend != "torch"
-    task = rewrites.unroll_short_folds(rewrites.share_winners(task), fuse=is_compiled)
+    task = rewrites.unroll_short_folds(rewrites.share_winners(digits.unmerged(task)), fuse=is_compiled)
     return rewrites.pin_operands(task) if is_compiled else task
 
 

@@ -15,7 +15,15 @@ _TO_HALF = {
     "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "linalg_vecdot", "einsum",
     "inner", "nn.linear", "nn.scaled_dot_product_attention",
 }  # fmt: skip
-_TO_FLOAT32 = {"prod", "cdist", "nn.mse_loss", "nn.l1_loss", "nn.nll_loss", "nn.cross_entropy"}
+_TO_FLOAT32 = {
+    "prod",
+    "cdist",
+    "nn.mse_loss",
+    "nn.l1_loss",
+    "nn.nll_loss",
+    "nn.cross_entropy",
+    "nn.binary_cross_entropy_with_logits",
+}
 _TO_FLOAT32_ON_GPU = {
     "acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p",
     "reciprocal", "__rtruediv__", "rsqrt", "pow", "__pow__", "__rpow__", "square", "sum", "cumsum", "cumprod",

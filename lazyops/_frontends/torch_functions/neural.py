@@ -22,8 +22,13 @@ def _softmax(method: str, x: Lazy, dim: int | None = None, _stacklevel: int = 3,
     return getattr(x, method)(dim, dtype)
 
 
+def _above(x: Lazy, kink: float = 0) -> Lazy:
+    """At a constant, which tells the compiler that the last bits of `x` do not matter."""
+    return x > (x._wrap(leaves.constant(kink, x.dtype)) if x.dtype.is_floating_point else kink)
+
+
 def _softplus(x: Lazy, beta: float = 1, threshold: float = 20) -> Lazy:
-    is_linear = x * beta > threshold
+    is_linear = _above(x * beta, float(threshold))
     return x.where(is_linear, (x * beta).where(~is_linear, 0).exp().log1p() / beta)
 
 
@@ -138,6 +143,24 @@ def _distance_loss(of_difference: Callable[[Lazy], Lazy], promotes: bool) -> Cal
     return loss
 
 
+def _binary_cross_entropy_with_logits(
+    x: Lazy,
+    target: Lazy,
+    weight: Lazy = None,
+    reduction: str = "mean",
+    pos_weight: Lazy = None,
+    **options: Any,
+) -> Lazy:
+    _require_defaults(options)
+    if target.shape != x.shape:
+        raise ShapeError(f"targets of shape {tuple(target.shape)} do not suit scores {tuple(x.shape)}")
+    if any(each is not None and each.dtype is not x.dtype for each in (target, weight, pos_weight)):
+        raise Unsupported("it needs one dtype")
+    missed = (-x).logaddexp(0.0)
+    losses = (1 - target) * x + (missed if pos_weight is None else missed * ((pos_weight - 1) * target + 1))
+    return _reduced_loss(losses if weight is None else losses * weight, reduction)
+
+
 def _weighted(x: Lazy, weight: Lazy) -> Lazy:
     """Each score times the weight of its class."""
     if weight is None:
@@ -210,8 +233,8 @@ LAZY: dict[str, Callable[..., Any]] = {
     "nn.log_sigmoid": lambda x: -(-x).logaddexp(0.0),
     "nn.silu": lambda x: x * x.sigmoid(),
     "nn.gelu": _gelu,
-    "nn.elu": lambda x, alpha=1.0: x.where(x > 0, alpha * x.where(~(x > 0), 0).expm1()),
-    "nn.leaky_relu": lambda x, negative_slope=0.01: x.where(x > 0, x * negative_slope),
+    "nn.elu": lambda x, alpha=1.0: x.where(_above(x), alpha * x.where(~_above(x), 0).expm1()),
+    "nn.leaky_relu": lambda x, negative_slope=0.01: x.where(_above(x), x * negative_slope),
     "nn.dropout": _dropout,
     "nn.normalize": _normalize,
     "nn.one_hot": _one_hot,
@@ -223,6 +246,7 @@ REDUCING: dict[str, Callable[..., Any]] = {
     "nn.scaled_dot_product_attention": _attention,
     "nn.mse_loss": _distance_loss(lambda difference: difference**2, promotes=True),
     "nn.l1_loss": _distance_loss(abs, promotes=False),
+    "nn.binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
     "nn.nll_loss": functools.partial(_labelled_loss, 0),
     "nn.cross_entropy": _cross_entropy,
 }
