@@ -89,7 +89,9 @@ class _Distances(Rewriter):
         norms = self.apply("add", *(self._sum(step, self.apply("mul", each, each)) for each in (x, y)))
         twice = self.apply("mul", self._sum(step, self.apply("mul", x, y)), self._number(2.0))
         expanded = self.apply("sub", norms, twice)
-        is_far = self.apply("gt", expanded, self.apply("mul", norms, self._number(CLOSE)), dtype=torch.bool)
+        # Against a constant, it is a kink, which asks no order of the product.
+        margin = self.apply("sub", expanded, self.apply("mul", norms, self._number(CLOSE)))
+        is_far = self.apply("gt", margin, self._number(0.0), dtype=torch.bool)
         is_close = self.apply("not", is_far)
         direct = self.add(step._replace(operands=(*step.operands, is_close)))
         return self.mapped("where", is_close, direct, expanded)
