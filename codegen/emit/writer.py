@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -51,6 +51,7 @@ class Writer(ABC):
         self.known: ChainMap[Expr, Text] = ChainMap()
         self.arguments: dict[Argument, str] = {}
         self.variables: dict[Var, str] = {}
+        self.not_inlined: Collection[str] = ()
         self._depth = 1
 
     @abstractmethod

@@ -46,7 +46,7 @@ class Definitions:
         )
 
     def add_source(self, wanted: str, source: str) -> str:
-        """The same for a definition in C, which has $ for its name."""
+        """The same for a whole definition, which has $ for its name."""
         return self._define(wanted, lambda name: source.replace("$", name))
 
     def source(self, imports: str) -> str:

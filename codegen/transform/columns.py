@@ -15,6 +15,8 @@ from . import temporaries
 # Sixteen at once took three times as long as eight on an H200.
 MAX_COLUMNS = 10
 STRIP_COLUMNS = 8
+# Columns that each have much work of their own share little, and their copies would be slow to compile.
+MAX_COPIED_NODES = 384
 
 
 def shared(task: Task, loop: Loop, rows: Var, most: int = MAX_COLUMNS) -> tuple[Var, int] | None:
@@ -22,9 +24,10 @@ def shared(task: Task, loop: Loop, rows: Var, most: int = MAX_COLUMNS) -> tuple[
     per_pair = [node for node in ir.dependents(loop.operands, loop.var) if rows in node.free]
     for axis in reversed(task.axes):
         if len({axis in node.free for node in per_pair}) == 2 and axis not in loop.span[1].free:
+            room = max(MAX_COPIED_NODES // sum(axis in node.free for node in per_pair), 1)
             if axis.extent > SHORT_AXIS:  # its length is no part of the code
-                return axis, STRIP_COLUMNS
-            return axis, ceil_div(axis.extent, ceil_div(axis.extent, most))
+                return axis, min(STRIP_COLUMNS, room)
+            return axis, ceil_div(axis.extent, ceil_div(axis.extent, min(most, room)))
     return None
 
 

@@ -105,6 +105,18 @@ class DispatchWatcher(TorchDispatchMode):
     def __exit__(self, *error: object) -> None:
         _C._pop_torch_dispatch_stack(None)
 
+    def leave_if_alone(self) -> bool:
+        is_alone = _count_dispatch_modes() == 1 and _C._get_dispatch_stack_at(0) is self
+        if is_alone:
+            self.__exit__()
+        return bool(is_alone)
+
+    def return_if_alone(self) -> bool:
+        is_alone = not _count_dispatch_modes()
+        if is_alone:
+            self.__enter__()
+        return is_alone
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, places = kwargs or {}, _written_places(func)
         with _C.DisableTorchFunction():

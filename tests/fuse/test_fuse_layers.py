@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lazyops import fuse
-from lazyops._frontends.fuse import values
+from lazyops._frontends.fuse import memory
 from lazyops._frontends.fuse.trace import Trace
 
 pytestmark = pytest.mark.usefixtures("any_backend")
@@ -32,7 +32,7 @@ each_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 
 @pytest.fixture
 def no_workspace(monkeypatch):
-    monkeypatch.setattr(values, "workspace_bytes", lambda device: 0)
+    monkeypatch.setattr(memory, "workspace_bytes", lambda device: 0)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from ... import ir
-from ...ir import Apply, Const, Expr, Size, Var, dtypes
+from ...ir import Apply, Const, Expr, Size, Var, dtypes, ops
 from ...library.source import Definitions
 from .. import text
 from ..text import Text
@@ -144,7 +144,17 @@ class CWriter(Writer):
         if not dtype.is_floating_point or op in _WITHOUT_NAN:
             parameters, body = _INTEGER_FUNCTIONS[_WITHOUT_NAN.get(op, op)]
             return self._defined(name, dtype, parameters, body.replace("{type}", type_name(dtype)))
+        if op in self.not_inlined and dtype.is_floating_point:
+            return self._apart(name, dtype, ["x", "y"][: len(ops.PRIMITIVES[op].takes)])
         return f"flushing_{name}" if name == "exp2_f32" and self._flushes else name
+
+    def _apart(self, name: str, dtype: torch.dtype, parameters: list[str]) -> str:
+        """The compiler makes a version for whole vectors, which loops over lanes then call."""
+        kind = type_name(dtype)
+        declared = ", ".join(f"{kind} {each}" for each in parameters)
+        head = f"static __attribute__((noinline, const)) {kind} $({declared})"
+        source = f"#pragma omp declare simd notinbranch\n{head} {{ return {name}({', '.join(parameters)}); }}"
+        return self.definitions.add_source(f"{name}_apart", source)
 
     def _defined(self, name: str, dtype: torch.dtype, parameters: str, body: str) -> str:
         kind = type_name(dtype)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from ... import ir
-from ...analysis import loops
+from ...analysis import code_size, loops
 from ...analysis.affine import address_terms
 from ...analysis.loops import Loop
 from ...ir import Apply, Const, Expr, Fold, Load, Var
@@ -40,7 +40,7 @@ class LaneWriter(CWriter):
 
     def __init__(self, kernel: CpuKernel, definitions: Definitions) -> None:
         super().__init__(definitions, kernel.flush_denormals)
-        self.kernel = kernel
+        self.kernel, self.not_inlined = kernel, code_size.not_inlined(kernel.task.nodes())
         self.lanes: Lanes | None = None
         self._varies: dict[Var, dict[Expr, bool]] = {}
         for reserved in (LANE, "program", "width"):

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Sequence
 import torch
 
 from ... import ir
+from ...analysis import code_size
 from ...analysis.affine import address_terms
 from ...ir import Const, Expr, Fold, Load, Var
 from ...ir.kernels import GpuKernel
@@ -36,6 +37,7 @@ class TileWriter(TritonWriter):
         self.masks: dict[Var, str] = {}
         self._stops: dict[Var, Expr] = {}
         self.nodes = kernel.task.nodes()
+        self.not_inlined = code_size.not_inlined(self.nodes)
         self._name_variables()
         for buffer in kernel.task.buffers():
             self.argument(buffer)

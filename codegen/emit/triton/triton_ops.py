@@ -107,6 +107,8 @@ class TritonWriter(Writer):
             return self._call(self.definitions.add(op, *_HELPERS[op]), args)
         function = ops.OF_EXPRESSIONS[op].triton
         assert function, f"Triton has no spelling of {op}"
+        if op in self.not_inlined and self.has_lanes(node):
+            return self._call_apart(op, function, args)
         return self._call(function, args)
 
     def apply_operator(self, op: str, *args: Expr) -> Text:
@@ -116,6 +118,14 @@ class TritonWriter(Writer):
 
     def _call(self, function: str, args: Sequence[Expr]) -> Text:
         return text.call(function, *map(self.typed, args))
+
+    def _call_apart(self, op: str, function: str, args: Sequence[Expr]) -> Text:
+        """A function that is not inlined takes only scalars, and `map_elementwise` inlines its own."""
+        listed = ", ".join(parameters := ["x", "y"][: len(args)])
+        source = f"@triton.jit(noinline=True)\ndef $({listed}):\n    return {function}({listed})"
+        called = self.definitions.add_source(f"{op}_apart", source)
+        each = self.definitions.add(f"each_{op}", parameters, f"    return {called}({listed})")
+        return text.call("tl.map_elementwise", each, *map(self.typed, args))
 
     def _extreme(self, op: str, args: Sequence[Expr]) -> Text:
         dtype = args[0].dtype

@@ -202,6 +202,7 @@ def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
         for decorated in (triton.JITFunction, interpreter.InterpretedFunction):
             patch(decorated, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
         patch(tl, "range", _range)
+        patch(tl, "map_elementwise", lambda function, *blocks: function(*blocks))
         patch(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
         patch(interpreter.ScanOps, "generic_scan", _scan_by_doubling)
         builder = interpreter.InterpreterBuilder

@@ -10,14 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyops._codegen.vocabulary import HALVES, dense_strides
+from lazyops._codegen.vocabulary import HALVES, SHORT_AXIS, dense_strides
 from lazyops._compat import torch_internals
 from lazyops._compat.numpy_inputs import python_number, torch_dtype
 from lazyops._compat.torch_modes import has_own_dispatch
 from lazyops._errors import DeviceError, Unsupported
 from lazyops._evaluation.shortcuts import nonzero_positions
 from lazyops._frontends import torch_functions
-from lazyops._frontends.fuse import autocast, equivalents, halves, layers, layouts, routes, writes
+from lazyops._frontends.fuse import (
+    autocast,
+    boxes,
+    equivalents,
+    halves,
+    layers,
+    layouts,
+    memory,
+    routes,
+    writes,
+)
 from lazyops._frontends.fuse.deferred import (
     Deferred,
     Function,
@@ -27,19 +37,22 @@ from lazyops._frontends.fuse.deferred import (
     needs_gradient,
     root_of,
     tensors_in,
+    views_above,
 )
 from lazyops._frontends.fuse.factories import FACTORIES
 from lazyops._frontends.fuse.tape import Twin, twin_of
-from lazyops._frontends.fuse.values import Values, spare_bytes
+from lazyops._frontends.fuse.values import Values
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._graph import Node, Shape, leaves, reductions
+from lazyops._graph import Node, Shape, gathers, leaves, reductions, views
 from lazyops._graph.elementwise import alias, describe, rounded
 from lazyops._graph.expression import Expression
 
 # Each read of a formula searches through all the writes to its parts, so a table is better off in memory.
 MAX_WRITES_TO_DECLARED = 4
 MAX_WRITES_TO_PAIRWISE = 64
+# More views of one value than this are taken to come from a loop.
+MAX_DISTINCT_VIEWS = 8
 
 _DATA = (Tensor, np.ndarray, np.generic)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -93,7 +106,7 @@ def _layer(values: Values, function: Function, operands: list[Tensor]) -> Any:
     if outputs > layers.MAX_ELEMENTS or values.has_pairs(operands, values.features):
         return build(operands, {})
     is_of_own_order = outputs <= max(layers.OWN_ORDER * x.numel(), weight.numel())
-    if is_of_own_order or outputs * x.itemsize <= spare_bytes(x.device):
+    if is_of_own_order or outputs * x.itemsize <= memory.spare_bytes(x.device):
         raise Unsupported("torch is quicker")
     copies = values.store(operands, "linear", "it is a layer", ())
     operands = [copies.get(id(each), each) for each in operands]
@@ -210,6 +223,8 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
             return tensors[call.returned[position]]
         strides = equivalents.strides_of(name, node, call.strides(position, node.shape))
         twin = Twin(node.shape, strides, sources if node.dtype.is_floating_point else (), call, position)
+        if is_view and isinstance(root := root_of(tensors[0]), Deferred):
+            _note_view(root, node)
         value = values.new(lazy.own(node), has_gradient, twin)
         if is_view:
             place = None if isinstance(result, Expression) else position
@@ -224,6 +239,25 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
     if isinstance(result, Expression):
         return parts[0]
     return getattr(torch.return_types, name)(parts) if isinstance(result, ValuesAndIndices) else parts
+
+
+def _note_view(root: Deferred, view: Node) -> None:
+    if len(root.views) <= MAX_DISTINCT_VIEWS:
+        root.views = (*root.views, view)
+    for each in (*root.views, view) if len(root.views) > MAX_DISTINCT_VIEWS else ():
+        _pick_by_arguments(each)
+
+
+def _pick_by_arguments(view: Node) -> None:
+    """Make arguments of the positions that it picks on long axes, so that a loop's steps share their plan."""
+    if view.kind != "view" or not view.numel or not boxes.is_plain_view(view):
+        return
+    source, coordinates = view.operands[0], views.moving_terms(view)
+    picks = [size > SHORT_AXIS and not x.terms for size, x in zip(source.shape, coordinates, strict=True)]
+    if any(picks) and not any(x.terms and x.offset for x in coordinates):
+        places = (x.terms[0][0] if x.terms else leaves.scalar(x.offset, torch.int64) for x in coordinates)
+        gather = gathers.pick(source, view.shape, dict(enumerate(places)), "clamp")
+        view.kind, view.attr, view.operands = gather.kind, gather.attr, gather.operands
 
 
 def _view(name: str, function: Function, arguments: Any, position: int | None, shape: Shape) -> View:
@@ -270,6 +304,9 @@ def _write(values: Values, name: str, function: Function, args: Any, kwargs: Any
         raise Unsupported(f"a formula takes at most {MAX_WRITES_TO_PAIRWISE} writes to its parts")
     if name.removesuffix("_") in routes.VIEWS or (root.needs_gradient and not torch.is_grad_enabled()):
         raise Unsupported("it changes more than the elements")
+    if len(root.views) > MAX_DISTINCT_VIEWS:  # a write needs them made again, as true views
+        for view in views_above(target):
+            view.base_node = None
     lazy = _Operands(values, name, args, kwargs)
     contents = writes.contents_after(name, lazy.args[0], lazy.args[1:], lazy.kwargs)
     if root is not target:

@@ -55,6 +55,8 @@ class Deferred(torch.Tensor, Pending):
     is_exact: bool = False
     # For a value that outlives its call: the slices that got memory without it, and how each is taken.
     slices: Sequence[tuple[torch.Tensor, Sequence[Viewing]]] = ()
+    # The nodes of the first few views that were taken of it.
+    views: Sequence[Node] = ()
     partial_writes: int = 0
     # Whether it held no data, as from `torch.zeros`, until parts of it were written to.
     is_declared: bool = False

@@ -63,6 +63,12 @@ class Leaf(Node):
             )
 
 
+def records_gradient(nodes: Iterable[Node]) -> bool:
+    """Whether one of the inputs among the nodes would take part in autograd."""
+    wanted = (getattr(node.data, "requires_grad", False) for node in nodes if node.kind == "input")
+    return torch.is_grad_enabled() and any(wanted)
+
+
 def _alike(a: torch.Tensor, b: torch.Tensor) -> bool:
     """A view that requires a gradient is a place in autograd's graph of its own."""
     if a.requires_grad or b.requires_grad or a.layout is not torch.strided or a.is_nested:
@@ -97,10 +103,14 @@ class Inputs:
         self._leaves: weakref.WeakValueDictionary[int, Leaf] = weakref.WeakValueDictionary()
         # The elements of the largest tensor so far.
         self.largest = 0
+        # Those of the values that a loop has left to torch, which are no inputs.
+        self.intermediate_sizes: set[int] = set()
         # For each view that torch took: the view itself, the tensor under it, and the first view like it.
         self._views: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
         # Of those views and their bases, whose gradients meet outside the formula.
         self._twins: dict[int, Twin] = {}
+        # Whether operators that pass below the function mode are seen.
+        self.are_watched = True
         # Memory whose address the function has taken.
         self._exposed: set[_Memory] = set()
 
@@ -123,7 +133,7 @@ class Inputs:
             leaf = self._leaves[id(tensor)] = Leaf(tensor)
             leaf.twin = self._twins.get(id(tensor)) or Twin(leaf.shape, tensor.stride())
             self.measure((tensor,))
-            if not self._is_pure and self._takes_unseen_writes(tensor):
+            if not self.are_watched or (not self._is_pure and self._takes_unseen_writes(tensor)):
                 leaf.take_copy()
                 leaf.origin = None
         return leaf
@@ -141,11 +151,16 @@ class Inputs:
 
     def measure(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            if tensor.numel() > self.largest and tensor.layout is torch.strided and not tensor.is_nested:
+            is_larger = tensor.numel() > self.largest and tensor.numel() not in self.intermediate_sizes
+            if is_larger and tensor.layout is torch.strided and not tensor.is_nested:
                 self.largest = max(self.largest, sizes.stored_elements(tensor.shape, tensor.stride()))
 
     def leaves(self) -> list[Leaf]:
         return list(self._leaves.values())
+
+    def are_awaited(self) -> bool:
+        """Whether a formula may still read one."""
+        return bool(self._leaves.valuerefs())
 
     def take_copies(self) -> None:
         for leaf in self.leaves():

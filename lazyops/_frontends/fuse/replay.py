@@ -17,6 +17,7 @@ from lazyops._evaluation import plans, strides
 from lazyops._evaluation.evaluate import evaluate_flat
 from lazyops._evaluation.recording import Dense
 from lazyops._frontends.fuse import stages
+from lazyops._frontends.fuse.loops import Loops
 from lazyops._frontends.fuse.outcome import Outcome, Result
 from lazyops._frontends.fuse.purity import Description, Opaque
 from lazyops._frontends.fuse.trace import Trace
@@ -134,6 +135,8 @@ class _Replay:
 class Replays:
     def __init__(self) -> None:
         self._known: dict[Hashable, _Replay] = {}
+        # The calls that were all one loop of small values, and whether they must still be traced.
+        self._plain: dict[Hashable, bool] = {}
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         description, key = Description(), None
@@ -148,13 +151,31 @@ class Replays:
                 else:
                     if replay := self._known.get(key):
                         return replay.run(description.tensors)
+        # A checkpoint must find the same tensors saved in both of its passes.
+        may_be_plain = key is not None and not torch_internals.checkpoint_hooks()
+        is_plain = may_be_plain and key in self._plain
+        if is_plain and not self._plain[key]:
+            return function(*args, **kwargs)
         trace = Trace(is_pure=key is not None)
+        trace.loops = loops = Loops(trace.values, starts_in_torch=is_plain)
         outcome = trace.record(function, args, kwargs)
-        if key is not None and (replay := _replay_of(trace, outcome, description.tensors)):
-            if len(self._known) >= MAX_REPLAYS:
-                self._known.clear()
-            self._known[key] = replay
+        if may_be_plain and not is_plain and loops.was_all_of_it(description.tensors):
+            _remember(self._plain, key, loops.guards_gradients)
+            del trace, loops, outcome
+            return self.call(function, args, kwargs)  # so that the first result has the same bits as the rest
+        if (
+            key is not None
+            and not loops.has_run
+            and (replay := _replay_of(trace, outcome, description.tensors))
+        ):
+            _remember(self._known, key, replay)
         return outcome.finish()
+
+
+def _remember(known: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(known) >= MAX_REPLAYS:
+        known.clear()
+    known[key] = value
 
 
 def _roots(trace: Trace, outcome: Outcome) -> list[Node] | None:

@@ -40,6 +40,7 @@ EXPONENTIALS = {"matrix_exp", "linalg_matrix_exp", "lazyops._linalg.exponential_
 # These copy where the strides allow no view.
 _RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
 COPIES = {"clone", "contiguous"}
+JOINS = {"cat", "concat", "concatenate", "stack"}
 # These return their operand itself if there is nothing to convert.
 CONVERSIONS = {"to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double", "nn.dropout"}
 # torch refuses some dtypes or keywords for these, though a formula could be made. Their miniatures tell.
@@ -114,7 +115,7 @@ def only_views(name: str, args: Sequence[Any]) -> bool:
 
 def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], values: Values) -> bool:
     has_pairs = values.has_pairs
-    if name in ("cat", "concat", "concatenate", "stack"):
+    if name in JOINS:
         pieces = tensors_in((args, kwargs))
         is_lazy = len(pieces) <= MAX_JOINED_PIECES and any(isinstance(piece, Deferred) for piece in pieces)
         return not is_lazy and not has_pairs(pieces)

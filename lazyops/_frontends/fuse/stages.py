@@ -11,10 +11,11 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import torch
 
-from lazyops._codegen.vocabulary import SHORT_AXIS, Reduce, dense_strides
+from lazyops._codegen.vocabulary import SHORT_AXIS, Reduce, dense_strides, dtypes
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._evaluation.recording import Dense
-from lazyops._frontends.fuse.inputs import Leaf
+from lazyops._frontends.fuse import memory, stencils
+from lazyops._frontends.fuse.inputs import Leaf, records_gradient
 from lazyops._frontends.fuse.tape import Tape, twin_of
 from lazyops._graph import Node, device_of, flatten, walk
 from lazyops._graph.elementwise import widened
@@ -41,7 +42,7 @@ def dense_code(roots: Sequence[Node], inputs: Sequence[Node]) -> Dense:
     twins = list(map(twin_of, roots))
     strides = tuple(None if x is None or x.strides == dense_strides(x.shape) else x.strides for x in twins)
     strides = strides if any(strides) else ()
-    if not (torch.is_grad_enabled() and any(getattr(x.data, "requires_grad", False) for x in inputs)):
+    if not records_gradient(inputs):
         return Dense(strides)
     private = (slot for slot, leaf in enumerate(inputs) if isinstance(leaf, Leaf) and leaf.is_private)
     return Dense(strides, Tape.of(roots, inputs), frozenset(private))
@@ -77,7 +78,28 @@ def _mark(node: Node) -> tuple[str, ...]:
     return tuple(each.op or each.kind for each in (node, *node.operands))
 
 
-def _levels(nodes: Sequence[Node], elements: int) -> dict[Node, int]:
+def _shared(nodes: Sequence[Node], roots: Collection[Node], elements: int) -> set[Node]:
+    """Where there are many roots, as a loop collects, the small values that several of them are made from."""
+    pieces = {
+        x for node in nodes if node.kind == "cat" and len(node.operands) > MAX_DEPTH for x in node.operands
+    }
+    # A few count too if they are stacked and each takes a reduction: their gradient is slow to compile.
+    if not records_gradient(nodes) or sum(node.kind in _REDUCTIONS for node in nodes) < len(pieces):
+        pieces = set()
+    shared: set[Node] = set()
+    owners: dict[Node, set[Node]] = defaultdict(set, {root: {root} for root in roots})
+    for node in reversed(nodes) if len(roots) > MAX_WIDTH or pieces else ():
+        own = {node} if node in pieces else owners.pop(node)
+        if len(own) > 1 and node.operands and node.under(*_VIEWS) is node and node.numel <= elements:
+            shared.add(node)
+            own = {node}
+        for operand in node.operands:
+            if len(owners[operand]) < 2:
+                owners[operand] |= own
+    return shared
+
+
+def _levels(nodes: Sequence[Node], shared: Collection[Node], elements: int) -> dict[Node, int]:
     """How many stages must finish before a node has its value.
 
     A chain is cut where its least mark recurs, so that the pieces of a loop start at the same place.
@@ -85,7 +107,7 @@ def _levels(nodes: Sequence[Node], elements: int) -> dict[Node, int]:
     levels: dict[Node, int] = {}
     chains: dict[Node, tuple[int, tuple[str, ...]]] = {}
     for node in nodes:
-        level = max((levels[operand] for operand in node.operands), default=0)
+        level = max((levels[x] + (x in shared) for x in node.operands), default=0)
         length, least = max((chains[x] for x in node.operands if levels[x] == level), default=(0, _NO_MARK))
         if node.operands and node.numel <= elements:
             mark = _mark(node)
@@ -94,17 +116,35 @@ def _levels(nodes: Sequence[Node], elements: int) -> dict[Node, int]:
                 level, length, least = level + 1, 0, _NO_MARK
             elif length > MIN_CHAIN // 4:  # the start may come before the loop
                 least = min(least, mark)
+        level = max(level, node in shared)
         weight = REDUCTION_WEIGHT if any(x.kind in _REDUCTIONS for x in node.operands) else 1
         levels[node], chains[node] = level, (length + weight, least)
     return levels
 
 
-def _is_long(levels: dict[Node, int]) -> bool:
-    return max(levels.values()) > MAX_DEPTH or len(levels) > MAX_DEPTH * MAX_CHAIN
+def _carried(nodes: Sequence[Node], levels: dict[Node, int], elements: int) -> set[Node]:
+    """The pairs that a loop updates, if they fit. Otherwise each stage must redo all before it."""
+    carried: set[Node] = set()
+    rounds: dict[Node, int] = {}
+    for node in (node for node in nodes if node.numel > elements):
+        earlier = [x for x in node.operands if x in rounds and levels[x] < levels[node]]
+        rounds[node] = max((rounds[x] + (x in earlier) for x in node.operands if x in rounds), default=0)
+        carried.update(_to_store(x) for x in earlier if rounds[x])
+    if max(rounds.values(), default=0) <= MAX_DEPTH:
+        return set()
+    sizes = [each.numel * dtypes.computed_in(each.dtype).itemsize for each in carried]
+    if records_gradient(nodes):  # which keeps them all
+        return carried if sum(sizes) <= memory.workspace_bytes(device_of(nodes[-1])) // 2 else set()
+    return carried if max(sizes) <= memory.spare_bytes(device_of(nodes[-1])) else set()
 
 
-def is_long(roots: Sequence[Node], elements: int) -> bool:
-    return _is_long(_levels(walk(roots), elements))
+def _is_long(levels: dict[Node, int], depth: int = MAX_DEPTH) -> bool:
+    return max(levels.values(), default=0) > depth or len(levels) > MAX_DEPTH * MAX_CHAIN
+
+
+def is_long(roots: Sequence[Node], elements: int, depth: int) -> bool:
+    nodes = walk(roots)
+    return _is_long(_levels(nodes, _shared(nodes, roots, elements), elements), depth)
 
 
 def _to_store(node: Node) -> Node:
@@ -140,13 +180,19 @@ def operands_of(nodes: Iterable[Node]) -> set[Node]:
 
 
 def _stages(
-    roots: Sequence[Node], elements: int, used_later: Collection[Node] | None, watched: Collection[Node]
+    roots: Sequence[Node],
+    elements: int,
+    used_later: Collection[Node] | None,
+    watched: Collection[Node],
+    is_loop: bool,
 ) -> list[tuple[int, list[Node]]]:
     """Each with its level, in order. They hold values of at most `elements`, and the watched ones."""
     nodes = walk(roots)
-    levels = _levels(nodes, elements)
+    levels = _levels(nodes, _shared(nodes, roots, elements), elements)
     kept: set[Node] = set()
-    if _is_long(levels):
+    carried: set[Node] = set()
+    if is_loop or _is_long(levels):
+        carried = _carried(nodes, levels, elements)
         for node in nodes:
             is_small = node.numel <= elements
             kept.update(x for x in node.operands if levels[x] and (levels[node] > levels[x] or not is_small))
@@ -164,7 +210,7 @@ def _stages(
             with_data.add(node)
         generations[node] = max((generations[x] + (x in watched) for x in node.operands), default=0)
         is_storable = node in kept and node.operands and node.numel <= elements
-        if node in watched or (is_storable and (node in with_data or levels[node] > 1)):
+        if node in watched or node in carried or (is_storable and (node in with_data or levels[node] > 1)):
             stages[max(levels[node], 1), generations[node]].append(node)
     return [
         (level, stage[start : start + MAX_WIDTH])
@@ -195,24 +241,29 @@ def _run(stage: Sequence[Node], wanted: Collection[Node], copied: float) -> Tens
 
 
 def in_stages(
-    roots: Sequence[Node], elements: int, used_later: Collection[Node] | None, watched: Collection[Node]
+    roots: Sequence[Node],
+    elements: int,
+    used_later: Collection[Node] | None,
+    watched: Collection[Node],
+    is_loop: bool,
 ) -> Tensors:
-    """`used_later` is None if the roots are the last values to be computed.
+    """`used_later` is None if the roots are the last values to be computed. Any loop is cut, however short.
 
     Gradients pass through the tensor of each `watched` root, where a hook or `autograd.grad` finds them.
     """
-    wanted = set(roots)
+    wanted, prepare = set(roots), stencils.preparation(roots, elements)
     tensors: Tensors = {}
-    pending = deque(_stages(roots, elements, used_later, watched))
+    pending = deque(_stages(roots, elements, used_later, watched, is_loop))
     while pending:  # a finished stage is let go of, and so is its memory
-        tensors |= _run(pending.popleft()[1], wanted, elements if used_later is None else math.inf)
-    return tensors | on_their_devices([root for root in roots if root not in tensors])
+        tensors |= _run(prepare(pending.popleft()[1]), wanted, elements if used_later is None else math.inf)
+    return tensors | on_their_devices(prepare([root for root in roots if root not in tensors]))
 
 
 def run_early_stages(alive: Sequence[Node], elements: int, watched: Collection[Node]) -> Tensors:
     """The last stage of an unfinished graph may still grow, so it waits."""
+    prepare = stencils.preparation(alive, elements)
     tensors: Tensors = {}
-    pending = deque(_stages(alive, elements, None, watched))
+    pending = deque(_stages(alive, elements, None, watched, False))
     while pending and pending[0][0] < pending[-1][0] - 1:
-        tensors |= _run(pending.popleft()[1], watched, math.inf)
+        tensors |= _run(prepare(pending.popleft()[1]), watched, math.inf)
     return tensors

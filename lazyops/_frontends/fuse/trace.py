@@ -19,7 +19,7 @@ from lazyops._errors import MISTAKES, Unsupported, UnsupportedOperationError, un
 from lazyops._evaluation import overlaps, strides
 from lazyops._evaluation.evaluate import listeners
 from lazyops._frontends import torch_functions
-from lazyops._frontends.fuse import attempts, building, factories, hooks, layouts, routes, writes
+from lazyops._frontends.fuse import attempts, building, factories, hooks, layouts, loops, routes, writes
 from lazyops._frontends.fuse.deferred import Deferred, Function, mapped, needs_gradient, root_of, tensors_in
 from lazyops._frontends.fuse.outcome import Outcome
 from lazyops._frontends.fuse.values import Values
@@ -90,6 +90,9 @@ class Trace(TorchFunctionMode):
     def __init__(self, is_pure: bool = False) -> None:
         super().__init__()
         self.values = Values(self, is_pure)
+        self._is_pure = is_pure
+        # Only a call that is run has them, and not one that is inspected or kept as a formula.
+        self.loops: loops.Loops | None = None
         self.ran_in_torch: dict[str, None] = {}
         # The views that torch took of real tensors, or None once it has done anything else.
         self.views: list[TorchView] | None = []
@@ -110,7 +113,11 @@ class Trace(TorchFunctionMode):
         listening = listeners.set((*listeners.get(), self._count_evaluation))
         try:
             with torch_modes.beneath_function_modes(self), _WATCHER, _NATIVE_CALLS:
-                returned = function(*args, **kwargs)
+                try:
+                    returned = function(*args, **kwargs)
+                finally:
+                    if not self.values.inputs.are_watched:
+                        _WATCHER.__enter__()
         except BaseException:
             self.abandon()
             raise
@@ -140,8 +147,21 @@ class Trace(TorchFunctionMode):
         return self.node_of(value)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        in_loop, inputs, kwargs = self.loops, self.values.inputs, kwargs or {}
+        if in_loop is not None and in_loop.is_in_torch and self.is_recording():
+            # To pause the watcher takes as long as a small operation, so it leaves while it guards nothing.
+            if inputs.are_watched and not inputs.are_awaited():
+                inputs.are_watched = not _WATCHER.leave_if_alone()
+            if inputs.are_watched:
+                with _WATCHER.paused():
+                    result = in_loop.shortcut(function, args, kwargs)
+            else:
+                result = in_loop.shortcut(function, args, kwargs)
+            if result is not loops.UNKNOWN:
+                return result
+            inputs.are_watched = inputs.are_watched or _WATCHER.return_if_alone()
         with _WATCHER.paused():
-            return self.handle(function, args, kwargs or {}, types)
+            return self.handle(function, args, kwargs, types)
 
     def handle(self, function: Function, args: Any, kwargs: Any, types: Sequence[Any] = ()) -> Any:
         name, self.values.last_listing = torch_functions.name_of(function), None
@@ -174,12 +194,22 @@ class Trace(TorchFunctionMode):
                 return result
         if routes.only_views(name, args) and not _hides_hooks(name, args[0]):
             if Deferred not in types:
+                if self.loops is not None:
+                    self.loops.note_view(name, function, args, kwargs)
                 return self._view_in_torch(function, args, kwargs)
             if not self.values.has_pairs((args, kwargs)):
                 return self.in_torch(name, function, args, kwargs)
         if name in factories.ON_THE_DEFAULT_DEVICE:
             kwargs = factories.with_default_device(kwargs)
         self._busy = True
+        try:
+            return self._as_formula(name, function, args, kwargs)
+        finally:
+            self._busy = False
+
+    def _as_formula(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
+        """Or in torch, where there is no such formula or torch is quicker."""
+        evaluations = self.evaluations
         try:
             with torch_internals.without_torch_functions():
                 result = building.as_formula(self.values, name, function, args, kwargs)
@@ -192,13 +222,19 @@ class Trace(TorchFunctionMode):
             if not isinstance(refusal, Unsupported):
                 reason = f"it refuses these arguments ({reason})".replace(Scannable.__name__, "Tensor")
         else:
-            if name in attempts.MAY_RAISE:
-                with torch_internals.without_torch_functions():
-                    made = args[0] if name == "__setitem__" else result
-                    attempts.raise_errors_now(self.values, name, made, Trace.record.__code__)
+            with torch_internals.without_torch_functions():
+                if self.loops is not None:
+                    is_repeatable = self._is_pure and self.views is not None and not self.evaluations
+                    made = None if self.evaluations > evaluations else tensors_in(result, Deferred)
+                    if instead := self.loops.after_formula(name, function, args, kwargs, made, is_repeatable):
+                        del result, made  # or they would be computed too
+                        return instead()
+                if name in attempts.MAY_RAISE:
+                    value = args[0] if name == "__setitem__" else result
+                    attempts.raise_errors_now(self.values, name, value, Trace.record.__code__)
             return result
-        finally:
-            self._busy = False
+        if self.loops is not None:
+            self.loops.before_torch(name, function, args, kwargs)
         return self.in_torch(name, function, args, kwargs, reason)
 
     def _view_in_torch(self, function: Function, args: Any, kwargs: Any) -> Any:
@@ -220,6 +256,8 @@ class Trace(TorchFunctionMode):
         was_busy, self._busy, self.views = self._busy, True, None
         try:
             with torch_internals.without_torch_functions():
+                if self.loops is not None:
+                    self.loops.note_torch(name, args, kwargs)
                 if name == "__repr__" and self.values.has_pairs(args):
                     return f"tensor(<pairwise>, size={args[0].node.shape}, dtype={args[0].node.dtype})"
                 copies = self._with_memory(name, args, kwargs, reason)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from lazyops._codegen.vocabulary import dense_strides
 from lazyops._compat import torch_internals
 from lazyops._errors import unsupported
 from lazyops._evaluation.evaluate import listeners
-from lazyops._frontends.fuse import deferred, layers, stages
+from lazyops._frontends.fuse import deferred, layers, memory, scalings, stages, stencils
 from lazyops._frontends.fuse.deferred import Deferred, Handler, root_of, tensors_in, viewed, views_above
 from lazyops._frontends.fuse.inputs import Inputs, Leaf
 from lazyops._frontends.fuse.tape import Twin, twin_of
@@ -30,23 +29,10 @@ MAX_DECLARED_ELEMENTS = 2**28
 STAGE_RATIO = 4
 # A value up to this size may be stored on the way to another, in case its gradient is asked for.
 MAX_WATCHED_ELEMENTS = 2**22
-# Fewer operations than this are always one program.
-STAGED_FROM = 40
+# Fewer operations than the first are always one program. Under the second, one may be twice as deep.
+STAGED_FROM, FEW_OPERATIONS = 10, 40
 # A loop is evaluated as it goes, so that it does not hold on to the tensors of every iteration.
 CUT_EVERY = 1024
-# A pairwise value may be stored if this many of its size fit the workspace, as its gradient and a copy must.
-SHARES_OF_WORKSPACE = 4
-
-
-def spare_bytes(device: torch.device) -> int:
-    return workspace_bytes(device) // SHARES_OF_WORKSPACE
-
-
-@functools.cache
-def workspace_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return min(2**29, int(torch.cuda.get_device_properties(device).total_memory) // 16)
-    return 2**26
 
 
 class Values:
@@ -69,6 +55,7 @@ class Values:
         self.checkpoint = torch_internals.checkpoint_hooks()
         # The outputs of the largest layer that torch could compute, and of the largest narrow one.
         self.largest_layer = self.features = 0
+        self._folded: dict[Node, scalings.Folded] = {}
 
     def new(self, node: Node, needs_gradient: bool, twin: Twin | None = None) -> Deferred:
         """Without a twin it is contiguous."""
@@ -128,7 +115,7 @@ class Values:
     def is_bulky(self, value: torch.Tensor) -> bool:
         """Whether it is better not stored, even if it could be."""
         self._measure(())
-        is_large = value.numel() > self.inputs.largest and value.nbytes > spare_bytes(value.device)
+        is_large = value.numel() > self.inputs.largest and value.nbytes > memory.spare_bytes(value.device)
         return is_large and isinstance(value, Deferred)
 
     def has_pairs(self, arguments: Any, beside: int = 0) -> bool:
@@ -158,7 +145,20 @@ class Values:
             yield
 
     def is_one_program(self, nodes: Sequence[Node]) -> bool:
-        return self._operations < STAGED_FROM or not stages.is_long(nodes, self._stage_elements())
+        if self._operations < STAGED_FROM:
+            return True
+        limit = self._stage_elements()
+        if stages.is_long(nodes, limit, stages.MAX_DEPTH * (1 + (self._operations < FEW_OPERATIONS))):
+            return False
+        return not scalings.chains(nodes, limit, (), self._folded) and not stencils.has_many_routes(
+            nodes, limit
+        )
+
+    def _fold_scalings(self, roots: Sequence[Node], watched: Collection[Node]) -> bool:
+        chains = scalings.chains(roots, self._stage_elements(), watched, self._folded)
+        for chain in chains:
+            scalings.fold(chain, self._folded)
+        return bool(chains)
 
     def _stage_elements(self) -> int:
         return STAGE_RATIO * max(self.inputs.largest, 1)
@@ -198,6 +198,12 @@ class Values:
         targets = set(map(id, written))
         formulas = tensors_in(operands, Deferred)
         owners = [self._owner(value, name, reason, id(value) in targets) for value in formulas]
+        return self.store_by(owners, formulas)
+
+    def store_by(
+        self, owners: Sequence[torch.Tensor], formulas: Sequence[Deferred]
+    ) -> dict[int, torch.Tensor]:
+        """Each of the owners is a formula's root, or else the formula itself."""
         self.run_layers(owners)
         copies = self._store_early(
             [x for x in tensors_in(owners, Deferred) if isinstance(root_of(x), Deferred)]
@@ -303,7 +309,8 @@ class Values:
         watched = {x.node for x in every.values() if x.needs_gradient and not x.view_of}
         used_later = [value.node for value in self.alive()]
         with self._evaluating():
-            computed = stages.in_stages([x.node for x in every.values()], limit, used_later, watched)
+            nodes = [x.node for x in every.values()]
+            computed = stages.in_stages(nodes, limit, used_later, watched, self._fold_scalings(nodes, nodes))
         tensors = {key: self.as_made(computed[value.node], value.records) for key, value in every.items()}
         self._give_memories([(x, tensors.pop(key)) for key, x in every.items() if x.view_of is None])
         return tensors
@@ -319,6 +326,7 @@ class Values:
         watched = [x for x in alive if x.needs_gradient and not x.view_of and x.node.numel <= limit]
         with self._evaluating():
             roots = [value.node for value in alive]
+            self._fold_scalings(roots, ())
             computed = stages.run_early_stages(roots, limit, {x.node for x in watched})
         self._give_memories([(value, computed[value.node]) for value in watched if value.node in computed])
 
@@ -327,8 +335,9 @@ class Values:
         for leaf in self.inputs.leaves():
             leaf.require_unchanged()
         with torch.set_grad_enabled(self.records):
-            if nodes and (watched or self._operations >= STAGED_FROM):
-                return stages.in_stages(nodes, self._stage_elements(), None, watched)
+            if nodes and (watched or not self.is_one_program(nodes)):
+                is_loop = self._fold_scalings(nodes, nodes)
+                return stages.in_stages(nodes, self._stage_elements(), None, watched, is_loop)
             return stages.on_their_devices(nodes)
 
     @contextmanager

@@ -1,0 +1,21 @@
+"""The memory that a call may take beyond that of the order of its data."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from lazyops._options import Setting
+
+# A pairwise value may be stored if this many of its size fit the workspace, as its gradient and a copy must.
+SHARES_OF_WORKSPACE = 4
+
+
+def spare_bytes(device: torch.device) -> int:
+    return workspace_bytes(device) // SHARES_OF_WORKSPACE
+
+
+@functools.cache
+def workspace_bytes(device: torch.device) -> int:
+    return Setting.of(device, "torch").compiler().target.workspace
