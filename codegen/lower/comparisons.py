@@ -139,7 +139,13 @@ def _decides(formula: Formula, step: Step, clamped: Set[frozenset[int]]) -> bool
         return step.kind in ("sort", "select")
     if step.op in COMPARISONS:
         # A gradient's kinks are no reason to slow it. They lie at constants, or at the number of a clamp.
-        kinds, operands = {formula.steps[x].kind for x in step.operands}, frozenset(step.operands)
+        kinds, operands = {_uncast(formula, x).kind for x in step.operands}, frozenset(step.operands)
         is_kink = "constant" in kinds or ("scalar" in kinds and operands in clamped)
         return len(operands) > 1 and not is_kink
     return step.op in _JUMPS or (step.op == "cast" and not step.dtype.is_floating_point)
+
+
+def _uncast(formula: Formula, position: int) -> Step:
+    while (step := formula.steps[position]).op == "cast":
+        position = step.operands[0]
+    return step

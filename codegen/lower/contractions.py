@@ -141,7 +141,7 @@ class _Dots(Rewriter):
         if position in self._fixed and not half:
             return None
         for factors in [terms.operands] * bool(half) + [self.factors(step.operands[0])]:
-            if (groups := self._groups(factors, terms.shape, over)) is None:
+            if (groups := self._groups(factors, terms.shape, over, bool(half))) is None:
                 continue
             sides, shortest = groups
             operands = list(map(self.product, sides))
@@ -157,7 +157,7 @@ class _Dots(Rewriter):
         return None
 
     def _groups(
-        self, factors: Sequence[int], shape: Sequence[int], over: int
+        self, factors: Sequence[int], shape: Sequence[int], over: int, in_halves: bool
     ) -> tuple[list[list[int]], int] | None:
         """The factors of each operand, and the product's shortest side.
 
@@ -170,7 +170,8 @@ class _Dots(Rewriter):
             return None
         rows, columns = elements(shape, largest - other), elements(shape, other - largest)
         shortest, is_pairwise = min(rows, columns, shape[over]), elements(shape, largest) > self.data_elements
-        is_wide = shortest >= MIN_SIDE and shape[over] > SHORT_AXIS
+        least_terms = MIN_PAIRWISE_SIDE if in_halves else SHORT_AXIS + 1
+        is_wide = min(rows, columns) >= MIN_SIDE and shape[over] >= least_terms
         # A few columns on a long loop get an accumulator each.
         is_nested = is_pairwise and shortest >= MIN_PAIRWISE_SIDE
         if not is_wide and not (is_nested and (shape[over] <= SHORT_AXIS or self._is_per_pair(shape, over))):

@@ -27,7 +27,7 @@ from ..transform import digits, strip_loops, tables
 from ..transform.columns import MAX_COLUMNS
 from . import storing
 from .config import Refusal
-from .planner import Context, Target
+from .planner import Context, Planner, Target
 
 # What one more kernel costs, in the instructions of `storing.py`, on a GPU and on a CPU.
 LAUNCH, CPU_LAUNCH = 10**8, 10**5
@@ -92,7 +92,10 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     tasks, stored = tables.taken_apart([_prepared(task, target) for task in program.tasks])
     tasks = [_for_target(task, target) for task in tasks]
     launch, small = LAUNCH if target.backend == "triton" else CPU_LAUNCH, workspace // 8
-    tasks = storing.worth_storing(tasks, stored, small, launch * (chosen is None), target.backend == "triton")
+    seconds = functools.cache(functools.partial(_seconds, context, plan))
+    tasks = storing.worth_storing(
+        tasks, stored, small, launch * (chosen is None), target.backend == "triton", seconds
+    )
     stored &= {buffer for task in tasks for buffer in task.writes()}
     if not any(dots.dots_in(task.nodes()) for task in (*tasks, *program.tasks)) and not stored:
         return Refusal("no value is worth storing")
@@ -112,6 +115,14 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     except strip_loops.NoCut:
         return Refusal("one row of its tables would not fit in the workspace")
     return replace(program, tasks=tuple(tasks), kernels=tuple(kernels))
+
+
+def _seconds(context: Context, plan: Plan, task: Task) -> float:
+    """If its tables were stored whole."""
+    planner = Planner(context.planner.schedules, context.planner.passes, {}, set())
+    data_bytes = context.data_bytes + sum(map(size_in_bytes, task.reads() | task.writes()))
+    kernels = plan(replace(context, planner=planner, data_bytes=data_bytes, in_strip=True), [task])
+    return sum(kernel.seconds for kernel in kernels)
 
 
 def _has_direct_scores(program: Program) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, Set
+import itertools
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
 
 from .. import ir
 from ..analysis import access, dots, loops
 from ..ir import Buffer, Fold, Load, Var
+from ..ir.formula import SHORT_AXIS
 from ..ir.reductions import DOTS
 from ..ir.sizes import ceil_div
 from ..ir.tasks import Task, size_in_bytes
@@ -20,12 +22,22 @@ BYTE = 6
 _UNITS = {"plain": 1, "special": 8, "float64": 2, "tensor": 1 / 10}
 # The tensor cores compute an operand once for so many columns.
 DOT_COLUMNS = 128
+# The estimates leave out what strips cost.
+MARGIN = 1.25
 
 
 def worth_storing(
-    tasks: Sequence[Task], tables: Set[Buffer], small_bytes: int, launch: float, fuses_dots: bool
+    tasks: Sequence[Task],
+    tables: Set[Buffer],
+    small_bytes: int,
+    launch: float,
+    fuses_dots: bool,
+    seconds: Callable[[Task], float],
 ) -> list[Task]:
-    """`launch` is what one more kernel costs. Without `fuses_dots`, a dot takes and gives stored values."""
+    """`launch` is what one more kernel costs. Without `fuses_dots`, a dot takes and gives stored values.
+
+    Counting instructions settles most tables. A loop may suit no tile of its reader, which `seconds` tells.
+    """
     kept = dict(enumerate(tasks))
     reads = {position: task.reads() for position, task in kept.items()}
     written = set[Buffer]().union(*(task.writes() for task in tasks))
@@ -44,10 +56,14 @@ def worth_storing(
         if is_in_strips and stored_bytes <= small_bytes and waits:
             continue
         fused = {at: put_back(filler, reader) for at, reader in readers.items()}
-        if all(_is_legal(filler, readers[at], fused[at], fuses_dots) for at in readers):
-            del kept[position]
-            kept |= fused
-            reads |= {at: task.reads() for at, task in fused.items()}
+        if not all(_is_legal(filler, readers[at], fused[at], fuses_dots) for at in readers):
+            continue
+        apart = [filler, *readers.values()]
+        if filler.folds() and sum(map(seconds, fused.values())) > MARGIN * sum(map(seconds, apart)):
+            continue
+        del kept[position]
+        kept |= fused
+        reads |= {at: task.reads() for at, task in fused.items()}
     # Two nested loops in one kernel would be joined for a pair's sake, and then not fit a tile.
     return [replace(x, stays_alone=True) if _has_outer_dot(x) else x for x in kept.values()]
 
@@ -104,4 +120,20 @@ def _is_legal(filler: Task, reader: Task, fused: Task, fuses_dots: bool) -> bool
     inner = [fold for fold in fused.folds() if fold.var.level > 1]
     loads = ((fold, x) for fold in inner for x in access.loads_in(ir.dependents(fold.operands, fold.var)))
     is_read_per_pair = any(fold.free <= load.free for fold, load in loads)
-    return len(outer) == 1 and all(fold.var.level == 2 for fold in inner) and not is_read_per_pair
+    if len(outer) != 1 or any(fold.var.level > 2 for fold in inner) or is_read_per_pair:
+        return False
+    return all(_has_columns(fold, outer[0].var) for fold in inner if fold.var.extent > SHORT_AXIS)
+
+
+def _has_columns(fold: Fold, columns: Var) -> bool:
+    """Whether that variable gives the inner loop a tile, along which some of what it reads is shared."""
+    loads = access.loads_in(ir.dependents(fold.operands, fold.var))
+    is_shared = any(columns not in load.free and len(load.free) > 1 for load in loads)
+    return columns not in fold.free or (is_shared and columns.extent > MAX_COLUMNS) or not _is_product(loads)
+
+
+def _is_product(loads: Sequence[Load]) -> bool:
+    return any(
+        min(elements(left.free - right.free), elements(right.free - left.free)) > MAX_COLUMNS
+        for left, right in itertools.combinations(loads, 2)
+    )

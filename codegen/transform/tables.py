@@ -143,14 +143,15 @@ class _Tables:
 
     def _read(self, value: Expr) -> list[Load]:
         """The value, or each part of a fold's state."""
-        value = self._as_picked(value) or value
+        value, places = _by_position(self._as_picked(value) or value)
         free = [node for node in ir.walk([value]) if isinstance(node, Var) and node in value.free]
         numbered = [ir.var(0, position, x.extent, x.dtype) for position, x in enumerate(free)]
         (key,) = moved([value], dict(zip(free, numbered, strict=True)))
         if key not in self._known:
             self._known[key] = self._filled(value, free)
         buffers, order = self._known[key]
-        return [ir.load(buffer, [free[position] for position in order]) for buffer in buffers]
+        indices = [places.get(free[position], free[position]) for position in order]
+        return [ir.load(buffer, indices) for buffer in buffers]
 
     def _as_picked(self, value: Expr) -> Fold | None:
         """One element in each row of a product, as a sum over the row.
@@ -201,6 +202,22 @@ class _Tables:
             fold = dots.as_sum(fold) if fold.reduction in DOTS else fold
             repeated = ir.outermost(fold.operands, lambda node: _is_repeated(node, fold))
         return ir.fold(fold.reduction, fold.var, self.flat(fold.operands, repeated), (start, stop, step))
+
+
+def _by_position(value: Expr) -> tuple[Expr, dict[Var, Expr]]:
+    """With a variable for each computed index that reaches a whole axis, and what those stand for.
+
+    A table then has the axis itself, so that its loop reads in order and other tasks can share it.
+    """
+    places: dict[Var, Expr] = {}
+    for load in access.loads_in(ir.walk([value])) if isinstance(value, Fold) else ():
+        for at, extent in zip(load.args, load.buffer.shape, strict=True):
+            if affine.steps(at) is None and at.free <= value.free and elements(at.free) >= extent > 1:
+                own = ir.var(0, 1 + max(each.position for each in value.free), extent, at.dtype)
+                (other,) = ir.replace([value], {at: own})
+                if at.free.isdisjoint(other.free):
+                    value, places[own] = other, at
+    return value, places
 
 
 def _is_repeated(node: Expr, fold: Fold) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
+from lazyops._codegen.vocabulary import SHORT_AXIS
 from lazyops._graph import Node, Shape, leaves, reductions, views
 from lazyops._graph.elementwise import apply, chained, where
 
@@ -88,10 +90,16 @@ class Cotangent:
     def summed(self, axes: Sequence[int]) -> Cotangent:
         """The axes are kept, with size 1."""
         result = self
-        for axis in sorted(axes, reverse=True):
+        for axis in sorted(axes, key=lambda axis: (self._is_contracted(axis, axes), axis), reverse=True):
             if self.shape[axis] != 1:
                 result = result._summed(axis)
         return result
+
+    def _is_contracted(self, axis: int, summed: Sequence[int]) -> bool:
+        """Whether its sum is a long matrix product, which it would not be after that of a short axis."""
+        shapes = (each.shape for each in self.factors if each.shape and each.shape[axis] > 4 * SHORT_AXIS)
+        sides = [{k for k, size in enumerate(x) if size > SHORT_AXIS and k not in summed} for x in shapes]
+        return any(left - right and right - left for left, right in itertools.combinations(sides, 2))
 
     def reduced_to(self, shape: Shape) -> Cotangent:
         """Undo broadcasting."""

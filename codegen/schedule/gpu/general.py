@@ -20,6 +20,7 @@ from . import direct
 MAX_TILE_RANK = 3
 # A thread's code is the formula repeated for each of its elements, so large formulas get small tiles.
 LARGE_FORMULA = 64
+MIN_SHARED_LOADS = 3
 WARPS_PER_PROCESSOR = 32
 
 
@@ -28,8 +29,25 @@ def elementwise(task: Task, context: Context) -> Answers:
 
 
 def map_kernel(task: Task) -> GpuKernel:
-    blocks = tile(task, None, 1024)
+    blocks = _tile_of_pairs(task) or tile(task, None, 1024)
     return GpuKernel("elementwise", task, blocks, "Elementwise.", warps=4 if blocks else 1)
+
+
+def _tile_of_pairs(task: Task) -> dict[Var, int]:
+    """Where rows share several loads, a thread gets a few rows by a few columns, and loads each once."""
+    nodes, long = task.nodes(), [axis for axis in task.axes if axis.extent >= 64]
+    if len(long) < 2 or (columns := by_traffic(task, None)[0]) not in long:
+        return {}
+    loads = [load for load in access.loads_in(nodes) if columns in load.free]
+    shared = {axis: sum(axis not in load.free for load in loads) for axis in long}
+    rows = max(long[::-1], key=shared.__getitem__)
+    if shared[rows] < MIN_SHARED_LOADS:
+        return {}
+    per_pair = [node for node in nodes if {rows, columns} <= node.free]
+    copies = min(code_size.most_copies(per_pair), max(2048 // next_power_of_two(len(per_pair)), 4), 32)
+    width = 64 if copies > 8 else 32
+    blocks = {rows: 128 * copies // width, columns: width}
+    return {axis: blocks[axis] for axis in task.axes if axis in blocks}
 
 
 def reduction(task: Task, context: Context) -> Answers:
