@@ -164,7 +164,7 @@ def profile_of(task: Task) -> Profile:
     )
     around: dict[Var, Variables] = {}
     for fold in reversed(task.folds()):
-        outer = [x for x in fold.free if x.level and x is not fold.var]
+        outer = [x for x in fold.free if 0 < x.level < fold.var.level]
         around[fold.var] = around.get(fold.var, frozenset()).union(outer, *(around.get(x, ()) for x in outer))
     return Profile(instructions, accesses, lengths, memory_bytes, around)
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from .. import ir
-from ..analysis import access, dots
+from ..analysis import access, dots, loops
 from ..ir import Buffer, Expr, Fold, Load, Order
 from ..ir.attributes import Reduce
 from ..ir.formula import SHORT_AXIS, Formula
@@ -62,8 +62,8 @@ def with_dots(formula: Formula, target: Target) -> Formula | None:
     if target.backend == "torch":  # whose blocks share each value among the columns anyway
         return formula if any(x.kind == "reduce" and x.reduction in DOTS for x in formula.steps) else None
     shapes = (formula.steps[x.operands[0]].shape for x in formula.steps if x.kind == "reduce")
-    is_wide = any(sorted(shape)[-3:-2] >= [MAX_COLUMNS // 2] for shape in shapes if math.prod(shape) >= least)
-    return formula if is_wide else None
+    widths = (math.prod(sorted(shape)[:-2]) for shape in shapes if math.prod(shape) >= least)
+    return formula if max(widths, default=0) >= MAX_COLUMNS // 2 else None
 
 
 def needs_dots(formula: Formula) -> bool:
@@ -107,7 +107,7 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
 
     def schedule(own: Sequence[Task], strip_bytes: int) -> Iterable[Kernel]:
         inside = replace(context, data_bytes=context.data_bytes + strip_bytes, in_strip=strip_bytes > 0)
-        for task in sharing.shared(own):
+        for task in sharing.shared([replace(x, stays_alone=True) if _has_outer_dot(x) else x for x in own]):
             yield from plan(inside, [_with_buffers(task, aligned) if target.backend == "triton" else task])
 
     try:
@@ -115,6 +115,11 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     except strip_loops.NoCut:
         return Refusal("one row of its tables would not fit in the workspace")
     return replace(program, tasks=tuple(tasks), kernels=tuple(kernels))
+
+
+def _has_outer_dot(task: Task) -> bool:
+    """Joined with another loop for a pair's sake, it would fit no tile."""
+    return any(dots.dots_in(loop.folds) for loop in loops.outer_loops(task.values))
 
 
 def _seconds(context: Context, plan: Plan, task: Task) -> float:

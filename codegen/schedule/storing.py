@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence, Set
-from dataclasses import replace
 
 from .. import ir
 from ..analysis import access, dots, loops
@@ -64,12 +63,7 @@ def worth_storing(
         del kept[position]
         kept |= fused
         reads |= {at: task.reads() for at, task in fused.items()}
-    # Two nested loops in one kernel would be joined for a pair's sake, and then not fit a tile.
-    return [replace(x, stays_alone=True) if _has_outer_dot(x) else x for x in kept.values()]
-
-
-def _has_outer_dot(task: Task) -> bool:
-    return any(dots.dots_in(loop.folds) for loop in loops.outer_loops(task.values))
+    return list(kept.values())
 
 
 def _work(task: Task) -> float:

@@ -45,4 +45,11 @@ def unrolled(task: Task, loop: Loop, rows: Var, most: int = MAX_COLUMNS) -> tupl
         axes.insert(0, strip)
     task = Task(tuple(axes), task.targets, task.values).at(columns, positions)
     (loop,) = loops.outer_loops(task.values)
+    if width == columns.extent and 2 * width <= most and has_few(task, loop, rows):
+        return unrolled(task, loop, rows, most // width)
     return task, loop
+
+
+def has_few(task: Task, loop: Loop, rows: Var) -> bool:
+    found = shared(task, loop, rows)
+    return found is not None and found[0].extent <= SHORT_AXIS

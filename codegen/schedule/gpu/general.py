@@ -9,9 +9,11 @@ from ... import ir
 from ...analysis import access, code_size
 from ...analysis.loops import Loop
 from ...ir import Load, Var
+from ...ir.formula import SHORT_AXIS
 from ...ir.kernels import GpuKernel
 from ...ir.sizes import next_power_of_two
 from ...ir.tasks import Task
+from ...transform import columns
 from .. import inner_sums
 from ..drafts import Draft
 from ..planner import Answers, Context, loop_of
@@ -36,17 +38,17 @@ def map_kernel(task: Task) -> GpuKernel:
 def _tile_of_pairs(task: Task) -> dict[Var, int]:
     """Where rows share several loads, a thread gets a few rows by a few columns, and loads each once."""
     nodes, long = task.nodes(), [axis for axis in task.axes if axis.extent >= 64]
-    if len(long) < 2 or (columns := by_traffic(task, None)[0]) not in long:
+    if len(long) < 2 or (across := by_traffic(task, None)[0]) not in long:
         return {}
-    loads = [load for load in access.loads_in(nodes) if columns in load.free]
+    loads = [load for load in access.loads_in(nodes) if across in load.free]
     shared = {axis: sum(axis not in load.free for load in loads) for axis in long}
     rows = max(long[::-1], key=shared.__getitem__)
     if shared[rows] < MIN_SHARED_LOADS:
         return {}
-    per_pair = [node for node in nodes if {rows, columns} <= node.free]
+    per_pair = [node for node in nodes if {rows, across} <= node.free]
     copies = min(code_size.most_copies(per_pair), max(2048 // next_power_of_two(len(per_pair)), 4), 32)
     width = 64 if copies > 8 else 32
-    blocks = {rows: 128 * copies // width, columns: width}
+    blocks = {rows: 128 * copies // width, across: width}
     return {axis: blocks[axis] for axis in task.axes if axis in blocks}
 
 
@@ -70,6 +72,7 @@ def reduction(task: Task, context: Context) -> Answers:
         summary = "General reduction: outputs in lanes, one term a step."
         kernel = GpuKernel("reduce", task, tile(task, None, 512), summary, unroll={loop.var: 4})
     else:
+        task, loop = _with_few_columns_unrolled(task, loop)
         blocks = tile(task, loop.var, 2048 if len(loop.states) == 1 else 1024)
         kernel = GpuKernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
     draft = Draft(kernel, WARPS_PER_PROCESSOR, min_steps)
@@ -77,6 +80,15 @@ def reduction(task: Task, context: Context) -> Answers:
     return direct.candidates(
         "reduce", drafts, partial(direct.seconds, context=context), partial(direct.kernels, context=context)
     )
+
+
+def _with_few_columns_unrolled(task: Task, loop: Loop) -> tuple[Task, Loop]:
+    """They then share what is read and computed for each pair."""
+    rows = max(task.axes, key=lambda axis: axis.extent, default=loop.var)
+    is_long = min(rows.extent, loop.var.extent) > 4 * SHORT_AXIS
+    if rows is loop.var or not is_long or loop.may_be_skipped or inner_sums.inner_folds(loop):
+        return task, loop
+    return columns.unrolled(task, loop, rows) if columns.has_few(task, loop, rows) else (task, loop)
 
 
 def _tile_for_skipping(task: Task, loop: Loop) -> dict[Var, int]:
