@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import lazyops
-from lazyops._frontends.fuse import values
+from lazyops._frontends.fuse import loops, values
 from tests.fuse.random_programs import Program, layout
 
 pytestmark = pytest.mark.filterwarnings(
@@ -72,3 +72,14 @@ def test_matches_plain_torch_where_most_values_count_as_pairwise(seed, monkeypat
         except lazyops.UnsupportedOperationError as error:
             assert "pairwise" in str(error) or "too large to store" in str(error)
             pytest.skip("it needs the elements of a pairwise value")
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_matches_plain_torch_where_a_few_operations_count_as_a_loop(seed, monkeypatch):
+    monkeypatch.setattr(loops, "MIN_OPERATIONS", 2 + seed % 3)
+    program = Program(seed)
+    # The gradients of what ran before the loop meet those of the rest outside any formula.
+    monkeypatch.setattr(Program, "is_one_formula", False)
+    print(program)
+    with lazyops.options(backend="torch"):
+        compare(program)
