@@ -196,7 +196,7 @@ def test_rounds_of_scalings_share_their_programs(step, nothing_is_small, launche
         return p @ y
 
     assert_matches(function, random((150, 2), (120, 2)))
-    assert max(len(flat.steps) for flat in launched) < 500 and len(launched) < 30
+    assert max(len(flat.steps) for flat in launched) < 500 and len(launched) < 40
 
 
 def test_scalings_that_drift_apart_keep_their_digits(nothing_is_small):

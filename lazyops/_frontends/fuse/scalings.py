@@ -125,14 +125,18 @@ def chains(
     ]
 
 
-def fold(chain: dict[Node, _Link], folded: dict[Node, Folded]) -> None:
-    """In place. `folded` has the latest value of each chain, which a later evaluation may extend."""
+def fold(chain: dict[Node, _Link], folded: dict[Node, Folded]) -> set[Node]:
+    """In place. `folded` has the latest value of each chain, which a later evaluation may extend.
+
+    It gives the values at which stages must end, or else a pass over the pairs would redo a factor's update.
+    """
     links = list(chain.items())
     (start, first), (_, last) = links[0], links[-1]
     if any(each.kind == "amax" for each in _between(last.factor, last.source)):
         links.pop()  # a value that is divided by its own maximum must still reach 1
     if not links:
-        return
+        return set()
+    cuts = {link.factor for link in chain.values() if _between(link.factor, link.source)}
     state = folded.pop(first.source, None)
     is_new = state is None or state.scales != first.scales
     if state is None or is_new:
@@ -149,6 +153,7 @@ def fold(chain: dict[Node, _Link], folded: dict[Node, Folded]) -> None:
         state = state.after(node.op, link.factor)
         node.become_alias(state.node())
     folded[links[-1][0]] = state
+    return cuts or {each.rest for each in state.factors.values()}
 
 
 def _between(factor: Node, source: Node) -> list[Node]:

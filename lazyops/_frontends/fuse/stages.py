@@ -99,7 +99,7 @@ def _shared(nodes: Sequence[Node], roots: Collection[Node], elements: int) -> se
     return shared
 
 
-def _levels(nodes: Sequence[Node], shared: Collection[Node], elements: int) -> dict[Node, int]:
+def _levels(nodes: Sequence[Node], cuts: Collection[Node], elements: int) -> dict[Node, int]:
     """How many stages must finish before a node has its value.
 
     A chain is cut where its least mark recurs, so that the pieces of a loop start at the same place.
@@ -107,7 +107,7 @@ def _levels(nodes: Sequence[Node], shared: Collection[Node], elements: int) -> d
     levels: dict[Node, int] = {}
     chains: dict[Node, tuple[int, tuple[str, ...]]] = {}
     for node in nodes:
-        level = max((levels[x] + (x in shared) for x in node.operands), default=0)
+        level = max((levels[x] + (x in cuts) for x in node.operands), default=0)
         length, least = max((chains[x] for x in node.operands if levels[x] == level), default=(0, _NO_MARK))
         if node.operands and node.numel <= elements:
             mark = _mark(node)
@@ -116,7 +116,7 @@ def _levels(nodes: Sequence[Node], shared: Collection[Node], elements: int) -> d
                 level, length, least = level + 1, 0, _NO_MARK
             elif length > MIN_CHAIN // 4:  # the start may come before the loop
                 least = min(least, mark)
-        level = max(level, node in shared)
+        level = max(level, node in cuts)
         weight = REDUCTION_WEIGHT if any(x.kind in _REDUCTIONS for x in node.operands) else 1
         levels[node], chains[node] = level, (length + weight, least)
     return levels
@@ -184,14 +184,14 @@ def _stages(
     elements: int,
     used_later: Collection[Node] | None,
     watched: Collection[Node],
-    is_loop: bool,
+    cuts: set[Node],
 ) -> list[tuple[int, list[Node]]]:
     """Each with its level, in order. They hold values of at most `elements`, and the watched ones."""
     nodes = walk(roots)
-    levels = _levels(nodes, _shared(nodes, roots, elements), elements)
+    levels = _levels(nodes, cuts | _shared(nodes, roots, elements), elements)
     kept: set[Node] = set()
     carried: set[Node] = set()
-    if is_loop or _is_long(levels):
+    if cuts or _is_long(levels):
         carried = _carried(nodes, levels, elements)
         for node in nodes:
             is_small = node.numel <= elements
@@ -245,25 +245,27 @@ def in_stages(
     elements: int,
     used_later: Collection[Node] | None,
     watched: Collection[Node],
-    is_loop: bool,
+    cuts: set[Node],
 ) -> Tensors:
-    """`used_later` is None if the roots are the last values to be computed. Any loop is cut, however short.
+    """`used_later` is None if the roots are the last values to be computed. A stage ends at each cut.
 
     Gradients pass through the tensor of each `watched` root, where a hook or `autograd.grad` finds them.
     """
     wanted, prepare = set(roots), stencils.preparation(roots, elements)
     tensors: Tensors = {}
-    pending = deque(_stages(roots, elements, used_later, watched, is_loop))
+    pending = deque(_stages(roots, elements, used_later, watched, cuts))
     while pending:  # a finished stage is let go of, and so is its memory
         tensors |= _run(prepare(pending.popleft()[1]), wanted, elements if used_later is None else math.inf)
     return tensors | on_their_devices(prepare([root for root in roots if root not in tensors]))
 
 
-def run_early_stages(alive: Sequence[Node], elements: int, watched: Collection[Node]) -> Tensors:
+def run_early_stages(
+    alive: Sequence[Node], elements: int, watched: Collection[Node], cuts: set[Node]
+) -> Tensors:
     """The last stage of an unfinished graph may still grow, so it waits."""
     prepare = stencils.preparation(alive, elements)
     tensors: Tensors = {}
-    pending = deque(_stages(alive, elements, None, watched, False))
+    pending = deque(_stages(alive, elements, None, watched, cuts))
     while pending and pending[0][0] < pending[-1][0] - 1:
         tensors |= _run(prepare(pending.popleft()[1]), watched, math.inf)
     return tensors

@@ -154,11 +154,9 @@ class Values:
             nodes, limit
         )
 
-    def _fold_scalings(self, roots: Sequence[Node], watched: Collection[Node]) -> bool:
-        chains = scalings.chains(roots, self._stage_elements(), watched, self._folded)
-        for chain in chains:
-            scalings.fold(chain, self._folded)
-        return bool(chains)
+    def _fold_scalings(self, roots: Sequence[Node], kept: Collection[Node]) -> set[Node]:
+        chains = scalings.chains(roots, self._stage_elements(), kept, self._folded)
+        return {cut for chain in chains for cut in scalings.fold(chain, self._folded)}
 
     def _stage_elements(self) -> int:
         return STAGE_RATIO * max(self.inputs.largest, 1)
@@ -326,8 +324,8 @@ class Values:
         watched = [x for x in alive if x.needs_gradient and not x.view_of and x.node.numel <= limit]
         with self._evaluating():
             roots = [value.node for value in alive]
-            self._fold_scalings(roots, ())
-            computed = stages.run_early_stages(roots, limit, {x.node for x in watched})
+            cuts = self._fold_scalings(roots, ())
+            computed = stages.run_early_stages(roots, limit, {x.node for x in watched}, cuts)
         self._give_memories([(value, computed[value.node]) for value in watched if value.node in computed])
 
     def evaluate(self, nodes: Sequence[Node], watched: Collection[Node]) -> stages.Tensors:
@@ -336,8 +334,8 @@ class Values:
             leaf.require_unchanged()
         with torch.set_grad_enabled(self.records):
             if nodes and (watched or not self.is_one_program(nodes)):
-                is_loop = self._fold_scalings(nodes, nodes)
-                return stages.in_stages(nodes, self._stage_elements(), None, watched, is_loop)
+                cuts = self._fold_scalings(nodes, nodes)
+                return stages.in_stages(nodes, self._stage_elements(), None, watched, cuts)
             return stages.on_their_devices(nodes)
 
     @contextmanager
