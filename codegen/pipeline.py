@@ -38,7 +38,7 @@ from .schedule.gpu import (
     windows,
 )
 from .schedule.planner import KINDS, Answers, Context, Planner, Schedule, Target, kind_of, one_by_one
-from .schedule.tensor_cores import matrix
+from .schedule.tensor_cores import matrix, searches
 from .schedule.torch import blocked
 from .transform import narrowing, simplify, strips
 
@@ -86,7 +86,7 @@ def _triton(target: Target) -> Passes:
             "scan": {"scan": scan.schedule},
             "loops": {"one by one": one_by_one},
             "scatter": {"scatter": scan.scatter},
-            "compact": {"compact": compaction.schedule},
+            "compact": {"matrix": searches.schedule, "compact": compaction.schedule},
             "selection": {"select": selecting.schedule},
             "expm": {"expm": exponential.schedule},
         },

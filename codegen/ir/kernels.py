@@ -23,6 +23,8 @@ LANES = 4
 MAX_LIMITED_PROGRAMS = 2**14
 # A scan of so many flags can count them in bytes: eight for each of 128 threads.
 PACKED_FLAGS = 1024
+# A search holds a row's flags in a tile as the bits of one word.
+SEARCHED_FLAGS = 64
 # That of an axis whose length is read from memory. It is beyond any other's, so none is mistaken for it.
 LISTED_POSITION = 64
 
@@ -206,6 +208,16 @@ class DotKernel(GpuKernel):
 class BlasKernel(GpuKernel):
     # The variables of the batch, the rows, the terms and the columns, each from the outermost in memory.
     groups: tuple[tuple[Var, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchKernel(MatrixKernel):
+    """It counts or lists true flags, and takes the direct formula for single pairs."""
+
+    @property
+    def flags(self) -> tuple[Expr, ...]:
+        """Whether a pair is in doubt, its direct flag, and its flag by the tensor cores."""
+        return ir.outermost(self.task.values[-1:], lambda node: ir.is_op(node, "where"))[0].args
 
 
 @dataclass(frozen=True, kw_only=True)

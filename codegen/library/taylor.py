@@ -23,6 +23,8 @@ Matrix = TypeVar("Matrix")
 Row = Sequence[float]
 
 DEGREES = (1, 2, 4, 8, 12, 18)
+# The least degree that needs each of a, a^2, a^3 and a^6.
+DEGREES_OF_POWERS = (1, 2, 12, 18)
 TABLES = ("left", "right", "inner", "outer", "rest")
 # The 1-norm up to which each degree has a backward error under the unit roundoff.
 _THRESHOLDS = {
@@ -129,9 +131,9 @@ class Algebra(Protocol[Matrix]):
 
 def polynomial(a: Matrix, algebra: Algebra[Matrix]) -> Matrix:
     """T(a) - I."""
-    a2 = algebra.product("a2", 2, a, a)
-    a3 = algebra.product("a3", 12, a2, a)
-    a6 = algebra.product("a6", 18, a3, a3)
+    a2 = algebra.product("a2", DEGREES_OF_POWERS[1], a, a)
+    a3 = algebra.product("a3", DEGREES_OF_POWERS[2], a2, a)
+    a6 = algebra.product("a6", DEGREES_OF_POWERS[3], a3, a3)
     left, right, inner, outer, rest = algebra.tables((a, a2, a3, a6))
     y = algebra.product("y", 8, left, right, plus=inner)
     outer, rest = algebra.add("outer", outer, y), algebra.add("rest", rest, y, weighted=True)

@@ -33,7 +33,7 @@ def exponential(operands: Sequence[Tensor]) -> Tensor:
     a = operands[0]
     elements = CPU_CHUNK_ELEMENTS if a.is_cpu else max(GPU_CHUNK_ELEMENTS, a.numel() // MAX_GPU_CHUNKS)
     dtype, length = working_dtype(a.dtype, a.device), max(elements // a.shape[-1] ** 2, 1)
-    norms = torch.cat([part.to(dtype).abs().sum(1).amax(1) for part in a.split(length)])
+    norms = _norms(a, dtype.to_real())
     levels = _levels(norms, taylor.thresholds(norms.dtype, for_derivative=len(operands) == 2))
     scales = torch.exp2((_TOP - levels).clamp(max=0)).where(norms.isfinite(), torch.nan)
     # With the highest levels first, those that take part in any step are adjacent.
@@ -43,11 +43,19 @@ def exponential(operands: Sequence[Tensor]) -> Tensor:
     result = torch.empty(a.shape, dtype=a.dtype, device=a.device)
     for degree, start, stop in _chunks(reaching, length):
         chosen = order[start:stop]
-        scale = scales[chosen, None, None]
-        f = taylor.polynomial(tuple(x.index_select(0, chosen) * scale for x in operands), _Batch(degree))
+        batch = _Batch(
+            degree, [x.index_select(0, chosen) for x in operands], scales[chosen, None, None], dtype
+        )
+        f = taylor.polynomial(batch.first, batch)
         counts = [min(count, stop) - start for count in reaching[_TOP + 1 :] if count > start]
         result[chosen] = _squared(f, counts)[-1].to(a.dtype)
     return result
+
+
+def _norms(a: Tensor, dtype: torch.dtype) -> Tensor:
+    """A column's sum may overflow the matrix's own dtype, and is then bounded by its largest entry."""
+    sums, largest = (torch.linalg.vector_norm(a, order, 1).amax(1).to(dtype) for order in (1, torch.inf))
+    return torch.minimum(sums, largest * a.shape[-1])
 
 
 def _levels(norms: Tensor, thresholds: tuple[float, ...]) -> Tensor:
@@ -64,37 +72,46 @@ def _chunks(reaching: Sequence[int], length: int) -> Iterator[tuple[int, int, in
             yield degree, start, min(start + length, last)
 
 
-def _product(x: Jet, y: Jet, plus: Jet | None = None) -> Jet:
-    """It overwrites `plus`."""
-    if plus is None:
-        terms = [torch.bmm(x[0], part) for part in y]
-    else:
-        terms = [total.baddbmm_(x[0], part) for total, part in zip(plus, y, strict=True)]
-    return terms[0], *(total.baddbmm_(change, y[0]) for total, change in zip(terms[1:], x[1:], strict=True))
+def _product(x: Jet, y: Jet, totals: Jet, kept: int = 1) -> Jet:
+    """It is added to the totals, or overwrites them if nothing is kept."""
+    for total, part in zip(totals, y, strict=True):
+        total.baddbmm_(x[0], part, beta=kept)
+    for total, change in zip(totals[1:], x[1:], strict=True):
+        total.baddbmm_(change, y[0])
+    return totals
 
 
-def _combination(factors: taylor.Row, powers: Sequence[Jet]) -> Jet:
-    terms = [(factor, power) for factor, power in zip(factors, powers, strict=True) if factor]
-    (first, start), *others = terms or [(0, powers[0])]
-    total = tuple(part * first for part in start)
-    for factor, power in others:
-        for whole, part in zip(total, power, strict=True):
-            whole.add_(part, alpha=factor)
-    return total
+def _factors(degree: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Those of each power that the degree needs, in each table."""
+    count = sum(degree >= least for least in taylor.DEGREES_OF_POWERS)
+    rows = [row[:count] for row in taylor.COEFFICIENTS[degree].tables]
+    return torch.tensor(rows, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 class _Batch:
     """The algebra of matrices that share a degree. A power that it does not need is an empty tuple."""
 
-    def __init__(self, degree: int) -> None:
+    def __init__(self, degree: int, operands: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> None:
         self.degree, self.coefficients = degree, taylor.COEFFICIENTS[degree]
+        self.factors = _factors(degree, scales.dtype, scales.device)
+        # The powers lie together, so that one pass over them gives all tables.
+        self.powers = [x.new_empty(self.factors.shape[1], *x.shape, dtype=dtype) for x in operands]
+        self.unused = zip(*self.powers, strict=True)
+        self.first = tuple(
+            torch.mul(x, scales, out=to) for x, to in zip(operands, next(self.unused), strict=True)
+        )
 
     def product(self, name: str, degree: int, x: Jet, y: Jet, plus: Jet | None = None) -> Jet:
-        return _product(x, y, plus) if self.degree >= degree else plus or ()
+        if self.degree < degree:
+            return plus or ()
+        return _product(x, y, plus) if plus else _product(x, y, next(self.unused), kept=0)
 
     def tables(self, powers: Sequence[Jet]) -> Sequence[Jet]:
-        """Elementwise, since a product with the coefficients would round by the position in the batch."""
-        return [_combination(row, powers) for row in self.coefficients.tables]
+        def of_part(part: Tensor) -> Tensor:
+            combined = self.factors @ part.view(self.factors.dtype).flatten(1)
+            return combined.view(part.dtype).unflatten(1, part.shape[1:])
+
+        return list(zip(*map(of_part, self.powers), strict=True))
 
     def add(self, name: str, x: Jet, y: Jet, weighted: bool = False) -> Jet:
         weight = self.coefficients.weight if weighted else 1
@@ -103,7 +120,7 @@ class _Batch:
 
 def _squared(f: Jet, counts: Sequence[int]) -> Jet:
     """Square f + I, once for each count, in so many of the leading matrices."""
-    ones = torch.ones_like(f[0][:, 0])
+    ones = torch.ones_like(f[0][:, 0], dtype=torch.uint8)
     for count in reversed(counts[PLAIN_SQUARINGS:]):
         # A 1 of the diagonal stays apart for as long as its entry is near 1.
         active, apart = tuple(part[:count] for part in f), ones[:count]
@@ -113,12 +130,12 @@ def _squared(f: Jet, counts: Sequence[int]) -> Jet:
         apart -= moved
         both = apart[:, :, None] + apart[:, None, :]
         # An entry that has overflowed is not to be multiplied by 0.
-        cross_terms = tuple(torch.where(both == 0, 0, both * part) for part in active)
+        cross_terms = tuple((both * part).masked_fill_(both == 0, 0) for part in active)
         f = _with_leading(f, _product(active, active, cross_terms))
     f[0].diagonal(dim1=1, dim2=2).add_(ones)
     for count in reversed(counts[:PLAIN_SQUARINGS]):
         active = tuple(part[:count] for part in f)
-        f = _with_leading(f, _product(active, active))
+        f = _with_leading(f, _product(active, active, tuple(map(torch.empty_like, active)), kept=0))
     return f
 
 

@@ -8,6 +8,7 @@ import torch
 import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import ir
+from lazyops._codegen.ir.kernels import SearchKernel
 from lazyops._codegen.lower import staging
 from lazyops._codegen.schedule.tensor_cores import finding, redo, sums, sweeps
 from lazyops._codegen.transform import accuracy, strips
@@ -500,3 +501,21 @@ def test_a_half_that_may_round_the_other_way_puts_no_row_in_doubt(triton_target,
     sums = formula(scores, lambda each: each.bfloat16().float())
     exact = formula(x.double() @ y.double().T * 0.37, lambda each: each.bfloat16().double())
     assert ((sums - exact).abs() <= 2**-9 * exact).all()
+
+
+SEARCHES = {
+    "squared": lambda x, y: squared(x, y) <= 70,
+    "ring": lambda x, y: (distances(x, y) > 8) & (distances(x, y) < 9) & (x[..., :1] > y[..., 0]),
+    "dots": lambda x, y: dots(x, y) >= 80,
+    "not monotonic": lambda x, y: (squared(x, y) - 70).abs() == 2,
+}
+
+
+@pytest.mark.parametrize("name", SEARCHES)
+def test_a_search_settles_ties_and_special_values_directly(triton_target, programs, name):
+    thresholds.force(sweeps.Limits, min_steps=2)
+    x, y = torch.randint(4, (2, 70, 33)).float(), torch.randint(4, (150, 33)).float()
+    y[5], y[140, 3], y[7, 0] = x[1, 69], math.nan, math.inf
+    search = lazyops.fuse(lambda x, y: SEARCHES[name](x, y).nonzero())
+    assert_same(search(x, y), SEARCHES[name](x.double(), y.double()).nonzero())
+    assert isinstance(programs[-1].kernels[-1], SearchKernel)

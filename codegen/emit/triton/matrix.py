@@ -60,7 +60,7 @@ class MatrixWriter(KernelWriter):
         self.rows, (self.terms, self.span) = self.tile[0], kernel.sweep
         self.variable(self.terms)
         self.lanes_shape = kernel.blocks[self.rows], LANES
-        stores = list(zip(kernel.task.targets, kernel.task.values, strict=True))
+        stores = list(zip(kernel.task.targets, kernel.task.values, strict=False))
         self.streamed = [store for store in stores if self.terms in store[0].free]
         self.final = [store for store in stores if store not in self.streamed]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ...ir import Buffer
-from ...ir.kernels import DotKernel, GpuKernel, MatrixKernel
+from ...ir.kernels import DotKernel, GpuKernel, MatrixKernel, SearchKernel
 from ...ir.program import Program
 from ...library.source import Definitions, docstring
 from .. import in_torch
@@ -14,6 +14,7 @@ from ..writer import Argument
 from .dot import DotWriter
 from .kernel import KernelWriter
 from .matrix import MatrixWriter
+from .search import SearchWriter
 from .templates import ExponentialWriter, SelectionWriter
 from .tiles import TileWriter
 from .triton_ops import type_name
@@ -24,7 +25,11 @@ _TEMPLATES: dict[str, type[TileWriter]] = {
     "judge": SelectionWriter,
     "expm": ExponentialWriter,
 }
-_ON_TENSOR_CORES: dict[type, type[TileWriter]] = {MatrixKernel: MatrixWriter, DotKernel: DotWriter}
+_ON_TENSOR_CORES: dict[type, type[TileWriter]] = {
+    MatrixKernel: MatrixWriter,
+    SearchKernel: SearchWriter,
+    DotKernel: DotWriter,
+}
 
 
 def emit(program: Program) -> Module:

@@ -34,7 +34,7 @@ MIN_COPIES = 4
 
 _LIGHT_OPS = ("add", "sub", "mul", "neg", "add_product", "rounded_add", "rounded_sub", "exp2", "where")
 
-_NO_PRODUCT = Refusal(
+NO_PRODUCT = Refusal(
     "it needs a float32 or half sum of products, or a squared distance, between two long axes"
 )
 
@@ -70,26 +70,28 @@ def find(task: Task, loop: Loop, context: Context) -> Answer:
         return Refusal("the mask's blocks are too small")
     if (loop.may_be_skipped and not loop.sparsity) or ir.scans_in(task.nodes()):
         return Refusal("the reduction is skipped for most rows, or runs over a scan")
-    answer: Answer = _NO_PRODUCT
+    answer: Answer = NO_PRODUCT
     for attempt in _attempts(task, loop, context):
         if isinstance(attempt, Pipeline):
-            attempt = _against_packing(attempt, loop, context) or attempt
+            attempt = against_packing(attempt.packing, loop.operands, loop.var, context) or attempt
         if not isinstance(attempt, Refusal):
             return attempt
-        answer = attempt if answer is _NO_PRODUCT else answer
+        answer = attempt if answer is NO_PRODUCT else answer
     return answer
 
 
-def _against_packing(pipeline: Pipeline, loop: Loop, context: Context) -> Refusal | None:
-    tasks = [step.task if isinstance(step, GpuKernel) else step for step in pipeline.packing]
-    nodes = ir.walk(loop.operands, lambda node: () if isinstance(node, ir.Load) else node.args)
+def against_packing(
+    packing: Sequence[Task | GpuKernel], terms: Sequence[Expr], over: Var, context: Context
+) -> Refusal | None:
+    tasks = [step.task if isinstance(step, GpuKernel) else step for step in packing]
+    nodes = ir.walk(terms, lambda node: () if isinstance(node, ir.Load) else node.args)
     # A plain matrix product promises to read windows in place.
     is_plain = all(isinstance(node, ir.Load) or ir.is_op(node, "mul", "cast") for node in nodes)
     if is_plain and any(access.overlaps(load) for task in tasks for load in access.loads_in(task.nodes())):
         return Refusal("it would pack overlapping windows at their whole shape")
     # Pieces for the tensor cores are padded further than other operands, and gain far more.
     generous = replace(context, data_bytes=context.data_bytes * 4 // 3 + 2**25)
-    if not generous.can_pack([buffer for task in tasks for buffer in task.writes()], loop.var.dtype):
+    if not generous.can_pack([buffer for task in tasks for buffer in task.writes()], over.dtype):
         return Refusal("its packed operands would be far larger than the inputs")
     return None
 
@@ -108,7 +110,7 @@ def _attempts(task: Task, loop: Loop, context: Context) -> Iterator[Answer]:
         yield from (_stored(task, rows, terms, context) for terms in sides if terms.position > rows.position)
 
 
-def _problem(
+def problem_of(
     task: Task,
     sides: tuple[Var, Var, Var | None],
     batch: Sequence[Var],
@@ -121,7 +123,7 @@ def _problem(
     (rows, terms, columns), (values, inners) = sides, found
     widths, width = [inner.over.extent for inner in inners], columns.extent if columns else 0
     if not inners and width <= column_strips.MAX_COLUMNS:
-        return _NO_PRODUCT
+        return NO_PRODUCT
     ranged, limits = ranged_loop(task), context.limits(Limits)
     height = math.prod(axis.extent for axis in (*batch, rows))
     if height * (ranged.most_terms if ranged else terms.extent) * (sum(widths) + width) < limits.min_work:
@@ -164,33 +166,33 @@ def _reduced(task: Task, loop: Loop, rows: Var, columns: Var | None, context: Co
     terms, keys = loop.var, [fold.operands[0] for fold in loop.folds]
     found = matching.with_inner_products(keys, rows, terms)
     if found is None or not any({rows, terms} <= key.free for key in keys):
-        return _NO_PRODUCT
+        return NO_PRODUCT
     keys, inners = found
     sides, batch = (rows, terms, columns), [axis for axis in task.axes if axis not in (rows, columns)]
     if columns is None and selections.takes(loop.folds):
-        problem = _problem(task, sides, batch, found, context)
+        problem = problem_of(task, sides, batch, found, context)
         if not isinstance(problem, Problem):
             return problem
         return _too_many_rows(problem) or selections.extreme(problem, loop.folds, keys[0])
     if len(loop.folds) > MAX_FOLDS or not all(map(sums.takes, loop.folds)):
-        return Refusal("the guard has no rule for its reductions") if inners else _NO_PRODUCT
+        return Refusal("the guard has no rule for its reductions") if inners else NO_PRODUCT
 
     operands: dict[Fold, Expr | Sequence[Outer]] = dict(zip(loop.folds, keys, strict=True))
     wide = [fold for fold in loop.folds if columns in fold.free]
     if columns is not None and (not wide or any(columns in inner.value.free for inner in inners)):
-        return _NO_PRODUCT
+        return NO_PRODUCT
     products: list[Outer] = []
     for fold in wide:
         assert columns is not None
         outers = matching.outer_products(keys[loop.folds.index(fold)], rows, terms, columns, inners)
         if not outers or (fold.reduction, fold.dtype) != ("sum", torch.float32):
-            return _NO_PRODUCT
+            return NO_PRODUCT
         operands[fold] = outers
         products += outers
     repeats = math.prod(a.extent for a in batch if inners and not any(a in x.value.free for x in inners))
     if repeats > column_strips.MAX_COLUMNS:
         return Refusal("each of many columns would repeat its products")
-    problem = _problem(task, sides, batch, found, context, products)
+    problem = problem_of(task, sides, batch, found, context, products)
     if not isinstance(problem, Problem):
         return problem
     # A part has a few sums for each fold and its guard, and the columns of its products and of their repairs.
@@ -222,11 +224,11 @@ def _stored(task: Task, rows: Var, terms: Var, context: Context) -> Answer:
     is_large = math.prod(axis.extent for axis in task.axes) >= context.limits(Limits).min_stored_pairs
     is_wide = any(value.dtype == torch.float64 for value in task.values)
     if found is None or is_wide or not is_large or not all({rows, terms} <= x.free for x in task.values):
-        return _NO_PRODUCT
+        return NO_PRODUCT
     if ir.strictest(x for x in task.values if x.dtype.is_floating_point) is Order.FIXED:
         return Refusal("the values that it stores are compared, and so need all their bits")
     batch = [axis for axis in task.axes if axis not in (rows, terms)]
-    problem = _problem(task, (rows, terms, None), batch, found, context, group=1)
+    problem = problem_of(task, (rows, terms, None), batch, found, context, group=1)
     if not isinstance(problem, Problem):
         return problem
     return sums.stored(problem, dict(zip(task.targets, found[0], strict=True)))
@@ -235,12 +237,12 @@ def _stored(task: Task, rows: Var, terms: Var, context: Context) -> Answer:
 def _shortlist(task: Task, loop: Loop, rows: Var, selection: Selection, context: Context) -> Answer:
     groups, (key, *others) = task.targets[0].args[-1], task.values
     if others or not isinstance(groups, Var) or groups is rows or key.dtype != torch.float32:
-        return _NO_PRODUCT
+        return NO_PRODUCT
     terms, width = groups, 1
     if selection.grouped is not None:
         # The key of a group's member, with the position of that member as a variable of its own.
         if not isinstance(key, Part) or loop.var.extent < MIN_GROUP:
-            return _NO_PRODUCT
+            return NO_PRODUCT
         width = loop.var.extent
         terms = ir.var(loop.var.level, 1, round_up(selection.grouped, LANES * width), groups.dtype)
         member = selections.in_thread_order(terms, width, selection.grouped)
@@ -248,12 +250,12 @@ def _shortlist(task: Task, loop: Loop, rows: Var, selection: Selection, context:
         members = [node for node in ir.walk(key.fold.operands) if _is_member(node, pair)]
         (key,) = ir.replace(key.fold.operands, dict.fromkeys(members[:1], member))
         if key.free & pair:
-            return _NO_PRODUCT
+            return NO_PRODUCT
     found = matching.with_inner_products([key], rows, terms)
     if found is None:
-        return _NO_PRODUCT
+        return NO_PRODUCT
     batch = [axis for axis in task.axes if axis not in (rows, groups)]
-    problem = _problem(task, (rows, terms, None), batch, found, context, group=width)
+    problem = problem_of(task, (rows, terms, None), batch, found, context, group=width)
     if not isinstance(problem, Problem):
         return problem
     return selections.shortlist(problem, found[0][0], width, selection)

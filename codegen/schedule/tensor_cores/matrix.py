@@ -57,12 +57,12 @@ def _with_tile(kernel: GpuKernel, tile: Tile) -> GpuKernel:
 
 def _kernels(pipeline: Pipeline, context: Context) -> Iterator[Kernel]:
     for step in pipeline.packing:
-        yield from _planned(step, "pack", context)
+        yield from planned(step, "pack", context)
     yield from map(flushing.where_harmless, pipeline.kernels)
     for step in pipeline.finishing:
-        yield from _planned(step, "finish", context)
+        yield from planned(step, "finish", context)
     for work, limit, role in pipeline.redo:
-        for kernel in _planned(work, role, replace(context, is_redo=role is None)):
+        for kernel in planned(work, role, replace(context, is_redo=role is None)):
             if limit is not None:  # most data has no such rows
                 summary = f"{kernel.summary} Only for rejected rows."
                 kernel = replace(
@@ -71,7 +71,7 @@ def _kernels(pipeline: Pipeline, context: Context) -> Iterator[Kernel]:
             yield kernel
 
 
-def _planned(work: Task | GpuKernel | Answers, role: str | None, context: Context) -> Iterator[Kernel]:
+def planned(work: Task | GpuKernel | Answers, role: str | None, context: Context) -> Iterator[Kernel]:
     if isinstance(work, Task):
         return context.plan(work, role)
     answers = only(work) if isinstance(work, GpuKernel) else work

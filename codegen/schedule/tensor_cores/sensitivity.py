@@ -186,12 +186,16 @@ def _is_unresolved(source: Approximation) -> Expr:
     return ir.apply("gt", distance, 0) & ir.apply("le", distance, source.reach)
 
 
+def span_of(source: Approximation) -> Expr:
+    """How far the direct formula's value may lie. Its sum has an error of its own."""
+    drift = SEQUENCE_ERROR * math.sqrt(min(source.inner.over.extent, MAX_STEPS))
+    return source.reach + times(absolute(source.inner.value), drift)
+
+
 def _change(value: Expr, source: Approximation, may_be_infinite: bool) -> Expr:
     """Distances err upward, so they move down, to zero if they may be zero. Steps are tried both ways."""
     start, step, reach = source.inner.value, times(source.unit, source.spread), source.reach
-    # A step must be taken as the direct formula takes it, whose sum has an error of its own.
-    drift = SEQUENCE_ERROR * math.sqrt(min(source.inner.over.extent, MAX_STEPS))
-    span = reach + times(absolute(start), drift)
+    span = span_of(source)
     moved, lowest, highest = start - step, start - span, start + span
     if source.inner.is_distance:
         moved = ir.apply("where", ir.apply("gt", start, reach), moved, 0)

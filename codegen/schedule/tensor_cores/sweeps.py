@@ -97,7 +97,7 @@ def _of_wide_sums(problem: Problem, merged: dict[Expr, Expr]) -> Iterator[Expr]:
             yield ir.apply("le", largest(error), times(largest(value), problem.tolerance))
 
 
-def _from_tensor_cores(problem: Problem, values: list[Expr]) -> list[Expr]:
+def from_tensor_cores(problem: Problem, values: list[Expr]) -> list[Expr]:
     if problem.fast:
         distances = (x for x in problem.approximations.values() if x.inner.is_distance)
         values = ir.replace(values, {x.inner.value: ir.apply("maximum", x.value, 0) for x in distances})
@@ -106,7 +106,7 @@ def _from_tensor_cores(problem: Problem, values: list[Expr]) -> list[Expr]:
 
 def _kernels(problem: Problem, folds: list[Fold], granule: int) -> tuple[list[GpuKernel], Split]:
     exact = [*(x for fold in folds for x in fold.operands), *problem.streamed.values()]
-    values = iter(_from_tensor_cores(problem, exact))
+    values = iter(from_tensor_cores(problem, exact))
     operands = {fold: [next(values) for _ in fold.operands] for fold in folds}
     stores = dict(zip(problem.streamed, values, strict=True))
     summary = "Matrix: products of halves on the tensor cores"
