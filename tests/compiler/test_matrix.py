@@ -8,7 +8,6 @@ import torch
 import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import ir
-from lazyops._codegen.ir.kernels import SearchKernel
 from lazyops._codegen.lower import staging
 from lazyops._codegen.schedule.tensor_cores import finding, redo, sums, sweeps
 from lazyops._codegen.transform import accuracy, strips
@@ -504,18 +503,20 @@ def test_a_half_that_may_round_the_other_way_puts_no_row_in_doubt(triton_target,
 
 
 SEARCHES = {
-    "squared": lambda x, y: squared(x, y) <= 70,
-    "ring": lambda x, y: (distances(x, y) > 8) & (distances(x, y) < 9) & (x[..., :1] > y[..., 0]),
-    "dots": lambda x, y: dots(x, y) >= 80,
-    "not monotonic": lambda x, y: (squared(x, y) - 70).abs() == 2,
+    "radius": lambda square, dot, first: square <= 70,
+    "ring": lambda square, dot, first: (square.sqrt() > 8) & (square.sqrt() < 9) & (first > 0),
+    "dots": lambda square, dot, first: dot >= 80,
+    "not monotonic": lambda square, dot, first: (square - 70).abs() == 2,
+    "both": lambda square, dot, first: dot > square,
 }
 
 
 @pytest.mark.parametrize("name", SEARCHES)
-def test_a_search_settles_ties_and_special_values_directly(triton_target, programs, name):
+def test_a_search_settles_ties_and_special_values_directly(triton_target, name):
     thresholds.force(sweeps.Limits, min_steps=2)
     x, y = torch.randint(4, (2, 70, 33)).float(), torch.randint(4, (150, 33)).float()
     y[5], y[140, 3], y[7, 0] = x[1, 69], math.nan, math.inf
-    search = lazyops.fuse(lambda x, y: SEARCHES[name](x, y).nonzero())
-    assert_same(search(x, y), SEARCHES[name](x.double(), y.double()).nonzero())
-    assert isinstance(programs[-1].kernels[-1], SearchKernel)
+    rows = LazyTensor(x)[:, :, None]
+    flags = SEARCHES[name](rows.sqdist(y), rows.dot(y), LazyTensor(x[..., :1]) - y[:, 0])
+    assert "as_bits" in flags.source(nonzero=True)
+    assert_same(flags.nonzero(), SEARCHES[name](squared(x, y), dots(x, y), x[..., :1] - y[:, 0]).nonzero())
