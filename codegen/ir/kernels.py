@@ -29,8 +29,19 @@ SEARCHED_FLAGS = 64
 LISTED_POSITION = 64
 
 
-def padded_width(halves: Buffer, dtype: torch.dtype) -> ir.Size:
-    return ir.size(halves.shape[-1], "padded_width", dtype, halves)
+def row_start(width: int, dtype: torch.dtype) -> ir.Size:
+    """As an index, it lets the tensor cores read an input's rows of halves where they lie."""
+    return ir.size(0, "row_start", dtype, width)
+
+
+def tile_width(load: Load) -> int:
+    """The length of the row of halves that it stands for, or 0 if it is one element."""
+    widths = (at.owner for at in load.args if isinstance(at, ir.Size) and at.role == "row_start")
+    return load.buffer.shape[-1] if load.buffer.tiles else next((x for x in widths if isinstance(x, int)), 0)
+
+
+def padded_width(tile: Load) -> ir.Size:
+    return ir.size(tile_width(tile), "padded_width", tile.args[-1].dtype, tile.buffer)
 
 
 class Limit(NamedTuple):

@@ -18,7 +18,7 @@ from .. import ir
 from ..analysis import access, affine, dots, loops
 from ..analysis.loops import Loop
 from ..ir import Apply, Expr, Fold, Load, Var, ops, ranges
-from ..ir.kernels import DotKernel, GpuKernel, Kernel
+from ..ir.kernels import DotKernel, GpuKernel, Kernel, tile_width
 from ..ir.reductions import DOTS, REDUCTIONS
 from ..ir.sizes import ceil_div, stored_elements
 from ..ir.tasks import Task, size_in_bytes
@@ -118,7 +118,7 @@ def _multiplications(product: Apply) -> int:
     """For each element. Operands are sums of halves, and the products of small ones are left out."""
     pieces = access.loads_in(product.args[-3:] if product.op != "inner_product" else product.args)
     if product.op == "inner_product":
-        return pieces[0].buffer.shape[-1] * math.comb(len(pieces) // 2 + 1, 2)
+        return tile_width(pieces[0]) * math.comb(len(pieces) // 2 + 1, 2)
     return math.comb(sum(piece.buffer.tiles for piece in pieces) + 1, 2)
 
 
@@ -171,7 +171,7 @@ def profile_of(task: Task) -> Profile:
 
 def _width(load: Load) -> int:
     """One load of the tensor cores' halves may stand for a whole row."""
-    return load.buffer.shape[-1] if load.buffer.tiles and not load.args[-1].free else 1
+    return 1 if load.buffer.tiles and load.args[-1].free else tile_width(load) or 1
 
 
 class _Tiling:
@@ -233,7 +233,7 @@ def _loads(tiling: _Tiling) -> tuple[float, float]:
         # Where a thread unrolls two variables of an address, as over windows, diagonals share their loads.
         runs = [kernel.unroll[each] for each in strides if each in kernel.unroll]
         met = tiling.tiles(load.free) * (sum(runs) / math.prod(runs) if runs[1:] else 1)
-        is_tile = load.buffer.tiles or (
+        is_tile = tile_width(load) or (
             isinstance(kernel, DotKernel) and len(load.free & kernel.blocks.keys()) > 1
         )
         instructions += 0 if is_tile else LOAD * met * tiling.per_thread(load.free) * tiling.threads

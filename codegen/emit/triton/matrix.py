@@ -10,7 +10,7 @@ import torch
 from ... import ir
 from ...analysis.loops import Loop
 from ...ir import Apply, Const, Expr, Fold, Load, Var, ranges
-from ...ir.kernels import CHUNK, HELD_WIDTH, LANES, GpuKernel, padded_width
+from ...ir.kernels import CHUNK, HELD_WIDTH, LANES, GpuKernel, padded_width, row_start, tile_width
 from ...ir.reductions import REDUCTIONS, Rescaling
 from ...library.source import Definitions, indented
 from ...transform import ranged_loops
@@ -89,10 +89,10 @@ class MatrixWriter(KernelWriter):
 
     def load(self, node: Load) -> Text:
         """A load of halves stands for a tile of them, or for a tile of pointers if it is too wide to hold."""
-        if not node.buffer.tiles:
+        if not (width := tile_width(node)):
             return super().load(node)
-        name, width, column = self.argument(node.buffer), node.buffer.shape[-1], node.args[-1]
-        if isinstance(column, Var):
+        name, column = self.argument(node.buffer), node.args[-1]
+        if node.buffer.tiles and isinstance(column, Var):
             held = ir.load(node.buffer, [*node.args[:-1], ir.const(0, column.dtype)])
             if held in self.known and width <= self.kernel.blocks[column]:
                 return text.call("tl.trans", self.known[held])
@@ -100,7 +100,9 @@ class MatrixWriter(KernelWriter):
                 f"{name}_tile", text.call("tl.load", self.pointer(node, transposed=self.terms))
             )
         expand = "None, :" if self.rows in node.free else ":, None"
-        pointer = f"{self.pointer(node)} + tl.arange(0, {width if width <= HELD_WIDTH else CHUNK})[{expand}]"
+        start = row_start(width, column.dtype)
+        first = ir.load(node.buffer, (ir.const(0, at.dtype) if at is start else at for at in node.args))
+        pointer = f"{self.pointer(first)} + tl.arange(0, {width if width <= HELD_WIDTH else CHUNK})[{expand}]"
         if width > HELD_WIDTH:
             return self.assign(f"{name}_start", pointer)
         return self.assign(f"{name}_tile", text.call("tl.load", pointer))
@@ -119,10 +121,10 @@ class MatrixWriter(KernelWriter):
         left, right = _piece_names("left", count), _piece_names("right", count)
         function = self.definitions.add("inner_product", [*left, *right], *_products(left, right, count))
         assert isinstance(first, Load)
-        if first.buffer.shape[-1] <= HELD_WIDTH:
+        if tile_width(first) <= HELD_WIDTH:
             return text.call(function, *map(self.text, pieces))
         total = self.assign("inner", filled(self.shape({self.rows, self.terms}), ir.const(0, torch.float32)))
-        width = self.text(padded_width(first.buffer, self.terms.dtype))
+        width = self.text(padded_width(first))
         start = self.names.new("start")
         with self.block(f"for {start} in range(0, {width}, {CHUNK}):"):
             chunks = [self.assign("chunk", f"tl.load({self.text(piece)} + {start})") for piece in pieces]

@@ -13,7 +13,7 @@ from ...analysis.affine import address_terms
 from ...analysis.intervals import Interval, Intervals, between, everything
 from ...ir import Buffer, Expr, Fold, Load, Size
 from ...ir.formula import SHORT_AXIS
-from ...ir.kernels import PACKED_FLAGS, DotKernel, GpuKernel, Layout, Strips, padded_width
+from ...ir.kernels import PACKED_FLAGS, DotKernel, GpuKernel, Layout, Strips, padded_width, tile_width
 from ...ir.reductions import REDUCTIONS
 from ...ir.sizes import round_up
 
@@ -76,13 +76,14 @@ def _aligned(kernel: GpuKernel, nodes: Sequence[Expr]) -> set[Buffer | Size]:
     for access in loads_in(nodes):
         strides = strides_of(access)
         contiguous = [each for each in kernel.blocks if strides.get(each) == 1 and each.extent > SHORT_AXIS]
-        if access.buffer.tiles:
-            always.add(padded_width(access.buffer, access.args[-1].dtype))
+        if tile_width(access):
+            always.add(padded_width(access))
         if isinstance(kernel, DotKernel) and not access.buffer.rounded:
             own = _address_parts(access) | {ir.length(x) for x in kernel.blocks if strides.get(x) == 1}
             always |= own if _are_aligned(own) else set()
         elif access.buffer.rounded or (
-            (access.buffer.padded or access.buffer.fields) and access not in kernel.task.targets
+            (access.buffer.padded or access.buffer.fields or tile_width(access))
+            and access not in kernel.task.targets
         ):
             always |= {x for x in _address_parts(access) if not isinstance(x, Size) or not x.value % 16}
         elif contiguous:

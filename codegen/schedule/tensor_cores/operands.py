@@ -17,7 +17,7 @@ import torch
 from ... import ir
 from ...analysis import access
 from ...ir import Expr, Fold, Load, Var
-from ...ir.kernels import GpuKernel
+from ...ir.kernels import GpuKernel, row_start, tile_width
 from ...ir.sizes import round_up
 from ...ir.tasks import Task, dense_buffer
 from ...transform import temporaries
@@ -120,8 +120,8 @@ class _Layout:
 
     def steps(self) -> list[Task | GpuKernel]:
         axes = (*self.batch, self.row)
-        if self.over is None:
-            return [temporaries.storing(axes, self.stored)]
+        if not any(place.buffer.tiles for place in self.stored):
+            return [temporaries.storing(axes, self.stored)] if self.stored else []
         task = temporaries.storing((*axes, self.column), self.stored)
         if self.column.extent <= vectors.MAX_WIDTH and not any(self.column in x.free for x in task.folds()):
             inner = [fold.var for fold in task.folds() if fold.var.extent == self.column.extent]
@@ -141,6 +141,23 @@ class _Layout:
 def _name_of(value: Expr) -> str:
     loads = access.loads_in(ir.walk([value], lambda node: () if isinstance(node, Load) else node.args))
     return max(loads, key=lambda load: len(load.free)).buffer.name if loads else "term"
+
+
+def _in_place(value: Expr, side: Var, over: Var, width: int) -> Load | None:
+    """The rows of a half operand, if they lie as packed ones would. Those beyond the last repeat it."""
+    source = value.args[0]
+    if not isinstance(source, Load) or not source.buffer.aligned or over.extent != width:
+        return None
+    index: list[Expr] = []
+    for at, stride in zip(source.args, source.buffer.strides, strict=True):
+        if at is over and stride == 1:
+            index.append(row_start(width, over.dtype))
+        elif ir.is_const(at, 0) or (over not in at.free and stride % 16 == 0):
+            index += ir.substitute([at], side, clamped(side, side))
+        else:
+            return None
+    tile = ir.load(source.buffer, index)
+    return tile if tile_width(tile) else None
 
 
 class Operands:
@@ -198,9 +215,10 @@ class Operands:
         if self.columns is not None:  # the pieces may serve as a table too
             width = round_up(width, tiles.column_block(width))
         layout = self._layouts[inner, side] = self._layout(value.free, side, inner.over, width)
+        ready = _in_place(value, side, inner.over, width) if inner.half else None
         value, first, scale = layout.padded(value), ir.const(0, side.dtype), number(1)
         if inner.half:
-            pieces = layout.pieces(name, value, inner.half, 1, first)
+            pieces = [ready] if ready else layout.pieces(name, value, inner.half, 1, first)
         else:
             largest = ir.apply("power_of_two", layout.across("max", absolute(value)))
             unit = ir.apply("maximum", times(largest, 1 / SCALED_SIZE), 2.0**-126)
@@ -250,7 +268,8 @@ class Operands:
         layout, name = self._layout(value.free, self.terms, columns, width), _name_of(value)
         half = half_of(value)
         count = order if half is None else 1 if half == dtype else 2
-        value = layout.padded(value)
+        # A spare term has no weight, but 0 times an infinity would be NaN.
+        value = layout.padded(ir.apply("where", ir.apply("lt", self.terms, ir.length(self.terms)), value, 0))
         largest = layout.per_row(f"{name}_size", layout.across("max", absolute(value)))
         pieces = layout.pieces(name, value, dtype, count, columns)
         self._pending.append(layout)
@@ -260,7 +279,8 @@ class Operands:
         """Compute once what depends on the term alone, and let the loop read it without a mask."""
         by_variables: dict[frozenset[Var], list[Expr]] = {}
         for node in ir.outermost(values, lambda x: self.rows not in x.free and not isinstance(x, Fold)):
-            if self.terms in node.free and any(not x.buffer.padded for x in access.loads_in(ir.walk([node]))):
+            loads = access.loads_in(ir.walk([node], lambda x: () if isinstance(x, Load) else x.args))
+            if self.terms in node.free and not all(x.buffer.padded or tile_width(x) for x in loads):
                 by_variables.setdefault(node.free, []).append(node)
         slots: dict[Expr, Expr] = {}
         for free, nodes in by_variables.items():

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 
 from ... import ir
-from ...analysis import loops
+from ...analysis import access, loops
 from ...ir import Expr, Load, Var, dtypes
 from ...ir.sizes import round_up
 from ...ir.tasks import Task, dense_buffer
 from ...transform.split import Parts
+from .. import inner_sums
 from ..planner import Context
 from . import tiles
 from .matching import Inner
@@ -50,6 +51,14 @@ def ranged_loop(task: Task) -> loops.Loop | None:
     return next((loop for loop in loops.outer_loops(task.values) if loop.sparsity), None)
 
 
+def _is_exact_enough(task: Task, inners: Sequence[Inner]) -> bool:
+    """Dots of halves err far less than rounding them would. That does unless other kernels must agree."""
+    loads = (x for x in access.loads_in(task.nodes()) if x.dtype.is_floating_point)
+    are_dots = bool(inners) and all(inner.half and not inner.is_distance for inner in inners)
+    must_agree = inner_sums.has_softmax(task) or ir.strictest(task.values)
+    return are_dots and not must_agree and all(load.dtype in dtypes.HALVES for load in loads)
+
+
 class Problem:
     """With two tiles, one kernel stores the weights of outer products and another multiplies them."""
 
@@ -68,8 +77,9 @@ class Problem:
         self.rows, self.terms, self.columns = sides
         # Each of their points is a row that the guard judges.
         self.axes = (*batch, self.rows)
-        self.fast = context.target.fast and not any(inner.may_have_negative_weights for inner in inners)
         self.gives_halves = all(target.dtype in dtypes.HALVES for target in task.targets)
+        self.fast = context.target.fast and not any(inner.may_have_negative_weights for inner in inners)
+        self.fast |= self.gives_halves and _is_exact_enough(task, inners)
         self.tolerance = HALF_TOLERANCE if self.gives_halves else TOLERANCE
         self.ranged = ranged_loop(task)
         self.operands = Operands(sides, self.shapes[0], self.fast, context.architecture, bool(self.ranged))

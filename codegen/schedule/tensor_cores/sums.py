@@ -111,14 +111,19 @@ def _outer_product(problem: Problem, outer: Outer) -> Expr:
     assert problem.columns is not None
     weight, table, own = problem.masked(outer.weight, 0), outer.table, None
     distance = outer.source if outer.source is not None and outer.source.is_distance else None
+    rounded = weight
     if distance is not None:
-        centre = problem.operands.centre(distance)
-        centred = [distance.left - centre, distance.right - centre]
-        own, table = ir.substitute(centred, distance.over, problem.columns)
+        sides = [distance.left, distance.right]
+        if problem.gives_halves and distance.half == torch.bfloat16 and outer.power == 1:
+            # Both sums take the same rounded weights, so they still cancel.
+            rounded = ir.cast(ir.cast(weight, distance.half), torch.float32)
+        else:
+            sides = [side - problem.operands.centre(distance) for side in sides]
+        own, table = ir.substitute(sides, distance.over, problem.columns)
     half = half_of(table) if half_of(table) == half_of(outer.weight) else None
-    result, size = _multiplied(problem, outer, weight, table, half)
+    result, size = _multiplied(problem, outer, rounded, table, half)
     if own is not None:
-        crossed, result = result, times(own, problem.sum(weight)) - result
+        crossed, result = result, times(own, problem.sum(rounded)) - result
         if outer.power == 2:
             squares, _ = _multiplied(problem, replace(outer, source=None), weight, times(table, table), None)
             result = times(own, result - crossed) + squares
@@ -159,7 +164,16 @@ def _multiplied(
         pieces = [ir.load(row.buffer, [*row.args[:-1], problem.columns]) for row in rows]
         weight = problem.handed_over(times(weight, scale))
         return problem.sum(ir.apply("scaled_product", weight, *pieces)), scale
-    order = 1 if half else 2 if problem.fast or problem.gives_halves else 3
+    if not half and problem.gives_halves and half_of(table) == torch.float16:  # a weight may lack its range
+        pieces, size = problem.operands.table(table, problem.columns, torch.float16, 1)
+        return problem.sum(ir.apply("scaled_product", problem.handed_over(weight), *pieces)), size
+    order = (
+        1
+        if half or (problem.gives_halves and half_of(table))
+        else 2
+        if problem.fast or problem.gives_halves
+        else 3
+    )
     pieces, size = problem.operands.table(table, problem.columns, half or torch.bfloat16, order)
     weight = problem.handed_over(weight)
     return problem.sum(ir.apply("outer_product", ir.const(order, torch.int32), weight, *pieces)), size
