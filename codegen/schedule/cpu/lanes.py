@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ... import ir
-from ...analysis import access, loops
+from ...analysis import access, affine, loops
 from ...analysis.loops import Loop
-from ...ir import Load, Var
+from ...ir import Expr, Load, Var
+from ...ir.formula import SHORT_AXIS
 from ...ir.kernels import CpuKernel
 from ...ir.reductions import REDUCTIONS
 from ...ir.sizes import next_power_of_two
-from ...ir.tasks import Task, words_in
-from ...transform import columns, flushing, runs, scans
+from ...ir.tasks import Task, dense_buffer, words_in
+from ...transform import columns, flushing, runs, scans, temporaries
 from .. import inner_sums
 from ..planner import Context
 from . import cycles
@@ -26,6 +29,7 @@ HELD_WORDS = 4096
 FEWEST_LANES = 16
 SCANNED_LANES = 256
 LISTED = 2
+MIN_READERS = 16
 # Their accumulators are in the cache, so they need not be few.
 HELD_COLUMNS = 16
 
@@ -88,6 +92,31 @@ def _in_lanes(task: Task, outer: Sequence[Loop], lanes: frozenset[Var]) -> CpuKe
         merges_many = [f.var for loop in outer for f in loop.folds if REDUCTIONS[f.reduction].merge_many]
         kernel = replace(kernel, unroll=dict.fromkeys(merges_many, runs.MERGED_TERMS))
     return flushing.where_harmless(kernel) if is_pairwise else kernel
+
+
+def with_adjacent_operands(kernel: CpuKernel, context: Context) -> tuple[CpuKernel, list[Task]]:
+    """And the tasks that pack what many rows would gather into their lanes, such as coordinates."""
+    task = kernel.task
+    lane = next((axis for axis in task.axes if axis in kernel.in_lanes and axis.extent > SHORT_AXIS), None)
+    if lane is None or context.role or not all(fold.is_total for fold in task.folds()):
+        return kernel, []
+    forms, groups = affine.Forms(), defaultdict(list)
+    for load in access.loads_in(ir.outermost(task.values, lambda node: isinstance(node, Load))):
+        readers = math.prod(axis.extent for axis in task.axes if axis not in load.free)
+        is_scattered = forms.address(load).step(lane) not in (-1, 0, 1) and not access.overlaps(load)
+        if is_scattered and readers >= MIN_READERS and not ir.folds_in(ir.walk([load])):
+            groups[load.buffer, load.free].append(load)
+    slots: dict[Expr, Load] = {}
+    packing = []
+    for (source, free), loads in groups.items():
+        index = [*ir.ordered(free - {lane}), lane]
+        buffer = dense_buffer(f"{source.name}_packed", [len(loads), *(x.extent for x in index)], source.dtype)
+        slots |= {x: ir.load(buffer, [ir.const(field, lane.dtype), *index]) for field, x in enumerate(loads)}
+        packing.append(temporaries.filling(index, [slots[load] for load in loads], loads))
+    if not slots or not context.can_pack([x for each in packing for x in each.writes()], lane.dtype):
+        return kernel, []
+    task = task.replacing(dict(slots.items()))
+    return replace(kernel, task=task, cycles=cycles.cycles(task, kernel.in_lanes)), packing
 
 
 def _reusing_lines(task: Task, loads: Sequence[Load], axis: Var) -> Var | None:

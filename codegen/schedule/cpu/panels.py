@@ -75,7 +75,7 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -
         return operands
     width = VECTORS * context.target.vector_bytes // max(state.dtype.itemsize for state in inner.states)
     panels = _in_panels(across, width, task.axes)
-    rows, cuts = _rows(inner, across, along, along in task.axes), [panels]
+    rows, cuts = _rows(inner, across, along), [panels]
     if along in task.axes:
         limits = context.limits(Limits)
         row_bytes = inner.var.extent * sum(x.dtype.itemsize for x in operands if along in x.free)
@@ -104,7 +104,7 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -
         unroll={} if cuts[1:] else {along: rows},
         whole=(lane,),
         in_lanes=frozenset({lane}),
-        apart=inner.var if rows > ROWS else None,
+        apart=inner.var if rows > 1 else None,
     )
     kernel = replace(kernel, cycles=cycles.cycles(kernel.task, kernel.in_lanes))
     return Tiled(
@@ -112,14 +112,14 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -
     )
 
 
-def _rows(inner: Loop, across: Var, along: Var, is_output: bool) -> int:
+def _rows(inner: Loop, across: Var, along: Var) -> int:
     if not products.is_light_step(inner, across, along):
         return 1
     first, *others = inner.folds
     is_fused = (
         first.reduction == "sum" and first.dtype.is_floating_point and ir.is_op(first.operands[0], "mul")
     )
-    return SUMMED_ROWS if is_output and is_fused and not others else max(ROWS // words_in(inner.states), 1)
+    return SUMMED_ROWS if is_fused and not others else max(ROWS // words_in(inner.states), 1)
 
 
 class _Cut(NamedTuple):

@@ -120,7 +120,16 @@ def _tiled(draft: panels.Tiled, task: Task, context: Context) -> Candidate:
 
 def reduction(task: Task, context: Context) -> Answers:
     """Also for a task with no loop."""
-    return _in_lanes(task, context, partial(_split, context=context))
+
+    def apply(kernel: CpuKernel, packing: Sequence[Task]) -> Iterator[CpuKernel]:
+        for each in packing:
+            yield from context.plan(each, "pack")
+        yield from _split(kernel, context)
+
+    for plain in lanes.kernels(task, context):
+        kernel, packing = lanes.with_adjacent_operands(plain, context)
+        seconds = cycles.seconds(kernel) + sum(cycles.cycles(each, ()) for each in packing) / cycles.CLOCK
+        yield Candidate(Config.of("lanes", kernel, bool(packing)), seconds, partial(apply, kernel, packing))
 
 
 def _split(
