@@ -54,6 +54,11 @@ def _in_lanes(node: Expr, lane: Var) -> float:
     return share if stride <= 1 else max(share, 0.4) if stride <= 4 else 2
 
 
+def in_sequence(folds: Sequence[Fold], lanes: Collection[Var]) -> set[Var]:
+    """A fold takes one term a step wherever it depends on other lanes."""
+    return {fold.var for fold in folds if not fold.running and not fold.free.isdisjoint(lanes)}
+
+
 def _per_output(
     nodes: Sequence[Expr],
     lanes: Collection[Var],
@@ -61,7 +66,7 @@ def _per_output(
     axes: Collection[Var],
     written_out: Mapping[Var, int],
 ) -> float:
-    total = 0.0
+    total, lanes = 0.0, {*lanes} - in_sequence(ir.folds_in(nodes), lanes)
     together = {x: min(length(x), BLOCK) for x in lanes if x in axes} | dict(written_out)
     for node in nodes:
         variables = node.free | {node.var} if isinstance(node, Fold) else node.free

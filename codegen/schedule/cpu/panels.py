@@ -84,7 +84,10 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -
 
     packed = {x: each for x in operands if (each := _packed(x, inner.var, cuts))}
     buffers = [slot.buffer for slot, _ in packed.values()]
-    if not context.can_pack(buffers, across.dtype):
+    # A small table of pairs may be stored although it is larger than the data, and so may a copy.
+    tables = (x for x in task.reads() if size_in_bytes(x) <= CACHED_BYTES)
+    room = max(context.data_bytes, max(map(size_in_bytes, tables), default=0) * 2 // 3)
+    if not replace(context, data_bytes=room).can_pack(buffers, across.dtype):
         return Refusal("its packed operands would be far larger than the inputs")
     task = task.replacing({operand: slot for operand, (slot, _) in packed.items()}).at(
         across, [panels.position]

@@ -172,8 +172,7 @@ def _finished(kernel: CpuKernel, context: Context) -> CpuKernel:
 
 
 def _with_true_steps(kernel: CpuKernel) -> CpuKernel:
-    """A fold takes one term a step wherever it depends on other lanes."""
-    in_sequence = {x.var for x in kernel.task.folds() if not x.running and x.free & kernel.in_lanes}
+    in_sequence = cycles.in_sequence(kernel.task.folds(), kernel.in_lanes)
     return replace(kernel, blocks={each: n for each, n in kernel.blocks.items() if each not in in_sequence})
 
 
