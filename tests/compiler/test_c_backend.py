@@ -66,6 +66,12 @@ def test_sums_of_products_in_every_orientation(rows, columns, length, dtype, ran
         assert_same(product, (a.double() @ b.double()).to(wide))
 
 
+def test_operands_that_every_row_would_gather_are_packed():
+    x, y, order = torch.randn(2, 40, 5), torch.randn(2, 50, 5), torch.randperm(50)
+    assert kernels(LazyTensor(x)[:, :, None].sqdist(y[:, None])) == ["pack", "elementwise"]
+    check(lambda x, y: (x[:, :, None, 0] - y[:, None, order, 1]) * y[:, None, :, 4], x, y)
+
+
 @pytest.mark.parametrize("width", [3, 24])
 @pytest.mark.parametrize("columns", [8, 11, 15])
 def test_a_few_columns_share_each_weight(width, columns):

@@ -309,10 +309,41 @@ def test_halves_go_in_as_they_are(triton_target, unrepaired, dtype):
     for formula, tensors, products in (
         (dots, (x, y), 1),
         (gaussian, (x, y, v[:, :1]), 1),
-        (gaussian, (x, y, v), 4),
+        (gaussian, (x, y, v), 2),
     ):
         assert 1 <= lazyops.fuse(formula).source(*tensors).count("tl.dot(") <= products
         assert_accurate(lazyops.fuse(formula)(*tensors), formula(*(x.double() for x in tensors)), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_halves_are_read_where_they_lie_and_err_no_more_than_dense_ones(triton_target, unrepaired, dtype):
+    x, y, v = (each.to(dtype) for each in points(70, 100, width=32, columns=16))
+    x, shifted = x[3:], y.new_empty(101 * 32)[4:-28].view(100, 32).copy_(y)
+    fused = lazyops.fuse(gaussian)
+    assert "x_half" not in (source := fused.source(x, y, v)) and "y_half" not in source
+    assert "y_half" in fused.source(x, shifted, v)
+
+    def run(function, dtype):
+        leaf = x.to(dtype).detach().requires_grad_()
+        result = function(leaf, y.to(dtype), v.to(dtype))
+        return result, *torch.autograd.grad(result, leaf, v[3:70].to(dtype))
+
+    for ours, dense, exact in zip(
+        run(fused, dtype), run(gaussian, dtype), run(gaussian, torch.float64), strict=True
+    ):
+        assert (ours - exact).norm() <= 2 * (dense - exact).norm()
+
+
+def test_a_sum_of_dots_of_halves_has_no_guard(triton_target):
+    x, y, v = (each.bfloat16() for each in points(70, 100, columns=16))
+    v[-1, 0] = math.inf
+
+    def formula(x, y, v):
+        return dots(x, y).exp() @ v
+
+    fused = lazyops.fuse(formula)
+    assert "with no guard" in fused.source(x, y, v)
+    assert_accurate(fused(x, y, v), formula(x.double(), y.double(), v.double()), torch.bfloat16)
 
 
 def test_float64_and_old_devices_take_a_direct_schedule(triton_target, monkeypatch, tmp_path):
@@ -503,19 +534,19 @@ def test_a_half_that_may_round_the_other_way_puts_no_row_in_doubt(triton_target,
 
 
 SEARCHES = {
-    "radius": lambda square, dot, first: square <= 70,
-    "ring": lambda square, dot, first: (square.sqrt() > 8) & (square.sqrt() < 9) & (first > 0),
-    "dots": lambda square, dot, first: dot >= 80,
-    "not monotonic": lambda square, dot, first: (square - 70).abs() == 2,
-    "both": lambda square, dot, first: dot > square,
+    "radius": lambda square, dot, first: square <= 22,
+    "ring": lambda square, dot, first: (square.sqrt() > 4) & (square.sqrt() < 5) & (first > 0),
+    "dots": lambda square, dot, first: dot >= 56,
+    "not monotonic": lambda square, dot, first: (square - 20).abs() == 2,
+    "both": lambda square, dot, first: dot > 3 * square,
 }
 
 
 @pytest.mark.parametrize("name", SEARCHES)
 def test_a_search_settles_ties_and_special_values_directly(triton_target, name):
     thresholds.force(sweeps.Limits, min_steps=2)
-    x, y = torch.randint(4, (2, 70, 33)).float(), torch.randint(4, (150, 33)).float()
-    y[5], y[140, 3], y[7, 0] = x[1, 69], math.nan, math.inf
+    x, y = torch.randint(4, (2, 40, 17)).float(), torch.randint(4, (150, 17)).float()
+    y[5], y[140, 3], y[7, 0] = x[1, 39], math.nan, math.inf
     rows = LazyTensor(x)[:, :, None]
     flags = SEARCHES[name](rows.sqdist(y), rows.dot(y), LazyTensor(x[..., :1]) - y[:, 0])
     assert "as_bits" in flags.source(nonzero=True)
