@@ -14,7 +14,7 @@ from ... import ir
 from ...analysis import access, loops
 from ...ir import Var
 from ...ir.formula import Selection
-from ...ir.kernels import CpuKernel
+from ...ir.kernels import CpuKernel, Kernel
 from ...ir.sizes import ceil_div, round_up
 from ...ir.tasks import Task, size_in_bytes
 from ...transform import compaction, flushing, ranged_loops, runs, scans, split
@@ -103,9 +103,12 @@ def product(task: Task, context: Context) -> Answers:
 
 
 def _tiled(draft: panels.Tiled, task: Task, context: Context) -> Candidate:
-    def apply() -> Iterator[CpuKernel]:
+    def apply() -> Iterator[Kernel]:
         for each in draft.packing:
-            yield from context.plan(each, "pack") if isinstance(each, Task) else [each]
+            if isinstance(each, Task):
+                yield from context.plan(each, "pack")
+            else:
+                yield from context.planner.best_of({"": only(each)}, "pack", context)
         check = extremes.range_check(loop_of(task))
         for each in check.tasks if check else ():
             yield from context.plan(each, "range")
