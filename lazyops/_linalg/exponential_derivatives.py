@@ -90,9 +90,9 @@ def _evaluate(setting: Setting, operands: Sequence[Tensor]) -> Tensor:
     if obstacle_to_kernel(setting, shape[-1], a.dtype, len(operands)) is None:
         return plans.launch(_flat(shape, a.dtype, len(operands)), operands, (), setting)[0]
     if not torch_internals.in_autocast():
-        return exponential_matmul.exponential(operands)
+        return exponential_matmul.exponential(operands, setting)
     with torch.autocast(a.device.type, enabled=False):
-        return exponential_matmul.exponential(operands)
+        return exponential_matmul.exponential(operands, setting)
 
 
 def _by_blocks(setting: Setting, a: Tensor, change: Tensor, *others: Tensor) -> Tensor:

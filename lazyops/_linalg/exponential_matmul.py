@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from lazyops._codegen.vocabulary import taylor
+from lazyops._codegen.vocabulary import sizes, taylor
+from lazyops._evaluation import plans
+from lazyops._evaluation.plans import Setting
+from lazyops._graph import FlatGraph, Node, Shape, flatten, leaves, views
+from lazyops._graph.elementwise import apply, chained
 
 # Matrices, and maybe their derivatives.
 Jet = tuple[Tensor, ...]
@@ -17,7 +22,9 @@ CPU_CHUNK_ELEMENTS = 2**16
 GPU_CHUNK_ELEMENTS = 2**22
 MAX_GPU_CHUNKS = 8
 # The last few squarings magnify errors too little to be worth keeping the identity apart.
-PLAIN_SQUARINGS = 3
+PLAIN_SQUARINGS, PLAIN_WIDENED_SQUARINGS = 3, 16
+# The host sorts so many norms in less time than it takes to launch that work.
+MAX_HOST_NORMS = 4096
 # A matrix's level is the position of its degree, plus its squarings. No finite norm needs more than these.
 _TOP = len(taylor.DEGREES) - 1
 _LEVELS = _TOP + 1026
@@ -28,7 +35,7 @@ def working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return dtype if device.type == "mps" else torch.promote_types(dtype, torch.float64)
 
 
-def exponential(operands: Sequence[Tensor]) -> Tensor:
+def exponential(operands: Sequence[Tensor], setting: Setting) -> Tensor:
     """Of (batch, n, n) matrices, or its derivative if their change follows. It waits for the device once."""
     a = operands[0]
     elements = CPU_CHUNK_ELEMENTS if a.is_cpu else max(GPU_CHUNK_ELEMENTS, a.numel() // MAX_GPU_CHUNKS)
@@ -38,23 +45,27 @@ def exponential(operands: Sequence[Tensor]) -> Tensor:
     scales = torch.exp2((_TOP - levels).clamp(max=0)).where(norms.isfinite(), torch.nan)
     # With the highest levels first, those that take part in any step are adjacent.
     negated, order = (-levels).sort(stable=True)
-    bounds = -torch.arange(_LEVELS + 1, dtype=levels.dtype, device=a.device)
+    bounds = -torch.arange(_LEVELS + 1, dtype=levels.dtype, device=levels.device)
     reaching = torch.searchsorted(negated, bounds, right=True).tolist()
+    is_sorted = {*reaching} == {0, len(a)}
+    scales = scales[order, None, None].to(a.device, non_blocking=True)
+    order = order if is_sorted else order.to(a.device, non_blocking=True)
+    plain = PLAIN_SQUARINGS if dtype == a.dtype else PLAIN_WIDENED_SQUARINGS
     result = torch.empty(a.shape, dtype=a.dtype, device=a.device)
     for degree, start, stop in _chunks(reaching, length):
-        chosen = order[start:stop]
-        batch = _Batch(
-            degree, [x.index_select(0, chosen) for x in operands], scales[chosen, None, None], dtype
-        )
-        f = taylor.polynomial(batch.first, batch)
+        chosen = slice(start, stop) if is_sorted else order[start:stop]
+        batch = _Batch(degree, [x[chosen] for x in operands], scales[start:stop], setting)
         counts = [min(count, stop) - start for count in reaching[_TOP + 1 :] if count > start]
-        result[chosen] = _squared(f, counts)[-1].to(a.dtype)
+        squared = _squared(taylor.polynomial(batch.first, batch), counts, plain)[-1]
+        result[chosen] = squared if is_sorted else squared.to(a.dtype)
     return result
 
 
 def _norms(a: Tensor, dtype: torch.dtype) -> Tensor:
     """A column's sum may overflow the matrix's own dtype, and is then bounded by its largest entry."""
-    sums, largest = (torch.linalg.vector_norm(a, order, 1).amax(1).to(dtype) for order in (1, torch.inf))
+    norm = torch.linalg.vector_norm
+    both = torch.stack([norm(a, 1, 1).amax(1), norm(a, torch.inf, (1, 2))])
+    sums, largest = (both.cpu() if len(a) <= MAX_HOST_NORMS else both).to(dtype)
     return torch.minimum(sums, largest * a.shape[-1])
 
 
@@ -81,25 +92,42 @@ def _product(x: Jet, y: Jet, totals: Jet, kept: int = 1) -> Jet:
     return totals
 
 
-def _factors(degree: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Those of each power that the degree needs, in each table."""
+def _rows(degree: int) -> list[taylor.Row]:
+    """For each table, the factors of the powers that the degree needs."""
     count = sum(degree >= least for least in taylor.DEGREES_OF_POWERS)
-    rows = [row[:count] for row in taylor.COEFFICIENTS[degree].tables]
-    return torch.tensor(rows, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    return [row[:count] for row in taylor.COEFFICIENTS[degree].tables]
+
+
+@functools.lru_cache(maxsize=plans.MAX_PLANS)
+def _tables_graph(degree: int, shape: Shape, dtype: torch.dtype) -> FlatGraph:
+    powers = Node("input", None, tuple(shape), dtype)
+
+    def table(row: taylor.Row) -> Node:
+        terms = [(factor, power) for power, factor in enumerate(row) if factor] or [(0, 0)]
+        scaled = (apply("mul", views.narrow(powers, 0, at, 1), leaves.constant(x, dtype)) for x, at in terms)
+        return chained("add", scaled)
+
+    return flatten([table(row) for row in _rows(degree)])[0]
 
 
 class _Batch:
     """The algebra of matrices that share a degree. A power that it does not need is an empty tuple."""
 
-    def __init__(self, degree: int, operands: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> None:
-        self.degree, self.coefficients = degree, taylor.COEFFICIENTS[degree]
-        self.factors = _factors(degree, scales.dtype, scales.device)
-        # The powers lie together, so that one pass over them gives all tables.
-        self.powers = [x.new_empty(self.factors.shape[1], *x.shape, dtype=dtype) for x in operands]
-        self.unused = zip(*self.powers, strict=True)
-        self.first = tuple(
-            torch.mul(x, scales, out=to) for x, to in zip(operands, next(self.unused), strict=True)
-        )
+    def __init__(self, degree: int, operands: Sequence[Tensor], scales: Tensor, setting: Setting) -> None:
+        self.degree, self.setting, self.shape = degree, setting, operands[0].shape
+        self.dtype = working_dtype(operands[0].dtype, scales.device)
+        # The powers lie together, so that one pass gives all tables. Their rows have one of a few lengths,
+        # each of which has its plan.
+        words = self.shape.numel() * self.dtype.itemsize // scales.itemsize
+        shape = len(_rows(degree)[0]), sizes.round_up(words, max(sizes.next_power_of_two(words) // 16, 32))
+        self.powers = [scales.new_empty(shape) for _ in operands]
+        self.unused = zip(*(map(self._matrices, each) for each in self.powers), strict=True)
+        firsts = zip(operands, next(self.unused), strict=True)
+        self.first = tuple(torch.mul(x, scales, out=power) for x, power in firsts)
+
+    def _matrices(self, words: Tensor) -> Tensor:
+        _, size, _ = self.shape
+        return words.view(self.dtype).as_strided(self.shape, (size * size, size, 1))
 
     def product(self, name: str, degree: int, x: Jet, y: Jet, plus: Jet | None = None) -> Jet:
         if self.degree < degree:
@@ -107,21 +135,25 @@ class _Batch:
         return _product(x, y, plus) if plus else _product(x, y, next(self.unused), kept=0)
 
     def tables(self, powers: Sequence[Jet]) -> Sequence[Jet]:
-        def of_part(part: Tensor) -> Tensor:
-            combined = self.factors @ part.view(self.factors.dtype).flatten(1)
-            return combined.view(part.dtype).unflatten(1, part.shape[1:])
+        return list(zip(*(map(self._matrices, self._tables(each)) for each in self.powers), strict=True))
 
-        return list(zip(*map(of_part, self.powers), strict=True))
+    def _tables(self, powers: Tensor) -> Iterable[Tensor]:
+        if self.setting.backend != "triton":
+            return powers.new_tensor(_rows(self.degree)) @ powers
+        # cuBLAS takes nearly three times as long for so thin a product.
+        return plans.launch(
+            _tables_graph(self.degree, powers.shape, powers.dtype), [powers], (), self.setting
+        )
 
     def add(self, name: str, x: Jet, y: Jet, weighted: bool = False) -> Jet:
-        weight = self.coefficients.weight if weighted else 1
+        weight = taylor.COEFFICIENTS[self.degree].weight if weighted else 1
         return tuple(total.add_(part, alpha=weight) for total, part in zip(x, y, strict=True))
 
 
-def _squared(f: Jet, counts: Sequence[int]) -> Jet:
+def _squared(f: Jet, counts: Sequence[int], plain: int) -> Jet:
     """Square f + I, once for each count, in so many of the leading matrices."""
     ones = torch.ones_like(f[0][:, 0], dtype=torch.uint8)
-    for count in reversed(counts[PLAIN_SQUARINGS:]):
+    for count in reversed(counts[plain:]):
         # A 1 of the diagonal stays apart for as long as its entry is near 1.
         active, apart = tuple(part[:count] for part in f), ones[:count]
         diagonal = active[0].diagonal(dim1=1, dim2=2)
@@ -133,7 +165,7 @@ def _squared(f: Jet, counts: Sequence[int]) -> Jet:
         cross_terms = tuple((both * part).masked_fill_(both == 0, 0) for part in active)
         f = _with_leading(f, _product(active, active, cross_terms))
     f[0].diagonal(dim1=1, dim2=2).add_(ones)
-    for count in reversed(counts[:PLAIN_SQUARINGS]):
+    for count in reversed(counts[:plain]):
         active = tuple(part[:count] for part in f)
         f = _with_leading(f, _product(active, active, tuple(map(torch.empty_like, active)), kept=0))
     return f

@@ -81,6 +81,8 @@ def _sections(matrices: Matrices, request: Request) -> list[Section]:
                 f"batched matmul in {dtype}, in chunks, with one wait on the device",
                 f"not a kernel: {reason}",
             ]
+            if setting.backend == "triton":
+                return ["backend: triton", "kernels: 1, which combines the powers", *reasons]
         else:
             batches = tuple(leaves.from_tensor(x.reshape(-1, size, size)) for x in operands)
             return [Launch.of([Node("expm", None, batches[0].shape, a.dtype, batches)], setting)]
