@@ -201,6 +201,9 @@ class GpuKernel(Kernel):
 class MatrixKernel(GpuKernel):
     """It walks tiles of rows by terms, whose products come from the tensor cores."""
 
+    # Whether those add up the chunks of a long inner product too, although their rounding drifts.
+    chains: bool = False
+
 
 @dataclass(frozen=True, kw_only=True)
 class DotKernel(GpuKernel):

@@ -551,3 +551,10 @@ def test_a_search_settles_ties_and_special_values_directly(triton_target, name):
     flags = SEARCHES[name](rows.sqdist(y), rows.dot(y), LazyTensor(x[..., :1]) - y[:, 0])
     assert "as_bits" in flags.source(nonzero=True)
     assert_same(flags.nonzero(), SEARCHES[name](squared(x, y), dots(x, y), x[..., :1] - y[:, 0]).nonzero())
+
+
+def test_a_search_adds_up_long_dots_of_halves_on_the_tensor_cores(triton_target):
+    x, y = (torch.randint(-2, 3, (count, 192)).bfloat16() for count in (200, 210))
+    flags = LazyTensor(x)[:, None].dot(y) > 90
+    assert "inner += " in flags.source(nonzero=True)
+    assert_same(flags.nonzero(), (x.double() @ y.double().T > 90).nonzero())

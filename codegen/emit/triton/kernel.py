@@ -11,7 +11,7 @@ from ... import ir
 from ...analysis import loops
 from ...analysis.loops import Loop
 from ...ir import Const, Expr, Fold, Load, Var
-from ...ir.kernels import GpuKernel
+from ...ir.kernels import GpuKernel, MatrixKernel
 from ...ir.reductions import REDUCTIONS, extended
 from ...library.source import Definitions
 from .. import text
@@ -65,7 +65,9 @@ class KernelWriter(TileWriter):
             bounds[1] = text.call("tl.cast", bounds[1], "tl.int64")
         if len(bounds) == 2 and ir.is_const(start, 0):
             del bounds[0]
-        hints = {"loop_unroll_factor": unroll, "num_stages": self.kernel.stages if unroll > 1 else 1}
+        # A matrix kernel's stages are for the tensor cores' operands alone.
+        stages = self.kernel.stages if unroll > 1 and not isinstance(self.kernel, MatrixKernel) else 1
+        hints = {"loop_unroll_factor": unroll, "num_stages": stages}
         keywords = [f"{hint}={value}" for hint, value in hints.items() if value > 1]
         steps = text.call("tl.range" if keywords else "range", *bounds, *keywords)
         counter = self.names.new(f"{name}_start") if block else name

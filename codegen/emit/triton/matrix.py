@@ -10,7 +10,16 @@ import torch
 from ... import ir
 from ...analysis.loops import Loop
 from ...ir import Apply, Const, Expr, Fold, Load, Var, ranges
-from ...ir.kernels import CHUNK, HELD_WIDTH, LANES, GpuKernel, padded_width, row_start, tile_width
+from ...ir.kernels import (
+    CHUNK,
+    HELD_WIDTH,
+    LANES,
+    GpuKernel,
+    MatrixKernel,
+    padded_width,
+    row_start,
+    tile_width,
+)
 from ...ir.reductions import REDUCTIONS, Rescaling
 from ...library.source import Definitions, indented
 from ...transform import ranged_loops
@@ -54,6 +63,8 @@ def _products(left: Sequence[str], right: Sequence[str], order: int) -> list[str
 
 
 class MatrixWriter(KernelWriter):
+    kernel: MatrixKernel
+
     def __init__(self, kernel: GpuKernel, definitions: Definitions) -> None:
         super().__init__(kernel, definitions)
         assert kernel.sweep is not None
@@ -128,7 +139,10 @@ class MatrixWriter(KernelWriter):
         start = self.names.new("start")
         with self.block(f"for {start} in range(0, {width}, {CHUNK}):"):
             chunks = [self.assign("chunk", f"tl.load({self.text(piece)} + {start})") for piece in pieces]
-            self._add_rounded(total, text.call(function, *chunks))
+            if self.kernel.chains:
+                self.line(f"{total} += {text.call(function, *chunks)}")
+            else:
+                self._add_rounded(total, text.call(function, *chunks))
         return total
 
     def _add_rounded(self, total: Text, products: Text) -> None:

@@ -64,7 +64,7 @@ class SearchWriter(MatrixWriter):
 
     @contextmanager
     def _each_bit(self, word: Text, start: str, values: Sequence[Expr]) -> Iterator[tuple[str, list[Expr]]]:
-        """A loop in which each row takes its next bit, and has the values at that term."""
+        """A loop in which each row takes its next bit, and has the values at that term. Others are masked."""
         lowest = self.definitions.add("lowest_bit", ["word"], _LOWEST_BIT)
         with self.block(f"while tl.max(({word} != 0).to(tl.int32)) > 0:"):
             bit, position = self.assign_all(["bit", "position"], text.call(lowest, word))
@@ -72,17 +72,23 @@ class SearchWriter(MatrixWriter):
             # Unlike a symbol, it is known to differ from row to row.
             term = ir.apply("maximum", self.rows, ir.symbol(position, self.terms.dtype))
             self.known[term] = self.assign("term", f"{start} + {position}")
+            every_row, self.masks[self.rows] = (
+                self.masks[self.rows],
+                self.assign("has_bit", f"{bit} != 0").code,
+            )
             self.compute(moved := ir.substitute(values, self.terms, term))
             yield bit, moved
+            self.masks[self.rows] = every_row
 
     def _list(self, found: Text, start: str, count: Text) -> None:
         task, total = self.kernel.task, self.kernel.count
         assert total is not None
         first, (*coordinates, writes) = task.targets[0].args[0].args[0], task.values
-        room = self.text(writes.args[1].args[1])
-        with self._each_bit(found, start, coordinates) as (bit, values):
-            self.line(f"{count} += ({bit} != 0).to(tl.int32)")
-            mask = self.assign("writes", f"({bit} != 0) & ({count} <= {room})")
+        _, within_count = writes.args
+        room = self.text(within_count.args[1])
+        with self._each_bit(found, start, coordinates) as (_, values):
+            self.line(f"{count} += {self.masks[self.rows]}.to(tl.int32)")
+            mask = self.assign("writes", f"{self.masks[self.rows]} & ({count} <= {room})")
             place = self.assign(
                 "place", f"{self.argument(task.targets[0].buffer)} + {self.text(first).at(7)} + {count}"
             )

@@ -17,7 +17,7 @@ import torch
 from ... import ir
 from ...analysis import access
 from ...ir import Expr, Fold, Load, Var
-from ...ir.kernels import GpuKernel, row_start, tile_width
+from ...ir.kernels import HELD_WIDTH, GpuKernel, row_start, tile_width
 from ...ir.sizes import round_up
 from ...ir.tasks import Task, dense_buffer
 from ...transform import temporaries
@@ -233,11 +233,13 @@ class Operands:
         self._pending.append(layout)
         return Side(pieces, scale, norm)
 
-    def approximation(self, inner: Inner) -> Approximation:
+    def approximation(self, inner: Inner, chains: bool) -> Approximation:
         right, left = self._side(inner, inner.right, self.terms), self._side(inner, inner.left, self.rows)
         raw = ir.apply("inner_product", *left.pieces, *right.pieces)
         scaled = times(right.scale, raw)
-        bias = self.caution * PRODUCT_ERRORS.get(tiles.padded_width(inner.over.extent), STREAMED_ERROR)
+        width = tiles.padded_width(inner.over.extent)
+        streamed = PRODUCT_ERRORS[HELD_WIDTH] * width / HELD_WIDTH if chains else STREAMED_ERROR
+        bias = self.caution * PRODUCT_ERRORS.get(width, streamed)
         if not inner.is_distance:
             # Products that cancel leave an error of the order of the largest.
             spread = absolute(scaled) + times(right.scale, 0 if inner.half else SCALED_SIZE**2)

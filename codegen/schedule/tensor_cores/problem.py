@@ -51,12 +51,17 @@ def ranged_loop(task: Task) -> loops.Loop | None:
     return next((loop for loop in loops.outer_loops(task.values) if loop.sparsity), None)
 
 
+def _are_dots_of_halves(inners: Sequence[Inner]) -> bool:
+    return bool(inners) and all(inner.half and not inner.is_distance for inner in inners)
+
+
 def _is_exact_enough(task: Task, inners: Sequence[Inner]) -> bool:
     """Dots of halves err far less than rounding them would. That does unless other kernels must agree."""
     loads = (x for x in access.loads_in(task.nodes()) if x.dtype.is_floating_point)
-    are_dots = bool(inners) and all(inner.half and not inner.is_distance for inner in inners)
     must_agree = inner_sums.has_softmax(task) or ir.strictest(task.values)
-    return are_dots and not must_agree and all(load.dtype in dtypes.HALVES for load in loads)
+    return (
+        _are_dots_of_halves(inners) and not must_agree and all(load.dtype in dtypes.HALVES for load in loads)
+    )
 
 
 class Problem:
@@ -83,7 +88,10 @@ class Problem:
         self.tolerance = HALF_TOLERANCE if self.gives_halves else TOLERANCE
         self.ranged = ranged_loop(task)
         self.operands = Operands(sides, self.shapes[0], self.fast, context.architecture, bool(self.ranged))
-        self.approximations = {inner: self.operands.approximation(inner) for inner in inners}
+        # A half hides the drift of a long dot, and a selection or a search ends with the direct formula.
+        is_forgiving = self.gives_halves or context.selection is not None or task.action == "compact"
+        self.chains = is_forgiving and _are_dots_of_halves(inners)
+        self.approximations = {inner: self.operands.approximation(inner, self.chains) for inner in inners}
         self.sensitivity = Sensitivity(list(self.approximations.values()), self.operands)
         # What is stored from inside the loop.
         self.streamed: dict[Load, Expr] = {}

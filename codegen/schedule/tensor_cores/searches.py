@@ -27,7 +27,8 @@ from .problem import Problem
 
 # A pair in doubt costs so little that its range can be wider than a guard's.
 CAUTION = 2
-UNROLL = 4
+# Each step of the direct formula waits for memory.
+UNROLL = 16
 
 _MONOTONIC = (
     *("lt", "le", "gt", "ge", "add", "sub", "mul", "neg", "add_product", "minimum", "maximum", "where"),
@@ -100,7 +101,10 @@ def _by_ends(flag: Expr, problem: Problem) -> list[Expr] | None:
             continue
         if not _is_monotonic(node, moved):
             return None
-        comparisons.append(node) if node.dtype == torch.bool else moved.add(node)
+        if node.dtype == torch.bool:
+            comparisons.append(node)
+        else:
+            moved.add(node)
     span = times(sensitivity.span_of(source), CAUTION)
     lowest, highest = start - span, start + span
     lowest = ir.apply("maximum", lowest, 0) if source.inner.is_distance else lowest
@@ -133,14 +137,15 @@ class _Search:
             stages=tile.stages,
             unroll={inner.over: UNROLL for inner in problem.approximations},
             sweep=(terms, ir.whole(terms)),
+            chains=problem.chains,
         )
         self.packing = problem.operands.steps()
         parts = ceil_div(sweeps.PROGRAMS_PER_PROCESSOR * context.architecture.processors, kernel.programs)
         steps = max(ceil_div(terms.extent, parts * tile.terms), context.limits(sweeps.Limits).min_steps)
         counter, self.scanning, writer = compaction.passes(context.in_two_levels(kernel), steps * tile.terms)
-        seconds = costs.work_of(
-            replace(kernel, task=Task(task.axes, (), kernel.flags[::2]), sweep=None)
-        ).seconds(context.architecture)
+        in_doubt, _, likely = kernel.flags
+        usual = replace(kernel, task=Task(task.axes, (), (in_doubt, likely)), sweep=None, unroll={})
+        seconds = costs.work_of(usual).seconds(context.architecture)
         note = "The tensor cores decide all pairs but the closest calls."
         (count,) = counter.task.values
         assert isinstance(count, ir.Part)

@@ -158,6 +158,7 @@ def _sweep(
         sweep=(terms, parts.span),
         split=parts.axis,
         fuses=True,
+        chains=problem.chains,
         shared=frozenset(blocks) - {problem.rows},
     )
     kernel = ranged_loops.skipping(kernel) if ranged else kernel
