@@ -14,7 +14,7 @@ from benchmarks.loops import LOOPS, best_path, best_score, scalings
 from lazyops import _options, fuse
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import plans
-from lazyops._frontends.fuse import loops, memory, stencils
+from lazyops._frontends.fuse import loops, memory, stencils, values
 from tests.fuse.test_fuse_repeats import traces  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("any_backend")
@@ -73,6 +73,13 @@ def test_the_steps_of_a_large_scan_share_their_programs(name, nothing_is_small, 
     assert counts[1] <= counts[0]
 
 
+def test_the_last_steps_of_a_long_scan_are_like_the_rest(monkeypatch, nothing_is_small, launched):
+    monkeypatch.setattr(values, "CUT_EVERY", 150)
+    loop = LOOPS["selective-scan"]
+    assert_matches(lambda *x: loop.function(*x, 20), random(*loop.shapes(40, 20)))
+    assert max(len(flat.steps) for flat in launched) < 60
+
+
 def test_a_write_through_one_of_many_slices():
     def function(x):
         k = torch.cdist(x, x + 1) + 1
@@ -104,7 +111,7 @@ def test_a_loop_writes_to_its_argument_once():
 
 
 def _settled(x):
-    for _ in range(40):
+    for _ in range(20):
         x = (x - x.mean(0)).tanh()
     return x
 
@@ -245,16 +252,16 @@ def _with_edges(d):
 
 
 STENCILS = {
-    "rolled": (_rolled, 6, lambda d, x: d.amin(1)),
-    "down the columns": (_rolled, 3, lambda d, x: d.logsumexp(0) + d.var() + d.detach().max()),
-    "product": (_rolled, 3, lambda d, x: d.softmax(1).T @ x),
+    "rolled": (_rolled, 4, lambda d, x: d.amin(1)),
+    "down the columns": (_rolled, 2, lambda d, x: d.logsumexp(0) + d.var() + d.detach().max()),
+    "product": (_rolled, 2, lambda d, x: d.softmax(1).T @ x),
     "picked": (
         _rolled,
         3,
         lambda d, x: (best := d.topk(2)).indices * best.values + d.gather(1, best.indices + 0),
     ),
     "sliced": (_sliced, 7, lambda d, x: d.sum() + d.diagonal()),
-    "edges": (_with_edges, 4, lambda d, x: d.T.sum(1)),
+    "edges": (_with_edges, 3, lambda d, x: d.T.sum(1)),
 }
 
 

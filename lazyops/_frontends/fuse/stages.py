@@ -78,25 +78,30 @@ def _mark(node: Node) -> tuple[str, ...]:
     return tuple(each.op or each.kind for each in (node, *node.operands))
 
 
-def _shared(nodes: Sequence[Node], roots: Collection[Node], elements: int) -> set[Node]:
-    """Where there are many roots, as a loop collects, the small values that several of them are made from."""
-    pieces = {
-        x for node in nodes if node.kind == "cat" and len(node.operands) > MAX_DEPTH for x in node.operands
-    }
-    # A few count too if they are stacked and each takes a reduction: their gradient is slow to compile.
-    if not records_gradient(nodes) or sum(node.kind in _REDUCTIONS for node in nodes) < len(pieces):
-        pieces = set()
+def shared_by(ends: Collection[Node], nodes: Sequence[Node], elements: int) -> set[Node]:
+    """The small values that several of the ends are made from, as a loop's outputs are from its state."""
     shared: set[Node] = set()
-    owners: dict[Node, set[Node]] = defaultdict(set, {root: {root} for root in roots})
-    for node in reversed(nodes) if len(roots) > MAX_WIDTH or pieces else ():
-        own = {node} if node in pieces else owners.pop(node)
+    owners: dict[Node, set[Node]] = defaultdict(set)
+    for node in reversed(nodes):
+        own = owners.pop(node, set()) | ({node} if node in ends else set())
         if len(own) > 1 and node.operands and node.under(*_VIEWS) is node and node.numel <= elements:
             shared.add(node)
             own = {node}
-        for operand in node.operands:
+        for operand in node.operands if node.numel <= elements else ():
             if len(owners[operand]) < 2:
                 owners[operand] |= own
     return shared
+
+
+def _shared(nodes: Sequence[Node], roots: Collection[Node], elements: int) -> set[Node]:
+    """Where a loop seems to have collected its outputs."""
+    if len(roots) > MAX_WIDTH:
+        return shared_by(set(roots), nodes, elements)
+    # A few count too if they are stacked and each takes a reduction: their gradient is slow to compile.
+    stacks = (node for node in nodes if node.kind == "cat" and len(node.operands) > MAX_DEPTH)
+    pieces = {piece for stack in stacks for piece in stack.operands}
+    is_heavy = 0 < len(pieces) <= sum(node.kind in _REDUCTIONS for node in nodes) and records_gradient(nodes)
+    return shared_by(pieces, nodes, elements) if is_heavy else set()
 
 
 def _levels(nodes: Sequence[Node], cuts: Collection[Node], elements: int) -> dict[Node, int]:

@@ -55,6 +55,8 @@ class Values:
         self.checkpoint = torch_internals.checkpoint_hooks()
         # The outputs of the largest layer that torch could compute, and of the largest narrow one.
         self.largest_layer = self.features = 0
+        # Whether a long loop has kept many values. Its last few steps are then cut like the others.
+        self._collects = False
         self._folded: dict[Node, scalings.Folded] = {}
 
     def new(self, node: Node, needs_gradient: bool, twin: Twin | None = None) -> Deferred:
@@ -154,9 +156,12 @@ class Values:
             nodes, limit
         )
 
-    def _fold_scalings(self, roots: Sequence[Node], kept: Collection[Node]) -> set[Node]:
-        chains = scalings.chains(roots, self._stage_elements(), kept, self._folded)
-        return {cut for chain in chains for cut in scalings.fold(chain, self._folded)}
+    def _cuts(self, roots: Sequence[Node], kept: Collection[Node]) -> set[Node]:
+        """Fold the chains of scalings under the roots, and give the values at which stages must end."""
+        limit = self._stage_elements()
+        chains = scalings.chains(roots, limit, kept, self._folded)
+        cuts = {cut for chain in chains for cut in scalings.fold(chain, self._folded)}
+        return cuts | stages.shared_by(set(roots), walk(roots), limit) if self._collects else cuts
 
     def _stage_elements(self) -> int:
         return STAGE_RATIO * max(self.inputs.largest, 1)
@@ -308,7 +313,7 @@ class Values:
         used_later = [value.node for value in self.alive()]
         with self._evaluating():
             nodes = [x.node for x in every.values()]
-            computed = stages.in_stages(nodes, limit, used_later, watched, self._fold_scalings(nodes, nodes))
+            computed = stages.in_stages(nodes, limit, used_later, watched, self._cuts(nodes, nodes))
         tensors = {key: self.as_made(computed[value.node], value.records) for key, value in every.items()}
         self._give_memories([(x, tensors.pop(key)) for key, x in every.items() if x.view_of is None])
         return tensors
@@ -321,10 +326,11 @@ class Values:
         limit = self._stage_elements()
         deferred.bypass(self._on_the_way([value.node for value in self.alive()], limit)[1])
         alive = self.alive()
+        self._collects |= len(alive) > 2 * stages.MAX_WIDTH
         watched = [x for x in alive if x.needs_gradient and not x.view_of and x.node.numel <= limit]
         with self._evaluating():
             roots = [value.node for value in alive]
-            cuts = self._fold_scalings(roots, ())
+            cuts = self._cuts(roots, ())
             computed = stages.run_early_stages(roots, limit, {x.node for x in watched}, cuts)
         self._give_memories([(value, computed[value.node]) for value in watched if value.node in computed])
 
@@ -334,7 +340,7 @@ class Values:
             leaf.require_unchanged()
         with torch.set_grad_enabled(self.records):
             if nodes and (watched or not self.is_one_program(nodes)):
-                cuts = self._fold_scalings(nodes, nodes)
+                cuts = self._cuts(nodes, nodes)
                 return stages.in_stages(nodes, self._stage_elements(), None, watched, cuts)
             return stages.on_their_devices(nodes)
 
