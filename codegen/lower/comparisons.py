@@ -39,8 +39,8 @@ class Sums(NamedTuple):
         return self._replace(orders=self.orders | dict.fromkeys(scores, Order.SCORE))
 
 
-def sums_of(formula: Formula, loops: Set[int], spare: int) -> Sums:
-    """A sum of `spare` elements may be stored however small the inputs are."""
+def sums_of(formula: Formula, loops: Set[int], spare: int, harmless: Set[int] = frozenset()) -> Sums:
+    """A sum of `spare` elements may be stored however small the inputs are. `harmless` steps ask no order."""
     steps, largest = formula.steps, _largest_inputs(formula)
     clamped = {frozenset(step.operands) for step in steps if step.op in _CLAMPS}
     wanted = [Order.KEPT if position in formula.outputs else Order.FREE for position in range(len(steps))]
@@ -52,7 +52,7 @@ def sums_of(formula: Formula, loops: Set[int], spare: int) -> Sums:
     orders: dict[Hashable, Order] = {}
     for position, step in reversed(list(enumerate(steps))):
         order = wanted[position] if step.dtype.is_floating_point else Order.FREE
-        if _decides(formula, step, clamped):
+        if position not in harmless and _decides(formula, step, clamped):
             order = Order.FIXED
         elif step.kind == "scatter" or step.has_ranges or (_fold_of(step) and step.reduction == "shift"):
             order = Order.FREE  # the first two are always stored, and any shift will do
@@ -80,6 +80,20 @@ def sums_of(formula: Formula, loops: Set[int], spare: int) -> Sums:
     folds = dict(enumerate(map(_fold_of, steps)))
     stored_once = {position for position, fold in folds.items() if fold in once}
     return Sums(stored_once, {at: orders[x] for at, x in folds.items() if x in orders}, compared, picked)
+
+
+def within_pairs(formula: Formula) -> set[int]:
+    """The extremes for each pair, as of MaxSim, and comparisons with them. No other formula sees them."""
+    steps, data = formula.steps, sum(step.stored_elements for step in formula.steps if step.kind == "input")
+    shown = set(formula.outputs)
+    for position, step in reversed(list(enumerate(steps))):
+        shown.update(step.operands if position in shown and step.kind in ("map", "view") else ())
+    extremes: set[int] = set()
+    for position, step in enumerate(steps):
+        is_extreme = step.kind == "reduce" and _decides(formula, step, set()) and position not in shown
+        if (is_extreme and step.numel > data) or (step.kind == "view" and step.operands[0] in extremes):
+            extremes.add(position)
+    return extremes | {at for at, x in enumerate(steps) if x.op == "eq" and extremes.intersection(x.operands)}
 
 
 def _scores(formula: Formula) -> tuple[set[int], set[int]]:

@@ -118,7 +118,7 @@ def elements(shape: Sequence[int], axes: Collection[int]) -> int:
 
 def fixed_sums(formula: Formula) -> set[int]:
     """Those over pairs that are compared, and so must have the bits that any direct kernel gives them."""
-    orders = comparisons.sums_of(formula, frozenset(), 0).orders
+    orders = comparisons.sums_of(formula, frozenset(), 0, comparisons.within_pairs(formula)).orders
     return {position for position, order in orders.items() if order is Order.FIXED}
 
 
@@ -170,8 +170,9 @@ class _Dots(Rewriter):
             return None
         rows, columns = elements(shape, largest - other), elements(shape, other - largest)
         shortest, is_pairwise = min(rows, columns, shape[over]), elements(shape, largest) > self.data_elements
-        least_terms = MIN_PAIRWISE_SIDE if in_halves else SHORT_AXIS + 1
-        is_wide = min(rows, columns) >= MIN_SIDE and shape[over] >= least_terms
+        is_wide = (
+            shortest >= MIN_PAIRWISE_SIDE if in_halves else shortest >= MIN_SIDE and shape[over] > SHORT_AXIS
+        )
         # A few columns on a long loop get an accumulator each.
         is_nested = is_pairwise and shortest >= MIN_PAIRWISE_SIDE
         if not is_wide and not (is_nested and (shape[over] <= SHORT_AXIS or self._is_per_pair(shape, over))):

@@ -137,7 +137,10 @@ class _Lowerer:
         if position in self.formula.outputs:
             assert step.kind != "scatter" or step.dtype not in dtypes.HALVES
             return dense_buffer("out", step.shape, step.dtype)
-        return dense_buffer("tmp", step.shape, dtypes.computed_in(step.dtype))
+        # A cast has rounded already, and the tensor cores take its halves as they are.
+        return dense_buffer(
+            "tmp", step.shape, step.dtype if step.op == "cast" else dtypes.computed_in(step.dtype)
+        )
 
     def _domain(self, shape: Sequence[int]) -> tuple[tuple[Var, ...], Index]:
         axes = {axis: ir.var(0, axis, size, self.index_dtype) for axis, size in enumerate(shape) if size > 1}

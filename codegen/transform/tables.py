@@ -12,12 +12,14 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from .. import ir
-from ..analysis import access, affine, dots, loops
+from ..analysis import access, affine, dots
 from ..ir import Buffer, Expr, Fold, Load, Part, Var
 from ..ir.dtypes import HALVES
 from ..ir.reductions import DOTS
 from ..ir.tasks import Task, dense_buffer
 from .columns import MAX_COLUMNS
+
+LONG_AXIS = 32
 
 
 def moved(roots: Sequence[Expr], places: Mapping[Var, Expr]) -> list[Expr]:
@@ -231,10 +233,17 @@ def _is_repeated(node: Expr, fold: Fold) -> bool:
 
 
 def _layout(value: Expr, free: frozenset[Var]) -> list[Var]:
-    """The order of a table's axes: a dot's batches and then its sides, or that of what each element reads."""
+    """The order of a table's axes. Short ones come first, since no tile runs along them."""
+    order = _by_reads(value, free)
+    has_tiles = sum(each.extent >= LONG_AXIS for each in order) > 1
+    return sorted(order, key=lambda each: each.extent >= LONG_AXIS) if has_tiles else order
+
+
+def _by_reads(value: Expr, free: frozenset[Var]) -> list[Var]:
+    """A dot's batches and then its sides, or the order of what each element reads."""
     order = ir.ordered(free)
-    if own := [dot for loop in loops.outer_loops((value,)) for dot in dots.dots_in(loop.folds)]:
-        left, right = dots.operands_of(own[0])
+    if own := dots.dots_in(ir.walk([value])):
+        left, right = dots.operands_of(own[-1])
         return sorted(order, key=lambda each: not (each in left.free and each in right.free))
     strides = (access.strides_of(load) for load in access.loads_in(ir.walk([value])))
     widest = max((each for each in strides if each.keys() >= free), key=len, default=None)

@@ -98,7 +98,9 @@ class Cotangent:
     def _is_contracted(self, axis: int, summed: Sequence[int]) -> bool:
         """Whether its sum is a long matrix product, which it would not be after that of a short axis."""
         shapes = (each.shape for each in self.factors if each.shape and each.shape[axis] > 4 * SHORT_AXIS)
-        sides = [{k for k, size in enumerate(x) if size > SHORT_AXIS and k not in summed} for x in shapes]
+        sides = [
+            {k for k, size in enumerate(x) if 2 * size >= SHORT_AXIS and k not in summed} for x in shapes
+        ]
         return any(left - right and right - left for left, right in itertools.combinations(sides, 2))
 
     def reduced_to(self, shape: Shape) -> Cotangent:

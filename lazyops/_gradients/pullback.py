@@ -24,6 +24,8 @@ Edge = tuple[Node, Callable[[Cotangent], Cotangent]]
 
 # Finding the windows that hold each element may take this many times the work of a scatter.
 MAX_PADDING_COST = 8
+# Where each pair has a winner among products, multiplying so many is quicker than a scatter of one.
+MAX_PRODUCT_RIVALS = 1024
 
 
 def passes_gradient(node: Node) -> bool:
@@ -196,14 +198,25 @@ class Pullback:
 
     def _picks_winners(self, source: Node, axes: Sequence[int]) -> bool:
         """Otherwise visiting every element costs little, and needs no scatter."""
-        return self._is_large(source) and math.prod(source.shape[axis] for axis in axes) > SHORT_AXIS
+        rivals, below = math.prod(source.shape[axis] for axis in axes), source.under("view")
+        is_product = below.kind == "reduce" and below.operands[0].op == "mul"
+        if is_product and source.numel > rivals * self._data_elements:
+            return rivals > MAX_PRODUCT_RIVALS
+        return self._is_large(source) and rivals > SHORT_AXIS
+
+    def _has_many_ties(self, source: Node) -> bool:
+        return any(each.dtype in dtypes.HALVES for each in walk([source], self._rearranged))
 
     def _of_shared_extreme(self, node: Node) -> list[Edge]:
         """Sole winners are known by position. Only where there is a tie does a loop look for all winners."""
         source, (name, axes) = node.operands[0], node.record(Amax)
+        tying, picks = apply("eq", source, views.with_axes(node, axes)), self._picks_winners(source, axes)
+        if self._is_large(node) and not picks:  # so this pass finds the extreme too
+            count = reductions.total(cast(tying, dtypes.computed_in(source.dtype)), axes)
+            share = power(apply("maximum", count, 1), -1)
+            return [(source, lambda gradient: gradient.times(share).spread(axes, source.shape).masked(tying))]
         tied, winner, is_winner = _sole_winner(name, source, axes)
-        is_sole = apply("not", tied)
-        tying = apply("and", apply("eq", source, views.with_axes(node, axes)), tied)
+        is_sole, tying = apply("not", tied), apply("and", tying, tied)
         count = cast(tying, dtypes.computed_in(source.dtype))
         for axis in reversed(axes):
             count = summed_where(count, axis, tied)
@@ -212,7 +225,7 @@ class Pullback:
         def shared(gradient: Cotangent, wins: Node) -> Cotangent:
             return gradient.spread(axes, source.shape).times(share).masked(wins)
 
-        if not self._picks_winners(source, axes):
+        if not picks or self._has_many_ties(source):
             return [(source, lambda gradient: shared(gradient, where(is_sole, is_winner, tying)))]
         return [
             (views.squeeze(winner, axes), lambda gradient: gradient.masked(views.squeeze(is_sole, axes))),

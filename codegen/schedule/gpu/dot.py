@@ -9,10 +9,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -21,7 +22,6 @@ from ...analysis import access, affine, code_size, dots, loops
 from ...analysis.dots import Sides
 from ...ir import Expr, Fold, Load, Var
 from ...ir.kernels import DotKernel, GpuKernel, Limit
-from ...ir.reductions import DOTS
 from ...ir.sizes import next_power_of_two, round_up
 from ...ir.tasks import Task, dense_buffer
 from ...transform import flushing, tables, temporaries
@@ -43,7 +43,7 @@ FLOAT64_TILES = [Tile(64, 16, 4, 3, columns=64), *_LEAST[1:]]
 # A dot this short takes one step, so that the loop around it is the one that is pipelined.
 ONE_STEP: dict[ir.ReductionName, int] = {"half_dot": 128, "quick_dot": 64, "dot": 32}
 # The pieces of a float32 operand are worth storing if they meet so many columns.
-MIN_REUSE = 1024
+MIN_REUSE, MIN_ALIGNED_REUSE = 1024, 128
 ALIGNMENT = 16
 # Enough to even out the last wave. A dot's own loop is split only to fill the device, as its parts are large.
 WARPS_PER_PROCESSOR, SPLIT_WARPS_PER_PROCESSOR = 128, 16
@@ -198,47 +198,63 @@ def is_ready(load: Expr, variables: frozenset[Var]) -> bool:
 
 
 def _packed(task: Task, context: Context) -> tuple[Task, tuple[Task, ...]]:
-    """Operands that many tiles read are stored aligned, and a float32 for a quick dot in its pieces."""
+    """Tiles that are read many times are stored aligned, and a float32 for a quick dot in its pieces."""
     packing: list[Task] = []
-    slots: dict[tuple[Expr, Var], Expr] = {}
 
-    def packed(dot: Fold, operand: Expr, other: Expr) -> Expr:
-        source = operand.args[0] if dot.reduction == "half_dot" else operand
-        is_quick = dot.reduction == "quick_dot"
-        reuse = tables.elements(other.free - operand.free)
-        if not isinstance(source, Load) or access.overlaps(source):
-            return operand
-        if reuse < MIN_REUSE if is_quick else reuse <= 128 or is_ready(source, source.free):
-            return operand
-        if (operand, dot.var) not in slots:
-            tasks, value = _packing(source, dot, 1 if context.target.fast else 2)
-            if not context.can_pack([x for each in (*packing, *tasks) for x in each.writes()], dot.var.dtype):
-                return operand
-            packing.extend(tasks)
-            slots[operand, dot.var] = value
-        return slots[operand, dot.var]
+    @cache
+    def packed(source: Expr, terms: Var, pieces: int) -> Expr:
+        if not isinstance(source, Load) or access.overlaps(source) or ir.folds_in(ir.walk([source])):
+            return source
+        tasks, value = _packing(source, terms, pieces)
+        if not context.can_pack([x for each in (*packing, *tasks) for x in each.writes()], terms.dtype):
+            return source
+        packing.extend(tasks)
+        return value
 
-    def regroup(fold: Fold) -> Sequence[Expr] | None:
-        if fold.reduction not in DOTS:
+    def in_pieces(fold: Fold) -> Sequence[Expr] | None:
+        if fold.reduction != "quick_dot":
             return None
-        left, right = dots.operands_of(fold)
-        product = packed(fold, left, right) * packed(fold, right, left)
-        return ir.parts(ir.fold(fold.reduction, fold.var, [product], fold.span))
+        left, right = (
+            packed(own, fold.var, 1 if context.target.fast else 2)
+            if tables.elements(other.free - own.free) >= MIN_REUSE
+            else own
+            for own, other in itertools.permutations(dots.operands_of(fold))
+        )
+        return ir.parts(ir.fold(fold.reduction, fold.var, [left * right], fold.span))
 
-    return task.regrouped(regroup), tuple(packing)
+    task = task.regrouped(in_pieces)
+    found = dots.dots_in(task.nodes())
+    operands = {_uncast(x): dot.var for dot in found for x in dots.operands_of(dot)}
+    variables = frozenset().union(*(dot.operands[0].free for dot in found))
+    aligned: dict[Expr, Expr] = {}
+    for load in access.loads_in(ir.walk(task.values)):
+        is_reused = tables.elements(variables - load.free) > MIN_ALIGNED_REUSE
+        along = next((each for each, step in access.strides_of(load).items() if step == 1), None)
+        terms = operands.get(load, along if along and along.extent >= ALIGNMENT else None)
+        if terms in load.free and is_reused and len(load.free) > 1 and not is_ready(load, load.free):
+            # Under numbered variables, so that all the reads of one array share its copy.
+            free = [node for node in ir.walk([load]) if isinstance(node, Var)]
+            own = {x: ir.var(0, position, x.extent, x.dtype) for position, x in enumerate(free)}
+            copy = packed(tables.moved([load], own)[0], own[terms], 0)
+            (aligned[load],) = tables.moved([copy], {new: old for old, new in own.items()})
+    return task.replacing(aligned), tuple(packing)
 
 
-def _packing(source: Load, dot: Fold, pieces: int) -> tuple[list[Task], Expr]:
-    """The tasks, and what stands for the operand. Its rows are padded with zeros."""
+def _uncast(value: Expr) -> Expr:
+    return value.args[0] if ir.is_op(value, "cast") else value
+
+
+def _packing(source: Load, terms: Var, pieces: int) -> tuple[list[Task], Expr]:
+    """The tasks, and what stands for the source. Its rows are padded with zeros."""
     strides = access.strides_of(source, roughly=True)
     *outer, last = order = sorted(ir.ordered(source.free), key=lambda x: -abs(strides.get(x, 2**62)))
     if abs(strides.get(last, 0)) != 1 or last.extent < ALIGNMENT:
-        *outer, last = order = sorted(order, key=lambda each: each is dot.var)
+        *outer, last = order = sorted(order, key=lambda each: each is terms)
     name, tasks = source.buffer.name, []
     values: dict[str, Expr] = {"packed": source}
-    if dot.reduction == "quick_dot":
-        rows = [each for each in order if each is not dot.var]
-        largest = ir.apply("power_of_two", ir.reduced("max", dot.var, ir.apply("abs", source)))
+    if pieces:
+        rows = [each for each in order if each is not terms]
+        largest = ir.apply("power_of_two", ir.reduced("max", terms, ir.apply("abs", source)))
         (unit,) = temporaries.slots_for(f"{name}_scale", rows, [largest])
         tasks.append(_filling(rows, {unit: ir.apply("maximum", largest * (1 / SCALED_SIZE), 2.0**-126)}))
         scaled = source * ir.apply("div", 1, unit)
@@ -253,8 +269,7 @@ def _packing(source: Load, dot: Fold, pieces: int) -> tuple[list[Task], Expr]:
         stores[ir.load(buffer, [*outer, wide])] = _padded(value, last, wide)
     tasks.append(_filling([*outer, wide], stores))
     loads = [ir.load(target.buffer, order) for target in stores]
-    is_quick = dot.reduction == "quick_dot"
-    return tasks, ir.apply("scaled_pieces", unit, *loads) if is_quick else ir.cast(loads[0], dot.dtype)
+    return tasks, ir.apply("scaled_pieces", unit, *loads) if pieces else loads[0]
 
 
 def _padded(value: Expr, last: Var, wide: Var) -> Expr:

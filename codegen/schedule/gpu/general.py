@@ -53,7 +53,7 @@ def _tile_of_pairs(task: Task) -> dict[Var, int]:
 
 
 def reduction(task: Task, context: Context) -> Answers:
-    loop = loop_of(task)
+    task, loop = _with_few_columns_unrolled(task, loop_of(task))
     is_in_sequence = loop.var in ir.in_sequence(loop.folds)
     is_rare = loop.may_be_skipped and not loop.sparsity and not is_in_sequence
     has_many_outputs = math.prod(axis.extent for axis in task.axes) >= 1024 * context.architecture.processors
@@ -72,7 +72,6 @@ def reduction(task: Task, context: Context) -> Answers:
         summary = "General reduction: outputs in lanes, one term a step."
         kernel = GpuKernel("reduce", task, tile(task, None, 512), summary, unroll={loop.var: 4})
     else:
-        task, loop = _with_few_columns_unrolled(task, loop)
         blocks = tile(task, loop.var, 2048 if len(loop.states) == 1 else 1024)
         kernel = GpuKernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
     draft = Draft(kernel, WARPS_PER_PROCESSOR, min_steps)
@@ -86,7 +85,7 @@ def _with_few_columns_unrolled(task: Task, loop: Loop) -> tuple[Task, Loop]:
     """They then share what is read and computed for each pair."""
     rows = max(task.axes, key=lambda axis: axis.extent, default=loop.var)
     is_long = min(rows.extent, loop.var.extent) > 4 * SHORT_AXIS
-    if rows is loop.var or not is_long or loop.may_be_skipped or inner_sums.inner_folds(loop):
+    if rows is loop.var or not is_long or loop.sparsity or inner_sums.inner_folds(loop):
         return task, loop
     return columns.unrolled(task, loop, rows) if columns.has_few(task, loop, rows) else (task, loop)
 
