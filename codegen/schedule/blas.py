@@ -18,7 +18,7 @@ from ..ir.tasks import Task
 from ..transform import tables, temporaries
 from . import costs
 from .config import Candidate, Config, Refusal
-from .gpu import dot as generated
+from .gpu.dot_operands import is_ready
 from .planner import Answers, Context
 
 # cuBLAS is quicker than a generated kernel by this factor, for long products.
@@ -44,13 +44,13 @@ def on_gpu(task: Task, context: Context) -> Answers:
     groups, (target, *others) = _groups(dot, loads), task.targets
     lengths = [tables.elements(group) for group in groups]
     # Anything else takes kernels that are several times slower, and add in another order.
-    is_aligned = all(generated.is_ready(x, x.free) for x in loads) and not any(n % 16 for n in lengths[1:])
+    is_aligned = all(is_ready(x, x.free) for x in loads) and not any(n % 16 for n in lengths[1:])
     if min(lengths[1:]) < MIN_SIDE or lengths[2] < MIN_TERMS or not is_aligned:
         yield Refusal("its operands are too narrow, or not aligned")
         return
     result: Expr = ir.part(dot, 0)
     is_plain = not others and _unrounded(task.values[0], target.dtype) is result and {*task.axes} == dot.free
-    is_plain &= target.dtype in (dot.dtype, loads[0].dtype) and generated.is_ready(target, target.free)
+    is_plain &= target.dtype in (dot.dtype, loads[0].dtype) and is_ready(target, target.free)
     if not is_plain or not _is_matrix(target, groups):
         if lengths[2] < MIN_TERMS_TO_FINISH:
             yield Refusal("another kernel would have to finish a short product")

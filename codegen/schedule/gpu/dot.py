@@ -9,28 +9,26 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 
 from ... import ir
-from ...analysis import access, affine, code_size, dots, loops
+from ...analysis import access, code_size, dots, loops
 from ...analysis.dots import Sides
-from ...ir import Expr, Fold, Load, Var
+from ...ir import Expr, Fold, Var
 from ...ir.kernels import DotKernel, GpuKernel, Limit
-from ...ir.sizes import next_power_of_two, round_up
+from ...ir.sizes import next_power_of_two
 from ...ir.tasks import Task, dense_buffer
-from ...transform import flushing, tables, temporaries
+from ...transform import flushing, temporaries
 from ..config import Candidate, Config
 from ..drafts import Draft
 from ..planner import Answers, Context, one_by_one
-from ..tensor_cores.operands import SCALED_SIZE
 from ..tensor_cores.tiles import Tile
-from . import direct
+from . import direct, dot_operands
 from .direct import GpuDraft
 
 # Each list goes from the fastest on an H200 to those that need less. `terms` is a step of a dot's loop.
@@ -42,9 +40,8 @@ FLOAT32_TILES = _LEAST
 FLOAT64_TILES = [Tile(64, 16, 4, 3, columns=64), *_LEAST[1:]]
 # A dot this short takes one step, so that the loop around it is the one that is pipelined.
 ONE_STEP: dict[ir.ReductionName, int] = {"half_dot": 128, "quick_dot": 64, "dot": 32}
-# The pieces of a float32 operand are worth storing if they meet so many columns.
-MIN_REUSE, MIN_ALIGNED_REUSE = 1024, 128
-ALIGNMENT = 16
+# With more operations or loads for each pair, a large tile spills and takes seconds to compile.
+HEAVY, MANY_FIELDS = 48, 3
 # Enough to even out the last wave. A dot's own loop is split only to fill the device, as its parts are large.
 WARPS_PER_PROCESSOR, SPLIT_WARPS_PER_PROCESSOR = 128, 16
 
@@ -100,7 +97,7 @@ def _checked(task: Task, draft: GpuDraft, context: Context) -> Iterator[GpuKerne
 
 
 def _drafts(task: Task, sides: Sides, context: Context) -> Iterator[GpuDraft]:
-    task, packing = (task, ()) if context.is_redo else _packed(task, context)
+    task, packing = (task, ()) if context.is_redo else dot_operands.packed(task, sides, context)
     sides = sides._replace(loop=sides.loop and loops.outer_loops(task.values)[0])
     task = replace(task, axes=_in_order(task, sides))
     found = list(dots.nested(task, sides))
@@ -127,17 +124,16 @@ def _tiles(task: Task, sides: Sides, found: Sequence[tuple[Fold, Var]]) -> Seque
     if "dot" in kinds:
         return FLOAT64_TILES if any(dot.dtype == torch.float64 for dot, _ in found) else FLOAT32_TILES
     per_pair = [node for node in nodes if {sides.rows, sides.columns} <= node.free]
-    if code_size.most_copies(per_pair) < 64 or len(dots.folds_under(task.values)) > 2:
+    # A thread has a quarter of the columns, and loads each one's fields for itself.
+    fields = [x for x in access.loads_in(nodes) if sides.columns in x.free and found[0][0].var not in x.free]
+    fields = [x for x in fields if x not in task.targets]
+    is_heavy = code_size.most_copies(per_pair) < 64 or len(per_pair) > HEAVY or len(fields) > MANY_FIELDS
+    if is_heavy or len(dots.folds_under(task.values)) > 2:
         return _SMALL
     if "quick_dot" in kinds:
         return QUICK_TILES[len(found) > 1 :]
     # With a column for each thread, Triton would move the products out of the tensor cores' layout.
-    has_columns = any(
-        sides.columns in x.free and found[0][0].var not in x.free
-        for x in access.loads_in(nodes)
-        if x not in task.targets
-    )
-    return HALF_TILES[len(found) > 1 or has_columns or sides.loop is not None :]
+    return HALF_TILES[len(found) > 1 or bool(fields) or sides.loop is not None :]
 
 
 def _block(variable: Var, most: int) -> int:
@@ -181,106 +177,3 @@ def _shared_bytes(kernel: DotKernel, found: Sequence[tuple[Fold, Var]]) -> int:
         for load in loads
         if not load.free <= grid
     )
-
-
-def is_ready(load: Expr, variables: frozenset[Var]) -> bool:
-    """Whether it can be read 16 bytes at a time along one of the variables."""
-    if not isinstance(load, Load) or any(affine.steps(at) is None for at in load.args):
-        return False
-    strides = access.strides_of(load)
-    along = next((each for each in variables if strides.get(each) == 1), None)
-    offsets = [x.value for x in ir.walk(load.args) if isinstance(x, ir.Size) and x.role == "offset"]
-    if along is None or not load.buffer.aligned:
-        return False
-    others = (stride for each, stride in strides.items() if each is not along)
-    length = ALIGNMENT if load.buffer.rounded else along.extent
-    return not any(each % ALIGNMENT for each in (length, *others, *offsets))
-
-
-def _packed(task: Task, context: Context) -> tuple[Task, tuple[Task, ...]]:
-    """Tiles that are read many times are stored aligned, and a float32 for a quick dot in its pieces."""
-    packing: list[Task] = []
-
-    @cache
-    def packed(source: Expr, terms: Var, pieces: int) -> Expr:
-        if not isinstance(source, Load) or access.overlaps(source) or ir.folds_in(ir.walk([source])):
-            return source
-        tasks, value = _packing(source, terms, pieces)
-        if not context.can_pack([x for each in (*packing, *tasks) for x in each.writes()], terms.dtype):
-            return source
-        packing.extend(tasks)
-        return value
-
-    def in_pieces(fold: Fold) -> Sequence[Expr] | None:
-        if fold.reduction != "quick_dot":
-            return None
-        left, right = (
-            packed(own, fold.var, 1 if context.target.fast else 2)
-            if tables.elements(other.free - own.free) >= MIN_REUSE
-            else own
-            for own, other in itertools.permutations(dots.operands_of(fold))
-        )
-        return ir.parts(ir.fold(fold.reduction, fold.var, [left * right], fold.span))
-
-    task = task.regrouped(in_pieces)
-    found = dots.dots_in(task.nodes())
-    operands = {_uncast(x): dot.var for dot in found for x in dots.operands_of(dot)}
-    variables = frozenset().union(*(dot.operands[0].free for dot in found))
-    aligned: dict[Expr, Expr] = {}
-    for load in access.loads_in(ir.walk(task.values)):
-        is_reused = tables.elements(variables - load.free) > MIN_ALIGNED_REUSE
-        along = next((each for each, step in access.strides_of(load).items() if step == 1), None)
-        terms = operands.get(load, along if along and along.extent >= ALIGNMENT else None)
-        if terms in load.free and is_reused and len(load.free) > 1 and not is_ready(load, load.free):
-            # Under numbered variables, so that all the reads of one array share its copy.
-            free = [node for node in ir.walk([load]) if isinstance(node, Var)]
-            own = {x: ir.var(0, position, x.extent, x.dtype) for position, x in enumerate(free)}
-            copy = packed(tables.moved([load], own)[0], own[terms], 0)
-            (aligned[load],) = tables.moved([copy], {new: old for old, new in own.items()})
-    return task.replacing(aligned), tuple(packing)
-
-
-def _uncast(value: Expr) -> Expr:
-    return value.args[0] if ir.is_op(value, "cast") else value
-
-
-def _packing(source: Load, terms: Var, pieces: int) -> tuple[list[Task], Expr]:
-    """The tasks, and what stands for the source. Its rows are padded with zeros."""
-    strides = access.strides_of(source, roughly=True)
-    *outer, last = order = sorted(ir.ordered(source.free), key=lambda x: -abs(strides.get(x, 2**62)))
-    if abs(strides.get(last, 0)) != 1 or last.extent < ALIGNMENT:
-        *outer, last = order = sorted(order, key=lambda each: each is terms)
-    name, tasks = source.buffer.name, []
-    values: dict[str, Expr] = {"packed": source}
-    if pieces:
-        rows = [each for each in order if each is not terms]
-        largest = ir.apply("power_of_two", ir.reduced("max", terms, ir.apply("abs", source)))
-        (unit,) = temporaries.slots_for(f"{name}_scale", rows, [largest])
-        tasks.append(_filling(rows, {unit: ir.apply("maximum", largest * (1 / SCALED_SIZE), 2.0**-126)}))
-        scaled = source * ir.apply("div", 1, unit)
-        high = ir.cast(scaled, torch.float16)
-        values = {"high": high, "low": ir.cast(scaled - ir.cast(high, torch.float32), torch.float16)}
-        values = dict(list(values.items())[:pieces])
-    wide = temporaries.new_axis([*order], round_up(last.extent, ALIGNMENT), last.dtype)
-    stores: dict[Load, Expr] = {}
-    for label, value in values.items():
-        buffer = dense_buffer(f"{name}_{label}", [*(x.extent for x in outer), wide.extent], value.dtype)
-        buffer = replace(buffer, padded=ALIGNMENT, rounded=wide.extent > last.extent)
-        stores[ir.load(buffer, [*outer, wide])] = _padded(value, last, wide)
-    tasks.append(_filling([*outer, wide], stores))
-    loads = [ir.load(target.buffer, order) for target in stores]
-    return tasks, ir.apply("scaled_pieces", unit, *loads) if pieces else loads[0]
-
-
-def _padded(value: Expr, last: Var, wide: Var) -> Expr:
-    if wide.extent == last.extent:
-        return ir.substitute([value], last, wide)[0]
-    end = ir.size(last.extent - 1, "last", last.dtype, last)
-    (inside,) = ir.substitute([value], last, ir.apply("minimum", wide, end))
-    return ir.apply("where", ir.apply("le", wide, end), inside, 0)
-
-
-def _filling(axes: Sequence[Var], stores: dict[Load, Expr]) -> Task:
-    own = [ir.var(0, position, each.extent, each.dtype) for position, each in enumerate(axes)]
-    moved = tables.moved([*stores, *stores.values()], dict(zip(axes, own, strict=True)))
-    return Task(tuple(own), tuple(access.loads_in(moved[: len(stores)])), tuple(moved[len(stores) :]))
