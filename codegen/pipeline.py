@@ -176,8 +176,9 @@ def _cheaper(formula: Formula, with_dots: Formula, passes: Passes, context: Cont
     if floor.needs_dots(with_dots) or context.target.backend == "torch":
         return tabled
     programs = {"fused": _fused(formula, passes, context), "tables": tabled}
-    kinds = {name: set(map(type, program.kernels)) for name, program in programs.items()}
-    if MatrixKernel not in kinds["fused"] and kinds["tables"] & {DotKernel, BlasKernel}:
+    slowest = max(programs["fused"].kernels, key=lambda kernel: costs.of_call([kernel]), default=None)
+    has_dots = any(isinstance(kernel, DotKernel | BlasKernel) for kernel in tabled.kernels)
+    if has_dots and not isinstance(slowest, MatrixKernel):
         programs = dict(reversed(programs.items()))  # the first is preferred
     answers: dict[str, Answers] = {
         name: [Candidate(Config(name), costs.of_call(program.kernels), tuple)]

@@ -373,6 +373,7 @@ _FLOAT_RULES: dict[str, Rule] = {
     **{op: functools.partial(_exponential, op) for op in ("exp", "exp2")},
     **{op: functools.partial(_rounding, op) for op in ("floor", "ceil", "round", "trunc")},
     **{op: functools.partial(_on_domain, op) for op in _DOMAINS},
+    "fast_log1p": functools.partial(_on_domain, "log1p"),
     "square": _square,
     "neg": Interval.negated,
     "abs": _abs,

@@ -105,6 +105,7 @@ OF_EXPRESSIONS = PRIMITIVES | {
     "rounded_mul": Op("xx", FLOATS, "libdevice.mul_rn"),  # it is fused into no sum
     "fast_div": Op("ff", FLOATS),  # good to about 2 ulp
     "fast_sqrt": Op("f", FLOATS, "tl.sqrt"),  # likewise
+    "fast_log1p": Op("f", FLOATS),  # likewise, from 0 to 1
     "within_float32": Op("x", FLOATS),  # the nearest normal float32, unless it is 0, infinite or NaN
     "power_of_two": Op("f", FLOATS),  # its size, rounded down to one
     "hashed": Op("fi", INTEGERS),  # a hash of a value's bits and its position

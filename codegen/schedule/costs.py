@@ -31,6 +31,7 @@ _INSTRUCTIONS = {
     **dict.fromkeys(("floor", "ceil", "round", "trunc", "copysign", "fmin", "larger", "smaller"), (1, 0)),
     **dict.fromkeys(("rounded_add", "rounded_sub", "rounded_mul"), (1, 0)),
     **dict.fromkeys(("exp2", "fast_div", "fast_sqrt", "rsqrt"), (1, 1)),
+    "fast_log1p": (9, 0),
     **dict.fromkeys(("exp", "div", "sqrt", "tanh", "quotient"), (8, 1)),
 }
 # Those that split an operand of a dot into its pieces.

@@ -86,10 +86,9 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     target, chosen = context.target, context.limits(Limits).workspace
     if program.strip_tables:
         return Refusal("it has a scan over pairs")
-    if target.backend == "triton" and context.orders_sums and _has_direct_scores(program):
-        return Refusal("a softmax needs its inner sums to have the same bits in every kernel")
     workspace, data = (target.workspace, context.data_bytes) if chosen is None else (chosen, 0)
-    tasks, stored = tables.taken_apart([_prepared(task, target) for task in program.tasks])
+    tasks = [_prepared(task, target) for task in program.tasks]
+    tasks, stored = tables.taken_apart(_with_scores_in_order(tasks) if context.orders_sums else tasks)
     tasks = [_for_target(task, target) for task in tasks]
     launch, small = LAUNCH if target.backend == "triton" else CPU_LAUNCH, workspace // 8
     seconds = functools.cache(functools.partial(_seconds, context, plan))
@@ -130,13 +129,18 @@ def _seconds(context: Context, plan: Plan, task: Task) -> float:
     return sum(kernel.seconds for kernel in kernels)
 
 
-def _has_direct_scores(program: Program) -> bool:
-    """Whether a float32 softmax is of long sums that are no dots. Those agree only inside their readers."""
-    nodes = ir.walk(value for task in program.tasks for value in task.values)
+def _with_scores_in_order(tasks: Sequence[Task]) -> list[Task]:
+    """A float32 softmax's sums that are no dots then have the same bits in a table as inside another loop."""
+    nodes = ir.walk(value for task in tasks for value in task.values)
     exponents = [x.args[0] for x in nodes if ir.is_op(x, "rounded_sub")]
     exponents += [x.operands[0] for x in ir.folds_in(nodes) if x.reduction == "sumexp"]
-    sums = (x for x in dots.folds_under(exponents) if x.var.extent > SHORT_AXIS and len(x.free) > 1)
-    return any(x.dtype == torch.float32 and not dots.dots_in(ir.walk([x])) for x in sums)
+    sums = (x for x in dots.folds_under(exponents) if x.reduction == "sum" and x.dtype == torch.float32)
+    direct = {x for x in sums if len(x.free) > 1 and not x.var.order and not dots.dots_in(ir.walk([x]))}
+
+    def in_order(fold: Fold) -> Sequence[Expr] | None:
+        return ir.parts(ir.rebound(fold, fold.var.in_order(Order.SCORE))) if fold in direct else None
+
+    return [task.regrouped(in_order) for task in tasks]
 
 
 def _prepared(task: Task, target: Target) -> Task:

@@ -34,7 +34,7 @@ class TorchWriter(Writer):
         return self._tensor(self.text(node), node) if isinstance(node, Const | Size) else self.text(node)
 
     def apply(self, node: Apply) -> Text:
-        op, args = node.op.removeprefix("rounded_"), node.args
+        op, args = node.op.removeprefix("rounded_").removeprefix("fast_"), node.args
         if op == "if_any":
             return Text(f"{self.text(args[1])} if {self.typed(args[0]).at(text.ATOM)}.any() else 0", 0)
         if op in ("tile_min", "tile_max"):

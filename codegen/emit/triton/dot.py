@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -77,6 +77,14 @@ class DotWriter(KernelWriter):
         any_doubt = " | ".join(self.assign("is_doubtful", each).code for each in doubts)
         with self.block(f"if tl.max(tl.where({self.masks[self.rows]} & ({any_doubt}), 1, 0)) > 0:"):
             self.line(f"tl.store({alarm}, 1)")
+
+    def compute(
+        self, roots: Sequence[Expr] = (), named: Sequence[Expr] = (), nouns: Mapping[Expr, str] | None = None
+    ) -> None:
+        """Dots come first, so that no other tile takes registers while they run."""
+        own = (ir.part(dot, 0) for dot in dots.dots_in(dots.folds_under([*named, *roots])))
+        super().compute(named=[each for each in own if each not in self.known])
+        super().compute(roots, named, nouns)
 
     def loop(self, loop: Loop) -> None:
         own = dots.dots_in(loop.folds)

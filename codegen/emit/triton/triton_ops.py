@@ -37,8 +37,15 @@ _HASH = """\
 
 _POWER_OF_TWO = "    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)"
 
+_FAST_LOG1P = """\
+    \"\"\"From 0 to 1. A minimax fit, whose relative error is 1.3e-7.\"\"\"
+    rest = tl.fma(tl.fma(tl.fma(x, 0.0053648106, -0.03006574), x, 0.079204455), x, -0.13753796)
+    rest = tl.fma(tl.fma(tl.fma(tl.fma(rest, x, 0.19153652), x, -0.24857163), x, 0.33321324), x, -0.49999648)
+    return tl.fma(rest, x * x, x)"""
+
 # The parameters and the body of each.
 _HELPERS = {
+    "fast_log1p": (["x"], _FAST_LOG1P),
     "within_float32": (["x"], _WITHIN_FLOAT32),
     "power_of_two": (["x"], _POWER_OF_TWO),
     "hashed": (["x", "position"], _HASH),

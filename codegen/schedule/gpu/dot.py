@@ -34,7 +34,7 @@ from .direct import GpuDraft
 # Each list goes from the fastest on an H200 to those that need less. `terms` is a step of a dot's loop.
 _LEAST = [Tile(64, 32, 4, 2, columns=64), Tile(64, 16, 4, 1, columns=32), Tile(16, 16, 2, 1, columns=32)]
 _SMALL = [Tile(128, 64, 8, 2, columns=64), Tile(64, 64, 4, 2, columns=64), *_LEAST]
-HALF_TILES = [Tile(128, 64, 8, 3, columns=256), Tile(128, 64, 8, 3), *_SMALL]
+HALF_TILES = [Tile(128, 64, 8, 3, columns=256), Tile(128, 64, 8, 3, 128), Tile(128, 64, 8, 3), *_SMALL]
 QUICK_TILES = [Tile(128, 64, 8, 3), Tile(64, 64, 4, 2), *_SMALL]
 FLOAT32_TILES = _LEAST
 FLOAT64_TILES = [Tile(64, 16, 4, 3, columns=64), *_LEAST[1:]]
@@ -42,6 +42,8 @@ FLOAT64_TILES = [Tile(64, 16, 4, 3, columns=64), *_LEAST[1:]]
 ONE_STEP: dict[ir.ReductionName, int] = {"half_dot": 128, "quick_dot": 64, "dot": 32}
 # With more operations or loads for each pair, a large tile spills and takes seconds to compile.
 HEAVY, MANY_FIELDS = 48, 3
+# With more, it pays to have two programs on a processor: one multiplies while the other finishes its tile.
+LIGHT = 8
 # Enough to even out the last wave. A dot's own loop is split only to fill the device, as its parts are large.
 WARPS_PER_PROCESSOR, SPLIT_WARPS_PER_PROCESSOR = 128, 16
 
@@ -127,13 +129,21 @@ def _tiles(task: Task, sides: Sides, found: Sequence[tuple[Fold, Var]]) -> Seque
     # A thread has a quarter of the columns, and loads each one's fields for itself.
     fields = [x for x in access.loads_in(nodes) if sides.columns in x.free and found[0][0].var not in x.free]
     fields = [x for x in fields if x not in task.targets]
-    is_heavy = code_size.most_copies(per_pair) < 64 or len(per_pair) > HEAVY or len(fields) > MANY_FIELDS
-    if is_heavy or len(dots.folds_under(task.values)) > 2:
+    # A long loop is bound by the cache, for which a large tile is worth some spills.
+    is_long = any(
+        dot.var.extent > 2 * ONE_STEP["half_dot"] and columns is sides.columns for dot, columns in found
+    )
+    is_heavy = len(per_pair) > HEAVY << is_long or len(fields) > MANY_FIELDS << is_long
+    if is_heavy or code_size.most_copies(per_pair) < 64 or len(dots.folds_under(task.values)) > 2:
         return _SMALL
+    if not is_long and not found[1:] and len(per_pair) > 2 * LIGHT:
+        return [_SMALL[0]._replace(registers=128), *_SMALL]
     if "quick_dot" in kinds:
         return QUICK_TILES[len(found) > 1 :]
+    if found[1:]:
+        return HALF_TILES[2:]
     # With a column for each thread, Triton would move the products out of the tensor cores' layout.
-    return HALF_TILES[len(found) > 1 or bool(fields) or sides.loop is not None :]
+    return HALF_TILES[bool(fields) or sides.loop is not None or len(per_pair) > LIGHT :]
 
 
 def _block(variable: Var, most: int) -> int:
@@ -158,6 +168,7 @@ def _tiled(
         "Dot: products on the tensor cores, with their operands and what is made of them.",
         warps=min(tile.warps, max(blocks[rows] // 16, 4)),
         stages=tile.stages,
+        registers=tile.registers,
         fuses=True,
         shared=frozenset(blocks) - {rows},
         eager=columns if loop and loop.var is columns else None,

@@ -29,7 +29,7 @@ def _above(x: Lazy, kink: float = 0) -> Lazy:
 
 def _softplus(x: Lazy, beta: float = 1, threshold: float = 20) -> Lazy:
     is_linear = _above(x * beta, float(threshold))
-    return x.where(is_linear, (x * beta).where(~is_linear, 0).exp().log1p() / beta)
+    return x.where(is_linear, (x * beta).where(~is_linear, 0).logaddexp(0.0) / beta)
 
 
 def _gelu(x: Lazy, approximate: str = "none") -> Lazy:
