@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
 
 from .. import ir
 from ..ir import Expr, ops
 
 _LONG_FUNCTIONS = [name for name, op in ops.PRIMITIVES.items() if op.is_long]
+# More copies of these would also overflow the instruction cache.
+_SHORT = ("rounded_sub", "floor", "ceil", "round", "trunc", "copysign", *_LONG_FUNCTIONS)
+_LONG_IN_FLOAT64 = [
+    x for x, op in ops.PRIMITIVES.items() if op.among == ops.FLOATS and op.triton and x not in _SHORT
+]
 MAX_CALLS = 64
 
 
@@ -15,12 +22,15 @@ def _count_calls(nodes: Iterable[Expr]) -> int:
     return sum(ir.is_op(node, *_LONG_FUNCTIONS) for node in nodes)
 
 
-def most_copies(nodes: Iterable[Expr]) -> int:
+def most_copies(nodes: Sequence[Expr]) -> int:
     """A power of two: a GPU's thread has a copy of the formula for each of its elements.
 
     Beside such long functions, fewer elements cost little speed.
     """
-    return 1 << max(MAX_CALLS // max(_count_calls(nodes), 1), 1).bit_length() - 1
+    wide = sum(
+        node.dtype == torch.float64 and ir.is_op(node, *_LONG_IN_FLOAT64) for node in nodes if node.free
+    )
+    return 1 << max(MAX_CALLS // max(_count_calls(nodes) + 2 * wide, 1), 1).bit_length() - 1
 
 
 def not_inlined(nodes: Iterable[Expr]) -> Collection[str]:

@@ -177,10 +177,10 @@ def _pinned(task: Task, roots: list[Expr]) -> Task:
             return node
         if node.op in ("add", "sub"):
             return _without_choice_of_fusing(node)
-        if node.dtype != torch.float32:
-            return node
         if node.op == "div" and not node.args[1].free:
             return node.args[0] * ir.apply("div", 1, node.args[1])
+        if node.dtype != torch.float32:
+            return node
         if node.op == "exp":
             return quick_exp(node.args[0])
         return ir.apply(f"fast_{node.op}", *node.args) if node.op in ("div", "sqrt") else node
@@ -207,11 +207,14 @@ def relax_loop_math(task: Task) -> Task:
     exact = exact_values(task)
 
     def relax(old: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Apply) or node.dtype != torch.float32 or old in exact:
+        if not isinstance(node, Apply) or not node.dtype.is_floating_point or old in exact:
             return node
         innermost = max(node.free, key=lambda variable: variable.level, default=None)
         if innermost is None or innermost.level == 0:
             return node
+        if node.dtype != torch.float32:
+            is_scaling = node.op == "div" and isinstance(node.args[1], ir.Param)
+            return node.args[0] * ir.apply("div", 1, node.args[1]) if is_scaling else node
         if node.op == "exp":
             return _as_exp2(node.args[0], innermost)
         if node.op == "div" and (reciprocals := _reciprocals(node.args[1])):
