@@ -6,6 +6,7 @@ from tests.campaign import seeds
 from tests.campaign.equal_lengths import case_of_equal_lengths
 from tests.campaign.judging import Oracle
 from tests.campaign.random_expressions import random_case
+from tests.campaign.random_products import case_of_products
 from tests.campaign.running import check
 from tests.campaign.shrinking import shrunk
 
@@ -46,3 +47,8 @@ def test_matches_dense_torch(target, seed, record_property):
 @pytest.mark.parametrize("seed", seeds(40))
 def test_axes_of_equal_lengths(target, seed, record_property):
     judge(case_of_equal_lengths(seed), target, record_property)
+
+
+@pytest.mark.parametrize("seed", seeds(40))
+def test_products_in_tables(target, seed, record_property):
+    judge(case_of_products(seed), target, record_property)
