@@ -18,10 +18,11 @@ from .ir.formula import Formula
 from .ir.kernels import BlasKernel, DotKernel, Kernel, MatrixKernel, Origin
 from .ir.program import Program
 from .ir.tasks import Task
-from .lower import rewrites
+from .lower import rewrites, rows
 from .lower.lowering import lower
 from .schedule import blas, costs, floor, inner_sums
 from .schedule.config import Candidate, Config, Decision, Picks, Refusal
+from .schedule.cpu import rows as cpu_rows
 from .schedule.cpu import schedules as cpu
 from .schedule.gpu import (
     compaction,
@@ -37,6 +38,7 @@ from .schedule.gpu import (
     vectors,
     windows,
 )
+from .schedule.gpu import rows as gpu_rows
 from .schedule.planner import KINDS, Answers, Context, Planner, Schedule, Target, kind_of, one_by_one
 from .schedule.tensor_cores import matrix, searches
 from .schedule.torch import blocked
@@ -54,6 +56,8 @@ class Passes(NamedTuple):
     finishing: Sequence[Callable[[Any, Context], Kernel]]
     last: Sequence[Callable[[Any], Kernel]]
     emit: Callable[[Program], Module]
+    # Whether it has a kernel for several passes over the same rows.
+    fits_rows: Callable[..., bool] = lambda task, context: False
 
 
 def _rewrites_for_compiled_code(target: Target) -> list[Callable[[Task], Task]]:
@@ -83,6 +87,7 @@ def _triton(target: Target) -> Passes:
             },
             "dot": {"blas": blas.on_gpu, "dot": dot.schedule},
             "map": {"elementwise": general.elementwise},
+            "rows": {"rows": gpu_rows.schedule},
             "scan": {"scan": scan.schedule},
             "loops": {"one by one": one_by_one},
             "scatter": {"scatter": scan.scatter},
@@ -93,6 +98,7 @@ def _triton(target: Target) -> Passes:
         finishing=[finishing.with_fusing, finishing.with_registers, finishing.with_estimate],
         last=[layouts.decided],
         emit=triton_module.emit,
+        fits_rows=gpu_rows.fits,
     )
 
 
@@ -106,6 +112,7 @@ def _c(target: Target) -> Passes:
                 "lanes": cpu.reduction,
             },
             "map": {"lanes": cpu.reduction},
+            "rows": {"rows": cpu_rows.schedule},
             "scan": {"lanes": cpu.scan},
             "loops": {"one by one": one_by_one},
             "scatter": {"lanes": cpu.scatter},
@@ -116,6 +123,7 @@ def _c(target: Target) -> Passes:
         finishing=[cpu.with_estimate],
         last=[cpu.with_held_terms],
         emit=c_module.emit,
+        fits_rows=cpu_rows.fits,
     )
 
 
@@ -165,7 +173,8 @@ def _fused(formula: Formula, passes: Passes, context: Context) -> Program:
     """No pairwise value is stored, but for scans and the candidates of a selection."""
     program, context = _lowered(formula, context, joins=True)
     schedule, limits = partial(_kernels, passes, context), context.limits(strips.Limits)
-    return replace(program, kernels=strips.scheduled(program, schedule, context.target.has_float64, limits))
+    joined = rows.joined(program, partial(passes.fits_rows, context=context), context.limits(rows.Limits))
+    return replace(program, kernels=strips.scheduled(joined, schedule, context.target.has_float64, limits))
 
 
 def _cheaper(formula: Formula, with_dots: Formula, passes: Passes, context: Context) -> Program:

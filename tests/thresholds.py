@@ -3,12 +3,14 @@
 import lazyops
 from lazyops import _options
 from lazyops._codegen import ir
-from lazyops._codegen.lower import contractions, staging
+from lazyops._codegen.lower import contractions, rows, staging
 from lazyops._codegen.runtime.tuning import MAX_RIVALS
 from lazyops._codegen.schedule import drafts, floor
 from lazyops._codegen.schedule.config import Forced
+from lazyops._codegen.schedule.cpu import rows as cpu_rows
 from lazyops._codegen.schedule.cpu import schedules as cpu
-from lazyops._codegen.schedule.gpu import compaction, pairwise, scan, windows
+from lazyops._codegen.schedule.gpu import compaction, general, pairwise, scan, windows
+from lazyops._codegen.schedule.gpu import rows as gpu_rows
 from lazyops._codegen.schedule.tensor_cores import finding, redo, repairs
 from lazyops._codegen.schedule.torch import blocked
 from lazyops._codegen.transform import accuracy, runs, strips
@@ -34,6 +36,9 @@ SETTINGS = {
         drafts.Limits: {"splits_any_length": True},
         staging.Limits: {"spare_bytes": 0},
         cpu.Limits: {"min_program_cycles": 16},
+        rows.Limits: {"min_elements": 0},
+        general.Limits: {"many_points": 100},
+        cpu_rows.Limits: {"min_rows": 0},
         pairwise.Limits: {"many_rows": 32},
         runs.Limits: {"min_searched_runs": 1},
         selection.Limits: {"result_bytes": 0},
@@ -65,6 +70,8 @@ SETTINGS = {
         selection.Limits: {"sorted_elements": 0, "min_width": 1, "result_bytes": 0},
         strips.Limits: {"table_bytes": 0},
     },
+    # No row fits in registers.
+    "long_rows": {gpu_rows.Limits: {"held_words": 0, "min_walked_rows": 0, "walked_block": 32}},
     "wide_offsets": {staging.Limits: {"int32_below": 0}},
     # No other direct schedule comes before this one.
     **{f"only_{name}": {Forced: {"schedules": ("matrix", name, "reduce")}} for name in TUNED},

@@ -59,6 +59,8 @@ class Task:
     stays_alone: bool = False
     # Whether a later task compares its values.
     is_compared: bool = False
+    # If set, its folds run over its own axes, of which these make up a row. See `lower/rows.py`.
+    along: tuple[Var, ...] = ()
 
     @property
     def sorts(self) -> bool:

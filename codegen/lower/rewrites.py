@@ -55,6 +55,19 @@ def settle_scanned_exponents(task: Task) -> Task:
     return task.transformed(settle)
 
 
+def with_shifts_first(task: Task) -> Task:
+    """Where a second pass reads no memory, a sum of exponentials need not rescale as it goes."""
+
+    def split(fold: Fold) -> State | None:
+        if fold.reduction != "sumexp" or fold.var not in task.along:
+            return None
+        exponent = fold.operands[0]
+        shift = made_finite(ir.reduced("max", fold.var, exponent))
+        return shift, ir.reduced("sum", fold.var, ir.apply("exp", ir.apply("rounded_sub", exponent, shift)))
+
+    return task.regrouped(split)
+
+
 def flatten_inner_sums(task: Task) -> Task:
     """Make one sum of a pair's nested ones, as over an image, if its operands will be packed anyway."""
 
@@ -117,7 +130,7 @@ def _is_float_sum(node: Expr) -> bool:
 
 
 def _can_unroll(fold: Fold) -> bool:
-    if fold.running or fold.var.extent > SHORT_AXIS or fold.reduction in DOTS:
+    if fold.running or fold.var.extent > SHORT_AXIS or fold.reduction in DOTS or fold.var.level == 0:
         return False
     body = ir.dependents(fold.operands, fold.var)
     has_loop = any(isinstance(node, Fold) for node in body)

@@ -124,7 +124,7 @@ class Context:
         return min(max(self.data_bytes * 3 // 4, 32 * 2**20), 2**30)
 
 
-KINDS = ("reduction", "map", "scan", "loops", "scatter", "compact", "selection", "expm")
+KINDS = ("reduction", "map", "scan", "loops", "rows", "scatter", "compact", "selection", "expm")
 
 
 def kind_of(task: Task) -> str:
@@ -132,6 +132,8 @@ def kind_of(task: Task) -> str:
         return "selection"
     if dots.dots_in(task.nodes()):
         return "dot"
+    if task.along:
+        return "rows"
     if task.action != "store":
         return task.action if task.action in ("expm", "compact") else "scatter"
     loops, is_scan = len(temporaries.movable_loops(task)), scans.along_output(task) is not None

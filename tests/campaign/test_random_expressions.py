@@ -7,6 +7,7 @@ from tests.campaign.equal_lengths import case_of_equal_lengths
 from tests.campaign.judging import Oracle
 from tests.campaign.random_expressions import random_case
 from tests.campaign.random_products import case_of_products
+from tests.campaign.random_rows import case_of_rows
 from tests.campaign.running import check
 from tests.campaign.shrinking import shrunk
 
@@ -52,3 +53,8 @@ def test_axes_of_equal_lengths(target, seed, record_property):
 @pytest.mark.parametrize("seed", seeds(40))
 def test_products_in_tables(target, seed, record_property):
     judge(case_of_products(seed), target, record_property)
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+def test_several_passes_over_rows(target, seed, record_property):
+    judge(case_of_rows(seed), target, record_property)

@@ -47,10 +47,21 @@ class KernelWriter(TileWriter):
             self.store(stores)
             return
         over, span = self.kernel.sweep
+        if totals := tuple(x for x in task.folds() if x.var is over and not x.running):
+            self._store_beside(Loop(over, span, totals), stores)
+            return
         steady = self.kernel.steady((*task.computed, *span, *filter(None, [self.kernel.count])))
         self.compute(named=steady, nouns={span[0]: "start", span[1]: "stop"})
         with self._walking(over, span, task.computed):
             self.store(stores)
+
+    def _store_beside(self, loop: Loop, stores: Sequence[tuple[Load, Expr]]) -> None:
+        """The sweep is also the loop of some folds, whose results are stored after it."""
+        inside = [store for store in stores if loop.var in store[0].free]
+        steady = self.kernel.steady((*(value for _, value in inside), *loop.operands, *loop.span))
+        self.compute(named=steady, nouns={loop.span[0]: "start", loop.span[1]: "stop"})
+        self._reduce_in_steps(loop, inside)
+        self.store([store for store in stores if store not in inside])
 
     @contextmanager
     def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr]) -> Iterator[str]:
@@ -121,15 +132,20 @@ class KernelWriter(TileWriter):
         if loop.var in self.kernel.whole:
             for fold in loop.folds:
                 self.known.update(zip(ir.parts(fold), self._reduced_at_once(fold), strict=True))
-            return
-        if loop.var is self.kernel.eager:
+        elif loop.var is self.kernel.eager:
             self._reduce_eagerly(loop)
-            return
+        else:
+            self._reduce_in_steps(loop)
+
+    def _reduce_in_steps(self, loop: Loop, stores: Sequence[tuple[Load, Expr]] = ()) -> None:
         for fold in loop.folds:
             self.initialise(fold, self.shape(fold.free | {fold.var}))
         with self._walking(loop.var, loop.span, loop.operands):
             if self.kernel.eager in self.known:
                 self.compute([x for x in ir.dependents(loop.operands, loop.var) if x in self.layout.leading])
+            if stores:
+                self.compute([value for _, value in stores], named=loop.operands)
+                self.store(stores)
             self.accumulate(loop.states, [value for fold in loop.folds for value in self._extended(fold)])
         if loop.var in self.kernel.blocks:
             for fold in loop.folds:

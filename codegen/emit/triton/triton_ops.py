@@ -43,6 +43,11 @@ _FAST_LOG1P = """\
     rest = tl.fma(tl.fma(tl.fma(tl.fma(rest, x, 0.19153652), x, -0.24857163), x, 0.33321324), x, -0.49999648)
     return tl.fma(rest, x * x, x)"""
 
+# A zero would take the division's slow path. Its stand-in overflows for no divisor but zero.
+_DIVIDE = """\
+    ratio = tl.div_rn(tl.where(x == 0, 1e-9, x), y)
+    return tl.where(x == 0, x * ratio, ratio)"""
+
 # The parameters and the body of each.
 _HELPERS = {
     "fast_log1p": (["x"], _FAST_LOG1P),
@@ -90,6 +95,8 @@ class TritonWriter(Writer):
             return self.apply_operator("mul", args[0], ir.const(-1, node.dtype))
         if op in ("neg", "not"):
             return text.prefix("-" if op == "neg" else "~", self.typed(args[0]))
+        if op == "div" and node.dtype == torch.float32 and self.has_lanes(args[0]):
+            return self._call(self.definitions.add("divide", ["x", "y"], _DIVIDE), args)
         if op in _CORRECTLY_ROUNDED and node.dtype == torch.float32:
             return self._call(_CORRECTLY_ROUNDED[op], args)
         if op in _OPERATORS and not (op == "fmod" and is_float):

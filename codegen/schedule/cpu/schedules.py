@@ -73,7 +73,7 @@ def scatter(task: Task, context: Context) -> Answers:
     summary = "Scatter: one thread adds each term in turn."
 
     def apply(kernel: CpuKernel) -> list[CpuKernel]:
-        return [_finished(replace(kernel, name="scatter", summary=summary, flush_denormals=False), context)]
+        return [finished(replace(kernel, name="scatter", summary=summary, flush_denormals=False), context)]
 
     return _in_lanes(task, context, apply)
 
@@ -82,7 +82,7 @@ def scan(task: Task, context: Context) -> Answers:
     def apply(kernel: CpuKernel) -> Iterator[CpuKernel]:
         loop = scans.as_loop(kernel)
         if loop is None or not (parts := _draft(kernel, context).parts(loop, 1, context)):
-            yield _finished(kernel, context)
+            yield finished(kernel, context)
             return
         totals, *prefixes, rest = scans.in_parts(kernel, parts, lambda x: next(lanes.kernels(x, context)))
         yield context.in_two_levels(totals, {loop.var: parts.length})
@@ -144,7 +144,7 @@ def _split(
         can_split = context.role not in ("merge", "range") and not loops.scans_along(loop.var, loop.operands)
         if can_split and (parts := _draft(kernel, context).parts(loop, 1, context)):
             kernel, merging = split.over_grid(kernel, loop, parts)
-    yield _finished(extremes.with_quick_loop(kernel, check) if check else kernel, context)
+    yield finished(extremes.with_quick_loop(kernel, check) if check else kernel, context)
     if merging:
         yield from context.plan(merging, "merge")
 
@@ -158,7 +158,7 @@ def _draft(kernel: CpuKernel, context: Context) -> Draft[CpuKernel]:
     return Draft(kernel, int(programs), 16, MIN_PARTS)
 
 
-def _finished(kernel: CpuKernel, context: Context) -> CpuKernel:
+def finished(kernel: CpuKernel, context: Context) -> CpuKernel:
     """An outer float32 sum has two levels at any length, which costs little and saves a class of lengths."""
     unordered = (x for x in loops.outer_loops(kernel.task.values) if not x.var.order)
     outer = {x.var: x.most_terms if x.sparsity else 2**40 for x in unordered}

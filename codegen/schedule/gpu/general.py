@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from functools import partial
 
 from ... import ir
@@ -23,7 +24,14 @@ MAX_TILE_RANK = 3
 # A thread's code is the formula repeated for each of its elements, so large formulas get small tiles.
 LARGE_FORMULA = 64
 MIN_SHARED_LOADS = 3
+POINTS_BYTES = 8192
 WARPS_PER_PROCESSOR = 32
+
+
+@dataclass(frozen=True)
+class Limits:
+    # So many are worth a kernel for each number of rows, which then share one pass over them.
+    many_points: int = 2**16
 
 
 def elementwise(task: Task, context: Context) -> Answers:
@@ -53,7 +61,8 @@ def _tile_of_pairs(task: Task) -> dict[Var, int]:
 
 
 def reduction(task: Task, context: Context) -> Answers:
-    task, loop = _with_few_columns_unrolled(task, loop_of(task))
+    many = context.limits(Limits).many_points
+    given, (task, loop) = task, _with_few_columns_unrolled(task, loop_of(task), many)
     is_in_sequence = loop.var in ir.in_sequence(loop.folds)
     is_rare = loop.may_be_skipped and not loop.sparsity and not is_in_sequence
     has_many_outputs = math.prod(axis.extent for axis in task.axes) >= 1024 * context.architecture.processors
@@ -73,6 +82,10 @@ def reduction(task: Task, context: Context) -> Answers:
         kernel = GpuKernel("reduce", task, tile(task, None, 512), summary, unroll={loop.var: 4})
     else:
         blocks = tile(task, loop.var, 2048 if len(loop.states) == 1 else 1024)
+        if block := _block_of_points(task, loop, many):
+            task, blocks = columns.unrolled(task, loop, loop.var)[0], {loop.var: block}
+        elif task is not given:
+            blocks = _for_many_sums(blocks, loop, many)
         kernel = GpuKernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
     draft = Draft(kernel, WARPS_PER_PROCESSOR, min_steps)
     drafts = [draft, *direct.split_otherwise(draft, 4, context)]
@@ -81,13 +94,38 @@ def reduction(task: Task, context: Context) -> Answers:
     )
 
 
-def _with_few_columns_unrolled(task: Task, loop: Loop) -> tuple[Task, Loop]:
+def _with_few_columns_unrolled(task: Task, loop: Loop, many: int) -> tuple[Task, Loop]:
     """They then share what is read and computed for each pair."""
     rows = max(task.axes, key=lambda axis: axis.extent, default=loop.var)
-    is_long = min(rows.extent, loop.var.extent) > 4 * SHORT_AXIS
+    is_long = min(rows.extent, loop.var.extent) > 4 * SHORT_AXIS or rows.extent >= many
     if rows is loop.var or not is_long or loop.sparsity or inner_sums.inner_folds(loop):
         return task, loop
     return columns.unrolled(task, loop, rows) if columns.has_few(task, loop, rows) else (task, loop)
+
+
+def _block_of_points(task: Task, loop: Loop, many: int) -> int:
+    """For a handful of rows that share many terms, or else 0.
+
+    Each coordinate is a load of its own, so the first-level cache must keep a block of points for all.
+    """
+    loads = access.loads_in(body := ir.dependents(loop.operands, loop.var))
+    is_thin = math.prod(axis.extent for axis in task.axes) <= SHORT_AXIS and loop.var.extent >= many
+    if not is_thin or loop.may_be_skipped or ir.folds_in(body) or any(x.free != {loop.var} for x in loads):
+        return 0
+    gap = max((abs(access.strides_of(x).get(loop.var, 0)) * x.dtype.itemsize for x in loads), default=0)
+    if gap <= 8 and not task.axes:
+        return 0
+    block = POINTS_BYTES // next_power_of_two(max(gap, 16))
+    return max(min(block, 128 * code_size.most_copies(body)), 128)
+
+
+def _for_many_sums(blocks: dict[Var, int], loop: Loop, many: int) -> dict[Var, int]:
+    """With several sums for each of many short rows, merging the lanes would cost more than the terms."""
+    rows = [each for each in blocks if each.extent >= many]
+    if len(rows) != 1 or blocks.keys() != {*rows, loop.var} or loop.var.extent > 512:
+        return blocks
+    lanes = min(blocks[loop.var], 16)
+    return {each: lanes if each is loop.var else math.prod(blocks.values()) // lanes for each in blocks}
 
 
 def _tile_for_skipping(task: Task, loop: Loop) -> dict[Var, int]:

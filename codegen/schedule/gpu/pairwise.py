@@ -113,7 +113,10 @@ def _drafts(task: Task, context: Context) -> Iterator[GpuDraft | Refusal]:
 
 def _rows_per_lane(loop: Loop, held: int) -> int:
     held += runs.MERGED_TERMS * any(REDUCTIONS[fold.reduction].merge_many for fold in loop.folds)
-    return next((count for limit, count in ROWS_PER_LANE if held <= limit), 1)
+    count = next((count for limit, count in ROWS_PER_LANE if held <= limit), 1)
+    # An exact division has a branch, so a lane's rows take turns at it and only more warps hide its wait.
+    per_pair = (x for x in ir.dependents(loop.operands, loop.var) if len(x.free) > 1)
+    return min(count, 4) if any(ir.is_op(x, "div") and x.dtype == torch.float32 for x in per_pair) else count
 
 
 def _rows_in_lanes(
