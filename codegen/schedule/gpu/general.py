@@ -16,6 +16,7 @@ from ...ir.sizes import next_power_of_two
 from ...ir.tasks import Task
 from ...transform import columns
 from .. import inner_sums
+from ..config import Refusal
 from ..drafts import Draft
 from ..planner import Answers, Context, loop_of
 from . import direct
@@ -87,6 +88,8 @@ def reduction(task: Task, context: Context) -> Answers:
         elif task is not given:
             blocks = _for_many_sums(blocks, loop, many)
         kernel = GpuKernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
+    if len(kernel.blocks) > 2 and any(fold.reduction == "ordered_sum" for fold in loop.folds):
+        return [Refusal("a sum in a tree needs a tile of rows by terms")]
     draft = Draft(kernel, WARPS_PER_PROCESSOR, min_steps)
     drafts = [draft, *direct.split_otherwise(draft, 4, context)]
     return direct.candidates(
