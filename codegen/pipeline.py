@@ -185,16 +185,23 @@ def _cheaper(formula: Formula, with_dots: Formula, passes: Passes, context: Cont
     if floor.needs_dots(with_dots) or context.target.backend == "torch":
         return tabled
     programs = {"fused": _fused(formula, passes, context), "tables": tabled}
-    slowest = max(programs["fused"].kernels, key=lambda kernel: costs.of_call([kernel]), default=None)
-    has_dots = any(isinstance(kernel, DotKernel | BlasKernel) for kernel in tabled.kernels)
-    if has_dots and not isinstance(slowest, MatrixKernel):
-        programs = dict(reversed(programs.items()))  # the first is preferred
+    if _prefers_tables(programs["fused"], tabled, with_dots):
+        programs = dict(reversed(programs.items()))
     answers: dict[str, Answers] = {
         name: [Candidate(Config(name), costs.of_call(program.kernels), tuple)]
         for name, program in programs.items()
     }
     chosen, _, notes = context.planner.choice(answers, "program", context)
     return replace(programs[chosen.config.schedule], notes=tuple(notes))
+
+
+def _prefers_tables(fused: Program, tabled: Program, with_dots: Formula) -> bool:
+    """The other must then win by the planner's margin."""
+    slowest = max(fused.kernels, key=lambda kernel: costs.of_call([kernel]), default=None)
+    if not isinstance(slowest, MatrixKernel):
+        return any(isinstance(kernel, DotKernel | BlasKernel) for kernel in tabled.kernels)
+    has_halves = any(step.kind == "reduce" and step.reduction == "half_dot" for step in with_dots.steps)
+    return has_halves and costs.of_call(tabled.kernels) < costs.of_call(fused.kernels)
 
 
 def _simplified(program: Program) -> Program:

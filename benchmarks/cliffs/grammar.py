@@ -143,7 +143,7 @@ MAPS = (
     "s = torch.cos(2 * s)",
     "s = (1 + s / 4) ** 2",
     "s = s.clamp(max=4)",
-    "s = s - (<i> - <j>).abs().to(torch.float32).log1p().to(s.dtype) / 8",
+    "s = s - (<i> - <j>).abs().to(torch.promote_types(s.dtype, torch.float32)).log1p().to(s.dtype) / 8",
     "s = s - s.mean(-1, keepdim=True)",
 )
 # What is kept. Each needs as many rows as columns if it compares indices, and leaves no row or column empty.

@@ -61,7 +61,7 @@ def sides_of(task: Task) -> Sides | None:
     if task.action != "store" or ir.scans_in(task.nodes()):
         return None
     if loop and not all(x.reduction not in DOTS for each in outer for x in each.folds):
-        if not all(_is_rare(x) for each in plain for x in each.folds):
+        if not all(is_rare(x) for each in plain for x in each.folds):
             return None
         loop = None
     elif plain[1:]:
@@ -74,14 +74,14 @@ def sides_of(task: Task) -> Sides | None:
     return None if best is None or not dots_in(folds) else Sides(*best, loop)
 
 
-def _is_rare(fold: Fold) -> bool:
+def is_rare(fold: Fold) -> bool:
     return ir.is_op(fold.span[1], "if_any") and not folds_under(fold.operands)
 
 
 def _fits(fold: Fold, rows: Var, columns: Var) -> bool:
     """The operand with the rows may hold dots itself, whose columns are then this one's terms."""
     if fold.reduction not in DOTS:
-        return _is_rare(fold) and all(_fits(each, rows, columns) for each in folds_under(fold.span))
+        return is_rare(fold) and all(_fits(each, rows, columns) for each in folds_under(fold.span))
     left, right = oriented(fold, rows)
     if rows not in left.free - right.free or columns not in right.free - left.free or not has_sides(fold):
         return False

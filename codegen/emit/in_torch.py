@@ -53,9 +53,9 @@ class _ProductWriter(Writer):
         (target,), (left, right) = kernel.task.targets, access.loads_in(kernel.task.values)
         views = [self._view(*each, kernel) for each in (("left", left), ("right", right), ("result", target))]
         wider = [f"out_dtype={target.dtype}"] * (target.dtype != left.dtype)
-        self.line(
-            text.call("torch.bmm" if kernel.groups[0] else "torch.mm", *views[:2], *wider, f"out={views[2]}")
-        )
+        function = (("mm", "addmm"), ("bmm", "baddbmm"))[bool(kernel.groups[0])][kernel.adds]
+        operands = [*views[2:] * kernel.adds, *views[:2]]
+        self.line(text.call(f"torch.{function}", *operands, *wider, f"out={views[2]}"))
 
     def _view(self, noun: str, place: Load, kernel: BlasKernel) -> Text:
         name, dtype, strides = self.argument(place.buffer), place.args[0].dtype, access.strides_of(place)

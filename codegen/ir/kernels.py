@@ -222,6 +222,8 @@ class DotKernel(GpuKernel):
 class BlasKernel(GpuKernel):
     # The variables of the batch, the rows, the terms and the columns, each from the outermost in memory.
     groups: tuple[tuple[Var, ...], ...]
+    # Whether it adds to what its target holds.
+    adds: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

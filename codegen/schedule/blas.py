@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from .. import ir
-from ..analysis import access, dots
+from ..analysis import access, affine, dots
 from ..ir import Expr, Fold, Load, Var
 from ..ir.kernels import BlasKernel, Kernel
 from ..ir.tasks import Task
@@ -45,12 +45,17 @@ def on_gpu(task: Task, context: Context) -> Answers:
     lengths = [tables.elements(group) for group in groups]
     # Anything else takes kernels that are several times slower, and add in another order.
     is_aligned = all(is_ready(x, x.free) for x in loads) and not any(n % 16 for n in lengths[1:])
+    is_aligned |= dot.dtype == torch.float64 and all(
+        affine.steps(at) is not None for x in loads for at in x.args
+    )
     if min(lengths[1:]) < MIN_SIDE or lengths[2] < MIN_TERMS or not is_aligned:
         yield Refusal("its operands are too narrow, or not aligned")
         return
     result: Expr = ir.part(dot, 0)
-    is_plain = not others and _unrounded(task.values[0], target.dtype) is result and {*task.axes} == dot.free
-    is_plain &= target.dtype in (dot.dtype, loads[0].dtype) and is_ready(target, target.free)
+    adds = target.dtype == dot.dtype and task.values[0] is target + result
+    is_plain = (adds or _unrounded(task.values[0], target.dtype) is result) and {*task.axes} == dot.free
+    is_plain &= not others and target.dtype in (dot.dtype, loads[0].dtype)
+    is_plain &= dot.dtype == torch.float64 or is_ready(target, target.free)
     if not is_plain or not _is_matrix(target, groups):
         if lengths[2] < MIN_TERMS_TO_FINISH:
             yield Refusal("another kernel would have to finish a short product")
@@ -63,7 +68,7 @@ def on_gpu(task: Task, context: Context) -> Answers:
     ):
         yield Refusal("an operand or the result would have to be copied")
         return
-    kernel = _kernel(target, loads, groups)
+    kernel = replace(_kernel(target, loads, groups), adds=adds and target in task.targets)
     multiplications = math.prod(lengths) * costs.tensor_products(dot) / SPEEDUP
     moved = sum(tables.elements(x.free) * x.dtype.itemsize for x in (*loads, target))
     kernel = replace(

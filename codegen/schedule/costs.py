@@ -41,6 +41,9 @@ SPECIAL_LANES, CACHE_BYTES = 16, 24
 SECTOR_BYTES = 32
 # In instructions: a load, and merging one state across a warp's lanes.
 LOAD, ACROSS_LANES = 1.5, 15
+# In a dot's kernel few warps are resident, so that instructions take this many times as long. A tile that is
+# no operand changes its layout through shared memory, at so many instructions for each element.
+BESIDE_DOTS, TILE_BESIDE_DOTS = 1.8, 4
 # The shares of a data sheet's figures that kernels reach.
 ISSUE_RATE, TENSOR_RATE, MEMORY_RATE = 0.85, 0.6, 0.85
 # A processor hides its waits with so many independent steps of warps, of which one warp has up to so many.
@@ -181,6 +184,8 @@ class _Tiling:
     def __init__(self, kernel: GpuKernel) -> None:
         self.kernel, self.profile, self.threads = kernel, profile_of(kernel.task), 32 * kernel.warps
         self.grid, self.volume = frozenset(kernel.grid_axes) - {kernel.split}, kernel.volume
+        operands = [x for dot in dots.dots_in(kernel.task.folds()) for x in dots.operands_of(dot)]
+        self.operands = {*operands, *(arg for each in operands for arg in each.args)}
 
     def tiles(self, variables: Variables) -> float:
         lengths, blocks = self.profile.lengths, self.kernel.blocks
@@ -213,6 +218,8 @@ def work_of(kernel: GpuKernel, parts: int = 1) -> Work:
         for unit, count in instructions.items():
             per_tile = tiling.elements(variables) if unit == "tensor" else copies * tiling.threads
             counts[unit] += count * met * per_tile
+    if isinstance(kernel, DotKernel):
+        counts.update((unit, counts[unit] * BESIDE_DOTS) for unit in ("plain", "special"))
     in_flight = min(max(tiling.volume / tiling.threads, *kernel.unroll.values(), 1), MOST_IN_FLIGHT)
     return Work(counts, tiling.profile.memory_bytes, cache_bytes, kernel.workers * parts * in_flight, code)
 
@@ -238,6 +245,8 @@ def _loads(tiling: _Tiling) -> tuple[float, float]:
             isinstance(kernel, DotKernel) and len(load.free & kernel.blocks.keys()) > 1
         )
         instructions += 0 if is_tile else LOAD * met * tiling.per_thread(load.free) * tiling.threads
+        if isinstance(kernel, DotKernel) and is_tile and load not in tiling.operands:
+            instructions += TILE_BESIDE_DOTS * met * tiling.elements(load.free)
         loaded, own = met * tiling.elements(load.free), load.dtype.itemsize * _width(load)
         if load in kernel.task.targets:
             loaded = min(loaded, size_in_bytes(load.buffer) / own)

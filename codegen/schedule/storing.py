@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence, Set
 
 from .. import ir
@@ -22,7 +23,7 @@ _UNITS = {"plain": 1, "special": 8, "float64": 2, "tensor": 1 / 10}
 # The tensor cores compute an operand once for so many columns.
 DOT_COLUMNS = 128
 # The estimates leave out what strips cost.
-MARGIN = 1.25
+MARGIN = 1.1
 
 
 def worth_storing(
@@ -44,8 +45,8 @@ def worth_storing(
         filler = kept[position]
         own = filler.writes()
         readers = {at: kept[at] for at in kept if not own.isdisjoint(reads[at])}
-        uses = {use for reader in readers.values() for use in _uses(reader, own)}
-        evaluations = sum(_repeats(*use[1:], fuses_dots) for use in uses)
+        uses = {use for reader in readers.values() for use in _uses(reader, own, fuses_dots)}
+        evaluations = sum(repeats for _, repeats in uses)
         stored_bytes = sum(map(size_in_bytes, own))
         if (evaluations - 1) * _work(filler) > BYTE * stored_bytes * (1 + len(uses)) + launch:
             continue
@@ -73,32 +74,32 @@ def _work(task: Task) -> float:
     return BYTE * read_bytes + sum(elements(variables) * _UNITS[unit] * n for variables, unit, n in counts)
 
 
-def _uses(reader: Task, tables: Set[Buffer]) -> Iterator[tuple[object, frozenset[Var], bool]]:
-    """Each with the variables that repeat it, and whether it is in a dot. Equal ones come to share a loop."""
+def _uses(reader: Task, tables: Set[Buffer], fuses_dots: bool) -> Iterator[tuple[object, float]]:
+    """Each with how often it evaluates an element. Equal ones come to share a loop."""
     pending: list[tuple[Sequence[ir.Expr], frozenset[Var], Fold | None]]
     pending = [(reader.computed, frozenset(reader.axes), None)]
     for roots, around, fold in pending:  # which grows
         for node in ir.walk(roots, lambda node: () if isinstance(node, Fold) else node.args):
             if isinstance(node, Fold):
                 pending.append((node.args, around | {node.var}, node))
-            elif isinstance(node, Load) and node.buffer in tables:
-                is_looped = fold is not None and fold.var in node.free
-                is_in_dot = is_looped and fold is not None and fold.reduction in DOTS
-                sharers = reader.axes if is_looped and not is_in_dot else id(reader)
-                yield (
-                    (sharers, node.args),
-                    (around if is_looped else frozenset(reader.axes)) - node.free,
-                    is_in_dot,
-                )
+            elif not isinstance(node, Load) or node.buffer not in tables:
+                continue
+            elif fold is None or fold.var not in node.free:
+                yield (id(reader), node.args), elements(frozenset(reader.axes) - node.free)
+            elif fold.reduction in DOTS:
+                yield (id(reader), node.args), _in_dot(around - node.free, fuses_dots)
+            else:
+                across = around - node.free
+                # A few columns get an accumulator each.
+                are_few = elements(across) <= MAX_COLUMNS and all(each.level == 0 for each in across)
+                yield (reader.axes, node.args), 1 if are_few else math.inf
 
 
-def _repeats(across: frozenset[Var], is_in_dot: bool, fuses_dots: bool) -> float:
-    if is_in_dot and fuses_dots:
-        longest = max((each.extent for each in across), default=1)
-        return elements(across) // longest * ceil_div(longest, DOT_COLUMNS)
-    if not is_in_dot and elements(across) <= MAX_COLUMNS and all(each.level == 0 for each in across):
-        return 1  # they get an accumulator each
-    return float("inf") if across else 1
+def _in_dot(across: frozenset[Var], fuses_dots: bool) -> float:
+    if not fuses_dots:
+        return math.inf if across else 1
+    longest = max((each.extent for each in across), default=1)
+    return costs.BESIDE_DOTS * (elements(across) // longest) * ceil_div(longest, DOT_COLUMNS)
 
 
 def _is_legal(filler: Task, reader: Task, fused: Task, fuses_dots: bool) -> bool:

@@ -18,6 +18,7 @@ from .. import ir
 from ..analysis import access, loops
 from ..ir import Buffer, Expr, Fold, Load, Part, Var
 from ..ir.kernels import Kernel, Strips
+from ..ir.reductions import DOTS
 from ..ir.sizes import ceil_div, dense_strides, round_up
 from ..ir.tasks import Task, size_in_bytes
 from . import narrowing, split, temporaries
@@ -274,8 +275,11 @@ def _with_lengths(
             axes = [axis for axis in task.axes if axis in cut or any(axis in fold.free for fold in folds)]
             partials = split.Partials.apart((fold, ir.parts(fold), axes) for fold in folds)
             first, merge, results = partials.accumulated(axes, has_float64 and count > MAX_FLOAT32_STRIPS)
-            tables |= {place.buffer: _axes(place, cut) for place in partials.stores}
-            members += [(temporaries.storing(axes, partials.stores), cut), (merge, cut)]
+            if all(_can_add_in_place(fold, task) for fold in folds):
+                members.append((merge.replacing(dict(partials.stores.items())), cut))
+            else:
+                tables |= {place.buffer: _axes(place, cut) for place in partials.stores}
+                members += [(temporaries.storing(axes, partials.stores), cut), (merge, cut)]
             before.append(first)
             after.append(task.replacing(results))
         else:
@@ -293,6 +297,11 @@ def _with_lengths(
         written = {buffer for kernel in repeated if kernel.strips for buffer in kernel.task.writes()}
         kernels, taken = kernels + repeated, max(taken, sum(map(size_in_bytes, written - whole)))
     return [*kernels, *schedule(after, 0)], taken
+
+
+def _can_add_in_place(fold: Fold, task: Task) -> bool:
+    """A quick dot may be run twice."""
+    return fold.reduction in DOTS and all(each.reduction != "quick_dot" for each in task.folds())
 
 
 def _stretches(extent: int, length: int) -> Iterator[tuple[int, Sequence[int]]]:

@@ -82,6 +82,11 @@ def _by_loops(task: Task) -> Iterator[Task]:
     yield from (replace(task, targets=tuple(x), values=tuple(x.values())) for x in groups.values())
 
 
+def _mends_pairs(fold: Fold) -> bool:
+    """Such a loop runs for a few tiles, and costs the others nothing."""
+    return dots.is_rare(fold) and len(fold.free) > 1 and fold.span[1].free == fold.free
+
+
 def _is_rounded_dot(node: Expr) -> bool:
     is_rounding = ir.is_op(node, "cast") and node.dtype in HALVES
     return is_rounding and isinstance(part := node.args[0], Part) and part.fold.reduction in DOTS
@@ -129,7 +134,8 @@ class _Tables:
         has_scans = bool(ir.scans_in(ir.walk(roots)))
 
         def is_stored(node: Expr) -> bool:
-            is_loop = isinstance(node, Part) or _is_rounded_dot(node) or node in operands
+            is_loop = isinstance(node, Part) and not _mends_pairs(node.fold)
+            is_loop = is_loop or _is_rounded_dot(node) or node in operands
             return is_loop and not (has_scans and ir.scans_in(ir.walk([node])))
 
         def rule(old: Expr, node: Expr) -> Expr:
@@ -186,7 +192,8 @@ class _Tables:
         if isinstance(value, Fold):
             flat = ir.parts(self._flat_fold(value))
         else:
-            flat = [ir.rebuild(value, tuple(self.flat(value.args)))]
+            repeated = ir.outermost(value.args, lambda node: node.free < value.free and _is_on_pairs(node))
+            flat = [ir.rebuild(value, tuple(self.flat(value.args, repeated)))]
         order = _layout(flat[0], value.free)
         axes = [ir.var(0, position, x.extent, x.dtype) for position, x in enumerate(order)]
         values = moved(flat, dict(zip(order, axes, strict=True)))
@@ -224,12 +231,15 @@ def _by_position(value: Expr) -> tuple[Expr, dict[Var, Expr]]:
 
 def _is_repeated(node: Expr, fold: Fold) -> bool:
     """Whether it is a value on pairs that the loop would compute for each of many columns."""
-    if fold.var not in node.free or not node.dtype.is_floating_point or isinstance(node, Fold):
-        return False
-    if elements(fold.free - node.free) <= MAX_COLUMNS or _is_read(node) or ir.is_op(fold.span[1], "if_any"):
+    is_wide = fold.var in node.free and elements(fold.free - node.free) > MAX_COLUMNS
+    return is_wide and not ir.is_op(fold.span[1], "if_any") and _is_on_pairs(node)
+
+
+def _is_on_pairs(node: Expr) -> bool:
+    if not node.dtype.is_floating_point or isinstance(node, Fold) or _is_read(node) or len(node.free) < 2:
         return False
     read = {load.buffer for load in access.loads_in(ir.walk([node]))}
-    return len(node.free) > 1 and elements(node.free) > 2 * sum(math.prod(each.shape) for each in read)
+    return elements(node.free) > 2 * sum(math.prod(each.shape) for each in read)
 
 
 def _layout(value: Expr, free: frozenset[Var]) -> list[Var]:

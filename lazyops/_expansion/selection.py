@@ -107,7 +107,10 @@ def _by_groups(keys: Node, k: int, largest: bool, limits: Limits) -> tuple[Node,
     *rows, length = keys.shape
     inner = _inner_length(keys)
     # Long sums are approximate until the last sort, and so need room for a few more groups and members.
-    spare = 3 + k // 32 if inner and keys.dtype.is_floating_point else 0
+    # Scores that are rounded to bfloat16 often tie.
+    spare = (
+        3 + k // (2 if keys.dtype == torch.bfloat16 else 32) if inner and keys.dtype.is_floating_point else 0
+    )
     width = _group_width(length, k + spare, inner, MIN_GROUP if inner else limits.min_width)
     groups, dtype = ceil_div(length, width), _position_dtype(keys)
     table, members = keys, None

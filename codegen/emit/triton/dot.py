@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ... import ir
-from ...analysis import dots
+from ...analysis import access, dots
 from ...analysis.loops import Loop
 from ...ir import Expr, Fold, Load, Var
 from ...ir.kernels import DotKernel, GpuKernel
@@ -175,10 +175,14 @@ class DotWriter(KernelWriter):
         with self.assuming({over: Text(self.variables[over])}):
             self.spread(over, start, dot.span[1])
             is_packed = ir.is_op(operand, "scaled_pieces")
-            values = (
-                operand.args[1:] if is_packed else operand.args if dot.reduction == "half_dot" else [operand]
-            )
-            tiles = [self.assign(noun, self._with_zeros(each, over)) for each in values]
+            if is_packed:  # pieces of a zero are zeros
+                for load in (x for x in access.loads_in(ir.walk(operand.args[1:])) if over in x.free):
+                    self.known[load] = self.assign(noun, self._with_zeros(load, over))
+                self.compute(named=operand.args[1:])
+                tiles = list(map(self.text, operand.args[1:]))
+            else:
+                value = operand.args[0] if dot.reduction == "half_dot" else operand
+                tiles = [self.assign(noun, self._with_zeros(value, over))]
         self.variables[over], self.dimensions[over] = name, dimension
         if is_packed or dot.reduction == "half_dot" or dot.dtype == torch.float64:
             return _Operand(tiles)

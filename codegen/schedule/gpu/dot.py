@@ -99,6 +99,7 @@ def _checked(task: Task, draft: GpuDraft, context: Context) -> Iterator[GpuKerne
 
 
 def _drafts(task: Task, sides: Sides, context: Context) -> Iterator[GpuDraft]:
+    task = task.regrouped(_rare_in_sequence)
     task, packing = (task, ()) if context.is_redo else dot_operands.packed(task, sides, context)
     sides = sides._replace(loop=sides.loop and loops.outer_loops(task.values)[0])
     task = replace(task, axes=_in_order(task, sides))
@@ -113,6 +114,12 @@ def _drafts(task: Task, sides: Sides, context: Context) -> Iterator[GpuDraft]:
         else:
             is_alone = len(dots.folds_under(task.values)) == 1
             yield Draft(kernel, SPLIT_WARPS_PER_PROCESSOR * is_alone, min_steps=16, packing=packing)
+
+
+def _rare_in_sequence(fold: Fold) -> Sequence[Expr] | None:
+    """The tile has no room for its terms, though a dot may have the same variable."""
+    is_inner = dots.is_rare(fold) and fold.reduction == "sum" and bool(dots.dots_in(ir.walk(fold.span)))
+    return ir.parts(ir.rebound(fold, fold.var.in_order(ir.Order.KEPT))) if is_inner else None
 
 
 def _in_order(task: Task, sides: Sides) -> tuple[Var, ...]:
@@ -140,10 +147,10 @@ def _tiles(task: Task, sides: Sides, found: Sequence[tuple[Fold, Var]]) -> Seque
         return [_SMALL[0]._replace(registers=128), *_SMALL]
     if "quick_dot" in kinds:
         return QUICK_TILES[len(found) > 1 :]
-    if found[1:]:
-        return HALF_TILES[2:]
     # With a column for each thread, Triton would move the products out of the tensor cores' layout.
-    return HALF_TILES[bool(fields) or sides.loop is not None or len(per_pair) > LIGHT :]
+    if found[1:] or fields:
+        return HALF_TILES[2:]
+    return HALF_TILES[sides.loop is not None or len(per_pair) > LIGHT :]
 
 
 def _block(variable: Var, most: int) -> int:

@@ -19,8 +19,9 @@ from ...transform import tables, temporaries
 from ..planner import Context
 from ..tensor_cores.operands import SCALED_SIZE
 
-# An operand is worth storing in pieces, or just aligned, if it meets so many columns.
-MIN_REUSE, MIN_ALIGNED_REUSE = 1024, 128
+# An operand is worth storing in pieces, with its scales, or just aligned, if it meets so many columns.
+MIN_REUSE, MIN_SCALED_REUSE, MIN_ALIGNED_REUSE = 1024, 256, 128
+BOTH = False
 ALIGNMENT = 16
 
 
@@ -48,7 +49,7 @@ def packed(task: Task, sides: Sides, context: Context) -> tuple[Task, tuple[Task
 class _Packer:
     def __init__(self, context: Context) -> None:
         self.tasks: list[Task] = []
-        self._context = context
+        self._context, self._pieces = context, 1 if context.target.fast else 2
         self._packed = cache(self._pack)
 
     def _takes(self, tasks: Sequence[Task]) -> bool:
@@ -63,13 +64,22 @@ class _Packer:
         tasks, value = _packing(source, terms, pieces)
         return value if self._takes(tasks) else source
 
+    def _scaled(self, source: Expr, terms: Var, reuse: int) -> Expr:
+        """To find a step's scale in the kernel is slow where its terms lie across the warps."""
+        if not isinstance(source, Load) or ir.folds_in(ir.walk([source])) or reuse < MIN_SCALED_REUSE:
+            return source
+        if access.strides_of(source).get(terms) == 1 and not BOTH:
+            return source
+        scaling, unit, halves = _in_pieces(source, terms, self._pieces)
+        return ir.apply("scaled_pieces", unit, *halves) if self._takes([scaling]) else source
+
     def in_pieces(self, fold: Fold) -> Sequence[Expr] | None:
         if fold.reduction != "quick_dot":
             return None
         left, right = (
-            self._packed(own, fold.var, 1 if self._context.target.fast else 2)
+            self._packed(own, fold.var, self._pieces)
             if tables.elements(other.free - own.free) >= MIN_REUSE
-            else own
+            else self._scaled(own, fold.var, tables.elements(other.free - own.free))
             for own, other in itertools.permutations(dots.operands_of(fold))
         )
         return ir.parts(ir.fold(fold.reduction, fold.var, [left * right], fold.span))
@@ -128,15 +138,20 @@ def _packing(source: Load, terms: Var, pieces: int) -> tuple[list[Task], Expr]:
     if not pieces:
         filling, (copy,) = _stored(order, [(f"{name}_packed", source)])
         return [filling], copy
-    rows = [each for each in order if each is not terms]
+    scaling, unit, halves = _in_pieces(source, terms, pieces)
+    filling, loads = _stored(order, list(zip((f"{name}_high", f"{name}_low"), halves, strict=False)))
+    return [scaling, filling], ir.apply("scaled_pieces", unit, *loads)
+
+
+def _in_pieces(source: Load, terms: Var, pieces: int) -> tuple[Task, Load, list[Expr]]:
+    """The task that finds each row's scale, that scale, and the pieces."""
+    rows = ir.ordered(source.free - {terms})
     largest = ir.apply("power_of_two", ir.reduced("max", terms, ir.apply("abs", source)))
-    (unit,) = temporaries.slots_for(f"{name}_scale", rows, [largest])
+    (unit,) = temporaries.slots_for(f"{source.buffer.name}_scale", rows, [largest])
     scaling = _filling(rows, {unit: ir.apply("maximum", largest * (1 / SCALED_SIZE), 2.0**-126)})
     scaled = source * ir.apply("div", 1, unit)
     high = ir.cast(scaled, torch.float16)
-    low = ir.cast(scaled - ir.cast(high, torch.float32), torch.float16)
-    filling, loads = _stored(order, [(f"{name}_high", high), (f"{name}_low", low)][:pieces])
-    return [scaling, filling], ir.apply("scaled_pieces", unit, *loads)
+    return scaling, unit, [high, ir.cast(scaled - ir.cast(high, torch.float32), torch.float16)][:pieces]
 
 
 def _stored(order: Sequence[Var], values: Sequence[tuple[str, Expr]]) -> tuple[Task, list[Load]]:
