@@ -41,7 +41,7 @@ def topk(
         return leaves.filled(shape, 0, source.dtype), leaves.filled(shape, 0, torch.int64)
     keys = views.move(cast(source, torch.int32) if source.dtype is torch.bool else widened(source), axis, -1)
     if math.prod(shape) // k <= data_elements or math.prod(shape) <= limits.result_bytes // 12:
-        values, positions = _by_groups(keys, k, largest, limits)
+        values, positions = _by_groups(keys, k, largest, source.dtype is torch.bfloat16, limits)
     else:
         values, positions = _one_by_one(keys, k, largest)
     values = truth(values) if source.dtype is torch.bool else alias(values, source.dtype)
@@ -103,14 +103,11 @@ def _selected(table: Node, selection: Selection) -> Node:
     return Node("select", selection, (*table.shape[:-1], selection.kept), _position_dtype(table), (table,))
 
 
-def _by_groups(keys: Node, k: int, largest: bool, limits: Limits) -> tuple[Node, Node]:
+def _by_groups(keys: Node, k: int, largest: bool, often_ties: bool, limits: Limits) -> tuple[Node, Node]:
     *rows, length = keys.shape
     inner = _inner_length(keys)
     # Long sums are approximate until the last sort, and so need room for a few more groups and members.
-    # Scores that are rounded to bfloat16 often tie.
-    spare = (
-        3 + k // (2 if keys.dtype == torch.bfloat16 else 32) if inner and keys.dtype.is_floating_point else 0
-    )
+    spare = 3 + k // (2 if often_ties else 32) if inner and keys.dtype.is_floating_point else 0
     width = _group_width(length, k + spare, inner, MIN_GROUP if inner else limits.min_width)
     groups, dtype = ceil_div(length, width), _position_dtype(keys)
     table, members = keys, None

@@ -118,8 +118,10 @@ def _drafts(task: Task, sides: Sides, context: Context) -> Iterator[GpuDraft]:
 
 def _rare_in_sequence(fold: Fold) -> Sequence[Expr] | None:
     """The tile has no room for its terms, though a dot may have the same variable."""
-    is_inner = dots.is_rare(fold) and fold.reduction == "sum" and bool(dots.dots_in(ir.walk(fold.span)))
-    return ir.parts(ir.rebound(fold, fold.var.in_order(ir.Order.KEPT))) if is_inner else None
+    if fold.reduction != "sum" or not dots.is_rare(fold) or not dots.dots_in(ir.walk(fold.span)):
+        return None
+    moved = ir.rebound(fold, fold.var.in_order(ir.Order.KEPT))
+    return ir.parts(ir.fold("sum", moved.var, moved.operands, fold.span))
 
 
 def _in_order(task: Task, sides: Sides) -> tuple[Var, ...]:

@@ -25,6 +25,7 @@ MAX_TILE_RANK = 3
 # A thread's code is the formula repeated for each of its elements, so large formulas get small tiles.
 LARGE_FORMULA = 64
 MIN_SHARED_LOADS = 3
+STEPS = 1
 POINTS_BYTES = 8192
 WARPS_PER_PROCESSOR = 32
 
@@ -87,7 +88,10 @@ def reduction(task: Task, context: Context) -> Answers:
             task, blocks = columns.unrolled(task, loop, loop.var)[0], {loop.var: block}
         elif task is not given:
             blocks = _for_many_sums(blocks, loop, many)
-        kernel = GpuKernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
+        summary = "General reduction: each lane reduces its own terms."
+        kernel = GpuKernel(
+            "reduce", task, blocks, summary, unroll=_steps_in_flight(task, loop_of(task), blocks)
+        )
     if len(kernel.blocks) > 2 and any(fold.reduction == "ordered_sum" for fold in loop.folds):
         return [Refusal("a sum in a tree needs a tile of rows by terms")]
     draft = Draft(kernel, WARPS_PER_PROCESSOR, min_steps)
@@ -95,6 +99,13 @@ def reduction(task: Task, context: Context) -> Answers:
     return direct.candidates(
         "reduce", drafts, partial(direct.seconds, context=context), partial(direct.kernels, context=context)
     )
+
+
+def _steps_in_flight(task: Task, loop: Loop, blocks: dict[Var, int]) -> dict[Var, int]:
+    """A light loop with several states waits for each step's loads, unless it has issued the next ones'."""
+    is_long = loop.var.extent >= 16 * blocks.get(loop.var, loop.var.extent) and not loop.may_be_skipped
+    is_light = len(task.nodes()) <= LARGE_FORMULA and len(task.folds()) == len(loop.folds)
+    return {loop.var: STEPS} if is_long and is_light and 1 < len(loop.states) <= 4 and STEPS > 1 else {}
 
 
 def _with_few_columns_unrolled(task: Task, loop: Loop, many: int) -> tuple[Task, Loop]:
