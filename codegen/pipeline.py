@@ -18,7 +18,7 @@ from .ir.formula import Formula
 from .ir.kernels import BlasKernel, DotKernel, Kernel, MatrixKernel, Origin
 from .ir.program import Program
 from .ir.tasks import Task
-from .lower import rewrites, rows
+from .lower import rewrites, rows, scan_cuts
 from .lower.lowering import lower
 from .schedule import blas, costs, floor, inner_sums
 from .schedule.config import Candidate, Config, Decision, Picks, Refusal
@@ -42,7 +42,7 @@ from .schedule.gpu import rows as gpu_rows
 from .schedule.planner import KINDS, Answers, Context, Planner, Schedule, Target, kind_of, one_by_one
 from .schedule.tensor_cores import matrix, searches
 from .schedule.torch import blocked
-from .transform import narrowing, simplify, strips
+from .transform import narrowing, scanning_readers, simplify, strips
 
 Value = TypeVar("Value")
 
@@ -58,6 +58,8 @@ class Passes(NamedTuple):
     emit: Callable[[Program], Module]
     # Whether it has a kernel for several passes over the same rows.
     fits_rows: Callable[..., bool] = lambda task, context: False
+    # For a program whose pairs are not stored, before its tasks are scheduled.
+    first: Sequence[Callable[[Program], Program]] = ()
 
 
 def _rewrites_for_compiled_code(target: Target) -> list[Callable[[Task], Task]]:
@@ -99,6 +101,7 @@ def _triton(target: Target) -> Passes:
         last=[layouts.decided],
         emit=triton_module.emit,
         fits_rows=gpu_rows.fits,
+        first=[scanning_readers.without_tables, scan_cuts.with_short_axes_first],
     )
 
 
@@ -172,6 +175,7 @@ def _lowered(formula: Formula, context: Context, joins: bool) -> tuple[Program, 
 def _fused(formula: Formula, passes: Passes, context: Context) -> Program:
     """No pairwise value is stored, but for scans and the candidates of a selection."""
     program, context = _lowered(formula, context, joins=True)
+    program = _after(passes.first, program)
     schedule, limits = partial(_kernels, passes, context), context.limits(strips.Limits)
     joined = rows.joined(program, partial(passes.fits_rows, context=context), context.limits(rows.Limits))
     return replace(program, kernels=strips.scheduled(joined, schedule, context.target.has_float64, limits))

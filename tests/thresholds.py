@@ -47,7 +47,15 @@ SETTINGS = {
         blocked.Limits: {"cpu_working_bytes": 100_000},
     },
     # Scans look back over several groups of blocks.
-    "short_scans": {scan.Limits: {"long_row": 1000, "look_back_words": 2, "columns": 32, "look_back": 2}},
+    "short_scans": {
+        scan.Limits: {
+            "long_row": 1000,
+            "look_back_words": 2,
+            "look_back": 2,
+            "split_columns": range(32, 64),
+            "long_column": 64,
+        }
+    },
     # Pairs are too many to store, and their scans are made in strips.
     "small_budget": {strips.Limits: {"table_bytes": 3000}, staging.Limits: {"stored_below": 500}},
     # Products take the tensor cores, and their pairs are not stored.

@@ -9,6 +9,7 @@ from functools import lru_cache
 from .. import ir
 from ..ir import Expr, Fold, Var, ranges
 from ..ir.attributes import Sparsity
+from ..ir.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -86,3 +87,14 @@ def statements(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr 
 @lru_cache(maxsize=64)
 def outer_loops(roots: tuple[Expr, ...]) -> Sequence[Loop]:
     return [statement for statement in statements(roots) if isinstance(statement, Loop)]
+
+
+def can_cut(task: Task, variable: Var) -> bool:
+    """It must be an axis that no scan runs along, or that of outermost loops that need no other's result."""
+    folds = [fold for fold in task.folds() if fold.var is variable]
+    if variable in task.axes:
+        return not folds and not task.sorts and task.action != "compact"
+    is_swept = any(scan.var in task.axes for scan in ir.scans_in(task.nodes()))
+    own = {fold for loop in outer_loops(task.values) if loop.var is variable for fold in loop.folds}
+    are_independent = own.isdisjoint(ir.walk([arg for fold in own for arg in fold.args]))
+    return task.action == "store" and not (is_swept or variable.order) and own == {*folds} and are_independent

@@ -25,6 +25,8 @@ MAX_LIMITED_PROGRAMS = 2**14
 PACKED_FLAGS = 1024
 # A search holds a row's flags in a tile as the bits of one word.
 SEARCHED_FLAGS = 64
+# A thread reads so many adjacent elements at once.
+VECTOR = 4
 # That of an axis whose length is read from memory. It is beyond any other's, so none is mistaken for it.
 LISTED_POSITION = 64
 
@@ -157,6 +159,12 @@ class Layout:
     packed_counts: frozenset[ir.Fold] = frozenset()
     # Scans whose total for a block is picked from its last lane, and not merged again.
     picked_totals: frozenset[ir.Fold] = frozenset()
+    # Variables that walk down through memory, and so take each vector's lanes in reverse. With them, the
+    # accesses that are thereby whole vectors.
+    mirrored: frozenset[Var] = frozenset()
+    descending: frozenset[Load] = frozenset()
+    # In a kernel with runs, the accesses at which each thread takes its own elements.
+    by_columns: frozenset[Load] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +184,9 @@ class GpuKernel(Kernel):
     eager: Var | None = None
     # How many candidates a selection looks at in one step, or how many totals a scan looks back at.
     lanes: int = 1
+    # If set, the tile's first dimension is so many runs of a scan's steps, and a thread has one run of one
+    # column.
+    runs: int = 0
     # Zeroed memory through which the programs of a scan tell their totals to the later ones.
     relay: Buffer | None = None
     # Whether a product of float64 tiles is a loop of outer products.
@@ -187,6 +198,11 @@ class GpuKernel(Kernel):
         """The elements of its tile."""
         sides = (block for each, block in self.blocks.items() if each not in self.shared)
         return math.prod(sides) * max((self.blocks[each] for each in self.shared), default=1)
+
+    def run_length(self, variable: Var) -> int:
+        """It is 1 where the lanes are not dealt out in runs."""
+        has_runs = self.runs and variable is next(iter(self.blocks))
+        return self.blocks[variable] // self.runs if has_runs else 1
 
     @property
     def workers(self) -> int:

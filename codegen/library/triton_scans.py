@@ -24,6 +24,21 @@ RUNNING_COUNT = """\
     within = (tl.cumsum(packed, 0)[None, :] >> shift).to(tl.int32) & 255
     totals = tl.broadcast_to((tl.sum(packed) >> shift).to(tl.int32) & 255, (8, 128))
     return tl.reshape(within + tl.cumsum(totals, 0) - totals, (1024,))"""
+MIRRORED = """\
+    \"\"\"Reverses every four adjacent lanes, which lie in one thread.\"\"\"
+    even, odd = tl.split(tl.reshape(x, (x.numel // 4, 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return tl.reshape(tl.join(tl.join(fourth, second), tl.join(third, first)), x.shape)"""
+LAST = """\
+    \"\"\"Along the first axis. A sum of integers costs nothing where a thread has them all.\"\"\"
+    bits = x.to(tl.int64 if x.dtype.primitive_bitwidth == 64 else tl.int32, bitcast=True)
+    is_last = tl.reshape(tl.arange(0, x.numel), x.shape) >= x.numel - x.numel // x.shape[0]
+    return tl.sum(tl.where(is_last, bits, 0), 0).to(x.dtype, bitcast=True)"""
+SHIFTED = """\
+    \"\"\"Moves x by one place along the first axis, to make room for `first`.\"\"\"
+    place = tl.reshape(tl.arange(0, x.numel), x.shape) // (x.numel // x.shape[0])
+    return tl.where(place == 0, first, tl.gather(x, tl.maximum(place - 1, 0), 0))"""
 
 
 def word(slot: str, position: int) -> str:

@@ -1,7 +1,7 @@
 """Finds how to cut the scans that are too large to store: along a variable of the task that reads them.
 
-Each way in which that task reads a table gets a table of its own, whose rows are the variable's. They can
-then be filled and read a strip at a time.
+`strip_loops.py` cuts a table along an axis that the variable itself indexes. So each other way to read rows,
+as through a gather, gets a table of its own whose rows are the variable's.
 """
 
 from __future__ import annotations
@@ -13,12 +13,15 @@ from dataclasses import replace
 from .. import ir
 from ..analysis import loops
 from ..ir import Buffer, Expr, Fold, Load, Var
+from ..ir.formula import SHORT_AXIS
 from ..ir.program import Program
 from ..ir.sizes import stored_elements
-from ..ir.tasks import Task, dense_buffer
+from ..ir.tasks import Task, dense_buffer, size_in_bytes
 
 # A strip of one row may have this many elements beyond the data's.
 SPARE_ELEMENTS = 2**24
+# Offsets within a strip have 32 bits.
+MAX_ELEMENTS = 2**30
 MAX_TABLES = 48
 
 
@@ -26,33 +29,46 @@ class _CannotCut(Exception):
     pass
 
 
-class Cut:
-    def __init__(self, reader: Task, variable: Var, program: Program) -> None:
-        self._program = program
-        self._copies: dict[Hashable, dict[Buffer, Buffer]] = {}
-        # The tasks that fill the tables, in order, then the one that reads them, each with its variable.
-        self.tasks: list[tuple[Task, Var]] = []
-        self.axes: dict[Buffer, int] = {}
-        self._add(reader, variable)
+# The task that fills a table, by what it computes.
+Fillers = dict[Hashable, Task]
 
-    def _add(self, task: Task, variable: Var) -> None:
+
+class Cut:
+    def __init__(self, reader: Task, variable: Var, program: Program, known: Fillers) -> None:
+        self._program = program
+        # With those of earlier cuts, whose tables it shares.
+        self.fillers = dict(known)
+        self._copies: dict[Hashable, dict[Buffer, Buffer]] = {}
+        # The tables that it needs, each with the axis that is cut.
+        self.axes: set[tuple[Buffer, int]] = set()
+        self.reader = self._with_own_tables(reader, variable)
+
+    @property
+    def tables(self) -> set[Buffer]:
+        return {table for table, _ in self.axes}
+
+    @property
+    def rows(self) -> list[Buffer]:
+        """The least that must exist of its tables at a time."""
+        return [dense_buffer("row", x.shape[:axis] + x.shape[axis + 1 :], x.dtype) for x, axis in self.axes]
+
+    def _with_own_tables(self, task: Task, variable: Var) -> Task:
         def own(_: Expr, node: Expr) -> Expr:
             if isinstance(node, Load) and node.buffer in self._program.strip_tables:
                 return self._from_own_table(node, variable)
             return node
 
-        if not _can_narrow(task, variable):
+        if not loops.can_cut(task, variable):
             raise _CannotCut
         targets = tuple(each for each in ir.transform(task.targets, own) if isinstance(each, Load))
-        values = tuple(ir.transform(task.values, own))
-        self.tasks.append((replace(task, targets=targets, values=values), variable))
+        return replace(task.transformed(own), targets=targets)
 
     def _from_own_table(self, access: Load, variable: Var) -> Load:
         filler = _filler(access.buffer, self._program)
         # The variable settles these coordinates. One axis takes its values, and the others get size 1.
         rows = {axis: at for axis, at in _rows_read(access, filler).items() if at.free <= {variable}}
         is_plain = not any(
-            isinstance(x, Fold) or getattr(x, "buffer", None) in self.axes for x in ir.walk(rows.values())
+            isinstance(x, Fold) or getattr(x, "buffer", None) in self.tables for x in ir.walk(rows.values())
         )
         if not rows or not is_plain or len(self.axes) > MAX_TABLES:
             raise _CannotCut
@@ -75,13 +91,13 @@ class Cut:
         if (key := (filler, new, *fixed.items())) not in self._copies:
             sizes = dict.fromkeys(rows, 1) | {axis: new.extent}
             shape = [sizes.get(k, size) for k, size in enumerate(access.buffer.shape)]
-            copies = {x.buffer: dense_buffer("strip", shape, x.dtype) for x in filler.targets}
-            self._copies[key] = copies
-            self.axes |= dict.fromkeys(copies.values(), axis)
-            targets = tuple(at_row(copy, place, new) for copy in copies.values())
+            targets = tuple(at_row(dense_buffer("strip", shape, x.dtype), place, new) for x in filler.targets)
             own_axes = tuple(new if x is old else x for x in filler.axes if x is old or x not in fixed)
-            own = replace(filler, axes=own_axes, targets=targets)
-            self._add(own.computing(ir.replace(filler.values, fixed)), new)
+            own = replace(filler, axes=own_axes, targets=targets).computing(ir.replace(filler.values, fixed))
+            own = self._with_own_tables(own, new)
+            own = self.fillers.setdefault((own.axes, targets[0].args, own.values), own)
+            self._copies[key] = {x.buffer: y.buffer for x, y in zip(filler.targets, own.targets, strict=True)}
+            self.axes |= {(table, axis) for table in own.writes()}
         return at_row(self._copies[key][access.buffer], access.args, variable)
 
 
@@ -120,18 +136,54 @@ def with_single_rows(program: Program) -> Program:
     return replace(program, tasks=tuple(tasks))
 
 
+def with_short_axes_first(program: Program) -> Program:
+    """On a GPU, readers write out a short axis and give their lanes to a long one, best a contiguous one."""
+    layouts = {}
+    for table in program.strip_tables:
+        order = sorted(range(len(table.shape)), key=[size > SHORT_AXIS for size in table.shape].__getitem__)
+        layouts[table] = dense_buffer(table.name, [table.shape[axis] for axis in order], table.dtype), order
+
+    def moved(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Load) or node.buffer not in layouts:
+            return node
+        table, order = layouts[node.buffer]
+        return ir.load(table, (node.args[axis] for axis in order))
+
+    def arranged(task: Task) -> Task:
+        targets = tuple(each for each in ir.transform(task.targets, moved) if isinstance(each, Load))
+        return replace(task.transformed(moved), targets=targets)
+
+    tasks = tuple(map(arranged, program.tasks)) if layouts else program.tasks
+    return replace(program, tasks=tasks, strip_tables=frozenset(table for table, _ in layouts.values()))
+
+
 def can_cut(program: Program) -> bool:
     tables = program.strip_tables
     for task in program.tasks if tables else ():
         if task.writes() & tables:
             if not task.writes() <= tables:
                 return False
-        elif task.reads() & tables and cut_for(task, program) is None:
+        elif task.reads() & tables and _cut_for(task, program, {}) is None:
             return False
     return True
 
 
-def cut_for(reader: Task, program: Program) -> Cut | None:
+def with_plain_rows(program: Program) -> tuple[list[Task], set[Buffer], int]:
+    """The tasks, the tables among their results, and the most bytes that one row of a reader's takes."""
+    tasks, tables, most = list[Task](), set[Buffer](), 0
+    fillers: Fillers = {}
+    for task in (x for x in program.tasks if program.strip_tables.isdisjoint(x.writes())):
+        if task.reads() & program.strip_tables:
+            cut = _cut_for(task, program, fillers)
+            assert cut is not None
+            tasks += [*cut.fillers.values()][len(fillers) :]
+            task, fillers, most = cut.reader, cut.fillers, max(most, sum(map(size_in_bytes, cut.rows)))
+            tables |= cut.tables
+        tasks.append(task)
+    return tasks, tables, most
+
+
+def _cut_for(reader: Task, program: Program, known: Fillers) -> Cut | None:
     candidates = reader.writes() & candidates_in(program)
     selects_from_scans = any(
         task.reads() & candidates and task.reads() & program.strip_tables for task in program.tasks
@@ -145,11 +197,11 @@ def cut_for(reader: Task, program: Program) -> Cut | None:
     variables = [variable for variable in variables if not candidates or variable in rows]
     for variable in sorted(variables, key=lambda each: -each.extent):
         try:
-            cut = Cut(reader, variable, program)
+            cut = Cut(reader, variable, program, known)
         except _CannotCut:
             continue
-        cut.axes |= {table: rows.index(variable) for table in candidates}
-        if all(math.prod(table.shape) <= _room(program) * variable.extent for table in cut.axes):
+        cut.axes |= {(table, rows.index(variable)) for table in candidates}
+        if all(math.prod(row.shape) <= _room(program) for row in cut.rows):
             return cut
     return None
 
@@ -158,13 +210,9 @@ def candidates_in(program: Program) -> set[Buffer]:
     return {table for task in program.tasks if task.selection is not None for table in task.reads()}
 
 
-def folds_over(task: Task, variable: Var) -> list[Fold]:
-    return [node for node in task.nodes() if isinstance(node, Fold) and node.var is variable]
-
-
 def _room(program: Program) -> int:
     data = (*program.inputs, *program.outputs)
-    return SPARE_ELEMENTS + sum(stored_elements(each.shape, each.strides) for each in data)
+    return min(SPARE_ELEMENTS + sum(stored_elements(each.shape, each.strides) for each in data), MAX_ELEMENTS)
 
 
 def _filler(table: Buffer, program: Program) -> Task:
@@ -173,16 +221,5 @@ def _filler(table: Buffer, program: Program) -> Task:
 
 def _rows_read(access: Load, filler: Task) -> dict[int, Expr]:
     """The coordinates of an access by axis, without the axis that is scanned and those of size 1."""
-    rows = [axis for axis in filler.axes if not folds_over(filler, axis)]
+    rows = set(filler.axes).difference(fold.var for fold in filler.folds())
     return {axis: at for axis, at in enumerate(access.args) if filler.targets[0].args[axis] in rows}
-
-
-def _can_narrow(task: Task, variable: Var) -> bool:
-    """It must be an axis that no scan runs along, or that of outermost loops that need no other's result."""
-    folds = folds_over(task, variable)
-    if variable in task.axes:
-        return not folds
-    is_swept = any(scan.var in task.axes for scan in ir.scans_in(task.nodes()))
-    own = {fold for loop in loops.outer_loops(task.values) if loop.var is variable for fold in loop.folds}
-    are_independent = own.isdisjoint(ir.walk([arg for fold in own for arg in fold.args]))
-    return task.action == "store" and not is_swept and bool(own) and own == {*folds} and are_independent

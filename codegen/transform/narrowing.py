@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -43,8 +43,6 @@ class Narrowing:
     def __init__(self, rows: Sequence[int], room: int, dtype: torch.dtype) -> None:
         self.rows, self.lengths = rows, _lengths(rows, room)
         self.offsets = {axis: ir.size(0, "first_row", dtype, axis) for axis in self.lengths}
-        # The last strip reaches back, so that all have one size. So many of its rows are done already.
-        self.overlaps = {axis: ir.size(0, "overlap", dtype, axis) for axis in self.lengths}
 
     @staticmethod
     def along(task: Task, axes: Sequence[Var], room: int) -> tuple[Narrowing, Task]:
@@ -52,9 +50,9 @@ class Narrowing:
         cut = Narrowing([axis.extent for axis in axes], room, axes[0].dtype)
         return cut, cut.narrowed(task, axes, {})
 
-    def of_table(self, table: Buffer, first_axis: int = 0) -> Buffer:
-        """Room for one strip of a table whose rows start at that axis."""
-        shape = [self.lengths.get(axis - first_axis, length) for axis, length in enumerate(table.shape)]
+    def of_table(self, table: Buffer) -> Buffer:
+        """Room for one strip of a table."""
+        shape = [self.lengths.get(axis, length) for axis, length in enumerate(table.shape)]
         return dense_buffer(table.name, shape, table.dtype)
 
     @property
@@ -84,19 +82,12 @@ class Narrowing:
         )
 
     def repeated(self, kernels: Iterable[AnyKernel], changing: set[Buffer]) -> list[AnyKernel]:
-        kernels = list(kernels)
-        used = {node for kernel in kernels for node in kernel.task.nodes()}
-        sizes = [*self.offsets.values(), *(each for each in self.overlaps.values() if each in used)]
-        strips = Strips(tuple(sizes), tuple(tuple(values[x] for x in sizes) for values in self._strips()))
-        return repeated(kernels, strips, changing)
-
-    def _strips(self) -> Iterator[dict[ir.Size, int]]:
-        for starts in itertools.product(*(range(0, self.rows[axis], n) for axis, n in self.lengths.items())):
-            values: dict[ir.Size, int] = {}
-            for (axis, length), start in zip(self.lengths.items(), starts, strict=True):
-                overlap = max(start + length - self.rows[axis], 0)
-                values |= {self.offsets[axis]: start - overlap, self.overlaps[axis]: overlap}
-            yield values
+        """The last strip reaches back, so that all have one size."""
+        starts = (
+            [min(start, self.rows[axis] - length) for start in range(0, self.rows[axis], length)]
+            for axis, length in self.lengths.items()
+        )
+        return repeated(kernels, Strips((*self.offsets.values(),), (*itertools.product(*starts),)), changing)
 
 
 def _lengths(rows: Sequence[int], room: int) -> dict[int, int]:

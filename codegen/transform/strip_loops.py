@@ -83,21 +83,10 @@ def scheduled(tasks: Sequence[Task], tables: Set[Buffer], room: Room, schedule: 
     return kernels
 
 
-def _can_cut(task: Task, variable: Var) -> bool:
-    """It must be an axis that no scan runs along, or that of outermost loops that need no other's result."""
-    folds = [fold for fold in task.folds() if fold.var is variable]
-    if variable in task.axes:
-        return not folds and not task.sorts and task.action != "compact"
-    is_swept = any(scan.var in task.axes for scan in ir.scans_in(task.nodes()))
-    own = {fold for loop in loops.outer_loops(task.values) if loop.var is variable for fold in loop.folds}
-    are_independent = own.isdisjoint(ir.walk([arg for fold in own for arg in fold.args]))
-    return task.action == "store" and not (is_swept or variable.order) and own == {*folds} and are_independent
-
-
 def _variables(task: Task, tables: Mapping[Buffer, Task]) -> list[Var]:
     """Those along which it can be cut."""
     indices = {at for load in access.loads_in(task.nodes()) if load.buffer in tables for at in load.args}
-    return [x for x in ir.ordered(at for at in indices if isinstance(at, Var)) if _can_cut(task, x)]
+    return [x for x in ir.ordered(at for at in indices if isinstance(at, Var)) if loops.can_cut(task, x)]
 
 
 def _axes(place: Load, cut: Cut) -> Axes:
@@ -148,7 +137,7 @@ class _Loop:
     def _cut_of(self, writer: Task, table: Buffer, axes: Axes) -> Cut:
         (place,) = {target.args for target in writer.targets if target.buffer is table} or [()]
         places = (None if axis is None else place[axis] for axis in axes)
-        return tuple(x if isinstance(x, Var) and _can_cut(writer, x) else None for x in places)
+        return tuple(x if isinstance(x, Var) and loops.can_cut(writer, x) else None for x in places)
 
     def _copy(self, place: Load, cut: Cut) -> Buffer:
         filler, axes = self._fillers[place.buffer], _axes(place, cut)

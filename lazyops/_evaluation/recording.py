@@ -11,11 +11,11 @@ import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from lazyops._codegen.vocabulary import Scan
+from lazyops._codegen.vocabulary import Combiner, Scan, dtypes
 from lazyops._evaluation.strides import Wanted, dense_like
 from lazyops._gradients.differentiation import Differentiation, Flags
 from lazyops._gradients.pullback import Pullback
-from lazyops._graph import FlatGraph, Node
+from lazyops._graph import FlatGraph, Node, walk
 from lazyops._graph.derived import Derived, Graph, Strides
 
 MAX_RECORDINGS = 256
@@ -84,7 +84,7 @@ def recording_of(
         laid_out += [None] * (len(differentiation.outputs) - len(outputs))
         parts.append(Part(differentiation, outputs, own, tuple(laid_out) if dense.strides else ()))
         held = _factors(path) if dense.tape is None else dense.tape.held(outputs)
-        copied |= differentiation.reads.difference(held, dense.private)
+        copied |= differentiation.reads.difference(held, _scanned(path), dense.private)
     joined = [node for part in parts for node in part.differentiation.outputs]
     like_inputs = tuple(dense_like(leaf.shape, own) for leaf, own in zip(graph.inputs, strides, strict=True))
     return Recording(parts, frozenset(copied), Derived.of(joined) if parts[1:] else None, like_inputs)
@@ -137,3 +137,15 @@ def _factors(path: Collection[Node]) -> set[int]:
             if other in path and factor.kind == "input" and sum(size > 1 for size in factor.shape) <= 2:
                 held.add(factor.data.position)
     return held
+
+
+def _scanned(path: Collection[Node]) -> set[int]:
+    """The inputs that a combine function gets, which torch's own `associative_scan` holds."""
+    scans = (x for x in path if isinstance(x.attr, Scan) and isinstance(x.attr.name, Combiner))
+    operands = [operand for scan in scans for operand in scan.operands]
+    viewed = walk(operands, lambda node: node.operands if node.kind == "view" or _is_widened(node) else ())
+    return {node.data.position for node in viewed if node.kind == "input"}
+
+
+def _is_widened(node: Node) -> bool:
+    return node.op in ("cast", "alias") and node.dtype is dtypes.computed_in(node.operands[0].dtype)

@@ -20,6 +20,7 @@ NAMES = ["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"]
 PATHS = {
     "rows": ((5, 70), 1),
     "columns": ((7, 40), 0),
+    "runs": ((50, 9), 0),
     "parts": ((70, 33), 0),
     "narrow parts": ((2100, 2), 0),
     "looking back": ((2, 1300), 1),
@@ -60,7 +61,7 @@ def test_each_path_is_the_one_that_its_name_says(triton_target, short_scans):
         for path, (shape, dim) in PATHS.items()
     }
     in_parts = ["totals", "prefixes", "scan"]
-    assert list(found.values()) == [["scan"], ["scan"], in_parts, in_parts, ["clear", "scan"]]
+    assert list(found.values()) == [["scan"], ["scan"], ["scan"], in_parts, in_parts, ["clear", "scan"]]
 
 
 @pytest.mark.parametrize("path", PATHS)

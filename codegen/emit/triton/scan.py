@@ -38,7 +38,9 @@ class Scans:
 
     def step(self, scan: Fold) -> None:
         terms = symbols([self._spanning(term, scan) for term in scan.operands], scan.operands)
-        if scan in self.carries:
+        if self.kernel.runs > 1 and scan.var in self.kernel.blocks:
+            self._in_runs(scan, terms)
+        elif scan in self.carries:
             self._after_carry(scan, terms)
         else:
             self._after_looking_back(scan, terms)
@@ -58,8 +60,19 @@ class Scans:
             block = text.call("tl.broadcast_to", block, shape)
         return block if block.code.isidentifier() else self.out.assign("terms", block)
 
-    def _scanned(self, scan: Fold, state: State) -> list[Expr]:
-        lanes, axis = text.together([self.out.text(each) for each in state]), self.out.dimensions[scan.var]
+    def _each(self, noun: str, state: State, code: str) -> list[Expr]:
+        """`code` has a gap for a part of the state."""
+        return symbols([self.out.assign(noun, code.format(self.out.text(each))) for each in state], state)
+
+    def _in_block(self, scan: Fold, terms: State) -> list[Expr]:
+        axis = self.out.dimensions[scan.var]
+        if scan.var not in self.out.layout.mirrored:
+            return self._scanned(scan, terms, axis)
+        mirror = self.out.definitions.add("mirrored", ["x"], triton_scans.MIRRORED) + "({})"
+        return self._each("within", self._scanned(scan, self._each("terms", terms, mirror), axis), mirror)
+
+    def _scanned(self, scan: Fold, state: State, axis: int) -> list[Expr]:
+        lanes = text.together([self.out.text(each) for each in state])
         if scan in self.kernel.layout.packed_counts:
             count = self.out.definitions.add("running_count", ["flags"], triton_scans.RUNNING_COUNT)
             return self.out.named("within", state, text.call(count, lanes))
@@ -81,7 +94,7 @@ class Scans:
     def _total(self, scan: Fold, terms: State, within: State) -> list[Expr]:
         if scan not in self.kernel.layout.picked_totals:
             return self._reduced("total", scan, terms)
-        is_last = f"{self.out.lanes_of(scan.var)} == {self.kernel.blocks[scan.var] - 1}"
+        is_last = f"{self.out.positions(scan.var)} == {self.kernel.blocks[scan.var] - 1}"
         return self._picked("total", scan, within, is_last)
 
     def _after_carry(self, scan: Fold, terms: State) -> None:
@@ -93,12 +106,34 @@ class Scans:
             self.out.line(f"{self.out.listed(carry)} = {self.out.listed(updated)}")
 
         if scan.var in self.kernel.blocks:
-            within = self._scanned(scan, terms)
+            within = self._in_block(scan, terms)
             self._make_known(scan, record.continued(is_first, _like(carry, terms), within))
             advance(self._total(scan, terms, within))
         else:
             advance(terms)
             self._make_known(scan, _like(carry, terms))
+
+    def _in_runs(self, scan: Fold, terms: State) -> None:
+        """Only the totals of the runs pass between threads. The sweep is the tile's first dimension."""
+        record, carry, runs = REDUCTIONS[scan.reduction], self.carries[scan], self.kernel.runs
+        is_first, shape = ir.symbol(self.is_first[scan.var], torch.bool), self.out.shape(scan.free)
+        last = self.out.definitions.add("last_of", ["x"], triton_scans.LAST) + "({})"
+        shifted = self.out.definitions.add("shifted", ["first", "x"], triton_scans.SHIFTED)
+        split = (shape[0] // runs, runs, *shape[1:])
+        within = self._scanned(scan, self._each("terms", terms, f"tl.reshape({{}}, {split})"), 0)
+        totals = _like(self._scanned(scan, self._each("total", within, last), 0), carry)
+        through = self._state("through", record.continued(is_first, carry, totals))
+        pairs = zip(map(self.out.text, carry), map(self.out.text, through), strict=True)
+        before = symbols([self.out.assign("before", text.call(shifted, *pair)) for pair in pairs], carry)
+        run = f"tl.arange(0, {runs})[:{', None' * len(shape[1:])}]"
+        starts = ir.symbol(f"({self.is_first[scan.var]} & ({run} == 0))", torch.bool)
+        read = self.kernel.read_parts(scan, record.continued(starts, _like(before, terms), within))
+        running = self._each(
+            "running", self._state("running", [*read.values()]), f"tl.reshape({{}}, {shape})"
+        )
+        self.out.known.update(zip(read, map(self.out.text, running), strict=True))
+        totals = self._each("total", through, f"tl.expand_dims({last}, 0)" if shape[1:] else last)
+        self.out.line(f"{self.out.listed(carry)} = {self.out.listed(totals)}")
 
     def _after_looking_back(self, scan: Fold, terms: State) -> None:
         """Blocks form groups. The last of a group sends the total of all so far, and the others their own.
@@ -107,7 +142,7 @@ class Scans:
         """
         record, relay, group = REDUCTIONS[scan.reduction], self.kernel.relay, self.kernel.lanes
         assert relay is not None
-        within = self._scanned(scan, terms) if record.is_ordered else ()
+        within = self._in_block(scan, terms) if record.is_ordered else ()
         total = self._state("total", self.kernel.carried(scan, self._total(scan, terms, within)))
         block = self.out.assign("block", f"tl.program_id(0) % {self.out.tiles(scan.var)}")
         column = f"{self.out.argument(relay)} + tl.program_id(0)"
@@ -123,14 +158,14 @@ class Scans:
         slots = f"{slot} - {count} + {lane}"
         earlier = self.out.named("earlier", total, text.call(receive, slots, is_earlier))
         if record.is_ordered:
-            before = self._picked("before", scan, self._scanned(scan, earlier), f"{lane} == {count} - 1")
+            before = self._picked("before", scan, self._scanned(scan, earlier, 0), f"{lane} == {count} - 1")
         else:
             masked = record.masked(ir.symbol(is_earlier.code, torch.bool), earlier)
             before = self._reduced("before", scan, self._state("earlier", masked))
         is_first = ir.symbol(f"({block} == 0)", torch.bool)
         self._send(slot.code, record.continued(is_first, before, total), ends_group.code)
         # Scanning last keeps fewer registers in use while the program waits.
-        running = record.continued(is_first, _like(before, terms), within or self._scanned(scan, terms))
+        running = record.continued(is_first, _like(before, terms), within or self._in_block(scan, terms))
         self._make_known(scan, running)
 
     def _send(self, slot: str, state: State, wanted: str) -> None:

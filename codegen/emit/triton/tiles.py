@@ -11,7 +11,7 @@ from ... import ir
 from ...analysis import code_size
 from ...analysis.affine import address_terms
 from ...ir import Const, Expr, Fold, Load, Var
-from ...ir.kernels import GpuKernel
+from ...ir.kernels import VECTOR, GpuKernel
 from ...library.source import Definitions
 from .. import text
 from ..text import Text
@@ -110,13 +110,22 @@ class TileWriter(TritonWriter):
         expand = ", ".join(":" if each == self.dimensions[variable] else "None" for each in range(self.rank))
         return f"tl.arange(0, {self.kernel.blocks[variable]})" + (f"[{expand}]" if self.rank > 1 else "")
 
+    def positions(self, variable: Var) -> str:
+        """Which of a block's values each lane has."""
+        lanes, runs, steps = self.lanes_of(variable), self.kernel.runs, self.kernel.run_length(variable)
+        if variable in self.layout.mirrored:
+            return f"({lanes} ^ {VECTOR - 1})"
+        return f"({lanes} % {runs} * {steps} + {lanes} // {runs})" if min(runs, steps) > 1 else lanes
+
     def spread(self, variable: Var, start: str | None, stop: Expr) -> None:
         """Give a variable a block of values from `start`, and a mask of those before `stop`."""
-        name, lanes = self.variables[variable], self.lanes_of(variable)
+        name, lanes = self.variables[variable], self.positions(variable)
         self.line(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
         if variable not in self.layout.full:
             self._stops[variable] = stop
-            self.masks[variable] = self.assign(f"{name}_ok", f"{name} < {self.text(stop)}").code
+            # A mirrored vector is inside or outside as a whole, which Triton sees only from the plain lanes.
+            place = f"{start} + {self.lanes_of(variable)}" if variable in self.layout.mirrored else name
+            self.masks[variable] = self.assign(f"{name}_ok", f"{place} < {self.text(stop)}").code
 
     def shape(self, variables: Iterable[Var]) -> tuple[int, ...]:
         shape = [1] * self.rank
@@ -147,7 +156,17 @@ class TileWriter(TritonWriter):
         if transposed is not None:
             counters[transposed] = text.call("tl.trans", self.variables[transposed])
         with self.assuming(counters):
-            return " + ".join([self.argument(access.buffer), *(self.text(term).at(7) for term in terms)])
+            pointer = " + ".join([self.argument(access.buffer), *(self.text(term).at(7) for term in terms)])
+        if access in self.layout.by_columns:
+            # Triton's threads follow the most contiguous dimension. With no alignment it makes no vectors.
+            pointer = text.call("tl.broadcast_to", pointer, self.shape({*access.free, *self.tile[1:]})).code
+            counts, sizes = [2**dimension for dimension in range(self.rank)], [1] * self.rank
+        elif access in self.layout.descending:
+            counts = [VECTOR if each in self.layout.mirrored else 1 for each in self.tile]
+            sizes = [count * access.dtype.itemsize for count in counts]
+        else:
+            return pointer
+        return f"tl.max_contiguous(tl.multiple_of({pointer}, {sizes}), {counts})"
 
     def masks_of(self, variables: Container[Var]) -> list[str]:
         return [self.masks[each] for each in self.tile if each in variables and each in self.masks]

@@ -48,7 +48,11 @@ def candidates(
 def _smaller(kernel: GpuKernel) -> GpuKernel | None:
     if kernel.registers:
         return replace(kernel, registers=None)
-    own = {each: block for each, block in kernel.blocks.items() if each not in kernel.shared}
+    own = {
+        each: block for each, block in kernel.blocks.items() if each not in (*kernel.shared, *kernel.whole)
+    }
+    if kernel.runs:  # each of whose columns has a thread
+        own = {each: block for each, block in own.items() if kernel.run_length(each) > 2}
     largest = max(own, key=own.__getitem__, default=None)
     if largest is not None and own[largest] > 2 and kernel.volume > 32 * kernel.warps:
         return replace(kernel, blocks=kernel.blocks | {largest: own[largest] // 2})

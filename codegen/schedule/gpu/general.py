@@ -57,6 +57,8 @@ def _tile_of_pairs(task: Task) -> dict[Var, int]:
         return {}
     per_pair = [node for node in nodes if {rows, across} <= node.free]
     copies = min(code_size.most_copies(per_pair), max(2048 // next_power_of_two(len(per_pair)), 4), 32)
+    if len(access.loads_in(per_pair)) > 8:  # which would spill
+        copies = min(copies, 8)
     width = 64 if copies > 8 else 32
     blocks = {rows: 128 * copies // width, across: width}
     return {axis: blocks[axis] for axis in task.axes if axis in blocks}

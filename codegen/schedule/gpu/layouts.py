@@ -8,12 +8,13 @@ from dataclasses import replace
 import torch
 
 from ... import ir
+from ...analysis import loops
 from ...analysis.access import loads_in, strides_of
-from ...analysis.affine import address_terms
+from ...analysis.affine import Affine, Forms, address_terms
 from ...analysis.intervals import Interval, Intervals, between, everything
 from ...ir import Buffer, Expr, Fold, Load, Size
 from ...ir.formula import SHORT_AXIS
-from ...ir.kernels import PACKED_FLAGS, DotKernel, GpuKernel, Layout, Strips, padded_width, tile_width
+from ...ir.kernels import PACKED_FLAGS, VECTOR, DotKernel, GpuKernel, Layout, Strips, padded_width, tile_width
 from ...ir.reductions import REDUCTIONS
 from ...ir.sizes import round_up
 
@@ -22,10 +23,12 @@ def decided(kernel: GpuKernel) -> GpuKernel:
     nodes, axes, whole = kernel.task.nodes(), {*kernel.task.axes}, {*kernel.whole}
     loads, scans = [x for x in loads_in(nodes) if x not in kernel.task.targets], ir.scans_in(nodes)
     lanes = {padded: _in_lanes(kernel, padded) for padded in {0, *(x.buffer.padded for x in loads)}}
+    descending = _descending(kernel, nodes)
+    mirrored = frozenset([*kernel.blocks][-1:] if descending else ())
     layout = Layout(
         full=frozenset(each for each in whole if lanes[0].decided(ir.apply("lt", each, ir.length(each)))),
         unmasked=frozenset(x for x in loads if _is_in_bounds(x, kernel, lanes[x.buffer.padded])),
-        aligned=frozenset(_aligned(kernel, nodes)),
+        aligned=frozenset(_aligned(kernel, nodes) | set(map(ir.length, mirrored))),
         # Triton 3.6 crashes on a scan of less than a whole tile.
         spanned=frozenset(kernel.grid_axes if scans else ()),
         # With a 64-bit counter, the addresses of unrolled steps are one register plus constants. A 32-bit
@@ -38,6 +41,9 @@ def decided(kernel: GpuKernel) -> GpuKernel:
         kept_trees=frozenset(x for x in nodes if isinstance(x, Fold) and _keeps_tree(x, kernel)),
         packed_counts=frozenset(x for x in scans if _counts_in_bytes(x, kernel)),
         picked_totals=frozenset(x for x in scans if _picks_total(x, kernel)),
+        mirrored=mirrored,
+        descending=frozenset(descending),
+        by_columns=frozenset(x for x in loads_in(nodes) if kernel.runs and _is_by_columns(x, kernel)),
     )
     return replace(kernel, layout=layout)
 
@@ -98,6 +104,44 @@ def _aligned(kernel: GpuKernel, nodes: Sequence[Expr]) -> set[Buffer | Size]:
 
 def _are_aligned(parts: set[Buffer | Size]) -> bool:
     return all(each.aligned if isinstance(each, Buffer) else each.value % 16 == 0 for each in parts)
+
+
+def _descending(kernel: GpuKernel, nodes: Sequence[Expr]) -> list[Load]:
+    """The accesses of a scan from the end that are whole vectors, if each vector's lanes are reversed.
+
+    Without vectors, Triton gives each thread one step, and a scan takes four times the shuffles.
+    """
+    over = next(reversed(kernel.blocks), None)
+    if (
+        over not in kernel.task.axes
+        or not kernel.vectorises
+        or not loops.scans_along(over, kernel.task.values)
+    ):
+        return []
+    if over.extent % 16 or kernel.blocks[over] < VECTOR or kernel.task.action != "store":
+        return []
+    forms = {x: Forms().address(x) for x in loads_in(nodes) if over in x.free}
+    if any(form.step(over) == 1 for form in forms.values()):
+        return []
+
+    def is_vector(form: Affine) -> bool:
+        offsets = {x: x.value * step for x, step in form.terms if isinstance(x, Size) and x.role == "offset"}
+        first = form.offset + 1 + sum(offsets.values())
+        others = (step for x, step in form.terms if x is not over and x not in offsets)
+        return form.step(over) == -1 and all(each % VECTOR == 0 for each in (first, *others))
+
+    return [x for x, form in forms.items() if x.buffer.aligned and is_vector(form)]
+
+
+def _is_by_columns(access: Load, kernel: GpuKernel) -> bool:
+    """Triton gives a layout to each shape and order in memory, and may scan in any, at thrice the cost.
+
+    A whole tile that lies along the scan, and the results of a reduction, are still best read as they lie.
+    """
+    along, tile = next(iter(kernel.blocks)), {*kernel.blocks}
+    is_across = tile <= access.free and abs(strides_of(access, roughly=True).get(along, 0)) == 1
+    is_reduced = access in kernel.task.targets and not access.free.issuperset(kernel.whole)
+    return bool(tile & access.free) and not (is_across or is_reduced)
 
 
 def _address_parts(access: Load) -> set[Buffer | Size]:

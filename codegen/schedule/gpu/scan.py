@@ -4,6 +4,7 @@
 |-----------------------------|--------------------------------------------------------------------------|
 | Many rows                   | A program walks its rows block by block, with a carry.                   |
 | Memory runs across the axis | Columns go to the lanes, so that each thread scans its own.              |
+| The same, with few columns  | Several threads share a column, and each scans a run of its steps.       |
 | Few long rows               | A program has one block, and looks back at the totals of earlier ones.   |
 | Few long columns            | Parts are reduced, the totals scanned, and each part continued from one. |
 """
@@ -20,9 +21,9 @@ import torch
 from ... import ir
 from ...analysis import access, code_size, loops
 from ...ir import Var
-from ...ir.kernels import GpuKernel
+from ...ir.kernels import VECTOR, GpuKernel
 from ...ir.reductions import REDUCTIONS
-from ...ir.sizes import next_power_of_two
+from ...ir.sizes import ceil_div, next_power_of_two
 from ...ir.tasks import Task, dense_buffer, words_in
 from ...transform import scans
 from .. import costs
@@ -32,7 +33,9 @@ from . import direct, general
 from .direct import GpuDraft
 
 # A thread holds about this many 32-bit words of a block. Wider states therefore get smaller blocks.
-ROW_WORDS, COLUMN_WORDS = 16, 16
+WORDS = 32
+# Columns get up to so many runs, until a processor has so many warps.
+MAX_RUN, MAX_RUNS, RUN_WARPS = 16, 8, 12
 # In such blocks, one program for each long row runs within a few percent of a copy.
 ROW_BLOCK = 1024
 COLUMN_WARPS = 32
@@ -44,8 +47,9 @@ SPLIT_COST = 1.5
 
 @dataclass(frozen=True)
 class Limits:
-    # To a warp, so that no thread talks to another.
-    columns: int = 128
+    # So many columns of this length are split into parts, which are slower in runs.
+    split_columns: range = range(128, 2049)
+    long_column: int = 2**12
     # Rows of this length that are too few to fill the device are spread over many programs.
     long_row: int = 2**14
     # A block waits for the totals of up to this many before it. Wider groups took up to 60% longer.
@@ -63,23 +67,54 @@ def rows_in_lanes(task: Task, over: Var) -> dict[Var, int]:
 
 
 def walking(task: Task, context: Context) -> GpuKernel:
-    scan, columns = scans.along_output(task), context.limits(Limits).columns
+    scan = scans.along_output(task)
     assert scan is not None
-    over, words = scan.var, _words(task, scan.var)
-    across = general.by_traffic(task, over)[0]
+    over, runs, warps = scan.var, 0, 4
+    reduced = (fold.var for fold in task.folds() if not fold.running and fold.var in task.axes)
+    whole = {each: next_power_of_two(each.extent) for each in reduced}
     if over in ir.in_sequence(task.computed):
         blocks, warps, summary = rows_in_lanes(task, over), 1, "each thread walks its own row"
-    elif across is not over and across.extent >= columns:
-        steps = min(COLUMN_WORDS // words, code_size.most_copies(task.nodes()) // 4)
-        sizes = {over: max(steps, 2), across: columns // (1 if words <= 8 else 4)}
-        blocks = {x: sizes[x] for x in task.axes if x in sizes}
-        warps, summary = 1, "each thread walks its own columns"
+    elif general.by_traffic(task, over)[0] is not over:
+        columns, steps, runs = _of_columns(task, over, whole, context)
+        blocks, warps = {over: steps * runs} | columns, math.prod(columns.values()) * runs // 32
+        summary = "each thread walks its own column" + f", in {runs} runs side by side" * (runs > 1)
     else:
-        is_narrow = all(each.dtype.itemsize <= 2 for each in access.loads_in(task.nodes()))
-        volume = min(ROW_BLOCK * (2 if is_narrow else 1), max(ROW_WORDS // words, 1) * 128)
-        blocks = general.tile(task, over, volume)
-        warps, summary = 4, "each program walks its rows with a carry"
-    return GpuKernel("scan", task, blocks, f"Scan: {summary}.", warps=warps, sweep=(over, scan.span))
+        blocks, runs = _of_rows(task, over, whole)
+        summary = "each program walks its rows with a carry"
+    kernel = GpuKernel("scan", task, blocks, f"Scan: {summary}.", warps=warps, sweep=(over, scan.span))
+    return replace(kernel, runs=runs, whole=(*whole,), vectorises=not runs)
+
+
+def _of_rows(task: Task, over: Var, whole: dict[Var, int]) -> tuple[dict[Var, int], int]:
+    """The tile and its runs."""
+    is_narrow = all(each.dtype.itemsize <= 2 for each in access.loads_in(task.nodes()))
+    words = _words(task, over)
+    volume = min(ROW_BLOCK * (2 if is_narrow else 1), max(WORDS // words, 1) * 128)
+    if whole:
+        return whole | {over: max(2 * volume // math.prod(whole.values()), 16)}, 0
+    blocks = general.tile(task, over, volume)
+    # Rows that are not aligned have no vectors, so runs take their place. Longer ones waste the cache.
+    if over.extent % 16 and words >= 4 and [*blocks] == [over] and blocks[over] >= 128 * VECTOR:
+        return {over: 128 * VECTOR}, 128
+    return blocks, 0
+
+
+def _of_columns(
+    task: Task, over: Var, whole: dict[Var, int], context: Context
+) -> tuple[dict[Var, int], int, int]:
+    """Their blocks, a run's steps, and the runs, which make up for columns too few to fill the device."""
+    limits, length = context.limits(Limits), next_power_of_two(over.extent)
+    steps = max(min(WORDS // _words(task, over), code_size.most_copies(task.nodes()), MAX_RUN, length), 2)
+    columns = [each for each in general.by_traffic(task, over) if each is not over]
+    count = math.prod(each.extent for each in columns)
+    blocks, lanes = dict(whole), math.prod(whole.values())
+    wanted = next_power_of_two(ceil_div(32 * RUN_WARPS * context.architecture.processors, count))
+    is_split = count in limits.split_columns and over.extent >= limits.long_column
+    runs = 1 if is_split else max(min(wanted, 32 * MAX_RUNS // max(lanes, 32), length // steps), 1)
+    for each in [x for x in columns if x not in whole][:2]:
+        blocks[each] = min(next_power_of_two(each.extent), max(max(128 // runs, 32) // lanes, 1))
+        lanes *= blocks[each]
+    return {x: block for x, block in reversed(blocks.items()) if block > 1}, steps, max(runs, 32 // lanes)
 
 
 def scatter(task: Task, context: Context) -> Answers:

@@ -15,7 +15,7 @@ from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._errors import DeviceError, ShapeError
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.associative import scalars, tracing
-from lazyops._frontends.fuse import trace
+from lazyops._frontends.fuse import purity, trace
 from lazyops._frontends.fuse.deferred import rebuilt
 from lazyops._graph import Node, batching, device_of, leaves, scans, shaping, views, walk
 from lazyops._graph.elementwise import alias, narrowed, widened
@@ -82,6 +82,9 @@ def associative_scan(
         else:
             results = evaluate(nodes)
     return results[0] if container is None else rebuilt(container, list(results))
+
+
+purity.BUILDERS.add(associative_scan)
 
 
 def _scanned_axes(sources: Sequence[Node], dim: int) -> list[int]:

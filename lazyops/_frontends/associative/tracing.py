@@ -107,6 +107,8 @@ def _trace(combine: Callable[..., Any], elements: Sequence[Element], container: 
     results = recording.record(call, arguments, {}).outline
     with torch_internals.without_torch_functions():
         outputs = [_checked(*pair, values) for pair in zip(results, elements, strict=True)]
+    if outer and (recording.views != [] or recording.evaluations):
+        outer.views = None  # so its body is not skipped, since this function may have looked at data
     has_inputs = any(node.kind == "input" for node in walk(outputs))
     is_repeatable = not (has_inputs or recording.ran_in_torch or recording.evaluations)
     return Traced(earlier, later, outputs, scalars.of(earlier, later, outputs)), is_repeatable

@@ -57,6 +57,8 @@ _HARMLESS = re.compile(
 )
 MAX_FUNCTIONS = 32
 MAX_CODES = 1024
+# The library's own functions that build a formula from nothing but their arguments.
+BUILDERS: set[Callable[..., Any]] = set()
 
 # A position in the closure or a global's name, then the attributes that are taken of it at once.
 Read = tuple[int | str, tuple[str, ...]]
@@ -137,6 +139,8 @@ def _reads(code: types.CodeType, nested: Iterable[types.CodeType]) -> tuple[Read
 def _is_pure_library_function(function: Callable[..., Any]) -> bool:
     """A user's function must reach no cache, which would keep alive all that it refers to."""
     if isinstance(function, types.FunctionType):
+        if function in BUILDERS:
+            return True
         # One that is wrapped, as by `torch.no_grad()(f)`, takes the name of any f.
         if not _is_torchs(function) or hasattr(function, "__wrapped__") or _has_attributes(function):
             return False
