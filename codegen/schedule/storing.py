@@ -99,7 +99,7 @@ def _in_dot(across: frozenset[Var], fuses_dots: bool) -> float:
     if not fuses_dots:
         return math.inf if across else 1
     longest = max((each.extent for each in across), default=1)
-    return costs.BESIDE_DOTS * (elements(across) // longest) * ceil_div(longest, DOT_COLUMNS)
+    return elements(across) // longest * ceil_div(longest, DOT_COLUMNS)
 
 
 def _is_legal(filler: Task, reader: Task, fused: Task, fuses_dots: bool) -> bool:

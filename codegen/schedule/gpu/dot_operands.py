@@ -21,7 +21,6 @@ from ..tensor_cores.operands import SCALED_SIZE
 
 # An operand is worth storing in pieces, with its scales, or just aligned, if it meets so many columns.
 MIN_REUSE, MIN_SCALED_REUSE, MIN_ALIGNED_REUSE = 1024, 256, 128
-BOTH = False
 ALIGNMENT = 16
 
 
@@ -65,10 +64,8 @@ class _Packer:
         return value if self._takes(tasks) else source
 
     def _scaled(self, source: Expr, terms: Var, reuse: int) -> Expr:
-        """To find a step's scale in the kernel is slow where its terms lie across the warps."""
+        """A pass that finds the scales takes less than a kernel does to find one for each step."""
         if not isinstance(source, Load) or ir.folds_in(ir.walk([source])) or reuse < MIN_SCALED_REUSE:
-            return source
-        if access.strides_of(source).get(terms) == 1 and not BOTH:
             return source
         scaling, unit, halves = _in_pieces(source, terms, self._pieces)
         return ir.apply("scaled_pieces", unit, *halves) if self._takes([scaling]) else source

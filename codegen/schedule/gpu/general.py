@@ -24,8 +24,8 @@ from . import direct
 MAX_TILE_RANK = 3
 # A thread's code is the formula repeated for each of its elements, so large formulas get small tiles.
 LARGE_FORMULA = 64
-MIN_SHARED_LOADS = 3
-STEPS = 1
+# In operations, of which a load counts as three.
+MIN_SHARED_WORK = 9
 POINTS_BYTES = 8192
 WARPS_PER_PROCESSOR = 32
 
@@ -46,20 +46,20 @@ def map_kernel(task: Task) -> GpuKernel:
 
 
 def _tile_of_pairs(task: Task) -> dict[Var, int]:
-    """Where rows share several loads, a thread gets a few rows by a few columns, and loads each once."""
+    """Where rows share work, a thread gets a few rows by a few columns, and does it once for each column."""
     nodes, long = task.nodes(), [axis for axis in task.axes if axis.extent >= 64]
     if len(long) < 2 or (across := by_traffic(task, None)[0]) not in long:
         return {}
-    loads = [load for load in access.loads_in(nodes) if across in load.free]
-    shared = {axis: sum(axis not in load.free for load in loads) for axis in long}
+    work = [(x.free, 3 if isinstance(x, Load) else 1) for x in nodes if across in x.free and x is not across]
+    shared = {axis: sum(cost for free, cost in work if axis not in free) for axis in long}
     rows = max(long[::-1], key=shared.__getitem__)
-    if shared[rows] < MIN_SHARED_LOADS:
+    if shared[rows] < MIN_SHARED_WORK:
         return {}
     per_pair = [node for node in nodes if {rows, across} <= node.free]
     copies = min(code_size.most_copies(per_pair), max(2048 // next_power_of_two(len(per_pair)), 4), 32)
     if len(access.loads_in(per_pair)) > 8:  # which would spill
         copies = min(copies, 8)
-    width = 64 if copies > 8 else 32
+    width = max(4 * copies, 32)
     blocks = {rows: 128 * copies // width, across: width}
     return {axis: blocks[axis] for axis in task.axes if axis in blocks}
 
@@ -90,10 +90,7 @@ def reduction(task: Task, context: Context) -> Answers:
             task, blocks = columns.unrolled(task, loop, loop.var)[0], {loop.var: block}
         elif task is not given:
             blocks = _for_many_sums(blocks, loop, many)
-        summary = "General reduction: each lane reduces its own terms."
-        kernel = GpuKernel(
-            "reduce", task, blocks, summary, unroll=_steps_in_flight(task, loop_of(task), blocks)
-        )
+        kernel = GpuKernel("reduce", task, blocks, "General reduction: each lane reduces its own terms.")
     if len(kernel.blocks) > 2 and any(fold.reduction == "ordered_sum" for fold in loop.folds):
         return [Refusal("a sum in a tree needs a tile of rows by terms")]
     draft = Draft(kernel, WARPS_PER_PROCESSOR, min_steps)
@@ -101,13 +98,6 @@ def reduction(task: Task, context: Context) -> Answers:
     return direct.candidates(
         "reduce", drafts, partial(direct.seconds, context=context), partial(direct.kernels, context=context)
     )
-
-
-def _steps_in_flight(task: Task, loop: Loop, blocks: dict[Var, int]) -> dict[Var, int]:
-    """A light loop with several states waits for each step's loads, unless it has issued the next ones'."""
-    is_long = loop.var.extent >= 16 * blocks.get(loop.var, loop.var.extent) and not loop.may_be_skipped
-    is_light = len(task.nodes()) <= LARGE_FORMULA and len(task.folds()) == len(loop.folds)
-    return {loop.var: STEPS} if is_long and is_light and 1 < len(loop.states) <= 4 and STEPS > 1 else {}
 
 
 def _with_few_columns_unrolled(task: Task, loop: Loop, many: int) -> tuple[Task, Loop]:
