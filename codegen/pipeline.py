@@ -15,8 +15,9 @@ from .emit.torch import torch_module
 from .emit.triton import triton_module
 from .ir import verify
 from .ir.formula import Formula
-from .ir.kernels import BlasKernel, DotKernel, Kernel, MatrixKernel, Origin
+from .ir.kernels import Kernel, MatrixKernel, Origin
 from .ir.program import Program
+from .ir.reductions import DOTS
 from .ir.tasks import Task
 from .lower import rewrites, rows, scan_cuts
 from .lower.lowering import lower
@@ -201,11 +202,11 @@ def _cheaper(formula: Formula, with_dots: Formula, passes: Passes, context: Cont
 
 def _prefers_tables(fused: Program, tabled: Program, with_dots: Formula) -> bool:
     """The other must then win by the planner's margin."""
+    kinds = {step.reduction for step in with_dots.steps if step.kind == "reduce"}
     slowest = max(fused.kernels, key=lambda kernel: costs.of_call([kernel]), default=None)
-    if not isinstance(slowest, MatrixKernel):
-        return any(isinstance(kernel, DotKernel | BlasKernel) for kernel in tabled.kernels)
-    has_halves = any(step.kind == "reduce" and step.reduction == "half_dot" for step in with_dots.steps)
-    return has_halves and costs.of_call(tabled.kernels) < costs.of_call(fused.kernels)
+    if isinstance(slowest, MatrixKernel):
+        return "half_dot" in kinds and costs.of_call(tabled.kernels) < costs.of_call(fused.kernels)
+    return not kinds.isdisjoint(DOTS)
 
 
 def _simplified(program: Program) -> Program:

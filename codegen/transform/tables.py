@@ -15,6 +15,7 @@ from .. import ir
 from ..analysis import access, affine, dots
 from ..ir import Buffer, Expr, Fold, Load, Part, Var
 from ..ir.dtypes import HALVES
+from ..ir.formula import SHORT_AXIS
 from ..ir.reductions import DOTS
 from ..ir.tasks import Task, dense_buffer
 from .columns import MAX_COLUMNS
@@ -236,10 +237,8 @@ def _is_repeated(node: Expr, fold: Fold) -> bool:
 
 
 def _is_on_pairs(node: Expr) -> bool:
-    if not node.dtype.is_floating_point or isinstance(node, Fold) or _is_read(node) or len(node.free) < 2:
-        return False
-    read = {load.buffer for load in access.loads_in(ir.walk([node]))}
-    return elements(node.free) > 2 * sum(math.prod(each.shape) for each in read)
+    is_computed = node.dtype.is_floating_point and not isinstance(node, Fold) and not _is_read(node)
+    return is_computed and sum(each.extent > SHORT_AXIS for each in node.free) > 1
 
 
 def _layout(value: Expr, free: frozenset[Var]) -> list[Var]:

@@ -17,6 +17,12 @@ INLINE uint64_t f64_to_bits(double x) { return (union { double f; uint64_t u; })
 INLINE float bits_to_f32(uint32_t x) { return (union { uint32_t u; float f; }){x}.f; }
 INLINE double bits_to_f64(uint64_t x) { return (union { uint64_t u; double f; }){x}.f; }
 
+// AVX2 has no such instruction. Each half of x is put in the last bits of a double, and the sum rounds once.
+INLINE double i64_to_f64(int64_t x) {
+    double high = bits_to_f64(((uint64_t)x >> 32) ^ 0x4530000080000000) - (0x1p84 + 0x1p63 + 0x1p52);
+    return high + bits_to_f64(((uint64_t)x & 0xFFFFFFFF) | 0x4330000000000000);
+}
+
 // c ? a : b, as data. Given ?:, gcc specialises the code that follows to each side, and after a few such
 // steps can no longer flatten the branches to vectorise the loop.
 INLINE uint32_t select_u32(bool c, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & -(uint32_t)c); }

@@ -134,8 +134,10 @@ class CWriter(Writer):
             return self.text(source)
         # No vector instruction of AVX2 converts 64-bit integers.
         narrow = source.args[0] if ir.is_op(source, "cast") and self.is_index(source) else source
-        is_narrow = node.dtype.is_floating_point and narrow in self.known
-        return converted(self.typed(narrow if is_narrow else source), node.dtype)
+        source = narrow if node.dtype.is_floating_point and narrow in self.known else source
+        if source.dtype == torch.int64 and source.free and node.dtype.is_floating_point:
+            return converted(text.call("i64_to_f64", self.typed(source)), node.dtype)
+        return converted(self.typed(source), node.dtype)
 
     def _function(self, op: str, dtype: torch.dtype) -> str:
         name = f"{op}_{suffix(dtype)}"

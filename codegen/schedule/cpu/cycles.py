@@ -110,7 +110,8 @@ def ranked_lanes(
     tried = folds[:MAX_FOLDS_TRIED]
     subsets = [subset for count in range(len(tried) + 1) for subset in itertools.combinations(tried, count)]
     options = [frozenset({axis, *subset}) for axis in axes[::-1] for subset in subsets]
-    options += map(frozenset, subsets)
+    # With no loop and no lanes, each element would be a program.
+    options += map(frozenset, subsets) if task.folds() or all(x.extent < WIDTH for x in axes) else ()
 
     def length(variable: Var) -> int:
         return variable.extent if variable.extent <= SHORT_AXIS else LONG
