@@ -40,7 +40,7 @@ unrepaired = test_matrix.unrepaired
         (80, "gauss64", "backward", "matrix"),
         (86, "expm64", "forward", "expm"),
         (89, "argmin128", "forward", "matrix"),
-        (100, "attention128", "forward", "matrix_1"),
+        (100, "attention128", "forward", "dot"),
         (120, "lse64", "forward", "matrix"),
     ],
 )
@@ -56,10 +56,12 @@ def test_every_card_with_tensor_cores_uses_them_for_every_product(workload):
 
     def products(capability):
         programs = (for_card(capability).generate(formula).program for formula in formulas)
-        return sum(kernel.name == "matrix" for program in programs for kernel in program.kernels)
+        return [kernel for program in programs for kernel in program.kernels if not kernel.limit]
 
-    assert products(90) >= 4
-    assert all(products(each) == products(90) * (each >= 80) for each in CAPABILITIES)
+    for capability in CAPABILITIES:
+        names = [kernel.name for kernel in products(capability)]
+        count = names.count("matrix") + names.count("dot")
+        assert count >= 4 and not {"product", "vectors"} & {*names} if capability >= 80 else count == 0
 
 
 def test_a_card_that_is_not_listed_is_taken_for_the_last_one_before_it():

@@ -106,10 +106,11 @@ def test_reductions_over_long_vectors_take_a_register_tile(small_budget, terms):
     check(lambda x, y: (-distances(x, y)).logsumexp(1), x, y)
 
 
-def test_many_columns_share_weights_that_are_stored_in_strips(low_thresholds):
+def test_many_columns_share_weights_that_are_stored_in_strips():
+    thresholds.apply(None, "strips")
     x, y, v = torch.randn(300, 20), torch.randn(200, 20), torch.rand(200, 18)
     result = (-distances(LazyTensor(x), LazyTensor(y))).exp().matmul(v, lazy=True)
-    assert "weights" in result.explain() and "strips" in result.explain()
+    assert "table" in result.explain() and "strips" in result.explain()
     check(gaussian, x, y, v)
     check_gradients(gaussian, x, y, v)
 

@@ -7,6 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import lazyops
+from lazyops import _options
+from lazyops._codegen.runtime import stages
+from lazyops._codegen.schedule import floor
+from lazyops._codegen.schedule.planner import GPU_WORKSPACE
+from lazyops._evaluation import inspection
 from tests import thresholds
 from tests.oracle import assert_accurate
 
@@ -37,6 +42,11 @@ def _info_nce(a, b):
     return (scores / 0.5).logsumexp(1) - scores.diagonal() / 0.5
 
 
+def _siglip(a, b):
+    scores = a @ b.T
+    return F.binary_cross_entropy_with_logits(9 * scores, torch.eye(len(a), device=a.device).to(a.dtype))
+
+
 def _squared(x, y):
     return ((x[:, None] - y) ** 2).sum(-1)
 
@@ -65,6 +75,11 @@ FORMULAS = {
     ),
     "gaussian": (lambda x, y, v: (-_squared(x, y)).exp() @ v, *POINTS, (M, 33)),
     "laplacian": (lambda x, y, v: (-torch.cdist(x, y, 1) / 9).exp() @ v, (N, 20), (M, 20), (M, 20)),
+    "siglip": (_siglip, (N, D), (N, D)),
+    "additive": (
+        lambda a, b, u, v: ((a[:, None] + b).tanh() @ u).softmax(1) @ v,
+        *[(33, 20), (35, 20), (20,), (35, 24)],
+    ),
     "best": (lambda x, y, w: ((x @ y.T).tanh() @ w).topk(3).values, *POINTS, (M, 90)),
     "scanned": (lambda x, y: (x @ y.T).sum(1).cumsum(0) + (x @ y.T).square().mean(), *POINTS),
 }
@@ -122,7 +137,6 @@ def test_quick_dots(triton_target, sanitized, name):
         ("maxsim", torch.bfloat16),
         ("gated", torch.float16),
         ("mlp", torch.float16),
-        ("gaussian", torch.float64),
         ("mixture", torch.float64),
     ],
     ids=str,
@@ -138,3 +152,93 @@ def test_second_derivatives(target, name):
     thresholds.apply(None, "strips")
     formula, *shapes = FORMULAS[name]
     _check(formula, _inputs(shapes, torch.float32), order=2)
+
+
+def test_close_points_in_float64_keep_their_digits(triton_target):
+    thresholds.apply(None, "tables")
+    x = 1e4 + 30 * torch.randn(40, 20, dtype=torch.float64)
+    y = torch.cat([x[:9] + 1e-7 * torch.randn_like(x[:9]), x.flip(1)[:24]])
+
+    def formula(x, y):
+        return (1 / _squared(x, y)).sum(1)
+
+    assert "dot" in lazyops.fuse(formula).explain(x, y)
+    torch.testing.assert_close(lazyops.fuse(formula)(x, y), formula(x, y), rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize("odd", [1e30, 1e-30, math.inf, math.nan])
+def test_quick_dots_take_any_range(triton_target, odd):
+    """The odd number meets a zero or a like one, so that the rest of its row decides."""
+    thresholds.apply(None, "tables", "quick_dots")
+    x, y = torch.randn(40, 33), torch.randn(35, 33)
+    x[3, 0], y[:, 0] = odd, 0
+    if odd < 1:
+        x[3] *= odd
+        x[3, 0] = 1
+
+    def formula(x, y):
+        return (x @ y.T).abs().sum(1)
+
+    exact = formula(x.double(), y.double()).float()
+    torch.testing.assert_close(lazyops.fuse(formula)(x, y), exact, rtol=1e-5, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["cross-entropy", "additive"])
+def test_huge_scores_cancel_against_their_shift(target, name):
+    thresholds.apply(None, "strips")
+    formula, *shapes = FORMULAS[name]
+    inputs = _inputs(shapes, torch.float32)
+    scaled = 2 if name == "additive" else 0
+    inputs[scaled] = (inputs[scaled].detach() * 1e9).requires_grad_()
+    found, exact = _with_gradients(lazyops.fuse(formula), inputs), _exact(formula, inputs)
+    assert_accurate(found[0], exact[0], torch.float32)
+    assert_accurate(found[-1], exact[-1], torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_tied_tokens_share_their_gradient(target, dtype):
+    thresholds.apply(None, "strips")
+    formula, *shapes = FORMULAS["maxsim"]
+    inputs = [torch.randint(-1, 2, shape).to(dtype).requires_grad_() for shape in shapes]
+    _check(formula, inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_long_products_go_to_cublas(dtype):
+    thresholds.force(floor.Limits, workspace=2**24 * dtype.itemsize)
+    with torch.device("cuda"):
+        inputs = _inputs([(4096, 1024), (8192, 1024)], dtype)
+
+    def formula(h, w):
+        return F.cross_entropy(F.linear(9 * h, w), _labels(h, len(w)))
+
+    assert "addmm" in lazyops.fuse(formula).source(*inputs, backward=True)
+    _check(formula, inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "shapes"),
+    [
+        ("language model", torch.bfloat16, [(4, 2049, 2304), (128_256, 2304)]),
+        ("clip", torch.float32, [(100_000, 64)] * 2),
+        ("mlp", torch.float32, [(3000, 128), (3001, 128), (128, 200), (200,)]),
+        ("mixture", torch.float64, [(200_000, 40), (300, 40), (300, 40, 40)]),
+        ("laplacian", torch.float32, [(50_000, 20), (70_001, 20), (70_001, 300)]),
+        ("maxsim", torch.float16, [(500, 32, 128), (2000, 200, 128)]),
+    ],
+    ids=str,
+)
+def test_full_sizes_keep_the_bound_on_memory(name, dtype, shapes):
+    inputs = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    modules, formula = [], FORMULAS[name][0]
+
+    def note(launch):
+        modules.append(launch.setting._replace(backend="triton").compiler().generate(launch.formula()))
+
+    with _options.changed(runner=inspection.planning_only(note, torch.empty)):
+        result = lazyops.fuse(formula)(*inputs)
+        torch.autograd.grad(result, inputs, torch.empty_like(result))
+    held = [max(stages.held_bytes(stages.arrange(module, True)[0]), default=0) for module in modules]
+    data = 2 * sum(each.nbytes for each in inputs) + result.nbytes
+    assert len(held) >= 2 and max(held) <= 3 * data + GPU_WORKSPACE

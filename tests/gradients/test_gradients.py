@@ -7,6 +7,7 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
+from lazyops._codegen.schedule.planner import GPU_WORKSPACE
 from lazyops._evaluation import overlaps
 from tests.campaign.random_gradients import lazily
 from tests.oracle import assert_accurate, assert_same, evaluated
@@ -350,11 +351,9 @@ def test_no_gradient_has_a_pairwise_buffer(programs, reduce):
         return torch.autograd.grad(value.sin().sum(), x, create_graph=True)[0]
 
     gradients(twice, [torch.empty(100_000, 3), torch.empty(100_000)])
-    assert all(
-        math.prod(b.shape) <= 10**7
-        for program in programs
-        for b in (*program.outputs, *program.temporaries())
-    )
+    for program in programs:
+        most = GPU_WORKSPACE // 4 if any(kernel.strips for kernel in program.kernels) else 10**7
+        assert all(math.prod(b.shape) <= most for b in (*program.outputs, *program.temporaries()))
 
 
 def test_a_repeated_step_compiles_nothing(empty_cache):

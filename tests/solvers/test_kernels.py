@@ -130,7 +130,7 @@ def test_no_pairs_are_stored_and_a_gpu_uses_its_tensor_cores(kernel, programs):
     kernel.dmmv(x, x, v)
     assert len(programs) == 2
     for program in programs:
-        assert "matrix" in [each.name for each in program.kernels]
+        assert {"matrix", "dot"} & {each.name for each in program.kernels}
         assert max(np.prod(buffer.shape) for buffer in program.temporaries()) < 4 * x.numel()
 
 
