@@ -96,6 +96,22 @@ def within_pairs(formula: Formula) -> set[int]:
     return extremes | {at for at, x in enumerate(steps) if x.op == "eq" and extremes.intersection(x.operands)}
 
 
+def compares_with_selection(formula: Formula) -> bool:
+    """As `s >= s.topk(k).values[:, -1:]` does. A selection's values are direct sums, whatever found them."""
+    selected: set[int] = set()
+    for position, step in enumerate(formula.steps):
+        if step.kind in ("select", "sort") or not selected.isdisjoint(step.operands):
+            selected.add(position)
+        sides = [each for each in step.operands if formula.steps[each].dtype.is_floating_point]
+        if (
+            step.op in COMPARISONS
+            and len(selected.intersection(sides)) == 1
+            and _decides(formula, step, set())
+        ):
+            return True
+    return False
+
+
 def _scores(formula: Formula) -> tuple[set[int], set[int]]:
     """Among a softmax's scores, the scans, and the sums of which some are also picked on their own.
 

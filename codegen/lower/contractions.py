@@ -131,14 +131,17 @@ class _Dots(Rewriter):
     def __init__(self, formula: Formula, min_work: int, min_quick_work: float, takes_halves: bool) -> None:
         super().__init__(formula)
         self._min_work, self._min_quick_work, self._takes_halves = min_work, min_quick_work, takes_halves
-        self._fixed = fixed_sums(formula)
+        self._fixed, self._meets_direct_sums = (
+            fixed_sums(formula),
+            comparisons.compares_with_selection(formula),
+        )
 
     def of_sum(self, position: int, step: Step) -> Step | None:
         terms = self.steps[step.operands[0]]
         if terms.op != "mul" or not step.dtype.is_floating_point or terms.numel < self._min_work:
             return None
         over, half = step.axis - len(terms.shape), self._half_of(terms) if self._takes_halves else None
-        if position in self._fixed and not half:
+        if position in self._fixed and (not half or self._meets_direct_sums):
             return None
         for factors in [terms.operands] * bool(half) + [self.factors(step.operands[0])]:
             if (groups := self._groups(factors, terms.shape, over, bool(half))) is None:

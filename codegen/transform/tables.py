@@ -242,8 +242,8 @@ def _is_on_pairs(node: Expr) -> bool:
 
 
 def _layout(value: Expr, free: frozenset[Var]) -> list[Var]:
-    """The order of a table's axes. Short ones come first, since no tile runs along them."""
-    order = _by_reads(value, free)
+    """Of a table's axes. Those that are short or summed in sequence come first, as no lanes run there."""
+    order = sorted(_by_reads(value, free), key=lambda each: each.order is not ir.Order.FIXED)
     has_tiles = sum(each.extent >= LONG_AXIS for each in order) > 1
     return sorted(order, key=lambda each: each.extent >= LONG_AXIS) if has_tiles else order
 

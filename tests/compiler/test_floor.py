@@ -203,6 +203,16 @@ def test_tied_tokens_share_their_gradient(target, dtype):
     _check(formula, inputs)
 
 
+def test_halves_that_meet_their_own_topk_stay_direct():
+    def kept(x, y, threshold):
+        scores = x @ y.T
+        return (scores >= (scores.topk(5).values[:, -1:] if threshold is None else threshold)).sum(1)
+
+    x, fused = torch.empty(20_000, 64, dtype=torch.bfloat16), lazyops.fuse(kept)
+    assert "Dot:" in fused.explain(x, x, 0.5, capability=90)
+    assert "Dot:" not in fused.explain(x, x, None, capability=90)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_long_products_go_to_cublas(dtype):
