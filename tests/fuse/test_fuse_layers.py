@@ -25,6 +25,15 @@ LOSSES = {
         z.flatten(0, 1), y.flatten()
     ),
     "masked": lambda z, y: F.cross_entropy(z[y != 3], y[y != 3]),
+    "distilled": lambda z, y: F.kl_div(
+        z.log_softmax(-1), (z.detach() / 2).softmax(-1), reduction="batchmean"
+    ),
+    "reversed": lambda z, y: (
+        F.kl_div((z / 2).log_softmax(-1), z.log_softmax(-1), None, None, "sum", True) / 9
+    ),
+    "logistic": lambda z, y: F.binary_cross_entropy_with_logits(
+        z, F.one_hot(y, z.shape[-1]).to(z.dtype), pos_weight=z.new_full(z.shape[-1:], 3)
+    ),
     "capped": lambda z, y: -(30 * (z / 30).tanh()).log_softmax(-1).gather(2, y[..., None]).mean(),
 }
 each_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)

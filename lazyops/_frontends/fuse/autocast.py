@@ -23,6 +23,7 @@ _TO_FLOAT32 = {
     "nn.nll_loss",
     "nn.cross_entropy",
     "nn.binary_cross_entropy_with_logits",
+    "nn.kl_div",
 }
 _TO_FLOAT32_ON_GPU = {
     "acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p",

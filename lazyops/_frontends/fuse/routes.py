@@ -51,7 +51,7 @@ _CHOOSY = {
     "kthvalue", "cumsum", "cumprod", "logcumsumexp", "gather", "index_select", "take_along_dim", "contiguous",
     "cdist", "einsum", "linalg_vecdot", "addmm", "addmv", "baddbmm", "nn.linear", "nn.gelu", "nn.elu",
     "nn.leaky_relu", "nn.silu", "nn.softplus", "nn.log_sigmoid", "nn.mse_loss", "nn.nll_loss",
-    "nn.cross_entropy", "nn.binary_cross_entropy_with_logits",
+    "nn.cross_entropy", "nn.binary_cross_entropy_with_logits", "nn.kl_div",
 }  # fmt: skip
 _CHOOSY_ON_A_CPU = {"abs", "absolute", "__abs__", "trace"}
 

@@ -161,6 +161,14 @@ def _binary_cross_entropy_with_logits(
     return _reduced_loss(losses if weight is None else losses * weight, reduction)
 
 
+def _kl_div(x: Lazy, target: Lazy, reduction: str = "mean", log_target: bool = False, **options: Any) -> Lazy:
+    _require_defaults(options)
+    losses = target.exp() * (target - x) if log_target else target.xlogy(target) - target * x
+    if reduction == "batchmean":
+        return _reduced_loss(losses, "mean", x.shape[0] if x.ndim else 1)
+    return _reduced_loss(losses, reduction)
+
+
 def _weighted(x: Lazy, weight: Lazy) -> Lazy:
     """Each score times the weight of its class."""
     if weight is None:
@@ -247,6 +255,7 @@ REDUCING: dict[str, Callable[..., Any]] = {
     "nn.mse_loss": _distance_loss(lambda difference: difference**2, promotes=True),
     "nn.l1_loss": _distance_loss(abs, promotes=False),
     "nn.binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
+    "nn.kl_div": _kl_div,
     "nn.nll_loss": functools.partial(_labelled_loss, 0),
     "nn.cross_entropy": _cross_entropy,
 }
