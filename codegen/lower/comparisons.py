@@ -112,6 +112,19 @@ def compares_with_selection(formula: Formula) -> bool:
     return False
 
 
+def scores_of_both_passes(formula: Formula) -> set[int]:
+    """The steps on pairs under a softmax whose shift one pass hands to another, which may compare less."""
+    steps, data = formula.steps, sum(step.stored_elements for step in formula.steps if step.kind == "input")
+    scores: set[int] = set()
+    for position, step in reversed(list(enumerate(steps))):
+        is_given = step.kind == "reduce" and step.reduction == "shift" and position in formula.outputs
+        if is_given or (step.op == "rounded_sub" and _under_views(formula, step.operands[1]).kind == "input"):
+            scores.add(step.operands[0])
+        elif position in scores and step.dtype.is_floating_point:
+            scores.update(each for each in step.operands if steps[each].numel > data or step.kind == "map")
+    return {position for position in scores if steps[position].numel > data}
+
+
 def _scores(formula: Formula) -> tuple[set[int], set[int]]:
     """Among a softmax's scores, the scans, and the sums of which some are also picked on their own.
 
@@ -169,13 +182,14 @@ def _decides(formula: Formula, step: Step, clamped: Set[frozenset[int]]) -> bool
         return step.kind in ("sort", "select")
     if step.op in COMPARISONS:
         # A gradient's kinks are no reason to slow it. They lie at constants, or at the number of a clamp.
-        kinds, operands = {_uncast(formula, x).kind for x in step.operands}, frozenset(step.operands)
+        kinds, operands = {_under_views(formula, x).kind for x in step.operands}, frozenset(step.operands)
         is_kink = "constant" in kinds or ("scalar" in kinds and operands in clamped)
         return len(operands) > 1 and not is_kink
     return step.op in _JUMPS or (step.op == "cast" and not step.dtype.is_floating_point)
 
 
-def _uncast(formula: Formula, position: int) -> Step:
-    while (step := formula.steps[position]).op == "cast":
+def _under_views(formula: Formula, position: int) -> Step:
+    """And under casts."""
+    while (step := formula.steps[position]).op in ("cast", "alias") or step.kind == "view":
         position = step.operands[0]
     return step

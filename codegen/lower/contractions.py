@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass
 
 import torch
@@ -117,9 +117,20 @@ def elements(shape: Sequence[int], axes: Collection[int]) -> int:
 
 
 def fixed_sums(formula: Formula) -> set[int]:
-    """Those over pairs that are compared, and so must have the bits that any direct kernel gives them."""
-    orders = comparisons.sums_of(formula, frozenset(), 0, comparisons.within_pairs(formula)).orders
-    return {position for position, order in orders.items() if order is Order.FIXED}
+    """Those over pairs that are compared, and so must have the bits that any direct kernel gives them.
+
+    For a softmax's scores an extreme is no such reason, since their backward pass may lack it.
+    """
+
+    def fixed(harmless: Set[int]) -> set[int]:
+        orders = comparisons.sums_of(formula, frozenset(), 0, harmless).orders
+        return {position for position, order in orders.items() if order is Order.FIXED}
+
+    extremes = {at for at, step in enumerate(formula.steps) if step.kind != "map" or step.op == "eq"}
+    scores = comparisons.scores_of_both_passes(formula) - fixed(extremes)
+    return fixed(comparisons.within_pairs(formula)) - (
+        set() if comparisons.compares_with_selection(formula) else scores
+    )
 
 
 def with_dots(formula: Formula, min_work: int, min_quick_work: float, takes_halves: bool) -> Formula:
@@ -141,7 +152,7 @@ class _Dots(Rewriter):
         if terms.op != "mul" or not step.dtype.is_floating_point or terms.numel < self._min_work:
             return None
         over, half = step.axis - len(terms.shape), self._half_of(terms) if self._takes_halves else None
-        if position in self._fixed and (not half or self._meets_direct_sums):
+        if position in self._fixed and (self._meets_direct_sums or not half):
             return None
         for factors in [terms.operands] * bool(half) + [self.factors(step.operands[0])]:
             if (groups := self._groups(factors, terms.shape, over, bool(half))) is None:

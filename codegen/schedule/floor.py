@@ -22,7 +22,7 @@ from ..ir.program import Program
 from ..ir.reductions import DOTS
 from ..ir.sizes import dense_strides, round_up, stored_elements
 from ..ir.tasks import Task, size_in_bytes
-from ..lower import contractions, distances, rewrites, scan_cuts, sharing
+from ..lower import comparisons, contractions, distances, rewrites, scan_cuts, sharing
 from ..transform import digits, strip_loops, tables
 from ..transform.columns import MAX_COLUMNS
 from . import storing
@@ -67,7 +67,10 @@ def with_dots(formula: Formula, target: Target) -> Formula | None:
 
 
 def needs_dots(formula: Formula) -> bool:
-    """Whether its only long sums for each pair are dots, which then must have the same bits in every pass."""
+    """Whether its dots must have the same bits in another pass, or are its only long sums for each pair."""
+    scores = (formula.steps[position] for position in comparisons.scores_of_both_passes(formula))
+    if any(step.kind == "reduce" and step.reduction in DOTS for step in scores):
+        return True
     data = sum(step.stored_elements for step in formula.steps if step.kind == "input")
     after_dots: set[int] = set()
     for position, step in enumerate(formula.steps):

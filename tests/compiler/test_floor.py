@@ -47,6 +47,11 @@ def _siglip(a, b):
     return F.binary_cross_entropy_with_logits(9 * scores, torch.eye(len(a), device=a.device).to(a.dtype))
 
 
+def _sparse_attention(q, k, v):
+    scores = q @ k.T
+    return scores.masked_fill(scores < scores.topk(4).values[:, -1:], -math.inf).softmax(1) @ v
+
+
 def _squared(x, y):
     return ((x[:, None] - y) ** 2).sum(-1)
 
@@ -81,6 +86,7 @@ FORMULAS = {
         *[(33, 20), (35, 20), (20,), (35, 24)],
     ),
     "best": (lambda x, y, w: ((x @ y.T).tanh() @ w).topk(3).values, *POINTS, (M, 90)),
+    "sparse attention": (_sparse_attention, (N, 20), (M, 20), (M, 20)),
     "scanned": (lambda x, y: (x @ y.T).sum(1).cumsum(0) + (x @ y.T).square().mean(), *POINTS),
 }
 
@@ -193,6 +199,20 @@ def test_huge_scores_cancel_against_their_shift(target, name):
     found, exact = _with_gradients(lazyops.fuse(formula), inputs), _exact(formula, inputs)
     assert_accurate(found[0], exact[0], torch.float32)
     assert_accurate(found[-1], exact[-1], torch.float32)
+
+
+def test_a_loss_beside_its_predictions_has_the_same_scores_in_both_passes(triton_target):
+    thresholds.apply(None, "tables")
+    x, y = (1e4 * torch.randn(200, 20)).requires_grad_(), torch.randn(130, 20).requires_grad_()
+
+    def formula(x, y):
+        scores = x @ y.T
+        return scores.logsumexp(1) + scores.argmax(1)
+
+    _check(formula, [x, y])
+    large = [torch.empty(20_000, D, requires_grad=True)] * 2
+    forward, _ = lazyops.fuse(formula).explain(*large, backward=True, capability=90).split("backward pass")
+    assert "Dot:" in forward
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -143,6 +143,16 @@ REAL = {
     ],
     "nn.mse_loss": [lambda x, y: F.mse_loss(x, target=y)],
     "nn.l1_loss": [lambda x, y: F.l1_loss(x, y, reduction="sum")],
+    "nn.binary_cross_entropy_with_logits": [
+        lambda x, y: F.binary_cross_entropy_with_logits(x, y.sigmoid()),
+        lambda x, y: F.binary_cross_entropy_with_logits(
+            x, y.sigmoid(), y[0].detach().abs(), reduction="none", pos_weight=y[1].detach().abs()
+        ),
+    ],
+    "nn.kl_div": [
+        lambda x, y: F.kl_div(x, y.detach().abs(), reduction="batchmean"),
+        lambda x, y: F.kl_div(x, y, reduction="none", log_target=True),
+    ],
     "nn.nll_loss": [
         lambda x, y: F.nll_loss(x, labels(3, 1, 0), ignore_index=1),
         lambda x, y: F.nll_loss(x, labels(3, 1, 0), y[0].detach().abs(), ignore_index=1),

@@ -178,7 +178,6 @@ def _tiled(
         warps=min(tile.warps, max(blocks[rows] // 16, 4)),
         stages=tile.stages,
         registers=tile.registers,
-        fuses=True,
         shared=frozenset(blocks) - {rows},
         eager=columns if loop and loop.var is columns else None,
         pieces=1 if context.target.fast else 2,
