@@ -15,6 +15,8 @@ from . import temporaries
 # Sixteen at once took three times as long as eight on an H200.
 MAX_COLUMNS = 10
 STRIP_COLUMNS = 8
+# A batch that shares little more than a mask would only multiply the code.
+MAX_OWN_SHARE = 0.9
 # Columns that each have much work of their own share little, and their copies would be slow to compile.
 MAX_COPIED_NODES = 384
 
@@ -23,8 +25,9 @@ def shared(task: Task, loop: Loop, rows: Var, most: int = MAX_COLUMNS) -> tuple[
     """The axis that some of the work on a pair lacks, and how many of its values to take at once."""
     per_pair = [node for node in ir.dependents(loop.operands, loop.var) if rows in node.free]
     for axis in reversed(task.axes):
-        if len({axis in node.free for node in per_pair}) == 2 and axis not in loop.span[1].free:
-            room = max(MAX_COPIED_NODES // sum(axis in node.free for node in per_pair), 1)
+        own = sum(axis in node.free for node in per_pair)
+        if 0 < own <= MAX_OWN_SHARE * len(per_pair) and axis not in loop.span[1].free:
+            room = max(MAX_COPIED_NODES // own, 1)
             if axis.extent > SHORT_AXIS:  # its length is no part of the code
                 return axis, min(STRIP_COLUMNS, room)
             return axis, ceil_div(axis.extent, ceil_div(axis.extent, min(most, room)))

@@ -139,7 +139,9 @@ class _Batch:
 
     def _tables(self, powers: Tensor) -> Iterable[Tensor]:
         if self.setting.backend != "triton":
-            return powers.new_tensor(_rows(self.degree)) @ powers
+            factors = powers.new_tensor(_rows(self.degree))
+            # In place, as a selective checkpoint would keep the result of `@`, which is then written to.
+            return powers.new_empty(len(factors), powers.shape[1]).addmm_(factors, powers, beta=0)
         # cuBLAS takes nearly three times as long for so thin a product.
         return plans.launch(
             _tables_graph(self.degree, powers.shape, powers.dtype), [powers], (), self.setting

@@ -11,6 +11,7 @@ from lazyops._codegen.emit.triton import triton_module
 from lazyops._codegen.lower import bounds
 from lazyops._codegen.runtime import backends
 from lazyops._codegen.schedule import architectures
+from lazyops._codegen.schedule.config import Forced
 from lazyops._evaluation.inspection import formula_of
 from lazyops._evaluation.plans import Setting
 from tests import thresholds
@@ -151,6 +152,7 @@ def test_both_passes_under_a_block_mask(programs, height, length, width, name):
 @pytest.mark.parametrize("term", [torch.abs, torch.square])
 def test_a_softmax_with_as_many_columns_as_coordinates_leaves_the_trees_layout(term):
     """In that layout its kernels would take minutes to compile."""
+    thresholds.force(Forced, schedules=("fused", "vectors first"))
     y = empty(10**5, 64)
     mean = (-term(empty(10**5, 1, 64) - y).sum(-1, lazy=True)).softmax(1).matmul(y, lazy=True)
     assert "tl.broadcast_to(tree" in mean.source()

@@ -241,7 +241,7 @@ def test_long_products_go_to_cublas(dtype):
         inputs = _inputs([(4096, 1024), (8192, 1024)], dtype)
 
     def formula(h, w):
-        return F.cross_entropy(F.linear(9 * h, w), _labels(h, len(w)))
+        return F.cross_entropy(9 * h @ w.T, _labels(h, len(w)))
 
     assert "addmm" in lazyops.fuse(formula).source(*inputs, backward=True)
     _check(formula, inputs)

@@ -67,7 +67,7 @@ def driver(monkeypatch, empty_cache):
         "current_device": 0,
         "get_device_capability": (9, 0),
         "get_device_name": "H200",
-        "get_device_properties": types.SimpleNamespace(multi_processor_count=132),
+        "get_device_properties": types.SimpleNamespace(multi_processor_count=132, total_memory=2**36),
     }.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     yield driver

@@ -124,7 +124,14 @@ class Scans:
         totals = _like(self._scanned(scan, self._each("total", within, last), 0), carry)
         through = self._state("through", record.continued(is_first, carry, totals))
         pairs = zip(map(self.out.text, carry), map(self.out.text, through), strict=True)
-        before = symbols([self.out.assign("before", text.call(shifted, *pair)) for pair in pairs], carry)
+        parts = self.kernel.read_parts(scan, record.continued(is_first, carry, within))
+        needed = set(ir.walk(parts.values()))
+        before = [
+            ir.symbol(self.out.assign("before", text.call(shifted, *pair)).code, x.dtype)
+            if x in needed
+            else x
+            for x, pair in zip(carry, pairs, strict=True)
+        ]
         run = f"tl.arange(0, {runs})[:{', None' * len(shape[1:])}]"
         starts = ir.symbol(f"({self.is_first[scan.var]} & ({run} == 0))", torch.bool)
         read = self.kernel.read_parts(scan, record.continued(starts, _like(before, terms), within))

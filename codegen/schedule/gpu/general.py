@@ -24,8 +24,7 @@ from . import direct
 MAX_TILE_RANK = 3
 # A thread's code is the formula repeated for each of its elements, so large formulas get small tiles.
 LARGE_FORMULA = 64
-# In operations, of which a load counts as three.
-MIN_SHARED_WORK = 9
+MIN_SHARED_LOADS = 3
 POINTS_BYTES = 8192
 WARPS_PER_PROCESSOR = 32
 
@@ -46,20 +45,20 @@ def map_kernel(task: Task) -> GpuKernel:
 
 
 def _tile_of_pairs(task: Task) -> dict[Var, int]:
-    """Where rows share work, a thread gets a few rows by a few columns, and does it once for each column."""
+    """Where rows share several loads, a thread gets a few rows by a few columns, and loads each once."""
     nodes, long = task.nodes(), [axis for axis in task.axes if axis.extent >= 64]
     if len(long) < 2 or (across := by_traffic(task, None)[0]) not in long:
         return {}
-    work = [(x.free, 3 if isinstance(x, Load) else 1) for x in nodes if across in x.free and x is not across]
-    shared = {axis: sum(cost for free, cost in work if axis not in free) for axis in long}
+    loads = [load for load in access.loads_in(nodes) if across in load.free]
+    shared = {axis: sum(axis not in load.free for load in loads) for axis in long}
     rows = max(long[::-1], key=shared.__getitem__)
-    if shared[rows] < MIN_SHARED_WORK:
+    if shared[rows] < MIN_SHARED_LOADS:
         return {}
     per_pair = [node for node in nodes if {rows, across} <= node.free]
     copies = min(code_size.most_copies(per_pair), max(2048 // next_power_of_two(len(per_pair)), 4), 32)
     if len(access.loads_in(per_pair)) > 8:  # which would spill
         copies = min(copies, 8)
-    width = max(4 * copies, 32)
+    width = 64 if copies > 8 else 32
     blocks = {rows: 128 * copies // width, across: width}
     return {axis: blocks[axis] for axis in task.axes if axis in blocks}
 
