@@ -112,6 +112,10 @@ class Formula:
         return self.steps[step.operands[0]].shape[step.axis]
 
     @property
+    def input_elements(self) -> int:
+        return sum(step.stored_elements for step in self.steps if step.kind == "input")
+
+    @property
     def input_bytes(self) -> int:
         inputs = (step for step in self.steps if step.kind == "input")
         return sum(step.stored_elements * step.dtype.itemsize for step in inputs)

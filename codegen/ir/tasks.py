@@ -76,6 +76,10 @@ class Task:
     def transformed(self, rule: Callable[[Expr, Expr], Expr]) -> Task:
         return self.computing(ir.transform(self.values, rule))
 
+    def transformed_with_targets(self, rule: Callable[[Expr, Expr], Expr]) -> Task:
+        targets = tuple(each for each in ir.transform(self.targets, rule) if isinstance(each, Load))
+        return replace(self.transformed(rule), targets=targets)
+
     def replacing(self, replacements: Mapping[Expr, Expr]) -> Task:
         return self.computing(ir.replace(self.values, replacements))
 

@@ -84,7 +84,7 @@ def sums_of(formula: Formula, loops: Set[int], spare: int, harmless: Set[int] = 
 
 def within_pairs(formula: Formula) -> set[int]:
     """The extremes for each pair, as of MaxSim, and comparisons with them. No other formula sees them."""
-    steps, data = formula.steps, sum(step.stored_elements for step in formula.steps if step.kind == "input")
+    steps, data = formula.steps, formula.input_elements
     shown = set(formula.outputs)
     for position, step in reversed(list(enumerate(steps))):
         shown.update(step.operands if position in shown and step.kind in ("map", "view") else ())
@@ -114,7 +114,7 @@ def compares_with_selection(formula: Formula) -> bool:
 
 def scores_of_both_passes(formula: Formula) -> set[int]:
     """The steps on pairs under a softmax whose shift one pass hands to another, which may compare less."""
-    steps, data = formula.steps, sum(step.stored_elements for step in formula.steps if step.kind == "input")
+    steps, data = formula.steps, formula.input_elements
     scores: set[int] = set()
     for position, step in reversed(list(enumerate(steps))):
         is_given = step.kind == "reduce" and step.reduction == "shift" and position in formula.outputs

@@ -46,12 +46,12 @@ class Rewriter:
         self.varying: list[Axes] = []
         self._added: dict[Step, int] = {}
         self._places: list[int] = []
-        self.data_elements = sum(x.stored_elements for x in formula.steps if x.kind == "input")
+        self.data_elements = formula.input_elements
 
     def rewritten(self) -> Formula:
         for position, step in enumerate(self.formula.steps):
             step = step._replace(operands=tuple(self._places[each] for each in step.operands))
-            is_sum = step.attr == ("sum", step.attr[1]) if isinstance(step.attr, Reduce) else False
+            is_sum = isinstance(step.attr, Reduce) and step.reduction == "sum"
             self._places.append(self._append(self.of_sum(position, step) or step if is_sum else step))
         return Formula(tuple(self.steps), tuple(self._places[each] for each in self.formula.outputs))
 
@@ -126,11 +126,12 @@ def fixed_sums(formula: Formula) -> set[int]:
         orders = comparisons.sums_of(formula, frozenset(), 0, harmless).orders
         return {position for position, order in orders.items() if order is Order.FIXED}
 
+    compared = fixed(comparisons.within_pairs(formula))
+    scores = compared & comparisons.scores_of_both_passes(formula)
+    if not scores or comparisons.compares_with_selection(formula):
+        return compared
     extremes = {at for at, step in enumerate(formula.steps) if step.kind != "map" or step.op == "eq"}
-    scores = comparisons.scores_of_both_passes(formula) - fixed(extremes)
-    return fixed(comparisons.within_pairs(formula)) - (
-        set() if comparisons.compares_with_selection(formula) else scores
-    )
+    return compared - (scores - fixed(extremes))
 
 
 def with_dots(formula: Formula, min_work: int, min_quick_work: float, takes_halves: bool) -> Formula:

@@ -40,8 +40,7 @@ def flattened(task: Task) -> Task:
                 index[axis : axis + 2] = ir.const(0, high.dtype), low.args[0]
         return ir.load(node.buffer, index)
 
-    targets = tuple(access.loads_in(ir.transform(task.targets, flatten)))
-    return replace(task.transformed(flatten), targets=targets)
+    return task.transformed_with_targets(flatten)
 
 
 def _is_plain(load: Load) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from .. import ir
-from ..analysis import access
+from ..analysis import access, dots
 from ..ir import Buffer, Expr, Fold, Load, Var
 from ..ir.formula import SHORT_AXIS
 from ..ir.program import Program
@@ -134,8 +134,7 @@ def _renamed(task: Task, names: Mapping[Var, Var]) -> Task:
             return ir.fold(node.reduction, names[node.var], node.operands)
         return names.get(old, old) if isinstance(old, Var) else node
 
-    targets = tuple(x for x in ir.transform(task.targets, rename) if isinstance(x, Load))
-    return replace(task.transformed(rename), axes=tuple(names[axis] for axis in task.axes), targets=targets)
+    return replace(task.transformed_with_targets(rename), axes=tuple(names[axis] for axis in task.axes))
 
 
 def _places(task: Task) -> list[tuple[tuple[Buffer, int, int], Var]]:
@@ -211,18 +210,14 @@ def _is_valid(task: Task) -> bool:
         return True
     rows, across = {*task.axes} - {*task.along}, {fold.var for fold in column_sums(task)}
     for target, value in zip(task.targets, task.values, strict=True):
-        summed = {fold.var for fold in _outer_folds(value)} & {*task.axes}
+        summed = {fold.var for fold in dots.folds_under([value])} & {*task.axes}
         if rows - target.free != summed & across or (summed & across and summed != across):
             return False
     return bool(rows) and len(across) <= 1
 
 
-def _outer_folds(value: Expr) -> list[Fold]:
-    return ir.folds_in(ir.outermost([value], lambda node: isinstance(node, Fold)))
-
-
 def _inner_folds(task: Task) -> Iterator[Fold]:
     """Those that must be complete before another fold, or a store along their own axis."""
     for target, value in zip(task.targets, task.values, strict=True):
-        for fold in _outer_folds(value):
+        for fold in dots.folds_under([value]):
             yield from ir.folds_in(ir.walk([fold] if fold.var in target.free else fold.operands))

@@ -60,8 +60,7 @@ class Cut:
 
         if not loops.can_cut(task, variable):
             raise _CannotCut
-        targets = tuple(each for each in ir.transform(task.targets, own) if isinstance(each, Load))
-        return replace(task.transformed(own), targets=targets)
+        return task.transformed_with_targets(own)
 
     def _from_own_table(self, access: Load, variable: Var) -> Load:
         filler = _filler(access.buffer, self._program)
@@ -149,11 +148,9 @@ def with_short_axes_first(program: Program) -> Program:
         table, order = layouts[node.buffer]
         return ir.load(table, (node.args[axis] for axis in order))
 
-    def arranged(task: Task) -> Task:
-        targets = tuple(each for each in ir.transform(task.targets, moved) if isinstance(each, Load))
-        return replace(task.transformed(moved), targets=targets)
-
-    tasks = tuple(map(arranged, program.tasks)) if layouts else program.tasks
+    tasks = (
+        tuple(task.transformed_with_targets(moved) for task in program.tasks) if layouts else program.tasks
+    )
     return replace(program, tasks=tasks, strip_tables=frozenset(table for table, _ in layouts.values()))
 
 

@@ -117,7 +117,7 @@ class _Budget:
 
     def __init__(self, formula: Formula, limits: Limits) -> None:
         self._limits = limits
-        self._elements = sum(step.stored_elements for step in formula.steps if step.kind == "input")
+        self._elements = formula.input_elements
         self._elements += _range_elements(formula)
         self._elements += sum(formula.steps[output].numel for output in formula.outputs)
         self._bytes = formula.input_bytes + formula.output_bytes + 2**16

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from .. import ir
-from ..analysis import access, dots, loops
+from ..analysis import dots, loops
 from ..ir import Buffer, Expr, Fold, Load, Order
 from ..ir.attributes import Reduce
 from ..ir.formula import SHORT_AXIS, Formula
@@ -71,7 +71,7 @@ def needs_dots(formula: Formula) -> bool:
     scores = (formula.steps[position] for position in comparisons.scores_of_both_passes(formula))
     if any(step.kind == "reduce" and step.reduction in DOTS for step in scores):
         return True
-    data = sum(step.stored_elements for step in formula.steps if step.kind == "input")
+    data = formula.input_elements
     after_dots: set[int] = set()
     for position, step in enumerate(formula.steps):
         is_reduction = isinstance(step.attr, Reduce)
@@ -213,4 +213,4 @@ def _with_buffers(task: Task, other: Callable[[Buffer], Buffer]) -> Task:
     def rule(_: Expr, node: Expr) -> Expr:
         return ir.load(other(node.buffer), node.args) if isinstance(node, Load) else node
 
-    return replace(task.transformed(rule), targets=tuple(access.loads_in(ir.transform(task.targets, rule))))
+    return task.transformed_with_targets(rule)

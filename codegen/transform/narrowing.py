@@ -10,7 +10,6 @@ from dataclasses import replace
 import torch
 
 from .. import ir
-from ..analysis import access
 from ..ir import Buffer, Expr, Var
 from ..ir.kernels import AnyKernel, Strips
 from ..ir.sizes import ceil_div, round_up
@@ -74,12 +73,8 @@ class Narrowing:
             index = (axes.get(before, after) for before, after in zip(old.args, node.args, strict=True))
             return ir.load(narrow[old.buffer], index)
 
-        return replace(
-            task,
-            axes=tuple(axes.get(axis, axis) for axis in task.axes),
-            targets=tuple(access.loads_in(ir.transform(task.targets, rewrite))),
-            values=tuple(ir.transform(task.values, rewrite)),
-        )
+        narrowed = task.transformed_with_targets(rewrite)
+        return replace(narrowed, axes=tuple(axes.get(axis, axis) for axis in task.axes))
 
     def repeated(self, kernels: Iterable[AnyKernel], changing: set[Buffer]) -> list[AnyKernel]:
         """The last strip reaches back, so that all have one size."""

@@ -131,8 +131,7 @@ class _Loop:
                 self._finish(node, _axes(node, cut))
             return node
 
-        targets = tuple(access.loads_in(ir.transform(task.targets, own)))
-        self.members.append((replace(task.transformed(own), targets=targets), cut))
+        self.members.append((task.transformed_with_targets(own), cut))
 
     def _cut_of(self, writer: Task, table: Buffer, axes: Axes) -> Cut:
         (place,) = {target.args for target in writer.targets if target.buffer is table} or [()]
@@ -332,5 +331,4 @@ def _narrowed(
         return node
 
     axes = tuple(moves[axis][0] if axis in moves else axis for axis in task.axes)
-    targets = tuple(access.loads_in(ir.transform(task.targets, rule)))
-    return replace(task, axes=axes, targets=targets, values=tuple(ir.transform(task.values, rule)))
+    return replace(task.transformed_with_targets(rule), axes=axes)

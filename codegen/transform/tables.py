@@ -50,9 +50,8 @@ def put_back(filler: Task, reader: Task) -> Task:
             return node
         return moved([values[node.buffer]], dict(zip(filler.axes, node.args, strict=True)))[0]
 
-    targets = tuple(access.loads_in(ir.transform(reader.targets, rule)))
     return replace(
-        reader.transformed(rule), targets=targets, is_compared=reader.is_compared or filler.is_compared
+        reader.transformed_with_targets(rule), is_compared=reader.is_compared or filler.is_compared
     )
 
 
