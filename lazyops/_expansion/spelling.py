@@ -81,7 +81,8 @@ def _is_squared_norm(node: Node) -> bool:
     """As `cdist(x, y) ** 2` is. Its root would cost time, and digits near zero."""
     if node.op != "pow" or node.operands[1].kind != "constant" or node.operands[1].number != 2:
         return False
-    return node.operands[0].op == "norm_root" and node.operands[0].operands[0].kind == "reduce"
+    root = node.operands[0]  # not of a variance, which may be negative
+    return root.op == "norm_root" and (root.operands[0].kind == "reduce" or root.operands[0].op == "where")
 
 
 def _product_of_others(source: Node, axis: int) -> Node:

@@ -69,6 +69,19 @@ def norm(source: Node, axes: list[int], p: float, dtype: torch.dtype | None = No
     return _flat_at_zero(total(powers, axes), 1 / p, is_argument=True)
 
 
+def distances_of_halves(x: Node, y: Node) -> Node:
+    """Between rows, from |x|² + |y|² - 2x·y, as torch's `cdist` has them. Only the norms are not rounded."""
+    x, y = map(elementwise.rounded, (x, y))
+    halved = (apply("mul", total(square(elementwise.widened(p)), [len(p.shape) - 1]), 0.5) for p in (x, y))
+    norms = apply("add", *(views.unsqueeze(each, axis) for each, axis in zip(halved, (-1, -2), strict=True)))
+    products = elementwise.widened(reductions.matmul(x, views.move(y, -1, -2)))
+    excess = apply("sub", norms, products)
+    # What is within the sums' rounding is zero, so that a point has no distance from itself.
+    noise = apply("mul", norms, min(4 + x.shape[-1] / 16, 512) * 2.0**-22)
+    is_noise = apply("lt", apply("sub", excess, noise), leaves.constant(0, excess.dtype))
+    return apply("norm_root", where(is_noise, 0, narrowed(apply("add", excess, excess), x.dtype)))
+
+
 def _flat_at_zero(base: Node, exponent: float, is_argument: bool = False) -> Node:
     """A power with slope 0 at 0. `is_argument` keeps an exponent out of the signature."""
     zero, one = (leaves.constant(value, base.dtype) for value in (0, 1))

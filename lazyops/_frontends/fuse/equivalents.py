@@ -14,6 +14,7 @@ from lazyops._compat.numpy_inputs import python_number, tensor_of
 from lazyops._compat.torch_internals import einsum_in_order, in_autocast
 from lazyops._frontends.fuse import autocast, layouts, routes
 from lazyops._frontends.fuse.deferred import Function, tensors_in
+from lazyops._frontends.torch_functions.general import takes_products
 from lazyops._graph import CPU, Node, device_of
 from lazyops._graph.derived import Strides
 
@@ -48,7 +49,7 @@ def call_of(
 
 def _takes_products(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "if_necessary") -> bool:
     """Whether torch's `cdist` does so for its size, which a miniature lacks."""
-    return p == 2 and compute_mode.endswith("if_necessary") and max(x1.shape[-2], x2.shape[-2]) > 25
+    return takes_products(max(x1.shape[-2], x2.shape[-2]), p, compute_mode)
 
 
 def _order_of_products(equation: str, *operands: Any) -> tuple[int, ...]:

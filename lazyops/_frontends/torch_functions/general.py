@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
+from lazyops._codegen.vocabulary import SHORT_AXIS, dtypes
 from lazyops._compat.torch_kinks import FMAX_AT_A_TIE
 from lazyops._errors import ShapeError, Unsupported
 from lazyops._evaluation.shortcuts import nonzero_positions
 from lazyops._frontends.methods.reductions import Reducible, ValuesAndIndices
 from lazyops._frontends.methods.views import integers
-from lazyops._graph import elementwise, leaves, shaping, views
+from lazyops._graph import elementwise, leaves, shaping, statistics, views
 from lazyops._graph.expression import Expression, node_of, operand_of
 from lazyops._graph.shapes import axis_of, broadcast
 
@@ -227,11 +228,19 @@ def _linalg_norm(x: Lazy, ord: Any = None, dim: Any = None, keepdim: bool = Fals
     return _vector_norm(x, ord, dim, keepdim, **kwargs)
 
 
-def _cdist(x1: Lazy, x2: Lazy, p: float = 2.0, compute_mode: Any = None) -> Lazy:
+def takes_products(rows: int, p: float = 2.0, compute_mode: str = "if_necessary") -> bool:
+    """Whether torch's `cdist` does, for so many points on its longer side."""
+    return p == 2 and (rows > 25 if compute_mode.endswith("if_necessary") else compute_mode.startswith("use"))
+
+
+def _cdist(x1: Lazy, x2: Lazy, p: float = 2.0, compute_mode: str = "if_necessary") -> Lazy:
     if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1] or p < 0:
         raise ShapeError(
             f"cdist: shapes {tuple(x1.shape)} and {tuple(x2.shape)} with p = {p} are not two sets of points"
         )
+    rows, width = max(x1.shape[-2], x2.shape[-2]), x1.shape[-1]
+    if x1.dtype == x2.dtype in dtypes.HALVES and width > SHORT_AXIS and takes_products(rows, p, compute_mode):
+        return x1._wrap(statistics.distances_of_halves(x1._node, x2._node))
     return x1.unsqueeze(-2).dist(x2.unsqueeze(-3), p)
 
 
