@@ -37,6 +37,7 @@ from .schedule.gpu import (
     scan,
     selecting,
     vectors,
+    walks,
     windows,
 )
 from .schedule.gpu import rows as gpu_rows
@@ -91,6 +92,7 @@ def _triton(target: Target) -> Passes:
             "dot": {"blas": blas.on_gpu, "dot": dot.schedule},
             "map": {"elementwise": general.elementwise},
             "rows": {"rows": gpu_rows.schedule},
+            "walk": {"walk": walks.schedule},
             "scan": {"scan": scan.schedule},
             "loops": {"one by one": one_by_one},
             "scatter": {"scatter": scan.scatter},

@@ -13,14 +13,18 @@ from lazyops._codegen.schedule.gpu import compaction, general, pairwise, scan, w
 from lazyops._codegen.schedule.gpu import rows as gpu_rows
 from lazyops._codegen.schedule.tensor_cores import finding, redo, repairs
 from lazyops._codegen.schedule.torch import blocked
-from lazyops._codegen.transform import accuracy, runs, strips
+from lazyops._codegen.transform import accuracy, runs, strips, walks
 from lazyops._evaluation import overlaps
 from lazyops._expansion import selection
 
 TUNED = ("windows", "product", "pairwise", "vectors")
 GENERAL = ("reduce", "lanes")
 _ANY_PRODUCT = {"min_work": 0, "min_cpu_work": 0}
-_TABLES = {staging.Limits: {"stored_below": 500}, Forced: {"schedules": ("tables",)}}
+_TABLES = {
+    staging.Limits: {"stored_below": 500},
+    Forced: {"schedules": ("tables",)},
+    walks.Limits: {"min_rows": 2, "min_columns": 17, "min_pairs": 0, "min_operations": 4},
+}
 
 
 def _with_every_third_row(task, axes, rejected, *rest, whole_rows=redo.whole_rows):

@@ -15,11 +15,17 @@ _SHORT = ("rounded_sub", "floor", "ceil", "round", "trunc", "copysign", *_LONG_F
 _LONG_IN_FLOAT64 = [
     x for x, op in ops.PRIMITIVES.items() if op.among == ops.FLOATS and op.triton and x not in _SHORT
 ]
+# These take ten or twenty instructions, and some have a branch.
+_FUNCTIONS = ("div", *(x for x in _LONG_IN_FLOAT64 if x not in ("exp", "exp2", "rsqrt")))
 MAX_CALLS = 64
 
 
 def _count_calls(nodes: Iterable[Expr]) -> int:
     return sum(ir.is_op(node, *_LONG_FUNCTIONS) for node in nodes)
+
+
+def has_functions(nodes: Iterable[Expr]) -> bool:
+    return any(ir.is_op(node, *_FUNCTIONS, *_LONG_FUNCTIONS) for node in nodes)
 
 
 def most_copies(nodes: Sequence[Expr]) -> int:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from .. import ir
 from ..ir import Expr, Fold, Var, ranges
 from ..ir.attributes import Sparsity
+from ..ir.reductions import DOTS
 from ..ir.tasks import Task
 
 
@@ -89,12 +90,28 @@ def outer_loops(roots: tuple[Expr, ...]) -> Sequence[Loop]:
     return [statement for statement in statements(roots) if isinstance(statement, Loop)]
 
 
+def _levels(fold: Fold) -> Iterator[Fold]:
+    """A sum of sums is one sum over all their variables."""
+    yield fold
+    term = fold.operands[0]
+    if fold.reduction == "sum" and isinstance(term, ir.Part) and term.fold.reduction in ("sum", *DOTS):
+        yield from _levels(term.fold)
+
+
+def folds_over(task: Task, variable: Var) -> list[Fold]:
+    """The outer folds that run over it, at any of their levels."""
+    outer = (fold for loop in outer_loops(task.values) for fold in loop.folds)
+    return [fold for fold in outer if any(level.var is variable for level in _levels(fold))]
+
+
 def can_cut(task: Task, variable: Var) -> bool:
-    """It must be an axis that no scan runs along, or that of outermost loops that need no other's result."""
-    folds = [fold for fold in task.folds() if fold.var is variable]
+    """It must be an axis that no scan runs along, or that of outer folds that need no other's result."""
+    folds = {fold for fold in task.folds() if fold.var is variable}
     if variable in task.axes:
         return not folds and not task.sorts and task.action != "compact"
     is_swept = any(scan.var in task.axes for scan in ir.scans_in(task.nodes()))
-    own = {fold for loop in outer_loops(task.values) if loop.var is variable for fold in loop.folds}
+    own = {*folds_over(task, variable)}
+    outside = ir.walk(task.values, lambda node: () if node in own else node.args)
+    are_all = folds <= {x for fold in own for x in _levels(fold)} and (folds - own).isdisjoint(outside)
     are_independent = own.isdisjoint(ir.walk([arg for fold in own for arg in fold.args]))
-    return task.action == "store" and not (is_swept or variable.order) and own == {*folds} and are_independent
+    return task.action == "store" and not (is_swept or variable.order) and are_all and are_independent

@@ -124,9 +124,9 @@ def _xlogy(x: Expr, y: Expr) -> Expr:
 
 def _logaddexp(x: Expr, y: Expr) -> Expr:
     # Equal infinities have no difference.
-    gap = apply("where", apply("eq", x, y), 0, apply("abs", x - y))
+    gap = apply("fmin", -apply("abs", x - y), 0)
     log1p = "fast_log1p" if gap.dtype == torch.float32 else "log1p"
-    return apply("maximum", x, y) + apply(log1p, apply("exp", -gap))
+    return apply("maximum", x, y) + apply(log1p, apply("exp", gap))
 
 
 # Ops that differ from a primitive only in their slope at one point.

@@ -46,6 +46,10 @@ def padded_width(tile: Load) -> ir.Size:
     return ir.size(tile_width(tile), "padded_width", tile.args[-1].dtype, tile.buffer)
 
 
+def tile_number(axis: Var) -> Expr:
+    return ir.apply("tile_number", ir.length(axis))
+
+
 class Limit(NamedTuple):
     """An axis whose length is read from memory. A kernel without that axis runs unless it is zero."""
 

@@ -112,6 +112,7 @@ OF_EXPRESSIONS = PRIMITIVES | {
     "if_any": Op("bx", INTEGERS),  # the number if any flag in the tile is set, or else 0
     **dict.fromkeys(("tile_min", "tile_max"), Op("x", INTEGERS)),  # over all the lanes of a tile
     "tile_mean": Op("x", FLOATS),
+    "tile_number": Op("x", INTEGERS),  # that of the program, along the axis of which this is the length
     "ranges": Op("xxix", INTEGERS),  # the stop of a loop over a block mask: see `ranges.marker`
     "stop_of_range": Op("xx", INTEGERS),  # where the range ends that a tile of rows by terms lies in
     **dict.fromkeys(("group_min", "group_max"), Op("ix", FLOATS)),  # over so many adjacent terms

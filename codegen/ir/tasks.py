@@ -61,6 +61,8 @@ class Task:
     is_compared: bool = False
     # If set, its folds run over its own axes, of which these make up a row. See `lower/rows.py`.
     along: tuple[Var, ...] = ()
+    # If set, its folds run over these two of its axes, and none needs another. See `transform/walks.py`.
+    sides: tuple[Var, ...] = ()
 
     @property
     def sorts(self) -> bool:
@@ -118,6 +120,9 @@ class Task:
 
     def writes(self) -> set[Buffer]:
         return {target.buffer for target in self.targets}
+
+    def needs(self, earlier: Task) -> bool:
+        return not earlier.writes().isdisjoint(self.reads() | self.writes())
 
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(node.buffer for node in self.nodes() if isinstance(node, Load)))

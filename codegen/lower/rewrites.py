@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -156,7 +157,7 @@ def exact_values(task: Task) -> set[Expr]:
             is_extreme = REDUCTIONS[node.fold.reduction].extreme and node.position == 0
             roots += node.fold.operands[:1] if is_extreme or node.fold.var.order else ()
         elif needs_exact_operands(node):
-            roots += node.args
+            roots += _deciding(node)
 
     def operands(node: Expr) -> tuple[Expr, ...]:
         is_scanned = isinstance(node, Fold) and loops.scans_along(node.var, [node, *node.operands])
@@ -166,27 +167,36 @@ def exact_values(task: Task) -> set[Expr]:
     return set(ir.walk(roots, operands))
 
 
+def _deciding(node: Expr) -> Sequence[Expr]:
+    """A user's only constants are zeros and ones. Any other is a kink, and no scaling moves a zero."""
+    constants = [x.value for x in node.args if isinstance(x, ir.Const) and x.dtype.is_floating_point]
+    if not constants or 1 in constants or not ir.is_op(node, *ir.COMPARISONS):
+        return node.args
+    if 0 not in constants:
+        return ()
+    return ir.outermost(node.args, lambda x: not ir.is_op(x, "mul", "div", "neg", "sqrt"))
+
+
 def pin_exponents(task: Task) -> Task:
     """Give what a softmax exponentiates the same bits in every kernel, but by the quick instructions.
 
     Otherwise exp(x - max(x)) would be off by the last bit of x, which for a large x is far from 1.
     """
     roots = [fold.operands[0] for fold in task.folds() if fold.reduction == "sumexp"]
-    return _pinned(task, [*roots, *(node.args[0] for node in task.nodes() if ir.is_op(node, "rounded_sub"))])
+    return pinned(task, [*roots, *(node.args[0] for node in task.nodes() if ir.is_op(node, "rounded_sub"))])
 
 
 def pin_operands(task: Task) -> Task:
     """The same for the operands of dots, which one pass may store and another compute in a loop."""
-    return _pinned(task, [fold.operands[0] for fold in task.folds() if fold.reduction in DOTS])
+    return pinned(task, [fold.operands[0] for fold in task.folds() if fold.reduction in DOTS])
 
 
-def _pinned(task: Task, roots: list[Expr]) -> Task:
-    pinned = set(ir.walk(roots, lambda node: () if isinstance(node, Fold) else node.args)) - exact_values(
-        task
-    )
+def pinned(task: Task, roots: list[Expr]) -> Task:
+    below = ir.walk(roots, lambda node: () if isinstance(node, Fold) else node.args)
+    loose = set(below) - exact_values(task)
 
     def pin(old: Expr, node: Expr) -> Expr:
-        if old not in pinned or not isinstance(node, Apply) or not node.dtype.is_floating_point:
+        if old not in loose or not isinstance(node, Apply) or not node.dtype.is_floating_point:
             return node
         if node.op in ("add", "sub"):
             return _without_choice_of_fusing(node)

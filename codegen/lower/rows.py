@@ -61,15 +61,15 @@ def _grown(
 
     before, after = list[Task](), list[Task]()
     for task in tasks:
-        is_late = any(_needs(task, each) for each in after) or task.action == "compact"
+        is_late = any(task.needs(each) for each in after) or task.action == "compact"
         if not is_late and (larger := with_member(task)):
             group = larger
         else:
-            (after if is_late or _needs(task, group.task) else before).append(task)
+            (after if is_late or task.needs(group.task) else before).append(task)
     # A later member may be the first that has something in common with a task.
     kept: list[Task] = []
     for task in reversed(before):
-        if not any(_needs(each, task) for each in kept) and (larger := with_member(task)):
+        if not any(each.needs(task) for each in kept) and (larger := with_member(task)):
             group = larger
         else:
             kept.insert(0, task)
@@ -86,10 +86,6 @@ def with_own_variable(task: Task) -> tuple[Task, Var]:
     (axis,) = task.along
     over = ir.var(1, 1, axis.extent, axis.dtype)
     return task.regrouped(lambda fold: ir.parts(ir.rebound(fold, over)) if fold.var is axis else None), over
-
-
-def _needs(task: Task, earlier: Task) -> bool:
-    return not earlier.writes().isdisjoint(task.reads() | task.writes())
 
 
 def _can_join(task: Task, tables: Set[Buffer]) -> bool:
@@ -128,7 +124,7 @@ def _storing_only(needed: Set[Buffer], task: Task) -> Task:
     return replace(task, targets=tuple(stores), values=tuple(stores.values()))
 
 
-def _renamed(task: Task, names: Mapping[Var, Var]) -> Task:
+def renamed(task: Task, names: Mapping[Var, Var]) -> Task:
     def rename(old: Expr, node: Expr) -> Expr:
         if isinstance(node, Fold) and node.var in names:
             return ir.fold(node.reduction, names[node.var], node.operands)
@@ -162,7 +158,7 @@ class _Group:
         strides = access.strides_of(accesses[0])
         by_stride = sorted(ir.ordered(variables), key=lambda variable: -abs(strides[variable]))
         names = {x: ir.var(0, position, x.extent, x.dtype) for position, x in enumerate(by_stride)}
-        return _Group(replace(_renamed(task, names), axes=tuple(names.values())), 1)
+        return _Group(replace(renamed(task, names), axes=tuple(names.values())), 1)
 
     def with_member(self, task: Task) -> _Group | None:
         if (member := self._on_own_axes(task)) is None:
@@ -195,7 +191,7 @@ class _Group:
         names = {x: known[place] for place, x in _places(task)[::-1] if place in known and x in variables}
         scopes = [{*task.axes}, *(fold.free | {fold.var} for fold in task.folds())]
         are_distinct = all(len({names.get(x, x) for x in scope}) == len(scope) for scope in scopes)
-        return _renamed(task, names) if names.keys() == variables and are_distinct else None
+        return renamed(task, names) if names.keys() == variables and are_distinct else None
 
 
 def _is_valid(task: Task) -> bool:

@@ -58,7 +58,8 @@ class Cut:
                 return self._from_own_table(node, variable)
             return node
 
-        if not loops.can_cut(task, variable):
+        is_inner = any(fold.var is not variable for fold in loops.folds_over(task, variable))
+        if is_inner or not loops.can_cut(task, variable):
             raise _CannotCut
         return task.transformed_with_targets(own)
 

@@ -23,7 +23,7 @@ from ..ir.reductions import DOTS
 from ..ir.sizes import dense_strides, round_up, stored_elements
 from ..ir.tasks import Task, size_in_bytes
 from ..lower import comparisons, contractions, distances, rewrites, scan_cuts, sharing
-from ..transform import digits, strip_loops, tables
+from ..transform import digits, strip_loops, tables, walks
 from ..transform.columns import MAX_COLUMNS
 from . import storing
 from .config import Refusal
@@ -109,8 +109,11 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
 
     def schedule(own: Sequence[Task], strip_bytes: int) -> Iterable[Kernel]:
         inside = replace(context, data_bytes=context.data_bytes + strip_bytes, in_strip=strip_bytes > 0)
-        for task in sharing.shared([replace(x, stays_alone=True) if _has_outer_dot(x) else x for x in own]):
-            yield from plan(inside, [_with_buffers(task, aligned) if target.backend == "triton" else task])
+        own = [replace(x, stays_alone=True) if _has_outer_dot(x) else x for x in own]
+        own = sharing.shared(list(map(tables.with_picks_loaded, own)))
+        if target.backend == "triton":
+            own = [_with_buffers(x, aligned) for x in walks.joined(own, context.limits(walks.Limits))]
+        return (kernel for task in own for kernel in plan(inside, [task]))
 
     try:
         kernels = strip_loops.scheduled(tasks, large, room, schedule)

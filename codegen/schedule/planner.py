@@ -132,8 +132,8 @@ def kind_of(task: Task) -> str:
         return "selection"
     if dots.dots_in(task.nodes()):
         return "dot"
-    if task.along:
-        return "rows"
+    if task.along or task.sides:
+        return "rows" if task.along else "walk"
     if task.action != "store":
         return task.action if task.action in ("expm", "compact") else "scatter"
     loops, is_scan = len(temporaries.movable_loops(task)), scans.along_output(task) is not None

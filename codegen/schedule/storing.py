@@ -59,7 +59,9 @@ def worth_storing(
         if not all(_is_legal(filler, readers[at], fused[at], fuses_dots) for at in readers):
             continue
         apart = [filler, *readers.values()]
-        if filler.folds() and sum(map(seconds, fused.values())) > MARGIN * sum(map(seconds, apart)):
+        is_beside_dots = reads[position] & tables and any(dots.dots_in(x.nodes()) for x in readers.values())
+        is_doubtful = filler.folds() or is_beside_dots
+        if is_doubtful and sum(map(seconds, fused.values())) > MARGIN * sum(map(seconds, apart)):
             continue
         del kept[position]
         kept |= fused

@@ -14,6 +14,7 @@ from ..lower import rewrites
 _UNAFFECTED_BY_FLUSHING = {
     *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "cast", "exp2", "fast_div", "div"),
     *("add_product", "rounded_add", "rounded_sub", "within_float32", "rounded_mul"),
+    *("tanh", "fast_log1p", "fmin"),
 }
 
 
@@ -26,6 +27,6 @@ def where_harmless(kernel: AnyKernel) -> AnyKernel:
         ops |= {"exp2" for fold in kernel.task.folds() if str(fold.reduction).startswith("sumexp")}
     elif any(ir.is_op(node, "exp2") for node in rewrites.exact_values(kernel.task)):
         return replace(kernel, flush_denormals=False)
-    elif isinstance(kernel, DotKernel):
+    elif isinstance(kernel, DotKernel) or kernel.sweep:
         ops = ops - {"scaled_pieces"} | {"exp2" for fold in kernel.task.folds() if fold.reduction == "sumexp"}
-    return replace(kernel, flush_denormals="exp2" in ops and ops <= _UNAFFECTED_BY_FLUSHING)
+    return replace(kernel, flush_denormals=bool(ops & {"exp2", "tanh"}) and ops <= _UNAFFECTED_BY_FLUSHING)

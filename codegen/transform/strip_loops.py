@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .. import ir
-from ..analysis import access, loops
+from ..analysis import access, dots, loops
 from ..ir import Buffer, Expr, Fold, Load, Part, Var
 from ..ir.kernels import Kernel, Strips
 from ..ir.reductions import DOTS
@@ -174,11 +174,18 @@ class _Loop:
             else math.inf
         )
 
+    def is_batch(self, position: int) -> bool:
+        """Whether a cut along that variable makes no product read an operand again."""
+        own = ((cut[position], dots.dots_in(task.nodes())) for task, cut in self.members)
+        return all(over in x.free for over, found in own for dot in found for x in dots.operands_of(dot))
+
     def lengths(self, room: float) -> list[int]:
-        """Of the strips that fit, which are as square as they can be."""
+        """Of the strips that fit. Batches are cut first, and the rest to be as square as they can be."""
         lengths = list(self.extents)
+        batches = [k for k in range(len(lengths)) if self.is_batch(k)]
         while self.strip_bytes(lengths) > room and max(lengths) > 1:
-            lengths[lengths.index(max(lengths))] = max(lengths) * 7 // 8
+            k = next((k for k in batches if lengths[k] > 1), lengths.index(max(lengths)))
+            lengths[k] = lengths[k] * 7 // 8
         return list(map(_even, self.extents, lengths))
 
     def traffic(self, lengths: Sequence[int]) -> float:
@@ -222,7 +229,11 @@ def _best_loop(pending: Sequence[Task], fillers: Mapping[Buffer, Task], room: Ro
             loop = _Loop([each.extent for each in cut], pending, fillers).joined_by(pending[0], cut)
             if loop is not None and loop.strip_bytes([1] * count) <= room.most:
                 found.append(_with_others(loop, pending, fillers, room))
-        if any(loop.lengths(room.wanted)[0] >= min(MIN_ROWS, loop.extents[0] // 8) for loop in found):
+        fitting = [x for x in found if x.strip_bytes([1] * len(x.extents)) <= room.wanted]
+        # A batch that is too large alone may be worth cutting together with the rows.
+        has_large_batch = len(fitting) < len(variables) > 2
+        is_wide = any(x.lengths(room.wanted)[0] >= min(MIN_ROWS, x.extents[0] // 8) for x in fitting)
+        if is_wide and not has_large_batch:
             break
     if not found:
         raise NoCut
@@ -259,7 +270,7 @@ def _with_lengths(
     count = math.prod(map(ceil_div, loop.extents, lengths))
     tables, members, before, after = dict(loop.tables), [], [], []
     for task, cut in loop.members:
-        if folds := [fold for fold in task.folds() if fold.var in cut]:
+        if folds := list(dict.fromkeys(fold for x in cut if x for fold in loops.folds_over(task, x))):
             axes = [axis for axis in task.axes if axis in cut or any(axis in fold.free for fold in folds)]
             partials = split.Partials.apart((fold, ir.parts(fold), axes) for fold in folds)
             first, merge, results = partials.accumulated(axes, has_float64 and count > MAX_FLOAT32_STRIPS)

@@ -55,6 +55,26 @@ def put_back(filler: Task, reader: Task) -> Task:
     )
 
 
+def with_picks_loaded(task: Task) -> Task:
+    """A sum that picks one element in each row of a table, or of its strip, reads just that one."""
+
+    def load(fold: Fold) -> list[Expr] | None:
+        term, over = fold.operands[0], fold.var
+        if fold.reduction != "sum" or not fold.is_total or not ir.is_op(term, "where"):
+            return None
+        is_here, element, otherwise = term.args
+        if not (ir.is_op(is_here, "eq") and _is_read(element) and ir.is_const(otherwise, 0)):
+            return None
+        position, wanted = is_here.args
+        if affine.steps(position) != {over: 1} or over in wanted.free:
+            return None
+        place = wanted - ir.substitute([position], over, ir.const(0, over.dtype))[0]
+        inside = ir.apply("maximum", ir.apply("minimum", place, ir.length(over) - 1), 0)
+        return [ir.apply("where", ir.apply("eq", inside, place), *ir.substitute([element], over, inside), 0)]
+
+    return task.regrouped(load)
+
+
 def elements(variables: frozenset[Var] | Sequence[Var]) -> int:
     return math.prod(each.extent for each in variables)
 

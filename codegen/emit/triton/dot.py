@@ -13,11 +13,10 @@ from ...analysis import access, dots
 from ...analysis.loops import Loop
 from ...ir import Expr, Fold, Load, Var
 from ...ir.kernels import DotKernel, GpuKernel
-from ...ir.reductions import DOTS, REDUCTIONS, Rescaling, quick_exp
+from ...ir.reductions import DOTS
 from ...library.source import Definitions, indented
 from .. import text
 from ..text import Text
-from ..writer import symbols
 from .kernel import KernelWriter
 from .triton_ops import filled
 
@@ -92,36 +91,6 @@ class DotWriter(KernelWriter):
             self.known[ir.part(dot, 0)] = self._dot(dot)
         if others := tuple(fold for fold in loop.folds if fold.reduction not in DOTS):
             super().loop(Loop(loop.var, loop.span, others))
-
-    def _reduce_eagerly(self, loop: Loop) -> None:
-        for fold in loop.folds:
-            self.initialise(fold, self.shape(fold.free | {self.rows}))
-        with self._walking(loop.var, loop.span, loop.operands):
-            self.compute(named=loop.operands)
-            for fold in loop.folds:
-                record = REDUCTIONS[fold.reduction]
-                if record.rescaling:
-                    self._rescale(fold, record.rescaling)
-                else:
-                    block = symbols(self._reduced_at_once(fold), fold.operands)
-                    self.accumulate(ir.parts(fold), record.extend(ir.parts(fold), block))
-
-    def _rescale(self, fold: Fold, record: Rescaling) -> None:
-        """A tile's exponentials take one shift."""
-
-        def named(noun: str, value: Text | str) -> Expr:
-            return ir.symbol(self.assign(noun, value).code, fold.dtype)
-
-        def weight(exponent: Expr) -> Text:
-            return self.text(quick_exp(ir.apply("rounded_sub", exponent, top)))
-
-        (shift, scaled), exponent = ir.parts(fold), self._masked(fold)[0]
-        exponents = named("exponents", self.text(exponent))
-        largest = named("top", f"tl.max({self.text(exponents)}, 1, keep_dims=True)")
-        top = named("top", self.text(record.finite(record.raised(shift, largest))))
-        total = f"tl.sum({self.assign('weights', weight(exponents))}, 1, keep_dims=True)"
-        self.line(f"{self.text(scaled)} = {self.text(scaled)} * {weight(shift)} + {total}")
-        self.update(shift, top)
 
     def _is_one_step(self, dot: Fold) -> bool:
         return dot.is_total and dot.var.extent <= self.kernel.blocks[dot.var]

@@ -12,7 +12,7 @@ from ...analysis import loops
 from ...analysis.loops import Loop
 from ...ir import Const, Expr, Fold, Load, Var
 from ...ir.kernels import GpuKernel, MatrixKernel
-from ...ir.reductions import REDUCTIONS, extended
+from ...ir.reductions import REDUCTIONS, Rescaling, extended, quick_exp
 from ...library.source import Definitions
 from .. import text
 from ..text import Text
@@ -29,6 +29,11 @@ _ORDERED_SUM = """\
 _IN_OLD_LAYOUT = """\
 copies = tl.broadcast_to(tree, (terms.shape[0], {halves}))
     return tl.reduce(tl.reshape(copies, terms.shape), 1, {first}, keep_dims=True)"""
+
+
+def _rescaling_of(fold: Fold) -> Rescaling | None:
+    is_plain = fold.reduction == "sumexp" and ir.is_const(fold.operands[1], 1)
+    return REDUCTIONS[fold.reduction].rescaling if is_plain else None
 
 
 class KernelWriter(TileWriter):
@@ -60,7 +65,7 @@ class KernelWriter(TileWriter):
         inside = [store for store in stores if loop.var in store[0].free]
         steady = self.kernel.steady((*(value for _, value in inside), *loop.operands, *loop.span))
         self.compute(named=steady, nouns={loop.span[0]: "start", loop.span[1]: "stop"})
-        self._reduce_in_steps(loop, inside)
+        (self._reduce_eagerly if loop.var is self.kernel.eager else self._reduce_in_steps)(loop, inside)
         self.store([store for store in stores if store not in inside])
 
     @contextmanager
@@ -119,19 +124,44 @@ class KernelWriter(TileWriter):
         self._reduce_lanes(fold, names)
         return names
 
-    def _reduce_eagerly(self, loop: Loop) -> None:
+    def _with_one_shift(self, fold: Fold, record: Rescaling, before: Sequence[Expr] = ()) -> list[Text]:
+        """The state of the exponentials in this block, and of any before them."""
+
+        def named(noun: str, value: Text | str) -> Expr:
+            return ir.symbol(self.assign(noun, value).code, fold.dtype)
+
+        def weight(exponent: Expr) -> Text:
+            return self.text(quick_exp(ir.apply("rounded_sub", exponent, top)))
+
+        self.compute([exponent := self._masked(fold)[0]])
+        exponents, axis = named("exponents", self.text(exponent)), self.across(fold.var)
+        largest = named("top", text.call("tl.max", self.text(exponents), *axis))
+        top = named("top", self.text(record.finite(record.raised(before[0], largest) if before else largest)))
+        total = text.call("tl.sum", self.assign("weights", weight(exponents)), *axis)
+        rescaled = f"{self.text(before[1])} * {weight(before[0])} + " if before else ""
+        return [self.text(top), self.assign("total", f"{rescaled}{total}")]
+
+    def _reduce_eagerly(self, loop: Loop, stores: Sequence[tuple[Load, Expr]] = ()) -> None:
         for fold in loop.folds:
             self.initialise(fold, self.shape(fold.free))
         with self._walking(loop.var, loop.span, loop.operands):
-            self.compute(loop.operands)
+            self.compute([value for _, value in stores], named=loop.operands)
+            if stores:
+                self.store(stores)
             for fold in loop.folds:
-                block = symbols(self._reduced_at_once(fold), fold.operands)
-                self.accumulate(ir.parts(fold), REDUCTIONS[fold.reduction].extend(ir.parts(fold), block))
+                states = ir.parts(fold)
+                if record := _rescaling_of(fold):
+                    self.accumulate(states, symbols(self._with_one_shift(fold, record, states), states))
+                else:
+                    block = symbols(self._reduced_at_once(fold), states)
+                    self.accumulate(states, REDUCTIONS[fold.reduction].extend(states, block))
 
     def loop(self, loop: Loop) -> None:
-        if loop.var in self.kernel.whole:
+        if loop.var in (*self.kernel.whole, *self.kernel.grid_axes):
             for fold in loop.folds:
-                self.known.update(zip(ir.parts(fold), self._reduced_at_once(fold), strict=True))
+                record = None if loop.var in self.kernel.whole else _rescaling_of(fold)
+                state = self._with_one_shift(fold, record) if record else self._reduced_at_once(fold)
+                self.known.update(zip(ir.parts(fold), state, strict=True))
         elif loop.var is self.kernel.eager:
             self._reduce_eagerly(loop)
         else:

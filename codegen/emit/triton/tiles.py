@@ -11,7 +11,7 @@ from ... import ir
 from ...analysis import code_size
 from ...analysis.affine import address_terms
 from ...ir import Const, Expr, Fold, Load, Var
-from ...ir.kernels import VECTOR, GpuKernel
+from ...ir.kernels import VECTOR, GpuKernel, tile_number
 from ...library.source import Definitions
 from .. import text
 from ..text import Text
@@ -100,7 +100,7 @@ class TileWriter(TritonWriter):
             if axis is not axes[0]:
                 count = self.assign(f"tiles_{name}", self.tiles(axis)) if block else self.tiles(axis)
                 position, program = (text.infix(program, symbol, 7, count) for symbol in ("%", "//"))
-            self.known[axis] = Text(name)
+            self.known[axis], self.known[tile_number(axis)] = Text(name), position
             if block:
                 self.spread(axis, f"{position} * {block}", ir.length(axis))
             else:

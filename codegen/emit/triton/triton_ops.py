@@ -43,6 +43,15 @@ _FAST_LOG1P = """\
     rest = tl.fma(tl.fma(tl.fma(tl.fma(rest, x, 0.19153652), x, -0.24857163), x, 0.33321324), x, -0.49999648)
     return tl.fma(rest, x * x, x)"""
 
+_TANH = """\
+    \"\"\"Good to 3 ulp, and with no branch. Near zero it is a minimax fit.\"\"\"
+    size, square = tl.abs(x), x * x
+    rest = tl.fma(tl.fma(square, -0.005704988, 0.020639088), square, -0.053739715)
+    rest = tl.fma(tl.fma(rest, square, 0.13331442), square, -0.3333328)
+    root = tl.rsqrt(tl.fma(tl.exp2(size * 2.88539), 0.5, 0.5))
+    far = tl.fma(root * -1.0, root, 1.0)
+    return libdevice.copysign(tl.where(size > 0.625, far, tl.fma(rest * square, size, size)), x)"""
+
 # A zero would take the division's slow path. Its stand-in overflows for no divisor but zero.
 _DIVIDE = """\
     ratio = tl.div_rn(tl.where(x == 0, 1e-9, x), y)
@@ -117,6 +126,8 @@ class TritonWriter(Writer):
         if op == "tile_mean":
             value = self.assign("terms", self.typed(args[0]))
             return Text(f"tl.sum({value}) / {value}.numel", 7) if self.has_lanes(args[0]) else value
+        if op == "tanh" and node.dtype == torch.float32:
+            return self._call(self.definitions.add(op, ["x"], _TANH), args)
         if op in _HELPERS:
             return self._call(self.definitions.add(op, *_HELPERS[op]), args)
         function = ops.OF_EXPRESSIONS[op].triton

@@ -21,7 +21,7 @@ from ...analysis import access, code_size, dots, loops
 from ...analysis.dots import Sides
 from ...ir import Expr, Fold, Var
 from ...ir.kernels import DotKernel, GpuKernel, Limit
-from ...ir.sizes import next_power_of_two
+from ...ir.sizes import ceil_div, next_power_of_two
 from ...ir.tasks import Task, dense_buffer
 from ...transform import flushing, temporaries
 from ..config import Candidate, Config
@@ -46,6 +46,8 @@ HEAVY, MANY_FIELDS = 48, 3
 LIGHT = 8
 # Enough to even out the last wave. A dot's own loop is split only to fill the device, as its parts are large.
 WARPS_PER_PROCESSOR, SPLIT_WARPS_PER_PROCESSOR = 128, 16
+# A part that stores a whole tile has so many terms, or else its merge would take longer than its products.
+MIN_PART = 1024
 
 
 def schedule(task: Task, context: Context) -> Answers:
@@ -110,7 +112,8 @@ def _drafts(task: Task, sides: Sides, context: Context) -> Iterator[GpuDraft]:
         if context.is_redo:
             yield Draft(kernel, 1, min_steps=4)
         elif sides.loop:
-            yield Draft(kernel, WARPS_PER_PROCESSOR, 8 if kernel.eager else 1, packing=packing, granule=1)
+            steps = 8 if kernel.eager else ceil_div(MIN_PART, sum(dot.var.extent for dot, _ in found))
+            yield Draft(kernel, WARPS_PER_PROCESSOR, steps, packing=packing, granule=1)
         else:
             is_alone = len(dots.folds_under(task.values)) == 1
             yield Draft(kernel, SPLIT_WARPS_PER_PROCESSOR * is_alone, min_steps=16, packing=packing)

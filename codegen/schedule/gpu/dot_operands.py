@@ -41,7 +41,7 @@ def is_ready(load: Expr, variables: frozenset[Var]) -> bool:
 def packed(task: Task, sides: Sides, context: Context) -> tuple[Task, tuple[Task, ...]]:
     """With the tasks that must run before it."""
     packer = _Packer(replace(context, data_bytes=context.data_bytes + context.target.workspace // 32))
-    task = packer.with_fields(packer.aligned(task.regrouped(packer.in_pieces)), sides)
+    task = packer.with_fields(packer.aligned(task.regrouped(packer.in_pieces), sides), sides)
     return task, tuple(packer.tasks)
 
 
@@ -81,7 +81,7 @@ class _Packer:
         )
         return ir.parts(ir.fold(fold.reduction, fold.var, [left * right], fold.span))
 
-    def aligned(self, task: Task) -> Task:
+    def aligned(self, task: Task, sides: Sides) -> Task:
         """The operands, and the other arrays with long rows."""
         found = dots.dots_in(task.nodes())
         operands = {_uncast(x): dot.var for dot in found for x in dots.operands_of(dot)}
@@ -89,6 +89,7 @@ class _Packer:
         copies: dict[Expr, Expr] = {}
         for load in access.loads_in(ir.walk(task.values)):
             is_reused = tables.elements(variables - load.free) > MIN_ALIGNED_REUSE
+            is_reused &= not {sides.rows, sides.columns} <= load.free
             along = next((each for each, step in access.strides_of(load).items() if step == 1), None)
             terms = operands.get(load, along if along and along.extent >= ALIGNMENT else None)
             if terms in load.free and is_reused and len(load.free) > 1 and not is_ready(load, load.free):

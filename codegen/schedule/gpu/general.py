@@ -142,8 +142,9 @@ def _tile_for_skipping(task: Task, loop: Loop) -> dict[Var, int]:
 def tile(task: Task, loop: Var | None, volume: int) -> dict[Var, int]:
     """Blocks of about `volume` elements in all, over the output axes and the loop's variable."""
     nodes = task.nodes()
-    if sum(isinstance(node, ir.Apply) for node in nodes) > LARGE_FORMULA:
-        volume = max(volume // 8, 128)
+    if (count := sum(isinstance(node, ir.Apply) for node in nodes)) > LARGE_FORMULA:
+        has_pairs = any(buffer.name == "table" for buffer in task.buffers())  # which are worth more code
+        volume = max(volume // min(next_power_of_two(count) // LARGE_FORMULA if has_pairs else 8, 8), 128)
     volume = min(volume, 128 * code_size.most_copies(nodes))
     ranked = by_traffic(task, loop)[:MAX_TILE_RANK]
     if not ranked:

@@ -29,8 +29,8 @@ def decided(kernel: GpuKernel) -> GpuKernel:
         full=frozenset(each for each in whole if lanes[0].decided(ir.apply("lt", each, ir.length(each)))),
         unmasked=frozenset(x for x in loads if _is_in_bounds(x, kernel, lanes[x.buffer.padded])),
         aligned=frozenset(_aligned(kernel, nodes) | set(map(ir.length, mirrored))),
-        # Triton 3.6 crashes on a scan of less than a whole tile.
-        spanned=frozenset(kernel.grid_axes if scans else ()),
+        # Triton 3.6 crashes on a scan of less than a whole tile. A dot has its rows, whatever it reads.
+        spanned=frozenset(kernel.grid_axes if scans else [*kernel.blocks][: isinstance(kernel, DotKernel)]),
         # With a 64-bit counter, the addresses of unrolled steps are one register plus constants. A 32-bit
         # one raised a product above 128 registers, and cost 25%.
         widened=frozenset(x for x, steps in kernel.unroll.items() if steps > 1 and x.dtype != torch.int64),

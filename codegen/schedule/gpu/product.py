@@ -69,10 +69,15 @@ def _tiled(
     if isinstance(operands, Refusal):
         return operands
     per_pair = [node for node in task.nodes() if {rows, columns} <= node.free]
-    is_nested, is_light = inner is not loop, products.is_light_step(inner, rows, columns)
+    # A tile's copies of these would spill, and take many seconds to compile.
+    has_functions = code_size.has_functions(node for node in per_pair if inner.var in node.free)
+    is_nested, is_light = (
+        inner is not loop,
+        products.is_light_step(inner, rows, columns) and not has_functions,
+    )
     # Inside another reduction, rows go to the lanes, and each lane reduces its own terms at every step.
     sides = (columns, rows) if is_nested else (rows, columns)
-    blocks = _blocks(*sides, inner, code_size.most_copies(per_pair))
+    blocks = _blocks(*sides, inner, min(code_size.most_copies(per_pair), 16 if has_functions else 64))
     blocks = {side: blocks[side] for side in (rows, columns)}
     slots = [_packed(operand, inner.var, blocks) for operand in operands]
     if not context.can_pack([slot.buffer for slot in slots], inner.var.dtype):
