@@ -3,11 +3,12 @@
 import importlib.util
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 
 import torch
@@ -41,6 +42,18 @@ class Worker:
         self._start()
         self.wait_until_idle()
         return {"failure": failure}
+
+    @contextmanager
+    def paused(self):
+        """Its threads would take the cores and the device from a call that is being timed."""
+        process = self._process
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGCONT)
 
     def stop(self):
         self._process.kill()

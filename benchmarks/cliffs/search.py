@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 from queue import SimpleQueue
 
 from benchmarks.cliffs import trials
@@ -27,11 +28,23 @@ def records(seeds, device, scale, worker_count, threads, limit, earlier=()):
         if not peer:
             worker.run(trials.compile_peer, seed, threads, 2 * limit)
         with turn:
-            record |= worker.run(trials.time_and_judge, seed, threads, limit)
+            record |= worker.run(trials.judge, seed, threads, limit)
             if "failure" in record:
                 return record
-            peer = peer or worker.run(trials.time_peer, seed, threads, limit)
+            with alone(worker):
+                record |= worker.run(trials.time_ours, seed, threads, limit)
+            if not peer and "peer" in (peer := worker.run(trials.choose_peer, seed, threads, limit)):
+                with alone(worker):
+                    peer |= worker.run(trials.time_peer, (seed, peer["peer"]), threads, limit)
         return record | {key: value for key, value in peer.items() if key.startswith("peer")}
+
+    def alone(worker):
+        """With one thread on a CPU, the times are the process's own."""
+        stack = ExitStack()
+        for other in workers if device.type != "cpu" or threads > 1 else ():
+            if other is not worker:
+                stack.enter_context(other.paused())
+        return stack
 
     def on_a_worker(seed):
         worker = idle.get()

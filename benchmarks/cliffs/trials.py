@@ -3,7 +3,7 @@
 import os
 import time
 import traceback
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import lru_cache
 
 import torch
@@ -16,7 +16,7 @@ from benchmarks.promises import allowed_bytes
 from lazyops._codegen.runtime import seconds_of
 from lazyops._measuring import with_peak_memory
 
-RUNS = 3
+RUNS = 4
 # No run of a call starts after this long.
 PATIENCE_SECONDS = {"cuda": 0.15, "cpu": 0.6}
 
@@ -42,32 +42,39 @@ def compile_peer(seed, threads, device, scale):
     return {}
 
 
-def time_peer(seed, threads, device, scale):
-    torch.set_num_threads(threads)
+def choose_peer(seed, threads, device, scale):
+    """Eager torch, unless `torch.compile` runs."""
     formula, _, peers = _prepared(seed, device, scale)
-    inputs, faults = formula.inputs(device), {}
+    faults = {}
     for name, function in peers.items():
-        call = passes(formula, function, inputs)
         try:
-            with brief_tuning(device) if name == "compile" else nullcontext():
-                call()
-            return {"peer": name, "peer_milliseconds": _least_milliseconds(call, device, threads)} | faults
+            if name == "compile":
+                with brief_tuning(device):
+                    passes(formula, function, formula.inputs(device))()
+            return {"peer": name} | faults
         except Exception as error:
             faults["peer_failure"] = _failure(error)["failure"]
     return faults
 
 
-def time_and_judge(seed, threads, device, scale):
+def time_peer(key, threads, device, scale):
+    seed, name = key
+    formula, _, peers = _prepared(seed, device, scale)
+    return {"peer_milliseconds": _least_milliseconds(formula, peers[name], device, threads)}
+
+
+def time_ours(seed, threads, device, scale):
+    formula, ours, _ = _prepared(seed, device, scale)
+    return {"milliseconds": _least_milliseconds(formula, ours, device, threads)}
+
+
+def judge(seed, threads, device, scale):
     formula, ours, _ = _prepared(seed, device, scale)
     inputs, kept = formula.inputs(device), []
     call = passes(formula, ours, inputs)
-    first, peak = with_peak_memory(lambda: _seconds(lambda: kept.extend(call()), device, threads), device)
+    _, peak = with_peak_memory(lambda: kept.extend(call()), device)
     data_bytes = sum(each.nbytes for each in (*inputs, *kept))
-    measured = {
-        "milliseconds": _least_milliseconds(call, device, threads, [first]),
-        "peak_bytes": peak,
-        "allowed_bytes": allowed_bytes(data_bytes, device),
-    }
+    measured = {"peak_bytes": peak, "allowed_bytes": allowed_bytes(data_bytes, device)}
     try:
         return measured | accuracy(formula, inputs, kept)
     except torch.OutOfMemoryError:
@@ -97,10 +104,11 @@ def _processor_seconds():
     return time.process_time() + spent.children_user + spent.children_system
 
 
-def _least_milliseconds(call, device, threads, earlier=()):
-    """The least, since another worker's first call may fall in any one run."""
-    times = list(earlier)
-    while len(times) <= RUNS and sum(times) < PATIENCE_SECONDS[device.type]:
+def _least_milliseconds(formula, function, device, threads):
+    """Of a few runs, after one that fills the allocator's cache."""
+    call, times = passes(formula, function, formula.inputs(device)), []
+    call()
+    while len(times) < RUNS and sum(times) < PATIENCE_SECONDS[device.type]:
         times.append(_seconds(call, device, threads))
     return 1000 * min(times)
 

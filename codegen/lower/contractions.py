@@ -13,10 +13,12 @@ from dataclasses import dataclass
 
 import torch
 
-from ..ir import Order
+from ..ir import Order, traversal
 from ..ir.attributes import Coordinate, Input, Reduce
 from ..ir.dtypes import HALVES, computed_in
 from ..ir.formula import SHORT_AXIS, Formula, Step
+from ..ir.reductions import DOTS
+from ..transform.columns import MAX_COLUMNS
 from . import comparisons
 
 # Narrower products are unrolled, unless an operand is pairwise and would then be computed for each column.
@@ -190,9 +192,14 @@ class _Dots(Rewriter):
         )
         # A few columns on a long loop get an accumulator each.
         is_nested = is_pairwise and shortest >= MIN_PAIRWISE_SIDE
+        is_wide |= is_nested and shortest > MAX_COLUMNS and any(map(self._has_dot, factors))
         if not is_wide and not (is_nested and (shape[over] <= SHORT_AXIS or self._is_per_pair(shape, over))):
             return None
         return sorted(sides, key=lambda side: factors.index(side[0])), shortest
+
+    def _has_dot(self, position: int) -> bool:
+        below = traversal.post_order([position], lambda each: self.steps[each].operands)
+        return any(self.steps[x].kind == "reduce" and self.steps[x].reduction in DOTS for x in below)
 
     def _is_per_pair(self, shape: Sequence[int], over: int) -> bool:
         return math.prod(shape) // shape[over] > self.data_elements

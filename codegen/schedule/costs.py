@@ -18,7 +18,7 @@ from .. import ir
 from ..analysis import access, affine, dots, loops
 from ..analysis.loops import Loop
 from ..ir import Apply, Expr, Fold, Load, Var, ops, ranges
-from ..ir.kernels import DotKernel, GpuKernel, Kernel, tile_width
+from ..ir.kernels import LANES, DotKernel, GpuKernel, Kernel, tile_width
 from ..ir.reductions import DOTS, REDUCTIONS
 from ..ir.sizes import ceil_div, stored_elements
 from ..ir.tasks import Task, size_in_bytes
@@ -50,6 +50,8 @@ ISSUE_RATE, TENSOR_RATE, MEMORY_RATE = 0.85, 0.6, 0.85
 BUSY_STEPS, MOST_IN_FLIGHT = 32, 8
 # A thread's code beyond so many instructions is fetched again at every step.
 CACHED_INSTRUCTIONS = 8192
+# A long function has so many more in its code than it usually runs.
+RARE_BRANCHES = 100
 # The share of its tiles that run a loop which most skip.
 RARE = 1 / 64
 # The host's share of a repeated call.
@@ -107,6 +109,7 @@ def _instructions(nodes: Iterable[Expr]) -> Counter[str]:
             counts["float64"] += plain + 12 * special
         else:
             counts.update(plain=plain * max(node.dtype.itemsize // 4, 1), special=special)
+            counts["unused"] += RARE_BRANCHES * bool(row and row.is_long)
     return counts
 
 
@@ -202,7 +205,11 @@ class _Tiling:
     def per_thread(self, variables: Variables) -> float:
         """A thread's share of the tile is about as square as the tile."""
         if isinstance(self.kernel, DotKernel):
-            return max(self.elements(variables) / self.threads, 1)
+            # Four threads have a row, and each of them a quarter of the columns.
+            has_rows = (
+                next(iter(self.kernel.blocks)) in variables or len(variables & {*self.kernel.blocks}) > 1
+            )
+            return max(self.elements(variables) / (self.threads if has_rows else LANES), 1)
         return max(self.volume / self.threads, 1) ** math.log(self.elements(variables), max(self.volume, 2))
 
 
@@ -214,7 +221,11 @@ def work_of(kernel: GpuKernel, parts: int = 1) -> Work:
     code = 0.0
     for variables, instructions in tiling.profile.instructions.items():
         met, copies = tiling.tiles(variables), tiling.per_thread(variables)
-        code += copies * instructions["plain"] * math.prod(kernel.unroll.get(x, 1) for x in variables)
+        code += (
+            copies
+            * (instructions["plain"] + instructions["unused"])
+            * math.prod(kernel.unroll.get(x, 1) for x in variables)
+        )
         for unit, count in instructions.items():
             per_tile = tiling.elements(variables) if unit == "tensor" else copies * tiling.threads
             counts[unit] += count * met * per_tile

@@ -105,14 +105,15 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
         workspace * 5 // 8 + data // 16, workspace * 7 // 8 + data // 16, target.has_float64
     )
     large = _too_large(tasks, stored | scan_cuts.candidates_in(program), program, room.wanted, data)
-    aligned = functools.cache(_aligned)
+    aligned, has_room = functools.cache(_aligned), sum(map(size_in_bytes, stored - large)) <= room.wanted
 
     def schedule(own: Sequence[Task], strip_bytes: int) -> Iterable[Kernel]:
         inside = replace(context, data_bytes=context.data_bytes + strip_bytes, in_strip=strip_bytes > 0)
         own = [replace(x, stays_alone=True) if _has_outer_dot(x) else x for x in own]
         own = sharing.shared(list(map(tables.with_picks_loaded, own)))
         if target.backend == "triton":
-            own = [_with_buffers(x, aligned) for x in walks.joined(own, context.limits(walks.Limits))]
+            own = walks.joined(own, has_room, context.limits(walks.Limits))
+            own = [_with_buffers(task, aligned) for task in own]
         return (kernel for task in own for kernel in plan(inside, [task]))
 
     try:

@@ -19,7 +19,7 @@ from . import costs
 
 # In plain instructions, which on a CPU and a GPU alike take about a sixth of a byte's time.
 BYTE = 6
-_UNITS = {"plain": 1, "special": 8, "float64": 2, "tensor": 1 / 10}
+_UNITS = {"plain": 1, "special": 8, "float64": 2, "tensor": 1 / 10, "unused": 0}
 # The tensor cores compute an operand once for so many columns.
 DOT_COLUMNS = 128
 # The estimates leave out what strips cost.
@@ -59,7 +59,7 @@ def worth_storing(
         if not all(_is_legal(filler, readers[at], fused[at], fuses_dots) for at in readers):
             continue
         apart = [filler, *readers.values()]
-        is_beside_dots = reads[position] & tables and any(dots.dots_in(x.nodes()) for x in readers.values())
+        is_beside_dots = any(dots.dots_in(x.nodes()) for x in readers.values())
         is_doubtful = filler.folds() or is_beside_dots
         if is_doubtful and sum(map(seconds, fused.values())) > MARGIN * sum(map(seconds, apart)):
             continue

@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 
 from .. import ir
 from ..analysis import access, dots, loops
-from ..ir import Apply, Var
+from ..ir import Apply, Fold, Var
 from ..ir.tasks import Task
 from ..lower import rewrites, rows
+from .columns import MAX_COLUMNS
 from .tables import elements
 
 MAX_NODES = 512
@@ -28,14 +29,16 @@ class Limits:
     min_operations: int = 12
 
 
-def joined(tasks: Sequence[Task], limits: Limits) -> list[Task]:
+def joined(tasks: Sequence[Task], has_room: bool, limits: Limits) -> list[Task]:
+    """Unless there is room for all the tables at once, none is filled sooner than it was."""
     done: list[Task] = []
     # What each of those is as a walk, if it can be one.
     walks: list[Task | None] = []
     for task in tasks:
         member = _as_member(task, limits)
         last = max((k for k, each in enumerate(done) if task.needs(each) or each.needs(task)), default=-1)
-        for position in range(last + 1, len(done)):
+        stays = member and not has_room and any(x.free >= {*member.sides} for x in member.targets)
+        for position in range(len(done) if stays else last + 1, len(done)):
             if member and (earlier := walks[position]) and (both := _together(earlier, member)):
                 done[position] = walks[position] = both
                 break
@@ -46,12 +49,25 @@ def joined(tasks: Sequence[Task], limits: Limits) -> list[Task]:
 
 
 def _is_heavy(task: Task, limits: Limits) -> bool:
-    operations = sum(isinstance(node, Apply) for node in task.nodes())
+    operations = sum(isinstance(node, Apply | Fold) for node in task.nodes())
     return operations >= limits.min_operations or any(x.reduction == "sumexp" for x in task.folds())
+
+
+def _without_few_columns(task: Task) -> Task:
+    """Those of `v` in `table @ v` get a result each."""
+    outer = loops.outer_loops(task.values)
+    loads = access.loads_in(task.nodes())
+    pairs = max((x.free for x in loads), key=elements, default=frozenset())
+    few = [axis for axis in task.axes if axis not in pairs]
+    if len(outer) != 1 or len(few) != 1 or few[0].extent > MAX_COLUMNS or task.action != "store":
+        return task
+    unrolled = task.at(few[0], [ir.const(k, few[0].dtype) for k in range(few[0].extent)])
+    return replace(unrolled, axes=tuple(axis for axis in task.axes if axis in pairs))
 
 
 def _as_member(task: Task, limits: Limits) -> Task | None:
     """With its axes in the order of memory."""
+    task = _without_few_columns(task)
     folds, outer = task.folds(), loops.outer_loops(task.values)
     is_flat = len(outer) < 2 and all(x.is_total and not x.var.order and x in outer[0].folds for x in folds)
     if task.action != "store" or task.stays_alone or ir.scans_in(folds) or dots.dots_in(folds) or not is_flat:

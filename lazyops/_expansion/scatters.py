@@ -7,8 +7,8 @@ from typing import Literal
 
 import torch
 
-from lazyops._codegen.vocabulary import MAX_STEPS, Scatter
-from lazyops._graph import Node, gathers, leaves
+from lazyops._codegen.vocabulary import MAX_STEPS, SHORT_AXIS, Scatter
+from lazyops._graph import Node, gathers, leaves, views
 from lazyops._graph.elementwise import apply, cast, isfinite, where
 
 # Makes the exponent of every float64 positive, so that the largest can be found by a scatter onto zeros.
@@ -16,7 +16,21 @@ _EXPONENT_BIAS = 1100
 _SMALLEST_EXPONENT = -1022
 
 
-def accurate(scatter: Node, deterministic: bool, has_float64: bool) -> Node:
+def spelled(scatter: Node, deterministic: bool, has_float64: bool) -> Node:
+    """Adjacent terms go to adjacent places, if an axis that no index changes along can come last."""
+    (terms, *indices), (follows, action) = scatter.operands, scatter.record(Scatter)
+    shapes = [views.with_rank(index, len(terms.shape)).shape for index in indices]
+    long = [axis for axis, size in enumerate(scatter.shape) if size > 1]
+    steady = [k for k in long if (own := follows[k]) is not None and all(x[own] == 1 for x in shapes)]
+    if not steady or scatter.shape[axis := steady[-1]] <= SHORT_AXIS or follows[long[-1]] is not None:
+        return _accurate(scatter, deterministic, has_float64)
+    order = [*(k for k in range(len(follows)) if k != axis), axis]
+    attr, shape = Scatter(tuple(follows[k] for k in order), action), tuple(scatter.shape[k] for k in order)
+    moved = Node("scatter", attr, shape, scatter.dtype, scatter.operands)
+    return views.move(_accurate(moved, deterministic, has_float64), -1, axis)
+
+
+def _accurate(scatter: Node, deterministic: bool, has_float64: bool) -> Node:
     terms = scatter.operands[0]
     if not has_float64 or not terms.numel:
         return scatter

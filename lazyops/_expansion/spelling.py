@@ -14,6 +14,7 @@ from lazyops._expansion import blocks, scatters, selection
 from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions, views
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
 from lazyops._graph.elementwise import alias, apply, cast, where
+from lazyops._graph.statistics import is_squared_norm
 from lazyops._options import Setting
 
 # A tensor's strides, and whether its address is a multiple of 16.
@@ -46,7 +47,7 @@ def for_compiler(
         match node.kind:
             case "map" if node.op == "detach":
                 return node.operands[0]
-            case "map" if _is_squared_norm(node):
+            case "map" if is_squared_norm(node):
                 return alias(node.operands[0].operands[0], node.dtype)
             case "reshape" | "cat":
                 return rearrangements.spelled(node)
@@ -66,7 +67,7 @@ def for_compiler(
             case "nonzero":
                 return _with_coordinates(node, elements)
             case "scatter":
-                return scatters.accurate(node, deterministic, has_float64=setting.device.type != "mps")
+                return scatters.spelled(node, deterministic, has_float64=setting.device.type != "mps")
         return node
 
     outputs = rewritten(Interner()(graph.outputs), spell, {})
@@ -75,14 +76,6 @@ def for_compiler(
     steps = (Step._make(step) for step in derived.flat.steps)
     placed = tuple(step._replace(attr=next(inputs)) if step.kind == "input" else step for step in steps)
     return Formula(placed, derived.flat.outputs), derived
-
-
-def _is_squared_norm(node: Node) -> bool:
-    """As `cdist(x, y) ** 2` is. Its root would cost time, and digits near zero."""
-    if node.op != "pow" or node.operands[1].kind != "constant" or node.operands[1].number != 2:
-        return False
-    root = node.operands[0]  # not of a variance, which may be negative
-    return root.op == "norm_root" and (root.operands[0].kind == "reduce" or root.operands[0].op == "where")
 
 
 def _product_of_others(source: Node, axis: int) -> Node:

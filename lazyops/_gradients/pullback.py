@@ -14,7 +14,7 @@ from lazyops._codegen.vocabulary import SHORT_AXIS, Combiner, Gather, Reduce, Sc
 from lazyops._gradients import masks, pushdown, scans, transposes
 from lazyops._gradients.cotangent import Cotangent, summed_where
 from lazyops._gradients.slopes import Slope, slopes_of
-from lazyops._graph import Along, Amax, Node, gathers, leaves, reductions, shaping, views, walk
+from lazyops._graph import Along, Amax, Node, gathers, leaves, reductions, shaping, statistics, views, walk
 from lazyops._graph.elementwise import apply, cast, narrowed, power, truth, where, widened
 from lazyops._graph.expression import Expression
 from lazyops._graph.scans import cumulative
@@ -106,6 +106,10 @@ class Pullback:
         if not source.numel and node.kind != "cat":
             return []
         match node.kind:
+            case "map" if statistics.is_squared_norm(node) and self._is_large(node):
+                squares = source.operands[0]
+                has_slope = apply("ne", widened(squares), leaves.constant(0, dtypes.computed_in(node.dtype)))
+                return [(squares, lambda gradient: gradient.times(cast(has_slope, gradient.dtype)))]
             case "map":
                 return _of_map(node)
             case "view":

@@ -69,6 +69,14 @@ def norm(source: Node, axes: list[int], p: float, dtype: torch.dtype | None = No
     return _flat_at_zero(total(powers, axes), 1 / p, is_argument=True)
 
 
+def is_squared_norm(node: Node) -> bool:
+    """As `cdist(x, y) ** 2` is. Its root would cost time, and digits near zero."""
+    if node.op != "pow" or node.operands[1].kind != "constant" or node.operands[1].number != 2:
+        return False
+    root = node.operands[0]  # not of a variance, which may be negative
+    return root.op == "norm_root" and (root.operands[0].kind == "reduce" or root.operands[0].op == "where")
+
+
 def distances_of_halves(x: Node, y: Node) -> Node:
     """Between rows, from |x|² + |y|² - 2x·y, as torch's `cdist` has them. Only the norms are not rounded."""
     x, y = map(elementwise.rounded, (x, y))

@@ -146,6 +146,10 @@ def _tiles(task: Task, sides: Sides, found: Sequence[tuple[Fold, Var]]) -> Seque
         dot.var.extent > 2 * ONE_STEP["half_dot"] and columns is sides.columns for dot, columns in found
     )
     is_heavy = len(per_pair) > HEAVY << is_long or len(fields) > MANY_FIELDS << is_long
+    operands = ir.walk(dots.oriented(dot, sides.rows)[0] for dot, _ in found)
+    is_heavy |= (
+        sum(sides.rows not in x.free and bool(x.free) for x in access.loads_in(operands)) > 2 * MANY_FIELDS
+    )
     if is_heavy or code_size.most_copies(per_pair) < 64 or len(dots.folds_under(task.values)) > 2:
         return _SMALL
     if not is_long and not found[1:] and len(per_pair) > 2 * LIGHT:
@@ -155,6 +159,8 @@ def _tiles(task: Task, sides: Sides, found: Sequence[tuple[Fold, Var]]) -> Seque
     # With a column for each thread, Triton would move the products out of the tensor cores' layout.
     if found[1:] or fields:
         return HALF_TILES[2:]
+    if sides.loop and found[0][0].var.extent <= ONE_STEP["half_dot"]:  # whose steps take more shared memory
+        return [HALF_TILES[1]._replace(stages=2), *HALF_TILES[1:]]
     return HALF_TILES[sides.loop is not None or len(per_pair) > LIGHT :]
 
 

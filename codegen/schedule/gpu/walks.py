@@ -11,11 +11,11 @@ from dataclasses import replace
 from functools import partial
 
 from ... import ir
-from ...analysis import code_size
+from ...analysis import access, code_size
 from ...ir import Expr, Fold, Load, Var
 from ...ir.kernels import GpuKernel, tile_number
 from ...ir.sizes import ceil_div, next_power_of_two
-from ...ir.tasks import Task
+from ...ir.tasks import Task, words_in
 from ...transform import accuracy, flushing, split, temporaries
 from .. import costs
 from ..drafts import Draft
@@ -23,22 +23,29 @@ from ..planner import Answers, Context
 from . import direct
 
 # A thread reads 16 bytes of a row of halves.
-COLUMNS, PER_THREAD = 256, 32
+COLUMNS, PER_THREAD, MAX_ROWS = 256, 32, 4
+# The registers for what its columns keep.
+HELD_WORDS = 64
 # The operations in a thread's step.
-MAX_CODE = 2048
-WARPS, WARPS_PER_PROCESSOR = 1, 64
+MAX_CODE = 1024
+WARPS_PER_PROCESSOR = 64
 # With fewer in a part, the columns' states would be a large share of the traffic.
-MIN_ROWS, MIN_REDUCED_ROWS = 16, 64
+MIN_ROWS = 16
 
 
 def schedule(task: Task, context: Context) -> Answers:
     rows, columns = task.sides
     per_pair = [node for node in task.nodes() if {rows, columns} <= node.free]
     copies = min(PER_THREAD, code_size.most_copies(per_pair), MAX_CODE // next_power_of_two(len(per_pair)))
+    loads = access.loads_in(task.nodes())
+    held = [x for x in loads if rows not in x.free and columns in x.free]
+    words = words_in([*held, *(x for fold in task.folds() if fold.var is rows for x in fold.operands)])
     width = min(COLUMNS, next_power_of_two(columns.extent), 32 * copies)
-    blocks = {rows: 32 * WARPS * copies // width, columns: width}
+    width = min(width, max(32 * HELD_WORDS // next_power_of_two(max(words, 1)), 64))
+    copies = min(copies, MAX_ROWS * width // 32)
+    blocks = {rows: 32 * copies // width, columns: width}
     summary = "Walk: a warp goes down some columns of a table, for all that is made of it."
-    kernel = GpuKernel("walk", task, {x: n for x, n in blocks.items() if n > 1}, summary, warps=WARPS)
+    kernel = GpuKernel("walk", task, {x: n for x, n in blocks.items() if n > 1}, summary, warps=1)
     seconds, apply = partial(_seconds, context=context), partial(_kernels, context=context)
     return direct.candidates("walk", [Draft(kernel)], seconds, apply)
 
@@ -52,7 +59,7 @@ def _kernels(draft: direct.GpuDraft, context: Context) -> Iterator[GpuKernel]:
     (rows, columns), folds = task.sides, task.folds()
     step, is_reduced = kernel.blocks.get(rows, 1), any(fold.var is rows for fold in folds)
     steps = ceil_div(kernel.workers, WARPS_PER_PROCESSOR * context.architecture.processors)
-    steps = max(steps, ceil_div(MIN_REDUCED_ROWS if is_reduced else MIN_ROWS, step))
+    steps = max(steps, ceil_div(MIN_ROWS, step))
     steps = min(steps, context.limits(accuracy.Limits).steps)
     down = split.Parts.of(task.axes, rows.extent, steps * step, ir.length(rows))
     along = split.Parts.of([down.axis], columns.extent, kernel.blocks[columns], ir.length(columns))
