@@ -25,6 +25,8 @@ from . import comparisons
 MIN_SIDE, MIN_PAIRWISE_SIDE = SHORT_AXIS, 8
 MIN_QUICK_SIDE = 32
 MAX_FACTORS = 16
+# So few multiplications for each pair take less time than its operands would to pass through memory.
+MAX_UNROLLED = 100
 
 # Counted from the last, as they broadcast.
 Axes = frozenset[int]
@@ -187,6 +189,8 @@ class _Dots(Rewriter):
             return None
         rows, columns = elements(shape, largest - other), elements(shape, other - largest)
         shortest, is_pairwise = min(rows, columns, shape[over]), elements(shape, largest) > self.data_elements
+        if is_pairwise and math.prod(sorted([rows, columns, shape[over]])[:2]) <= MAX_UNROLLED:
+            return None
         is_wide = (
             shortest >= MIN_PAIRWISE_SIDE if in_halves else shortest >= MIN_SIDE and shape[over] > SHORT_AXIS
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -42,7 +42,8 @@ class _Entry:
         return not earlier.task.writes().isdisjoint(self.reads | self.task.writes())
 
 
-def shared(tasks: Sequence[Task]) -> list[Task]:
+def shared(tasks: Sequence[Task], small: Set[Buffer] = frozenset()) -> list[Task]:
+    """Maps that fill `small` tables share a launch."""
     done: list[_Entry] = []
     for entry in map(_Entry, apart(tasks)):
         for position in reversed(range(max(len(done) - MAX_DISTANCE, 0), len(done))):
@@ -50,7 +51,7 @@ def shared(tasks: Sequence[Task]) -> list[Task]:
             moves_up = not any(map(entry.needs, between))
             if entry.needs(earlier) or not (moves_up or not any(each.needs(earlier) for each in between)):
                 continue
-            if joined := _joined(earlier, entry):
+            if joined := _joined(earlier, entry) or _as_one_map(earlier, entry, small):
                 del done[position]
                 done.insert(position if moves_up else len(done), _Entry(joined))
                 break
@@ -97,6 +98,15 @@ def _joined(earlier: _Entry, later: _Entry) -> Task | None:
         if not _pair_work(ours).isdisjoint(_pair_work(theirs)):
             return _side_by_side(ours, theirs)
     return _with_long_columns(first, second) or _with_long_columns(second, first)
+
+
+def _as_one_map(earlier: _Entry, later: _Entry, small: Set[Buffer]) -> Task | None:
+    first, second = earlier.task, later.task
+    if first.axes != second.axes or not first.writes() | second.writes() <= small:
+        return None
+    both = _side_by_side(first, second)
+    is_worth_it = len(both.values) <= MAX_VALUES and not earlier.reads.isdisjoint(later.reads)
+    return both if is_worth_it and not both.folds() else None
 
 
 def _with_long_columns(wide: Task, narrow: Task) -> Task | None:

@@ -110,7 +110,7 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     def schedule(own: Sequence[Task], strip_bytes: int) -> Iterable[Kernel]:
         inside = replace(context, data_bytes=context.data_bytes + strip_bytes, in_strip=strip_bytes > 0)
         own = [replace(x, stays_alone=True) if _has_outer_dot(x) else x for x in own]
-        own = sharing.shared(list(map(tables.with_picks_loaded, own)))
+        own = sharing.shared(list(map(tables.with_picks_loaded, own)), stored - large if has_room else set())
         if target.backend == "triton":
             own = walks.joined(own, has_room, context.limits(walks.Limits))
             own = [_with_buffers(task, aligned) for task in own]

@@ -50,7 +50,9 @@ def joined(tasks: Sequence[Task], has_room: bool, limits: Limits) -> list[Task]:
 
 def _is_heavy(task: Task, limits: Limits) -> bool:
     operations = sum(isinstance(node, Apply | Fold) for node in task.nodes())
-    return operations >= limits.min_operations or any(x.reduction == "sumexp" for x in task.folds())
+    steps = (access.strides_of(x).get(task.sides[1], 1) for x in access.loads_in(task.nodes()))
+    is_slow = any(x.reduction == "sumexp" for x in task.folds()) or any(step != 1 for step in steps)
+    return is_slow or operations >= limits.min_operations
 
 
 def _without_few_columns(task: Task) -> Task:

@@ -87,6 +87,13 @@ FORMULAS = {
     ),
     "best": (lambda x, y, w: ((x @ y.T).tanh() @ w).topk(3).values, *POINTS, (M, 90)),
     "sparse attention": (_sparse_attention, (N, 20), (M, 20), (M, 20)),
+    "normalised": (
+        lambda x, y, v: ((w := (x @ y.T).sigmoid()) / w.sum(0) / w.sum(1, keepdim=True)) @ v,
+        *[(N, 10), (M, 10), (M, 20)],
+    ),
+    "dual softmax": (lambda x, y: ((s := x @ y.T).softmax(0) * s.softmax(1)).sum(1), *POINTS),
+    "biased": (lambda x, y, b, v: (x @ y.T + b).sigmoid() @ v, *POINTS, (M,), (M, 13)),
+    "cdist": (lambda x, y, v: (-(torch.cdist(x, y) ** 2)).softmax(1) @ v, *POINTS, (M, 20)),
     "scanned": (lambda x, y: (x @ y.T).sum(1).cumsum(0) + (x @ y.T).square().mean(), *POINTS),
 }
 
@@ -143,6 +150,8 @@ def test_quick_dots(triton_target, sanitized, name):
         ("maxsim", torch.bfloat16),
         ("gated", torch.float16),
         ("mlp", torch.float16),
+        ("cdist", torch.float16),
+        ("cdist", torch.bfloat16),
         ("mixture", torch.float64),
     ],
     ids=str,
@@ -170,6 +179,45 @@ def test_close_points_in_float64_keep_their_digits(triton_target):
 
     assert "dot" in lazyops.fuse(formula).explain(x, y)
     torch.testing.assert_close(lazyops.fuse(formula)(x, y), formula(x, y), rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("offset", [0, 20])
+def test_halves_have_no_distance_from_themselves(target, dtype, offset):
+    thresholds.apply(None, "tables")
+    x = (offset + torch.randn(N, D)).to(dtype)
+    x[5], x[6, 0] = 0, math.nan
+    exact = torch.cdist(x.double(), x.double(), compute_mode="donot_use_mm_for_euclid_dist")
+    found = lazyops.fuse(lambda x: torch.cdist(x, x))(x)
+    torch.testing.assert_close(found.double(), exact, rtol=torch.finfo(dtype).eps, atol=0, equal_nan=True)
+
+
+def test_distances_of_halves_take_one_product_unless_told_not_to():
+    x = torch.empty(20_000, 64, dtype=torch.float16)
+    fused = lazyops.fuse(lambda x, mode: (-torch.cdist(x, x, compute_mode=mode)).exp().sum(1))
+    assert "rejected" not in fused.source(x, "use_mm_for_euclid_dist_if_necessary", capability=90)
+    assert "rejected" in fused.source(x, "donot_use_mm_for_euclid_dist", capability=90)
+
+
+def test_a_walk_serves_rows_and_columns_of_any_values(triton_target, sanitized):
+    thresholds.apply(None, "strips")
+    x, y, bias = torch.randn(N, D), torch.randn(300, D), torch.randn(300)
+    x[3, 0], bias[:280], bias[290] = math.nan, -math.inf, math.inf
+
+    def formula(x, y, bias, rows):
+        scores = x @ y.T + bias
+        return (
+            scores[rows].logsumexp(0),
+            scores[:, :290].logsumexp(1),
+            scores.logsumexp(1),
+            scores.logsumexp(0),
+        )
+
+    fused = lazyops.fuse(formula)
+    assert "Walk:" in fused.explain(x, y, bias, slice(4, None))
+    exact = formula(x.double(), y.double(), bias.double(), slice(4, None))
+    for found, expected in zip(fused(x, y, bias, slice(4, None)), exact, strict=True):
+        torch.testing.assert_close(found, expected.float(), equal_nan=True)
 
 
 @pytest.mark.parametrize("odd", [1e30, 1e-30, math.inf, math.nan])
@@ -255,6 +303,7 @@ def test_long_products_go_to_cublas(dtype):
         ("mlp", torch.float32, [(3000, 128), (3001, 128), (128, 200), (200,)]),
         ("mixture", torch.float64, [(200_000, 40), (300, 40), (300, 40, 40)]),
         ("laplacian", torch.float32, [(50_000, 20), (70_001, 20), (70_001, 300)]),
+        ("normalised", torch.float64, [(6400, 10), (6400, 10), (6400, 256)]),
         ("maxsim", torch.float16, [(500, 32, 128), (2000, 200, 128)]),
     ],
     ids=str,

@@ -1,6 +1,9 @@
+import math
+
 import pytest
 import torch
 
+from lazyops import LazyTensor
 from lazyops._codegen import ir
 from lazyops._codegen.emit import text
 from lazyops._codegen.emit.c import c_math
@@ -32,6 +35,14 @@ def test_every_op_of_a_formula_can_be_lowered_and_printed_for_triton(name):
 def test_every_function_exists_in_c_and_in_torch(name):
     assert c_math.needed(f"{name}_f32") and c_math.needed(f"{name}_f64")
     assert hasattr(torch, name)
+
+
+def test_tanh_is_within_a_few_ulp(triton_target):
+    sizes = torch.cat([torch.logspace(-37, 38, 2000), torch.linspace(0, 10, 20_000)])
+    x = torch.cat([sizes, -sizes, torch.tensor([math.inf, -math.inf, math.nan])])
+    found, exact = LazyTensor(x).tanh().materialize(), x.double().tanh()
+    torch.testing.assert_close(found.double(), exact, rtol=3 * 2**-23, atol=0, equal_nan=True)
+    assert torch.equal(found[:-1].signbit(), x[:-1].signbit())
 
 
 def test_every_op_on_floats_has_a_slope():
