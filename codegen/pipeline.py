@@ -207,7 +207,8 @@ def _prefers_tables(fused: Program, tabled: Program, with_dots: Formula) -> bool
     kinds = {step.reduction for step in with_dots.steps if step.kind == "reduce"}
     slowest = max(fused.kernels, key=lambda kernel: costs.of_call([kernel]), default=None)
     if isinstance(slowest, MatrixKernel):
-        return "half_dot" in kinds and costs.of_call(tabled.kernels) < costs.of_call(fused.kernels)
+        # Its estimate leaves out the rows that a guard rejects.
+        return "half_dot" not in kinds or costs.of_call(tabled.kernels) < costs.of_call(fused.kernels)
     return not kinds.isdisjoint(DOTS)
 
 

@@ -152,7 +152,11 @@ def _tiles(task: Task, sides: Sides, found: Sequence[tuple[Fold, Var]]) -> Seque
     )
     if is_heavy or code_size.most_copies(per_pair) < 64 or len(dots.folds_under(task.values)) > 2:
         return _SMALL
-    if not is_long and not found[1:] and len(per_pair) > 2 * LIGHT:
+    # A loop that is not along the columns has a whole tile of states.
+    has_states = sides.loop and (sides.loop.var is not sides.columns or sides.loop.folds[1:])
+    if has_states and "quick_dot" in kinds:
+        return _SMALL
+    if not is_long and not found[1:] and (has_states or len(per_pair) > 2 * LIGHT):
         return [_SMALL[0]._replace(registers=128), *_SMALL]
     if "quick_dot" in kinds:
         return QUICK_TILES[len(found) > 1 :]

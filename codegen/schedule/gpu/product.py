@@ -37,6 +37,8 @@ STAGES = 3
 NESTED_UNROLL = 8
 NESTED_STAGES = 2
 NESTED_REGISTERS = 128
+# With more for each pair, those would spill.
+MAX_PLAIN_NODES = 24
 WARPS_PER_PROCESSOR = 128
 
 
@@ -77,7 +79,11 @@ def _tiled(
     )
     # Inside another reduction, rows go to the lanes, and each lane reduces its own terms at every step.
     sides = (columns, rows) if is_nested else (rows, columns)
-    blocks = _blocks(*sides, inner, min(code_size.most_copies(per_pair), 16 if has_functions else 64))
+    is_plain = len(per_pair) <= MAX_PLAIN_NODES
+    copies = min(
+        code_size.most_copies(per_pair), 16 if has_functions else 64 if is_plain or not is_nested else 32
+    )
+    blocks = _blocks(*sides, inner, copies)
     blocks = {side: blocks[side] for side in (rows, columns)}
     slots = [_packed(operand, inner.var, blocks) for operand in operands]
     if not context.can_pack([slot.buffer for slot in slots], inner.var.dtype):
@@ -91,7 +97,9 @@ def _tiled(
         warps=1,
         unroll={inner.var: NESTED_UNROLL if is_nested else UNROLL} if is_light else {},
         stages=NESTED_STAGES if is_nested else STAGES,
-        registers=NESTED_REGISTERS if is_nested and is_light and _needs_few_registers(inner, loop) else None,
+        registers=NESTED_REGISTERS
+        if is_nested and is_light and is_plain and _needs_few_registers(inner, loop)
+        else None,
         eager=loop.var if is_nested else None,
     )
     packing = tuple(
