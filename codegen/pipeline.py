@@ -48,6 +48,8 @@ from .transform import narrowing, scanning_readers, simplify, strips
 
 Value = TypeVar("Value")
 
+GUARD_SECONDS = 400e-6
+
 
 class Passes(NamedTuple):
     # From a task to a cheaper one.
@@ -207,8 +209,9 @@ def _prefers_tables(fused: Program, tabled: Program, with_dots: Formula) -> bool
     kinds = {step.reduction for step in with_dots.steps if step.kind == "reduce"}
     slowest = max(fused.kernels, key=lambda kernel: costs.of_call([kernel]), default=None)
     if isinstance(slowest, MatrixKernel):
-        # Its estimate leaves out the rows that a guard rejects.
-        return "half_dot" not in kinds or costs.of_call(tabled.kernels) < costs.of_call(fused.kernels)
+        # A guard's kernels take long to compile, and may reject rows, which its estimate leaves out.
+        allowance = 0 if "half_dot" in kinds else GUARD_SECONDS
+        return costs.of_call(tabled.kernels) < costs.of_call(fused.kernels) + allowance
     return not kinds.isdisjoint(DOTS)
 
 

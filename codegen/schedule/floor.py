@@ -14,16 +14,16 @@ import torch
 
 from .. import ir
 from ..analysis import dots, loops
-from ..ir import Buffer, Expr, Fold, Load, Order
+from ..ir import Buffer, Expr, Fold, Order
 from ..ir.attributes import Reduce
 from ..ir.formula import SHORT_AXIS, Formula
 from ..ir.kernels import Kernel
 from ..ir.program import Program
 from ..ir.reductions import DOTS
-from ..ir.sizes import dense_strides, round_up, stored_elements
+from ..ir.sizes import stored_elements
 from ..ir.tasks import Task, size_in_bytes
 from ..lower import comparisons, contractions, distances, rewrites, scan_cuts, sharing
-from ..transform import digits, strip_loops, tables, walks
+from ..transform import digits, strip_loops, tables, temporaries, walks
 from ..transform.columns import MAX_COLUMNS
 from . import storing
 from .config import Refusal
@@ -105,7 +105,10 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
         workspace * 5 // 8 + data // 16, workspace * 7 // 8 + data // 16, target.has_float64
     )
     large = _too_large(tasks, stored | scan_cuts.candidates_in(program), program, room.wanted, data)
-    aligned, has_room = functools.cache(_aligned), sum(map(size_in_bytes, stored - large)) <= room.wanted
+    aligned, has_room = (
+        temporaries.aligning("table", "so_far", "partial"),
+        sum(map(size_in_bytes, stored - large)) <= room.wanted,
+    )
 
     def schedule(own: Sequence[Task], strip_bytes: int) -> Iterable[Kernel]:
         inside = replace(context, data_bytes=context.data_bytes + strip_bytes, in_strip=strip_bytes > 0)
@@ -113,7 +116,7 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
         own = sharing.shared(list(map(tables.with_picks_loaded, own)), stored - large if has_room else set())
         if target.backend == "triton":
             own = walks.joined(own, has_room, context.limits(walks.Limits))
-            own = [_with_buffers(task, aligned) for task in own]
+            own = list(map(aligned, own))
         return (kernel for task in own for kernel in plan(inside, [task]))
 
     try:
@@ -203,18 +206,3 @@ def _too_large(
             return large
         held -= sum(size_in_bytes(buffer) for buffer in task.reads() & large if last[buffer] == position)
     return set()
-
-
-def _aligned(buffer: Buffer) -> Buffer:
-    """A table's rows start at multiples of 16, whatever their length."""
-    if buffer.name != "table" or len(buffer.shape) < 2 or buffer.shape[-1] <= 16 or not buffer.shape[-1] % 16:
-        return buffer
-    shape = (*buffer.shape[:-1], round_up(buffer.shape[-1], 16))
-    return replace(buffer, shape=shape, strides=dense_strides(shape), rounded=True)
-
-
-def _with_buffers(task: Task, other: Callable[[Buffer], Buffer]) -> Task:
-    def rule(_: Expr, node: Expr) -> Expr:
-        return ir.load(other(node.buffer), node.args) if isinstance(node, Load) else node
-
-    return task.transformed_with_targets(rule)

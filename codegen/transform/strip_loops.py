@@ -285,6 +285,7 @@ def _with_lengths(
             members.append((task, cut))
     kernels, taken = list(schedule(before, 0)), 0
     whole = {buffer for task, _ in members for buffer in task.writes()} - tables.keys()
+    whole = whole.union(*(kernel.task.writes() for kernel in kernels))  # in the layouts that they were given
     dtype = next(each.dtype for _, cut in members for each in cut if each)
     offsets = tuple(ir.size(0, "first_row", dtype, position) for position in range(len(lengths)))
     for stretches in itertools.product(*map(_stretches, loop.extents, lengths)):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
 from .. import ir
 from ..analysis import loops
 from ..analysis.loops import Loop
-from ..ir import Expr, Load, Var
+from ..ir import Buffer, Expr, Load, Var
+from ..ir.sizes import dense_strides, round_up
 from ..ir.tasks import Task, dense_buffer
 
 
@@ -45,6 +48,27 @@ def slots_for(name: str, axes: Sequence[Var], values: Sequence[Expr]) -> list[Lo
         for field, position in enumerate(alike):
             slots[position] = ir.load(buffer, [axes[0], ir.const(field, axes[0].dtype), *axes[1:]])
     return [slots[position] for position in range(len(values))]
+
+
+def aligning(*names: str) -> Callable[[Task], Task]:
+    """A pass after which the rows of the buffers with these names start at multiples of 16."""
+
+    @functools.cache
+    def aligned(buffer: Buffer) -> Buffer:
+        if (
+            buffer.name not in names
+            or len(buffer.shape) < 2
+            or buffer.shape[-1] <= 16
+            or not buffer.shape[-1] % 16
+        ):
+            return buffer
+        shape = (*buffer.shape[:-1], round_up(buffer.shape[-1], 16))
+        return replace(buffer, shape=shape, strides=dense_strides(shape), rounded=True)
+
+    def rule(_: Expr, node: Expr) -> Expr:
+        return ir.load(aligned(node.buffer), node.args) if isinstance(node, Load) else node
+
+    return lambda task: task.transformed_with_targets(rule)
 
 
 def without(loop: Loop, task: Task) -> tuple[Task, Task]:

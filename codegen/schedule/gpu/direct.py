@@ -8,9 +8,9 @@ from functools import partial
 
 from ... import ir
 from ...analysis import loops
-from ...ir.kernels import GpuKernel
+from ...ir.kernels import DotKernel, GpuKernel
 from ...ir.tasks import Task
-from ...transform import flushing, ranged_loops, runs, split
+from ...transform import flushing, ranged_loops, runs, split, temporaries
 from .. import costs, inner_sums
 from ..config import Candidate, Config, Refusal
 from ..drafts import Draft
@@ -148,6 +148,9 @@ def kernels(draft: GpuDraft, context: Context, passes: Sequence[Pass] = ()) -> I
     lengths, merging = {loop.var: loop.most_terms} if loop else {}, None
     if loop and parts:
         (kernel, merging), lengths = split.over_grid(kernel, loop, parts), {loop.var: parts.length}
+        if isinstance(kernel, DotKernel) and not kernel.eager:  # whose parts store whole tiles
+            aligned = temporaries.aligning("partial")
+            kernel, merging = replace(kernel, task=aligned(kernel.task)), aligned(merging)
     kernel = context.in_two_levels(ranged_loops.as_loops(kernel), lengths)
     for each in passes:
         kernel = each(kernel)

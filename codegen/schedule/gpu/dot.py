@@ -21,7 +21,7 @@ from ...analysis import access, code_size, dots, loops
 from ...analysis.dots import Sides
 from ...ir import Expr, Fold, Var
 from ...ir.kernels import DotKernel, GpuKernel, Limit
-from ...ir.sizes import ceil_div, next_power_of_two
+from ...ir.sizes import ceil_div, next_power_of_two, round_up
 from ...ir.tasks import Task, dense_buffer
 from ...transform import flushing, temporaries
 from ..config import Candidate, Config
@@ -44,6 +44,8 @@ ONE_STEP: dict[ir.ReductionName, int] = {"half_dot": 128, "quick_dot": 64, "dot"
 HEAVY, MANY_FIELDS = 48, 3
 # With more, it pays to have two programs on a processor: one multiplies while the other finishes its tile.
 LIGHT = 8
+# The widest tile is quicker by less than this.
+MAX_PADDING = 1.15
 # Enough to even out the last wave. A dot's own loop is split only to fill the device, as its parts are large.
 WARPS_PER_PROCESSOR, SPLIT_WARPS_PER_PROCESSOR = 128, 16
 # A part that stores a whole tile has so many terms, or else its merge would take longer than its products.
@@ -137,6 +139,8 @@ def _tiles(task: Task, sides: Sides, found: Sequence[tuple[Fold, Var]]) -> Seque
     kinds, nodes = {dot.reduction for dot, _ in found}, task.nodes()
     if "dot" in kinds:
         return FLOAT64_TILES if any(dot.dtype == torch.float64 for dot, _ in found) else FLOAT32_TILES
+    if _has_turned_tile(found, sides.rows):  # several small programs hide its loads instead
+        return [tile._replace(stages=1) for tile in _SMALL[1:]]
     per_pair = [node for node in nodes if {sides.rows, sides.columns} <= node.free]
     # A thread has a quarter of the columns, and loads each one's fields for itself.
     fields = [x for x in access.loads_in(nodes) if sides.columns in x.free and found[0][0].var not in x.free]
@@ -165,7 +169,9 @@ def _tiles(task: Task, sides: Sides, found: Sequence[tuple[Fold, Var]]) -> Seque
         return HALF_TILES[2:]
     if sides.loop and found[0][0].var.extent <= ONE_STEP["half_dot"]:  # whose steps take more shared memory
         return [HALF_TILES[1]._replace(stages=2), *HALF_TILES[1:]]
-    return HALF_TILES[sides.loop is not None or len(per_pair) > LIGHT :]
+    wide, narrow = (round_up(sides.columns.extent, tile.columns) for tile in HALF_TILES[:2])
+    is_busy = sides.loop is not None or len(per_pair) > LIGHT or bool(task.reads() & task.writes())
+    return HALF_TILES[is_busy or wide > MAX_PADDING * narrow :]
 
 
 def _block(variable: Var, most: int) -> int:
@@ -195,6 +201,15 @@ def _tiled(
         eager=columns if loop and loop.var is columns else None,
         pieces=1 if context.target.fast else 2,
     )
+
+
+def _has_turned_tile(found: Sequence[tuple[Fold, Var]], rows: Var) -> bool:
+    """Beside a dot within a dot, Triton would buffer a tile that lies along the rows element by element."""
+    nested = (
+        x for dot, _ in found if dot.reduction == "half_dot" for x in dot.operands if dots.folds_under([x])
+    )
+    loads = access.loads_in(ir.walk(nested, lambda node: () if isinstance(node, Fold) else node.args))
+    return any(access.strides_of(x).get(rows) == 1 and x.free & {dot.var for dot, _ in found} for x in loads)
 
 
 def _shared_bytes(kernel: DotKernel, found: Sequence[tuple[Fold, Var]]) -> int:
