@@ -14,6 +14,7 @@ from lazyops._codegen.runtime import private
 # Modes
 
 without_torch_functions: Callable[[], AbstractContextManager[Any]] = private("_C.DisableTorchFunction")
+without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = private("_C._DisableTorchDispatch")
 has_function_modes: Callable[[], bool] = private("_C._is_torch_function_mode_enabled")
 in_autocast: Callable[[], bool] = private("_C._is_any_autocast_enabled")
 without_autocast: Callable[[], AbstractContextManager[Any]] = private("_C._DisableAutocast")
@@ -46,6 +47,7 @@ def in_forward_mode() -> bool:
 
 in_transform: Callable[[], bool] = private("_C._are_functorch_transforms_active")
 transform_level: Callable[[], int | None] = private("_C._functorch.maybe_current_level")
+without_transforms: Callable[[], AbstractContextManager[Any]] = private("_C._DisableFuncTorch")
 _tracks_derivatives = private("_C._functorch.is_gradtrackingtensor")
 _unwrap_if_dead = private("_C._functorch.unwrap_if_dead")
 _is_zero = private("Tensor._is_zerotensor")
@@ -143,6 +145,18 @@ def _will_run(node: Any) -> bool:
 _top_hooks = private("_C._autograd._top_saved_tensors_default_hooks")
 _pop_hooks = private("_C._autograd._pop_saved_tensors_default_hooks")
 _push_hooks = private("_C._autograd._push_saved_tensors_default_hooks")
+_allows_hooks = private("_C._autograd._saved_tensors_hooks_is_enabled")
+
+
+def call_with_hooks(pack: Any, unpack: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Or without them, where saved tensors already have hooks or can have none."""
+    if _top_hooks(True) or not _allows_hooks() or in_transform() or in_forward_mode():
+        return function(*args, **kwargs)
+    _push_hooks(pack, unpack)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _pop_hooks()
 
 
 def checkpoint_hooks() -> Any:

@@ -118,13 +118,19 @@ class DispatchWatcher(TorchDispatchMode):
         return is_alone
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, places = kwargs or {}, _written_places(func)
+        kwargs = kwargs or {}
         with _C.DisableTorchFunction():
-            if places != []:
-                written = places and [args[k] if k < len(args) else kwargs.get(name) for k, name in places]
+            if (written := written_arguments(func, args, kwargs)) != []:
                 with above_autograd():
                     self._before(written)
             return func(*args, **kwargs)
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any] | None:
+    """None if it may write to anything."""
+    if (places := _written_places(operator)) is None:
+        return None
+    return [args[position] if position < len(args) else kwargs.get(name) for position, name in places]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -33,7 +33,7 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
 def _shared_clone(tensor: torch.Tensor) -> torch.Tensor:
     """The rounds of a loop read the same input. Only its elements tell that nothing has changed it."""
     clone = tensor.clone()
-    if clone.nbytes < MIN_SHARED_BYTES.get(clone.device.type, 2**62) or not _can_compare(clone):
+    if clone.nbytes < MIN_SHARED_BYTES.get(clone.device.type, 2**62) or not can_compare(clone):
         return clone
     stream = torch.cuda.current_stream(clone.device) if clone.is_cuda else None
     key = tensor.data_ptr(), clone.nbytes, clone.dtype, torch_internals.version_of(tensor), stream
@@ -46,7 +46,7 @@ def _shared_clone(tensor: torch.Tensor) -> torch.Tensor:
     return clone
 
 
-def _can_compare(tensor: torch.Tensor) -> bool:
+def can_compare(tensor: torch.Tensor) -> bool:
     is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
     is_special = torch_internals.in_transform() or torch_internals.in_forward_mode()
     return not (is_captured or is_special or torch_modes.is_intercepted())

@@ -133,13 +133,13 @@ class Inputs:
             leaf = self._leaves[id(tensor)] = Leaf(tensor)
             leaf.twin = self._twins.get(id(tensor)) or Twin(leaf.shape, tensor.stride())
             self.measure((tensor,))
-            if not self.are_watched or (not self._is_pure and self._takes_unseen_writes(tensor)):
+            if not self.are_watched or self.takes_unseen_writes(tensor):
                 leaf.take_copy()
                 leaf.origin = None
         return leaf
 
-    def _takes_unseen_writes(self, tensor: torch.Tensor) -> bool:
-        if (memory := _Memory.of(tensor)) is None:
+    def takes_unseen_writes(self, tensor: torch.Tensor) -> bool:
+        if self._is_pure or (memory := _Memory.of(tensor)) is None:
             return False
         return memory.is_foreign or any(_may_overlap(memory, each) for each in self._exposed)
 

@@ -21,6 +21,7 @@ from lazyops._compat import torch_internals
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse import memory, routes, writes
 from lazyops._frontends.fuse.deferred import Deferred, Function, mapped, needs_gradient, root_of, tensors_in
+from lazyops._frontends.fuse.saving import Saving
 from lazyops._frontends.fuse.tape import twin_of
 from lazyops._frontends.fuse.values import SIZE_FLOOR, Values
 from lazyops._graph import CPU, walk
@@ -97,14 +98,20 @@ def _sparing_the_impossible(terms: Tensor) -> Tensor:
     return terms.masked_fill(terms.isneginf(), -math.inf) if terms.requires_grad else terms
 
 
+def _with_guarded_terms(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = mapped((args, kwargs), Tensor, _sparing_the_impossible)
+    return function(*args, **kwargs)
+
+
 class Loops:
     def __init__(self, values: Values, starts_in_torch: bool) -> None:
         self._values = values
+        self.saving = Saving(values.inputs)
         self.is_in_torch = self.has_run = starts_in_torch
         # Whether every operation has been small, and would be so on any other data.
         self._is_plain = True
         # Whether the undecorated function might give NaN for the gradient of an impossible state.
-        self.guards_gradients = False
+        self._guards_gradients = False
         # The memory that torch has written to.
         self._written: set[int | None] = set()
         self._length = 0
@@ -116,6 +123,9 @@ class Loops:
         """Whether a pure function was one small loop, which has had no effect on the given tensors."""
         memories = map(torch_internals.memory_of, given)
         return self.has_run and self._is_plain and self._written.isdisjoint(memories)
+
+    def differs_undecorated(self) -> bool:
+        return self._guards_gradients or self.saving.full is not None
 
     def shortcut(self, function: Function, args: Any, kwargs: Any) -> Any:
         """The result, if a call like this one has been seen. Its time is most of a loop's."""
@@ -131,12 +141,12 @@ class Loops:
             self.note_torch(name, args, kwargs)
         elif elements > SIZE_FLOOR or name in _IN_LOGARITHMS:
             return self._run(name, function, elements, args, kwargs) if elements <= self._limit else UNKNOWN
-        return function(*args, **kwargs)
+        return self.saving.call(name, function, args, kwargs)
 
     def _run(self, name: str, function: Function, elements: int, args: Any, kwargs: Any) -> Any:
         if name in _IN_LOGARITHMS and self._note_logarithms(name, args, kwargs):
-            args, kwargs = mapped((args, kwargs), Tensor, _sparing_the_impossible)
-        result = function(*args, **kwargs)
+            function = functools.partial(_with_guarded_terms, function)
+        result = self.saving.call(name, function, args, kwargs)
         if elements > SIZE_FLOOR:
             largest = max(map(Tensor.numel, tensors_in((args, kwargs))), default=math.inf)
             for tensor in tensors_in(result):
@@ -147,7 +157,7 @@ class Loops:
     def _note_logarithms(self, name: str, args: Any, kwargs: Any) -> bool:
         """Whether torch's gradient might differ from a formula's."""
         may_differ = name in _IN_LOGARITHMS and any(map(needs_gradient, tensors_in((args, kwargs))))
-        self.guards_gradients |= may_differ
+        self._guards_gradients |= may_differ
         return may_differ
 
     def _note_stored(self, tensor: Tensor, is_held: bool) -> None:
@@ -267,9 +277,14 @@ class Loops:
         is_little = all(x.numel <= self._limit for x in work)
         with _options.changed(backend="torch") if is_little else nullcontext():
             copies = self._values.store_by(owners, formulas)
+            for owner, node in nodes:
+                if id(owner) in copies:
+                    self.saving.note_slice(node, copies[id(owner)])
         for owner, node in nodes:
             if not isinstance(owner, Deferred) and node.op != "alias" and node.numel > self._limit:
                 self._values.inputs.leaf(owner).stand_for(node)
+                if owner.requires_grad:  # its gradient will take as much
+                    self.saving.count(owner)
         return copies
 
 

@@ -160,7 +160,7 @@ class Replays:
         trace.loops = loops = Loops(trace.values, starts_in_torch=is_plain)
         outcome = trace.record(function, args, kwargs)
         if may_be_plain and not is_plain and loops.was_all_of_it(description.tensors):
-            _remember(self._plain, key, loops.guards_gradients)
+            _remember(self._plain, key, loops.differs_undecorated())
             del trace, loops, outcome
             return self.call(function, args, kwargs)  # so that the first result has the same bits as the rest
         if (

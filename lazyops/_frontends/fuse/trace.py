@@ -124,6 +124,8 @@ class Trace(TorchFunctionMode):
         finally:
             _local.trace, self._busy, self.values.arguments = outer, True, None
             listeners.reset(listening)
+            if self.loops is not None:
+                self.loops.saving.close()
         with torch_internals.without_torch_functions():
             return Outcome(self.values, returned)
 
@@ -150,16 +152,17 @@ class Trace(TorchFunctionMode):
         in_loop, inputs, kwargs = self.loops, self.values.inputs, kwargs or {}
         if in_loop is not None and in_loop.is_in_torch and self.is_recording():
             # To pause the watcher takes as long as a small operation, so it leaves while it guards nothing.
-            if inputs.are_watched and not inputs.are_awaited():
+            if inputs.are_watched and not inputs.are_awaited() and in_loop.saving.recorder is None:
                 inputs.are_watched = not _WATCHER.leave_if_alone()
             if inputs.are_watched:
                 with _WATCHER.paused():
                     result = in_loop.shortcut(function, args, kwargs)
             else:
                 result = in_loop.shortcut(function, args, kwargs)
+            if result is loops.UNKNOWN or in_loop.saving.recorder is not None:
+                inputs.are_watched = inputs.are_watched or _WATCHER.return_if_alone()
             if result is not loops.UNKNOWN:
                 return result
-            inputs.are_watched = inputs.are_watched or _WATCHER.return_if_alone()
         with _WATCHER.paused():
             return self.handle(function, args, kwargs, types)
 
@@ -267,7 +270,12 @@ class Trace(TorchFunctionMode):
                 self._before_writes(name, args, kwargs, reason)
             # A checkpoint would run the code again unfused, and find other tensors saved than it expects.
             with torch_internals.outside_checkpoints(self.values.checkpoint), _WATCHER.paused():
-                result = function(*args, **kwargs)
+                if self.loops is None:
+                    result = function(*args, **kwargs)
+                elif self.loops.is_in_torch and reason not in _NATIVE:
+                    result = self.loops.saving.call(name, function, args, kwargs)
+                else:
+                    result = self.loops.saving.call_unseen(function, args, kwargs)
             if versions and versions != list(map(torch_internals.version_of, copies.values())):
                 raise unsupported(f"{name} writes to a slice of a pairwise value, and cannot be fused")
             return result
@@ -308,6 +316,8 @@ def _before_operator(written: Sequence[Any] | None) -> None:
     if (trace := _local.trace) is not None:
         roots = (root for root in map(root_of, tensors_in(written)) if not isinstance(root, Deferred))
         trace.values.inputs.before_writing(None if written is None else roots)
+        if trace.loops is not None:
+            trace.loops.saving.forget()
 
 
 _WATCHER = torch_modes.DispatchWatcher(_before_operator)

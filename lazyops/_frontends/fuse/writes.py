@@ -66,6 +66,13 @@ def written_tensors(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return tensors_in((args, kwargs) if writes_any else written_argument(name, args, kwargs))
 
 
+@functools.lru_cache(maxsize=4096)
+def is_opaque(name: str) -> bool:
+    """Whether it may do more than run torch's operators on its arguments."""
+    is_raw = name in HANDING_OUT_MEMORY or name in ("apply_", "map_", "map2_")
+    return is_raw or written_tensors(name, (), {}) is None
+
+
 def is_basic(key: Any) -> bool:
     """Whether a subscript gives a view."""
     for item in key if isinstance(key, tuple) else (key,):
