@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.loops import soft_dtw
 from lazyops import fuse
 from lazyops._compat import torch_internals
-from lazyops._frontends.fuse import history, memory
+from lazyops._frontends.fuse import history, loops, memory
 from tests.fuse.test_fuse_loops import derivatives, random
 
 WORKSPACE = 2**18
@@ -53,12 +53,12 @@ def _impure(x, w):
     [
         (_recurrent, [(64, 8), (8, 8)]),
         (_impure, [(64, 8), (8, 8)]),
-        (lambda x, y: soft_dtw(x, y, 10), [(72, 10, 1)] * 2),
-        (lambda x, y: soft_dtw(x, y, 14), [(160, 14, 1)] * 2),
+        (lambda x, y: soft_dtw(x, y, 20), [(128, 20, 1)] * 2),
     ],
-    ids=["pure", "impure", "stored pairs", "sliced pairs"],
+    ids=["pure", "impure", "slices of pairs"],
 )
-def test_the_peak_keeps_the_promise(function, shapes):
+def test_the_peak_keeps_the_promise(function, shapes, monkeypatch):
+    monkeypatch.setattr(loops, "MAX_ON_CPU", 2**14)
     fused, inputs = fuse(function), random(*shapes)
     expected = derivatives(function, inputs)
     bound = WORKSPACE + 4 * sum(each.nbytes for each in (*inputs, *expected))

@@ -276,10 +276,16 @@ class Loops:
         work = (x for x in walk(node for _, node in nodes) if x.under("view", "alias").kind != "input")
         is_little = all(x.numel <= self._limit for x in work)
         with _options.changed(backend="torch") if is_little else nullcontext():
+            # For a history to keep every slice of the pairs would be to store them.
+            slices = [(x, node) for x, node in nodes if x.view_of is not None and self.saving.recorder]
+            notes = {
+                id(x): self.saving.about_to_compute(node)
+                for x, node in slices
+                if self._values.is_one_program([node])
+            }
             copies = self._values.store_by(owners, formulas)
-            for owner, node in nodes:
-                if id(owner) in copies:
-                    self.saving.note_slice(node, copies[id(owner)])
+        for key in notes.keys() & copies:
+            notes[key](copies[key])
         for owner, node in nodes:
             if not isinstance(owner, Deferred) and node.op != "alias" and node.numel > self._limit:
                 self._values.inputs.leaf(owner).stand_for(node)

@@ -5,6 +5,7 @@ At first hooks only count it. Once it is too much they keep no more, and a histo
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from lazyops._frontends.fuse.deferred import Function
 from lazyops._frontends.fuse.history import History
 from lazyops._frontends.fuse.inputs import Inputs
 from lazyops._frontends.fuse.recorder import Recorder, is_ordinary
-from lazyops._graph import Node, with_data
+from lazyops._graph import Node, device_of, with_data
 
 # The workspace over what one segment of a history may take, and over what its cuts may.
 SEGMENT_SHARES = 16
@@ -100,15 +101,20 @@ class Saving:
             if self._bytes > memory.spare_bytes(tensor.device) + 2 * self._inputs.largest * tensor.itemsize:
                 self.full = tensor.device
 
-    def note_slice(self, node: Node, tensor: Tensor) -> None:
-        """For one that was computed of pairs. To keep all of these would be to store the pairs."""
-        if self.recorder is None or not is_ordinary(tensor):
-            return
-        (flat, inputs, scalars), setting = with_data([node], tensor.device), plans.setting_on(tensor.device)
-        history = self.recorder.history
-        if all(map(is_ordinary, inputs)) and not history.knows(tensor):
-            places = list(map(history.read, inputs))
-            history.add(lambda *given: plans.launch(flat, given, scalars, setting), places, {}, (), [tensor])
+    def about_to_compute(self, node: Node) -> Callable[[Tensor], None]:
+        """What takes the node's tensor, and makes it the result of a step."""
+        assert self.recorder is not None
+        history, device = self.recorder.history, device_of(node)
+        (flat, inputs, scalars), setting = with_data([node], device), plans.setting_on(device)
+
+        def again(*tensors: Tensor) -> list[Tensor]:
+            return plans.launch(flat, tensors, scalars, setting)
+
+        def note(result: Tensor) -> None:
+            if all(map(is_ordinary, (result, *inputs))):
+                history.add(again, list(map(history.read, inputs)), {}, (), [result])
+
+        return note
 
     def _can_follow(self, tensor: Tensor) -> bool:
         limit = max(memory.spare_bytes(tensor.device), self._inputs.largest * tensor.itemsize)
