@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.loops import soft_dtw
 from lazyops import fuse
 from lazyops._compat import torch_internals
+from lazyops._evaluation import strides
 from lazyops._frontends.fuse import history, loops, memory
 from tests.fuse.test_fuse_loops import derivatives, random
 
@@ -59,6 +60,7 @@ def _impure(x, w):
 )
 def test_the_peak_keeps_the_promise(function, shapes, monkeypatch):
     monkeypatch.setattr(loops, "MAX_ON_CPU", 2**14)
+    monkeypatch.setattr(strides, "SPREAD_FLOOR", 0)
     fused, inputs = fuse(function), random(*shapes)
     expected = derivatives(function, inputs)
     bound = WORKSPACE + 4 * sum(each.nbytes for each in (*inputs, *expected))
