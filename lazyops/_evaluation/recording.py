@@ -74,12 +74,11 @@ def recording_of(
     pullback = Pullback(list(itertools.compress(graph.inputs, wanted)), elements)
     splits = is_reverse_only and not dense.is_derivative
     groups = _groups(graph.outputs, pullback, dense.tape) if splits else [tuple(range(len(graph.outputs)))]
+    paths = [set(pullback.path([graph.outputs[each] for each in outputs])) for outputs in groups]
+    flags = tuple(tuple(x in path for x in graph.inputs) if is_reverse_only else wanted for path in paths)
+    differentiations = _differentiations(flat, elements, tuple(groups), flags)
     parts, copied = [], set[int]()
-    for outputs in groups:
-        roots = [graph.outputs[each] for each in outputs]
-        path = set(pullback.path(roots))
-        own = tuple(leaf in path for leaf in graph.inputs) if is_reverse_only else wanted
-        differentiation = Differentiation(Graph(graph.inputs, roots), elements, own)
+    for outputs, path, own, differentiation in zip(groups, paths, flags, differentiations, strict=True):
         laid_out = [dense.strides[each] if dense.strides else None for each in outputs]
         laid_out += [None] * (len(differentiation.outputs) - len(outputs))
         parts.append(Part(differentiation, outputs, own, tuple(laid_out) if dense.strides else ()))
@@ -88,6 +87,16 @@ def recording_of(
     joined = [node for part in parts for node in part.differentiation.outputs]
     like_inputs = tuple(dense_like(leaf.shape, own) for leaf, own in zip(graph.inputs, strides, strict=True))
     return Recording(parts, frozenset(copied), Derived.of(joined) if parts[1:] else None, like_inputs)
+
+
+@functools.lru_cache(maxsize=MAX_RECORDINGS)
+def _differentiations(
+    flat: FlatGraph, elements: int, groups: tuple[tuple[int, ...], ...], wanted: tuple[Flags, ...]
+) -> list[Differentiation]:
+    """The steps of a loop share them, though their tapes differ in the positions that they slice."""
+    inputs, outputs = Graph.of(flat)
+    graphs = (Graph(inputs, [outputs[each] for each in group]) for group in groups)
+    return [Differentiation(graph, elements, own) for graph, own in zip(graphs, wanted, strict=True)]
 
 
 def _groups(outputs: Sequence[Node], pullback: Pullback, tape: Tape | None) -> list[tuple[int, ...]]:
