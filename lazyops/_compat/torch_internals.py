@@ -125,21 +125,42 @@ def einsum_in_order(equation: str, operands: list[torch.Tensor], order: tuple[in
 
 
 _will_execute = private("_C._will_engine_execute_node")
+_runs_every_node = private("autograd._is_checkpoint_valid")
+_Accumulator = private("_C._functions.AccumulateGrad")
+_set_grad_enabled = private("_C._set_grad_enabled")
 
 
 def gradients_asked_for(ctx: Any, count: int) -> tuple[bool, ...]:
     """For the last `count` arguments, all tensors. `needs_input_grad` also counts those that a call skips."""
     needed = ctx.needs_input_grad[len(ctx.needs_input_grad) - count :]
-    if sum(needed) < 2 or in_transform():
+    if sum(needed) < 2 or _runs_every_node() or in_transform():
         return tuple(needed)
-    return tuple(flag and _will_run(node) for flag, (node, _) in zip(needed, ctx.next_functions, strict=True))
+    edges = zip(needed, ctx.next_functions, strict=True)
+    return tuple([flag and _will_run(node) for flag, (node, _) in edges])
 
 
 def _will_run(node: Any) -> bool:
+    if type(node) is _Accumulator:
+        return _is_asked_for(node)
     try:
         return _will_execute(node) is not False
-    except RuntimeError:  # its answer for a leaf that `autograd.grad` asks for
+    except RuntimeError:  # its answer for a node without edges that `autograd.grad` asks for
         return True
+
+
+def _is_asked_for(accumulator: Any) -> bool:
+    """For a leaf `_will_execute` would raise, which takes as long as a small backward pass.
+
+    But a node of torch's own gives None for an edge that the running pass does not take.
+    """
+    leaf, was_enabled = accumulator.variable, torch.is_grad_enabled()
+    with without_torch_functions():
+        _set_grad_enabled(True)
+        try:
+            probe = leaf[...].grad_fn
+        finally:
+            _set_grad_enabled(was_enabled)
+        return probe is None or probe.next_functions[0][0] is not accumulator or probe(leaf) is not None
 
 
 _top_hooks = private("_C._autograd._top_saved_tensors_default_hooks")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from torch import Tensor
 from lazyops._codegen.vocabulary import span
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import copies, overlaps, strides
+from lazyops._evaluation.direct import Launcher
 from lazyops._evaluation.plans import Setting
-from lazyops._evaluation.recording import Dense, Part, Recording, Tape, recording_of
-from lazyops._gradients.differentiation import Results
+from lazyops._evaluation.recording import MAX_RECORDINGS, Dense, Part, Recording, Tape, recording_of
+from lazyops._gradients.differentiation import Flags, Results
 from lazyops._graph import FlatGraph, batching
-from lazyops._graph.derived import Derived
+from lazyops._graph.derived import Derived, Strides
 
 
 def run(
@@ -32,49 +33,97 @@ def run(
     is_reverse_only = not (in_transform or torch_internals.in_forward_mode())
     if is_reverse_only and True not in wanted:
         return strides.launch(flat, tensors, scalars, setting, dense.strides)
-    memories = [
-        overlaps.memory_behind(x) if flag and not in_transform else None
-        for x, flag in zip(tensors, wanted, strict=True)
-    ]
-    if any(memory is not None for memory in memories):
-        pairs = list(zip(tensors, memories, strict=True))
-        layouts = tuple(None if memory is None else (len(memory), x.stride()) for x, memory in pairs)
-        tensors = [x if memory is None else memory for x, memory in pairs]
-        derived = overlaps.reading_memory(flat, layouts)
-        dense = Dense(dense.strides, is_derivative=dense.is_derivative)
-        outputs = run(*derived.given(tensors, scalars), setting, dense)
-        overlaps.refuse_late_hooks([x for x, memory in pairs if memory is not None], outputs)
-        return outputs
-    given = tuple(map(Tensor.stride, tensors))
-    recording = recording_of(flat, given, wanted, dense, is_reverse_only)
-    if recording.copied and (cut := copies.excerpts(flat, given, recording.copied)):
-        excerpts, rest = cut
+    route = route_of(flat, tuple(map(Tensor.stride, tensors)), wanted, dense, setting, is_reverse_only)
+    if route.overlapping and not in_transform:
+        memories = [
+            overlaps.memory_behind(x) if k in route.overlapping else None for k, x in enumerate(tensors)
+        ]
+        if any(memory is not None for memory in memories):
+            return _run_on_memories(flat, tensors, scalars, setting, dense, memories)
+    if route.excerpts:
+        excerpts, rest = route.excerpts
         parts = run(*excerpts.given(tensors, scalars), setting, Dense(is_derivative=dense.is_derivative))
         private = (k for k, slot in enumerate(rest.tensors) if slot >= len(tensors) or slot in dense.private)
         dense = dense._replace(tape=None, private=frozenset(private))
         return run(*rest.given([*tensors, *parts], scalars), setting, dense)
-    tensors = [copies.copy_of(x) if slot in recording.copied else x for slot, x in enumerate(tensors)]
-    calls = [
-        _Call(recording, part, dense.tape, scalars, setting, is_reverse_only) for part in recording.parts
-    ]
-    if recording.forward is not None:
-        _forward_together(recording.forward, calls, tensors)
-    results: dict[int, Tensor] = {}
-    for call in calls:
-        # An edge that no gradient takes would still make autograd run, and free, the graph behind it.
-        flags = zip(tensors, wanted, call.part.wanted, strict=True)
-        own = [x.detach() if has_gradient and not gets_one else x for x, has_gradient, gets_one in flags]
-        outputs = (_Evaluation if in_transform else _QuickEvaluation).apply(call, *own)
-        results.update(zip(call.part.outputs, outputs, strict=False))
-    return [results[position] for position in range(len(results))]
+    tensors = route.with_copies(tensors)
+    if is_reverse_only:
+        return route.recorded(tensors, scalars, route.forward(tensors, scalars))
+    (node,) = route.nodes
+    outputs = (_Evaluation if in_transform else _QuickEvaluation).apply(_Call(node, scalars), *tensors)
+    return list(outputs[: len(node.part.outputs)])
 
 
-def _forward_together(forward: Derived, calls: Sequence[_Call], tensors: Sequence[Tensor]) -> None:
-    wanted = tuple(each for call in calls for each in call.part.strides)
-    with torch.no_grad():
-        outputs = iter(strides.launch(*forward.given(tensors, calls[0].scalars), calls[0].setting, wanted))
-    for call in calls:
-        call.ready.append(tuple(itertools.islice(outputs, len(call.part.differentiation.outputs))))
+def _run_on_memories(
+    flat: FlatGraph,
+    tensors: Sequence[Tensor],
+    scalars: Sequence[float],
+    setting: Setting,
+    dense: Dense,
+    memories: Sequence[Tensor | None],
+) -> Sequence[Tensor]:
+    pairs = list(zip(tensors, memories, strict=True))
+    layouts = tuple(None if memory is None else (len(memory), x.stride()) for x, memory in pairs)
+    tensors = [x if memory is None else memory for x, memory in pairs]
+    dense = Dense(dense.strides, is_derivative=dense.is_derivative)
+    outputs = run(*overlaps.reading_memory(flat, layouts).given(tensors, scalars), setting, dense)
+    overlaps.refuse_late_hooks([x for x, memory in pairs if memory is not None], outputs)
+    return outputs
+
+
+class Route:
+    """All that calls share if they differ only in their data."""
+
+    def __init__(
+        self,
+        flat: FlatGraph,
+        given: tuple[Strides, ...],
+        wanted: Flags,
+        dense: Dense,
+        setting: Setting,
+        is_reverse_only: bool,
+    ) -> None:
+        recording = recording_of(flat, given, wanted, dense, is_reverse_only)
+        shapes = (shape for kind, _, shape, _, _ in flat.steps if kind == "input")
+        layouts = enumerate(zip(shapes, given, strict=True))
+        self.overlapping = {k for k, layout in layouts if wanted[k] and strides.overlaps_itself(*layout)}
+        self.copied = sorted(recording.copied)
+        self._copies_keep_strides = all(given[k] == recording.gradient_strides[k] for k in self.copied)
+        self.excerpts = copies.excerpts(flat, given, recording.copied) if self.copied else None
+        self.nodes = [_Node(recording, part, dense.tape, setting, wanted) for part in recording.parts]
+        forward = recording.forward or recording.parts[0].differentiation.forward
+        self.forward = Launcher(forward, setting, tuple(x for part in recording.parts for x in part.strides))
+        self._count = len(flat.outputs)
+
+    def can_copy_late(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether `forward` has the same plan for these inputs as for those that `run` gives it."""
+        is_aligned = not any(tensors[slot].data_ptr() % 16 for slot in self.copied)
+        return is_aligned and self._copies_keep_strides and not self.overlapping and not self.excerpts
+
+    def with_copies(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        tensors = list(tensors)
+        for slot in self.copied:
+            tensors[slot] = copies.copy_of(tensors[slot])
+        return tensors
+
+    def recorded(
+        self, tensors: Sequence[Tensor], scalars: Sequence[float], outputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The results, from what `forward` has given. So a GPU works while autograd takes its notes."""
+        results: list[Any] = [None] * self._count
+        start = 0
+        for node in self.nodes:
+            own, stop = tensors, start + node.outputs
+            if node.detached:
+                own = [x.detach() if slot in node.detached else x for slot, x in enumerate(tensors)]
+            found = _Recorded.apply((_Call(node, scalars), outputs[start:stop]), *own)
+            for position, result in zip(node.part.outputs, found, strict=False):
+                results[position] = result
+            start = stop
+        return results
+
+
+route_of = functools.lru_cache(maxsize=MAX_RECORDINGS)(Route)
 
 
 def _run_batched(
@@ -99,72 +148,129 @@ def _run_batched(
     return run(*program, setting, Dense(wanted, is_derivative=True)), flags
 
 
-@dataclass(frozen=True, eq=False)
-class _Call:
-    recording: Recording
-    part: Part
-    tape: Tape | None
-    scalars: Sequence[float]
-    setting: Setting
-    is_reverse_only: bool
-    # The outputs, if they have been computed. They are handed over, since they will refer to this.
-    ready: list[tuple[Tensor, ...]] = field(default_factory=list)
+class _Node:
+    """One node of autograd, and the backward passes that it has been asked for."""
 
-    def gradient_strides(self, gradients: Sequence[Tensor | None], inputs: Sequence[int]) -> strides.Wanted:
-        pairs = zip(self.part.outputs, gradients, strict=False)
-        given = tuple((output, gradient.stride()) for output, gradient in pairs if gradient is not None)
-        found = {} if self.tape is None else self.tape.gradient_strides(given)
-        return tuple(found.get(slot, self.recording.gradient_strides[slot]) for slot in inputs)
+    def __init__(
+        self, recording: Recording, part: Part, tape: Tape | None, setting: Setting, wanted: Flags
+    ) -> None:
+        self.part, self.setting = part, setting
+        self._tape, self._like_inputs = tape, recording.gradient_strides
+        differentiation = part.differentiation
+        self.inputs, self.outputs = len(wanted), len(differentiation.outputs)
+        # An edge that no gradient takes would still make autograd run, and free, the graph behind it.
+        self.detached = {slot for slot, flag in enumerate(wanted) if flag and not part.wanted[slot]}
+        self.unread = [slot for slot in range(self.inputs) if slot not in differentiation.reads]
+        self.constant = [k for k, flag in enumerate(differentiation.differentiable(part.wanted)) if not flag]
+        self._passes: dict[tuple[Flags, tuple[Strides | None, ...]], _Pass] = {}
 
-    def derivatives(
-        self, results: Results, tensors: Sequence[Any], count: int, wanted: strides.Wanted = ()
-    ) -> list[Tensor | None]:
-        found: list[Tensor | None] = [None] * count
-        derived, positions = results
-        if not positions:
-            return found
-        # The forward pass has checked the indices.
-        setting = self.setting._replace(check_bounds=False)
-        with torch_internals.without_torch_functions():
-            tensors = [None if x is None else torch_internals.with_storage(x) for x in tensors]
-            batches = [None if x is None else torch_internals.legacy_batch(x) for x in tensors]
-            if any(batch is not None for batch in batches):
-                values, flags = _run_batched(derived, tensors, self.scalars, setting, batches)
-                values = [
-                    torch_internals.as_legacy_batch(x) if flag else x
-                    for x, flag in zip(values, flags, strict=True)
-                ]
-            else:
-                dense = Dense(wanted, is_derivative=True)
-                values = run(*derived.given(tensors, self.scalars), setting, dense)
-        for position, value in zip(positions, values, strict=True):
-            found[position] = value
+    def backward_pass(self, wanted: Flags, gradients: Sequence[Tensor | None]) -> _Pass:
+        given = tuple([None if gradient is None else gradient.stride() for gradient in gradients])
+        if (found := self._passes.get((wanted, given))) is None:
+            results = self.part.differentiation.gradients(_given(gradients), wanted)
+            pairs = zip(self.part.outputs, given, strict=False)
+            arriving = tuple((output, own) for output, own in pairs if own is not None)
+            by_tape = {} if self._tape is None else self._tape.gradient_strides(arriving)
+            laid_out = tuple(by_tape.get(slot, self._like_inputs[slot]) for slot in results.positions)
+            found = self._passes[wanted, given] = _Pass(results, self.inputs, self.setting, laid_out)
         return found
+
+
+class _Pass:
+    """A flat graph of derivatives, which gives some of `count` values."""
+
+    def __init__(self, results: Results, count: int, setting: Setting, wanted: strides.Wanted = ()) -> None:
+        self._positions, self._count = results.positions, count
+        # The forward pass has checked the indices.
+        self._launcher = Launcher(results.derived, setting._replace(check_bounds=False), wanted)
+        self._dense = Dense(wanted, is_derivative=True)
+
+    def __call__(self, tensors: Sequence[Any], scalars: Sequence[float]) -> list[Tensor | None]:
+        found: list[Tensor | None] = [None] * self._count
+        if self._positions:
+            with torch_internals.without_torch_functions():
+                values = self._values(tensors, scalars)
+            for position, value in zip(self._positions, values, strict=True):
+                found[position] = value
+        return found
+
+    def _values(self, tensors: Sequence[Any], scalars: Sequence[float]) -> Sequence[Tensor]:
+        launcher = self._launcher
+        is_last = not (
+            torch.is_grad_enabled() or torch_internals.in_transform() or torch_internals.in_forward_mode()
+        )
+        if is_last and (results := launcher.again(tensors, scalars)) is not None:
+            return results
+        tensors = [None if x is None else torch_internals.with_storage(x) for x in tensors]
+        batches = [None if x is None else torch_internals.legacy_batch(x) for x in tensors]
+        if any(batch is not None for batch in batches):
+            values, flags = _run_batched(launcher.derived, tensors, scalars, launcher.setting, batches)
+            pairs = zip(values, flags, strict=True)
+            return [torch_internals.as_legacy_batch(x) if flag else x for x, flag in pairs]
+        if is_last:
+            return launcher([None if x is None else torch_internals.unwrapped(x) for x in tensors], scalars)
+        return run(*launcher.derived.given(tensors, scalars), launcher.setting, self._dense)
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    """`torch.func` would look into a tuple."""
+
+    node: _Node
+    scalars: Sequence[float]
 
 
 def _given(tensors: Sequence[Tensor | None]) -> tuple[bool, ...]:
     return tuple([tensor is not None for tensor in tensors])
 
 
+def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    node = ctx.call.node
+    backward_pass = node.backward_pass(torch_internals.gradients_asked_for(ctx, node.inputs), gradients)
+    # With nothing saved, torch allows any number of backward passes.
+    saved = [None] * node.inputs if ctx.is_linear else ctx.saved_tensors
+    return None, *backward_pass((*saved, *gradients), ctx.call.scalars)
+
+
+class _Recorded(torch.autograd.Function):
+    """For reverse mode alone. Its outputs have been computed."""
+
+    @staticmethod
+    def forward(ctx: Any, given: tuple[_Call, Sequence[Tensor]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, outputs = given
+        node = ctx.call.node
+        saved: list[Tensor | None] = list(tensors)
+        for slot in node.unread:
+            saved[slot] = None
+        for position in node.part.differentiation.saved:
+            saved.append(outputs[position])
+        ctx.is_linear = len(saved) == len(node.unread)
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        if node.constant:
+            ctx.mark_non_differentiable(*[outputs[position] for position in node.constant])
+        return tuple(outputs)
+
+    backward = staticmethod(_backward)
+
+
 class _Evaluation(torch.autograd.Function):
+    """For forward mode and transforms, where any input may have a derivative."""
+
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        if call.ready:
-            return call.ready.pop()
-        program = call.part.differentiation.forward.given(tensors, call.scalars)
-        return tuple(strides.launch(*program, call.setting, call.part.strides))
+        part = call.node.part
+        program = part.differentiation.forward.given(tensors, call.scalars)
+        return tuple(strides.launch(*program, call.node.setting, part.strides))
 
     @staticmethod
     def setup_context(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
         call, *tensors = arguments
-        ctx.call, ctx.counts = call, (len(tensors), len(outputs))
+        ctx.call, ctx.is_linear = call, False
         ctx.set_materialize_grads(False)
-        differentiation = call.part.differentiation
-        is_read = differentiation.reads.__contains__
-        inputs = (x if is_read(slot) or not call.is_reverse_only else None for slot, x in enumerate(tensors))
-        saved = (*inputs, *(outputs[position] for position in differentiation.saved))
+        differentiation = call.node.part.differentiation
+        saved = (*tensors, *(outputs[position] for position in differentiation.saved))
         ctx.save_for_backward(*saved)
-        ctx.is_linear = not differentiation.saved and not differentiation.reads and call.is_reverse_only
         wanted = ctx.needs_input_grad[1:]
         if torch_internals.in_forward_mode():
             ctx.save_for_forward(*saved)
@@ -174,29 +280,23 @@ class _Evaluation(torch.autograd.Function):
             *(x for x, flag in zip(outputs, ctx.differentiable, strict=True) if not flag)
         )
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, (inputs, _) = ctx.call, ctx.counts
-        wanted = torch_internals.gradients_asked_for(ctx, inputs)
-        results = call.part.differentiation.gradients(_given(gradients), wanted)
-        laid_out = call.gradient_strides(gradients, results.positions)
-        # With nothing saved, torch allows any number of backward passes.
-        saved = [None] * inputs if ctx.is_linear else ctx.saved_tensors
-        return None, *call.derivatives(results, (*saved, *gradients), inputs, laid_out)
+    backward = staticmethod(_backward)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, (_, outputs) = ctx.call, ctx.counts
-        results = call.part.differentiation.tangents(_given(tangents), ctx.differentiable)
-        return tuple(call.derivatives(results, (*ctx.saved_tensors, *tangents), outputs))
+        node = ctx.call.node
+        results = node.part.differentiation.tangents(_given(tangents), ctx.differentiable)
+        forward_pass = _Pass(results, node.outputs, node.setting)
+        return tuple(forward_pass((*ctx.saved_tensors, *tangents), ctx.call.scalars))
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], call: _Call, *tensors: Tensor) -> Any:
         batches = [
             None if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, in_dims[1:], strict=True)
         ]
+        part, setting = call.node.part, call.node.setting
         outputs, flags = _run_batched(
-            call.part.differentiation.forward, tensors, call.scalars, call.setting, batches, call.part.strides
+            part.differentiation.forward, tensors, call.scalars, setting, batches, part.strides
         )
         return tuple(outputs), tuple(0 if flag else None for flag in flags)
 
@@ -210,8 +310,9 @@ def in_older_form(function: Any) -> Any:
         setup_context(ctx, arguments, outputs)
         return outputs
 
-    methods = {each.__name__: staticmethod(each) for each in (forward, function.backward, function.jvp)}
-    return type(function.__name__, (torch.autograd.Function,), methods)
+    methods = {"forward": forward, "backward": function.backward, "jvp": function.jvp}
+    members = {name: staticmethod(method) for name, method in methods.items()}
+    return type(function.__name__, (torch.autograd.Function,), members)
 
 
 _QuickEvaluation = in_older_form(_Evaluation)

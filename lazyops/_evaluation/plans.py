@@ -54,10 +54,9 @@ def plan_for(
 
 
 def existing_plan(
-    flat: FlatGraph, layouts: tuple[Layout, ...], device: torch.device
+    flat: FlatGraph, layouts: tuple[Layout, ...], setting: Setting
 ) -> tuple[Plan, Derived] | None:
     """The one that a launch has just made, for a caller that will go straight to it from now on."""
-    setting = setting_on(device)
     if setting.runner is not None:  # which no shortcut may pass by
         return None
     return plan_for(flat, layouts, setting, torch.are_deterministic_algorithms_enabled())

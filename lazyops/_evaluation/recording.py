@@ -64,7 +64,6 @@ class Recording(NamedTuple):
     gradient_strides: tuple[Strides, ...]
 
 
-@functools.lru_cache(maxsize=MAX_RECORDINGS)
 def recording_of(
     flat: FlatGraph, strides: tuple[Strides, ...], wanted: Flags, dense: Dense, is_reverse_only: bool
 ) -> Recording:

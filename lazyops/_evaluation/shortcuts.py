@@ -34,7 +34,8 @@ def evaluate_built(build: Callable[..., Node], source: Node, *arguments: Any) ->
         return plan((tensor,), ())[0]
     node = build(source, *arguments)
     results = evaluate([node])
-    if found := plans.existing_plan(flatten([node])[0], plans.layouts_of([tensor]), tensor.device):
+    setting = plans.setting_on(tensor.device)
+    if found := plans.existing_plan(flatten([node])[0], plans.layouts_of([tensor]), setting):
         plan, slots = found
         if slots.tensors == (0,) and not slots.scalars:
             _known[key] = plan

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lazyops import _options
-from lazyops._codegen.runtime import Plan
 from lazyops._compat import torch_internals, torch_modes
-from lazyops._evaluation import plans, strides
+from lazyops._evaluation import autograd, plans
+from lazyops._evaluation.direct import Direct, Launcher
 from lazyops._evaluation.evaluate import evaluate_flat
 from lazyops._evaluation.recording import Dense
 from lazyops._frontends.fuse import stages
@@ -22,6 +21,7 @@ from lazyops._frontends.fuse.outcome import Outcome, Result
 from lazyops._frontends.fuse.purity import Description, Opaque
 from lazyops._frontends.fuse.trace import Trace
 from lazyops._graph import FlatGraph, Node, device_of, flatten
+from lazyops._graph.derived import Derived
 
 MAX_REPLAYS = 64
 
@@ -34,38 +34,14 @@ class _View(NamedTuple):
 
 
 class _Shortcut(NamedTuple):
-    """Straight from the call's tensors to the plan, while the circumstances are the same."""
+    """Straight from the call's tensors to the plan, while the options are the same."""
 
-    circumstances: Hashable
-    # Weak, so that it goes when the cache of plans lets it go.
-    plan: weakref.ref[Plan]
-    views: Sequence[_View]
-    # For each input of the plan, its slot and whether its address is a multiple of 16.
-    inputs: list[tuple[int, bool]]
-    scalars: list[float]
-    placements: Sequence[strides.Placement | None]
-
-    def results(self, tensors: list[Tensor]) -> list[Tensor] | None:
-        plan = self.plan()
-        if plan is None or _circumstances() != self.circumstances or torch_modes.is_intercepted():
-            return None
-        if self.views:
-            tensors = _with_views(tensors, self.views)
-        inputs = []
-        for slot, is_aligned in self.inputs:
-            tensor = tensors[slot]
-            address = tensor.data_ptr()
-            if not address or (address % 16 == 0) is not is_aligned or tensor.is_neg():
-                return None
-            inputs.append(tensor)
-        results = plan(inputs, self.scalars)
-        return strides.placed(results, self.placements) if self.placements else results
-
-
-def _circumstances() -> Hashable:
-    """What decides how a flat graph runs, beside what a replay's key holds."""
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    return deterministic, _options.choices(), torch_internals.in_forward_mode()
+    choices: Hashable
+    direct: Direct
+    # Whether the plan reads any of the views.
+    needs_views: bool
+    # If gradients are recorded.
+    route: autograd.Route | None
 
 
 def _with_views(tensors: Sequence[Tensor], views: Sequence[_View]) -> list[Tensor]:
@@ -73,11 +49,6 @@ def _with_views(tensors: Sequence[Tensor], views: Sequence[_View]) -> list[Tenso
     for function, slot, args, kwargs in views:
         tensors.append(function(tensors[slot], *args, **kwargs))
     return tensors
-
-
-def _start_alike(base: Tensor, view: Tensor) -> bool:
-    """A view as another dtype has demands on the address, which torch must check."""
-    return base.data_ptr() == view.data_ptr() and base.dtype is view.dtype
 
 
 @dataclass(slots=True)
@@ -95,41 +66,57 @@ class _Replay:
     shortcut: _Shortcut | None = None
 
     def run(self, tensors: list[Tensor]) -> Any:
-        shortcut = self.shortcut
-        results = (shortcut and shortcut.results(tensors)) or self._evaluate(tensors)
+        results = self._by_shortcut(tensors) or self._evaluate(tensors)
         return results[0] if self.container is None else self.container(results)
+
+    def _by_shortcut(self, tensors: list[Tensor]) -> list[Tensor] | None:
+        if self.shortcut is None or torch_internals.in_forward_mode():
+            return None
+        choices, direct, needs_views, route = self.shortcut
+        if _options.choices() != choices:
+            return None
+        if needs_views:
+            tensors = _with_views(tensors, self.views)
+        outputs = direct.results(tensors, self.scalars)
+        if route is None or outputs is None:
+            return outputs
+        # All that only the backward pass needs comes after the launch.
+        if self.views and not needs_views:
+            tensors = _with_views(tensors, self.views)
+        return route.recorded(
+            route.with_copies([tensors[slot] for slot in self.slots]), self.scalars, outputs
+        )
 
     def _evaluate(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         tensors = _with_views(tensors, self.views)
         inputs = [tensors[slot] for slot in self.slots]
         moved = [tensor if tensor.ndim else tensor.to(self.device) for tensor in inputs]
         results = evaluate_flat(self.flat, moved, self.scalars, self.device, self.dense)
-        records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        is_direct = not records and not torch_internals.in_forward_mode()
-        if is_direct and all(x is y and not x.is_neg() for x, y in zip(inputs, moved, strict=True)):
-            self.shortcut = self._shortcut(tensors)
+        is_plain = all(x is y is torch_internals.unwrapped(x) for x, y in zip(inputs, moved, strict=True))
+        if is_plain and not torch_internals.in_forward_mode() and not torch_modes.is_intercepted():
+            self.shortcut = self._shortcut(tensors, inputs)
         return results
 
-    def _shortcut(self, tensors: Sequence[Tensor]) -> _Shortcut | None:
-        flat, slots, scalars, views = self.flat, self.slots, self.scalars, self.views
-        placements: Sequence[strides.Placement | None] = ()
-        if arranged := strides.arranged(flat, self.dense.strides):
-            derived, placements = arranged
-            flat, slots, scalars = derived.given(slots, scalars)
-        layouts = plans.layouts_of([tensors[slot] for slot in slots])
-        if (found := plans.existing_plan(flat, layouts, self.device)) is None:
+    def _shortcut(self, tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> _Shortcut | None:
+        setting, route = plans.setting_on(self.device), None
+        wanted = tuple(torch.is_grad_enabled() and tensor.requires_grad for tensor in inputs)
+        if any(wanted):
+            route = autograd.route_of(
+                self.flat, tuple(map(Tensor.stride, inputs)), wanted, self.dense, setting, True
+            )
+            if not route.can_copy_late(inputs):
+                return None
+            launcher = route.forward.taking(self.slots, len(self.scalars))
+        else:
+            derived = Derived(self.flat, tuple(self.slots), tuple(range(len(self.scalars))))
+            launcher = Launcher(derived, setting, self.dense.strides)
+        given = len(tensors) - len(self.views)
+        owners = list(range(given))
+        for view in self.views:
+            owners.append(owners[view.slot])
+        if (direct := Direct.of(launcher, tensors, owners)) is None:
             return None
-        plan, order = found
-        # A view costs as much as a launch, and one that starts where its base does adds nothing to a plan.
-        if plan.takes_addresses:
-            bases = list(range(len(tensors) - len(views)))
-            for view in views:
-                bases.append(bases[view.slot])
-            if all(_start_alike(tensors[bases[slot]], tensors[slot]) for slot in slots):
-                slots, views = [bases[slot] for slot in slots], []
-        inputs = [(slot, is_aligned) for slot, (_, is_aligned) in zip(slots, layouts, strict=True)]
-        arguments = order.arguments(inputs, scalars)
-        return _Shortcut(_circumstances(), weakref.ref(plan), views, *arguments, placements)
+        return _Shortcut(_options.choices(), direct, any(slot >= given for slot, *_ in direct.inputs), route)
 
 
 class Replays:
