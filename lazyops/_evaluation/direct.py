@@ -21,8 +21,8 @@ class Direct(NamedTuple):
     # Weak, so that it goes when the cache of plans lets it go.
     plan: weakref.ref[Plan]
     is_deterministic: bool
-    # For each input of the plan: its slot, class and strides, and whether its address is a multiple of 16.
-    inputs: Sequence[tuple[int, type, Strides, bool]]
+    # For each input of the plan, its slot and whether its address is a multiple of 16.
+    inputs: Sequence[tuple[int, bool]]
     scalars: Sequence[int]
     placements: Sequence[strides.Placement | None]
 
@@ -54,21 +54,20 @@ class Direct(NamedTuple):
             and all(_start_alike(tensors[owners[k]], tensors[k]) for k in slots)
         ):
             slots = tuple(owners[slot] for slot in slots)
-        inputs = [(k, type(x := tensors[k]), x.stride(), x.data_ptr() % 16 == 0) for k in slots]
+        inputs = [(slot, tensors[slot].data_ptr() % 16 == 0) for slot in slots]
         return Direct(weakref.ref(plan), _is_deterministic(), inputs, scalars, placements)
 
     def results(self, tensors: Sequence[Any], scalars: Sequence[float]) -> list[Tensor] | None:
-        """None if this call needs another plan, or more than a plan. No gradient is recorded."""
+        """For tensors of the same classes and strides. None if they need another plan, or more than a plan."""
         reference, is_deterministic, expected, numbers, placements = self
         if (plan := reference()) is None or _is_deterministic() is not is_deterministic or is_intercepted():
             return None
         inputs = []
         try:
-            for slot, kind, steps, is_aligned in expected:
+            for slot, is_aligned in expected:
                 tensor = tensors[slot]
-                if type(tensor) is not kind or tensor.stride() != steps or tensor.is_neg():
-                    return None
-                if not (address := tensor.data_ptr()) or (address % 16 == 0) is not is_aligned:
+                address = tensor.data_ptr()
+                if not address or (address % 16 == 0) is not is_aligned or tensor.is_neg():
                     return None
                 inputs.append(tensor)
         except RuntimeError:  # a transform's wrapper has no address
@@ -104,11 +103,11 @@ def _start_alike(base: Tensor, view: Tensor) -> bool:
 class Launcher:
     """Launches one flat graph, and remembers the plan."""
 
-    __slots__ = ("_direct", "derived", "setting", "wanted")
+    __slots__ = ("_known", "derived", "setting", "wanted")
 
     def __init__(self, derived: Derived, setting: plans.Setting, wanted: strides.Wanted) -> None:
         self.derived, self.setting, self.wanted = derived, setting, wanted
-        self._direct: Direct | None = None
+        self._known: tuple[Direct, list[tuple[int, type, Strides]]] | None = None
 
     def taking(self, slots: Sequence[int], scalars: int) -> Launcher:
         """The same, with its tensors at these slots of another list."""
@@ -117,12 +116,18 @@ class Launcher:
 
     def again(self, tensors: Sequence[Any], scalars: Sequence[float]) -> list[Tensor] | None:
         """None unless the tensors are plain, and like the last."""
-        direct = self._direct
-        return None if direct is None else direct.results(tensors, scalars)
+        if self._known is None:
+            return None
+        direct, layouts = self._known
+        for slot, kind, steps in layouts:
+            if type(tensors[slot]) is not kind or tensors[slot].stride() != steps:
+                return None
+        return direct.results(tensors, scalars)
 
     def __call__(self, tensors: Sequence[Any], scalars: Sequence[float]) -> list[Tensor]:
         if (results := self.again(tensors, scalars)) is None:
             with torch.no_grad():
                 results = strides.launch(*self.derived.given(tensors, scalars), self.setting, self.wanted)
-            self._direct = Direct.of(self, tensors)
+            if direct := Direct.of(self, tensors):
+                self._known = direct, [(k, type(tensors[k]), tensors[k].stride()) for k, _ in direct.inputs]
         return results

@@ -116,7 +116,7 @@ class _Replay:
             owners.append(owners[view.slot])
         if (direct := Direct.of(launcher, tensors, owners)) is None:
             return None
-        return _Shortcut(_options.choices(), direct, any(slot >= given for slot, *_ in direct.inputs), route)
+        return _Shortcut(_options.choices(), direct, any(slot >= given for slot, _ in direct.inputs), route)
 
 
 class Replays:
@@ -127,12 +127,14 @@ class Replays:
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         description, key = Description(), None
-        is_modal = torch_internals.in_autocast() or torch_modes.has_foreign_function_modes()
+        has_modes = torch_internals.has_function_modes()
+        is_modal = torch_internals.in_autocast() or (has_modes and torch_modes.has_foreign_function_modes())
         if not is_modal and not torch_internals.in_transform():
-            state = torch.is_grad_enabled(), torch.get_default_dtype(), torch_internals.default_device()
+            device = torch_internals.default_device() if has_modes else None
             with torch_internals.without_torch_functions():
                 try:
-                    key = state, len(args), description.key((function, *args, *kwargs.items()))
+                    described = description.key((function, *args, *kwargs.items()))
+                    key = torch.is_grad_enabled(), torch.get_default_dtype(), device, len(args), described
                 except Opaque:
                     pass
                 else:
