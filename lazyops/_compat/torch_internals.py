@@ -132,7 +132,7 @@ _set_grad_enabled = private("_C._set_grad_enabled")
 
 def gradients_asked_for(ctx: Any, count: int) -> tuple[bool, ...]:
     """For the last `count` arguments, all tensors. `needs_input_grad` also counts those that a call skips."""
-    needed = ctx.needs_input_grad[len(ctx.needs_input_grad) - count :]
+    needed = ctx.needs_input_grad[-count:] if count else ()
     if sum(needed) < 2 or _runs_every_node() or in_transform():
         return tuple(needed)
     edges = zip(needed, ctx.next_functions, strict=True)

@@ -24,7 +24,7 @@ _earlier: weakref.WeakValueDictionary[Hashable, torch.UntypedStorage] = weakref.
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """It passes gradients on, and is no larger than the memory that the tensor shows."""
-    extent = span(tensor.shape, tensor.stride())
+    extent = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
     if extent >= tensor.numel() or (tensor.requires_grad and overlaps.keeps_own_gradient(tensor)):
         return _shared_clone(tensor)
     return _shared_clone(tensor.as_strided((extent,), (1,))).as_strided(tensor.shape, tensor.stride())

@@ -23,8 +23,10 @@ from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse.factories import FACTORIES
 
 _PLAIN_TYPES = {int, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device}
+_STRIDED, _FUNCTION, _ABSENT = torch.strided, types.FunctionType, object()
 _TENSOR_TYPES = {torch.Tensor, torch.nn.Parameter}
 _TENSOR_MEMBERS = [vars(kind) for kind in _TENSOR_TYPES]
+_TENSOR_NAMES = [members.keys() for members in _TENSOR_MEMBERS]
 _CALLABLE_TYPES = {types.FunctionType, types.BuiltinFunctionType, type}
 _BUILTINS = {
     abs, all, any, bool, enumerate, float, int, len, list, max, min, pow, range, reversed, round, sum, tuple,
@@ -108,6 +110,13 @@ def _is_added(member: object) -> bool:
     return not isinstance(member, types.MethodDescriptorType | types.GetSetDescriptorType)
 
 
+def _refuse_added_members(names: frozenset[str]) -> None:
+    for members in _TENSOR_MEMBERS:
+        for name in members.keys() & names:
+            if _is_added(members[name]):
+                raise Opaque
+
+
 def _has_attributes(value: object) -> bool:
     """Other than those with an underscore, which no pure function reads."""
     return any(name[0] != "_" for name in getattr(value, "__dict__", ()))
@@ -167,22 +176,24 @@ class Description:
 
     def key(self, values: Iterable[Any]) -> Hashable:
         keys: list[Any] = []
-        tensors, slots = self.tensors, self._slots
-        for value in values:
+        # What a function reads joins the end.
+        tensors, slots, pending = self.tensors, self._slots, list(values)
+        for value in pending:
             kind = type(value)
             if kind in _TENSOR_TYPES:
-                if id(value) in slots:
-                    keys.append(slots[id(value)])
+                if (slot := slots.setdefault(id(value), len(tensors))) < len(tensors):
+                    keys.append(slot)
                     continue
-                if value.__dict__ or value.layout is not torch.strided or value.is_nested:
+                if value.__dict__ or value.layout is not _STRIDED or value.is_nested:
                     raise Opaque
-                slots[id(value)] = len(tensors)
                 tensors.append(value)
                 keys.append((value.shape, value.stride(), value.dtype, value.device, value.requires_grad))
+            elif kind is _FUNCTION and (code := _codes.get(id(value.__code__))) and not value.__dict__:
+                keys.append(self._function(value, code, pending))
             elif kind in _CALLABLE_TYPES and _is_pure_library_function(value):
                 keys.append(value)
-            elif kind is types.FunctionType:
-                keys.append(self._function(value))
+            elif kind is _FUNCTION and not value.__dict__:
+                keys.append(self._function(value, _new_code(value.__code__), pending))
             elif kind is float:
                 keys.append((kind, value.hex()))
             elif kind in _PLAIN_TYPES:
@@ -195,23 +206,19 @@ class Description:
                 raise Opaque
         return tuple(keys)
 
-    def _function(self, function: types.FunctionType) -> Hashable:
-        code = _codes.get(id(function.__code__)) or _new_code(function.__code__)
+    def _function(self, function: types.FunctionType, code: _Code, values: list[Any]) -> Hashable:
+        """Add what it reads to the values. Its code tells how many those are."""
         self._functions += 1
-        if code.reads is None or function.__dict__ or self._functions > MAX_FUNCTIONS:
+        if code.reads is None or self._functions > MAX_FUNCTIONS:
             raise Opaque
-        for members in _TENSOR_MEMBERS:
-            for name in members.keys() & code.names:
-                if _is_added(members[name]):
-                    raise Opaque
-        values = []
+        for names in _TENSOR_NAMES:
+            if not names.isdisjoint(code.names):
+                _refuse_added_members(code.names)
         for source, attributes in code.reads:
             try:
                 if isinstance(source, int):
                     value = (function.__closure__ or ())[source].cell_contents
-                elif source in function.__globals__:
-                    value = function.__globals__[source]
-                else:
+                elif (value := function.__globals__.get(source, _ABSENT)) is _ABSENT:
                     value = getattr(builtins, source)
                 for attribute in attributes:
                     if isinstance(value, types.ModuleType):
@@ -220,5 +227,5 @@ class Description:
                 raise Opaque from None
             values.append(value)
         if function.__defaults__ or function.__kwdefaults__:
-            values += (function.__defaults__, *(function.__kwdefaults__ or {}).items())
-        return (code, self.key(values)) if values else code
+            return code, self.key((function.__defaults__, *(function.__kwdefaults__ or {}).items()))
+        return code
