@@ -13,7 +13,7 @@ from torch import Tensor
 from lazyops._codegen.vocabulary import span
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import copies, overlaps, strides
-from lazyops._evaluation.direct import Launcher
+from lazyops._evaluation.launchers import Launcher
 from lazyops._evaluation.plans import Setting
 from lazyops._evaluation.recording import MAX_RECORDINGS, Dense, Part, Recording, Tape, recording_of
 from lazyops._gradients.differentiation import Flags, Results

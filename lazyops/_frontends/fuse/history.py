@@ -217,3 +217,4 @@ def _run(operator: Function, step: _Step, alive: Cut, own: set[_Memory]) -> None
     for place, result in zip(step.results, tensors_in(operator(*args, **kwargs)), strict=True):
         if place is not None:
             alive[place.memory] = place.storage_with(result)
+            own.add(place.memory)  # autograd may save it before a step fills it

@@ -1,4 +1,4 @@
-"""Writes the operators of torch's calls into a history. Below autograd and autocast, all of them are plain."""
+"""Writes the operators of torch's calls into a history. It sees them below autograd and autocast."""
 
 from __future__ import annotations
 
@@ -94,7 +94,8 @@ class Recorder(torch_modes.DispatchWatcher):
         if results and all(is_ordinary(x) and (targets or x.nbytes <= history.share) for x in results):
             used = set(map(torch_internals.memory_of, operands))
             made = [None if torch_internals.memory_of(x) in used else x for x in results]
-            history.add(again, *(read or mapped(given, Tensor, history.read)), targets, made)
+            args, kwargs = read or mapped(given, Tensor, history.read)
+            history.add(again, args, kwargs, targets, made)
         else:
             history.forget(targets)
         return result

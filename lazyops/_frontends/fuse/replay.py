@@ -12,7 +12,7 @@ from torch import Tensor
 from lazyops import _options
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import autograd, plans
-from lazyops._evaluation.direct import Direct, Launcher
+from lazyops._evaluation.launchers import KnownPlan, Launcher
 from lazyops._evaluation.evaluate import evaluate_flat
 from lazyops._evaluation.recording import Dense
 from lazyops._frontends.fuse import stages
@@ -37,7 +37,7 @@ class _Shortcut(NamedTuple):
     """Straight from the call's tensors to the plan, while the options are the same."""
 
     choices: Hashable
-    direct: Direct
+    known: KnownPlan
     # Whether the plan reads any of the views.
     needs_views: bool
     # If gradients are recorded.
@@ -72,12 +72,12 @@ class _Replay:
     def _by_shortcut(self, tensors: list[Tensor]) -> list[Tensor] | None:
         if self.shortcut is None or torch_internals.in_forward_mode():
             return None
-        choices, direct, needs_views, route = self.shortcut
+        choices, known, needs_views, route = self.shortcut
         if _options.choices() != choices:
             return None
         if needs_views:
             tensors = _with_views(tensors, self.views)
-        outputs = direct.results(tensors, self.scalars)
+        outputs = known.results(tensors, self.scalars)
         if route is None or outputs is None:
             return outputs
         # All that only the backward pass needs comes after the launch.
@@ -114,9 +114,9 @@ class _Replay:
         owners = list(range(given))
         for view in self.views:
             owners.append(owners[view.slot])
-        if (direct := Direct.of(launcher, tensors, owners)) is None:
+        if (known := KnownPlan.of(launcher, tensors, owners)) is None:
             return None
-        return _Shortcut(_options.choices(), direct, any(slot >= given for slot, _ in direct.inputs), route)
+        return _Shortcut(_options.choices(), known, any(slot >= given for slot, _ in known.inputs), route)
 
 
 class Replays:

@@ -17,7 +17,7 @@ from lazyops._graph.derived import Derived, Strides
 _is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
-class Direct(NamedTuple):
+class KnownPlan(NamedTuple):
     # Weak, so that it goes when the cache of plans lets it go.
     plan: weakref.ref[Plan]
     is_deterministic: bool
@@ -27,7 +27,7 @@ class Direct(NamedTuple):
     placements: Sequence[strides.Placement | None]
 
     @staticmethod
-    def of(launcher: Launcher, tensors: Sequence[Any], owners: Sequence[int] = ()) -> Direct | None:
+    def of(launcher: Launcher, tensors: Sequence[Any], owners: Sequence[int] = ()) -> KnownPlan | None:
         """For a launch that has just been made.
 
         `owners` has for each slot that of the tensor which it views. If the plan needs only addresses and
@@ -55,10 +55,10 @@ class Direct(NamedTuple):
         ):
             slots = tuple(owners[slot] for slot in slots)
         inputs = [(slot, tensors[slot].data_ptr() % 16 == 0) for slot in slots]
-        return Direct(weakref.ref(plan), _is_deterministic(), inputs, scalars, placements)
+        return KnownPlan(weakref.ref(plan), _is_deterministic(), inputs, scalars, placements)
 
     def results(self, tensors: Sequence[Any], scalars: Sequence[float]) -> list[Tensor] | None:
-        """For tensors of the same classes and strides. None if they need another plan, or more than a plan."""
+        """For tensors of the same classes and strides. None if the plan will not do for them."""
         reference, is_deterministic, expected, numbers, placements = self
         if (plan := reference()) is None or _is_deterministic() is not is_deterministic or is_intercepted():
             return None
@@ -107,7 +107,7 @@ class Launcher:
 
     def __init__(self, derived: Derived, setting: plans.Setting, wanted: strides.Wanted) -> None:
         self.derived, self.setting, self.wanted = derived, setting, wanted
-        self._known: tuple[Direct, list[tuple[int, type, Strides]]] | None = None
+        self._known: tuple[KnownPlan, list[tuple[int, type, Strides]]] | None = None
 
     def taking(self, slots: Sequence[int], scalars: int) -> Launcher:
         """The same, with its tensors at these slots of another list."""
@@ -118,16 +118,16 @@ class Launcher:
         """None unless the tensors are plain, and like the last."""
         if self._known is None:
             return None
-        direct, layouts = self._known
+        known, layouts = self._known
         for slot, kind, steps in layouts:
             if type(tensors[slot]) is not kind or tensors[slot].stride() != steps:
                 return None
-        return direct.results(tensors, scalars)
+        return known.results(tensors, scalars)
 
     def __call__(self, tensors: Sequence[Any], scalars: Sequence[float]) -> list[Tensor]:
         if (results := self.again(tensors, scalars)) is None:
             with torch.no_grad():
                 results = strides.launch(*self.derived.given(tensors, scalars), self.setting, self.wanted)
-            if direct := Direct.of(self, tensors):
-                self._known = direct, [(k, type(tensors[k]), tensors[k].stride()) for k, _ in direct.inputs]
+            if known := KnownPlan.of(self, tensors):
+                self._known = known, [(k, type(tensors[k]), tensors[k].stride()) for k, _ in known.inputs]
         return results
