@@ -12,8 +12,8 @@ from torch import Tensor
 from lazyops import _options
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import autograd, plans
-from lazyops._evaluation.launchers import KnownPlan, Launcher
 from lazyops._evaluation.evaluate import evaluate_flat
+from lazyops._evaluation.launchers import KnownPlan, Launcher
 from lazyops._evaluation.recording import Dense
 from lazyops._frontends.fuse import stages
 from lazyops._frontends.fuse.loops import Loops
