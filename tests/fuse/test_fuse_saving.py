@@ -49,14 +49,22 @@ def _impure(x, w):
     return F.layer_norm(_recurrent(x, w), (8,)) * x.sum().item()
 
 
+def _of_cells(x, w):
+    state = x
+    for _ in range(300):
+        state = torch.gru_cell(x, state, w, w)
+    return state
+
+
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
         (_recurrent, [(64, 8), (8, 8)]),
         (_impure, [(64, 8), (8, 8)]),
+        (_of_cells, [(8, 8), (24, 8)]),
         (lambda x, y: soft_dtw(x, y, 20), [(128, 20, 1)] * 2),
     ],
-    ids=["pure", "impure", "slices of pairs"],
+    ids=["pure", "impure", "cells", "slices of pairs"],
 )
 def test_the_peak_keeps_the_promise(function, shapes, monkeypatch):
     monkeypatch.setattr(loops, "MAX_ON_CPU", 2**14)

@@ -172,6 +172,10 @@ class Loops:
             return SIZE_FLOOR
         return MAX_ON_CPU if device.type == "cpu" else MAX_ON_GPU
 
+    def _move_to(self, device: torch.device) -> None:
+        if device != self._device:
+            self._device, self._limit, self._known = device, self._limit_on(device), _known[device]
+
     def _remember(self, name: str, function: Function, args: Any, kwargs: Any, elements: int | None) -> None:
         if len(self._known) >= MAX_KNOWN:
             self._known.clear()
@@ -196,6 +200,10 @@ class Loops:
     def before_torch(self, name: str, function: Function, args: Any, kwargs: Any) -> None:
         """For a call that makes no formula."""
         with torch_internals.without_torch_functions():
+            # A loop of such calls alone, as of a recurrent cell, saves as much as any other.
+            if not self.is_in_torch and any(map(needs_gradient, operands := tensors_in((args, kwargs)))):
+                self._move_to(operands[0].device)
+                self._length += torch.is_grad_enabled() and all(x.numel() <= self._limit for x in operands)
             if self._length >= MIN_OPERATIONS:
                 self._begin()
             if self.is_in_torch and name not in _SEEN_BY_THE_TRACE:
@@ -218,8 +226,8 @@ class Loops:
         formulas = tensors_in((args, kwargs), Deferred)
         written = tensors_in(writes.written_argument(name, args, kwargs))
         elements = root_of(written[0]).numel() if written else _most_elements(name, formulas, results or [])
-        if results and (device := results[0].node.device) and device != self._device:
-            self._device, self._limit, self._known = device, self._limit_on(device), _known[device]
+        if results and (device := results[0].node.device):
+            self._move_to(device)
         if elements > self._limit:
             self._length, self.is_in_torch, self._is_plain = 0, False, False
             return None
