@@ -14,6 +14,7 @@ from lazyops._codegen.runtime import private
 # Modes
 
 without_torch_functions: Callable[[], AbstractContextManager[Any]] = private("_C.DisableTorchFunction")
+without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = private("_C._DisableTorchDispatch")
 has_function_modes: Callable[[], bool] = private("_C._is_torch_function_mode_enabled")
 in_autocast: Callable[[], bool] = private("_C._is_any_autocast_enabled")
 without_autocast: Callable[[], AbstractContextManager[Any]] = private("_C._DisableAutocast")
@@ -46,6 +47,7 @@ def in_forward_mode() -> bool:
 
 in_transform: Callable[[], bool] = private("_C._are_functorch_transforms_active")
 transform_level: Callable[[], int | None] = private("_C._functorch.maybe_current_level")
+without_transforms: Callable[[], AbstractContextManager[Any]] = private("_C._DisableFuncTorch")
 _tracks_derivatives = private("_C._functorch.is_gradtrackingtensor")
 _unwrap_if_dead = private("_C._functorch.unwrap_if_dead")
 _is_zero = private("Tensor._is_zerotensor")
@@ -123,26 +125,59 @@ def einsum_in_order(equation: str, operands: list[torch.Tensor], order: tuple[in
 
 
 _will_execute = private("_C._will_engine_execute_node")
+_runs_every_node = private("autograd._is_checkpoint_valid")
+_Accumulator = private("_C._functions.AccumulateGrad")
+_set_grad_enabled = private("_C._set_grad_enabled")
 
 
 def gradients_asked_for(ctx: Any, count: int) -> tuple[bool, ...]:
     """For the last `count` arguments, all tensors. `needs_input_grad` also counts those that a call skips."""
-    needed = ctx.needs_input_grad[len(ctx.needs_input_grad) - count :]
-    if sum(needed) < 2 or in_transform():
+    needed = ctx.needs_input_grad[-count:] if count else ()
+    if sum(needed) < 2 or _runs_every_node() or in_transform():
         return tuple(needed)
-    return tuple(flag and _will_run(node) for flag, (node, _) in zip(needed, ctx.next_functions, strict=True))
+    edges = zip(needed, ctx.next_functions, strict=True)
+    return tuple([flag and _will_run(node) for flag, (node, _) in edges])
 
 
 def _will_run(node: Any) -> bool:
+    if type(node) is _Accumulator:
+        return _is_asked_for(node)
     try:
         return _will_execute(node) is not False
-    except RuntimeError:  # its answer for a leaf that `autograd.grad` asks for
+    except RuntimeError:  # its answer for a node without edges that `autograd.grad` asks for
         return True
+
+
+def _is_asked_for(accumulator: Any) -> bool:
+    """For a leaf `_will_execute` would raise, which takes as long as a small backward pass.
+
+    But a node of torch's own gives None for an edge that the running pass does not take.
+    """
+    leaf, was_enabled = accumulator.variable, torch.is_grad_enabled()
+    with without_torch_functions():
+        _set_grad_enabled(True)
+        try:
+            probe = leaf[...].grad_fn
+        finally:
+            _set_grad_enabled(was_enabled)
+        return probe is None or probe.next_functions[0][0] is not accumulator or probe(leaf) is not None
 
 
 _top_hooks = private("_C._autograd._top_saved_tensors_default_hooks")
 _pop_hooks = private("_C._autograd._pop_saved_tensors_default_hooks")
 _push_hooks = private("_C._autograd._push_saved_tensors_default_hooks")
+_allows_hooks = private("_C._autograd._saved_tensors_hooks_is_enabled")
+
+
+def call_with_hooks(pack: Any, unpack: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Or without them, where saved tensors already have hooks or can have none."""
+    if _top_hooks(True) or not _allows_hooks() or in_transform() or in_forward_mode():
+        return function(*args, **kwargs)
+    _push_hooks(pack, unpack)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _pop_hooks()
 
 
 def checkpoint_hooks() -> Any:

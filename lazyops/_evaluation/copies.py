@@ -24,7 +24,7 @@ _earlier: weakref.WeakValueDictionary[Hashable, torch.UntypedStorage] = weakref.
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """It passes gradients on, and is no larger than the memory that the tensor shows."""
-    extent = span(tensor.shape, tensor.stride())
+    extent = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
     if extent >= tensor.numel() or (tensor.requires_grad and overlaps.keeps_own_gradient(tensor)):
         return _shared_clone(tensor)
     return _shared_clone(tensor.as_strided((extent,), (1,))).as_strided(tensor.shape, tensor.stride())
@@ -33,7 +33,7 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
 def _shared_clone(tensor: torch.Tensor) -> torch.Tensor:
     """The rounds of a loop read the same input. Only its elements tell that nothing has changed it."""
     clone = tensor.clone()
-    if clone.nbytes < MIN_SHARED_BYTES.get(clone.device.type, 2**62) or not _can_compare(clone):
+    if clone.nbytes < MIN_SHARED_BYTES.get(clone.device.type, 2**62) or not can_compare(clone):
         return clone
     stream = torch.cuda.current_stream(clone.device) if clone.is_cuda else None
     key = tensor.data_ptr(), clone.nbytes, clone.dtype, torch_internals.version_of(tensor), stream
@@ -46,7 +46,7 @@ def _shared_clone(tensor: torch.Tensor) -> torch.Tensor:
     return clone
 
 
-def _can_compare(tensor: torch.Tensor) -> bool:
+def can_compare(tensor: torch.Tensor) -> bool:
     is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
     is_special = torch_internals.in_transform() or torch_internals.in_forward_mode()
     return not (is_captured or is_special or torch_modes.is_intercepted())
