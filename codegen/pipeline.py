@@ -48,6 +48,7 @@ from .transform import narrowing, scanning_readers, simplify, strips
 
 Value = TypeVar("Value")
 
+# A smaller difference is not worth compiling a guard and its fallback for each pass over the pairs.
 GUARD_SECONDS = 400e-6
 
 
@@ -209,9 +210,8 @@ def _prefers_tables(fused: Program, tabled: Program, with_dots: Formula) -> bool
     kinds = {step.reduction for step in with_dots.steps if step.kind == "reduce"}
     slowest = max(fused.kernels, key=lambda kernel: costs.of_call([kernel]), default=None)
     if isinstance(slowest, MatrixKernel):
-        # A guard's kernels take long to compile, and may reject rows, which its estimate leaves out.
-        allowance = 0 if "half_dot" in kinds else GUARD_SECONDS
-        return costs.of_call(tabled.kernels) < costs.of_call(fused.kernels) + allowance
+        extra = costs.of_call(tabled.kernels) - costs.of_call(fused.kernels)
+        return extra < 0 if "half_dot" in kinds else abs(extra) < GUARD_SECONDS
     return not kinds.isdisjoint(DOTS)
 
 

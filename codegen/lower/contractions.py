@@ -18,12 +18,13 @@ from ..ir.attributes import Coordinate, Input, Reduce
 from ..ir.dtypes import HALVES, computed_in
 from ..ir.formula import SHORT_AXIS, Formula, Step
 from ..ir.reductions import DOTS
-from ..transform.columns import MAX_COLUMNS
 from . import comparisons
 
 # Narrower products are unrolled, unless an operand is pairwise and would then be computed for each column.
 MIN_SIDE, MIN_PAIRWISE_SIDE = SHORT_AXIS, 8
 MIN_QUICK_SIDE = 32
+# So many columns would take two passes over the table that a dot has filled.
+MIN_SIDE_AFTER_DOT = 11
 MAX_FACTORS = 16
 # So few multiplications for each pair take less time than its operands would to pass through memory.
 MAX_UNROLLED = 100
@@ -196,7 +197,7 @@ class _Dots(Rewriter):
         )
         # A few columns on a long loop get an accumulator each.
         is_nested = is_pairwise and shortest >= MIN_PAIRWISE_SIDE
-        is_wide |= is_nested and shortest > MAX_COLUMNS and any(map(self._has_dot, factors))
+        is_wide |= is_nested and shortest >= MIN_SIDE_AFTER_DOT and any(map(self._has_dot, factors))
         if not is_wide and not (is_nested and (shape[over] <= SHORT_AXIS or self._is_per_pair(shape, over))):
             return None
         return sorted(sides, key=lambda side: factors.index(side[0])), shortest

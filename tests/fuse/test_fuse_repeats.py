@@ -57,6 +57,16 @@ def traces(monkeypatch):
     return calls
 
 
+def test_questions_about_dtypes_are_no_reason_to_run_the_body(traces):
+    def function(x):
+        return x.to(torch.promote_types(x.dtype, torch.float32)).clamp(min=torch.finfo(x.dtype).eps).sum(0)
+
+    fused = fuse(function)
+    for x in [torch.randn(5, 3).half()] * 2 + [torch.randn(5, 3)] * 2:
+        assert_close(fused(x), function(x))
+    assert len(traces) == 2
+
+
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_change_is_seen_and_compiles_nothing(change, monkeypatch, traces):
     function, x = reads_everything(), torch.randn(5, 3)

@@ -30,7 +30,7 @@ _TENSOR_NAMES = [members.keys() for members in _TENSOR_MEMBERS]
 _CALLABLE_TYPES = {types.FunctionType, types.BuiltinFunctionType, type}
 _BUILTINS = {
     abs, all, any, bool, enumerate, float, int, len, list, max, min, pow, range, reversed, round, sum, tuple,
-    zip, *filter(callable, vars(math).values()),
+    zip, torch.finfo, torch.iinfo, torch.promote_types, *filter(callable, vars(math).values()),
 }  # fmt: skip
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 # The instructions of Python 3.10 to 3.14 that reach beyond the frame only as `_reads` follows. Any other is
