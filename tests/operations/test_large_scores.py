@@ -59,11 +59,11 @@ def _cross_entropy(x, y, best):
     return F.cross_entropy(x @ y.T, best)
 
 
-def test_the_true_classes_scores_are_spread_over_the_gpu():
+def test_the_true_classes_scores_are_read_from_the_table():
     x, best = torch.empty(8192, 768), torch.zeros(8192, dtype=torch.int64)
     text = lazyops.fuse(_cross_entropy).explain(x, x.clone(), best, target="triton", capability=90)
     (programs,) = re.findall(r"^  reduce -> .* (\d+) programs", text, re.MULTILINE)
-    assert int(programs) >= 132  # that card's processors
+    assert int(programs) == 1 and "Walk:" in text  # only the mean has a loop of its own
 
 
 def test_scores_that_are_spread_still_cancel(triton_target):

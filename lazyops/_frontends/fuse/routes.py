@@ -18,7 +18,7 @@ METADATA = {
     "element_size", "nbytes", "is_floating_point", "is_complex", "is_signed", "result_type", "device",
     "get_device", "is_cuda", "is_cpu", "is_mps", "is_meta", "is_xpu", "requires_grad", "__hash__", "layout",
     "is_sparse", "is_nested", "is_quantized", "is_mkldnn", "is_sparse_csr", "names", "is_same_size", "stride",
-    "is_contiguous",
+    "is_contiguous", "promote_types",
 }  # fmt: skip
 # A view that torch takes of a real tensor costs nothing. Those that repeat elements are formulas even so,
 # or else their gradient would have their whole shape.
