@@ -176,8 +176,8 @@ class _Loop:
 
     def is_batch(self, position: int) -> bool:
         """Whether a cut along that variable makes no product read an operand again."""
-        own = ((cut[position], dots.dots_in(task.nodes())) for task, cut in self.members)
-        return all(over in x.free for over, found in own for dot in found for x in dots.operands_of(dot))
+        found = [(cut[position], dot) for task, cut in self.members for dot in dots.dots_in(task.nodes())]
+        return bool(found) and all(over in x.free for over, dot in found for x in dots.operands_of(dot))
 
     def lengths(self, room: float) -> list[int]:
         """Of the strips that fit. Batches are cut first, and the rest to be as square as they can be."""

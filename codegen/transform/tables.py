@@ -66,7 +66,7 @@ def with_picks_loaded(task: Task) -> Task:
         if not (ir.is_op(is_here, "eq") and _is_read(element) and ir.is_const(otherwise, 0)):
             return None
         position, wanted = is_here.args
-        if affine.steps(position) != {over: 1} or over in wanted.free:
+        if affine.steps(position) != {over: 1} or over in wanted.free or wanted.dtype != over.dtype:
             return None
         place = wanted - ir.substitute([position], over, ir.const(0, over.dtype))[0]
         inside = ir.apply("maximum", ir.apply("minimum", place, ir.length(over) - 1), 0)

@@ -17,13 +17,14 @@ from ...ir.kernels import GpuKernel, tile_number
 from ...ir.sizes import ceil_div, next_power_of_two
 from ...ir.tasks import Task, words_in
 from ...transform import accuracy, flushing, split, temporaries
+from ...transform.tables import elements
 from .. import costs
 from ..drafts import Draft
 from ..planner import Answers, Context
 from . import direct
 
 # A thread reads 16 bytes of a row of halves.
-COLUMNS, PER_THREAD, MAX_ROWS = 256, 32, 4
+VECTOR, MAX_ROWS = 8, 4
 # The registers for what its columns keep.
 HELD_WORDS = 64
 # The operations in a thread's step.
@@ -34,20 +35,38 @@ MIN_ROWS = 16
 
 
 def schedule(task: Task, context: Context) -> Answers:
-    rows, columns = task.sides
-    per_pair = [node for node in task.nodes() if {rows, columns} <= node.free]
-    copies = min(PER_THREAD, code_size.most_copies(per_pair), MAX_CODE // next_power_of_two(len(per_pair)))
-    loads = access.loads_in(task.nodes())
-    held = [x for x in loads if rows not in x.free and columns in x.free]
-    words = words_in([*held, *(x for fold in task.folds() if fold.var is rows for x in fold.operands)])
-    width = min(COLUMNS, next_power_of_two(columns.extent), 32 * copies)
-    width = min(width, max(32 * HELD_WORDS // next_power_of_two(max(words, 1)), 64))
-    copies = min(copies, MAX_ROWS * width // 32)
-    blocks = {rows: 32 * copies // width, columns: width}
     summary = "Walk: a warp goes down some columns of a table, for all that is made of it."
-    kernel = GpuKernel("walk", task, {x: n for x, n in blocks.items() if n > 1}, summary, warps=1)
+    kernel = GpuKernel("walk", task, _blocks(task), summary, warps=1)
     seconds, apply = partial(_seconds, context=context), partial(_kernels, context=context)
     return direct.candidates("walk", [Draft(kernel)], seconds, apply)
+
+
+def _column_states(task: Task) -> list[Expr]:
+    return [state for fold in task.folds() if fold.var is task.sides[0] for state in fold.operands]
+
+
+def _blocks(task: Task) -> dict[Var, int]:
+    rows, columns = task.sides
+    per_pair = [node for node in task.nodes() if {rows, columns} <= node.free]
+    copies = min(code_size.most_copies(per_pair), max(MAX_CODE // next_power_of_two(len(per_pair)), 1))
+    fields = [x for x in access.loads_in(task.nodes()) if rows not in x.free and columns in x.free]
+    held = max(HELD_WORDS // next_power_of_two(max(words_in([*fields, *_column_states(task)]), 1)), 2)
+    per_thread = min(VECTOR, ceil_div(next_power_of_two(columns.extent), 32), copies, held)
+    height = min(copies // per_thread, MAX_ROWS)
+    return {rows: height, columns: 32 * per_thread} if height > 1 else {columns: 32 * per_thread}
+
+
+def _steps(kernel: GpuKernel, context: Context) -> int:
+    """Those of one part of the rows."""
+    task, height = kernel.task, kernel.blocks.get(kernel.task.sides[0], 1)
+    # If each step were a part.
+    state_bytes = 4 * words_in(_column_states(task)) * elements(task.axes) // height
+    steps = max(
+        ceil_div(kernel.workers, WARPS_PER_PROCESSOR * context.architecture.processors),
+        ceil_div(MIN_ROWS, height),
+        ceil_div(state_bytes, 2 * context.partial_bytes),
+    )
+    return min(steps, context.limits(accuracy.Limits).steps)
 
 
 def _seconds(draft: direct.GpuDraft, context: Context) -> float:
@@ -57,11 +76,8 @@ def _seconds(draft: direct.GpuDraft, context: Context) -> float:
 def _kernels(draft: direct.GpuDraft, context: Context) -> Iterator[GpuKernel]:
     kernel, task = draft.kernel, draft.kernel.task
     (rows, columns), folds = task.sides, task.folds()
-    step, is_reduced = kernel.blocks.get(rows, 1), any(fold.var is rows for fold in folds)
-    steps = ceil_div(kernel.workers, WARPS_PER_PROCESSOR * context.architecture.processors)
-    steps = max(steps, ceil_div(MIN_ROWS, step))
-    steps = min(steps, context.limits(accuracy.Limits).steps)
-    down = split.Parts.of(task.axes, rows.extent, steps * step, ir.length(rows))
+    length = _steps(kernel, context) * kernel.blocks.get(rows, 1)
+    down = split.Parts.of(task.axes, rows.extent, length, ir.length(rows))
     along = split.Parts.of([down.axis], columns.extent, kernel.blocks[columns], ir.length(columns))
     stores = {x: value for x, value in zip(task.targets, task.values, strict=True) if x.free == {*task.axes}}
     merges: list[Task] = []
@@ -77,7 +93,7 @@ def _kernels(draft: direct.GpuDraft, context: Context) -> Iterator[GpuKernel]:
         task=temporaries.storing([down.axis, *task.axes], stores),
         sweep=(rows, down.span),
         split=down.axis,
-        eager=rows if is_reduced and rows in kernel.blocks else None,
+        eager=rows if _column_states(task) and rows in kernel.blocks else None,
         seconds=_seconds(draft, context),
     )
     yield flushing.where_harmless(kernel)
