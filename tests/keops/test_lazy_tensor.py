@@ -10,7 +10,7 @@ import scipy.sparse.linalg
 import torch
 
 import lazyops
-from lazyops._evaluation import plans
+from lazyops._codegen.runtime import Plan
 from lazyops.keops import config
 from lazyops.keops import numpy as keops_numpy
 from lazyops.keops.torch import ComplexLazyTensor, Genred, KernelSolve, LazyTensor, Pm, Vi, Vj
@@ -289,8 +289,8 @@ def test_a_gpu_backend_without_a_gpu_is_refused(monkeypatch):
     ],
 )
 def test_the_backend_chooses_the_device_and_results_come_back(monkeypatch, home, backend, has_gpu, expected):
-    devices, launch = set(), plans.launch
-    monkeypatch.setattr(plans, "launch", lambda *call: devices.add(call[-1].device.type) or launch(*call))
+    devices, run = set(), Plan.__call__
+    monkeypatch.setattr(Plan, "__call__", lambda *call: devices.add(call[1][0].device.type) or run(*call))
     monkeypatch.setattr(config, "gpu_available", has_gpu)
     x, y, v, scale = *(_rand(*shape).to(home) for shape in ((40, 3), (50, 3), (50, 2))), _rand()
     matrix, dense = _gaussian(x, y) * scale * [2.0], _dense_gaussian(x, y) * scale * 2

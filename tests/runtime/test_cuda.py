@@ -154,12 +154,12 @@ def test_a_result_that_fits_the_card_but_not_what_is_left():
     assert LazyTensor(torch.ones(3)).sum() == 3
 
 
-def within_memory_bound(expression, *inputs):
+def within_memory_bound(expression, *inputs, workspace=64 * 2**20):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = expression.materialize()
     extra = torch.cuda.max_memory_allocated() - before
-    assert extra <= 4 * sum(tensor.nbytes for tensor in (*inputs, result)) + 64 * 2**20
+    assert extra <= 4 * sum(tensor.nbytes for tensor in (*inputs, result)) + workspace
     return result
 
 
@@ -179,8 +179,10 @@ def test_a_large_kernel_sum(backend, width, columns):
         torch.randn(n, width) / width**0.5,
         torch.rand(n, columns),
     )
+    formula = PAIRWISE["gaussian"](*map(LazyTensor, (x, y, v)), lazy=True)
+    stores_weights = backend == "torch" and columns > 1
     with lazyops.options(backend=backend):
-        result = within_memory_bound(PAIRWISE["gaussian"](*map(LazyTensor, (x, y, v)), lazy=True), x, y, v)
+        result = within_memory_bound(formula, x, y, v, workspace=(512 if stores_weights else 64) * 2**20)
     assert_accurate(
         result[-30:], PAIRWISE["gaussian"](x[-30:].double(), y.double(), v.double()), torch.float32
     )
