@@ -261,10 +261,15 @@ class CpuKernel(Kernel):
     # The variables whose blocks may be vector loops, and about how many cycles all programs take.
     in_lanes: frozenset[Var] = frozenset()
     cycles: float = 0
-    # Values in loops and scans that get a vector loop of their own, before the one that uses them.
+    # Values that get a loop over the lanes before the one that uses them, and targets that get one after.
     held: frozenset[Expr] = frozenset()
     # A variable whose folds each get a vector loop. In one loop, all their operands would take registers.
     apart: Var | None = None
+    # For a target, the place to ask for as a program starts. For a read, the same at each step of its loop.
+    prefetched: dict[Load, Load] = field(default_factory=dict)
+    # For a variable in lanes, how many of them are taken at once. The last vector reaches back over the one
+    # before, so none is left to scalar code. Variables that are not listed leave that to the compiler.
+    vectors: dict[Var, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
