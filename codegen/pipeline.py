@@ -23,6 +23,7 @@ from .lower import rewrites, rows, scan_cuts
 from .lower.lowering import lower
 from .schedule import blas, costs, floor, inner_sums
 from .schedule.config import Candidate, Config, Decision, Picks, Refusal
+from .schedule.cpu import chains, prefetching, vector_code
 from .schedule.cpu import rows as cpu_rows
 from .schedule.cpu import schedules as cpu
 from .schedule.gpu import (
@@ -126,8 +127,8 @@ def _c(target: Target) -> Passes:
             "selection": {"select": cpu.template},
             "expm": {"expm": cpu.template},
         },
-        finishing=[cpu.with_estimate],
-        last=[cpu.with_held_terms],
+        finishing=[cpu.with_estimate, prefetching.planned],
+        last=[vector_code.settled, chains.cut],
         emit=c_module.emit,
         fits_rows=cpu_rows.fits,
     )

@@ -7,6 +7,7 @@ from lazyops._codegen.lower import contractions, rows, staging
 from lazyops._codegen.runtime.tuning import MAX_RIVALS
 from lazyops._codegen.schedule import drafts, floor
 from lazyops._codegen.schedule.config import Forced
+from lazyops._codegen.schedule.cpu import prefetching
 from lazyops._codegen.schedule.cpu import rows as cpu_rows
 from lazyops._codegen.schedule.cpu import schedules as cpu
 from lazyops._codegen.schedule.gpu import compaction, general, pairwise, scan, windows
@@ -40,6 +41,7 @@ SETTINGS = {
         drafts.Limits: {"splits_any_length": True},
         staging.Limits: {"spare_bytes": 0},
         cpu.Limits: {"min_program_cycles": 16},
+        prefetching.Limits: {"min_step_bytes": 1, "min_bytes": 0},
         rows.Limits: {"min_elements": 0},
         general.Limits: {"many_points": 100},
         cpu_rows.Limits: {"min_rows": 0},

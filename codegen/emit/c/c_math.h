@@ -36,6 +36,15 @@ INLINE double select_f64(bool c, double a, double b) {
     return bits_to_f64(select_u64(c, f64_to_bits(a), f64_to_bits(b)));
 }
 
+// The same for a flag with all bits or none set.
+INLINE float where_f32(int32_t flag, float a, float b) {
+    return bits_to_f32(f32_to_bits(b) ^ ((f32_to_bits(a) ^ f32_to_bits(b)) & flag));
+}
+
+INLINE double where_f64(int64_t flag, double a, double b) {
+    return bits_to_f64(f64_to_bits(b) ^ ((f64_to_bits(a) ^ f64_to_bits(b)) & flag));
+}
+
 // Setting every bit makes a NaN, and is cheaper than selecting one.
 INLINE float nan_where_f32(bool c, float x) { return bits_to_f32(f32_to_bits(x) | -(uint32_t)c); }
 INLINE double nan_where_f64(bool c, double x) { return bits_to_f64(f64_to_bits(x) | -(uint64_t)c); }
@@ -120,15 +129,15 @@ INLINE double clamp_f64(double x, double low, double high) {
     return x > high ? high : x;
 }
 
-INLINE float float16_to_f32(uint16_t x) {
+INLINE float float16_to_f32(uint32_t x) {
     int32_t a = x & 0x7fff;
     uint32_t normal = (a << 13) + select_u32(a < 0x7c00, 112 << 23, 224 << 23);
     uint32_t subnormal = f32_to_bits(a * 0x1p-24f);
-    return bits_to_f32(select_u32(a < 0x400, subnormal, normal) | (uint32_t)(x & 0x8000) << 16);
+    return bits_to_f32(select_u32(a < 0x400, subnormal, normal) | (x & 0x8000) << 16);
 }
 
 // Floats just above 0.5 are spaced as subnormal halves are, so adding 0.5 rounds to one of those.
-INLINE uint16_t f32_to_float16(float x) {
+INLINE uint32_t f32_to_float16(float x) {
     int32_t a = f32_to_bits(x) & 0x7fffffff;
     int32_t normal = (a - (112 << 23) + 0xfff + (a >> 13 & 1)) >> 13;
     int32_t subnormal = f32_to_bits(bits_to_f32(a) + 0.5f) - f32_to_bits(0.5f);
@@ -136,9 +145,9 @@ INLINE uint16_t f32_to_float16(float x) {
     return select_u32(x != x, 0x7e00, number) | (f32_to_bits(x) >> 16 & 0x8000);
 }
 
-INLINE float bfloat16_to_f32(uint16_t x) { return bits_to_f32((uint32_t)x << 16); }
+INLINE float bfloat16_to_f32(uint32_t x) { return bits_to_f32(x << 16); }
 
-INLINE uint16_t f32_to_bfloat16(float x) {
+INLINE uint32_t f32_to_bfloat16(float x) {
     uint32_t bits = f32_to_bits(x);
     return select_u32(x != x, 0x7fc00000, bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }

@@ -1,4 +1,8 @@
-"""Scalar primitives in C."""
+"""Scalar primitives in C.
+
+A flag is an integer with all bits or none set. gcc leaves a loop scalar where C's own booleans come from
+values of different widths, or from outside the loop.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +12,16 @@ from collections.abc import Sequence
 import torch
 
 from ... import ir
-from ...ir import Apply, Const, Expr, Size, Var, dtypes, ops
+from ...ir import Apply, Const, Expr, Param, Size, Var, dtypes, ops
 from ...library.source import Definitions
 from .. import text
 from ..text import Text
 from ..writer import Writer
 
-_TYPES = {torch.float32: "float", torch.float64: "double", torch.bool: "bool"}
-_TYPES |= dict.fromkeys(dtypes.HALVES, "uint16_t")
+_TYPES = {torch.float32: "float", torch.float64: "double"}
+# The narrowest type in a loop sets how many lanes its vectors have.
+_TYPES |= dict.fromkeys(dtypes.HALVES, "uint32_t")
+_ON_FLAGS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 _INDEX_OPS = {"add", "sub", "mul", "neg", "minimum", "maximum", "quotient", "fmod"}
 _ARITHMETIC = {"add": ("+", 6), "sub": ("-", 6), "mul": ("*", 7), "div": ("/", 7), "rest": ("%", 7)}
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
@@ -25,6 +31,7 @@ _INTEGER_FUNCTIONS = {
     "minimum": ("a b", "return b < a ? b : a;"),
     "maximum": ("a b", "return b > a ? b : a;"),
     "abs": ("a", "return a < 0 ? -a : a;"),
+    "where": ("flag a b", "return b ^ ((a ^ b) & flag);"),
     "pow": (
         "a b",
         "if (b < 0) return a == 1 || a == -1 ? (b & 1 ? a : 1) : 0;\n"
@@ -42,11 +49,12 @@ _WITHIN_FLOAT32 = (
 
 
 def type_name(dtype: torch.dtype) -> str:
+    """Of a number in a register."""
     return _TYPES.get(dtype) or f"{dtypes.name_of(dtype)}_t"
 
 
 def stored_type(dtype: torch.dtype) -> str:
-    return "uint8_t" if dtype == torch.bool else type_name(dtype)
+    return "uint8_t" if dtype == torch.bool else "uint16_t" if dtype in dtypes.HALVES else type_name(dtype)
 
 
 def suffix(dtype: torch.dtype) -> str:
@@ -55,7 +63,7 @@ def suffix(dtype: torch.dtype) -> str:
 
 def literal(value: float, dtype: torch.dtype) -> Text:
     if dtype == torch.bool:
-        return Text(str(bool(value)).lower())
+        return text.literal(-bool(value))
     if not dtype.is_floating_point:
         is_least = dtype.itemsize >= 4 and value == dtypes.lowest(dtype)
         return Text(f"INT{8 * dtype.itemsize}_MIN") if is_least else text.literal(value)
@@ -73,9 +81,9 @@ def converted(value: Text, dtype: torch.dtype) -> Text:
 
 
 class CWriter(Writer):
-    def __init__(self, definitions: Definitions, flushes: bool) -> None:
+    def __init__(self, definitions: Definitions, flushes: bool, flags: torch.dtype) -> None:
         super().__init__(definitions)
-        self._flushes = flushes
+        self._flushes, self._flags = flushes, flags
         self._is_index: dict[Expr, bool] = {}
 
     def is_index(self, root: Expr) -> bool:
@@ -93,14 +101,27 @@ class CWriter(Writer):
             known[node] = is_index and node.dtype in (torch.int32, torch.int64)
         return known[root]
 
+    def kind(self, dtype: torch.dtype) -> str:
+        return type_name(self._flags if dtype == torch.bool else dtype)
+
+    def as_flag(self, condition: Text | str) -> Text:
+        return Text(f"-({self.kind(torch.bool)})({condition})", text.UNARY)
+
+    def stored(self, node: Expr) -> Text:
+        """As memory holds it, where true is 1."""
+        value = self.typed(node)
+        return Text(f"({value.at(text.UNARY)} & 1)") if node.dtype == torch.bool else value
+
     def bind(self, wanted: str, value: Text, node: Expr) -> Text:
-        name, kind = self.names.new(wanted), "int64_t" if self.is_index(node) else type_name(node.dtype)
+        name, kind = self.names.new(wanted), "int64_t" if self.is_index(node) else self.kind(node.dtype)
         self.line(f"const {kind} {name} = {value};")
         return Text(name)
 
     def text(self, node: Expr) -> Text:
         if isinstance(node, Const) and node not in self.known:
             return literal(node.value, node.dtype)
+        if isinstance(node, Param) and node.dtype == torch.bool and node not in self.known:
+            return self.as_flag(f"{self.argument(node)} != 0")
         return super().text(node)
 
     def typed(self, node: Expr) -> Text:
@@ -119,10 +140,14 @@ class CWriter(Writer):
             args[0] = converted(args[0], dtype)
         if op in ("quotient", "fmod") and not dtype.is_floating_point:
             op = "div" if op == "quotient" else "rest"
+        if node.args[-1].dtype == torch.bool:  # whose order is the reverse of their integers'
+            op, dtype = _ON_FLAGS.get(op, op), self._flags
+            args = args[::-1] if op in ir.COMPARISONS else args
         if (value := _operator(op, args, dtype)) is None:
             return text.call(self._function(op, torch.int64 if is_index else dtype), *args)
-        is_promoted = dtype.itemsize < 4 and dtype != torch.bool and op != "where"
-        return converted(value, dtype) if is_promoted else value
+        if op in ir.COMPARISONS:
+            return self.as_flag(value)
+        return converted(value, dtype) if dtype.itemsize < 4 else value
 
     def _cast(self, node: Apply) -> Text:
         source = node.args[0]
@@ -130,6 +155,12 @@ class CWriter(Writer):
             return text.call(f"{dtypes.name_of(source.dtype)}_to_f32", self.text(source))
         if node.dtype in dtypes.HALVES:
             return text.call(f"f32_to_{dtypes.name_of(node.dtype)}", self.text(source))
+        if node.dtype == torch.bool:
+            return self.as_flag(f"{self.typed(source).at(6)} != 0")
+        if source.dtype == torch.bool and node.dtype.is_floating_point:
+            return text.call(f"where_{suffix(node.dtype)}", self.text(source), "1", "0")
+        if source.dtype == torch.bool:
+            return converted(self.stored(source), node.dtype)
         if self.is_index(node) and not isinstance(source, Const):
             return self.text(source)
         # No vector instruction of AVX2 converts 64-bit integers.
@@ -171,12 +202,8 @@ def _operator(op: str, args: Sequence[Text], dtype: torch.dtype) -> Text | None:
         return text.infix(args[0], *_ARITHMETIC[op], args[1])
     if op == "add_product":
         return text.call(f"fma_{suffix(dtype)}", *args[1:], args[0])
-    if op == "where" and dtype.is_floating_point:  # gcc may turn ?: into branches, and then not vectorise
-        return text.call(f"select_{suffix(dtype)}", *args)
-    if op == "where":
-        return Text(f"{args[0].at(2)} ? {args[1].at(1)} : {args[2].at(1)}", 0)
     if op in ("neg", "not"):
-        return text.prefix("-" if op == "neg" else "!" if dtype == torch.bool else "~", args[0])
+        return text.prefix("-" if op == "neg" else "~", args[0])
     if op in ("shift_left", "shift_right"):  # a distance that is too large gives a result that is not used
         args = [args[0], Text(f"({args[1].at(text.UNARY)} & {max(8 * dtype.itemsize, 32) - 1})")]
     if op in text.OPERATORS:  # C ranks these unlike Python, and unlike what most readers expect

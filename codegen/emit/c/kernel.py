@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
+import torch
+
 from ... import ir
 from ...analysis import loops
 from ...analysis.loops import Loop
-from ...ir import Expr, Fold, Var
+from ...ir import Expr, Fold, Load, Var
 from ...ir.kernels import CpuKernel
 from ...ir.reductions import REDUCTIONS, State, extended
 from ...library.source import Definitions
 from ..text import Text
 from ..writer import symbols
 from .lanes import LANE, SIMD, Lanes, LaneWriter
+
+LINE_BYTES = 64
 
 
 class KernelWriter(LaneWriter):
@@ -25,6 +29,7 @@ class KernelWriter(LaneWriter):
 
     def body(self) -> None:
         task, sweep = self.kernel.task, self.kernel.sweep
+        self._prefetch(task.targets)
         if sweep is None:
             self._store()
             return
@@ -32,6 +37,23 @@ class KernelWriter(LaneWriter):
         self.hold([*self.kernel.steady((*task.computed, *span)), *filter(None, [self.kernel.count])])
         with self._walking(over, span, task.computed, over in self.kernel.in_lanes):
             self._compact() if task.action == "compact" else self._store()
+
+    def _prefetch(self, accesses: Iterable[Expr]) -> None:
+        """Each line of the cache that the lanes take."""
+        places = [
+            self.kernel.prefetched[x] for x in accesses if isinstance(x, Load) and x in self.kernel.prefetched
+        ]
+        if not places or self.lanes is None:
+            return
+        indices = [index for place in places for index in place.args]
+        self.compute(named=self._unknown(indices, lambda node: not self.varies(node)))
+        variable, start, count, _ = self.lanes
+        step = LINE_BYTES // max(place.dtype.itemsize for place in places)
+        with self.braces(f"for (int64_t {LANE} = 0; {LANE} < {count} + {step}; {LANE} += {step})"):
+            self.known[variable] = Text(LANE if start is None else f"({start} + {LANE})")
+            self.compute(indices)
+            for place in places:
+                self.line(f"__builtin_prefetch(&{self.element(place)});")
 
     @contextmanager
     def _walking(self, over: Var, span: ir.Span, body: Iterable[Expr], in_lanes: bool) -> Iterator[None]:
@@ -69,16 +91,18 @@ class KernelWriter(LaneWriter):
                 places = self._state(record.fields, record.initial(fold.operands), fold in arrays)
             self.known.update(zip(ir.parts(fold), places, strict=True))
         with self._walking(over, loop.span, loop.operands, in_lanes):
+            self._prefetch(x for x in ir.dependents(loop.operands, over) if ir.ordered(x.free)[-1] is over)
             self._prepare(loop.operands)
-            own = ir.outermost(loop.operands, lambda node: node in self.kernel.held or isinstance(node, Fold))
-            self.hold([node for node in own if node in self.kernel.held])
             groups = [[fold] for fold in arrays] if over is self.kernel.apart else [arrays]
             for folds in filter(None, (*groups, [fold for fold in loop.folds if fold not in arrays])):
                 states = [state for fold in folds for state in ir.parts(fold)]
                 updates = [extended(fold, fold.operands) for fold in folds]
                 needed = [x for update in updates for x in _without(update, states)]
-                with self.computing(needed, in_lanes=folds[0] in arrays):
+                masks = in_lanes and over in self.kernel.vectors
+                with self.computing(needed, in_lanes=folds[0] in arrays, masks=masks):
                     for fold, update in zip(folds, updates, strict=True):
+                        if masks:
+                            update = ir.selected(self.is_new(), update, ir.parts(fold))
                         self.set_all([self.text(state) for state in ir.parts(fold)], update)
         for fold in arrays if in_lanes else ():
             self._merge_lanes(fold)
@@ -107,7 +131,6 @@ class KernelWriter(LaneWriter):
                 self.set_all(places, update)
             self.known.update(zip(ir.parts(scan), map(self.text, running), strict=True))
             return
-        self.hold([term for term in scan.operands if term in self.kernel.held])
         read = self.kernel.read_parts(scan, running)
         arrays = [self.declare("running", x.dtype, in_lanes=True) for x in read.values()]
         with self.computing(_without(update, carry), in_lanes=True, pragma=None):
@@ -121,7 +144,7 @@ class KernelWriter(LaneWriter):
         self._prepare(task.computed)
         # Every lane's term counts in a scatter, and several may have one place.
         is_scatter = task.action != "store"
-        if is_scatter:
+        if is_scatter or not self.kernel.held.isdisjoint(task.targets):
             self.hold(task.values)
         in_lanes = [store for store in stores if self.lanes and (is_scatter or any(map(self.varies, store)))]
         for group in filter(None, (in_lanes, [store for store in stores if store not in in_lanes])):
@@ -129,9 +152,13 @@ class KernelWriter(LaneWriter):
             with self.computing(roots, group is in_lanes, None if is_scatter else SIMD):
                 for target, value in group:
                     place = self.element(target)
-                    if task.action == "max":
-                        value = ir.apply("maximum", ir.symbol(place, value.dtype), value)
-                    self.line(f"{place} {'+=' if task.action == 'add' else '='} {self.typed(value)};")
+                    if is_scatter and value.dtype == torch.bool:
+                        sign = "|="
+                    elif task.action == "max":
+                        sign, value = "=", ir.apply("maximum", ir.symbol(place, value.dtype), value)
+                    else:
+                        sign = "+=" if is_scatter else "="
+                    self.line(f"{place} {sign} {self.stored(value)};")
 
     def _compact(self) -> None:
         """A block without a true flag leaves the count as it is. The result's columns are contiguous."""

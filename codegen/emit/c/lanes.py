@@ -7,8 +7,8 @@ lanes come between them.
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from ...ir.kernels import CpuKernel
 from ...library.source import Definitions
 from .. import text
 from ..text import Text
-from .c_ops import CWriter, stored_type, type_name
+from .c_ops import CWriter
 
 LANE = "lane"
 SIMD = "#pragma omp simd"
@@ -33,17 +33,21 @@ class Lanes(NamedTuple):
     # The variable's value in the first lane, if not 0, and how many lanes have one.
     start: str | None
     used: str
+    # The lanes in a vector, if the last one reaches back.
+    vector: int | None = None
 
 
 class LaneWriter(CWriter):
     """Finds a program's block. Its subclasses write a body from the IR or from a template."""
 
     def __init__(self, kernel: CpuKernel, definitions: Definitions) -> None:
-        super().__init__(definitions, kernel.flush_denormals)
+        floats = {node.dtype for node in kernel.task.nodes() if node.dtype.is_floating_point}
+        flags = torch.int64 if floats == {torch.float64} else torch.int32
+        super().__init__(definitions, kernel.flush_denormals, flags)
         self.kernel, self.not_inlined = kernel, code_size.not_inlined(kernel.task.nodes())
         self.lanes: Lanes | None = None
         self._varies: dict[Var, dict[Expr, bool]] = {}
-        for reserved in (LANE, "program", "width"):
+        for reserved in (LANE, "program", "width", "vector", "back", "step"):
             self.names.new(reserved)
         for variable in (*kernel.task.axes, *ir.ordered(fold.var for fold in kernel.task.folds())):
             if variable is kernel.split:
@@ -82,7 +86,7 @@ class LaneWriter(CWriter):
         rest, block = f"{self.text(stop).at(6)} - {start}", self.kernel.blocks[variable]
         least = Text(f"{rest} < {block} ? {rest} : {block}")
         count = self.bind(f"{self.variables[variable]}_count", least, variable)
-        return Lanes(variable, start.code, count.code)
+        return Lanes(variable, start.code, count.code, self.kernel.vectors.get(variable))
 
     @contextmanager
     def braces(self, header: str) -> Iterator[None]:
@@ -110,38 +114,81 @@ class LaneWriter(CWriter):
         return known[root]
 
     def declare(self, noun: str, dtype: torch.dtype, in_lanes: bool) -> Text:
-        """A variable, or an element of a new array. Bytes would make a loop's vectors longer."""
+        """A variable, or an element of a new array."""
         width = self.kernel.blocks[self.lanes.variable] if self.lanes and in_lanes else None
-        name, kind = self.names.new(noun), "int32_t" if dtype == torch.bool and width else type_name(dtype)
+        name, kind = self.names.new(noun), self.kind(dtype)
         self.line(f"{kind} {name}[{width}];" if width else f"{kind} {name};")
         return Text(f"{name}[{LANE}]" if width else name)
 
     @contextmanager
-    def over_lanes(self, roots: Sequence[Expr] = (), pragma: str | None = SIMD) -> Iterator[None]:
+    def over_lanes(
+        self, roots: Sequence[Expr] = (), pragma: str | None = SIMD, masks: bool = False
+    ) -> Iterator[None]:
         """Without a pragma the lanes run in order."""
         assert self.lanes is not None
-        variable, start, count = self.lanes
-        if pragma:
-            self.line(pragma)
-        with self.braces(f"for (int64_t {LANE} = 0; {LANE} < {count}; {LANE}++)"):
-            unknown = ir.walk(roots, lambda node: () if node in self.known else node.args)
-            if start is not None and variable in unknown:
-                self.line(f"const int64_t {self.variables[variable]} = {start} + {LANE};")
+        variable, start, count, vector = self.lanes
+        unknown = ir.walk(roots, lambda node: () if node in self.known else node.args)
+        is_read = start is not None and variable in unknown
+        with self._in_vectors(pragma, is_read or masks) if vector else self._loop(LANE, count, pragma):
+            if is_read:
+                self.line(
+                    f"const int64_t {self.variables[variable]} = {start} + {LANE}{' - back' * bool(vector)};"
+                )
             self.known[variable] = Text(LANE if start is None else self.variables[variable])
             yield
 
+    def _loop(self, counter: str, count: object, pragma: str | None) -> AbstractContextManager[None]:
+        if pragma:
+            self.line(pragma)
+        return self.braces(f"for (int64_t {counter} = 0; {counter} < {count}; {counter}++)")
+
     @contextmanager
-    def computing(self, roots: Sequence[Expr], in_lanes: bool, pragma: str | None = SIMD) -> Iterator[None]:
+    def _in_vectors(self, pragma: str | None, needs_back: bool) -> Iterator[None]:
+        """Lanes that repeat a position have places of their own in the arrays."""
+        assert self.lanes is not None
+        count, width = self.lanes.used, self.lanes.vector
+        with self.braces(f"for (int64_t vector = 0; vector < {count}; vector += {width})"):
+            if needs_back:
+                beyond = f"vector + {width} - {count}"
+                self.line(f"const int64_t back = {beyond} > 0 ? {beyond} : 0;")
+            with self._loop("step", width, pragma):
+                self.line(f"const int64_t {LANE} = vector + step;")
+                yield
+
+    def is_new(self) -> Expr:
+        """In a loop over the lanes that `masks`, the flag of those that repeat no position."""
+        kind = self.kind(torch.bool)
+        return ir.symbol(f"({self.as_flag(f'({kind})step >= ({kind})back')})", torch.bool)
+
+    @contextmanager
+    def computing(
+        self, roots: Sequence[Expr], in_lanes: bool, pragma: str | None = SIMD, masks: bool = False
+    ) -> Iterator[None]:
         """A scope in which the roots are known: the body of a loop over the lanes, or the current one."""
         self._prepare(roots)
         if not in_lanes:
             self.compute(roots)
             yield
             return
+        self._hold_parts(roots)
+        with self._in_one_loop(roots, pragma, masks):
+            yield
+
+    @contextmanager
+    def _in_one_loop(
+        self, roots: Sequence[Expr], pragma: str | None = SIMD, masks: bool = False
+    ) -> Iterator[None]:
         self.compute(named=self._unknown(roots, lambda node: not self.varies(node)))
-        with self.over_lanes(roots, pragma):
+        with self.over_lanes(roots, pragma, masks):
             self.compute(roots)
             yield
+
+    def _hold_parts(self, roots: Sequence[Expr], later: Container[Expr] = ()) -> None:
+        """Those that the kernel holds, with the work that they share with the rest."""
+        if parts := self._unknown(roots, lambda node: node in self.kernel.held and node not in later):
+            below = ir.walk(parts, lambda node: () if node in self.known else node.args)
+            shared = {node for node in below if isinstance(node, Apply) and not self.is_index(node)}
+            self.hold(self._unknown(roots, shared.union(parts).__contains__))
 
     def _unknown(self, roots: Sequence[Expr], matches: Callable[[Expr], bool]) -> list[Apply | Load]:
         found = ir.outermost(roots, lambda node: node in self.known or matches(node))
@@ -174,7 +221,7 @@ class LaneWriter(CWriter):
 
     def any_of(self, flag: Expr) -> str:
         found = self.names.new("any")
-        self.line(f"int32_t {found} = 0;")
+        self.line(f"{self.kind(torch.bool)} {found} = 0;")
         with self.computing([flag], self.varies(flag), f"{SIMD} reduction(|: {found})"):
             self.line(f"{found} |= {self.text(flag)};")
         return found
@@ -182,13 +229,15 @@ class LaneWriter(CWriter):
     def hold(self, values: Sequence[Expr]) -> None:
         """Make the values known from here on. Indices are not held, as their loads would become gathers."""
         self._prepare(values)
+        if self.lanes:
+            self._hold_parts(values, later=values)
         wanted = self._unknown(values, lambda node: not (self.varies(node) and self.is_index(node)))
         self.compute(named=[node for node in wanted if not self.varies(node)])
         if not (held := [node for node in wanted if self.varies(node)]):
             return
         nouns = (f"{self.element_name(x) if isinstance(x, Load) else self.noun(x)}_lanes" for x in held)
         arrays = [self.declare(noun, x.dtype, in_lanes=True) for noun, x in zip(nouns, held, strict=True)]
-        with self.computing(held, in_lanes=True):
+        with self._in_one_loop(held):
             for array, node in zip(arrays, held, strict=True):
                 self.line(f"{array} = {self.text(node)};")
         self.known.update(zip(held, arrays, strict=True))
@@ -209,5 +258,6 @@ class LaneWriter(CWriter):
         return self.text(term).at(6)
 
     def load(self, node: Load) -> Text:
-        element = self.element(node) + (" != 0" if stored_type(node.dtype) != type_name(node.dtype) else "")
-        return self.bind(self.element_name(node), Text(element), node)
+        element = self.element(node)
+        value = self.as_flag(f"{element} != 0") if node.dtype == torch.bool else Text(element)
+        return self.bind(self.element_name(node), value, node)

@@ -9,6 +9,8 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+import torch
+
 from ... import ir
 from ...analysis import affine, loops
 from ...ir import Apply, Expr, Fold, Load, Var
@@ -29,16 +31,21 @@ MAX_FOLDS_TRIED = 4
 # In cycles.
 MERGING_LANES = 40
 SCAN_STEP = 3
-_QUICK = ir.COMPARISONS | {
+QUICK = ir.COMPARISONS | {
     *("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "fmin", "where", "cast", "and", "or", "xor"),
     *("larger", "smaller", "not", "add_product", "rounded_add", "rounded_sub", "rounded_mul"),
 }
 
 
-def _of_one(node: Expr) -> float:
+def of_one(node: Expr) -> float:
     if isinstance(node, Apply):
-        return 0.5 if node.op in _QUICK else 8
+        return 0.5 if node.op in QUICK else 8
     return SCAN_STEP if isinstance(node, Fold) and node.running else 1
+
+
+def vector_of(lane: Var) -> int | None:
+    """How many of its values a vector takes, unless it has too few."""
+    return next((width for width in (2 * WIDTH, WIDTH) if width <= lane.extent), None)
 
 
 def _in_lanes(node: Expr, lane: Var) -> float:
@@ -47,8 +54,9 @@ def _in_lanes(node: Expr, lane: Var) -> float:
         return SCAN_STEP
     # What is left over from the vectors of a short axis runs a lane at a time.
     share = sum(divmod(lane.extent, WIDTH)) / lane.extent if 0 < lane.extent <= SHORT_AXIS else 1 / WIDTH
+    share *= 2 if node.dtype == torch.float64 else 1
     if not isinstance(node, Load):
-        return _of_one(node) * share
+        return of_one(node) * share
     step = affine.Forms().address(node).step(lane)
     stride = math.inf if step is None else abs(step)
     return share if stride <= 1 else max(share, 0.4) if stride <= 4 else 2
@@ -59,6 +67,15 @@ def in_sequence(folds: Sequence[Fold], lanes: Collection[Var]) -> set[Var]:
     return {fold.var for fold in folds if not fold.running and not fold.free.isdisjoint(lanes)}
 
 
+def _enclosing(folds: Sequence[Fold]) -> dict[Var, frozenset[Var]]:
+    """For each fold's variable, those of the loops around its own. They repeat all that depends on it."""
+    around: dict[Var, frozenset[Var]] = {}
+    for fold in sorted(folds, key=lambda each: each.var.level):
+        own = fold.free.union(*(around.get(each, ()) for each in fold.free))
+        around[fold.var] = around.get(fold.var, own) | own
+    return around
+
+
 def _per_output(
     nodes: Sequence[Expr],
     lanes: Collection[Var],
@@ -66,16 +83,18 @@ def _per_output(
     axes: Collection[Var],
     written_out: Mapping[Var, int],
 ) -> float:
-    total, lanes = 0.0, {*lanes} - in_sequence(ir.folds_in(nodes), lanes)
-    together = {x: min(length(x), BLOCK) for x in lanes if x in axes} | dict(written_out)
+    folds = ir.folds_in(nodes)
+    total, lanes, around = 0.0, {*lanes} - in_sequence(folds, lanes), _enclosing(folds)
+    together = {x: min(length(x), BLOCK) for x in lanes} | dict(written_out)
     for node in nodes:
         variables = node.free | {node.var} if isinstance(node, Fold) else node.free
         own = [each for each in ir.ordered(variables) if each in lanes]
-        cost = _in_lanes(node, own[0]) if own else _of_one(node)
+        cost = _in_lanes(node, own[0]) if own else of_one(node)
         if isinstance(node, Fold) and not node.running and own[:1] == [node.var]:
             cost += MERGING_LANES / length(node.var)
-        hoisted = math.prod(count for axis, count in together.items() if axis not in variables)
-        total += cost * math.prod(length(each) for each in variables if each not in axes) / hoisted
+        repeating = variables.union(axes, *(around.get(each, ()) for each in variables))
+        hoisted = math.prod(together.get(each, 1) for each in repeating - variables)
+        total += cost * math.prod(length(each) for each in repeating if each not in axes) / hoisted
     return total
 
 
@@ -85,9 +104,11 @@ def _costly(task: Task) -> list[Expr]:
     return [node for node in nodes if not isinstance(node, Apply) or affine.steps(node) is None]
 
 
-def cycles(task: Task, lanes: Collection[Var]) -> float:
+def cycles(task: Task, lanes: Collection[Var], written_out: Mapping[Var, int] | None = None) -> float:
     terms = {loop.var: loop.most_terms for loop in loops.outer_loops(task.values)}
-    per_output = _per_output(_costly(task), lanes, lambda each: terms.get(each, each.extent), task.axes, {})
+    per_output = _per_output(
+        _costly(task), lanes, lambda each: terms.get(each, each.extent), task.axes, written_out or {}
+    )
     return (per_output + 0.1) * math.prod(axis.extent for axis in task.axes)
 
 

@@ -199,17 +199,3 @@ def compact(task: Task, context: Context) -> Answers:
 
 def with_estimate(kernel: CpuKernel, context: Context) -> CpuKernel:
     return replace(kernel, seconds=cycles.seconds(kernel))
-
-
-def with_held_terms(kernel: CpuKernel) -> CpuKernel:
-    """A scan's terms and a sum's exponents, unless they are little more than a load.
-
-    A distance and its exponential in one loop are a chain too long for a core to overlap. Two loops save 20%.
-    """
-    terms = (term for scan in ir.scans_in(kernel.task.nodes()) for term in scan.operands)
-    held = [x for x in terms if not isinstance(x.args[0] if ir.is_op(x, "cast") else x, ir.Load)]
-    summed = (x.operands[0] for x in kernel.task.folds() if x.reduction == "sum" and not x.running)
-    for power in () if kernel.whole else ir.outermost(summed, lambda node: ir.is_op(node, "exp2")):
-        in_lanes = (x for x in ir.walk(power.args) if isinstance(x, ir.Apply) and x.free & kernel.in_lanes)
-        held += power.args if len(list(in_lanes)) > 1 else ()
-    return replace(kernel, held=frozenset(held))
