@@ -66,6 +66,59 @@ def test_sums_of_products_in_every_orientation(rows, columns, length, dtype, ran
         assert_same(product, (a.double() @ b.double()).to(wide))
 
 
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+@pytest.mark.parametrize("columns", [31, 48, 49, 64, 131, 513])
+def test_panels_of_every_width(monkeypatch, empty_cache, capability, columns):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    a, b, c, d = (torch.randint(-3, 4, shape).float() for shape in [(23, 1, 40), (columns, 40)] * 2)
+    for formula in (
+        lambda a, b, c, d: (a * b).sum(2),
+        lambda a, b, c, d: (a + b).amin(2),
+        lambda a, b, c, d: (a * b).sum(2) * (c * d).sum(2),
+    ):
+        assert_same(lazyops.fuse(formula)(a, b, c, d), formula(a, b, c, d))
+
+
+def test_a_product_takes_the_axes_that_lie_innermost():
+    x, w = torch.randn(20, 70, 70), torch.randn(20, 18, 1, 1)
+    product = (LazyTensor(x)[:, None] * w).sum(0, lazy=True)
+    assert kernels(product)[-1] == "product" and "x_packed" not in product.source("c")
+    assert_accurate(product, torch.einsum("kij,kh->hij", x.double(), w[..., 0, 0].double()), torch.float32)
+
+
+def test_a_costly_operand_of_transposed_rows():
+    check(lambda x, y: (x.exp()[:, :, None] * y[:, None]).sum(0), torch.randn(90, 50), torch.randn(90, 40))
+
+
+@pytest.mark.parametrize("length", [8, 9, 15, 17, 31, 65, 263])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_lanes_that_reach_back_count_each_term_once(low_thresholds, length, dtype):
+    def formula(x, kept):
+        s = torch.where(kept & (x < 3), (x * x - x).abs() - 2 * x, -1)
+        return s, s.sum(0), s.sum(1), s.argmax(0), s.argmax(1), (s > 0).sum(1), (s > 11).any(1)
+
+    x, kept = torch.randint(-3, 4, (length, length + 2)).to(dtype), torch.rand(length + 2) < 0.7
+    for position, expected in enumerate(formula(x.double(), kept)):
+        actual = formula(LazyTensor(x), LazyTensor(kept))[position]
+        assert_same(actual, expected.to(dtype) if expected.is_floating_point() else expected)
+
+
+def test_a_short_axis_shares_the_work_on_a_pair():
+    def formula(w, x, y):
+        return w * ((x - y).tanh() + 1).log1p()
+
+    tensors = torch.randn(5, 1, 1), torch.randn(40, 1), torch.randn(70)
+    kernel = formula(*map(LazyTensor, tensors)).source("c").partition("static void")[2]
+    assert kernel.count("tanh_f32(") == 1 and len(re.findall(r"^ +out\[", kernel, re.MULTILINE)) == 5
+    check(formula, *tensors)
+
+
+def test_distant_rows_are_asked_for_early():
+    x = torch.randn(1500, 600)[:, :400]
+    assert "prefetch" in LazyTensor(x).sum(0, lazy=True).source("c")
+    check(lambda x: x.sum(0), x)
+
+
 def test_operands_that_every_row_would_gather_are_packed():
     x, y, order = torch.randn(2, 40, 5), torch.randn(2, 50, 5), torch.randperm(50)
     assert kernels(LazyTensor(x)[:, :, None].sqdist(y[:, None])) == ["pack", "elementwise"]
@@ -307,3 +360,7 @@ def test_the_inner_loops_are_vector_code():
         name.startswith("vfmadd") for name in instructions(distances(x, x).log1p().logsumexp(1, lazy=True))
     )
     assert "vmaxps" in instructions((wide[:, None] + wide).max(2, lazy=True))
+    groups, halves = LazyTensor(torch.empty(500, dtype=torch.int64)), x.bfloat16()
+    d2 = distances(halves, halves).float()
+    masked = torch.where((groups[:, None] != groups) & (d2 < 2) & (x[:, :1] > 0), d2.sqrt(), 0)
+    assert "vsqrtps" in instructions(masked.sum(1, lazy=True))

@@ -45,6 +45,8 @@ def kernels(task: Task, context: Context, axes: Sequence[Var] | None = None) -> 
 
     @functools.cache
     def written_out(axis: Var | None) -> dict[Var, int]:
+        if short := _short_columns(task, axis):
+            return {short: short.extent}
         found = _can_unroll(task, outer) and columns.shared(
             task, outer[0], axis or outer[0].var, HELD_COLUMNS
         )
@@ -58,11 +60,30 @@ def _can_unroll(task: Task, outer: Sequence[Loop]) -> bool:
     return len(outer) == 1 and task.action == "store" and not ir.scans_in(task.nodes())
 
 
+def _short_columns(task: Task, lane: Var | None) -> Var | None:
+    """Without a loop, a short axis that most of the work on a lane does not depend on."""
+    if task.folds() or task.action != "store":
+        return None
+    work = [node for node in task.nodes() if lane in node.free]
+    for axis in reversed(task.axes):
+        own = sum(axis in node.free for node in work)
+        if (
+            axis.extent <= SHORT_AXIS
+            and 0 < 2 * own <= len(work)
+            and own * axis.extent <= columns.MAX_COPIED_NODES
+        ):
+            return axis
+    return None
+
+
 def _in_lanes(task: Task, outer: Sequence[Loop], lanes: frozenset[Var]) -> CpuKernel:
     running, sparsity = scans.along_output(task), outer[0].sparsity if outer else None
     axis = next((each for each in task.axes if each in lanes), None)
     if _can_unroll(task, outer):
         task, _ = columns.unrolled(task, outer[0], axis or outer[0].var, HELD_COLUMNS)
+    elif short := _short_columns(task, axis):
+        others = tuple(each for each in task.axes if each is not short)
+        task = replace(task, axes=others).at(short, [ir.const(at, short.dtype) for at in range(short.extent)])
     blocks = dict.fromkeys(ir.ordered(lanes), HELD_LANES)
     name, summary = ("reduce", "Reduction.") if outer else ("elementwise", "Elementwise.")
     is_pairwise = False

@@ -1,6 +1,6 @@
 """Products over any semiring, on a tile that stays in registers.
 
-One side is packed into panels that are two vectors wide, with the reduced axis between them, so the loop
+One side is packed into panels that are a few vectors wide, with the reduced axis between them, so the loop
 reads one stream. A few values of the other side are written out, and each has its own accumulators.
 """
 
@@ -13,29 +13,28 @@ from typing import NamedTuple
 from ... import ir
 from ...analysis import access
 from ...analysis.loops import Loop
-from ...ir import Expr, Load, Var
+from ...ir import Expr, Var
 from ...ir.kernels import CpuKernel
-from ...ir.sizes import ceil_div, next_power_of_two
-from ...ir.tasks import Task, dense_buffer, size_in_bytes, words_in
-from ...transform import temporaries
-from ...transform.split import Parts
+from ...ir.sizes import ceil_div
+from ...ir.tasks import Task, size_in_bytes, words_in
+from ...transform.tables import elements
 from .. import products
 from ..config import Refusal
-from ..planner import ROLES, Context
-from . import cycles
+from ..planner import Context
+from . import cycles, packing
 from .lanes import HELD_COLUMNS
 
-VECTORS = 2
-# So many rows of two vectors leave room for the operands in sixteen registers. A sum of products needs none
-# for its terms.
+# How long a term takes in a panel of so many vectors.
+STEP_TIMES = {2: 2.3, 3: 3.15, 4: 4}
+# An axis with so many takes the widest panels, whatever its length.
+MANY_VECTORS = 32
+# A sum of products needs no registers for its terms.
 ROWS, SUMMED_ROWS = 4, 6
 MIN_COLUMNS = 4
 # Larger panels go to memory and back, which costs more than scattered stores do.
 CACHED_BYTES = 2**24
-# An operand whose terms lie at most so many elements apart is as quick to read as its panels.
-NEAR_STRIDE = 64
-# The terms that a program packs: a long run where they are adjacent, and else as many as make few streams.
-ADJACENT_TERMS, DISTANT_TERMS = 1024, 8
+# Where no panel has to be fetched, few rows at a time let the processor see that each is written in order.
+WRITTEN_STRIPS = 2
 
 
 @dataclass(frozen=True)
@@ -57,13 +56,23 @@ class Tiled(NamedTuple):
 def drafts(task: Task, loop: Loop, context: Context) -> Sequence[Tiled] | Refusal:
     """Lanes along the last axis make the stores contiguous, but that side may cost the most to pack."""
     refusal = products.NO_SIDES
-    for widened, outer, inner, rows, columns in products.matches(task, loop, MIN_COLUMNS, HELD_COLUMNS):
+    matches = products.matches(task, loop, MIN_COLUMNS, HELD_COLUMNS)
+    for widened, outer, inner, rows, columns in sorted(matches, key=lambda each: _drawbacks(task, *each[1:])):
         sides = [(columns, rows)] * (inner is outer) + [(rows, columns)]
         answers = [_tiled(widened, inner, *each, context) for each in sides if each[1].extent >= SUMMED_ROWS]
         if tiled := [answer for answer in answers if isinstance(answer, Tiled)]:
             return sorted(tiled, key=lambda each: each.packed_bytes > CACHED_BYTES)
         refusal = next(answer for answer in answers if isinstance(answer, Refusal))
     return refusal
+
+
+def _drawbacks(task: Task, outer: Loop, inner: Loop, rows: Var, columns: Var) -> tuple[bool, bool, int, int]:
+    """Among several axes, a tile should take those that lie innermost in the largest arrays."""
+    across, along = (columns, rows) if inner is outer else (rows, columns)
+    places = [(elements(x.free), access.strides_of(x)) for x in access.loads_in(task.nodes())]
+    scattered = sum(count for count, strides in places if abs(strides.get(across, 0)) > 1)
+    distances = sum(count * abs(strides.get(along, 0)) for count, strides in places)
+    return inner is not outer, columns.extent < products.MIN_SIDE, scattered, distances
 
 
 def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -> Tiled | Refusal:
@@ -73,21 +82,21 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -
     operands = products.operands_of(inner, across, along)
     if isinstance(operands, Refusal):
         return operands
-    width = VECTORS * context.target.vector_bytes // max(state.dtype.itemsize for state in inner.states)
-    panels = _in_panels(across, width, task.axes)
-    rows, cuts = _rows(inner, across, along), [panels]
+    rows = _rows(inner, across, along, context.target.vector_bytes)
+    panels = packing.in_panels(across, _width(inner, across, rows, context.target.vector_bytes), task.axes)
+    cuts = [panels]
     if along in task.axes:
-        limits = context.limits(Limits)
-        row_bytes = inner.var.extent * sum(x.dtype.itemsize for x in operands if along in x.free)
-        strips = max(limits.rows_bytes // row_bytes // rows, limits.min_strips)
-        cuts.append(_in_strips(along, rows, strips, [*task.axes, *panels.groups, panels.member]))
+        strips = _strips(operands, across, along, rows, inner.var.extent, context.limits(Limits))
+        cuts.append(packing.in_strips(along, rows, strips, [*task.axes, *panels.groups, panels.member]))
 
-    packed = {x: each for x in operands if (each := _packed(x, inner.var, cuts))}
+    packed = {x: each for x in operands if (each := packing.packed(x, inner.var, cuts, {across, along}))}
+    # Small tables of pairs may be stored although they are larger than the data, and so may their copies.
+    tables = min(sum(size for size in map(size_in_bytes, task.reads()) if size <= CACHED_BYTES), CACHED_BYTES)
+    roomy = replace(context, data_bytes=max(context.data_bytes, tables * 2 // 3))
+    if not roomy.can_pack([slot.buffer for slot, _ in packed.values()], across.dtype):
+        packed = {x: each for x, each in packed.items() if not packing.can_be_read(x, panels)}
     buffers = [slot.buffer for slot, _ in packed.values()]
-    # A small table of pairs may be stored although it is larger than the data, and so may a copy.
-    tables = (x for x in task.reads() if size_in_bytes(x) <= CACHED_BYTES)
-    room = max(context.data_bytes, max(map(size_in_bytes, tables), default=0) * 2 // 3)
-    if not replace(context, data_bytes=room).can_pack(buffers, across.dtype):
+    if not roomy.can_pack(buffers, across.dtype):
         return Refusal("its packed operands would be far larger than the inputs")
     task = task.replacing({operand: slot for operand, (slot, _) in packed.items()}).at(
         across, [panels.position]
@@ -109,99 +118,41 @@ def _tiled(task: Task, inner: Loop, across: Var, along: Var, context: Context) -
         in_lanes=frozenset({lane}),
         apart=inner.var if rows > 1 else None,
     )
-    kernel = replace(kernel, cycles=cycles.cycles(kernel.task, kernel.in_lanes))
+    kernel = replace(kernel, cycles=cycles.cycles(kernel.task, kernel.in_lanes, kernel.unroll))
     return Tiled(
-        kernel, [packing for _, packing in packed.values()], across, sum(map(size_in_bytes, buffers))
+        kernel, [filling for _, filling in packed.values()], across, sum(map(size_in_bytes, buffers))
     )
 
 
-def _rows(inner: Loop, across: Var, along: Var) -> int:
+def _accumulators(vector_bytes: int) -> int:
+    """Three quarters of the registers, which leaves room for the operands."""
+    return 24 if vector_bytes >= 64 else 12
+
+
+def _rows(inner: Loop, across: Var, along: Var, vector_bytes: int) -> int:
     if not products.is_light_step(inner, across, along):
         return 1
-    first, *others = inner.folds
-    is_fused = (
-        first.reduction == "sum" and first.dtype.is_floating_point and ir.is_op(first.operands[0], "mul")
+    are_sums = all(x.reduction == "sum" and x.dtype.is_floating_point for x in inner.folds)
+    if are_sums and all(ir.is_op(term, "mul") for term in inner.operands):
+        return min(max(_accumulators(vector_bytes) // 2 // len(inner.folds), 1), SUMMED_ROWS)
+    return max(ROWS // words_in(inner.states), 1)
+
+
+def _width(inner: Loop, across: Var, rows: int, vector_bytes: int) -> int:
+    """Of a panel. A wide one takes fewer loads for each term, but its last one may repeat more columns."""
+    lanes = vector_bytes // max(state.dtype.itemsize for state in inner.states)
+    room = _accumulators(vector_bytes) // (rows * len(inner.states)) if rows > 1 else 0
+    counts = [count for count in STEP_TIMES if count <= max(min(room, across.extent // lanes), 2)]
+    if across.extent >= MANY_VECTORS * lanes:
+        return counts[-1] * lanes
+    return min(counts, key=lambda count: ceil_div(across.extent, count * lanes) * STEP_TIMES[count]) * lanes
+
+
+def _strips(operands: Sequence[Expr], across: Var, along: Var, rows: int, terms: int, limits: Limits) -> int:
+    """How many strips of rows meet a panel before the next one does."""
+    row_bytes, column_bytes = (
+        terms * sum(x.dtype.itemsize for x in operands if side in x.free) for side in (along, across)
     )
-    return SUMMED_ROWS if is_fused and not others else max(ROWS // words_in(inner.states), 1)
-
-
-class _Cut(NamedTuple):
-    """An axis as groups of a few members. The last groups reach back, so none needs a mask."""
-
-    axis: Var
-    groups: tuple[Var, ...]
-    member: Var
-    position: Expr
-
-
-def _in_panels(axis: Var, width: int, beside: Sequence[Var]) -> _Cut:
-    if axis.extent < width:
-        width = min(next_power_of_two(axis.extent), products.MIN_SIDE)
-    panel = temporaries.new_axis(beside, ceil_div(axis.extent, width), axis.dtype)
-    lane = temporaries.new_axis([*beside, panel], width, axis.dtype)
-    if axis.extent < width:  # the spare lanes repeat the last
-        position = ir.apply("minimum", lane, ir.size(axis.extent - 1, "last_column", axis.dtype))
-    else:
-        last = ir.size(axis.extent - width, "last_panel", axis.dtype)
-        position = ir.apply("minimum", panel * width, last) + lane
-    return _Cut(axis, (panel,), lane, position)
-
-
-def _in_strips(axis: Var, rows: int, most_strips: int, beside: Sequence[Var]) -> _Cut:
-    """Blocks of strips of rows."""
-    dtype, strips = axis.dtype, ceil_div(axis.extent, rows)
-    block = temporaries.new_axis(beside, ceil_div(strips, most_strips), dtype)
-    strip = temporaries.new_axis([*beside, block], ceil_div(strips, block.extent), dtype)
-    row = temporaries.new_axis([*beside, strip], rows, dtype)
-    last = ir.size(axis.extent - rows, "last_strip", dtype)
-    first = ir.apply("minimum", (block * ir.length(strip) + strip) * rows, last)
-    return _Cut(axis, (block, strip), row, first + row)
-
-
-def _packed(operand: Expr, over: Var, cuts: Sequence[_Cut]) -> tuple[Load, Task | CpuKernel] | None:
-    """Its place in a new buffer and what fills that, unless it is best read where it lies."""
-    cut = next((each for each in cuts if each.axis in operand.free), None)
-    source = max(access.loads_in(ir.walk([operand])), key=lambda load: len(load.free))
-    strides = access.strides_of(source)
-    is_adjacent = abs(strides.get(over, 0)) <= 1
-    is_near = operand is source and 0 < strides.get(over, 0) <= NEAR_STRIDE
-    if is_near and cut and strides.get(cut.axis) == 1 and cut.member.extent <= cut.axis.extent:
-        return None
-
-    def slot_at(*index: Var) -> Load:
-        name = f"{source.buffer.name}_packed"
-        return ir.load(dense_buffer(name, [each.extent for each in index], operand.dtype), index)
-
-    if cut is None or (cut is not cuts[0] and is_adjacent):
-        index = [*ir.ordered(operand.free - {over}), over]
-        slot = slot_at(*index)
-        return None if _streams(operand, over) else (slot, temporaries.filling(index, [slot], [operand]))
-    index = [*ir.ordered(operand.free - {cut.axis, over}), *cut.groups, over, cut.member]
-    slot = slot_at(*index)
-    task = temporaries.filling(index, [slot], ir.substitute([operand], cut.axis, cut.position))
-    return slot, task if task.folds() else _packing(task, len(cut.groups), is_adjacent)
-
-
-def _packing(task: Task, groups: int, is_adjacent: bool) -> CpuKernel:
-    """Each program walks some terms with a group in its lanes. The next one reads on where it stops."""
-    *outer, over, member = task.axes
-    parts = Parts.of(
-        task.axes, over.extent, ADJACENT_TERMS if is_adjacent else DISTANT_TERMS, ir.length(over)
-    )
-    outer.insert(len(outer) - groups * (not is_adjacent), parts.axis)
-    return CpuKernel(
-        "pack",
-        replace(task, axes=(*outer, over, member)),
-        {member: member.extent},
-        ROLES["pack"],
-        whole=(member,),
-        sweep=(over, parts.span),
-        split=parts.axis,
-        in_lanes=frozenset({member}),
-        cycles=cycles.cycles(task, ()),
-    )
-
-
-def _streams(operand: Expr, over: Var) -> bool:
-    """Whether it lies in memory as the loop reads it."""
-    return isinstance(operand, Load) and access.strides_of(operand).get(over) == 1
+    strips = max(limits.rows_bytes // row_bytes // rows, limits.min_strips)
+    all_stay_cached = column_bytes * across.extent <= 2 * limits.rows_bytes
+    return min(strips, WRITTEN_STRIPS) if all_stay_cached else strips
