@@ -27,6 +27,7 @@ from ..transform import digits, strip_loops, tables, walks
 from ..transform.columns import MAX_COLUMNS
 from . import storing
 from .config import Refusal
+from .cpu import panels
 from .planner import Context, Planner, Target
 
 # What one more kernel costs, in the instructions of `storing.py`, on a GPU and on a CPU.
@@ -104,7 +105,8 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     room = strip_loops.Room(
         workspace * 5 // 8 + data // 16, workspace * 7 // 8 + data // 16, target.has_float64
     )
-    large = _too_large(tasks, stored | scan_cuts.candidates_in(program), program, room.wanted, data)
+    largest = panels.CACHED_BYTES if target.backend == "c" else math.inf  # or it could not be packed
+    large = _too_large(tasks, stored | scan_cuts.candidates_in(program), program, room.wanted, data, largest)
     aligned, has_room = functools.cache(_aligned), sum(map(size_in_bytes, stored - large)) <= room.wanted
 
     def schedule(own: Sequence[Task], strip_bytes: int) -> Iterable[Kernel]:
@@ -180,7 +182,7 @@ def _for_target(task: Task, target: Target) -> Task:
 
 
 def _too_large(
-    tasks: Sequence[Task], stored: set[Buffer], program: Program, room: int, data: int
+    tasks: Sequence[Task], stored: set[Buffer], program: Program, room: int, data: int, largest: float
 ) -> set[Buffer]:
     """The tables to cut: those beyond the order of the data, unless all fit while they are in use."""
     linear = max(stored_elements(x.shape, x.strides) for x in (*program.inputs, *program.outputs))
@@ -199,7 +201,7 @@ def _too_large(
     held = 0
     for position, task in enumerate(tasks):
         held += sum(map(size_in_bytes, task.writes() & large))
-        if held > room:
+        if held > room or any(size_in_bytes(each) > largest for each in task.writes() & large):
             return large
         held -= sum(size_in_bytes(buffer) for buffer in task.reads() & large if last[buffer] == position)
     return set()

@@ -87,7 +87,9 @@ def _uses(reader: Task, tables: Set[Buffer], fuses_dots: bool) -> Iterator[tuple
             elif not isinstance(node, Load) or node.buffer not in tables:
                 continue
             elif fold is None or fold.var not in node.free:
-                yield (id(reader), node.args), elements(frozenset(reader.axes) - node.free)
+                # A CPU's kernel computes it once for a short axis.
+                repeating = [x for x in {*reader.axes} - node.free if fuses_dots or x.extent > SHORT_AXIS]
+                yield (id(reader), node.args), elements(repeating)
             elif fold.reduction in DOTS:
                 yield (id(reader), node.args), _in_dot(around - node.free, fuses_dots)
             else:
