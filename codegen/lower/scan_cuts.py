@@ -7,7 +7,7 @@ as through a gather, gets a table of its own whose rows are the variable's.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from .. import ir
@@ -136,10 +136,10 @@ def with_single_rows(program: Program) -> Program:
     return replace(program, tasks=tuple(tasks))
 
 
-def with_short_axes_first(program: Program) -> Program:
-    """On a GPU, readers write out a short axis and give their lanes to a long one, best a contiguous one."""
+def with_short_axes_first(program: Program, others: Iterable[Buffer] = ()) -> Program:
+    """Readers write out a table's short axis and give their lanes to a long one, best a contiguous one."""
     layouts = {}
-    for table in program.strip_tables:
+    for table in program.strip_tables.union(others):
         order = sorted(range(len(table.shape)), key=[size > SHORT_AXIS for size in table.shape].__getitem__)
         layouts[table] = dense_buffer(table.name, [table.shape[axis] for axis in order], table.dtype), order
 
@@ -152,7 +152,7 @@ def with_short_axes_first(program: Program) -> Program:
     tasks = (
         tuple(task.transformed_with_targets(moved) for task in program.tasks) if layouts else program.tasks
     )
-    return replace(program, tasks=tasks, strip_tables=frozenset(table for table, _ in layouts.values()))
+    return replace(program, tasks=tasks, strip_tables=frozenset(layouts[x][0] for x in program.strip_tables))
 
 
 def can_cut(program: Program) -> bool:

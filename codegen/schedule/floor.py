@@ -90,6 +90,8 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     target, chosen = context.target, context.limits(Limits).workspace
     if program.strip_tables:
         return Refusal("it has a scan over pairs")
+    if target.backend == "c":
+        program = scan_cuts.with_short_axes_first(program, _ending_short(program))
     workspace, data = (target.workspace, context.data_bytes) if chosen is None else (chosen, 0)
     tasks = [_prepared(task, target) for task in program.tasks]
     tasks, stored = tables.taken_apart(_with_scores_in_order(tasks) if context.orders_sums else tasks)
@@ -126,6 +128,19 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     except strip_loops.NoCut:
         return Refusal("one row of its tables would not fit in the workspace")
     return replace(program, tasks=tuple(tasks), kernels=tuple(kernels))
+
+
+def _ending_short(program: Program) -> set[Buffer]:
+    """The temporaries on pairs whose short last axis would make every read in lanes a gather."""
+    plain = [x for x in program.tasks if x.action == "store"]
+    fixed = (x.reads() | x.writes() for x in program.tasks if x.action != "store")
+    free = {x for task in plain for x in task.writes()}.difference(program.outputs, *fixed)
+    lengths = {x: [size for size in x.shape if size > 1] for x in free}
+    return {
+        x
+        for x, own in lengths.items()
+        if sum(n >= tables.LONG_AXIS for n in own) > 1 and own[-1] <= SHORT_AXIS
+    }
 
 
 def _has_outer_dot(task: Task) -> bool:
