@@ -48,9 +48,8 @@ INLINE double exp2_f64(double x) {
     return scale_f64(p, rounded);
 }
 
-// Just enough for a result that is then rounded to float32.
+// Just enough for a result that is then rounded to float32. x must be within 200 of 0.
 INLINE double coarse_exp2_f64(double x) {
-    x = clamp_f64(x, -200, 200);
     double rounded = x + ROUNDER_F64, r = x - (rounded - ROUNDER_F64);
     // 2^r on [-1/2, 1/2], to 2e-9.
     double p = 0.0001535336559319435;
@@ -215,7 +214,7 @@ INLINE float pow_f32(float x, float y) {
     // log2(1 + f) / s for 1 + f in [sqrt(1/2), sqrt(2)], to 4.2e-12.
     double p = fma_f64(0.3407299629648239, z, 0.4116727303384031);
     p = horner_f64(z, p, 0.5770835846744148, 0.961796673344517, 2.8853900817900793);
-    float size = coarse_exp2_f64(y * fma_f64(s, p, log_exponent_f32(a)));
+    float size = coarse_exp2_f64(clamp_f64(y * fma_f64(s, p, log_exponent_f32(a)), -200, 200));
     size = select_f32((y == 0) | (a == 1), 1, size);
     bool odd = abs_f32(y - 2 * trunc_f32(y / 2)) == 1;
     float power = select_f32(odd, copysign_f32(size, x), size);

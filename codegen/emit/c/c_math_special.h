@@ -134,13 +134,13 @@ INLINE float erf_f32(float x) {
 }
 
 INLINE float erfc_f32(float x) {
-    double a = clamp_f32(abs_f32(x), 0, 10.5f), t = 1 / (a + 2.5);
-    // erfc(a) exp(a^2) / t for a in [0, 10.5], to 9e-9.
-    double p = -273.10061863284943;
-    p = horner_f64(t, p, 735.5539067559508, -742.5330727112491, 324.23327983894086);
-    p = horner_f64(t, p, -66.14272545294338, 25.866440537092465, 5.162382263423385);
-    p = horner_f64(t, p, 3.3498533177259526, 1.4063455599181502, 0.5642591861497068);
-    float tail = coarse_exp2_f64(a * a * -1.4426950408889634) * (t * p);
+    double a = clamp_f32(abs_f32(x), 0, 10.5f);
+    // p / q is erfc(a) exp(a^2) for a in [0, 10.5], to 6.6e-9.
+    double p = fma_f64(0.03288965580726464, a, 0.2297505582803663);
+    double q = fma_f64(fma_f64(0.05829473710113059, a, 0.4072476244472239), a, 1.3276020853773947);
+    p = horner_f64(a, p, 0.7328111712702081, 1.239663662383202, 1);
+    q = horner_f64(a, q, 2.4048536851796487, 2.368043248650634, 1);
+    float tail = coarse_exp2_f64(a * a * -1.4426950408889634) * (p / q);
     return select_f32(x < 0, 2 - tail, tail);
 }
 

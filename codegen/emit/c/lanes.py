@@ -7,7 +7,7 @@ lanes come between them.
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
@@ -183,9 +183,9 @@ class LaneWriter(CWriter):
             self.compute(roots)
             yield
 
-    def _hold_parts(self, roots: Sequence[Expr], later: Container[Expr] = ()) -> None:
+    def _hold_parts(self, roots: Sequence[Expr]) -> None:
         """Those that the kernel holds, with the work that they share with the rest."""
-        if parts := self._unknown(roots, lambda node: node in self.kernel.held and node not in later):
+        if parts := self._unknown(roots, self.kernel.held.__contains__):
             below = ir.walk(parts, lambda node: () if node in self.known else node.args)
             shared = {node for node in below if isinstance(node, Apply) and not self.is_index(node)}
             self.hold(self._unknown(roots, shared.union(parts).__contains__))
@@ -229,12 +229,16 @@ class LaneWriter(CWriter):
     def hold(self, values: Sequence[Expr]) -> None:
         """Make the values known from here on. Indices are not held, as their loads would become gathers."""
         self._prepare(values)
-        if self.lanes:
-            self._hold_parts(values, later=values)
         wanted = self._unknown(values, lambda node: not (self.varies(node) and self.is_index(node)))
         self.compute(named=[node for node in wanted if not self.varies(node)])
-        if not (held := [node for node in wanted if self.varies(node)]):
-            return
+        self._hold_parts([arg for node in filter(self.varies, wanted) for arg in node.args])
+        unknown = [node for node in wanted if node not in self.known]
+        # A read that has no vector instruction would make scalar code of the work beside it.
+        reads = [x for x in unknown if isinstance(x.args[0] if ir.is_op(x, "cast") else x, Load)]
+        for group in filter(None, (reads, [node for node in unknown if node not in reads])):
+            self._in_arrays(group)
+
+    def _in_arrays(self, held: Sequence[Apply | Load]) -> None:
         nouns = (f"{self.element_name(x) if isinstance(x, Load) else self.noun(x)}_lanes" for x in held)
         arrays = [self.declare(noun, x.dtype, in_lanes=True) for noun, x in zip(nouns, held, strict=True)]
         with self._in_one_loop(held):

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
+
 from ... import ir
 from ...analysis import affine
 from ...ir import Apply, Expr
@@ -20,15 +22,19 @@ from .vector_code import STAGED_LANES
 FUNCTION, MIN_CHAIN = 16, 2
 # These are an instruction or two. The divider works beside the other units if they share its loop.
 _SINGLE = ("div", "fast_div", "sqrt", "fast_sqrt", "rsqrt", "floor", "ceil", "round", "trunc", "copysign")
+_IN_LIBRARY = {
+    torch.float32: ("lgamma", "fmod"),
+    torch.float64: ("lgamma", "fmod", "sin", "cos", "tan", "pow", "hypot", "erfinv"),
+}
 # More of them give a core enough to overlap.
 MAX_FUNCTIONS = 32
 
 
 def cut(kernel: CpuKernel) -> CpuKernel:
-    operands = set() if kernel.whole else {*_operands_of_functions(kernel)}
-    lanes = {axis for axis in kernel.task.axes if axis in kernel.in_lanes and operands}
+    held = set() if kernel.whole else {*_operands_of_functions(kernel), *_library_calls(kernel)}
+    lanes = {axis for axis in kernel.task.axes if axis in kernel.in_lanes and held}
     blocks = {x: min(count, STAGED_LANES) if x in lanes else count for x, count in kernel.blocks.items()}
-    return replace(kernel, blocks=blocks, held=kernel.held.union(operands, _scanned_terms(kernel)))
+    return replace(kernel, blocks=blocks, held=kernel.held.union(held, _scanned_terms(kernel)))
 
 
 def _is_function(node: Expr) -> bool:
@@ -49,6 +55,13 @@ def _operands_of_functions(kernel: CpuKernel) -> Iterator[Expr]:
             chains[node] = FUNCTION
         else:
             chains[node] = 1 + max(chains.get(arg, 0) for arg in node.args)
+
+
+def _library_calls(kernel: CpuKernel) -> Iterator[Expr]:
+    """With their operands. All that shares a loop with one is scalar code."""
+    for node in kernel.task.nodes():
+        if ir.is_op(node, *_IN_LIBRARY.get(node.dtype, ())) and node.free & kernel.in_lanes:
+            yield from (x for x in (node, *node.args) if isinstance(x, Apply))
 
 
 def _scanned_terms(kernel: CpuKernel) -> Iterator[Expr]:
