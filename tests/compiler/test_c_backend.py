@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import os
 import re
 import shutil
@@ -20,7 +21,7 @@ from lazyops._evaluation import plans
 from tests import thresholds
 from tests.campaign.random_expressions import random_case
 from tests.gradients.test_gradients import check_gradients, distances
-from tests.oracle import assert_accurate, assert_same, check, kernels
+from tests.oracle import assert_accurate, assert_same, check, evaluated, kernels
 from tests.processes import output_of, run_python, start_python
 
 
@@ -111,6 +112,34 @@ def test_a_short_axis_shares_the_work_on_a_pair():
     kernel = formula(*map(LazyTensor, tensors)).source("c").partition("static void")[2]
     assert kernel.count("tanh_f32(") == 1 and len(re.findall(r"^ +out\[", kernel, re.MULTILINE)) == 5
     check(formula, *tensors)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_float64_angles_of_any_size_in_lanes(name):
+    sizes = torch.logspace(-5, 25, 203, dtype=torch.float64)
+    x = torch.cat(
+        [sizes, -sizes, torch.arange(99).double() * (torch.pi / 2), torch.tensor([0, torch.inf, torch.nan])]
+    )
+    expected = torch.tensor(
+        [getattr(math, name)(2 * x) if math.isfinite(x) else math.nan for x in x.tolist()], dtype=x.dtype
+    )
+    actual = getattr(2 * LazyTensor(x), name)()
+    assert f"= near_{name}_f64(" in actual.source("c")
+    torch.testing.assert_close(evaluated(actual), expected, rtol=2**-51, atol=0, equal_nan=True)
+
+
+def test_stored_pairs_with_a_short_last_axis():
+    def formula(x, y, w):
+        s = (x[:, None, :, None] * y[None, :, None]).sum(-1).tanh()
+        return s.amax(-1).softmax(1) @ w, s.square().sum((0, 2, 3))
+
+    thresholds.force(thresholds.contractions.Limits, min_cpu_work=0)
+    thresholds.force(thresholds.Forced, schedules=("tables",))
+    x, y, w = torch.randn(40, 3, 20) / 4, torch.randn(33, 2, 20), torch.randn(3, 4)
+    for actual, exact in zip(
+        lazyops.fuse(formula)(x, y, w), formula(x.double(), y.double(), w.double()), strict=True
+    ):
+        assert_accurate(actual, exact, torch.float32)
 
 
 def test_distant_rows_are_asked_for_early():

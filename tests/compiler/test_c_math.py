@@ -319,5 +319,6 @@ def test_every_line_of_the_headers_is_needed_by_some_function():
         return [line for line in text.splitlines() if line and not line.startswith("//")]
 
     headers = "".join(Path(c_math.__file__).with_name(header).read_text() for header in c_math.HEADERS)
-    used = " ".join([*SIGNATURES, "INFINITY", "NAN", "i64_to_f64"])  # which the emitter names itself
+    named_by_the_emitter = ["INFINITY", "NAN", "i64_to_f64", "where_f32", "where_f64"]
+    used = " ".join([*SIGNATURES, *named_by_the_emitter])
     assert code("\n".join(c_math.needed(used))) == code(headers)

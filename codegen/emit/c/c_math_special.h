@@ -28,8 +28,39 @@ INLINE float sin_f32(float x) { return shifted_sin_f32(x, 0); }
 INLINE float cos_f32(float x) { return shifted_sin_f32(x, 0.5); }
 INLINE float tan_f32(float x) { return sin_f32(x) / cos_f32(x); }
 
-INLINE double sin_f64(double x) { return __builtin_sin(x); }
-INLINE double cos_f64(double x) { return __builtin_cos(x); }
+// Whether near_sin_f64 and near_cos_f64 are right for x.
+INLINE bool is_near_f64(double x) {
+#if HAS_FMA
+    return abs_f64(x) < 0x1p32;
+#else
+    return false;
+#endif
+}
+
+// sin(x + quarters pi / 2). The remainder by pi / 2 is r + rest, and the polynomials are Taylor's.
+INLINE double shifted_sin_f64(double x, uint64_t quarters) {
+    double rounded = fma_f64(x, 0.6366197723675814, 0x1.8p52), n = rounded - 0x1.8p52;
+    double exact = fma_f64(n, -1.5707963267948966, x), second = n * 6.123233995736766e-17;
+    double r = exact - second, taken = exact - r;
+    double rest = (exact - (r + taken)) + (taken - second) - fma_f64(n, 6.123233995736766e-17, -second);
+    rest = fma_f64(n, 1.4973849048591698e-33, rest);
+    double z = r * r, half = z / 2, most = 1 - half;
+    double s = fma_f64(1 / 355687428096000.0, z, -1 / 1307674368000.0);
+    s = horner_f64(z, s, 1 / 6227020800.0, -1 / 39916800.0, 1 / 362880.0);
+    s = horner_f64(z, s, -1 / 5040.0, 1 / 120.0, -1 / 6.0);
+    double c = horner_f64(z, 1 / 20922789888000.0, -1 / 87178291200.0, 1 / 479001600.0, -1 / 3628800.0);
+    c = horner_f64(z, c, 1 / 40320.0, -1 / 720.0, 1 / 24.0);
+    double sine = r + fma_f64(r * z, s, rest * most);
+    double cosine = most + (fma_f64(r, r / -2, 1 - most) + fma_f64(z * z, c, -r * rest));
+    uint64_t quarter = f64_to_bits(rounded) + quarters;
+    return bits_to_f64(f64_to_bits(where_f64(-(quarter & 1), cosine, sine)) ^ quarter >> 1 << 63);
+}
+
+INLINE double near_sin_f64(double x) { return select_f64(x == 0, x, shifted_sin_f64(x, 0)); }
+INLINE double near_cos_f64(double x) { return shifted_sin_f64(x, 1); }
+
+INLINE double sin_f64(double x) { return is_near_f64(x) ? near_sin_f64(x) : __builtin_sin(x); }
+INLINE double cos_f64(double x) { return is_near_f64(x) ? near_cos_f64(x) : __builtin_cos(x); }
 INLINE double tan_f64(double x) { return __builtin_tan(x); }
 
 // asin(a) up to a = 1/2, and acos(a) / 2 above that.

@@ -7,6 +7,7 @@ lanes come between them.
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
@@ -231,20 +232,41 @@ class LaneWriter(CWriter):
         self._prepare(values)
         wanted = self._unknown(values, lambda node: not (self.varies(node) and self.is_index(node)))
         self.compute(named=[node for node in wanted if not self.varies(node)])
-        self._hold_parts([arg for node in filter(self.varies, wanted) for arg in node.args])
-        unknown = [node for node in wanted if node not in self.known]
-        # A read that has no vector instruction would make scalar code of the work beside it.
-        reads = [x for x in unknown if isinstance(x.args[0] if ir.is_op(x, "cast") else x, Load)]
-        for group in filter(None, (reads, [node for node in unknown if node not in reads])):
+        wanted = list(filter(self.varies, wanted))
+        operands = [arg for node in wanted for arg in node.args]
+        earlier = set(ir.walk(self._unknown(operands, self.kernel.held.__contains__)))
+        self._hold_parts([x for node in wanted for x in ([node] if node in earlier else node.args)])
+        # One statement that has no vector instruction would make scalar code of the work beside it.
+        groups: dict[tuple[bool, bool], list[Apply | Load]] = defaultdict(list)
+        for node in (node for node in wanted if node not in self.known):
+            is_read = isinstance(node.args[0] if ir.is_op(node, "cast") else node, Load)
+            groups[not is_read, self._is_periodic(node)].append(node)
+        for _, group in sorted(groups.items()):
             self._in_arrays(group)
+
+    def _is_periodic(self, node: Expr) -> bool:
+        return node.dtype == torch.float64 and ir.is_op(node, *{"sin", "cos"}.difference(self.not_inlined))
 
     def _in_arrays(self, held: Sequence[Apply | Load]) -> None:
         nouns = (f"{self.element_name(x) if isinstance(x, Load) else self.noun(x)}_lanes" for x in held)
         arrays = [self.declare(noun, x.dtype, in_lanes=True) for noun, x in zip(nouns, held, strict=True)]
-        with self._in_one_loop(held):
-            for array, node in zip(arrays, held, strict=True):
-                self.line(f"{array} = {self.text(node)};")
+        if self._is_periodic(held[0]):
+            self._near_and_far(arrays, held)
+        else:
+            with self._in_one_loop(held):
+                for array, node in zip(arrays, held, strict=True):
+                    self.line(f"{array} = {self.text(node)};")
         self.known.update(zip(held, arrays, strict=True))
+
+    def _near_and_far(self, arrays: Sequence[Text], calls: Sequence[Expr]) -> None:
+        """Vector code for all lanes, and then the system's library for those that it does not reach."""
+        for array, call in zip(arrays, calls, strict=True):
+            assert isinstance(call, Apply)
+            with self._in_one_loop(call.args):
+                self.line(f"{array} = near_{call.op}_f64({self.text(call.args[0])});")
+            with self._in_one_loop(call.args, pragma=None):
+                angle = self.text(call.args[0])
+                self.line(f"if (!is_near_f64({angle})) {array} = __builtin_{call.op}({angle});")
 
     def set_all(self, places: Sequence[Text], values: Sequence[Expr]) -> None:
         """As one step, so that no new value sees another."""

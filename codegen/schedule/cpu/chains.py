@@ -31,7 +31,7 @@ MAX_FUNCTIONS = 32
 
 
 def cut(kernel: CpuKernel) -> CpuKernel:
-    held = set() if kernel.whole else {*_operands_of_functions(kernel), *_library_calls(kernel)}
+    held = {*_operands_of_functions(kernel), *_library_calls(kernel)}
     lanes = {axis for axis in kernel.task.axes if axis in kernel.in_lanes and held}
     blocks = {x: min(count, STAGED_LANES) if x in lanes else count for x, count in kernel.blocks.items()}
     return replace(kernel, blocks=blocks, held=kernel.held.union(held, _scanned_terms(kernel)))
@@ -44,7 +44,7 @@ def _is_function(node: Expr) -> bool:
 
 def _operands_of_functions(kernel: CpuKernel) -> Iterator[Expr]:
     nodes = [x for x in kernel.task.nodes() if isinstance(x, Apply) and x.free & kernel.in_lanes]
-    if sum(map(_is_function, nodes)) > MAX_FUNCTIONS:
+    if kernel.whole or sum(map(_is_function, nodes)) > MAX_FUNCTIONS:
         return
     chains = dict.fromkeys(kernel.held, 0)
     for node in nodes:

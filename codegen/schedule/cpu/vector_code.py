@@ -6,7 +6,7 @@ as the others, and for a whole loop if one of its reads has no vector instructio
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from ... import ir
@@ -36,7 +36,7 @@ def settled(kernel: CpuKernel) -> CpuKernel:
         ]
         work = [x for x in own if isinstance(x, Apply) and x not in widened and affine.steps(x) is None]
         awkward = {*reads, *stores}
-        if sum(map(cycles.of_one, work)) < MIN_WORK * len(awkward) or any(map(_is_narrow_integer, work)):
+        if not _is_worth(work, awkward, task.axes) or any(map(_is_narrow_integer, work)):
             continue
         staged |= {*awkward, *widened} - {cast.args[0] for cast in widened}
         if awkward and lane in task.axes:
@@ -45,6 +45,13 @@ def settled(kernel: CpuKernel) -> CpuKernel:
         if width and not blocks[lane] % width and _may_reach_back(kernel, nodes, lane):
             vectors[lane] = width
     return replace(kernel, blocks=blocks, vectors=vectors, held=frozenset(staged))
+
+
+def _is_worth(work: Sequence[Expr], awkward: Set[Load], axes: Sequence[Var]) -> bool:
+    """What lies outside the loops counts only if nothing lies inside."""
+    if looped := [node for node in work if not node.free <= {*axes}]:
+        work, awkward = looped, {place for place in awkward if not place.free <= {*axes}}
+    return sum(map(cycles.of_one, work)) >= MIN_WORK * len(awkward)
 
 
 def _is_awkward(load: Load, lane: Var, forms: affine.Forms) -> bool:
