@@ -19,6 +19,8 @@ from . import cycles
 STAGED_LANES = 256
 # The cycles of work on each lane from which an access is worth a loop of its own.
 MIN_WORK = 1.5
+# The lanes that such an elementwise row leaves over cost less than the test for its last vector.
+LONG_ROW = 4096
 
 
 def settled(kernel: CpuKernel) -> CpuKernel:
@@ -41,7 +43,7 @@ def settled(kernel: CpuKernel) -> CpuKernel:
         staged |= {*awkward, *widened} - {cast.args[0] for cast in widened}
         if awkward and lane in task.axes:
             blocks[lane] = min(blocks[lane], STAGED_LANES)
-        width = cycles.vector_of(lane)
+        width = cycles.vector_of(lane) if task.folds() or lane.extent < LONG_ROW else None
         if width and not blocks[lane] % width and _may_reach_back(kernel, nodes, lane):
             vectors[lane] = width
     return replace(kernel, blocks=blocks, vectors=vectors, held=frozenset(staged))
