@@ -27,6 +27,7 @@ from ..transform import digits, strip_loops, tables, temporaries, walks
 from ..transform.columns import MAX_COLUMNS
 from . import storing
 from .config import Refusal
+from .cpu import panels
 from .planner import Context, Planner, Target
 
 # What one more kernel costs, in the instructions of `storing.py`, on a GPU and on a CPU.
@@ -89,6 +90,8 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     target, chosen = context.target, context.limits(Limits).workspace
     if program.strip_tables:
         return Refusal("it has a scan over pairs")
+    if target.backend == "c":
+        program = scan_cuts.with_short_axes_first(program, _ending_short(program))
     workspace, data = (target.workspace, context.data_bytes) if chosen is None else (chosen, 0)
     tasks = [_prepared(task, target) for task in program.tasks]
     tasks, stored = tables.taken_apart(_with_scores_in_order(tasks) if context.orders_sums else tasks)
@@ -104,7 +107,8 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     room = strip_loops.Room(
         workspace * 5 // 8 + data // 16, workspace * 7 // 8 + data // 16, target.has_float64
     )
-    large = _too_large(tasks, stored | scan_cuts.candidates_in(program), program, room.wanted, data)
+    largest = panels.CACHED_BYTES if target.backend == "c" else math.inf  # or it could not be packed
+    large = _too_large(tasks, stored | scan_cuts.candidates_in(program), program, room.wanted, data, largest)
     aligned, has_room = (
         temporaries.aligning("table", "so_far", "partial"),
         sum(map(size_in_bytes, stored - large)) <= room.wanted,
@@ -124,6 +128,19 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     except strip_loops.NoCut:
         return Refusal("one row of its tables would not fit in the workspace")
     return replace(program, tasks=tuple(tasks), kernels=tuple(kernels))
+
+
+def _ending_short(program: Program) -> set[Buffer]:
+    """The temporaries on pairs whose short last axis would make every read in lanes a gather."""
+    plain = [x for x in program.tasks if x.action == "store"]
+    fixed = (x.reads() | x.writes() for x in program.tasks if x.action != "store")
+    free = {x for task in plain for x in task.writes()}.difference(program.outputs, *fixed)
+    lengths = {x: [size for size in x.shape if size > 1] for x in free}
+    return {
+        x
+        for x, own in lengths.items()
+        if sum(n >= tables.LONG_AXIS for n in own) > 1 and own[-1] <= SHORT_AXIS
+    }
 
 
 def _has_outer_dot(task: Task) -> bool:
@@ -183,7 +200,7 @@ def _for_target(task: Task, target: Target) -> Task:
 
 
 def _too_large(
-    tasks: Sequence[Task], stored: set[Buffer], program: Program, room: int, data: int
+    tasks: Sequence[Task], stored: set[Buffer], program: Program, room: int, data: int, largest: float
 ) -> set[Buffer]:
     """The tables to cut: those beyond the order of the data, unless all fit while they are in use."""
     linear = max(stored_elements(x.shape, x.strides) for x in (*program.inputs, *program.outputs))
@@ -202,7 +219,7 @@ def _too_large(
     held = 0
     for position, task in enumerate(tasks):
         held += sum(map(size_in_bytes, task.writes() & large))
-        if held > room:
+        if held > room or any(size_in_bytes(each) > largest for each in task.writes() & large):
             return large
         held -= sum(size_in_bytes(buffer) for buffer in task.reads() & large if last[buffer] == position)
     return set()
