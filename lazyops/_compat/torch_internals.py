@@ -124,7 +124,8 @@ def einsum_in_order(equation: str, operands: list[torch.Tensor], order: tuple[in
 # Autograd
 
 
-_will_execute = private("_C._will_engine_execute_node")
+will_execute: Callable[[Any], bool] = private("_C._will_engine_execute_node")
+backward_pass_number: Callable[[], int] = private("_C._current_graph_task_id")
 _runs_every_node = private("autograd._is_checkpoint_valid")
 _Accumulator = private("_C._functions.AccumulateGrad")
 _set_grad_enabled = private("_C._set_grad_enabled")
@@ -143,13 +144,13 @@ def _will_run(node: Any) -> bool:
     if type(node) is _Accumulator:
         return _is_asked_for(node)
     try:
-        return _will_execute(node) is not False
+        return will_execute(node) is not False
     except RuntimeError:  # its answer for a node without edges that `autograd.grad` asks for
         return True
 
 
 def _is_asked_for(accumulator: Any) -> bool:
-    """For a leaf `_will_execute` would raise, which takes as long as a small backward pass.
+    """For a leaf `will_execute` would raise, which takes as long as a small backward pass.
 
     But a node of torch's own gives None for an edge that the running pass does not take.
     """

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from lazyops._codegen.vocabulary import span
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import copies, overlaps, strides
 from lazyops._evaluation.launchers import Launcher
+from lazyops._evaluation.meetings import Meeting
 from lazyops._evaluation.plans import Setting
 from lazyops._evaluation.recording import MAX_RECORDINGS, Dense, Part, Recording, Tape, recording_of
 from lazyops._gradients.differentiation import Flags, Results
@@ -94,6 +95,7 @@ class Route:
         forward = recording.forward or recording.parts[0].differentiation.forward
         self.forward = Launcher(forward, setting, tuple(x for part in recording.parts for x in part.strides))
         self._count = len(flat.outputs)
+        self._leaders = {part.leader for part in recording.parts if part.leader is not None}
 
     def can_copy_late(self, tensors: Sequence[Tensor]) -> bool:
         """Whether `forward` has the same plan for these inputs as for those that `run` gives it."""
@@ -111,12 +113,13 @@ class Route:
     ) -> list[Tensor]:
         """The results, from what `forward` has given. So a GPU works while autograd takes its notes."""
         results: list[Any] = [None] * self._count
-        start = 0
-        for node in self.nodes:
+        start, meetings = 0, {leader: Meeting() for leader in self._leaders}
+        for number, node in enumerate(self.nodes):
             own, stop = tensors, start + node.outputs
+            meeting = meetings.get(number if node.part.leader is None else node.part.leader)
             if node.detached:
                 own = [x.detach() if slot in node.detached else x for slot, x in enumerate(tensors)]
-            found = _Recorded.apply((_Call(node, scalars), outputs[start:stop]), *own)
+            found = _Recorded.apply((_Call(node, scalars, meeting), outputs[start:stop]), *own)
             for position, result in zip(node.part.outputs, found, strict=False):
                 results[position] = result
             start = stop
@@ -162,18 +165,28 @@ class _Node:
         self.detached = {slot for slot, flag in enumerate(wanted) if flag and not part.wanted[slot]}
         self.unread = [slot for slot in range(self.inputs) if slot not in differentiation.reads]
         self.constant = [k for k, flag in enumerate(differentiation.differentiable(part.wanted)) if not flag]
-        self._passes: dict[tuple[Flags, tuple[Strides | None, ...]], _Pass] = {}
+        self._passes: dict[Hashable, _Pass] = {}
 
-    def backward_pass(self, wanted: Flags, gradients: Sequence[Tensor | None]) -> _Pass:
-        given = tuple([None if gradient is None else gradient.stride() for gradient in gradients])
-        if (found := self._passes.get((wanted, given))) is None:
-            results = self.part.differentiation.gradients(_given(gradients), wanted)
-            pairs = zip(self.part.outputs, given, strict=False)
-            arriving = tuple((output, own) for output, own in pairs if own is not None)
-            by_tape = {} if self._tape is None else self._tape.gradient_strides(arriving)
+    def backward_pass(self, wanted: Flags, arrivals: Sequence[_Arrival]) -> _Pass:
+        """For its own gradients, which come first, and those that other nodes have left to it."""
+        key = tuple([(x.node, *[None if g is None else g.stride() for g in x.gradients]) for x in arrivals])
+        if (found := self._passes.get((wanted, key))) is None:
+            own, *others = (each.node.part.differentiation for each in arrivals)
+            results = own.gradients_with(others, [_given(each.gradients) for each in arrivals], wanted)
+            pairs = (pair for x in arrivals for pair in zip(x.node.part.outputs, x.gradients, strict=False))
+            arriving = tuple(
+                (output, gradient.stride()) for output, gradient in pairs if gradient is not None
+            )
+            by_tape = {} if self._tape is None else self._tape.gradient_strides(tuple(sorted(arriving)))
             laid_out = tuple(by_tape.get(slot, self._like_inputs[slot]) for slot in results.positions)
-            found = self._passes[wanted, given] = _Pass(results, self.inputs, self.setting, laid_out)
+            found = self._passes[wanted, key] = _Pass(results, self.inputs, self.setting, laid_out)
         return found
+
+
+class _Arrival(NamedTuple):
+    node: _Node
+    saved: Sequence[Tensor | None]
+    gradients: Sequence[Tensor | None]
 
 
 class _Pass:
@@ -218,6 +231,7 @@ class _Call:
 
     node: _Node
     scalars: Sequence[float]
+    meeting: Meeting | None = None
 
 
 def _given(tensors: Sequence[Tensor | None]) -> tuple[bool, ...]:
@@ -225,11 +239,20 @@ def _given(tensors: Sequence[Tensor | None]) -> tuple[bool, ...]:
 
 
 def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    node = ctx.call.node
-    backward_pass = node.backward_pass(torch_internals.gradients_asked_for(ctx, node.inputs), gradients)
+    node, meeting = ctx.call.node, ctx.call.meeting
     # With nothing saved, torch allows any number of backward passes.
     saved = [None] * node.inputs if ctx.is_linear else ctx.saved_tensors
-    return None, *backward_pass((*saved, *gradients), ctx.call.scalars)
+    arrivals, tensors = [_Arrival(node, saved, gradients)], [*saved, *gradients]
+    if meeting and node.part.leader is None:
+        arrivals += meeting.collect()
+    elif meeting and meeting.leave(arrivals[0]):
+        return (None,) * (1 + node.inputs)
+    for other in arrivals[1:]:
+        for slot in node.unread:
+            tensors[slot] = other.saved[slot] if tensors[slot] is None else tensors[slot]
+        tensors += (*other.saved[node.inputs :], *other.gradients)
+    backward_pass = node.backward_pass(torch_internals.gradients_asked_for(ctx, node.inputs), arrivals)
+    return None, *backward_pass(tensors, ctx.call.scalars)
 
 
 class _Recorded(torch.autograd.Function):
@@ -239,6 +262,8 @@ class _Recorded(torch.autograd.Function):
     def forward(ctx: Any, given: tuple[_Call, Sequence[Tensor]], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.call, outputs = given
         node = ctx.call.node
+        if ctx.call.meeting and node.part.leader is None:
+            ctx.call.meeting.lead(ctx)
         saved: list[Tensor | None] = list(tensors)
         for slot in node.unread:
             saved[slot] = None

@@ -53,6 +53,8 @@ class Part(NamedTuple):
     wanted: Flags
     # With those of what the forward pass adds for the backward pass.
     strides: Wanted
+    # An earlier part that has all its inputs and some of its pairs, and so can do its backward pass too.
+    leader: int | None
 
 
 class Recording(NamedTuple):
@@ -73,14 +75,21 @@ def recording_of(
     pullback = Pullback(list(itertools.compress(graph.inputs, wanted)), elements)
     splits = is_reverse_only and not dense.is_derivative
     groups = _groups(graph.outputs, pullback, dense.tape) if splits else [tuple(range(len(graph.outputs)))]
-    paths = [set(pullback.path([graph.outputs[each] for each in outputs])) for outputs in groups]
+    by_group = {x: set(pullback.path([graph.outputs[each] for each in x])) for x in groups}
+    groups.sort(key=lambda outputs: -len(by_group[outputs].intersection(graph.inputs)))
+    paths = [by_group[outputs] for outputs in groups]
     flags = tuple(tuple(x in path for x in graph.inputs) if is_reverse_only else wanted for path in paths)
     differentiations = _differentiations(flat, elements, tuple(groups), flags)
-    parts, copied = [], set[int]()
+    parts, copied = list[Part](), set[int]()
     for outputs, path, own, differentiation in zip(groups, paths, flags, differentiations, strict=True):
         laid_out = [dense.strides[each] if dense.strides else None for each in outputs]
         laid_out += [None] * (len(differentiation.outputs) - len(outputs))
-        parts.append(Part(differentiation, outputs, own, tuple(laid_out) if dense.strides else ()))
+        sources, pairs = path.intersection(graph.inputs), {x for x in path if x.numel > elements}
+        leaders = (
+            k for k, x in enumerate(parts) if x.leader is None and sources <= paths[k] and pairs & paths[k]
+        )
+        laid = tuple(laid_out) if dense.strides else ()
+        parts.append(Part(differentiation, outputs, own, laid, next(leaders, None)))
         held = _factors(path) if dense.tape is None else dense.tape.held(outputs)
         copied |= differentiation.reads.difference(held, _scanned(path), dense.private)
     joined = [node for part in parts for node in part.differentiation.outputs]

@@ -48,8 +48,8 @@ class Differentiation:
         self.outputs += [node for node in kept if node not in self.outputs]
         self.saved = [self.outputs.index(node) for node in kept]
         self.forward = Derived.of(self.outputs)
-        slots = enumerate(zip(worth_saving, kept, strict=True), len(self._inputs))
-        self._known = {node: narrowed(placeholder(wide, slot), node.dtype) for slot, (node, wide) in slots}
+        self._kept = worth_saving
+        self._known = _from_slots(worth_saving, len(self._inputs))
         self._first_free_slot = len(self._inputs) + len(kept)
 
     def _differentiable(self, wanted: Flags) -> Flags:
@@ -86,21 +86,44 @@ class Differentiation:
         roots = replaced(self._intern(list(values.values())), self._known)
         return Results(Derived.of(roots), tuple(values))
 
-    def _seeds(self, nodes: Sequence[Node], given: Flags) -> list[tuple[Node, Node]]:
-        slots = enumerate(zip(nodes, given, strict=True), self._first_free_slot)
-        return [(node, placeholder(node, slot)) for slot, (node, flag) in slots if flag]
-
     def _gradients(self, given: Flags, wanted: Flags) -> Results:
-        found = self._pullback(wanted)(self._seeds(self.outputs, given))
+        found = self._pullback(wanted)(_seeds(self.outputs, given, self._first_free_slot))
         return self._results({k: found[leaf] for k, leaf in enumerate(self._inputs) if leaf in found})
+
+    def gradients_with(
+        self, others: Sequence[Differentiation], given: Sequence[Flags], wanted: Flags
+    ) -> Results:
+        """For more outputs of its graph. After the inputs come each one's saved outputs and gradients."""
+        if not others:
+            return self.gradients(given[0], wanted)
+        intern, slot = Interner(), len(self._inputs)
+        known: dict[Node, Node] = {}
+        seeds: list[tuple[Node, Node]] = []
+        for member, flags in zip((self, *others), given, strict=True):
+            known = _from_slots(intern(member._kept), slot) | known
+            seeds += _seeds(intern(member.outputs), flags, slot + len(member._kept))
+            slot += len(member._kept) + len(flags)
+        found = Pullback([*compress(self._inputs, wanted)], self._elements)(seeds)
+        values = {k: found[leaf] for k, leaf in enumerate(self._inputs) if leaf in found}
+        return Results(Derived.of(replaced(intern(list(values.values())), known)), tuple(values))
 
     def _tangents(self, given: Flags, wanted: Flags) -> Results:
         """The gradients are linear in those of the outputs, and their pullback is the forward derivative."""
         unknowns = [leaves.filled(output.shape, 0, output.dtype) for output in self.outputs]
         gradients = self._pullback(given)(list(zip(self.outputs, unknowns, strict=True)))
-        seeds = [(gradients[x], tangent) for x, tangent in self._seeds(self._inputs, given) if x in gradients]
+        tangents = _seeds(self._inputs, given, self._first_free_slot)
+        seeds = [(gradients[x], tangent) for x, tangent in tangents if x in gradients]
         found = Pullback(unknowns, self._elements)(seeds)
         return self._results({k: found.get(zero, zero) for k, zero in enumerate(unknowns) if wanted[k]})
+
+
+def _from_slots(saved: Sequence[Node], first: int) -> dict[Node, Node]:
+    return {x: narrowed(placeholder(widened(x), slot), x.dtype) for slot, x in enumerate(saved, first)}
+
+
+def _seeds(nodes: Sequence[Node], given: Flags, first: int) -> list[tuple[Node, Node]]:
+    slots = enumerate(zip(nodes, given, strict=True), first)
+    return [(node, placeholder(node, slot)) for slot, (node, flag) in slots if flag]
 
 
 def _is_saved_apart(result: Node) -> bool:

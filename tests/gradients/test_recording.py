@@ -228,6 +228,41 @@ def test_independent_results_still_share_their_forward_program(programs):
     assert len(programs) == 1 and sums.grad_fn is not products.grad_fn
 
 
+def attention_and_totals(x, y, v):
+    scores = x @ y.T
+    return scores.logsumexp(0), scores.softmax(1) @ v, scores.sigmoid().sum(1)
+
+
+@pytest.mark.parametrize("used", [(0, 1, 2), (1, 2), (0, 2), (0,), (1,)], ids=str)
+@pytest.mark.parametrize("order", [1, 2])
+def test_results_that_share_pairs_but_not_inputs(target, used, order):
+    def gradients(function):
+        torch.manual_seed(1)
+        inputs = points(70, 3), points(80, 3), points(80, 2)
+        results = function(*inputs)
+        loss = sum(results[k].sin().sum() for k in used)
+        if order == 2:
+            loss = torch.autograd.grad(loss, inputs[1], create_graph=True)[0].square().sum()
+        found = torch.autograd.grad(loss, inputs, retain_graph=True, allow_unused=True)
+        loss.backward()
+        return found, [each.grad for each in inputs]
+
+    fused = lazyops.fuse(attention_and_totals)
+    for _ in range(2):
+        assert_close(gradients(fused), gradients(attention_and_totals))
+
+
+def test_such_results_share_a_backward_program_and_still_keep_their_own_edges():
+    x, y, base = points(70, 3), points(80, 3), points(80, 2)
+    fused, v = lazyops.fuse(attention_and_totals), base.exp()
+    assert fused.explain(x, y, v, backward=True).split("backward pass")[1].count("backend:") == 1
+    results = fused(x, y, v)
+    results[0].sum().backward()
+    assert base.grad is None
+    v.sum().backward()  # whose graph has not been freed
+    assert_close(base.grad, v)
+
+
 def test_a_lazy_tensors_gradient_is_laid_out_like_its_input(target):
     a, b = points(), points(400, 3)
     transposed = points(3, 40).T
