@@ -192,6 +192,8 @@ class Trace(TorchFunctionMode):
                 other = routes.respelled(name, args, kwargs)
             if other is not None:
                 result = self.handle(*other, kwargs, types)
+                if name == "data" and not isinstance(result, Deferred):  # a loop has left it to torch
+                    return self.handle(function, (result,), kwargs)
                 if name == "data":  # unlike `detach`, it keeps its writes from autograd
                     result.view_of = result.view_of._replace(of_tensor=operator.attrgetter("data"))
                 return result
