@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from .. import ir
@@ -149,8 +149,13 @@ class _Tables:
         # For a value in terms of numbered axes: its tables, and which of those axes are theirs in turn.
         self._known: dict[Expr, tuple[list[Buffer], list[int]]] = {}
 
-    def flat(self, roots: Sequence[Expr], operands: Sequence[Expr] = ()) -> list[Expr]:
-        """With every loop and these operands read from tables. A scan stays where it is."""
+    def flat(
+        self, roots: Sequence[Expr], operands: Sequence[Expr] = (), batch: Set[Var] = frozenset()
+    ) -> list[Expr]:
+        """With every loop and these operands read from tables. A scan stays where it is.
+
+        A dot's `batch` comes first in the tables of its operands, as it does in that of its result.
+        """
         has_scans = bool(ir.scans_in(ir.walk(roots)))
 
         def is_stored(node: Expr) -> bool:
@@ -164,19 +169,19 @@ class _Tables:
             return (
                 self._read(old.fold)[old.position]
                 if isinstance(old, Part)
-                else ir.cast(self._read(old)[0], old.dtype)
+                else ir.cast(self._read(old, batch)[0], old.dtype)
             )
 
         return ir.transform(roots, rule, enters=lambda node: not is_stored(node))
 
-    def _read(self, value: Expr) -> list[Load]:
+    def _read(self, value: Expr, batch: Set[Var] = frozenset()) -> list[Load]:
         """The value, or each part of a fold's state."""
         value, places = _by_position(self._as_picked(value) or value)
         free = [node for node in ir.walk([value]) if isinstance(node, Var) and node in value.free]
         numbered = [ir.var(0, position, x.extent, x.dtype) for position, x in enumerate(free)]
         (key,) = moved([value], dict(zip(free, numbered, strict=True)))
         if key not in self._known:
-            self._known[key] = self._filled(value, free)
+            self._known[key] = self._filled(value, free, batch)
         buffers, order = self._known[key]
         indices = [places.get(free[position], free[position]) for position in order]
         return [ir.load(buffer, indices) for buffer in buffers]
@@ -207,14 +212,14 @@ class _Tables:
                     )
         return None
 
-    def _filled(self, value: Expr, free: list[Var]) -> tuple[list[Buffer], list[int]]:
+    def _filled(self, value: Expr, free: list[Var], batch: Set[Var]) -> tuple[list[Buffer], list[int]]:
         flat: Sequence[Expr]
         if isinstance(value, Fold):
             flat = ir.parts(self._flat_fold(value))
         else:
             repeated = ir.outermost(value.args, lambda node: node.free < value.free and _is_on_pairs(node))
             flat = [ir.rebuild(value, tuple(self.flat(value.args, repeated)))]
-        order = _layout(flat[0], value.free)
+        order = _layout(flat[0], value.free, batch)
         axes = [ir.var(0, position, x.extent, x.dtype) for position, x in enumerate(order)]
         values = moved(flat, dict(zip(order, axes, strict=True)))
         buffers = [dense_buffer("table", [x.extent for x in axes], each.dtype) for each in values]
@@ -223,14 +228,17 @@ class _Tables:
         return buffers, [free.index(each) for each in order]
 
     def _flat_fold(self, fold: Fold) -> Fold:
-        start, stop, step = self.flat(fold.span)
+        (start, stop, step), batch = self.flat(fold.span), frozenset[Var]()
         if fold.reduction in DOTS and dots.has_sides(fold):
+            batch = fold.free.intersection(*(each.free for each in dots.operands_of(fold)))
             halves = (x.args[0] if fold.reduction == "half_dot" else x for x in dots.operands_of(fold))
             repeated = [each for each in halves if not _is_read(each)]
         else:
             fold = dots.as_sum(fold) if fold.reduction in DOTS else fold
             repeated = ir.outermost(fold.operands, lambda node: _is_repeated(node, fold))
-        return ir.fold(fold.reduction, fold.var, self.flat(fold.operands, repeated), (start, stop, step))
+        return ir.fold(
+            fold.reduction, fold.var, self.flat(fold.operands, repeated, batch), (start, stop, step)
+        )
 
 
 def _by_position(value: Expr) -> tuple[Expr, dict[Var, Expr]]:
@@ -260,9 +268,9 @@ def _is_on_pairs(node: Expr) -> bool:
     return is_computed and sum(each.extent > SHORT_AXIS for each in node.free) > 1
 
 
-def _layout(value: Expr, free: frozenset[Var]) -> list[Var]:
+def _layout(value: Expr, free: frozenset[Var], batch: Set[Var]) -> list[Var]:
     """Of a table's axes. Those that are short or summed in sequence come first, as no lanes run there."""
-    order = sorted(_by_reads(value, free), key=lambda each: each.order is not ir.Order.FIXED)
+    order = sorted(_by_reads(value, free), key=lambda x: (x.order is not ir.Order.FIXED, x not in batch))
     has_tiles = sum(each.extent >= LONG_AXIS for each in order) > 1
     return sorted(order, key=lambda each: each.extent >= LONG_AXIS) if has_tiles else order
 
