@@ -74,7 +74,8 @@ def test_matches_plain_torch_where_most_values_count_as_pairwise(seed, monkeypat
             pytest.skip("it needs the elements of a pairwise value")
 
 
-@pytest.mark.parametrize("seed", SEEDS[::4])
+# In 2216 the loop starts at a `.data`.
+@pytest.mark.parametrize("seed", sorted({*SEEDS[::4], 2216}))
 def test_matches_plain_torch_where_a_few_operations_count_as_a_loop(seed, monkeypatch):
     monkeypatch.setattr(loops, "MIN_OPERATIONS", 2 + seed % 3)
     program = Program(seed)
