@@ -63,6 +63,7 @@ Variables = frozenset[Var]
 @dataclass(frozen=True)
 class Work:
     # Instructions of all threads by unit: "plain", "special" and "float64". For "tensor", multiplications.
+    # Those that are "unused" only take room in the code.
     instructions: Mapping[str, float] = field(default_factory=Counter)
     memory_bytes: float = 0
     cache_bytes: float = 0
@@ -206,9 +207,8 @@ class _Tiling:
         """A thread's share of the tile is about as square as the tile."""
         if isinstance(self.kernel, DotKernel):
             # Four threads have a row, and each of them a quarter of the columns.
-            has_rows = (
-                next(iter(self.kernel.blocks)) in variables or len(variables & {*self.kernel.blocks}) > 1
-            )
+            rows, *others = self.kernel.blocks
+            has_rows = rows in variables or len(variables.intersection(others)) > 1
             return max(self.elements(variables) / (self.threads if has_rows else LANES), 1)
         return max(self.volume / self.threads, 1) ** math.log(self.elements(variables), max(self.volume, 2))
 
@@ -221,11 +221,8 @@ def work_of(kernel: GpuKernel, parts: int = 1) -> Work:
     code = 0.0
     for variables, instructions in tiling.profile.instructions.items():
         met, copies = tiling.tiles(variables), tiling.per_thread(variables)
-        code += (
-            copies
-            * (instructions["plain"] + instructions["unused"])
-            * math.prod(kernel.unroll.get(x, 1) for x in variables)
-        )
+        unrolled = math.prod(kernel.unroll.get(x, 1) for x in variables)
+        code += copies * unrolled * (instructions["plain"] + instructions["unused"])
         for unit, count in instructions.items():
             per_tile = tiling.elements(variables) if unit == "tensor" else copies * tiling.threads
             counts[unit] += count * met * per_tile

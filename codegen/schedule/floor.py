@@ -109,10 +109,8 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     )
     largest = panels.CACHED_BYTES if target.backend == "c" else math.inf  # or it could not be packed
     large = _too_large(tasks, stored | scan_cuts.candidates_in(program), program, room.wanted, data, largest)
-    aligned, has_room = (
-        temporaries.aligning("table", "so_far", "partial"),
-        sum(map(size_in_bytes, stored - large)) <= room.wanted,
-    )
+    aligned = temporaries.aligning("table", "so_far", "partial")
+    has_room = sum(map(size_in_bytes, stored - large)) <= room.wanted
 
     def schedule(own: Sequence[Task], strip_bytes: int) -> Iterable[Kernel]:
         inside = replace(context, data_bytes=context.data_bytes + strip_bytes, in_strip=strip_bytes > 0)

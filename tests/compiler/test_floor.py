@@ -220,6 +220,17 @@ def test_a_walk_serves_rows_and_columns_of_any_values(triton_target, sanitized):
         torch.testing.assert_close(found, expected.float(), equal_nan=True)
 
 
+def test_a_walk_that_stores_pairs_fuses_no_product_into_a_sum(programs):
+    def formula(x, y, v, w):
+        weights = (x @ y.T).tanh()
+        return (weights * w + weights) @ v, weights.sum(0), weights.square().sum(1)
+
+    lazyops.fuse(formula)(*(torch.empty(8192, width) for width in (512, 512, 512)), torch.empty(8192))
+    walks = [kernel for kernel in programs[0].kernels if kernel.name == "walk" and kernel.task.folds()]
+    storing = [x for x in walks if any(target.buffer.name == "table" for target in x.task.targets)]
+    assert storing and not any(kernel.fuses for kernel in storing)
+
+
 @pytest.mark.parametrize("odd", [1e30, 1e-30, math.inf, math.nan])
 def test_quick_dots_take_any_range(triton_target, odd):
     """The odd number meets a zero or a like one, so that the rest of its row decides."""

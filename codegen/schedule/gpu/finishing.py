@@ -19,7 +19,8 @@ def may_fuse(task: Task) -> bool:
     """Fusing makes a * a - b * b nonzero for equal a and b, and gains nothing outside a loop."""
     exact = (node for node in rewrites.exact_values(task) if node.dtype.is_floating_point)
     ops = {node.op for node in exact if isinstance(node, Apply)}
-    is_loop = bool(task.folds()) and not task.along
+    stores_pairs = task.sides and any(target.free.issuperset(task.sides) for target in task.targets)
+    is_loop = bool(task.folds()) and not task.along and not stores_pairs
     return is_loop and ops <= _UNAFFECTED_BY_FUSING and not ir.strictest(task.values)
 
 
