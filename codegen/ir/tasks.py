@@ -99,6 +99,11 @@ class Task:
         values = tuple(each for place in places for each in ir.substitute(self.values, axis, place))
         return replace(self, targets=tuple(x for x in targets if isinstance(x, Load)), values=values)
 
+    def written_out(self, axis: Var) -> Task:
+        """Without a short axis: each of its values has stores of its own."""
+        others = tuple(each for each in self.axes if each is not axis)
+        return replace(self, axes=others).at(axis, [ir.const(k, axis.dtype) for k in range(axis.extent)])
+
     def folds(self) -> list[Fold]:
         return ir.folds_in(self._nodes)
 

@@ -36,14 +36,18 @@ def joined(tasks: Sequence[Task], has_room: bool, limits: Limits) -> list[Task]:
     walks: list[Task | None] = []
     for task in tasks:
         member = _as_member(task, limits)
+        if member is None:
+            done.append(task)
+            walks.append(None)
+            continue
         last = max((k for k, each in enumerate(done) if task.needs(each) or each.needs(task)), default=-1)
-        stays = member and not has_room and any(x.free >= {*member.sides} for x in member.targets)
+        stays = not has_room and any(x.free >= {*member.sides} for x in member.targets)
         for position in range(len(done) if stays else last + 1, len(done)):
-            if member and (earlier := walks[position]) and (both := _together(earlier, member)):
+            if (earlier := walks[position]) and (both := _together(earlier, member)):
                 done[position] = walks[position] = both
                 break
         else:
-            done.append(member if member and _is_heavy(member, limits) else task)
+            done.append(member if _is_heavy(member, limits) else task)
             walks.append(member)
     return done
 
@@ -63,8 +67,7 @@ def _without_few_columns(task: Task) -> Task:
     few = [axis for axis in task.axes if axis not in pairs]
     if len(outer) != 1 or len(few) != 1 or few[0].extent > MAX_COLUMNS or task.action != "store":
         return task
-    unrolled = task.at(few[0], [ir.const(k, few[0].dtype) for k in range(few[0].extent)])
-    return replace(unrolled, axes=tuple(axis for axis in task.axes if axis in pairs))
+    return task.written_out(few[0])
 
 
 def _as_member(task: Task, limits: Limits) -> Task | None:

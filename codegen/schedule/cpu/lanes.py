@@ -82,8 +82,7 @@ def _in_lanes(task: Task, outer: Sequence[Loop], lanes: frozenset[Var]) -> CpuKe
     if _can_unroll(task, outer):
         task, _ = columns.unrolled(task, outer[0], axis or outer[0].var, HELD_COLUMNS)
     elif short := _short_columns(task, axis):
-        others = tuple(each for each in task.axes if each is not short)
-        task = replace(task, axes=others).at(short, [ir.const(at, short.dtype) for at in range(short.extent)])
+        task = task.written_out(short)
     blocks = dict.fromkeys(ir.ordered(lanes), HELD_LANES)
     name, summary = ("reduce", "Reduction.") if outer else ("elementwise", "Elementwise.")
     is_pairwise = False
