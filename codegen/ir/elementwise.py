@@ -117,6 +117,12 @@ def _right_shift(a: Expr, distance: Expr) -> Expr:
     return apply("where", _too_far(a, distance), sign, apply("shift_right", a, distance))
 
 
+def _mix_bits(a: Expr, b: Expr) -> Expr:
+    """Five instructions. A product carries bits upwards, and the shift brings the high ones back down."""
+    bits = apply("xor", a, b) * 0x2C1B3C6D
+    return apply("xor", bits, apply("and", apply("shift_right", bits, 16), 0xFFFF)) * 0x297A2D39
+
+
 def _xlogy(x: Expr, y: Expr) -> Expr:
     vanishes = apply("eq", x, 0) & apply("eq", y, y)
     return apply("where", vanishes, 0, x * apply("log", y))
@@ -138,6 +144,7 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "bitwise_left_shift": _left_shift,
     "bitwise_right_shift": _right_shift,
     "sigmoid": lambda x: apply("div", 1, apply("exp", -x) + 1),
+    "mix_bits": _mix_bits,
     "xlogy": _xlogy,
     "logaddexp": _logaddexp,
     "relu": lambda x: apply("maximum", x, 0),

@@ -89,6 +89,7 @@ SPELLED = {
     "sign": Op("x", NUMBERS, jumps=True),
     "norm_root": Op("x", FLOATS),  # sqrt, with a slope of 0 at 0
     "log_scaled": Op("x", FLOATS),  # log, with a finite slope at 0
+    "mix_bits": Op("xx", frozenset({torch.int32})),  # a hash, which is one to one in each operand
 }
 OF_FORMULAS = PRIMITIVES | SPELLED
 # A step with one of these gives its one operand its own dtype. Only a cast rounds.

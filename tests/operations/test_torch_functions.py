@@ -11,6 +11,7 @@ from torch import linalg
 import lazyops
 from lazyops import LazyTensor
 from lazyops._frontends import torch_functions
+from lazyops._frontends.torch_functions import draws
 from tests.oracle import assert_accurate, assert_same, evaluated
 
 pytestmark = pytest.mark.usefixtures("any_backend")
@@ -199,7 +200,7 @@ def gradients(results, inputs):
 
 
 def test_every_spelling_is_called():
-    assert (LAZY.keys() | REAL.keys()) - {"methods"} == torch_functions.SPELLINGS.keys()
+    assert (LAZY.keys() | REAL.keys()) - {"methods"} | draws.LAZY.keys() == torch_functions.SPELLINGS.keys()
 
 
 @pytest.mark.parametrize(("name", "call", "kind"), CALLS)
@@ -340,7 +341,6 @@ def test_an_unknown_option_is_not_ignored(mistake):
         ("unfold", lambda x: F.unfold(x[None], 1)),
         ("exp", lambda x: torch.exp(x, out=torch.empty(3, 3))),
         ("relu", lambda x: F.relu(x, inplace=True)),
-        ("dropout", F.dropout),
         ("linalg_norm", lambda x: linalg.norm(x, 2)),
         ("norm", lambda x: torch.norm(x, "nuc")),
         ("nll_loss", lambda x: F.nll_loss(x, labels(0, 1, 2), size_average=False)),

@@ -25,6 +25,7 @@ from lazyops._frontends.fuse import (
     layers,
     layouts,
     memory,
+    randomness,
     routes,
     writes,
 )
@@ -68,6 +69,10 @@ def as_formula(values: Values, name: str, function: Function, args: Any, kwargs:
         raise Unsupported("torch leaves an array to NumPy, which has other dtypes (use torch.as_tensor)")
     if routes.is_better_in_torch(name, args, kwargs, values):
         raise Unsupported("torch is quicker")
+    if randomness.draws_numbers(name, args, kwargs) and not randomness.is_on_pairs(
+        values, name, args, kwargs
+    ):
+        raise Unsupported("its random numbers are torch's own")
     values.keep_graph_short()
     if name == "nn.linear":
         return _layer(values, function, layers.operands_of(*args, **kwargs))
@@ -210,7 +215,8 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
         operands[0] if name in routes.COPIES else torch_functions.call(name, operands, keywords, lazy=True)
     )
     nodes = [result._node] if isinstance(result, Expression) else [part._node for part in result]
-    if name in routes.CONVERSIONS and nodes[0] is operands[0]._node and not kwargs.get("copy"):
+    may_return_operand = name in routes.CONVERSIONS or name in randomness.DROPOUTS
+    if may_return_operand and nodes[0] is operands[0]._node and not kwargs.get("copy"):
         return args[0]
     is_view = bool(args and nodes) and routes.gives_view(name, args, nodes[0].shape)
     call, tensors = equivalents.call_of(name, function, args, kwargs, nodes, is_view)
@@ -312,7 +318,7 @@ def _write(values: Values, name: str, function: Function, args: Any, kwargs: Any
     if root is not target:
         contents = writes.written_through(target.node, root.node, contents)
     call, tensors = None, tensors_in((args, kwargs))
-    if name not in writes.BY_INDEX:
+    if name not in writes.BY_INDEX and name not in randomness.NAMES:  # a miniature would draw numbers
         call, tensors = layouts.call_of(function, args, kwargs, writes=True)
     lazy.require_accepted(writes.out_of_place(name), call, tensors)
     sources = [twin_of(root.node), *lazy.twins(tensors[1:])]

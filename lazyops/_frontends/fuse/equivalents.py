@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lazyops._compat.numpy_inputs import python_number, tensor_of
 from lazyops._compat.torch_internals import einsum_in_order, in_autocast
-from lazyops._frontends.fuse import autocast, layouts, routes
+from lazyops._frontends.fuse import autocast, layouts, randomness, routes
 from lazyops._frontends.fuse.deferred import Function, tensors_in
 from lazyops._frontends.torch_functions.general import takes_products
 from lazyops._graph import CPU, Node, device_of
@@ -31,6 +31,11 @@ def call_of(
     is_cast = in_autocast() and autocast.dtype_for(name, args, device_of(nodes[0]).type) is not None
     if name in routes.CONVERSIONS:
         function, args, kwargs = Tensor.to, (args[0], nodes[0].dtype), {"copy": True}
+    elif name in randomness.NAMES:  # a miniature would draw from the user's generator
+        function, args, kwargs = Tensor.clone, tensors_in((args, kwargs))[:1], {}
+    elif name == "nn.scaled_dot_product_attention":  # likewise
+        args, kwargs = (*args[:4], *[0.0][: len(args[4:5])], *args[5:]), {**kwargs}
+        kwargs.pop("dropout_p", None)
     elif name in ("repeat", "tile"):  # a miniature might be repeated to any size
         sizes = (*[1] * (len(nodes[0].shape) - args[0].ndim), *args[0].shape)
         counts = [1 + (new != old) for new, old in zip(nodes[0].shape, sizes, strict=True)]

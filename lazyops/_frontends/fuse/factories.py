@@ -12,7 +12,8 @@ import torch
 from lazyops._compat import torch_internals
 from lazyops._errors import Unsupported
 from lazyops._frontends.methods.views import integers
-from lazyops._graph import Node, leaves, views
+from lazyops._frontends.torch_functions import draws
+from lazyops._graph import Node, leaves, sampling, views
 from lazyops._graph.elementwise import apply, cast, masked_fill, result_dtype
 
 
@@ -84,10 +85,23 @@ def _eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None, **op
     return _placed(apply("eq", rows, columns), dtype or torch.get_default_dtype(), **options)
 
 
-_FILLING = {"zeros": _filled(0), "ones": _filled(1), "full": _full}
-ON_THE_DEFAULT_DEVICE: dict[str, Callable[..., Node]] = {"arange": _arange, "eye": _eye, **_FILLING}
+def _random(sampler: draws.Sampler) -> Callable[..., Node]:
+    def random(*sizes: Any, size: Any = None, **options: Any) -> Node:
+        return draws.drawn(sampler, integers(sizes) if size is None else size, **options)
+
+    return random
+
+
+_FILLING = {"zeros": _filled(0), "empty": _filled(0), "ones": _filled(1), "full": _full}
+_RANDOM = {"rand": _random(sampling.uniform), "randn": _random(sampling.normal)}
+ON_THE_DEFAULT_DEVICE: dict[str, Callable[..., Node]] = {
+    "arange": _arange,
+    "eye": _eye,
+    **_FILLING,
+    **_RANDOM,
+}
 FACTORIES: dict[str, Callable[..., Node]] = {
     **ON_THE_DEFAULT_DEVICE,
-    **{f"{name}_like": _like(factory, takes_shape=True) for name, factory in _FILLING.items()},
+    **{f"{name}_like": _like(factory, takes_shape=True) for name, factory in (_FILLING | _RANDOM).items()},
     **{f"new_{name}": _like(factory, takes_shape=False) for name, factory in _FILLING.items()},
 }

@@ -19,7 +19,7 @@ from lazyops import _options
 from lazyops._codegen.vocabulary import HALVES
 from lazyops._compat import torch_internals
 from lazyops._frontends import torch_functions
-from lazyops._frontends.fuse import memory, routes, writes
+from lazyops._frontends.fuse import memory, randomness, routes, writes
 from lazyops._frontends.fuse.deferred import Deferred, Function, mapped, needs_gradient, root_of, tensors_in
 from lazyops._frontends.fuse.saving import Saving
 from lazyops._frontends.fuse.tape import twin_of
@@ -186,7 +186,7 @@ class Loops:
         if self._is_plain and not _only_moves(name, args, kwargs):
             targets = tensors_in(writes.written_argument(name, args, kwargs))
             is_known = name in writes.BY_INDEX or torch_functions.is_known(writes.out_of_place(name))
-            is_special = name in _SEEN_BY_THE_TRACE or name == "nn.dropout"
+            is_special = name in _SEEN_BY_THE_TRACE or name in randomness.NAMES
             self._is_plain = bool(targets) and is_known and not is_special
             roots = (root for root in map(root_of, targets) if not isinstance(root, Deferred))
             self._written.update(map(torch_internals.memory_of, roots))
@@ -220,8 +220,8 @@ class Loops:
     ) -> Callable[[], Any] | None:
         """What to call in the formula's place, if anything.
 
-        `results` is None if data has decided them. `is_repeatable` says whether a later call of the fused
-        function might still skip its body.
+        `results` is None if data or chance has decided them. `is_repeatable` says whether a later call
+        of the fused function might still skip its body.
         """
         formulas = tensors_in((args, kwargs), Deferred)
         written = tensors_in(writes.written_argument(name, args, kwargs))

@@ -53,8 +53,9 @@ def _with_views(tensors: Sequence[Tensor], views: Sequence[_View]) -> list[Tenso
 
 @dataclass(slots=True)
 class _Replay:
-    """Slots number the call's tensors, then the views."""
+    """Slots number the call's tensors, then the seeds of its random numbers, then the views."""
 
+    draws: list[Callable[[], Tensor]]
     views: list[_View]
     flat: FlatGraph
     slots: list[int]
@@ -66,6 +67,8 @@ class _Replay:
     shortcut: _Shortcut | None = None
 
     def run(self, tensors: list[Tensor]) -> Any:
+        if self.draws:
+            tensors = [*tensors, *(draw() for draw in self.draws)]
         results = self._by_shortcut(tensors) or self._evaluate(tensors)
         return results[0] if self.container is None else self.container(results)
 
@@ -182,6 +185,7 @@ def _replay_of(trace: Trace, outcome: Outcome, tensors: Sequence[Tensor]) -> _Re
     outline, nodes = outcome.outline, _roots(trace, outcome)
     if trace.views is None or nodes is None:
         return None
+    tensors = [*tensors, *(seed.tensor for seed in trace.seeds)]
     slots = {id(tensor): slot for slot, tensor in enumerate(tensors)}
     views = []
     for count, view in enumerate(trace.views, len(tensors)):
@@ -196,4 +200,5 @@ def _replay_of(trace: Trace, outcome: Outcome, tensors: Sequence[Tensor]) -> _Re
     with torch_internals.without_torch_functions():
         dense = stages.dense_code(nodes, leaves)
     inputs = [slots[id(leaf.data)] for leaf in leaves]
-    return _Replay(views, flat, inputs, scalars, device_of(nodes[0]), dense, container)
+    draws = [seed.draw for seed in trace.seeds]
+    return _Replay(draws, views, flat, inputs, scalars, device_of(nodes[0]), dense, container)

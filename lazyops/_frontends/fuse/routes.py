@@ -42,7 +42,7 @@ _RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
 COPIES = {"clone", "contiguous"}
 JOINS = {"cat", "concat", "concatenate", "stack"}
 # These return their operand itself if there is nothing to convert.
-CONVERSIONS = {"to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double", "nn.dropout"}
+CONVERSIONS = {"to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double"}
 # torch refuses some dtypes or keywords for these, though a formula could be made. Their miniatures tell.
 # Other miniatures may fail for their sizes alone.
 _CHOOSY = {

@@ -24,7 +24,7 @@ from lazyops._frontends.fuse.deferred import Deferred, Function, mapped, needs_g
 from lazyops._frontends.fuse.outcome import Outcome
 from lazyops._frontends.fuse.values import Values
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._graph import Node
+from lazyops._graph import Node, sampling
 from lazyops._graph.expression import Expression
 from lazyops._linalg.exponential_derivatives import matrix_exp
 
@@ -99,6 +99,7 @@ class Trace(TorchFunctionMode):
         # How many programs have run meanwhile. Their results may have decided what was built, as when
         # `one_hot` counts its classes.
         self.evaluations = 0
+        self.seeds: list[sampling.Seed] = []
         self._level = torch_internals.transform_level()
         # While it is set, torch's operations are this package's own, or inside one that runs in torch.
         self._busy = True
@@ -111,6 +112,7 @@ class Trace(TorchFunctionMode):
         outer, self.values.arguments = _local.trace, (args, kwargs)
         _local.trace, self._busy = self, False
         listening = listeners.set((*listeners.get(), self._count_evaluation))
+        seeding = sampling.seeds.set(self.seeds)
         try:
             with torch_modes.beneath_function_modes(self), _WATCHER, _NATIVE_CALLS:
                 try:
@@ -124,6 +126,7 @@ class Trace(TorchFunctionMode):
         finally:
             _local.trace, self._busy, self.values.arguments = outer, True, None
             listeners.reset(listening)
+            sampling.seeds.reset(seeding)
             if self.loops is not None:
                 self.loops.saving.close()
         with torch_internals.without_torch_functions():
@@ -214,7 +217,7 @@ class Trace(TorchFunctionMode):
 
     def _as_formula(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
         """Or in torch, where there is no such formula or torch is quicker."""
-        evaluations = self.evaluations
+        before = self.evaluations, len(self.seeds)
         try:
             with torch_internals.without_torch_functions():
                 result = building.as_formula(self.values, name, function, args, kwargs)
@@ -230,7 +233,8 @@ class Trace(TorchFunctionMode):
             with torch_internals.without_torch_functions():
                 if self.loops is not None:
                     is_repeatable = self._is_pure and self.views is not None and not self.evaluations
-                    made = None if self.evaluations > evaluations else tensors_in(result, Deferred)
+                    is_certain = (self.evaluations, len(self.seeds)) == before
+                    made = tensors_in(result, Deferred) if is_certain else None
                     if instead := self.loops.after_formula(name, function, args, kwargs, made, is_repeatable):
                         del result, made  # or they would be computed too
                         return instead()

@@ -55,6 +55,8 @@ class Values:
         self.checkpoint = torch_internals.checkpoint_hooks()
         # The outputs of the largest layer that torch could compute, and of the largest narrow one.
         self.largest_layer = self.features = 0
+        # The largest random or empty tensor of a spelled-out size that is a formula, and could be an input.
+        self.largest_declared = 0
         # Whether a long loop has kept many values. Its last few steps are then cut like the others.
         self._collects = False
         self._folded: dict[Node, scalings.Folded] = {}
@@ -109,10 +111,11 @@ class Values:
 
     def is_small(self, node: Node) -> bool:
         """Whether it is of the order of the inputs, whichever of the arguments have been used so far."""
-        if node.numel <= SIZE_FLOOR:
-            return True
+        return node.numel <= SIZE_FLOOR or node.numel <= SIZE_RATIO * self.largest_input()
+
+    def largest_input(self) -> int:
         self._measure(())
-        return node.numel <= SIZE_RATIO * self.inputs.largest
+        return self.inputs.largest
 
     def is_bulky(self, value: torch.Tensor) -> bool:
         """Whether it is better not stored, even if it could be."""
@@ -182,8 +185,9 @@ class Values:
         root = root_of(value)
         # A slice of a pairwise value can be computed to be read, but a write to it would be lost.
         owner = value if isinstance(root, Deferred) and not is_written and not self._can_store(root) else root
+        beside = max(self.largest_layer, self.largest_declared)
         for each in (owner, value):
-            if isinstance(each, Deferred) and not self._can_store(each, self.largest_layer):
+            if isinstance(each, Deferred) and not self._can_store(each, beside):
                 raise unsupported(
                     f"{name} cannot be fused, as {reason}. To run it in torch would store a pairwise value "
                     f"of shape {each.node.shape}, from inputs of at most {self.inputs.largest:,} elements"

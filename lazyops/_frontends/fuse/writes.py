@@ -14,6 +14,7 @@ from lazyops._errors import DTypeError, ShapeError, Unsupported
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse.deferred import tensors_in
 from lazyops._frontends.methods.reductions import Reducible
+from lazyops._frontends.torch_functions import draws
 from lazyops._frontends.torch_functions.general import Lazy, positions
 from lazyops._gradients import transposes
 from lazyops._graph import Node, gathers, leaves, shaping, views
@@ -206,4 +207,5 @@ _WRITES: dict[str, Callable[..., Lazy]] = {
     "__setitem__": _set_item,
     "index_fill_": _index_fill,
     "scatter_": _scatter,
+    **draws.FILLS,
 }

@@ -16,13 +16,13 @@ from lazyops._errors import DTypeError, Unsupported
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._frontends.torch_functions import contractions, general, neural
+from lazyops._frontends.torch_functions import contractions, draws, general, neural
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.expression import Expression, operand_of
 
 # By the one rule, these give real tensors unless they are inside a fused function.
 _REDUCING = general.REDUCING | contractions.REDUCING | neural.REDUCING
-SPELLINGS = general.LAZY | contractions.LAZY | neural.LAZY | _REDUCING
+SPELLINGS = general.LAZY | contractions.LAZY | neural.LAZY | draws.LAZY | _REDUCING
 _RENAMED = {
     "special_expit": "sigmoid",
     "special_gammaln": "lgamma",

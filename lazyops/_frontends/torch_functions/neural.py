@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lazyops._errors import DTypeError, SettingError, ShapeError, Unsupported
+from lazyops._frontends.torch_functions.draws import dropout
 from lazyops._frontends.torch_functions.general import Lazy, broadcast_tensors, positions, promoted
 from lazyops._graph import gathers, leaves
 from lazyops._graph.shapes import axis_of
@@ -38,14 +39,6 @@ def _gelu(x: Lazy, approximate: str = "none") -> Lazy:
     if approximate == "tanh":
         return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
     return 0.5 * x * (-x * math.sqrt(0.5)).erfc()
-
-
-def _dropout(x: Lazy, p: float = 0.5, training: bool = True) -> Lazy:
-    if not 0 <= p <= 1 or not isinstance(training, bool):
-        raise Unsupported("it needs a probability, and a bool for training")
-    if training and p:
-        raise Unsupported("random numbers are not lazy")
-    return x
 
 
 def _normalize(x: Lazy, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Lazy:
@@ -103,14 +96,14 @@ def _attention(
         else:
             attn_mask = attn_mask.where(is_past, False if attn_mask.dtype is torch.bool else -math.inf)
     if attn_mask is None:
-        return _dropout(scores.softmax(-1), dropout_p).matmul(value, lazy=True)
+        return dropout(scores.softmax(-1), dropout_p).matmul(value, lazy=True)
     if attn_mask.dtype is torch.bool:
         sees, scores = attn_mask, scores.where(attn_mask, -math.inf)
     else:
         sees, scores = attn_mask != -math.inf, scores + attn_mask.to(scores.dtype)
     # A query that may see nothing gives zeros.
     sees_any = sees.any(-1, True, lazy=True)
-    weights = _dropout(scores.where(sees_any, 0).softmax(-1), dropout_p)
+    weights = dropout(scores.where(sees_any, 0).softmax(-1), dropout_p)
     return weights.matmul(value, lazy=True).where(sees_any, 0)
 
 
@@ -243,7 +236,6 @@ LAZY: dict[str, Callable[..., Any]] = {
     "nn.gelu": _gelu,
     "nn.elu": lambda x, alpha=1.0: x.where(_above(x), alpha * x.where(~_above(x), 0).expm1()),
     "nn.leaky_relu": lambda x, negative_slope=0.01: x.where(_above(x), x * negative_slope),
-    "nn.dropout": _dropout,
     "nn.normalize": _normalize,
     "nn.one_hot": _one_hot,
 }
