@@ -86,6 +86,8 @@ class End:
         other = otherwise if isinstance(otherwise, End) else End(otherwise, then.dtype)
         if self.is_known:
             return then if self.value else other
+        if then.is_known and then.value is other.value:
+            return then
         return End(ir.apply("where", self.value, then.expr, other.expr), then.dtype)
 
     def unless(self, condition: End, instead: End | float) -> End:

@@ -48,7 +48,7 @@ def decided(roots: Sequence[Expr], known: Intervals) -> list[Expr]:
 
     def settle(old: Expr, node: Expr) -> Expr:
         if old not in outcomes:
-            return _without_constant_conditions(node)
+            return without_constant_conditions(node)
         is_test = old.dtype == torch.bool
         return ir.const(outcomes[old], torch.bool) if is_test else node.args[0 if outcomes[old] else 1]
 
@@ -85,7 +85,7 @@ def _kept(nodes: Collection[Expr], outcomes: dict[Expr, bool]) -> Iterator[Expr]
             yield from sides
 
 
-def _without_constant_conditions(node: Expr) -> Expr:
+def without_constant_conditions(node: Expr) -> Expr:
     if not isinstance(node, Apply) or node.args[0].dtype != torch.bool:
         return node
     first, last = node.args[0], node.args[-1]

@@ -24,9 +24,6 @@ SELECTING = COMPARISONS | _PASSING_ON
 FLOAT_TO_FLOAT = {name for name, op in ops.OF_FORMULAS.items() if op.among >= ops.FLOATS and not op.gives}
 _FULL_FLOATS = (torch.float32, torch.float64)
 
-# How many ops back a number looks for a block mask.
-_MASK_DEPTH = 12
-
 
 @functools.cache
 def _kind(dtype: torch.dtype) -> int:
@@ -149,7 +146,7 @@ def apply(op: str, *operands: Operand) -> Node:
     if op == "sub" and torch.bool in map(_dtype_of, operands):
         raise DTypeError(f"sub is not defined for bools, but got {describe(operands)}; use ~ or ^, or to()")
     if op in ("eq", "ne") and isinstance(first, Node) and first.dtype is torch.bool:  # as in `mask == 0`
-        operands = first, _as_filling(last, dtype, first)
+        operands = first, _as_filling(last, dtype)
     nodes = _converted(op, operands, dtype)
     shape = broadcast(op, [node.shape for node in nodes])
     return Node("map", op, shape, torch.bool if op in COMPARISONS else dtype, tuple(nodes))
@@ -160,30 +157,19 @@ def chained(op: str, operands: Iterable[Node]) -> Node:
     return functools.reduce(functools.partial(apply, op), operands)
 
 
-def _follows_mask(operands: Sequence[Operand]) -> bool:
-    """Whether a block mask is a few ops away. A search of the whole graph would take quadratic time."""
-    nodes = {each for each in operands if isinstance(each, Node)}
-    for _ in range(_MASK_DEPTH):
-        if any(node.kind == "blocks" for node in nodes):
-            return True
-        nodes = {operand for node in nodes for operand in node.operands}
-    return False
-
-
-def _as_filling(value: Operand, dtype: torch.dtype, *beside: Operand) -> Operand:
-    """Loops skip what a block mask leaves out only if it is filled with a constant, and not an argument."""
+def _as_filling(value: Operand, dtype: torch.dtype) -> Operand:
+    """Loops skip what a mask leaves out only if it is filled with a constant, and not an argument."""
     if isinstance(value, Node):
         return value
-    if value not in (0, 1) and not (dtype.is_floating_point and abs(value) == math.inf):
-        return value
-    return leaves.constant(value, dtype) if _follows_mask(beside) else value
+    is_identity = value in (0, 1) or (dtype.is_floating_point and abs(value) == math.inf)
+    return leaves.constant(value, dtype) if is_identity else value
 
 
 def where(condition: Operand, chosen: Operand, other: Operand) -> Node:
     if _dtype_of(condition) is not torch.bool:
         raise DTypeError(f"where: the condition must be bool, but is {describe([condition])}")
     dtype = result_dtype([chosen, other])
-    chosen, other = _as_filling(chosen, dtype, condition, other), _as_filling(other, dtype, condition, chosen)
+    chosen, other = _as_filling(chosen, dtype), _as_filling(other, dtype)
     nodes = (*_converted("where", [condition], torch.bool), *_converted("where", [chosen, other], dtype))
     return Node("map", "where", broadcast("where", [node.shape for node in nodes]), dtype, nodes)
 
@@ -221,7 +207,7 @@ def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
 
 
 def masked_fill(x: Node, mask: Operand, value: Operand) -> Node:
-    return where(mask, _converted("where", [_as_filling(value, x.dtype, mask, x)], x.dtype)[0], x)
+    return where(mask, _converted("where", [_as_filling(value, x.dtype)], x.dtype)[0], x)
 
 
 def absolute(x: Node) -> Node:

@@ -1,0 +1,271 @@
+"""Finds where a mask makes a fold's term its identity, as a condition on the row and the term.
+
+    where(j <= i, s, -inf)  under a max       j > i
+    (j <= i) * w[j, c]      under a sum       j > i  and  |w[j, c]| <= the largest float
+
+A condition is sufficient and no more. It must hold for all values of any variable that its fold lacks.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from .. import ir
+from ..ir import Apply, Const, Expr, Fold, Load, Part, Var
+from ..ir.formula import SHORT_AXIS
+from ..ir.reductions import DOTS, REDUCTIONS
+from . import access, finiteness
+
+ALWAYS = ir.const(True, torch.bool)
+# A mask is looked for up to so many ops under a fold.
+MAX_DEPTH = 48
+
+# Intervals say something of these, and little of what else mixes a row with a term, such as a hash.
+_ARITHMETIC = frozenset(
+    {"add", "sub", "mul", "neg", "abs", "minimum", "maximum", "quotient", "fmod", "div", "where", "cast"}
+    | {"floor", "rounded_add", "rounded_sub", *ir.COMPARISONS}
+)
+_LOGIC = ("and", "or", "xor", "not")
+# For the value that an op should give, those of its operand that do.
+_PREIMAGES: dict[str, dict[float, tuple[float, ...]]] = {
+    **{op: {0: (-math.inf,), math.inf: (math.inf,), 1: (0,)} for op in ("exp", "exp2")},
+    **{op: {-math.inf: (0,), 0: (1,)} for op in ("log", "log2")},
+    **{op: {0: (0,), math.inf: (math.inf,)} for op in ("sqrt", "fast_sqrt")},
+    **{op: {0: (0,)} for op in ("tanh", "log1p", "expm1", "sin", "erf")},
+    "abs": {0: (0,), math.inf: (math.inf, -math.inf)},
+}
+_SYNONYMS = {"rounded_add": "add", "rounded_sub": "sub", "rounded_mul": "mul", "fast_div": "div"}
+
+# None where nothing is known.
+Condition = Expr | None
+
+
+def every(conditions: Iterable[Condition]) -> Condition:
+    found: dict[Expr, None] = {}
+    for condition in conditions:
+        if condition is None:
+            return None
+        found[condition] = None
+    found.pop(ALWAYS, None)
+    return ir.chained("and", found) if found else ALWAYS
+
+
+def some(conditions: Iterable[Condition]) -> Condition:
+    found = dict.fromkeys(each for each in conditions if each is not None)
+    return ALWAYS if ALWAYS in found else ir.chained("or", found) if found else None
+
+
+def negated(condition: Expr) -> Expr:
+    return condition.args[0] if ir.is_op(condition, "not") else ~condition
+
+
+class Identities:
+    """For folds over one variable, whose terms pair it with `rows`."""
+
+    def __init__(self, folds: Sequence[Fold], rows: Var) -> None:
+        self._folds, self._sides = folds, frozenset({rows, folds[0].var})
+        nodes = ir.walk([operand for fold in folds for operand in fold.operands])
+        free = frozenset().union(*(fold.free for fold in folds))
+        of_rows = (load.free for load in access.loads_in(nodes) if rows in load.free)
+        # The batch and the heads, as opposed to the columns of a table that the weights multiply.
+        self.batch = frozenset().union(*of_rows) & free - self._sides
+        self._is_costly = any(fold.var.extent > SHORT_AXIS for fold in ir.folds_in(nodes))
+        self._found: dict[tuple[Expr, float], Condition] = {}
+        # For the condition that a mask leaves a term out: the mask, and its value where it keeps one.
+        self._masks: dict[Expr, tuple[Expr, Const]] = {}
+        self._depth = 0
+
+    @functools.cached_property
+    def condition(self) -> Condition:
+        """That every fold's term is its identity."""
+        found = every(map(self._of_fold, self._folds))
+        return found if found is not None and self._masks.keys() & ir.walk([found]) else None
+
+    @property
+    def masks(self) -> dict[Expr, Const]:
+        """Those that the condition rests on, each with its value where it keeps a term."""
+        nodes = ir.walk([] if self.condition is None else [self.condition])
+        return dict(self._masks[node] for node in nodes if node in self._masks)
+
+    def _of_fold(self, fold: Fold) -> Condition:
+        record, (first, *others) = REDUCTIONS[fold.reduction], fold.operands
+        identity = record.initial(fold.operands)[0]
+        if fold.running or record.is_ordered or not isinstance(identity, Const):
+            return None
+        if record.rescaling:  # whose weight of zero multiplies the other operands
+            return self._absorbing(first, -math.inf, others)
+        if ir.is_op(first, "cast") and first.args[0].dtype == torch.bool and record.extreme:
+            return self._is(first, int("min" in record.extreme))
+        return self._is(first, identity.value)
+
+    def _is(self, node: Expr, value: float) -> Condition:
+        if isinstance(node, Const):
+            return ALWAYS if node.value == value else None
+        if (node, value) not in self._found and self._depth < MAX_DEPTH:
+            self._depth += 1
+            self._found[node, value] = self._rule(node, value)
+            self._depth -= 1
+        return self._found.get((node, value))
+
+    def _rule(self, node: Expr, value: float) -> Condition:
+        if node.dtype == torch.bool:
+            return self._of_flag(node, bool(value)) if value in (0, 1) else None
+        if isinstance(node, Part):
+            fold, extreme = node.fold, REDUCTIONS[node.fold.reduction].extreme
+            passes = (extreme and not node.position) or (fold.reduction in ("sum", *DOTS) and value == 0)
+            return self._is(fold.operands[0], value) if passes and fold.is_total else None
+        if not isinstance(node, Apply):
+            return None
+        op, a, b = _SYNONYMS.get(node.op, node.op), node.args[0], node.args[-1]
+        match op:
+            case "where":
+                then, otherwise = (self._of_branch(each, value) for each in node.args[1:])
+                taken = (every([x, x and self._is(a, flag)]) for x, flag in ((then, 1), (otherwise, 0)))
+                return some([*taken, every([then, otherwise])])
+            case "cast":
+                if value == 0 and isinstance(a, Load) and a.dtype in ir.ops.INTEGERS and self._is_mask(a):
+                    return self._leaving_out(ir.apply("eq", a, 0), a, 1)
+                is_kept = value in (0, 1) or (math.isinf(value) and a.dtype.is_floating_point)
+                return self._is(a, value) if is_kept else None
+            case "neg":
+                return self._is(a, -value) if a.dtype.is_signed else None
+            case "add" | "sub":
+                return self._of_sum(a, -b if op == "sub" else b, value)
+            case "add_product":
+                return self._of_sum(a, node.args[1] * b, value)
+            case "mul":
+                return some(self._of_product(x, y, value) for x, y in ((a, b), (b, a)))
+            case "div" if value == 0:
+                return some(
+                    [self._absorbing(a, 0, [ir.apply("div", 1, b)]), self._absorbing(b, math.inf, [a])]
+                )
+            case "div":
+                return self._of_product(a, ir.apply("div", 1, b), value)
+            case "maximum" | "minimum":
+                losing = -math.inf if op == "maximum" else math.inf
+                pairs = ((x, y) for x, y in ((a, b), (b, a)) if self._is(y, value))
+                return some(
+                    every([self._is(y, value), some([self._is(x, value), self._is(x, losing)])])
+                    for x, y in pairs
+                )
+        return some(self._is(a, each) for each in _PREIMAGES.get(op, {}).get(value, ()))
+
+    def _of_branch(self, node: Expr, value: float) -> Condition:
+        """A filling may be a tensor of one element."""
+        source = _uncast(node)
+        if isinstance(source, Load) and not node.free and node.dtype.is_floating_point:
+            return ir.apply("eq", node, value)
+        return self._is(node, value)
+
+    def _of_sum(self, a: Expr, b: Expr, value: float) -> Condition:
+        pairs = (a, b), (b, a)
+        if not math.isinf(value):
+            if value == 0 and (constant := next((x for x in (a, b) if ir.is_const(x, 1)), None)):
+                return self._is(b if constant is a else a, -1)  # as in 1 - mask
+            return some(every([self._is(x, value), self._is(y, 0)]) for x, y in pairs)
+        found = ((self._is(x, value) or self._of_input(x, value, 0), y) for x, y in pairs)
+        return some(every([own, self._avoids(other, -value)]) for own, other in found if own)
+
+    def _of_product(self, factor: Expr, other: Expr, value: float) -> Condition:
+        if value == 0:
+            is_on_pairs = self._sides <= factor.free
+            own = self._is(factor, 0) or (self._of_input(factor, 0, 1) if is_on_pairs else None)
+            return own and every(
+                [own, ALWAYS if other is factor else self._avoids(other, math.inf, -math.inf)]
+            )
+        if not math.isinf(value) or self._sides <= other.free or ir.folds_in(ir.walk([other])):
+            return None
+        found = ((self._is(factor, sign * value), op) for sign, op in ((1, "gt"), (-1, "lt")))
+        return some(every([own, _compared(op, other, 0)]) for own, op in found if own)
+
+    def _absorbing(self, node: Expr, value: float, finite: Sequence[Expr]) -> Condition:
+        own = self._is(node, value)
+        return own and every([own, *(self._avoids(each, math.inf, -math.inf) for each in finite)])
+
+    def _avoids(self, node: Expr, *infinities: float) -> Condition:
+        if not node.dtype.is_floating_point:
+            return ALWAYS
+        cases = finiteness.cases(node, infinities, self._sides)
+        return some(every(case) for case in cases if all(map(self._can_read, case)))
+
+    def _of_input(self, node: Expr, value: float, kept: float) -> Condition:
+        """Floats in memory are taken for a mask only where several heads share them."""
+        source = _uncast(node)
+        if not isinstance(source, Load) or not self._sides & source.free or self.batch <= source.free:
+            return None
+        if not self._sides & source.free <= access.strides_of(source).keys():
+            return None
+        return self._leaving_out(ir.apply("eq", node, value), node, kept)
+
+    def _of_flag(self, node: Expr, value: bool) -> Condition:
+        if ir.is_op(node, "not"):
+            return self._is(node.args[0], not value)
+        if ir.is_op(node, "and", "or"):
+            join = every if ir.is_op(node, "and") == value else some
+            return join(self._is(arg, value) for arg in node.args)
+        if ir.is_op(node, "where"):
+            flag, then, otherwise = node.args
+            return self._is((flag & then) | (negated(flag) & otherwise), value)
+        if ir.is_op(node, "cast"):
+            return None
+        if self._is_mask(node):
+            # Only tiles in which both sides have one value would be left out.
+            is_thin = ir.is_op(node, "eq" if value else "ne") and all(self._sides & x.free for x in node.args)
+            if is_thin:
+                return None
+            condition = node if value else negated(node)
+            return self._leaving_out(condition, node, not value) if self._sides & node.free else condition
+        return self._of_comparison(node, value) if ir.is_op(node, *ir.COMPARISONS) else None
+
+    def _of_comparison(self, node: Expr, value: bool) -> Condition:
+        """As of a distance that is infinite under a mask with a radius, or of a masked weight with zero."""
+        assert isinstance(node, Apply)
+        found = []
+        for position, filling in itertools.product((0, 1), (0, math.inf, -math.inf)):
+            masked, other = node.args[position], node.args[1 - position]
+            is_simple = not self._sides <= other.free and not ir.folds_in(ir.walk([other]))
+            is_possible = masked.dtype.is_floating_point or not filling
+            if is_simple and is_possible and (own := self._is(masked, filling)):
+                outcome = ir.apply(node.op, *((filling, other), (other, filling))[position])
+                found.append(every([own, outcome if value else ~outcome]))
+        return some(found)
+
+    def _leaving_out(self, condition: Expr, mask: Expr, kept: float) -> Expr:
+        self._masks[condition] = mask, ir.const(kept, mask.dtype)
+        return condition
+
+    def _is_mask(self, node: Expr) -> bool:
+        """It compares positions, labels, or one float of each side. Points in space have no order to use."""
+        nodes = ir.walk([node])
+        if any(x.running or x.var.extent > SHORT_AXIS for x in ir.folds_in(nodes)) or not self._can_read(
+            node
+        ):
+            return False
+        on_pairs = [x for x in nodes if isinstance(x, Apply) and self._sides <= x.free]
+        if not all(x.op in _ARITHMETIC or (x.op in _LOGIC and x.dtype == torch.bool) for x in on_pairs):
+            return False
+        floats = [x for x in access.loads_in(nodes) if x.dtype.is_floating_point]
+        has_sums = bool(floats and ir.folds_in(nodes))
+        return not has_sums and all(sum(side in x.free for x in floats) <= 1 for side in self._sides)
+
+    def _can_read(self, node: Expr) -> bool:
+        """A pass over pairs in memory must take far less time than the fold."""
+        loads = (x for x in access.loads_in(ir.walk([node])) if self._sides <= x.free)
+        return all(self.batch - x.free or (self._is_costly and x.dtype.itemsize == 1) for x in loads)
+
+
+def _uncast(node: Expr) -> Expr:
+    while ir.is_op(node, "cast") and node.args[0].dtype.is_floating_point:
+        node = node.args[0]
+    return node
+
+
+def _compared(op: str, node: Expr, value: float) -> Condition:
+    if isinstance(node, Const):
+        return ALWAYS if (node.value > value if op == "gt" else node.value < value) else None
+    return ir.apply(op, node, value)

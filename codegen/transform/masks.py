@@ -1,0 +1,91 @@
+"""Which tiles of rows by terms a mask leaves out, and in which it leaves out nothing.
+
+Skipping is exact. Where it rests on an operand being finite, as 0 * v does, a table tells that for each of
+the operand's tiles, and a tile with a NaN is needed. So no flag has to be merged over the whole operand.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .. import ir
+from ..analysis.identities import Identities, every, negated
+from ..ir import Apply, Const, Expr, Fold, Var
+from ..ir.tasks import Task
+from . import simplify
+from .tile_bounds import TileBounds, Tiling
+
+
+class Tiles(NamedTuple):
+    # Ordinary tasks to run first: at most one for each side, and one for a mask that is read for each pair.
+    tasks: tuple[Task, ...]
+    # The numbers of a tile of rows and of one of terms. Their extents are the counts of tiles.
+    row_tile: Var
+    term_tile: Var
+    # Flags with no fold, which are free in those two and in the batch. They read tables by those numbers, so
+    # lanes past the last tile must be masked. If a tile is not needed, each of its terms is the identity.
+    is_needed: Expr
+    is_full: Expr
+    # For `ir.replace` on any part of the folds' operands: its value in a full tile, without the mask.
+    inside: Mapping[Expr, Expr]
+
+
+def tiles_of(folds: Sequence[Fold], rows: Var, terms: Var, row_block: int, term_block: int) -> Tiles | None:
+    """None where there is no mask."""
+    identities = Identities(folds, rows)
+    if identities.condition is None:
+        return None
+    masks = identities.masks
+    free = frozenset().union(*(fold.free for fold in folds))
+    of_masks = frozenset().union(*(mask.free for mask in masks))
+    bounds = TileBounds((identities.batch | (of_masks & free)) - {rows})
+    tilings = Tiling.of(rows, row_block, 0), Tiling.of(terms, term_block, 1)
+    is_empty = bounds.throughout(identities.condition, *tilings)
+    if isinstance(is_empty, Const):
+        return None
+    masks = {mask: kept for mask, kept in masks.items() if mask.free <= free | {terms}}
+    keeps = every(_has(mask, kept) for mask, kept in masks.items())
+    assert keeps is not None
+    is_full = bounds.throughout(keeps, *tilings) if masks else ir.const(False, torch.bool)
+    inside = _given(masks, [operand for fold in folds for operand in fold.operands])
+    tasks = tuple(bounds.tasks([is_empty, is_full]))
+    return Tiles(tasks, tilings[0].tile, tilings[1].tile, negated(is_empty), is_full, inside)
+
+
+def _has(mask: Expr, value: Const) -> Expr:
+    if mask.dtype == torch.bool:
+        return mask if value.value else negated(mask)
+    return ir.apply("eq", mask, value)
+
+
+def _given(values: Mapping[Expr, Const], roots: Sequence[Expr]) -> dict[Expr, Expr]:
+    changed: dict[Expr, Expr] = {}
+
+    def settle(old: Expr, node: Expr) -> Expr:
+        if node is not old or old in values:
+            changed[old] = values[old] if old in values else _without_constants(node)
+        return changed.get(old, old)
+
+    ir.transform(roots, settle)
+    return changed
+
+
+def _without_constants(node: Expr) -> Expr:
+    """What is left of a mask that is added or multiplied in."""
+    node = simplify.without_constant_conditions(node)
+    if not isinstance(node, Apply):
+        return node
+    first, last = node.args[0], node.args[-1]
+    if node.op == "cast" and (ir.is_const(first, 0) or ir.is_const(first, 1)):
+        return ir.const(ir.is_const(first, 1), node.dtype)
+    if node.op in ir.COMPARISONS and isinstance(first, Const) and isinstance(last, Const):
+        return ir.const(getattr(operator, node.op)(first.value, last.value), torch.bool)
+    neutral = {"add": 0, "rounded_add": 0, "mul": 1}.get(node.op)
+    for constant, other in ((first, last), (last, first)):
+        if neutral is not None and ir.is_const(constant, neutral):
+            return other
+    return node
