@@ -45,7 +45,7 @@ from .schedule.gpu import rows as gpu_rows
 from .schedule.planner import KINDS, Answers, Context, Planner, Schedule, Target, kind_of, one_by_one
 from .schedule.tensor_cores import matrix, searches
 from .schedule.torch import blocked
-from .transform import narrowing, scanning_readers, simplify, strips
+from .transform import narrowing, online, scanning_readers, simplify, strips
 
 Value = TypeVar("Value")
 
@@ -108,7 +108,7 @@ def _triton(target: Target) -> Passes:
         last=[layouts.decided],
         emit=triton_module.emit,
         fits_rows=gpu_rows.fits,
-        first=[scanning_readers.without_tables, scan_cuts.with_short_axes_first],
+        first=[scanning_readers.without_tables, scan_cuts.with_short_axes_first, online.for_direct_kernels],
     )
 
 
@@ -134,6 +134,7 @@ def _c(target: Target) -> Passes:
         last=[vector_code.settled, chains.cut],
         emit=c_module.emit,
         fits_rows=cpu_rows.fits,
+        first=[online.for_direct_kernels],
     )
 
 

@@ -8,7 +8,7 @@ from .. import ir
 from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Part, Size, Var, dtypes, ranges
 from ..ir.formula import Combiner
 from ..ir.program import Program
-from ..ir.reductions import DOTS
+from ..ir.reductions import DOTS, has_shift
 from ..ir.tasks import Task
 from ..library.source import Names
 from . import text
@@ -94,13 +94,17 @@ class _TaskNotation:
             case Load():
                 return Text(self.buffers[node.buffer] + text.subscript(args))
             case Fold():
-                is_whole_state = isinstance(node.reduction, Combiner) or node.reduction == "sumexp"
+                is_whole_state = isinstance(node.reduction, Combiner) or has_shift(node)
                 given = zip(node.operands, args[3:], strict=True)
                 more = [code for operand, code in given if is_whole_state and not ir.is_const(operand, 1)]
                 return Text(text.listed(more or args[3:4]))
             case Part():
                 name = "sum" if node.fold.reduction in DOTS else str(node.fold.reduction)
-                name = "max" if name == "sumexp" and node.position == 0 else name
+                if has_shift(node.fold):
+                    name = ("max", "sumexp", "softmax_sum")[min(node.position, 2)]
+                    own = dict.fromkeys(node.fold.operands[k] for k in (0, node.position))
+                    own = own if node.fold.operands[2:] else dict.fromkeys([node.fold])
+                    args = [self.texts[each] for each in own if not ir.is_const(each, 1)]
                 over = self.variables[node.fold.var] + "_in_ranges" * bool(ranges.sparsity_of(node.fold.span))
                 value = text.call(f"{'cum' * node.fold.running}{name}_{over}", *args)
                 is_one_of_several = name == "combine" and len(node.fold.operands) > 1

@@ -260,6 +260,16 @@ def _least(fields: tuple[str, ...]) -> Reduction:
 DOTS = ("half_dot", "dot", "quick_dot")
 
 
+# A logsumexp's state and a sum that it weights. In the second, weights are rounded to the table's halves.
+SOFTMAX_DOTS = ("softmax_sum", "softmax_half_dot")
+MAX_SOFTMAX_SUMS = 16
+
+
+def softmax_sums(count: int) -> str:
+    """The same with so many sums, for direct kernels."""
+    return f"softmax_sums_{count}"
+
+
 class _Records(dict[ir.ReductionName, Reduction]):
     def __missing__(self, combiner: Combiner) -> Reduction:
         return _of_combiner(combiner)
@@ -278,6 +288,12 @@ REDUCTIONS = _Records({
     "sole_argmax": _sole_position("max"),
     "sole_argmin": _sole_position("min"),
     "sumexp": _exponentials("scaled"),
+    # `transform/online.py` makes these.
+    **dict.fromkeys(SOFTMAX_DOTS, _exponentials("scaled", "weighted")),
+    **{
+        softmax_sums(count): _exponentials("scaled", *(f"weighted_{k}" for k in range(count)))
+        for count in range(1, MAX_SOFTMAX_SUMS + 1)
+    },
     # For scans.
     "float_prod": _running_product(),
     "last_argmax": _last_position("max"),
@@ -313,6 +329,11 @@ def arguments_of_merge(name: ir.ReductionName, like: State) -> tuple[list[ir.Sym
         [ir.symbol(side + field, x.dtype) for field, x in zip(fields, like, strict=True)] for side in "ab"
     )
     return a, b
+
+
+def has_shift(fold: ir.Fold) -> bool:
+    """Whether its first operand is the exponent of a softmax or a logsumexp."""
+    return REDUCTIONS[fold.reduction].rescaling is not None
 
 
 def drifts(fold: ir.Fold) -> bool:

@@ -63,6 +63,8 @@ class Task:
     along: tuple[Var, ...] = ()
     # If set, its folds run over these two of its axes, and none needs another. See `transform/walks.py`.
     sides: tuple[Var, ...] = ()
+    # If set, it is attention, and this axis has the rows of its pairs. See `transform/attention.py`.
+    rows: Var | None = None
 
     @property
     def sorts(self) -> bool:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..analysis.attention import MAX_WIDTH
 from ..ir import Order, traversal
 from ..ir.attributes import Coordinate, Input, Reduce
 from ..ir.dtypes import HALVES, computed_in
@@ -137,6 +138,29 @@ def fixed_sums(formula: Formula) -> set[int]:
         return compared
     extremes = {at for at, step in enumerate(formula.steps) if step.kind != "map" or step.op == "eq"}
     return compared - (scores - fixed(extremes))
+
+
+def of_attention(formula: Formula) -> tuple[set[int], set[int]]:
+    """The narrow dots whose results are the weights of narrow dots, and those. Staging leaves them alone."""
+    steps, scores, products = formula.steps, set[int](), set[int]()
+
+    def is_dot(step: Step) -> bool:
+        return step.kind == "reduce" and step.reduction in DOTS
+
+    for position, step in enumerate(steps):
+        if is_dot(step):
+            weights = max(steps[step.operands[0]].operands, key=lambda each: steps[each].numel)
+            pairs, columns = steps[weights].numel, steps[step.operands[0]].numel // steps[weights].numel
+
+            def operands(at: int, pairs: int = pairs) -> Sequence[int]:
+                return steps[at].operands if steps[at].numel >= pairs and steps[at].kind != "reduce" else ()
+
+            below = (x for x in traversal.post_order([weights], operands) if steps[x].numel >= pairs)
+            own = {x for x in below if is_dot(steps[x]) and formula.extent(steps[x]) <= MAX_WIDTH}
+            if own and columns <= MAX_WIDTH:
+                scores |= own
+                products.add(position)
+    return scores, products
 
 
 def with_dots(formula: Formula, min_work: int, min_quick_work: float, takes_halves: bool) -> Formula:

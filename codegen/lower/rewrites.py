@@ -11,7 +11,7 @@ from .. import ir
 from ..analysis import affine, loops
 from ..ir import Apply, Expr, Fold, Load, Order, Part, Var, ops
 from ..ir.formula import SHORT_AXIS
-from ..ir.reductions import DOTS, REDUCTIONS, State, fused, made_finite, quick_exp, widened
+from ..ir.reductions import DOTS, REDUCTIONS, State, fused, has_shift, made_finite, quick_exp, widened
 from ..ir.tasks import Task
 
 MAX_UNROLLED_NODES = 1024
@@ -182,7 +182,7 @@ def pin_exponents(task: Task) -> Task:
 
     Otherwise exp(x - max(x)) would be off by the last bit of x, which for a large x is far from 1.
     """
-    roots = [fold.operands[0] for fold in task.folds() if fold.reduction == "sumexp"]
+    roots = [fold.operands[0] for fold in task.folds() if has_shift(fold)]
     return pinned(task, [*roots, *(node.args[0] for node in task.nodes() if ir.is_op(node, "rounded_sub"))])
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..ir import dtypes
 from ..ir.attributes import RangedReduce
 from ..ir.formula import SHORT_AXIS, Formula, Step
-from . import comparisons
+from . import comparisons, contractions
 
 # Nested short reductions count as one long one from this many terms on.
 MAX_UNROLLED_TERMS = 64
@@ -197,6 +197,7 @@ def _stored_for_reuse(
             loops = loops - {inner} | {position}
     # Each reader of strips has a task of its own, since a task is cut along one variable only.
     stored = set(formula.outputs) | _always_stored(formula) | _small_readers(formula, budget, repeated_scans)
+    scores, products = contractions.of_attention(formula)
     demands = [_Demand() for _ in formula.steps]
     in_strips = set()
     route_ids: dict[Hashable, int] = {}
@@ -208,6 +209,8 @@ def _stored_for_reuse(
         if position not in loops:
             many_routes = len(demand.routes) > MAX_ROUTES and bool(step.operands) and step.kind != "view"
             return many_routes and budget.allows_if_needed(step)
+        if position in scores and position not in sums.stored_once:
+            return False
         if position in sums.stored_once and (
             demand.evaluations >= step.numel or formula.steps[step.operands[0]].numel <= MAX_UNREAD_TERMS
         ):
@@ -216,6 +219,7 @@ def _stored_for_reuse(
             return budget.allows_if_needed(step)
         # On its own it gets the whole device and a schedule that suits it.
         nested = demand.inside_loop and demand.evaluations == step.numel and budget.is_small(step)
+        nested &= position not in products
         return (nested or (step.kind == "scan" and demand.inside_loop)) and budget.spends_on(step)
 
     for position in reversed(range(len(formula.steps))):

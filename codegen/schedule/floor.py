@@ -23,10 +23,10 @@ from ..ir.reductions import DOTS
 from ..ir.sizes import stored_elements
 from ..ir.tasks import Task, size_in_bytes
 from ..lower import comparisons, contractions, distances, rewrites, scan_cuts, sharing
-from ..transform import digits, strip_loops, tables, temporaries, walks
+from ..transform import attention, digits, strip_loops, tables, temporaries, walks
 from ..transform.columns import MAX_COLUMNS
 from . import storing
-from .config import Refusal
+from .config import Candidate, Refusal
 from .cpu import panels
 from .planner import Context, Planner, Target
 
@@ -90,6 +90,8 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     target, chosen = context.target, context.limits(Limits).workspace
     if program.strip_tables:
         return Refusal("it has a scan over pairs")
+    if "attention" in context.planner.schedules:
+        program = attention.joined(program, functools.partial(_is_taken, context))
     if target.backend == "c":
         program = scan_cuts.with_short_axes_first(program, _ending_short(program))
     workspace, data = (target.workspace, context.data_bytes) if chosen is None else (chosen, 0)
@@ -128,10 +130,16 @@ def planned(program: Program, context: Context, plan: Plan) -> Program | Refusal
     return replace(program, tasks=tuple(tasks), kernels=tuple(kernels))
 
 
+def _is_taken(context: Context, task: Task) -> bool:
+    """Whether a schedule of attention has a kernel for it."""
+    answers = (next(iter(x(task, context)), None) for x in context.planner.schedules["attention"].values())
+    return any(isinstance(each, Candidate) for each in answers)
+
+
 def _ending_short(program: Program) -> set[Buffer]:
     """The temporaries on pairs whose short last axis would make every read in lanes a gather."""
-    plain = [x for x in program.tasks if x.action == "store"]
-    fixed = (x.reads() | x.writes() for x in program.tasks if x.action != "store")
+    plain = [x for x in program.tasks if x.action == "store" and x.rows is None]
+    fixed = (x.reads() | x.writes() for x in program.tasks if x not in plain)
     free = {x for task in plain for x in task.writes()}.difference(program.outputs, *fixed)
     lengths = {x: [size for size in x.shape if size > 1] for x in free}
     return {
@@ -156,7 +164,7 @@ def _seconds(context: Context, plan: Plan, task: Task) -> float:
 
 def _with_scores_in_order(tasks: Sequence[Task]) -> list[Task]:
     """A float32 softmax's sums that are no dots then have the same bits in a table as inside another loop."""
-    nodes = ir.walk(value for task in tasks for value in task.values)
+    nodes = ir.walk(value for task in tasks if task.rows is None for value in task.values)
     exponents = [x.args[0] for x in nodes if ir.is_op(x, "rounded_sub")]
     exponents += [x.operands[0] for x in ir.folds_in(nodes) if x.reduction == "sumexp"]
     sums = (x for x in dots.folds_under(exponents) if x.reduction == "sum" and x.dtype == torch.float32)
@@ -165,7 +173,7 @@ def _with_scores_in_order(tasks: Sequence[Task]) -> list[Task]:
     def in_order(fold: Fold) -> Sequence[Expr] | None:
         return ir.parts(ir.rebound(fold, fold.var.in_order(Order.SCORE))) if fold in direct else None
 
-    return [task.regrouped(in_order) for task in tasks]
+    return [task if task.rows else task.regrouped(in_order) for task in tasks]
 
 
 def _prepared(task: Task, target: Target) -> Task:
@@ -173,7 +181,8 @@ def _prepared(task: Task, target: Target) -> Task:
     if task.action not in ("store", "add", "max"):
         return task
     is_compiled = target.backend != "torch"
-    task = rewrites.unroll_short_folds(rewrites.share_winners(digits.unmerged(task)), fuse=is_compiled)
+    task = task if task.rows else digits.unmerged(task)
+    task = rewrites.unroll_short_folds(rewrites.share_winners(task), fuse=is_compiled)
     return rewrites.pin_operands(task) if is_compiled else task
 
 
@@ -194,7 +203,7 @@ def _for_target(task: Task, target: Target) -> Task:
         total = dots.as_sum(fold)
         return ir.parts(ir.rebound(total, fold.var.in_order(Order.KEPT)) if is_score else total)
 
-    return task.regrouped(in_sequence)
+    return task if task.rows else task.regrouped(in_sequence)
 
 
 def _too_large(

@@ -9,6 +9,7 @@ from ..analysis.loops import Loop, outer_loops
 from ..ir import Expr, Fold, Load, Order, Var
 from ..ir.formula import SHORT_AXIS
 from ..ir.program import Program
+from ..ir.reductions import has_shift
 from ..ir.tasks import Task
 from ..transform.columns import MAX_COLUMNS
 
@@ -20,7 +21,7 @@ def need_one_order(program: Program) -> bool:
     gradient, and those have many columns.
     """
     nodes = ir.walk(value for task in program.tasks for value in task.values)
-    shifts = {ir.part(x, 0) for x in nodes if isinstance(x, Fold) and x.reduction == "sumexp"}
+    shifts = {ir.part(x, 0) for x in nodes if isinstance(x, Fold) and has_shift(x)}
     subtracted = ir.walk(node.args[1] for node in nodes if ir.is_op(node, "rounded_sub"))
     tasks = (task for task in program.tasks if task.action == "store")
     stores = (store for task in tasks for store in zip(task.targets, task.values, strict=True))
@@ -50,9 +51,7 @@ def columns_of(task: Task, loop: Loop, inner: list[Fold]) -> Var | None:
 
 def has_softmax(task: Task) -> bool:
     """It subtracts a shift that another kernel found, which cancels only if both sum alike."""
-    return any(
-        ir.is_op(x, "rounded_sub") or (isinstance(x, Fold) and x.reduction == "sumexp") for x in task.nodes()
-    )
+    return any(ir.is_op(x, "rounded_sub") or (isinstance(x, Fold) and has_shift(x)) for x in task.nodes())
 
 
 def in_shared_order(task: Task, backend: str) -> Task:

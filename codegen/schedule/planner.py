@@ -130,6 +130,8 @@ KINDS = ("reduction", "map", "scan", "loops", "rows", "scatter", "compact", "sel
 def kind_of(task: Task) -> str:
     if task.sorts or task.selection is not None:
         return "selection"
+    if task.rows is not None:
+        return "attention"
     if dots.dots_in(task.nodes()):
         return "dot"
     if task.along or task.sides:

@@ -17,7 +17,7 @@ def unmerged(task: Task) -> Task:
     if task.action != "store" or ir.scans_in(task.nodes()):
         return task
     while True:
-        task = _with_plain_digits(task)
+        task = with_plain_digits(task)
         indices = ir.walk(at for node in task.nodes() if isinstance(node, Load) for at in node.args)
         divisions = (found for node in indices if ir.is_op(node, "quotient") and (found := _division(node)))
         merged = ((x, base) for x, base in divisions if isinstance(x, Var) and x in task.axes)
@@ -51,7 +51,7 @@ def _division(node: Expr) -> tuple[Expr, int] | None:
     )
 
 
-def _with_plain_digits(task: Task) -> Task:
+def with_plain_digits(task: Task) -> Task:
     def rule(_: Expr, node: Expr) -> Expr:
         if not ir.is_op(node, "quotient", "fmod") or not (found := _division(node)):
             return node

@@ -17,6 +17,7 @@ from ..ir import Buffer, Expr, Fold, Load, Part, Var
 from ..ir.dtypes import HALVES
 from ..ir.formula import SHORT_AXIS
 from ..ir.reductions import DOTS
+from ..ir.sizes import stored_elements
 from ..ir.tasks import Task, dense_buffer
 from .columns import MAX_COLUMNS
 
@@ -79,11 +80,15 @@ def elements(variables: frozenset[Var] | Sequence[Var]) -> int:
     return math.prod(each.extent for each in variables)
 
 
+def elements_of(buffer: Buffer) -> int:
+    return stored_elements(buffer.shape, buffer.strides)
+
+
 def taken_apart(tasks: Sequence[Task]) -> tuple[list[Task], set[Buffer]]:
     """The tasks, each after those that fill its tables, and the tables."""
-    tables = _Tables([node for task in tasks for node in task.nodes() if _is_product(node)])
+    tables = _Tables([x for task in tasks if task.rows is None for x in task.nodes() if _is_product(x)])
     for task in (each for whole in tasks for each in _by_loops(whole)):
-        if task.action in ("store", "add", "max"):
+        if task.action in ("store", "add", "max") and task.rows is None:
             flat = tables.flat([*task.targets, *task.values])
             count = len(task.targets)
             task = replace(task, targets=tuple(access.loads_in(flat[:count])), values=tuple(flat[count:]))
@@ -93,7 +98,7 @@ def taken_apart(tasks: Sequence[Task]) -> tuple[list[Task], set[Buffer]]:
 
 def _by_loops(task: Task) -> Iterator[Task]:
     """Results with no loop in common need not wait for each other."""
-    if task.action != "store" or ir.scans_in(task.nodes()):
+    if task.action != "store" or task.rows is not None or ir.scans_in(task.nodes()):
         yield task
         return
     groups: dict[Hashable, dict[Load, Expr]] = defaultdict(dict)
@@ -125,7 +130,7 @@ def _is_read(node: Expr) -> bool:
     return isinstance(load, Load) and all(affine.steps(at) is not None for at in load.args)
 
 
-def _bindings(pattern: Expr, value: Expr) -> dict[Var, Expr] | None:
+def bindings(pattern: Expr, value: Expr) -> dict[Var, Expr] | None:
     """The values of its free variables for which the pattern is that value."""
     found: dict[Var, Expr] = {}
     pairs = {(pattern, value): None}
@@ -197,7 +202,7 @@ class _Tables:
             if (
                 not is_alike
                 or len(getattr(value, "operands", ())) > 1
-                or not (at := _bindings(product, value))
+                or not (at := bindings(product, value))
             ):
                 continue
             for columns in reversed(ir.ordered(product.free)):

@@ -14,6 +14,7 @@ from lazyops._expansion import blocks, scatters, selection
 from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions, views
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
 from lazyops._graph.elementwise import alias, apply, cast, where
+from lazyops._graph.softmax_sums import canonical
 from lazyops._graph.statistics import is_squared_norm
 from lazyops._options import Setting
 
@@ -70,7 +71,7 @@ def for_compiler(
                 return scatters.spelled(node, deterministic, has_float64=setting.device.type != "mps")
         return node
 
-    outputs = rewritten(Interner()(graph.outputs), spell, {})
+    outputs = rewritten(Interner()(canonical(graph.outputs)), spell, {})
     derived = Derived.of(blocks.spelled(outputs, elements) if has_masks else outputs)
     inputs = (Input(*layouts[slot]) for slot in derived.tensors)
     steps = (Step._make(step) for step in derived.flat.steps)

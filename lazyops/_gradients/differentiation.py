@@ -12,6 +12,7 @@ from lazyops._gradients.pullback import Pullback
 from lazyops._graph import Node, leaves, walk
 from lazyops._graph.derived import Derived, Graph, Interner, placeholder, replaced
 from lazyops._graph.elementwise import alias, narrowed, widened
+from lazyops._graph.softmax_sums import canonical
 
 Flags = tuple[bool, ...]
 
@@ -28,7 +29,7 @@ class Differentiation:
 
     def __init__(self, graph: Graph, elements: int, wanted: Flags) -> None:
         self._intern = Interner()
-        self._inputs, self.outputs = graph.inputs, self._intern(graph.outputs)
+        self._inputs, self.outputs = graph.inputs, self._intern(canonical(graph.outputs))
         self._elements = elements
         self._pullback = functools.cache(lambda flags: Pullback([*compress(graph.inputs, flags)], elements))
         self.differentiable = functools.cache(self._differentiable)

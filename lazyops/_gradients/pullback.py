@@ -15,9 +15,11 @@ from lazyops._gradients import masks, pushdown, scans, transposes
 from lazyops._gradients.cotangent import Cotangent, summed_where
 from lazyops._gradients.slopes import Slope, slopes_of
 from lazyops._graph import Along, Amax, Node, gathers, leaves, reductions, shaping, statistics, views, walk
-from lazyops._graph.elementwise import apply, cast, narrowed, power, truth, where, widened
+from lazyops._graph.elementwise import apply, cast, chained, narrowed, power, truth, where, widened
 from lazyops._graph.expression import Expression
 from lazyops._graph.scans import cumulative
+from lazyops._graph.shapes import broadcast
+from lazyops._graph.softmax_sums import has_softmax, scores_under
 
 # Where a node's gradient goes, and what becomes of it on the way.
 Edge = tuple[Node, Callable[[Cotangent], Cotangent]]
@@ -40,6 +42,8 @@ class Pullback:
         self._pushed = pushdown.Pushdown(self._is_pushed_through)
         # What a softmax is taken of. Every element of these gets a gradient anyway.
         self._scores: set[Node] = set()
+        # By its scores and axis, a softmax's exponentials. Their sum sends its gradient through them.
+        self._exponentials: dict[tuple[Node, int], Node] = {}
         self._pushed_to_scores = pushdown.Pushdown(
             lambda x: self._is_pushed_through(x) and x not in self._scores
         )
@@ -88,12 +92,14 @@ class Pullback:
         for output, gradient in seeds:
             send(output, Cotangent.of(widened(gradient)))
         outputs = [output for output, _ in seeds]
-        sums = (x for x in self.path(outputs) if x.kind == "reduce" and x.attr.name == "sumexp")
+        path = self.path(outputs)
+        self._exponentials |= {key: node for node in path if (key := scores_under(node))}
+        sums = (x for x in path if x.kind == "reduce" and x.attr.name == "sumexp")
         self._scores.update(filter(self._is_large, walk([x.operands[0] for x in sums], self._rearranged)))
         for node in reversed(walk(outputs, lambda node: [target for target, _ in self._edges(node)])):
             for target, rule in self._edges(node):
                 send(target, rule(arrived[node]))
-        found = {x: leaves.filled(x.shape, 0, x.dtype) for x in self.path(outputs) if x in self._variables}
+        found = {x: leaves.filled(x.shape, 0, x.dtype) for x in path if x in self._variables}
         return found | {x: cast(arrived[x].dense(), x.dtype) for x in found if x in arrived}
 
     def _active_edges(self, node: Node) -> list[Edge]:
@@ -171,13 +177,17 @@ class Pullback:
             needed = views.with_rank(node.operands[1], len(node.shape))
             return [(source, lambda gradient: spread(replace(gradient, support=needed)))]
         if name == "sum" and _is_product_of_halves(source, axis):
+            if any(map(has_softmax, source.operands)):
+                return _of_weighted_halves(source, spread)
             # As torch's, its gradient is a half, which both of its own products can then take.
-            return [(source, lambda g: spread(g.through(lambda x: widened(narrowed(x, source.dtype)))))]
+            return [(source, lambda g: spread(g.through(functools.partial(_as_half, source.dtype))))]
         if name == "sum" or (source.shape[axis] == 1 and name != "sumexp"):
             return [(source, spread)]
         if name == "prod":
             others = Node("others", Along(axis), source.shape, source.dtype, (source,))
             return [(source, lambda gradient: spread(gradient).times(widened(others)))]
+        if name == "sumexp" and (source, axis) in self._exponentials:
+            return [(self._exponentials[source, axis], spread)]
         if name == "sumexp":
             shift = views.unsqueeze(reductions.reduce("shift", source, axis, source.dtype), axis)
             weights = widened(apply("exp", apply("rounded_sub", source, shift)))
@@ -247,6 +257,32 @@ def _is_product_of_halves(terms: Node, axis: int) -> bool:
         each.numel * SHORT_AXIS // 2 <= terms.numel for each in terms.operands
     )
     return is_outer and terms.dtype in dtypes.HALVES and terms.shape[axis] >= SHORT_AXIS // 2
+
+
+def _as_half(dtype: torch.dtype, value: Node) -> Node:
+    return widened(narrowed(value, dtype))
+
+
+def _of_weighted_halves(terms: Node, spread: Callable[[Cotangent], Cotangent]) -> list[Edge]:
+    """The normaliser stays with the weights. Times the result's gradient, it could underflow a half."""
+    weights, values = terms.operands if has_softmax(terms.operands[0]) else terms.operands[::-1]
+    as_half = functools.partial(_as_half, terms.dtype)
+
+    def apart(gradient: Cotangent) -> tuple[Cotangent, list[Node]]:
+        gradient = spread(gradient)
+        rows = [x for x in gradient.factors if broadcast("mul", [x.shape, weights.shape]) == weights.shape]
+        others = tuple(x for x in gradient.factors if x not in rows)
+        return replace(gradient, factors=others).through(as_half) if others else gradient, rows * bool(others)
+
+    def to_weights(gradient: Cotangent) -> Cotangent:
+        gradient, rows = apart(gradient)
+        return gradient.times(*rows, widened(values)).reduced_to(weights.shape)
+
+    def to_values(gradient: Cotangent) -> Cotangent:
+        gradient, rows = apart(gradient)
+        return gradient.times(as_half(chained("mul", [widened(weights), *rows]))).reduced_to(values.shape)
+
+    return [(weights, to_weights), (values, to_values)]
 
 
 def _to_each(node: Node, rule: Callable[[int, Cotangent], Cotangent]) -> list[Edge]:
