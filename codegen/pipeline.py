@@ -27,6 +27,7 @@ from .schedule.cpu import chains, prefetching, vector_code
 from .schedule.cpu import rows as cpu_rows
 from .schedule.cpu import schedules as cpu
 from .schedule.gpu import (
+    attention,
     compaction,
     dot,
     exponential,
@@ -93,6 +94,7 @@ def _triton(target: Target) -> Passes:
                 "vectors": vectors.schedule,
                 "reduce": general.reduction,
             },
+            "attention": {"attention": attention.schedule},
             "dot": {"blas": blas.on_gpu, "dot": dot.schedule},
             "map": {"elementwise": general.elementwise},
             "rows": {"rows": gpu_rows.schedule},

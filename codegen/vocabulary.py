@@ -1,6 +1,7 @@
 """What a front end needs to state a formula."""
 # ruff: noqa: F401
 
+from .analysis.attention import MAX_WIDTH
 from .ir import COMPARISONS, dtypes, ops, sizes, traversal
 from .ir.attributes import (
     Coordinate,

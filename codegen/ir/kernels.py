@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -11,7 +11,7 @@ import torch
 
 from .. import ir
 from . import Buffer, Expr, Load, Var, reductions
-from .sizes import ceil_div
+from .sizes import ceil_div, next_power_of_two
 from .tasks import Task
 
 # Operands of the tensor cores up to this wide are held whole. Wider ones are read in chunks.
@@ -46,6 +46,13 @@ def padded_width(tile: Load) -> ir.Size:
     return ir.size(tile_width(tile), "padded_width", tile.args[-1].dtype, tile.buffer)
 
 
+def chunks_of(width: int) -> tuple[int, ...]:
+    """The one or two powers of two in which the tensor cores take so many elements, as 64 and 16 for 80."""
+    whole = max(next_power_of_two(width), 16)
+    rest = max(next_power_of_two(width - whole // 2), 16) if whole > 16 else whole
+    return (whole // 2, rest) if rest < whole // 2 else (whole,)
+
+
 def tile_number(axis: Var) -> Expr:
     return ir.apply("tile_number", ir.length(axis))
 
@@ -57,6 +64,16 @@ class Limit(NamedTuple):
     length: Load
     # A shorter length that depends on other axes. Tiles that lie wholly beyond it are skipped.
     own_length: Load | None = None
+
+
+class Skipping(NamedTuple):
+    """Which tiles of pairs a mask leaves. See `transform/masks.py`."""
+
+    row_tile: Var
+    term_tile: Var
+    is_needed: Expr
+    is_full: Expr
+    inside: Mapping[Expr, Expr]
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,6 +253,21 @@ class DotKernel(GpuKernel):
     @property
     def scratch(self) -> set[Buffer]:
         return set() if self.alarm is None else {self.alarm}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionKernel(DotKernel):
+    """It holds a tile of rows and walks the terms. Scores and columns are whole in one step."""
+
+    skipping: Skipping | None = None
+    # If set, so many batches take each tile of rows in turn, so that the longest programs start first.
+    # Those have the last rows if it `descends`.
+    together: ir.Size | None = None
+    descends: bool = False
+
+    @property
+    def grid_axes(self) -> list[Var]:
+        return [axis for axis in self.task.axes if axis not in self.shared]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,6 +32,7 @@ ROLES = {
     "pack": "Store an operand in the layout that a later kernel reads fastest.",
     "merge": "Merge the parts of a split reduction, in a fixed order.",
     "range": "Find an operand's extreme, to tell whether any term can be NaN.",
+    "bounds": "Find what holds throughout each tile of the operands, to tell which pairs can be skipped.",
     "finish": "Finish the results of the tensor cores, and judge their errors.",
     "judge_parts": "Find the parts of the terms that hold the errors.",
 }

@@ -7,6 +7,7 @@ from dataclasses import replace
 from .. import ir
 from ..ir import Apply
 from ..ir.kernels import AnyKernel, DotKernel, MatrixKernel
+from ..ir.reductions import has_shift
 from ..lower import rewrites
 
 # Flushing subnormal numbers saves a quarter of a Gaussian's instructions. It is a switch for a whole kernel,
@@ -28,5 +29,7 @@ def where_harmless(kernel: AnyKernel) -> AnyKernel:
     elif any(ir.is_op(node, "exp2") for node in rewrites.exact_values(kernel.task)):
         return replace(kernel, flush_denormals=False)
     elif isinstance(kernel, DotKernel) or kernel.sweep:
-        ops = ops - {"scaled_pieces"} | {"exp2" for fold in kernel.task.folds() if fold.reduction == "sumexp"}
+        ops = ops - {"scaled_pieces"} | {"exp2" for fold in kernel.task.folds() if has_shift(fold)}
+    if kernel.task.rows:  # beside a score, a root of 1e-19 counts for nothing
+        ops -= {"fast_sqrt"}
     return replace(kernel, flush_denormals=bool(ops & {"exp2", "tanh"}) and ops <= _UNAFFECTED_BY_FLUSHING)

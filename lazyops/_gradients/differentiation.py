@@ -12,7 +12,7 @@ from lazyops._gradients.pullback import Pullback
 from lazyops._graph import Node, leaves, walk
 from lazyops._graph.derived import Derived, Graph, Interner, placeholder, replaced
 from lazyops._graph.elementwise import alias, narrowed, widened
-from lazyops._graph.softmax_sums import canonical
+from lazyops._graph.softmax_sums import canonical, products_under_softmax
 
 Flags = tuple[bool, ...]
 
@@ -60,11 +60,11 @@ class Differentiation:
         """Small results of long loops that the gradients need and the forward pass has nearly for free."""
         forward = set(walk(self.outputs))
         loops = {_loop_of(node) for node in forward if self._is_stored_loop(node)}
-        late = set(seeds)
+        late, scores = set(seeds), products_under_softmax(forward)
         after_a_loop: set[Node] = set()
         saved: set[Node] = set()
         for node in walk(gradients):
-            is_loop = self._is_stored_loop(node) and len(node.operands) == 1
+            is_loop = self._is_stored_loop(node) and len(node.operands) == 1 and node not in scores
             is_at_hand = is_loop and (node in forward or _finds_positions(node))
             if not late.isdisjoint(node.operands):
                 late.add(node)

@@ -10,12 +10,12 @@ it is the result times its gradient.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.vocabulary import SHORT_AXIS, Reduce
+from lazyops._codegen.vocabulary import MAX_WIDTH, SHORT_AXIS, Reduce
 from lazyops._graph import Node, invariance, reductions, shaping, views, walk
 from lazyops._graph.derived import Interner, replaced, rewritten
 from lazyops._graph.elementwise import apply, cast, chained, detached, isfinite, narrowed, where, widened
@@ -53,6 +53,19 @@ def has_softmax(weights: Node) -> bool:
     return any(
         x.op == "exp" and x.operands[0].op == "rounded_sub" and x.numel == weights.numel for x in below
     )
+
+
+def products_under_softmax(nodes: Collection[Node]) -> set[Node]:
+    """The matrix products in the scores of such sums. They are found again sooner than they are read."""
+    weights = [x for node in nodes if _is_product(node) for x in node.operands[0].operands if has_softmax(x)]
+    below = (x for each in weights for x in walk([each], lambda x: () if x.kind == "reduce" else x.operands))
+    return {x for x in below if _is_product(x) and x.operands[0].shape[x.axis] <= MAX_WIDTH}
+
+
+def _is_product(node: Node) -> bool:
+    terms = node.operands[0] if node.kind == "reduce" and node.attr.name == "sum" else node
+    is_outer = all(SHORT_AXIS * each.numel <= terms.numel for each in terms.operands)
+    return terms is not node and terms.op == "mul" and is_outer
 
 
 def scores_under(node: Node) -> tuple[Node, int] | None:

@@ -20,7 +20,7 @@ from ..text import Text
 from .kernel import KernelWriter
 from .triton_ops import filled
 
-_IN_BFLOAT16 = """\
+IN_BFLOAT16 = """\
     \"\"\"A bfloat16 is the upper half of a float32, and three of them hold all its bits.\"\"\"
     high = (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
     middle = ((x - high).to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
@@ -156,7 +156,7 @@ class DotWriter(KernelWriter):
         if is_packed or dot.reduction == "half_dot" or dot.dtype == torch.float64:
             return _Operand(tiles)
         if dot.reduction == "dot":
-            split = text.call(self.definitions.add("in_bfloat16", ["x"], _IN_BFLOAT16), *tiles)
+            split = text.call(self.definitions.add("in_bfloat16", ["x"], IN_BFLOAT16), *tiles)
             return _Operand([*map(Text, self.assign_all([f"{noun}_{x}" for x in _PIECES[3]], split))])
         body = _IN_FLOAT16.format(axis=1 - side, low=_LOW * (self._pieces - 1))
         split = text.call(self.definitions.add(f"{noun}_in_float16", ["x"], body), *tiles)

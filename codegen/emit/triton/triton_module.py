@@ -5,12 +5,13 @@ from __future__ import annotations
 import torch
 
 from ...ir import Buffer
-from ...ir.kernels import DotKernel, GpuKernel, MatrixKernel, SearchKernel
+from ...ir.kernels import AttentionKernel, DotKernel, GpuKernel, MatrixKernel, SearchKernel
 from ...ir.program import Program
 from ...library.source import Definitions, docstring
 from .. import in_torch
 from ..module import Call, Function, Module, full_source
 from ..writer import Argument
+from .attention import AttentionWriter
 from .dot import DotWriter
 from .kernel import KernelWriter
 from .matrix import MatrixWriter
@@ -29,6 +30,7 @@ _ON_TENSOR_CORES: dict[type, type[TileWriter]] = {
     MatrixKernel: MatrixWriter,
     SearchKernel: SearchWriter,
     DotKernel: DotWriter,
+    AttentionKernel: AttentionWriter,
 }
 
 

@@ -111,7 +111,7 @@ class _Packer:
             is_vector = [isinstance(x, Load) and access.strides_of(x).get(along) == 1 for x in fields]
             if along.extent > MIN_ALIGNED_REUSE and not all(is_vector):
                 batch = ir.ordered(frozenset().union(*(x.free for x in fields)) - {along})
-                filling, loads = _stored([*batch, along], [("field", x) for x in fields])
+                filling, loads = stored([*batch, along], [("field", x) for x in fields])
                 task = (
                     task.replacing(dict(zip(fields, loads, strict=True))) if self._takes([filling]) else task
                 )
@@ -134,10 +134,10 @@ def _packing(source: Load, terms: Var, pieces: int) -> tuple[list[Task], Expr]:
     if abs(strides.get(order[-1], 0)) != 1 or order[-1].extent < ALIGNMENT:
         order.sort(key=lambda each: each is terms)
     if not pieces:
-        filling, (copy,) = _stored(order, [(f"{name}_packed", source)])
+        filling, (copy,) = stored(order, [(f"{name}_packed", source)])
         return [filling], copy
     scaling, unit, halves = _in_pieces(source, terms, pieces)
-    filling, loads = _stored(order, list(zip((f"{name}_high", f"{name}_low"), halves, strict=False)))
+    filling, loads = stored(order, list(zip((f"{name}_high", f"{name}_low"), halves, strict=False)))
     return [scaling, filling], ir.apply("scaled_pieces", unit, *loads)
 
 
@@ -152,7 +152,7 @@ def _in_pieces(source: Load, terms: Var, pieces: int) -> tuple[Task, Load, list[
     return scaling, unit, [high, ir.cast(scaled - ir.cast(high, torch.float32), torch.float16)][:pieces]
 
 
-def _stored(order: Sequence[Var], values: Sequence[tuple[str, Expr]]) -> tuple[Task, list[Load]]:
+def stored(order: Sequence[Var], values: Sequence[tuple[str, Expr]]) -> tuple[Task, list[Load]]:
     """In arrays of those names, whose rows are padded with zeros."""
     *outer, last = order
     wide = temporaries.new_axis([*order], round_up(last.extent, ALIGNMENT), last.dtype)

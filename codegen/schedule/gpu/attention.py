@@ -1,0 +1,239 @@
+"""Attention on the tensor cores: a program holds a tile of rows, and takes the terms a tile at a time.
+
+Halves are multiplied as they are, and float32 as three bfloat16 in six products.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from ... import ir
+from ...analysis import attention, code_size, dots
+from ...analysis.attention import Attention
+from ...analysis.intervals import Intervals, number
+from ...ir import Expr, Load, Var
+from ...ir.kernels import AttentionKernel, GpuKernel, Skipping, chunks_of
+from ...ir.reductions import has_shift
+from ...ir.sizes import ceil_div, next_power_of_two, round_up
+from ...ir.tasks import Task
+from ...transform import flushing, integers, masks, tables, temporaries
+from ...transform.split import Parts
+from .. import costs
+from ..config import Candidate, Config, Refusal
+from ..planner import Answers, Context, only
+from ..tensor_cores.tiles import Tile
+from . import attention_operands
+
+# Each list goes from the fastest on an H200 to those that need less.
+_SMALL = [Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 16, 4, 1), Tile(16, 16, 1, 1)]
+# By the number of dots, and the widest that they may be.
+HALF_TILES = {
+    (2, 64): [Tile(128, 64, 8, 3)],
+    (2, 128): [Tile(128, 128, 8, 3), Tile(128, 64, 8, 3)],
+    (2, 256): [Tile(128, 64, 8, 2)],
+    (3, 64): [Tile(128, 64, 8, 3)],
+    (3, 128): [Tile(128, 64, 8, 3)],
+    (4, 64): [Tile(64, 64, 4, 3)],
+    (4, 128): [Tile(128, 64, 8, 3)],
+}
+FLOAT32_TILES = {
+    (2, 64): [Tile(128, 64, 8, 2)],
+    (2, 128): [Tile(128, 32, 8, 2)],
+    (3, 64): [Tile(128, 64, 8, 2)],
+    (4, 64): [Tile(128, 32, 8, 2)],
+}
+# Wider rows of three pieces would not fit in shared memory beside a step's.
+MAX_FLOAT32_WIDTH = 128
+# Batches that take turns should have their tables in the second-level cache together.
+CACHED_BYTES = 2**24
+# A float32 accumulator takes so many steps.
+MAX_STEPS = 2048
+
+
+@dataclass(frozen=True)
+class Limits:
+    # If set, it comes before all others.
+    tile: Tile | None = None
+    # A part of a split loop has at least so many terms.
+    min_part: int = 512
+
+
+def schedule(task: Task, context: Context) -> Answers:
+    found = attention.of(task)
+    if reason := _refusal(found, context):
+        yield Refusal(reason)
+        return
+    kernels = [_tiled(task, found, tile) for tile in _tiles(found, context)]
+    fitting = [x for x in kernels if _shared_bytes(x, found) <= context.architecture.shared_bytes]
+    by_config = {Config.of("attention", x): x for x in fitting or kernels[-1:]}
+    for (config, kernel), smaller in zip(by_config.items(), [*by_config, None][1:], strict=True):
+        seconds = _seconds(kernel, found, context)
+        yield Candidate(
+            config, seconds, partial(_kernels, replace(kernel, seconds=seconds), context), smaller
+        )
+
+
+def _widths(found: Attention) -> list[int]:
+    widths = (*(each.var for each in found.scores), *(each.columns for each in found.products))
+    return [sum(chunks_of(each.extent)) for each in widths]
+
+
+def _is_float32(found: Attention) -> bool:
+    return any("half" not in str(x.reduction) for x in (*found.scores, *(x.fold for x in found.products)))
+
+
+def _refusal(found: Attention, context: Context) -> str | None:
+    if not context.architecture.multiplies_halves:
+        return "the card has no tensor cores for it"
+    if any(fold.dtype != torch.float32 for fold in (*found.scores, *found.folds)):
+        return "its sums are not float32"
+    if _is_float32(found) and max(_widths(found)) > MAX_FLOAT32_WIDTH:
+        return f"it has float32 rows of more than {MAX_FLOAT32_WIDTH} elements"
+    return None
+
+
+def _tiles(found: Attention, context: Context) -> list[Tile]:
+    widths, own = _widths(found), context.limits(Limits).tile
+    key = min(max(len(widths), 2), 4), max(next_power_of_two(max(widths)), 64)
+    tiles = [*(FLOAT32_TILES if _is_float32(found) else HALF_TILES).get(key, []), *_SMALL]
+    per_pair = ir.dependents([x for fold in found.folds for x in fold.operands], found.terms)
+    copies = code_size.most_copies([node for node in per_pair if found.rows in node.free])
+    tiles = [x for x in tiles[:-2] if x.rows * x.terms <= 32 * x.warps * copies] + tiles[-2:]
+    return [own, *tiles] if own else tiles
+
+
+def _tiled(task: Task, found: Attention, tile: Tile) -> AttentionKernel:
+    rows = min(tile.rows, max(next_power_of_two(found.rows.extent), 16))
+    blocks = {found.rows: rows, found.terms: min(tile.terms, max(next_power_of_two(found.terms.extent), 16))}
+    for each in (*(x.var for x in found.scores), *(x.columns for x in found.products)):
+        blocks[each] = sum(chunks_of(each.extent))
+    summary = "Attention: scores, their weights and the weighted sums, in one pass over the terms."
+    return AttentionKernel(
+        "attention",
+        task,
+        blocks,
+        summary,
+        warps=min(tile.warps, max(rows // 16, 4)),
+        stages=tile.stages,
+        registers=tile.registers,
+        shared=frozenset(blocks) - {found.rows},
+    )
+
+
+def _shared_bytes(kernel: AttentionKernel, found: Attention) -> int:
+    """At least. A table is mostly the operand of a score too, unless there is one score only."""
+    scores = sum(kernel.blocks[each.var] for each in found.scores)
+    step = max(scores, sum(_widths(found)) * (len(found.scores) == 1)) * kernel.blocks[found.terms]
+    return (6 if _is_float32(found) else 2) * (scores * kernel.blocks[found.rows] + step * kernel.stages)
+
+
+def _seconds(kernel: AttentionKernel, found: Attention, context: Context) -> float:
+    """The same for every tile, whose order comes from timings."""
+    loops = [found.terms, *filter(None, [found.groups])]
+    pairs, profile = tables.elements([*kernel.grid_axes, *loops]), costs.profile_of(kernel.task)
+    tile = {found.rows, found.terms}
+    counts = [own for variables, own in profile.instructions.items() if tile <= variables]
+    instructions = {
+        unit: pairs * sum(own[unit] for own in counts) for unit in ("plain", "special", "float64")
+    }
+    instructions["tensor"] = pairs * sum(_widths(found)) * (6 if _is_float32(found) else 1)
+    return costs.Work(instructions, profile.memory_bytes).seconds(context.architecture)
+
+
+def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[GpuKernel]:
+    kernel = replace(kernel, task=kernel.task.regrouped(attention_operands.scaled_after))
+    given = attention.of(kernel.task)
+    tiles = masks.tiles_of(given.folds, given.rows, given.terms, *map(kernel.blocks.__getitem__, given[:2]))
+    inside = kernel.task.replacing(tiles.inside) if tiles else kernel.task
+    task, inside, packing = attention_operands.prepared(kernel.task, inside, context)
+    for each in packing:
+        yield from context.plan(each, "pack")
+    kernel, merging = _split(replace(kernel, task=task), context)
+    if tiles:
+        for each in tiles.tasks:
+            yield from _bounds(each, context)
+        terms = (_operands(attention.of(each)) for each in (task, inside))
+        flags = integers.narrowed([tiles.is_needed, tiles.is_full])
+        skipping = Skipping(
+            tiles.row_tile, tiles.term_tile, flags[0], flags[1], dict(zip(*terms, strict=True))
+        )
+        summary = f"{kernel.summary} It skips the tiles that a mask leaves out."
+        kernel = _longest_first(replace(kernel, skipping=skipping, summary=summary), given)
+    yield flushing.where_harmless(kernel)
+    for each in merging:
+        yield from context.plan(each, "merge")
+
+
+def _bounds(task: Task, context: Context) -> Iterator[GpuKernel]:
+    """A program reads one tile of each operand whole, which the general schedule would do a column at a time."""
+    blocks = {x: next_power_of_two(x.extent) for x in ir.ordered(fold.var for fold in task.folds())}
+    if (
+        [x.level for x in blocks][:2] != [1, 2]
+        or max(x.level for x in blocks) > 2
+        or max(blocks.values()) > 256
+    ):
+        return context.plan(task, "bounds")
+    kernel = GpuKernel("", task, blocks, "", whole=tuple(blocks), shared=frozenset([*blocks][1:]), warps=8)
+    own = replace(context, role="bounds")
+    return context.planner.best_of({"": only(own.in_role(kernel))}, "bounds", own)
+
+
+def _operands(found: Attention) -> list[Expr]:
+    return [x for fold in found.folds for x in fold.operands]
+
+
+def _longest_first(kernel: AttentionKernel, found: Attention) -> AttentionKernel:
+    """Under a mask that leaves one corner of the pairs, as a causal one does."""
+    assert kernel.skipping is not None
+    rows, terms, _, is_full, _ = kernel.skipping
+    corners = ({rows: 0, terms: terms.extent - 1}, {rows: rows.extent - 1, terms: 0})
+    upper, lower = (
+        Intervals({x: number(at, x.dtype) for x, at in corner.items()}).decided(is_full) is False
+        for corner in corners
+    )
+    if upper == lower:
+        return kernel
+    table_bytes = 2 * found.terms.extent * sum(_widths(found)[:2]) * (3 if _is_float32(found) else 1)
+    together = ir.size(max(CACHED_BYTES // table_bytes, 1), "together", found.rows.dtype)
+    return replace(kernel, together=together, descends=upper)
+
+
+def _split(kernel: AttentionKernel, context: Context) -> tuple[AttentionKernel, Sequence[Task]]:
+    """Where the rows are too few to fill the device. With the tasks that then merge the parts."""
+    task, found = kernel.task, attention.of(kernel.task)
+    over, block = (found.groups, 1) if found.groups else (found.terms, kernel.blocks[found.terms])
+    columns = {each.columns for each in found.products}
+    part_bytes = 4 * tables.elements(kernel.grid_axes) * (2 + sum(each.extent for each in columns))
+    count = 2 * context.architecture.processors // kernel.programs
+    if not found.groups:
+        steps = over.extent // block * _is_float32(found)
+        count = max(min(count, over.extent // context.limits(Limits).min_part), ceil_div(steps, MAX_STEPS))
+    length = round_up(ceil_div(over.extent, max(min(count, context.partial_bytes // part_bytes), 1)), block)
+    if length >= over.extent:
+        return kernel, []
+    parts = Parts.of(task.axes, over.extent, length, ir.length(over))
+    stores: dict[Load, Expr] = {}
+    merged: dict[Expr, Expr] = {}
+    for fold in dots.folds_under(task.values):
+        state, slots = parts.state(fold), list[Expr]()
+        for position, value in enumerate(state):
+            is_of_row = has_shift(fold) and position < 2
+            axes = [parts.axis, *kernel.grid_axes, *(() if is_of_row else columns & fold.free)]
+            (slot,) = temporaries.slots_for("partial", axes, [value])
+            stores[slot] = value
+            slots.append(slot)
+        # What has no columns must not depend on them.
+        of_row = parts.merge("sumexp", slots[:2]) if has_shift(fold) else ()
+        whole = [*of_row, *parts.merge(fold.reduction, slots)[len(of_row) :]]
+        merged.update(zip(ir.parts(fold), whole, strict=True))
+    by_axes: dict[tuple[Var, ...], dict[Load, Expr]] = {}
+    for target, value in zip(task.targets, ir.replace(task.values, merged), strict=True):
+        by_axes.setdefault(tuple(x for x in task.axes if x in target.free), {})[target] = value
+    first = replace(temporaries.storing((parts.axis, *task.axes), stores), rows=task.rows)
+    summary = f"{kernel.summary} One part of the terms per program."
+    merging = [temporaries.storing(axes, own) for axes, own in by_axes.items()]
+    return replace(kernel, task=first, summary=summary, split=parts.axis), merging

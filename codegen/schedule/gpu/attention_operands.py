@@ -1,0 +1,133 @@
+"""Leaves an attention kernel's loop as little as possible to do beside its products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from ... import ir
+from ...analysis import access, attention, dots
+from ...analysis.attention import Attention
+from ...ir import Expr, Fold, Var
+from ...ir.dtypes import HALVES
+from ...ir.reductions import DOTS
+from ...ir.tasks import Task
+from ...transform import integers
+from ..planner import Context
+from .dot_operands import is_ready, stored
+
+_LARGEST_BFLOAT16 = torch.finfo(torch.bfloat16).max
+
+
+def prepared(task: Task, inside: Task, context: Context) -> tuple[Task, Task, list[Task]]:
+    """The task, its twin for tiles that need no mask, and the tasks that must run before."""
+    packer = _Packer(replace(context, data_bytes=context.data_bytes + context.target.workspace // 8))
+    twins = [packer.with_tables(each) for each in (task, inside)]
+    fields = packer.fields([attention.of(each) for each in twins])
+    task, inside = (x.computing(integers.narrowed(ir.replace(x.values, fields))) for x in twins)
+    return task, inside, packer.tasks
+
+
+def scaled_after(fold: Fold) -> Sequence[Expr] | None:
+    """A bfloat16 has the range of a float32, so a weight's factor can wait for the sum."""
+    term = fold.operands[0]
+    if fold.reduction == "sum" and ir.is_op(term, "mul") and dots.folds_under(term.args[1:]):
+        inner = dots.folds_under(term.args[1:])[0]
+        is_nest = not term.args[0].free and dots.folds_under(inner.operands)
+        return [term.args[0] * ir.reduced("sum", fold.var, term.args[1])] if is_nest else None
+    if fold.reduction != "half_dot" or not dots.folds_under(fold.operands):
+        return None
+    weight, table = dots.operands_of(fold)
+    half = weight.args[0]
+    if not ir.is_op(half, "cast") or half.dtype != torch.bfloat16 or not ir.is_op(half.args[0], "mul"):
+        return None
+    factor, rest = sorted(half.args[0].args, key=lambda each: len(each.free))
+    term = ir.cast(ir.cast(rest, half.dtype), weight.dtype) * table
+    return None if factor.free else [factor * ir.reduced(fold.reduction, fold.var, term, fold.span)]
+
+
+def _pieces(value: Expr) -> list[Expr]:
+    """Three bfloat16 hold all the bits of a float32."""
+    within = ir.apply("minimum", ir.apply("maximum", value, -_LARGEST_BFLOAT16), _LARGEST_BFLOAT16)
+    is_finite = ir.apply("lt", ir.apply("abs", value), math.inf)
+    pieces = [ir.cast(ir.apply("where", is_finite, within, value), torch.bfloat16)]
+    for _ in range(2):
+        value = ir.apply("rounded_sub", value, ir.cast(pieces[-1], value.dtype))
+        pieces.append(ir.cast(value, torch.bfloat16))
+    return pieces
+
+
+class _Packer:
+    def __init__(self, context: Context) -> None:
+        self.tasks: list[Task] = []
+        self._context = context
+        # By a table under a fixed variable for its width.
+        self._copies: dict[tuple[Expr, ...], Sequence[Expr]] = {}
+
+    def _stored(self, order: Sequence[Var], name: str, values: Sequence[Expr]) -> Sequence[Expr]:
+        """Or as they are, if there is no room."""
+        filling, loads = stored(order, [(name, each) for each in values])
+        buffers = [buffer for each in (*self.tasks, filling) for buffer in each.writes()]
+        if not self._context.can_pack(buffers, order[-1].dtype):
+            return values
+        self.tasks.append(filling)
+        return loads
+
+    def with_tables(self, task: Task) -> Task:
+        """Each operand is halves, and one that the loop reads is ready for the tensor cores."""
+        found = attention.of(task)
+
+        def operand(value: Expr, across: Var, is_half: bool) -> Expr:
+            is_narrow = ir.is_op(value, "cast") and value.args[0].dtype in HALVES
+            pieces: Sequence[Expr] = value.args if is_half and is_narrow else _pieces(value)
+            if found.terms in value.free and not is_ready(pieces[0], value.free & {found.terms, across}):
+                pieces = self._copy(pieces, found.terms, across)
+            if pieces[1:]:
+                return ir.apply("scaled_pieces", ir.const(1, value.dtype), *pieces)
+            return ir.cast(pieces[0], value.dtype)
+
+        def rule(old: Expr, node: Expr) -> Expr:
+            if not isinstance(old, Fold) or not isinstance(node, Fold):
+                return node
+            is_half, term = "half" in str(node.reduction), node.operands[-1]
+            if old in found.scores:
+                term = ir.apply("mul", *(operand(each, node.var, is_half) for each in term.args))
+            elif old in found.folds and (product := attention.product_of(node, found.rows)):
+                table = operand(product.table, product.columns, is_half)
+                term = product.weight * table if product.weight else table
+            return ir.fold(node.reduction, node.var, [*node.operands[:-1], term], node.span)
+
+        return task.transformed(rule)
+
+    def _copy(self, pieces: Sequence[Expr], terms: Var, across: Var) -> Sequence[Expr]:
+        width = ir.var(terms.level + 1, 0, across.extent, across.dtype)
+        key = tuple(ir.substitute(pieces, across, width))
+        if key not in self._copies:
+            order = [*ir.ordered(key[0].free - {terms, width}), terms, width]
+            names = [load.buffer.name for load in access.loads_in(ir.walk(key))]
+            self._copies[key] = self._stored(order, f"{(*names, 'table')[0]}_packed", key)
+        return ir.substitute(self._copies[key], width, across)
+
+    def fields(self, twins: Sequence[Attention]) -> dict[Expr, Expr]:
+        """What is computed for a term alone, which each thread would compute for dozens in every step."""
+        rows, terms = twins[0][:2]
+        weights = [each.weight for found in twins for each in found.products if each.weight]
+        weights += [x.operands[0] for found in twins for x in found.folds if x.reduction not in DOTS]
+
+        def is_field(node: Expr) -> bool:
+            return isinstance(node, Fold) or (rows not in node.free and not dots.folds_under([node]))
+
+        found = (x for x in ir.outermost(weights, is_field) if terms in x.free and not isinstance(x, Fold))
+        by_batch: dict[frozenset[Var], list[Expr]] = {}
+        for field in found:
+            if len(ir.walk([field])) > 8 or access.loads_in(ir.walk([field])):
+                by_batch.setdefault(field.free - {terms}, []).append(field)
+        changes: dict[Expr, Expr] = {}
+        for batch, fields in by_batch.items():
+            own = [x for x in fields if not is_ready(x, frozenset({terms}))]
+            loads = self._stored([*ir.ordered(batch), terms], "field", own) if own else ()
+            changes.update(zip(own, loads, strict=True))
+        return changes
