@@ -57,7 +57,9 @@ def every(conditions: Iterable[Condition]) -> Condition:
 
 def some(conditions: Iterable[Condition]) -> Condition:
     found = dict.fromkeys(each for each in conditions if each is not None)
-    return ALWAYS if ALWAYS in found else ir.chained("or", found) if found else None
+    parts = {x: {*ir.outermost([x], lambda node: not ir.is_op(node, "and"))} for x in found}
+    weakest = [x for x in found if not any(other < parts[x] for other in parts.values())]
+    return ALWAYS if ALWAYS in found else ir.chained("or", weakest) if found else None
 
 
 def negated(condition: Expr) -> Expr:

@@ -6,6 +6,7 @@ Its loop is written twice: for the tiles that need no mask, and for the others, 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
@@ -52,15 +53,18 @@ class AttentionWriter(DotWriter):
         self._chunks: dict[int, list[_Chunk]] = {}
         # The operands that are in registers or shared memory, under a fixed variable for their width.
         self._tiles: dict[Expr, Tiles] = {}
+        # The names of a step's terms, and of their mask if they need one.
+        self._line: tuple[str, str | None] = "", None
         # Of each fold: the shift and the scaled sum if it has them, and then a sum for each chunk.
         self._states: dict[Fold, list[Text]] = {}
 
     def _name_variables(self) -> None:
         found, kernel = self.found, self.kernel
-        names = {found.rows: "i", found.terms: "j", found.groups: "member", kernel.split: "part"}
+        names = {found.rows: "i", found.groups: "member", kernel.split: "part"}
         others = (axis for axis in kernel.grid_axes if axis not in names)
         names |= {axis: ("b", "h", "g")[min(k, 2)] for k, axis in enumerate(others)}
         self.variables |= {x: self.names.new(name) for x, name in names.items() if x is not None}
+        self.variables[found.terms] = "j"
 
     def write(self) -> None:
         self._locate()
@@ -243,36 +247,38 @@ class AttentionWriter(DotWriter):
             )
             step(self.assign("j_start", f"({word} + {place}) * {self.kernel.blocks[self.terms]}").code)
 
-    @contextmanager
-    def _terms_from(self, start: str, noun: str, index: str, is_whole: bool) -> Iterator[None]:
+    def _terms_along(self, index: str) -> AbstractContextManager[None]:
+        name, mask = self._line
         stop = self.found.folds[0].span[1]
-        name = self.assign(noun, f"{start} + tl.arange(0, {self.kernel.blocks[self.terms]})[{index}]").code
-        mask = None if is_whole else self.assign(f"{name}_ok", f"{name} < {self.text(stop)}").code
-        with self._standing_for(self.terms, name, mask, stop):
-            yield
+        return self._standing_for(self.terms, name + index, mask and mask + index, stop)
+
+    def load(self, node: Load) -> Text:
+        """Triton copies a vector of the terms once for each thread, unless it has one dimension."""
+        is_vector = [at for at in node.args if self.terms in at.free] == [self.terms]
+        if not is_vector or self.rows in node.free:
+            return super().load(node)
+        with self._terms_along(""):
+            value = text.call("tl.load", self.pointer(node), *self.mask(node))
+        return self.assign(f"{self.argument(node.buffer)}_j", f"{value}[None, :]")
 
     def _step(self, start: str, changes: Mapping[Expr, Expr], is_whole: bool) -> None:
         found, outside = self.found, dict(self._tiles)
-        with self._terms_from(start, "j_down", ":, None", is_whole):
+        name, stop = self.assign("j", f"{start} + tl.arange(0, {self.kernel.blocks[self.terms]})"), found.folds[0].span[1]
+        self._line = name.code, None if is_whole else self.assign("j_ok", f"{name} < {self.text(stop)}").code
+        with self._terms_along("[:, None]"):
             for score in found.scores:
                 self._tiles_of(dots.oriented(score, self.rows)[1], score.var)
             for product in found.products:
                 self._tiles_of(product.table, product.columns)
         folds = {x: ir.fold(x.reduction, x.var, [changes.get(y, y) for y in x.operands]) for x in found.folds}
-        used = dots.folds_under(x for fold in folds.values() for x in fold.operands)
-        roots = [x for fold in folds.values() for x in fold.operands]
-        if any(self.terms in x.args for x in ir.walk(roots, lambda x: () if x in used else self._paired(x))):
-            scope = self._terms_from(start, "j", "None, :", is_whole)
-        else:
-            scope = nullcontext() if is_whole else self._terms_from(start, "j", "None, :", is_whole)
-        with scope:
-            self.known.update({ir.part(score, 0): self._score(score) for score in used})
+        with self._terms_along("[None, :]"):
+            for score in dots.folds_under(x for fold in folds.values() for x in fold.operands):
+                self.known[ir.part(score, 0)] = self._score(score)
             self._accumulate(folds)
         self._tiles = outside
 
-    def _paired(self, node: Expr) -> Sequence[Expr]:
-        """Its operands, but for a product's table."""
-        return () if any(node is each.table for each in self.found.products) else node.args
+    def element_name(self, load: Load) -> str:
+        return re.sub(r"\[.*?\]", "", super().element_name(load))
 
     def _score(self, score: Fold) -> Text:
         held, streamed = dots.oriented(score, self.rows)
@@ -305,9 +311,11 @@ class AttentionWriter(DotWriter):
                 exponentials, rescales[fold] = self._shifted(fold, folds[fold].operands[0])
                 factors.append(exponentials)
             weight = ir.chained("mul", filter(None, factors))
-            if product and "half" in str(fold.reduction):
-                weight = ir.cast(weight, product.table.args[0].dtype)
-            weights[fold] = self._inside(weight, 0) if factors[0] else weight
+            is_half = product and "half" in str(fold.reduction)
+            if is_half and ir.is_op(weight, "cast") and ir.is_op(weight.args[0], "cast"):
+                weight = ir.cast(weight.args[0].args[0], fold.dtype)  # a mask is quicker before the rounding
+            weight = self._inside(weight, 0) if factors[0] else weight
+            weights[fold] = ir.cast(weight, product.table.args[0].dtype) if product and is_half else weight
         self.compute(list(weights.values()))
         for fold, product in products.items():
             weight, states = self.text(weights[fold]), self._states[fold][2 * has_shift(fold) :]
