@@ -30,6 +30,7 @@ class Product(NamedTuple):
 
 
 class Attention(NamedTuple):
+    # For a lone query it has one value, and nothing depends on it.
     rows: Var
     terms: Var
     scores: tuple[Fold, ...]
@@ -51,7 +52,7 @@ def of(task: Task) -> Attention:
     outer = dots.folds_under(task.values)
     folds = [inside(fold) or fold for fold in outer]
     groups = None if folds == outer else outer[0].var
-    products = [product_of(fold, task.rows) for fold in folds]
+    products = [product_of(fold) for fold in folds]
     others = tuple(fold for fold, product in zip(folds, products, strict=True) if product is None)
     scores = tuple(dots.folds_under(x for fold in folds for x in fold.operands))
     return Attention(task.rows, folds[0].var, scores, tuple(filter(None, products)), others, groups)
@@ -75,12 +76,12 @@ def factors_of(term: Expr) -> list[Expr]:
     return found
 
 
-def product_of(fold: Fold, rows: Var) -> Product | None:
+def product_of(fold: Fold) -> Product | None:
     if fold.reduction not in (*DOTS, *SOFTMAX_DOTS):
         return None
     term = fold.operands[-1]
     factors: Sequence[Expr] = term.args if ir.is_op(term, "mul") else [term]
-    paired = [x for x in (*fold.operands[:-1], *factors) if rows in x.free]
+    paired = [x for x in (*fold.operands[:-1], *factors) if dots.folds_under([x])]
     columns = term.free.difference(*(each.free for each in paired))
     if len(columns) != 1:
         return None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +27,8 @@ MIN_QUICK_SIDE = 32
 # So many columns would take two passes over the table that a dot has filled.
 MIN_SIDE_AFTER_DOT = 11
 MAX_FACTORS = 16
+# Attention's dots pay from so many times less work on, since they save launches too.
+ATTENTION_GAIN = 16
 # So few multiplications for each pair take less time than its operands would to pass through memory.
 MAX_UNROLLED = 100
 
@@ -140,27 +142,55 @@ def fixed_sums(formula: Formula) -> set[int]:
     return compared - (scores - fixed(extremes))
 
 
-def of_attention(formula: Formula) -> tuple[set[int], set[int]]:
-    """The narrow dots whose results are the weights of narrow dots, and those. Staging leaves them alone."""
-    steps, scores, products = formula.steps, set[int](), set[int]()
+def _is_dot(formula: Formula, step: Step) -> bool:
+    return step.kind == "reduce" and step.reduction in DOTS
 
-    def is_dot(step: Step) -> bool:
-        return step.kind == "reduce" and step.reduction in DOTS
 
-    for position, step in enumerate(steps):
-        if is_dot(step):
-            weights = max(steps[step.operands[0]].operands, key=lambda each: steps[each].numel)
-            pairs, columns = steps[weights].numel, steps[step.operands[0]].numel // steps[weights].numel
+def _multiplies_halves(formula: Formula, step: Step) -> bool:
+    is_sum = isinstance(step.attr, Reduce) and step.reduction == "sum" and not step.operands[1:]
+    terms = formula.steps[step.operands[0]] if is_sum else step
+    return is_sum and terms.op == "mul" and terms.dtype in HALVES and formula.extent(step) >= SHORT_AXIS
 
-            def operands(at: int, pairs: int = pairs) -> Sequence[int]:
-                return steps[at].operands if steps[at].numel >= pairs and steps[at].kind != "reduce" else ()
 
-            below = (x for x in traversal.post_order([weights], operands) if steps[x].numel >= pairs)
-            own = {x for x in below if is_dot(steps[x]) and formula.extent(steps[x]) <= MAX_WIDTH}
-            if own and columns <= MAX_WIDTH:
-                scores |= own
-                products.add(position)
-    return scores, products
+def of_attention(
+    formula: Formula, is_dot: Callable[[Formula, Step], bool] = _is_dot
+) -> tuple[set[int], set[int]]:
+    """The narrow dots whose results make the weights of narrow dots, and those."""
+    steps = formula.steps
+
+    def on_pairs(weights: int) -> list[int]:
+        def operands(at: int) -> list[int]:
+            own = () if steps[at].kind == "reduce" else steps[at].operands
+            return [each for each in own if steps[each].numel >= steps[weights].numel]
+
+        return traversal.post_order([weights], operands)
+
+    def rank(at: int) -> tuple[bool, int]:
+        return any(steps[each].op == "exp" for each in on_pairs(at)), steps[at].numel
+
+    found: dict[int, set[int]] = {}
+    for position in (at for at, step in enumerate(steps) if is_dot(formula, step)):
+        terms = steps[steps[position].operands[0]]
+        weights = max(terms.operands, key=rank)
+        if steps[weights].numel < terms.numel <= MAX_WIDTH * steps[weights].numel:
+            inner = (at for at in on_pairs(weights) if is_dot(formula, steps[at]))
+            found[position] = {at for at in inner if formula.extent(steps[at]) <= MAX_WIDTH}
+    scores: set[int] = set()
+    for position in reversed(list(found)):  # a score's operands are features, whatever they are made of
+        if position in scores:
+            del found[position]
+        scores |= found.get(position, set())
+    return scores, {position for position, own in found.items() if own}
+
+
+def small_attention(formula: Formula, min_work: int) -> set[int]:
+    """Its sums of halves, which one kernel takes sooner than several even where the queries are few."""
+    scores, products = of_attention(formula, _multiplies_halves)
+    is_worth_it = any(
+        formula.steps[at].numel * formula.extent(formula.steps[at]) >= min_work for at in scores
+    )
+    is_alone = scores.isdisjoint({*formula.outputs, *fixed_sums(formula)}) if is_worth_it else False
+    return scores | products if is_alone else set()
 
 
 def with_dots(formula: Formula, min_work: int, min_quick_work: float, takes_halves: bool) -> Formula:
@@ -172,6 +202,7 @@ class _Dots(Rewriter):
     def __init__(self, formula: Formula, min_work: int, min_quick_work: float, takes_halves: bool) -> None:
         super().__init__(formula)
         self._min_work, self._min_quick_work, self._takes_halves = min_work, min_quick_work, takes_halves
+        self._attention = small_attention(formula, min_work // ATTENTION_GAIN) if takes_halves else set()
         self._fixed, self._meets_direct_sums = (
             fixed_sums(formula),
             comparisons.compares_with_selection(formula),
@@ -179,6 +210,10 @@ class _Dots(Rewriter):
 
     def of_sum(self, position: int, step: Step) -> Step | None:
         terms = self.steps[step.operands[0]]
+        if position in self._attention:
+            operands = tuple(self._rounded(each, terms.dtype) for each in terms.operands)
+            product = self.add(terms._replace(operands=operands))
+            return step._replace(attr=Reduce("half_dot", step.axis), operands=(product,))
         if terms.op != "mul" or not step.dtype.is_floating_point or terms.numel < self._min_work:
             return None
         over, half = step.axis - len(terms.shape), self._half_of(terms) if self._takes_halves else None

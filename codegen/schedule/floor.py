@@ -52,11 +52,12 @@ def with_dots(formula: Formula, target: Target) -> Formula | None:
     least = limits.min_work if on_gpu else limits.min_cpu_work
     sums = [x for x in formula.steps if x.kind == "reduce" and formula.steps[x.operands[0]].numel >= least]
     has_three_axes = any(sum(size > 1 for size in formula.steps[x.operands[0]].shape) > 2 for x in sums)
-    if not has_three_axes or any(step.has_ranges for step in formula.steps):
+    has_cores = _has_tensor_cores(target)
+    is_attention = has_cores and contractions.small_attention(formula, least // contractions.ATTENTION_GAIN)
+    if not (has_three_axes or is_attention) or any(step.has_ranges for step in formula.steps):
         return None
     if on_gpu and target.architecture.multiplies_float64:
         formula = distances.as_products(formula, least)
-    has_cores = _has_tensor_cores(target)
     formula = contractions.with_dots(
         formula, least, limits.min_quick_work if has_cores else math.inf, has_cores
     )
@@ -64,7 +65,7 @@ def with_dots(formula: Formula, target: Target) -> Formula | None:
         return formula if any(x.kind == "reduce" and x.reduction in DOTS for x in formula.steps) else None
     shapes = (formula.steps[x.operands[0]].shape for x in formula.steps if x.kind == "reduce")
     widths = (math.prod(sorted(shape)[:-2]) for shape in shapes if math.prod(shape) >= least)
-    return formula if max(widths, default=0) >= MAX_COLUMNS // 2 else None
+    return formula if is_attention or max(widths, default=0) >= MAX_COLUMNS // 2 else None
 
 
 def needs_dots(formula: Formula) -> bool:

@@ -19,7 +19,7 @@ from ..ir.program import Program
 from ..ir.reductions import DOTS
 from ..ir.tasks import Task, dense_buffer
 from ..lower import rewrites
-from . import digits, online, ordering, tables
+from . import digits, online, ordering, tables, temporaries
 
 # The columns of all the products in a task, each of which takes a register for every few rows.
 MAX_JOINED_COLUMNS = 256
@@ -49,10 +49,11 @@ def _taken_apart(task: Task, accepts: Accepts) -> tuple[list[Task], list[Task]]:
     """A task for each loop that is attention, and those that finish the task from their results."""
     if not _has_nests(task):
         return [], [task]
-    for form in (task, digits.unmerged(task)):
+    unmerged = digits.unmerged(task)
+    for form, is_lone in ((task, False), (unmerged, False), (task, True)):
         pieces, results = list[Task](), dict[Expr, Expr]()
         for fold in dots.folds_under(form.values):
-            if (found := _piece(fold, form.axes)) and accepts(found[0]):
+            if (found := _piece(fold, form.axes, is_lone)) and accepts(found[0]):
                 pieces.append(found[0])
                 results[ir.part(fold, 0)] = found[1]
         if pieces:
@@ -92,8 +93,11 @@ def _unnested(fold: Fold) -> tuple[list[Var], list[Expr], Fold] | None:
     return None
 
 
-def _piece(fold: Fold, axes: Sequence[Var]) -> tuple[Task, Expr] | None:
-    """The task that stores the loop's result, and what then stands for the fold's."""
+def _piece(fold: Fold, axes: Sequence[Var], is_lone: bool) -> tuple[Task, Expr] | None:
+    """The task that stores the loop's result, and what then stands for the fold's.
+
+    A query that `is_lone` has no axis of rows, and gets one.
+    """
     if (found := _unnested(fold)) is None or dots.folds_under(found[1]):
         return None
     summed, factors, inner = found
@@ -102,7 +106,10 @@ def _piece(fold: Fold, axes: Sequence[Var]) -> tuple[Task, Expr] | None:
         return None
     # A plain sum may have its loops in any order, and a batch may be the innermost.
     orders = [inner.var, *summed] if inner.reduction == "sum" else [inner.var]
-    sides = ((rows, terms) for terms in orders if (rows := _rows(scores, terms, fold.free)))
+    sides = [(rows, terms) for terms in orders if (rows := _rows(scores, terms, fold.free))]
+    if is_lone and inner.reduction == "half_dot" and all(_is_streamed(x, inner.var) for x in scores):
+        axes = [*axes, temporaries.new_axis(axes, 1, inner.var.dtype)]
+        sides = [(axes[-1], inner.var)]
     if (pair := max(sides, key=lambda pair: pair[1].extent, default=None)) is None:
         return None
     (rows, terms), summed = pair, [x for x in (*summed, inner.var) if x is not pair[1]]
@@ -115,19 +122,20 @@ def _piece(fold: Fold, axes: Sequence[Var]) -> tuple[Task, Expr] | None:
     else:
         return None
     groups = summed[-1] if summed and name != "sum" else None
-    kept = [*(x for x in axes if x in fold.free), *(x for x in summed if x is not groups)]
-    kept.sort(key=lambda x: (x is rows) + 2 * (name != "sum" and x not in term.args[0].free))
+    kept = [*(x for x in axes if x in fold.free or x is rows), *(x for x in summed if x is not groups)]
+    kept.sort(key=lambda x: 1 if x is rows else 2 * (name != "sum" and x not in term.args[0].free))
     own = [ir.var(0, position, x.extent, x.dtype) for position, x in enumerate(kept)]
     loops = {x: ir.var(k, 0, x.extent, x.dtype) for k, x in enumerate(filter(None, (groups, terms)), 1)}
     (value,) = tables.moved([term], dict(zip(kept, own, strict=True)) | loops)
     for variable in reversed(loops):
         value = ir.reduced(name if variable is terms else "sum", loops[variable], value)
-    buffer = dense_buffer("tmp", [x.extent for x in own], value.dtype)
-    task = Task(tuple(own), (ir.load(buffer, own),), (value,), stays_alone=True, rows=own[kept.index(rows)])
+    buffer = dense_buffer("tmp", [x.extent for x in own if x.extent > 1], value.dtype)
+    target = ir.load(buffer, [x for x in own if x.extent > 1])
+    task = Task(tuple(own), (target,), (value,), stays_alone=True, rows=own[kept.index(rows)])
     task = digits.with_plain_digits(task)
     if name != "sum" and not attention.of(task).products:
         return None
-    result: Expr = ir.load(buffer, kept)
+    result: Expr = ir.load(buffer, [x for x in kept if x.extent > 1])
     for variable in reversed([x for x in summed if x is not groups]):
         result = ir.reduced("sum", variable, result)
     return task, ir.chained("mul", [*outside, *tables.moved([result], {})])
@@ -135,22 +143,28 @@ def _piece(fold: Fold, axes: Sequence[Var]) -> tuple[Task, Expr] | None:
 
 def _is_score(fold: Fold) -> bool:
     """A float32 one that is compared must have the bits of a direct sum."""
-    is_dot = fold.reduction in DOTS and fold.is_total and dots.has_sides(fold)
+    is_dot = (
+        fold.reduction in DOTS and fold.is_total and all(fold.var in x.free for x in dots.operands_of(fold))
+    )
     is_free = fold.var.order is not Order.FIXED or fold.reduction == "half_dot"
     return is_dot and is_free and fold.var.extent <= MAX_WIDTH and not dots.folds_under(fold.operands)
+
+
+def _is_streamed(score: Fold, terms: Var) -> bool:
+    return sum(terms in each.free for each in dots.operands_of(score)) == 1
 
 
 def _rows(scores: Sequence[Fold], terms: Var, candidates: frozenset[Var]) -> Var | None:
     """The longest variable that every score has on the other side than the terms."""
     for score in scores:
         streamed, held = dots.oriented(score, terms)
-        candidates &= held.free - streamed.free if terms in streamed.free - held.free else frozenset()
+        candidates &= held.free - streamed.free if _is_streamed(score, terms) else frozenset()
     return max(reversed(ir.ordered(candidates)), key=lambda each: each.extent, default=None)
 
 
 def _weight_by_table(dot: Fold, rows: Var) -> Expr | None:
     """Its term, where the table is as plain as it can be. So it may be the operand of a score too."""
-    weight, table = dots.oriented(dot, rows)
+    weight, table = sorted(dots.operands_of(dot), key=lambda each: not dots.folds_under([each]))
     columns = table.free - weight.free
     if rows in table.free or dots.folds_under([table]) or len(columns) != 1:
         return None

@@ -31,5 +31,6 @@ def where_harmless(kernel: AnyKernel) -> AnyKernel:
     elif isinstance(kernel, DotKernel) or kernel.sweep:
         ops = ops - {"scaled_pieces"} | {"exp2" for fold in kernel.task.folds() if has_shift(fold)}
     if kernel.task.rows:  # beside a score, a root of 1e-19 counts for nothing
-        ops -= {"fast_sqrt"}
+        sigmoids = [x.args[0] for x in nodes if ir.is_op(x, "rsqrt")]
+        ops -= {"fast_sqrt", *["rsqrt"] * all(x.args and ir.is_const(x.args[-1], 1) for x in sigmoids)}
     return replace(kernel, flush_denormals=bool(ops & {"exp2", "tanh"}) and ops <= _UNAFFECTED_BY_FLUSHING)

@@ -48,11 +48,9 @@ def canonical(roots: Sequence[Node]) -> list[Node]:
 
 
 def has_softmax(weights: Node) -> bool:
-    """Whether it is a product with the exponentials of such a sum."""
+    """Whether it is a product with exponentials, as the weights of such a sum are."""
     below = walk([weights], lambda x: x.operands if x.kind != "map" or x.op in ("mul", *_KEEPING) else ())
-    return any(
-        x.op == "exp" and x.operands[0].op == "rounded_sub" and x.numel == weights.numel for x in below
-    )
+    return any(x.op == "exp" and x.numel == weights.numel for x in below)
 
 
 def products_under_softmax(nodes: Collection[Node]) -> set[Node]:
@@ -196,7 +194,10 @@ def _of_sum(node: Node, data_elements: int) -> Node:
     if node.kind != "reduce" or node.attr.name != "sum" or node.operands[1:]:
         return node
     terms, axis = node.operands[0], node.axis
-    if not node.dtype.is_floating_point or terms.shape[axis] <= SHORT_AXIS or terms.numel <= data_elements:
+    if not node.dtype.is_floating_point or terms.shape[axis] <= SHORT_AXIS:
+        return node
+    has_columns = terms.op == "mul" and any(has_softmax(x) for x in terms.operands if x.numel < terms.numel)
+    if terms.numel <= data_elements and not has_columns:  # which is a pass over rows in memory
         return node
     found = _weights(terms, axis, slice(0, terms.shape[axis]), _MAX_DEPTH)
     if found is None or not (found.factors or found.divisors) or found.inner.shape != terms.shape:

@@ -16,7 +16,7 @@ import torch
 from ... import ir
 from ...analysis import attention, dots
 from ...ir import Expr, Fold, Load, Var
-from ...ir.kernels import AttentionKernel, GpuKernel, Skipping, chunks_of
+from ...ir.kernels import VECTOR, AttentionKernel, GpuKernel, Skipping, chunks_of
 from ...ir.reductions import REDUCTIONS, has_shift, quick_exp
 from ...library.source import Definitions
 from .. import text
@@ -33,6 +33,13 @@ _LOWEST_BIT = """\
     \"\"\"Its position is the exponent of a float. With the other bits.\"\"\"
     lowest = (bits & -bits).to(tl.uint64, bitcast=True).to(tl.float32)
     return (lowest.to(tl.int32, bitcast=True) >> 23) - 127, bits & (bits - 1)"""
+
+_LOAD_RECORDS = """\
+    records = tl.load(pointers + tl.arange(0, 4)[None, :])
+    even, odd = tl.split(tl.reshape(records, (pointers.shape[0], 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first[None, :], second[None, :], third[None, :], fourth[None, :]"""
 
 # For each chunk of a width, an operand's pieces.
 Tiles = Sequence[Sequence[Text]]
@@ -157,7 +164,7 @@ class AttentionWriter(DotWriter):
         steady = ir.outermost(roots, lambda node: node.free <= variables and not isinstance(node, Fold))
         self.compute(named=steady)
         for score in self.found.scores:
-            held = dots.oriented(score, self.rows)[0]
+            held = dots.oriented(score, self.terms)[1]
             if held.free <= {*variables, score.var}:
                 self._tiles_of(held, score.var)
 
@@ -252,22 +259,28 @@ class AttentionWriter(DotWriter):
         stop = self.found.folds[0].span[1]
         return self._standing_for(self.terms, name + index, mask and mask + index, stop)
 
-    def load(self, node: Load) -> Text:
-        """Triton copies a vector of the terms once for each thread, unless it has one dimension."""
-        is_vector = [at for at in node.args if self.terms in at.free] == [self.terms]
-        if not is_vector or self.rows in node.free:
-            return super().load(node)
-        with self._terms_along(""):
-            value = text.call("tl.load", self.pointer(node), *self.mask(node))
-        return self.assign(f"{self.argument(node.buffer)}_j", f"{value}[None, :]")
+    def _load_record(self, node: Load) -> Text:
+        *record, field = node.args
+        assert isinstance(field, ir.Const)
+        places = range(first := int(field.value) // VECTOR * VECTOR, first + VECTOR)
+        fields = [ir.load(node.buffer, [*record, ir.const(k, field.dtype)]) for k in places]
+        names = [self.names.new("field") if k < len(node.buffer.fields) else "_" for k in places]
+        with self._terms_along("[:, None]"):
+            function = self.definitions.add("load_records", ["pointers"], _LOAD_RECORDS)
+            self.line(f"{', '.join(names)} = {function}({self.pointer(fields[0])})")
+        self.known.update(zip(fields, map(Text, names), strict=True))
+        return self.known[node]
 
     def _step(self, start: str, changes: Mapping[Expr, Expr], is_whole: bool) -> None:
         found, outside = self.found, dict(self._tiles)
-        name, stop = self.assign("j", f"{start} + tl.arange(0, {self.kernel.blocks[self.terms]})"), found.folds[0].span[1]
+        name, stop = (
+            self.assign("j", f"{start} + tl.arange(0, {self.kernel.blocks[self.terms]})"),
+            found.folds[0].span[1],
+        )
         self._line = name.code, None if is_whole else self.assign("j_ok", f"{name} < {self.text(stop)}").code
         with self._terms_along("[:, None]"):
             for score in found.scores:
-                self._tiles_of(dots.oriented(score, self.rows)[1], score.var)
+                self._tiles_of(dots.oriented(score, self.terms)[0], score.var)
             for product in found.products:
                 self._tiles_of(product.table, product.columns)
         folds = {x: ir.fold(x.reduction, x.var, [changes.get(y, y) for y in x.operands]) for x in found.folds}
@@ -281,11 +294,14 @@ class AttentionWriter(DotWriter):
         return re.sub(r"\[.*?\]", "", super().element_name(load))
 
     def _score(self, score: Fold) -> Text:
-        held, streamed = dots.oriented(score, self.rows)
+        streamed, held = dots.oriented(score, self.terms)
         is_swapped, total = (held, streamed) != dots.operands_of(score), None
         for left, right in zip(
             self._tiles_of(held, score.var), self._tiles_of(streamed, score.var), strict=True
         ):
+            if self.rows not in held.free:
+                shape = f"({self.kernel.blocks[self.rows]}, {left[0]}.shape[1])"
+                left = [text.call("tl.broadcast_to", each, shape) for each in left]
             turned = [text.call("tl.trans", each) for each in right]
             if right[1:]:
                 own = text.call(self._products(len(left), is_swapped), *left, *turned)
@@ -302,7 +318,7 @@ class AttentionWriter(DotWriter):
 
     def _accumulate(self, folds: Mapping[Fold, Fold]) -> None:
         """`folds` has each as it is in this tile."""
-        products = {fold: attention.product_of(own, self.rows) for fold, own in folds.items()}
+        products = {fold: attention.product_of(own) for fold, own in folds.items()}
         weights: dict[Fold, Expr] = {}
         rescales: dict[Fold, Text] = {}
         for fold, product in products.items():
@@ -368,7 +384,12 @@ class AttentionWriter(DotWriter):
         for fold, own in parts.items():
             known = own[: len(own) - (fold in columns.values())]
             self.known.update(zip(known, self._states[fold], strict=False))
-        stores = list(zip(task.targets, task.values, strict=True))
+        # A lone query has a tile of copies of itself, of which the mask leaves the first.
+        places = (
+            x if self.rows in x.free else ir.load(x.buffer, [*x.args[:-1], x.args[-1] + self.rows])
+            for x in task.targets
+        )
+        stores = list(zip(places, task.values, strict=True))
         for across, fold in columns.items():
             for chunk, total in zip(
                 self._chunks[across.extent], self._states[fold][2 * has_shift(fold) :], strict=True

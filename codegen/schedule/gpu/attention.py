@@ -32,20 +32,20 @@ from . import attention_operands
 _SMALL = [Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 16, 4, 1), Tile(16, 16, 1, 1)]
 # By the number of dots, and the widest that they may be.
 HALF_TILES = {
-    (2, 64): [Tile(128, 64, 8, 3)],
-    (2, 128): [Tile(128, 128, 8, 3), Tile(128, 64, 8, 3)],
+    (2, 64): [Tile(64, 64, 4, 3, 128)],
+    (2, 128): [Tile(128, 64, 8, 3)],
     (2, 256): [Tile(128, 64, 8, 2)],
-    (3, 64): [Tile(128, 64, 8, 3)],
+    (3, 64): [Tile(64, 64, 4, 3, 168)],
     (3, 128): [Tile(128, 64, 8, 3)],
     (4, 64): [Tile(64, 64, 4, 3)],
     (4, 128): [Tile(128, 64, 8, 3)],
 }
 FLOAT32_TILES = {
-    (2, 64): [Tile(128, 64, 8, 2)],
+    **{(count, 64): [Tile(128, 64, 8, 2)] for count in (2, 3, 4)},
     (2, 128): [Tile(128, 32, 8, 2)],
-    (3, 64): [Tile(128, 64, 8, 2)],
-    (4, 64): [Tile(128, 32, 8, 2)],
 }
+# For so few rows, the time is that of reading the terms.
+FEW_ROWS, FEW_ROWS_TILE = 32, Tile(32, 64, 4, 3)
 # Wider rows of three pieces would not fit in shared memory beside a step's.
 MAX_FLOAT32_WIDTH = 128
 # Batches that take turns should have their tables in the second-level cache together.
@@ -93,6 +93,8 @@ def _refusal(found: Attention, context: Context) -> str | None:
         return "its sums are not float32"
     if _is_float32(found) and max(_widths(found)) > MAX_FLOAT32_WIDTH:
         return f"it has float32 rows of more than {MAX_FLOAT32_WIDTH} elements"
+    if _is_float32(found) and found.rows.extent <= FEW_ROWS:
+        return "its rows are too few to pay for splitting the terms into pieces"
     return None
 
 
@@ -100,8 +102,9 @@ def _tiles(found: Attention, context: Context) -> list[Tile]:
     widths, own = _widths(found), context.limits(Limits).tile
     key = min(max(len(widths), 2), 4), max(next_power_of_two(max(widths)), 64)
     tiles = [*(FLOAT32_TILES if _is_float32(found) else HALF_TILES).get(key, []), *_SMALL]
+    tiles = [FEW_ROWS_TILE] * (found.rows.extent <= FEW_ROWS) + tiles
     per_pair = ir.dependents([x for fold in found.folds for x in fold.operands], found.terms)
-    copies = code_size.most_copies([node for node in per_pair if found.rows in node.free])
+    copies = code_size.most_copies(per_pair)
     tiles = [x for x in tiles[:-2] if x.rows * x.terms <= 32 * x.warps * copies] + tiles[-2:]
     return [own, *tiles] if own else tiles
 
@@ -169,17 +172,18 @@ def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[GpuKernel]:
 
 
 def _bounds(task: Task, context: Context) -> Iterator[GpuKernel]:
-    """A program reads one tile of each operand whole, which the general schedule would do a column at a time."""
-    blocks = {x: next_power_of_two(x.extent) for x in ir.ordered(fold.var for fold in task.folds())}
-    if (
-        [x.level for x in blocks][:2] != [1, 2]
-        or max(x.level for x in blocks) > 2
-        or max(blocks.values()) > 256
-    ):
-        return context.plan(task, "bounds")
-    kernel = GpuKernel("", task, blocks, "", whole=tuple(blocks), shared=frozenset([*blocks][1:]), warps=8)
-    own = replace(context, role="bounds")
-    return context.planner.best_of({"": only(own.in_role(kernel))}, "bounds", own)
+    """A program reads a tile of rows whole, which the general schedule would do a column at a time."""
+    stores = dict(zip(task.targets, task.values, strict=True))
+    wide = {x: value for x, value in stores.items() if len(ir.folds_in(ir.walk([value]))) == 2}
+    own = temporaries.storing(task.axes, wide)
+    blocks = {x: next_power_of_two(x.extent) for x in ir.ordered(fold.var for fold in own.folds())}
+    if sum(x.level != 2 for x in blocks) == 1 and max(blocks.values()) <= attention.MAX_WIDTH:
+        kernel = GpuKernel("", own, blocks, "", whole=tuple(blocks), shared=frozenset([*blocks][1:]))
+        inside = replace(context, role="bounds")
+        yield from context.planner.best_of({"": only(inside.in_role(kernel))}, "bounds", inside)
+        stores = {x: value for x, value in stores.items() if x not in wide}
+    if stores:
+        yield from context.plan(temporaries.storing(task.axes, stores), "bounds")
 
 
 def _operands(found: Attention) -> list[Expr]:
@@ -222,7 +226,11 @@ def _split(kernel: AttentionKernel, context: Context) -> tuple[AttentionKernel, 
         state, slots = parts.state(fold), list[Expr]()
         for position, value in enumerate(state):
             is_of_row = has_shift(fold) and position < 2
-            axes = [parts.axis, *kernel.grid_axes, *(() if is_of_row else columns & fold.free)]
+            axes = [
+                parts.axis,
+                *(x for x in kernel.grid_axes if x.extent > 1),
+                *(() if is_of_row else columns & fold.free),
+            ]
             (slot,) = temporaries.slots_for("partial", axes, [value])
             stores[slot] = value
             slots.append(slot)

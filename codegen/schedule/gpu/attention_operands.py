@@ -13,12 +13,16 @@ from ...analysis import access, attention, dots
 from ...analysis.attention import Attention
 from ...ir import Expr, Fold, Var
 from ...ir.dtypes import HALVES
+from ...ir.kernels import VECTOR
 from ...ir.reductions import DOTS
-from ...ir.tasks import Task
+from ...ir.sizes import round_up
+from ...ir.tasks import Task, dense_buffer
 from ...transform import integers
 from ..planner import Context
-from .dot_operands import is_ready, stored
+from .dot_operands import filling, is_ready, stored
 
+# No tile has more, so records that are padded to a multiple need no mask.
+MAX_TERMS = 256
 _LARGEST_BFLOAT16 = torch.finfo(torch.bfloat16).max
 
 
@@ -28,6 +32,8 @@ def prepared(task: Task, inside: Task, context: Context) -> tuple[Task, Task, li
     twins = [packer.with_tables(each) for each in (task, inside)]
     fields = packer.fields([attention.of(each) for each in twins])
     task, inside = (x.computing(integers.narrowed(ir.replace(x.values, fields))) for x in twins)
+    if all("half" in str(each.fold.reduction) for each in attention.of(task).products):
+        task, inside = task.transformed(_by_root), inside.transformed(_by_root)
     return task, inside, packer.tasks
 
 
@@ -47,6 +53,16 @@ def scaled_after(fold: Fold) -> Sequence[Expr] | None:
     factor, rest = sorted(half.args[0].args, key=lambda each: len(each.free))
     term = ir.cast(ir.cast(rest, half.dtype), weight.dtype) * table
     return None if factor.free else [factor * ir.reduced(fold.reduction, fold.var, term, fold.span)]
+
+
+def _by_root(_: Expr, node: Expr) -> Expr:
+    """A sigmoid's reciprocal in two instructions, where a division takes five to allow for any divisor."""
+    if not ir.is_op(node, "fast_div") or not ir.is_const(node.args[0], 1) or not dots.folds_under([node]):
+        return node
+    divisor = node.args[1]
+    is_positive = ir.is_op(divisor, "add", "rounded_add") and ir.is_op(divisor.args[0], "exp2")
+    root = ir.apply("rsqrt", divisor)
+    return root * root if is_positive and ir.is_const(divisor.args[1], 1) else node
 
 
 def _pieces(value: Expr) -> list[Expr]:
@@ -69,12 +85,14 @@ class _Packer:
 
     def _stored(self, order: Sequence[Var], name: str, values: Sequence[Expr]) -> Sequence[Expr]:
         """Or as they are, if there is no room."""
-        filling, loads = stored(order, [(name, each) for each in values])
-        buffers = [buffer for each in (*self.tasks, filling) for buffer in each.writes()]
-        if not self._context.can_pack(buffers, order[-1].dtype):
-            return values
-        self.tasks.append(filling)
-        return loads
+        task, loads = stored(order, [(name, each) for each in values])
+        return loads if self._takes(task) else values
+
+    def _takes(self, task: Task) -> bool:
+        buffers = [buffer for each in (*self.tasks, task) for buffer in each.writes()]
+        fits = self._context.can_pack(buffers, task.axes[0].dtype)
+        self.tasks += [task] * fits
+        return fits
 
     def with_tables(self, task: Task) -> Task:
         """Each operand is halves, and one that the loop reads is ready for the tensor cores."""
@@ -95,7 +113,7 @@ class _Packer:
             is_half, term = "half" in str(node.reduction), node.operands[-1]
             if old in found.scores:
                 term = ir.apply("mul", *(operand(each, node.var, is_half) for each in term.args))
-            elif old in found.folds and (product := attention.product_of(node, found.rows)):
+            elif old in found.folds and (product := attention.product_of(node)):
                 table = operand(product.table, product.columns, is_half)
                 term = product.weight * table if product.weight else table
             return ir.fold(node.reduction, node.var, [*node.operands[:-1], term], node.span)
@@ -127,7 +145,17 @@ class _Packer:
                 by_batch.setdefault(field.free - {terms}, []).append(field)
         changes: dict[Expr, Expr] = {}
         for batch, fields in by_batch.items():
-            own = [x for x in fields if not is_ready(x, frozenset({terms}))]
-            loads = self._stored([*ir.ordered(batch), terms], "field", own) if own else ()
-            changes.update(zip(own, loads, strict=True))
+            order, floats = [*ir.ordered(batch), terms], [x for x in fields if x.dtype == torch.float32]
+            changes |= self._records(order, floats) if floats[1:] else {}
+            own = [x for x in fields if x not in changes and not is_ready(x, frozenset({terms}))]
+            changes.update(zip(own, self._stored(order, "field", own) if own else (), strict=True))
         return changes
+
+    def _records(self, order: Sequence[Var], fields: Sequence[Expr]) -> dict[Expr, Expr]:
+        """Each thread would copy a short vector for itself, where all share the copy of a tile of records."""
+        *batch, terms = (each.extent for each in order)
+        shape = [*batch, round_up(terms, MAX_TERMS), round_up(len(fields), VECTOR)]
+        buffer = replace(dense_buffer("records", shape, torch.float32), fields=("field",) * len(fields))
+        slots = [ir.load(buffer, [*order, ir.const(k, order[-1].dtype)]) for k in range(len(fields))]
+        stores = dict(zip(slots, fields, strict=True))
+        return dict(zip(fields, slots, strict=True)) if self._takes(filling(order, stores)) else {}

@@ -111,9 +111,9 @@ class _Packer:
             is_vector = [isinstance(x, Load) and access.strides_of(x).get(along) == 1 for x in fields]
             if along.extent > MIN_ALIGNED_REUSE and not all(is_vector):
                 batch = ir.ordered(frozenset().union(*(x.free for x in fields)) - {along})
-                filling, loads = stored([*batch, along], [("field", x) for x in fields])
+                storing, loads = stored([*batch, along], [("field", x) for x in fields])
                 task = (
-                    task.replacing(dict(zip(fields, loads, strict=True))) if self._takes([filling]) else task
+                    task.replacing(dict(zip(fields, loads, strict=True))) if self._takes([storing]) else task
                 )
         return task
 
@@ -134,11 +134,11 @@ def _packing(source: Load, terms: Var, pieces: int) -> tuple[list[Task], Expr]:
     if abs(strides.get(order[-1], 0)) != 1 or order[-1].extent < ALIGNMENT:
         order.sort(key=lambda each: each is terms)
     if not pieces:
-        filling, (copy,) = stored(order, [(f"{name}_packed", source)])
-        return [filling], copy
+        storing, (copy,) = stored(order, [(f"{name}_packed", source)])
+        return [storing], copy
     scaling, unit, halves = _in_pieces(source, terms, pieces)
-    filling, loads = stored(order, list(zip((f"{name}_high", f"{name}_low"), halves, strict=False)))
-    return [scaling, filling], ir.apply("scaled_pieces", unit, *loads)
+    storing, loads = stored(order, list(zip((f"{name}_high", f"{name}_low"), halves, strict=False)))
+    return [scaling, storing], ir.apply("scaled_pieces", unit, *loads)
 
 
 def _in_pieces(source: Load, terms: Var, pieces: int) -> tuple[Task, Load, list[Expr]]:
@@ -146,7 +146,7 @@ def _in_pieces(source: Load, terms: Var, pieces: int) -> tuple[Task, Load, list[
     rows = ir.ordered(source.free - {terms})
     largest = ir.apply("power_of_two", ir.reduced("max", terms, ir.apply("abs", source)))
     (unit,) = temporaries.slots_for(f"{source.buffer.name}_scale", rows, [largest])
-    scaling = _filling(rows, {unit: ir.apply("maximum", largest * (1 / SCALED_SIZE), 2.0**-126)})
+    scaling = filling(rows, {unit: ir.apply("maximum", largest * (1 / SCALED_SIZE), 2.0**-126)})
     scaled = source * ir.apply("div", 1, unit)
     high = ir.cast(scaled, torch.float16)
     return scaling, unit, [high, ir.cast(scaled - ir.cast(high, torch.float32), torch.float16)][:pieces]
@@ -161,7 +161,7 @@ def stored(order: Sequence[Var], values: Sequence[tuple[str, Expr]]) -> tuple[Ta
         buffer = dense_buffer(name, [*(x.extent for x in outer), wide.extent], value.dtype)
         buffer = replace(buffer, padded=ALIGNMENT, rounded=wide.extent > last.extent)
         stores[ir.load(buffer, [*outer, wide])] = _padded(value, last, wide)
-    return _filling([*outer, wide], stores), [ir.load(target.buffer, order) for target in stores]
+    return filling([*outer, wide], stores), [ir.load(target.buffer, order) for target in stores]
 
 
 def _padded(value: Expr, last: Var, wide: Var) -> Expr:
@@ -172,7 +172,7 @@ def _padded(value: Expr, last: Var, wide: Var) -> Expr:
     return ir.apply("where", ir.apply("le", wide, end), inside, 0)
 
 
-def _filling(axes: Sequence[Var], stores: dict[Load, Expr]) -> Task:
+def filling(axes: Sequence[Var], stores: dict[Load, Expr]) -> Task:
     own = [ir.var(0, position, each.extent, each.dtype) for position, each in enumerate(axes)]
     moved = tables.moved([*stores, *stores.values()], dict(zip(axes, own, strict=True)))
     return Task(tuple(own), tuple(access.loads_in(moved[: len(stores)])), tuple(moved[len(stores) :]))
