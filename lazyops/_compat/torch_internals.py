@@ -121,6 +121,17 @@ def einsum_in_order(equation: str, operands: list[torch.Tensor], order: tuple[in
     return private("_VF.einsum")(equation, operands, path=order)
 
 
+_attention_kernel = private("_fused_sdp_choice")
+
+
+def fuses_attention(*args: Any, **kwargs: Any) -> bool:
+    """Whether `scaled_dot_product_attention` would take a kernel that stores no scores."""
+    try:
+        return bool(_attention_kernel(*args, **kwargs) > 0)
+    except (RuntimeError, IndexError):  # none takes these arguments
+        return False
+
+
 # Autograd
 
 

@@ -136,3 +136,14 @@ def softmax(source: Node, dim: int, dtype: torch.dtype | None, logarithm: bool) 
     if logarithm:
         return apply("sub", gap, apply("log", scaled))
     return apply("mul", apply("exp", gap), power(scaled, -1))
+
+
+def safe_softmax(source: Node) -> Node:
+    """Along the last axis. A row of nothing but -inf has zeros, and takes no pass of its own to be found."""
+    axis = len(source.shape) - 1
+    shift, scaled = (views.unsqueeze(each, axis) for each in shifted_sum_of_exponentials(source, [axis]))
+    zero, one = (leaves.constant(value, scaled.dtype) for value in (0, 1))
+    scaled = where(
+        apply("eq", scaled, zero), one, apply("add", scaled, detached(apply("sub", scaled, scaled)))
+    )
+    return apply("mul", apply("exp", apply("rounded_sub", source, shift)), power(scaled, -1))

@@ -16,6 +16,8 @@ UNINITIALISED = {
     "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_",
     "resize_as_",
 }  # fmt: skip
+# On pairs, their numbers are not torch's. `test_random_numbers.py` has their distributions.
+RANDOM = {"rand_like", "randn_like", "bernoulli", "normal", "uniform", "exponential", "nn.functional.dropout"}
 # torch does not say which of equal elements they pick.
 PICKING = {"topk", "kthvalue"}
 
@@ -159,6 +161,7 @@ def check(call):
     exact = functools.cache(lambda: running.outcome(call, fused=False, widened=True))
     tolerance = max((TOLERANCE.get(x.dtype, 0) for x in running.tensors_in(call.arguments)), default=0)
 
+    is_random = call.feed == "pairwise" and (call.op.name in RANDOM or call.arguments[1].get("dropout_p"))
     left_out = []
 
     def compare(part, actual, expected):
@@ -168,7 +171,7 @@ def check(call):
         for k, pair in enumerate(zip(actual, expected, strict=True)):
             _same_form(part, *pair)
             left_out.append(_same_strides(part, *pair))
-            if call.op.name not in UNINITIALISED:
+            if call.op.name not in UNINITIALISED and not is_random:
                 truth = lambda k=k: next(iter(tree_flatten(getattr(exact(), part))[0][k:]), None)  # noqa: E731
                 # Outside a function's domain a gradient means nothing, and the longer lists go there.
                 counts_all = part != "gradients" or not call.source.startswith("reference")

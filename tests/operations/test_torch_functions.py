@@ -77,6 +77,11 @@ LAZY = {
     "nn.gelu": [lambda x, y: F.gelu(x), lambda x, y: F.gelu(x, approximate="tanh")],
     "nn.elu": [lambda x, y: F.elu(x, alpha=0.5)],
     "nn.leaky_relu": [lambda x, y: F.leaky_relu(x, negative_slope=0.2)],
+    "nn.pad": [lambda x, y: F.pad(x, (1, 0, 0, 2)), lambda x, y: F.pad(x, pad=(-1, 2), value=0.5)],
+    "nn.embedding": [
+        lambda x, y: F.embedding(labels(2, 0, 2), x),
+        lambda x, y: F.embedding(labels(1, 2), x, -1),
+    ],
     "nn.dropout": [lambda x, y: F.dropout(x, p=0.3, training=False)],
     "nn.normalize": [lambda x, y: F.normalize(x), lambda x, y: F.normalize(x, p=1, dim=0, eps=2.1)],
     "nn.one_hot": [
@@ -140,6 +145,7 @@ REAL = {
     "nn.scaled_dot_product_attention": [
         lambda x, y: attend(query=x, key=y[:2], value=y[1:], is_causal=True, scale=0.3),
         lambda x, y: attend(x, y, y, attn_mask=mask()),
+        lambda x, y: attend(x.T.reshape(4, 3, 1), y.reshape(2, 6, 1), y.reshape(1, 6, 2), enable_gqa=True),
         lambda x, y: attend(x, y, y, attn_mask=mask().to(x.dtype).log() + 1),
     ],
     "nn.mse_loss": [lambda x, y: F.mse_loss(x, target=y)],

@@ -76,6 +76,11 @@ def _sliding(index: Expr) -> Var | None:
     return start if isinstance(start, Var) else None
 
 
+def _is_sliced(access: Load) -> bool:
+    moving = [_sliding(at) for at in access.args if not isinstance(at, Const | Size)]
+    return len(set(moving)) == len(moving) and all(moving)
+
+
 def _is_backwards(index: Expr) -> bool:
     has_offset = ir.is_op(index, "add") and isinstance(index.args[1], Size)
     return has_offset and ir.is_op(index.args[0], "mul") and ir.is_const(index.args[0].args[1], -1)
@@ -114,6 +119,10 @@ class _KernelWriter(TorchWriter):
                     write(target, value)
 
     def _store(self, target: Load, value: Expr) -> None:
+        if not _is_sliced(target):
+            index = text.listed(map(self.text, target.args))
+            self.line(f"{self.argument(target.buffer)}[{index}] = {self.typed(value)}")
+            return
         block = self._sliced(target) + ("" if target.free else self._subscript(()))
         self.line(f"{block}.copy_({self.typed(value).at(text.ATOM)}{self._flips(target, value.free)})")
 
@@ -195,8 +204,7 @@ class _KernelWriter(TorchWriter):
         return self.argument(access.buffer) + index + permutation + self._expansion(variables)
 
     def load(self, node: Load) -> Text:
-        moving = [_sliding(at) for at in node.args if not isinstance(at, Const | Size)]
-        if len(set(moving)) == len(moving) and all(moving):
+        if _is_sliced(node):
             return self.assign(self.element_name(node), self._sliced(node) + self._flips(node, node.free))
         index = text.listed(map(self.text, node.args))
         return self.assign(self.element_name(node), f"{self.argument(node.buffer)}[{index}]")

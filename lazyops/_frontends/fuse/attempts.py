@@ -19,7 +19,7 @@ from lazyops._graph.elementwise import truth
 # These raise for an index out of range, or for an integer divisor of zero.
 _INDEXING = {
     "__getitem__", "__setitem__", "gather", "index_select", "take_along_dim", "index_fill_", "scatter_",
-    "nn.one_hot", "nn.nll_loss", "nn.cross_entropy",
+    "nn.one_hot", "nn.embedding", "nn.nll_loss", "nn.cross_entropy",
 }  # fmt: skip
 _DIVIDING = {
     *(name + end for name in ("div", "divide", "floor_divide", "remainder", "fmod") for end in ("", "_")),

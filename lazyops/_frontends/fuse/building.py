@@ -218,6 +218,8 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
     may_return_operand = name in routes.CONVERSIONS or name in randomness.DROPOUTS
     if may_return_operand and nodes[0] is operands[0]._node and not kwargs.get("copy"):
         return args[0]
+    if name in routes.OF_MASKS and not values.has_pairs(args):
+        values.declare(nodes[0].numel)
     is_view = bool(args and nodes) and routes.gives_view(name, args, nodes[0].shape)
     call, tensors = equivalents.call_of(name, function, args, kwargs, nodes, is_view)
     lazy.require_accepted(name, call, tensors)
@@ -303,8 +305,9 @@ def _write(values: Values, name: str, function: Function, args: Any, kwargs: Any
     is_partial = root is not target or name in writes.BY_INDEX
     is_declared = is_partial and not values.has_pairs(root)
     if is_declared:
-        takes_numbers = not any(each.ndim for each in tensors_in(args[-1] if args[1:] else ()))
-        if values.is_small(root.node) or not takes_numbers or root.partial_writes >= MAX_WRITES_TO_DECLARED:
+        given = [each for each in tensors_in(args[-1] if args[1:] else ()) if each.ndim]
+        stays_lazy = all(map(values.is_large_formula, given)) if given else not values.is_small(root.node)
+        if not stays_lazy or root.partial_writes >= MAX_WRITES_TO_DECLARED:
             raise Unsupported("it writes to memory")
     if is_partial and root.partial_writes >= MAX_WRITES_TO_PAIRWISE:
         raise Unsupported(f"a formula takes at most {MAX_WRITES_TO_PAIRWISE} writes to its parts")
@@ -318,7 +321,9 @@ def _write(values: Values, name: str, function: Function, args: Any, kwargs: Any
     if root is not target:
         contents = writes.written_through(target.node, root.node, contents)
     call, tensors = None, tensors_in((args, kwargs))
-    if name not in writes.BY_INDEX and name not in randomness.NAMES:  # a miniature would draw numbers
+    if randomness.draws_numbers(name, args, kwargs):  # a miniature would draw from the user's generator
+        call, tensors = layouts.call_of(Tensor.mul_, (target, 2), {}, writes=True)
+    elif name not in writes.BY_INDEX:
         call, tensors = layouts.call_of(function, args, kwargs, writes=True)
     lazy.require_accepted(writes.out_of_place(name), call, tensors)
     sources = [twin_of(root.node), *lazy.twins(tensors[1:])]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lazyops._compat.numpy_inputs import python_number, tensor_of
 from lazyops._compat.torch_internals import einsum_in_order, in_autocast
-from lazyops._frontends.fuse import autocast, layouts, randomness, routes
+from lazyops._frontends.fuse import attention, autocast, layouts, randomness, routes
 from lazyops._frontends.fuse.deferred import Function, tensors_in
 from lazyops._frontends.torch_functions.general import takes_products
 from lazyops._graph import CPU, Node, device_of
@@ -32,10 +32,13 @@ def call_of(
     if name in routes.CONVERSIONS:
         function, args, kwargs = Tensor.to, (args[0], nodes[0].dtype), {"copy": True}
     elif name in randomness.NAMES:  # a miniature would draw from the user's generator
-        function, args, kwargs = Tensor.clone, tensors_in((args, kwargs))[:1], {}
-    elif name == "nn.scaled_dot_product_attention":  # likewise
-        args, kwargs = (*args[:4], *[0.0][: len(args[4:5])], *args[5:]), {**kwargs}
-        kwargs.pop("dropout_p", None)
+        function = Tensor.clone if name in randomness.DROPOUTS else _contiguous_sample
+        args, kwargs = tensors_in((args, kwargs))[: 1 + (name == "normal")], {}
+    elif name == attention.SCALED_DOT_PRODUCT and (call := attention.Call(*args, **kwargs)).dropout_p:
+        # Likewise. With dropout, a CPU has no fused kernel.
+        function, args, kwargs = _dense_attention if call.query.is_cpu else function, call[:3], {}
+    elif name == "nn.pad":  # a miniature might be cropped to nothing
+        args, kwargs = (args[0], [1] * len(args[1] if args[1:] else kwargs["pad"])), {}
     elif name in ("repeat", "tile"):  # a miniature might be repeated to any size
         sizes = (*[1] * (len(nodes[0].shape) - args[0].ndim), *args[0].shape)
         counts = [1 + (new != old) for new, old in zip(nodes[0].shape, sizes, strict=True)]
@@ -50,6 +53,14 @@ def call_of(
     elif name == "__getitem__":
         args = args[0], tuple(map(_any_index, args[1]))
     return layouts.call_of(function, args, kwargs, widens=is_cast)
+
+
+def _contiguous_sample(*parameters: Tensor) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(*(each.contiguous() for each in parameters))).sum(0)
+
+
+def _dense_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return ((query * 2) @ (key.mT * 2)).softmax(-1) @ value
 
 
 def _takes_products(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "if_necessary") -> bool:
@@ -81,7 +92,7 @@ def _any_index(item: Any) -> Any:
 
 def strides_of(name: str, result: Node, on_cpu: Strides) -> Strides:
     """On a GPU, torch's attention in float32 writes the heads of a position side by side."""
-    is_attention = name == "nn.scaled_dot_product_attention" and result.dtype is torch.float32
+    is_attention = name == attention.SCALED_DOT_PRODUCT and result.dtype is torch.float32
     if not is_attention or len(result.shape) != 4 or device_of(result).type != "cuda":
         return on_cpu
     _, heads, length, width = result.shape

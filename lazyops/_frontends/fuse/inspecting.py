@@ -15,7 +15,7 @@ from lazyops._compat import torch_internals
 from lazyops._errors import users_stack_level
 from lazyops._evaluation import inspection, plans, strides
 from lazyops._evaluation.inspection import Request, Section
-from lazyops._frontends.fuse import stages
+from lazyops._frontends.fuse import attention, stages
 from lazyops._frontends.fuse.deferred import Function, mapped, tensors_in
 from lazyops._frontends.fuse.outcome import Outcome
 from lazyops._frontends.fuse.tape import twin_of
@@ -61,9 +61,14 @@ def _open_parameters(function: Function, positions: int) -> tuple[set[str], bool
 
 
 @contextmanager
-def traced(function: Function, args: Any, kwargs: Any) -> Iterator[tuple[Trace, Outcome]]:
-    """Values that the body needs midway come from the backend that compiles nothing."""
-    trace = Trace()
+def traced(
+    function: Function, args: Any, kwargs: Any, as_run: bool = False
+) -> Iterator[tuple[Trace, Outcome]]:
+    """Values that the body needs midway come from the backend that compiles nothing.
+
+    Unless it is `as_run`, generated kernels are asked for, and torch's own attention takes the place of none.
+    """
+    trace = Trace(allows_kernels=as_run and attention.allows_torchs_kernels())
     with _options.changed(backend="torch", runner=plans.run_without_cache):
         outcome = trace.record(function, args, kwargs)
     try:
@@ -78,7 +83,7 @@ def sections(
     """Those of the program that gives the results, and a line for each way in which others ran."""
     with (
         torch_internals.recording_gradients(request.backward or torch.is_grad_enabled()),
-        traced(function, args, kwargs) as (trace, outcome),
+        traced(function, args, kwargs, as_run=request.target is None) as (trace, outcome),
     ):
         # Only a run shows whether the function reaches a tensor that requires a gradient, as in a module.
         if request.backward and outcome.results and not any(x.needs_gradient for x in outcome.results):

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from lazyops._frontends.fuse import layers, memory
 from lazyops._frontends.fuse.deferred import Deferred, tensors_in
-from lazyops._frontends.fuse.values import MAX_DECLARED_ELEMENTS, SIZE_RATIO, Values
+from lazyops._frontends.fuse.values import SIZE_FLOOR, SIZE_RATIO, Values
 from lazyops._frontends.methods.views import integers
 from lazyops._frontends.torch_functions import draws
 from lazyops._graph import Node, walk
 
 DROPOUTS = {"nn.dropout", "dropout", "dropout_"}
-_OF_A_SIZE = {"rand", "randn", "empty", "new_empty"}
 # An empty tensor of the shape of pairs is there to be filled, as by `uniform_`.
+_EMPTY = {"empty", "new_empty"}
+_OF_A_SIZE = {"rand", "randn", *_EMPTY}
 NAMES = {*draws.LAZY, *draws.FILLS, *DROPOUTS, *_OF_A_SIZE, "empty_like"}
 
 # From this size on, pairs are not worth storing, even where the inputs are large enough to allow it.
@@ -35,13 +36,15 @@ def draws_numbers(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def is_on_pairs(values: Values, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    tensors = tensors_in((args, kwargs))
     if name in _OF_A_SIZE:
         shape = kwargs["size"] if "size" in kwargs else integers(args[name == "new_empty" :])
-        like = tensors[0] if name == "new_empty" else torch.empty(0, device="cpu")
-        dtype, device = kwargs.get("dtype") or like.dtype, kwargs.get("device") or like.device
-        return _declares_pairs(values, shape, torch.empty(0, dtype=dtype, device=device))
-    return any(isinstance(each, Deferred) and _is_pairwise(values, each) for each in tensors)
+        if name in _EMPTY:
+            return _declares_pairs(values, shape, ratio=1)
+        like = torch.empty(0, dtype=kwargs.get("dtype"), device=kwargs.get("device") or "cpu")
+        return _is_bulky(shape, like) and _declares_pairs(values, shape)
+    return any(
+        isinstance(each, Deferred) and _is_pairwise(values, each) for each in tensors_in((args, kwargs))
+    )
 
 
 def _is_pairwise(values: Values, value: Deferred) -> bool:
@@ -50,9 +53,11 @@ def _is_pairwise(values: Values, value: Deferred) -> bool:
         return False
     if values.has_pairs(value):
         return True
-    if not values.is_small(node) and all(each.kind != "input" for each in walk([node])):
+    if values.is_large_formula(value) and all(each.kind != "input" for each in walk([node])):
         alike = [each for each in values.alive() if each.shape == node.shape]
-        return values.has_pairs(alike) or _declares_pairs(values, node.shape, value)
+        return values.has_pairs(alike) or (
+            _is_bulky(node.shape, value) and _declares_pairs(values, node.shape)
+        )
     if node.numel < MIN_UNSTORED_ELEMENTS:
         return False
     return node.numel > layers.OWN_ORDER * values.largest_input() or _is_softmax_of_product(node)
@@ -64,15 +69,18 @@ def _is_softmax_of_product(node: Node) -> bool:
     return any(x.op == "exp" for x in alike) and any(x.kind == "reduce" for x in alike)
 
 
-def _declares_pairs(values: Values, shape: Sequence[int], like: Tensor) -> bool:
+def _is_bulky(shape: Sequence[int], like: Tensor) -> bool:
+    return math.prod(shape) * like.itemsize > memory.spare_bytes(like.device)
+
+
+def _declares_pairs(values: Values, shape: Sequence[int], ratio: int = SIZE_RATIO) -> bool:
     """Whether a size that the code spells out is large, and pairs two axes of the data."""
     elements = math.prod(shape)
-    if elements * like.itemsize <= memory.spare_bytes(like.device):
+    if elements <= max(SIZE_FLOOR, ratio * values.largest_input()):
         return False
     data = [*tensors_in(values.arguments), *values.alive(), *values.inputs.leaves()]
     lengths = {size for each in data for size in each.shape if size > MAX_FEATURES}
-    if elements <= SIZE_RATIO * values.largest_input() or sum(size in lengths for size in shape) < 2:
+    if sum(size in lengths for size in shape) < 2:
         return False
-    if elements <= MAX_DECLARED_ELEMENTS:
-        values.largest_declared = max(values.largest_declared, elements)
+    values.declare(elements)
     return True

@@ -15,7 +15,7 @@ from lazyops._evaluation import autograd, plans
 from lazyops._evaluation.evaluate import evaluate_flat
 from lazyops._evaluation.launchers import KnownPlan, Launcher
 from lazyops._evaluation.recording import Dense
-from lazyops._frontends.fuse import stages
+from lazyops._frontends.fuse import attention, stages
 from lazyops._frontends.fuse.loops import Loops
 from lazyops._frontends.fuse.outcome import Outcome, Result
 from lazyops._frontends.fuse.purity import Description, Opaque
@@ -148,7 +148,7 @@ class Replays:
         is_plain = may_be_plain and key in self._plain
         if is_plain and not self._plain[key]:
             return function(*args, **kwargs)
-        trace = Trace(is_pure=key is not None)
+        trace = Trace(key is not None, attention.allows_torchs_kernels())
         trace.loops = loops = Loops(trace.values, starts_in_torch=is_plain)
         outcome = trace.record(function, args, kwargs)
         if may_be_plain and not is_plain and loops.was_all_of_it(description.tensors):

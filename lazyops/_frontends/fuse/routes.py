@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lazyops._frontends.fuse.deferred import Deferred, layout_of, tensors_in
-from lazyops._frontends.fuse.values import Values
+from lazyops._frontends.fuse.values import SIZE_FLOOR, Values
 from lazyops._frontends.fuse.writes import is_basic
 
 # These read nothing but the shape, the dtype or the device.
@@ -41,6 +41,8 @@ EXPONENTIALS = {"matrix_exp", "linalg_matrix_exp", "lazyops._linalg.exponential_
 _RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
 COPIES = {"clone", "contiguous"}
 JOINS = {"cat", "concat", "concatenate", "stack"}
+# These are left to torch, unless their operand is a large formula, as a mask or a bias on pairs is.
+OF_MASKS = {"nn.pad", "nn.embedding"}
 # These return their operand itself if there is nothing to convert.
 CONVERSIONS = {"to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double"}
 # torch refuses some dtypes or keywords for these, though a formula could be made. Their miniatures tell.
@@ -119,6 +121,12 @@ def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
         pieces = tensors_in((args, kwargs))
         is_lazy = len(pieces) <= MAX_JOINED_PIECES and any(isinstance(piece, Deferred) for piece in pieces)
         return not is_lazy and not has_pairs(pieces)
+    if name == "nn.embedding" and isinstance(labels := args[0], Deferred) and labels.numel() > SIZE_FLOOR:
+        # A bias by relative position has a short row for each pair, and a token has a long one.
+        is_bias = labels.ndim > 1 and min(labels.shape[-2:]) > max(args[1].shape[-1:], default=0)
+        return not is_bias and not has_pairs(labels)
+    if name in OF_MASKS:
+        return not any(map(values.is_large_formula, tensors_in((args, kwargs))[:1]))
     if name == "__getitem__":
         has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
         return has_mask and not has_pairs(args) and not values.is_bulky(args[0])

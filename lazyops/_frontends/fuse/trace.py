@@ -19,7 +19,17 @@ from lazyops._errors import MISTAKES, Unsupported, UnsupportedOperationError, un
 from lazyops._evaluation import overlaps, strides
 from lazyops._evaluation.evaluate import listeners
 from lazyops._frontends import torch_functions
-from lazyops._frontends.fuse import attempts, building, factories, hooks, layouts, loops, routes, writes
+from lazyops._frontends.fuse import (
+    attempts,
+    attention,
+    building,
+    factories,
+    hooks,
+    layouts,
+    loops,
+    routes,
+    writes,
+)
 from lazyops._frontends.fuse.deferred import Deferred, Function, mapped, needs_gradient, root_of, tensors_in
 from lazyops._frontends.fuse.outcome import Outcome
 from lazyops._frontends.fuse.values import Values
@@ -87,8 +97,10 @@ class TorchView(NamedTuple):
 
 
 class Trace(TorchFunctionMode):
-    def __init__(self, is_pure: bool = False) -> None:
+    def __init__(self, is_pure: bool = False, allows_kernels: bool = False) -> None:
+        """`allows_kernels` says whether torch's fused kernels may keep calls of its attention."""
         super().__init__()
+        self._allows_kernels, self._is_in_module = allows_kernels, False
         self.values = Values(self, is_pure)
         self._is_pure = is_pure
         # Only a call that is run has them, and not one that is inspected or kept as a formula.
@@ -174,6 +186,10 @@ class Trace(TorchFunctionMode):
         if name in routes.METADATA:
             with torch_internals.without_torch_functions():
                 return needs_gradient(args[0]) if name == "requires_grad" else function(*args, **kwargs)
+        call = attention.Call(*args, **kwargs) if name == attention.SCALED_DOT_PRODUCT else None
+        if call and call.has_causal_bias() and self.is_recording():
+            with torch_modes.beneath_function_modes(self):
+                return call.with_plain_mask().run()
         for kind in types:
             if issubclass(kind, Expression):
                 return kind.__torch_function__(function, types, args, kwargs)
@@ -190,6 +206,11 @@ class Trace(TorchFunctionMode):
             result = self.in_torch("matrix_exp", matrix_exp, operands, {}, "it takes whole matrices")
             self.values.ran_apart["matrix_exp"] = self.ran_in_torch.pop("matrix_exp", None)
             return result
+        if name == attention.MULTI_HEAD and attention.has_many_scores(*args):
+            return self._through_module(function, args, kwargs)
+        if call and self._leaves_to_torch(call):
+            self.ran_in_torch[name] = None
+            return self.in_torch(name, function, args, kwargs)
         if name in routes.RESPELLED and args and isinstance(args[0], Deferred):
             with torch_internals.without_torch_functions():
                 other = routes.respelled(name, args, kwargs)
@@ -214,6 +235,20 @@ class Trace(TorchFunctionMode):
             return self._as_formula(name, function, args, kwargs)
         finally:
             self._busy = False
+
+    def _through_module(self, function: Function, args: Any, kwargs: Any) -> Any:
+        self._is_in_module = True
+        try:
+            with torch_modes.beneath_function_modes(self):
+                return attention.body_of(function)(*args, **kwargs)
+        finally:
+            self._is_in_module = False
+
+    def _leaves_to_torch(self, call: attention.Call) -> bool:
+        with torch_internals.without_torch_functions():
+            if self._allows_kernels and attention.suits_torchs_kernel(self.values, call, self._is_in_module):
+                return True
+            return attention.drops_few_weights(self.values, call)
 
     def _as_formula(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
         """Or in torch, where there is no such formula or torch is quicker."""

@@ -55,8 +55,7 @@ class Values:
         self.checkpoint = torch_internals.checkpoint_hooks()
         # The outputs of the largest layer that torch could compute, and of the largest narrow one.
         self.largest_layer = self.features = 0
-        # The largest random or empty tensor of a spelled-out size that is a formula, and could be an input.
-        self.largest_declared = 0
+        self._largest_declared = 0
         # Whether a long loop has kept many values. Its last few steps are then cut like the others.
         self._collects = False
         self._folded: dict[Node, scalings.Folded] = {}
@@ -112,6 +111,15 @@ class Values:
     def is_small(self, node: Node) -> bool:
         """Whether it is of the order of the inputs, whichever of the arguments have been used so far."""
         return node.numel <= SIZE_FLOOR or node.numel <= SIZE_RATIO * self.largest_input()
+
+    def is_large_formula(self, value: torch.Tensor) -> bool:
+        """As a mask is, which may be stored if it holds no data, and is better not."""
+        return isinstance(value, Deferred) and value.numel() > max(SIZE_FLOOR, self.largest_input())
+
+    def declare(self, elements: int) -> None:
+        """Of a formula that torch could have made instead. What is of its order can then be stored."""
+        if elements <= MAX_DECLARED_ELEMENTS:
+            self._largest_declared = max(self._largest_declared, elements)
 
     def largest_input(self) -> int:
         self._measure(())
@@ -185,7 +193,7 @@ class Values:
         root = root_of(value)
         # A slice of a pairwise value can be computed to be read, but a write to it would be lost.
         owner = value if isinstance(root, Deferred) and not is_written and not self._can_store(root) else root
-        beside = max(self.largest_layer, self.largest_declared)
+        beside = max(self.largest_layer, self._largest_declared)
         for each in (owner, value):
             if isinstance(each, Deferred) and not self._can_store(each, beside):
                 raise unsupported(

@@ -59,18 +59,25 @@ def _like(sampler: Sampler) -> Callable[..., Lazy]:
     return like
 
 
+def _flat_in(parameter: Lazy, sample: Lazy) -> Lazy:
+    """As in torch, a sample gives its parameters a gradient of zero."""
+    return sample.where(True, parameter)
+
+
 def dropout(x: Lazy, p: float = 0.5, training: bool = True) -> Lazy:
     if not isinstance(training, bool):
         raise Unsupported("it needs a bool for training")
     if not (p := _number("dropout: p", p, 0, 1)) or not training:
         return x
-    _floats("dropout", x.dtype)
+    if p < 1:
+        _floats("dropout", x.dtype)
     return x._wrap(sampling.dropout(x._node, p))
 
 
 def _bernoulli(x: Lazy, p: Any = None, *, generator: torch.Generator | None = None) -> Lazy:
     """Without `p`, the probabilities are `x`."""
-    p = x if p is None else p
+    if p is None:
+        return _flat_in(x, _bernoulli(x, x, generator=generator))
     if isinstance(p, Expression):
         _floats("bernoulli", p.dtype)
         p = p.expand(x.shape)._node  # type: ignore[attr-defined]
@@ -82,9 +89,10 @@ def _bernoulli(x: Lazy, p: Any = None, *, generator: torch.Generator | None = No
 def _normal(mean: Any, std: Any = 1.0, *, generator: torch.Generator | None = None) -> Lazy:
     if not isinstance(std, Expression):
         std = _number("normal: std", std, 0)
-    mean, std = (each.detach() if isinstance(each, Expression) else each for each in (mean, std))
-    like = mean + std
-    return mean + std * like._wrap(sampling.normal(_source(like, generator), _floats("normal", like.dtype)))
+    _floats("normal", (mean if isinstance(mean, Expression) else std).dtype)
+    both = mean + std
+    noise = both._wrap(sampling.normal(_source(both, generator), both.dtype))
+    return _flat_in(both, (mean + std * noise).detach())
 
 
 def _gumbel_softmax(x: Lazy, tau: Any = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Lazy:

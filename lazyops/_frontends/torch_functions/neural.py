@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from lazyops._errors import DTypeError, SettingError, ShapeError, Unsupported
-from lazyops._frontends.torch_functions.draws import dropout
+from lazyops._frontends.torch_functions.attention import attention
 from lazyops._frontends.torch_functions.general import Lazy, broadcast_tensors, positions, promoted
-from lazyops._graph import gathers, leaves
+from lazyops._graph import elementwise, gathers, leaves, shaping, views
 from lazyops._graph.shapes import axis_of
 
 
@@ -71,40 +71,48 @@ def _one_hot(labels: Lazy, num_classes: int = -1) -> Lazy:
     return (checked.unsqueeze(-1) == positions(labels, count)).long()
 
 
+def _embedding(
+    labels: Lazy,
+    weight: Lazy,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Lazy:
+    if max_norm is not None or scale_grad_by_freq or sparse:
+        raise Unsupported("max_norm, scale_grad_by_freq and sparse are not lazy")
+    if weight.ndim != 2 or labels.dtype not in (torch.int32, torch.int64):
+        raise Unsupported("it needs a matrix, and labels of int32 or int64")
+    rows = labels._wrap(gathers.by_indices(weight._node, {0: labels._node}, "strict"))
+    if padding_idx is None:
+        return rows
+    if not -weight.size(0) <= padding_idx < weight.size(0):
+        raise ShapeError(f"embedding: padding_idx {padding_idx} is beyond weights of {tuple(weight.shape)}")
+    return rows.where(labels.unsqueeze(-1) != padding_idx % weight.size(0), rows.detach())
+
+
 def _linear(x: Lazy, weight: Lazy, bias: Lazy = None) -> Lazy:
     product = x.matmul(weight.t(), lazy=True)
     return product if bias is None else product + bias
 
 
-def _attention(
-    query: Lazy,
-    key: Lazy,
-    value: Lazy,
-    attn_mask: Lazy = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Lazy:
-    if enable_gqa:
-        raise Unsupported("grouped queries are not lazy")
-    scores = query.matmul(key.mT, lazy=True) * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        is_past = positions(key, key.shape[-2]) <= positions(query, query.shape[-2])[:, None]
-        if attn_mask is None:
-            scores = scores.where(is_past, -math.inf)
-        else:
-            attn_mask = attn_mask.where(is_past, False if attn_mask.dtype is torch.bool else -math.inf)
-    if attn_mask is None:
-        return dropout(scores.softmax(-1), dropout_p).matmul(value, lazy=True)
-    if attn_mask.dtype is torch.bool:
-        sees, scores = attn_mask, scores.where(attn_mask, -math.inf)
-    else:
-        sees, scores = attn_mask != -math.inf, scores + attn_mask.to(scores.dtype)
-    # A query that may see nothing gives zeros.
-    sees_any = sees.any(-1, True, lazy=True)
-    weights = dropout(scores.where(sees_any, 0).softmax(-1), dropout_p)
-    return weights.matmul(value, lazy=True).where(sees_any, 0)
+def _pad(x: Lazy, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Lazy:
+    if mode != "constant":
+        raise Unsupported("only a constant is lazy")
+    if len(pad) % 2 or len(pad) > 2 * x.ndim:
+        raise ShapeError(f"pad: {tuple(pad)} are not pairs for the last dimensions of {tuple(x.shape)}")
+    node, zero = x._node, leaves.constant(0, x.dtype)
+    filling = elementwise.masked_fill(zero, True, value) if value else zero
+    for axis, *ends in zip(reversed(range(x.ndim)), pad[::2], pad[1::2], strict=False):
+        start, end = (max(-operator.index(each), 0) for each in ends)
+        if start or end:
+            node = views.narrow(node, axis, start, node.shape[axis] - start - end)
+        shapes = [(*node.shape[:axis], width, *node.shape[axis + 1 :]) for width in ends]
+        before, after = ([views.expand(filling, shape)] if shape[axis] > 0 else [] for shape in shapes)
+        if before or after:
+            node = shaping.cat([*before, node, *after], axis)
+    return x._wrap(node)
 
 
 def _reduced_loss(losses: Lazy, reduction: str, count: Any = None) -> Lazy:
@@ -238,12 +246,14 @@ LAZY: dict[str, Callable[..., Any]] = {
     "nn.leaky_relu": lambda x, negative_slope=0.01: x.where(_above(x), x * negative_slope),
     "nn.normalize": _normalize,
     "nn.one_hot": _one_hot,
+    "nn.embedding": _embedding,
+    "nn.pad": _pad,
 }
 REDUCING: dict[str, Callable[..., Any]] = {
     "cosine_similarity": _cosine_similarity,
     "pairwise_distance": _pairwise_distance,
     "nn.linear": _linear,
-    "nn.scaled_dot_product_attention": _attention,
+    "nn.scaled_dot_product_attention": attention,
     "nn.mse_loss": _distance_loss(lambda difference: difference**2, promotes=True),
     "nn.l1_loss": _distance_loss(abs, promotes=False),
     "nn.binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
