@@ -34,15 +34,17 @@ class Tiles(NamedTuple):
     inside: Mapping[Expr, Expr]
 
 
-def tiles_of(folds: Sequence[Fold], rows: Var, terms: Var, row_block: int, term_block: int) -> Tiles | None:
-    """None where there is no mask."""
+def tiles_of(
+    folds: Sequence[Fold], rows: Var, terms: Var, row_block: int, term_block: int, steady: Sequence[Var] = ()
+) -> Tiles | None:
+    """None where there is no mask. The flags may depend on the `steady` variables too."""
     identities = Identities(folds, rows)
     if identities.condition is None:
         return None
     masks = identities.masks
     free = frozenset().union(*(fold.free for fold in folds))
     of_masks = frozenset().union(*(mask.free for mask in masks))
-    bounds = TileBounds((identities.batch | (of_masks & free)) - {rows})
+    bounds = TileBounds((identities.batch | (of_masks & free) | {*steady}) - {rows})
     tilings = Tiling.of(rows, row_block, 0), Tiling.of(terms, term_block, 1)
     is_empty = bounds.throughout(identities.condition, *tilings)
     if isinstance(is_empty, Const):

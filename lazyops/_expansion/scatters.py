@@ -8,16 +8,37 @@ from typing import Literal
 import torch
 
 from lazyops._codegen.vocabulary import MAX_STEPS, SHORT_AXIS, Scatter
-from lazyops._graph import Node, gathers, leaves, views
+from lazyops._graph import Node, gathers, leaves, reductions, views
 from lazyops._graph.elementwise import apply, cast, isfinite, where
 
 # Makes the exponent of every float64 positive, so that the largest can be found by a scatter onto zeros.
 _EXPONENT_BIAS = 1100
 _SMALLEST_EXPONENT = -1022
+# From so many terms for each place on, the places get copies, which the second-level cache should hold.
+_CROWDED, _MAX_COPIES, _COPIED_ELEMENTS = 2**12, 1024, 2**21
 
 
-def spelled(scatter: Node, deterministic: bool, has_float64: bool) -> Node:
+def _in_copies(scatter: Node) -> Node:
+    """For a GPU, whose atomic additions to one place take turns. Adjacent terms go to copies of their own."""
+    (terms, *indices), (follows, action) = scatter.operands, scatter.record(Scatter)
+    last, rank = len(terms.shape) - 1, len(terms.shape)
+    if action != "add" or terms.numel < _CROWDED * scatter.numel or last in follows or not terms.numel:
+        return scatter
+    count = min(terms.shape[last], _COPIED_ELEMENTS // scatter.numel, _MAX_COPIES)
+    if count < 32:
+        return scatter
+    copy = apply(
+        "fmod", leaves.narrow_positions(terms.shape[last], last, rank), leaves.size(count, torch.int32)
+    )
+    attr, operands = Scatter((*follows, None), action), (terms, *indices, copy)
+    return Node("scatter", attr, (*scatter.shape, count), scatter.dtype, operands)
+
+
+def spelled(scatter: Node, deterministic: bool, device_type: str) -> Node:
     """Adjacent terms go to adjacent places, if an axis that no index changes along can come last."""
+    has_float64 = device_type != "mps"
+    if device_type == "cuda" and (copies := _in_copies(scatter)) is not scatter:
+        return reductions.total(_accurate(copies, deterministic, has_float64), [len(scatter.shape)])
     (terms, *indices), (follows, action) = scatter.operands, scatter.record(Scatter)
     shapes = [views.with_rank(index, len(terms.shape)).shape for index in indices]
     long = [axis for axis, size in enumerate(scatter.shape) if size > 1]

@@ -68,7 +68,7 @@ def for_compiler(
             case "nonzero":
                 return _with_coordinates(node, elements)
             case "scatter":
-                return scatters.spelled(node, deterministic, has_float64=setting.device.type != "mps")
+                return scatters.spelled(node, deterministic, setting.device.type)
         return node
 
     outputs = rewritten(Interner()(canonical(graph.outputs)), spell, {})

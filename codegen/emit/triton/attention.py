@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from ... import ir
-from ...analysis import attention, dots
+from ...analysis import access, attention, dots
 from ...ir import Expr, Fold, Load, Var
 from ...ir.kernels import VECTOR, AttentionKernel, GpuKernel, Skipping, chunks_of
 from ...ir.reductions import REDUCTIONS, has_shift, quick_exp
@@ -259,6 +259,15 @@ class AttentionWriter(DotWriter):
         stop = self.found.folds[0].span[1]
         return self._standing_for(self.terms, name + index, mask and mask + index, stop)
 
+    def load(self, node: Load) -> Text:
+        """A tile of pairs that lies along the rows is read as it lies, and then turned."""
+        if self.terms not in node.free or access.strides_of(node).get(self.rows) != 1:
+            return super().load(node)
+        rows, mask = (text.call("tl.trans", x[self.rows]).code for x in (self.variables, self.masks))
+        with self._terms_along("[:, None]"), self._standing_for(self.rows, rows, mask, ir.length(self.rows)):
+            value = text.call("tl.load", self.pointer(node), *self.mask(node))
+        return self.assign(f"{self.argument(node.buffer)}_pairs", text.call("tl.trans", value))
+
     def _load_record(self, node: Load) -> Text:
         *record, field = node.args
         assert isinstance(field, ir.Const)
@@ -359,9 +368,8 @@ class AttentionWriter(DotWriter):
             named(noun, quick_exp(ir.apply("rounded_sub", each, top)))
             for noun, each in (("weights", exponents), ("rescale", before))
         )
-        self.line(
-            f"{scaled} = tl.fma({scaled}, {self.text(rescale)}, tl.sum({self.text(weights)}, 1, keep_dims=True))"
-        )
+        total = f"tl.sum({self.text(weights)}, 1, keep_dims=True)"
+        self.line(f"{scaled} = tl.fma({scaled}, {self.text(rescale)}, {total})")
         self.line(f"{shift} = {self.text(top)}")
         return weights, self.text(rescale)
 

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from ... import ir
-from ...analysis import attention, code_size, dots
+from ...analysis import access, attention, code_size, dots
 from ...analysis.attention import Attention
 from ...analysis.intervals import Intervals, number
 from ...ir import Expr, Load, Var
@@ -32,18 +32,26 @@ from . import attention_operands
 _SMALL = [Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 16, 4, 1), Tile(16, 16, 1, 1)]
 # By the number of dots, and the widest that they may be.
 HALF_TILES = {
-    (2, 64): [Tile(64, 64, 4, 3, 128)],
+    (2, 64): [Tile(64, 64, 4, 3, 128), Tile(64, 64, 4, 3, 168)],
+    (2, 80): [Tile(64, 64, 4, 3, 168)],
     (2, 128): [Tile(128, 64, 8, 3)],
     (2, 256): [Tile(128, 64, 8, 2)],
-    (3, 64): [Tile(64, 64, 4, 3, 168)],
+    (3, 32): [Tile(64, 64, 4, 3, 128), Tile(64, 64, 4, 3, 168)],
+    (3, 80): [Tile(64, 64, 4, 3, 168)],
     (3, 128): [Tile(128, 64, 8, 3)],
+    (3, 256): [Tile(128, 32, 8, 3)],
+    (4, 32): [Tile(64, 64, 4, 3, 128), Tile(64, 64, 4, 3)],
     (4, 64): [Tile(64, 64, 4, 3)],
     (4, 128): [Tile(128, 64, 8, 3)],
+    (4, 256): [Tile(128, 32, 8, 3)],
 }
 FLOAT32_TILES = {
     **{(count, 64): [Tile(128, 64, 8, 2)] for count in (2, 3, 4)},
     (2, 128): [Tile(128, 32, 8, 2)],
+    **{(count, 128): [Tile(64, 32, 4, 2)] for count in (3, 4)},
 }
+# With more operations on each pair than this for each dot, a thread needs more than 128 registers.
+LIGHT = 6
 # For so few rows, the time is that of reading the terms.
 FEW_ROWS, FEW_ROWS_TILE = 32, Tile(32, 64, 4, 3)
 # Wider rows of three pieces would not fit in shared memory beside a step's.
@@ -100,10 +108,14 @@ def _refusal(found: Attention, context: Context) -> str | None:
 
 def _tiles(found: Attention, context: Context) -> list[Tile]:
     widths, own = _widths(found), context.limits(Limits).tile
-    key = min(max(len(widths), 2), 4), max(next_power_of_two(max(widths)), 64)
-    tiles = [*(FLOAT32_TILES if _is_float32(found) else HALF_TILES).get(key, []), *_SMALL]
-    tiles = [FEW_ROWS_TILE] * (found.rows.extent <= FEW_ROWS) + tiles
-    per_pair = ir.dependents([x for fold in found.folds for x in fold.operands], found.terms)
+    listed = FLOAT32_TILES if _is_float32(found) else HALF_TILES
+    count = min(max(len(widths), 2), 4)
+    tiles = next(listed[key] for key in listed if key[0] == count and key[1] >= max(widths))
+    body = ir.dependents([x for fold in found.folds for x in fold.operands], found.terms)
+    per_pair = [node for node in body if found.rows in node.free]
+    if sum(not ir.is_op(node, "cast") for node in per_pair) > LIGHT * count:
+        tiles = tiles[-1:]
+    tiles = [*[FEW_ROWS_TILE] * (found.rows.extent <= FEW_ROWS), *tiles, *_SMALL]
     copies = code_size.most_copies(per_pair)
     tiles = [x for x in tiles[:-2] if x.rows * x.terms <= 32 * x.warps * copies] + tiles[-2:]
     return [own, *tiles] if own else tiles
@@ -150,19 +162,22 @@ def _seconds(kernel: AttentionKernel, found: Attention, context: Context) -> flo
 def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[GpuKernel]:
     kernel = replace(kernel, task=kernel.task.regrouped(attention_operands.scaled_after))
     given = attention.of(kernel.task)
-    tiles = masks.tiles_of(given.folds, given.rows, given.terms, *map(kernel.blocks.__getitem__, given[:2]))
+    rows, terms, tiles = given.rows, given.terms, None
+    if rows.extent > FEW_ROWS:  # or to look for a NaN under the mask would take longer than the terms do
+        groups = [given.groups] if given.groups else []
+        tiles = masks.tiles_of(given.folds, rows, terms, kernel.blocks[rows], kernel.blocks[terms], groups)
     inside = kernel.task.replacing(tiles.inside) if tiles else kernel.task
     task, inside, packing = attention_operands.prepared(kernel.task, inside, context)
     for each in packing:
         yield from context.plan(each, "pack")
-    kernel, merging = _split(replace(kernel, task=task), context)
+    kernel, merging = _split(replace(kernel, task=_sharers_last(task)), context)
     if tiles:
         for each in tiles.tasks:
             yield from _bounds(each, context)
-        terms = (_operands(attention.of(each)) for each in (task, inside))
+        twins = (_operands(attention.of(each)) for each in (task, inside))
         flags = integers.narrowed([tiles.is_needed, tiles.is_full])
         skipping = Skipping(
-            tiles.row_tile, tiles.term_tile, flags[0], flags[1], dict(zip(*terms, strict=True))
+            tiles.row_tile, tiles.term_tile, flags[0], flags[1], dict(zip(*twins, strict=True))
         )
         summary = f"{kernel.summary} It skips the tiles that a mask leaves out."
         kernel = _longest_first(replace(kernel, skipping=skipping, summary=summary), given)
@@ -171,11 +186,20 @@ def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[GpuKernel]:
         yield from context.plan(each, "merge")
 
 
+def _sharers_last(task: Task) -> Task:
+    """Batches that read the same bias or mask for each pair run together, and so find it in the cache."""
+    sides = {*attention.of(task)[:2]}
+    loads = [x for x in access.loads_in(task.nodes()) if sides <= x.free]
+    return replace(
+        task, axes=tuple(sorted(task.axes, key=lambda axis: sum(axis not in x.free for x in loads)))
+    )
+
+
 def _bounds(task: Task, context: Context) -> Iterator[GpuKernel]:
     """A program reads a tile of rows whole, which the general schedule would do a column at a time."""
     stores = dict(zip(task.targets, task.values, strict=True))
     wide = {x: value for x, value in stores.items() if len(ir.folds_in(ir.walk([value]))) == 2}
-    own = temporaries.storing(task.axes, wide)
+    own = temporaries.storing(task.axes, wide).transformed(_unclamped)
     blocks = {x: next_power_of_two(x.extent) for x in ir.ordered(fold.var for fold in own.folds())}
     if sum(x.level != 2 for x in blocks) == 1 and max(blocks.values()) <= attention.MAX_WIDTH:
         kernel = GpuKernel("", own, blocks, "", whole=tuple(blocks), shared=frozenset([*blocks][1:]))
@@ -184,6 +208,18 @@ def _bounds(task: Task, context: Context) -> Iterator[GpuKernel]:
         stores = {x: value for x, value in stores.items() if x not in wide}
     if stores:
         yield from context.plan(temporaries.storing(task.axes, stores), "bounds")
+
+
+def _unclamped(_: Expr, node: Expr) -> Expr:
+    """A clamp on a contiguous index would keep a mask from being read in vectors."""
+    if not isinstance(node, Load):
+        return node
+
+    def plain(at: Expr, stride: int) -> Expr:
+        is_clamp = stride == 1 and ir.is_op(at, "minimum")
+        return at.args[0] if is_clamp and Intervals().decided(ir.apply("le", *at.args)) else at
+
+    return ir.load(node.buffer, map(plain, node.args, node.buffer.strides))
 
 
 def _operands(found: Attention) -> list[Expr]:

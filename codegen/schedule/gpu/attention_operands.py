@@ -9,9 +9,9 @@ from dataclasses import replace
 import torch
 
 from ... import ir
-from ...analysis import access, attention, dots
+from ...analysis import access, affine, attention, dots
 from ...analysis.attention import Attention
-from ...ir import Expr, Fold, Var
+from ...ir import Expr, Fold, Load, Var
 from ...ir.dtypes import HALVES
 from ...ir.kernels import VECTOR
 from ...ir.reductions import DOTS
@@ -19,10 +19,12 @@ from ...ir.sizes import round_up
 from ...ir.tasks import Task, dense_buffer
 from ...transform import integers
 from ..planner import Context
-from .dot_operands import filling, is_ready, stored
+from .dot_operands import ALIGNMENT, filling, is_ready, stored
 
 # No tile has more, so records that are padded to a multiple need no mask.
 MAX_TERMS = 256
+# With more than so many operations, a value is quicker read for each pair than computed.
+MAX_OFFSET_NODES = 24
 _LARGEST_BFLOAT16 = torch.finfo(torch.bfloat16).max
 
 
@@ -30,8 +32,11 @@ def prepared(task: Task, inside: Task, context: Context) -> tuple[Task, Task, li
     """The task, its twin for tiles that need no mask, and the tasks that must run before."""
     packer = _Packer(replace(context, data_bytes=context.data_bytes + context.target.workspace // 8))
     twins = [packer.with_tables(each) for each in (task, inside)]
-    fields = packer.fields([attention.of(each) for each in twins])
-    task, inside = (x.computing(integers.narrowed(ir.replace(x.values, fields))) for x in twins)
+    twins = [each.computing(integers.narrowed(each.values)) for each in twins]
+    for stored_values in (packer.by_offset, packer.fields):
+        changes = stored_values([attention.of(each) for each in twins])
+        twins = [each.replacing(changes) for each in twins]
+    task, inside = twins
     if all("half" in str(each.fold.reduction) for each in attention.of(task).products):
         task, inside = task.transformed(_by_root), inside.transformed(_by_root)
     return task, inside, packer.tasks
@@ -76,6 +81,40 @@ def _pieces(value: Expr) -> list[Expr]:
     return pieces
 
 
+def _is_ready(value: Expr, *variables: Var) -> bool:
+    """An index of the batch may be anything, as that of a head's group is, if it moves by whole vectors."""
+    if not isinstance(value, Load):
+        return False
+    places = zip(value.args, value.buffer.strides, strict=True)
+    moving = (
+        at if stride % ALIGNMENT or at.free & {*variables} else ir.const(0, at.dtype) for at, stride in places
+    )
+    return is_ready(ir.load(value.buffer, moving), frozenset(variables))
+
+
+def _on_pairs(twins: Sequence[Attention]) -> list[Expr]:
+    weights = [each.weight for found in twins for each in found.products if each.weight]
+    return weights + [x.operands[0] for found in twins for x in found.folds if x.reduction not in DOTS]
+
+
+def _by_offset(rows: Var, terms: Var, roots: Sequence[Expr]) -> list[Expr]:
+    """The costly values that depend on a pair only by how far apart it is, as a bucket's bias does."""
+    forms, alike = affine.Forms(), set[Expr]()
+    for node in ir.walk(roots):
+        form = forms[node.args[0] if ir.is_op(node, "cast") else node]
+        is_offset = form.step(rows) in (1, -1) and form.step(rows) == -(form.step(terms) or 0)
+        is_steady = node.free.isdisjoint({rows, terms})
+        if (
+            is_offset
+            or is_steady
+            or (node.args and alike.issuperset(node.args) and not isinstance(node, Fold))
+        ):
+            alike.add(node)
+    found = (x for x in ir.outermost(roots, alike.__contains__) if rows in x.free)
+    moving = {x: ir.dependents([x], rows) for x in found}
+    return [x for x, nodes in moving.items() if access.loads_in(nodes) or len(nodes) > MAX_OFFSET_NODES]
+
+
 class _Packer:
     def __init__(self, context: Context) -> None:
         self.tasks: list[Task] = []
@@ -101,7 +140,7 @@ class _Packer:
         def operand(value: Expr, across: Var, is_half: bool) -> Expr:
             is_narrow = ir.is_op(value, "cast") and value.args[0].dtype in HALVES
             pieces: Sequence[Expr] = value.args if is_half and is_narrow else _pieces(value)
-            if found.terms in value.free and not is_ready(pieces[0], value.free & {found.terms, across}):
+            if found.terms in value.free and not _is_ready(pieces[0], found.terms, across):
                 pieces = self._copy(pieces, found.terms, across)
             if pieces[1:]:
                 return ir.apply("scaled_pieces", ir.const(1, value.dtype), *pieces)
@@ -129,16 +168,27 @@ class _Packer:
             self._copies[key] = self._stored(order, f"{(*names, 'table')[0]}_packed", key)
         return ir.substitute(self._copies[key], width, across)
 
+    def by_offset(self, twins: Sequence[Attention]) -> dict[Expr, Expr]:
+        rows, terms = twins[0][:2]
+        offset = ir.var(terms.level, 1, rows.extent + terms.extent - 1, terms.dtype)
+        last, changes = ir.size(rows.extent - 1, "last", rows.dtype, rows), dict[Expr, Expr]()
+        for value in _by_offset(rows, terms, _on_pairs(twins)):
+            own = ir.replace([value], {rows: last, terms: offset})
+            table = self._stored([*ir.ordered(own[0].free - {offset}), offset], "by_offset", own)
+            if table is not own:
+                (changes[value],) = ir.substitute(table, offset, terms - rows + last)
+        return changes
+
     def fields(self, twins: Sequence[Attention]) -> dict[Expr, Expr]:
         """What is computed for a term alone, which each thread would compute for dozens in every step."""
         rows, terms = twins[0][:2]
-        weights = [each.weight for found in twins for each in found.products if each.weight]
-        weights += [x.operands[0] for found in twins for x in found.folds if x.reduction not in DOTS]
 
         def is_field(node: Expr) -> bool:
             return isinstance(node, Fold) or (rows not in node.free and not dots.folds_under([node]))
 
-        found = (x for x in ir.outermost(weights, is_field) if terms in x.free and not isinstance(x, Fold))
+        found = (
+            x for x in ir.outermost(_on_pairs(twins), is_field) if terms in x.free and not isinstance(x, Fold)
+        )
         by_batch: dict[frozenset[Var], list[Expr]] = {}
         for field in found:
             if len(ir.walk([field])) > 8 or access.loads_in(ir.walk([field])):
@@ -147,7 +197,7 @@ class _Packer:
         for batch, fields in by_batch.items():
             order, floats = [*ir.ordered(batch), terms], [x for x in fields if x.dtype == torch.float32]
             changes |= self._records(order, floats) if floats[1:] else {}
-            own = [x for x in fields if x not in changes and not is_ready(x, frozenset({terms}))]
+            own = [x for x in fields if x not in changes and not _is_ready(x, terms)]
             changes.update(zip(own, self._stored(order, "field", own) if own else (), strict=True))
         return changes
 
