@@ -23,6 +23,7 @@ from .lower import rewrites, rows, scan_cuts
 from .lower.lowering import lower
 from .schedule import blas, costs, floor, inner_sums
 from .schedule.config import Candidate, Config, Decision, Picks, Refusal
+from .schedule.cpu import attention as cpu_attention
 from .schedule.cpu import chains, prefetching, vector_code
 from .schedule.cpu import rows as cpu_rows
 from .schedule.cpu import schedules as cpu
@@ -123,6 +124,7 @@ def _c(target: Target) -> Passes:
                 "product": cpu.product,
                 "lanes": cpu.reduction,
             },
+            "attention": {"attention": cpu_attention.schedule},
             "map": {"lanes": cpu.reduction},
             "rows": {"rows": cpu_rows.schedule},
             "scan": {"lanes": cpu.scan},

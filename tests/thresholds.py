@@ -7,6 +7,7 @@ from lazyops._codegen.lower import contractions, rows, staging
 from lazyops._codegen.runtime.tuning import MAX_RIVALS
 from lazyops._codegen.schedule import drafts, floor
 from lazyops._codegen.schedule.config import Forced
+from lazyops._codegen.schedule.cpu import attention as cpu_attention
 from lazyops._codegen.schedule.cpu import prefetching
 from lazyops._codegen.schedule.cpu import rows as cpu_rows
 from lazyops._codegen.schedule.cpu import schedules as cpu
@@ -73,6 +74,17 @@ SETTINGS = {
     "tables": {contractions.Limits: _ANY_PRODUCT, **_TABLES},
     "strips": {contractions.Limits: _ANY_PRODUCT, floor.Limits: {"workspace": 24_000}, **_TABLES},
     "quick_dots": {contractions.Limits: {**_ANY_PRODUCT, "min_quick_work": 0}},
+    # Attention takes its kernels at any size.
+    "attention": {
+        contractions.Limits: _ANY_PRODUCT,
+        staging.Limits: {"spare_bytes": 0},
+        Forced: {"schedules": ("tables",)},
+    },
+    # Attention in C has short tiles, and is split into parts whose totals are float64.
+    "short_attention": {
+        cpu_attention.Limits: {"term_block": 8, "min_programs": 32, "min_tiles": 3},
+        accuracy.Limits: {"steps": 2},
+    },
     # Rejected rows are repaired in parts.
     "repaired": {repairs.Limits: {"min_pairs": 0, "min_terms": 64, "min_rows": 3}},
     # Windows take their schedule, in blocks that the interpreter runs quickly.

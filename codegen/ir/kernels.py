@@ -305,6 +305,23 @@ class CpuKernel(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CpuAttentionKernel(CpuKernel):
+    """Its blocks are those of the rows, which are in lanes, and of the terms."""
+
+    columns: frozenset[Var]
+    # How many terms or columns a product keeps in registers.
+    height: int
+    # Whether float32 tiles are added up in float64.
+    widens: bool = False
+    skipping: Skipping | None = None
+
+    @property
+    def grid_axes(self) -> list[Var]:
+        """Programs that follow each other read the same terms."""
+        return sorted((x for x in self.task.axes if x not in self.columns), key=self.blocks.__contains__)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TorchKernel(Kernel):
     # The ops that must take torch's scalar routines, to have the same bits wherever an element lies.
     unsteady: frozenset[str] = frozenset()

@@ -117,6 +117,8 @@ def _piece(fold: Fold, axes: Sequence[Var], is_lone: bool) -> tuple[Task, Expr] 
     name, inside = inner.reduction, [x for x in factors if x not in outside]
     if name == "sum":
         term = ir.chained("mul", [*inside, term])
+        if product := _with_few_columns(term, rows, terms, fold.free):
+            name, term = "dot", product
     elif not inside and (product := _weight_by_table(inner, rows)):
         term = product
     else:
@@ -172,6 +174,18 @@ def _weight_by_table(dot: Fold, rows: Var) -> Expr | None:
     weight = ir.chained("mul", [weight, *(x for x in own if not columns <= x.free)])
     table = ir.chained("mul", [x for x in own if columns <= x.free])
     return weight * table if tables.elements(columns) <= MAX_WIDTH else None
+
+
+def _with_few_columns(term: Expr, rows: Var, terms: Var, axes: frozenset[Var]) -> Expr | None:
+    """A weight times a table too narrow for a dot of its own, whose columns would each repeat the scores."""
+    own = factors_of(term)
+    columns = term.free.difference(*(x.free for x in own if rows in x.free or dots.folds_under([x])))
+    if len(columns) != 1 or not columns <= axes or tables.elements(columns) > MAX_WIDTH:
+        return None
+    weight, table = (
+        ir.chained("mul", [x for x in own if (columns <= x.free) is has]) for has in (False, True)
+    )
+    return weight * table if terms in table.free and term.dtype.is_floating_point else None
 
 
 def _with_shared_scores(tasks: list[Task], accepts: Accepts) -> list[Task]:

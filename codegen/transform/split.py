@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .. import ir
+from ..analysis import attention, dots
 from ..analysis.loops import Loop
 from ..ir import Expr, Fold, Load, Var, reductions
 from ..ir.kernels import AnyKernel
@@ -107,3 +108,30 @@ def over_grid(kernel: AnyKernel, loop: Loop, parts: Parts) -> tuple[AnyKernel, T
     task = temporaries.storing(axes, partials.stores)
     first = replace(kernel, task=task, summary=summary, sweep=None, split=parts.axis)
     return first, kernel.task.replacing(partials.merged(parts))
+
+
+def of_attention(kernel: AnyKernel, parts: Parts) -> tuple[AnyKernel, list[Task]]:
+    """The same for the outermost loop of attention. Results with other columns are merged apart."""
+    task, rows = kernel.task, [axis for axis in kernel.grid_axes if axis.extent > 1]
+    columns = {each.columns for each in attention.of(task).products}
+    stores: dict[Load, Expr] = {}
+    merged: dict[Expr, Expr] = {}
+    for fold in dots.folds_under(task.values):
+        state, slots = parts.state(fold), list[Expr]()
+        for position, value in enumerate(state):
+            is_of_row = reductions.has_shift(fold) and position < 2
+            axes = [parts.axis, *rows, *(() if is_of_row else columns & fold.free)]
+            (slot,) = temporaries.slots_for("partial", axes, [value])
+            stores[slot] = value
+            slots.append(slot)
+        # What has no columns must not depend on them.
+        of_row = parts.merge("sumexp", slots[:2]) if reductions.has_shift(fold) else ()
+        whole = [*of_row, *parts.merge(fold.reduction, slots)[len(of_row) :]]
+        merged.update(zip(ir.parts(fold), whole, strict=True))
+    by_axes: dict[tuple[Var, ...], dict[Load, Expr]] = {}
+    for target, value in zip(task.targets, ir.replace(task.values, merged), strict=True):
+        by_axes.setdefault(tuple(x for x in task.axes if x in target.free), {})[target] = value
+    first = replace(temporaries.storing((parts.axis, *task.axes), stores), rows=task.rows)
+    summary = f"{kernel.summary} One part of the terms per program."
+    merging = [temporaries.storing(axes, own) for axes, own in by_axes.items()]
+    return replace(kernel, task=first, summary=summary, split=parts.axis), merging

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 import torch
 
 from ...ir import Buffer, Param, Size
-from ...ir.kernels import CpuKernel
+from ...ir.kernels import CpuAttentionKernel, CpuKernel
 from ...ir.program import Program
 from ...library.source import Definitions, wrapped
 from .. import notation
 from ..module import Call, Function, Module, names_in_run
 from ..writer import Argument
 from . import c_math
+from .attention import AttentionWriter
 from .c_ops import literal, stored_type
 from .kernel import KernelWriter
 from .lanes import LaneWriter
@@ -51,7 +52,10 @@ def _declared(name: str, value: Argument, is_written: bool = False) -> str:
 
 
 def _call(kernel: CpuKernel, definitions: Definitions) -> Call:
-    writer = _TEMPLATES.get(kernel.task.action, KernelWriter)(kernel, definitions)
+    if isinstance(kernel, CpuAttentionKernel):
+        writer: LaneWriter = AttentionWriter(kernel, definitions)
+    else:
+        writer = _TEMPLATES.get(kernel.task.action, KernelWriter)(kernel, definitions)
     writer.write()
     arguments, written = writer.signature(), kernel.task.writes()
     parameters = ["int64_t program", *(_declared(name, x, x in written) for name, x in arguments.items())]

@@ -12,15 +12,14 @@ from functools import partial
 import torch
 
 from ... import ir
-from ...analysis import access, attention, code_size, dots
+from ...analysis import access, attention, code_size
 from ...analysis.attention import Attention
 from ...analysis.intervals import Intervals, number
-from ...ir import Expr, Load, Var
+from ...ir import Expr
 from ...ir.kernels import AttentionKernel, GpuKernel, Skipping, chunks_of
-from ...ir.reductions import has_shift
 from ...ir.sizes import ceil_div, next_power_of_two, round_up
 from ...ir.tasks import Task
-from ...transform import flushing, integers, masks, tables, temporaries
+from ...transform import flushing, integers, masks, split, tables, temporaries
 from ...transform.split import Parts
 from .. import costs
 from ..config import Candidate, Config, Refusal
@@ -255,29 +254,4 @@ def _split(kernel: AttentionKernel, context: Context) -> tuple[AttentionKernel, 
     length = round_up(ceil_div(over.extent, max(min(count, context.partial_bytes // part_bytes), 1)), block)
     if length >= over.extent:
         return kernel, []
-    parts = Parts.of(task.axes, over.extent, length, ir.length(over))
-    stores: dict[Load, Expr] = {}
-    merged: dict[Expr, Expr] = {}
-    for fold in dots.folds_under(task.values):
-        state, slots = parts.state(fold), list[Expr]()
-        for position, value in enumerate(state):
-            is_of_row = has_shift(fold) and position < 2
-            axes = [
-                parts.axis,
-                *(x for x in kernel.grid_axes if x.extent > 1),
-                *(() if is_of_row else columns & fold.free),
-            ]
-            (slot,) = temporaries.slots_for("partial", axes, [value])
-            stores[slot] = value
-            slots.append(slot)
-        # What has no columns must not depend on them.
-        of_row = parts.merge("sumexp", slots[:2]) if has_shift(fold) else ()
-        whole = [*of_row, *parts.merge(fold.reduction, slots)[len(of_row) :]]
-        merged.update(zip(ir.parts(fold), whole, strict=True))
-    by_axes: dict[tuple[Var, ...], dict[Load, Expr]] = {}
-    for target, value in zip(task.targets, ir.replace(task.values, merged), strict=True):
-        by_axes.setdefault(tuple(x for x in task.axes if x in target.free), {})[target] = value
-    first = replace(temporaries.storing((parts.axis, *task.axes), stores), rows=task.rows)
-    summary = f"{kernel.summary} One part of the terms per program."
-    merging = [temporaries.storing(axes, own) for axes, own in by_axes.items()]
-    return replace(kernel, task=first, summary=summary, split=parts.axis), merging
+    return split.of_attention(kernel, Parts.of(task.axes, over.extent, length, ir.length(over)))
