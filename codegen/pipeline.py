@@ -47,7 +47,7 @@ from .schedule.gpu import rows as gpu_rows
 from .schedule.planner import KINDS, Answers, Context, Planner, Schedule, Target, kind_of, one_by_one
 from .schedule.tensor_cores import matrix, searches
 from .schedule.torch import blocked
-from .transform import narrowing, online, scanning_readers, simplify, strips
+from .transform import narrowing, online, scanning_readers, simplify, skipping, strips
 
 Value = TypeVar("Value")
 
@@ -87,6 +87,7 @@ def _triton(target: Target) -> Passes:
         _rewrites_for_compiled_code(target),
         schedules={
             "reduction": {
+                "bounds": general.of_tile_bounds,
                 "matrix": matrix.schedule,
                 "vectors first": vectors.where_needed,
                 "windows": windows.schedule,
@@ -195,10 +196,18 @@ def _fused(formula: Formula, passes: Passes, context: Context) -> Program:
 
 def _cheaper(formula: Formula, with_dots: Formula, passes: Passes, context: Context) -> Program:
     """That program or the floor's, by their estimated times."""
-    tabled = floor.planned(*_lowered(with_dots, context, joins=False), partial(_kernels, passes))
+    lowered, own = _lowered(with_dots, context, joins=False)
+    tabled = floor.planned(lowered, own, partial(_kernels, passes))
     if isinstance(tabled, Refusal):
         return replace(_fused(formula, passes, context), notes=(f"no tables: {tabled.reason}",))
     if floor.needs_dots(with_dots) or context.target.backend == "torch":
+        return tabled
+    # A table of pairs is filled whatever a mask leaves out.
+    band = context.limits(skipping.Limits).band
+    may_skip = not any(x.rows for x in tabled.tasks) and any(
+        skipping.is_banded(x, band) for x in lowered.tasks
+    )
+    if floor.has_only_dots(with_dots) and not may_skip:
         return tabled
     programs = {"fused": _fused(formula, passes, context), "tables": tabled}
     if _prefers_tables(programs["fused"], tabled, with_dots):
@@ -241,6 +250,11 @@ def _kernels(passes: Passes, context: Context, tasks: Sequence[Task]) -> Iterato
         context = replace(context, in_strip=context.in_strip or narrowing.is_narrowed(task))
         own = replace(context, may_fuse=not is_template and finishing.may_fuse(task))
         yield from context.planner.task(task, tasks[position + 1 :], own)
+
+
+def is_banded(formula: Formula) -> bool:
+    """Whether a mask may leave few terms in each row of its last reduction."""
+    return skipping.is_banded(lower(formula, joins=False).tasks[-1])
 
 
 def in_notation(formula: Formula, most_lines: int) -> list[str]:

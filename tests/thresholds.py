@@ -15,7 +15,7 @@ from lazyops._codegen.schedule.gpu import compaction, general, pairwise, scan, w
 from lazyops._codegen.schedule.gpu import rows as gpu_rows
 from lazyops._codegen.schedule.tensor_cores import finding, redo, repairs
 from lazyops._codegen.schedule.torch import blocked
-from lazyops._codegen.transform import accuracy, runs, strips, walks
+from lazyops._codegen.transform import accuracy, runs, skipping, strips, walks
 from lazyops._evaluation import overlaps
 from lazyops._expansion import selection
 
@@ -95,6 +95,20 @@ SETTINGS = {
     "narrow_groups": {
         selection.Limits: {"sorted_elements": 0, "min_width": 1, "result_bytes": 0},
         strips.Limits: {"table_bytes": 0},
+    },
+    # Any mask skips tiles, which are searched on several levels, and `topk` lists its groups under a band.
+    "skipping": {
+        skipping.Limits: {
+            "min_work": 0,
+            "min_cpu_work": 0,
+            "min_rows": 2,
+            "min_terms": 17,
+            "row_block": 4,
+            "term_block": 32,
+            "fan_out": 4,
+            "band": 1,
+        },
+        selection.Limits: {"listing_rows": 0, "listing_terms": 0, "listing_vectors": 0},
     },
     # No row fits in registers.
     "long_rows": {gpu_rows.Limits: {"held_words": 0, "min_walked_rows": 0, "walked_block": 32}},

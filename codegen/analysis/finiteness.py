@@ -38,6 +38,10 @@ def cases(value: Expr, infinities: Collection[float], sides: frozenset[Var]) -> 
         """No interval says that a divisor of either sign is far from zero, and none is known for a dot."""
         if isinstance(node, Fold) and node.reduction in DOTS:
             return dots.as_sum(node)
+        if _is_root_or_one(node):
+            info = torch.finfo(node.dtype)
+            least = math.sqrt(info.tiny) * math.sqrt(info.eps) / 2
+            return ir.apply("where", node.args[0], ir.apply("maximum", node.args[1], least), node.args[2])
         divides = ir.is_op(node, "div", "fast_div") and is_operand(node.args[1]) and not is_operand(node)
         return node.args[0] * ir.apply("div", 1, node.args[1]) if divides else node
 
@@ -71,6 +75,14 @@ def cases(value: Expr, infinities: Collection[float], sides: frozenset[Var]) -> 
         return [_conditions(each, sides) for each in enough]
     enough = list(filter(suffices, _with_signs(ranges(SIGNED_BOUND))))
     return [_conditions(each, sides) for each in enough or filter(suffices, [ranges(BOUNDS[-1])])]
+
+
+def _is_root_or_one(node: Expr) -> bool:
+    """As the slope of a distance divides by. A root that is not zero is far from it."""
+    if not ir.is_op(node, "where") or not ir.is_op(root := node.args[1], "sqrt", "fast_sqrt"):
+        return False
+    test = node.args[0]
+    return ir.is_op(test, "ne") and test.args[0] is root and ir.is_const(test.args[1], 0)
 
 
 def _avoids(interval: Interval, infinities: Collection[float]) -> bool:

@@ -73,9 +73,10 @@ class Identities:
         self._folds, self._sides = folds, frozenset({rows, folds[0].var})
         nodes = ir.walk([operand for fold in folds for operand in fold.operands])
         free = frozenset().union(*(fold.free for fold in folds))
-        of_rows = (load.free for load in access.loads_in(nodes) if rows in load.free)
+        of_rows = [load for load in access.loads_in(nodes) if rows in load.free]
+        columns = {x for load in of_rows for x, step in access.strides_of(load).items() if step == 1}
         # The batch and the heads, as opposed to the columns of a table that the weights multiply.
-        self.batch = frozenset().union(*of_rows) & free - self._sides
+        self.batch = frozenset().union(*(load.free for load in of_rows)) & free - self._sides - columns
         self._is_costly = any(fold.var.extent > SHORT_AXIS for fold in ir.folds_in(nodes))
         self._found: dict[tuple[Expr, float], Condition] = {}
         # For the condition that a mask leaves a term out: the mask, and its value where it keeps one.
@@ -93,6 +94,15 @@ class Identities:
         """Those that the condition rests on, each with its value where it keeps a term."""
         nodes = ir.walk([] if self.condition is None else [self.condition])
         return dict(self._masks[node] for node in nodes if node in self._masks)
+
+    @property
+    def is_banded(self) -> bool:
+        """Whether a row may keep few terms however many there are, unlike under a triangle or a length."""
+        on_pairs = [mask for mask in self.masks if self._sides <= mask.free and mask.dtype == torch.bool]
+        is_two_sided = any(
+            ir.is_op(x, "eq", "ne", "abs") and self._sides <= x.free for x in ir.walk(on_pairs)
+        )
+        return is_two_sided or len(on_pairs) > 1
 
     def _of_fold(self, fold: Fold) -> Condition:
         record, (first, *others) = REDUCTIONS[fold.reduction], fold.operands

@@ -43,9 +43,9 @@ def number(value: float, dtype: torch.dtype) -> Interval:
     return between(ir.const(value, dtype), ir.const(value, dtype))
 
 
-def in_any_strip(root: Expr) -> Facts:
+def in_any_strip(*roots: Expr) -> Facts:
     """To be given, where a proof must hold wherever a strip starts."""
-    offsets = (x for x in ir.walk([root]) if isinstance(x, Size) and x.role == "first_row")
+    offsets = (x for x in ir.walk(roots) if isinstance(x, Size) and x.role == "first_row")
     return {each: everything(each.dtype)._replace(low=End(0, torch.int64)) for each in offsets}
 
 

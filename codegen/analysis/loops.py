@@ -9,6 +9,7 @@ from functools import lru_cache
 from .. import ir
 from ..ir import Expr, Fold, Var, ranges
 from ..ir.attributes import Sparsity
+from ..ir.formula import BestGroups
 from ..ir.reductions import DOTS
 from ..ir.tasks import Task
 
@@ -33,6 +34,11 @@ class Loop:
     def sparsity(self) -> Sparsity | None:
         """Set if it visits only the ranges in a table."""
         return ranges.sparsity_of(self.span)
+
+    @property
+    def lists_groups(self) -> bool:
+        """Such a state takes one group after another, and so cannot be split."""
+        return any(isinstance(fold.reduction, BestGroups) for fold in self.folds)
 
     @property
     def most_terms(self) -> int:

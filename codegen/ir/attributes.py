@@ -72,6 +72,8 @@ class Selection(NamedTuple):
     spare: int = 0
     # If each key is the best of a group of adjacent terms, the number of all terms.
     grouped: int | None = None
+    # If set, the keys are not stored, and it gives the numbers of the best groups of so many.
+    width: int | None = None
 
 
 class Sparsity(NamedTuple):

@@ -31,8 +31,19 @@ class Combiner(NamedTuple):
         return "combine"
 
 
+class BestGroups(NamedTuple):
+    """A reduction whose state lists the best groups of adjacent floats. See `transform/groups.py`."""
+
+    kept: int
+    width: int
+    descending: bool
+
+    def __str__(self) -> str:
+        return "best_groups"
+
+
 # A key of `reductions.REDUCTIONS`.
-ReductionName = str | Combiner
+ReductionName = str | Combiner | BestGroups
 
 
 class Scan(NamedTuple):
@@ -93,6 +104,11 @@ class Step(_Fields, HasAttr):
     @property
     def has_ranges(self) -> bool:
         return isinstance(self.attr, RangedReduce)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether it selects from keys that are not stored."""
+        return isinstance(self.attr, Selection) and self.attr.width is not None
 
     @property
     def stored_elements(self) -> int:

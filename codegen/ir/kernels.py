@@ -117,6 +117,8 @@ class Kernel:
     origin: Origin | None = None
     notes: tuple[str, ...] = ()
     seconds: float = 0
+    # The share of that time that is likely to be left where a mask skips tiles.
+    density: float = 1
 
     def carried(self, scan: ir.Fold, state: Sequence[Expr]) -> list[Expr]:
         """A scan's state in the dtypes in which it passes from block to block."""
@@ -285,7 +287,10 @@ class SearchKernel(MatrixKernel):
     @property
     def flags(self) -> tuple[Expr, ...]:
         """Whether a pair is in doubt, its direct flag, and its flag by the tensor cores."""
-        return ir.outermost(self.task.values[-1:], lambda node: ir.is_op(node, "where"))[0].args
+        choices = ir.outermost(
+            self.task.values[-1:], lambda x: ir.is_op(x, "where") and x.dtype == torch.bool
+        )
+        return choices[0].args
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ import torch
 
 from .. import ir
 from . import Expr, combiners, dtypes
-from .formula import Combiner
+from .formula import BestGroups, Combiner
 
 State = Sequence[Expr]
 Merge = Callable[[State, State], State]
@@ -256,6 +256,31 @@ def _least(fields: tuple[str, ...]) -> Reduction:
     return Reduction(fields, lift, initial, merge, merge)
 
 
+@functools.cache
+def _best_groups(name: BestGroups) -> Reduction:
+    """Keys and their groups in turn, best first, where -1 is an empty place. It takes one group at a time."""
+
+    def initial(state: State) -> State:
+        worst = ir.const(-math.inf if name.descending else math.inf, state[0].dtype)
+        return [worst, ir.const(-1, state[1].dtype)] * name.kept
+
+    def lift(value: Expr, position: Expr) -> State:
+        return value, ir.apply("quotient", position, name.width), *initial((value, position))[2:]
+
+    def insert(a: State, b: State) -> State:
+        state, moved = [], b[:2]
+        for own in zip(a[::2], a[1::2], strict=True):
+            # As in a sort, NaN is the largest value.
+            is_before = _beats("max", *((b[0], own[0]) if name.descending else (own[0], b[0])))
+            is_before |= ir.apply("lt", own[1], 0)
+            state += ir.selected(is_before, moved, own)
+            moved = ir.selected(is_before, own, b[:2])
+        return state
+
+    fields = tuple(f"{noun}_{place}" for place in range(name.kept) for noun in ("key", "group"))
+    return Reduction(fields, lift, initial, insert, insert)
+
+
 # Matrix products, whose terms are one operand times another. `schedule/gpu/dot.py` has the kinds.
 DOTS = ("half_dot", "dot", "quick_dot")
 
@@ -271,8 +296,8 @@ def softmax_sums(count: int) -> str:
 
 
 class _Records(dict[ir.ReductionName, Reduction]):
-    def __missing__(self, combiner: Combiner) -> Reduction:
-        return _of_combiner(combiner)
+    def __missing__(self, name: Combiner | BestGroups) -> Reduction:
+        return _best_groups(name) if isinstance(name, BestGroups) else _of_combiner(name)
 
 
 REDUCTIONS = _Records({

@@ -65,6 +65,8 @@ class Task:
     sides: tuple[Var, ...] = ()
     # If set, it is attention, and this axis has the rows of its pairs. See `transform/attention.py`.
     rows: Var | None = None
+    # Whether each of its values is an extreme over one tile of an operand. See `transform/tile_bounds.py`.
+    bounds_tiles: bool = False
 
     @property
     def sorts(self) -> bool:

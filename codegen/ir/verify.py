@@ -13,7 +13,7 @@ from .. import ir
 from . import Apply, Expr, Fold, Load, Var, ops
 from .attributes import Gather, Input, Scatter
 from .dtypes import computed_in, name_of
-from .formula import KINDS, Combiner, Formula, Step
+from .formula import KINDS, Formula, Step
 from .kernels import Kernel, MatrixKernel
 from .program import Program
 from .reductions import REDUCTIONS, result_of
@@ -109,7 +109,7 @@ def _expressions(*roots: Expr) -> None:
             _require(len(given) == len(node.buffer.shape), node, f"does not index {node.buffer.shape}")
             _require({*given} <= _INDICES, node, "has an index that is not an integer")
         elif isinstance(node, Fold):
-            _require(isinstance(node.reduction, Combiner) or node.reduction in REDUCTIONS, node, "is unknown")
+            _require(not isinstance(node.reduction, str) or node.reduction in REDUCTIONS, node, "is unknown")
             record, state = REDUCTIONS[node.reduction], node.operands
             # A loop widens a narrow start by itself.
             is_typed = given[0] in (torch.int32, node.var.dtype) and {*given[1:3]} == {node.var.dtype}

@@ -17,7 +17,7 @@ from ..analysis.step_intervals import StepIntervals
 from ..ir import Buffer, Expr, Load, Order, Var, dtypes, ranges, reductions, traversal
 from ..ir.attributes import Gather, Input, RangedReduce, Scatter, Selection, Sort
 from ..ir.elementwise import lower_map
-from ..ir.formula import SHORT_AXIS, Formula, Step
+from ..ir.formula import SHORT_AXIS, BestGroups, Formula, Step
 from ..ir.overrides import NO_OVERRIDES, Overrides
 from ..ir.program import Program
 from ..ir.reductions import REDUCTIONS, State, result_of
@@ -75,7 +75,9 @@ class _Lowerer:
         # Those of the current task's sums. A selection with spare places leaves the last word to a later one.
         self.orders = self.sums.orders
         self.approximate = {
-            x.operands[0] for x in formula.steps if isinstance(x.attr, Selection) and x.attr.spare
+            position if x.is_streamed else x.operands[0]
+            for position, x in enumerate(formula.steps)
+            if isinstance(x.attr, Selection) and x.attr.spare
         }
         self.unordered_scans: set[int] = set()
         # Those of them whose rows are each scanned many times.
@@ -157,6 +159,8 @@ class _Lowerer:
             return [self._compaction(step, buffers[0])]
         if not step.numel:
             return []
+        if step.is_streamed:
+            return [self._best_groups(step, buffers[0])]
         if step.kind in _TEMPLATE_AXES:
             return [self._of_template(step, buffers[0])]
         if step.kind == "scatter":
@@ -171,6 +175,17 @@ class _Lowerer:
         action = "sort_descending" if step.kind == "sort" and step.record(Sort).descending else step.kind
         selection = step.attr if isinstance(step.attr, Selection) else None
         return Task(axes, (self._load(buffer, start),), operands, cast(Action, action), selection)
+
+    def _best_groups(self, step: Step, buffer: Buffer) -> Task:
+        selection, (axes, rows) = step.record(Selection), self._domain(step.shape[:-1])
+        assert selection.width is not None
+        name = BestGroups(selection.kept, selection.width, selection.descending)
+        over = self._fresh_var(rows, self.formula.steps[step.operands[0]].shape[-1])
+        key = self._value(step.operands[0], (*rows, Affine.of(over)))
+        groups = _ascending(ir.parts(ir.fold(name, over, REDUCTIONS[name].lift(key, over)))[1::2])
+        places = (ir.const(place, self.index_dtype) for place in range(name.kept))
+        targets = tuple(ir.load(buffer, (*map(self._expr, rows), place)) for place in places)
+        return Task(axes, targets, tuple(ir.cast(x, buffer.dtype) for x in groups), stays_alone=True)
 
     def _storing(self, stage: list[int], buffers: list[Buffer]) -> Task:
         def task_at(index: Index) -> Task:
@@ -358,6 +373,19 @@ def _names_of_tables(formula: Formula) -> dict[int, str]:
             rows = formula.steps[rows].operands[0]
         names |= {rows: "entries", table: "ranges"}
     return names
+
+
+def _ascending(values: Sequence[Expr]) -> list[Expr]:
+    """By Batcher's network, in which what is missing up to a power of two would be largest and stay put."""
+    result, size = list(values), 1
+    while size < len(result):
+        for gap in (size >> halvings for halvings in range(size.bit_length())):
+            for low in range(len(result) - gap):
+                if (low // gap + (gap < size)) % 2 == 0 and low // (2 * size) == (low + gap) // (2 * size):
+                    pair = result[low], result[low + gap]
+                    result[low], result[low + gap] = ir.apply("minimum", *pair), ir.apply("maximum", *pair)
+        size *= 2
+    return result
 
 
 def _reads_along(scan: Step, index: Index) -> bool:

@@ -10,7 +10,7 @@ import torch
 from .. import ir
 from ..analysis import affine, loops
 from ..ir import Apply, Expr, Fold, Load, Order, Part, Var, ops
-from ..ir.formula import SHORT_AXIS
+from ..ir.formula import SHORT_AXIS, BestGroups
 from ..ir.reductions import DOTS, REDUCTIONS, State, fused, has_shift, made_finite, quick_exp, widened
 from ..ir.tasks import Task
 
@@ -155,6 +155,7 @@ def exact_values(task: Task) -> set[Expr]:
     for node in task.nodes():
         if isinstance(node, Part):
             is_extreme = REDUCTIONS[node.fold.reduction].extreme and node.position == 0
+            is_extreme = is_extreme or isinstance(node.fold.reduction, BestGroups)
             roots += node.fold.operands[:1] if is_extreme or node.fold.var.order else ()
         elif needs_exact_operands(node):
             roots += _deciding(node)

@@ -160,7 +160,7 @@ def _always_stored(formula: Formula) -> set[int]:
     """Steps whose elements cannot be computed inside another's loop. They are small, or made in strips."""
     kinds = ("scatter", *_ORDERINGS)
     stored = {at for at, step in enumerate(formula.steps) if step.kind in kinds or step.has_ranges}
-    return stored | {step.operands[0] for step in formula.steps if step.kind in _ORDERINGS}
+    return stored | {x.operands[0] for x in formula.steps if x.kind in _ORDERINGS and not x.is_streamed}
 
 
 def _small_readers(formula: Formula, budget: _Budget, scans: Set[int]) -> set[int]:
@@ -231,7 +231,7 @@ def _stored_for_reuse(
             in_strips.add(position)
         if position in stored:
             demand = _Demand(step.numel, routes={route("stored", groups[position])})
-        if step.kind in ("scatter", "nonzero"):
+        if step.kind in ("scatter", "nonzero") or step.is_streamed:
             demand.evaluations, demand.inside_loop = formula.steps[step.operands[0]].numel, True
         for order, operand in enumerate(step.operands):
             terms = formula.extent(step) if step.kind == "reduce" and order == 0 else 1

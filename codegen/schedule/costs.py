@@ -281,7 +281,7 @@ def of_merge(kernel: GpuKernel, loop: Loop, parts: int) -> Work:
 def of_call(kernels: Iterable[Kernel], threads: int = 1) -> float:
     """A CPU's estimates are for one thread."""
     launches = ((x, len(x.strips.values) if x.strips else 1) for x in kernels)
-    return CALL_SECONDS + sum(x.seconds * count / min(threads, x.programs) for x, count in launches)
+    return CALL_SECONDS + sum(x.seconds * x.density * n / min(threads, x.programs) for x, n in launches)
 
 
 def readable_seconds(seconds: float) -> str:

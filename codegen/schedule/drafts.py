@@ -38,10 +38,12 @@ class Draft(Generic[AnyKernel]):
     packing: tuple[Task, ...] = ()
     # A part has a multiple of so many terms.
     granule: int = runs.SEARCHED_TERMS
+    # The task before packing, if that may hide a mask.
+    unpacked: Task | None = None
 
     def parts(self, loop: Loop | None, processors: int, context: Context) -> Parts | None:
         """For when the outputs alone cannot fill the device."""
-        if loop is None or loop.var.order:
+        if loop is None or loop.var.order or loop.lists_groups:
             return None
         kernel, limits = self.kernel, context.limits(Limits)
         min_steps, min_parts = (1, 2) if limits.splits_any_length else (self.min_steps, self.min_parts)

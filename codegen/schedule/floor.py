@@ -54,7 +54,7 @@ def with_dots(formula: Formula, target: Target) -> Formula | None:
     has_three_axes = any(sum(size > 1 for size in formula.steps[x.operands[0]].shape) > 2 for x in sums)
     has_cores = _has_tensor_cores(target)
     is_attention = has_cores and contractions.small_attention(formula, least // contractions.ATTENTION_GAIN)
-    if not (has_three_axes or is_attention) or any(step.has_ranges for step in formula.steps):
+    if not (has_three_axes or is_attention) or any(x.has_ranges or x.is_streamed for x in formula.steps):
         return None
     if on_gpu and target.architecture.multiplies_float64:
         formula = distances.as_products(formula, least)
@@ -69,10 +69,13 @@ def with_dots(formula: Formula, target: Target) -> Formula | None:
 
 
 def needs_dots(formula: Formula) -> bool:
-    """Whether its dots must have the same bits in another pass, or are its only long sums for each pair."""
+    """Whether its dots must have the same bits in another pass."""
     scores = (formula.steps[position] for position in comparisons.scores_of_both_passes(formula))
-    if any(step.kind == "reduce" and step.reduction in DOTS for step in scores):
-        return True
+    return any(step.kind == "reduce" and step.reduction in DOTS for step in scores)
+
+
+def has_only_dots(formula: Formula) -> bool:
+    """Whether they are its only long sums for each pair."""
     data = formula.input_elements
     after_dots: set[int] = set()
     for position, step in enumerate(formula.steps):

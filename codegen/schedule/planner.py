@@ -33,6 +33,7 @@ ROLES = {
     "merge": "Merge the parts of a split reduction, in a fixed order.",
     "range": "Find an operand's extreme, to tell whether any term can be NaN.",
     "bounds": "Find what holds throughout each tile of the operands, to tell which pairs can be skipped.",
+    "reach": "Find the first and the last tile of terms that each tile of rows needs.",
     "finish": "Finish the results of the tensor cores, and judge their errors.",
     "judge_parts": "Find the parts of the terms that hold the errors.",
 }

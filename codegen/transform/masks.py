@@ -46,13 +46,12 @@ def tiles_of(
     of_masks = frozenset().union(*(mask.free for mask in masks))
     bounds = TileBounds((identities.batch | (of_masks & free) | {*steady}) - {rows})
     tilings = Tiling.of(rows, row_block, 0), Tiling.of(terms, term_block, 1)
-    is_empty = bounds.throughout(identities.condition, *tilings)
+    masks = {mask: kept for mask, kept in masks.items() if mask.free <= free | {terms}}
+    keeps = every(_has(mask, kept) for mask, kept in masks.items()) if masks else ir.const(False, torch.bool)
+    assert keeps is not None
+    is_empty, is_full = bounds.throughout([identities.condition, keeps], *tilings)
     if isinstance(is_empty, Const):
         return None
-    masks = {mask: kept for mask, kept in masks.items() if mask.free <= free | {terms}}
-    keeps = every(_has(mask, kept) for mask, kept in masks.items())
-    assert keeps is not None
-    is_full = bounds.throughout(keeps, *tilings) if masks else ir.const(False, torch.bool)
     inside = _given(masks, [operand for fold in folds for operand in fold.operands])
     tasks = tuple(bounds.tasks([is_empty, is_full]))
     return Tiles(tasks, tilings[0].tile, tilings[1].tile, negated(is_empty), is_full, inside)

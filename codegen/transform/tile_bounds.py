@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -57,15 +59,21 @@ class TileBounds:
         self._steady = frozenset(steady)
         self._slots: dict[_Table, Load] = {}
 
-    def throughout(self, condition: Expr, *tilings: Tiling) -> Expr:
-        """It has no fold, and is free in the tiles' numbers and the steady variables."""
+    def throughout(self, conditions: Sequence[Expr], *tilings: Tiling) -> list[Expr]:
+        """The results have no fold, and are free in the tiles' numbers and the steady variables."""
         sides = frozenset(each.var for each in tilings)
-        given = {x.var: between(x.first, x.position(x.block - 1)) for x in tilings}
-        for operand in ir.outermost([condition], lambda node: self._needs_table(node, sides)):
-            given[operand] = self._extremes(operand, tuple(x for x in tilings if x.var in operand.free))
-        holds = _Bounds(given, self._steady)[condition].low.expr
-        (holds,) = simplify.decided([holds], AtAnyLength(_starts(tilings) | in_any_strip(holds)))
-        return holds
+        given: dict[Expr, Interval] = {x.var: between(x.first, x.position(x.block - 1)) for x in tilings}
+        groups = defaultdict(list)
+        for operand in ir.outermost(conditions, lambda node: self._needs_table(node, sides)):
+            groups[tuple(each for each in tilings if each.var in operand.free)].append(operand)
+        # The tables of one side have the same axes, and so share a kernel.
+        for own, operands in groups.items():
+            steady = self._steady & frozenset().union(*(operand.free for operand in operands))
+            axes = [*ir.ordered(steady), *(each.tile for each in own)]
+            given |= {operand: self._extremes(operand, own, axes) for operand in operands}
+        known = _Bounds(given, self._steady)
+        holds = [known[condition].low.expr for condition in conditions]
+        return simplify.decided(holds, AtAnyLength(_starts(tilings) | in_any_strip(*holds)))
 
     def _needs_table(self, node: Expr, sides: frozenset[Var]) -> bool:
         if node.free <= self._steady or isinstance(node, Fold):
@@ -79,10 +87,7 @@ class TileBounds:
             return False  # or the loops of its operands would be nested
         return not all(isinstance(x, Var) or ir.is_op(x, *_PLAIN, *_LOGIC) for x in moving)
 
-    def _extremes(self, operand: Expr, tilings: tuple[Tiling, ...]) -> Interval:
-        axes = [*ir.ordered(self._steady), *(each.tile for each in tilings)]
-        if len(tilings) != 1:  # the tables of one side have the same axes, and so share a kernel
-            axes = [axis for axis in axes if axis in operand.free or axis not in self._steady]
+    def _extremes(self, operand: Expr, tilings: tuple[Tiling, ...], axes: Sequence[Var]) -> Interval:
         ends = []
         for extreme in ("min", "max"):
             table, dtype = _Table(tilings, operand, extreme), _comparable(operand).dtype
@@ -100,7 +105,8 @@ class TileBounds:
         for table, slot in self._slots.items():
             if slot.buffer in read:
                 groups.setdefault(slot.args, {})[slot] = self._found(table)
-        return [_filling(axes, stores) for axes, stores in groups.items()]
+        tasks = (filling(axes, [*stores], [*stores.values()]) for axes, stores in groups.items())
+        return [replace(task, bounds_tiles=True) for task in tasks]
 
     def _found(self, table: _Table) -> Expr:
         """Inner variables get names by their depth, so that the operands of one side share their loops."""
@@ -109,7 +115,7 @@ class TileBounds:
         inner = value.free - self._steady - {each.var for each in tilings}
         extents: list[tuple[Var, Tiling | None]] = [(each.var, each) for each in tilings]
         extents += [(each, None) for each in sorted(ir.ordered(inner), key=lambda x: -_stride(value, x))]
-        loops, places = [], {}
+        loops, places = [], dict[Expr, Expr]()
         for level, (old, tiling) in enumerate(extents, 1):
             loops.append(ir.var(level, 0, min(tiling.block, old.extent) if tiling else old.extent, old.dtype))
             places[old] = tiling.position(loops[-1]) if tiling else loops[-1]
@@ -160,14 +166,11 @@ def _with_folds_above(value: Expr, level: int) -> Expr:
     return ir.transform([value], lifted)[0]
 
 
-def _filling(axes: Sequence[Expr], stores: Mapping[Load, Expr]) -> Task:
+def filling(axes: Sequence[Expr], targets: Sequence[Expr], values: Sequence[Expr]) -> Task:
     """The steady variables may be those of outer folds, and become axes."""
-    renamed: dict[Expr, Expr] = {
-        axis: ir.var(0, position, axis.extent, axis.dtype)
-        for position, axis in enumerate(axes)
-        if isinstance(axis, Var)
-    }
-    own = [axis for axis in renamed.values() if isinstance(axis, Var)]
-    targets = access.loads_in(ir.replace(list(stores), renamed))
-    values = ir.replace(list(stores.values()), renamed)
-    return Task(tuple(own), tuple(targets), tuple(values))
+    own = [axis for axis in axes if isinstance(axis, Var)]
+    renamed = [ir.var(0, position, axis.extent, axis.dtype) for position, axis in enumerate(own)]
+    results = ir.replace([*targets, *values], dict(zip(own, renamed, strict=True)))
+    return Task(
+        tuple(renamed), tuple(access.loads_in(results[: len(targets)])), tuple(results[len(targets) :])
+    )

@@ -1,12 +1,14 @@
 """Top-k in linear memory.
 
 The axis is cut into groups, and one pass finds the best value of each. The k best elements lie in the k best
-groups, so only the members of those are looked at again.
+groups, so only the members of those are looked at again. Where a mask may leave each row a narrow band, a
+table of all groups would be mostly infinities, so that pass keeps only a list of the best.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +23,11 @@ ENTRY_COST = 10
 MEMBER_COST = 4
 # For more than these, a selection takes several times as many passes.
 FEW_WINNERS = 64
+# A longer list of groups would not fit in a thread's registers.
+MAX_LISTED = 72
+
+# Whether a mask may leave few terms in each row of a reduction.
+IsBanded = Callable[[Node], bool]
 
 
 @dataclass(frozen=True)
@@ -31,17 +38,22 @@ class Limits:
     sorted_elements: int = 2**16
     # Where keys have no long inner axis, narrower groups would be unrolled, and slower than none.
     min_width: int = 32
+    # Under a band, a row lists its best groups as it goes: from so many rows and terms on, and for long
+    # vectors, which then lose the tensor cores, from more terms.
+    listing_rows: int = 2**13
+    listing_terms: int = 2**14
+    listing_vectors: int = 2**16
 
 
 def topk(
-    source: Node, k: int, axis: int, largest: bool, data_elements: int, limits: Limits
+    source: Node, k: int, axis: int, largest: bool, data_elements: int, limits: Limits, is_banded: IsBanded
 ) -> tuple[Node, Node]:
     shape = (*source.shape[:axis], k, *source.shape[axis + 1 :])
     if not math.prod(shape):
         return leaves.filled(shape, 0, source.dtype), leaves.filled(shape, 0, torch.int64)
     keys = views.move(cast(source, torch.int32) if source.dtype is torch.bool else widened(source), axis, -1)
     if math.prod(shape) // k <= data_elements or math.prod(shape) <= limits.result_bytes // 12:
-        values, positions = _by_groups(keys, k, largest, source.dtype is torch.bfloat16, limits)
+        values, positions = _by_groups(keys, k, largest, source.dtype is torch.bfloat16, limits, is_banded)
     else:
         values, positions = _one_by_one(keys, k, largest)
     values = truth(values) if source.dtype is torch.bool else alias(values, source.dtype)
@@ -55,8 +67,8 @@ def _worst(keys: Node, largest: bool) -> float:
     return math.nan if keys.dtype.is_floating_point else dtypes.highest(keys.dtype)
 
 
-def _best(keys: Node, largest: bool) -> Node:
-    name = "max" if largest else "nanmin" if keys.dtype.is_floating_point else "min"
+def _best(keys: Node, largest: bool, is_plain: bool = False) -> Node:
+    name = "max" if largest else "nanmin" if keys.dtype.is_floating_point and not is_plain else "min"
     return reductions.reduce(name, keys, len(keys.shape) - 1, keys.dtype)
 
 
@@ -103,7 +115,21 @@ def _selected(table: Node, selection: Selection) -> Node:
     return Node("select", selection, (*table.shape[:-1], selection.kept), _position_dtype(table), (table,))
 
 
-def _by_groups(keys: Node, k: int, largest: bool, often_ties: bool, limits: Limits) -> tuple[Node, Node]:
+def _can_list(keys: Node, kept: int, inner: int, limits: Limits) -> bool:
+    *rows, length = keys.shape
+    is_large = length >= (limits.listing_vectors if inner else limits.listing_terms)
+    is_large &= math.prod(rows) >= limits.listing_rows and length > kept * _listed_width(kept, inner)
+    return is_large and keys.dtype.is_floating_point and kept <= MAX_LISTED
+
+
+def _listed_width(kept: int, inner: int) -> int:
+    """To list a group takes a few instructions for each that is kept, and its members are read again."""
+    return 16 if kept <= 20 and not inner else 32
+
+
+def _by_groups(
+    keys: Node, k: int, largest: bool, often_ties: bool, limits: Limits, is_banded: IsBanded
+) -> tuple[Node, Node]:
     *rows, length = keys.shape
     inner = _inner_length(keys)
     # Long sums are approximate until the last sort, and so need room for a few more groups and members.
@@ -116,7 +142,12 @@ def _by_groups(keys: Node, k: int, largest: bool, often_ties: bool, limits: Limi
         inside = apply("lt", members, leaves.size(length, dtype))
         return where(inside, _at(keys, members), _worst(keys, largest))
 
-    if (width > 1 or spare) and groups > k + spare:
+    if _can_list(keys, k + spare, inner, limits) and is_banded(_best(keys, largest, is_plain=True)):
+        width = _listed_width(k + spare, inner)
+        best = _selected(keys, Selection(largest, k + spare, spare, width=width))
+        members = rearrangements.reshaped(_members(best, width), (*rows, (k + spare) * width))
+        table = at_members(members)
+    elif (width > 1 or spare) and groups > k + spare:
         if width > 1:
             numbers = cast(leaves.positions(groups, len(rows), len(keys.shape)), dtype)
             table = _best(_at(keys, _members(numbers, width)), largest)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from lazyops._codegen import pipeline
 from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Input, Step
 from lazyops._errors import ShapeError
 from lazyops._expansion import blocks, scatters, selection
@@ -41,7 +42,12 @@ def for_compiler(
     elements = graph.elements([strides for strides, _ in layouts])
     has_masks = any(step[0] == "blocks" for step in flat.steps) and not for_signature
     limits = setting.overrides.of(selection.Limits)
-    dense_topk = functools.partial(selection.topk, data_elements=elements, limits=limits)
+
+    def is_banded(reduction: Node) -> bool:
+        skips = setting.backend != "torch" and not has_masks
+        return skips and pipeline.is_banded(_formula(Derived.of([reduction]), layouts))
+
+    dense_topk = functools.partial(selection.topk, data_elements=elements, limits=limits, is_banded=is_banded)
     topk = functools.cache(functools.partial(blocks.topk, dense_topk) if has_masks else dense_topk)
 
     def spell(node: Node) -> Node:
@@ -73,10 +79,14 @@ def for_compiler(
 
     outputs = rewritten(Interner()(canonical(graph.outputs)), spell, {})
     derived = Derived.of(blocks.spelled(outputs, elements) if has_masks else outputs)
+    return _formula(derived, layouts), derived
+
+
+def _formula(derived: Derived, layouts: Sequence[Layout]) -> Formula:
     inputs = (Input(*layouts[slot]) for slot in derived.tensors)
     steps = (Step._make(step) for step in derived.flat.steps)
     placed = tuple(step._replace(attr=next(inputs)) if step.kind == "input" else step for step in steps)
-    return Formula(placed, derived.flat.outputs), derived
+    return Formula(placed, derived.flat.outputs)
 
 
 def _product_of_others(source: Node, axis: int) -> Node:

@@ -74,7 +74,7 @@ def of_state(state: Node, differentiate: Differentiate, arrived: OfState) -> lis
     if isinstance(name, Combiner):
         combine, results = functools.partial(combiners.applied, name), scans.combined(name, operands, axis)
     else:
-        combine, results = _COMBINES[name], [scans.scan(name, operands, axis, operands[0].dtype)]
+        combine, results = _COMBINES[str(name)], [scans.scan(name, operands, axis, operands[0].dtype)]
     xs, ys = ([widened(node) for node in nodes] for nodes in (operands, results))
     earlier, later = combiners.arguments([x.dtype for x in xs])
     outputs, shape = combine(earlier, later), xs[0].shape

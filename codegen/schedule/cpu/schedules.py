@@ -17,8 +17,8 @@ from ...ir.formula import Selection
 from ...ir.kernels import CpuKernel, Kernel
 from ...ir.sizes import ceil_div, round_up
 from ...ir.tasks import Task, size_in_bytes
-from ...transform import compaction, flushing, ranged_loops, runs, scans, split
-from .. import inner_sums
+from ...transform import compaction, flushing, groups, ranged_loops, runs, scans, skipping, split
+from .. import inner_sums, masked
 from ..config import Candidate, Config, Refusal
 from ..drafts import Draft
 from ..planner import SELECTIONS, Answers, Context, loop_of, one_by_one, only
@@ -98,7 +98,7 @@ def hoisted(task: Task, context: Context) -> Answers:
 
 
 def product(task: Task, context: Context) -> Answers:
-    found = () if context.role else panels.drafts(task, loop_of(task), context)
+    found = () if context.role or loop_of(task).lists_groups else panels.drafts(task, loop_of(task), context)
     yield from [found] if isinstance(found, Refusal) else (_tiled(draft, task, context) for draft in found)
 
 
@@ -140,10 +140,12 @@ def _split(
 ) -> Iterator[CpuKernel]:
     flushes, merging = kernel.flush_denormals and not context.role, None
     kernel = replace(context.in_role(kernel), flush_denormals=flushes)
+    reach = yield from masked.reach(() if check else skipping.folds_of(kernel.task), kernel, context)
     for loop in loops.outer_loops(kernel.task.values):
         can_split = context.role not in ("merge", "range") and not loops.scans_along(loop.var, loop.operands)
         if can_split and (parts := _draft(kernel, context).parts(loop, 1, context)):
             kernel, merging = split.over_grid(kernel, loop, parts)
+    kernel = groups.as_loops(reach.narrowed(kernel) if reach else kernel)
     yield finished(extremes.with_quick_loop(kernel, check) if check else kernel, context)
     if merging:
         yield from context.plan(merging, "merge")
@@ -192,6 +194,8 @@ def compact(task: Task, context: Context) -> Answers:
         length = round_up(ceil_div(over.extent, count), HELD_LANES)
         can_split = not loops.scans_along(over, task.values)
         counter, scanning, writer = compaction.passes(kernel, length if can_split else None)
+        if reach := (yield from masked.reach(skipping.folds_of(task), counter, context)):
+            counter, writer = reach.narrowed(counter), reach.narrowed(writer)
         yield from (counter, next(lanes.kernels(scanning, context)), writer)
 
     return _in_lanes(task, context, apply, [over])

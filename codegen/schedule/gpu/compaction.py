@@ -11,8 +11,8 @@ from ...analysis import access, loops
 from ...ir.kernels import PACKED_FLAGS, GpuKernel
 from ...ir.sizes import ceil_div, next_power_of_two, round_up
 from ...ir.tasks import Task
-from ...transform import compaction
-from .. import costs
+from ...transform import compaction, skipping
+from .. import costs, masked
 from ..drafts import Draft
 from ..planner import Answers, Context
 from . import direct, product, scan
@@ -53,6 +53,9 @@ def schedule(task: Task, context: Context) -> Answers:
         counter, scanning, writer = compaction.passes(kernel, length(kernel))
         if kernel.blocks == {over: limits.write_block} and not task.folds():
             counter = replace(counter, blocks={over: limits.count_block}, vectorises=True)
+        reach = yield from masked.reach(skipping.folds_of(task), counter, context)
+        if reach:
+            counter, writer = reach.narrowed(counter), reach.narrowed(writer)
         yield replace(counter, eager=over) if draft.packing and over in kernel.blocks else counter
         yield from context.plan(scanning)
         # The data decides how many flags are true. Say half, or as many as the inputs have elements.

@@ -10,8 +10,8 @@ from ... import ir
 from ...analysis import loops
 from ...ir.kernels import DotKernel, GpuKernel
 from ...ir.tasks import Task
-from ...transform import flushing, ranged_loops, runs, split, temporaries
-from .. import costs, inner_sums
+from ...transform import flushing, groups, ranged_loops, runs, skipping, split, temporaries
+from .. import costs, inner_sums, masked
 from ..config import Candidate, Config, Refusal
 from ..drafts import Draft
 from ..planner import Answers, Context, loop_of
@@ -142,6 +142,7 @@ def kernels(draft: GpuDraft, context: Context, passes: Sequence[Pass] = ()) -> I
     for packing in draft.packing:
         yield from context.plan(packing, "pack")
     kernel, (loop, parts) = context.in_role(draft.kernel), _parts(draft, context)
+    reach = yield from masked.reach(skipping.folds_of(draft.unpacked or kernel.task), kernel, context)
     # Runs and strips hide the lengths of loops, so the estimate is made before them.
     work = costs.work_of(kernel, parts.axis.extent if parts else 1)
     kernel = replace(kernel, seconds=work.seconds(context.architecture))
@@ -151,6 +152,7 @@ def kernels(draft: GpuDraft, context: Context, passes: Sequence[Pass] = ()) -> I
         if isinstance(kernel, DotKernel) and not kernel.eager:  # whose parts store whole tiles
             aligned = temporaries.aligning("partial")
             kernel, merging = replace(kernel, task=aligned(kernel.task)), aligned(merging)
+    kernel = groups.as_loops(reach.narrowed(kernel) if reach else kernel)
     kernel = context.in_two_levels(ranged_loops.as_loops(kernel), lengths)
     for each in passes:
         kernel = each(kernel)

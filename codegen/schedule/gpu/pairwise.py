@@ -106,7 +106,7 @@ def _drafts(task: Task, context: Context) -> Iterator[GpuDraft | Refusal]:
     if rows.extent >= limits.many_rows or filling:
         packed, packing = _pack_records(task, loop, rows, context)
         blocks = {rows: 128 * (*filling, rows_per_lane)[0]}
-        yield _rows_in_lanes(packed, blocks, 4, loop if unrolls else None, packing)
+        yield replace(_rows_in_lanes(packed, blocks, 4, loop if unrolls else None, packing), unpacked=task)
     yield _rows_in_lanes(task, {rows: 32 * min(rows_per_lane, 4)}, 1, loop if unrolls else None, None)
     yield from spread
 

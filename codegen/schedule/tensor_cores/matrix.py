@@ -12,8 +12,8 @@ from functools import partial
 
 from ...ir.kernels import GpuKernel, Kernel
 from ...ir.tasks import Task
-from ...transform import flushing, narrowing
-from .. import costs
+from ...transform import flushing, narrowing, skipping
+from .. import costs, masked
 from ..config import Candidate, Config, Refusal
 from ..planner import Answers, Context, loop_of, only
 from . import finding
@@ -34,7 +34,7 @@ def schedule(task: Task, context: Context) -> Answers:
 
     def apply(passed_over: int) -> list[Kernel]:
         other = passed_over and finding.find(task, loop_of(task), replace(context, smaller_tile=passed_over))
-        kernels = _kernels(other if isinstance(other, Pipeline) else found, context)
+        kernels = _kernels(task, other if isinstance(other, Pipeline) else found, context)
         return cut.repeated(kernels, set()) if cut else list(kernels)
 
     first, *others = found.kernels
@@ -55,14 +55,23 @@ def _with_tile(kernel: GpuKernel, tile: Tile) -> GpuKernel:
     return replace(kernel, blocks=blocks, warps=tile.warps, stages=tile.stages, registers=tile.registers)
 
 
-def _kernels(pipeline: Pipeline, context: Context) -> Iterator[Kernel]:
+def _kernels(task: Task, pipeline: Pipeline, context: Context) -> Iterator[Kernel]:
     for step in pipeline.packing:
         yield from planned(step, "pack", context)
-    yield from map(flushing.where_harmless, pipeline.kernels)
+    first, *others = pipeline.kernels
+    folds, reach = skipping.folds_of(task), None
+    # A kernel that stores something for each term must visit them all.
+    only_reduces = folds and not any(folds[0].var in target.free for target in first.task.targets)
+    if only_reduces and first.sweep and first.sweep[0] is folds[0].var:
+        reach = yield from masked.reach(folds, first, context)
+        first = reach.narrowed(first) if reach else first
+    yield from map(flushing.where_harmless, (first, *others))
     for step in pipeline.finishing:
         yield from planned(step, "finish", context)
-    for work, limit, role in pipeline.redo:
+    for work, limit, role, row in pipeline.redo:
         for kernel in planned(work, role, replace(context, is_redo=role is None)):
+            if reach and row is not None and reach.rows is next(iter(first.blocks)):
+                kernel = reach.at(row).narrowed(kernel)
             if limit is not None:  # most data has no such rows
                 summary = f"{kernel.summary} Only for rejected rows."
                 kernel = replace(

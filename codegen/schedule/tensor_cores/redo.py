@@ -22,6 +22,8 @@ class Work(NamedTuple):
     limit: Limit | None
     # None for a task that is to have a direct schedule.
     role: str | None = None
+    # The row at each place of its list, if it computes folds again.
+    row: Expr | None = None
 
 
 class Listed(NamedTuple):
@@ -30,6 +32,7 @@ class Listed(NamedTuple):
     limit: Limit
     # The length of each batch's own list.
     own_length: Load
+    row: Expr
 
 
 def listed(task: Task, axes: Sequence[Var], rejected: Expr) -> Listed:
@@ -55,12 +58,13 @@ def listed(task: Task, axes: Sequence[Var], rejected: Expr) -> Listed:
         ),
         limit=Limit(place, counts[-1]),
         own_length=counts[0],
+        row=row,
     )
 
 
 def whole_rows(task: Task, axes: Sequence[Var], rejected: Expr, gate: Limit | None = None) -> list[Work]:
     rows = listed(task, axes, rejected)
-    return [Work(rows.listing, gate), Work(rows.task, rows.limit)]
+    return [Work(rows.listing, gate), Work(rows.task, rows.limit, row=rows.row)]
 
 
 def counters(steps: Sequence[Work]) -> list[Load]:

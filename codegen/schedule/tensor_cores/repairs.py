@@ -77,7 +77,7 @@ class Repair:
             Work(rows.listing, None),
             *(Work(task, gate, "judge_parts") for task in judging),
             Work(cells.listing, gate),
-            Work(repairs, cells.limit._replace(own_length=cells.own_length)),
+            Work(repairs, cells.limit._replace(own_length=cells.own_length), row=cells.row),
             Work(rows.task, rows.limit, "merge"),
             *redo.whole_rows(self.task, self.axes, crowded, gate),
         ]

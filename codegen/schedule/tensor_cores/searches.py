@@ -17,8 +17,8 @@ from ...ir import Expr
 from ...ir.kernels import LANES, SEARCHED_FLAGS, Kernel, SearchKernel
 from ...ir.sizes import ceil_div
 from ...ir.tasks import Task
-from ...transform import compaction
-from .. import costs
+from ...transform import compaction, skipping
+from .. import costs, masked
 from ..config import Candidate, Config, Refusal
 from ..planner import Answers, Context
 from . import finding, matching, matrix, sensitivity, sweeps
@@ -139,7 +139,7 @@ class _Search:
             sweep=(terms, ir.whole(terms)),
             chains=problem.chains,
         )
-        self.packing = problem.operands.steps()
+        self._task, self.packing = task, problem.operands.steps()
         parts = ceil_div(sweeps.PROGRAMS_PER_PROCESSOR * context.architecture.processors, kernel.programs)
         steps = max(ceil_div(terms.extent, parts * tile.terms), context.limits(sweeps.Limits).min_steps)
         counter, self.scanning, writer = compaction.passes(context.in_two_levels(kernel), steps * tile.terms)
@@ -157,6 +157,7 @@ class _Search:
     def kernels(self, context: Context) -> Iterator[Kernel]:
         for step in self.packing:
             yield from matrix.planned(step, "pack", context)
-        yield self.counter
+        reach = yield from masked.reach(skipping.folds_of(self._task), self.counter, context)
+        yield reach.narrowed(self.counter) if reach else self.counter
         yield from context.plan(self.scanning)
-        yield self.writer
+        yield reach.narrowed(self.writer) if reach else self.writer
