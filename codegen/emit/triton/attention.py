@@ -340,6 +340,8 @@ class AttentionWriter(DotWriter):
             if is_half and ir.is_op(weight, "cast") and ir.is_op(weight.args[0], "cast"):
                 weight = ir.cast(weight.args[0].args[0], fold.dtype)  # a mask is quicker before the rounding
             weight = self._inside(weight, 0) if factors[0] else weight
+            if is_half and ir.is_op(weight, "where"):  # or LLVM would select among halves, which is slower
+                weight = ir.apply("rounded_add", weight, 0)
             weights[fold] = ir.cast(weight, product.table.args[0].dtype) if product and is_half else weight
         self.compute(list(weights.values()))
         for fold, product in products.items():

@@ -18,13 +18,16 @@ from ...library.source import Definitions, indented
 from .. import text
 from ..text import Text
 from .kernel import KernelWriter
-from .triton_ops import filled
+from .triton_ops import ROUND_TO_BFLOAT16, filled
 
 IN_BFLOAT16 = """\
     \"\"\"A bfloat16 is the upper half of a float32, and three of them hold all its bits.\"\"\"
     high = (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
     middle = ((x - high).to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
     return high.to(tl.bfloat16), middle.to(tl.bfloat16), (x - high - middle).to(tl.bfloat16)"""
+_ROUNDED = f"""\
+    \"\"\"To bfloat16, in the upper half of a register. A plain conversion takes as long as an exp.\"\"\"
+    return tl.inline_asm_elementwise("{ROUND_TO_BFLOAT16}", "=r,r", [x], tl.float32, True, 1)"""
 _IN_FLOAT16 = """\
     \"\"\"Each line of terms is scaled by a power of two, to near the top of float16's range.\"\"\"
     exponent = tl.maximum(tl.max(tl.abs(x), {axis}, keep_dims=True).to(tl.int32, bitcast=True) >> 23, 15)
@@ -84,6 +87,13 @@ class DotWriter(KernelWriter):
         own = (ir.part(dot, 0) for dot in dots.dots_in(dots.folds_under([*named, *roots])))
         super().compute(named=[each for each in own if each not in self.known])
         super().compute(roots, named, nouns)
+
+    def apply(self, node: ir.Apply) -> Text:
+        half = node.args[0]
+        is_rounding = node.op == "cast" and ir.is_op(half, "cast") and half.dtype == torch.bfloat16
+        if is_rounding and node.dtype == half.args[0].dtype == torch.float32 and dots.folds_under([node]):
+            return text.call(self.definitions.add("rounded", ["x"], _ROUNDED), self.text(half.args[0]))
+        return super().apply(node)
 
     def loop(self, loop: Loop) -> None:
         own = dots.dots_in(loop.folds)

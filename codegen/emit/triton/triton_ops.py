@@ -57,6 +57,9 @@ _DIVIDE = """\
     ratio = tl.div_rn(tl.where(x == 0, 1e-9, x), y)
     return tl.where(x == 0, x * ratio, ratio)"""
 
+# The one instruction of PTX that kernels spell out.
+ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+
 # The parameters and the body of each.
 _HELPERS = {
     "fast_log1p": (["x"], _FAST_LOG1P),

@@ -23,6 +23,7 @@ import triton
 import triton.language as tl
 
 from ...emit.module import Function
+from ...emit.triton.triton_ops import ROUND_TO_BFLOAT16
 from ...ir.ops import PRIMITIVES
 from .. import python_code
 from .cuda_driver import Binary, mismatches
@@ -203,6 +204,7 @@ def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
             patch(decorated, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
         patch(tl, "range", _range)
         patch(tl, "map_elementwise", lambda function, *blocks: function(*blocks))
+        patch(tl, "inline_asm_elementwise", _in_assembly)
         patch(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
         patch(interpreter.ScanOps, "generic_scan", _scan_by_doubling)
         builder = interpreter.InterpreterBuilder
@@ -224,6 +226,11 @@ def _range(*bounds: Any, **hints: Any) -> Iterator[Any]:
     dtype = tl.int64 if any(bound.dtype == tl.int64 for bound in tensors) else tl.int32
     numbers = (bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds)
     return (_scalar(counter, dtype) for counter in range(*numbers))
+
+
+def _in_assembly(code: str, constraints: str, operands: Sequence[Any], *rest: Any) -> Any:
+    assert code == ROUND_TO_BFLOAT16
+    return operands[0].to(tl.bfloat16).to(tl.float32)
 
 
 def _reduce_by_halves(reduction: Any, states: Sequence[Any]) -> list[Any]:
