@@ -11,9 +11,10 @@ from lazyops._codegen.schedule.cpu import attention as cpu_attention
 from lazyops._codegen.schedule.cpu import prefetching
 from lazyops._codegen.schedule.cpu import rows as cpu_rows
 from lazyops._codegen.schedule.cpu import schedules as cpu
-from lazyops._codegen.schedule.gpu import compaction, general, pairwise, scan, windows
+from lazyops._codegen.schedule.gpu import attention, compaction, general, pairwise, scan, windows
 from lazyops._codegen.schedule.gpu import rows as gpu_rows
 from lazyops._codegen.schedule.tensor_cores import finding, redo, repairs
+from lazyops._codegen.schedule.tensor_cores.tiles import Tile
 from lazyops._codegen.schedule.torch import blocked
 from lazyops._codegen.transform import accuracy, runs, skipping, strips, walks
 from lazyops._evaluation import overlaps
@@ -79,9 +80,11 @@ SETTINGS = {
         contractions.Limits: _ANY_PRODUCT,
         staging.Limits: {"spare_bytes": 0},
         Forced: {"schedules": ("tables",)},
+        attention.Limits: {"min_masked_terms": 0},
     },
-    # Attention in C has short tiles, and is split into parts whose totals are float64.
+    # Attention has short tiles, and is split into parts. In C their totals are float64.
     "short_attention": {
+        attention.Limits: {"tile": Tile(32, 16, 2, 2), "min_part": 32},
         cpu_attention.Limits: {"term_block": 8, "min_programs": 32, "min_tiles": 3},
         accuracy.Limits: {"steps": 2},
     },

@@ -179,6 +179,28 @@ def _small_readers(formula: Formula, budget: _Budget, scans: Set[int]) -> set[in
     return readers
 
 
+def _within_attention(formula: Formula) -> tuple[set[int], set[int]]:
+    """The steps that its kernels keep to themselves, and those that end them.
+
+    A product may go on to a short sum, as over the heads that share a key.
+    """
+    inside, ends = contractions.of_attention(formula)
+    readers = defaultdict(list)
+    for position, step in enumerate(formula.steps if ends else ()):
+        for operand in step.operands:
+            readers[operand].append(position)
+    for product in sorted(ends):
+        path = [product]
+        while len(readers[path[-1]]) == 1 and path[-1] not in formula.outputs:
+            step = formula.steps[last := readers[path[-1]][0]]
+            if step.kind == "reduce" and step.reduction == "sum" and formula.extent(step) <= SHORT_AXIS:
+                inside, ends = inside.union(path), ends | {last}
+            if step.kind not in ("view", "map") or step.numel != formula.steps[product].numel:
+                break
+            path.append(last)
+    return inside, ends
+
+
 def _stored_for_reuse(
     formula: Formula,
     budget: _Budget,
@@ -195,9 +217,10 @@ def _stored_for_reuse(
         inner = formula.steps[position].operands[0]
         if inner in sums.orders and inner in loops and position not in scans and inner not in scans:
             loops = loops - {inner} | {position}
+    inside, products = _within_attention(formula)
+    loops |= products
     # Each reader of strips has a task of its own, since a task is cut along one variable only.
     stored = set(formula.outputs) | _always_stored(formula) | _small_readers(formula, budget, repeated_scans)
-    scores, products = contractions.of_attention(formula)
     demands = [_Demand() for _ in formula.steps]
     in_strips = set()
     route_ids: dict[Hashable, int] = {}
@@ -209,7 +232,7 @@ def _stored_for_reuse(
         if position not in loops:
             many_routes = len(demand.routes) > MAX_ROUTES and bool(step.operands) and step.kind != "view"
             return many_routes and budget.allows_if_needed(step)
-        if position in scores and position not in sums.stored_once:
+        if position in inside and position not in sums.stored_once:
             return False
         if position in sums.stored_once and (
             demand.evaluations >= step.numel or formula.steps[step.operands[0]].numel <= MAX_UNREAD_TERMS
@@ -263,7 +286,7 @@ def _stored_for_size(formula: Formula, budget: _Budget, stored: set[int]) -> set
 
 def _cuts(formula: Formula, budget: _Budget, stored: set[int], shared: set[int]) -> tuple[set[int], int]:
     """Where to end kernels, and how many steps those have in all. `shared` steps end them sooner."""
-    cuts, work = set(), 0
+    cuts, work, whole = set(), 0, _within_attention(formula)[0]
     # The inlined steps under each step, or None once there are too many to matter.
     inlined: list[frozenset[int] | None] = []
     for position, step in enumerate(formula.steps):
@@ -271,7 +294,12 @@ def _cuts(formula: Formula, budget: _Budget, stored: set[int], shared: set[int])
         steps = frozenset({position}).union(*(each or () for each in below))
         too_large = None in below or len(steps) > MAX_KERNEL_STEPS
         is_costly_to_repeat = position in shared and len(steps) > MAX_SHARED_STEPS
-        if (too_large or is_costly_to_repeat) and step.numel and budget.is_small(step):
+        if (
+            (too_large or is_costly_to_repeat)
+            and step.numel
+            and budget.is_small(step)
+            and position not in whole
+        ):
             cuts.add(position)
             work += len(steps)
         if position in stored or position in cuts:

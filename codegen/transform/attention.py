@@ -49,17 +49,21 @@ def _taken_apart(task: Task, accepts: Accepts) -> tuple[list[Task], list[Task]]:
     """A task for each loop that is attention, and those that finish the task from their results."""
     if not _has_nests(task):
         return [], [task]
-    unmerged = digits.unmerged(task)
-    for form, is_lone in ((task, False), (unmerged, False), (task, True)):
+
+    def attempt(form: Task, is_lone: bool) -> tuple[list[Task], list[Task]]:
         pieces, results = list[Task](), dict[Expr, Expr]()
         for fold in dots.folds_under(form.values):
             if (found := _piece(fold, form.axes, is_lone)) and accepts(found[0]):
                 pieces.append(found[0])
                 results[ir.part(fold, 0)] = found[1]
-        if pieces:
-            stores = zip(form.targets, ir.replace(form.values, results), strict=True)
-            return pieces, [replace(form, targets=(target,), values=(value,)) for target, value in stores]
-    return [], [task]
+        stores = zip(form.targets, ir.replace(form.values, results), strict=True)
+        return pieces, [replace(form, targets=(target,), values=(value,)) for target, value in stores]
+
+    # Batches are better apart, as heads that share their keys are, and rows are better whole.
+    attempts = (attempt(form, False) for form in dict.fromkeys([digits.unmerged(task), task]))
+    best = max(attempts, key=lambda found: sum(each.rows.extent for each in found[0] if each.rows))
+    best = best if best[0] else attempt(task, True)
+    return best if best[0] else ([], [task])
 
 
 def _has_nests(task: Task) -> bool:

@@ -15,7 +15,7 @@ from ... import ir
 from ...analysis import access, attention, code_size
 from ...analysis.attention import Attention
 from ...analysis.intervals import Intervals, number
-from ...ir import Expr
+from ...ir import Expr, Load
 from ...ir.kernels import AttentionKernel, GpuKernel, Skipping, chunks_of
 from ...ir.sizes import ceil_div, next_power_of_two, round_up
 from ...ir.tasks import Task
@@ -67,6 +67,8 @@ class Limits:
     tile: Tile | None = None
     # A part of a split loop has at least so many terms.
     min_part: int = 512
+    # Fewer have too few tiles to pay for finding the empty ones.
+    min_masked_terms: int = 256
 
 
 def schedule(task: Task, context: Context) -> Answers:
@@ -162,7 +164,8 @@ def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[GpuKernel]:
     kernel = replace(kernel, task=kernel.task.regrouped(attention_operands.scaled_after))
     given = attention.of(kernel.task)
     rows, terms, tiles = given.rows, given.terms, None
-    if rows.extent > FEW_ROWS:  # or to look for a NaN under the mask would take longer than the terms do
+    # For few rows, to look for a NaN under the mask would take as long as the terms do.
+    if rows.extent > FEW_ROWS and terms.extent >= context.limits(Limits).min_masked_terms:
         groups = [given.groups] if given.groups else []
         tiles = masks.tiles_of(given.folds, rows, terms, kernel.blocks[rows], kernel.blocks[terms], groups)
     inside = kernel.task.replacing(tiles.inside) if tiles else kernel.task
