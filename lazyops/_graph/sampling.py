@@ -72,13 +72,28 @@ def _shifted(bits: Node, distance: int) -> Node:
     return apply("bitwise_right_shift", bits, leaves.constant(distance, bits.dtype))
 
 
-def _bits(source: Source) -> Node:
-    """Uniform int32, of which the high bits are the best."""
+def _sides(source: Source) -> tuple[Node, Node]:
+    """The keys of the rows, and of the columns."""
     shape, seed = source.shape, _seed(source)
     words = [views.subscript(seed, [word]) for word in range(_SEED_WORDS)]
     axes = [axis for axis, size in enumerate(shape) if size != 1]
-    rows, columns = _keys(shape, axes[:-1], *words[:2]), _keys(shape, axes[-1:], *words[2:])
-    return views.broadcast_to(apply("mix_bits", rows, columns), shape)
+    return _keys(shape, axes[:-1], *words[:2]), _keys(shape, axes[-1:], *words[2:])
+
+
+def _bits(source: Source) -> Node:
+    """Uniform int32."""
+    return views.broadcast_to(apply("mix_bits", *_sides(source)), source.shape)
+
+
+def _ranks(source: Source) -> Node:
+    """Uniform int32 in two instructions, by multiplicative hashing with an odd factor for each row.
+
+    Their low bits are poor, so they serve only to be compared.
+    """
+    rows, columns = _sides(source)
+    one = leaves.constant(1, torch.int32)
+    factors = apply("or", apply("mix_bits", rows, one), one)
+    return views.broadcast_to(apply("mul", apply("xor", rows, columns), factors), source.shape)
 
 
 def _fraction(source: Source, digits: int, dtype: torch.dtype) -> Node:
@@ -126,9 +141,9 @@ def bernoulli(source: Source, p: Node | float) -> Node:
     if isinstance(p, Node):
         dtype = _computed_in(p.dtype)
         return apply("lt", uniform(source, dtype), cast(p, dtype))
-    # The bits are below the threshold, so a certainty has to be spelled apart.
+    # No threshold is above all ranks, so a certainty is spelled apart.
     threshold = min(round(p * 2**32) + _INT32.min, _INT32.max)
-    is_below = apply("lt", _bits(source), leaves.scalar(threshold, torch.int32))
+    is_below = apply("lt", _ranks(source), leaves.scalar(threshold, torch.int32))
     return apply("or", is_below, True) if p == 1 else is_below
 
 
