@@ -105,8 +105,8 @@ def test_mistakes(arguments, message):
 
 
 def test_torchs_kernel_keeps_a_long_call_only_where_nothing_is_lost(monkeypatch):
-    monkeypatch.setattr(attention, "MIN_SCORES_ON_CPU", 1)
-    x = torch.randn(1, 2, 100, 2)
+    monkeypatch.setitem(attention.MIN_SCORES, "cpu", 1)
+    x = torch.randn(1, 2, 100, 2).bfloat16()
 
     def is_kept(function, x=x):
         return "ran in torch, on stored operands: nn.scaled_dot" in fuse(function).explain(x)
@@ -150,6 +150,14 @@ MODULES = {
 def test_multihead_attention(any_backend, options, call):
     module = nn.MultiheadAttention(4, 2, **options)
     assert_both_passes_match(lambda x: call(module, x), random((80, 2, 4)), module.parameters())
+
+
+def test_a_module_keeps_torchs_kernel_but_for_a_mask_of_pairs():
+    module, x = nn.MultiheadAttention(4, 2), torch.randn(80, 2, 4)
+    fused = fuse(lambda x, mask: module(x, x, x, padding(80), False, mask)[0])
+    assert "nn.scaled_dot" in fused.explain(x, None)
+    assert "nn.scaled_dot" not in fused.explain(x, blinding(80, 80))
+    assert_close(fused(x, None), module(x, x, x, padding(80), False)[0])
 
 
 def test_a_transformer(any_backend):

@@ -60,6 +60,11 @@ _DIVIDE = """\
 # The one instruction of PTX that kernels spell out.
 ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
 
+MOVE = "mov.b32 $0, $1;"
+_OPAQUE = f"""\
+    \"\"\"The same integers. Unless they are hidden from it, LLVM packs their comparisons' flags.\"\"\"
+    return tl.inline_asm_elementwise("{MOVE}", "=r,r", [x], tl.int32, is_pure=True, pack=1)"""
+
 # The parameters and the body of each.
 _HELPERS = {
     "fast_log1p": (["x"], _FAST_LOG1P),
@@ -79,6 +84,10 @@ def filled(shape: tuple[int, ...], value: Expr) -> Text:
     if value.value == 0:
         return text.call("tl.zeros", shape, type_name(value.dtype))
     return text.call("tl.full", shape, text.literal(value.value), type_name(value.dtype))
+
+
+def _is_hash(node: Expr) -> bool:
+    return node.dtype == torch.int32 and ir.is_op(node, "mul") and any(ir.is_op(x, "xor") for x in node.args)
 
 
 class TritonWriter(Writer):
@@ -111,6 +120,9 @@ class TritonWriter(Writer):
             return self._call(self.definitions.add("divide", ["x", "y"], _DIVIDE), args)
         if op in _CORRECTLY_ROUNDED and node.dtype == torch.float32:
             return self._call(_CORRECTLY_ROUNDED[op], args)
+        if op == "lt" and _is_hash(args[0]) and self.has_lanes(args[0]):
+            hidden = self._call(self.definitions.add("opaque", ["x"], _OPAQUE), args[:1])
+            return text.infix(hidden, *_OPERATORS[op], self.text(args[1]))
         if op in _OPERATORS and not (op == "fmod" and is_float):
             return self.apply_operator(op, *args)
         if op in ("minimum", "maximum"):

@@ -23,7 +23,7 @@ import triton
 import triton.language as tl
 
 from ...emit.module import Function
-from ...emit.triton.triton_ops import ROUND_TO_BFLOAT16
+from ...emit.triton.triton_ops import MOVE, ROUND_TO_BFLOAT16
 from ...ir.ops import PRIMITIVES
 from .. import python_code
 from .cuda_driver import Binary, mismatches
@@ -229,6 +229,8 @@ def _range(*bounds: Any, **hints: Any) -> Iterator[Any]:
 
 
 def _in_assembly(code: str, constraints: str, operands: Sequence[Any], *rest: Any) -> Any:
+    if code == MOVE:
+        return operands[0]
     assert code == ROUND_TO_BFLOAT16
     return operands[0].to(tl.bfloat16).to(tl.float32)
 

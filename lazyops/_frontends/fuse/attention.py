@@ -14,15 +14,15 @@ from torch import Tensor
 from lazyops import _options
 from lazyops._codegen.vocabulary import HALVES
 from lazyops._compat import torch_internals
-from lazyops._frontends.fuse import randomness
+from lazyops._frontends.fuse import layers, randomness
 from lazyops._frontends.fuse.deferred import Function, needs_gradient
 from lazyops._frontends.fuse.values import SIZE_FLOOR, SIZE_RATIO, Values
 
 SCALED_DOT_PRODUCT = "nn.scaled_dot_product_attention"
 MULTI_HEAD = "nn.multi_head_attention_forward"
 
-# With fewer scores, torch's kernel saves less time than it takes to run the body at every call.
-MIN_SCORES_ON_CPU, MIN_SCORES_ON_GPU = 2**24, 2**29
+# Where torch's kernel for halves is quicker. With fewer scores, it saves less than running the body costs.
+MIN_SCORES = {"cuda": 2**29}
 
 
 @functools.cache
@@ -33,9 +33,10 @@ def body_of(function: Function) -> Function:
 
 
 def has_many_scores(query: Tensor, key: Tensor, value: Tensor, features: int, heads: int, *rest: Any) -> bool:
-    """Of a call of `multi_head_attention_forward`."""
+    """Of a call of `multi_head_attention_forward`. Scores of the order of its features are quickest in torch."""
     with torch_internals.without_torch_functions():
-        return query.shape[:-1].numel() * key.shape[:1].numel() * heads > SIZE_FLOOR
+        scores = query.shape[:-1].numel() * key.shape[:1].numel() * heads
+        return scores > max(SIZE_FLOOR, layers.OWN_ORDER * max(query.numel(), key.numel()))
 
 
 def allows_torchs_kernels() -> bool:
@@ -104,8 +105,7 @@ def suits_torchs_kernel(values: Values, call: Call, is_in_module: bool) -> bool:
         # A checkpoint's two passes must draw the same numbers, though only one of them may record.
         if call.dropout_p or (records and any(map(needs_gradient, call.tensors))):
             return False
-        is_long = call.scores >= (MIN_SCORES_ON_CPU if query.is_cpu else MIN_SCORES_ON_GPU)
-        if not is_long or not (query.is_cpu or query.dtype in HALVES):
+        if query.dtype not in HALVES or call.scores < MIN_SCORES.get(query.device.type, math.inf):
             return False
 
     def stand_in(x: Tensor) -> Tensor:
