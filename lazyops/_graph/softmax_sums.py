@@ -289,7 +289,9 @@ def _exponentials(node: Node, axis: int, part: slice) -> _Weights:
         rows.insert(0, difference.operands[1])
         if (own := _piece(scores, axis, part)) is None:
             continue
-        if any(_along(x, own, "max", "shift") == axis for x in _row_level(rows[0])):
+        found = [x for x in _row_level(rows[0]) if _along(x, own, "max", "shift") == axis]
+        if found:
+            own = found[-1].operands[0]  # which may not have been rounded
             shift = _state(own, axis)[0]
             inner = narrowed(apply("exp", apply("rounded_sub", own, shift)), node.dtype)
             if difference.op == "rounded_sub" and _along(rows[0].under("view"), own, "shift") == axis:

@@ -19,6 +19,7 @@ from tests.campaign import seeds
 from tests.campaign.judging import with_gradients
 from tests.campaign.random_expressions import random_case
 from tests.campaign.random_gradients import Formula
+from tests.compiler.test_attention import causal
 from tests.compiler.test_schedules import PAIRWISE, PRODUCTS, waves
 from tests.operations.test_elementwise import BINARY, DTYPES, INTEGER_BINARY, INTEGERS, UNARY
 
@@ -120,6 +121,19 @@ def test_the_gaussian_loop_has_one_load_a_term_and_a_bare_exponential(capability
 
 def test_a_matrix_product_is_not_turned_into_tf32():
     assert "mma" not in "".join(compiled(empty(256, 512).matmul(empty(512, 256), lazy=True)).values())
+
+
+@pytest.mark.parametrize(("capability", "width"), [(86, 80), (90, 64)])
+def test_attention_fits_the_device(programs, capability, width):
+    thresholds.force(backends.OtherCard, architecture=architectures.of(capability))
+    q, k, v = (torch.empty(8, 1000, width, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
+    lazyops.fuse(causal)(q, k, v).backward(torch.empty_like(q))
+    for module in map(triton_module.emit, programs):
+        last = module.functions[-1:]
+        (kernel,) = triton_internals.compile_for_cuda(module.definitions, last, capability)
+        assert kernel.name.startswith("attention")
+        assert ("wgmma" if capability == 90 else "mma.sync") in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= architectures.of(capability).shared_bytes
 
 
 @pytest.mark.parametrize(("capability", "width"), [(80, 64), (86, 300), (90, 100)])
