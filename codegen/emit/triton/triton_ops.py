@@ -63,7 +63,7 @@ ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
 MOVE = "mov.b32 $0, $1;"
 _OPAQUE = f"""\
     \"\"\"The same integers. Unless they are hidden from it, LLVM packs their comparisons' flags.\"\"\"
-    return tl.inline_asm_elementwise("{MOVE}", "=r,r", [x], tl.int32, is_pure=True, pack=1)"""
+    return tl.inline_asm_elementwise("{MOVE}", "=r,r", [x], tl.int32, True, 1)"""
 
 # The parameters and the body of each.
 _HELPERS = {

@@ -33,7 +33,7 @@ def body_of(function: Function) -> Function:
 
 
 def has_many_scores(query: Tensor, key: Tensor, value: Tensor, features: int, heads: int, *rest: Any) -> bool:
-    """Of a call of `multi_head_attention_forward`. Scores of the order of its features are quickest in torch."""
+    """Of `multi_head_attention_forward`. Scores of the order of its features are quickest in torch."""
     with torch_internals.without_torch_functions():
         scores = query.shape[:-1].numel() * key.shape[:1].numel() * heads
         return scores > max(SIZE_FLOOR, layers.OWN_ORDER * max(query.numel(), key.numel()))
