@@ -211,8 +211,8 @@ class _Dots(Rewriter):
     def of_sum(self, position: int, step: Step) -> Step | None:
         terms = self.steps[step.operands[0]]
         if position in self._attention:
-            operands = tuple(self._rounded(each, terms.dtype) for each in terms.operands)
-            product = self.add(terms._replace(operands=operands))
+            halves = tuple(self._rounded(each, terms.dtype) for each in terms.operands)
+            product = self.add(terms._replace(operands=halves))
             return step._replace(attr=Reduce("half_dot", step.axis), operands=(product,))
         if terms.op != "mul" or not step.dtype.is_floating_point or terms.numel < self._min_work:
             return None

@@ -345,12 +345,12 @@ class AttentionWriter(DotWriter):
             weights[fold] = ir.cast(weight, product.table.args[0].dtype) if product and is_half else weight
         self.compute(list(weights.values()))
         for fold, product in products.items():
-            weight, states = self.text(weights[fold]), self._states[fold][2 * has_shift(fold) :]
+            tile, states = self.text(weights[fold]), self._states[fold][2 * has_shift(fold) :]
             if product is None:
-                self.line(f"{states[0]} += tl.sum({weight}, 1, keep_dims=True)")
+                self.line(f"{states[0]} += tl.sum({tile}, 1, keep_dims=True)")
             else:
                 self._multiply_into(
-                    states, weight, self._tiles_of(product.table, product.columns), rescales.get(fold)
+                    states, tile, self._tiles_of(product.table, product.columns), rescales.get(fold)
                 )
 
     def _shifted(self, fold: Fold, exponent: Expr) -> tuple[Expr, Text]:

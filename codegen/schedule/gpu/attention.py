@@ -16,7 +16,7 @@ from ...analysis import access, attention, code_size
 from ...analysis.attention import Attention
 from ...analysis.intervals import Intervals, number
 from ...ir import Expr, Load
-from ...ir.kernels import AttentionKernel, GpuKernel, Skipping, chunks_of
+from ...ir.kernels import AttentionKernel, GpuKernel, Kernel, Skipping, chunks_of
 from ...ir.sizes import ceil_div, next_power_of_two, round_up
 from ...ir.tasks import Task
 from ...transform import flushing, integers, masks, split, tables, temporaries
@@ -160,7 +160,7 @@ def _seconds(kernel: AttentionKernel, found: Attention, context: Context) -> flo
     return costs.Work(instructions, profile.memory_bytes).seconds(context.architecture)
 
 
-def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[GpuKernel]:
+def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[Kernel]:
     kernel = replace(kernel, task=kernel.task.regrouped(attention_operands.scaled_after))
     given = attention.of(kernel.task)
     rows, terms, tiles = given.rows, given.terms, None
@@ -197,7 +197,7 @@ def _sharers_last(task: Task) -> Task:
     )
 
 
-def _bounds(task: Task, context: Context) -> Iterator[GpuKernel]:
+def _bounds(task: Task, context: Context) -> Iterator[Kernel]:
     """A program reads a tile of rows whole, which the general schedule would do a column at a time."""
     stores = dict(zip(task.targets, task.values, strict=True))
     wide = {x: value for x, value in stores.items() if len(ir.folds_in(ir.walk([value]))) == 2}

@@ -38,7 +38,7 @@ def prepared(task: Task, inside: Task, context: Context) -> tuple[Task, Task, li
         twins = [each.replacing(changes) for each in twins]
     task, inside = twins
     if all("half" in str(each.fold.reduction) for each in attention.of(task).products):
-        task, inside = task.transformed(_by_root), inside.transformed(_by_root)
+        task, inside = task.transformed(_quick_sigmoid), inside.transformed(_quick_sigmoid)
     return task, inside, packer.tasks
 
 
@@ -60,14 +60,29 @@ def scaled_after(fold: Fold) -> Sequence[Expr] | None:
     return None if factor.free else [factor * ir.reduced(fold.reduction, fold.var, term, fold.span)]
 
 
-def _by_root(_: Expr, node: Expr) -> Expr:
-    """A sigmoid's reciprocal in two instructions, where a division takes five to allow for any divisor."""
+def _quick_sigmoid(_: Expr, node: Expr) -> Expr:
+    """For weights that will be halves. A division would take five instructions, to allow for any divisor."""
     if not ir.is_op(node, "fast_div") or not ir.is_const(node.args[0], 1) or not dots.folds_under([node]):
         return node
-    divisor = node.args[1]
-    is_positive = ir.is_op(divisor, "add", "rounded_add") and ir.is_op(divisor.args[0], "exp2")
-    root = ir.apply("rsqrt", divisor)
-    return root * root if is_positive and ir.is_const(divisor.args[1], 1) else node
+    power, one = node.args[1].args if ir.is_op(node.args[1], "add", "rounded_add") else node.args
+    if not ir.is_op(power, "exp2") or not ir.is_const(one, 1) or not ir.is_op(power.args[0], "mul"):
+        return node
+    root = ir.apply("rsqrt", ir.apply("exp2", _scaled(*power.args[0].args)) + 1)
+    return root * root
+
+
+def _scaled(value: Expr, factor: Expr) -> Expr:
+    """Their product, in no more instructions for each pair than the value alone, where that can be."""
+    if factor.free:
+        return value * factor
+    if ir.is_op(value, "neg"):
+        return _scaled(value.args[0], -factor)
+    if not ir.is_op(value, "mul", "add_product") or value.args[-1].free:
+        return value * factor
+    *added, score, scale = value.args
+    if any(each.free >= score.free for each in added):
+        return value * factor
+    return ir.rebuild(value, (*(each * factor for each in added), score, scale * factor))
 
 
 def _pieces(value: Expr) -> list[Expr]:
