@@ -31,6 +31,7 @@ nav:
       - matmul.md
       - matrix-exp.md
       - Dense code with @fuse: fuse.md
+      - attention.md
       - gradients.md
       - precision.md
       - limits.md
