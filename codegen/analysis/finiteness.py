@@ -1,4 +1,7 @@
-"""What the operands of a value on pairs must be like for it to be finite, so that a mask can absorb it."""
+"""What the operands of a value on pairs must be like for it to be finite, so that a mask can absorb it.
+
+Each condition is on one operand, so that a table can tell whether it holds throughout a tile.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,15 @@ import torch
 from .. import ir
 from ..ir import Const, Expr, Fold, Load, Var
 from ..ir.reductions import DOTS
-from . import dots
-from .ends import NO
+from . import affine, dots
 from .intervals import Interval, Intervals, between, in_any_strip
 
 # Bounds on the operands, of which the loosest that proves enough is taken.
 BOUNDS = (math.inf, 2.0**40, 2.0**20, 2.0**4)
 # Each sign of up to so many scalars is tried, as an exponential needs that of its scale.
 MAX_SIGNED, SIGNED_BOUND = 3, 2.0**20
+# Up to these sizes, scores lie far above a large finite filling.
+USUAL_OPERAND, USUAL_SCORE = 2.0**6, 2.0**11
 # That of the variables that run over a table, which is beyond any fold's.
 _TABLE_LEVEL = 64
 
@@ -26,15 +30,63 @@ Ranges = dict[Expr, tuple[float, float]]
 
 
 def cases(value: Expr, infinities: Collection[float], sides: frozenset[Var]) -> list[list[Expr]]:
-    """If all the conditions of any one case hold, the value is neither NaN nor one of the infinities.
+    """If all the conditions of any one case hold, the value is neither NaN nor one of the infinities."""
+    operands = _Operands(value, infinities, sides)
 
-    Each condition is on one operand: a value of one side alone, or what is read from memory for a pair.
-    """
+    def suffices(assumed: Ranges) -> bool:
+        return _avoids(operands.interval(assumed), infinities)
 
-    def is_operand(node: Expr) -> bool:
-        return isinstance(node, Load) or not (sides <= node.free or ir.folds_in(ir.walk([node])))
+    if (loosest := next(filter(suffices, map(operands.within, BOUNDS[:-1])), None)) is not None:
+        return [_conditions(loosest, sides)]
+    enough = list(filter(suffices, _with_signs(operands.within(SIGNED_BOUND))))
+    return [_conditions(each, sides) for each in enough or filter(suffices, [operands.within(BOUNDS[-1])])]
 
-    def plainer(_: Expr, node: Expr) -> Expr:
+
+def ceiling(value: Expr, sides: frozenset[Var]) -> tuple[float, list[Expr]] | None:
+    """A number that the value does not exceed, under conditions that ordinary data meets."""
+    operands = _Operands(value, [math.inf], sides)
+    assumed = operands.within(USUAL_SCORE if operands.is_operand(value) else USUAL_OPERAND)
+    interval = operands.interval(assumed)
+    return (interval.high.value, _conditions(assumed, sides)) if _avoids(interval, [math.inf]) else None
+
+
+class _Operands:
+    """Those of a value: what belongs to one side alone, or is read from memory for a pair."""
+
+    def __init__(self, value: Expr, infinities: Collection[float], sides: frozenset[Var]) -> None:
+        self._infinities, self._sides = infinities, sides
+        (self._value,) = ir.transform([value], self._plainer)
+        self._offsets = in_any_strip(value)
+        self._anyway = Intervals(self._offsets)
+        nodes = ir.walk([self._value], lambda x: x.args if _is_float(x) and not self.is_operand(x) else ())
+        own = (x for x in nodes if _is_float(x) and not isinstance(x, Const) and self.is_operand(x))
+        self._unbounded = [x for x in own if not _avoids(self._anyway[x], (math.inf, -math.inf))]
+        self._added = set(_summands(self._value))
+
+    def is_operand(self, node: Expr) -> bool:
+        return isinstance(node, Load) or not (self._sides <= node.free or ir.folds_in(ir.walk([node])))
+
+    def within(self, bound: float) -> Ranges:
+        """Another mask may be added, with the infinity that is allowed."""
+
+        def end(operand: Expr, infinity: float) -> float:
+            is_allowed = operand in self._added and infinity not in self._infinities
+            return (
+                infinity
+                if is_allowed
+                else math.copysign(min(bound, torch.finfo(operand.dtype).max), infinity)
+            )
+
+        return {each: (end(each, -math.inf), end(each, math.inf)) for each in self._unbounded}
+
+    def interval(self, assumed: Ranges) -> Interval:
+        given = dict(self._offsets)
+        for operand, ends in assumed.items():
+            own = between(*(ir.const(end, operand.dtype) for end in ends))
+            given[operand] = own.clipped(*self._anyway[operand][:2])
+        return Intervals(given)[self._value]
+
+    def _plainer(self, _: Expr, node: Expr) -> Expr:
         """No interval says that a divisor of either sign is far from zero, and none is known for a dot."""
         if isinstance(node, Fold) and node.reduction in DOTS:
             return dots.as_sum(node)
@@ -42,39 +94,13 @@ def cases(value: Expr, infinities: Collection[float], sides: frozenset[Var]) -> 
             info = torch.finfo(node.dtype)
             least = math.sqrt(info.tiny) * math.sqrt(info.eps) / 2
             return ir.apply("where", node.args[0], ir.apply("maximum", node.args[1], least), node.args[2])
-        divides = ir.is_op(node, "div", "fast_div") and is_operand(node.args[1]) and not is_operand(node)
-        return node.args[0] * ir.apply("div", 1, node.args[1]) if divides else node
+        if ir.is_op(node, "div", "fast_div") and self.is_operand(node.args[1]) and not self.is_operand(node):
+            return node.args[0] * ir.apply("div", 1, node.args[1])
+        return node
 
-    def inputs(node: Expr) -> Sequence[Expr]:
-        return node.args if node.dtype.is_floating_point and not is_operand(node) else ()
 
-    (value,) = ir.transform([value], plainer)
-    floats = (x for x in ir.walk([value], inputs) if x.dtype.is_floating_point and not isinstance(x, Const))
-    anyway = Intervals(offsets := in_any_strip(value))
-    operands = [x for x in floats if is_operand(x) and not _avoids(anyway[x], (math.inf, -math.inf))]
-    # Another mask may be added, with the infinity that is allowed.
-    added = set(_summands(value))
-
-    def ranges(bound: float) -> Ranges:
-        found = {}
-        for each in operands:
-            most = min(bound, torch.finfo(each.dtype).max)
-            low, high = (
-                end if each in added and end not in infinities else math.copysign(most, end)
-                for end in (-math.inf, math.inf)
-            )
-            found[each] = low, high
-        return found
-
-    def suffices(assumed: Ranges) -> bool:
-        given = {x: between(*(ir.const(end, x.dtype) for end in ends)) for x, ends in assumed.items()}
-        given = {x: own.clipped(anyway[x].low, anyway[x].high)._replace(nan=NO) for x, own in given.items()}
-        return _avoids(Intervals(given | offsets)[value], infinities)
-
-    if enough := next(([each] for each in map(ranges, BOUNDS[:-1]) if suffices(each)), None):
-        return [_conditions(each, sides) for each in enough]
-    enough = list(filter(suffices, _with_signs(ranges(SIGNED_BOUND))))
-    return [_conditions(each, sides) for each in enough or filter(suffices, [ranges(BOUNDS[-1])])]
+def _is_float(node: Expr) -> bool:
+    return node.dtype.is_floating_point
 
 
 def _is_root_or_one(node: Expr) -> bool:
@@ -122,8 +148,12 @@ def _conditions(ranges: Ranges, sides: frozenset[Var]) -> list[Expr]:
 
 def _anywhere(load: Load, sides: frozenset[Var]) -> Load:
     """A table that pairs look up, as of relative positions, is smaller than they are."""
+
+    def is_looked_up(at: Expr) -> bool:
+        return sides <= at.free or (sides <= load.free and bool(sides & at.free) and affine.steps(at) is None)
+
     index = [
-        ir.var(_TABLE_LEVEL, axis, length, at.dtype) if sides <= at.free else at
+        ir.var(_TABLE_LEVEL, axis, length, at.dtype) if is_looked_up(at) else at
         for axis, (at, length) in enumerate(zip(load.args, load.buffer.shape, strict=True))
     ]
     return ir.load(load.buffer, index)

@@ -19,21 +19,27 @@ from .. import ir
 from ..ir import Apply, Const, Expr, Fold, Load, Part, Var
 from ..ir.formula import SHORT_AXIS
 from ..ir.reductions import DOTS, REDUCTIONS
-from . import access, finiteness
+from . import access, dots, finiteness
 
 ALWAYS = ir.const(True, torch.bool)
 # A mask is looked for up to so many ops under a fold.
 MAX_DEPTH = 48
+# The exponential of minus this is zero in any dtype and base.
+UNDERFLOW = 1100
+# A finite filling may be scaled by as little as this afterwards.
+LEAST_SCALE = 2.0**-5
 
 # Intervals say something of these, and little of what else mixes a row with a term, such as a hash.
 _ARITHMETIC = frozenset(
     {"add", "sub", "mul", "neg", "abs", "minimum", "maximum", "quotient", "fmod", "div", "where", "cast"}
     | {"floor", "rounded_add", "rounded_sub", *ir.COMPARISONS}
 )
+# Leaves room for rounding, to halves too.
+_ROOM = 1 + 2.0**-7
 _LOGIC = ("and", "or", "xor", "not")
 # For the value that an op should give, those of its operand that do.
 _PREIMAGES: dict[str, dict[float, tuple[float, ...]]] = {
-    **{op: {0: (-math.inf,), math.inf: (math.inf,), 1: (0,)} for op in ("exp", "exp2")},
+    **{op: {math.inf: (math.inf,), 1: (0,)} for op in ("exp", "exp2")},
     **{op: {-math.inf: (0,), 0: (1,)} for op in ("log", "log2")},
     **{op: {0: (0,), math.inf: (math.inf,)} for op in ("sqrt", "fast_sqrt")},
     **{op: {0: (0,)} for op in ("tanh", "log1p", "expm1", "sin", "erf")},
@@ -70,7 +76,7 @@ class Identities:
     """For folds over one variable, whose terms pair it with `rows`."""
 
     def __init__(self, folds: Sequence[Fold], rows: Var) -> None:
-        self._folds, self._sides = folds, frozenset({rows, folds[0].var})
+        self._folds, self._rows, self._sides = folds, rows, frozenset({rows, folds[0].var})
         nodes = ir.walk([operand for fold in folds for operand in fold.operands])
         free = frozenset().union(*(fold.free for fold in folds))
         of_rows = [load for load in access.loads_in(nodes) if rows in load.free]
@@ -110,8 +116,10 @@ class Identities:
         if fold.running or record.is_ordered or not isinstance(identity, Const):
             return None
         if record.rescaling:  # whose weight of zero multiplies the other operands
-            return self._absorbing(first, -math.inf, others)
-        if ir.is_op(first, "cast") and first.args[0].dtype == torch.bool and record.extreme:
+            sunk = self._is_below(first, -finiteness.USUAL_SCORE - UNDERFLOW)
+            vanishes = some([self._is(first, -math.inf), sunk and every([sunk, self._has_usual_score(fold)])])
+            return vanishes and every([vanishes, *(self._avoids(x, math.inf, -math.inf) for x in others)])
+        if ir.is_op(first, "cast") and first.args[0].dtype == torch.bool and record.extreme and not others:
             return self._is(first, int("min" in record.extreme))
         return self._is(first, identity.value)
 
@@ -165,6 +173,8 @@ class Identities:
                     every([self._is(y, value), some([self._is(x, value), self._is(x, losing)])])
                     for x, y in pairs
                 )
+            case "exp" | "exp2" if value == 0:
+                return some([self._is(a, -math.inf), self._is_below(a, -UNDERFLOW)])
         return some(self._is(a, each) for each in _PREIMAGES.get(op, {}).get(value, ()))
 
     def _of_branch(self, node: Expr, value: float) -> Condition:
@@ -177,8 +187,10 @@ class Identities:
     def _of_sum(self, a: Expr, b: Expr, value: float) -> Condition:
         pairs = (a, b), (b, a)
         if not math.isinf(value):
-            if value == 0 and (constant := next((x for x in (a, b) if ir.is_const(x, 1)), None)):
-                return self._is(b if constant is a else a, -1)  # as in 1 - mask
+            for number, other in pairs:
+                if isinstance(number, ir.Param) and value in (0, 1):  # as in 1 - mask
+                    own = self._is(other, value - 1)
+                    return own and every([own, ir.apply("eq", number, 1)])
             return some(every([self._is(x, value), self._is(y, 0)]) for x, y in pairs)
         found = ((self._is(x, value) or self._of_input(x, value, 0), y) for x, y in pairs)
         return some(every([own, self._avoids(other, -value)]) for own, other in found if own)
@@ -206,13 +218,72 @@ class Identities:
         return some(every(case) for case in cases if all(map(self._can_read, case)))
 
     def _of_input(self, node: Expr, value: float, kept: float) -> Condition:
-        """Floats in memory are taken for a mask only where several heads share them."""
-        source = _uncast(node)
-        if not isinstance(source, Load) or not self._sides & source.free or self.batch <= source.free:
+        return self._leaving_out(ir.apply("eq", node, value), node, kept) if self._is_input(node) else None
+
+    def _is_input(self, node: Expr) -> bool:
+        """Floats in memory are taken for a mask only where the heads share them. They may be scaled first."""
+        nodes = ir.walk([node], lambda x: x.args if ir.is_op(x, "cast", "add", "sub", "mul") else ())
+        sources = [x for x in nodes if x.free and not ir.is_op(x, "cast", "add", "sub", "mul")]
+        if len(sources) != 1 or not isinstance(source := sources[0], Load) or not self.batch:
+            return False
+        sides = self._sides & source.free
+        is_shared = ir.ordered(self.batch)[-1] not in source.free
+        return is_shared and bool(sides) and sides <= access.strides_of(source).keys()
+
+    def _is_below(self, node: Expr, limit: float, depth: int = MAX_DEPTH // 4) -> Condition:
+        """That a finite filling puts it at or below a negative limit."""
+        if not isinstance(node, Apply) or not node.dtype.is_floating_point or not depth:
             return None
-        if not self._sides & source.free <= access.strides_of(source).keys():
-            return None
-        return self._leaving_out(ir.apply("eq", node, value), node, kept)
+
+        def added(addend: Expr, other: Expr) -> Condition:
+            def own(limit: float) -> Condition:
+                if self._is_input(addend):
+                    return self._leaving_out(ir.apply("le", addend, limit), addend, 0)
+                return self._is_below(addend, limit, depth - 1)
+
+            found = own(limit) and finiteness.ceiling(other, self._sides)
+            if not found or not all(map(self._can_read, found[1])):
+                return None
+            return every([own(_ROOM * (limit - max(found[0], 0))), *found[1]])
+
+        def scaled(factor: Expr, scale: Expr) -> Condition:
+            if scale.free:
+                return None
+            is_set, is_low = self._is(factor, 1), self._is_below(factor, limit / LEAST_SCALE, depth - 1)
+            filled = None if isinstance(scale, Const) else every([is_set, ir.apply("le", scale, limit)])
+            return some([filled, every([is_low, ir.apply("ge", scale, _ROOM * LEAST_SCALE)])])
+
+        def branch(value: Expr) -> Condition:
+            if value.free:
+                return self._is_below(value, limit, depth - 1)
+            is_given = any(isinstance(x, Load | ir.Param) for x in ir.walk([value]))
+            return ir.apply("le", value, limit) if is_given else None
+
+        op, a, b = _SYNONYMS.get(node.op, node.op), node.args[0], node.args[-1]
+        match op:
+            case "where":
+                then, otherwise = map(branch, node.args[1:])
+                taken = [x and every([x, self._is(a, flag)]) for x, flag in ((then, 1), (otherwise, 0))]
+                pairs = (then, b), (otherwise, node.args[1])
+                return some([*taken, *(x and every([x, self._is(other, -math.inf)]) for x, other in pairs)])
+            case "cast":
+                return self._is_below(a, _ROOM * limit, depth)
+            case "add" | "sub" | "add_product":
+                b = -b if op == "sub" else node.args[1] * b if op == "add_product" else b
+                return some([added(a, b), added(b, a)])
+            case "mul" | "div":
+                return scaled(a, ir.apply("div", 1, b)) if op == "div" else some([scaled(a, b), scaled(b, a)])
+        return None
+
+    def _has_usual_score(self, fold: Fold) -> Expr:
+        """That the row's shift is no filling, by its score on the diagonal or at either end."""
+        over, rows = fold.var, self._rows
+        last = ir.size(over.extent - 1, "last", over.dtype, over)
+        # With fewer rows than terms, as against a cache, the diagonal ends in the last corner.
+        diagonal = ir.apply("maximum", rows + ir.size(over.extent - rows.extent, "lag", over.dtype), 0)
+        (score,) = ir.transform(fold.operands[:1], _as_plain_sum)
+        scores = (ir.substitute([score], over, at)[0] for at in (diagonal, ir.const(0, over.dtype), last))
+        return ir.chained("or", [ir.apply("ge", each, -finiteness.USUAL_SCORE / 2) for each in scores])
 
     def _of_flag(self, node: Expr, value: bool) -> Condition:
         if ir.is_op(node, "not"):
@@ -269,6 +340,12 @@ class Identities:
         """A pass over pairs in memory must take far less time than the fold."""
         loads = (x for x in access.loads_in(ir.walk([node])) if self._sides <= x.free)
         return all(self.batch - x.free or (self._is_costly and x.dtype.itemsize == 1) for x in loads)
+
+
+def _as_plain_sum(_: Expr, node: Expr) -> Expr:
+    if isinstance(node, Fold) and node.reduction in ("sum", "ordered_sum", *DOTS) and node.is_total:
+        return ir.rebound(dots.as_sum(node), node.var.in_order(ir.Order.FREE))
+    return node
 
 
 def _uncast(node: Expr) -> Expr:

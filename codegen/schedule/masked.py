@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from .. import ir
 from ..ir import Fold
-from ..ir.kernels import Kernel
+from ..ir.kernels import AnyKernel, Kernel
 from ..transform import skipping
 from ..transform.skipping import Reach
 from .planner import Context
@@ -21,3 +23,14 @@ def reach(folds: Sequence[Fold], kernel: Kernel, context: Context) -> Generator[
         for task in tasks:
             yield from context.plan(task, role)
     return found
+
+
+def scattering(kernel: AnyKernel, context: Context) -> Generator[AnyKernel, None, AnyKernel]:
+    """Under a mask, a program walks the terms that its rows need. Else each tile has a program."""
+    folds = skipping.folds_of(kernel.task)
+    if not folds or kernel.sweep:
+        return kernel
+    walking = replace(kernel, sweep=(folds[0].var, ir.whole(folds[0].var)))
+    has_enough_rows = walking.programs >= context.limits(skipping.Limits).min_rows
+    found = yield from reach(folds if has_enough_rows else (), walking, context)
+    return found.narrowed(walking) if found else kernel

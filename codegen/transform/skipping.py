@@ -98,13 +98,16 @@ def _first_level(fold: Fold) -> list[Fold]:
 
 
 def folds_of(task: Task) -> Sequence[Fold]:
-    """Those of its one loop, or for `nonzero` the count of its flags, unless something needs every term."""
+    """Those of its one loop, unless something needs every term. A scatter and `nonzero` stand for sums."""
     if ir.scans_in(task.nodes()) or task.along or task.sides:
         return ()
     if task.action == "compact":
         return [ir.fold("sum", task.axes[-1], [ir.cast(task.values[-1], torch.int32)])]
+    if task.action in ("add", "max"):  # onto zeros
+        long = sorted(task.axes, key=lambda axis: axis.extent)[-2:]
+        return [ir.fold("sum", ir.ordered(long)[-1], [value]) for value in task.values if long]
     outer = loops.outer_loops(task.values)
-    return outer[0].folds if len(outer) == 1 and not outer[0].may_be_skipped else ()
+    return outer[0].folds if len(outer) == 1 and not outer[0].sparsity else ()
 
 
 def _rows_of(folds: Sequence[Fold], whole: Sequence[Var] = ()) -> Var | None:
@@ -134,7 +137,8 @@ def reach_of(folds: Sequence[Fold], kernel: Kernel, limits: Limits, room: int) -
     if work < least or is_short or over in kernel.whole:
         return None
     identities = Identities(folds, rows)
-    if identities.condition is None:
+    # A loop that most rows skip anyway is not worth a search that may only halve it.
+    if identities.condition is None or not (folds[0].is_total or identities.is_banded):
         return None
     # An axis that some fold lacks would give it another shape.
     axes = frozenset(kernel.grid_axes).intersection(*(fold.free for fold in folds)) - {*kernel.whole}

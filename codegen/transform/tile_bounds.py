@@ -17,6 +17,7 @@ from ..ir import Expr, Fold, Load, Var
 from ..ir.sizes import ceil_div
 from ..ir.tasks import Task, dense_buffer
 from . import simplify
+from .tables import moved
 
 # Of a position, the intervals of these are tight and short. Any other value of one side gets a table.
 _PLAIN = frozenset({"add", "sub", "mul", "neg", "abs", "minimum", "maximum", "cast", *ir.COMPARISONS})
@@ -115,11 +116,11 @@ class TileBounds:
         inner = value.free - self._steady - {each.var for each in tilings}
         extents: list[tuple[Var, Tiling | None]] = [(each.var, each) for each in tilings]
         extents += [(each, None) for each in sorted(ir.ordered(inner), key=lambda x: -_stride(value, x))]
-        loops, places = [], dict[Expr, Expr]()
+        loops, places = [], dict[Var, Expr]()
         for level, (old, tiling) in enumerate(extents, 1):
             loops.append(ir.var(level, 0, min(tiling.block, old.extent) if tiling else old.extent, old.dtype))
             places[old] = tiling.position(loops[-1]) if tiling else loops[-1]
-        (value,) = ir.replace([_with_folds_above(value, len(loops))], places)
+        (value,) = moved([value], places)
         for over in reversed(loops):
             value = ir.reduced(table.extreme, over, value)
         return value
@@ -152,18 +153,6 @@ def _comparable(value: Expr) -> Expr:
 def _stride(value: Expr, variable: Var) -> int:
     strides = (access.strides_of(load, roughly=True) for load in access.loads_in(ir.walk([value])))
     return max((abs(each.get(variable, 0)) for each in strides), default=0)
-
-
-def _with_folds_above(value: Expr, level: int) -> Expr:
-    """So that its own folds bind none of the variables of the loops that are put around it."""
-
-    def lifted(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Fold):
-            return node
-        over = node.var
-        return ir.rebound(node, ir.var(over.level + level + 8, 0, over.extent, over.dtype, over.order))
-
-    return ir.transform([value], lifted)[0]
 
 
 def filling(axes: Sequence[Expr], targets: Sequence[Expr], values: Sequence[Expr]) -> Task:

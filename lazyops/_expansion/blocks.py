@@ -1,7 +1,7 @@
 """Block masks in the compiler's steps.
 
 Where a reduction's terms count for nothing outside a mask, the mask becomes the bounds of its loop. Anywhere
-else it is a binary search of its row's ranges.
+else it is a binary search of its row's ranges, and skips tiles as any other mask does.
 """
 
 from __future__ import annotations
@@ -97,9 +97,16 @@ class _Rows(NamedTuple):
         return cast(leaves.positions(length, axis, len(self.first.shape)), self.first.dtype)
 
     def mask(self, length: int, axis: int) -> Node:
+        """Between the row's first column and its last, which tells kernels what tiles to skip."""
         column = self.positions(length, axis)
+        final = apply("sub", self.last, leaves.constant(1, self.last.dtype))
+        has_terms = apply("lt", self.first, self.last)
+        start, stop = self._at(self.first, START), where(has_terms, self._at(final, STOP), 0)
+        is_between = apply("and", apply("le", start, column), apply("lt", column, stop))
+        if self.sparsity.most_ranges == 1:
+            return is_between
         entry = self._last_entry(lambda later: apply("le", self._at(later, START), column))
-        return self._is_in(entry, column)
+        return apply("and", is_between, apply("lt", column, self._at(entry, STOP)))
 
 
 def _searched(blocks: Node) -> Node:

@@ -47,8 +47,13 @@ LOWEST = [
     "-F.where(M, inf)",
     "F + M.to(x.dtype).log()",
 ]
-LOWEST += ["F + torch.zeros_like(M, dtype=x.dtype).masked_fill(~M, -inf)"]
+LOWEST += ["F + torch.zeros_like(M, dtype=x.dtype).masked_fill(~M, -inf)", "F + bias"]
 FINITE = ["F.masked_fill(~M, -1e9)", "F + (1 - M.to(x.dtype)) * -1e30"]
+FINITE += [
+    "F.where(M, -1e6) / 4",
+    "F + torch.zeros_like(M, dtype=x.dtype).masked_fill(~M, -1e30)",
+    "F + deep",
+]
 # For each: how a mask is applied, and whether it has gradients.
 ENDINGS = {
     "F.sum(-1)": (ZEROS, True),
@@ -59,6 +64,8 @@ ENDINGS = {
     "F.logsumexp(-1)": (LOWEST, True),
     "F.logsumexp(-2)": (LOWEST, True),
     "F.softmax(-1) @ v": (LOWEST, True),
+    "F.softmax(-1).mul(2) @ v": (FINITE, True),
+    "(F * v.flatten()[(i + j) % 20]).sum(-1)": (ZEROS[:2], True),
     "F.amax(-1)": (LOWEST, False),
     "(-F).min(-2).values": (LOWEST, False),
     "(-F).argmin(-1)": (LOWEST, False),
@@ -84,18 +91,17 @@ def _best(keys, k, largest):
 class Formula:
     """`function` takes `tensors`. Its numbers are small multiples of 1/8, so that scores are exact."""
 
-    def __init__(self, seed, lengths=LENGTHS):
+    def __init__(self, seed, is_attention=False):
         self.random = choices = random.Random(seed)
         self.numbers = torch.Generator("cpu").manual_seed(seed)
-        ending = choices.choice(list(ENDINGS))
+        ending = choices.choice([each for each in ENDINGS if "@" in each or not is_attention])
         fillings, self.has_gradients = ENDINGS[ending]
         mask = choices.choice(MASKS).replace("W", str(choices.choice([1, 9, 33])))
-        self.text = (
-            f"M = {mask}; F = {choices.choice(PAIRS)}; F = {choices.choice(fillings)}; return {ending}"
-        )
+        self.text = f"M = {mask}; F = {choices.choice(PAIRS[is_attention:])}; F = {choices.choice(fillings)}; return {ending}"
 
-        n, m, batch = choices.choice(lengths), choices.choice(lengths), choices.choice([(), (), (2,)])
+        n, m, batch = choices.choice(LENGTHS), choices.choice(LENGTHS), choices.choice([(), (2,)])
         width, columns = choices.choice([2, 2, 4, 32]), choices.choice([1, 3, 32])
+        width, columns = (32, 32) if is_attention else (width, columns)
         labelled = batch if choices.random() < 0.5 else ()
         x, y, v = (self._values(*batch, *shape) for shape in ((n, width), (m, width), (m, columns)))
         a, b = self._labels(*labelled, n), self._labels(*labelled, m)
@@ -104,10 +110,11 @@ class Formula:
             [choices.choice([0, 31, 32, 33, 64, m]) for _ in range(math.prod(labelled))], device="cpu"
         )
         self.tensors = [x, y, v, a, b, flags, ends.reshape(labelled)]
+        self.tensors += [x.new_zeros(n, m).masked_fill(~flags, filling) for filling in (-math.inf, -1e30)]
 
         namespace = {"torch": torch, "n": n, "m": m, "inf": math.inf, "best": _best}
         positions = "i, j = torch.arange(n, device=x.device)[:, None], torch.arange(m, device=x.device)"
-        exec(f"def function(x, y, v, a, b, flags, lengths): {positions}; {self.text}", namespace)
+        exec(f"def function(x, y, v, a, b, flags, lengths, bias, deep): {positions}; {self.text}", namespace)
         self.function = namespace["function"]
 
     def __repr__(self):

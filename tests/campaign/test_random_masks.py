@@ -23,10 +23,8 @@ def results(formula, function, tensors):
     return [value, *torch.autograd.grad(value, leaves[:3], weights, materialize_grads=True)]
 
 
-def check(seed, device, monkeypatch):
-    formula = Formula(seed)
+def check(formula, device):
     tensors = [x.to(device) for x in formula.tensors]
-    thresholds.apply(monkeypatch, *random.Random(-seed).choice(BESIDE), "skipping")
     actual = results(formula, lazyops.fuse(formula.function), tensors)
     exact = results(formula, formula.function, list(map(widened, tensors)))
     if not actual[0].is_floating_point():
@@ -43,7 +41,15 @@ def check(seed, device, monkeypatch):
         )
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(2))
 @pytest.mark.parametrize("target", [TARGETS[1], *TARGETS[3:]], indirect=True)
 def test_skipped_tiles_change_no_result(target, monkeypatch, sanitized, seed):
-    check(seed, target[1], monkeypatch)
+    thresholds.apply(monkeypatch, *random.Random(-seed).choice(BESIDE), "skipping")
+    check(Formula(seed), target[1])
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+@pytest.mark.parametrize("target", [TARGETS[1], *TARGETS[3:]], indirect=True)
+def test_skipped_tiles_change_no_result_of_attention(target, monkeypatch, sanitized, seed):
+    thresholds.apply(monkeypatch, "attention", "short_attention", "skipping")
+    check(Formula(seed, is_attention=True), target[1])

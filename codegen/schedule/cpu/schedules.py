@@ -72,8 +72,9 @@ def _row_by_row(task: Task) -> CpuKernel:
 def scatter(task: Task, context: Context) -> Answers:
     summary = "Scatter: one thread adds each term in turn."
 
-    def apply(kernel: CpuKernel) -> list[CpuKernel]:
-        return [finished(replace(kernel, name="scatter", summary=summary, flush_denormals=False), context)]
+    def apply(kernel: CpuKernel) -> Iterator[CpuKernel]:
+        kernel = replace(kernel, name="scatter", summary=summary, flush_denormals=False)
+        yield finished((yield from masked.scattering(kernel, context)), context)
 
     return _in_lanes(task, context, apply)
 
