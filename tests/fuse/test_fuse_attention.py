@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 import lazyops
 from lazyops import fuse
-from lazyops._frontends.fuse import attention
+from lazyops._frontends.fuse import attention, randomness
+from tests import thresholds
 
 attend = F.scaled_dot_product_attention
 causal_mask = nn.Transformer.generate_square_subsequent_mask
@@ -72,15 +73,19 @@ def test_a_mask_hides_no_nan(any_backend):
     assert_close(fuse(attend)(q, k, v, blinding(20, 20)), attend(q, k, v, blinding(20, 20)), equal_nan=True)
 
 
-def test_dropout_is_that_of_the_weights(any_backend):
-    def spelled_out(q, k, v):
-        return F.dropout((q @ k.mT).softmax(-1), 0.25) @ v
-
-    inputs, results = random(*[(1, 2, 100, 2)] * 3), []
-    for function in (spelled_out, lambda *qkv: attend(*qkv, dropout_p=0.25, scale=1)):
-        torch.manual_seed(1)
-        results.append(fuse(function)(*inputs))
-    assert_close(*results)
+def test_dropout_in_the_attention_kernels(monkeypatch, target):
+    monkeypatch.setattr(randomness, "MIN_UNSTORED_ELEMENTS", 1)
+    thresholds.force(thresholds.contractions.Limits, min_work=1, min_cpu_work=1)
+    dtype, tolerance = (torch.bfloat16, 0.02) if target[0] == "triton" else (torch.float32, 1e-5)
+    q, k, v = inputs = [torch.randn(1, 1, 130, 32).to(dtype).requires_grad_() for _ in range(3)]
+    torch.manual_seed(1)
+    kept = F.dropout(lazyops.LazyTensor(torch.ones(130, 130)), 0.25).materialize()
+    torch.manual_seed(1)
+    found = fuse(attend)(q, k, v, dropout_p=0.25, is_causal=True)
+    expected = ((q.double() @ k.double().mT / 32**0.5 + causal_mask(130)).softmax(-1) * kept) @ v.double()
+    both = [(x.to(dtype), *torch.autograd.grad(x.square().sum(), inputs)) for x in (found, expected)]
+    for ours, exact in zip(*both, strict=True):
+        assert (ours - exact).norm() < tolerance * exact.norm()
 
 
 def test_dropout_of_few_weights_is_torchs_own():

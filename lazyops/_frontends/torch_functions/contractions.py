@@ -95,15 +95,19 @@ def _product_of(name: str, ranks: tuple[int, int]) -> Callable[..., Lazy]:
     return product
 
 
+def _scaled(x: Lazy, factor: float) -> Lazy:
+    """The default is left out. As a kernel's argument, it would hide a mask's -inf from the compiler."""
+    return x if type(factor) is int and factor == 1 else x * factor
+
+
 def _added_to(product: Callable[..., Lazy], names: tuple[str, str]) -> Callable[..., Lazy]:
     def total(x: Lazy, *args: Lazy, beta: float = 1, alpha: float = 1, **kwargs: Lazy) -> Lazy:
         if len(args) > 2 or kwargs.keys() != set(names[len(args) :]):
             raise Unsupported(f"only {', '.join(names)}, beta and alpha are lazy")
         x, result = promoted(x, product(*args, *map(kwargs.get, names[len(args) :])), factors=[beta, alpha])
-        result = result * alpha
-        x = x.expand(result.shape)
+        result, x = _scaled(result, alpha), x.expand(result.shape)
         # A factor of 0 hides even a NaN, and still gives a gradient.
-        return result + (x.masked_fill(True, 0) if beta == 0 else x * beta)
+        return result + (x.masked_fill(True, 0) if beta == 0 else _scaled(x, beta))
 
     return total
 
