@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from .. import ir
 from ..analysis import access, affine, dots
-from ..analysis.attention import factors_of
+from ..analysis.attention import factors_of, product_of
 from ..ir import Expr, Fold, Load, Part
 from ..ir.dtypes import HALVES
 from ..ir.formula import SHORT_AXIS
@@ -85,6 +85,8 @@ def _in_one_pass(source: Task, task: Task, shift: Load) -> Task | None:
     if task.rows:
         name = "softmax_half_dot" if sums[0].reduction == "half_dot" else "softmax_sum"
     whole = ir.fold(name, state.var, [*state.operands, *terms], state.span)
+    if task.rows and not product_of(whole):  # the kernels keep a shift only beside columns
+        return None
     old = [*ir.parts(state), *(ir.part(fold, 0) for fold in sums)]
     return both.replacing(dict(zip(old, ir.parts(whole), strict=True)))
 

@@ -19,7 +19,7 @@ from lazyops._graph.elementwise import apply, cast, chained, narrowed, power, tr
 from lazyops._graph.expression import Expression
 from lazyops._graph.scans import cumulative
 from lazyops._graph.shapes import broadcast
-from lazyops._graph.softmax_sums import has_softmax, scores_under
+from lazyops._graph.softmax_sums import has_softmax, is_normaliser, scores_under
 
 # Where a node's gradient goes, and what becomes of it on the way.
 Edge = tuple[Node, Callable[[Cotangent], Cotangent]]
@@ -263,6 +263,13 @@ def _as_half(dtype: torch.dtype, value: Node) -> Node:
     return widened(narrowed(value, dtype))
 
 
+def _factors(value: Node) -> list[Node]:
+    if value.kind == "view":
+        (source,) = value.operands
+        return [value.over([views.broadcast_to(x, source.shape)]) for x in _factors(source)]
+    return [x for each in value.operands for x in _factors(each)] if value.op == "mul" else [value]
+
+
 def _of_weighted_halves(terms: Node, spread: Callable[[Cotangent], Cotangent]) -> list[Edge]:
     """The normaliser stays with the weights. Times the result's gradient, it could underflow a half."""
     weights, values = terms.operands if has_softmax(terms.operands[0]) else terms.operands[::-1]
@@ -271,8 +278,16 @@ def _of_weighted_halves(terms: Node, spread: Callable[[Cotangent], Cotangent]) -
     def apart(gradient: Cotangent) -> tuple[Cotangent, list[Node]]:
         gradient = spread(gradient)
         rows = [x for x in gradient.factors if broadcast("mul", [x.shape, weights.shape]) == weights.shape]
-        others = tuple(x for x in gradient.factors if x not in rows)
-        return replace(gradient, factors=others).through(as_half) if others else gradient, rows * bool(others)
+        others = [x for x in gradient.factors if x not in rows]
+        if terms.dtype is torch.float16:  # in whose range the weights would not stay under a loss's scale
+            own = [x for each in rows for x in _factors(each)]
+            rows, others = (
+                [*filter(is_normaliser, own)],
+                [*others, *itertools.filterfalse(is_normaliser, own)],
+            )
+        if not others:
+            return gradient, []
+        return replace(gradient, factors=()).times(*others).through(as_half), rows
 
     def to_weights(gradient: Cotangent) -> Cotangent:
         gradient, rows = apart(gradient)

@@ -53,6 +53,12 @@ def has_softmax(weights: Node) -> bool:
     return any(x.op == "exp" and x.numel == weights.numel for x in below)
 
 
+def is_normaliser(value: Node) -> bool:
+    """Whether it is made from a sum of exponentials along a row."""
+    sums = (x for x in _row_level(value) if x.kind == "reduce")
+    return any(_is_of_state(x) or has_softmax(x.operands[0]) for x in sums)
+
+
 def products_under_softmax(nodes: Collection[Node]) -> set[Node]:
     """The matrix products in the scores of such sums. They are found again sooner than they are read."""
     weights = [x for node in nodes if _is_product(node) for x in node.operands[0].operands if has_softmax(x)]
@@ -77,6 +83,20 @@ def scores_under(node: Node) -> tuple[Node, int] | None:
     return (scores, source.axis) if shift.attr == views.unsqueeze(source, source.axis).attr else None
 
 
+def _rounds(node: Node) -> bool:
+    """Whether a conversion loses more than its operand's own dtype would."""
+    dtype, source = node.dtype, node.operands[0].dtype
+    is_wider = dtype is source or dtype.itemsize > source.itemsize
+    return not (dtype.is_floating_point and source.is_floating_point and (is_wider or node.op == "alias"))
+
+
+def _bare(node: Node, *passed: str) -> Node:
+    """Without the conversions that keep its values, and such kinds or ops."""
+    while (node := node.under(*passed)).op in _KEEPING and not _rounds(node):
+        node = node.operands[0]
+    return node
+
+
 def _state(scores: Node, axis: int) -> list[Node]:
     """The shift and the scaled sum, with the axis kept."""
     parts = (reductions.reduce(name, scores, axis, scores.dtype) for name in ("shift", "sumexp"))
@@ -92,7 +112,7 @@ def _along(node: Node, scores: Node, *names: str) -> int | None:
     if node.kind not in ("reduce", "amax") or node.operands[1:]:
         return None
     name, axes = reductions.name_and_axes(node)
-    is_alike = name in names and node.operands[0].under(*_KEEPING) is scores.under(*_KEEPING)
+    is_alike = name in names and _bare(node.operands[0]) is _bare(scores)
     return axes[0] if is_alike and len(axes) == 1 and scores.shape[axes[0]] > SHORT_AXIS else None
 
 
@@ -123,7 +143,7 @@ def _without_maximum(node: Node) -> Node:
     if not (is_gap or _is_of_state(node)):
         return node
     source = node.operands[0]
-    difference = source.under(*_KEEPING)
+    difference = _bare(source)
     if (found := _maximum_in(difference)) is None:
         return node
     (maximum, axis), (scores, row) = found, difference.operands
@@ -131,7 +151,7 @@ def _without_maximum(node: Node) -> Node:
         narrowed(scores, source.dtype),
         narrowed(views.with_rank(row, len(scores.shape)), source.dtype),
     )
-    if row.under("view", "detach", *_KEEPING) is not maximum or source.dtype is not difference.dtype:
+    if _bare(row, "view", "detach") is not maximum or source.dtype is not difference.dtype:
         return node
     if is_gap:
         shift = node.operands[1].under("view")
@@ -147,7 +167,7 @@ def _by_pieces(node: Node) -> Node:
     """Sinks that are joined to the scores get a state of their own."""
     if not _is_of_state(node):
         return node
-    joined, axis = node.operands[0].under(*_KEEPING), node.axis
+    joined, axis = _bare(node.operands[0]), node.axis
     if joined.kind != "cat" or joined.axis != axis or not all(each.numel for each in joined.operands):
         return node
     if sum(piece.shape[axis] > SHORT_AXIS for piece in joined.operands) != 1:
@@ -169,11 +189,11 @@ def _with_shifts_for_maxima(roots: list[Node]) -> list[Node]:
     """Where no gradient needs a maximum, it is read from the state of the logsumexp."""
     changes: dict[Node, Node] = {}
     for node in walk(roots):
-        difference = node.operands[0].under(*_KEEPING) if node.op == "exp" else node
+        difference = _bare(node.operands[0]) if node.op == "exp" else node
         if node.op != "exp" or (found := _maximum_in(difference)) is None:
             continue
         (maximum, axis), scores = found, difference.operands[0]
-        row = difference.operands[1].under("view", *_KEEPING)
+        row = _bare(difference.operands[1], "view")
         if row.op == "detach" or invariance.is_cancelled(row, roots):
             shift, scaled = (views.squeeze(each, axis) for each in _state(scores, axis))
             size = apply("log", widened(scaled))
@@ -199,7 +219,7 @@ def _of_sum(node: Node, data_elements: int) -> Node:
     has_columns = terms.op == "mul" and any(has_softmax(x) for x in terms.operands if x.numel < terms.numel)
     if terms.numel <= data_elements and not has_columns:  # which is a pass over rows in memory
         return node
-    found = _weights(terms, axis, slice(0, terms.shape[axis]), _MAX_DEPTH)
+    found = _weights(terms, axis, slice(0, terms.shape[axis]), terms.dtype, _MAX_DEPTH)
     if found is None or not (found.factors or found.divisors) or found.inner.shape != terms.shape:
         return node
     bare = found.inner.under(*_KEEPING)
@@ -215,12 +235,12 @@ def _of_sum(node: Node, data_elements: int) -> Node:
     return narrowed(total, node.dtype)
 
 
-def _weights(node: Node, axis: int, part: slice, depth: int) -> _Weights | None:
-    """Of that part of the axis."""
+def _weights(node: Node, axis: int, part: slice, dtype: torch.dtype, depth: int) -> _Weights | None:
+    """Of that part of the axis, for a sum of terms of that dtype."""
     if not depth or node.shape[axis] == 1:
         return None
     if node.kind in ("view", "reshape"):
-        return _rearranged(node, axis, part, depth - 1)
+        return _rearranged(node, axis, part, dtype, depth - 1)
     if node.op == "exp":
         return _exponentials(node, axis, part)
     if node.op not in ("mul", "div", *_KEEPING):
@@ -228,12 +248,12 @@ def _weights(node: Node, axis: int, part: slice, depth: int) -> _Weights | None:
     rank = len(node.shape)
     operands = [views.with_rank(each, rank) for each in node.operands]
     for position, operand in enumerate(operands[: 1 if node.op == "div" else 2]):
-        if (found := _weights(operand, axis, part, depth - 1)) is None:
+        if (found := _weights(operand, axis, part, dtype, depth - 1)) is None:
             continue
         if node.op in _KEEPING:
-            if (
-                not found.is_shifted and node.dtype is torch.float16 is not operand.dtype
-            ):  # which may overflow
+            may_overflow = not found.is_shifted and node.dtype is torch.float16 is not operand.dtype
+            # A rounding that the sum does not need is the formula's own, as in a quantisation.
+            if may_overflow or (_rounds(node) and node.dtype is not dtype):
                 return None
             return found._replace(inner=Node("map", node.op, found.inner.shape, node.dtype, (found.inner,)))
         other = operands[1 - position]
@@ -251,7 +271,7 @@ def _part(value: Node, axis: int, part: slice) -> Node:
     return value if is_whole else views.narrow(value, axis, part.start, part.stop - part.start)
 
 
-def _rearranged(node: Node, axis: int, part: slice, depth: int) -> _Weights | None:
+def _rearranged(node: Node, axis: int, part: slice, dtype: torch.dtype, depth: int) -> _Weights | None:
     """Through a reshape of the batch, or a view that moves along the axis in order."""
     source, length = node.operands[0], part.stop - part.start
     if node.kind == "reshape":
@@ -263,7 +283,7 @@ def _rearranged(node: Node, axis: int, part: slice, depth: int) -> _Weights | No
         if len(moving) != 1 or moving[0][1].terms != ((axis, 1),):
             return None
         own, offset = moving[0][0], moving[0][1].offset
-    found = _weights(source, own, slice(part.start + offset, part.stop + offset), depth)
+    found = _weights(source, own, slice(part.start + offset, part.stop + offset), dtype, depth)
     if found is None:
         return None
 
@@ -282,7 +302,7 @@ def _rearranged(node: Node, axis: int, part: slice, depth: int) -> _Weights | No
 
 def _exponentials(node: Node, axis: int, part: slice) -> _Weights:
     scores, rows, rank = node.operands[0], list[Node](), len(node.shape)
-    while (difference := scores.under(*_KEEPING)).op in _SUBTRACTIONS:
+    while (difference := _bare(scores)).op in _SUBTRACTIONS:
         if difference.operands[0].shape != node.shape or not _is_steady(difference.operands[1], axis, rank):
             break
         scores = difference.operands[0]
@@ -306,7 +326,7 @@ def _piece(scores: Node, axis: int, part: slice) -> Node | None:
     """That part, if it is all of the scores or one of the values that they join."""
     if part == slice(0, scores.shape[axis]):
         return scores
-    joined = scores.under(*_KEEPING)
+    joined = _bare(scores)
     pieces = joined.operands if joined.kind == "cat" and joined.axis == axis else ()
     stops = itertools.accumulate(piece.shape[axis] for piece in pieces)
     found = (x for x, stop in zip(pieces, stops, strict=True) if part == slice(stop - x.shape[axis], stop))

@@ -190,3 +190,56 @@ def test_positions_are_narrowed_only_where_they_fit(extent):
     (total,) = integers.narrowed([ir.cast(i + j, torch.float32)])
     assert total.args[0].dtype == (torch.int32 if extent == 1000 else torch.int64)
     assert Intervals()[total.args[0]].high.value == 2 * (extent - 1)
+
+
+CONVERTED = {
+    "weights": lambda s: (s.softmax(-1) * 127).to(torch.int8).double(),
+    "halves": lambda s: s.softmax(-1).bfloat16().double(),
+    "gaps": lambda s: (s - s.amax(-1, keepdim=True)).long().double().exp(),
+    "scores": lambda s: (s - s.amax(-1, keepdim=True)).long().double().softmax(-1),
+    "maximum": lambda s: (s - s.long().amax(-1, keepdim=True)).exp(),
+    "half_maximum": lambda s: (s - s.bfloat16().amax(-1, keepdim=True)).exp(),
+}
+
+
+@pytest.mark.parametrize("name", CONVERTED)
+def test_a_formula_keeps_its_own_roundings(any_backend, name):
+    def function(x, y):
+        return CONVERTED[name](x @ y.T) @ y
+
+    x, y = torch.randn(2, 40, 3, dtype=torch.float64)
+    torch.testing.assert_close(lazyops.fuse(function)(x, y), function(x, y))
+
+
+@pytest.mark.parametrize(("scale", "size"), [(2.0**-24, 2.0**12), (2.0**18, 2.0**-12)])
+def test_a_scaled_loss_stays_out_of_float16_weights(triton_target, scale, size):
+    target = torch.randn(40, 16) * size
+    tensors = [torch.randn(length, 16).half() for length in (40, 70, 70)]
+    thresholds.apply(None, "attention")
+
+    def loss(*tensors):
+        return (plain(*tensors) * target).sum() * scale
+
+    found = _results(lazyops.fuse(loss), tensors, torch.ones(()))[3]
+    assert_accurate(found, _results(loss, map(widened, tensors), torch.ones(()))[3], torch.float16)
+
+
+def test_one_query_with_no_batch(triton_target):
+    q, k, v = (torch.randn(shape, dtype=HALF) for shape in ((32,), (100, 32), (100, 32)))
+    _compare(lambda q, k, v: (k @ q / 4).softmax(0) @ v, q, k, v)
+
+
+def test_so_few_keys_that_their_sums_are_unrolled(triton_target):
+    thresholds.apply(None, "attention")
+    tensors, cotangent = torch.randn(3, 3, 16, 16).to(HALF), torch.randn(3, 16, 16).to(HALF)
+    exact = _results(causal, map(widened, tensors), cotangent)
+    for found, truth in zip(_results(lazyops.fuse(causal), tensors, cotangent), exact, strict=True):
+        assert_accurate(found, truth, HALF)
+
+
+def test_linear_attention_with_a_choice_in_its_table(triton_target):
+    def function(q, k, v):
+        scores = ((F.elu(q) + 1) @ (F.elu(k) + 1).T).tril()
+        return scores @ v / scores.sum(-1, keepdim=True)
+
+    _compare(function, *(torch.randn(length, 32) for length in (40, 72, 72)))

@@ -394,12 +394,7 @@ class AttentionWriter(DotWriter):
         for fold, own in parts.items():
             known = own[: len(own) - (fold in columns.values())]
             self.known.update(zip(known, self._states[fold], strict=False))
-        # A lone query has a tile of copies of itself, of which the mask leaves the first.
-        places = (
-            x if self.rows in x.free else ir.load(x.buffer, [*x.args[:-1], x.args[-1] + self.rows])
-            for x in task.targets
-        )
-        stores = list(zip(places, task.values, strict=True))
+        stores = list(zip(task.targets, task.values, strict=True))
         for across, fold in columns.items():
             for chunk, total in zip(
                 self._chunks[across.extent], self._states[fold][2 * has_shift(fold) :], strict=True
@@ -408,3 +403,12 @@ class AttentionWriter(DotWriter):
                     self.known[parts[fold][-1]] = total
                     self.store([store for store in stores if across in store[0].free])
         self.store([store for store in stores if store[0].free.isdisjoint(columns)])
+
+    def store(self, stores: Sequence[tuple[Load, Expr]]) -> None:
+        """A lone query has a tile of copies of itself, of which the mask leaves the first."""
+        super().store([store for store in stores if self.rows in store[0].free])
+        for target, value in (store for store in stores if self.rows not in store[0].free):
+            self.compute([value, *target.args])
+            pointer = f"{self.pointer(target)} + {self.variables[self.rows]}"
+            mask = " & ".join(self.masks_of({*target.free, self.rows}))
+            self.line(text.call("tl.store", pointer, self.typed(value), mask))

@@ -168,6 +168,9 @@ def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[Kernel]:
     if rows.extent > FEW_ROWS and terms.extent >= context.limits(Limits).min_masked_terms:
         groups = [given.groups] if given.groups else []
         tiles = masks.tiles_of(given.folds, rows, terms, kernel.blocks[rows], kernel.blocks[terms], groups)
+    # A program takes all the columns, so a choice within a table cannot decide for it.
+    if tiles and not (tiles.is_needed.free | tiles.is_full.free).isdisjoint(kernel.shared):
+        tiles = None
     inside = kernel.task.replacing(tiles.inside) if tiles else kernel.task
     task, inside, packing = attention_operands.prepared(kernel.task, inside, context)
     for each in packing:
