@@ -122,7 +122,7 @@ class TritonWriter(Writer):
             return self._call(_CORRECTLY_ROUNDED[op], args)
         if op == "lt" and _is_hash(args[0]) and self.has_lanes(args[0]):
             hidden = self._call(self.definitions.add("opaque", ["x"], _OPAQUE), args[:1])
-            return text.infix(hidden, *_OPERATORS[op], self.text(args[1]))
+            return text.infix(hidden, *text.OPERATORS[op], self.text(args[1]))
         if op in _OPERATORS and not (op == "fmod" and is_float):
             return self.apply_operator(op, *args)
         if op in ("minimum", "maximum"):
