@@ -16,6 +16,7 @@ TITLES = {
     "cudnn": "cuDNN",
     "flash2": "FlashAttention-2",
     "efficient": "Memory-efficient",
+    "sdpa": "torch's attention",
     "flex": "FlexAttention",
     "tree": "cupy's KDTree",
 }

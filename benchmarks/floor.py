@@ -274,7 +274,26 @@ def _viterbi(transitions, emissions):
     return scores
 
 
+def _causal_attention(q, k, v):
+    i = torch.arange(q.shape[-2])
+    return (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(i[:, None] < i, -torch.inf).softmax(-1) @ v
+
+
+def _by_heads(q, k, v):
+    for h in strips(q.shape[1]):
+        yield (slice(None), h), _causal_attention(q[:, h], k[:, h], v[:, h])
+
+
 ON_CPU = {
+    "attention-grad": fused(
+        "causal attention and gradients, 8×2,048×64, float32",
+        lambda scaled: tuple(normal(1, 8, scaled(2048), 64) for _ in range(3)),
+        _causal_attention,
+        _by_heads,
+        peers=(),
+        rivals={"sdpa": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True)},
+        backward=True,
+    ),
     "cross-entropy-grad": cross_entropy(2048, 512, 16384, torch.float32, peers=("eager",)),
     "columns11": _columns(11),
     "columns16": _columns(16),

@@ -24,7 +24,7 @@ from .lower.lowering import lower
 from .schedule import blas, costs, floor, inner_sums
 from .schedule.config import Candidate, Config, Decision, Picks, Refusal
 from .schedule.cpu import attention as cpu_attention
-from .schedule.cpu import chains, prefetching, vector_code
+from .schedule.cpu import bounds, chains, prefetching, vector_code
 from .schedule.cpu import rows as cpu_rows
 from .schedule.cpu import schedules as cpu
 from .schedule.gpu import (
@@ -121,6 +121,7 @@ def _c(target: Target) -> Passes:
         _rewrites_for_compiled_code(target),
         schedules={
             "reduction": {
+                "bounds": bounds.schedule,
                 "one by one": cpu.hoisted,
                 "product": cpu.product,
                 "lanes": cpu.reduction,
@@ -129,7 +130,7 @@ def _c(target: Target) -> Passes:
             "map": {"lanes": cpu.reduction},
             "rows": {"rows": cpu_rows.schedule},
             "scan": {"lanes": cpu.scan},
-            "loops": {"one by one": one_by_one},
+            "loops": {"bounds": bounds.schedule, "one by one": one_by_one},
             "scatter": {"lanes": cpu.scatter},
             "compact": {"lanes": cpu.compact},
             "selection": {"select": cpu.template},

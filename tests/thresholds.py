@@ -85,7 +85,13 @@ SETTINGS = {
     # Attention has short tiles, and is split into parts. In C their totals are float64.
     "short_attention": {
         attention.Limits: {"tile": Tile(32, 16, 2, 2), "min_part": 32},
-        cpu_attention.Limits: {"term_block": 8, "min_programs": 32, "min_tiles": 3},
+        cpu_attention.Limits: {
+            "term_block": 8,
+            "min_programs": 32,
+            "min_tiles": 3,
+            "min_readers": 0,
+            "tested_tiles": 0,
+        },
         accuracy.Limits: {"steps": 2},
     },
     # Rejected rows are repaired in parts.

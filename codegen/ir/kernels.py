@@ -319,6 +319,8 @@ class CpuAttentionKernel(CpuKernel):
     # Whether float32 tiles are added up in float64.
     widens: bool = False
     skipping: Skipping | None = None
+    # If set, a tile of rows needs no term before the first of these, nor from the second on.
+    reach: tuple[Expr, Expr] | None = None
 
     @property
     def grid_axes(self) -> list[Var]:

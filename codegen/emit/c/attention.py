@@ -120,18 +120,23 @@ class AttentionWriter(TileWriter):
     def _tiles_of_terms(self) -> Iterator[None]:
         (start, stop, _), tiles = self.found.folds[0].span, self.kernel.skipping
         first = self.names.new(f"{self.variables[self.terms]}_start")
-        self.compute(named=[start, stop])
         if tiles:
-            self.known[tiles.row_tile] = Text(f"({self.ranges[self.rows][0]} / {self.row_block})")
+            self.variables |= {tiles.row_tile: "row", tiles.term_tile: "term"}
+            self._number(tiles.row_tile, self.ranges[self.rows][0], self.row_block)
+        if reach := self.kernel.reach:
+            start, stop = ir.apply("maximum", start, reach[0]), ir.apply("minimum", stop, reach[1])
+        self.compute(named=[start, stop], nouns={start: "start", stop: "stop"})
         bounds = f"{first} = {self.text(start)}; {first} < {self.text(stop).at(6)}"
         with self.braces(f"for (int64_t {bounds}; {first} += {self.term_block})"):
             if tiles:
-                self.variables |= {tiles.row_tile: "row_tile", tiles.term_tile: "term_tile"}
-                self.known[tiles.term_tile] = Text(f"({first} / {self.term_block})")
+                self._number(tiles.term_tile, first, self.term_block)
                 self.compute([is_empty := negated(tiles.is_needed)])
                 self.line(f"if ({self.text(is_empty)}) continue;")
             self.ranges[self.terms] = first, self.block_from(self.terms, Text(first), stop).used
             yield
+
+    def _number(self, tile: Var, start: str, block: int) -> None:
+        self.known[tile], self.known[tile * block] = Text(f"({start} / {block})"), Text(start)
 
     def _add_tile(self) -> None:
         count, tiles = self.ranges[self.terms][1], self.kernel.skipping
@@ -208,7 +213,11 @@ class AttentionWriter(TileWriter):
     def _hold_terms(self, roots: Sequence[Expr]) -> None:
         """Functions of the terms alone take a vector loop of their own."""
         axes = {*self.kernel.task.axes, self.found.groups, self.terms} - {self.rows}
-        own = [x for x in self._parts(roots, axes) if self.terms in x.free and _is_costly(x)]
+        own = [
+            x
+            for x in self._parts(roots, axes)
+            if self.terms in x.free and _is_costly(x) and not self.is_index(x)
+        ]
         with self.assuming({}), self.with_lanes(Lanes(self.terms, *self.ranges[self.terms])):
             self.hold(own)
             held = {x: Text(self.text(x).code.replace(f"[{LANE}]", f"[{TERM}]")) for x in own}

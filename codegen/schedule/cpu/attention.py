@@ -9,20 +9,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
+
 from ... import ir
 from ...analysis import attention, dots
 from ...analysis.attention import Attention
 from ...analysis.identities import Identities
-from ...ir import Apply, Load
+from ...ir import Apply, Expr, Load, Var
 from ...ir.kernels import CpuAttentionKernel, CpuKernel, Kernel, Skipping
 from ...ir.sizes import ceil_div, round_up
 from ...ir.tasks import Task
-from ...transform import accuracy, flushing, masks, split, tables
+from ...transform import accuracy, flushing, masks, skipping, split, tables, temporaries
 from ...transform.split import Parts
-from .. import inner_sums
+from .. import inner_sums, masked
 from ..config import Candidate, Config, Refusal
 from ..planner import Answers, Context
-from . import bounds, cycles
+from . import cycles
 from .schedules import MAX_PROGRAM_CYCLES
 
 # For a tile of so many vectors of rows, the cycles that a product takes for one element of its other side.
@@ -43,6 +45,10 @@ class Limits:
     # The terms are split to get so many programs, where each still has so many tiles.
     min_programs: int = 16
     min_tiles: int = 32
+    # So many tiles of rows make it worth storing an operand that is computed.
+    min_readers: int = 4
+    # To test more tiles one by one would take longer than a narrow band of them does.
+    tested_tiles: int = 512
 
 
 def schedule(task: Task, context: Context) -> Answers:
@@ -78,15 +84,21 @@ def _refusal(task: Task, found: Attention) -> str | None:
 
 
 def _widths(found: Attention) -> list[int]:
-    return [*(fold.var.extent for fold in found.scores), *(x.columns.extent for x in found.products)]
+    return [along.extent for _, along in _streamed(found)]
+
+
+def _streamed(found: Attention) -> list[tuple[Expr, Var]]:
+    """The operands that have the terms, each with its short axis."""
+    of_scores = ((dots.oriented(fold, found.terms)[0], fold.var) for fold in found.scores)
+    return [*of_scores, *((product.table, product.columns) for product in found.products)]
 
 
 def _vectors(found: Attention, vector_bytes: int, itemsize: int, term_block: int) -> int:
     """Of rows in a tile. A wide one takes fewer loads for each term, but may have more spare lanes."""
     lanes, totals = vector_bytes // itemsize, sum(2 * x.columns.extent for x in found.products)
     held = sum(fold.var.extent for fold in found.scores)
-    streamed = [*(dots.oriented(x, found.terms)[0] for x in found.scores), *(x.table for x in found.products)]
-    copied = sum(width for x, width in zip(streamed, _widths(found), strict=True) if not isinstance(x, Load))
+    streamed = _streamed(found)
+    copied = sum(along.extent for x, along in streamed if not isinstance(x, Load))
 
     def fits(count: int) -> bool:
         """In the registers and on the stack, also if the totals are widened."""
@@ -118,12 +130,20 @@ def _may_flush(task: Task) -> bool:
 
 
 def _kernels(kernel: CpuAttentionKernel, context: Context) -> Iterator[Kernel]:
+    kernel, packing = _with_packed_terms(kernel, context)
+    for each in packing:
+        yield from context.plan(each, "pack")
     found = attention.of(kernel.task)
     if tiles := masks.tiles_of(found.folds, found.rows, found.terms, *kernel.blocks.values()):
         for each in tiles.tasks:
-            yield from bounds.kernels(each, context)
-        summary = f"{kernel.summary} It skips the tiles that a mask leaves out."
+            yield from context.plan(each, "bounds")
+        summary = f"{kernel.summary} {skipping.SUMMARY}"
         kernel = replace(kernel, skipping=Skipping(*tiles[1:]), summary=summary)
+        is_long = tiles.term_tile.extent > context.limits(Limits).tested_tiles
+        reach = yield from masked.reach(found.folds if is_long else (), kernel, context)
+        if reach and reach.rows is found.rows:
+            first, last = reach.at(tiles.row_tile * kernel.blocks[found.rows]).ends
+            kernel = replace(kernel, reach=(first * reach.width, (last + 1) * reach.width))
     parts, merging = _parts(kernel, found, context), list[Task]()
     if parts:
         kernel, merging = split.of_attention(kernel, parts)
@@ -131,6 +151,30 @@ def _kernels(kernel: CpuAttentionKernel, context: Context) -> Iterator[Kernel]:
     yield replace(kernel, widens=steps > context.limits(accuracy.Limits).steps)
     for each in merging:
         yield from context.plan(each, "merge")
+
+
+def _with_packed_terms(kernel: CpuAttentionKernel, context: Context) -> tuple[CpuAttentionKernel, list[Task]]:
+    """And the tasks that store what every tile of rows would compute again. A bfloat16 is only shifted."""
+    found = attention.of(kernel.task)
+    if found.rows.extent < context.limits(Limits).min_readers * kernel.blocks[found.rows]:
+        return kernel, []
+    slots: dict[Expr, Expr] = {}
+    packing: dict[Expr, Task] = {}
+    for operand, along in _streamed(found):
+        source = operand.args[0] if ir.is_op(operand, "cast") else operand
+        if isinstance(source, Load) and source.dtype in (operand.dtype, torch.bfloat16):
+            continue
+        index = [*ir.ordered(operand.free - {found.terms, along}), found.terms, along]
+        # The same rows may meet the scores and the weights.
+        (key,) = ir.substitute([operand], along, ir.var(0, -1, along.extent, along.dtype))
+        if key not in packing:
+            packing[key] = temporaries.filling(
+                index, temporaries.slots_for("packed", index, [operand]), [operand]
+            )
+        slots[operand] = ir.load(packing[key].targets[0].buffer, index)
+    if not context.can_pack([each.targets[0].buffer for each in packing.values()], found.terms.dtype):
+        return kernel, []
+    return replace(kernel, task=kernel.task.replacing(slots)), list(packing.values())
 
 
 def _term_tiles(kernel: CpuAttentionKernel, found: Attention) -> int:

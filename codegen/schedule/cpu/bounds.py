@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
 
 from ... import ir
 from ...analysis import access
 from ...ir import Expr, Part, Var
-from ...ir.kernels import CpuKernel, Kernel
+from ...ir.kernels import CpuKernel
 from ...ir.tasks import Task
-from ..planner import Context, only
+from ..config import Candidate, Config
+from ..planner import ROLES, Answers, Context
 from . import cycles
 from .lanes import HELD_LANES
 
 
-def kernels(task: Task, context: Context) -> Iterator[Kernel]:
+def schedule(task: Task, context: Context) -> Answers:
+    if not task.bounds_tiles or not all(isinstance(value, Part) for value in task.values):
+        return
     task = task.computing(list(map(_contiguous_first, task.values)))
     lanes = ir.ordered({value.fold.var for value in task.values if isinstance(value, Part)})
-    kernel = CpuKernel(
-        "",
-        task,
-        dict.fromkeys(lanes, HELD_LANES),
-        "",
-        in_lanes=frozenset(lanes),
-        cycles=cycles.cycles(task, lanes),
-    )
-    own = replace(context, role="bounds")
-    return context.planner.best_of({"": only(own.in_role(kernel))}, "bounds", own)
+    blocks, cost = dict.fromkeys(lanes, HELD_LANES), cycles.cycles(task, lanes)
+    kernel = CpuKernel("bounds", task, blocks, ROLES["bounds"], in_lanes=frozenset(lanes), cycles=cost)
+    yield Candidate(Config.of("bounds", kernel), cycles.seconds(kernel), lambda: [kernel], binds=True)
 
 
 def _contiguous_first(extreme: Expr) -> Expr:
