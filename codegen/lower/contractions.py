@@ -24,6 +24,8 @@ from . import comparisons
 # Narrower products are unrolled, unless an operand is pairwise and would then be computed for each column.
 MIN_SIDE, MIN_PAIRWISE_SIDE = SHORT_AXIS, 8
 MIN_QUICK_SIDE = 32
+# Fewer rows would leave most lanes of a CPU's attention kernel idle.
+MIN_THIN_SIDE = 3
 # So many columns would take two passes over the table that a dot has filled.
 MIN_SIDE_AFTER_DOT = 11
 MAX_FACTORS = 16
@@ -198,7 +200,19 @@ def with_dots(formula: Formula, min_work: int, min_quick_work: float, takes_halv
     return _Dots(formula, min_work, min_quick_work, takes_halves).rewritten()
 
 
+def with_thin_attention(formula: Formula, min_work: int) -> Formula | None:
+    """With dots of a few rows too, if that makes it nothing but the forward pass of attention."""
+    if not any(step.kind == "reduce" and step.reduction == "sumexp" for step in formula.steps):
+        return None
+    thin = _ThinDots(formula, min_work, math.inf, takes_halves=False).rewritten()
+    scores, products = of_attention(thin)
+    found = {at for at, step in enumerate(thin.steps) if step.kind == "reduce" and step.reduction in DOTS}
+    return thin if products and found == scores | products else None
+
+
 class _Dots(Rewriter):
+    _min_side = MIN_SIDE
+
     def __init__(self, formula: Formula, min_work: int, min_quick_work: float, takes_halves: bool) -> None:
         super().__init__(formula)
         self._min_work, self._min_quick_work, self._takes_halves = min_work, min_quick_work, takes_halves
@@ -252,7 +266,7 @@ class _Dots(Rewriter):
         if is_pairwise and math.prod(sorted([rows, columns, shape[over]])[:2]) <= MAX_UNROLLED:
             return None
         is_wide = (
-            shortest >= MIN_PAIRWISE_SIDE if in_halves else shortest >= MIN_SIDE and shape[over] > SHORT_AXIS
+            shortest >= MIN_PAIRWISE_SIDE if in_halves else shortest >= self._min_side and shape[over] > SHORT_AXIS
         )
         # A few columns on a long loop get an accumulator each.
         is_nested = is_pairwise and shortest >= MIN_PAIRWISE_SIDE
@@ -286,3 +300,7 @@ class _Dots(Rewriter):
 
     def _rounded(self, position: int, half: torch.dtype) -> int:
         return self.apply("cast", position, dtype=half)
+
+
+class _ThinDots(_Dots):
+    _min_side = MIN_THIN_SIDE

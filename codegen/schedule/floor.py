@@ -58,6 +58,8 @@ def with_dots(formula: Formula, target: Target) -> Formula | None:
         return None
     if on_gpu and target.architecture.multiplies_float64:
         formula = distances.as_products(formula, least)
+    if target.backend == "c" and (thin := contractions.with_thin_attention(formula, least)):
+        return thin
     formula = contractions.with_dots(
         formula, least, limits.min_quick_work if has_cores else math.inf, has_cores
     )
