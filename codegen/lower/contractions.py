@@ -266,7 +266,9 @@ class _Dots(Rewriter):
         if is_pairwise and math.prod(sorted([rows, columns, shape[over]])[:2]) <= MAX_UNROLLED:
             return None
         is_wide = (
-            shortest >= MIN_PAIRWISE_SIDE if in_halves else shortest >= self._min_side and shape[over] > SHORT_AXIS
+            shortest >= MIN_PAIRWISE_SIDE
+            if in_halves
+            else shortest >= self._min_side and shape[over] > SHORT_AXIS
         )
         # A few columns on a long loop get an accumulator each.
         is_nested = is_pairwise and shortest >= MIN_PAIRWISE_SIDE

@@ -39,6 +39,11 @@ def _causal(q, k, v):
     return scores.masked_fill(_offsets(scores) < 0, -math.inf).softmax(-1) @ v
 
 
+def _band(q, k, v):
+    scores = q @ k.mT / 4
+    return scores.masked_fill(_offsets(scores).abs() > 20, -math.inf).softmax(-1) @ v
+
+
 def _window(q, k, v, slopes):
     scores = 5 * torch.tanh(q @ k.mT / 20)
     scores = scores - slopes[:, None, None] / 9 * _offsets(scores)
@@ -55,30 +60,25 @@ def _biased(q, k, v, bias, table):
     return (scores + bias + table[_offsets(scores).clamp(-4, 4) + 4]).softmax(-1) @ v
 
 
-def _documents(q, k, v):
-    documents = torch.arange(M).square() // 4000
-    return (q @ k.mT / 4).masked_fill(documents[:N, None] != documents, -math.inf).softmax(-1) @ v
-
-
 def _thinned(q, k, v):
     weights = (q @ k.mT / 4).softmax(-1)
     return (weights * (_offsets(weights) % 3 != 0) * 1.5) @ v
 
 
 FORMULAS = {
-    "causal": (_causal, *PLAIN),
     "window": (_window, *PLAIN, (2,)),
     "grouped": (_grouped, (N, 6, 20), (M, 2, 20), (M, 2, 32)),
     "biased": (_biased, *PLAIN, (N, M), (9,)),
-    "documents": (_documents, *PLAIN),
     "thinned": (_thinned, *PLAIN),
     "sigmoid": (lambda q, k, v: (q @ k.mT / 4).sigmoid().tril() @ v, *PLAIN),
     "columns first": (lambda q, k, v: v @ (k.mT @ q / 4).softmax(0), (24, N), (24, M), (19, M)),
     "cosine": (lambda q, k, v, t: (F.normalize(q, dim=-1) @ k.mT * t).softmax(-1) @ v.tanh(), *PLAIN, ()),
-    "few rows": (_plain, (2, 16, 80), (2, 600, 80), (2, 600, 80)),
     "few columns": (_plain, (200, 20), (300, 20), (300, 3)),
     "wide": (_causal, (N, 256), (M, 256), (M, 200)),
 }
+
+# These run in parts.
+SPLIT = "cosine", "grouped"
 
 
 def _inputs(shapes, dtype=torch.float32):
@@ -111,19 +111,36 @@ def _check(formula, inputs):
         assert_accurate(found, wanted, inputs[0].dtype)
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("name", sorted(FORMULAS.keys() - {*SPLIT}))
 def test_formulas(sanitized, name):
     formula, *shapes = FORMULAS[name]
     _check(formula, _inputs(shapes))
 
 
-@pytest.mark.parametrize("name", ["window", "grouped"])
+@pytest.mark.parametrize("name", SPLIT)
 def test_parts_and_wide_totals(sanitized, name):
     thresholds.apply(None, "short_attention")
     formula, *shapes = FORMULAS[name]
     kernels = _kernels(formula, inputs := _inputs(shapes))
     assert any(x.split is not None for x in kernels) and any(x.widens for x in kernels)
     _check(formula, inputs)
+
+
+def test_a_long_band_is_searched_for_its_ends(sanitized):
+    thresholds.apply(None, "short_attention", "skipping")
+    inputs = _inputs([(M + N, 16), (M + N, 16), (M + N, 16)])
+    assert all(kernel.reach for kernel in _kernels(_band, inputs))
+    _check(_band, inputs)
+
+
+def test_a_few_queries_take_the_kernel(sanitized):
+    q, k, v = _inputs([(2, 5, 32), (2, 600, 32), (2, 600, 20)])
+    assert "  attention ->" in lazyops.fuse(_plain).explain(q, k, v)
+    assert_accurate(lazyops.fuse(_plain)(q, k, v), _plain(q.double(), k.double(), v.double()), torch.float32)
+
+
+def test_wide_heads_with_no_mask_store_their_scores():
+    assert not _kernels(_plain, [torch.empty(1024, 256) for _ in range(3)])
 
 
 def test_float64(sanitized):

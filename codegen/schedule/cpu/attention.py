@@ -134,7 +134,8 @@ def _kernels(kernel: CpuAttentionKernel, context: Context) -> Iterator[Kernel]:
     for each in packing:
         yield from context.plan(each, "pack")
     found = attention.of(kernel.task)
-    if tiles := masks.tiles_of(found.folds, found.rows, found.terms, *kernel.blocks.values()):
+    row_block, term_block = kernel.blocks.values()
+    if tiles := masks.tiles_of(found.folds, found.rows, found.terms, row_block, term_block):
         for each in tiles.tasks:
             yield from context.plan(each, "bounds")
         summary = f"{kernel.summary} {skipping.SUMMARY}"
@@ -142,7 +143,7 @@ def _kernels(kernel: CpuAttentionKernel, context: Context) -> Iterator[Kernel]:
         is_long = tiles.term_tile.extent > context.limits(Limits).tested_tiles
         reach = yield from masked.reach(found.folds if is_long else (), kernel, context)
         if reach and reach.rows is found.rows:
-            first, last = reach.at(tiles.row_tile * kernel.blocks[found.rows]).ends
+            first, last = reach.at(tiles.row_tile * row_block).ends
             kernel = replace(kernel, reach=(first * reach.width, (last + 1) * reach.width))
     parts, merging = _parts(kernel, found, context), list[Task]()
     if parts:
