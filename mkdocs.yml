@@ -27,7 +27,7 @@ nav:
   - Writing formulas:
       - operations.md
       - Scans and nonzero: scans.md
-      - Ragged batches and blocks: blocks.md
+      - Masks and ragged batches: blocks.md
       - matmul.md
       - matrix-exp.md
       - Dense code with @fuse: fuse.md

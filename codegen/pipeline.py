@@ -254,7 +254,7 @@ def _kernels(passes: Passes, context: Context, tasks: Sequence[Task]) -> Iterato
 
 
 def is_banded(formula: Formula) -> bool:
-    """Whether a mask may leave few terms in each row of its last reduction."""
+    """Whether a mask may leave few terms in each row of its last task."""
     return skipping.is_banded(lower(formula, joins=False).tasks[-1])
 
 

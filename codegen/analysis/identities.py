@@ -17,7 +17,7 @@ import torch
 
 from .. import ir
 from ..ir import Apply, Const, Expr, Fold, Load, Part, Var
-from ..ir.formula import SHORT_AXIS
+from ..ir.formula import SHORT_AXIS, BestGroups
 from ..ir.reductions import DOTS, REDUCTIONS
 from . import access, dots, finiteness
 
@@ -121,7 +121,24 @@ class Identities:
             return vanishes and every([vanishes, *(self._avoids(x, math.inf, -math.inf) for x in others)])
         if ir.is_op(first, "cast") and first.args[0].dtype == torch.bool and record.extreme and not others:
             return self._is(first, int("min" in record.extreme))
+        if isinstance(fold.reduction, BestGroups):  # which takes the first few that are skipped anyway
+            return self._is(first, identity.value) or self._is_uniform(first)
         return self._is(first, identity.value)
+
+    def _is_uniform(self, node: Expr, depth: int = MAX_DEPTH // 4) -> Condition:
+        """That it has one value, whichever of a row's terms meet the condition."""
+        if self._folds[0].var not in node.free:
+            return ALWAYS
+        if not isinstance(node, Apply) or not depth:
+            return None
+        if node.op != "where":
+            return every(self._is_uniform(arg, depth - 1) for arg in dict.fromkeys(node.args))
+        branches = (
+            (self._is_uniform(x, depth - 1), flag) for x, flag in zip(node.args[1:], (1, 0), strict=True)
+        )
+        return next(
+            filter(None, (x and every([x, self._is(node.args[0], flag)]) for x, flag in branches)), None
+        )
 
     def _is(self, node: Expr, value: float) -> Condition:
         if isinstance(node, Const):
@@ -158,6 +175,8 @@ class Identities:
                 return self._of_sum(a, -b if op == "sub" else b, value)
             case "add_product":
                 return self._of_sum(a, node.args[1] * b, value)
+            case "mul" if a is b and value == math.inf:
+                return some([self._is(a, value), self._is(a, -value)])
             case "mul":
                 return some(self._of_product(x, y, value) for x, y in ((a, b), (b, a)))
             case "div" if value == 0:
@@ -168,6 +187,8 @@ class Identities:
                 return self._of_product(a, ir.apply("div", 1, b), value)
             case "maximum" | "minimum":
                 losing = -math.inf if op == "maximum" else math.inf
+                if value == -losing and not b.free and (own := self._is(a, value)):  # as under a clamp
+                    return every([own, ir.apply("eq", b, b)])
                 pairs = ((x, y) for x, y in ((a, b), (b, a)) if self._is(y, value))
                 return some(
                     every([self._is(y, value), some([self._is(x, value), self._is(x, losing)])])

@@ -98,7 +98,7 @@ def _first_level(fold: Fold) -> list[Fold]:
 
 
 def folds_of(task: Task) -> Sequence[Fold]:
-    """Those of its one loop, unless something needs every term. A scatter and `nonzero` stand for sums."""
+    """Those of its longest loop, unless something needs every term. A scatter and `nonzero` stand for sums."""
     if ir.scans_in(task.nodes()) or task.along or task.sides:
         return ()
     if task.action == "compact":
@@ -107,7 +107,8 @@ def folds_of(task: Task) -> Sequence[Fold]:
         long = sorted(task.axes, key=lambda axis: axis.extent)[-2:]
         return [ir.fold("sum", ir.ordered(long)[-1], [value]) for value in task.values if long]
     outer = loops.outer_loops(task.values)
-    return outer[0].folds if len(outer) == 1 and not outer[0].sparsity else ()
+    longest = [loop for loop in outer if all(loop.var.extent >= other.var.extent for other in outer)]
+    return longest[0].folds if len(longest) == 1 and not longest[0].sparsity else ()
 
 
 def _rows_of(folds: Sequence[Fold], whole: Sequence[Var] = ()) -> Var | None:

@@ -26,7 +26,7 @@ FEW_WINNERS = 64
 # A longer list of groups would not fit in a thread's registers.
 MAX_LISTED = 72
 
-# Whether a mask may leave few terms in each row of a reduction.
+# Whether a mask may leave few terms in each row of a selection.
 IsBanded = Callable[[Node], bool]
 
 
@@ -67,8 +67,8 @@ def _worst(keys: Node, largest: bool) -> float:
     return math.nan if keys.dtype.is_floating_point else dtypes.highest(keys.dtype)
 
 
-def _best(keys: Node, largest: bool, is_plain: bool = False) -> Node:
-    name = "max" if largest else "nanmin" if keys.dtype.is_floating_point and not is_plain else "min"
+def _best(keys: Node, largest: bool) -> Node:
+    name = "max" if largest else "nanmin" if keys.dtype.is_floating_point else "min"
     return reductions.reduce(name, keys, len(keys.shape) - 1, keys.dtype)
 
 
@@ -142,10 +142,10 @@ def _by_groups(
         inside = apply("lt", members, leaves.size(length, dtype))
         return where(inside, _at(keys, members), _worst(keys, largest))
 
-    if _can_list(keys, k + spare, inner, limits) and is_banded(_best(keys, largest, is_plain=True)):
-        width = _listed_width(k + spare, inner)
-        best = _selected(keys, Selection(largest, k + spare, spare, width=width))
-        members = rearrangements.reshaped(_members(best, width), (*rows, (k + spare) * width))
+    listed = _listed_width(k + spare, inner)
+    best = _selected(keys, Selection(largest, k + spare, spare, width=listed))
+    if _can_list(keys, k + spare, inner, limits) and is_banded(best):
+        members = rearrangements.reshaped(_members(best, listed), (*rows, (k + spare) * listed))
         table = at_members(members)
     elif (width > 1 or spare) and groups > k + spare:
         if width > 1:

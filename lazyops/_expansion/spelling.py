@@ -43,9 +43,9 @@ def for_compiler(
     has_masks = any(step[0] == "blocks" for step in flat.steps) and not for_signature
     limits = setting.overrides.of(selection.Limits)
 
-    def is_banded(reduction: Node) -> bool:
+    def is_banded(node: Node) -> bool:
         skips = setting.backend != "torch" and not has_masks
-        return skips and pipeline.is_banded(_formula(Derived.of([reduction]), layouts))
+        return skips and pipeline.is_banded(_formula(Derived.of([node]), layouts))
 
     dense_topk = functools.partial(selection.topk, data_elements=elements, limits=limits, is_banded=is_banded)
     topk = functools.cache(functools.partial(blocks.topk, dense_topk) if has_masks else dense_topk)

@@ -77,6 +77,10 @@ ENDINGS = {
     "(1 + F / 100).where(M, 1).prod(-1)": (["F"], False),
     "best(F, 3, True)": (LOWEST, False),
     "best(-F, 4, False)": (LOWEST, False),
+    "best(F, 2, False)": (
+        ["F.where(M, 1e9)", "F.masked_fill(~M, 0.5) * 2", "F.where(M, inf).clamp(min=0.5) ** 2"],
+        False,
+    ),
 }
 LENGTHS = (63, 65, 96, 127, 129, 161, 200)
 
@@ -97,7 +101,8 @@ class Formula:
         ending = choices.choice([each for each in ENDINGS if "@" in each or not is_attention])
         fillings, self.has_gradients = ENDINGS[ending]
         mask = choices.choice(MASKS).replace("W", str(choices.choice([1, 9, 33])))
-        self.text = f"M = {mask}; F = {choices.choice(PAIRS[is_attention:])}; F = {choices.choice(fillings)}; return {ending}"
+        pair, filling = choices.choice(PAIRS[is_attention:]), choices.choice(fillings)
+        self.text = f"M = {mask}; F = {pair}; F = {filling}; return {ending}"
 
         n, m, batch = choices.choice(LENGTHS), choices.choice(LENGTHS), choices.choice([(), (2,)])
         width, columns = choices.choice([2, 2, 4, 32]), choices.choice([1, 3, 32])
