@@ -41,7 +41,7 @@ def canonical(roots: Sequence[Node]) -> list[Node]:
         return list(roots)
     intern, data = Interner(), sum(node.numel for node in nodes if node.kind in ("input", "iota"))
     roots = intern(roots)
-    for rule in (_without_maximum, _by_pieces):
+    for rule in (_detached_last, _without_maximum, _by_pieces):
         roots = intern(rewritten(roots, rule, {}))
     roots = intern(_with_shifts_for_maxima(roots))
     return intern(rewritten(roots, lambda node: intern([_of_sum(node, data)])[0], {}))
@@ -137,6 +137,14 @@ def _maximum_in(difference: Node) -> tuple[Node, int] | None:
     return None
 
 
+def _detached_last(node: Node) -> Node:
+    """So that `s.detach().amax()` is a maximum of the scores themselves."""
+    is_reduction = node.kind in ("reduce", "amax") and not node.operands[1:]
+    if not is_reduction or node.operands[0].op != "detach" or reductions.name_and_axes(node)[0] != "max":
+        return node
+    return detached(node.over(node.operands[0].operands))
+
+
 def _without_maximum(node: Node) -> Node:
     """A softmax subtracts the maximum by itself."""
     is_gap = node.op == "rounded_sub"
@@ -199,6 +207,8 @@ def _with_shifts_for_maxima(roots: list[Node]) -> list[Node]:
             size = apply("log", widened(scaled))
             exact = narrowed(where(isfinite(size), widened(shift), size), maximum.dtype)
             changes[row] = detached(replaced([row], {maximum: exact})[0])
+            # The best score must still cancel, which it would not if its last product were fused in.
+            changes[difference] = apply("rounded_sub", *difference.operands)
     return _substituted(roots, changes)
 
 

@@ -21,6 +21,11 @@ def _divided_last(s, v, sink):
     return e.to(v.dtype) @ v / e.sum(-1, keepdim=True).to(v.dtype)
 
 
+def _detached(s, v, sink):
+    e = (s - s.detach().amax(-1, keepdim=True)).exp()
+    return (e / e.sum(-1, keepdim=True)).to(v.dtype) @ v
+
+
 def _joined_sink(s, v, sink):
     joined = torch.cat([s, sink.to(s.dtype).expand(*s.shape[:-1], 1)], -1)
     return (joined - joined.amax(-1, keepdim=True)).softmax(-1)[..., :-1].to(v.dtype) @ v
@@ -59,7 +64,7 @@ WEIGHTS = {
     "sigmoid": lambda s, v, sink: s.sigmoid().to(v.dtype) @ v,
     "relu": lambda s, v, sink: s.relu().square().to(v.dtype) @ v,
     **{x.__name__[1:]: x for x in (_subtracted, _divided_last, _joined_sink, _added_sink, _unshifted)},
-    **{x.__name__[1:]: x for x in (_with_epsilon, _by_bmm)},
+    **{x.__name__[1:]: x for x in (_with_epsilon, _by_bmm, _detached)},
 }
 # Each takes the scores, the two positions, and tensors by head, by offset, by key and of points.
 CHANGES = {
