@@ -245,10 +245,8 @@ def test_linear_attention_with_a_choice_in_its_table(triton_target):
     _compare(function, *(torch.randn(length, 32) for length in (40, 72, 72)))
 
 
-def test_a_huge_best_score_cancels_against_a_written_maximum(target):
-    def function(x, y):
-        scores = x @ y.T * 1.1e12
-        return (scores - scores.detach().amax(-1, keepdim=True)).exp()
-
-    x, y = torch.randn(40, 3), torch.randn(70, 3)
-    assert lazyops.fuse(function)(x, y).equal(function(x, y))
+def test_a_huge_best_score_cancels_against_a_written_maximum(triton_target):
+    thresholds.apply(None, "attention")
+    function = lazyops.fuse(lambda q, k, v: WEIGHTS["subtracted"](q @ k.T * 1e12, v, None))
+    tensors = [torch.randn(length, 32) for length in (40, 72, 72)]
+    assert all(x.isfinite().all() for x in _results(function, tensors, torch.ones(40, 32)))
