@@ -98,7 +98,7 @@ def _first_level(fold: Fold) -> list[Fold]:
 
 
 def folds_of(task: Task) -> Sequence[Fold]:
-    """Those of its longest loop, unless something needs every term. A scatter and `nonzero` stand for sums."""
+    """Those of its longest loop, unless something needs every term. A scatter or `nonzero` is a sum."""
     if ir.scans_in(task.nodes()) or task.along or task.sides:
         return ()
     if task.action == "compact":
