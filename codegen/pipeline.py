@@ -43,6 +43,7 @@ from .schedule.gpu import (
     walks,
     windows,
 )
+from .schedule.gpu import bounds as gpu_bounds
 from .schedule.gpu import rows as gpu_rows
 from .schedule.planner import KINDS, Answers, Context, Planner, Schedule, Target, kind_of, one_by_one
 from .schedule.tensor_cores import matrix, searches
@@ -87,7 +88,7 @@ def _triton(target: Target) -> Passes:
         _rewrites_for_compiled_code(target),
         schedules={
             "reduction": {
-                "bounds": general.of_tile_bounds,
+                "bounds": gpu_bounds.schedule,
                 "matrix": matrix.schedule,
                 "vectors first": vectors.where_needed,
                 "windows": windows.schedule,

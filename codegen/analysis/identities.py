@@ -268,8 +268,8 @@ class Identities:
             return every([own(_ROOM * (limit - max(found[0], 0))), *found[1]])
 
         def scaled(factor: Expr, scale: Expr) -> Condition:
-            if scale.free:
-                return None
+            if scale.free:  # as a filled triangle is multiplied by a second mask
+                return (own := self._is(scale, 1)) and every([self._is_below(factor, limit, depth - 1), own])
             is_set, is_low = self._is(factor, 1), self._is_below(factor, limit / LEAST_SCALE, depth - 1)
             filled = None if isinstance(scale, Const) else every([is_set, ir.apply("le", scale, limit)])
             return some([filled, every([is_low, ir.apply("ge", scale, _ROOM * LEAST_SCALE)])])

@@ -46,15 +46,27 @@ def tiles_of(
     of_masks = frozenset().union(*(mask.free for mask in masks))
     bounds = TileBounds((identities.batch | (of_masks & free) | {*steady}) - {rows})
     tilings = Tiling.of(rows, row_block, 0), Tiling.of(terms, term_block, 1)
-    masks = {mask: kept for mask, kept in masks.items() if mask.free <= free | {terms}}
+    operands = [operand for fold in folds for operand in fold.operands]
+    masks = {x: _keeping(x, kept, operands) for x, kept in masks.items() if x.free <= free | {terms}}
     keeps = every(_has(mask, kept) for mask, kept in masks.items()) if masks else ir.const(False, torch.bool)
     assert keeps is not None
     is_empty, is_full = bounds.throughout([identities.condition, keeps], *tilings)
     if isinstance(is_empty, Const):
         return None
-    inside = _given(masks, [operand for fold in folds for operand in fold.operands])
+    inside = _given(masks, operands)
     tasks = tuple(bounds.tasks([is_empty, is_full]))
     return Tiles(tasks, tilings[0].tile, tilings[1].tile, negated(is_empty), is_full, inside)
+
+
+def _keeping(mask: Expr, kept: Const, operands: Sequence[Expr]) -> Const:
+    """Beside another mask, either value of a flag may leave terms out. The right one keeps their sums."""
+    if mask.dtype != torch.bool:
+        return kept
+
+    def sums(value: Const) -> int:
+        return len(ir.folds_in(ir.walk(ir.replace(operands, _given({mask: value}, operands)))))
+
+    return max(kept, ir.const(not kept.value, torch.bool), key=sums)
 
 
 def _has(mask: Expr, value: Const) -> Expr:

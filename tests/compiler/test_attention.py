@@ -72,6 +72,25 @@ def test_gradients_to_what_the_scores_read_take_no_pass_of_their_own(programs, n
     assert _passes(programs, function, inputs) == [["attention"], ["attention"] * 2]
 
 
+def _filled_twice(s, i, j, padding):
+    return s.masked_fill(padding, -1e9).masked_fill(torch.ones_like(j > i).triu(1), -1e9)
+
+
+def _masked_triangle(s, i, j, padding):
+    return s + torch.full((len(i), len(j)), torch.finfo(s.dtype).min, dtype=s.dtype).triu(1) * (j > i)
+
+
+@pytest.mark.parametrize("masked", [_filled_twice, _masked_triangle])
+def test_finite_fillings_skip_tiles(triton_target, masked):
+    def function(q, k, v):
+        i, j = _positions(scores := q @ k.mT / 4)
+        return masked(scores, i, j, j >= 130).softmax(-1) @ v
+
+    tensors = [torch.randn(150, 16, dtype=HALF) for _ in range(3)]
+    _compare(function, *tensors)
+    assert lazyops.fuse(function).explain(*tensors, backward=True).count("It skips the tiles") == 3
+
+
 def test_grouped_heads_copy_no_keys(programs):
     inputs = _large((2, 16, 2048, 64), *[(2, 2, 2048, 64)] * 2)
     assert _passes(programs, grouped, inputs) == [["attention"], ["attention"] * 2]

@@ -15,15 +15,15 @@ from ... import ir
 from ...analysis import access, attention, code_size
 from ...analysis.attention import Attention
 from ...analysis.intervals import Intervals, number
-from ...ir import Expr, Load
-from ...ir.kernels import AttentionKernel, GpuKernel, Kernel, Skipping, chunks_of
+from ...ir import Expr
+from ...ir.kernels import AttentionKernel, Kernel, Skipping, chunks_of
 from ...ir.sizes import ceil_div, next_power_of_two, round_up
 from ...ir.tasks import Task
-from ...transform import flushing, integers, masks, split, tables, temporaries
+from ...transform import flushing, integers, masks, split, tables
 from ...transform.split import Parts
 from .. import costs
 from ..config import Candidate, Config, Refusal
-from ..planner import Answers, Context, only
+from ..planner import Answers, Context
 from ..tensor_cores.tiles import Tile
 from . import attention_operands
 
@@ -172,13 +172,15 @@ def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[Kernel]:
     if tiles and not (tiles.is_needed.free | tiles.is_full.free).isdisjoint(kernel.shared):
         tiles = None
     inside = kernel.task.replacing(tiles.inside) if tiles else kernel.task
+    if attention.of(inside).scores != given.scores:
+        inside = kernel.task  # since a full tile would have other products
     task, inside, packing = attention_operands.prepared(kernel.task, inside, context)
     for each in packing:
         yield from context.plan(each, "pack")
     kernel, merging = _split(replace(kernel, task=_sharers_last(task)), context)
     if tiles:
         for each in tiles.tasks:
-            yield from _bounds(each, context)
+            yield from context.plan(each, "bounds")
         twins = (_operands(attention.of(each)) for each in (task, inside))
         flags = integers.narrowed([tiles.is_needed, tiles.is_full])
         skipping = Skipping(
@@ -198,33 +200,6 @@ def _sharers_last(task: Task) -> Task:
     return replace(
         task, axes=tuple(sorted(task.axes, key=lambda axis: sum(axis not in x.free for x in loads)))
     )
-
-
-def _bounds(task: Task, context: Context) -> Iterator[Kernel]:
-    """A program reads a tile of rows whole, which the general schedule would do a column at a time."""
-    stores = dict(zip(task.targets, task.values, strict=True))
-    wide = {x: value for x, value in stores.items() if len(ir.folds_in(ir.walk([value]))) == 2}
-    own = temporaries.storing(task.axes, wide).transformed(_unclamped)
-    blocks = {x: next_power_of_two(x.extent) for x in ir.ordered(fold.var for fold in own.folds())}
-    if sum(x.level != 2 for x in blocks) == 1 and max(blocks.values()) <= attention.MAX_WIDTH:
-        kernel = GpuKernel("", own, blocks, "", whole=tuple(blocks), shared=frozenset([*blocks][1:]))
-        inside = replace(context, role="bounds")
-        yield from context.planner.best_of({"": only(inside.in_role(kernel))}, "bounds", inside)
-        stores = {x: value for x, value in stores.items() if x not in wide}
-    if stores:
-        yield from context.plan(temporaries.storing(task.axes, stores), "bounds")
-
-
-def _unclamped(_: Expr, node: Expr) -> Expr:
-    """A clamp on a contiguous index would keep a mask from being read in vectors."""
-    if not isinstance(node, Load):
-        return node
-
-    def plain(at: Expr, stride: int) -> Expr:
-        is_clamp = stride == 1 and ir.is_op(at, "minimum")
-        return at.args[0] if is_clamp and Intervals().decided(ir.apply("le", *at.args)) else at
-
-    return ir.load(node.buffer, map(plain, node.args, node.buffer.strides))
 
 
 def _operands(found: Attention) -> list[Expr]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from ... import ir
@@ -16,9 +16,9 @@ from ...ir.sizes import next_power_of_two
 from ...ir.tasks import Task
 from ...transform import columns
 from .. import inner_sums
-from ..config import Candidate, Refusal
+from ..config import Refusal
 from ..drafts import Draft
-from ..planner import ROLES, Answers, Context, loop_of
+from ..planner import Answers, Context, loop_of
 from . import direct
 
 MAX_TILE_RANK = 3
@@ -27,7 +27,6 @@ LARGE_FORMULA = 64
 MIN_SHARED_LOADS = 3
 POINTS_BYTES = 8192
 WARPS_PER_PROCESSOR = 32
-BOUNDED_VOLUME = 4096
 
 
 @dataclass(frozen=True)
@@ -38,20 +37,6 @@ class Limits:
 
 def elementwise(task: Task, context: Context) -> Answers:
     return direct.whole("elementwise", map_kernel(task), context)
-
-
-def of_tile_bounds(task: Task, context: Context) -> Answers:
-    """A program reads its tile at once, so that one launch takes the whole operand at full bandwidth."""
-    if not task.bounds_tiles:
-        return
-    over = loop_of(task).var
-    blocks = {over: max(next_power_of_two(min(over.extent, BOUNDED_VOLUME // 16)), 2)}
-    inner = ir.ordered({fold.var for fold in task.folds() if fold.var.level == over.level + 1})
-    for each in inner[: MAX_TILE_RANK - 1]:
-        blocks[each] = min(next_power_of_two(each.extent), BOUNDED_VOLUME // blocks[over])
-    kernel = GpuKernel("bounds", task, blocks, ROLES["bounds"], warps=4 if inner else 1)
-    for answer in direct.whole("bounds", kernel, context):
-        yield replace(answer, binds=True) if isinstance(answer, Candidate) else answer
 
 
 def map_kernel(task: Task) -> GpuKernel:
