@@ -86,9 +86,9 @@ LENGTHS = (63, 65, 96, 127, 129, 161, 200)
 
 
 def _best(keys, k, largest):
-    """torch's own `topk` may break ties either way."""
+    """torch's own `topk` may break ties either way, and its sort on a GPU orders NaN by its sign."""
     if keys.dtype == torch.float64:
-        return keys.sort(stable=True, descending=largest).indices[..., :k]
+        return keys.cpu().sort(stable=True, descending=largest).indices[..., :k].to(keys.device)
     return keys.topk(k, largest=largest).indices
 
 
