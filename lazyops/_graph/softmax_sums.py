@@ -24,6 +24,7 @@ _KEEPING = ("cast", "alias")
 _SUBTRACTIONS = ("sub", "rounded_sub")
 # How far below a sum its exponential may be.
 _MAX_DEPTH = 16
+_MAX_NORMALISERS = 3
 
 
 class _Weights(NamedTuple):
@@ -64,6 +65,29 @@ def products_under_softmax(nodes: Collection[Node]) -> set[Node]:
     weights = [x for node in nodes if _is_product(node) for x in node.operands[0].operands if has_softmax(x)]
     below = (x for each in weights for x in walk([each], lambda x: () if x.kind == "reduce" else x.operands))
     return {x for x in below if _is_product(x) and x.operands[0].shape[x.axis] <= MAX_WIDTH}
+
+
+def within_sums(nodes: Collection[Node]) -> set[Node]:
+    """The maxima and normalisers of such sums as they are written, and what is made of them for each row."""
+    found: set[Node] = set()
+    for weights in (x for node in nodes if _is_product(node) for x in node.operands[0].operands):
+        size, below = weights.numel, _on_pairs(weights)
+        pairs = {_bare(x) for x in below if x.numel >= size}
+        if not any(x.op == "exp" for x in pairs):
+            continue
+        rows = dict.fromkeys(x for each in below if each.numel < size for x in _row_level(each))
+        own = {x for x in rows if x.kind in ("reduce", "amax") and _bare(x.operands[0], "detach") in pairs}
+        if len(own) <= _MAX_NORMALISERS:  # more are a loop's
+            for node in rows:  # which come after their operands
+                if not own.isdisjoint(node.operands):
+                    own.add(node)
+            found |= own
+    return found
+
+
+def _on_pairs(value: Node) -> list[Node]:
+    """What it is made of, down to the reductions and the smaller values."""
+    return walk([value], lambda x: x.operands if x.kind != "reduce" and x.numel >= value.numel else ())
 
 
 def _is_product(node: Node) -> bool:

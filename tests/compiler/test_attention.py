@@ -269,3 +269,16 @@ def test_a_huge_best_score_cancels_against_a_written_maximum(triton_target):
     function = lazyops.fuse(lambda q, k, v: WEIGHTS["subtracted"](q @ k.T * 1e12, v, None))
     tensors = [torch.randn(length, 32) for length in (40, 72, 72)]
     assert all(x.isfinite().all() for x in _results(function, tensors, torch.ones(40, 32)))
+    assert lazyops.fuse(function)(x, y).equal(function(x, y))
+
+
+@pytest.mark.parametrize("name", ["softmax", "subtracted"])
+def test_each_layer_of_a_deep_stack_takes_one_pass(programs, name):
+    def stack(x, w):
+        for _ in range(6):
+            x = x + WEIGHTS[name](x @ w @ x.mT / 8, x, None)
+        return x
+
+    result = lazyops.fuse(stack)(*_large((4, 2048, 64), (64, 64)))
+    result.backward(torch.empty_like(result))
+    assert sum(kernel.name == "attention" for program in programs for kernel in program.kernels) == 6 * 3

@@ -20,6 +20,7 @@ from lazyops._frontends.fuse.tape import Tape, twin_of
 from lazyops._graph import Node, device_of, flatten, walk
 from lazyops._graph.elementwise import widened
 from lazyops._graph.nodes import TopK
+from lazyops._graph.softmax_sums import within_sums
 
 # A graph is one program up to this many reductions in a row.
 MAX_DEPTH = 4
@@ -111,10 +112,11 @@ def _levels(nodes: Sequence[Node], cuts: Collection[Node], elements: int) -> dic
     """
     levels: dict[Node, int] = {}
     chains: dict[Node, tuple[int, tuple[str, ...]]] = {}
+    inner = within_sums(nodes)  # a cut there would cost attention its one pass
     for node in nodes:
         level = max((levels[x] + (x in cuts) for x in node.operands), default=0)
         length, least = max((chains[x] for x in node.operands if levels[x] == level), default=(0, _NO_MARK))
-        if node.operands and node.numel <= elements:
+        if node.operands and node.numel <= elements and node not in inner:
             mark = _mark(node)
             reduces = node.kind in _REDUCTIONS and node.operands[0].numel > SHORT_AXIS * node.numel
             if reduces or length >= MAX_CHAIN or (length >= MIN_CHAIN and mark == least):
@@ -197,10 +199,11 @@ def _stages(
     kept: set[Node] = set()
     carried: set[Node] = set()
     if cuts or _is_long(levels):
-        carried = _carried(nodes, levels, elements)
+        carried, inner = _carried(nodes, levels, elements), within_sums(nodes)
         for node in nodes:
-            is_small = node.numel <= elements
+            is_small = node.numel <= elements and node not in inner
             kept.update(x for x in node.operands if levels[x] and (levels[node] > levels[x] or not is_small))
+        kept -= inner
     elif used_later is None and not watched:
         return []
     else:
