@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from .. import ir
+from ..analysis.attention import product_of
 from ..analysis.identities import Identities, every, negated
 from ..ir import Apply, Const, Expr, Fold, Var
 from ..ir.tasks import Task
@@ -44,7 +45,8 @@ def tiles_of(
     masks = identities.masks
     free = frozenset().union(*(fold.free for fold in folds))
     of_masks = frozenset().union(*(mask.free for mask in masks))
-    bounds = TileBounds((identities.batch | (of_masks & free) | {*steady}) - {rows})
+    columns = {each.columns for each in map(product_of, folds) if each}  # which one program takes
+    bounds = TileBounds((identities.batch | (of_masks & free) | {*steady}) - {rows} - columns)
     tilings = Tiling.of(rows, row_block, 0), Tiling.of(terms, term_block, 1)
     operands = [operand for fold in folds for operand in fold.operands]
     masks = {x: _keeping(x, kept, operands) for x, kept in masks.items() if x.free <= free | {terms}}

@@ -256,6 +256,18 @@ def test_so_few_keys_that_their_sums_are_unrolled(triton_target):
         assert_accurate(found, truth, HALF)
 
 
+def test_a_mask_within_a_table(target):
+    thresholds.apply(None, "attention")
+
+    def function(q, k, v):
+        return (q.where(q > 0, 0) @ k.tril().T).tril() @ v
+
+    tensors, cotangent = [torch.randn(length, 32) for length in (40, 72, 72)], torch.randn(40, 32)
+    exact = _results(function, map(widened, tensors), cotangent)
+    for found, truth in zip(_results(lazyops.fuse(function), tensors, cotangent), exact, strict=True):
+        assert_accurate(found, truth, torch.float32)
+
+
 def test_linear_attention_with_a_choice_in_its_table(triton_target):
     def function(q, k, v):
         scores = ((F.elu(q) + 1) @ (F.elu(k) + 1).T).tril()
@@ -269,7 +281,6 @@ def test_a_huge_best_score_cancels_against_a_written_maximum(triton_target):
     function = lazyops.fuse(lambda q, k, v: WEIGHTS["subtracted"](q @ k.T * 1e12, v, None))
     tensors = [torch.randn(length, 32) for length in (40, 72, 72)]
     assert all(x.isfinite().all() for x in _results(function, tensors, torch.ones(40, 32)))
-    assert lazyops.fuse(function)(x, y).equal(function(x, y))
 
 
 @pytest.mark.parametrize("name", ["softmax", "subtracted"])

@@ -168,9 +168,6 @@ def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[Kernel]:
     if rows.extent > FEW_ROWS and terms.extent >= context.limits(Limits).min_masked_terms:
         groups = [given.groups] if given.groups else []
         tiles = masks.tiles_of(given.folds, rows, terms, kernel.blocks[rows], kernel.blocks[terms], groups)
-    # A program takes all the columns, so a choice within a table cannot decide for it.
-    if tiles and not (tiles.is_needed.free | tiles.is_full.free).isdisjoint(kernel.shared):
-        tiles = None
     inside = kernel.task.replacing(tiles.inside) if tiles else kernel.task
     if attention.of(inside).scores != given.scores:
         inside = kernel.task  # since a full tile would have other products
