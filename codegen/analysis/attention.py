@@ -18,6 +18,8 @@ from . import dots
 
 # Of a score's terms and of a product's columns, which a kernel holds whole.
 MAX_WIDTH = 256
+# On a GPU, wider rows of three pieces would not fit in shared memory beside a step's.
+MAX_FLOAT32_WIDTH = 128
 MAX_FACTORS = 16
 
 
@@ -44,6 +46,10 @@ class Attention(NamedTuple):
     @property
     def folds(self) -> list[Fold]:
         return [*(each.fold for each in self.products), *self.others]
+
+    @property
+    def is_float32(self) -> bool:
+        return any("half" not in str(x.reduction) for x in (*self.scores, *(x.fold for x in self.products)))
 
 
 def of(task: Task) -> Attention:

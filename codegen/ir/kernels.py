@@ -46,6 +46,10 @@ def padded_width(tile: Load) -> ir.Size:
     return ir.size(tile_width(tile), "padded_width", tile.args[-1].dtype, tile.buffer)
 
 
+# The tensor cores add up so many terms of a float32 product at a time.
+FLOAT32_CHUNK = 32
+
+
 def chunks_of(width: int) -> tuple[int, ...]:
     """The one or two powers of two in which the tensor cores take so many elements, as 64 and 16 for 80."""
     whole = max(next_power_of_two(width), 16)

@@ -109,6 +109,7 @@ OF_EXPRESSIONS = PRIMITIVES | {
     "fast_log1p": Op("f", FLOATS),  # likewise, from 0 to 1
     "within_float32": Op("x", FLOATS),  # the nearest normal float32, unless it is 0, infinite or NaN
     "power_of_two": Op("f", FLOATS),  # its size, rounded down to one
+    "upper_half": Op("f", FLOATS),  # a float32 rounded toward zero to a bfloat16's bits
     "hashed": Op("fi", INTEGERS),  # a hash of a value's bits and its position
     "if_any": Op("bx", INTEGERS),  # the number if any flag in the tile is set, or else 0
     **dict.fromkeys(("tile_min", "tile_max"), Op("x", INTEGERS)),  # over all the lanes of a tile

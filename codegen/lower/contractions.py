@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..analysis.attention import MAX_WIDTH
+from ..analysis.attention import MAX_FLOAT32_WIDTH, MAX_WIDTH
 from ..ir import Order, traversal
 from ..ir.attributes import Coordinate, Input, Reduce
 from ..ir.dtypes import HALVES, computed_in
@@ -217,6 +217,7 @@ class _Dots(Rewriter):
         super().__init__(formula)
         self._min_work, self._min_quick_work, self._takes_halves = min_work, min_quick_work, takes_halves
         self._attention = small_attention(formula, min_work // ATTENTION_GAIN) if takes_halves else set()
+        self._shared_scores = comparisons.scores_of_both_passes(formula)
         self._fixed, self._meets_direct_sums = (
             fixed_sums(formula),
             comparisons.compares_with_selection(formula),
@@ -244,6 +245,8 @@ class _Dots(Rewriter):
             else:
                 is_large = terms.numel >= self._min_quick_work and shortest >= MIN_QUICK_SIDE
                 is_quick = is_large and computed_in(step.dtype) == torch.float32 and not step.operands[1:]
+                # The other pass may take it in an attention kernel, which has no quick dots.
+                is_quick &= position not in self._shared_scores or terms.shape[over] > MAX_FLOAT32_WIDTH
                 name = "quick_dot" if is_quick else "dot"
             product = self.add(terms._replace(operands=tuple(operands)))
             return step._replace(attr=Reduce(name, step.axis), operands=(product, *step.operands[1:]))

@@ -293,3 +293,19 @@ def test_each_layer_of_a_deep_stack_takes_one_pass(programs, name):
     result = lazyops.fuse(stack)(*_large((4, 2048, 64), (64, 64)))
     result.backward(torch.empty_like(result))
     assert sum(kernel.name == "attention" for program in programs for kernel in program.kernels) == 6 * 3
+
+
+@pytest.mark.parametrize("width", [20, 80])
+def test_huge_scores_cancel_against_the_shift_of_another_kind_of_kernel(target, width):
+    thresholds.apply(None, "attention", "quick_dots")
+
+    def function(x, y):
+        return (x @ y.T).logsumexp(1)
+
+    tensors, cotangent = [1e6 * torch.randn(200, width), torch.randn(190, width)], torch.randn(200)
+    leaves = [x.clone().requires_grad_() for x in tensors]
+    forward, backward = lazyops.fuse(function).explain(*leaves, backward=True).split("backward pass")
+    assert target[0] == "torch" or ("Attention:" in backward and "Attention:" not in forward)
+    exact = _results(function, map(widened, tensors), cotangent)
+    for found, truth in zip(_results(lazyops.fuse(function), tensors, cotangent), exact, strict=True):
+        assert_accurate(found, truth, torch.float32)

@@ -133,7 +133,7 @@ def test_formulas_in_strips(target, sanitized, name):
     _check(formula, _inputs(shapes, torch.float32))
 
 
-@pytest.mark.parametrize("name", ["cross-entropy", "clip", "attention", "mlp"])
+@pytest.mark.parametrize("name", ["cross-entropy", "clip", "mlp"])
 def test_quick_dots(triton_target, sanitized, name):
     thresholds.apply(None, "tables", "quick_dots")
     formula, *shapes = FORMULAS[name]

@@ -36,6 +36,7 @@ _HASH = """\
     return bits ^ ((bits >> 13) & 0x7FFFF)"""
 
 _POWER_OF_TWO = "    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)"
+_UPPER_HALF = "    return (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)"
 
 _FAST_LOG1P = """\
     \"\"\"From 0 to 1. A minimax fit, whose relative error is 1.3e-7.\"\"\"
@@ -70,6 +71,7 @@ _HELPERS = {
     "fast_log1p": (["x"], _FAST_LOG1P),
     "within_float32": (["x"], _WITHIN_FLOAT32),
     "power_of_two": (["x"], _POWER_OF_TWO),
+    "upper_half": (["x"], _UPPER_HALF),
     "hashed": (["x", "position"], _HASH),
     "integer_power": (["base", "exponent"], _INTEGER_POWER),
 }

@@ -13,7 +13,7 @@ import torch
 
 from ... import ir
 from ...analysis import access, attention, code_size
-from ...analysis.attention import Attention
+from ...analysis.attention import MAX_FLOAT32_WIDTH, Attention
 from ...analysis.intervals import Intervals, number
 from ...ir import Expr
 from ...ir.kernels import AttentionKernel, Kernel, Skipping, chunks_of
@@ -53,8 +53,6 @@ FLOAT32_TILES = {
 LIGHT = 6
 # For so few rows, the time is that of reading the terms.
 FEW_ROWS, FEW_ROWS_TILE = 32, Tile(32, 64, 4, 3)
-# Wider rows of three pieces would not fit in shared memory beside a step's.
-MAX_FLOAT32_WIDTH = 128
 # Batches that take turns should have their tables in the second-level cache together.
 CACHED_BYTES = 2**24
 # A float32 accumulator takes so many steps.
@@ -91,25 +89,21 @@ def _widths(found: Attention) -> list[int]:
     return [sum(chunks_of(each.extent)) for each in widths]
 
 
-def _is_float32(found: Attention) -> bool:
-    return any("half" not in str(x.reduction) for x in (*found.scores, *(x.fold for x in found.products)))
-
-
 def _refusal(found: Attention, context: Context) -> str | None:
     if not context.architecture.multiplies_halves:
         return "the card has no tensor cores for it"
     if any(fold.dtype != torch.float32 for fold in (*found.scores, *found.folds)):
         return "its sums are not float32"
-    if _is_float32(found) and max(_widths(found)) > MAX_FLOAT32_WIDTH:
+    if found.is_float32 and max(_widths(found)) > MAX_FLOAT32_WIDTH:
         return f"it has float32 rows of more than {MAX_FLOAT32_WIDTH} elements"
-    if _is_float32(found) and found.rows.extent <= FEW_ROWS:
+    if found.is_float32 and found.rows.extent <= FEW_ROWS:
         return "its rows are too few to pay for splitting the terms into pieces"
     return None
 
 
 def _tiles(found: Attention, context: Context) -> list[Tile]:
     widths, own = _widths(found), context.limits(Limits).tile
-    listed = FLOAT32_TILES if _is_float32(found) else HALF_TILES
+    listed = FLOAT32_TILES if found.is_float32 else HALF_TILES
     count = min(max(len(widths), 2), 4)
     tiles = next(listed[key] for key in listed if key[0] == count and key[1] >= max(widths))
     body = ir.dependents([x for fold in found.folds for x in fold.operands], found.terms)
@@ -144,7 +138,7 @@ def _shared_bytes(kernel: AttentionKernel, found: Attention) -> int:
     """At least. A table is mostly the operand of a score too, unless there is one score only."""
     scores = sum(kernel.blocks[each.var] for each in found.scores)
     step = max(scores, sum(_widths(found)) * (len(found.scores) == 1)) * kernel.blocks[found.terms]
-    return (6 if _is_float32(found) else 2) * (scores * kernel.blocks[found.rows] + step * kernel.stages)
+    return (6 if found.is_float32 else 2) * (scores * kernel.blocks[found.rows] + step * kernel.stages)
 
 
 def _seconds(kernel: AttentionKernel, found: Attention, context: Context) -> float:
@@ -156,7 +150,7 @@ def _seconds(kernel: AttentionKernel, found: Attention, context: Context) -> flo
     instructions = {
         unit: pairs * sum(own[unit] for own in counts) for unit in ("plain", "special", "float64")
     }
-    instructions["tensor"] = pairs * sum(_widths(found)) * (6 if _is_float32(found) else 1)
+    instructions["tensor"] = pairs * sum(_widths(found)) * (6 if found.is_float32 else 1)
     return costs.Work(instructions, profile.memory_bytes).seconds(context.architecture)
 
 
@@ -214,7 +208,7 @@ def _longest_first(kernel: AttentionKernel, found: Attention) -> AttentionKernel
     )
     if upper == lower:
         return kernel
-    table_bytes = 2 * found.terms.extent * sum(_widths(found)[:2]) * (3 if _is_float32(found) else 1)
+    table_bytes = 2 * found.terms.extent * sum(_widths(found)[:2]) * (3 if found.is_float32 else 1)
     together = ir.size(max(CACHED_BYTES // table_bytes, 1), "together", found.rows.dtype)
     return replace(kernel, together=together, descends=upper)
 
@@ -227,7 +221,7 @@ def _split(kernel: AttentionKernel, context: Context) -> tuple[AttentionKernel, 
     part_bytes = 4 * tables.elements(kernel.grid_axes) * (2 + sum(each.extent for each in columns))
     count = 2 * context.architecture.processors // kernel.programs
     if not found.groups:
-        steps = over.extent // block * _is_float32(found)
+        steps = over.extent // block * found.is_float32
         count = max(min(count, over.extent // context.limits(Limits).min_part), ceil_div(steps, MAX_STEPS))
     length = round_up(ceil_div(over.extent, max(min(count, context.partial_bytes // part_bytes), 1)), block)
     if length >= over.extent:

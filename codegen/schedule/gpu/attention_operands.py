@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -25,7 +24,6 @@ from .dot_operands import ALIGNMENT, filling, is_ready, stored
 MAX_TERMS = 256
 # With more than so many operations, a value is quicker read for each pair than computed.
 MAX_OFFSET_NODES = 24
-_LARGEST_BFLOAT16 = torch.finfo(torch.bfloat16).max
 
 
 def prepared(task: Task, inside: Task, context: Context) -> tuple[Task, Task, list[Task]]:
@@ -86,14 +84,11 @@ def _scaled(value: Expr, factor: Expr) -> Expr:
 
 
 def _pieces(value: Expr) -> list[Expr]:
-    """Three bfloat16 hold all the bits of a float32."""
-    within = ir.apply("minimum", ir.apply("maximum", value, -_LARGEST_BFLOAT16), _LARGEST_BFLOAT16)
-    is_finite = ir.apply("lt", ir.apply("abs", value), math.inf)
-    pieces = [ir.cast(ir.apply("where", is_finite, within, value), torch.bfloat16)]
-    for _ in range(2):
-        value = ir.apply("rounded_sub", value, ir.cast(pieces[-1], value.dtype))
-        pieces.append(ir.cast(value, torch.bfloat16))
-    return pieces
+    """Three bfloat16 hold all the bits of a float32. They are the ones that a dot kernel takes."""
+    high = ir.apply("upper_half", value)
+    rest = ir.apply("rounded_sub", value, high)
+    middle = ir.apply("upper_half", rest)
+    return [ir.cast(each, torch.bfloat16) for each in (high, middle, ir.apply("rounded_sub", rest, middle))]
 
 
 def _is_ready(value: Expr, *variables: Var) -> bool:

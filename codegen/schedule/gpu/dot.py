@@ -20,7 +20,7 @@ from ... import ir
 from ...analysis import access, code_size, dots, loops
 from ...analysis.dots import Sides
 from ...ir import Expr, Fold, Var
-from ...ir.kernels import DotKernel, GpuKernel, Limit
+from ...ir.kernels import FLOAT32_CHUNK, DotKernel, GpuKernel, Limit
 from ...ir.sizes import ceil_div, next_power_of_two, round_up
 from ...ir.tasks import Task, dense_buffer
 from ...transform import flushing, temporaries
@@ -39,7 +39,7 @@ QUICK_TILES = [Tile(128, 64, 8, 3), Tile(64, 64, 4, 2), *_SMALL]
 FLOAT32_TILES = _LEAST
 FLOAT64_TILES = [Tile(64, 16, 4, 3, columns=64), *_LEAST[1:]]
 # A dot this short takes one step, so that the loop around it is the one that is pipelined.
-ONE_STEP: dict[ir.ReductionName, int] = {"half_dot": 128, "quick_dot": 64, "dot": 32}
+ONE_STEP: dict[ir.ReductionName, int] = {"half_dot": 128, "quick_dot": 64, "dot": FLOAT32_CHUNK}
 # With more operations or loads for each pair, a large tile spills and takes seconds to compile.
 HEAVY, MANY_FIELDS = 48, 3
 # With more, it pays to have two programs on a processor: one multiplies while the other finishes its tile.
