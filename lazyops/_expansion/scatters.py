@@ -18,27 +18,33 @@ _SMALLEST_EXPONENT = -1022
 _CROWDED, _MAX_COPIES, _COPIED_ELEMENTS = 2**12, 1024, 2**21
 
 
-def _in_copies(scatter: Node) -> Node:
-    """For a GPU, whose atomic additions to one place take turns. Adjacent terms go to copies of their own."""
+def _in_copies(scatter: Node) -> tuple[Node, int] | None:
+    """For a GPU, whose atomic additions to one place take turns. Adjacent terms go to copies of their own.
+
+    With the axis of the copies, which comes last unless the terms' last axis does.
+    """
     (terms, *indices), (follows, action) = scatter.operands, scatter.record(Scatter)
-    last, rank = len(terms.shape) - 1, len(terms.shape)
-    if action != "add" or terms.numel < _CROWDED * scatter.numel or last in follows or not terms.numel:
-        return scatter
-    count = min(terms.shape[last], _COPIED_ELEMENTS // scatter.numel, _MAX_COPIES)
+    rank = len(terms.shape)
+    along = max((axis for axis in range(rank) if axis not in follows and terms.shape[axis] > 1), default=None)
+    if action != "add" or terms.numel < _CROWDED * scatter.numel or along is None or not terms.numel:
+        return None
+    count = min(terms.shape[along], _COPIED_ELEMENTS // scatter.numel, _MAX_COPIES)
     if count < 32:
-        return scatter
-    copy = apply(
-        "fmod", leaves.narrow_positions(terms.shape[last], last, rank), leaves.size(count, torch.int32)
-    )
+        return None
+    positions = leaves.narrow_positions(terms.shape[along], along, rank)
+    copy = apply("fmod", positions, leaves.size(count, torch.int32))
+    if rank - 1 in follows:
+        attr, operands = Scatter((None, *follows), action), (terms, copy, *indices)
+        return Node("scatter", attr, (count, *scatter.shape), scatter.dtype, operands), 0
     attr, operands = Scatter((*follows, None), action), (terms, *indices, copy)
-    return Node("scatter", attr, (*scatter.shape, count), scatter.dtype, operands)
+    return Node("scatter", attr, (*scatter.shape, count), scatter.dtype, operands), len(follows)
 
 
 def spelled(scatter: Node, deterministic: bool, device_type: str) -> Node:
     """Adjacent terms go to adjacent places, if an axis that no index changes along can come last."""
     has_float64 = device_type != "mps"
-    if device_type == "cuda" and (copies := _in_copies(scatter)) is not scatter:
-        return reductions.total(_accurate(copies, deterministic, has_float64), [len(scatter.shape)])
+    if device_type == "cuda" and (found := _in_copies(scatter)):
+        return reductions.total(_accurate(found[0], deterministic, has_float64), [found[1]])
     (terms, *indices), (follows, action) = scatter.operands, scatter.record(Scatter)
     shapes = [views.with_rank(index, len(terms.shape)).shape for index in indices]
     long = [axis for axis, size in enumerate(scatter.shape) if size > 1]

@@ -155,7 +155,9 @@ def _seconds(kernel: AttentionKernel, found: Attention, context: Context) -> flo
 
 
 def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[Kernel]:
-    kernel = replace(kernel, task=kernel.task.regrouped(attention_operands.scaled_after))
+    task = kernel.task.regrouped(attention_operands.scaled_after)
+    task, features = attention_operands.with_features_stored(task, context)
+    kernel = replace(kernel, task=task)
     given = attention.of(kernel.task)
     rows, terms, tiles = given.rows, given.terms, None
     # For few rows, to look for a NaN under the mask would take as long as the terms do.
@@ -166,7 +168,7 @@ def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[Kernel]:
     if attention.of(inside).scores != given.scores:
         inside = kernel.task  # since a full tile would have other products
     task, inside, packing = attention_operands.prepared(kernel.task, inside, context)
-    for each in packing:
+    for each in (*features, *packing):
         yield from context.plan(each, "pack")
     kernel, merging = _split(replace(kernel, task=_sharers_last(task)), context)
     if tiles:

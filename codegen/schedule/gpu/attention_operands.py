@@ -26,9 +26,21 @@ MAX_TERMS = 256
 MAX_OFFSET_NODES = 24
 
 
+def with_features_stored(task: Task, context: Context) -> tuple[Task, list[Task]]:
+    """Halves that are made of several arrays, as rotated queries are. A mask's bounds then read them too."""
+    found, packer, changes = attention.of(task), _Packer(context), dict[Expr, Expr]()
+    uses = [(x, score.var) for score in found.scores for x in dots.operands_of(score)]
+    for value, across in (*uses, *((each.table, each.columns) for each in found.products)):
+        line = found.terms if found.terms in value.free else found.rows
+        is_half = ir.is_op(value, "cast") and value.args[0].dtype in HALVES
+        if is_half and line in value.free and access.loads_in(ir.walk([value]))[1:]:
+            changes[value] = ir.cast(packer.copy(value.args, line, across)[0], value.dtype)
+    return task.replacing(changes), packer.tasks
+
+
 def prepared(task: Task, inside: Task, context: Context) -> tuple[Task, Task, list[Task]]:
     """The task, its twin for tiles that need no mask, and the tasks that must run before."""
-    packer = _Packer(replace(context, data_bytes=context.data_bytes + context.target.workspace // 8))
+    packer = _Packer(context)
     twins = [packer.with_tables(each) for each in (task, inside)]
     twins = [each.computing(integers.narrowed(each.values)) for each in twins]
     for stored_values in (packer.by_offset, packer.fields):
@@ -128,7 +140,7 @@ def _by_offset(rows: Var, terms: Var, roots: Sequence[Expr]) -> list[Expr]:
 class _Packer:
     def __init__(self, context: Context) -> None:
         self.tasks: list[Task] = []
-        self._context = context
+        self._context = replace(context, data_bytes=context.data_bytes + context.target.workspace // 8)
         # By a table under a fixed variable for its width.
         self._copies: dict[tuple[Expr, ...], Sequence[Expr]] = {}
 
@@ -151,7 +163,7 @@ class _Packer:
             is_narrow = ir.is_op(value, "cast") and value.args[0].dtype in HALVES
             pieces: Sequence[Expr] = value.args if is_half and is_narrow else _pieces(value)
             if found.terms in value.free and not _is_ready(pieces[0], found.terms, across):
-                pieces = self._copy(pieces, found.terms, across)
+                pieces = self.copy(pieces, found.terms, across)
             if pieces[1:]:
                 return ir.apply("scaled_pieces", ir.const(1, value.dtype), *pieces)
             return ir.cast(pieces[0], value.dtype)
@@ -169,11 +181,13 @@ class _Packer:
 
         return task.transformed(rule)
 
-    def _copy(self, pieces: Sequence[Expr], terms: Var, across: Var) -> Sequence[Expr]:
-        width = ir.var(terms.level + 1, 0, across.extent, across.dtype)
+    def copy(self, pieces: Sequence[Expr], line: Var, across: Var) -> Sequence[Expr]:
+        width = ir.var(
+            1 + max(each.level for each in pieces[0].free - {across} | {line}), 0, across.extent, across.dtype
+        )
         key = tuple(ir.substitute(pieces, across, width))
         if key not in self._copies:
-            order = [*ir.ordered(key[0].free - {terms, width}), terms, width]
+            order = [*ir.ordered(key[0].free - {line, width}), line, width]
             names = [load.buffer.name for load in access.loads_in(ir.walk(key))]
             self._copies[key] = self._stored(order, f"{(*names, 'table')[0]}_packed", key)
         return ir.substitute(self._copies[key], width, across)
