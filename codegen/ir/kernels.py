@@ -46,12 +46,15 @@ def padded_width(tile: Load) -> ir.Size:
     return ir.size(tile_width(tile), "padded_width", tile.args[-1].dtype, tile.buffer)
 
 
-# The tensor cores add up so many terms of a float32 product at a time.
-FLOAT32_CHUNK = 32
+# A float32 score is added up in such chunks by every kernel, which gives it the same bits in all.
+FLOAT32_CHUNK = 64
 
 
-def chunks_of(width: int) -> tuple[int, ...]:
-    """The one or two powers of two in which the tensor cores take so many elements, as 64 and 16 for 80."""
+def chunks_of(width: int, is_float32: bool) -> tuple[int, ...]:
+    """The powers of two in which the tensor cores take so many elements, as 64 and 16 for 80."""
+    if is_float32:
+        parts = (min(width - start, FLOAT32_CHUNK) for start in range(0, width, FLOAT32_CHUNK))
+        return tuple(max(next_power_of_two(each), 16) for each in parts)
     whole = max(next_power_of_two(width), 16)
     rest = max(next_power_of_two(width - whole // 2), 16) if whole > 16 else whole
     return (whole // 2, rest) if rest < whole // 2 else (whole,)

@@ -15,9 +15,8 @@ import torch
 
 from ... import ir
 from ...analysis import access, attention, dots
-from ...analysis.attention import MAX_WIDTH
 from ...ir import Expr, Fold, Load, Var
-from ...ir.kernels import FLOAT32_CHUNK, VECTOR, AttentionKernel, GpuKernel, Skipping, chunks_of
+from ...ir.kernels import VECTOR, AttentionKernel, GpuKernel, Skipping, chunks_of
 from ...ir.reductions import REDUCTIONS, has_shift, quick_exp
 from ...library.source import Definitions
 from .. import text
@@ -118,9 +117,7 @@ class AttentionWriter(DotWriter):
         if width in self._chunks:
             return
         self._chunks[width], start = [], 0
-        # So that a score of float32 has the bits that it has in a dot kernel.
-        most = FLOAT32_CHUNK if self.found.is_float32 else MAX_WIDTH
-        for length in (min(x, most) for x in chunks_of(width) for _ in range(0, x, most)):
+        for length in chunks_of(width, self.found.is_float32):
             wide = ".to(tl.int64)" * (self.rows.dtype == torch.int64)
             name = self.assign("d", f"tl.arange({start}, {start + length})[None, :]{wide}").code
             start += length

@@ -86,7 +86,7 @@ def schedule(task: Task, context: Context) -> Answers:
 
 def _widths(found: Attention) -> list[int]:
     widths = (*(each.var for each in found.scores), *(each.columns for each in found.products))
-    return [sum(chunks_of(each.extent)) for each in widths]
+    return [sum(chunks_of(each.extent, found.is_float32)) for each in widths]
 
 
 def _refusal(found: Attention, context: Context) -> str | None:
@@ -120,7 +120,7 @@ def _tiled(task: Task, found: Attention, tile: Tile) -> AttentionKernel:
     rows = min(tile.rows, max(next_power_of_two(found.rows.extent), 16))
     blocks = {found.rows: rows, found.terms: min(tile.terms, max(next_power_of_two(found.terms.extent), 16))}
     for each in (*(x.var for x in found.scores), *(x.columns for x in found.products)):
-        blocks[each] = sum(chunks_of(each.extent))
+        blocks[each] = sum(chunks_of(each.extent, found.is_float32))
     summary = "Attention: scores, their weights and the weighted sums, in one pass over the terms."
     return AttentionKernel(
         "attention",

@@ -18,6 +18,7 @@ import torch
 
 from ... import ir
 from ...analysis import access, code_size, dots, loops
+from ...analysis.attention import MAX_FLOAT32_WIDTH
 from ...analysis.dots import Sides
 from ...ir import Expr, Fold, Var
 from ...ir.kernels import FLOAT32_CHUNK, DotKernel, GpuKernel, Limit
@@ -40,6 +41,7 @@ FLOAT32_TILES = _LEAST
 FLOAT64_TILES = [Tile(64, 16, 4, 3, columns=64), *_LEAST[1:]]
 # A dot this short takes one step, so that the loop around it is the one that is pipelined.
 ONE_STEP: dict[ir.ReductionName, int] = {"half_dot": 128, "quick_dot": 64, "dot": FLOAT32_CHUNK}
+LONG_FLOAT32_STEP = 32
 # With more operations or loads for each pair, a large tile spills and takes seconds to compile.
 HEAVY, MANY_FIELDS = 48, 3
 # With more, it pays to have two programs on a processor: one multiplies while the other finishes its tile.
@@ -188,6 +190,8 @@ def _tiled(
         is_short = dot.var.extent <= ONE_STEP[dot.reduction] and dot.dtype != torch.float64
         is_fixed = is_short or (dot.reduction != "half_dot" and dot.dtype != torch.float64)
         step = _block(dot.var, ONE_STEP[dot.reduction] if is_fixed else tile.terms)
+        if is_fixed and dot.reduction == "dot" and dot.var.extent > MAX_FLOAT32_WIDTH:  # and so no score
+            step = min(step, LONG_FLOAT32_STEP)
         blocks[dot.var] = min(step, blocks.get(dot.var, step))
     return DotKernel(
         "dot",
