@@ -291,12 +291,14 @@ def _weights(node: Node, axis: int, part: slice, dtype: torch.dtype, depth: int)
                 return None
             return found._replace(inner=Node("map", node.op, found.inner.shape, node.dtype, (found.inner,)))
         other = operands[1 - position]
-        if other.shape[axis] == 1 and any(x.kind == "reduce" for x in _row_level(other)):
+        is_steady, is_normalised = other.shape[axis] == 1, found.factors or found.divisors
+        if is_steady and (is_normalised or any(x.kind == "reduce" for x in _row_level(other))):
             if node.op == "div":
                 return found._replace(divisors=(*found.divisors, other))
             return found._replace(factors=(*found.factors, other))
-        pair = found.inner, other if other.shape[axis] == 1 else _part(other, axis, part)
-        return found._replace(inner=apply(node.op, *(pair[::-1] if position else pair)))
+        pair = found.inner, other if is_steady else _part(other, axis, part)
+        inner = apply(node.op, *(pair[::-1] if position else pair))
+        return found._replace(inner=inner, is_shifted=found.is_shifted and not is_steady)
     return None
 
 

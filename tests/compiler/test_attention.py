@@ -309,3 +309,26 @@ def test_huge_scores_cancel_against_the_shift_of_another_kind_of_kernel(target, 
     exact = _results(function, map(widened, tensors), cotangent)
     for found, truth in zip(_results(lazyops.fuse(function), tensors, cotangent), exact, strict=True):
         assert_accurate(found, truth, torch.float32)
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_large_factor_stays_out_of_float16_weights(any_backend, is_first):
+    def function(scores, v):
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        total = weights.sum(-1, keepdim=True)
+        return (weights * 1e5 / total if is_first else weights / total * 1e5).to(v.dtype) @ v
+
+    q, k, v = torch.randn(40, 16) / 8, torch.randn(70, 16), torch.randn(70, 16).half() / 64
+    found = lazyops.fuse(lambda q, k, v: function(q @ k.T, v))(q, k, v)
+    assert_accurate(found, function((q @ k.T).double(), v.double()), v.dtype)
+
+
+def test_rotated_queries_and_keys_are_stored_first(triton_target):
+    def function(q, k, v, cos, sin):
+        q, k = (x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin for x in (q, k))
+        return causal(q, k, v)
+
+    angles = torch.randn(150, 16)
+    tensors = [x.to(HALF) for x in (*torch.randn(3, 150, 16), angles.cos(), angles.sin())]
+    _compare(function, *tensors)
+    assert lazyops.fuse(function).explain(*tensors).count("Store an operand") == 2

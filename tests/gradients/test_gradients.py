@@ -200,6 +200,16 @@ def test_many_equal_terms_in_one_place_stay_accurate(target, determinism):
     assert_accurate(ours, torch.eye(20, dtype=torch.float64)[0] * 20_000, torch.float32)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_small_table_that_every_pair_reads(target, axis):
+    index, table = torch.randint(3, (130, 100)), torch.rand(3, 3)
+    check_gradients(
+        lambda table, x: ((table[:, index].movedim(0, 2) if axis else table[index]) * x).sum(1),
+        table,
+        torch.rand(100, 3),
+    )
+
+
 def test_a_scatter_keeps_places_of_any_size_apart(target, determinism):
     terms = torch.tensor([1e300, 1e-300, 5e-324, 0, math.inf, math.nan, 1.5e307], dtype=torch.float64).repeat(
         5
