@@ -183,8 +183,12 @@ def pin_exponents(task: Task) -> Task:
 
     Otherwise exp(x - max(x)) would be off by the last bit of x, which for a large x is far from 1.
     """
+    return pinned(task, exponents_in(task))
+
+
+def exponents_in(task: Task) -> list[Expr]:
     roots = [fold.operands[0] for fold in task.folds() if has_shift(fold)]
-    return pinned(task, [*roots, *(node.args[0] for node in task.nodes() if ir.is_op(node, "rounded_sub"))])
+    return [*roots, *(node.args[0] for node in task.nodes() if ir.is_op(node, "rounded_sub"))]
 
 
 def pin_operands(task: Task) -> Task:

@@ -137,7 +137,7 @@ def reach_of(folds: Sequence[Fold], kernel: Kernel, limits: Limits, room: int) -
     is_short = (rows.extent < limits.min_rows and not is_panel) or over.extent < limits.min_terms
     if work < least or is_short or over in kernel.whole:
         return None
-    identities = Identities(folds, rows)
+    identities = Identities(ir.folds_in(ir.transform(folds, _unpacked)), rows)
     # A loop that most rows skip anyway is not worth a search that may only halve it.
     if identities.condition is None or not (folds[0].is_total or identities.is_banded):
         return None
@@ -155,6 +155,13 @@ def reach_of(folds: Sequence[Fold], kernel: Kernel, limits: Limits, room: int) -
     ends = ir.substitute(search.ends, search.rows.tile, ir.apply("quotient", rows, height))
     density = min(limits.band / over.extent, 1) if identities.is_banded else 1
     return Reach(bounds, search.tasks, rows, over, ends, widths[-1], density)
+
+
+def _unpacked(_: Expr, node: Expr) -> Expr:
+    """Only a dot kernel can read an operand in pieces."""
+    if not ir.is_op(node, "scaled_pieces"):
+        return node
+    return node.args[0] * ir.chained("add", [ir.cast(each, node.dtype) for each in node.args[1:]])
 
 
 def _widths(over: Var, kernel: Kernel, reads_pairs: bool, limits: Limits) -> list[int]:

@@ -40,7 +40,7 @@ unrepaired = test_matrix.unrepaired
         (80, "gauss64", "backward", "matrix"),
         (86, "expm64", "forward", "expm"),
         (89, "argmin128", "forward", "matrix"),
-        (100, "attention128", "forward", "dot"),
+        (100, "attention128", "forward", "attention"),
         (120, "lse64", "forward", "matrix"),
     ],
 )
@@ -60,8 +60,8 @@ def test_every_card_with_tensor_cores_uses_them_for_every_product(workload):
 
     for capability in CAPABILITIES:
         names = [kernel.name for kernel in products(capability)]
-        count = names.count("matrix") + names.count("dot")
-        assert count >= 4 and not {"product", "vectors"} & {*names} if capability >= 80 else count == 0
+        count = sum(map(names.count, ("matrix", "dot", "attention")))
+        assert count >= 3 and not {"product", "vectors"} & {*names} if capability >= 80 else count == 0
 
 
 def test_a_card_that_is_not_listed_is_taken_for_the_last_one_before_it():

@@ -168,6 +168,7 @@ def test_repeated_call_looks_up_no_plan(target):
         lambda x: x.view(2, 12).sort(1).values * 2,
         lambda x: x.view(2, 12).topk(12).indices,
         lambda x: x[:0].sum(0),
+        lambda x: (x.split(2, 1)[2].T * x.unbind(1)[1] + x.chunk(2)[0].T[:2, :1]).sum(1),
     ],
 )
 def test_repeated_call_reads_views_of_its_new_arguments(target, function):
@@ -360,3 +361,15 @@ def test_a_tensor_that_shapes_the_formula_is_read_at_every_call(function):
     x, fused = torch.rand(3, 4), lazyops.fuse(function)
     for k in torch.tensor([1, 2, 1]):
         torch.testing.assert_close(fused(x, k), function(x, k))
+
+
+def test_pieces_of_an_argument_are_no_reason_to_run_the_body(traces):
+    def function(x):
+        q, k, v = x.split(2, dim=1)
+        return (q @ k.T).softmax(-1) @ v
+
+    fused = fuse(function)
+    for _ in range(3):
+        x = torch.randn(40, 6, requires_grad=True)
+        assert_close(*(torch.autograd.grad(each(x).square().sum(), x) for each in (fused, function)))
+    assert len(traces) == 1

@@ -18,7 +18,7 @@ from ..planner import SELECTIONS, Answers, Context, only
 SORTED_ELEMENTS = 2**18
 # Under a block mask, a block of rows visits the ranges of them all.
 MIN_RANGED_ROWS = 64
-COMPARED_SCAN_BLOCK = 512
+COMPARED_SCAN_BLOCK, SCORE_BLOCK = 512, 128
 # On a CPU torch has a vector and a scalar routine for these, and an element's place in its block picks one.
 UNSTEADY = frozenset({"exp2", "sinh", "cosh", "atanh", "hypot", "pow", "atan2"})
 
@@ -56,7 +56,8 @@ def _kernel(task: Task, context: Context) -> TorchKernel:
     variables = ir.ordered({*task.axes, *(fold.var for fold in task.folds())})
     shapes = {node.free | {node.var} if isinstance(node, Fold) else node.free for node in nodes}
     # The order of these folds' terms must not depend on the other variables.
-    fixed = {each: 1 for each in variables if each.order}
+    fixed = {each: min(each.extent, SCORE_BLOCK) for each in _of_scores(task)}
+    fixed |= {each: 1 for each in variables if each.order}
     fixed |= {x.var: min(x.var.extent, COMPARED_SCAN_BLOCK) for x in ir.scans_in(nodes) if x.in_sequence}
     blocks = _blocks(variables, shapes, volume, fixed)
     for loop in loops.outer_loops(task.values):
@@ -78,6 +79,12 @@ def _kernel(task: Task, context: Context) -> TorchKernel:
     sweep = None if running is None else (running.var, running.span)
     unsteady = _unsteady(task) if on_cpu else frozenset()
     return replace(kernel, task=task, blocks=blocks, sweep=sweep, has_float64=has_float64, unsteady=unsteady)
+
+
+def _of_scores(task: Task) -> list[Var]:
+    """The variables of each pair's sums under a softmax, which must cancel against another kernel's."""
+    sums = (x for x in ir.folds_in(ir.walk(rewrites.exponents_in(task))) if x.reduction == "sum")
+    return [each.var for each in sums if len(each.free) > 1 and each.is_total]
 
 
 def _unsteady(task: Task) -> frozenset[str]:

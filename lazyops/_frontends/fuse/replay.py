@@ -31,6 +31,8 @@ class _View(NamedTuple):
     slot: int
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+    # Of its results, of which `split` has several.
+    length: int
 
 
 class _Shortcut(NamedTuple):
@@ -44,10 +46,14 @@ class _Shortcut(NamedTuple):
     route: autograd.Route | None
 
 
+def _pieces(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return (result,) if isinstance(result, Tensor) else result
+
+
 def _with_views(tensors: Sequence[Tensor], views: Sequence[_View]) -> list[Tensor]:
     tensors = list(tensors)
-    for function, slot, args, kwargs in views:
-        tensors.append(function(tensors[slot], *args, **kwargs))
+    for function, slot, args, kwargs, _ in views:
+        tensors += _pieces(function(tensors[slot], *args, **kwargs))
     return tensors
 
 
@@ -113,10 +119,10 @@ class _Replay:
         else:
             derived = Derived(self.flat, tuple(self.slots), tuple(range(len(self.scalars))))
             launcher = Launcher(derived, setting, self.dense.strides)
-        given = len(tensors) - len(self.views)
+        given = len(tensors) - sum(view.length for view in self.views)
         owners = list(range(given))
         for view in self.views:
-            owners.append(owners[view.slot])
+            owners += [owners[view.slot]] * view.length
         if (known := KnownPlan.of(launcher, tensors, owners)) is None:
             return None
         return _Shortcut(_options.choices(), known, any(slot >= given for slot, _ in known.inputs), route)
@@ -188,11 +194,13 @@ def _replay_of(trace: Trace, outcome: Outcome, tensors: Sequence[Tensor]) -> _Re
     tensors = [*tensors, *(seed.tensor for seed in trace.seeds)]
     slots = {id(tensor): slot for slot, tensor in enumerate(tensors)}
     views = []
-    for count, view in enumerate(trace.views, len(tensors)):
+    for view in trace.views:
         if id(view.base) not in slots:
             return None
-        views.append(_View(view.function, slots[id(view.base)], view.args, view.kwargs))
-        slots[id(view.result)] = count
+        pieces = _pieces(view.result)
+        views.append(_View(view.function, slots[id(view.base)], view.args, view.kwargs, len(pieces)))
+        slots |= {id(piece): slot for slot, piece in enumerate(pieces, len(tensors))}
+        tensors = [*tensors, *pieces]
     flat, leaves, scalars = flatten(nodes)
     if any(id(leaf.data) not in slots for leaf in leaves):
         return None

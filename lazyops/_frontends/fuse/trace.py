@@ -93,7 +93,7 @@ class TorchView(NamedTuple):
     base: Tensor
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    result: Tensor
+    result: Tensor | Sequence[Tensor]
 
 
 class Trace(TorchFunctionMode):
