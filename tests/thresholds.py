@@ -1,5 +1,7 @@
 """Settings under which small formulas take the paths of large ones."""
 
+import math
+
 import lazyops
 from lazyops import _options
 from lazyops._codegen import ir
@@ -110,6 +112,7 @@ SETTINGS = {
         skipping.Limits: {
             "min_work": 0,
             "min_cpu_work": 0,
+            "most_share": math.inf,
             "min_rows": 2,
             "min_terms": 17,
             "row_block": 4,

@@ -8,9 +8,11 @@ from typing import Any
 
 from .. import ir
 from ..ir import Fold
-from ..ir.kernels import AnyKernel, Kernel
+from ..ir.kernels import AnyKernel, CpuKernel, Kernel
 from ..transform import skipping
 from ..transform.skipping import Reach
+from . import costs
+from .cpu import cycles
 from .planner import Context
 
 
@@ -18,11 +20,21 @@ def reach(folds: Sequence[Fold], kernel: Kernel, context: Context) -> Generator[
     """Yields the kernels that must run first. Those that serve another, or a guard's rows, skip nothing."""
     if context.role or context.is_redo:
         return None
-    found = skipping.reach_of(folds, kernel, context.limits(skipping.Limits), context.partial_bytes)
-    for tasks, role in ((found.bounds, "bounds"), (found.searches, "reach")) if found else ():
-        for task in tasks:
-            yield from context.plan(task, role)
+    limits = context.limits(skipping.Limits)
+    if (found := skipping.reach_of(folds, kernel, limits, context.partial_bytes)) is None:
+        return None
+    roles = ((found.bounds, "bounds"), (found.searches, "reach"))
+    kernels = [each for tasks, role in roles for task in tasks for each in context.plan(task, role)]
+    if sum(each.seconds for each in kernels) > limits.most_share * _dense_seconds(kernel, context):
+        return None
+    yield from kernels
     return found
+
+
+def _dense_seconds(kernel: Kernel, context: Context) -> float:
+    if isinstance(kernel, CpuKernel):
+        return kernel.seconds or cycles.seconds(kernel)
+    return kernel.seconds or costs.work_of(kernel).seconds(context.architecture)
 
 
 def scattering(kernel: AnyKernel, context: Context) -> Generator[AnyKernel, None, AnyKernel]:

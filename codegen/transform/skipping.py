@@ -34,6 +34,8 @@ class Limits:
     min_cpu_work: int = 2**24
     min_rows: int = 64
     min_terms: int = 512
+    # Of the kernel's own time, the most that the search may take.
+    most_share: float = 0.5
     # The least tile, which must hold whole runs of `runs.py`, and the most tiles that one level searches.
     row_block: int = 32
     term_block: int = 64

@@ -154,3 +154,10 @@ def test_nothing_is_searched_where_nothing_can_be_skipped(programs):
     d[:300, :300].tril().sum(1)
     assert len(programs) == 3
     assert not any(kernel.name in ("bounds", "reach") for program in programs for kernel in program.kernels)
+
+
+def test_no_search_takes_longer_than_its_kernel(programs):
+    """The second pass of a `topk` masks the places beyond the end, and reads rows from all over the table."""
+    x, y = (torch.empty(length, 768, dtype=torch.bfloat16) for length in (4096, 500_000))
+    lazyops.fuse(lambda x, y: (x @ y.T).topk(10).values)(x, y)
+    assert "bounds" not in {kernel.name for program in programs for kernel in program.kernels}
