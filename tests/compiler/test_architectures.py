@@ -267,7 +267,8 @@ ORACLES = {
 def test_both_passes_of_a_sum_for_another_card(card, name, width, columns):
     """With too many pairs to keep for the backward pass, so that its kernels are the benchmarks'."""
     formula, tensors = SUMS[name], points(3333, 4555, width, columns)
-    assert bool({"matrix", "dot"}.intersection(test_matrix.kinds(formula, *tensors))) == (card >= 80)
+    kinds = test_matrix.kinds(formula, *tensors)
+    assert bool({"matrix", "dot", "attention"}.intersection(kinds)) == (card >= 80)
     outcomes, weights = [], torch.rand_like(ORACLES[name](*tensors))
     for function, dtype in ((lazyops.fuse(formula), torch.float32), (ORACLES[name], torch.float64)):
         leaves = [each.to(dtype).detach().requires_grad_() for each in tensors]

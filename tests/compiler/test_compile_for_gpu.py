@@ -136,6 +136,18 @@ def test_attention_fits_the_device(programs, capability, width):
         assert kernel.metadata.shared <= architectures.of(capability).shared_bytes
 
 
+def test_attention_with_a_mask_within_its_table(programs):
+    """The interpreter never sees the loop over full tiles, where there are none."""
+    thresholds.apply(None, "attention")
+    tensors = [torch.empty(length, 32, requires_grad=True) for length in (40, 72, 72)]
+    lazyops.fuse(lambda q, k, v: (q.where(q > 0, 0) @ k.tril().T).tril() @ v)(*tensors).backward(
+        torch.empty(40, 32)
+    )
+    module = triton_module.emit(programs[-1])
+    functions = [each for each in module.functions if each.name.startswith("attention")]
+    assert triton_internals.compile_for_cuda(module.definitions, functions, 90)
+
+
 @pytest.mark.parametrize(("capability", "width"), [(80, 64), (86, 300), (90, 100)])
 def test_both_passes_on_the_tensor_cores_fit_the_device(programs, monkeypatch, capability, width):
     thresholds.force(backends.OtherCard, architecture=architectures.of(capability))

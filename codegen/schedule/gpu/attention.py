@@ -165,7 +165,7 @@ def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[Kernel]:
         groups = [given.groups] if given.groups else []
         tiles = masks.tiles_of(given.folds, rows, terms, kernel.blocks[rows], kernel.blocks[terms], groups)
     inside = kernel.task.replacing(tiles.inside) if tiles else kernel.task
-    if attention.of(inside).scores != given.scores:
+    if _factors(attention.of(inside)) != _factors(given):
         inside = kernel.task  # since a full tile would have other products
     task, inside, packing = attention_operands.prepared(kernel.task, inside, context)
     for each in (*features, *packing):
@@ -184,6 +184,10 @@ def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[Kernel]:
     yield flushing.where_harmless(kernel)
     for each in merging:
         yield from context.plan(each, "merge")
+
+
+def _factors(found: Attention) -> list[Expr]:
+    return [*found.scores, *(each.table for each in found.products)]
 
 
 def _sharers_last(task: Task) -> Task:
