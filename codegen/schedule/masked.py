@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import ir
 from ..ir import Fold
-from ..ir.kernels import AnyKernel, CpuKernel, Kernel
+from ..ir.kernels import AnyKernel, CpuKernel, GpuKernel, Kernel
 from ..transform import skipping
 from ..transform.skipping import Reach
 from . import costs
@@ -34,6 +34,7 @@ def reach(folds: Sequence[Fold], kernel: Kernel, context: Context) -> Generator[
 def _dense_seconds(kernel: Kernel, context: Context) -> float:
     if isinstance(kernel, CpuKernel):
         return kernel.seconds or cycles.seconds(kernel)
+    assert isinstance(kernel, GpuKernel)
     return kernel.seconds or costs.work_of(kernel).seconds(context.architecture)
 
 
