@@ -48,6 +48,15 @@ class Attention(NamedTuple):
         return [*(each.fold for each in self.products), *self.others]
 
     @property
+    def operands(self) -> list[Expr]:
+        return [x for fold in self.folds for x in fold.operands]
+
+    @property
+    def narrow_axes(self) -> list[Var]:
+        """Those that a kernel holds whole: each score's, and then each product's columns."""
+        return [*(each.var for each in self.scores), *(each.columns for each in self.products)]
+
+    @property
     def is_float32(self) -> bool:
         return any("half" not in str(x.reduction) for x in (*self.scores, *(x.fold for x in self.products)))
 

@@ -206,7 +206,7 @@ def with_thin_attention(formula: Formula, min_work: int) -> Formula | None:
         return None
     thin = _ThinDots(formula, min_work, math.inf, takes_halves=False).rewritten()
     scores, products = of_attention(thin)
-    found = {at for at, step in enumerate(thin.steps) if step.kind == "reduce" and step.reduction in DOTS}
+    found = {at for at, step in enumerate(thin.steps) if _is_dot(thin, step)}
     return thin if products and found == scores | products else None
 
 

@@ -16,7 +16,7 @@ from ..analysis.attention import MAX_WIDTH, factors_of
 from ..ir import Buffer, Expr, Fold, Load, Order, Part, Var
 from ..ir.formula import SHORT_AXIS
 from ..ir.program import Program
-from ..ir.reductions import DOTS
+from ..ir.reductions import DOTS, has_shift
 from ..ir.tasks import Task, dense_buffer
 from ..lower import rewrites
 from . import digits, online, ordering, tables, temporaries
@@ -207,7 +207,7 @@ def _with_shared_scores(tasks: list[Task], accepts: Accepts) -> list[Task]:
 def _side_by_side(first: Task, second: Task) -> Task | None:
     ours, theirs = attention.of(first), attention.of(second)
     columns = [[each.columns for each in side.products] for side in (ours, theirs)]
-    shifts = sum(fold.reduction not in ("sum", *DOTS) for fold in (*ours.folds, *theirs.folds))
+    shifts = sum(map(has_shift, (*ours.folds, *theirs.folds)))
     width = sum(x.extent for x in itertools.chain(*columns))
     if width > MAX_JOINED_COLUMNS or shifts > 1 or ours.groups is not theirs.groups:
         return None

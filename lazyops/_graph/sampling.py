@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from lazyops._codegen.vocabulary import dtypes
 from lazyops._compat import torch_internals
 from lazyops._graph import Node, Shape, device_of, leaves, views
 from lazyops._graph.elementwise import apply, cast, narrowed, where
@@ -110,18 +111,14 @@ def _digits(dtype: torch.dtype) -> int:
     return 1 - int(math.log2(torch.finfo(dtype).eps))
 
 
-def _computed_in(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def uniform(source: Source, dtype: torch.dtype) -> Node:
     """In [0, 1), and exact in its dtype."""
-    return narrowed(_fraction(source, _digits(dtype), _computed_in(dtype)), dtype)
+    return narrowed(_fraction(source, _digits(dtype), dtypes.computed_in(dtype)), dtype)
 
 
 def exponential(source: Source, dtype: torch.dtype) -> Node:
     """Positive and finite, in float32 at least."""
-    dtype = _computed_in(dtype)
+    dtype = dtypes.computed_in(dtype)
     digits = max(_digits(dtype), 31)  # for the tail
     above_zero = apply("add", _fraction(source, digits, dtype), leaves.constant(2.0 ** -(digits + 1), dtype))
     below_one = apply("minimum", above_zero, leaves.constant(1 - torch.finfo(dtype).eps / 2, dtype))
@@ -130,7 +127,7 @@ def exponential(source: Source, dtype: torch.dtype) -> Node:
 
 def normal(source: Source, dtype: torch.dtype) -> Node:
     """By the Box-Muller transform."""
-    wide = _computed_in(dtype)
+    wide = dtypes.computed_in(dtype)
     radius = apply("sqrt", apply("mul", exponential(source, wide), leaves.constant(2, wide)))
     angle = apply("mul", uniform(source, wide), leaves.constant(2 * math.pi, wide))
     return cast(apply("mul", radius, apply("cos", angle)), dtype)
@@ -139,7 +136,7 @@ def normal(source: Source, dtype: torch.dtype) -> Node:
 def bernoulli(source: Source, p: Node | float) -> Node:
     """True with probability `p`."""
     if isinstance(p, Node):
-        dtype = _computed_in(p.dtype)
+        dtype = dtypes.computed_in(p.dtype)
         return apply("lt", uniform(source, dtype), cast(p, dtype))
     # No threshold is above all ranks, so a certainty is spelled apart.
     threshold = min(round(p * 2**32) + _INT32.min, _INT32.max)

@@ -76,7 +76,7 @@ class AttentionWriter(DotWriter):
     def write(self) -> None:
         self._locate()
         groups, outer = self.found.groups, dots.folds_under(self.kernel.task.values)
-        for each in (*(x.var for x in self.found.scores), *(x.columns for x in self.found.products)):
+        for each in self.found.narrow_axes:
             self._name_chunks(each.extent)
         self._initialise()
         self._hold({*self.kernel.grid_axes})
@@ -153,7 +153,7 @@ class AttentionWriter(DotWriter):
         self._states |= {fold: [self.assign("total", filled((rows, 1), zero))] for fold in self.found.others}
 
     def _operands(self) -> list[Expr]:
-        own = [x for fold in self.found.folds for x in fold.operands]
+        own = self.found.operands
         return [*own, *self.own.skipping.inside.values()] if self.own.skipping else own
 
     def _hold(self, variables: set[Var]) -> None:

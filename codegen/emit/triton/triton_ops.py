@@ -58,9 +58,8 @@ _DIVIDE = """\
     ratio = tl.div_rn(tl.where(x == 0, 1e-9, x), y)
     return tl.where(x == 0, x * ratio, ratio)"""
 
-# The one instruction of PTX that kernels spell out.
+# The two instructions of PTX that kernels spell out.
 ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
-
 MOVE = "mov.b32 $0, $1;"
 _OPAQUE = f"""\
     \"\"\"The same integers. Unless they are hidden from it, LLVM packs their comparisons' flags.\"\"\"

@@ -84,7 +84,7 @@ def _refusal(task: Task, found: Attention) -> str | None:
 
 
 def _widths(found: Attention) -> list[int]:
-    return [along.extent for _, along in _streamed(found)]
+    return [each.extent for each in found.narrow_axes]
 
 
 def _streamed(found: Attention) -> list[tuple[Expr, Var]]:
@@ -112,8 +112,7 @@ def _vectors(found: Attention, vector_bytes: int, itemsize: int, term_block: int
 
 
 def _program_cycles(found: Attention, vectors: int) -> float:
-    operands = (operand for fold in found.folds for operand in fold.operands)
-    below = ir.walk(operands, lambda node: () if node in found.scores else node.args)
+    below = ir.walk(found.operands, lambda node: () if node in found.scores else node.args)
     work = sum(
         cycles.of_one(x) for x in below if isinstance(x, Apply) and {found.rows, found.terms} <= x.free
     )

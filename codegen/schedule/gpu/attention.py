@@ -17,15 +17,17 @@ from ...analysis.attention import MAX_FLOAT32_WIDTH, Attention
 from ...analysis.intervals import Intervals, number
 from ...ir import Expr
 from ...ir.kernels import AttentionKernel, Kernel, Skipping, chunks_of
-from ...ir.sizes import ceil_div, next_power_of_two, round_up
+from ...ir.sizes import ceil_div, round_up
 from ...ir.tasks import Task
 from ...transform import flushing, integers, masks, split, tables
+from ...transform.skipping import SUMMARY
 from ...transform.split import Parts
 from .. import costs
 from ..config import Candidate, Config, Refusal
 from ..planner import Answers, Context
 from ..tensor_cores.tiles import Tile
 from . import attention_operands
+from .dot import block_for
 
 # Each list goes from the fastest on an H200 to those that need less.
 _SMALL = [Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 16, 4, 1), Tile(16, 16, 1, 1)]
@@ -85,8 +87,7 @@ def schedule(task: Task, context: Context) -> Answers:
 
 
 def _widths(found: Attention) -> list[int]:
-    widths = (*(each.var for each in found.scores), *(each.columns for each in found.products))
-    return [sum(chunks_of(each.extent, found.is_float32)) for each in widths]
+    return [sum(chunks_of(each.extent, found.is_float32)) for each in found.narrow_axes]
 
 
 def _refusal(found: Attention, context: Context) -> str | None:
@@ -106,7 +107,7 @@ def _tiles(found: Attention, context: Context) -> list[Tile]:
     listed = FLOAT32_TILES if found.is_float32 else HALF_TILES
     count = min(max(len(widths), 2), 4)
     tiles = next(listed[key] for key in listed if key[0] == count and key[1] >= max(widths))
-    body = ir.dependents([x for fold in found.folds for x in fold.operands], found.terms)
+    body = ir.dependents(found.operands, found.terms)
     per_pair = [node for node in body if found.rows in node.free]
     if sum(not ir.is_op(node, "cast") for node in per_pair) > LIGHT * count:
         tiles = tiles[-1:]
@@ -117,10 +118,9 @@ def _tiles(found: Attention, context: Context) -> list[Tile]:
 
 
 def _tiled(task: Task, found: Attention, tile: Tile) -> AttentionKernel:
-    rows = min(tile.rows, max(next_power_of_two(found.rows.extent), 16))
-    blocks = {found.rows: rows, found.terms: min(tile.terms, max(next_power_of_two(found.terms.extent), 16))}
-    for each in (*(x.var for x in found.scores), *(x.columns for x in found.products)):
-        blocks[each] = sum(chunks_of(each.extent, found.is_float32))
+    rows = block_for(found.rows, tile.rows)
+    blocks = {found.rows: rows, found.terms: block_for(found.terms, tile.terms)}
+    blocks.update(zip(found.narrow_axes, _widths(found), strict=True))
     summary = "Attention: scores, their weights and the weighted sums, in one pass over the terms."
     return AttentionKernel(
         "attention",
@@ -174,12 +174,12 @@ def _kernels(kernel: AttentionKernel, context: Context) -> Iterator[Kernel]:
     if tiles:
         for each in tiles.tasks:
             yield from context.plan(each, "bounds")
-        twins = (_operands(attention.of(each)) for each in (task, inside))
+        twins = (attention.of(each).operands for each in (task, inside))
         flags = integers.narrowed([tiles.is_needed, tiles.is_full])
         skipping = Skipping(
             tiles.row_tile, tiles.term_tile, flags[0], flags[1], dict(zip(*twins, strict=True))
         )
-        summary = f"{kernel.summary} It skips the tiles that a mask leaves out."
+        summary = f"{kernel.summary} {SUMMARY}"
         kernel = _longest_first(replace(kernel, skipping=skipping, summary=summary), given)
     yield flushing.where_harmless(kernel)
     for each in merging:
@@ -197,10 +197,6 @@ def _sharers_last(task: Task) -> Task:
     return replace(
         task, axes=tuple(sorted(task.axes, key=lambda axis: sum(axis not in x.free for x in loads)))
     )
-
-
-def _operands(found: Attention) -> list[Expr]:
-    return [x for fold in found.folds for x in fold.operands]
 
 
 def _longest_first(kernel: AttentionKernel, found: Attention) -> AttentionKernel:

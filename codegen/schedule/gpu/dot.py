@@ -176,7 +176,7 @@ def _tiles(task: Task, sides: Sides, found: Sequence[tuple[Fold, Var]]) -> Seque
     return HALF_TILES[is_busy or wide > MAX_PADDING * narrow :]
 
 
-def _block(variable: Var, most: int) -> int:
+def block_for(variable: Var, most: int) -> int:
     return min(max(next_power_of_two(variable.extent), 16), most)
 
 
@@ -184,12 +184,12 @@ def _tiled(
     task: Task, sides: Sides, found: Sequence[tuple[Fold, Var]], tile: Tile, context: Context
 ) -> DotKernel:
     rows, columns, loop = sides
-    blocks = {rows: _block(rows, tile.rows), columns: _block(columns, tile.columns)}
+    blocks = {rows: block_for(rows, tile.rows), columns: block_for(columns, tile.columns)}
     for dot, _ in found:
         # The chunks in which a float32 is added up decide its bits, and so depend on no tile.
         is_short = dot.var.extent <= ONE_STEP[dot.reduction] and dot.dtype != torch.float64
         is_fixed = is_short or (dot.reduction != "half_dot" and dot.dtype != torch.float64)
-        step = _block(dot.var, ONE_STEP[dot.reduction] if is_fixed else tile.terms)
+        step = block_for(dot.var, ONE_STEP[dot.reduction] if is_fixed else tile.terms)
         if is_fixed and dot.reduction == "dot" and dot.var.extent > MAX_FLOAT32_WIDTH:  # and so no score
             step = min(step, LONG_FLOAT32_STEP)
         blocks[dot.var] = min(step, blocks.get(dot.var, step))
