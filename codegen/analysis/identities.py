@@ -113,7 +113,7 @@ class Identities:
     def _of_fold(self, fold: Fold) -> Condition:
         record, (first, *others) = REDUCTIONS[fold.reduction], fold.operands
         identity = record.initial(fold.operands)[0]
-        if fold.running or record.is_ordered or not isinstance(identity, Const):
+        if fold.running or record.is_ordered or record.improves or not isinstance(identity, Const):
             return None
         if record.rescaling:  # whose weight of zero multiplies the other operands
             sunk = self._is_below(first, -finiteness.USUAL_SCORE - UNDERFLOW)

@@ -73,6 +73,7 @@ class Selection(NamedTuple):
     # If each key is the best of a group of adjacent terms, the number of all terms.
     grouped: int | None = None
     # If set, the keys are not stored, and it gives the numbers of the best groups of so many.
+    # With a width of 1 it gives the best positions, best first.
     width: int | None = None
 
 

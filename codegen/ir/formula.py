@@ -32,7 +32,10 @@ class Combiner(NamedTuple):
 
 
 class BestGroups(NamedTuple):
-    """A reduction whose state lists the best groups of adjacent floats. See `transform/groups.py`."""
+    """A reduction whose state lists the best groups of adjacent floats. See `transform/groups.py`.
+
+    With a width of 1 it lists the best terms, and no term may be left out for being infinite.
+    """
 
     kept: int
     width: int

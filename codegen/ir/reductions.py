@@ -20,6 +20,8 @@ from .formula import BestGroups, Combiner
 
 State = Sequence[Expr]
 Merge = Callable[[State, State], State]
+# A list of the best terms is for an axis that is shorter than this.
+MAX_RANKED = 2**30
 
 
 class Rescaling(NamedTuple):
@@ -55,6 +57,8 @@ class Reduction:
     compounds: bool = False
     # If set, `merge` is `extend` and `initial` is no identity, so only a scan can use it.
     is_ordered: bool = False
+    # If set, a merge is costly and seldom changes the state. This tells whether one term may.
+    improves: Callable[[State, State], Expr] | None = None
 
     def continued(self, is_first: Expr, before: State, own: State) -> State:
         """The state after some more elements. `before` means nothing where they are the first."""
@@ -256,9 +260,53 @@ def _least(fields: tuple[str, ...]) -> Reduction:
     return Reduction(fields, lift, initial, merge, merge)
 
 
+def _best_terms(kept: int, descending: bool) -> Reduction:
+    """Keys and their positions in turn, best first. It takes one term at a time, in any order.
+
+    The keys are negated if they descend. A NaN is held as an infinity, with a position beyond all others.
+    """
+
+    def initial(state: State) -> State:
+        return [ir.const(math.inf, state[0].dtype), ir.const(2 * MAX_RANKED - 1, state[1].dtype)] * kept
+
+    def may_precede(key: Expr, position: Expr, other: State) -> Expr:
+        return ~(
+            ir.apply("gt", key, other[0])
+            | (ir.apply("eq", key, other[0]) & ir.apply("gt", position, other[1]))
+        )
+
+    def insert(a: State, b: State) -> State:
+        sign, is_nan = -1 if descending else 1, ir.apply("ne", b[0], b[0])
+        key = ir.apply("where", is_nan, sign * math.inf, -b[0] if descending else b[0])
+        new = key, ir.apply("where", is_nan, b[1] + sign * MAX_RANKED, b[1])
+        state: list[Expr] = []
+        moved: State = new
+        for own in zip(a[::2], a[1::2], strict=True):
+            is_before = may_precede(*new, own)
+            state += ir.selected(is_before, moved, own)
+            moved = ir.selected(is_before, own, new)
+        return state
+
+    return Reduction(
+        tuple(f"{noun}_{place}" for place in range(kept) for noun in ("key", "position")),
+        lambda value, position: (value, position, *initial((value, position))[2:]),
+        initial,
+        insert,
+        insert,
+        improves=lambda a, b: may_precede(-b[0] if descending else b[0], b[1], a[-2:]),
+    )
+
+
+def ranked_positions(fold: ir.Fold) -> list[Expr]:
+    """Those of the best terms, from that fold."""
+    return [position & (MAX_RANKED - 1) for position in ir.parts(fold)[1::2]]
+
+
 @functools.cache
 def _best_groups(name: BestGroups) -> Reduction:
     """Keys and their groups in turn, best first, where -1 is an empty place. It takes one group at a time."""
+    if name.width == 1:
+        return _best_terms(name.kept, name.descending)
 
     def initial(state: State) -> State:
         worst = ir.const(-math.inf if name.descending else math.inf, state[0].dtype)
@@ -379,6 +427,12 @@ def fused(name: ir.ReductionName, states: Sequence[State]) -> State:
 def extended(fold: ir.Fold, terms: State) -> State:
     """A fold's state after one more term."""
     return fused(fold.reduction, [ir.parts(fold), terms])
+
+
+def improving(folds: Sequence[ir.Fold]) -> Expr | None:
+    """Whether the current term may change their states, if that is worth asking."""
+    tests = [test(ir.parts(x), x.operands) for x in folds if (test := REDUCTIONS[x.reduction].improves)]
+    return ir.chained("or", tests) if len(tests) == len(folds) else None
 
 
 def widened(state: State) -> list[Expr]:

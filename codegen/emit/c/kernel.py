@@ -12,7 +12,7 @@ from ...analysis import loops
 from ...analysis.loops import Loop
 from ...ir import Expr, Fold, Load, Var
 from ...ir.kernels import CpuKernel
-from ...ir.reductions import REDUCTIONS, State, extended
+from ...ir.reductions import REDUCTIONS, State, extended, improving
 from ...library.source import Definitions
 from ..text import Text
 from ..writer import symbols
@@ -95,17 +95,24 @@ class KernelWriter(LaneWriter):
             self._prepare(loop.operands)
             groups = [[fold] for fold in arrays] if over is self.kernel.apart else [arrays]
             for folds in filter(None, (*groups, [fold for fold in loop.folds if fold not in arrays])):
-                states = [state for fold in folds for state in ir.parts(fold)]
-                updates = [extended(fold, fold.operands) for fold in folds]
-                needed = [x for update in updates for x in _without(update, states)]
-                masks = in_lanes and over in self.kernel.vectors
-                with self.computing(needed, in_lanes=folds[0] in arrays, masks=masks):
-                    for fold, update in zip(folds, updates, strict=True):
-                        if masks:
-                            update = ir.selected(self.is_new(), update, ir.parts(fold))
-                        self.set_all([self.text(state) for state in ir.parts(fold)], update)
+                self.take_term(folds, folds[0] in arrays, masks=in_lanes and over in self.kernel.vectors)
         for fold in arrays if in_lanes else ():
             self._merge_lanes(fold)
+
+    def take_term(self, folds: Sequence[Fold], in_lanes: bool, masks: bool = False) -> None:
+        states = [state for fold in folds for state in ir.parts(fold)]
+        updates = [extended(fold, fold.operands) for fold in folds]
+        needed = [x for update in updates for x in _without(update, states)]
+        if (flag := improving(folds)) is not None:
+            self.hold([fold.operands[0] for fold in folds])
+        with (
+            nullcontext() if flag is None else self.braces(f"if ({self.any_of(flag)})"),
+            self.computing(needed, in_lanes, masks=masks),
+        ):
+            for fold, update in zip(folds, updates, strict=True):
+                if masks:
+                    update = ir.selected(self.is_new(), update, ir.parts(fold))
+                self.set_all([self.text(state) for state in ir.parts(fold)], update)
 
     def _merge_lanes(self, fold: Fold) -> None:
         arrays = [self.text(state).code.removesuffix(f"[{LANE}]") for state in ir.parts(fold)]

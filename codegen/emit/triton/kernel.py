@@ -10,7 +10,7 @@ import torch
 from ... import ir
 from ...analysis import loops
 from ...analysis.loops import Loop
-from ...ir import Const, Expr, Fold, Load, Var
+from ...ir import Const, Expr, Fold, Load, Var, reductions
 from ...ir.kernels import GpuKernel, MatrixKernel
 from ...ir.reductions import REDUCTIONS, Rescaling, extended, quick_exp
 from ...library.source import Definitions
@@ -176,10 +176,24 @@ class KernelWriter(TileWriter):
             if stores:
                 self.compute([value for _, value in stores], named=loop.operands)
                 self.store(stores)
-            self.accumulate(loop.states, [value for fold in loop.folds for value in self._extended(fold)])
+            self.take_term(loop)
         if loop.var in self.kernel.blocks:
             for fold in loop.folds:
                 self._reduce_lanes(fold)
+
+    def take_term(self, loop: Loop) -> None:
+        with self.if_any(reductions.improving(loop.folds), loop.operands):
+            self.accumulate(loop.states, [value for fold in loop.folds for value in self._extended(fold)])
+
+    @contextmanager
+    def if_any(self, flag: Expr | None, needed: Sequence[Expr] = ()) -> Iterator[None]:
+        """A scope that is skipped unless the flag holds in some lane."""
+        if flag is None:
+            yield
+            return
+        self.compute([found := ir.apply("if_any", flag, ir.const(1, torch.int32))], named=needed)
+        with self.block(f"if {self.text(found).at(6)} > 0:"):
+            yield
 
     def update(self, state: Expr, value: Expr) -> None:
         if isinstance(value, ir.Apply) and value.op == "add" and value.args[0] is state:
