@@ -21,7 +21,7 @@ BOTH_BESIDE_EAGER = ("lazyops", "fuse", "eager")
 # Sections of many short calls, which a short time is enough to measure.
 BRIEFLY_TIMED = ("scans", "cumsum-sizes", "nonzero-sizes", "matmul", "expm", "sweep")
 FIRST_CALLS = ("first", "cpu-first")
-ON_CPU = ("cpu", "cpu-floor", "cpu-first")
+ON_CPU = ("cpu", "cpu-floor", "cpu-local", "cpu-first")
 
 MAIN = {
     "maxplus": w.product(
@@ -119,21 +119,21 @@ def _fast():
 
 def _first_calls():
     names = ("gauss3", "gauss64", "maxplus", "lse64", "knn3", "argmin128")
-    return {name: replace(MAIN[name], wanted=("lazyops", "compile")) for name in names}
+    return {name: replace(MAIN[name], wanted=("lazyops", "compile", "tree")) for name in names}
 
 
 def _top_k():
     found = {}
     for sizes in ((*QUERIES, 3), (*QUERIES, 128), (*SQUARE, 64)):
-        found[f"d{sizes[2]}-min"] = w.least_distance(*sizes, wanted=("lazyops",))
+        found[f"d{sizes[2]}-min"] = w.least_distance(*sizes, wanted=("lazyops", "tree"))
         for k in (1, 10, 16, 128, 1024):
             wanted = ("lazyops", "keops", "eager") if k <= LARGEST_KEOPS_K else ("lazyops", "eager")
-            found[f"d{sizes[2]}-k{k}"] = w.neighbours(*sizes, k=k, wanted=wanted)
+            found[f"d{sizes[2]}-k{k}"] = w.neighbours(*sizes, k=k, wanted=(*wanted, "tree"))
     return found
 
 
 def _few_outputs():
-    found, wanted = {}, ("lazyops", "compile", "eager")
+    found, wanted = {}, ("lazyops", "compile", "eager", "tree")
     for rows in (1, 100):
         sizes = (rows, 10_000_000, 3)
         found |= {
@@ -176,7 +176,7 @@ def _nonzero_sizes():
         for dtype in selections.DTYPES
     }
     found |= {f"radius{width}": selections.radius_search(*SQUARE, width) for width in (3, 64)}
-    return _only(BESIDE_EAGER, found)
+    return _only((*BESIDE_EAGER, "tree"), found)
 
 
 def _products():
@@ -228,7 +228,7 @@ def _cpu_first_calls():
         "knn3": w.neighbours(400, 10_000, 3),
         "lse3": w.log_sum_exp(2000, 2000, 3),
     }
-    return _only(("lazyops", "keops", "compile"), found)
+    return _only(("lazyops", "keops", "compile", "tree"), found)
 
 
 def _only(columns, workloads):
@@ -239,7 +239,7 @@ SECTIONS = {
     "main": MAIN,
     "floor": floor.ON_GPU,
     "attention": attention.WORKLOADS,
-    "local": local.WORKLOADS,
+    "local": local.ON_GPU,
     "variants": _variants(),
     "fast": _fast(),
     "digits": _on_points(*SQUARE, 64, points=data.digits, wanted=("lazyops", *w.PEERS)),
@@ -255,6 +255,7 @@ SECTIONS = {
     "sweep": {point.name: sweep.workload(point) for point in sweep.POINTS},
     "cpu": _cpu(),
     "cpu-floor": floor.ON_CPU,
+    "cpu-local": local.ON_CPU,
     "cpu-first": _cpu_first_calls(),
 }
 WORKLOADS = {

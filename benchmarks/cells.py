@@ -18,14 +18,18 @@ TITLES = {
     "efficient": "Memory-efficient",
     "sdpa": "torch's attention",
     "flex": "FlexAttention",
-    "tree": "cupy's KDTree",
+    "tree": "KD-tree",
 }
 UNITS_PER_MILLISECOND = {"ms": 1, "µs": 1000}
 
 
 def table(rows):
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(map(line, lines))
+
+
+def line(cells):
+    return f"| {' | '.join(cells)} |"
 
 
 def is_timed(record):
@@ -56,18 +60,18 @@ def verdict(rows, is_enough, column="lazyops"):
 
 
 def times(row, *columns):
-    return {TITLES[column]: _time(row.get(column)) for column in columns}
+    return {TITLES[column]: time_text(row.get(column)) for column in columns}
 
 
 def times_and_errors(row, *columns, unit="ms"):
     suffix = f", {unit}" * (unit != "ms")
     return {
-        TITLES[column] + suffix: _time(record, unit) + f" ({error_text(record)})" * is_timed(record)
+        TITLES[column] + suffix: time_text(record, unit) + f" ({error_text(record)})" * is_timed(record)
         for column, record in zip(columns, map(row.get, columns), strict=True)
     }
 
 
-def _time(record, unit="ms"):
+def time_text(record, unit="ms"):
     if not is_timed(record):
         return record["failure"] if record else ""
     time = record["milliseconds"] * UNITS_PER_MILLISECOND[unit]

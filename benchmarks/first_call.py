@@ -8,9 +8,20 @@ from benchmarks.catalogue import WORKLOADS
 from benchmarks.pool import QUIET_KEOPS, Worker
 from lazyops._codegen.runtime import seconds_of
 
-CACHE_VARIABLES = ("LAZYOPS_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "KEOPS_CACHE_FOLDER")
+CACHE_VARIABLES = (
+    "LAZYOPS_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "KEOPS_CACHE_FOLDER",
+    "CUPY_CACHE_DIR",
+)
 GPU_MODULES = ("torch._inductor.compile_fx", "triton")
-CPU_MODULES = {"lazyops": (), "keops": ("pykeops.torch",), "compile": ("torch._inductor.compile_fx",)}
+CPU_MODULES = {
+    "lazyops": (),
+    "keops": ("pykeops.torch",),
+    "compile": ("torch._inductor.compile_fx",),
+    "tree": ("scipy.spatial",),
+}
 
 
 def measurements(jobs, device, scale, limit):
@@ -30,7 +41,8 @@ def measurements(jobs, device, scale, limit):
 def _get_ready(key, column, device, scale):
     """Imports and the CUDA context are not what is compared."""
     WORKLOADS[key].make_inputs(device, scale)
-    for module in GPU_MODULES if device.type == "cuda" else CPU_MODULES[column]:
+    on_gpu = ("cupyx.scipy.spatial",) if column == "tree" else GPU_MODULES
+    for module in on_gpu if device.type == "cuda" else CPU_MODULES[column]:
         importlib.import_module(module)
     return {}
 

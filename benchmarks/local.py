@@ -3,40 +3,46 @@
 import torch
 import torch.nn.functional as F
 
+from benchmarks import trees
 from benchmarks.distances import dense_distances, keops_distances
 from benchmarks.mistakes import wrong_pairs
 from benchmarks.pieces import by_rows, fused, samples
 
-MILLION = 10**6
+MILLION, NEIGHBOURS = 10**6, 16
 BANDWIDTH, RADIUS, CUTOFF, SPACING = 0.01, 0.02, 2.5, 1.1
 
 
-def _tree_distances(x, y, k):
-    import cupy
-    from cupyx.scipy.spatial import KDTree
-
-    distances, _ = KDTree(cupy.from_dlpack(y)).query(cupy.from_dlpack(x), k=k)
-    return torch.from_dlpack(distances).float() ** 2
+def least_distances(x, y):
+    return dense_distances(x, y).topk(NEIGHBOURS, largest=False).values
 
 
-def _host_tree(points, **options):
-    """Finds the pairs that matter, where a reference over all pairs would take too long."""
-    from scipy.spatial import cKDTree
+def lattice(count):
+    """About so many atoms, in no order."""
+    side = round(count ** (1 / 3))
+    x = torch.cartesian_prod(*[torch.arange(side) * SPACING] * 3) + 0.03 * torch.randn(side**3, 3)
+    return x[torch.randperm(len(x))]
 
-    return cKDTree(points.detach().cpu().numpy(), balanced_tree=False, **options)
+
+def box_of(x):
+    return round(len(x) ** (1 / 3)) * SPACING
 
 
-def _neighbours(count, k=16):
-    def dense(x, y):
-        return dense_distances(x, y).topk(k, largest=False).values
+def energy(r, box):
+    """Lennard-Jones, for the differences of atoms in a periodic box."""
+    r = r - box * torch.round(r / box)
+    r2 = (r * r).sum(-1)
+    inverse = 1 / torch.where(r2 > 0, r2, 1) ** 3
+    return torch.where((r2 > 0) & (r2 < CUTOFF**2), 4 * (inverse * inverse - inverse), 0).sum()
 
+
+def _neighbours(count):
     return fused(
-        f"{k} least squared distances, {count:,}²",
+        f"{NEIGHBOURS} least squared distances, {count:,}²",
         lambda scaled: (torch.rand(scaled(count), 3), torch.rand(scaled(count), 3)),
-        dense,
-        by_rows(dense, samples),
-        peers=(),
-        rivals={"tree": lambda x, y: _tree_distances(x, y, k)},
+        least_distances,
+        by_rows(least_distances, samples),
+        peers=("tree",),
+        tree=lambda x, y: trees.least_distances(x, y, NEIGHBOURS),
     )
 
 
@@ -47,7 +53,7 @@ def _chamfer():
 
     def pieces(*clouds):
         for x, y in (clouds, clouds[::-1]):
-            _, nearest = _host_tree(y).query(x.cpu().numpy(), workers=-1)
+            _, nearest = trees.on_host(y, balanced_tree=False).query(x.cpu().numpy(), workers=-1)
             yield ..., (x - y[torch.from_numpy(nearest)]).square().sum(1).mean()
 
     return fused(
@@ -55,8 +61,8 @@ def _chamfer():
         lambda scaled: tuple(F.normalize(torch.randn(scaled(MILLION), 3), dim=1) for _ in range(2)),
         dense,
         pieces,
-        peers=(),
-        rivals={"tree": lambda x, y: _tree_distances(x, y, 1).mean() + _tree_distances(y, x, 1).mean()},
+        peers=("tree",),
+        tree=lambda x, y: trees.least_distances(x, y, 1).mean() + trees.least_distances(y, x, 1).mean(),
     )
 
 
@@ -74,41 +80,33 @@ def _narrow_gaussian():
     )
 
 
-def _radius():
+def _radius(count, radius, **fields):
     return fused(
-        f"pairs within {RADIUS}, 1,000,000²",
-        lambda scaled: (torch.rand(scaled(MILLION), 3),),
-        lambda x: (dense_distances(x, x) < RADIUS**2).nonzero(),
+        f"pairs within {radius}, {count:,}²",
+        lambda scaled: (torch.rand(scaled(count), 3),),
+        lambda x: (dense_distances(x, x) < radius**2).nonzero(),
         None,
-        peers=(),
-        mistakes=lambda x, pairs: wrong_pairs(x, x, RADIUS**2, pairs),
+        peers=("tree",),
+        mistakes=lambda x, pairs: wrong_pairs(x, x, radius**2, pairs),
+        **fields,
     )
 
 
+def _all_pairs(x, half):
+    pairs = torch.cat([half, half.flip(1), torch.arange(len(x))[:, None].expand(-1, 2)])
+    return pairs[(pairs[:, 0] * len(x) + pairs[:, 1]).argsort()]
+
+
 def _lennard_jones():
-    def inputs(scaled):
-        side = round(scaled(64**3) ** (1 / 3))
-        x = torch.cartesian_prod(*[torch.arange(side) * SPACING] * 3) + 0.03 * torch.randn(side**3, 3)
-        return (x[torch.randperm(len(x))],)
-
-    def box_of(x):
-        return round(len(x) ** (1 / 3)) * SPACING
-
-    def energy(r, box):
-        r = r - box * torch.round(r / box)
-        r2 = (r * r).sum(-1)
-        inverse = 1 / torch.where(r2 > 0, r2, 1) ** 3
-        return torch.where((r2 > 0) & (r2 < CUTOFF**2), 4 * (inverse * inverse - inverse), 0).sum()
-
     def pieces(x):
         box = box_of(x)
-        pairs = _host_tree(x.double() % box, boxsize=box).query_pairs(1.01 * CUTOFF, output_type="ndarray")
-        i, j = torch.from_numpy(pairs).to(x.device).T
+        pairs = trees.half_of_pairs(x.double() % box, 1.01 * CUTOFF, boxsize=box, balanced_tree=False)
+        i, j = pairs.to(x.device).T
         yield ..., 2 * energy(x[i] - x[j], box)
 
     return fused(
         "periodic Lennard-Jones energy and forces, 262,144 atoms",
-        inputs,
+        lambda scaled: (lattice(scaled(64**3)),),
         lambda x: energy(x[:, None] - x[None], box_of(x)),
         pieces,
         peers=(),
@@ -116,11 +114,20 @@ def _lennard_jones():
     )
 
 
-WORKLOADS = {
+ON_GPU = {
     "knn3-1m": _neighbours(MILLION),
     "knn3-100k": _neighbours(100_000),
     "chamfer-1m": _chamfer(),
     "gauss-narrow-1m": _narrow_gaussian(),
-    "radius-1m": _radius(),
+    "radius-1m": _radius(MILLION, RADIUS, tree=lambda x: trees.pairs_within(x, x, RADIUS)),
     "lennard-jones-grad": _lennard_jones(),
+}
+ON_CPU = {
+    "knn3-100k": _neighbours(100_000),
+    "radius-100k": _radius(
+        100_000,
+        2 * RADIUS,
+        tree=lambda x: trees.half_of_pairs(x, 2 * RADIUS),
+        conversions={"tree": _all_pairs},
+    ),
 }

@@ -4,10 +4,13 @@ The last column times one cloud, where the mask can skip nothing, against the sa
 """
 
 import argparse
+import math
 import statistics
+from functools import partial
 
 import torch
 
+from benchmarks import trees
 from lazyops import LazyTensor
 from lazyops._codegen.runtime import seconds_of
 
@@ -37,6 +40,13 @@ def lazily(formula, x, batch):
     return formula(LazyTensor(x)[:, None].sqdist(x), mask)
 
 
+def by_tree(formula, x, batch):
+    """One tree for all clouds, which are set far apart on a grid, in float64 to keep their digits."""
+    side = math.ceil((int(batch[-1]) + 1) ** (1 / 3))
+    x = x.double() + 3 * torch.stack(torch.unravel_index(batch, (side,) * 3), 1)
+    return trees.least_distances(x, x, NEIGHBOURS) if formula is knn else trees.pairs_within(x, x, RADIUS)
+
+
 def clouds(count, device):
     """Their sizes differ, and no boundary is that of a tile."""
     batch = torch.randint(count, (count * POINTS,), device=device).sort().values
@@ -64,9 +74,24 @@ def is_right(formula, result, x, batch):
     return True
 
 
-def milliseconds(formula, x, batch):
-    lazily(formula, x, batch)
-    return 1000 * statistics.median(seconds_of(lambda: lazily(formula, x, batch), x.device) for _ in range(3))
+def milliseconds(formula, x, batch, way=lazily):
+    call = partial(way, formula, x, batch)
+    call()
+    return 1000 * statistics.median(seconds_of(call, x.device) for _ in range(3))
+
+
+def verdict(formula, x, batch, way=lazily):
+    return "" if is_right(formula, way(formula, x, batch), x, batch) else " WRONG"
+
+
+def tree_text(formula, x, batch, is_checked=True):
+    if formula is kernel_sum:
+        return ""
+    try:
+        time = milliseconds(formula, x, batch, by_tree)
+    except ModuleNotFoundError as error:
+        return f" [no {error.name}]"
+    return f" [KD-tree {time:.3g} ms{verdict(formula, x, batch, by_tree) if is_checked else ''}]"
 
 
 def main():
@@ -81,16 +106,16 @@ def main():
         for count in counts:
             x, batch = clouds(count, device)
             time = milliseconds(formula, x, batch)
-            verdict = "" if is_right(formula, lazily(formula, x, batch), x, batch) else " WRONG"
-            cells.append(
-                f"{count} clouds {time:.3g} ms{f' ({time / before:.1f}x)' if before else ''}{verdict}"
-            )
+            notes = verdict(formula, x, batch) + tree_text(formula, x, batch)
+            cells.append(f"{count} clouds {time:.3g} ms{f' ({time / before:.1f}x)' if before else ''}{notes}")
             before = time
         x, batch = clouds(counts[0], device)
         x *= counts[0] ** (1 / 3)  # the same density
-        masked, plain = (milliseconds(formula, x, each) for each in (torch.zeros_like(batch), None))
+        batch = torch.zeros_like(batch)
+        masked, plain = (milliseconds(formula, x, each) for each in (batch, None))
         print(
-            f"{formula.__name__}: {', '.join(cells)}; one cloud {masked:.3g} ms, with no mask {plain:.3g} ms",
+            f"{formula.__name__}: {', '.join(cells)}; one cloud {masked:.3g} ms, with no mask {plain:.3g} ms"
+            + tree_text(formula, x, batch, is_checked=False),
             flush=True,
         )
 

@@ -25,7 +25,7 @@ SMALL_SCALE = 0.01
 
 def warm_up(key, column, device, scale):
     """Compile, with as little use of the device as may be, since other processes are doing the same."""
-    compiles_once_for_all_sizes = column in ("keops", "eager", "copy")
+    compiles_once_for_all_sizes = column in ("keops", "eager", "copy", "tree")
     call, _, _ = _prepared(
         key, column, device, min(scale, SMALL_SCALE) if compiles_once_for_all_sizes else scale
     )
@@ -51,6 +51,8 @@ def measure(key, column, device, scale):
     if column == "copy":
         return timing
     (result,) = results
+    if column == "tree" and device.type == "cuda":
+        peak = None  # cupy has its own allocator
     tensors = [*filter(torch.is_tensor, inputs), *(result if isinstance(result, tuple) else [result])]
     data_bytes = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
     measured = timing | {"peak_bytes": peak, "data_bytes": data_bytes}
@@ -59,6 +61,8 @@ def measure(key, column, device, scale):
         return measured | {"error": error, "accurate": error <= allowance}
     if column in ("compile", "eager"):
         return measured  # dense torch's error is recorded with every other column's
+    if column in workload.conversions:
+        result = (workload.conversions[column](*inputs, *result),)
     return (
         measured
         | beside_dense(workload, inputs, result)

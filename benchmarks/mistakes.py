@@ -7,6 +7,7 @@ from benchmarks.sampling import spaced
 
 CHECKED_PAIRS = {"cuda": 2**29, "cpu": 2**24}
 CHECKED_RADIUS_ROWS = 1024
+CHECKED_RADIUS_PAIRS = {"cuda": 2**30, "cpu": 2**25}
 # What rounding may do to a float32 sum of about a hundred squares.
 DISTANCE_ROUNDING = 2e-6
 
@@ -41,9 +42,10 @@ def wrong_pairs(x, y, squared_radius, pairs):
     in_range = (i >= 0) & (i < len(x)) & (j >= 0) & (j < len(y))
     if not in_range.all() or ((i * len(y) + j).diff() <= 0).any():
         return 1.0
-    rows = spaced(x, count=CHECKED_RADIUS_ROWS)
+    rows = spaced(x, count=min(CHECKED_RADIUS_ROWS, CHECKED_RADIUS_PAIRS[x.device.type] // len(y)))
     distances = expanded_distances(x[rows].double(), y.double())
-    within, is_checked = distances < squared_radius, torch.isin(i, rows)
+    within = distances < squared_radius
+    is_checked = within.new_zeros(len(x)).index_fill_(0, rows, True)[i]
     found = torch.zeros_like(within)
     found[torch.searchsorted(rows, i[is_checked]), j[is_checked]] = True
     is_clear = (distances - squared_radius).abs() > DISTANCE_ROUNDING * squared_radius

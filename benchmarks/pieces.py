@@ -22,6 +22,8 @@ class Fused(Workload):
     pieces: Callable | None = None
     # Other libraries' implementations, by column.
     rivals: dict = field(default_factory=dict)
+    # For a rival that answers in another form: takes the inputs and its result, and gives ours. Not timed.
+    conversions: dict = field(default_factory=dict)
     # How many inputs, at the end, get no gradient.
     constants: int = 0
 

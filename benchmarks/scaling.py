@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 import lazyops
+from benchmarks import trees
 from benchmarks.cells import table
 from lazyops import LazyTensor, _options
 from lazyops._codegen.runtime import backends
@@ -67,11 +68,13 @@ def with_gradients(formula):
     return both_passes
 
 
+TREE = "The same by a KD-tree"
 # A formula of two sets of points, and their dimension.
 FORMULAS = {
     "Gaussian sum and gradients, D=3": (with_gradients(gaussian), 3),
     "Gaussian sum, D=32": (gaussian, 32),
     "10 nearest neighbours, D=3": (lambda x, y: LazyTensor(x)[:, None].sqdist(y).topk(10, 1, False), 3),
+    TREE: (lambda x, y: trees.nearest(x, y, 10), 3),
     "nearest distance and gradients, D=3": (
         with_gradients(lambda x, y: LazyTensor(x)[:, None].dist(y).min(1)),
         3,
@@ -110,7 +113,10 @@ def graph_rows(names, backends):
 
 
 def memory_rows(device):
+    trees.on_host(torch.zeros(1, 1))  # imports
     for name, (formula, width) in FORMULAS.items():
+        if name == TREE and device.type == "cuda":
+            continue  # cupy has its own allocator
         row = {"Formula": name}
         for points in (USUAL_POINTS[device.type], GROWTH * USUAL_POINTS[device.type]):
             tensors = list(torch.randn(2, points, width, device=device) / width**0.5)

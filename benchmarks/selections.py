@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks import data, mistakes
+from benchmarks import data, mistakes, trees
 from benchmarks.distances import dense_distances, expanded_distances, lazy_distances
 from benchmarks.workloads import Workload, dtype_name, row_chunks, shape_text, tensor_text
 from lazyops import LazyTensor
@@ -50,11 +50,15 @@ def radius_search(rows, terms, width):
             start += len(chunk)
         return torch.cat(found)
 
+    def tree(x, y, squared_radius):
+        return trees.pairs_within(x, y, squared_radius**0.5)
+
     return Workload(
         f"pairs within a radius, {shape_text(rows, terms, width)}",
         inputs,
         through(lazy_distances),
         through(dense_distances),
         eager=eager,
+        tree=tree if width <= trees.MAX_WIDTH else None,
         mistakes=mistakes.wrong_pairs,
     )

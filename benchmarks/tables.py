@@ -18,7 +18,7 @@ from benchmarks.cells import (
     verdict,
 )
 from benchmarks.promises import MEMORY_FACTOR
-from benchmarks.workloads import OURS, PEERS, dtype_name
+from benchmarks.workloads import DENSE_PEERS, OURS, PEERS, dtype_name
 
 MEMORY_ALLOWANCE = 256 * 2**20
 # How much longer than torch a call may take and still count as level with it.
@@ -37,7 +37,7 @@ def section_text(section, measured):
         parts = _cpu(measured)
     else:
         parts = [_row_for_each_workload(section, measured, _CELLS[section])]
-    return "\n\n".join([*settings, *parts, *_broken_promises(measured)])
+    return "\n\n".join([*settings, *parts, *_beside_keops_and_tree(measured), *_broken_promises(measured)])
 
 
 def _row_for_each_workload(section, measured, cells):
@@ -77,7 +77,7 @@ def _fast(name, measured):
 def _digits(name, measured):
     row = measured[name]
     accurate = [peer for peer in PEERS if row.get(peer, {}).get("accurate")]
-    return times_and_errors(row, "lazyops", *PEERS) | speed_up(row, accurate)
+    return times_and_errors(row, "lazyops", *DENSE_PEERS) | speed_up(row, accurate)
 
 
 def _hard(name, measured):
@@ -87,20 +87,21 @@ def _hard(name, measured):
 def _top_k(name, measured):
     row, least = measured[name], measured.get(f"{name.split('-')[0]}-min", {})
     relative = {"Time over min": ratio(row.get("lazyops"), least.get("lazyops"))}
-    return times_and_errors(row, "lazyops", "keops", "eager") | speed_up(row, PEERS) | relative
+    return times_and_errors(row, "lazyops", "keops", "eager", "tree") | speed_up(row, PEERS) | relative
 
 
 def _few(name, measured):
-    return times_and_errors(measured[name], "lazyops", "compile", "eager") | speed_up(measured[name], PEERS)
+    row = measured[name]
+    return times_and_errors(row, "lazyops", "compile", "eager", "tree") | speed_up(row, PEERS)
 
 
-def _first(name, measured, peers=("compile",)):
+def _first(name, measured, peers=("compile", "tree")):
     return times(measured[name], "lazyops", *peers) | speed_up(measured[name], peers)
 
 
-def _beside_eager(name, measured, unit="ms"):
+def _beside_eager(name, measured, unit="ms", peers=("eager",)):
     row = measured[name]
-    return times_and_errors(row, "lazyops", "eager", unit=unit) | speed_up(row, ["eager"])
+    return times_and_errors(row, "lazyops", *peers, unit=unit) | speed_up(row, peers)
 
 
 def _scans(name, measured):
@@ -135,7 +136,7 @@ def _fused(name, measured):
 
 
 _CELLS = {
-    **dict.fromkeys(("floor", "attention", "local", "cpu-floor"), _fused),
+    **dict.fromkeys(("floor", "attention", "local", "cpu-floor", "cpu-local"), _fused),
     "main": _main,
     "variants": _variants,
     "fast": _fast,
@@ -148,7 +149,7 @@ _CELLS = {
     "matmul": _matmul,
     "expm": _beside_eager,
     "first": _first,
-    "cpu-first": partial(_first, peers=("keops", "compile")),
+    "cpu-first": partial(_first, peers=("keops", "compile", "tree")),
 }
 
 
@@ -169,7 +170,9 @@ def _nonzero_sizes(measured):
     if len(searches) < len(measured):
         yield table([_nonzero_speed_ups(length, measured) for length in selections.ROW_LENGTHS])
     if searches:
-        yield _row_for_each_workload("nonzero-sizes", searches, _beside_eager)
+        yield _row_for_each_workload(
+            "nonzero-sizes", searches, partial(_beside_eager, peers=("eager", "tree"))
+        )
 
 
 def _nonzero_speed_ups(length, measured):
@@ -183,7 +186,7 @@ def _sweep(measured):
     ours = {name: row["lazyops"] for name, row in measured.items() if is_timed(row.get("lazyops"))}
     slower = [
         {"Case": SECTIONS["sweep"][name].description}
-        | times(measured[name], "lazyops", *PEERS)
+        | times(measured[name], "lazyops", *DENSE_PEERS)
         | speed_up(measured[name], PEERS)
         for name, own in ours.items()
         if (best := fastest(measured[name], PEERS)) and best["milliseconds"] < own["milliseconds"]
@@ -194,6 +197,14 @@ def _sweep(measured):
         f"{error_text(worst)}. A peer is faster at {len(slower) or 'none'} of them."
     )
     return f"{summary} Times are in milliseconds.\n\n{table(slower)}" if slower else summary
+
+
+def _beside_keops_and_tree(measured):
+    """A table's speed-up is over the faster of the two, and would hide the other."""
+    row = measured.get("knn3", {})
+    keops, tree = (ratio(row.get(peer), row.get("lazyops")) for peer in ("keops", "tree"))
+    if keops and tree:
+        yield f"The speed-up of `knn3` is {keops} over KeOps and {tree} over the KD-tree."
 
 
 def _broken_promises(measured):

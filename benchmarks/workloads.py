@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import lazyops
-from benchmarks import data
+from benchmarks import data, trees
 from benchmarks.distances import (
     dense_distances,
     expanded_distances,
@@ -22,7 +22,8 @@ CHUNK_ELEMENTS = {"cuda": 2**29, "cpu": 2**21}
 SHORTEST_SCALED_AXIS = 128
 # "serial" is the LazyTensor spelling on one thread.
 OURS = ("lazyops", "fuse", "fast", "serial")
-PEERS = ("keops", "compile", "eager")
+DENSE_PEERS = ("keops", "compile", "eager")
+PEERS = (*DENSE_PEERS, "tree")
 
 
 def _pairwise_result_shape(x, y, *weights):
@@ -42,6 +43,7 @@ class Workload:
     row_axis: int = 0
     eager: Callable | None = None
     keops: Callable | None = None
+    tree: Callable | None = None
     specialist: Callable | None = None
     # A copy of an input: a yardstick for the memory's speed, and no peer.
     copy: Callable | None = None
@@ -219,7 +221,7 @@ def log_sum_exp(rows, terms, width, **fields):
     )
 
 
-def search(name, sizes, reduce, keops_reduce, points=data.normal, fewest_terms=1, **fields):
+def search(name, sizes, reduce, keops_reduce, tree, points=data.normal, fewest_terms=1, **fields):
     """A reduction of the squared distances themselves."""
     rows, terms, width = sizes
 
@@ -234,6 +236,7 @@ def search(name, sizes, reduce, keops_reduce, points=data.normal, fewest_terms=1
         # Each chunk reads all of y, which must not outweigh its distances.
         eager=in_row_chunks(through(expanded_distances), len, fewest_rows=width),
         keops=lambda x, y: keops_reduce(keops_distances(x, y)),
+        tree=tree if width <= trees.MAX_WIDTH else None,
         **fields,
     )
 
@@ -244,6 +247,7 @@ def neighbours(*sizes, k=10, **fields):
         sizes,
         lambda d2: d2.topk(k, 1, largest=False).indices,
         lambda d2: d2.argKmin(k, dim=1),
+        lambda x, y: trees.nearest(x, y, k),
         fewest_terms=k,
         mistakes=wrong_picks,
         **fields,
@@ -256,10 +260,18 @@ def nearest(*sizes, **fields):
         sizes,
         lambda d2: d2.argmin(1),
         lambda d2: d2.argmin(dim=1).flatten(),
+        lambda x, y: trees.nearest(x, y, 1).flatten(),
         mistakes=wrong_picks,
         **fields,
     )
 
 
 def least_distance(*sizes, **fields):
-    return search("min", sizes, lambda d2: d2.amin(1), lambda d2: d2.min(dim=1).flatten(), **fields)
+    return search(
+        "min",
+        sizes,
+        lambda d2: d2.amin(1),
+        lambda d2: d2.min(dim=1).flatten(),
+        lambda x, y: trees.least_distances(x, y, 1).flatten(),
+        **fields,
+    )
