@@ -320,5 +320,6 @@ def test_every_line_of_the_headers_is_needed_by_some_function():
 
     headers = "".join(Path(c_math.__file__).with_name(header).read_text() for header in c_math.HEADERS)
     named_by_the_emitter = ["INFINITY", "NAN", "i64_to_f64", "where_f32", "where_f64"]
+    named_by_the_emitter += [f"{name}_fmod_{suffix}" for name in ("near", "is_near") for suffix in TYPES]
     used = " ".join([*SIGNATURES, *named_by_the_emitter])
     assert code("\n".join(c_math.needed(used))) == code(headers)

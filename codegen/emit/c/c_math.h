@@ -92,6 +92,36 @@ INLINE double fma_f64(double a, double b, double c) {
 #endif
 }
 
+// Whether near_fmod is right for x and y.
+INLINE bool is_near_fmod_f32(float x, float y) {
+#if HAS_FMA
+    return (abs_f32(y) > 1e-37f) & (abs_f32(y) < 1e37f) & (abs_f32(x) < abs_f32(y) * 0x1p21f);
+#else
+    return false;
+#endif
+}
+
+INLINE bool is_near_fmod_f64(double x, double y) {
+#if HAS_FMA
+    return (abs_f64(y) > 1e-307) & (abs_f64(y) < 1e307) & (abs_f64(x) < abs_f64(y) * 0x1p50);
+#else
+    return false;
+#endif
+}
+
+// The large constant rounds the quotient to an integer, and what that leaves of x is exact.
+INLINE float near_fmod_f32(float x, float y) {
+    float size = abs_f32(y), quotient = fma_f32(abs_f32(x), 1 / size, 0x1.8p23f) - 0x1.8p23f;
+    float rest = fma_f32(-quotient, size, abs_f32(x));
+    return copysign_f32(select_f32(rest < 0, rest + size, rest), x);
+}
+
+INLINE double near_fmod_f64(double x, double y) {
+    double size = abs_f64(y), quotient = fma_f64(abs_f64(x), 1 / size, 0x1.8p52) - 0x1.8p52;
+    double rest = fma_f64(-quotient, size, abs_f64(x));
+    return copysign_f64(select_f64(rest < 0, rest + size, rest), x);
+}
+
 // Three steps of Horner's rule: p x^3 + a x^2 + b x + c.
 INLINE float horner_f32(float x, float p, float a, float b, float c) {
     return fma_f32(fma_f32(fma_f32(p, x, a), x, b), x, c);

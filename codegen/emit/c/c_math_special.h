@@ -28,8 +28,8 @@ INLINE float sin_f32(float x) { return shifted_sin_f32(x, 0); }
 INLINE float cos_f32(float x) { return shifted_sin_f32(x, 0.5); }
 INLINE float tan_f32(float x) { return sin_f32(x) / cos_f32(x); }
 
-// Whether near_sin_f64 and near_cos_f64 are right for x.
-INLINE bool is_near_f64(double x) {
+// Whether near_sin_f64 is right for x.
+INLINE bool is_near_sin_f64(double x) {
 #if HAS_FMA
     return abs_f64(x) < 0x1p32;
 #else
@@ -57,10 +57,11 @@ INLINE double shifted_sin_f64(double x, uint64_t quarters) {
 }
 
 INLINE double near_sin_f64(double x) { return select_f64(x == 0, x, shifted_sin_f64(x, 0)); }
+INLINE bool is_near_cos_f64(double x) { return is_near_sin_f64(x); }
 INLINE double near_cos_f64(double x) { return shifted_sin_f64(x, 1); }
 
-INLINE double sin_f64(double x) { return is_near_f64(x) ? near_sin_f64(x) : __builtin_sin(x); }
-INLINE double cos_f64(double x) { return is_near_f64(x) ? near_cos_f64(x) : __builtin_cos(x); }
+INLINE double sin_f64(double x) { return is_near_sin_f64(x) ? near_sin_f64(x) : __builtin_sin(x); }
+INLINE double cos_f64(double x) { return is_near_cos_f64(x) ? near_cos_f64(x) : __builtin_cos(x); }
 INLINE double tan_f64(double x) { return __builtin_tan(x); }
 
 // asin(a) up to a = 1/2, and acos(a) / 2 above that.

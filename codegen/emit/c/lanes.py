@@ -240,17 +240,19 @@ class LaneWriter(CWriter):
         groups: dict[tuple[bool, bool], list[Apply | Load]] = defaultdict(list)
         for node in (node for node in wanted if node not in self.known):
             is_read = isinstance(node.args[0] if ir.is_op(node, "cast") else node, Load)
-            groups[not is_read, self._is_periodic(node)].append(node)
+            groups[not is_read, self._has_near_form(node)].append(node)
         for _, group in sorted(groups.items()):
             self._in_arrays(group)
 
-    def _is_periodic(self, node: Expr) -> bool:
+    def _has_near_form(self, node: Expr) -> bool:
+        if ir.is_op(node, "fmod"):
+            return node.dtype.is_floating_point
         return node.dtype == torch.float64 and ir.is_op(node, *{"sin", "cos"}.difference(self.not_inlined))
 
     def _in_arrays(self, held: Sequence[Apply | Load]) -> None:
         nouns = (f"{self.element_name(x) if isinstance(x, Load) else self.noun(x)}_lanes" for x in held)
         arrays = [self.declare(noun, x.dtype, in_lanes=True) for noun, x in zip(nouns, held, strict=True)]
-        if self._is_periodic(held[0]):
+        if self._has_near_form(held[0]):
             self._near_and_far(arrays, held)
         else:
             with self._in_one_loop(held):
@@ -259,14 +261,25 @@ class LaneWriter(CWriter):
         self.known.update(zip(held, arrays, strict=True))
 
     def _near_and_far(self, arrays: Sequence[Text], calls: Sequence[Expr]) -> None:
-        """Vector code for all lanes, and then the system's library for those that it does not reach."""
-        for array, call in zip(arrays, calls, strict=True):
-            assert isinstance(call, Apply)
-            with self._in_one_loop(call.args):
-                self.line(f"{array} = near_{call.op}_f64({self.text(call.args[0])});")
-            with self._in_one_loop(call.args, pragma=None):
-                angle = self.text(call.args[0])
-                self.line(f"if (!is_near_f64({angle})) {array} = __builtin_{call.op}({angle});")
+        """Vector code for all lanes, and then scalar code if there are any that it does not reach."""
+        assert self.lanes is not None
+        operands = [arg for call in calls for arg in call.args]
+        found, kind, width = self.names.new("any_far"), self.kind(torch.bool), self.lanes.vector
+        self.line(f"{kind} {found} = 0;")
+        own, pragma = found, f"{SIMD} reduction(|: {found})"
+        if width:  # a reduction would merge the lanes after every vector
+            self.line(f"{kind} {(flags := self.names.new('is_far'))}[{width}] = {{0}};")
+            own, pragma = f"{flags}[step]", SIMD
+        with self._in_one_loop(operands, pragma):
+            for array, call in zip(arrays, calls, strict=True):
+                self.line(f"{array} = near_{self.text(call)};")
+                self.line(f"{own} |= !is_near_{self.text(call)};")
+        if width:
+            with self._loop("step", width, None):
+                self.line(f"{found} |= {own};")
+        with self.braces(f"if ({found})"), self._in_one_loop(operands, pragma=None):
+            for array, call in zip(arrays, calls, strict=True):
+                self.line(f"{array} = {self.text(call)};")
 
     def set_all(self, places: Sequence[Text], values: Sequence[Expr]) -> None:
         """As one step, so that no new value sees another."""
