@@ -25,6 +25,7 @@ from .schedule import blas, costs, floor, inner_sums
 from .schedule.config import Candidate, Config, Decision, Picks, Refusal
 from .schedule.cpu import attention as cpu_attention
 from .schedule.cpu import bounds, chains, prefetching, vector_code
+from .schedule.cpu import local as cpu_local
 from .schedule.cpu import rows as cpu_rows
 from .schedule.cpu import schedules as cpu
 from .schedule.gpu import (
@@ -44,6 +45,7 @@ from .schedule.gpu import (
     windows,
 )
 from .schedule.gpu import bounds as gpu_bounds
+from .schedule.gpu import local as gpu_local
 from .schedule.gpu import rows as gpu_rows
 from .schedule.planner import KINDS, Answers, Context, Planner, Schedule, Target, kind_of, one_by_one
 from .schedule.tensor_cores import matrix, searches
@@ -89,6 +91,7 @@ def _triton(target: Target) -> Passes:
         schedules={
             "reduction": {
                 "bounds": gpu_bounds.schedule,
+                "local": gpu_local.schedule,
                 "matrix": matrix.schedule,
                 "vectors first": vectors.where_needed,
                 "windows": windows.schedule,
@@ -105,7 +108,11 @@ def _triton(target: Target) -> Passes:
             "scan": {"scan": scan.schedule},
             "loops": {"one by one": one_by_one},
             "scatter": {"scatter": scan.scatter},
-            "compact": {"matrix": searches.schedule, "compact": compaction.schedule},
+            "compact": {
+                "local": gpu_local.schedule,
+                "matrix": searches.schedule,
+                "compact": compaction.schedule,
+            },
             "selection": {"select": selecting.schedule},
             "expm": {"expm": exponential.schedule},
         },
@@ -123,6 +130,7 @@ def _c(target: Target) -> Passes:
         schedules={
             "reduction": {
                 "bounds": bounds.schedule,
+                "local": cpu_local.schedule,
                 "one by one": cpu.hoisted,
                 "product": cpu.product,
                 "lanes": cpu.reduction,
@@ -133,7 +141,7 @@ def _c(target: Target) -> Passes:
             "scan": {"lanes": cpu.scan},
             "loops": {"bounds": bounds.schedule, "one by one": one_by_one},
             "scatter": {"lanes": cpu.scatter},
-            "compact": {"lanes": cpu.compact},
+            "compact": {"local": cpu_local.schedule, "lanes": cpu.compact},
             "selection": {"select": cpu.template},
             "expm": {"expm": cpu.template},
         },
@@ -257,6 +265,16 @@ def _kernels(passes: Passes, context: Context, tasks: Sequence[Task]) -> Iterato
 def is_banded(formula: Formula) -> bool:
     """Whether a mask may leave few terms in each row of its last task."""
     return skipping.is_banded(lower(formula, joins=False).tasks[-1])
+
+
+def is_local(formula: Formula, target: Target) -> bool:
+    """Whether its last task would skip far tiles."""
+    passes = PASSES[target.backend](target)
+    schedule = passes.schedules["reduction"].get("local")
+    task = _after(passes.rewrites, _simplified(lower(formula, target.overrides, joins=False)).tasks[-1])
+    planner = Planner(passes.schedules, passes.finishing, {}, set())
+    context = Context(target, planner, formula.input_bytes + formula.output_bytes, orders_sums=False)
+    return schedule is not None and isinstance(next(iter(schedule(task, context)), None), Candidate)
 
 
 def in_notation(formula: Formula, most_lines: int) -> list[str]:

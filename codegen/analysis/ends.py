@@ -70,7 +70,8 @@ class End:
             return End(_COMPARISONS[op](*values), dtype)
         if not dtype.is_floating_point:
             return End(_ON_INTEGERS[op](*values), dtype)
-        return End(getattr(torch, op)(*(_tensor(each, dtype) for each in values)).item(), dtype)
+        name = "addcmul" if op == "add_product" else op.removeprefix("rounded_").removeprefix("fast_")
+        return End(getattr(torch, name)(*(_tensor(each, dtype) for each in values)).item(), dtype)
 
     def cast(self, dtype: torch.dtype) -> End:
         """Rounded to the dtype, and held as its ends are."""

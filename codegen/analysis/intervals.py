@@ -128,7 +128,7 @@ class Intervals(dict[Expr, Interval]):
 
     def _of_choice(self, node: Apply) -> Interval:
         condition, then, otherwise = node.args
-        if division := _floored_division(node):
+        if division := floored_division(node):
             return of_op(division, node.dtype, [self[arg] for arg in otherwise.args])
         if (outcome := self.decided(condition)) is not None:
             return self[then if outcome else otherwise]
@@ -242,7 +242,7 @@ def _intersection(a: Interval, b: Interval) -> Interval:
     return a.clipped(b.low, b.high)
 
 
-def _floored_division(choice: Apply) -> str | None:
+def floored_division(choice: Apply) -> str | None:
     """Which of torch's two divisions this is the expansion of, if either."""
     condition, then, truncated = choice.args
     if not ir.is_op(truncated, "fmod", "quotient"):

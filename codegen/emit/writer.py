@@ -90,6 +90,11 @@ class Writer(ABC):
             yield
         self._depth -= 1
 
+    def leave_if(self, flag: Expr, test: str, leaving: str) -> None:
+        self.compute([flag])
+        with self.block(test.format(self.text(flag))):
+            self.line(leaving)
+
     def assign(self, wanted: str, value: Text | str) -> Text:
         name = self.names.new(wanted)
         self.line(f"{name} = {value}")

@@ -27,6 +27,8 @@ PACKED_FLAGS = 1024
 SEARCHED_FLAGS = 64
 # A thread reads so many adjacent elements at once.
 VECTOR = 4
+# A node of a tree of boxes has 2 to the power of so many children.
+TREE_STEP = 2
 # That of an axis whose length is read from memory. It is beyond any other's, so none is mistaken for it.
 LISTED_POSITION = 64
 
@@ -83,6 +85,63 @@ class Skipping(NamedTuple):
     inside: Mapping[Expr, Expr]
 
 
+class Traversal(NamedTuple):
+    """The loop over `over` visits the leaves that some row needs, in the tree of `transform/trees.py`.
+
+    It starts at the last leaf that `precedes` the rows. Its steps are combined with that one's number by xor,
+    which takes it through ever larger subtrees around it, and needs no stack.
+    """
+
+    over: Var
+    folds: tuple[ir.Fold, ...]
+    leaf_terms: int
+    width: ir.Size
+    # A leaf, the level of the node around it, and how many nodes have been tested.
+    leaf: Var
+    level: Var
+    tests: Var
+    precedes: Expr
+    # It reads the folds' states so far.
+    is_needed: Expr
+    # If set, a place in the result, what to write there for a term, and whether to.
+    listed: tuple[Expr, ...] = ()
+
+    @property
+    def counters(self) -> dict[str, Var]:
+        return {"leaf": self.leaf, "level": self.level, "tests": self.tests}
+
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        return self.precedes, self.is_needed, *self.listed
+
+    @property
+    def steady(self) -> list[Expr]:
+        """The largest values that can be computed before the loop."""
+        moving: set[Expr] = {self.over, *self.counters.values(), *self.folds}
+        for node in ir.walk(self.roots):
+            if not moving.isdisjoint(node.args):
+                moving.add(node)
+        found = ir.walk(self.roots, lambda x: x.args if x in moving and x not in self.folds else ())
+        return [node for node in found if node not in moving]
+
+    @property
+    def has_inner_loops(self) -> bool:
+        """If so the folds take a leaf's state at each step, and else one term."""
+        return any(
+            self.over in x.span[0].free for fold in self.folds for x in ir.folds_in(ir.walk(fold.operands))
+        )
+
+    @property
+    def span(self) -> ir.Span:
+        """That of the current leaf."""
+        first = ir.cast(self.leaf, self.over.dtype) * self.leaf_terms
+        return (
+            first,
+            ir.apply("minimum", first + self.leaf_terms, ir.length(self.over)),
+            ir.const(1, first.dtype),
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Strips:
     """Consecutive kernels that share one of these run in a loop, with these sizes taking these values."""
@@ -118,6 +177,9 @@ class Kernel:
     limit: Limit | None = None
     # For "compact", where the number of the result's rows is. The host reads it, to allocate the result.
     count: Load | None = None
+    # If set, the kernel does nothing unless this flag, which is read from memory, is true.
+    gate: Expr | None = None
+    traversal: Traversal | None = None
     flush_denormals: bool = False
     has_float64: bool = True
     # The choice that it comes from, what `explain()` says of the other candidates, and its estimated time.
@@ -126,6 +188,12 @@ class Kernel:
     seconds: float = 0
     # The share of that time that is likely to be left where a mask skips tiles.
     density: float = 1
+
+    def nodes(self) -> list[Expr]:
+        task = self.task
+        return (
+            ir.walk((*task.values, *task.targets, *self.traversal.roots)) if self.traversal else task.nodes()
+        )
 
     def carried(self, scan: ir.Fold, state: Sequence[Expr]) -> list[Expr]:
         """A scan's state in the dtypes in which it passes from block to block."""
@@ -206,6 +274,8 @@ class GpuKernel(Kernel):
     registers: int | None = None
     # Whether the compiler may fuse multiplications into additions.
     fuses: bool = False
+    # If set it never may, as where a best must not beat the bound of its box by a rounding.
+    is_exact: bool = False
     # If not set, adjacent elements go to adjacent threads.
     vectorises: bool = True
     # Variables that no value has two of, and that take turns in the tile's last dimension.

@@ -119,6 +119,10 @@ def _first_position(extreme: str) -> Reduction:
     return _position(extreme, 0, merge, lambda a, b: ir.selected(_beats(extreme, b[0], a[0]), b, a))
 
 
+def _in_any_order(record: Reduction) -> Reduction:
+    return replace(record, extend=record.merge)
+
+
 def _sole_position(extreme: str) -> Reduction:
     """The position is -1 if the best value is at several."""
 
@@ -225,6 +229,44 @@ def _exponentials(*sums: str) -> Reduction:
         rescaling=_RESCALING,
         drifts=True,
     )
+
+
+def compensated(count: int) -> str:
+    """The name of `_compensated(count)`."""
+    return f"compensated_exponentials_{count}" if count else "compensated_sum"
+
+
+def _compensated(count: int) -> Reduction:
+    """Sums, what their roundings have lost, and the sums of their terms' sizes.
+
+    With a count, so many follow a shift and are scaled by it. Otherwise there is one.
+    """
+    shifts, sums = int(count > 0), max(count, 1)
+
+    def merge(a: State, b: State) -> State:
+        shift = [made_finite(ir.apply("maximum", a[0], b[0]))] if shifts else []
+        if shifts:
+            a, b = (
+                [
+                    x if ir.is_const(x, 0) else x * quick_exp(ir.apply("rounded_sub", s[0], shift[0]))
+                    for x in s[1:]
+                ]
+                for s in (a, b)
+            )
+        totals = [x + y for x, y in zip(a, b, strict=True)]
+        lost = [
+            (a[k] - totals[k]) + b[k] + (a[sums + k] if ir.is_const(b[sums + k], 0) else totals[sums + k])
+            for k in range(sums)
+        ]
+        return *shift, *totals[:sums], *lost, *totals[2 * sums :]
+
+    def initial(state: State) -> State:
+        return [ir.const(-math.inf if k < shifts else 0, x.dtype) for k, x in enumerate(state)]
+
+    fields = ("shift",) * shifts + tuple(
+        f"{x}{k or ''}" for x in ("acc", "lost", "size") for k in range(sums)
+    )
+    return Reduction(fields, lambda value, position: (value,), initial, merge, merge)
 
 
 def _finite_exponentials() -> Reduction:
@@ -373,6 +415,9 @@ REDUCTIONS = _Records({
     "last_argmin": _last_position("min"),
     # The rest are made by schedules. An ordered sum adds neighbours in a tree, whatever the layout.
     "ordered_sum": replace(_monoid("add", lambda dtype: 0, _summand), drifts=True),
+    **{compensated(count): _compensated(count) for count in range(MAX_SOFTMAX_SUMS + 2)},
+    "unordered_argmax": _in_any_order(_first_position("max")),
+    "unordered_argmin": _in_any_order(_first_position("min")),
     "sumexp_and_error": _exponentials("scaled", "error"),
     "sumexp_of_finite": _finite_exponentials(),
     "max_of_numbers": _monoid("larger", dtypes.lowest, _comparable),

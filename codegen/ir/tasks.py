@@ -28,6 +28,9 @@ Action = Literal[
     "append",
     "compact",
     "matmul",
+    "order",
+    "list",
+    "order_rows",
 ]
 
 
@@ -47,7 +50,8 @@ class Task:
     their value's whole buffer, and write the first positions in the stable order of its last axis. "select",
     "rank" and "judge" take the rows that start at their values, and "expm" the matrices. "append" lists the
     rows whose value is true. "compact" has one more value than targets, and writes only where that is true.
-    "matmul" stores the matrix product of its two values.
+    "matmul" stores the matrix product of its two values. `schedule/local.py` has the rest: "order" sorts keys
+    with their positions, "list" writes what its traversal lists, and "order_rows" sorts that.
     """
 
     axes: tuple[Var, ...]

@@ -34,6 +34,7 @@ ROLES = {
     "range": "Find an operand's extreme, to tell whether any term can be NaN.",
     "bounds": "Find what holds throughout each tile of the operands, to tell which pairs can be skipped.",
     "reach": "Find the first and the last tile of terms that each tile of rows needs.",
+    "total": "Take the count of pairs from the kernels that have run.",
     "finish": "Finish the results of the tensor cores, and judge their errors.",
     "judge_parts": "Find the parts of the terms that hold the errors.",
 }
@@ -97,6 +98,8 @@ class Context:
     is_redo: bool = False
     # Whether it is for one strip of a loop, which can hold no other loop.
     in_strip: bool = False
+    # Whether it is what a local schedule falls back on.
+    is_dense: bool = False
     # How many of the tensor cores' tiles to pass over.
     smaller_tile: int = 0
 

@@ -7,6 +7,7 @@ long sum or a scan, whose last bits depend on the tile, they have the same tile.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -50,20 +51,7 @@ def _tasks(task: Task, part: Var | None, span: ir.Span) -> tuple[Task, Task, Tas
     # Parts come first, so that their number is no short stride, which would be part of the code.
     (counts,) = temporaries.slots_for("counts", [*axes[len(rows) :], *rows], [count])
 
-    flat = ir.var(0, 0, math.prod(axis.extent for axis in axes), over.dtype)
-    ends = dense_buffer("ends", [flat.extent], torch.int64)
-    own: Expr = ir.const(0, over.dtype)
-    rest: Expr = flat
-    digits: dict[Expr, Expr] = {}
-    for axis in axes:
-        own = own * ir.length(axis) + axis
-    for axis in reversed(axes):
-        radix = ir.size(axis.extent, "radix", over.dtype, axis)
-        digits[axis] = rest if axis is axes[0] else ir.apply("fmod", rest, radix)
-        rest = ir.apply("quotient", rest, radix)
-    running = ir.fold("sum", flat, [ir.cast(ir.replace([counts], digits)[0], torch.int64)], running=True)
-
-    start = ir.load(ends, [own]) - ir.cast(counts, torch.int64)
+    scanning, start, total = offsets(counts, axes)
     so_far = ir.part(ir.fold("sum", over, [one], running=True), 0)
     place = start + -1 + ir.cast(so_far, torch.int64)
     writes = task.values[-1]
@@ -72,7 +60,27 @@ def _tasks(task: Task, part: Var | None, span: ir.Span) -> tuple[Task, Task, Tas
     targets = tuple(ir.load(target.buffer, (place, target.args[1])) for target in task.targets)
     return (
         Task(tuple(axes), (counts,), (count,)),
-        Task((flat,), (ir.load(ends, [flat]),), ir.parts(running)),
+        scanning,
         Task((*axes, over), targets, (*task.values[:-1], writes), "compact"),
-        ir.load(ends, [ir.size(flat.extent - 1, "last", over.dtype)]),
+        total,
     )
+
+
+def offsets(counts: Load, axes: Sequence[Var]) -> tuple[Task, Expr, Load]:
+    """The task that scans the counts in the order of the axes, the sum before each, and that of all."""
+    dtype = axes[0].dtype
+    flat = ir.var(0, 0, math.prod(axis.extent for axis in axes), dtype)
+    ends = dense_buffer("ends", [flat.extent], torch.int64)
+    own: Expr = ir.const(0, dtype)
+    rest: Expr = flat
+    digits: dict[Expr, Expr] = {}
+    for axis in axes:
+        own = own * ir.length(axis) + axis
+    for axis in reversed(axes):
+        radix = ir.size(axis.extent, "radix", dtype, axis)
+        digits[axis] = rest if axis is axes[0] else ir.apply("fmod", rest, radix)
+        rest = ir.apply("quotient", rest, radix)
+    running = ir.fold("sum", flat, [ir.cast(ir.replace([counts], digits)[0], torch.int64)], running=True)
+    start = ir.load(ends, [own]) - ir.cast(counts, torch.int64)
+    total = ir.load(ends, [ir.size(flat.extent - 1, "last", dtype)])
+    return Task((flat,), (ir.load(ends, [flat]),), ir.parts(running)), start, total

@@ -50,6 +50,15 @@ def slots_for(name: str, axes: Sequence[Var], values: Sequence[Expr]) -> list[Lo
     return [slots[position] for position in range(len(values))]
 
 
+def field_name(value: Expr) -> str:
+    """For a field of a record: y[j, 2] is called y_2."""
+    if not isinstance(value, Load):
+        return "term"
+    return "_".join(
+        [value.buffer.name, *(str(at.value) for at in value.args[-1:] if isinstance(at, ir.Const))]
+    )
+
+
 def aligning(*names: str) -> Callable[[Task], Task]:
     """A pass after which the rows of the buffers with these names start at multiples of 16."""
 

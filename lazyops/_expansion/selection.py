@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -25,9 +26,15 @@ MEMBER_COST = 4
 FEW_WINNERS = 64
 # A longer list of groups would not fit in a thread's registers.
 MAX_LISTED = 72
+# A list of terms may spill some, as it still saves most pairs.
+MAX_NEAREST = 128
 
-# Whether a mask may leave few terms in each row of a selection.
-IsBanded = Callable[[Node], bool]
+
+class Skipping(NamedTuple):
+    """Of a selection: whether a mask may leave each row few terms, and whether only nearby points matter."""
+
+    is_banded: Callable[[Node], bool]
+    is_local: Callable[[Node], bool]
 
 
 @dataclass(frozen=True)
@@ -43,17 +50,25 @@ class Limits:
     listing_rows: int = 2**13
     listing_terms: int = 2**14
     listing_vectors: int = 2**16
+    # No backend sorts points for fewer.
+    local_keys: int = 2**20
 
 
 def topk(
-    source: Node, k: int, axis: int, largest: bool, data_elements: int, limits: Limits, is_banded: IsBanded
+    source: Node, k: int, axis: int, largest: bool, data_elements: int, limits: Limits, skips: Skipping
 ) -> tuple[Node, Node]:
     shape = (*source.shape[:axis], k, *source.shape[axis + 1 :])
     if not math.prod(shape):
         return leaves.filled(shape, 0, source.dtype), leaves.filled(shape, 0, torch.int64)
     keys = views.move(cast(source, torch.int32) if source.dtype is torch.bool else widened(source), axis, -1)
-    if math.prod(shape) // k <= data_elements or math.prod(shape) <= limits.result_bytes // 12:
-        values, positions = _by_groups(keys, k, largest, source.dtype is torch.bfloat16, limits, is_banded)
+    is_stored = math.prod(shape) // k <= data_elements or math.prod(shape) <= limits.result_bytes // 12
+    best = _selected(keys, Selection(largest, k, width=1))
+    if is_stored and _may_be_local(keys, k, limits) and skips.is_local(best):
+        values, positions = _at(keys, best), cast(best, torch.int64)
+    elif is_stored:
+        values, positions = _by_groups(
+            keys, k, largest, source.dtype is torch.bfloat16, limits, skips.is_banded
+        )
     else:
         values, positions = _one_by_one(keys, k, largest)
     values = truth(values) if source.dtype is torch.bool else alias(values, source.dtype)
@@ -115,6 +130,12 @@ def _selected(table: Node, selection: Selection) -> Node:
     return Node("select", selection, (*table.shape[:-1], selection.kept), _position_dtype(table), (table,))
 
 
+def _may_be_local(keys: Node, k: int, limits: Limits) -> bool:
+    """Before the compiler is asked, which takes a few milliseconds."""
+    is_large = keys.numel >= limits.local_keys and not _inner_length(keys)
+    return is_large and keys.dtype.is_floating_point and k <= MAX_NEAREST
+
+
 def _can_list(keys: Node, kept: int, inner: int, limits: Limits) -> bool:
     *rows, length = keys.shape
     is_large = length >= (limits.listing_vectors if inner else limits.listing_terms)
@@ -128,7 +149,7 @@ def _listed_width(kept: int, inner: int) -> int:
 
 
 def _by_groups(
-    keys: Node, k: int, largest: bool, often_ties: bool, limits: Limits, is_banded: IsBanded
+    keys: Node, k: int, largest: bool, often_ties: bool, limits: Limits, is_banded: Callable[[Node], bool]
 ) -> tuple[Node, Node]:
     *rows, length = keys.shape
     inner = _inner_length(keys)

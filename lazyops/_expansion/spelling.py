@@ -47,7 +47,13 @@ def for_compiler(
         skips = setting.backend != "torch" and not has_masks
         return skips and pipeline.is_banded(_formula(Derived.of([node]), layouts))
 
-    dense_topk = functools.partial(selection.topk, data_elements=elements, limits=limits, is_banded=is_banded)
+    def is_local(node: Node) -> bool:
+        return not has_masks and pipeline.is_local(
+            _formula(Derived.of([node]), layouts), setting.compiler().target
+        )
+
+    skips = selection.Skipping(is_banded, is_local)
+    dense_topk = functools.partial(selection.topk, data_elements=elements, limits=limits, skips=skips)
     topk = functools.cache(functools.partial(blocks.topk, dense_topk) if has_masks else dense_topk)
 
     def spell(node: Node) -> Node:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ...analysis.identities import negated
 from ...ir import Buffer, Param, Size
 from ...ir.kernels import CpuAttentionKernel, CpuKernel
 from ...ir.program import Program
@@ -20,12 +21,15 @@ from .attention import AttentionWriter
 from .c_ops import literal, stored_type
 from .kernel import KernelWriter
 from .lanes import LaneWriter
+from .local import RadixWriter, RowOrderWriter, TraversalWriter
 from .templates import ExponentialWriter, SelectionWriter
 
 _TEMPLATES: dict[str, type[LaneWriter]] = {
     "select": SelectionWriter,
     "rank": SelectionWriter,
     "expm": ExponentialWriter,
+    "order": RadixWriter,
+    "order_rows": RowOrderWriter,
 }
 _MEMBERS = {torch.float32: "f32", torch.float64: "f64"}
 _INCLUDES = "#include <stdbool.h>\n#include <stdint.h>"
@@ -54,8 +58,12 @@ def _declared(name: str, value: Argument, is_written: bool = False) -> str:
 def _call(kernel: CpuKernel, definitions: Definitions) -> Call:
     if isinstance(kernel, CpuAttentionKernel):
         writer: LaneWriter = AttentionWriter(kernel, definitions)
+    elif kernel.traversal:
+        writer = TraversalWriter(kernel, definitions)
     else:
         writer = _TEMPLATES.get(kernel.task.action, KernelWriter)(kernel, definitions)
+    if kernel.gate is not None:
+        writer.leave_if(negated(kernel.gate), "if ({})", "return;")
     writer.write()
     arguments, written = writer.signature(), kernel.task.writes()
     parameters = ["int64_t program", *(_declared(name, x, x in written) for name, x in arguments.items())]

@@ -13,6 +13,7 @@ import torch
 
 from ... import ir
 from ...ir import Apply, Const, Expr, Param, Size, Var, dtypes, ops
+from ...library import c_sorting
 from ...library.source import Definitions
 from .. import text
 from ..text import Text
@@ -135,6 +136,8 @@ class CWriter(Writer):
             return self._cast(node)
         is_index, dtype = self.is_index(node), node.dtype
         args = list(map(self.text if is_index else self.typed, node.args))
+        if op == "hilbert":
+            return text.call(self.definitions.add_source(op, c_sorting.hilbert(len(args) - 1)), *args)
         deciding = node.args[:1] if "shift" in op else node.args
         if dtype == torch.int64 and all(isinstance(arg, Const) for arg in deciding):
             args[0] = converted(args[0], dtype)

@@ -36,7 +36,7 @@ class TileWriter(TritonWriter):
         self.rank = len(own) + bool(kernel.shared)
         self.masks: dict[Var, str] = {}
         self._stops: dict[Var, Expr] = {}
-        self.nodes = kernel.task.nodes()
+        self.nodes = kernel.nodes()
         self.not_inlined = code_size.not_inlined(self.nodes)
         self._name_variables()
         for buffer in kernel.task.buffers():
@@ -184,7 +184,7 @@ class TileWriter(TritonWriter):
         return [" & ".join(masks)] if masks else []
 
     def load(self, node: Load) -> Text:
-        if node.buffer.fields:
+        if node.buffer.fields and not self.has_lanes(node):
             return self._load_record(node)
         mask = [] if node in self.layout.unmasked else self.mask(node)
         return self.assign(self.element_name(node), text.call("tl.load", self.pointer(node), *mask))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ...analysis.identities import negated
 from ...ir import Buffer
 from ...ir.kernels import AttentionKernel, DotKernel, GpuKernel, MatrixKernel, SearchKernel
 from ...ir.program import Program
@@ -14,6 +15,7 @@ from ..writer import Argument
 from .attention import AttentionWriter
 from .dot import DotWriter
 from .kernel import KernelWriter
+from .local import MergeWriter, RowOrderWriter, TraversalWriter
 from .matrix import MatrixWriter
 from .search import SearchWriter
 from .templates import ExponentialWriter, SelectionWriter
@@ -25,6 +27,8 @@ _TEMPLATES: dict[str, type[TileWriter]] = {
     "select": SelectionWriter,
     "judge": SelectionWriter,
     "expm": ExponentialWriter,
+    "order": MergeWriter,
+    "order_rows": RowOrderWriter,
 }
 _ON_TENSOR_CORES: dict[type, type[TileWriter]] = {
     MatrixKernel: MatrixWriter,
@@ -56,7 +60,9 @@ def _call(kernel: GpuKernel, definitions: Definitions) -> Call:
     if kernel.task.is_left_to_torch:
         return in_torch.call(kernel, definitions)
     kind = _TEMPLATES.get(kernel.task.action, _ON_TENSOR_CORES.get(type(kernel), KernelWriter))
-    writer = kind(kernel, definitions)
+    writer = (TraversalWriter if kernel.traversal else kind)(kernel, definitions)
+    if kernel.gate is not None:
+        writer.leave_if(negated(kernel.gate), "if {}:", "return")
     writer.write()
     arguments = writer.signature()
     parameters = [name + _annotation(value) for name, value in arguments.items()]

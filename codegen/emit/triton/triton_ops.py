@@ -8,6 +8,7 @@ import torch
 
 from ... import ir
 from ...ir import Apply, Const, Expr, dtypes, ops
+from ...library import triton_sorting
 from .. import text
 from ..text import Text
 from ..writer import Writer
@@ -144,6 +145,9 @@ class TritonWriter(Writer):
             return Text(f"tl.sum({value}) / {value}.numel", 7) if self.has_lanes(args[0]) else value
         if op == "tanh" and node.dtype == torch.float32:
             return self._call(self.definitions.add(op, ["x"], _TANH), args)
+        if op == "hilbert":
+            cells = [f"cell_{axis}" for axis in range(len(args) - 1)]
+            return self._call(self.definitions.add(op, ["bits", *cells], triton_sorting.hilbert(cells)), args)
         if op in _HELPERS:
             return self._call(self.definitions.add(op, *_HELPERS[op]), args)
         function = ops.OF_EXPRESSIONS[op].triton

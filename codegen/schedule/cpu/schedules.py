@@ -203,4 +203,4 @@ def compact(task: Task, context: Context) -> Answers:
 
 
 def with_estimate(kernel: CpuKernel, context: Context) -> CpuKernel:
-    return replace(kernel, seconds=cycles.seconds(kernel))
+    return replace(kernel, seconds=kernel.seconds or cycles.seconds(kernel))

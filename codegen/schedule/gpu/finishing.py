@@ -26,7 +26,8 @@ def may_fuse(task: Task) -> bool:
 
 def with_fusing(kernel: GpuKernel, context: Context) -> GpuKernel:
     """A packed value must be what any other kernel would compute."""
-    return replace(kernel, fuses=kernel.fuses or (context.may_fuse and context.role != "pack"))
+    may_fuse = context.may_fuse and context.role != "pack" and not kernel.is_exact
+    return replace(kernel, fuses=kernel.fuses or may_fuse)
 
 
 def with_registers(kernel: GpuKernel, context: Context) -> GpuKernel:

@@ -20,7 +20,7 @@ from ...ir.sizes import round_up
 
 
 def decided(kernel: GpuKernel) -> GpuKernel:
-    nodes, axes, whole = kernel.task.nodes(), {*kernel.task.axes}, {*kernel.whole}
+    nodes, axes, whole = kernel.nodes(), {*kernel.task.axes}, {*kernel.whole}
     loads, scans = [x for x in loads_in(nodes) if x not in kernel.task.targets], ir.scans_in(nodes)
     lanes = {padded: _in_lanes(kernel, padded) for padded in {0, *(x.buffer.padded for x in loads)}}
     descending = _descending(kernel, nodes)

@@ -177,16 +177,12 @@ def _pack_records(task: Task, loop: Loop, rows: Var, context: Context) -> tuple[
     # Both paddings keep every stride a multiple of 16.
     shape = [round_up(loop.var.extent, RECORD_FIELDS), round_up(len(fields), RECORD_FIELDS)]
     shape = [*(axis.extent for axis in batch), *shape]
-    buffer = replace(dense_buffer("records", shape, torch.float32), fields=tuple(map(_field_name, fields)))
+    buffer = replace(
+        dense_buffer("records", shape, torch.float32), fields=tuple(map(temporaries.field_name, fields))
+    )
     if not context.can_pack([buffer], rows.dtype):
         return task, None
     axes = [*batch, loop.var]
     slots: list[Load] = [ir.load(buffer, [*axes, ir.const(k, rows.dtype)]) for k in range(len(fields))]
     packed = task.replacing(dict(zip(fields, slots, strict=True)))
     return packed, temporaries.filling(axes, slots, fields)
-
-
-def _field_name(field: Expr) -> str:
-    if not isinstance(field, Load):
-        return "term"
-    return "_".join([field.buffer.name, *(str(at.value) for at in field.args if isinstance(at, ir.Const))])

@@ -1,0 +1,68 @@
+"""The C kernels for `schedule/local.py`. A tile of rows is one or two vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from ...ir import Var
+from ...ir.kernels import CpuKernel
+from ...ir.tasks import Task
+from ...transform import temporaries
+from ...transform.curve import Order
+from ...transform.tables import elements
+from ...transform.traversals import Traversed
+from .. import local
+from ..planner import Context
+from . import cycles
+
+ROWS, BLOCK = 16, 64
+# In cycles: to sort a key, and a row of a few dozen pairs.
+KEY_CYCLES, ROW_CYCLES = 100, 1000
+# The tests of boxes take up to so much, beside the terms.
+WITH_TESTS = 1.5
+
+
+def _plain(name: str, summary: str, task: Task, lanes: Var) -> CpuKernel:
+    own = [x.var for x in task.folds() if x.var.level == 1] if lanes.level else [lanes]
+    cost = cycles.cycles(task, own) + KEY_CYCLES * elements(frozenset(task.axes)) * (name == "curve")
+    return CpuKernel(name, task, dict.fromkeys(own, BLOCK), summary, in_lanes=frozenset(own), cycles=cost)
+
+
+def _walking(summary: str, found: Traversed, seconds: float) -> CpuKernel:
+    lanes = found.task.axes[-1]
+    return CpuKernel(
+        "local",
+        found.task,
+        {lanes: lanes.extent},
+        summary,
+        whole=(lanes,),
+        in_lanes=frozenset({lanes}),
+        traversal=found.traversal,
+        cycles=seconds * cycles.CLOCK,
+        seconds=seconds,
+    )
+
+
+def _ordering(summary: str, task: Task) -> CpuKernel:
+    return CpuKernel(task.action, task, {}, summary, cycles=ROW_CYCLES * elements(frozenset(task.axes)))
+
+
+def _sorting(order: Order) -> tuple[Sequence[CpuKernel], Order]:
+    task = temporaries.filling(order.axes, [*order, *order.spare()], order)
+    length = task.axes[-1]
+    task = Task(task.axes, task.targets, task.values, "order")
+    cost = KEY_CYCLES * elements(frozenset(task.axes))
+    return [
+        CpuKernel("sort_keys", task, {length: length.extent}, "Sort one cloud's keys.", cycles=cost)
+    ], order
+
+
+def _seconds(task: Task, rows: Var, height: int, context: Context) -> float:
+    return WITH_TESTS * cycles.cycles(task, [rows]) / cycles.CLOCK
+
+
+MACHINE = local.Machine(
+    lambda _: [ROWS], _plain, _walking, _ordering, _sorting, _seconds, 60e-9, 0.25e-9, (32, 256)
+)
+schedule = partial(local.schedule, MACHINE)

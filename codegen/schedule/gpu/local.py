@@ -1,0 +1,85 @@
+"""The GPU's kernels for `schedule/local.py`. A warp walks the tree, and so needs no barrier."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from ... import ir
+from ...analysis.coordinates import is_ranking
+from ...ir import Var
+from ...ir.kernels import GpuKernel
+from ...ir.tasks import Task
+from ...library.triton_sorting import MERGED_RUNS
+from ...transform import temporaries
+from ...transform.curve import Order
+from ...transform.tables import elements
+from ...transform.traversals import Traversed
+from .. import costs, local
+from ..planner import Context
+
+WARP, BLOCK, PROBED_LANES = 32, 128, 512
+# A best is found among a few leaves. So where rows are few, more and smaller tiles hide the waits for them.
+MIN_TILES = 2048
+# The tests of boxes take up to so much, beside the terms.
+WITH_TESTS = 1.5
+
+
+def _heights(problem: local.Problem) -> Sequence[int]:
+    if not all(map(is_ranking, problem.folds)):
+        return WARP, 2 * WARP
+    rows = elements(frozenset(problem.task.axes))
+    return (next((x for x in (WARP, WARP // 2) if rows >= x * MIN_TILES), WARP // 4),)
+
+
+def _plain(name: str, summary: str, task: Task, lanes: Var) -> GpuKernel:
+    if not lanes.level:
+        return GpuKernel(name, task, {lanes: BLOCK}, summary, is_exact=True)
+    blocks = {x.var: min(x.var.extent, PROBED_LANES) for x in task.folds() if x.var.level == 1}
+    shared = frozenset(blocks if len(blocks) > 1 else ())
+    return GpuKernel(name, task, blocks, summary, warps=blocks[lanes] // WARP, shared=shared)
+
+
+def _walking(summary: str, found: Traversed, seconds: float) -> GpuKernel:
+    lanes = found.task.axes[-1]
+    blocks = {lanes: lanes.extent}
+    return GpuKernel(
+        "local",
+        found.task,
+        blocks,
+        summary,
+        whole=(lanes,),
+        warps=1,
+        traversal=found.traversal,
+        seconds=seconds,
+        is_exact=any(map(is_ranking, found.traversal.folds)),
+    )
+
+
+def _ordering(summary: str, task: Task) -> GpuKernel:
+    return GpuKernel(task.action, task, {}, summary, warps=1, lanes=WARP)
+
+
+def _sorting(order: Order) -> tuple[Sequence[GpuKernel], Order]:
+    """Unlike torch's sort, its passes can be left out on the device."""
+    axes, other, kernels, run = order.axes, order.spare(), [], 1
+    summary = f"Merge {MERGED_RUNS} sorted runs of keys into one."
+    while run < axes[-1].extent:
+        task = temporaries.filling(axes, other, [*order, ir.size(run, "run", axes[-1].dtype)])
+        task = Task(task.axes, task.targets, task.values, "order")
+        kernels.append(GpuKernel("merge_runs", task, {task.axes[-1]: BLOCK}, summary))
+        order, other, run = other, order, run * MERGED_RUNS
+    return kernels, order
+
+
+def _seconds(task: Task, rows: Var, height: int, context: Context) -> float:
+    kernel = GpuKernel(
+        "", task, {rows: height}, "", warps=1, unroll={x.var: local.MAX_RUN for x in task.folds()}
+    )
+    return WITH_TESTS * costs.work_of(kernel).seconds(context.architecture)
+
+
+MACHINE = local.Machine(
+    _heights, _plain, _walking, _ordering, _sorting, _seconds, 0.5e-9, 0.35e-12, (128, 1024)
+)
+schedule = partial(local.schedule, MACHINE)

@@ -1,0 +1,346 @@
+"""Reductions over points of a few coordinates, of which only nearby pairs matter.
+
+Both sides are sorted along a curve, and a tile of rows visits only the leaves of a tree of boxes that some
+row needs. Whether that pays depends on the data. So the dense kernels are launched too, and a probe on the
+device lets one of the two run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from .. import ir
+from ..analysis import access, code_size, dots, loops
+from ..analysis.coordinates import Points, points_of, seeks_least
+from ..analysis.identities import Identities
+from ..ir import Expr, Fold, Var
+from ..ir.kernels import Kernel
+from ..ir.reductions import MAX_RANKED, improving
+from ..ir.tasks import Task, dense_buffer, size_in_bytes
+from ..transform import columns, compaction, curve, flushing, probes, pruning, temporaries, traversals
+from ..transform.curve import Order
+from ..transform.tables import elements, moved
+from ..transform.trees import Tree
+from .config import Candidate, Config, Refusal
+from .planner import Answers, Context
+
+MAX_COORDINATES = 8
+# The bounds of a longer formula would take too long to compile.
+MAX_NODES = 768
+# A leaf's terms are written out in runs of up to so many, and of up to so many ops in all.
+MAX_RUN, RUN_NODES = 8, 256
+# A curve's tiles are no cubes, but so many times as wide.
+RAGGEDNESS = 1.2
+# For each pair, beside the dense path, before that is planned.
+USUAL_SLOWDOWN = 2
+# Each row of a `nonzero` is sorted again, which pays up to this share of its terms.
+MAX_LISTED_SHARE = 1 / 128
+SUMMARIES = {
+    "probe": "Price a few rows by the share of a few terms that they need.",
+    "decide": "Tell whether sorting pays. If so only the kernels from the curve on run, and else the others.",
+    "curve": "Find each point's place on a Hilbert curve.",
+    "records": "Store the terms in the order of the curve.",
+    "boxes": "Find each operand's least and greatest value in each node on one level of the terms' tree.",
+    "local": "Local: a tile of nearby rows walks the tree from its own place, and skips the terms that {}.",
+    "order_rows": "Put each row's pairs in torch's order, and write their coordinates.",
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    # With fewer pairs, the launches would take a good share of the dense time.
+    min_pairs: float = 2**31
+    min_cpu_pairs: float = 2**26
+    # A list of the best has a slower dense path, and needs only this share of those.
+    ranking_share: float = 1 / 8
+    # Where most is skipped, the estimate must be so many times as quick as the dense path.
+    min_gain: float = 2
+    leaf_terms: int = 16
+    # If set, the probe allows this share of needed terms, or with 1 there is no probe.
+    share: float | None = None
+
+
+class Machine(NamedTuple):
+    """What differs between the backends."""
+
+    # The tiles of rows, with the best first.
+    heights: Callable[[Problem], Sequence[int]]
+    # A kernel with this name and summary, and with this variable in lanes.
+    plain: Callable[[str, str, Task, Var], Kernel]
+    # One that walks a tree, for a tile of rows, or that sorts each row's pairs.
+    walking: Callable[[str, traversals.Traversed, float], Kernel]
+    ordering: Callable[[str, Task], Kernel]
+    sorting: Callable[[Order], tuple[Sequence[Kernel], Order]]
+    # If such tiles visited all terms.
+    seconds: Callable[[Task, Var, int, Context], float]
+    # To sort and store a point, and for a light pair on the dense path.
+    point_seconds: float
+    pair_seconds: float
+    # The probe's rows and terms.
+    samples: tuple[int, int]
+
+
+class Problem(NamedTuple):
+    # It stores what its folds give. That of a `nonzero` counts.
+    task: Task
+    points: Points
+    # False for the rows that need no result, if the task has such a flag.
+    is_wanted: Expr | None
+
+    @property
+    def folds(self) -> Sequence[Fold]:
+        return self.task.folds()
+
+    def visited(self, share: float, height: int, leaf_terms: int) -> float:
+        """The share of all terms that a tile visits, if each of its rows needs this share."""
+        rows, over, dimensions = self.points.rows, self.points.over, len(self.points.coordinates)
+        sides = (x ** (1 / dimensions) for x in (min(height / rows.extent, 1), leaf_terms / over.extent))
+        return float((share ** (1 / dimensions) + RAGGEDNESS * sum(sides)) ** dimensions)
+
+
+def problem_of(task: Task, machine: Machine, context: Context) -> Problem | Refusal | None:
+    """None for a task that is small, or has no points."""
+    limits, counting = (
+        context.limits(Limits),
+        _counting(task) if task.action == "compact" else dots.as_sums(task),
+    )
+    outer = loops.outer_loops(counting.values)
+    if len(outer) != 1 or not counting.axes or task.sides:
+        return None
+    folds, over = outer[0].folds, outer[0].var
+    least = limits.min_cpu_pairs if context.target.backend == "c" else limits.min_pairs
+    axes = frozenset.intersection(*(fold.free for fold in folds))
+    if elements(axes | {over}) < least * (limits.ranking_share if improving(folds) is not None else 1):
+        return None
+    loads = access.loads_in(ir.walk(folds))
+    shared = [x for x in ir.ordered(axes) if not any(_is_read_per_pair(each, x, over) for each in loads)]
+    rows = max(shared, key=lambda axis: axis.extent, default=None)
+    stop = outer[0].span[1]
+    is_wanted = stop.args[0] if ir.is_op(stop, "if_any") else None
+    is_whole = (outer[0].span[0], stop if is_wanted is None else stop.args[1]) == ir.whole(over)[:2]
+    is_plain = (
+        is_whole and len(counting.folds()) == len(folds) and not over.order and over.extent < MAX_RANKED
+    )
+    if rows is None or not is_plain or not all(map(pruning.grounds, folds)):
+        return None
+    if (points := points_of(folds, rows)) is None:
+        return None
+    problem = Problem(_with_columns_shared(counting, points), points, is_wanted)
+    return _obstacle(problem, machine, context) or problem
+
+
+def _is_read_per_pair(load: ir.Load, rows: Var, over: Var) -> bool:
+    return {rows, over} <= load.free and not access.strides_of(load, roughly=True).keys().isdisjoint(
+        {rows, over}
+    )
+
+
+def _counting(task: Task) -> Task:
+    *rows, last = task.axes
+    over = ir.var(1, 0, last.extent, last.dtype)
+    count = ir.reduced("sum", over, ir.cast(moved(task.values[-1:], {last: over})[0], torch.int32))
+    return temporaries.storing(
+        rows, {temporaries.slots_for("counts", rows, [count])[0]: count} if rows else {}
+    )
+
+
+def _with_columns_shared(task: Task, points: Points) -> Task:
+    loop = loops.outer_loops(task.values)[0]
+    found = columns.shared(task, loop, points.rows)
+    sorted_by = (x for each in (*points.coordinates, points.label or ()) for x in each)
+    if found is None or any(found[0] in each.free for each in sorted_by):
+        return task
+    return columns.unrolled(task, loop, points.rows)[0]
+
+
+def _obstacle(problem: Problem, machine: Machine, context: Context) -> Refusal | None:
+    (rows, over, coordinates, label), limits = problem.points, context.limits(Limits)
+    if len(coordinates) > MAX_COORDINATES:
+        return Refusal(f"its points have more than {MAX_COORDINATES} coordinates")
+    if len(ir.dependents([x for fold in problem.folds for x in fold.operands], over)) > MAX_NODES:
+        return Refusal("its formula is too long")
+    sorting = (1 / rows.extent + 1 / over.extent) * machine.point_seconds / machine.pair_seconds
+    share = problem.visited(0, min(machine.heights(problem)), limits.leaf_terms) * USUAL_SLOWDOWN + sorting
+    if (
+        limits.min_gain * share * (limits.ranking_share * 2 if improving(problem.folds) is not None else 1)
+        > 1
+    ):
+        return Refusal(f"its points are too few for {len(coordinates)} coordinates")
+    if label is None and improving(problem.folds) is not None:
+        best = [ir.fold("min" if seeks_least(x) else "max", over, x.operands[:1]) for x in problem.folds]
+        if Identities(best, rows).is_banded:
+            return Refusal("a mask leaves each row a band")
+    return None
+
+
+def schedule(machine: Machine, task: Task, context: Context) -> Answers:
+    if context.role or context.is_redo or context.in_strip or context.is_dense or context.selection:
+        return
+    problem = problem_of(task, machine, context)
+    if not isinstance(problem, Problem):
+        yield from filter(None, [problem])
+        return
+    heights = machine.heights(problem)
+    if (needed := _bytes(problem, context)) > 3 * context.data_bytes + context.target.workspace * 3 // 4:
+        yield Refusal(f"its sorted copies would take {needed >> 20} MiB")
+        return
+    for height in heights:
+        smaller = Config("local", (height // 2,)) if height // 2 in heights else None
+        apply = partial(_Kernels(machine, problem, height, context).of, task)
+        yield Candidate(
+            Config("local", (height,)), _seconds(machine, problem, height, context), apply, smaller, True
+        )
+
+
+def _bytes(problem: Problem, context: Context) -> int:
+    """Each side's keys and positions, twice over for the sort, and the records with half as much in boxes."""
+    (rows, over, *_), operands = problem.points, [x for fold in problem.folds for x in fold.operands]
+    orders = [curve.unsorted(problem.points, side)[1] for side in (rows, over)]
+    packing, _ = Tree(over, orders[1], context.limits(Limits).leaf_terms).records(operands, rows)
+    return (
+        2 * sum(size_in_bytes(x.buffer) for each in orders for x in each)
+        + 3 * sum(map(size_in_bytes, packing.writes())) // 2
+    )
+
+
+def _seconds(machine: Machine, problem: Problem, height: int, context: Context) -> float:
+    """If a row needs as many terms as a few leaves have."""
+    leaf_terms = context.limits(Limits).leaf_terms
+    share = problem.visited(4 * leaf_terms / problem.points.over.extent, height, leaf_terms)
+    return min(share, 1) * machine.seconds(problem.task, problem.points.rows, height, context)
+
+
+@dataclass(frozen=True)
+class _Kernels:
+    machine: Machine
+    problem: Problem
+    height: int
+    context: Context
+
+    def of(self, task: Task) -> Iterator[Kernel]:
+        """The dense ones come first, so that they do not wait for the launches of the others."""
+        local = list(self._listing(task) if task.action == "compact" else self._reducing())
+        if improving(self.problem.folds) is not None or self.context.limits(Limits).share == 1:
+            yield from local
+            return
+        dense = list(self.context.plan(task, is_dense=True))
+        prices = self._prices(sum(kernel.seconds for kernel in dense), task.action == "compact")
+        if prices is None:
+            yield from dense
+            return
+        wanted = yield from self._is_any_wanted()
+        *tasks, pays = probes.probing(
+            self.problem.folds, self.problem.points, prices, self.machine.samples, wanted
+        )
+        for name, each in zip(("probe", "decide"), tasks, strict=True):
+            yield self._plain(name, each, next(x.var for x in each.folds() if x.var.level == 1))
+        dense = [replace(kernel, gate=~pays, density=0) for kernel in dense]
+        local = [replace(kernel, gate=pays) for kernel in local]
+        if task.action != "compact":
+            yield from (*dense, *local)
+            return
+        # The host reads one count, and all kernels that write the result follow that.
+        assert dense[-1].count is not None and local[-2].count is not None
+        total = ir.load(dense_buffer("total", [1], torch.int64), [ir.const(0, torch.int64)])
+        choosing = Task((), (total,), (ir.apply("where", pays, local[-2].count, dense[-1].count),))
+        yield from (*dense[:-1], *local[:-2], *self.context.plan(choosing, "total"))
+        yield from (replace(dense[-1], count=total), replace(local[-2], count=None), local[-1])
+
+    def _plain(self, name: str, task: Task, lanes: Var | None = None) -> Kernel:
+        return self.machine.plain(name, SUMMARIES[name], task, lanes or task.axes[-1])
+
+    def _prices(self, dense_seconds: float, lists: bool) -> probes.Prices | None:
+        """None if the dense path is quicker whatever the data."""
+        machine, problem, limits = self.machine, self.problem, self.context.limits(Limits)
+        (rows, over, coordinates, _), dimensions = problem.points, len(problem.points.coordinates)
+        side = min(RAGGEDNESS * 3 * (limits.leaf_terms / over.extent) ** (1 / dimensions), 1)
+        if limits.share is not None:
+            return probes.Prices(0, 1 / limits.share, side)
+        slowdown = max(machine.seconds(problem.task, rows, self.height, self.context) / dense_seconds, 1)
+        batch = elements(frozenset().union(*(x.free for x in coordinates[0])) - {rows, over})
+        sorting = batch * (rows.extent + over.extent) * machine.point_seconds / dense_seconds
+        least = problem.visited(0, self.height, limits.leaf_terms)
+        if (room := (1 - sorting) / slowdown) <= least:
+            return None
+        share = (
+            room ** (1 / dimensions) - problem.visited(0, self.height, 0) ** (1 / dimensions)
+        ) ** dimensions
+        fixed = sorting + least * slowdown
+        return probes.Prices(
+            fixed * over.extent, (1 - fixed) / (min(share, MAX_LISTED_SHARE) if lists else share), side
+        )
+
+    def _is_any_wanted(self) -> Generator[Kernel, None, Expr | None]:
+        """Where no row needs a result, the dense path skips its loop, and sorts nothing."""
+        if (flag := self.problem.is_wanted) is None or not flag.free:
+            return flag
+        axes = ir.ordered(flag.free)
+        places = {axis: ir.var(level, 0, axis.extent, axis.dtype) for level, axis in enumerate(axes, 1)}
+        (found,) = moved([ir.cast(flag, torch.int32)], places)
+        for over in reversed(places.values()):
+            found = ir.reduced("max", over, found)
+        slot = ir.load(dense_buffer("is_wanted", (), torch.int32), ())
+        yield from self.context.plan(Task((), (slot,), (found,)), is_dense=True)
+        return ir.apply("ne", slot, 0)
+
+    def _sorted(self) -> tuple[list[Kernel], Order, Tree]:
+        points, kernels, orders = self.problem.points, [], []
+        for side in (points.over, points.rows):
+            task, order = curve.unsorted(points, side)
+            sorting, order = self.machine.sorting(order)
+            kernels += [self._plain("curve", task), *sorting]
+            orders.append(order)
+        return kernels, orders[1], Tree(points.over, orders[0], self.context.limits(Limits).leaf_terms)
+
+    def _traversed(
+        self, task: Task, order: Order, tree: Tree, listed: Sequence[Expr] = ()
+    ) -> traversals.Traversed:
+        body = ir.dependents([x for fold in task.folds() for x in fold.operands], tree.over)
+        run = min(
+            MAX_RUN,
+            tree.leaf_terms,
+            code_size.most_copies(body),
+            2 ** int(math.log2(max(RUN_NODES // len(body), 1))),
+        )
+        return traversals.traversed(task, self.problem.points.rows, order, tree, self.height, run, listed)
+
+    def _walking(self, found: traversals.Traversed) -> Iterator[Kernel]:
+        yield self._plain("records", found.packing)
+        yield from (self._plain("boxes", level) for level in found.levels)
+        grounds = ", or that ".join(dict.fromkeys(filter(None, map(pruning.grounds, self.problem.folds))))
+        seconds = _seconds(self.machine, self.problem, self.height, self.context)
+        kernel = self.machine.walking(SUMMARIES["local"].format(grounds), found, seconds)
+        yield flushing.where_harmless(kernel)
+
+    def _reducing(self) -> Iterator[Kernel]:
+        kernels, order, tree = self._sorted()
+        yield from (*kernels, *self._walking(self._traversed(self.problem.task, order, tree)))
+
+    def _listing(self, task: Task) -> Iterator[Kernel]:
+        """Count, scan the counts, list each row's terms in the result's last column, and sort them."""
+        kernels, order, tree = self._sorted()
+        counting, (fold,) = self.problem.task, self.problem.folds
+        scanning, start, total = compaction.offsets(counting.targets[0], counting.axes)
+        first = start + total * (len(task.targets) - 1)
+        listed = (
+            first + ir.cast(ir.part(fold, 0), torch.int64),
+            ir.cast(tree.over, torch.int64),
+            fold.operands[0].args[0],
+        )
+        found = self._traversed(counting, order, tree, listed)
+        counter = found._replace(traversal=found.traversal._replace(listed=()))
+        yield from (*kernels, *self._walking(counter), *self.context.plan(scanning))
+        writing = replace(found.task, targets=task.targets[-1:], action="list")
+        *_, writer = self._walking(found._replace(task=writing))
+        yield replace(writer, count=total)
+        position = ir.symbol("position", task.axes[-1].dtype)
+        values = start, counting.targets[0], total, *ir.substitute(task.values[:-1], task.axes[-1], position)
+        yield self.machine.ordering(
+            SUMMARIES["order_rows"], Task(counting.axes, task.targets, values, "order_rows")
+        )

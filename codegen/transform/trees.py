@@ -1,0 +1,118 @@
+"""The sorted terms as records, and a tree over them whose nodes hold each operand's least and greatest value.
+
+A leaf has a few consecutive terms, and any other node four children. With `width` a power of two that is at
+least the number of leaves, the node of 2**level leaves around a leaf is at (width + leaf) >> level.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from .. import ir
+from ..analysis.boxes import spanning
+from ..analysis.interval_rules import Interval
+from ..ir import Expr, Load, Var
+from ..ir.kernels import TREE_STEP, VECTOR
+from ..ir.sizes import ceil_div, next_power_of_two, round_up
+from ..ir.tasks import Task, dense_buffer
+from . import temporaries
+from .curve import Order
+
+_ENDS = {"minimum": "low", "maximum": "high"}
+
+
+class Tree:
+    def __init__(self, over: Var, order: Order, leaf_terms: int) -> None:
+        self.over, self.order, self.leaf_terms = over, order, leaf_terms
+        self.leaves = ceil_div(over.extent, leaf_terms)
+        self.width = next_power_of_two(self.leaves)
+        # What stands for each end of each operand, until it is known which are read.
+        self._ends: dict[tuple[Expr, str], Expr] = {}
+
+    def bounds(self, operand: Expr) -> Interval:
+        """For `InBoxes`."""
+        for op in _ENDS:
+            self._ends.setdefault((operand, op), ir.symbol(f"end {len(self._ends)}", _stored(operand).dtype))
+        return spanning(*(_read(self._ends[operand, op], operand) for op in _ENDS))
+
+    def records(self, roots: Sequence[Expr], rows: Var) -> tuple[Task, list[Expr]]:
+        """The task that stores what the roots need of each term, and the roots of the sorted terms."""
+        over = self.over
+        fields = [x for x in ir.outermost(roots, lambda node: rows not in node.free) if over in x.free]
+        values = ir.substitute(list(map(_stored, fields)), over, self.order.positions)
+        axes = [*ir.ordered(_free(values) - {over}), over]
+        slots = _in_records("records", axes, over.extent, values, [_name(x, over) for x in fields])
+        sorted_roots = ir.replace(roots, {x: _read(slot, x) for x, slot in zip(fields, slots, strict=True)})
+        return temporaries.filling(axes, slots, values), sorted_roots
+
+    def boxes(self, test: Expr, node: Expr) -> tuple[list[Task], Expr]:
+        """The tasks that fill each level with the ends that a test reads, and that test of one node."""
+        read = set(ir.walk([test]))
+        ends = {key: symbol for key, symbol in self._ends.items() if symbol in read}
+        values = ir.substitute([_stored(x) for x, _ in ends], self.over, self.order.positions)
+        batch = ir.ordered(_free(values) - {self.over})
+        names = [f"{_name(operand, self.over)}_{_ENDS[op]}" for operand, op in ends]
+        slots = _in_records("boxes", [*batch, self.over], 2 * self.width, values, names)
+        ops = {slot: op for slot, (_, op) in zip(slots, ends, strict=True)}
+        found = dict(zip(ends.values(), self._at(slots, node), strict=True))
+        return [self._lowest(batch, ops, values), *self._higher(batch, ops)], ir.replace([test], found)[0]
+
+    def _at(self, values: Sequence[Expr], place: Expr) -> list[Expr]:
+        return ir.substitute(values, self.over, place)
+
+    def _level(self, batch: Sequence[Var], slots: Sequence[Load], level: int) -> tuple[Var, Task]:
+        """Its nodes, and the task that stores their own values in them."""
+        node = temporaries.new_axis(batch, ceil_div(self.leaves, 2**level), self.over.dtype)
+        targets = self._at(slots, ir.size(self.width >> level, "first_node", node.dtype) + node)
+        return node, Task((*batch, node), tuple(x for x in targets if isinstance(x, Load)), tuple(targets))
+
+    def _lowest(self, batch: Sequence[Var], ops: Mapping[Load, str], values: Sequence[Expr]) -> Task:
+        leaf, task = self._level(batch, [*ops], 0)
+        member = ir.var(1, 0, self.leaf_terms, leaf.dtype)
+        last = ir.size(self.over.extent - 1, "last", leaf.dtype)
+        terms = self._at(values, ir.apply("minimum", leaf * self.leaf_terms + member, last))
+        return task.computing(
+            [ir.reduced(op[:3], member, x) for op, x in zip(ops.values(), terms, strict=True)]
+        )
+
+    def _higher(self, batch: Sequence[Var], ops: Mapping[Load, str]) -> Iterator[Task]:
+        for level in range(TREE_STEP, self.width.bit_length() - 1, TREE_STEP):
+            (node, task), below = self._level(batch, [*ops], level), level - TREE_STEP
+            first = ir.size(self.width >> below, "first_child", node.dtype)
+            last = ir.size(ceil_div(self.leaves, 2**below) - 1, "last_child", node.dtype)
+            places = (first + ir.apply("minimum", node * 2**TREE_STEP + k, last) for k in range(2**TREE_STEP))
+            children = zip(*(self._at([*ops], place) for place in places), strict=True)
+            yield task.computing(list(map(ir.chained, ops.values(), children)))
+
+
+def _free(values: Sequence[Expr]) -> frozenset[Var]:
+    return frozenset().union(*(value.free for value in values))
+
+
+def _stored(value: Expr) -> Expr:
+    return ir.cast(value, torch.int32) if value.dtype.itemsize < 4 else value
+
+
+def _read(stored: Expr, like: Expr) -> Expr:
+    return ir.apply("ne", stored, 0) if like.dtype == torch.bool else ir.cast(stored, like.dtype)
+
+
+def _name(value: Expr, over: Var) -> str:
+    return "position" if value is over else temporaries.field_name(value)
+
+
+def _in_records(
+    name: str, axes: Sequence[Var], length: int, values: Sequence[Expr], names: Sequence[str]
+) -> list[Load]:
+    """Values of one dtype lie side by side, so that one load fetches four."""
+    slots: dict[int, Load] = {}
+    for dtype in dict.fromkeys(value.dtype for value in values):
+        alike = [position for position, value in enumerate(values) if value.dtype == dtype]
+        shape = [*(axis.extent for axis in axes[:-1]), round_up(length, VECTOR)]
+        buffer = dense_buffer(name, [*shape, round_up(len(alike), VECTOR) if alike[1:] else 1], dtype)
+        buffer = replace(buffer, fields=tuple(names[each] for each in alike)) if alike[1:] else buffer
+        slots |= {x: ir.load(buffer, [*axes, ir.const(k, axes[-1].dtype)]) for k, x in enumerate(alike)}
+    return [slots[position] for position in range(len(values))]
