@@ -205,7 +205,7 @@ def _bytes(problem: Problem, context: Context) -> int:
     packing, _ = Tree(over, orders[1], context.limits(Limits).leaf_terms).records(operands, rows)
     return (
         2 * sum(size_in_bytes(x.buffer) for each in orders for x in each)
-        + 3 * sum(map(size_in_bytes, packing.writes())) // 2
+        + 3 * sum(size_in_bytes(x) for each in packing for x in each.writes()) // 2
     )
 
 
@@ -311,7 +311,7 @@ class _Kernels:
         return traversals.traversed(task, self.problem.points.rows, order, tree, self.height, run, listed)
 
     def _walking(self, found: traversals.Traversed) -> Iterator[Kernel]:
-        yield self._plain("records", found.packing)
+        yield from (self._plain("records", each) for each in found.packing)
         yield from (self._plain("boxes", level) for level in found.levels)
         grounds = ", or that ".join(dict.fromkeys(filter(None, map(pruning.grounds, self.problem.folds))))
         seconds = _seconds(self.machine, self.problem, self.height, self.context)

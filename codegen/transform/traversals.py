@@ -26,7 +26,7 @@ TESTS = 128
 
 class Traversed(NamedTuple):
     # They fill the records and the boxes.
-    packing: Task
+    packing: Sequence[Task]
     levels: Sequence[Task]
     # Its last two axes are the tiles of sorted rows, and the rows of one.
     task: Task

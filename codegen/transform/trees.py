@@ -38,27 +38,30 @@ class Tree:
             self._ends.setdefault((operand, op), ir.symbol(f"end {len(self._ends)}", _stored(operand).dtype))
         return spanning(*(_read(self._ends[operand, op], operand) for op in _ENDS))
 
-    def records(self, roots: Sequence[Expr], rows: Var) -> tuple[Task, list[Expr]]:
-        """The task that stores what the roots need of each term, and the roots of the sorted terms."""
+    def records(self, roots: Sequence[Expr], rows: Var) -> tuple[list[Task], list[Expr]]:
+        """The tasks that store what the roots need of each term, and the roots of the sorted terms."""
         over = self.over
         fields = [x for x in ir.outermost(roots, lambda node: rows not in node.free) if over in x.free]
         values = ir.substitute(list(map(_stored, fields)), over, self.order.positions)
-        axes = [*ir.ordered(_free(values) - {over}), over]
-        slots = _in_records("records", axes, over.extent, values, [_name(x, over) for x in fields])
+        slots = _in_records("records", over, over.extent, values, [_name(x, over) for x in fields])
         sorted_roots = ir.replace(roots, {x: _read(slot, x) for x, slot in zip(fields, slots, strict=True)})
-        return temporaries.filling(axes, slots, values), sorted_roots
+        stores = _by_batch(dict(zip(slots, values, strict=True)))
+        return [
+            temporaries.filling(axes, [*own], [*own.values()]) for axes, own in stores.items()
+        ], sorted_roots
 
     def boxes(self, test: Expr, node: Expr) -> tuple[list[Task], Expr]:
         """The tasks that fill each level with the ends that a test reads, and that test of one node."""
         read = set(ir.walk([test]))
         ends = {key: symbol for key, symbol in self._ends.items() if symbol in read}
         values = ir.substitute([_stored(x) for x, _ in ends], self.over, self.order.positions)
-        batch = ir.ordered(_free(values) - {self.over})
         names = [f"{_name(operand, self.over)}_{_ENDS[op]}" for operand, op in ends]
-        slots = _in_records("boxes", [*batch, self.over], 2 * self.width, values, names)
-        ops = {slot: op for slot, (_, op) in zip(slots, ends, strict=True)}
-        found = dict(zip(ends.values(), self._at(slots, node), strict=True))
-        return [self._lowest(batch, ops, values), *self._higher(batch, ops)], ir.replace([test], found)[0]
+        slots = _in_records("boxes", self.over, 2 * self.width, values, names)
+        ops, tasks = {slot: op for slot, (_, op) in zip(slots, ends, strict=True)}, []
+        for (*batch, _), own in _by_batch(dict(zip(slots, values, strict=True))).items():
+            own_ops = {slot: ops[slot] for slot in own}
+            tasks += [self._lowest(batch, own_ops, [*own.values()]), *self._higher(batch, own_ops)]
+        return tasks, ir.replace([test], dict(zip(ends.values(), self._at(slots, node), strict=True)))[0]
 
     def _at(self, values: Sequence[Expr], place: Expr) -> list[Expr]:
         return ir.substitute(values, self.over, place)
@@ -88,8 +91,11 @@ class Tree:
             yield task.computing(list(map(ir.chained, ops.values(), children)))
 
 
-def _free(values: Sequence[Expr]) -> frozenset[Var]:
-    return frozenset().union(*(value.free for value in values))
+def _by_batch(stores: Mapping[Load, Expr]) -> dict[tuple[Var, ...], dict[Load, Expr]]:
+    groups: dict[tuple[Var, ...], dict[Load, Expr]] = {}
+    for slot, value in stores.items():
+        groups.setdefault(tuple(ir.ordered(slot.free)), {})[slot] = value
+    return groups
 
 
 def _stored(value: Expr) -> Expr:
@@ -105,14 +111,17 @@ def _name(value: Expr, over: Var) -> str:
 
 
 def _in_records(
-    name: str, axes: Sequence[Var], length: int, values: Sequence[Expr], names: Sequence[str]
+    name: str, over: Var, length: int, values: Sequence[Expr], names: Sequence[str]
 ) -> list[Load]:
-    """Values of one dtype lie side by side, so that one load fetches four."""
+    """Values of one dtype and batch lie side by side, so that one load fetches four."""
     slots: dict[int, Load] = {}
-    for dtype in dict.fromkeys(value.dtype for value in values):
-        alike = [position for position, value in enumerate(values) if value.dtype == dtype]
-        shape = [*(axis.extent for axis in axes[:-1]), round_up(length, VECTOR)]
+    for dtype, free in dict.fromkeys((value.dtype, value.free) for value in values):
+        alike = [
+            position for position, value in enumerate(values) if (value.dtype, value.free) == (dtype, free)
+        ]
+        batch = ir.ordered(free - {over})
+        shape = [*(axis.extent for axis in batch), round_up(length, VECTOR)]
         buffer = dense_buffer(name, [*shape, round_up(len(alike), VECTOR) if alike[1:] else 1], dtype)
         buffer = replace(buffer, fields=tuple(names[each] for each in alike)) if alike[1:] else buffer
-        slots |= {x: ir.load(buffer, [*axes, ir.const(k, axes[-1].dtype)]) for k, x in enumerate(alike)}
+        slots |= {x: ir.load(buffer, [*batch, over, ir.const(k, over.dtype)]) for k, x in enumerate(alike)}
     return [slots[position] for position in range(len(values))]

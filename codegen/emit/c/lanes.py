@@ -50,7 +50,7 @@ class LaneWriter(CWriter):
         self._varies: dict[Var, dict[Expr, bool]] = {}
         for reserved in (LANE, "program", "width", "vector", "back", "step"):
             self.names.new(reserved)
-        for variable in (*kernel.task.axes, *ir.ordered(fold.var for fold in kernel.task.folds())):
+        for variable in (*kernel.task.axes, *ir.ordered(fold.var for fold in ir.folds_in(kernel.nodes()))):
             if variable is kernel.split:
                 self.variables[variable] = self.names.new("part")
             elif variable not in kernel.whole:

@@ -10,7 +10,7 @@ import torch
 from ... import ir
 from ...analysis import code_size
 from ...analysis.affine import address_terms
-from ...ir import Const, Expr, Fold, Load, Var
+from ...ir import Const, Expr, Fold, Load, Var, dtypes
 from ...ir.kernels import VECTOR, GpuKernel, tile_number
 from ...library.source import Definitions
 from .. import text
@@ -43,7 +43,7 @@ class TileWriter(TritonWriter):
             self.argument(buffer)
 
     def _name_variables(self) -> None:
-        folds = self.kernel.task.folds()
+        folds = ir.folds_in(self.nodes)
         # The outer loop of a two-level sum is named after the inner one.
         runs = {fold.span[0]: fold.var for fold in folds if isinstance(fold.span[0], Var)}
         for variable in (*self.kernel.task.axes, *ir.ordered(fold.var for fold in folds)):
@@ -195,7 +195,9 @@ class TileWriter(TritonWriter):
         first = int(field.value) // 4 * 4
         fields = [ir.load(node.buffer, [*record, ir.const(k, field.dtype)]) for k in range(first, first + 4)]
         wanted = [*node.buffer.fields[first : first + 4], "", "", ""][:4]
-        names = [self.names.new(name) if name else "_" for name in wanted]
+        # A name that a loop assigns again must keep its type.
+        unused = "_" if node.dtype == torch.float32 else f"_{dtypes.name_of(node.dtype)}"
+        names = [self.names.new(name) if name else unused for name in wanted]
         function = self.definitions.add("load_record", ["pointer"], _LOAD_RECORD)
         self.line(f"{', '.join(names)} = {function}({self.pointer(fields[0])})")
         self.known.update(zip(fields, map(Text, names), strict=True))
