@@ -21,7 +21,7 @@ from .ir.reductions import DOTS
 from .ir.tasks import Task
 from .lower import rewrites, rows, scan_cuts
 from .lower.lowering import lower
-from .schedule import blas, costs, floor, inner_sums
+from .schedule import blas, costs, floor, inner_sums, local
 from .schedule.config import Candidate, Config, Decision, Picks, Refusal
 from .schedule.cpu import attention as cpu_attention
 from .schedule.cpu import bounds, chains, prefetching, vector_code
@@ -212,6 +212,9 @@ def _cheaper(formula: Formula, with_dots: Formula, passes: Passes, context: Cont
         return replace(_fused(formula, passes, context), notes=(f"no tables: {tabled.reason}",))
     if floor.needs_dots(with_dots) or context.target.backend == "torch":
         return tabled
+    if any(_is_local(task, passes, own) for task in lowered.tasks):
+        fused = _fused(formula, passes, context)
+        return fused if local.is_worth_risking(fused.kernels, tabled.kernels) else tabled
     # A table of pairs is filled whatever a mask leaves out.
     band = context.limits(skipping.Limits).band
     may_skip = not any(x.rows for x in tabled.tasks) and any(
@@ -268,13 +271,19 @@ def is_banded(formula: Formula) -> bool:
 
 
 def is_local(formula: Formula, target: Target) -> bool:
-    """Whether its last task would skip far tiles."""
+    """Whether its last task may skip far tiles."""
     passes = PASSES[target.backend](target)
-    schedule = passes.schedules["reduction"].get("local")
-    task = _after(passes.rewrites, _simplified(lower(formula, target.overrides, joins=False)).tasks[-1])
     planner = Planner(passes.schedules, passes.finishing, {}, set())
     context = Context(target, planner, formula.input_bytes + formula.output_bytes, orders_sums=False)
-    return schedule is not None and isinstance(next(iter(schedule(task, context)), None), Candidate)
+    return _is_local(_lowered(formula, context, joins=False)[0].tasks[-1], passes, context)
+
+
+def _is_local(task: Task, passes: Passes, context: Context) -> bool:
+    schedule = passes.schedules["reduction"].get("local")
+    if schedule is None or task.action != "store":
+        return False
+    answers = schedule(_after(passes.rewrites, dots.as_sums(task)), context)
+    return isinstance(next(iter(answers), None), Candidate)
 
 
 def in_notation(formula: Formula, most_lines: int) -> list[str]:

@@ -36,10 +36,13 @@ class Points(NamedTuple):
 
 
 def points_of(folds: Sequence[Fold], rows: Var) -> Points | None:
+    """None also where an inner loop has a say in which terms matter."""
     forms = Linear(rows, folds[0].var)
     nodes = forms.on_pairs([operand for fold in folds for operand in fold.operands])
     keys = [fold.operands[0] for fold in folds if is_ranking(fold) or has_shift(fold)]
     deciding = forms.on_pairs([*keys, *(x for x in nodes if ir.is_op(x, *_FADING))])
+    if ir.folds_in(deciding):
+        return None
     sizes = [each for node in deciding for each in measured_by(node)]
     # The first kind that the formula has. Others are then likely to be velocities, areas and the like.
     kinds = (

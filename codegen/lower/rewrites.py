@@ -109,7 +109,7 @@ def _slides(index: Expr, variables: list[Var]) -> bool:
     return any(abs(step) <= longest for each, step in steps.items() if each not in variables)
 
 
-def unroll_short_folds(task: Task, fuse: bool = False) -> Task:
+def unroll_short_folds(task: Task, fuse: bool = False, longest: int = SHORT_AXIS) -> Task:
     """Write out folds of a few terms, so that each term can be hoisted or packed on its own.
 
     With `fuse`, sums of products are spelled as fused multiply-adds. A distance then has the same bits in
@@ -117,7 +117,7 @@ def unroll_short_folds(task: Task, fuse: bool = False) -> Task:
     """
 
     def unroll(fold: Fold) -> State | None:
-        if not _can_unroll(fold):
+        if not _can_unroll(fold, longest):
             return None
         over = fold.var
         terms = [ir.substitute(fold.operands, over, ir.const(k, over.dtype)) for k in range(over.extent)]
@@ -130,8 +130,8 @@ def _is_float_sum(node: Expr) -> bool:
     return isinstance(node, Fold) and node.reduction == "sum" and node.dtype.is_floating_point
 
 
-def _can_unroll(fold: Fold) -> bool:
-    if fold.running or fold.var.extent > SHORT_AXIS or fold.reduction in DOTS or fold.var.level == 0:
+def _can_unroll(fold: Fold, longest: int) -> bool:
+    if fold.running or fold.var.extent > longest or fold.reduction in DOTS or fold.var.level == 0:
         return False
     body = ir.dependents(fold.operands, fold.var)
     has_loop = any(isinstance(node, Fold) for node in body)

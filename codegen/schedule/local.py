@@ -16,21 +16,23 @@ from typing import NamedTuple
 import torch
 
 from .. import ir
-from ..analysis import access, code_size, dots, loops
+from ..analysis import access, code_size, loops
 from ..analysis.coordinates import Points, points_of, seeks_least
 from ..analysis.identities import Identities
 from ..ir import Expr, Fold, Var
 from ..ir.kernels import Kernel
 from ..ir.reductions import MAX_RANKED, improving
 from ..ir.tasks import Task, dense_buffer, size_in_bytes
+from ..lower import rewrites
 from ..transform import columns, compaction, curve, flushing, probes, pruning, temporaries, traversals
 from ..transform.curve import Order
 from ..transform.tables import elements, moved
 from ..transform.trees import Tree
+from . import costs
 from .config import Candidate, Config, Refusal
 from .planner import Answers, Context
 
-MAX_COORDINATES = 8
+MAX_COORDINATES, MAX_INNER_TERMS = 8, 64
 # The bounds of a longer formula would take too long to compile.
 MAX_NODES = 768
 # A leaf's terms are written out in runs of up to so many, and of up to so many ops in all.
@@ -41,6 +43,8 @@ RAGGEDNESS = 1.2
 USUAL_SLOWDOWN = 2
 # Each row of a `nonzero` is sorted again, which pays up to this share of its terms.
 MAX_LISTED_SHARE = 1 / 128
+# Beside tables, the dense path may take so many times as long, or any time where they take this long.
+MAX_LOSS, HOPELESS_SECONDS = 2, 20
 SUMMARIES = {
     "probe": "Price a few rows by the share of a few terms that they need.",
     "decide": "Tell whether sorting pays. If so only the kernels from the curve on run, and else the others.",
@@ -104,34 +108,31 @@ class Problem(NamedTuple):
         return float((share ** (1 / dimensions) + RAGGEDNESS * sum(sides)) ** dimensions)
 
 
-def problem_of(task: Task, machine: Machine, context: Context) -> Problem | Refusal | None:
+def _problem(task: Task, machine: Machine, context: Context) -> Problem | Refusal | None:
     """None for a task that is small, or has no points."""
-    limits, counting = (
-        context.limits(Limits),
-        _counting(task) if task.action == "compact" else dots.as_sums(task),
-    )
-    outer = loops.outer_loops(counting.values)
-    if len(outer) != 1 or not counting.axes or task.sides:
+    task, limits = _counting(task) if task.action == "compact" else task, context.limits(Limits)
+    outer = loops.outer_loops(task.values)
+    if len(outer) != 1 or not task.axes or ir.scans_in(task.nodes()):
         return None
-    folds, over = outer[0].folds, outer[0].var
+    folds, over, (start, stop, _) = outer[0].folds, outer[0].var, outer[0].span
+    is_wanted, stop = stop.args if ir.is_op(stop, "if_any") else (None, stop)
     least = limits.min_cpu_pairs if context.target.backend == "c" else limits.min_pairs
     axes = frozenset.intersection(*(fold.free for fold in folds))
-    if elements(axes | {over}) < least * (limits.ranking_share if improving(folds) is not None else 1):
+    is_large = elements(axes | {over}) >= least * (limits.ranking_share if outer[0].lists_groups else 1)
+    is_plain = (start, stop) == ir.whole(over)[:2] and not over.order and over.extent < MAX_RANKED
+    if not (is_large and is_plain and all(map(pruning.grounds, folds))):
         return None
     loads = access.loads_in(ir.walk(folds))
     shared = [x for x in ir.ordered(axes) if not any(_is_read_per_pair(each, x, over) for each in loads)]
     rows = max(shared, key=lambda axis: axis.extent, default=None)
-    stop = outer[0].span[1]
-    is_wanted = stop.args[0] if ir.is_op(stop, "if_any") else None
-    is_whole = (outer[0].span[0], stop if is_wanted is None else stop.args[1]) == ir.whole(over)[:2]
-    is_plain = (
-        is_whole and len(counting.folds()) == len(folds) and not over.order and over.extent < MAX_RANKED
-    )
-    if rows is None or not is_plain or not all(map(pruning.grounds, folds)):
+    if rows is None or (points := points_of(folds, rows)) is None:
         return None
-    if (points := points_of(folds, rows)) is None:
-        return None
-    problem = Problem(_with_columns_shared(counting, points), points, is_wanted)
+    # As a gradient has for the columns of a product.
+    if not any(x.reduction == "ordered_sum" for x in task.folds()):
+        task = rewrites.unroll_short_folds(task, fuse=True, longest=min(MAX_INNER_TERMS, over.extent - 1))
+    if len(task.folds()) > len(folds):
+        return Refusal(f"each pair has a loop of more than {MAX_INNER_TERMS} steps")
+    problem = Problem(_with_columns_shared(task, points), points, is_wanted)
     return _obstacle(problem, machine, context) or problem
 
 
@@ -182,7 +183,7 @@ def _obstacle(problem: Problem, machine: Machine, context: Context) -> Refusal |
 def schedule(machine: Machine, task: Task, context: Context) -> Answers:
     if context.role or context.is_redo or context.in_strip or context.is_dense or context.selection:
         return
-    problem = problem_of(task, machine, context)
+    problem = _problem(task, machine, context)
     if not isinstance(problem, Problem):
         yield from filter(None, [problem])
         return
@@ -196,6 +197,12 @@ def schedule(machine: Machine, task: Task, context: Context) -> Answers:
         yield Candidate(
             Config("local", (height,)), _seconds(machine, problem, height, context), apply, smaller, True
         )
+
+
+def is_worth_risking(own: Sequence[Kernel], tabled: Sequence[Kernel]) -> bool:
+    """Whether to take a program that may skip tiles over one with tables, which is quicker if it cannot."""
+    dense, rival = costs.of_call(replace(each, density=1) for each in own), costs.of_call(tabled)
+    return costs.of_call(own) < rival and (dense < MAX_LOSS * rival or rival > HOPELESS_SECONDS)
 
 
 def _bytes(problem: Problem, context: Context) -> int:
