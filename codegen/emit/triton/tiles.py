@@ -8,11 +8,12 @@ from collections.abc import Container, Iterable, Sequence
 import torch
 
 from ... import ir
-from ...analysis import code_size
+from ...analysis import code_size, divisions
 from ...analysis.affine import address_terms
 from ...ir import Const, Expr, Fold, Load, Var, dtypes
 from ...ir.kernels import VECTOR, GpuKernel, tile_number
 from ...library.source import Definitions
+from ...lower import rewrites
 from .. import text
 from ..text import Text
 from .triton_ops import TritonWriter
@@ -38,6 +39,7 @@ class TileWriter(TritonWriter):
         self._stops: dict[Var, Expr] = {}
         self.nodes = kernel.nodes()
         self.not_inlined = code_size.not_inlined(self.nodes)
+        self.by_reciprocal = divisions.by_reciprocal(self.nodes, rewrites.exact_values(kernel.task))
         self._name_variables()
         for buffer in kernel.task.buffers():
             self.argument(buffer)

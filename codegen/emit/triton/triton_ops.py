@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -12,6 +12,7 @@ from ...library import triton_sorting
 from .. import text
 from ..text import Text
 from ..writer import Writer
+from . import division
 
 # Triton's plain float32 division and square root are approximate.
 _CORRECTLY_ROUNDED = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
@@ -54,11 +55,6 @@ _TANH = """\
     far = tl.fma(root * -1.0, root, 1.0)
     return libdevice.copysign(tl.where(size > 0.625, far, tl.fma(rest * square, size, size)), x)"""
 
-# A zero would take the division's slow path. Its stand-in overflows for no divisor but zero.
-_DIVIDE = """\
-    ratio = tl.div_rn(tl.where(x == 0, 1e-9, x), y)
-    return tl.where(x == 0, x * ratio, ratio)"""
-
 # The two instructions of PTX that kernels spell out.
 ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
 MOVE = "mov.b32 $0, $1;"
@@ -93,6 +89,8 @@ def _is_hash(node: Expr) -> bool:
 
 
 class TritonWriter(Writer):
+    by_reciprocal: Collection[Expr] = ()
+
     def has_lanes(self, node: Expr) -> bool:
         return False
 
@@ -118,8 +116,10 @@ class TritonWriter(Writer):
             return self.apply_operator("mul", args[0], ir.const(-1, node.dtype))
         if op in ("neg", "not"):
             return text.prefix("-" if op == "neg" else "~", self.typed(args[0]))
+        if node in self.by_reciprocal and self.has_lanes(node):
+            return self._call(division.by_reciprocal(op, self.definitions), args)
         if op == "div" and node.dtype == torch.float32 and self.has_lanes(args[0]):
-            return self._call(self.definitions.add("divide", ["x", "y"], _DIVIDE), args)
+            return self._call(division.divide(self.definitions), args)
         if op in _CORRECTLY_ROUNDED and node.dtype == torch.float32:
             return self._call(_CORRECTLY_ROUNDED[op], args)
         if op == "lt" and _is_hash(args[0]) and self.has_lanes(args[0]):

@@ -188,8 +188,8 @@ def _scalar(value: float, dtype: Any) -> Any:
 def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
     """Triton's interpreter without TRITON_INTERPRET, which would rule out compiling in this process.
 
-    It also gains what it lacks: libdevice, typed loop counters, bfloat16 rounding and products, a
-    `tl.minimum` that drops NaN, and a quick `tl.reduce` and `tl.associative_scan`.
+    It also gains what it lacks: libdevice, typed loop counters, bfloat16 rounding and products, extremes
+    that drop NaN, a fused `tl.fma`, and a quick `tl.reduce` and `tl.associative_scan`.
     """
     both_languages = types.FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core})
     interpreter = _interpreter()
@@ -211,6 +211,9 @@ def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
         patch(builder, "cast_impl", functools.partialmethod(_cast_with_exact_bfloat16, builder.cast_impl))
         patch(builder, "create_dot", functools.partialmethod(_dot_in_float32, builder.create_dot))
         patch(builder, "binary_op", functools.partialmethod(_with_boolean_comparisons, builder.binary_op))
+        patch(builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
+        if not hasattr(interpreter._interpreter, "fma_fp32"):
+            patch(builder, "create_fma", functools.partialmethod(_fma_in_float64, builder.create_fma))
         patch(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
         # These checks are never asserted, and take most of the time.
         unchecked = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
@@ -275,6 +278,20 @@ def _dot_in_float32(builder: Any, dot: Callable[..., Any], left: Any, right: Any
     if left.dtype.scalar != tl.float64:
         left, right = (builder.cast_impl(each, tl.float32) for each in (left, right))
     return dot(builder, left, right, *rest)
+
+
+def _fma_in_float64(builder: Any, fma: Callable[..., Any], *operands: Any) -> Any:
+    """Triton 3.6 rounds the product."""
+    if operands[-1].dtype.scalar != tl.float32:
+        return fma(builder, *operands)
+    x, y, z = (each.data.astype(np.float64) for each in operands)
+    total = x * y + z
+    share = total - z
+    error = (x * y - share) + (z - (total - share))
+    # An inexact sum is made odd, so that to round it again is harmless.
+    moves = (abs(error) > 0) & (total.view(np.int64) % 2 == 0)
+    total = np.where(moves, np.nextafter(total, error * np.inf), total)
+    return _interpreter().TensorHandle(total.astype(np.float32), tl.float32)
 
 
 def _with_boolean_comparisons(builder: Any, binary_op: Callable[..., Any], *operands: Any) -> Any:
