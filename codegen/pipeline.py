@@ -19,7 +19,7 @@ from .ir.kernels import Kernel, MatrixKernel, Origin
 from .ir.program import Program
 from .ir.reductions import DOTS
 from .ir.tasks import Task
-from .lower import rewrites, rows, scan_cuts
+from .lower import mirrors, rewrites, rows, scan_cuts
 from .lower.lowering import lower
 from .schedule import blas, costs, floor, inner_sums, local
 from .schedule.config import Candidate, Config, Decision, Picks, Refusal
@@ -78,6 +78,7 @@ def _rewrites_for_compiled_code(target: Target) -> list[Callable[[Task], Task]]:
         rewrites.share_winners,
         rewrites.flatten_inner_sums,
         partial(rewrites.unroll_short_folds, fuse=True),
+        mirrors.shared,
         rewrites.pin_exponents,
         rewrites.relax_loop_math,
         rewrites.settle_scanned_exponents,

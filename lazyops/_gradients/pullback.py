@@ -28,6 +28,7 @@ Edge = tuple[Node, Callable[[Cotangent], Cotangent]]
 MAX_PADDING_COST = 8
 # Where each pair has a winner among products, multiplying so many is quicker than a scatter of one.
 MAX_PRODUCT_RIVALS = 1024
+_MASKING = ("where", "relu", "clamp_min", "clamp_max", "maximum", "minimum")
 
 
 def passes_gradient(node: Node) -> bool:
@@ -89,10 +90,18 @@ class Pullback:
             arrived[node] = arrived[node].plus(gradient) if node in arrived else gradient
 
         seeds = [(output, gradient) for output, gradient in seeds if self.is_active(output)]
-        for output, gradient in seeds:
-            send(output, Cotangent.of(widened(gradient)))
         outputs = [output for output, _ in seeds]
         path = self.path(outputs)
+        if len(seeds) == 1 and outputs[0].numel == 1 and self._hides_factors(path):
+            ((output, gradient),) = seeds
+            scale, seeds = (
+                shaping.reshape(gradient, ()),
+                [(output, leaves.filled(output.shape, 1, output.dtype))],
+            )
+        else:
+            scale = None
+        for output, gradient in seeds:
+            send(output, Cotangent.of(widened(gradient)))
         self._exponentials |= {key: node for node in path if (key := scores_under(node))}
         sums = (x for x in path if x.kind == "reduce" and x.attr.name == "sumexp")
         self._scores.update(filter(self._is_large, walk([x.operands[0] for x in sums], self._rearranged)))
@@ -100,7 +109,19 @@ class Pullback:
             for target, rule in self._edges(node):
                 send(target, rule(arrived[node]))
         found = {x: leaves.filled(x.shape, 0, x.dtype) for x in path if x in self._variables}
-        return found | {x: cast(arrived[x].dense(), x.dtype) for x in found if x in arrived}
+        return found | {x: cast(_scaled(arrived[x].dense(), scale), x.dtype) for x in found if x in arrived}
+
+    def _hides_factors(self, path: Sequence[Node]) -> bool:
+        """Whether a mask on pairs, such as a cutoff, would take the result's gradient into the sums.
+
+        If that multiplies them afterwards, the forward pass can take the sums along its rows in its own loop.
+        Halves need it inside, as it may be a loss's scale, and wide products have kernels of their own.
+        """
+        large = list(filter(self._is_large, path))
+        is_wide = any(sum(size > SHORT_AXIS for size in node.shape) > 2 for node in large)
+        if is_wide or any(node.dtype in dtypes.HALVES for node in path):
+            return False
+        return any(node.op in _MASKING for node in large)
 
     def _active_edges(self, node: Node) -> list[Edge]:
         if node in self._variables or not node.numel:
@@ -245,6 +266,15 @@ class Pullback:
             (views.squeeze(winner, axes), lambda gradient: gradient.masked(views.squeeze(is_sole, axes))),
             (source, lambda gradient: replace(shared(gradient, tying), support=tied)),
         ]
+
+
+def _scaled(gradient: Node, scale: Node | None) -> Node:
+    """What masks have left at zero stays so, even under an infinite scale."""
+    if scale is None:
+        return gradient
+    scale = cast(scale, gradient.dtype)
+    is_kept = apply("or", apply("ne", gradient, 0), apply("lt", apply("abs", scale), math.inf))
+    return apply("mul", where(is_kept, scale, 0), gradient)
 
 
 def _as(stand_in: Node) -> list[Edge]:
