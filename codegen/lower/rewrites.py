@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -232,6 +233,7 @@ def _without_choice_of_fusing(node: Apply) -> Expr:
 
 def relax_loop_math(task: Task) -> Task:
     """Inside loops, use the GPU's float32 division, square root and exp2, which are good to about 2 ulp."""
+    task = _with_shared_reciprocals(task)
     exact = exact_values(task)
 
     def relax(old: Expr, node: Expr) -> Expr:
@@ -250,6 +252,24 @@ def relax_loop_math(task: Task) -> Task:
         return ir.apply(f"fast_{node.op}", *node.args) if node.op in ("div", "sqrt") else node
 
     return task.transformed(relax)
+
+
+def _with_shared_reciprocals(task: Task) -> Task:
+    """Several inverse powers of one base, as in a potential and its slope, are powers of one reciprocal."""
+    exact, by_base = exact_values(task), defaultdict(list)
+    for node in task.nodes():
+        is_loose = node.dtype == torch.float32 and node not in exact and any(x.level for x in node.free)
+        if is_loose and ir.is_op(node, "div") and ir.is_const(node.args[0], 1):
+            bases = ir.outermost(node.args[1:], lambda x: not ir.is_op(x, "mul"))
+            if len(bases) == 1:
+                by_base[bases[0]].append(node)
+    replacements = {
+        node: ir.replace(node.args[1:], {base: ir.apply("div", 1, base)})[0]
+        for base, powers in by_base.items()
+        for node in powers
+        if len(powers) > 1
+    }
+    return task.replacing(replacements) if replacements else task
 
 
 def _reciprocals(divisor: Expr) -> list[Expr]:

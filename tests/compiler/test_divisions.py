@@ -90,3 +90,14 @@ def test_which_divisions_share_a_reciprocal(formula, helper):
     x = torch.empty(3000)
     least = formula(LazyTensor(x)[:, None] - x).amin(1, lazy=True)
     assert f"def {helper}(" in least.source(target="triton")
+
+
+def test_inverse_powers_of_one_base_share_a_division(target):
+    def potential(r2):
+        return r2**-6 + r2**-3
+
+    x = torch.rand(70, generator=torch.Generator(target[1]).manual_seed(0)) + 0.5
+    total = potential(LazyTensor(x)[:, None] + x).sum(1, lazy=True)
+    assert total.source(target="c").count("1.0f /") == 1
+    exact = potential(x.double()[:, None] + x).sum(1)
+    torch.testing.assert_close(total.materialize().double(), exact, rtol=2e-6, atol=0)

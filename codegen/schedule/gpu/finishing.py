@@ -12,12 +12,19 @@ from ...lower import rewrites
 from .. import costs
 from ..planner import Context
 
-_UNAFFECTED_BY_FUSING = {"add", "sub", "neg", "abs", "minimum", "maximum", "where", "cast", "sqrt", "div"}
+_PRODUCTS = ("mul", "add_product")
+# A compiler might look through these, from a sum to a product.
+_TRANSPARENT = ("neg", "abs", "minimum", "maximum", "where", "cast")
+_UNAFFECTED_BY_FUSING = {"add", "sub", "sqrt", "div", "fmod", *_PRODUCTS, *_TRANSPARENT}
 
 
 def may_fuse(task: Task) -> bool:
     """Fusing makes a * a - b * b nonzero for equal a and b, and gains nothing outside a loop."""
-    exact = (node for node in rewrites.exact_values(task) if node.dtype.is_floating_point)
+    exact = [node for node in rewrites.exact_values(task) if node.dtype.is_floating_point]
+    sums = (x for x in exact if ir.is_op(x, "add", "sub") or (isinstance(x, ir.Fold) and x.running))
+    addends = [arg for each in sums for arg in each.args]
+    if any(ir.is_op(x, *_PRODUCTS) for x in ir.outermost(addends, lambda x: not ir.is_op(x, *_TRANSPARENT))):
+        return False
     ops = {node.op for node in exact if isinstance(node, Apply)}
     stores_pairs = task.sides and any(target.free.issuperset(task.sides) for target in task.targets)
     is_loop = bool(task.folds()) and not task.along and not stores_pairs
