@@ -21,6 +21,7 @@ from benchmarks.promises import allowed_error, relative_error
 from benchmarks.sampling import spaced
 from lazyops import _options
 from lazyops._codegen.runtime import seconds_of
+from lazyops._codegen.schedule.local import Limits
 from lazyops._measuring import with_peak_memory
 
 SIZES = {"cuda": (10**5, 10**6, 10**7), "cpu": (10**4, 10**5, 10**6)}
@@ -151,8 +152,6 @@ NOT_LOCAL = {
 
 
 def dense_path():
-    from lazyops._codegen.schedule.local import Limits
-
     overrides = _options.current.get().overrides.changed(Limits, min_pairs=math.inf, min_cpu_pairs=math.inf)
     return _options.changed(overrides=overrides)
 
