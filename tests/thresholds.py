@@ -7,7 +7,7 @@ from lazyops import _options
 from lazyops._codegen import ir
 from lazyops._codegen.lower import contractions, rows, staging
 from lazyops._codegen.runtime.tuning import MAX_RIVALS
-from lazyops._codegen.schedule import drafts, floor
+from lazyops._codegen.schedule import drafts, floor, local
 from lazyops._codegen.schedule.config import Forced
 from lazyops._codegen.schedule.cpu import attention as cpu_attention
 from lazyops._codegen.schedule.cpu import prefetching
@@ -122,6 +122,13 @@ SETTINGS = {
         },
         selection.Limits: {"listing_rows": 0, "listing_terms": 0, "listing_vectors": 0},
     },
+    # Any points are sorted, into a tree of several levels, with no dense kernels to fall back on.
+    "local": {
+        local.Limits: {"min_pairs": 0, "min_cpu_pairs": 0, "min_gain": 0, "leaf_terms": 4, "share": 1},
+        selection.Limits: {"local_keys": 0},
+        staging.Limits: {"stored_below": 500},
+    },
+    "never_local": {local.Limits: {"min_pairs": math.inf, "min_cpu_pairs": math.inf}},
     # No row fits in registers.
     "long_rows": {gpu_rows.Limits: {"held_words": 0, "min_walked_rows": 0, "walked_block": 32}},
     "wide_offsets": {staging.Limits: {"int32_below": 0}},
