@@ -59,6 +59,16 @@ def _with_nan(low: End, high: End, *operands: Interval) -> Interval:
     return Interval(low, high, functools.reduce(End.__or__, hidden, _shows_nan(low, high)))
 
 
+def _of_sum(node: Expr, low: End, high: End, a: Interval, b: Interval) -> Interval:
+    """Sizes cannot cancel, so a test of a distance's low end need not compute its high one."""
+
+    def summands(x: Expr) -> Sequence[Expr]:
+        return x.args if ir.is_op(x, "add", "rounded_add") else x.args[: ir.is_op(x, "add_product")]
+
+    are_sizes = all(measured_by(x) or ir.is_op(x, "add", "rounded_add") for x in ir.walk([node], summands))
+    return Interval(low, high, a.nan | b.nan) if are_sizes else _with_nan(low, high, a, b)
+
+
 def _ends(a: Interval) -> Sequence[End]:
     return a[:1] if _is_point(a) else a[:2]
 
@@ -168,12 +178,12 @@ class InBoxes(Intervals):
         op, a, b = node.op, args[0], args[-1]
         if op in ("add", "rounded_add", "sub", "rounded_sub"):
             low, high = b[:2] if op.endswith("add") else b[1::-1]
-            return _with_nan(a.low.apply(op, low), a.high.apply(op, high), a, b)
+            return _of_sum(node, a.low.apply(op, low), a.high.apply(op, high), a, b)
         if op != "hypot" and measured_by(node):
             size = self._size_of(node.args[-1])
             least, most, nan = size
             if op == "add_product":
-                return _with_nan(a.low.apply(op, least, least), a.high.apply(op, most, most), a, size)
+                return _of_sum(node, a.low.apply(op, least, least), a.high.apply(op, most, most), a, size)
             return size if op == "abs" else Interval(least.apply(op, least), most.apply(op, most), nan)
         if op == "add_product":
             factors = list(itertools.product(_ends(args[1]), _ends(b)))
@@ -188,9 +198,15 @@ class InBoxes(Intervals):
             return _of_function(op, a)
         if op in ir.COMPARISONS and node.args[0] is not node.args[1]:
             return _compared(op, a, b)
+        if op in _ROUNDINGS and ir.is_op(node.args[0], "div"):
+            return of_op(op, node.dtype, [self._rough_ratio(*node.args[0].args)])
         if op in _UNCHANGED:
             return of_op(op, node.dtype, args)
         return self._applied(node, {arg: settled(*self[arg]) for arg in node.args})
+
+    def _rough_ratio(self, a: Expr, b: Expr) -> Interval:
+        op = "fast_div" if a.dtype == torch.float32 else "div"
+        return _inexact(_of_corners(op, self[a], _apart_from_zero(self[b])))
 
     def _size_of(self, value: Expr) -> Interval:
         """Across a periodic box's seam a difference is near either end of its range, but not near 0."""
@@ -215,8 +231,9 @@ class InBoxes(Intervals):
         if not (operands := _rest_of(step, self._linear)):
             return _outcomes(self[step])
         a, b = (self[each] for each in operands)
-        ratio = _inexact(_of_corners("fast_div" if step.dtype == torch.float32 else "div", a, b))
-        turns = of_op("floor" if ir.is_op(step, "where") else "trunc", step.dtype, [ratio])
+        turns = of_op(
+            "floor" if ir.is_op(step, "where") else "trunc", step.dtype, [self._rough_ratio(*operands)]
+        )
         slack = (a.magnitude() + b.magnitude()) * (ULPS * torch.finfo(step.dtype).eps)
         wholes = (_of_corners("mul", each, b) for each in _outcomes(turns))
         return [_with_nan(a.low - x.high - slack, a.high - x.low + slack, a, x) for x in wholes]

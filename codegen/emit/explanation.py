@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
+from .. import ir
+from ..analysis import access
 from ..ir import Buffer
 from ..ir.kernels import CpuKernel, GpuKernel, Kernel
 from ..ir.tasks import size_in_bytes
@@ -28,8 +33,8 @@ def explain(module: Module, backend: str, checks: int, seconds: float) -> str:
     if any(kernel.seconds for kernel in program.kernels):
         lines.append(f"estimated time: {costs.readable_seconds(seconds)}")
     lines += [*program.notes, f"kernels: {len(module.written)}"]
-    for call in module.written:
-        lines += _kernel(call, names)
+    for _, calls in itertools.groupby(module.written, key=lambda x: (x.function, {*x.kernel.task.buffers()})):
+        lines += _kernel(list(calls), names)
     lines.append(f"temporaries: {len(program.temporaries())}")
     for each in program.temporaries():
         lines.append(f"  {names[each]}: {notation.describe(each)}, {readable_bytes(size_in_bytes(each))}")
@@ -51,8 +56,9 @@ def _tile(kernel: Kernel) -> str:
     return " x ".join(filter(None, [*own, " or ".join(last)])) or str(lanes)
 
 
-def _kernel(call: Call, names: dict[Buffer, str]) -> list[str]:
-    kernel = call.kernel
+def _kernel(calls: Sequence[Call], names: dict[Buffer, str]) -> list[str]:
+    """Several are the passes of a sort, or the levels of a tree."""
+    call, kernel = calls[0], calls[0].kernel
     written = dict.fromkeys(names[target.buffer] for target in kernel.task.targets)
     shape = ["no tile" if kernel.task.is_left_to_torch else f"tile {_tile(kernel)}"]
     if isinstance(kernel, CpuKernel):
@@ -63,6 +69,11 @@ def _kernel(call: Call, names: dict[Buffer, str]) -> list[str]:
         shape.append(f"{kernel.split.extent} parts")
     if kernel.strips is not None:
         shape.append(f"{len(kernel.strips.values)} strips")
+    if calls[1:]:
+        shape.append(f"{len(calls)} passes")
+    if kernel.gate is not None:
+        (flag,) = access.loads_in(ir.walk([kernel.gate]))
+        shape.append(f"{'unless' if ir.is_op(kernel.gate, 'not') else 'if'} {names[flag.buffer]}")
     if kernel.seconds:
         shape.append(f"about {costs.readable_seconds(kernel.seconds)}")
     head = f"  {call.function.name} -> {', '.join(written)}: {', '.join(shape)}"

@@ -6,7 +6,7 @@ from collections import Counter
 
 from .. import ir
 from ..ir import Apply, Buffer, Const, Expr, Fold, Load, Param, Part, Size, Var, dtypes, ranges
-from ..ir.formula import Combiner
+from ..ir.formula import BestGroups, Combiner
 from ..ir.program import Program
 from ..ir.reductions import DOTS, has_shift
 from ..ir.tasks import Task
@@ -107,6 +107,8 @@ class _TaskNotation:
                     args = [self.texts[each] for each in own if not ir.is_const(each, 1)]
                 over = self.variables[node.fold.var] + "_in_ranges" * bool(ranges.sparsity_of(node.fold.span))
                 value = text.call(f"{'cum' * node.fold.running}{name}_{over}", *args)
+                if isinstance(node.fold.reduction, BestGroups):
+                    return Text(f"{value}[{node.position // 2}]")
                 is_one_of_several = name == "combine" and len(node.fold.operands) > 1
                 return Text(f"{value}[{node.position}]") if is_one_of_several else value
             case Apply(op="cast"):

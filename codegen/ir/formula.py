@@ -42,7 +42,7 @@ class BestGroups(NamedTuple):
     descending: bool
 
     def __str__(self) -> str:
-        return "best_groups"
+        return "best_groups" if self.width > 1 else "best_terms"
 
 
 # A key of `reductions.REDUCTIONS`.

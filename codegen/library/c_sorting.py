@@ -2,26 +2,24 @@
 
 _HILBERT = """\
 // By Skilling's method: each bit turns or mirrors the bits below it, and the result is a Gray code.
-INLINE int64_t $(int32_t bits, {parameters}) {{
-    int32_t cells[] = {{{cells}}};
+INLINE int64_t $({parameters}) {{
     int64_t place = 0;
     #pragma GCC unroll 32
-    for (int level = bits - 1; level >= 0; level--) {{
-        int32_t digit = 0;
-        #pragma GCC unroll 16
-        for (int axis = 0; axis < {count}; axis++) {{
-            const int32_t is_set = -(cells[axis] >> level & 1), below = (1 << level) - 1;
-            const int32_t swapped = (cells[0] ^ cells[axis]) & below & ~is_set;
-            cells[0] ^= (below & is_set) | swapped;
-            cells[axis] ^= swapped;
-            digit = 2 * digit - is_set;
-        }}
+    for (int level = {top}; level >= 0; level--) {{
+        const int32_t below = (1 << level) - 1;
+        int32_t digit = 0, is_set, swapped;
+{steps}
         place = place << {count} | digit;
     }}
-    #pragma GCC unroll 8
-    for (int distance = 1; distance < 64; distance *= 2) place ^= place >> distance;
+    place ^= place >> 1, place ^= place >> 2, place ^= place >> 4;
+    place ^= place >> 8, place ^= place >> 16, place ^= place >> 32;
     return place;
 }}"""
+
+_STEP = """\
+        is_set = -({cell} >> level & 1), digit = 2 * digit - is_set;
+        swapped = (cell_0 ^ {cell}) & below & ~is_set;
+        cell_0 ^= (below & is_set) | swapped, {cell} ^= swapped;"""
 
 RADIX = """\
 // A stable radix sort. Its passes are even in number, and so end where they began.
@@ -60,7 +58,11 @@ static void $(int64_t *values, int64_t n) {
 }"""
 
 
-def hilbert(count: int) -> str:
+def hilbert(bits: int, count: int) -> str:
+    """Only with a constant number of bits is its loop unrolled, and its caller's then vectorised."""
     cells = [f"cell_{axis}" for axis in range(count)]
-    parameters = ", ".join(f"int32_t {cell}" for cell in cells)
-    return _HILBERT.format(parameters=parameters, cells=", ".join(cells), count=count)
+    parameters, steps = (
+        ", ".join(f"int32_t {x}" for x in cells),
+        "\n".join(_STEP.format(cell=x) for x in cells),
+    )
+    return _HILBERT.format(parameters=parameters, top=bits - 1, steps=steps, count=count)

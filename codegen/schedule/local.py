@@ -17,9 +17,10 @@ import torch
 
 from .. import ir
 from ..analysis import access, code_size, loops
-from ..analysis.coordinates import Points, points_of, seeks_least
+from ..analysis.coordinates import Points, is_ranking, points_of, seeks_least
 from ..analysis.identities import Identities
 from ..ir import Expr, Fold, Var
+from ..ir.formula import BestGroups
 from ..ir.kernels import Kernel
 from ..ir.reductions import MAX_RANKED, improving
 from ..ir.tasks import Task, dense_buffer, size_in_bytes
@@ -39,19 +40,19 @@ MAX_NODES = 768
 MAX_RUN, RUN_NODES = 8, 256
 # A curve's tiles are no cubes, but so many times as wide.
 RAGGEDNESS = 1.2
-# For each pair, beside the dense path, before that is planned.
-USUAL_SLOWDOWN = 2
+# For each pair beside the dense path, before that is planned. A list of the best adds as much for each place.
+SLOWDOWN = 2
 # Each row of a `nonzero` is sorted again, which pays up to this share of its terms.
 MAX_LISTED_SHARE = 1 / 128
 # Beside tables, the dense path may take so many times as long, or any time where they take this long.
 MAX_LOSS, HOPELESS_SECONDS = 2, 20
 SUMMARIES = {
     "probe": "Price a few rows by the share of a few terms that they need.",
-    "decide": "Tell whether sorting pays. If so only the kernels from the curve on run, and else the others.",
-    "curve": "Find each point's place on a Hilbert curve.",
-    "records": "Store the terms in the order of the curve.",
-    "boxes": "Find each operand's least and greatest value in each node on one level of the terms' tree.",
-    "local": "Local: a tile of nearby rows walks the tree from its own place, and skips the terms that {}.",
+    "decide": "Tell whether enough tiles could be skipped to pay for sorting the points.",
+    "curve": "Find each point's place on a Hilbert curve through its coordinates.",
+    "gather": "Store the terms in the order of the curve.",
+    "enclose": "Find each operand's least and greatest value in each node on one level of the terms' tree.",
+    "local": "Local: each tile of rows walks the tree, and skips the boxes whose terms {}.",
     "order_rows": "Put each row's pairs in torch's order, and write their coordinates.",
 }
 
@@ -62,9 +63,10 @@ class Limits:
     min_pairs: float = 2**31
     min_cpu_pairs: float = 2**26
     # A list of the best has a slower dense path, and needs only this share of those.
-    ranking_share: float = 1 / 8
+    ranking_share: float = 1 / 64
     # Where most is skipped, the estimate must be so many times as quick as the dense path.
-    min_gain: float = 2
+    min_gain: float = 1.5
+    # A sum's leaves have twice as many, as its tests take longer and its terms less.
     leaf_terms: int = 16
     # If set, the probe allows this share of needed terms, or with 1 there is no probe.
     share: float | None = None
@@ -83,9 +85,10 @@ class Machine(NamedTuple):
     sorting: Callable[[Order], tuple[Sequence[Kernel], Order]]
     # If such tiles visited all terms.
     seconds: Callable[[Task, Var, int, Context], float]
-    # To sort and store a point, and for a light pair on the dense path.
+    # To sort and store a point. On the dense path, for a light pair and for each result of a `topk`.
     point_seconds: float
     pair_seconds: float
+    kept_seconds: float
     # The probe's rows and terms.
     samples: tuple[int, int]
 
@@ -96,15 +99,16 @@ class Problem(NamedTuple):
     points: Points
     # False for the rows that need no result, if the task has such a flag.
     is_wanted: Expr | None
+    leaf_terms: int
 
     @property
     def folds(self) -> Sequence[Fold]:
         return self.task.folds()
 
-    def visited(self, share: float, height: int, leaf_terms: int) -> float:
+    def visited(self, share: float, height: int) -> float:
         """The share of all terms that a tile visits, if each of its rows needs this share."""
         rows, over, dimensions = self.points.rows, self.points.over, len(self.points.coordinates)
-        sides = (x ** (1 / dimensions) for x in (min(height / rows.extent, 1), leaf_terms / over.extent))
+        sides = (x ** (1 / dimensions) for x in (min(height / rows.extent, 1), self.leaf_terms / over.extent))
         return float((share ** (1 / dimensions) + RAGGEDNESS * sum(sides)) ** dimensions)
 
 
@@ -132,7 +136,8 @@ def _problem(task: Task, machine: Machine, context: Context) -> Problem | Refusa
         task = rewrites.unroll_short_folds(task, fuse=True, longest=min(MAX_INNER_TERMS, over.extent - 1))
     if len(task.folds()) > len(folds):
         return Refusal(f"each pair has a loop of more than {MAX_INNER_TERMS} steps")
-    problem = Problem(_with_columns_shared(task, points), points, is_wanted)
+    leaf_terms = limits.leaf_terms * (1 if all(map(is_ranking, folds)) else 2)
+    problem = Problem(_with_columns_shared(task, points), points, is_wanted, leaf_terms)
     return _obstacle(problem, machine, context) or problem
 
 
@@ -166,14 +171,14 @@ def _obstacle(problem: Problem, machine: Machine, context: Context) -> Refusal |
         return Refusal(f"its points have more than {MAX_COORDINATES} coordinates")
     if len(ir.dependents([x for fold in problem.folds for x in fold.operands], over)) > MAX_NODES:
         return Refusal("its formula is too long")
-    sorting = (1 / rows.extent + 1 / over.extent) * machine.point_seconds / machine.pair_seconds
-    share = problem.visited(0, min(machine.heights(problem)), limits.leaf_terms) * USUAL_SLOWDOWN + sorting
-    if (
-        limits.min_gain * share * (limits.ranking_share * 2 if improving(problem.folds) is not None else 1)
-        > 1
-    ):
+    # A row's times, in those of a light pair.
+    kept = sum(len(fold.operands) // 2 for fold in problem.folds if isinstance(fold.reduction, BestGroups))
+    visited = problem.visited(0, max(machine.heights(problem)[0], 16)) * over.extent
+    sorting = (1 + over.extent / rows.extent) * machine.point_seconds / machine.pair_seconds
+    dense = over.extent + kept * machine.kept_seconds / machine.pair_seconds
+    if limits.min_gain * (sorting + min(visited, over.extent) * SLOWDOWN * max(kept, 1)) > dense:
         return Refusal(f"its points are too few for {len(coordinates)} coordinates")
-    if label is None and improving(problem.folds) is not None:
+    if kept and label is None:
         best = [ir.fold("min" if seeks_least(x) else "max", over, x.operands[:1]) for x in problem.folds]
         if Identities(best, rows).is_banded:
             return Refusal("a mask leaves each row a band")
@@ -188,7 +193,7 @@ def schedule(machine: Machine, task: Task, context: Context) -> Answers:
         yield from filter(None, [problem])
         return
     heights = machine.heights(problem)
-    if (needed := _bytes(problem, context)) > 3 * context.data_bytes + context.target.workspace * 3 // 4:
+    if (needed := _bytes(problem)) > 3 * context.data_bytes + context.target.workspace * 3 // 4:
         yield Refusal(f"its sorted copies would take {needed >> 20} MiB")
         return
     for height in heights:
@@ -205,11 +210,11 @@ def is_worth_risking(own: Sequence[Kernel], tabled: Sequence[Kernel]) -> bool:
     return costs.of_call(own) < rival and (dense < MAX_LOSS * rival or rival > HOPELESS_SECONDS)
 
 
-def _bytes(problem: Problem, context: Context) -> int:
+def _bytes(problem: Problem) -> int:
     """Each side's keys and positions, twice over for the sort, and the records with half as much in boxes."""
     (rows, over, *_), operands = problem.points, [x for fold in problem.folds for x in fold.operands]
     orders = [curve.unsorted(problem.points, side)[1] for side in (rows, over)]
-    packing, _ = Tree(over, orders[1], context.limits(Limits).leaf_terms).records(operands, rows)
+    packing, _ = Tree(over, orders[1], problem.leaf_terms).records(operands, rows)
     return (
         2 * sum(size_in_bytes(x.buffer) for each in orders for x in each)
         + 3 * sum(size_in_bytes(x) for each in packing for x in each.writes()) // 2
@@ -218,8 +223,7 @@ def _bytes(problem: Problem, context: Context) -> int:
 
 def _seconds(machine: Machine, problem: Problem, height: int, context: Context) -> float:
     """If a row needs as many terms as a few leaves have."""
-    leaf_terms = context.limits(Limits).leaf_terms
-    share = problem.visited(4 * leaf_terms / problem.points.over.extent, height, leaf_terms)
+    share = problem.visited(4 * problem.leaf_terms / problem.points.over.extent, height)
     return min(share, 1) * machine.seconds(problem.task, problem.points.rows, height, context)
 
 
@@ -254,7 +258,7 @@ class _Kernels:
             return
         # The host reads one count, and all kernels that write the result follow that.
         assert dense[-1].count is not None and local[-2].count is not None
-        total = ir.load(dense_buffer("total", [1], torch.int64), [ir.const(0, torch.int64)])
+        total = ir.load(dense_buffer("pairs", [1], torch.int64), [ir.const(0, torch.int64)])
         choosing = Task((), (total,), (ir.apply("where", pays, local[-2].count, dense[-1].count),))
         yield from (*dense[:-1], *local[:-2], *self.context.plan(choosing, "total"))
         yield from (replace(dense[-1], count=total), replace(local[-2], count=None), local[-1])
@@ -266,17 +270,18 @@ class _Kernels:
         """None if the dense path is quicker whatever the data."""
         machine, problem, limits = self.machine, self.problem, self.context.limits(Limits)
         (rows, over, coordinates, _), dimensions = problem.points, len(problem.points.coordinates)
-        side = min(RAGGEDNESS * 3 * (limits.leaf_terms / over.extent) ** (1 / dimensions), 1)
+        side = min(RAGGEDNESS * 3 * (problem.leaf_terms / over.extent) ** (1 / dimensions), 1)
         if limits.share is not None:
             return probes.Prices(0, 1 / limits.share, side)
         slowdown = max(machine.seconds(problem.task, rows, self.height, self.context) / dense_seconds, 1)
         batch = elements(frozenset().union(*(x.free for x in coordinates[0])) - {rows, over})
         sorting = batch * (rows.extent + over.extent) * machine.point_seconds / dense_seconds
-        least = problem.visited(0, self.height, limits.leaf_terms)
+        least = problem.visited(0, self.height)
         if (room := (1 - sorting) / slowdown) <= least:
             return None
+        # The probe's boxes are as large as leaves already.
         share = (
-            room ** (1 / dimensions) - problem.visited(0, self.height, 0) ** (1 / dimensions)
+            room ** (1 / dimensions) - RAGGEDNESS * min(self.height / rows.extent, 1) ** (1 / dimensions)
         ) ** dimensions
         fixed = sorting + least * slowdown
         return probes.Prices(
@@ -303,7 +308,7 @@ class _Kernels:
             sorting, order = self.machine.sorting(order)
             kernels += [self._plain("curve", task), *sorting]
             orders.append(order)
-        return kernels, orders[1], Tree(points.over, orders[0], self.context.limits(Limits).leaf_terms)
+        return kernels, orders[1], Tree(points.over, orders[0], self.problem.leaf_terms)
 
     def _traversed(
         self, task: Task, order: Order, tree: Tree, listed: Sequence[Expr] = ()
@@ -318,8 +323,8 @@ class _Kernels:
         return traversals.traversed(task, self.problem.points.rows, order, tree, self.height, run, listed)
 
     def _walking(self, found: traversals.Traversed) -> Iterator[Kernel]:
-        yield from (self._plain("records", each) for each in found.packing)
-        yield from (self._plain("boxes", level) for level in found.levels)
+        yield from (self._plain("gather", each) for each in found.packing)
+        yield from (self._plain("enclose", level) for level in found.levels)
         grounds = ", or that ".join(dict.fromkeys(filter(None, map(pruning.grounds, self.problem.folds))))
         seconds = _seconds(self.machine, self.problem, self.height, self.context)
         kernel = self.machine.walking(SUMMARIES["local"].format(grounds), found, seconds)

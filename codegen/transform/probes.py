@@ -53,7 +53,7 @@ def probing(
 
     merged = {x: pruning.watched(x, term, ir.substitute(x.operands, over, own)) for x in folds}
     is_needed = pruning.is_any_needed(
-        merged, InBoxes(Linear(points.rows, over), box), ir.const(1, torch.float32)
+        merged, InBoxes(Linear(points.rows, over), box), ir.const(1, torch.float32), ties=False
     )
     again = ir.var(1, 1, term.extent, dtype)
     needed = ir.reduced("sum", again, ir.cast(ir.substitute([is_needed], term, again)[0], torch.int64))

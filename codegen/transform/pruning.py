@@ -59,19 +59,22 @@ def results(fold: Fold, merged: Fold) -> State:
     return [*map(made_finite, shifts), *(x + error for x, error in zip(sums, errors, strict=False))]
 
 
-def is_any_needed(merged: Mapping[Fold, Fold], bounds: InBoxes, weight: Expr) -> Expr:
-    """For folds of one loop, each with what `watched` made of it. Some rows may want no result."""
+def is_any_needed(merged: Mapping[Fold, Fold], bounds: InBoxes, weight: Expr, ties: bool = True) -> Expr:
+    """For folds of one loop, each with what `watched` made of it. Without `ties`, only a win counts."""
     flag, stop = (
-        ir.chained("or", (_is_needed(*x, bounds, weight) for x in merged.items())),
+        ir.chained("or", (_is_needed(*x, bounds, weight, ties) for x in merged.items())),
         next(iter(merged)).span[1],
     )
     return flag & stop.args[0] if ir.is_op(stop, "if_any") else flag
 
 
-def _is_needed(fold: Fold, merged: Fold, bounds: InBoxes, weight: Expr) -> Expr:
+def _is_needed(fold: Fold, merged: Fold, bounds: InBoxes, weight: Expr, ties: bool) -> Expr:
     """A sum needs the box unless `weight` times its largest term is below the rounding of the sum so far."""
     record, state = REDUCTIONS[fold.reduction], ir.parts(merged)
-    low, high, nan = term = bounds.of_term(fold.operands[0])
+    first = fold.operands[0]
+    if fold.reduction == "sum" and ir.is_op(first, "cast") and first.args[0].dtype == torch.bool:
+        return bounds.of_term(first.args[0]).high.expr
+    low, high, nan = term = bounds.of_term(first)
     if _is_float_sum(fold):
         sums = fold.operands[has_shift(fold) :]
         sizes: list[Expr] = [_or_nan(x.magnitude(), x.nan) for x in map(bounds.of_term, sums)]
@@ -90,7 +93,9 @@ def _is_needed(fold: Fold, merged: Fold, bounds: InBoxes, weight: Expr) -> Expr:
     else:  # NaN comes last
         best = low.unless(low.is_nan(), -math.inf).expr
     hope = [ir.cast(best, fold.dtype), *(_first(fold, x, bounds) for x in fold.operands[1:2])]
-    return record.improves(state, hope) if record.improves else _differ(record.merge(state, hope), state)
+    if record.improves:
+        return record.improves(state, hope)
+    return _differ(record.merge(state, hope)[: None if ties else 1], state)
 
 
 def _or_nan(end: End, may_be_nan: End) -> Expr:

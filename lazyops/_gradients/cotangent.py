@@ -80,7 +80,8 @@ class Cotangent:
         def moved(value: Node) -> Node:
             return view(value) if value.shape else value
 
-        support, within = (None if each is None else moved(each) for each in (self.support, self.within))
+        support = self.support and _of_either(moved, self.support)
+        within = self.within and moved(self.within)
         return Cotangent(tuple(shape), self.dtype, (), support, within).times(*map(moved, self.factors))
 
     def spread(self, axes: Sequence[int], shape: Shape) -> Cotangent:
@@ -113,12 +114,13 @@ class Cotangent:
         def varies(value: Node) -> bool:
             return bool(value.shape) and value.shape[axis] > 1
 
-        def anywhere(flags: Node | None) -> Node | None:
-            if flags is None or not varies(flags):
-                return flags
-            return views.unsqueeze(reductions.quantified("any", flags, [axis]), axis)
+        def anywhere(flags: Node) -> Node:
+            return (
+                views.unsqueeze(reductions.quantified("any", flags, [axis]), axis) if varies(flags) else flags
+            )
 
-        needed, within = anywhere(self.support), anywhere(self.within)
+        needed = self.support and _of_either(anywhere, self.support)
+        within = self.within and anywhere(self.within)
         shape = (*self.shape[:axis], 1, *self.shape[axis + 1 :])
         steady = tuple(factor for factor in self.factors if not varies(factor))
         outside = Cotangent(shape, self.dtype, steady, needed, within)
@@ -127,6 +129,13 @@ class Cotangent:
         terms = _product(list(filter(varies, self.factors)) or [leaves.constant(1, self.dtype)])
         terms = terms if within is self.within else _inside(self.within, terms)
         return outside.times(summed_where(terms, axis, needed))
+
+
+def _of_either(function: Callable[[Node], Node], flags: Node) -> Node:
+    """Apart, the flags of some rows and those of some columns take no pass over the pairs."""
+    if flags.op != "or":
+        return function(flags)
+    return apply("or", *(_of_either(function, each) for each in flags.operands))
 
 
 def _inside(mask: Node | None, value: Node) -> Node:

@@ -137,7 +137,8 @@ class CWriter(Writer):
         is_index, dtype = self.is_index(node), node.dtype
         args = list(map(self.text if is_index else self.typed, node.args))
         if op == "hilbert":
-            return text.call(self.definitions.add_source(op, c_sorting.hilbert(len(args) - 1)), *args)
+            curve = c_sorting.hilbert(int(args[0].code), len(args) - 1)
+            return text.call(self.definitions.add_source(op, curve), *args[1:])
         deciding = node.args[:1] if "shift" in op else node.args
         if dtype == torch.int64 and all(isinstance(arg, Const) for arg in deciding):
             args[0] = converted(args[0], dtype)

@@ -63,6 +63,6 @@ def _seconds(task: Task, rows: Var, height: int, context: Context) -> float:
 
 
 MACHINE = local.Machine(
-    lambda _: [ROWS], _plain, _walking, _ordering, _sorting, _seconds, 60e-9, 0.25e-9, (32, 256)
+    lambda _: [ROWS], _plain, _walking, _ordering, _sorting, _seconds, 60e-9, 0.25e-9, 600e-9, (32, 256)
 )
 schedule = partial(local.schedule, MACHINE)

@@ -80,6 +80,6 @@ def _seconds(task: Task, rows: Var, height: int, context: Context) -> float:
 
 
 MACHINE = local.Machine(
-    _heights, _plain, _walking, _ordering, _sorting, _seconds, 0.5e-9, 0.35e-12, (128, 1024)
+    _heights, _plain, _walking, _ordering, _sorting, _seconds, 0.5e-9, 0.35e-12, 1e-9, (128, 1024)
 )
 schedule = partial(local.schedule, MACHINE)
