@@ -20,7 +20,7 @@ from lazyops._codegen.schedule.tensor_cores.tiles import Tile
 from lazyops._codegen.schedule.torch import blocked
 from lazyops._codegen.transform import accuracy, runs, skipping, strips, walks
 from lazyops._evaluation import overlaps
-from lazyops._expansion import selection
+from lazyops._expansion import blocks, selection
 
 TUNED = ("windows", "product", "pairwise", "vectors")
 GENERAL = ("reduce", "lanes")
@@ -102,9 +102,10 @@ SETTINGS = {
     "small_windows": {windows.Limits: {"min_work": 0, "blocks": ((3, 4),), "min_steps": 4, "max_turns": 100}},
     # A row of `nonzero` has several parts.
     "short_parts": {compaction.Limits: {"write_block": 256, "count_block": 512, "many_rows": 64}},
-    # A short axis of `topk` has groups, and a small table has strips.
+    # A short axis of `topk` has groups, also under a block mask, and a small table has strips.
     "narrow_groups": {
         selection.Limits: {"sorted_elements": 0, "min_width": 1, "result_bytes": 0},
+        blocks.Limits: {"list_bytes": 0},
         strips.Limits: {"table_bytes": 0},
     },
     # Any mask skips tiles, which are searched on several levels, and `topk` lists its groups under a band.

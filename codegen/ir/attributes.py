@@ -75,6 +75,9 @@ class Selection(NamedTuple):
     # If set, the keys are not stored, and it gives the numbers of the best groups of so many.
     # With a width of 1 it gives the best positions, best first.
     width: int | None = None
+    # If set beside a width of 1, the keys are the worst infinity outside some ranges, which follow them as
+    # those of a `RangedReduce` do. In the keys' dtype it then gives the best keys.
+    sparsity: Sparsity | None = None
 
 
 class Sparsity(NamedTuple):

@@ -40,6 +40,8 @@ class BestGroups(NamedTuple):
     kept: int
     width: int
     descending: bool
+    # If set, its terms are infinite outside the ranges of its span, and its state has the keys as they are.
+    in_ranges: bool = False
 
     def __str__(self) -> str:
         return "best_groups" if self.width > 1 else "best_terms"
@@ -76,7 +78,7 @@ KINDS = {
     "reduce": Kind((Reduce, RangedReduce), (1, 2, 4)),
     "scan": Kind(Scan, _SOME),
     "sort": Kind(Sort, (1,)),
-    "select": Kind(Selection, (1,)),
+    "select": Kind(Selection, (1, 4)),
     # The only output. From flags and their coordinates, a row for each true flag. Its shape says 0 rows.
     "nonzero": Kind(NoneType, _SOME),
     # From an input of shape (batch, n, n), the exponentials. With a second, their derivative along that.
@@ -106,7 +108,7 @@ class Step(_Fields, HasAttr):
 
     @property
     def has_ranges(self) -> bool:
-        return isinstance(self.attr, RangedReduce)
+        return isinstance(self.attr, RangedReduce | Selection) and self.attr.sparsity is not None
 
     @property
     def is_streamed(self) -> bool:

@@ -25,6 +25,8 @@ MAX_LIMITED_PROGRAMS = 2**14
 PACKED_FLAGS = 1024
 # A search holds a row's flags in a tile as the bits of one word.
 SEARCHED_FLAGS = 64
+# So does a ranking, whose axis must have a whole tile.
+RANKED_TERMS = 32
 # A thread reads so many adjacent elements at once.
 VECTOR = 4
 # A node of a tree of boxes has 2 to the power of so many children.
@@ -311,6 +313,11 @@ class GpuKernel(Kernel):
     @property
     def scratch(self) -> set[Buffer]:
         return set() if self.relay is None else {self.relay}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankingKernel(GpuKernel):
+    """It walks tiles of terms by rows under a block mask, and each thread lists one row's best terms."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -347,7 +347,7 @@ def ranked_positions(fold: ir.Fold) -> list[Expr]:
 @functools.cache
 def _best_groups(name: BestGroups) -> Reduction:
     """Keys and their groups in turn, best first, where -1 is an empty place. It takes one group at a time."""
-    if name.width == 1:
+    if name.width == 1 and not name.in_ranges:
         return _best_terms(name.kept, name.descending)
 
     def initial(state: State) -> State:

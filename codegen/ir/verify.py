@@ -72,7 +72,7 @@ def _has_dtypes(step: Step, given: list[torch.dtype]) -> bool:
         return len(given) == 1 if step.op in ops.CONVERSIONS else op is not None and op.result(given) is own
     if step.kind in ("view", "gather", "scatter"):
         return given[0] is own and ops.INTEGERS.issuperset(given[1:])
-    return step.kind not in ("sort", "select", "nonzero") or own in _INDICES
+    return step.kind not in ("sort", "select", "nonzero") or own in _INDICES or step.has_ranges
 
 
 def _has_shapes(step: Step, shapes: list[tuple[int, ...]]) -> bool:

@@ -160,7 +160,9 @@ class _Lowerer:
         if not step.numel:
             return []
         if step.is_streamed:
-            return [self._best_groups(step, buffers[0])]
+            return [
+                self._best_in_ranges(step, buffers) if step.has_ranges else self._best_groups(step, *buffers)
+            ]
         if step.kind in _TEMPLATE_AXES:
             return [self._of_template(step, buffers[0])]
         if step.kind == "scatter":
@@ -187,6 +189,26 @@ class _Lowerer:
         places = (ir.const(place, self.index_dtype) for place in range(name.kept))
         targets = tuple(ir.load(buffer, (*map(self._expr, rows), place)) for place in places)
         return Task(axes, targets, tuple(ir.cast(x, buffer.dtype) for x in groups), stays_alone=True)
+
+    def _best_in_ranges(self, step: Step, buffers: list[Buffer]) -> Task:
+        selection, (axes, rows) = step.record(Selection), self._domain(step.shape[:-1])
+        name = BestGroups(selection.kept, 1, selection.descending, in_ranges=True)
+        over = self._fresh_var(rows, self.formula.steps[step.operands[0]].shape[-1])
+        key, (start, _, stride) = self._value(step.operands[0], (*rows, Affine.of(over))), ir.whole(over)
+        stop = self._marker(step, *(self._value(*self._broadcast(x, rows)) for x in step.operands[1:3]))
+        state = ir.parts(ir.fold(name, over, REDUCTIONS[name].lift(key, over), (start, stop, stride)))
+        stores = {
+            ir.load(buffer, (*map(self._expr, rows), ir.const(place, self.index_dtype))): ir.cast(
+                x, buffer.dtype
+            )
+            for buffer in buffers
+            for place, x in enumerate(state[::2] if buffer.dtype.is_floating_point else state[1::2])
+        }
+        return Task(axes, tuple(stores), tuple(stores.values()), stays_alone=True)
+
+    def _marker(self, step: Step, first: Expr, last: Expr) -> Expr:
+        first, last = (ir.cast(each, self.index_dtype) for each in (first, last))
+        return ranges.marker(first, last, self.buffers[step.operands[3]], step.attr.sparsity)
 
     def _storing(self, stage: list[int], buffers: list[Buffer]) -> Task:
         def task_at(index: Index) -> Task:
@@ -317,9 +339,7 @@ class _Lowerer:
         value = yield step.operands[0], (*index[:axis], Affine.of(over), *index[axis:])
         start, stop, stride = ir.whole(over)
         if isinstance(step.attr, RangedReduce):
-            ends = yield from self._values(step.operands[1:3], index)
-            first, last = (ir.cast(each, self.index_dtype) for each in ends)
-            stop = ranges.marker(first, last, self.buffers[step.operands[3]], step.attr.sparsity)
+            stop = self._marker(step, *(yield from self._values(step.operands[1:3], index)))
         elif step.operands[1:] and extent > SHORT_AXIS:
             stop = ir.apply("if_any", (yield self._broadcast(step.operands[1], index)), stop)
         return result(ir.parts(ir.fold(name, over, reduction.lift(value, over), (start, stop, stride))))

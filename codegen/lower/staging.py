@@ -73,6 +73,8 @@ def stages(formula: Formula, limits: Limits, unordered_scans: Set[int], repeated
         step = formula.steps[position]
         if step.kind == "scan":
             return "scan", step.operands, step.axis, position in consumed
+        if step.is_streamed:
+            return step.attr, step.operands
         if position not in consumed and step.kind not in ("scatter", "expm", "nonzero", *_ORDERINGS):
             return "final", step.shape
         sparsity = step.attr.sparsity if isinstance(step.attr, RangedReduce) else None

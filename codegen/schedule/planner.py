@@ -143,8 +143,10 @@ def kind_of(task: Task) -> str:
         return "rows" if task.along else "walk"
     if task.action != "store":
         return task.action if task.action in ("expm", "compact") else "scatter"
-    loops, is_scan = len(temporaries.movable_loops(task)), scans.along_output(task) is not None
-    return "loops" if loops + is_scan > 1 else "scan" if is_scan else "reduction" if loops else "map"
+    loops, is_scan = temporaries.movable_loops(task), scans.along_output(task) is not None
+    if len(loops) == 1 and loops[0].lists_groups and loops[0].sparsity:
+        return "ranking"
+    return "loops" if len(loops) + is_scan > 1 else "scan" if is_scan else "reduction" if loops else "map"
 
 
 def loop_of(task: Task) -> Loop:

@@ -33,14 +33,14 @@ def matches(
     for rows, columns in itertools.product(sides, task.axes[-1:]):
         if min_columns <= columns.extent < MIN_SIDE:
             yield task, loop, loop, rows, columns
-    if loop.var.extent < MIN_SIDE or not _inner_loops(loop):
+    if loop.var.extent < MIN_SIDE or not inner_loops(loop):
         return
     for rows in sides:
         widened, outer = unrolled(task, loop, rows, held_columns)
-        yield from ((widened, outer, inner, rows, outer.var) for inner in _inner_loops(outer))
+        yield from ((widened, outer, inner, rows, outer.var) for inner in inner_loops(outer))
 
 
-def _inner_loops(loop: Loop) -> list[Loop]:
+def inner_loops(loop: Loop) -> list[Loop]:
     outside = {node for fold in loop.folds for node in loops.invariants(fold)}
     statements = loops.statements(loop.operands, outside)
     return [each for each in statements if isinstance(each, Loop) and each.var.extent > SHORT_AXIS]

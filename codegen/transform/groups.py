@@ -20,7 +20,7 @@ def as_loops(kernel: AnyKernel) -> AnyKernel:
 def _nested(fold: Fold) -> State | None:
     if not isinstance(fold.reduction, BestGroups) or fold.reduction.width == 1:
         return None
-    (kept, width, descending), over, (start, stop, one) = fold.reduction, fold.var, fold.span
+    (kept, width, descending, _), over, (start, stop, one) = fold.reduction, fold.var, fold.span
     step = ir.companion(over, "runs", ceil_div(over.extent, width), over.dtype)
     group: Expr = step
     span = ir.whole(step)

@@ -23,6 +23,8 @@ class Visit(NamedTuple):
     terms: ir.Span
     # Whether the range is the row's. None if the tile has one row.
     is_own: Expr | None
+    # How many of its row's terms come before the range.
+    before: Expr
 
 
 def visit(over: Var, span: ir.Span, in_tile: Iterable[Var]) -> Visit:
@@ -42,13 +44,13 @@ def visit(over: Var, span: ir.Span, in_tile: Iterable[Var]) -> Visit:
         start, stop = [start + ir.apply("minimum", each, length) for each in within]
     lanes = [axis for axis in in_tile if axis in found.free]
     if not lanes:
-        return Visit(entry, (ir.apply("tile_min", first), last, one), (start, stop, one), None)
+        return Visit(entry, (ir.apply("tile_min", first), last, one), (start, stop, one), None, before)
     # Lanes past the end of an axis hold anything.
     exists = ir.chained("and", [ir.apply("lt", axis, ir.length(axis)) for axis in lanes])
     least = ir.apply("tile_min", ir.apply("where", exists, first, torch.iinfo(dtype).max))
     most = ir.apply("tile_max", ir.apply("where", exists, last, 0))
     is_own = ir.apply("le", first, entry) & ir.apply("lt", entry, last)
-    return Visit(entry, (least, most, one), (start, stop, one), is_own)
+    return Visit(entry, (least, most, one), (start, stop, one), is_own, before)
 
 
 def as_loops(kernel: AnyKernel) -> AnyKernel:
@@ -57,7 +59,7 @@ def as_loops(kernel: AnyKernel) -> AnyKernel:
     def nest(fold: Fold) -> State | None:
         if marker_in(fold.span) is None:
             return None
-        entry, entries, terms, is_own = visit(fold.var, fold.span, kernel.blocks)
+        entry, entries, terms, is_own, _ = visit(fold.var, fold.span, kernel.blocks)
         state: State = ir.parts(ir.fold(fold.reduction, fold.var, fold.operands, terms))
         if is_own is not None:
             state = REDUCTIONS[fold.reduction].masked(is_own, state)

@@ -6,33 +6,52 @@ else it is a binary search of its row's ranges, and skips tiles as any other mas
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from lazyops._codegen.vocabulary import (
     BEFORE,
+    RANKED_TERMS,
     SHORT_AXIS,
     START,
     STOP,
     RangedReduce,
     Reduce,
+    Selection,
     Sparsity,
     dtypes,
 )
 from lazyops._expansion import masking
 from lazyops._expansion.masking import Mask
+from lazyops._expansion.selection import inner_length
 from lazyops._graph import Blocks, Node, gathers, leaves, views, walk
 from lazyops._graph.blocks import FIRST, LAST, PANEL_START, PLACE
 from lazyops._graph.derived import Interner, rewritten
-from lazyops._graph.elementwise import apply, cast, where
+from lazyops._graph.elementwise import alias, apply, cast, where, widened
 
 # A reduction over ranges is always stored, so its result may have no more elements than this many times the
 # data's, plus a few million.
 STORED_RATIO, STORED_SPARE = 16, 2**22
 
 TopK = Callable[[Node, int, int, bool], tuple[Node, Node]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """When each row lists its best terms as it meets them."""
+
+    # A longer list of keys and positions would not fit in a thread's registers.
+    list_bytes: int = 576
+    # A row's terms are not split, so it takes many rows, or few terms, to fill the device.
+    many_rows: int = 2**13
+    few_terms: int = 2**14
+    # Long vectors lose the tensor cores. Those pay beyond so many terms for each group that is read again,
+    # and each step of the search for its members.
+    terms_per_group: int = 512
 
 
 def _looked_up(table: Node, row: Node, column: int) -> Node:
@@ -156,8 +175,10 @@ def _restricted(reduction: Node, data_elements: int) -> Node:
     return result
 
 
-def topk(dense: TopK, source: Node, k: int, axis: int, largest: bool) -> tuple[Node, Node]:
-    """A panel of rows with the same ranges is a dense problem: its own columns, and k of the others."""
+def topk(
+    dense: TopK, limits: Limits | None, data_elements: int, source: Node, k: int, axis: int, largest: bool
+) -> tuple[Node, Node]:
+    """It takes a panel of rows with the same ranges at a time. Without `limits`, no row keeps a list."""
     identity = _identity("max" if largest else "min", source.dtype)
     found, worst = masking.without_mask(source, axis, identity), leaves.constant(identity, source.dtype)
     if found is None or None in found[0].axes or not k:
@@ -168,22 +189,50 @@ def topk(dense: TopK, source: Node, k: int, axis: int, largest: bool) -> tuple[N
     *batch, _, length = keys.shape
     rows = _Rows.of(Mask(mask.node, (0, 1) if mask.axes[1] == axis else (1, 0)), 1, 2)
     (start, panels), height, dtype = rows.of_panels(), rows.sparsity.panel_height, rows.first.dtype
+    row, has_terms = apply("add", start, panels.positions(height, 1)), apply("lt", rows.first, rows.last)
+    among_panels = views.subscript(rows.rows, [slice(None), None, PLACE])
+    slot = [apply(op, among_panels, leaves.constant(height, dtype)) for op in ("quotient", "fmod")]
 
     def picked(value: Node, shape: Sequence[int], *indices: int | Node) -> Node:
         return gathers.pick(value, (*batch, *shape), dict(enumerate(indices, len(batch))), "clamp")
 
-    place = panels.positions(min(rows.sparsity.longest + k, length), 2)
-    row = apply("add", start, panels.positions(height, 1))
-    is_own, column = panels.candidate(place, k)
-    own = where(is_own, picked(keys, (*row.shape[:2], place.shape[2]), row, column), worst)
-    among_panels = views.subscript(rows.rows, [slice(None), None, PLACE])
-    slot = [apply(op, among_panels, leaves.constant(height, dtype)) for op in ("quotient", "fmod")]
-    values, places = (
-        picked(each, (rows.first.shape[0], k), *slot, len(batch) + 1)
-        for each in dense(own, k, len(batch) + 2, largest)
+    def by_row(results: Sequence[Node]) -> list[Node]:
+        values, indices = (picked(x, (rows.first.shape[0], k), *slot, len(batch) + 1) for x in results)
+        return [where(has_terms, values, worst), where(has_terms, cast(indices, dtype), rows.positions(k, 1))]
+
+    if limits and _can_list(keys, k, rows, data_elements, limits):
+        terms = picked(keys, (*row.shape[:2], length), row, len(batch) + 2)
+        values, columns = by_row(_listed(terms, row, panels, k, largest))
+    else:  # a dense problem: the panel's own columns, and k of the others
+        place = panels.positions(min(rows.sparsity.longest + k, length), 2)
+        is_own, column = panels.candidate(place, k)
+        own = where(is_own, picked(keys, (*row.shape[:2], place.shape[2]), row, column), worst)
+        values, places = by_row(dense(own, k, len(batch) + 2, largest))
+        columns = where(*rows.candidate(places, k), places)
+    return views.move(values, [-2, -1], pair), views.move(cast(columns, torch.int64), [-2, -1], pair)
+
+
+def _can_list(keys: Node, k: int, rows: _Rows, data_elements: int, limits: Limits) -> bool:
+    sparsity, count = rows.sparsity, math.prod(keys.shape[:-1])
+    # The tensor cores keep a few groups more than k.
+    worth_groups = limits.terms_per_group * (k + 3) * sparsity.most_ranges.bit_length()
+    return (
+        keys.dtype.is_floating_point
+        and keys.shape[-1] >= RANKED_TERMS
+        and k * (dtypes.computed_in(keys.dtype).itemsize + rows.first.dtype.itemsize) <= limits.list_bytes
+        and count <= data_elements + STORED_SPARE // k
+        and sparsity.panel_height > 1
+        and (count >= limits.many_rows or sparsity.longest <= limits.few_terms)
+        and (sparsity.longest <= worth_groups or not inner_length(keys))
+        and not any(node.kind == "scan" for node in walk([keys]))
     )
-    has_terms = apply("lt", rows.first, rows.last)
-    places = where(has_terms, cast(places, dtype), rows.positions(k, 1))
-    columns = where(*rows.candidate(places, k), places)
-    results = where(has_terms, values, worst), cast(columns, torch.int64)
-    return views.move(results[0], [-2, -1], pair), views.move(results[1], [-2, -1], pair)
+
+
+def _listed(keys: Node, row: Node, panels: _Rows, k: int, largest: bool) -> tuple[Node, Node]:
+    """Rows beyond the end of a panel's block get no ranges, so that their tiles do nothing."""
+    is_inside = apply("eq", _looked_up(panels.rows, row, FIRST), panels.first)
+    ends = (views.squeeze(each, 2) for each in (panels.first, where(is_inside, panels.last, panels.first)))
+    operands = (wide := widened(keys), *ends, panels.table)
+    attr, shape = Selection(largest, k, width=1, sparsity=panels.sparsity), (*keys.shape[:-1], k)
+    values, columns = (Node("select", attr, shape, dtype, operands) for dtype in (wide.dtype, row.dtype))
+    return alias(values, keys.dtype), columns

@@ -104,7 +104,7 @@ def _taken(table: Node, positions: Node) -> Node:
     return gathers.at_positions(table, len(table.shape) - 1, positions)
 
 
-def _inner_length(keys: Node) -> int:
+def inner_length(keys: Node) -> int:
     """How many elements the long reductions take that are repeated for each key."""
     nodes = walk([keys], lambda node: node.operands if node.numel >= keys.numel else ())
     lengths = [n.operands[0].numel // n.numel for n in nodes if n.kind == "reduce" and n.numel >= keys.numel]
@@ -132,7 +132,7 @@ def _selected(table: Node, selection: Selection) -> Node:
 
 def _may_be_local(keys: Node, k: int, limits: Limits) -> bool:
     """Before the compiler is asked, which takes a few milliseconds."""
-    is_large = keys.numel >= limits.local_keys and not _inner_length(keys)
+    is_large = keys.numel >= limits.local_keys and not inner_length(keys)
     return is_large and keys.dtype.is_floating_point and k <= MAX_NEAREST
 
 
@@ -152,7 +152,7 @@ def _by_groups(
     keys: Node, k: int, largest: bool, often_ties: bool, limits: Limits, is_banded: Callable[[Node], bool]
 ) -> tuple[Node, Node]:
     *rows, length = keys.shape
-    inner = _inner_length(keys)
+    inner = inner_length(keys)
     # Long sums are approximate until the last sort, and so need room for a few more groups and members.
     spare = 3 + k // (2 if often_ties else 32) if inner and keys.dtype.is_floating_point else 0
     width = _group_width(length, k + spare, inner, MIN_GROUP if inner else limits.min_width)

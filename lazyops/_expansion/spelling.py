@@ -54,7 +54,9 @@ def for_compiler(
 
     skips = selection.Skipping(is_banded, is_local)
     dense_topk = functools.partial(selection.topk, data_elements=elements, limits=limits, skips=skips)
-    topk = functools.cache(functools.partial(blocks.topk, dense_topk) if has_masks else dense_topk)
+    listing = setting.overrides.of(blocks.Limits) if setting.backend == "triton" else None
+    masked_topk = functools.partial(blocks.topk, dense_topk, listing, elements)
+    topk = functools.cache(masked_topk if has_masks else dense_topk)
 
     def spell(node: Node) -> Node:
         match node.kind:

@@ -175,6 +175,15 @@ def test_both_passes_under_a_block_mask(programs, height, length, width, name):
         assert name in compiled_module(triton_module.emit(program))
 
 
+@pytest.mark.parametrize("width", [3, 40])
+def test_each_thread_lists_one_row_under_a_block_mask(programs, width):
+    """In any other layout it would hold the lists of all 32, and its keys would pass between threads."""
+    x, mask = empty(5000, width), lazyops.block_mask(torch.arange(0, 5001, 100))
+    with lazyops.options(backend="triton"):
+        x[:, None].sqdist(x).where(mask, torch.inf).topk(4, largest=False)
+    assert "shfl" not in compiled_module(triton_module.emit(programs[0]))["ranking"]
+
+
 @pytest.mark.parametrize("term", [torch.abs, torch.square])
 def test_a_softmax_with_as_many_columns_as_coordinates_leaves_the_trees_layout(term):
     """In that layout its kernels would take minutes to compile."""

@@ -11,7 +11,9 @@ import lazyops
 from lazyops import LazyTensor
 from lazyops._codegen import ir
 from lazyops._codegen.ir import ranges
+from lazyops._expansion import blocks
 from lazyops.keops import _ranges
+from tests import thresholds
 from tests.oracle import assert_accurate, assert_same
 
 INF = math.inf
@@ -127,6 +129,7 @@ def test_ties_and_empty_rows_follow_the_dense_mask(target, low_thresholds):
 
 @pytest.mark.parametrize(("k", "dim", "largest"), [(3, 1, False), (45, 1, True), (40, 0, False)])
 def test_topk_fills_short_rows_as_the_dense_mask_does(target, k, dim, largest):
+    thresholds.force(blocks.Limits, list_bytes=64)  # so that a GPU lists only the first
     mask, dense = masks()
     keys, fill = torch.randint(9, (75, 70)).float(), -INF if largest else INF
     keys[0, 7] = math.nan
@@ -134,6 +137,31 @@ def test_topk_fills_short_rows_as_the_dense_mask_does(target, k, dim, largest):
     actual = LazyTensor(keys).where(mask, fill).topk(k, dim, largest)
     for ours, theirs in zip(actual, expected, strict=True):
         assert_same(ours, theirs.narrow(dim, 0, k))
+
+
+def assert_ranked(keys, exact, mask, dense, k, largest):
+    fill = -INF if largest else INF
+    actual = keys.where(mask, fill).topk(k, -1, largest, lazy=True)
+    assert "ranking" in actual.indices.explain()
+    expected = exact.double().where(dense, fill).cpu().sort(descending=largest, stable=True)
+    assert_same(actual.values.materialize().cpu(), expected.values[..., :k].to(exact.dtype))
+    assert_same(actual.indices.materialize().cpu(), expected.indices[..., :k])
+
+
+@pytest.mark.parametrize(("largest", "dtype"), [(False, torch.float32), (True, torch.float64)])
+def test_lists_rank_infinities_and_nan_among_the_columns_that_are_left_out(triton_target, largest, dtype):
+    """The second block of rows leaves out two columns, and the third all."""
+    mask, dense = masks([0, 9, 20, 24], [0, 2, 5, 7, 35], [[0, 1, 0, 1], [1, 1, 0, 1], [0, 0, 0, 0]])
+    keys = torch.tensor([-INF, INF, math.nan, 0, -2.5], dtype=dtype)[torch.randint(5, (24, 35))]
+    keys[::4], keys[1::4, :30], keys[2::4, 3:] = math.nan, INF, -INF
+    assert_ranked(LazyTensor(keys), keys, mask, dense, 6, largest)
+
+
+def test_lists_of_neighbours_among_long_vectors(triton_target):
+    """Their coordinates are small integers, so distances are exact and tie."""
+    mask, dense = masks([0, 35], [0, 3, 20, 45], [[1, 0, 1]])
+    x, y = torch.randint(2, (35, 19)).float(), torch.randint(2, (45, 19)).float()
+    assert_ranked(distances(LazyTensor(x), LazyTensor(y)), distances(x, y), mask, dense, 2, largest=False)
 
 
 @pytest.mark.parametrize("seed", range(16))

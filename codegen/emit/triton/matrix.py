@@ -88,7 +88,7 @@ class MatrixWriter(KernelWriter):
         """Under a block mask the states stay in their lanes from range to range, so each term is masked."""
         with ExitStack() as scope:
             if over is self.terms and ranges.marker_in(span):
-                entry, entries, span, is_own = ranged_loops.visit(over, span, self.tile)
+                entry, entries, span, is_own, _ = ranged_loops.visit(over, span, self.tile)
                 assert is_own is not None
                 self.variables[entry] = self.names.new("entry")
                 self.compute(named=entries[:2], nouns={entries[0]: "first", entries[1]: "last"})

@@ -27,7 +27,7 @@ _COUNT_BITS = """\
     word = (word & 0x3333333333333333) + ((word >> 2) & 0x3333333333333333)
     return ((((word + (word >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101) >> 56).to(tl.int32)"""
 
-_LOWEST_BIT = """\
+LOWEST_BIT = """\
     \"\"\"With its position, which is the exponent of that number. A word with no bit gives 0 and 0.\"\"\"
     bit = word & -word
     return bit, tl.maximum(((bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127, 0)"""
@@ -65,7 +65,7 @@ class SearchWriter(MatrixWriter):
     @contextmanager
     def _each_bit(self, word: Text, start: str, values: Sequence[Expr]) -> Iterator[tuple[str, list[Expr]]]:
         """A loop in which each row takes its next bit, and has the values at that term. Others are masked."""
-        lowest = self.definitions.add("lowest_bit", ["word"], _LOWEST_BIT)
+        lowest = self.definitions.add("lowest_bit", ["word"], LOWEST_BIT)
         with self.block(f"while tl.max(({word} != 0).to(tl.int32)) > 0:"):
             bit, position = self.assign_all(["bit", "position"], text.call(lowest, word))
             self.line(f"{word} ^= {bit}")

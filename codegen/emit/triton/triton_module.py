@@ -6,7 +6,7 @@ import torch
 
 from ...analysis.identities import negated
 from ...ir import Buffer
-from ...ir.kernels import AttentionKernel, DotKernel, GpuKernel, MatrixKernel, SearchKernel
+from ...ir.kernels import AttentionKernel, DotKernel, GpuKernel, MatrixKernel, RankingKernel, SearchKernel
 from ...ir.program import Program
 from ...library.source import Definitions, docstring
 from .. import in_torch
@@ -17,6 +17,7 @@ from .dot import DotWriter
 from .kernel import KernelWriter
 from .local import MergeWriter, RowOrderWriter, TraversalWriter
 from .matrix import MatrixWriter
+from .ranking import RankingWriter
 from .search import SearchWriter
 from .templates import ExponentialWriter, SelectionWriter
 from .tiles import TileWriter
@@ -60,6 +61,7 @@ def _call(kernel: GpuKernel, definitions: Definitions) -> Call:
     if kernel.task.is_left_to_torch:
         return in_torch.call(kernel, definitions)
     kind = _TEMPLATES.get(kernel.task.action, _ON_TENSOR_CORES.get(type(kernel), KernelWriter))
+    kind = RankingWriter if isinstance(kernel, RankingKernel) else kind
     writer = (TraversalWriter if kernel.traversal else kind)(kernel, definitions)
     if kernel.gate is not None:
         writer.leave_if(negated(kernel.gate), "if {}:", "return")

@@ -58,7 +58,7 @@ _TANH = """\
 # The two instructions of PTX that kernels spell out.
 ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
 MOVE = "mov.b32 $0, $1;"
-_OPAQUE = f"""\
+OPAQUE = f"""\
     \"\"\"The same integers. Unless they are hidden from it, LLVM packs their comparisons' flags.\"\"\"
     return tl.inline_asm_elementwise("{MOVE}", "=r,r", [x], tl.int32, True, 1)"""
 
@@ -123,7 +123,7 @@ class TritonWriter(Writer):
         if op in _CORRECTLY_ROUNDED and node.dtype == torch.float32:
             return self._call(_CORRECTLY_ROUNDED[op], args)
         if op == "lt" and _is_hash(args[0]) and self.has_lanes(args[0]):
-            hidden = self._call(self.definitions.add("opaque", ["x"], _OPAQUE), args[:1])
+            hidden = self._call(self.definitions.add("opaque", ["x"], OPAQUE), args[:1])
             return text.infix(hidden, *text.OPERATORS[op], self.text(args[1]))
         if op in _OPERATORS and not (op == "fmod" and is_float):
             return self.apply_operator(op, *args)

@@ -14,7 +14,17 @@ from ...analysis.affine import Affine, Forms, address_terms
 from ...analysis.intervals import Interval, Intervals, between, everything
 from ...ir import Buffer, Expr, Fold, Load, Size
 from ...ir.formula import SHORT_AXIS
-from ...ir.kernels import PACKED_FLAGS, VECTOR, DotKernel, GpuKernel, Layout, Strips, padded_width, tile_width
+from ...ir.kernels import (
+    PACKED_FLAGS,
+    VECTOR,
+    DotKernel,
+    GpuKernel,
+    Layout,
+    RankingKernel,
+    Strips,
+    padded_width,
+    tile_width,
+)
 from ...ir.reductions import REDUCTIONS
 from ...ir.sizes import round_up
 
@@ -43,7 +53,7 @@ def decided(kernel: GpuKernel) -> GpuKernel:
         picked_totals=frozenset(x for x in scans if _picks_total(x, kernel)),
         mirrored=mirrored,
         descending=frozenset(descending),
-        by_columns=frozenset(x for x in loads_in(nodes) if kernel.runs and _is_by_columns(x, kernel)),
+        by_columns=frozenset(x for x in loads_in(nodes) if _is_by_columns(x, kernel)),
     )
     return replace(kernel, layout=layout)
 
@@ -138,6 +148,10 @@ def _is_by_columns(access: Load, kernel: GpuKernel) -> bool:
 
     A whole tile that lies along the scan, and the results of a reduction, are still best read as they lie.
     """
+    if isinstance(kernel, RankingKernel):  # with its terms in lanes, each thread would hold all rows' lists
+        return kernel.eager in access.free and not access.buffer.padded
+    if not kernel.runs:
+        return False
     along, tile = next(iter(kernel.blocks)), {*kernel.blocks}
     is_across = tile <= access.free and abs(strides_of(access, roughly=True).get(along, 0)) == 1
     is_reduced = access in kernel.task.targets and not access.free.issuperset(kernel.whole)

@@ -8,7 +8,7 @@ are contiguous. Whatever part of the formula belongs to one operand alone is com
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ... import ir
@@ -85,10 +85,9 @@ def _tiled(
     )
     blocks = _blocks(*sides, inner, copies)
     blocks = {side: blocks[side] for side in (rows, columns)}
-    slots = [_packed(operand, inner.var, blocks) for operand in operands]
-    if not context.can_pack([slot.buffer for slot in slots], inner.var.dtype):
+    task, packing = with_packed(task, operands, inner.var, blocks)
+    if not context.can_pack([buffer for each in packing for buffer in each.writes()], inner.var.dtype):
         return Refusal("its packed operands would be far larger than the inputs")
-    task = task.replacing(dict(zip(operands, slots, strict=True)))
     kernel = GpuKernel(
         "product",
         _with_rounded_scores(task, {rows, columns}) if is_nested else task,
@@ -102,11 +101,19 @@ def _tiled(
         else None,
         eager=loop.var if is_nested else None,
     )
+    return Draft(kernel, WARPS_PER_PROCESSOR, min_steps=4 if is_nested else 128, packing=packing)
+
+
+def with_packed(
+    task: Task, operands: Sequence[Expr], over: Var, blocks: dict[Var, int]
+) -> tuple[Task, tuple[Task, ...]]:
+    """And the tasks that pack them."""
+    slots = [_packed(operand, over, blocks) for operand in operands]
     packing = tuple(
         temporaries.filling([axis for axis in slot.args if isinstance(axis, Var)], [slot], [operand])
         for operand, slot in zip(operands, slots, strict=True)
     )
-    return Draft(kernel, WARPS_PER_PROCESSOR, min_steps=4 if is_nested else 128, packing=packing)
+    return task.replacing(dict(zip(operands, slots, strict=True))), packing
 
 
 def _with_rounded_scores(task: Task, pair: set[Var]) -> Task:
