@@ -29,6 +29,8 @@ SEARCHED_FLAGS = 64
 RANKED_TERMS = 32
 # A thread reads so many adjacent elements at once.
 VECTOR = 4
+# A pass of the sort of points merges so many runs.
+MERGED_RUNS = 8
 # A node of a tree of boxes has 2 to the power of so many children.
 TREE_STEP = 2
 # That of an axis whose length is read from memory. It is beyond any other's, so none is mistaken for it.

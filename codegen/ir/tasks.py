@@ -50,7 +50,7 @@ class Task:
     their value's whole buffer, and write the first positions in the stable order of its last axis. "select",
     "rank" and "judge" take the rows that start at their values, and "expm" the matrices. "append" lists the
     rows whose value is true. "compact" has one more value than targets, and writes only where that is true.
-    "matmul" stores the matrix product of its two values. `schedule/local.py` has the rest: "order" sorts keys
+    "matmul" stores the matrix product of its two values. `schedule/local/` has the rest: "order" sorts keys
     with their positions, "list" writes what its traversal lists, and "order_rows" sorts that.
     """
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-# Each pass of the sort of keys merges so many runs. With under 2**30 keys, no group's end passes 2**30.
-MERGED_RUNS = 8
+from ..ir.kernels import MERGED_RUNS
 
 _SEARCH = """\
     start{k} = first + (own + {k}) % {runs} * run

@@ -156,7 +156,8 @@ def test_operands_that_every_row_would_gather_are_packed():
 
 @pytest.mark.parametrize("width", [3, 24])
 @pytest.mark.parametrize("columns", [8, 11, 15])
-def test_a_few_columns_share_each_weight(width, columns):
+def test_a_few_columns_share_each_weight(monkeypatch, width, columns):
+    thresholds.apply(monkeypatch, "never_local")
     x, v = torch.empty(6000, width), torch.empty(6000, columns)
     source = (-distances(LazyTensor(x), LazyTensor(x))).exp().matmul(v, lazy=True).source(target="c")
     assert len(re.findall(r"^ +out\[", source, re.MULTILINE)) == columns and "last_column" not in source
@@ -340,8 +341,10 @@ def pointers(*tensors):
     return [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
 
 
-def test_the_source_runs_when_pasted_into_a_file():
-    x, y = torch.randint(0, 9, (40, 20)).float(), torch.randint(0, 9, (900, 20)).float()
+@pytest.mark.parametrize(("width", "radius"), [(20, 150), (2, 3)])
+def test_the_source_runs_when_pasted_into_a_file(monkeypatch, width, radius):
+    thresholds.apply(monkeypatch, *["local"] * (width == 2))
+    x, y = torch.randint(0, 9, (40, width)).float(), torch.randint(0, 9, (900, width)).float()
     d2, exact = distances(LazyTensor(x), LazyTensor(y)), distances(x, y)
     library, out = pasted((d2 * 2.0).topk(3, 1, lazy=True).values.source("c")), torch.empty(40, 3)
     library.symbols.run(*pointers(x, y), ctypes.c_float(0.5), *pointers(out))
@@ -352,8 +355,8 @@ def test_the_source_runs_when_pasted_into_a_file():
         ctypes.POINTER(ctypes.c_int64)(),
         ctypes.c_int64(),
     )
-    library.symbols.run(*pointers(x, y), ctypes.c_float(150), ctypes.byref(found), ctypes.byref(rows))
-    assert_same(torch.tensor(found[: 2 * rows.value]).view(2, -1).T, (exact < 150).nonzero())
+    library.symbols.run(*pointers(x, y), ctypes.c_float(radius), ctypes.byref(found), ctypes.byref(rows))
+    assert_same(torch.tensor(found[: 2 * rows.value]).view(2, -1).T, (exact < radius).nonzero())
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])

@@ -10,15 +10,16 @@ from lazyops import LazyTensor
 from lazyops._codegen.emit.triton import triton_module
 from lazyops._codegen.lower import bounds
 from lazyops._codegen.runtime import backends
-from lazyops._codegen.schedule import architectures
+from lazyops._codegen.schedule import architectures, local
 from lazyops._codegen.schedule.config import Forced
 from lazyops._evaluation.inspection import formula_of
 from lazyops._evaluation.plans import Setting
 from tests import thresholds
-from tests.campaign import seeds
+from tests.campaign import random_local, seeds
 from tests.campaign.judging import with_gradients
 from tests.campaign.random_expressions import random_case
 from tests.campaign.random_gradients import Formula
+from tests.campaign.test_random_local import lazy_best
 from tests.compiler.test_attention import causal
 from tests.compiler.test_schedules import PAIRWISE, PRODUCTS, waves
 from tests.operations.test_elementwise import BINARY, DTYPES, INTEGER_BINARY, INTEGERS, UNARY
@@ -63,6 +64,15 @@ def test_random_gradient(programs, seed):
     leaves = [leaf.float().requires_grad_() for leaf in formula.leaves]
     formula(*map(LazyTensor, leaves)).sum().backward()
     assert all(compiled_module(triton_module.emit(program)) for program in programs)
+
+
+@pytest.mark.parametrize("seed", seeds(5))
+def test_random_local_formula(programs, monkeypatch, seed):
+    thresholds.apply(monkeypatch, "local")
+    thresholds.force(local.Limits, share=0.5)
+    formula = random_local.Formula(seed)
+    lazyops.fuse(formula.function(lazy_best))(*formula.tensors)
+    assert all(compiled_module(triton_module.emit(program)) for program in programs) and programs
 
 
 @pytest.mark.parametrize("name", ["max", "amin", "logsumexp"])

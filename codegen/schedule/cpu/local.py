@@ -1,4 +1,4 @@
-"""The C kernels for `schedule/local.py`. A tile of rows is one or two vectors."""
+"""The C kernels for `schedule/local/`. A tile of rows is one or two vectors."""
 
 from __future__ import annotations
 
@@ -23,10 +23,17 @@ KEY_CYCLES, ROW_CYCLES = 100, 1000
 WITH_TESTS = 1.5
 
 
-def _plain(name: str, summary: str, task: Task, lanes: Var) -> CpuKernel:
-    own = [x.var for x in task.folds() if x.var.level == 1] if lanes.level else [lanes]
-    cost = cycles.cycles(task, own) + KEY_CYCLES * elements(frozenset(task.axes)) * (name == "curve")
-    return CpuKernel(name, task, dict.fromkeys(own, BLOCK), summary, in_lanes=frozenset(own), cycles=cost)
+def _in_lanes(name: str, summary: str, task: Task, lanes: Sequence[Var]) -> CpuKernel:
+    blocks, cost = dict.fromkeys(lanes, BLOCK), cycles.cycles(task, lanes)
+    return CpuKernel(name, task, blocks, summary, in_lanes=frozenset(lanes), cycles=cost)
+
+
+def _mapping(name: str, summary: str, task: Task) -> CpuKernel:
+    return _in_lanes(name, summary, task, task.axes[-1:])
+
+
+def _reducing(name: str, summary: str, task: Task) -> CpuKernel:
+    return _in_lanes(name, summary, task, [x.var for x in task.folds() if x.var.level == 1])
 
 
 def _walking(summary: str, found: Traversed, seconds: float) -> CpuKernel:
@@ -63,6 +70,16 @@ def _seconds(task: Task, rows: Var, height: int, context: Context) -> float:
 
 
 MACHINE = local.Machine(
-    lambda _: [ROWS], _plain, _walking, _ordering, _sorting, _seconds, 60e-9, 0.25e-9, 600e-9, (32, 256)
+    lambda _: [ROWS],
+    _mapping,
+    _reducing,
+    _walking,
+    _ordering,
+    _sorting,
+    _seconds,
+    50e-9,
+    0.25e-9,
+    600e-9,
+    (32, 256),
 )
 schedule = partial(local.schedule, MACHINE)

@@ -94,12 +94,12 @@ def _aligned(kernel: GpuKernel, nodes: Sequence[Expr]) -> set[Buffer | Size]:
         contiguous = [each for each in kernel.blocks if strides.get(each) == 1 and each.extent > SHORT_AXIS]
         if tile_width(access):
             always.add(padded_width(access))
+        is_record = access.buffer.fields and access.free.isdisjoint(kernel.blocks)
         if isinstance(kernel, DotKernel) and not access.buffer.rounded:
             own = _address_parts(access) | {ir.length(x) for x in kernel.blocks if strides.get(x) == 1}
             always |= own if _are_aligned(own) else set()
         elif access.buffer.rounded or (
-            (access.buffer.padded or access.buffer.fields or tile_width(access))
-            and access not in kernel.task.targets
+            (access.buffer.padded or is_record or tile_width(access)) and access not in kernel.task.targets
         ):
             always |= {x for x in _address_parts(access) if not isinstance(x, Size) or not x.value % 16}
         elif contiguous:

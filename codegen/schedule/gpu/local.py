@@ -1,4 +1,4 @@
-"""The GPU's kernels for `schedule/local.py`. A warp walks the tree, and so needs no barrier."""
+"""The GPU's kernels for `schedule/local/`. A warp walks the tree, and so needs no barrier."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from functools import partial
 from ... import ir
 from ...analysis.coordinates import is_ranking
 from ...ir import Var
-from ...ir.kernels import GpuKernel
+from ...ir.kernels import MERGED_RUNS, GpuKernel
 from ...ir.tasks import Task
-from ...library.triton_sorting import MERGED_RUNS
 from ...transform import temporaries
 from ...transform.curve import Order
 from ...transform.tables import elements
@@ -32,12 +31,15 @@ def _heights(problem: local.Problem) -> Sequence[int]:
     return (next((x for x in (WARP, WARP // 2) if rows >= x * MIN_TILES), WARP // 4),)
 
 
-def _plain(name: str, summary: str, task: Task, lanes: Var) -> GpuKernel:
-    if not lanes.level:
-        return GpuKernel(name, task, {lanes: BLOCK}, summary, is_exact=True)
+def _mapping(name: str, summary: str, task: Task) -> GpuKernel:
+    return GpuKernel(name, task, {task.axes[-1]: BLOCK}, summary, is_exact=True)
+
+
+def _reducing(name: str, summary: str, task: Task) -> GpuKernel:
     blocks = {x.var: min(x.var.extent, PROBED_LANES) for x in task.folds() if x.var.level == 1}
-    shared = frozenset(blocks if len(blocks) > 1 else ())
-    return GpuKernel(name, task, blocks, summary, warps=blocks[lanes] // WARP, shared=shared)
+    return GpuKernel(
+        name, task, blocks, summary, warps=max(blocks.values()) // WARP, shared=frozenset(blocks)
+    )
 
 
 def _walking(summary: str, found: Traversed, seconds: float) -> GpuKernel:
@@ -80,6 +82,16 @@ def _seconds(task: Task, rows: Var, height: int, context: Context) -> float:
 
 
 MACHINE = local.Machine(
-    _heights, _plain, _walking, _ordering, _sorting, _seconds, 0.5e-9, 0.35e-12, 1e-9, (128, 1024)
+    _heights,
+    _mapping,
+    _reducing,
+    _walking,
+    _ordering,
+    _sorting,
+    _seconds,
+    0.5e-9,
+    0.35e-12,
+    1e-9,
+    (128, 1024),
 )
 schedule = partial(local.schedule, MACHINE)
