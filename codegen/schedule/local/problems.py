@@ -143,12 +143,20 @@ def _counting(task: Task) -> Task:
 
 
 def _with_columns_shared(task: Task, points: Points) -> Task:
+    """Not those that the order depends on."""
+    sorted_by = frozenset().union(
+        *(x.free for each in (*points.coordinates, points.label or ()) for x in each)
+    )
     loop = loops.outer_loops(task.values)[0]
     found = columns.shared(task, loop, points.rows)
-    sorted_by = (x for each in (*points.coordinates, points.label or ()) for x in each)
-    if found is None or any(found[0] in each.free for each in sorted_by):
+    if found is None or found[0] in sorted_by:
         return task
-    return columns.unrolled(task, loop, points.rows)[0]
+    shared, _ = columns.unrolled(task, loop, points.rows)
+    return (
+        shared
+        if sorted_by <= {*shared.axes, points.over}
+        else columns.unrolled(task, loop, points.rows, found[1])[0]
+    )
 
 
 def _obstacle(problem: Problem, machine: Machine, context: Context) -> Refusal | None:
