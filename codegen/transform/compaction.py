@@ -51,7 +51,7 @@ def _tasks(task: Task, part: Var | None, span: ir.Span) -> tuple[Task, Task, Tas
     # Parts come first, so that their number is no short stride, which would be part of the code.
     (counts,) = temporaries.slots_for("counts", [*axes[len(rows) :], *rows], [count])
 
-    scanning, start, total = offsets(counts, axes)
+    scanning, start, total = offsets(counts, axes, over.dtype)
     so_far = ir.part(ir.fold("sum", over, [one], running=True), 0)
     place = start + -1 + ir.cast(so_far, torch.int64)
     writes = task.values[-1]
@@ -66,9 +66,8 @@ def _tasks(task: Task, part: Var | None, span: ir.Span) -> tuple[Task, Task, Tas
     )
 
 
-def offsets(counts: Load, axes: Sequence[Var]) -> tuple[Task, Expr, Load]:
+def offsets(counts: Load, axes: Sequence[Var], dtype: torch.dtype) -> tuple[Task, Expr, Load]:
     """The task that scans the counts in the order of the axes, the sum before each, and that of all."""
-    dtype = axes[0].dtype
     flat = ir.var(0, 0, math.prod(axis.extent for axis in axes), dtype)
     ends = dense_buffer("ends", [flat.extent], torch.int64)
     own: Expr = ir.const(0, dtype)

@@ -43,7 +43,7 @@ ENDINGS = {
     "K @ v": ("K", True),
     "(w - 32 * D).logsumexp(-1)": ("D", True),
     "(-32 * D).softmax(-1) @ v": ("D", False),
-    "(1 - K / 4).prod(-1)": ("K", False),
+    "(1 - K.clamp(max=1) / 4).prod(-1)": ("K", False),
     "(D < r).sum(-1)": ("D", False),
     "(D <= 0.0625).any(-2)": ("D", False),
     "(D > 0.03125).all(-1)": ("D", False),

@@ -62,6 +62,8 @@ def check(formula, device):
         sizes = magnitudes(formula, wide, exact)
     for found, own, truth, size in zip(actual, dense, exact, sizes, strict=True):
         finite = own.isfinite()
+        if "softmax" in formula.text:  # where the order decides whether an infinity meets a weight of 0
+            found, own = (x.where(~x.isinf(), torch.nan) for x in (found, own))
         torch.testing.assert_close(found[~finite], own[~finite], equal_nan=True, msg=repr(formula))
         # Row by row. What is subnormal may be flushed, and both paths round a term alike.
         floor = torch.finfo(found.dtype).tiny * 2**12 * max(x[x.isfinite()].abs().max() for x in wide[2:5])

@@ -43,7 +43,7 @@ class Sorted:
     def listing(self, task: Task, context: Context) -> Iterator[Kernel]:
         """Count, scan the counts, list each row's terms in the result's last column, and sort them."""
         counting, (fold,) = self.problem.task, self.problem.folds
-        scanning, start, total = compaction.offsets(counting.targets[0], counting.axes)
+        scanning, start, total = compaction.offsets(counting.targets[0], counting.axes, fold.var.dtype)
         place = start + total * (len(task.targets) - 1) + ir.cast(ir.part(fold, 0), torch.int64)
         found = yield from self._prepared([place, ir.cast(fold.var, torch.int64), fold.operands[0].args[0]])
         yield self._walking(found._replace(traversal=found.traversal._replace(listed=())))
