@@ -18,7 +18,7 @@ import torch
 from .. import ir
 from ..ir import Apply, Const, Expr, Load
 from .coordinates import measured_by
-from .ends import End, dtype_of_ends
+from .ends import NO, End, dtype_of_ends
 from .interval_rules import ULPS, Interval, everything, of_op, settled
 from .intervals import Intervals, floored_division
 from .linear import PRODUCTS, QUOTIENTS, Linear
@@ -35,6 +35,8 @@ _FALLING = ("erfc", "acos")
 _POSITIVE = ("exp", "exp2", "fast_sqrt", "erfc", "acos")
 # The general rules of these pass a NaN end on.
 _UNCHANGED = ("where", "minimum", "maximum", "neg", *_ROUNDINGS)
+_SUMS = ("add", "rounded_add", "sub", "rounded_sub")
+_KEEPING_NAN = (*_SUMS, *PRODUCTS, *QUOTIENTS, *_RISING, *_UNCHANGED, "add_product", "abs", "fmod", "cast")
 
 
 def spanning(low: Expr, high: Expr) -> Interval:
@@ -112,11 +114,13 @@ def _below(op: str, a: Interval, b: Interval) -> Interval:
     return Interval(a.high.apply(op, b.low) & ~(a.nan | b.nan), ~a.low.apply(opposite, b.high))
 
 
-def _compared(op: str, a: Interval, b: Interval) -> Interval:
+def _compared(op: str, a: Interval, b: Interval, is_nan: End) -> Interval:
     if op in ("eq", "ne"):
-        equal = of_op("and", torch.bool, [_below("le", a, b), _below("le", b, a)])
-        return equal if op == "eq" else of_op("not", torch.bool, [equal])
-    return _below(op, a, b) if op in ("lt", "le") else _below(op.replace("g", "l"), b, a)
+        found = of_op("and", torch.bool, [_below("le", a, b), _below("le", b, a)])
+    else:
+        found = _below(op, a, b) if op in ("lt", "le") else _below(op.replace("g", "l"), b, a)
+    found = Interval(found.low, found.high & ~is_nan)
+    return of_op("not", torch.bool, [found]) if op == "ne" else found
 
 
 def _outcomes(step: Interval) -> list[Interval]:
@@ -148,6 +152,27 @@ class InBoxes(Intervals):
         ]
         return self._by_cases(value, flags[:1], lambda found: found)
 
+    def is_nan(self, *values: Expr) -> End:
+        """Whether one of them is NaN throughout the box, as for a point that a sensor has missed."""
+        forms, causes = self._linear, dict[Expr, list[Expr]]()
+        for node in ir.walk(
+            values, lambda x: x.args if forms.is_on_pairs(x) and isinstance(x, Apply) else ()
+        ):
+            if not node.dtype.is_floating_point or isinstance(node, Const):
+                causes[node] = []
+            elif not forms.is_on_pairs(node):
+                causes[node] = [node] * bool(node.free)
+            elif ir.is_op(node, "where"):
+                causes[node] = [x for x in causes[node.args[1]] if x in causes[node.args[2]]]
+            else:
+                args = node.args if ir.is_op(node, *_KEEPING_NAN) else ()
+                causes[node] = list(dict.fromkeys(x for arg in args for x in causes[arg]))
+        own = dict.fromkeys(x for value in values for x in causes[value])
+        sides = (
+            [ir.apply("ne", x, x) for x in own if (forms.over in x.free) == side] for side in (False, True)
+        )
+        return functools.reduce(End.__or__, (self[ir.chained("or", x)].low for x in sides if x), NO)
+
     def _operands(self, node: Expr) -> tuple[Expr, ...]:
         is_opened = isinstance(node, Apply) and self._linear.is_on_pairs(node)
         return node.args if is_opened and not self._is_expanded(node) else ()
@@ -176,7 +201,7 @@ class InBoxes(Intervals):
 
     def _of_floats(self, node: Apply, args: Sequence[Interval]) -> Interval:
         op, a, b = node.op, args[0], args[-1]
-        if op in ("add", "rounded_add", "sub", "rounded_sub"):
+        if op in _SUMS:
             low, high = b[:2] if op.endswith("add") else b[1::-1]
             return _of_sum(node, a.low.apply(op, low), a.high.apply(op, high), a, b)
         if op != "hypot" and measured_by(node):
@@ -197,7 +222,7 @@ class InBoxes(Intervals):
         if op in (*_RISING, *_FALLING, "rsqrt"):
             return _of_function(op, a)
         if op in ir.COMPARISONS and node.args[0] is not node.args[1]:
-            return _compared(op, a, b)
+            return _compared(op, a, b, self.is_nan(*node.args))
         if op in _ROUNDINGS and ir.is_op(node.args[0], "div"):
             return of_op(op, node.dtype, [self._rough_ratio(*node.args[0].args)])
         if op in _UNCHANGED:

@@ -13,7 +13,16 @@ from ..analysis.coordinates import seeks_least
 from ..analysis.ends import End
 from ..ir import Expr, Fold, Var
 from ..ir.formula import BestGroups
-from ..ir.reductions import REDUCTIONS, SOFTMAX_DOTS, State, compensated, has_shift, made_finite, quick_exp
+from ..ir.reductions import (
+    MAX_RANKED,
+    REDUCTIONS,
+    SOFTMAX_DOTS,
+    State,
+    compensated,
+    has_shift,
+    made_finite,
+    quick_exp,
+)
 
 _IN_ANY_ORDER = {"argmin": "unordered_argmin", "argmax": "unordered_argmax"}
 
@@ -61,41 +70,67 @@ def results(fold: Fold, merged: Fold) -> State:
 
 def is_any_needed(merged: Mapping[Fold, Fold], bounds: InBoxes, weight: Expr, ties: bool = True) -> Expr:
     """For folds of one loop, each with what `watched` made of it. Without `ties`, only a win counts."""
-    flag, stop = (
-        ir.chained("or", (_is_needed(*x, bounds, weight, ties) for x in merged.items())),
-        next(iter(merged)).span[1],
-    )
+    flag = ir.chained("or", (_is_needed(x, ir.parts(y), bounds, weight, ties) for x, y in merged.items()))
+    _, stop, _ = next(iter(merged)).span
     return flag & stop.args[0] if ir.is_op(stop, "if_any") else flag
 
 
-def _is_needed(fold: Fold, merged: Fold, bounds: InBoxes, weight: Expr, ties: bool) -> Expr:
-    """A sum needs the box unless `weight` times its largest term is below the rounding of the sum so far."""
-    record, state = REDUCTIONS[fold.reduction], ir.parts(merged)
-    first = fold.operands[0]
+def _is_needed(fold: Fold, state: State, bounds: InBoxes, weight: Expr, ties: bool) -> Expr:
+    record, first = REDUCTIONS[fold.reduction], fold.operands[0]
+    if record.improves:
+        return record.improves(state, _best_ranked(fold, bounds))
+    if record.extreme:
+        return _differ(record.merge(state, _best(fold, bounds))[: None if ties else 1], state)
     if fold.reduction == "sum" and ir.is_op(first, "cast") and first.args[0].dtype == torch.bool:
         return bounds.of_term(first.args[0]).high.expr
-    low, high, nan = term = bounds.of_term(first)
     if _is_float_sum(fold):
-        sums = fold.operands[has_shift(fold) :]
-        sizes: list[Expr] = [_or_nan(x.magnitude(), x.nan) for x in map(bounds.of_term, sums)]
-        if has_shift(fold):
-            scale = quick_exp(_or_nan(high, nan) - made_finite(state[0]))
-            sizes = [scale if ir.is_const(x, 1) else scale * x for x in sizes]
-        return ir.chained(
-            "or", [_counts(*each, weight) for each in zip(sizes, state[-len(sums) :], strict=True)]
-        )
-    if not record.improves and not record.extreme:
-        identity = record.initial(state)[0]
-        assert isinstance(identity, ir.Const)
-        return (nan | ~term.lies_in(identity.value, identity.value)).expr
-    if not seeks_least(fold) or record.extreme == "min":
-        best = _or_nan(low if seeks_least(fold) else high, nan)
-    else:  # NaN comes last
-        best = low.unless(low.is_nan(), -math.inf).expr
-    hope = [ir.cast(best, fold.dtype), *(_first(fold, x, bounds) for x in fold.operands[1:2])]
-    if record.improves:
-        return record.improves(state, hope)
-    return _differ(record.merge(state, hope)[: None if ties else 1], state)
+        sizes = _largest_terms(fold, state, bounds)
+        return ir.chained("or", [_counts(*x, weight) for x in zip(sizes, state[-len(sizes) :], strict=True)])
+    term, identity = bounds.of_term(first), int(fold.reduction == "prod")
+    return (term.nan | ~term.lies_in(identity, identity)).expr
+
+
+def _largest_terms(fold: Fold, state: State, bounds: InBoxes) -> list[Expr]:
+    """For each of its sums, in the units of its state."""
+    terms = map(bounds.of_term, fold.operands[has_shift(fold) :])
+    sizes = [_or_nan(each.magnitude(), each.nan) for each in terms]
+    if not has_shift(fold):
+        return sizes
+    _, high, nan = bounds.of_term(fold.operands[0])
+    scale = quick_exp(_or_nan(high, nan) - made_finite(state[0]))
+    return [scale if ir.is_const(size, 1) else scale * size for size in sizes]
+
+
+def _best(fold: Fold, bounds: InBoxes) -> list[Expr]:
+    """A term that none in the box beats. The lowest position wins a tie."""
+    (low, high, nan), name = bounds.of_term(fold.operands[0]), str(fold.reduction)
+    value = _least_number(low).expr if name == "nanmin" else _or_nan(low if seeks_least(fold) else high, nan)
+    # Where a tie is only noted, any position but the best's makes one.
+    places = (
+        ir.const(-2, x.dtype) if name.startswith("sole") else _first(x, bounds) for x in fold.operands[1:]
+    )
+    return [ir.cast(value, fold.dtype), *places]
+
+
+def _best_ranked(fold: Fold, bounds: InBoxes) -> list[Expr]:
+    """The same for a list, which holds a NaN as an infinity at a position beyond all others."""
+    key, first = fold.operands[0], _first(fold.operands[1], bounds)
+    low, high, nan = bounds.of_term(key)
+    value, is_nan, sign = (
+        (_least_number(low), bounds.is_nan(key), 1) if seeks_least(fold) else (high, nan, -1)
+    )
+    return [
+        value.unless(is_nan, math.inf).expr,
+        ir.apply("where", is_nan.expr, first + sign * MAX_RANKED, first),
+    ]
+
+
+def _least_number(low: End) -> End:
+    return low.unless(low.is_nan(), -math.inf)
+
+
+def _first(position: Expr, bounds: InBoxes) -> Expr:
+    return ir.cast(bounds[position].low.expr, position.dtype)
 
 
 def _or_nan(end: End, may_be_nan: End) -> Expr:
@@ -103,16 +138,9 @@ def _or_nan(end: End, may_be_nan: End) -> Expr:
 
 
 def _counts(size: Expr, so_far: Expr, weight: Expr) -> Expr:
-    """No term changes a sum that is NaN, and an infinite one may change any other."""
+    """Unless `weight` such terms are below the sum's rounding. No term changes a sum that is NaN."""
     scale = ir.cast(weight, size.dtype) * (1 / torch.finfo(size.dtype).eps)
     return ~ir.apply("lt", size * scale, so_far) & ir.apply("ne", size, 0) & ir.apply("eq", so_far, so_far)
-
-
-def _first(fold: Fold, position: Expr, bounds: InBoxes) -> Expr:
-    """The lowest position wins a tie. Where a tie is only noted, any other position than the best's does."""
-    if str(fold.reduction).startswith("sole"):
-        return ir.const(-2, position.dtype)
-    return ir.cast(bounds[position].low.expr, position.dtype)
 
 
 def _differ(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:

@@ -121,5 +121,7 @@ class Formula:
         points = cells / 32
         if self.random.random() < 0.3:
             odd = self.random.choice([24.0, -24.0, 24.0, math.nan, math.inf])
-            points.view(-1)[self.random.randrange(points.numel())] = odd
+            points.view(-1)[
+                self.random.randrange(points.numel()) :: self.random.choice([7, 10**4, 10**4])
+            ] = odd
         return points

@@ -125,10 +125,10 @@ def visits(monkeypatch):
     def share(distances, reduction, *tensors):
         def both(*tensors):
             d = distances(*tensors)
-            return reduction(d, *tensors), (d > -1).sum(-1)
+            return reduction(d, *tensors), (~(d < -1)).sum(-1)
 
         counts = lazyops.fuse(both)(*tensors)[1]
-        assert counts.min() > 0
+        assert counts.median() > 0
         return counts.float().mean() / len(tensors[0])
 
     monkeypatch.setattr(pruning, "is_any_needed", without_count)
@@ -192,6 +192,11 @@ SPELLINGS = {
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_a_row_visits_few_terms(visits, name):
     assert visits(*SPELLINGS[name], torch.rand(20_000, 3), torch.rand(20_000)) < 0.025
+
+
+def test_missing_points_are_not_visited(visits):
+    x = torch.rand(20_000, 3).index_fill(0, torch.arange(0, 20_000, 4), math.nan)
+    assert visits(squares, cut_off, x, x) < 0.025
 
 
 @pytest.mark.parametrize(("scale", "is_sorted"), [(1, False), (100, True)])
