@@ -32,6 +32,7 @@ nav:
       - matrix-exp.md
       - Dense code with @fuse: fuse.md
       - attention.md
+      - points.md
       - gradients.md
       - precision.md
       - limits.md
