@@ -110,7 +110,7 @@ def _triton(target: Target) -> Passes:
             "walk": {"walk": walks.schedule},
             "scan": {"scan": scan.schedule},
             "loops": {"one by one": one_by_one},
-            "scatter": {"scatter": scan.scatter},
+            "scatter": {"local": gpu_local.schedule, "scatter": scan.scatter},
             "compact": {
                 "local": gpu_local.schedule,
                 "matrix": searches.schedule,
@@ -143,7 +143,7 @@ def _c(target: Target) -> Passes:
             "rows": {"rows": cpu_rows.schedule},
             "scan": {"lanes": cpu.scan},
             "loops": {"bounds": bounds.schedule, "one by one": one_by_one},
-            "scatter": {"lanes": cpu.scatter},
+            "scatter": {"local": cpu_local.schedule, "lanes": cpu.scatter},
             "compact": {"local": cpu_local.schedule, "lanes": cpu.compact},
             "selection": {"select": cpu.template},
             "expm": {"expm": cpu.template},

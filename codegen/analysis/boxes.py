@@ -28,15 +28,35 @@ MAX_STEPS = 3
 # A table of up to so many elements that pairs look up, as by their atoms' types, is read for its extremes.
 MAX_TABLE = 256
 _TABLE_LEVEL = 64
+MAX_ANGLE = {torch.float32: 1e3, torch.float64: 1e7}
 
 _ROUNDINGS = ("round", "floor", "ceil", "trunc")
-_RISING = ("exp", "exp2", "sqrt", "fast_sqrt", "log", "log2", "log1p", "fast_log1p", "expm1", "tanh", "erf")
+_RISING = (
+    *("exp", "exp2", "expm1", "sqrt", "fast_sqrt", "tanh", "erf", "asin", "atan"),
+    *("log", "log2", "log1p", "fast_log1p"),
+)
 _FALLING = ("erfc", "acos")
+_DOMAINS = {
+    **dict.fromkeys(("sqrt", "fast_sqrt", "rsqrt", "log", "log2"), (0, math.inf)),
+    **dict.fromkeys(("log1p", "fast_log1p"), (-1, math.inf)),
+    **dict.fromkeys(("asin", "acos"), (-1, 1)),
+}
 _POSITIVE = ("exp", "exp2", "fast_sqrt", "erfc", "acos")
 # The general rules of these pass a NaN end on.
 _UNCHANGED = ("where", "minimum", "maximum", "neg", *_ROUNDINGS)
 _SUMS = ("add", "rounded_add", "sub", "rounded_sub")
-_KEEPING_NAN = (*_SUMS, *PRODUCTS, *QUOTIENTS, *_RISING, *_UNCHANGED, "add_product", "abs", "fmod", "cast")
+_KEEPING_NAN = (
+    *_SUMS,
+    *PRODUCTS,
+    *QUOTIENTS,
+    *_RISING,
+    *_UNCHANGED,
+    "add_product",
+    "abs",
+    "fmod",
+    "cast",
+    "sin",
+)
 
 
 def spanning(low: Expr, high: Expr) -> Interval:
@@ -92,6 +112,13 @@ def _inexact(a: Interval, is_positive: bool = False) -> Interval:
     return Interval(_least(a.low * x for x in factors), _most(a.high * x for x in factors), a.nan)
 
 
+def _saturating(a: Interval) -> Interval:
+    """Once a switching function has reached 1 it stays there, so that 1 minus it is zero."""
+    rough = _inexact(a)
+    low, high = (x.unless(own.apply("abs").equals(1), own) for x, own in zip(rough[:2], a, strict=False))
+    return Interval(low, high, a.nan)
+
+
 def _apart_from_zero(a: Interval) -> Interval:
     is_apart = (a.low > 0) | (a.high < 0)
     return a if _is_point(a) else _with_nan(is_apart.select(a.low, math.nan), a.high, a)
@@ -104,9 +131,35 @@ def _of_corners(op: str, a: Interval, b: Interval) -> Interval:
 
 def _of_function(op: str, a: Interval) -> Interval:
     a = _apart_from_zero(a) if op == "rsqrt" else a
+    if op in _DOMAINS:  # a NaN at one end would spoil the other in the next product
+        least, most = _DOMAINS[op]
+        a = Interval(a.low.max(least), a.high, a.nan | (a.low < least))
+        a = Interval(a.low, a.high.min(most), a.nan | (a.high > most)) if most < math.inf else a
     low, high = (end.apply(op) for end in (a[:2] if op in _RISING else a[1::-1]))
-    found = Interval(low, high, a.nan | _shows_nan(low, high))
+    found = Interval(low, high, a.nan)
+    if op in ("tanh", "erf"):
+        return _saturating(found)
     return found if op == "sqrt" else _inexact(found, op in _POSITIVE)
+
+
+def _of_wave(op: str, a: Interval) -> Interval:
+    """A wave is flat at its crest, so for moderate angles it does no harm to misplace that by a rounding."""
+    ends = [end.apply(op) for end in a[:2]]
+
+    def reaches(angle: float) -> End:
+        first, last = (((end - angle) * (0.5 / math.pi)).apply("floor") for end in a[:2])
+        return ~(first >= last) | ~(a.magnitude() < MAX_ANGLE[a.low.dtype])
+
+    crest = math.pi / 2 * (op == "sin")
+    low, high = _least(ends).unless(reaches(crest + math.pi), -1), _most(ends).unless(reaches(crest), 1)
+    return _inexact(Interval(low, high, a.nan | a.is_unbounded()))
+
+
+def _of_angle(y: Interval, x: Interval) -> Interval:
+    """Only in the first quadrant, where a haversine lies."""
+    low = y.low.apply("atan2", x.high).unless(~((y.low > 0) & (x.high >= 0)), -math.pi)
+    high = y.high.apply("atan2", x.low).unless(~((y.low >= 0) & (x.low > 0)), math.pi)
+    return _inexact(Interval(low, high, y.nan | x.nan))
 
 
 def _below(op: str, a: Interval, b: Interval) -> Interval:
@@ -218,7 +271,13 @@ class InBoxes(Intervals):
             return _of_corners(op, a, b)
         if op in QUOTIENTS:
             ratio = _of_corners(op, a, _apart_from_zero(b))
-            return _inexact(ratio) if op == "fast_div" else ratio
+            if op == "div":
+                return ratio
+            return _saturating(ratio) if ir.is_const(node.args[0], 1) else _inexact(ratio)
+        if op in ("sin", "cos"):
+            return _of_wave(op, a)
+        if op == "atan2":
+            return _of_angle(a, b)
         if op in (*_RISING, *_FALLING, "rsqrt"):
             return _of_function(op, a)
         if op in ir.COMPARISONS and node.args[0] is not node.args[1]:
@@ -265,28 +324,25 @@ class InBoxes(Intervals):
 
     def _of_inner_product(self, node: Expr) -> Interval:
         """Apart, the bounds of |y|² and of 2 x·y are far wider than a distance. Their sum is a parabola."""
-        forms, error = self._linear, ULPS * torch.finfo(node.dtype).eps
+        forms = self._linear
         products, curvature = forms.products_in(node), forms.curvature(node)
         of_terms = [*forms.of_terms(node), *(-curvature * each * each for each in products)]
-        low, high = [], []
-        for summands in (of_terms, forms.without_terms(node)):
-            if summands:
-                total = ir.chained("add", summands)
-                slack = ir.chained("add", [ir.apply("abs", each) for each in summands]) * error
-                low.append(self[total - slack].low)
-                high.append(self[total + slack].high)
+        parts, sizes = [], []
+        for summands in filter(None, (of_terms, forms.without_terms(node))):
+            parts.append(self[ir.chained("add", summands)])
+            sizes.append(self[ir.chained("add", [ir.apply("abs", each) for each in summands])].high)
         for operand, factor in products.items():
-            box, slope = self[operand], self[factor].low
-            turn = (
-                End(ir.apply("div", factor * -0.5, curvature), node.dtype)
-                .apply("fmin", box.high)
-                .max(box.low)
-            )
-            values = [at * (at * End(curvature, node.dtype) + slope) for at in (box.low, box.high, turn)]
-            rounding = box.magnitude() * (slope.apply("abs") * error)
-            low.append(_least(values) - rounding)
-            high.append(_most(values) + rounding)
-        return _with_nan(functools.reduce(End.__add__, low), functools.reduce(End.__add__, high))
+            box, slope, bend = self[operand], End(factor, node.dtype), End(curvature, node.dtype)
+            turn = (slope * -0.5).apply("div", bend).apply("fmin", box.high).max(box.low)
+            values = [at * (at * bend + slope) for at in (box.low, box.high, turn)]
+            parts.append(Interval(_least(values), _most(values)))
+        for factor, term in forms[node] or ():
+            if term is not None and forms.rows in factor.free:
+                sizes.append(self[term].magnitude() * End(ir.apply("abs", factor), node.dtype))
+        # For the formula's own roundings. It is infinite wherever a sum of the formula may overflow.
+        slack = functools.reduce(End.__add__, sizes) * 2 * (ULPS / 2 * torch.finfo(node.dtype).eps)
+        low, high = (functools.reduce(End.__add__, (part[k] for part in parts)) for k in (0, 1))
+        return _with_nan(low - slack, high + slack)
 
 
 def _rest_of(node: Expr, forms: Linear) -> tuple[Expr, ...]:

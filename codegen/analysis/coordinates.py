@@ -81,13 +81,15 @@ def _differences(roots: Sequence[Expr], forms: Linear) -> Iterator[Coordinate]:
         is_number = node.dtype != torch.bool and forms.is_on_pairs(node)
         return is_number and bool(forms[node]) and not forms.products_in(node)
 
-    counts = Counter[frozenset[Expr]]()
+    counts, count = Counter[frozenset[Expr]](), 0
     for node in ir.outermost(roots, is_difference):
         of_rows = [each for each in forms.without_terms(node) if forms.rows in each.free]
         of_term = -ir.chained("add", forms.of_terms(node))
         reads = frozenset(x for x in ir.dependents([of_term], forms.over) if isinstance(x, Load))
         counts[reads] += 1
-        if _is_data(of_term) and counts[reads] <= max(len(reads), 1):
+        is_new = counts[reads] <= max(len(reads), 1) and count < max(len(frozenset().union(*counts)), 1)
+        if is_new and _is_data(of_term):
+            count += 1
             yield Coordinate(ir.chained("add", of_rows), _plain(of_term))
 
 

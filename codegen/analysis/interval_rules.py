@@ -320,6 +320,12 @@ def _pow(a: Interval, b: Interval) -> Interval:
     return _signed(_widened(low, high, a.nan | b.nan), NO, YES).provided(is_regular, everything(low.dtype))
 
 
+def _fmin(a: Interval, b: Interval) -> Interval:
+    """It takes the other operand where one is NaN."""
+    first, second = (x.high.unless(x.nan, math.inf) for x in (a, b))
+    return Interval(a.low.min(b.low), first.min(second), a.nan & b.nan)
+
+
 def _hypot(a: Interval, b: Interval) -> Interval:
     low, high = (x.apply("hypot", y) for x, y in zip(_abs(a)[:2], _abs(b)[:2], strict=True))
     return _signed(_widened(low, high, a.nan | b.nan), NO, YES)
@@ -369,11 +375,12 @@ _FLOAT_RULES: dict[str, Rule] = {
     **dict.fromkeys(("div", "fast_div"), _div),
     **dict.fromkeys(("sqrt", "fast_sqrt"), _sqrt),
     **dict.fromkeys(("sin", "cos"), lambda a: _within(1, a, a.nan | a.is_unbounded())),
-    **dict.fromkeys(("fmin", "larger", "smaller"), Interval.union),
+    **dict.fromkeys(("larger", "smaller"), Interval.union),
     **{op: functools.partial(_exponential, op) for op in ("exp", "exp2")},
     **{op: functools.partial(_rounding, op) for op in ("floor", "ceil", "round", "trunc")},
     **{op: functools.partial(_on_domain, op) for op in _DOMAINS},
     "fast_log1p": functools.partial(_on_domain, "log1p"),
+    "fmin": _fmin,
     "square": _square,
     "neg": Interval.negated,
     "abs": _abs,
@@ -410,7 +417,7 @@ _COMMON_RULES: dict[str, Rule] = {
 
 def _cast(a: Interval, dtype: torch.dtype) -> Interval:
     if dtype == torch.bool:
-        return everything(dtype)
+        return everything(dtype) if a.is_float else Interval(~a.holds(0), ~a.lies_in(0, 0))
     if dtype.is_floating_point:
         return settled(a.low.cast(dtype), a.high.cast(dtype), a.nan)
     if not a.is_float:

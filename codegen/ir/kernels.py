@@ -90,13 +90,12 @@ class Skipping(NamedTuple):
 
 
 class Traversal(NamedTuple):
-    """The loop over `over` visits the leaves that some row needs, in the tree of `transform/trees.py`.
+    """The loop of the folds visits the leaves that some row needs, in the tree of `transform/trees.py`.
 
     It starts at the last leaf that `precedes` the rows. Its steps are combined with that one's number by xor,
     which takes it through ever larger subtrees around it, and needs no stack.
     """
 
-    over: Var
     folds: tuple[ir.Fold, ...]
     leaf_terms: int
     width: ir.Size
@@ -107,8 +106,12 @@ class Traversal(NamedTuple):
     precedes: Expr
     # It reads the folds' states so far.
     is_needed: Expr
-    # If set, a place in the result, what to write there for a term, and whether to.
-    listed: tuple[Expr, ...] = ()
+    # If set, whether a term has something to write or to add to the task's target, what, and at which index.
+    written: tuple[Expr, ...] = ()
+
+    @property
+    def over(self) -> Var:
+        return self.folds[0].var
 
     @property
     def counters(self) -> dict[str, Var]:
@@ -116,7 +119,7 @@ class Traversal(NamedTuple):
 
     @property
     def roots(self) -> tuple[Expr, ...]:
-        return self.precedes, self.is_needed, *self.listed
+        return self.precedes, self.is_needed, *self.written
 
     @property
     def steady(self) -> list[Expr]:

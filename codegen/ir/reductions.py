@@ -309,33 +309,37 @@ def _best_terms(kept: int, descending: bool) -> Reduction:
     """
 
     def initial(state: State) -> State:
-        return [ir.const(math.inf, state[0].dtype), ir.const(2 * MAX_RANKED - 1, state[1].dtype)] * kept
+        worst = ir.const(dtypes.highest(state[0].dtype), state[0].dtype)
+        return [worst, ir.const(2 * MAX_RANKED - 1, state[1].dtype)] * kept
+
+    def ascending(key: Expr) -> Expr:
+        return key if not descending else -key if key.dtype.is_floating_point else ~key
 
     def may_precede(key: Expr, position: Expr, other: State) -> Expr:
-        return ~(
-            ir.apply("gt", key, other[0])
-            | (ir.apply("eq", key, other[0]) & ir.apply("gt", position, other[1]))
-        )
+        is_later = ir.apply("eq", key, other[0]) & ir.apply("gt", position, other[1])
+        return ~(ir.apply("gt", key, other[0]) | is_later)
 
     def insert(a: State, b: State) -> State:
-        sign, is_nan = -1 if descending else 1, ir.apply("ne", b[0], b[0])
-        key = ir.apply("where", is_nan, sign * math.inf, -b[0] if descending else b[0])
-        new = key, ir.apply("where", is_nan, b[1] + sign * MAX_RANKED, b[1])
+        new: State = ascending(b[0]), b[1]
+        if b[0].dtype.is_floating_point:
+            sign = -1 if descending else 1
+            beyond = ir.const(sign * math.inf, b[0].dtype), b[1] + sign * MAX_RANKED
+            new = ir.selected(ir.apply("ne", b[0], b[0]), beyond, new)
         state: list[Expr] = []
         moved: State = new
         for own in zip(a[::2], a[1::2], strict=True):
-            is_before = may_precede(*new, own)
+            is_before = may_precede(new[0], new[1], own)
             state += ir.selected(is_before, moved, own)
             moved = ir.selected(is_before, own, new)
         return state
 
     return Reduction(
         tuple(f"{noun}_{place}" for place in range(kept) for noun in ("key", "position")),
-        lambda value, position: (value, position, *initial((value, position))[2:]),
+        lambda value, position: (_comparable(value), position, *initial((_comparable(value), position))[2:]),
         initial,
         insert,
         insert,
-        improves=lambda a, b: may_precede(-b[0] if descending else b[0], b[1], a[-2:]),
+        improves=lambda a, b: may_precede(ascending(b[0]), b[1], a[-2:]),
     )
 
 

@@ -51,7 +51,7 @@ class Task:
     "rank" and "judge" take the rows that start at their values, and "expm" the matrices. "append" lists the
     rows whose value is true. "compact" has one more value than targets, and writes only where that is true.
     "matmul" stores the matrix product of its two values. `schedule/local/` has the rest: "order" sorts keys
-    with their positions, "list" writes what its traversal lists, and "order_rows" sorts that.
+    with their positions, "list" writes the terms that its traversal finds, and "order_rows" sorts that.
     """
 
     axes: tuple[Var, ...]

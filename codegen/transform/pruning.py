@@ -116,6 +116,8 @@ def _best_ranked(fold: Fold, bounds: InBoxes) -> list[Expr]:
     """The same for a list, which holds a NaN as an infinity at a position beyond all others."""
     key, first = fold.operands[0], _first(fold.operands[1], bounds)
     low, high, nan = bounds.of_term(key)
+    if not key.dtype.is_floating_point:
+        return [ir.cast((low if seeks_least(fold) else high).expr, key.dtype), first]
     value, is_nan, sign = (
         (_least_number(low), bounds.is_nan(key), 1) if seeks_least(fold) else (high, nan, -1)
     )

@@ -133,7 +133,7 @@ def _selected(table: Node, selection: Selection) -> Node:
 def _may_be_local(keys: Node, k: int, limits: Limits) -> bool:
     """Before the compiler is asked, which takes a few milliseconds."""
     is_large = keys.numel >= limits.local_keys and not inner_length(keys)
-    return is_large and keys.dtype.is_floating_point and k <= MAX_NEAREST
+    return is_large and k <= MAX_NEAREST
 
 
 def _can_list(keys: Node, kept: int, inner: int, limits: Limits) -> bool:

@@ -32,6 +32,9 @@ KERNELS = [
     "(D <= 0.25) * (1 - D)",
     "torch.where((D > 0) & (D < 0.5), 1 / torch.where(D > 0, D, 1) ** 2, 0)",
     "(64 * (0.25 - D)).sigmoid()",
+    "torch.nn.functional.softplus(8 - 64 * D)",
+    "(1 - (D * 16 - 4).tanh()) * (1 - (D * 4).erf())",
+    "(G.abs() < 0.25).all(-1) * (D * 3).cos().square()",
     "(-16 * (D + 0.25).sqrt()).exp() * table[a % 2, b % 2]",
 ]
 # With what fills them under a mask, and whether they have gradients.
@@ -58,6 +61,10 @@ ENDINGS = {
     "best(D, 5, False)": ("D", False),
     "best(D, 1, False)": ("D", False),
     "best(w - D, 9, True)": ("D", False),
+    "best(torch.where(D < r, j, m), 6, False)": ("D", False),
+    "best(torch.where(D < r, j, -1).int(), 2, True)": ("D", False),
+    "(D[..., None, :, :] < torch.stack([r, r / 2])).nonzero()": ("D", False),
+    "(D / 16).sin().argmin(-1)": ("D", False),
     "best(D, 3, True)": ("D", False),
 }
 SHAPES = ("cube", "cube", "clusters", "surface", "duplicates", "equal")

@@ -86,6 +86,34 @@ def test_many_small_leaves_are_not_lost_beside_a_large_term(target, forced):
     assert_accurate(lazyops.fuse(gaussian)(x, y, v), v.double().sum().expand(1500), torch.float32)
 
 
+@interpreted_too
+def test_a_table_of_types_gets_its_gradient(target, forced):
+    x, types = on_grid(count_for(target), 2), torch.randint(20, (count_for(target),))
+
+    def gradient(wrap, x, table):
+        def total(x, table):
+            return (table[types[:, None], types] * (0.1 - squares(x, x)).relu()).sum()
+
+        return torch.autograd.grad(wrap(total)(x, table.requires_grad_()), table)[0]
+
+    table = torch.rand(20, 20)
+    exact = gradient(lambda function: function, x.double(), table.double())
+    assert_accurate(gradient(lazyops.fuse, x, table), exact, torch.float32)
+
+
+@compiled
+@pytest.mark.parametrize("case", ["overflow", "cancellation"])
+def test_an_inner_product_is_bounded_as_it_is_computed(target, forced, case):
+    def least(x, z, y):
+        return ((x * x).sum(1)[:, None] + (y * y).sum(1) - x @ y.T - z @ y.T).min(1)
+
+    x, y = torch.rand(2, 1500, 2) * (1.3e19 if case == "overflow" else 1e-2)
+    x, z, y = (x, x, y) if case == "overflow" else (1000 + x, -1000 - x.flip(0), 1 + y)
+    found = lazyops.fuse(least)(x, z, y).values
+    thresholds.apply(None, "never_local")
+    assert_same(found, lazyops.fuse(least)(x, z, y).values)
+
+
 def energy(x):
     r = x[:, None] - x
     r2 = (r - 8 * (r / 8).round()).square().sum(-1)
@@ -178,7 +206,28 @@ def among_own(d, x, g):
     return d.masked_fill(labels[:, None] != labels, math.inf).amin(1)
 
 
+def haversine(x, _):
+    latitude, longitude = x[:, 0] - 0.5, x[:, 1] * 2
+    along, across = (((each[:, None] - each) / 2).sin() ** 2 for each in (latitude, longitude))
+    return along + latitude.cos()[:, None] * latitude.cos() * across
+
+
+def arc(d, *_):
+    return (torch.atan2(d.sqrt(), (1 - d).sqrt()) < 0.003).float().sum(1)
+
+
+def in_a_square(d, x, _):
+    return (((x[:, None] - x).abs() < 0.02).all(-1) * d).sum(1)
+
+
+def switched(d, *_):
+    return (torch.nn.functional.softplus(5 - 1e5 * d) + (1 - (d * 2e4).tanh())).sum(1)
+
+
 SPELLINGS = {
+    "haversine": (haversine, arc),
+    "square": (lambda x, _: squares(x, x), in_a_square),
+    "switches": (lambda x, _: squares(x, x), switched),
     "round": (wrapped(lambda r: r - 1.0 * (r / 1.0).round()), cut_off),
     "remainder": (wrapped(lambda r: (r + 0.5) % 1.0 - 0.5), cut_off),
     "where": (wrapped(lambda r: torch.where(r > 0.5, r - 1, torch.where(r < -0.5, r + 1, r))), cut_off),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ... import ir
 from ...analysis.access import loads_in
 from ...analysis.loops import Loop
+from ...ir import Expr
 from ...ir.kernels import TREE_STEP, CpuKernel, Traversal
 from ...ir.reductions import REDUCTIONS
 from ...library import c_sorting
@@ -24,7 +25,7 @@ class TraversalWriter(KernelWriter):
         self.variables |= {variable: self.names.new(name) for name, variable in self.path.counters.items()}
 
     def body(self) -> None:
-        if self.path.listed:
+        if self.path.written:
             self._prepare(self.kernel.task.values)
         else:
             super().body()
@@ -68,16 +69,20 @@ class TraversalWriter(KernelWriter):
             self.take_term(path.folds, in_lanes=True)
             return
         with self._walking(path.over, path.span, (), in_lanes=False):
-            if path.listed:
-                place, position, flag = path.listed
-                self.hold([flag])
-                result = self.argument(self.kernel.task.targets[0].buffer)
-                with (
-                    self.braces(f"if ({self.any_of(flag)})"),
-                    self.computing([place, position], True, pragma=None),
-                ):
-                    self.line(f"if ({self.text(flag)}) {result}[{self.text(place)}] = {self.text(position)};")
+            if path.written:
+                self._write(*path.written)
             self.take_term(path.folds, in_lanes=True)
+
+    def _write(self, flag: Expr, value: Expr, *index: Expr) -> None:
+        result, adds = self.kernel.task.targets[0].buffer, self.kernel.task.action == "add"
+        self.hold([flag, *[value] * adds])
+        with self.braces(f"if ({self.any_of(flag)})"), self.computing([value, *index], True, pragma=None):
+            place = (
+                self.element(ir.load(result, index))
+                if adds
+                else f"{self.argument(result)}[{self.text(index[0])}]"
+            )
+            self.line(f"if ({self.text(flag)}) {place} {'+=' if adds else '='} {self.text(value)};")
 
 
 class RadixWriter(LaneWriter):

@@ -7,6 +7,7 @@ import torch
 from ... import ir
 from ...analysis.access import loads_in
 from ...analysis.loops import Loop
+from ...ir import Expr
 from ...ir.kernels import TREE_STEP, GpuKernel, Traversal
 from ...library import triton_sorting
 from ...library.source import Definitions
@@ -26,7 +27,7 @@ class TraversalWriter(KernelWriter):
         self.variables |= {variable: self.names.new(name) for name, variable in self.path.counters.items()}
 
     def body(self) -> None:
-        if self.path.listed:
+        if self.path.written:
             self.compute([*self.layout.held, *self.kernel.task.values])
         else:
             super().body()
@@ -72,12 +73,19 @@ class TraversalWriter(KernelWriter):
             self.take_term(loop)
             return
         with self._walking(loop.var, path.span, ()):
-            if path.listed:
-                place, position, flag = path.listed
-                self.compute([place, position], named=[flag])
-                pointer = f"{self.argument(self.kernel.task.targets[0].buffer)} + {self.text(place).at(7)}"
-                self.line(text.call("tl.store", pointer, self.text(position), self.text(flag)))
+            if path.written:
+                self._write(*path.written)
             self.take_term(loop)
+
+    def _write(self, flag: Expr, value: Expr, *index: Expr) -> None:
+        task = self.kernel.task
+        if task.action == "add":
+            self.compute([term := ir.apply("where", flag, value, 0), *index])
+            self._combine(ir.load(task.targets[0].buffer, index), term)
+            return
+        self.compute([value, *index], named=[flag])
+        pointer = f"{self.argument(task.targets[0].buffer)} + {self.text(index[0]).at(7)}"
+        self.line(text.call("tl.store", pointer, self.text(value), self.text(flag)))
 
 
 class MergeWriter(TileWriter):

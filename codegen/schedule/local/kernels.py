@@ -13,9 +13,10 @@ from ...ir import Expr
 from ...ir.kernels import Kernel
 from ...ir.tasks import Task
 from ...transform import compaction, curve, flushing, pruning, traversals
+from ...transform.tables import moved
 from ...transform.trees import Tree
 from ..planner import Context
-from .problems import Machine, Problem
+from .problems import Machine, Problem, terms_of
 
 # A leaf's terms are written out in runs of up to so many, and of up to so many ops in all.
 MAX_RUN, RUN_NODES = 8, 256
@@ -40,13 +41,21 @@ class Sorted:
         found = yield from self._prepared()
         yield self._walking(found)
 
+    def scattering(self, task: Task) -> Iterator[Kernel]:
+        (fold,), (target,) = self.problem.folds, task.targets
+        term = moved([*task.values, *target.args], {terms_of(task): fold.var})
+        found = yield from self._prepared([fold.operands[0].args[0], *term])
+        corner = ir.load(target.buffer, [ir.const(0, at.dtype) for at in target.args])
+        count = ir.cast(found.task.values[0], target.dtype)
+        yield self._walking(found._replace(task=Task(found.task.axes, (corner,), (count,), "add")))
+
     def listing(self, task: Task, context: Context) -> Iterator[Kernel]:
         """Count, scan the counts, list each row's terms in the result's last column, and sort them."""
         counting, (fold,) = self.problem.task, self.problem.folds
         scanning, start, total = compaction.offsets(counting.targets[0], counting.axes, fold.var.dtype)
         place = start + total * (len(task.targets) - 1) + ir.cast(ir.part(fold, 0), torch.int64)
-        found = yield from self._prepared([place, ir.cast(fold.var, torch.int64), fold.operands[0].args[0]])
-        yield self._walking(found._replace(traversal=found.traversal._replace(listed=())))
+        found = yield from self._prepared([fold.operands[0].args[0], ir.cast(fold.var, torch.int64), place])
+        yield self._walking(found._replace(traversal=found.traversal._replace(written=())))
         yield from context.plan(scanning)
         writing = replace(found.task, targets=task.targets[-1:], action="list")
         yield replace(self._walking(found._replace(task=writing)), count=total)
@@ -57,7 +66,7 @@ class Sorted:
     def _mapping(self, name: str, *tasks: Task) -> list[Kernel]:
         return [self.machine.mapping(name, _SUMMARIES[name], task) for task in tasks]
 
-    def _prepared(self, listed: Sequence[Expr] = ()) -> Generator[Kernel, None, traversals.Traversed]:
+    def _prepared(self, written: Sequence[Expr] = ()) -> Generator[Kernel, None, traversals.Traversed]:
         problem, orders = self.problem, []
         rows, over, *_ = problem.points
         for side in (over, rows):
@@ -69,7 +78,7 @@ class Sorted:
         fitting = 1 << max(RUN_NODES // len(body), 1).bit_length() - 1
         run = min(MAX_RUN, problem.leaf_terms, code_size.most_copies(body), fitting)
         tree = Tree(over, orders[0], problem.leaf_terms)
-        found = traversals.traversed(problem.task, rows, orders[1], tree, self.height, run, listed)
+        found = traversals.traversed(problem.task, rows, orders[1], tree, self.height, run, written)
         yield from (*self._mapping("gather", *found.packing), *self._mapping("enclose", *found.levels))
         return found
 

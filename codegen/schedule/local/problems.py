@@ -73,7 +73,7 @@ class Machine(NamedTuple):
 
 
 class Problem(NamedTuple):
-    # It stores what its folds give. That of a `nonzero` counts.
+    # It stores what its folds give. That of a `nonzero` or a scatter counts.
     task: Task
     points: Points
     # False for the rows that need no result, if the task has such a flag.
@@ -101,9 +101,13 @@ class Problem(NamedTuple):
 
 def problem_of(task: Task, machine: Machine, context: Context) -> Problem | Refusal | None:
     """None for a task that is small, or has no points."""
-    if not task.axes[task.action == "compact" :]:
+    limits, counts = context.limits(Limits), task.action != "store"
+    is_one_sum = task.action == "add" and len(task.values) == 1 and task.values[0].dtype != torch.bool
+    if not task.axes[counts:] or not (is_one_sum or task.action in ("store", "compact")):
         return None
-    task, limits = _counting(task) if task.action == "compact" else task, context.limits(Limits)
+    if any(isinstance(x, Fold) for x in ir.walk(task.targets)):
+        return None
+    task = _counting(task) if counts else task
     outer = loops.outer_loops(task.values)
     if len(outer) != 1 or ir.scans_in(task.nodes()):
         return None
@@ -121,12 +125,12 @@ def problem_of(task: Task, machine: Machine, context: Context) -> Problem | Refu
     if rows is None or (points := points_of(folds, rows)) is None:
         return None
     # As a gradient has for the columns of a product.
-    if not any(x.reduction == "ordered_sum" for x in task.folds()):
+    if not counts and not any(x.reduction == "ordered_sum" for x in task.folds()):
         task = rewrites.unroll_short_folds(task, fuse=True, longest=min(MAX_INNER_TERMS, over.extent - 1))
     if len(task.folds()) > len(folds):
         return Refusal(f"each pair has a loop of more than {MAX_INNER_TERMS} steps")
     leaf_terms = limits.leaf_terms * (1 if all(map(is_ranking, folds)) else 2)
-    problem = Problem(_with_columns_shared(task, points), points, is_wanted, leaf_terms)
+    problem = Problem(task if counts else _with_columns_shared(task, points), points, is_wanted, leaf_terms)
     return _obstacle(problem, machine, context) or problem
 
 
@@ -135,10 +139,18 @@ def _is_read_per_pair(load: ir.Load, rows: Var, over: Var) -> bool:
     return {rows, over} <= load.free and bool(access.strides_of(load, roughly=True).keys() & {rows, over})
 
 
+def terms_of(task: Task) -> Var:
+    """The axis along which a `nonzero` or a scatter takes a row's terms."""
+    longest = sorted(task.axes, key=lambda axis: axis.extent)[-2:]
+    return task.axes[-1] if task.action == "compact" else ir.ordered(longest)[-1]
+
+
 def _counting(task: Task) -> Task:
-    *rows, last = task.axes
-    over = ir.var(1, 0, last.extent, last.dtype)
-    count = ir.reduced("sum", over, ir.cast(moved(task.values[-1:], {last: over})[0], torch.int32))
+    """The terms that a `nonzero` lists, or with which a scatter changes something."""
+    terms, value = terms_of(task), task.values[-1]
+    rows, over = [x for x in task.axes if x is not terms], ir.var(1, 0, terms.extent, terms.dtype)
+    (flag,) = moved([value if task.action == "compact" else ir.apply("ne", value, 0)], {terms: over})
+    count = ir.reduced("sum", over, ir.cast(flag, torch.int32))
     return temporaries.storing(rows, dict.fromkeys(temporaries.slots_for("counts", rows, [count]), count))
 
 
