@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .. import ir
 from ..analysis import access
@@ -24,14 +24,16 @@ def readable_bytes(count: float) -> str:
     return f"{count:.4g} PiB"
 
 
-def explain(module: Module, backend: str, checks: int, seconds: float) -> str:
+def explain(module: Module, backend: str, checks: int, seconds: Callable[[bool], float]) -> str:
+    """`seconds` takes whether far tiles are skipped."""
     program = module.program
     names = notation.buffer_names(program)
     lines = [f"backend: {backend}", "formula:", *(f"  {line}" for line in notation.formulas(program))]
     lines.append("inputs:" if program.inputs else "inputs: none")
     lines += [f"  {names[buffer]}: {notation.describe(buffer)}" for buffer in program.inputs]
     if any(kernel.seconds for kernel in program.kernels):
-        lines.append(f"estimated time: {costs.readable_seconds(seconds)}")
+        dense, local = (costs.readable_seconds(seconds(skips)) for skips in (False, True))
+        lines.append(f"estimated time: {dense}" + f", or about {local} if is_local" * (local != dense))
     lines += [*program.notes, f"kernels: {len(module.written)}"]
     for _, calls in itertools.groupby(module.written, key=lambda x: (x.function, {*x.kernel.task.buffers()})):
         lines += _kernel(list(calls), names)
@@ -73,7 +75,7 @@ def _kernel(calls: Sequence[Call], names: dict[Buffer, str]) -> list[str]:
         shape.append(f"{len(calls)} passes")
     if kernel.gate is not None:
         (flag,) = access.loads_in(ir.walk([kernel.gate]))
-        shape.append(f"{'unless' if ir.is_op(kernel.gate, 'not') else 'if'} {names[flag.buffer]}")
+        shape.append(f"{'if' if kernel.runs_if(True) else 'unless'} {names[flag.buffer]}")
     if kernel.seconds:
         shape.append(f"about {costs.readable_seconds(kernel.seconds)}")
     head = f"  {call.function.name} -> {', '.join(written)}: {', '.join(shape)}"

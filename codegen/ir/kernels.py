@@ -196,6 +196,10 @@ class Kernel:
     # The share of that time that is likely to be left where a mask skips tiles.
     density: float = 1
 
+    def runs_if(self, is_local: bool) -> bool:
+        """Given what its gate reads. That of a dense kernel is negated."""
+        return self.gate is None or ir.is_op(self.gate, "not") != is_local
+
     def nodes(self) -> list[Expr]:
         task = self.task
         return (

@@ -105,13 +105,13 @@ class Backend(ABC):
         card = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
         return f"tuned {card} {self.toolchain()} {lengths}\n{module.functions}\n{module.definitions}"
 
-    def seconds(self, module: Module) -> float:
+    def seconds(self, module: Module, is_local: bool = False) -> float:
         """The estimated time of a repeated call."""
-        return costs.of_call(module.program.kernels)
+        return costs.of_call(module.program.kernels, is_local=is_local)
 
     def explain(self, formula: Formula, checks: int) -> str:
         module = self.generate(formula)
-        return explanation.explain(module, self.description, checks, self.seconds(module))
+        return explanation.explain(module, self.description, checks, functools.partial(self.seconds, module))
 
     def obstacle_to_exponential(self, size: int, dtype: torch.dtype, operands: int) -> str | None:
         """Why no kernel takes such matrices. The derivative has two operands."""
@@ -192,8 +192,8 @@ class CompiledC(Backend):
             return "kernels take no complex numbers"
         return None if size <= c_exponential.MAX_SIZE else "BLAS is quicker at this size"
 
-    def seconds(self, module: Module) -> float:
-        return costs.of_call(module.program.kernels, torch.get_num_threads())
+    def seconds(self, module: Module, is_local: bool = False) -> float:
+        return costs.of_call(module.program.kernels, torch.get_num_threads(), is_local)
 
     def toolchain(self) -> str:
         return self._compiler.identity

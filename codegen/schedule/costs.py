@@ -278,9 +278,9 @@ def of_merge(kernel: GpuKernel, loop: Loop, parts: int) -> Work:
     return Work(memory_bytes=2 * parts * outputs * sum(state.dtype.itemsize for state in loop.states))
 
 
-def of_call(kernels: Iterable[Kernel], threads: int = 1) -> float:
-    """A CPU's estimates are for one thread."""
-    launches = ((x, len(x.strips.values) if x.strips else 1) for x in kernels)
+def of_call(kernels: Iterable[Kernel], threads: int = 1, is_local: bool = False) -> float:
+    """A CPU's estimates are for one thread. Only the data can tell whether sorted points skip their tiles."""
+    launches = ((x, len(x.strips.values) if x.strips else 1) for x in kernels if x.runs_if(is_local))
     return CALL_SECONDS + sum(x.seconds * x.density * n / min(threads, x.programs) for x, n in launches)
 
 

@@ -51,8 +51,10 @@ def schedule(machine: Machine, task: Task, context: Context) -> Answers:
 
 def is_worth_risking(own: Sequence[Kernel], tabled: Sequence[Kernel]) -> bool:
     """Whether to take a program that may skip tiles over one with tables, which is quicker if it cannot."""
-    dense, rival = costs.of_call(replace(each, density=1) for each in own), costs.of_call(tabled)
-    return costs.of_call(own) < rival and (dense < MAX_LOSS * rival or rival > HOPELESS_SECONDS)
+    dense, rival = costs.of_call(own), costs.of_call(tabled)
+    return costs.of_call(own, is_local=True) < rival and (
+        dense < MAX_LOSS * rival or rival > HOPELESS_SECONDS
+    )
 
 
 def _kernels(task: Task, path: Sorted, context: Context) -> Iterator[Kernel]:
@@ -71,7 +73,7 @@ def _kernels(task: Task, path: Sorted, context: Context) -> Iterator[Kernel]:
     wanted = yield from _is_any_wanted(problem.is_wanted, context)
     *tasks, pays = probes.probing(problem.folds, problem.points, prices, path.machine.samples, wanted)
     yield from map(path.machine.reducing, _PROBING, _PROBING.values(), tasks)
-    dense = [replace(kernel, gate=~pays, density=0) for kernel in dense]
+    dense = [replace(kernel, gate=~pays) for kernel in dense]
     local = [replace(kernel, gate=pays) for kernel in local]
     if not lists:
         yield from (*dense, *local)
