@@ -99,14 +99,16 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.masks", description=__doc__)
     usual = [100, 1000, 10_000] if device.type == "cuda" else [20, 200]
     parser.add_argument("--clouds", type=int, nargs="+", default=usual, help=f"of about {POINTS} points")
-    counts = parser.parse_args().clouds
+    parser.add_argument("--no-trees", action="store_true", help="leave out the KD-trees, which take longer")
+    arguments = parser.parse_args()
+    counts, beside = arguments.clouds, (lambda *_, **__: "") if arguments.no_trees else tree_text
     torch.manual_seed(0)
     for formula in (knn, radius_search, kernel_sum):
         cells, before = [], None
         for count in counts:
             x, batch = clouds(count, device)
             time = milliseconds(formula, x, batch)
-            notes = verdict(formula, x, batch) + tree_text(formula, x, batch)
+            notes = verdict(formula, x, batch) + beside(formula, x, batch)
             cells.append(f"{count} clouds {time:.3g} ms{f' ({time / before:.1f}x)' if before else ''}{notes}")
             before = time
         x, batch = clouds(counts[0], device)
@@ -115,7 +117,7 @@ def main():
         masked, plain = (milliseconds(formula, x, each) for each in (batch, None))
         print(
             f"{formula.__name__}: {', '.join(cells)}; one cloud {masked:.3g} ms, with no mask {plain:.3g} ms"
-            + tree_text(formula, x, batch, is_checked=False),
+            + beside(formula, x, batch, is_checked=False),
             flush=True,
         )
 

@@ -93,7 +93,8 @@ class Traversal(NamedTuple):
     """The loop of the folds visits the leaves that some row needs, in the tree of `transform/trees.py`.
 
     It starts at the last leaf that `precedes` the rows. Its steps are combined with that one's number by xor,
-    which takes it through ever larger subtrees around it, and needs no stack.
+    which takes it through ever larger subtrees around it, and needs no stack. Within each it ascends, or
+    else, under a batch vector, every leaf could win the ties of those before.
     """
 
     folds: tuple[ir.Fold, ...]

@@ -206,6 +206,12 @@ def among_own(d, x, g):
     return d.masked_fill(labels[:, None] != labels, math.inf).amin(1)
 
 
+def tied(d, x, _):
+    """Each point is alone in its cloud, so the lowest position wins."""
+    labels = (x[:, 0] * 0).long() + torch.arange(len(x))
+    return d.masked_fill((labels[:, None] != labels) | (d == 0), 1e10).argmin(1)
+
+
 def haversine(x, _):
     latitude, longitude = x[:, 0] - 0.5, x[:, 1] * 2
     along, across = (((each[:, None] - each) / 2).sin() ** 2 for each in (latitude, longitude))
@@ -225,6 +231,7 @@ def switched(d, *_):
 
 
 SPELLINGS = {
+    "ties": (lambda x, _: squares(x, x), tied),
     "haversine": (haversine, arc),
     "square": (lambda x, _: squares(x, x), in_a_square),
     "switches": (lambda x, _: squares(x, x), switched),

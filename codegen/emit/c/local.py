@@ -59,6 +59,7 @@ class TraversalWriter(KernelWriter):
             self.line(
                 f"while (!({step} & (((int64_t){2**TREE_STEP} << {level}) - 1))) {level} += {TREE_STEP};"
             )
+            self.line(f"{home} &= -((int64_t)1 << {level});")
 
     def _visit(self) -> None:
         path = self.path

@@ -63,6 +63,7 @@ class TraversalWriter(KernelWriter):
                 self.line(f"{step} += 1 << {level}")
                 with self.block(f"while ({step} & (({2**TREE_STEP} << {level}) - 1)) == 0:"):
                     self.line(f"{level} += {TREE_STEP}")
+                self.line(f"{home} &= -1 << {level}")
 
     def _visit(self, loop: Loop) -> None:
         path, name = self.path, self.variables[loop.var]
