@@ -30,6 +30,16 @@ def loads_in(nodes: Iterable[Expr]) -> list[Load]:
     return [node for node in nodes if isinstance(node, Load)]
 
 
+def reads_pairs(body: Iterable[Expr], rows: Var, over: Var) -> bool:
+    """Whether these values of a loop read memory for each pair.
+
+    A table looked up by value does not count: no layout would coalesce it.
+    """
+    return any(
+        rows in load.free and strides_of(load, roughly=True).keys() & {rows, over} for load in loads_in(body)
+    )
+
+
 def traffic(accesses: Iterable[Load], candidates: list[Var]) -> Counter[Var]:
     """How much of the memory traffic would be coalesced by giving each variable to adjacent lanes.
 

@@ -19,6 +19,7 @@ from .. import ir
 from ..ir import Apply, Const, Expr, Load
 from .coordinates import measured_by
 from .ends import NO, End, dtype_of_ends
+from .finiteness import TABLE_LEVEL
 from .interval_rules import ULPS, Interval, everything, of_op, settled
 from .intervals import Intervals, floored_division
 from .linear import PRODUCTS, QUOTIENTS, Linear
@@ -27,7 +28,6 @@ from .linear import PRODUCTS, QUOTIENTS, Linear
 MAX_STEPS = 3
 # A table of up to so many elements that pairs look up, as by their atoms' types, is read for its extremes.
 MAX_TABLE = 256
-_TABLE_LEVEL = 64
 MAX_ANGLE = {torch.float32: 1e3, torch.float64: 1e7}
 
 _ROUNDINGS = ("round", "floor", "ceil", "trunc")
@@ -357,7 +357,7 @@ def _of_table(load: Load) -> Interval:
     shape, dtype = load.buffer.shape, load.args[0].dtype
     if math.prod(shape) > MAX_TABLE or load.dtype.itemsize < 4:
         return everything(load.dtype)
-    index = [ir.var(_TABLE_LEVEL + axis, 0, length, dtype) for axis, length in enumerate(shape)]
+    index = [ir.var(TABLE_LEVEL + axis, 0, length, dtype) for axis, length in enumerate(shape)]
 
     def extreme(name: str) -> Expr:
         element: Expr = ir.load(load.buffer, index)

@@ -24,7 +24,7 @@ MAX_SIGNED, SIGNED_BOUND = 3, 2.0**20
 # Up to these sizes, scores lie far above a large finite filling.
 USUAL_OPERAND, USUAL_SCORE = 2.0**6, 2.0**11
 # That of the variables that run over a table, which is beyond any fold's.
-_TABLE_LEVEL = 64
+TABLE_LEVEL = 64
 
 Ranges = dict[Expr, tuple[float, float]]
 
@@ -153,7 +153,7 @@ def _anywhere(load: Load, sides: frozenset[Var]) -> Load:
         return sides <= at.free or (sides <= load.free and bool(sides & at.free) and affine.steps(at) is None)
 
     index = [
-        ir.var(_TABLE_LEVEL, axis, length, at.dtype) if is_looked_up(at) else at
+        ir.var(TABLE_LEVEL, axis, length, at.dtype) if is_looked_up(at) else at
         for axis, (at, length) in enumerate(zip(load.args, load.buffer.shape, strict=True))
     ]
     return ir.load(load.buffer, index)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from .. import ir
 from ..ir import Apply, Expr, Var
+from ..ir.elementwise import finite_or_zero
 
 MAX_SUMMANDS = 64
 _SIGNS = {
@@ -110,7 +111,7 @@ class Linear(dict[Expr, Sequence[Summand] | None]):
         square = ir.chained("add", [each * each for each in self.products_in(node)])
         rest = ir.chained("add", self.of_terms(node) or [ir.const(0, node.dtype)])
         fit = ir.apply("div", *(ir.chained("add", at_samples(x * square, self.over)) for x in (rest, square)))
-        return ir.apply("where", ir.apply("eq", fit - fit, 0), fit, 0)
+        return finite_or_zero(fit)
 
 
 def at_samples(value: Expr, over: Var) -> list[Expr]:

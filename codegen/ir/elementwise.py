@@ -5,7 +5,8 @@ Emitters then see no halves, no arithmetic on bools, and none of the ops whose e
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -37,6 +38,19 @@ def lower_map(op: str, args: Sequence[Expr], dtype: torch.dtype) -> Expr:
             args = [ir.cast(arg, torch.int32) for arg in args]
         op = _ON_BOOLS.get(op, op)
     return apply(op, *args)
+
+
+def finite_or_zero(value: Expr) -> Expr:
+    return apply("where", apply("eq", value - value, 0), value, 0)
+
+
+def least_in_size(values: Iterable[Expr]) -> Expr:
+    """NaN only if all are."""
+
+    def lesser(a: Expr, b: Expr) -> Expr:
+        return apply("where", apply("lt", apply("abs", b), apply("abs", a)) | apply("ne", a, a), b, a)
+
+    return functools.reduce(lesser, values)
 
 
 def _cast(value: Expr, dtype: torch.dtype) -> Expr:

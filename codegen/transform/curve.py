@@ -7,7 +7,6 @@ Morton's curve is simpler, but its jumps make the boxes several times as large.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from .. import ir
 from ..analysis.coordinates import Points
 from ..analysis.linear import at_samples
 from ..ir import Expr, Load, Var
+from ..ir.elementwise import finite_or_zero, least_in_size
 from ..ir.tasks import Task
 from . import temporaries
 
@@ -48,7 +48,8 @@ class Order(NamedTuple):
 def unsorted(points: Points, side: Var) -> tuple[Task, Order]:
     """The task that stores the keys of the rows or of the terms."""
     own = 1 if side is points.over else 0
-    centre = [_centre(each.of_term, points.over) for each in points.coordinates]
+    # Outliers and padding are large.
+    centre = [finite_or_zero(least_in_size(at_samples(x.of_term, points.over))) for x in points.coordinates]
     offsets = [
         ir.cast(each[own] - at, torch.float32) for each, at in zip(points.coordinates, centre, strict=True)
     ]
@@ -57,18 +58,6 @@ def unsorted(points: Points, side: Var) -> tuple[Task, Order]:
     values = {f"{noun}_keys": key, f"{noun}_order": side}
     order = Order(*(temporaries.slots_for(name, axes, [value])[0] for name, value in values.items()))
     return temporaries.filling(axes, order, [*values.values()]), order
-
-
-def _centre(coordinate: Expr, over: Var) -> Expr:
-    """The least in size of a few, since outliers and padding are large."""
-
-    def lesser(a: Expr, b: Expr) -> Expr:
-        return ir.apply(
-            "where", ir.apply("lt", ir.apply("abs", b), ir.apply("abs", a)) | ir.apply("ne", a, a), b, a
-        )
-
-    centre = functools.reduce(lesser, at_samples(coordinate, over))
-    return ir.apply("where", ir.apply("eq", centre - centre, 0), centre, 0)
 
 
 def _key(offsets: Sequence[Expr], label: Expr | None) -> Expr:

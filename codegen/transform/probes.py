@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from ..analysis.coordinates import Points
 from ..analysis.interval_rules import Interval, everything
 from ..analysis.linear import Linear
 from ..ir import Expr, Fold, Load, Var
+from ..ir.elementwise import finite_or_zero, least_in_size
 from ..ir.tasks import Task, dense_buffer
 from . import pruning, temporaries
 
@@ -46,9 +46,9 @@ def probing(
         if not operand.dtype.is_floating_point:
             is_sorted = operand.dtype == torch.bool or any(isinstance(x, Load) for x in ir.walk([operand]))
             return spanning(value, value) if is_sorted else everything(operand.dtype)
-        gap = functools.reduce(_shorter, (each - value for each in rest))
+        gap = finite_or_zero(least_in_size(each - value for each in rest))
         side = ir.cast(ir.size(round(1 / prices.leaf_side), "leaves_across", dtype), value.dtype)
-        end = value + ir.apply("where", ir.apply("eq", gap - gap, 0), ir.apply("div", gap, side), 0)
+        end = value + ir.apply("div", gap, side)
         return spanning(ir.apply("minimum", value, end), ir.apply("maximum", value, end))
 
     merged = {x: pruning.watched(x, term, ir.substitute(x.operands, over, own)) for x in folds}
@@ -77,10 +77,6 @@ def _spread(sample: Var, step: int, axis: Var) -> Expr:
     return ir.cast(
         ir.apply("shift_right", share * ir.size(axis.extent, "count", torch.int64, axis), 32), axis.dtype
     )
-
-
-def _shorter(a: Expr, b: Expr) -> Expr:
-    return ir.apply("where", ir.apply("lt", ir.apply("abs", b), ir.apply("abs", a)), b, a)
 
 
 def _dense_terms(points: Points, term: Var, position: Expr) -> Expr:

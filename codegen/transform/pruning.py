@@ -12,6 +12,7 @@ from ..analysis.boxes import InBoxes
 from ..analysis.coordinates import seeks_least
 from ..analysis.ends import End
 from ..ir import Expr, Fold, Var
+from ..ir.elementwise import finite_or_zero
 from ..ir.formula import BestGroups
 from ..ir.reductions import (
     MAX_RANKED,
@@ -64,7 +65,7 @@ def results(fold: Fold, merged: Fold) -> State:
         return state
     shifts, sums = state[: has_shift(fold)], state[has_shift(fold) : count]
     # The error of an infinite sum is NaN.
-    errors = (ir.apply("where", ir.apply("eq", x - x, 0), x, 0) for x in state[count:])
+    errors = map(finite_or_zero, state[count:])
     return [*map(made_finite, shifts), *(x + error for x, error in zip(sums, errors, strict=False))]
 
 

@@ -99,6 +99,12 @@ def _first_level(fold: Fold) -> list[Fold]:
     return [inner for inner in dots.folds_under(fold.operands) if inner.span[0] is fold.var]
 
 
+def terms_of(task: Task) -> Var:
+    """The axis along which a `nonzero` or a scatter takes a row's terms."""
+    longest = sorted(task.axes, key=lambda axis: axis.extent)[-2:]
+    return task.axes[-1] if task.action == "compact" else ir.ordered(longest)[-1]
+
+
 def folds_of(task: Task) -> Sequence[Fold]:
     """Those of its longest loop, unless something needs every term. A scatter or `nonzero` is a sum."""
     if ir.scans_in(task.nodes()) or task.along or task.sides:
@@ -106,8 +112,7 @@ def folds_of(task: Task) -> Sequence[Fold]:
     if task.action == "compact":
         return [ir.fold("sum", task.axes[-1], [ir.cast(task.values[-1], torch.int32)])]
     if task.action in ("add", "max"):  # onto zeros
-        long = sorted(task.axes, key=lambda axis: axis.extent)[-2:]
-        return [ir.fold("sum", ir.ordered(long)[-1], [value]) for value in task.values if long]
+        return [ir.fold("sum", terms_of(task), [value]) for value in task.values if task.axes]
     outer = loops.outer_loops(task.values)
     longest = [loop for loop in outer if all(loop.var.extent >= other.var.extent for other in outer)]
     return longest[0].folds if len(longest) == 1 and not longest[0].sparsity else ()

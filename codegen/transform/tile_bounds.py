@@ -91,7 +91,7 @@ class TileBounds:
     def _extremes(self, operand: Expr, tilings: tuple[Tiling, ...], axes: Sequence[Var]) -> Interval:
         ends = []
         for extreme in ("min", "max"):
-            table, dtype = _Table(tilings, operand, extreme), _comparable(operand).dtype
+            table, dtype = _Table(tilings, operand, extreme), comparable(operand).dtype
             if table not in self._slots:
                 names = {"min": "all", "max": "any"} if operand.dtype == torch.bool else {}
                 buffer = dense_buffer(f"tile_{names.get(extreme, extreme)}", [x.extent for x in axes], dtype)
@@ -111,7 +111,7 @@ class TileBounds:
 
     def _found(self, table: _Table) -> Expr:
         """Inner variables get names by their depth, so that the operands of one side share their loops."""
-        value = _comparable(table.operand)
+        value = comparable(table.operand)
         tilings = sorted(table.tilings, key=lambda each: -_stride(value, each.var))
         inner = value.free - self._steady - {each.var for each in tilings}
         extents: list[tuple[Var, Tiling | None]] = [(each.var, each) for each in tilings]
@@ -144,7 +144,7 @@ def _starts(tilings: Sequence[Tiling]) -> dict[Expr, Interval]:
     return {x.first: between(ir.const(0, dtype), ir.const(x.var.extent, dtype)) for x in tilings}
 
 
-def _comparable(value: Expr) -> Expr:
+def comparable(value: Expr) -> Expr:
     if value.dtype.itemsize >= 4:
         return value
     return ir.cast(value, torch.float32 if value.dtype.is_floating_point else torch.int32)

@@ -20,6 +20,7 @@ from ..ir.sizes import ceil_div, next_power_of_two, round_up
 from ..ir.tasks import Task, dense_buffer
 from . import temporaries
 from .curve import Order
+from .tile_bounds import comparable
 
 _ENDS = {"minimum": "low", "maximum": "high"}
 
@@ -35,14 +36,16 @@ class Tree:
     def bounds(self, operand: Expr) -> Interval:
         """For `InBoxes`."""
         for op in _ENDS:
-            self._ends.setdefault((operand, op), ir.symbol(f"end {len(self._ends)}", _stored(operand).dtype))
+            self._ends.setdefault(
+                (operand, op), ir.symbol(f"end {len(self._ends)}", comparable(operand).dtype)
+            )
         return spanning(*(_read(self._ends[operand, op], operand) for op in _ENDS))
 
     def records(self, roots: Sequence[Expr], rows: Var) -> tuple[list[Task], list[Expr]]:
         """The tasks that store what the roots need of each term, and the roots of the sorted terms."""
         over = self.over
         fields = [x for x in ir.outermost(roots, lambda node: rows not in node.free) if over in x.free]
-        values = ir.substitute(list(map(_stored, fields)), over, self.order.positions)
+        values = ir.substitute(list(map(comparable, fields)), over, self.order.positions)
         slots = _in_records("records", over, over.extent, values, [_name(x, over) for x in fields])
         sorted_roots = ir.replace(roots, {x: _read(slot, x) for x, slot in zip(fields, slots, strict=True)})
         stores = _by_batch(dict(zip(slots, values, strict=True)))
@@ -54,7 +57,7 @@ class Tree:
         """The tasks that fill each level with the ends that a test reads, and that test of one node."""
         read = set(ir.walk([test]))
         ends = {key: symbol for key, symbol in self._ends.items() if symbol in read}
-        values = ir.substitute([_stored(x) for x, _ in ends], self.over, self.order.positions)
+        values = ir.substitute([comparable(x) for x, _ in ends], self.over, self.order.positions)
         names = [f"{_name(operand, self.over)}_{_ENDS[op]}" for operand, op in ends]
         slots = _in_records("boxes", self.over, 2 * self.width, values, names)
         ops, tasks = {slot: op for slot, (_, op) in zip(slots, ends, strict=True)}, []
@@ -96,10 +99,6 @@ def _by_batch(stores: Mapping[Load, Expr]) -> dict[tuple[Var, ...], dict[Load, E
     for slot, value in stores.items():
         groups.setdefault(tuple(ir.ordered(slot.free)), {})[slot] = value
     return groups
-
-
-def _stored(value: Expr) -> Expr:
-    return ir.cast(value, torch.int32) if value.dtype.itemsize < 4 else value
 
 
 def _read(stored: Expr, like: Expr) -> Expr:

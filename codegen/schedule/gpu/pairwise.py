@@ -16,7 +16,7 @@ import torch
 from ... import ir
 from ...analysis import access, code_size, loops
 from ...analysis.loops import Loop
-from ...ir import Expr, Fold, Load, Var
+from ...ir import Fold, Load, Var
 from ...ir.formula import SHORT_AXIS
 from ...ir.kernels import GpuKernel
 from ...ir.reductions import REDUCTIONS
@@ -74,7 +74,7 @@ def _drafts(task: Task, context: Context) -> Iterator[GpuDraft | Refusal]:
     used = {variable for operand in loop.operands for variable in operand.free}
     long_axes = [axis for axis in task.axes if axis.extent > SHORT_AXIS and axis in used]
     too_few_rows = Refusal(f"it needs an output axis of at least {MIN_ROWS} elements")
-    free_axes = [axis for axis in long_axes if not _read_per_pair(body, axis, loop.var)]
+    free_axes = [axis for axis in long_axes if not access.reads_pairs(body, axis, loop.var)]
     if not free_axes:
         has_rows = any(axis.extent >= MIN_ROWS for axis in long_axes)
         yield Refusal("it reads memory for every pair") if has_rows else too_few_rows
@@ -156,14 +156,6 @@ def _terms_in_lanes(task: Task, loop: Loop, rows: Var) -> GpuDraft:
     blocks = {rows: SHARED_ROWS, loop.var: 256 if len(loop.states) <= 2 else 128}
     summary = "Pairwise: all lanes keep the same rows, and share the terms."
     return Draft(GpuKernel("pairwise", task, blocks, summary), workers=64, min_steps=16)
-
-
-def _read_per_pair(body: list[Expr], rows: Var, over: Var) -> bool:
-    """A table looked up by value does not count: no layout would coalesce it."""
-    return any(
-        rows in load.free and access.strides_of(load, roughly=True).keys() & {rows, over}
-        for load in access.loads_in(body)
-    )
 
 
 def _pack_records(task: Task, loop: Loop, rows: Var, context: Context) -> tuple[Task, Task | None]:

@@ -13,10 +13,11 @@ from ...ir import Expr
 from ...ir.kernels import Kernel
 from ...ir.tasks import Task
 from ...transform import compaction, curve, flushing, pruning, traversals
+from ...transform.skipping import terms_of
 from ...transform.tables import moved
 from ...transform.trees import Tree
 from ..planner import Context
-from .problems import Machine, Problem, terms_of
+from .problems import Machine, Problem
 
 # A leaf's terms are written out in runs of up to so many, and of up to so many ops in all.
 MAX_RUN, RUN_NODES = 8, 256

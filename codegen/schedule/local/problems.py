@@ -21,6 +21,7 @@ from ...ir.tasks import Task, size_in_bytes
 from ...lower import rewrites
 from ...transform import columns, curve, pruning, temporaries, traversals
 from ...transform.curve import Order
+from ...transform.skipping import terms_of
 from ...transform.tables import elements, moved
 from ...transform.trees import Tree
 from ..config import Refusal
@@ -103,7 +104,7 @@ def problem_of(task: Task, machine: Machine, context: Context) -> Problem | Refu
     """None for a task that is small, or has no points."""
     limits, counts = context.limits(Limits), task.action != "store"
     is_one_sum = task.action == "add" and len(task.values) == 1 and task.values[0].dtype != torch.bool
-    if not task.axes[counts:] or not (is_one_sum or task.action in ("store", "compact")):
+    if len(task.axes) <= counts or not (is_one_sum or task.action in ("store", "compact")):
         return None
     if any(isinstance(x, Fold) for x in ir.walk(task.targets)):
         return None
@@ -119,8 +120,8 @@ def problem_of(task: Task, machine: Machine, context: Context) -> Problem | Refu
     is_plain = (start, stop) == ir.whole(over)[:2] and not over.order and over.extent < MAX_RANKED
     if not (is_large and is_plain and all(map(pruning.grounds, folds))):
         return None
-    loads = access.loads_in(ir.walk(folds))
-    shared = [x for x in ir.ordered(axes) if not any(_is_read_per_pair(each, x, over) for each in loads)]
+    body = ir.dependents(outer[0].operands, over)
+    shared = [x for x in ir.ordered(axes) if not access.reads_pairs(body, x, over)]
     rows = max(shared, key=lambda axis: axis.extent, default=None)
     if rows is None or (points := points_of(folds, rows)) is None:
         return None
@@ -128,21 +129,10 @@ def problem_of(task: Task, machine: Machine, context: Context) -> Problem | Refu
     if not counts and not any(x.reduction == "ordered_sum" for x in task.folds()):
         task = rewrites.unroll_short_folds(task, fuse=True, longest=min(MAX_INNER_TERMS, over.extent - 1))
     if len(task.folds()) > len(folds):
-        return Refusal(f"each pair has a loop of more than {MAX_INNER_TERMS} steps")
+        return Refusal("it has a long inner loop")
     leaf_terms = limits.leaf_terms * (1 if all(map(is_ranking, folds)) else 2)
     problem = Problem(task if counts else _with_columns_shared(task, points), points, is_wanted, leaf_terms)
     return _obstacle(problem, machine, context) or problem
-
-
-def _is_read_per_pair(load: ir.Load, rows: Var, over: Var) -> bool:
-    """A table that is looked up by value does not count."""
-    return {rows, over} <= load.free and bool(access.strides_of(load, roughly=True).keys() & {rows, over})
-
-
-def terms_of(task: Task) -> Var:
-    """The axis along which a `nonzero` or a scatter takes a row's terms."""
-    longest = sorted(task.axes, key=lambda axis: axis.extent)[-2:]
-    return task.axes[-1] if task.action == "compact" else ir.ordered(longest)[-1]
 
 
 def _counting(task: Task) -> Task:
@@ -164,11 +154,9 @@ def _with_columns_shared(task: Task, points: Points) -> Task:
     if found is None or found[0] in sorted_by:
         return task
     shared, _ = columns.unrolled(task, loop, points.rows)
-    return (
-        shared
-        if sorted_by <= {*shared.axes, points.over}
-        else columns.unrolled(task, loop, points.rows, found[1])[0]
-    )
+    if sorted_by <= {*shared.axes, points.over}:
+        return shared
+    return columns.unrolled(task, loop, points.rows, most=found[1])[0]  # so no second axis has room
 
 
 def _obstacle(problem: Problem, machine: Machine, context: Context) -> Refusal | None:
