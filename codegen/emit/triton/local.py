@@ -105,8 +105,14 @@ class MergeWriter(TileWriter):
         self.line(text.call(merge, *map(self.pointer, loads_in(starts)), *numbers))
 
 
-class RowOrderWriter(TileWriter):
+class RowOrderWriter(KernelWriter):
     def body(self) -> None:
+        assert self.kernel.sweep is not None
+        self.compute(self.kernel.sweep[1])
+        with self._walking(*self.kernel.sweep, ()):
+            self._order_row()
+
+    def _order_row(self) -> None:
         (start, count, total, *coordinates), lanes = self.kernel.task.values, self.kernel.lanes
         self.compute(named=[start, count, total])
         first = self.assign(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from ... import ir
@@ -12,12 +13,13 @@ from ...ir.kernels import MERGED_RUNS, GpuKernel
 from ...ir.tasks import Task
 from ...transform import temporaries
 from ...transform.curve import Order
+from ...transform.split import Parts
 from ...transform.tables import elements
 from ...transform.traversals import Traversed
 from .. import costs, local
 from ..planner import Context
 
-WARP, BLOCK, PROBED_LANES = 32, 128, 512
+WARP, BLOCK, PROBED_LANES, ORDERED_ROWS = 32, 128, 512, 8
 # A best is found among a few leaves. So where rows are few, more and smaller tiles hide the waits for them.
 MIN_TILES = 2048
 # The tests of boxes take up to so much, beside the terms.
@@ -59,7 +61,11 @@ def _walking(summary: str, found: Traversed, seconds: float) -> GpuKernel:
 
 
 def _ordering(summary: str, task: Task) -> GpuKernel:
-    return GpuKernel(task.action, task, {}, summary, warps=1, lanes=WARP)
+    """A warp takes a few rows in turn, since even a program that its gate stops takes time."""
+    rows = task.axes[-1]
+    part, span, _ = Parts.of(task.axes, rows.extent, ORDERED_ROWS, ir.length(rows))
+    task = replace(task, axes=(*task.axes, part))
+    return GpuKernel(task.action, task, {}, summary, warps=1, lanes=WARP, sweep=(rows, span))
 
 
 def _sorting(order: Order) -> tuple[Sequence[GpuKernel], Order]:
