@@ -54,9 +54,8 @@ def field_name(value: Expr) -> str:
     """For a field of a record: y[j, 2] is called y_2."""
     if not isinstance(value, Load):
         return "term"
-    return "_".join(
-        [value.buffer.name, *(str(at.value) for at in value.args[-1:] if isinstance(at, ir.Const))]
-    )
+    index = (at for at, length in zip(value.args, value.buffer.shape, strict=True) if length > 1)
+    return "_".join([value.buffer.name, *(str(at.value) for at in index if isinstance(at, ir.Const))])
 
 
 def aligning(*names: str) -> Callable[[Task], Task]:

@@ -186,12 +186,15 @@ class TileWriter(TritonWriter):
         return [" & ".join(masks)] if masks else []
 
     def load(self, node: Load) -> Text:
-        if node.buffer.fields and not self.has_lanes(node):
-            return self._load_record(node)
+        return self._load_record(node) if node.buffer.fields else self._load_element(node)
+
+    def _load_element(self, node: Load) -> Text:
         mask = [] if node in self.layout.unmasked else self.mask(node)
         return self.assign(self.element_name(node), text.call("tl.load", self.pointer(node), *mask))
 
     def _load_record(self, node: Load) -> Text:
+        if self.has_lanes(node):
+            return self._load_element(node)
         *record, field = node.args
         assert isinstance(field, Const)
         first = int(field.value) // 4 * 4

@@ -94,7 +94,7 @@ def _aligned(kernel: GpuKernel, nodes: Sequence[Expr]) -> set[Buffer | Size]:
         contiguous = [each for each in kernel.blocks if strides.get(each) == 1 and each.extent > SHORT_AXIS]
         if tile_width(access):
             always.add(padded_width(access))
-        is_record = access.buffer.fields and access.free.isdisjoint(kernel.blocks)
+        is_record = access.buffer.fields and access.buffer not in kernel.task.writes()
         if isinstance(kernel, DotKernel) and not access.buffer.rounded:
             own = _address_parts(access) | {ir.length(x) for x in kernel.blocks if strides.get(x) == 1}
             always |= own if _are_aligned(own) else set()
