@@ -97,6 +97,14 @@ def test_grouped_heads_copy_no_keys(programs):
     assert all(math.prod(x.shape) < inputs[0].numel() for program in programs for x in program.temporaries())
 
 
+def test_what_belongs_to_a_term_is_read_four_at_a_time():
+    def near(q, p):
+        return (q @ q.mT - torch.cdist(p, p).to(HALF)).softmax(-1) @ q
+
+    q, p = torch.empty(4, 16, 4096, 64, dtype=HALF), torch.empty(4096, 3)
+    assert "= load_records(" in lazyops.fuse(near).source(q, p, capability=90)
+
+
 def test_the_forward_kernel_fits_on_a_page():
     q = torch.empty(4, 16, 4096, 64, dtype=HALF)
     source = lazyops.fuse(plain).source(q, q, q, capability=90)
