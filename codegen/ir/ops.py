@@ -111,9 +111,8 @@ OF_EXPRESSIONS = PRIMITIVES | {
     "power_of_two": Op("f", FLOATS),  # its size, rounded down to one
     "upper_half": Op("f", FLOATS),  # a float32 rounded toward zero to a bfloat16's bits
     "hashed": Op("fi", INTEGERS),  # a hash of a value's bits and its position
-    "hilbert": Op(
-        "ii", INTEGERS, gives=torch.int64, repeats=True
-    ),  # the place of a cell of so many bits an axis
+    # The place on the curve of a cell of so many bits an axis.
+    "hilbert": Op("ii", INTEGERS, gives=torch.int64, repeats=True),
     "if_any": Op("bx", INTEGERS),  # the number if any flag in the tile is set, or else 0
     **dict.fromkeys(("tile_min", "tile_max"), Op("x", INTEGERS)),  # over all the lanes of a tile
     "tile_mean": Op("x", FLOATS),

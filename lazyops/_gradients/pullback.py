@@ -92,14 +92,11 @@ class Pullback:
         seeds = [(output, gradient) for output, gradient in seeds if self.is_active(output)]
         outputs = [output for output, _ in seeds]
         path = self.path(outputs)
+        scale = None
         if len(seeds) == 1 and outputs[0].numel == 1 and self._hides_factors(path):
             ((output, gradient),) = seeds
-            scale, seeds = (
-                shaping.reshape(gradient, ()),
-                [(output, leaves.filled(output.shape, 1, output.dtype))],
-            )
-        else:
-            scale = None
+            scale = shaping.reshape(gradient, ())
+            seeds = [(output, leaves.filled(output.shape, 1, output.dtype))]
         for output, gradient in seeds:
             send(output, Cotangent.of(widened(gradient)))
         self._exponentials |= {key: node for node in path if (key := scores_under(node))}

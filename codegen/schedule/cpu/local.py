@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from ...ir import Var
@@ -19,8 +20,6 @@ from . import cycles
 ROWS, BLOCK = 16, 64
 # In cycles: to sort a key, and a row of a few dozen pairs.
 KEY_CYCLES, ROW_CYCLES = 100, 1000
-# The tests of boxes take up to so much, beside the terms.
-WITH_TESTS = 1.5
 
 
 def _in_lanes(name: str, summary: str, task: Task, lanes: Sequence[Var]) -> CpuKernel:
@@ -58,7 +57,7 @@ def _ordering(summary: str, task: Task) -> CpuKernel:
 def _sorting(order: Order) -> tuple[Sequence[CpuKernel], Order]:
     task = temporaries.filling(order.axes, [*order, *order.spare()], order)
     length = task.axes[-1]
-    task = Task(task.axes, task.targets, task.values, "order")
+    task = replace(task, action="order")
     cost = KEY_CYCLES * elements(frozenset(task.axes))
     return [
         CpuKernel("sort_keys", task, {length: length.extent}, "Sort one cloud's keys.", cycles=cost)
@@ -66,20 +65,20 @@ def _sorting(order: Order) -> tuple[Sequence[CpuKernel], Order]:
 
 
 def _seconds(task: Task, rows: Var, height: int, context: Context) -> float:
-    return WITH_TESTS * cycles.cycles(task, [rows]) / cycles.CLOCK
+    return local.WITH_TESTS * cycles.cycles(task, [rows]) / cycles.CLOCK
 
 
 MACHINE = local.Machine(
-    lambda _: [ROWS],
-    _mapping,
-    _reducing,
-    _walking,
-    _ordering,
-    _sorting,
-    _seconds,
-    50e-9,
-    0.25e-9,
-    600e-9,
-    (32, 256),
+    heights=lambda _: [ROWS],
+    mapping=_mapping,
+    reducing=_reducing,
+    walking=_walking,
+    ordering=_ordering,
+    sorting=_sorting,
+    seconds=_seconds,
+    point_seconds=50e-9,
+    pair_seconds=0.25e-9,
+    kept_seconds=600e-9,
+    samples=(32, 256),
 )
 schedule = partial(local.schedule, MACHINE)

@@ -22,8 +22,6 @@ from ..planner import Context
 WARP, BLOCK, PROBED_LANES, ORDERED_ROWS = 32, 128, 512, 8
 # A best is found among a few leaves. So where rows are few, more and smaller tiles hide the waits for them.
 MIN_TILES = 2048
-# The tests of boxes take up to so much, beside the terms.
-WITH_TESTS = 1.5
 
 
 def _heights(problem: local.Problem) -> Sequence[int]:
@@ -74,7 +72,7 @@ def _sorting(order: Order) -> tuple[Sequence[GpuKernel], Order]:
     summary = f"Merge {MERGED_RUNS} sorted runs of keys into one."
     while run < axes[-1].extent:
         task = temporaries.filling(axes, other, [*order, ir.size(run, "run", axes[-1].dtype)])
-        task = Task(task.axes, task.targets, task.values, "order")
+        task = replace(task, action="order")
         kernels.append(GpuKernel("merge_runs", task, {task.axes[-1]: BLOCK}, summary))
         order, other, run = other, order, run * MERGED_RUNS
     return kernels, order
@@ -84,20 +82,20 @@ def _seconds(task: Task, rows: Var, height: int, context: Context) -> float:
     kernel = GpuKernel(
         "", task, {rows: height}, "", warps=1, unroll={x.var: local.MAX_RUN for x in task.folds()}
     )
-    return WITH_TESTS * costs.work_of(kernel).seconds(context.architecture)
+    return local.WITH_TESTS * costs.work_of(kernel).seconds(context.architecture)
 
 
 MACHINE = local.Machine(
-    _heights,
-    _mapping,
-    _reducing,
-    _walking,
-    _ordering,
-    _sorting,
-    _seconds,
-    0.5e-9,
-    0.35e-12,
-    1e-9,
-    (128, 1024),
+    heights=_heights,
+    mapping=_mapping,
+    reducing=_reducing,
+    walking=_walking,
+    ordering=_ordering,
+    sorting=_sorting,
+    seconds=_seconds,
+    point_seconds=0.5e-9,
+    pair_seconds=0.35e-12,
+    kept_seconds=1e-9,
+    samples=(128, 1024),
 )
 schedule = partial(local.schedule, MACHINE)

@@ -9,4 +9,4 @@ device lets one of the two run.
 
 from .choice import is_worth_risking, schedule
 from .kernels import MAX_RUN
-from .problems import Limits, Machine, Problem
+from .problems import WITH_TESTS, Limits, Machine, Problem

@@ -34,6 +34,8 @@ MAX_NODES = 768
 RAGGEDNESS = 1.2
 # For each pair beside the dense path, before that is planned. A list of the best adds as much for each place.
 SLOWDOWN = 2
+# The tests of boxes take up to so much, beside the terms.
+WITH_TESTS = 1.5
 
 
 @dataclass(frozen=True)
