@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,8 +19,10 @@ from lazyops._compat import torch_internals
 from lazyops._errors import unsupported
 from lazyops._evaluation import autograd, overlaps, plans
 from lazyops._evaluation.recording import Dense
+from lazyops._evaluation.strips.describing import outline
+from lazyops._evaluation.strips.planning import workspace_of
 from lazyops._expansion import Layout
-from lazyops._graph import CPU, FlatGraph, Node, device_of, with_data
+from lazyops._graph import CPU, FlatGraph, Node, device_of, walk, with_data
 
 REPR_LINES = 8
 
@@ -81,7 +83,7 @@ class Request:
             backend, formula, checks = self._as_evaluated(launch)
             return backend.explain(formula, checks)
 
-        return "\n".join(each if isinstance(each, str) else text(each) for each in sections)
+        return "\n".join(each if isinstance(each, str) else text(each) for each in _unfolded(sections))
 
     def source(self, sections: Sequence[Section]) -> str:
         def text(launch: Launch) -> str:
@@ -89,7 +91,7 @@ class Request:
             return backend.source(backend.generate(formula))
 
         comment = "//" if self.target == "c" else "#"
-        parts = (f"{comment} {each}" if isinstance(each, str) else text(each) for each in sections)
+        parts = (f"{comment} {each}" if isinstance(each, str) else text(each) for each in _unfolded(sections))
         return "\n".join(parts).removesuffix("\n") + "\n"
 
     def _as_evaluated(self, launch: Launch) -> tuple[Backend, Formula, int]:
@@ -97,6 +99,16 @@ class Request:
         is_on_cpu = setting.device.type == "cpu" and not self.capability
         formula, checks = bounds.with_checks(launch.formula(), setting.check_bounds, divisors=is_on_cpu)
         return setting.compiler(self.capability and int(self.capability)), formula, len(checks)
+
+
+def _unfolded(sections: Sequence[Section]) -> Iterator[Section]:
+    """With the steps of each formula that torch runs some of."""
+    for section in sections:
+        if isinstance(section, str):
+            yield section
+            continue
+        steps = outline(section.flat, section.layouts, workspace_of(section.setting))
+        yield from (x if isinstance(x, str) else Launch(*x, section.setting) for x in steps)
 
 
 def _layouts(tensors: Sequence[Tensor]) -> Sequence[Layout]:
@@ -172,6 +184,8 @@ def signature(nodes: Sequence[Node]) -> str:
 
 def summary(node: Node) -> str:
     heading = f"LazyTensor(shape={node.shape}, dtype={node.dtype}, device='{device_of(node)}')"
+    if names := {x.attr.operation.name: None for x in walk([node]) if x.kind == "opaque"}:
+        return f"{heading}\n  with {', '.join(names)} in torch"
     try:
         lines = pipeline.in_notation(formula_of([node]), REPR_LINES)
     except ValueError as error:  # too many nodes, or an input that has changed shape

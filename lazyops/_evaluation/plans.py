@@ -11,6 +11,7 @@ from lazyops import _options
 from lazyops._codegen.runtime import NoCache, Plan, kernel_cache
 from lazyops._compat.torch_modes import DispatchWatcher, has_own_dispatch, is_intercepted
 from lazyops._evaluation import dispatched
+from lazyops._evaluation.strips.running import Runner
 from lazyops._expansion import Layout, for_compiler
 from lazyops._graph import FlatGraph
 from lazyops._graph.derived import Derived
@@ -57,7 +58,7 @@ def existing_plan(
     flat: FlatGraph, layouts: tuple[Layout, ...], setting: Setting
 ) -> tuple[Plan, Derived] | None:
     """The one that a launch has just made, for a caller that will go straight to it from now on."""
-    if setting.runner is not None:  # which no shortcut may pass by
+    if setting.runner is not None or flat.has_opaque:  # which no shortcut may pass by
         return None
     return plan_for(flat, layouts, setting, torch.are_deterministic_algorithms_enabled())
 
@@ -67,6 +68,8 @@ def launch(
 ) -> list[torch.Tensor]:
     if setting.runner is not None:
         return setting.runner(flat, tensors, scalars, setting)
+    if flat.has_opaque:
+        return Runner(setting, launch)(flat, tensors, scalars)
     if is_intercepted():
         return _as_operator(flat, setting)(tensors, scalars)
     return _run(flat, setting, tensors, scalars)
@@ -90,4 +93,6 @@ def run_without_cache(
 ) -> list[torch.Tensor]:
     """A runner that leaves no module and no count in the cache that users see."""
     with DispatchWatcher.paused():
+        if flat.has_opaque:
+            return Runner(setting, launch)(flat, tensors, scalars)
         return _run(flat, setting, tensors, scalars)

@@ -12,9 +12,9 @@ from lazyops._codegen import pipeline
 from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Input, Step
 from lazyops._errors import ShapeError
 from lazyops._expansion import blocks, scatters, selection
-from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions, views
+from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
-from lazyops._graph.elementwise import alias, apply, cast, where
+from lazyops._graph.elementwise import alias, cast
 from lazyops._graph.softmax_sums import canonical
 from lazyops._graph.statistics import is_squared_norm
 from lazyops._options import Setting
@@ -78,7 +78,7 @@ def for_compiler(
                 axis, largest, part = node.record(TopK)
                 return topk(node.operands[0], node.shape[axis], axis, largest)[part == "indices"]
             case "others":
-                return _product_of_others(node.operands[0], node.axis)
+                return reductions.product_of_others(node.operands[0], node.axis)
             case "nonzero":
                 return _with_coordinates(node, elements)
             case "scatter":
@@ -95,15 +95,6 @@ def _formula(derived: Derived, layouts: Sequence[Layout]) -> Formula:
     steps = (Step._make(step) for step in derived.flat.steps)
     placed = tuple(step._replace(attr=next(inputs)) if step.kind == "input" else step for step in steps)
     return Formula(placed, derived.flat.outputs)
-
-
-def _product_of_others(source: Node, axis: int) -> Node:
-    """For each element, in linear time, and right at zeros."""
-    is_zero = apply("eq", source, 0)
-    factors = where(is_zero, 1, source)
-    product = views.unsqueeze(reductions.product(factors, [axis]), axis)
-    zeros = views.unsqueeze(reductions.total(is_zero, [axis]), axis)
-    return where(apply("eq", zeros, cast(is_zero, zeros.dtype)), apply("div", product, factors), 0)
 
 
 def _with_coordinates(nonzero: Node, data_elements: int) -> Node:

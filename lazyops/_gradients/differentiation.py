@@ -13,6 +13,7 @@ from lazyops._graph import Node, leaves, walk
 from lazyops._graph.derived import Derived, Graph, Interner, placeholder, replaced
 from lazyops._graph.elementwise import alias, narrowed, widened
 from lazyops._graph.softmax_sums import canonical, products_under_softmax
+from lazyops._graph.sorting import with_topk
 
 Flags = tuple[bool, ...]
 
@@ -29,7 +30,7 @@ class Differentiation:
 
     def __init__(self, graph: Graph, elements: int, wanted: Flags) -> None:
         self._intern = Interner()
-        self._inputs, self.outputs = graph.inputs, self._intern(canonical(graph.outputs))
+        self._inputs, self.outputs = graph.inputs, self._intern(canonical(with_topk(graph.outputs)))
         self._elements = elements
         self._pullback = functools.cache(lambda flags: Pullback([*compress(graph.inputs, flags)], elements))
         self.differentiable = functools.cache(self._differentiable)

@@ -14,7 +14,19 @@ from lazyops._codegen.vocabulary import SHORT_AXIS, Combiner, Gather, Reduce, Sc
 from lazyops._gradients import masks, pushdown, scans, transposes
 from lazyops._gradients.cotangent import Cotangent, summed_where
 from lazyops._gradients.slopes import Slope, slopes_of
-from lazyops._graph import Along, Amax, Node, gathers, leaves, reductions, shaping, statistics, views, walk
+from lazyops._graph import (
+    Along,
+    Amax,
+    Node,
+    gathers,
+    leaves,
+    opaque,
+    reductions,
+    shaping,
+    statistics,
+    views,
+    walk,
+)
 from lazyops._graph.elementwise import apply, cast, chained, narrowed, power, truth, where, widened
 from lazyops._graph.expression import Expression
 from lazyops._graph.scans import cumulative
@@ -156,7 +168,14 @@ class Pullback:
                 return [(source, functools.partial(_of_reshape, source))]
             case "cat":
                 return _of_cat(node)
+            case "opaque":
+                return self._of_opaque(node)
         return _as(pushdown.equivalent(node))
+
+    def _of_opaque(self, node: Node) -> list[Edge]:
+        wanted = [k for k, operand in enumerate(node.operands) if self.is_active(operand)]
+        found = functools.cache(lambda gradient: opaque.gradients(node, wanted, gradient.dense()))
+        return _to_each(node, lambda k, gradient: Cotangent.of(found(gradient)[wanted.index(k)]))
 
     def _of_view(self, view: Node) -> list[Edge]:
         source = view.operands[0]
@@ -181,7 +200,7 @@ class Pullback:
             if source in self._scores:
                 return [(source, functools.partial(transposes.of_pick, gather, *pick))]
             return _as(self._pushed_to_scores(gather))
-        if self._is_pushed_through(source):
+        if self._is_pushed_through(source) and not pushdown.keeps_rows(gather):
             return _as(self._pushed(gather))
         return [(source, functools.partial(transposes.of_gather, gather))]
 

@@ -8,10 +8,25 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
-from lazyops._codegen.vocabulary import Coordinate, Gather, Reduce, Scan, traversal
+import torch
+
+from lazyops._codegen.vocabulary import Coordinate, Gather, Reduce, Scan, Scatter, dense_strides, traversal
 from lazyops._gradients import transposes
-from lazyops._graph import Amax, Node, Shape, TopK, gathers, leaves, rearrangements, reductions, scans, views
-from lazyops._graph.elementwise import apply, chained, mapped, where
+from lazyops._graph import (
+    Amax,
+    Node,
+    Shape,
+    TopK,
+    gathers,
+    leaves,
+    opaque,
+    rearrangements,
+    reductions,
+    scans,
+    shaping,
+    views,
+)
+from lazyops._graph.elementwise import apply, cast, chained, clamp, mapped, where
 from lazyops._graph.rearrangements import integer
 from lazyops._graph.views import FIRST, following
 
@@ -95,6 +110,8 @@ def equivalent(node: Node) -> Node:
     if node.kind in ("reshape", "cat"):
         return rearrangements.spelled(node)
     source, rank = node.operands[0], len(node.shape)
+    if node.kind == "scatter":
+        return _by_comparison(node)
     if node.kind == "topk":
         axis, largest, _ = node.record(TopK)
         return gathers.at_positions(source, axis, reductions.topk(source, node.shape[axis], axis, largest)[1])
@@ -106,11 +123,81 @@ def equivalent(node: Node) -> Node:
     return reductions.reduce("sum", where(apply("le", other, own), terms, 0), rank, node.dtype)
 
 
+def _by_comparison(scatter: Node) -> Node:
+    """Each place looks through all the terms that could be sent to it, which lie along new last axes."""
+    (terms, *indices), (follows, action) = scatter.operands, scatter.record(Scatter)
+    rank, count = len(scatter.shape), len(terms.shape)
+    shared = {
+        k: own for own, k in enumerate(follows) if k is not None and terms.shape[k] == scatter.shape[own]
+    }
+    others = [k for k in range(count) if k not in shared]
+    axes, wide = (
+        [shared[k] if k in shared else rank + others.index(k) for k in range(count)],
+        rank + len(others),
+    )
+    given, found = iter(indices), views.place(terms, axes, wide)
+    for own, (k, size) in enumerate(zip(follows, scatter.shape, strict=True)):
+        index = next(given) if k is None else leaves.positions(terms.shape[k], k, count)
+        if size > 1 and (k is None or shared.get(k) != own):
+            index = clamp(cast(views.with_rank(index, count), torch.int64), 0, leaves.size(size - 1))
+            found = where(
+                apply("eq", views.place(index, axes, wide), leaves.positions(size, own, wide)), found, 0
+            )
+    found = reductions.nested("sum" if action == "add" else "max", found, range(rank, wide), scatter.dtype)
+    return views.broadcast_to(found if action == "add" else apply("maximum", found, 0), scatter.shape)
+
+
+def _picked_rows(asked: Reindexing) -> int | None:
+    """An axis of an opaque node from which an index or a subscript picks no more rows than there are."""
+    node, used = asked.source, set[int]()
+    for axis in opaque.rows_by_axis(node):
+        place = asked.places[axis]
+        if not isinstance(place, Node):
+            used.update(own for own, _ in place.terms)
+    for axis in opaque.rows_by_axis(node):
+        place, length = asked.places[axis], node.shape[axis]
+        if isinstance(place, Node):
+            is_new = all(size == 1 or own not in used for own, size in enumerate(place.shape))
+            if is_new and 0 < place.numel <= length > 1:
+                return axis
+        elif not place.terms and length > 1:
+            return axis
+    return None
+
+
 def keeps_rows(view: Node) -> bool:
-    """Whether it is a view that moves along every axis of a scan, and so needs the scan as it is."""
+    """Whether the view or gather needs its source as it is: all rows of a scan, or of an opaque node."""
     source = view.operands[0]
+    if source.kind == "opaque":
+        return _picked_rows(_of_operand(identity(view))) is None
+    if view.kind != "view":
+        return False
     coordinates = zip(source.shape, views.moving_terms(view), strict=True)
     return source.kind == "scan" and all(terms or size == 1 for size, (_, terms) in coordinates)
+
+
+def _of_operand(asked: Reindexing) -> Reindexing:
+    """Its source is a view or a gather."""
+    node, rank = asked.source, len(asked.shape)
+    if node.kind == "view":
+        places = [asked.composed(*coordinate) for coordinate in node.coordinates]
+    else:
+        indices = transposes.indices_in_range(node).values()
+        picked = (views.with_rank(asked.broadcast_to(index).applied(), rank) for index in indices)
+        places = [next(picked) if k is None else asked.places[k] for k in node.record(Gather).follows]
+    return Reindexing.of(node.operands[0], asked.shape, places)
+
+
+def _of_opaque(asked: Reindexing) -> Node:
+    """It runs on the rows that are picked, in their order."""
+    while (axis := _picked_rows(asked)) is not None:
+        node, places = asked.source, list(asked.places)
+        index = asked.position(places[axis])
+        steps = enumerate(zip(index.shape, dense_strides(index.shape), strict=True))
+        places[axis] = Coordinate(0, tuple((own, step) for own, (size, step) in steps if size > 1))
+        fewer = opaque.at_rows(node, opaque.rows_by_axis(node)[axis], shaping.reshape(index, [-1]))
+        asked = Reindexing.of(fewer, asked.shape, places)
+    return asked.applied()
 
 
 class Pushdown:
@@ -120,18 +207,8 @@ class Pushdown:
 
     def __call__(self, node: Node) -> Node:
         """`node` is a view or a gather."""
-        result = traversal.memoised(self._pushed, self._of_operand(identity(node)), self._memo)
+        result = traversal.memoised(self._pushed, _of_operand(identity(node)), self._memo)
         return views.broadcast_to(result, node.shape)
-
-    def _of_operand(self, asked: Reindexing) -> Reindexing:
-        node, rank = asked.source, len(asked.shape)
-        if node.kind == "view":
-            places = [asked.composed(*coordinate) for coordinate in node.coordinates]
-        else:
-            indices = transposes.indices_in_range(node).values()
-            picked = (views.with_rank(asked.broadcast_to(index).applied(), rank) for index in indices)
-            places = [next(picked) if k is None else asked.places[k] for k in node.record(Gather).follows]
-        return Reindexing.of(node.operands[0], asked.shape, places)
 
     def _pushed(self, asked: Reindexing) -> Generator[Reindexing, Node, Node]:
         """The result broadcasts to the shape that is asked for."""
@@ -139,7 +216,9 @@ class Pushdown:
         if not self._passes(node):
             return asked.applied()
         if node.kind in ("view", "gather"):
-            return (yield self._of_operand(asked))
+            return (yield _of_operand(asked))
+        if node.kind == "opaque":
+            return _of_opaque(asked)
         if node.kind == "map":
             operands = []
             for operand in node.operands:

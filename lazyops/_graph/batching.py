@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from lazyops._codegen.vocabulary import Gather, Reduce, Scan, Scatter
 from lazyops._errors import ShapeError
-from lazyops._graph import Along, Amax, FlatGraph, Node, TopK, views, walk
+from lazyops._graph import Along, Amax, FlatGraph, Node, TopK, opaque, views, walk
 from lazyops._graph.derived import Derived, Graph
 
 MAX_BATCHED_GRAPHS = 256
@@ -51,6 +51,8 @@ def _batched(node: Node, operands: Sequence[Node], size: int) -> Node:
         attr = attr._replace(axes=tuple(axis + 1 for axis in attr.axes))
     elif isinstance(attr, Gather | Scatter):
         attr = attr._replace(follows=(0, *(None if axis is None else axis + 1 for axis in attr.follows)))
+    elif isinstance(attr, opaque.Opaque):
+        attr = opaque.batched(attr, len(operands))
     match node.kind:
         case "map":
             operands = aligned(operands, rank)
@@ -63,7 +65,7 @@ def _batched(node: Node, operands: Sequence[Node], size: int) -> Node:
             operands = [repeated(operands[0]), *aligned(operands[1:], len(node.operands[0].shape))]
         case "reduce":
             operands = [repeated(operands[0]), *aligned(operands[1:], rank)]
-        case "scan" | "cat" | "others":
+        case "scan" | "cat" | "others" | "opaque":
             operands = list(map(repeated, operands))
         case "nonzero":
             raise ShapeError(

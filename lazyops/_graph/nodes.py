@@ -7,6 +7,7 @@ below, but for "reshape", a "nonzero" with only its flags, and the map "detach",
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import weakref
@@ -119,6 +120,11 @@ class FlatGraph:
 
     steps: tuple[tuple[Any, ...], ...]
     outputs: tuple[int, ...]
+
+    @functools.cached_property
+    def has_opaque(self) -> bool:
+        """Whether torch must run some of it. See `opaque.py`."""
+        return any(step[0] == "opaque" for step in self.steps)
 
 
 _flat_graphs = weakref.WeakValueDictionary[Hashable, FlatGraph]()

@@ -66,6 +66,19 @@ def product(source: Node, axes: Sequence[int], dtype: torch.dtype | None = None)
     return elementwise.cast(nested("prod", source, axes, dtype), dtype)
 
 
+def product_of_others(source: Node, axis: int) -> Node:
+    """For each element, in linear time, and right at zeros."""
+    is_zero = elementwise.apply("eq", source, 0)
+    factors = elementwise.where(is_zero, 1, source)
+    whole = views.unsqueeze(product(factors, [axis]), axis)
+    zeros = views.unsqueeze(total(is_zero, [axis]), axis)
+    return elementwise.where(
+        elementwise.apply("eq", zeros, elementwise.cast(is_zero, zeros.dtype)),
+        elementwise.apply("div", whole, factors),
+        0,
+    )
+
+
 def extreme(name: str, source: Node, axes: list[int]) -> Node:
     """The first winner gets the gradient."""
     _require_elements(name, source, axes)

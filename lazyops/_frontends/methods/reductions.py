@@ -14,7 +14,7 @@ from lazyops._errors import ShapeError
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.signatures import tensor_unless_lazy
 from lazyops._frontends.methods.views import Dims, Viewable
-from lazyops._graph import Node, reductions, statistics, views
+from lazyops._graph import Node, reductions, sorting, statistics, views
 from lazyops._graph.elementwise import apply, as_float, cast, square
 from lazyops._graph.expression import Expression, node_of, number_of, operand_or_none
 from lazyops._graph.reductions import reduced_axes
@@ -246,6 +246,20 @@ class Reducible(Viewable):
         reduction = Reduction("topk", node, axes, False, (operator.index(k), bool(largest)))
         results = self._reduced(reduction, lambda: reductions.topk(node, k, dim, largest), lazy)
         return ValuesAndIndices(*results)
+
+    def sort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> ValuesAndIndices:
+        """All values along `dim` in order, and their indices. It is always stable, and NaN is the largest.
+
+        >>> LazyTensor(torch.tensor([3.0, 1.0, 2.0])).sort().indices[:2].materialize()
+        tensor([1, 2])
+
+        Both are lazy. A slice from either end is a `topk`, or else torch sorts a strip of rows at a time.
+        """
+        return ValuesAndIndices(*map(self._wrap, sorting.sort(self._node, dim, descending)))
+
+    def argsort(self: R, dim: int = -1, descending: bool = False, *, stable: bool = True) -> R:
+        """The indices of `sort`."""
+        return self._wrap(sorting.sort(self._node, dim, descending)[1])
 
     def _winners(
         self, name: str, dim: int | None, with_values: bool, keepdim: bool, lazy: bool
