@@ -46,6 +46,7 @@ DOORS = {f"{COMPILER}.{name}" for name in ("vocabulary", "pipeline", "runtime")}
 INTERNALS = {
     "lazyops._compat.torch_internals",
     "lazyops._compat.torch_modes",
+    "lazyops._compat.torch_operators",
     "lazyops._codegen.runtime.torch_internals",
     "lazyops._codegen.runtime.cuda.triton_internals",
 }

@@ -15,8 +15,8 @@ from lazyops._graph.elementwise import apply
 from lazyops._graph.opaque import Opaque, Rows
 from lazyops._graph.shapes import axis_of
 
-# A `topk` is quicker up to this share of a row.
-MAX_SHARE = 1 / 4
+# A `topk` is quicker up to this share of a row. It stores what it keeps, so that must not grow with the row.
+MAX_SHARE, MAX_KEPT = 1 / 4, 1024
 
 
 class _Sort(NamedTuple):
@@ -41,14 +41,15 @@ def sort(source: Node, dim: int, descending: bool) -> Sequence[Node]:
 def with_topk(roots: Sequence[Node]) -> list[Node]:
     if not any(map(_is_sort, walk(roots))):
         return list(roots)
-    return rewritten(roots, _of_slice, {})
+    return rewritten(roots, as_topk, {})
 
 
 def _is_sort(node: Node) -> bool:
     return node.kind == "opaque" and isinstance(node.record(Opaque).operation, _Sort)
 
 
-def _of_slice(node: Node) -> Node:
+def as_topk(node: Node) -> Node:
+    """The node itself, unless it is a slice from either end of a sort."""
     if node.kind != "view" or not node.numel or not _is_sort(whole := node.under("view", "alias", "detach")):
         return node
     operation, _, part = whole.record(Opaque)
@@ -64,7 +65,7 @@ def _of_slice(node: Node) -> Node:
     (keys,), axis, (offset, terms) = whole.operands, operation.axis, coordinates[operation.axis]
     reaches, length = [each * (node.shape[own] - 1) for own, each in terms], keys.shape[axis]
     first, last = (offset + sum(end(each, 0) for each in reaches) for end in (min, max))
-    if (count := min(last + 1, length - first)) > MAX_SHARE * length:
+    if (count := min(last + 1, length - first)) > min(MAX_SHARE * length, MAX_KEPT):
         return node
     if count == last + 1:
         best = reductions.topk(keys, count, axis, operation.descending)[part]

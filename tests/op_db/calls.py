@@ -36,7 +36,7 @@ class Call(NamedTuple):
     arguments: tuple
 
     def __str__(self):
-        args, kwargs = tree_map_only(torch.Tensor, _Shown, self.arguments)
+        args, kwargs = tree_map_only(torch.Tensor, Shown, self.arguments)
         return f"{self.op.full_name} [{', '.join(self[1:-1])}] {args} {kwargs}"
 
     @property
@@ -44,7 +44,7 @@ class Call(NamedTuple):
         return getattr(self.op, SPELLINGS[self.spelling])
 
 
-class _Shown:
+class Shown:
     def __init__(self, tensor):
         self.tensor = tensor
 

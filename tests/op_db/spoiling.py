@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from lazyops._frontends import torch_functions
-from lazyops._frontends.fuse.factories import FACTORIES
+from lazyops._frontends.torch_functions.factories import FACTORIES
 
 DTYPES = (
     torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16, torch.float32, torch.float64,

@@ -46,12 +46,12 @@ class _WithArguments(Values):
     def keep_graph_short(self) -> None:
         """Nothing can be evaluated."""
 
-    def _can_store(self, value: Deferred, beside: int = 0) -> bool:
-        is_known = all(node.kind != "argument" for node in walk([value.node]))
-        return is_known and super()._can_store(value, beside)
+    def _is_pairwise(self, value: Deferred, beside: int = 0) -> bool:
+        has_argument = any(node.kind == "argument" for node in walk([value.node]))
+        return has_argument or super()._is_pairwise(value, beside)
 
     def _owner(self, value: Deferred, name: str, reason: str, is_written: bool) -> torch.Tensor:
-        if not self._can_store(value):
+        if self._is_pairwise(value):
             raise unsupported(
                 f"associative_scan: the combine function applies {name} to a value of shape "
                 f"{value.node.shape}, which cannot become part of a kernel, as {reason}"

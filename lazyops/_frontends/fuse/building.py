@@ -24,6 +24,7 @@ from lazyops._frontends.fuse import (
     halves,
     layers,
     layouts,
+    long_tail,
     memory,
     randomness,
     routes,
@@ -36,15 +37,16 @@ from lazyops._frontends.fuse.deferred import (
     layout_of,
     mapped,
     needs_gradient,
+    rebuilt,
     root_of,
     tensors_in,
     views_above,
 )
-from lazyops._frontends.fuse.factories import FACTORIES
 from lazyops._frontends.fuse.tape import Twin, twin_of
 from lazyops._frontends.fuse.values import Values
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
+from lazyops._frontends.torch_functions.factories import FACTORIES
 from lazyops._graph import Node, Shape, gathers, leaves, reductions, views
 from lazyops._graph.elementwise import alias, describe, rounded
 from lazyops._graph.expression import Expression
@@ -61,7 +63,8 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 def as_formula(values: Values, name: str, function: Function, args: Any, kwargs: Any) -> Any:
     is_write = writes.written_argument(name, args, kwargs) is not None
-    if not (is_write or torch_functions.is_known(name) or name in FACTORIES or name in routes.COPIES):
+    is_spelled = is_write or torch_functions.is_known(name) or name in FACTORIES or name in routes.COPIES
+    if not is_spelled and not long_tail.is_wanted(values, name, args, kwargs):
         raise Unsupported("the compiler lacks it")
     if name in routes.OF_OBJECTS:
         raise Unsupported("it needs the elements")
@@ -118,6 +121,7 @@ def _layer(values: Values, function: Function, operands: list[Tensor]) -> Any:
     result = build(operands, {})
     result.node.twin.layer = layers.Layer(list(map(values.node_of, operands)), result.records)
     values.largest_layer = max(values.largest_layer, outputs)
+    values.declare(outputs)
     values.features = max(values.features, outputs * layers.is_narrow(weight))
     return result
 
@@ -186,6 +190,10 @@ class _Operands:
         self.args = [mapped(each, _DATA, lazy) for each in args]
         self.kwargs = mapped(kwargs, _DATA, lazy) if kwargs else kwargs
 
+    @property
+    def all(self) -> tuple[Any, Any]:
+        return self.args, self.kwargs
+
     def twins(self, tensors: Sequence[Tensor]) -> list[Twin | None]:
         return [twin_of(self.nodes[id(each)]) if id(each) in self.nodes else None for each in tensors]
 
@@ -211,16 +219,26 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
         operands, keywords = autocast.converted(name, (operands, keywords))
     if name == "contiguous" and args[0].is_contiguous(*args[1:], **kwargs):
         return args[0]
-    result = (
-        operands[0] if name in routes.COPIES else torch_functions.call(name, operands, keywords, lazy=True)
-    )
+    is_view = None
+    try:
+        result = (
+            operands[0]
+            if name in routes.COPIES
+            else torch_functions.call(name, operands, keywords, lazy=True)
+        )
+    except Unsupported as refusal:
+        result, is_view, _ = long_tail.decomposed(values, name, function, (args, kwargs), lazy.all, refusal)
+        if not tensors_in(result, Expression):
+            return result
     nodes = [result._node] if isinstance(result, Expression) else [part._node for part in result]
     may_return_operand = name in routes.CONVERSIONS or name in randomness.DROPOUTS
     if may_return_operand and nodes[0] is operands[0]._node and not kwargs.get("copy"):
         return args[0]
     if name in routes.OF_MASKS and not values.has_pairs(args):
         values.declare(nodes[0].numel)
-    is_view = bool(args and nodes) and routes.gives_view(name, args, nodes[0].shape)
+    values.has_searched |= name in ("topk", "sort", "argsort")
+    is_decomposed = is_view is not None
+    is_view = bool(args and nodes) and (is_view or routes.gives_view(name, args, nodes[0].shape))
     call, tensors = equivalents.call_of(name, function, args, kwargs, nodes, is_view)
     lazy.require_accepted(name, call, tensors)
     has_gradient = lazy.needs_gradient and name != "detach"
@@ -233,7 +251,8 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
         twin = Twin(node.shape, strides, sources if node.dtype.is_floating_point else (), call, position)
         if is_view and isinstance(root := root_of(tensors[0]), Deferred):
             _note_view(root, node)
-        value = values.new(lazy.own(node), has_gradient, twin)
+        is_constant = is_decomposed and not long_tail.has_gradient(node)
+        value = values.new(lazy.own(node), has_gradient and not is_constant, twin)
         if is_view:
             place = None if isinstance(result, Expression) else position
             value.view_of = _view(name, function, (args, kwargs), place, node.shape)
@@ -246,7 +265,9 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
         halves.pass_on(name, args, parts, values.is_small)
     if isinstance(result, Expression):
         return parts[0]
-    return getattr(torch.return_types, name)(parts) if isinstance(result, ValuesAndIndices) else parts
+    if isinstance(result, ValuesAndIndices):
+        return getattr(torch.return_types, name)(parts)
+    return rebuilt(result, list(parts)) if is_decomposed else parts
 
 
 def _note_view(root: Deferred, view: Node) -> None:
@@ -282,7 +303,10 @@ def _view(name: str, function: Function, arguments: Any, position: int | None, s
             return Scannable._wrap(node if operand is base else leaves.filled(operand.shape, 0, node.dtype))
 
         args, kwargs = mapped(template, Tensor, lazy)
-        view: Node = chosen(torch_functions.call(name, args, kwargs, lazy=True))._node
+        if torch_functions.is_known(name):
+            view: Node = chosen(torch_functions.call(name, args, kwargs, lazy=True))._node
+        else:
+            view = chosen(torch_functions.decomposed(function, args, kwargs).result)._node
         return alias(view, view.dtype) if view is node else view
 
     def of_tensor(tensor: Tensor) -> Any:
@@ -317,7 +341,10 @@ def _write(values: Values, name: str, function: Function, args: Any, kwargs: Any
         for view in views_above(target):
             view.base_node = None
     lazy = _Operands(values, name, args, kwargs)
-    contents = writes.contents_after(name, lazy.args[0], lazy.args[1:], lazy.kwargs)
+    try:
+        contents = writes.contents_after(name, lazy.args[0], lazy.args[1:], lazy.kwargs)
+    except Unsupported as refusal:
+        contents = long_tail.decomposed(values, name, function, (args, kwargs), lazy.all, refusal, True).first
     if root is not target:
         contents = writes.written_through(target.node, root.node, contents)
     call, tensors = None, tensors_in((args, kwargs))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
+from lazyops._evaluation.strips.planning import workspace_of
 from lazyops._options import Setting
 
 # A pairwise value may be stored if this many of its size fit the workspace, as its gradient and a copy must.
@@ -16,6 +15,5 @@ def spare_bytes(device: torch.device) -> int:
     return workspace_bytes(device) // SHARES_OF_WORKSPACE
 
 
-@functools.cache
 def workspace_bytes(device: torch.device) -> int:
-    return Setting.of(device, "torch").compiler().target.workspace
+    return workspace_of(Setting.of(device, "torch"))

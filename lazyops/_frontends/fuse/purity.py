@@ -20,7 +20,7 @@ import torch
 
 from lazyops._codegen.vocabulary import traversal
 from lazyops._frontends import torch_functions
-from lazyops._frontends.fuse.factories import FACTORIES
+from lazyops._frontends.torch_functions.factories import FACTORIES
 
 _PLAIN_TYPES = {int, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device}
 _STRIDED, _FUNCTION, _ABSENT = torch.strided, types.FunctionType, object()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lazyops._frontends.fuse import layers, memory
 from lazyops._frontends.fuse.deferred import Deferred, tensors_in
+from lazyops._frontends.fuse.pairs import MAX_FEATURES
 from lazyops._frontends.fuse.values import SIZE_FLOOR, SIZE_RATIO, Values
 from lazyops._frontends.methods.views import integers
 from lazyops._frontends.torch_functions import draws
@@ -24,8 +25,6 @@ NAMES = {*draws.LAZY, *draws.FILLS, *DROPOUTS, *_OF_A_SIZE, "empty_like"}
 
 # From this size on, pairs are not worth storing, even where the inputs are large enough to allow it.
 MIN_UNSTORED_ELEMENTS = 2**20
-# An axis of pairs is longer than this.
-MAX_FEATURES = 64
 
 
 def draws_numbers(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

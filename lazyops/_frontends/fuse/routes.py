@@ -125,6 +125,8 @@ def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
         # A bias by relative position has a short row for each pair, and a token has a long one.
         is_bias = labels.ndim > 1 and min(labels.shape[-2:]) > max(args[1].shape[-1:], default=0)
         return not is_bias and not has_pairs(labels)
+    if name in ("sort", "argsort"):
+        return not has_pairs((args, kwargs)) and not any(map(values.is_bulky, tensors_in((args, kwargs))))
     if name in OF_MASKS:
         return not any(map(values.is_large_formula, tensors_in((args, kwargs))[:1]))
     if name == "__getitem__":

@@ -23,7 +23,6 @@ from lazyops._frontends.fuse import (
     attempts,
     attention,
     building,
-    factories,
     hooks,
     layouts,
     loops,
@@ -34,6 +33,7 @@ from lazyops._frontends.fuse.deferred import Deferred, Function, mapped, needs_g
 from lazyops._frontends.fuse.outcome import Outcome
 from lazyops._frontends.fuse.values import Values
 from lazyops._frontends.methods.scans import Scannable
+from lazyops._frontends.torch_functions import factories
 from lazyops._graph import Node, sampling
 from lazyops._graph.expression import Expression
 from lazyops._linalg.exponential_derivatives import matrix_exp

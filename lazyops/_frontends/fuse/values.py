@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,11 +10,12 @@ from typing import Any
 
 import torch
 
+from lazyops._codegen.runtime import readable_bytes
 from lazyops._codegen.vocabulary import dense_strides
 from lazyops._compat import torch_internals
-from lazyops._errors import unsupported
+from lazyops._errors import LargeResultWarning, unsupported, users_stack_level
 from lazyops._evaluation.evaluate import listeners
-from lazyops._frontends.fuse import deferred, layers, memory, scalings, stages, stencils
+from lazyops._frontends.fuse import deferred, layers, memory, pairs, scalings, stages, stencils
 from lazyops._frontends.fuse.deferred import Deferred, Handler, root_of, tensors_in, viewed, views_above
 from lazyops._frontends.fuse.inputs import Inputs, Leaf
 from lazyops._frontends.fuse.tape import Twin, twin_of
@@ -21,10 +23,9 @@ from lazyops._graph import Node, device_of, walk
 from lazyops._graph.elementwise import detached
 
 # A value is of the order of the inputs up to this many times the largest, and always up to the floor.
+# A larger one is pairwise: it stays a formula if it can, and is otherwise stored only within the workspace.
 SIZE_RATIO = 16
 SIZE_FLOOR = 2**14
-# What holds no data, as `torch.zeros(n, d)`, has a size that the code asks for in so many words.
-MAX_DECLARED_ELEMENTS = 2**28
 # Between stages, values are stored up to this many times the largest input.
 STAGE_RATIO = 4
 # A value up to this size may be stored on the way to another, in case its gradient is asked for.
@@ -33,6 +34,11 @@ MAX_WATCHED_ELEMENTS = 2**22
 STAGED_FROM, FEW_OPERATIONS = 10, 40
 # A loop is evaluated as it goes, so that it does not hold on to the tensors of every iteration.
 CUT_EVERY = 1024
+
+_WAYS_OUT = (
+    "Reduce it first, or apply the operation to a few rows at a time. To store it after all, return it from "
+    "the fused function and apply the operation outside"
+)
 
 
 class Values:
@@ -56,6 +62,8 @@ class Values:
         # The outputs of the largest layer that torch could compute, and of the largest narrow one.
         self.largest_layer = self.features = 0
         self._largest_declared = 0
+        # Whether a `topk` or a sort has been made.
+        self.has_searched = False
         # Whether a long loop has kept many values. Its last few steps are then cut like the others.
         self._collects = False
         self._folded: dict[Node, scalings.Folded] = {}
@@ -117,9 +125,13 @@ class Values:
         return isinstance(value, Deferred) and value.numel() > max(SIZE_FLOOR, self.largest_input())
 
     def declare(self, elements: int) -> None:
-        """Of a formula that torch could have made instead. What is of its order can then be stored."""
-        if elements <= MAX_DECLARED_ELEMENTS:
-            self._largest_declared = max(self._largest_declared, elements)
+        """Of a formula that torch could have made instead. One as large may be stored, with a warning."""
+        self._largest_declared = max(self._largest_declared, elements)
+
+    def is_within_room(self, elements: int, dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether torch may make a value of this size, and keep it for its gradient."""
+        is_of_own_order = elements <= max(layers.OWN_ORDER * self.largest_input(), self.features)
+        return is_of_own_order or elements * dtype.itemsize <= memory.spare_bytes(device)
 
     def largest_input(self) -> int:
         self._measure(())
@@ -136,7 +148,7 @@ class Values:
         with torch_internals.without_torch_functions():
             tensors = tensors_in(arguments)
             self._measure(tensors)
-            return any(isinstance(x, Deferred) and not self._can_store(x, beside) for x in tensors)
+            return any(isinstance(x, Deferred) and self._is_pairwise(x, beside) for x in tensors)
 
     def _measure(self, tensors: Iterable[torch.Tensor]) -> None:
         every = (*tensors, *tensors_in(self.arguments))
@@ -177,29 +189,46 @@ class Values:
     def _stage_elements(self) -> int:
         return STAGE_RATIO * max(self.inputs.largest, 1)
 
-    def _can_store(self, value: Deferred, beside: int = 0) -> bool:
+    def data_shapes(self) -> list[Sequence[int]]:
+        given = (x for x in tensors_in(self.arguments) if not isinstance(x, Deferred) and not x.is_nested)
+        return [x.shape for x in (*given, *self.inputs.leaves())]
+
+    def _is_pairwise(self, value: Deferred, beside: int = 0) -> bool:
         node = value.node
         # To use a value after the call is to ask for it as a result.
         if self.arguments is None or self.is_small(node) or node.numel <= SIZE_RATIO * beside:
-            return True
-        if node.numel > MAX_DECLARED_ELEMENTS:
             return False
         root = root_of(value)
-        needs_no_copy = root is not value and (not isinstance(root, Deferred) or self._can_store(root))
-        return needs_no_copy or value.is_declared or all(x.kind != "input" for x in walk([node]))
+        if root is not value and not (isinstance(root, Deferred) and self._is_pairwise(root)):
+            return not self._fits(value) and pairs.has_two_sides(node.shape, self.data_shapes())
+        if _is_spelled_out(value):
+            is_bulky = value.nbytes > memory.spare_bytes(value.device)
+            return is_bulky and any(pairs.has_two_sides(x.shape, self.data_shapes()) for x in (value, root))
+        return not (self.has_searched and pairs.is_of_neighbours(node, self.is_small, self.data_shapes()))
+
+    def _fits(self, value: torch.Tensor) -> bool:
+        return value.nbytes <= memory.workspace_bytes(value.device)
 
     def _owner(self, value: Deferred, name: str, reason: str, is_written: bool) -> torch.Tensor:
         """What must have memory for torch to use the value."""
         root = root_of(value)
         # A slice of a pairwise value can be computed to be read, but a write to it would be lost.
-        owner = value if isinstance(root, Deferred) and not is_written and not self._can_store(root) else root
-        beside = max(self.largest_layer, self._largest_declared)
-        for each in (owner, value):
-            if isinstance(each, Deferred) and not self._can_store(each, beside):
-                raise unsupported(
-                    f"{name} cannot be fused, as {reason}. To run it in torch would store a pairwise value "
-                    f"of shape {each.node.shape}, from inputs of at most {self.inputs.largest:,} elements"
-                )
+        is_slice = isinstance(root, Deferred) and not is_written and self._is_pairwise(root)
+        owner = value if is_slice and (value.numel() < root.numel() or not self._fits(root)) else root
+        if not isinstance(owner, Deferred) or not self._is_pairwise(owner, self.features):
+            return owner
+        # It must not raise the measure by which later values are small.
+        self.inputs.intermediate_sizes.add(owner.numel())
+        if self._fits(owner):
+            return owner
+        cause = f"{name} cannot be fused, as {reason}"
+        size = f"a pairwise value of shape {owner.node.shape}, {readable_bytes(owner.nbytes)}"
+        if not _is_spelled_out(owner) and owner.numel() > self._largest_declared:
+            raise unsupported(
+                f"{cause}. To run it in torch would store {size}, which is beyond the workspace of "
+                f"{readable_bytes(memory.workspace_bytes(owner.device))}. {_WAYS_OUT}"
+            )
+        warnings.warn(f"{cause}, and so stores {size}", LargeResultWarning, stacklevel=users_stack_level())
         return owner
 
     def store(
@@ -367,6 +396,11 @@ class Values:
 
     def as_made(self, tensor: torch.Tensor, records: bool) -> torch.Tensor:
         return tensor if records or not self.records else tensor.detach()
+
+
+def _is_spelled_out(value: Deferred) -> bool:
+    """What holds no data, as `torch.zeros(n, d)`, has a size that the code asks for in so many words."""
+    return value.is_declared or all(x.kind != "input" for x in walk([value.node]))
 
 
 def _as_seen(value: Deferred, records: bool) -> Node:

@@ -1,8 +1,16 @@
 """`torch.exp(lazy)` and `tensor + lazy`: torch's functions and methods, with torch's meaning, on lazy values.
 
-Most are answered by the method of the same name. The modules here spell the rest.
+Most are answered by the method of the same name. Some others are spelled here, and torch decomposes the rest.
 """
 
-from lazyops._frontends.torch_functions.calls import SPELLINGS, call, dispatch, is_known, name_of, reduces
+from lazyops._frontends.torch_functions.calls import (
+    SPELLINGS,
+    call,
+    decomposed,
+    dispatch,
+    is_known,
+    name_of,
+    reduces,
+)
 
-__all__ = ["SPELLINGS", "call", "dispatch", "is_known", "name_of", "reduces"]
+__all__ = ["SPELLINGS", "call", "decomposed", "dispatch", "is_known", "name_of", "reduces"]

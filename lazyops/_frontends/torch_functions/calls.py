@@ -16,13 +16,17 @@ from lazyops._errors import DTypeError, Unsupported
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._frontends.torch_functions import contractions, draws, general, neural
+from lazyops._frontends.torch_functions import contractions, decomposing, draws, general, neural
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.expression import Expression, operand_of
 
 # By the one rule, these give real tensors unless they are inside a fused function.
 _REDUCING = general.REDUCING | contractions.REDUCING | neural.REDUCING
 SPELLINGS = general.LAZY | contractions.LAZY | neural.LAZY | draws.LAZY | _REDUCING
+_OTHER_REDUCTIONS = {
+    "median", "nanmedian", "mode", "quantile", "nanquantile", "aminmax", "nanmean", "kthvalue", "tensordot",
+    "trapezoid", "trapz", "cumulative_trapezoid", "linalg_multi_dot", "linalg_matrix_norm", "linalg_norm",
+}  # fmt: skip
 _RENAMED = {
     "special_expit": "sigmoid",
     "special_gammaln": "lgamma",
@@ -90,6 +94,28 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) 
         raise Unsupported(f"it needs a tensor in place of {error.obj!r}") from None
 
 
+def decomposed(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], writes: bool = False
+) -> decomposing.Decomposed:
+    """For a call that `call` refuses."""
+    if not decomposing.is_of_operators(name_of(function)):
+        raise Unsupported("the compiler lacks it")
+    if kwargs.get("out") is not None or (kwargs.get("inplace") and not writes):
+        raise Unsupported("a lazy value cannot be written to memory")
+    return decomposing.decomposed(function, args, kwargs, functools.partial(call, lazy=True), writes)
+
+
+def _with_lazy_results(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    name = name_of(function)
+    try:
+        return call(name, args, kwargs, lazy=False)
+    except Unsupported:
+        result = decomposed(function, args, kwargs).result
+    first = result[0] if isinstance(result, list | tuple) and result else result
+    is_reduced = isinstance(first, Expression) and (not first.ndim or name in _OTHER_REDUCTIONS)
+    return _evaluated(result) if is_reduced else result
+
+
 def _built(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) -> Any:
     if name in SPELLINGS:
         result = SPELLINGS[name](*args, **kwargs)
@@ -143,7 +169,7 @@ def dispatch(
     def attempt(convert: Callable[[torch.Tensor], Any]) -> Any:
         keywords = {key: _converted(value, convert) for key, value in kwargs.items()}
         operands = (*_converted(args[:1], lazy), *_converted(args[1:], convert))
-        return call(name_of(function), operands, keywords, lazy=False)
+        return _with_lazy_results(function, operands, keywords)
 
     try:
         try:

@@ -115,7 +115,7 @@ def _pad(x: Lazy, pad: Sequence[int], mode: str = "constant", value: float | Non
     return x._wrap(node)
 
 
-def _reduced_loss(losses: Lazy, reduction: str, count: Any = None) -> Lazy:
+def reduced_loss(losses: Lazy, reduction: str, count: Any = None) -> Lazy:
     if reduction not in ("none", "sum", "mean"):
         raise SettingError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
     if reduction == "none":
@@ -139,7 +139,7 @@ def _distance_loss(of_difference: Callable[[Lazy], Lazy], promotes: bool) -> Cal
         losses = of_difference(x - target)
         if reduction == "mean" and not losses.dtype.is_floating_point:
             raise Unsupported("a mean needs floats")
-        return _reduced_loss(losses, reduction)
+        return reduced_loss(losses, reduction)
 
     return loss
 
@@ -159,15 +159,15 @@ def _binary_cross_entropy_with_logits(
         raise Unsupported("it needs one dtype")
     missed = (-x).logaddexp(0.0)
     losses = (1 - target) * x + (missed if pos_weight is None else missed * ((pos_weight - 1) * target + 1))
-    return _reduced_loss(losses if weight is None else losses * weight, reduction)
+    return reduced_loss(losses if weight is None else losses * weight, reduction)
 
 
 def _kl_div(x: Lazy, target: Lazy, reduction: str = "mean", log_target: bool = False, **options: Any) -> Lazy:
     _require_defaults(options)
     losses = target.exp() * (target - x) if log_target else target.xlogy(target) - target * x
     if reduction == "batchmean":
-        return _reduced_loss(losses, "mean", x.shape[0] if x.ndim else 1)
-    return _reduced_loss(losses, reduction)
+        return reduced_loss(losses, "mean", x.shape[0] if x.ndim else 1)
+    return reduced_loss(losses, reduction)
 
 
 def _weighted(x: Lazy, weight: Lazy) -> Lazy:
@@ -204,7 +204,7 @@ def _labelled_loss(
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * x.mean(axis, lazy=True)
     shares = counts if weight is None else weight.take_along_dim(labels).view_as(labels).where(counts, 0)
-    return _reduced_loss(losses.where(counts, 0), reduction, shares.sum(lazy=True))
+    return reduced_loss(losses.where(counts, 0), reduction, shares.sum(lazy=True))
 
 
 def _cross_entropy(
@@ -231,7 +231,7 @@ def _cross_entropy(
         raise Unsupported("probabilities take no ignore_index")
     if smoothing:
         target = target * (1 - smoothing) + smoothing / max(x.shape[axis], 1)
-    return _reduced_loss(-_weighted(logarithms * target, weight).sum(axis, lazy=True), reduction)
+    return reduced_loss(-_weighted(logarithms * target, weight).sum(axis, lazy=True), reduction)
 
 
 LAZY: dict[str, Callable[..., Any]] = {

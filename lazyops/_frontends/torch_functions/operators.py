@@ -1,0 +1,85 @@
+"""The operators that torch's decompositions end in, where no method or function of ours has their name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lazyops._errors import Unsupported
+from lazyops._frontends.torch_functions.general import Lazy, broadcast_tensors
+from lazyops._frontends.torch_functions.neural import reduced_loss
+from lazyops._graph import elementwise
+
+# By the number that an operator has for it.
+_REDUCTIONS = ("none", "mean", "sum")
+# torch bounds the slope of a cross-entropy by its reciprocal.
+_LEAST_VARIANCE = 1e-12
+
+
+def _same(x: Lazy, *args: Any, **kwargs: Any) -> Lazy:
+    return x
+
+
+def _converted(x: Lazy, dtype: torch.dtype | None = None, device: Any = None, **layout: Any) -> Lazy:
+    if layout.get("layout") not in (None, torch.strided):
+        raise Unsupported("it changes the layout")
+    return x.to(dtype=dtype, device=device)
+
+
+def _slice(x: Lazy, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Lazy:
+    return x[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))]
+
+
+def _index(x: Lazy, indices: Sequence[Lazy]) -> Lazy:
+    return x[(*(slice(None) if each is None else each for each in indices), ...)]
+
+
+def _copy(target: Lazy, source: Any, non_blocking: bool = False) -> Lazy:
+    if isinstance(source, int | float):
+        return target.masked_fill(True, source)
+    return source.to(target.dtype).expand(target.shape)
+
+
+def _signbit(x: Lazy) -> Lazy:
+    if not x.dtype.is_floating_point:
+        return x < 0
+    return x._wrap(elementwise.apply("copysign", 1.0, elementwise.detached(x._node))) < 0
+
+
+def _binary_cross_entropy(x: Lazy, target: Lazy, weight: Lazy = None, reduction: int = 1) -> Lazy:
+    """Its decomposition has no slope at 0 and 1, which a saturated sigmoid gives."""
+    fixed = x.detach()
+    is_inner = fixed * (1 - fixed) > _LEAST_VARIANCE
+    inner = x.where(is_inner, fixed)
+    losses = (target - 1) * (-inner).log1p().clamp(min=-100) - target * inner.log().clamp(min=-100)
+    losses = losses + ((x - fixed) * (fixed - target.detach()) / _LEAST_VARIANCE).masked_fill(is_inner, 0)
+    return reduced_loss(losses if weight is None else losses * weight, _REDUCTIONS[reduction])
+
+
+SPELLINGS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("clone", "alias", "lift_fresh"), _same),
+    **dict.fromkeys(("view", "_unsafe_view", "_reshape_alias"), lambda x, size, *_: x.reshape(size)),
+    **dict.fromkeys(("index", "_unsafe_index"), _index),
+    **dict.fromkeys(("copy", "fill"), _copy),
+    "zero": lambda x: _copy(x, 0),
+    "_to_copy": _converted,
+    "slice": _slice,
+    "expand": lambda x, size, implicit=False: x.expand(size),
+    "_softmax": lambda x, dim, widens: x.softmax(dim, torch.float32 if widens else None),
+    "_log_softmax": lambda x, dim, widens: x.log_softmax(dim, torch.float32 if widens else None),
+    "signbit": _signbit,
+    "broadcast_tensors": lambda tensors: list(broadcast_tensors(*tensors)),
+    "_is_all_true": lambda x: x.all(lazy=True),
+    "_is_any_true": lambda x: x.any(lazy=True),
+    "equal": lambda x, other: x.shape == other.shape and bool((x == other).all()),
+    "binary_cross_entropy": _binary_cross_entropy,
+}
+# The functions of ours that take an operator's arguments under another name.
+RENAMED = {
+    "where": "torch.where",
+    "split_with_sizes": "split",
+    "constant_pad_nd": "nn.pad",
+    **{name: f"nn.{name}" for name in ("gelu", "silu", "softplus", "leaky_relu", "log_sigmoid", "linear")},
+}
