@@ -73,7 +73,8 @@ class Interpreter(TorchDispatchMode):
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        with torch.inference_mode(), torch_internals.without_torch_functions():
+        # Autograd is off, but its flag tells the handler what a function does under `no_grad`.
+        with torch.inference_mode(), torch.enable_grad(), torch_internals.without_torch_functions():
             _C._push_on_torch_dispatch_stack(self)
             try:
                 yield

@@ -65,7 +65,10 @@ def _cuts(leaves, has_pivots):
     """An axis of the first tensor, and those of the others that may go with it, by their places."""
     (place, first), *others = [(k, x) for k, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
     for axis, size in enumerate(first.shape):
-        if size > 1 and not (has_pivots and axis >= first.ndim - 2):  # torch trusts pivots, and would crash
+        if has_pivots:  # torch trusts them, and would crash
+            if axis < first.ndim - 2 and all(x.shape[: first.ndim - 2] == first.shape[:-2] for _, x in others):
+                yield {place: axis} | {k: axis for k, _ in others}
+        elif size > 1:
             for own in (lambda x, axis=axis: axis - first.ndim + x.ndim, lambda x, axis=axis: axis, lambda x: -1):
                 yield {place: axis} | {k: own(x) for k, x in others if 0 <= own(x) < x.ndim and x.shape[own(x)] == size}
 
@@ -196,7 +199,7 @@ def main():
     ops = [op for op in op_db if re.search(options.ops, op.full_name) and draw.random() < options.share]
     for op in ops:
         # Some are not torch's interface, some give other numbers on pairs, and some give unwritten memory.
-        if re.match(r"_[^_]|jiterator|masked\.|sparse|torch\.ops", op.name) or op.name in judging.RANDOM | judging.UNINITIALISED:
+        if re.match(r"_[^_]|native_|jiterator|masked\.|sparse|torch\.ops", op.name) or op.name in judging.RANDOM | judging.UNINITIALISED:
             continue
         with lazyops.options(backend=options.backend):
             found = verdicts(op, random.Random(options.seed))

@@ -40,7 +40,7 @@ def is_wanted(values: Values, name: str, args: Sequence[Any], kwargs: Mapping[st
 
 def _has_pairs(values: Values, tensors: Sequence[torch.Tensor]) -> bool:
     formulas = tensors_in(tensors, Deferred)
-    return values.has_pairs(formulas) or not all(
+    return values.has_pairs(formulas, values.features) or not all(
         values.is_within_room(x.numel(), x.dtype, x.device) for x in formulas
     )
 

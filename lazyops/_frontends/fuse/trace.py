@@ -201,8 +201,9 @@ class Trace(TorchFunctionMode):
                 message = "a torch.func transform inside a fused function runs as plain torch"
                 warnings.warn(f"{message}; fuse the function that it takes", stacklevel=users_stack_level())
             return self.in_torch(name, function, args, kwargs, "it is outside the fused function")
-        if name in routes.EXPONENTIALS and len(args) + len(kwargs) == 1:
-            operands = (*args, *kwargs.values())
+        if name in routes.EXPONENTIALS and len(operands := (*args, *kwargs.values())) == 1:
+            if self.values.has_pairs(operands):
+                return self._as_formula("linalg_matrix_exp", torch.linalg.matrix_exp, operands, {})
             result = self.in_torch("matrix_exp", matrix_exp, operands, {}, "it takes whole matrices")
             self.values.ran_apart["matrix_exp"] = self.ran_in_torch.pop("matrix_exp", None)
             return result
@@ -230,11 +231,7 @@ class Trace(TorchFunctionMode):
                 return self.in_torch(name, function, args, kwargs)
         if name in factories.ON_THE_DEFAULT_DEVICE:
             kwargs = factories.with_default_device(kwargs)
-        self._busy = True
-        try:
-            return self._as_formula(name, function, args, kwargs)
-        finally:
-            self._busy = False
+        return self._as_formula(name, function, args, kwargs)
 
     def _through_module(self, function: Function, args: Any, kwargs: Any) -> Any:
         self._is_in_module = True
@@ -251,6 +248,13 @@ class Trace(TorchFunctionMode):
             return attention.drops_few_weights(self.values, call)
 
     def _as_formula(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
+        self._busy = True
+        try:
+            return self._built(name, function, args, kwargs)
+        finally:
+            self._busy = False
+
+    def _built(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
         """Or in torch, where there is no such formula or torch is quicker."""
         before = self.evaluations, len(self.seeds)
         try:

@@ -21,7 +21,7 @@ from lazyops._frontends.methods.scans import Scannable
 from lazyops._frontends.torch_functions import in_strips, operators, separable
 from lazyops._frontends.torch_functions.factories import FACTORIES
 from lazyops._graph import MAX_RANK, Node, device_of, leaves
-from lazyops._graph.elementwise import cast
+from lazyops._graph.elementwise import apply, cast, detached, isfinite, where
 from lazyops._graph.expression import Expression
 
 # From the name of a function of ours and its arguments, its result. It raises `Unsupported` if there is none.
@@ -38,8 +38,6 @@ _OF_OBJECTS = {
     "output_nr",
     "set_",
 }
-# The decompositions of these have other values or gradients than torch's kernels, at kinks or far out.
-_UNLIKE_THEIR_DECOMPOSITIONS: set[str] = set()
 
 
 class Decomposed(NamedTuple):
@@ -90,6 +88,12 @@ def _mapped(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
     return value._make(items) if hasattr(value, "_make") else type(value)(items)
 
 
+def _found(value: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+    _mapped(value, kind, found.append)
+    return found
+
+
 def decomposed(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -98,9 +102,7 @@ def decomposed(
     writes: bool = False,
 ) -> Decomposed:
     """Every tensor among the arguments is lazy. With `writes`, the function may change the first."""
-    given: list[Expression] = []
-    _mapped((args, kwargs), Expression, given.append)
-    if not given:
+    if not (given := _found((args, kwargs), Expression)):
         raise Unsupported("it has no tensor to work on")
     device = device_of(next((x._node for x in given if x._node.device), given[0]._node))
     run = _Run(spell, device)
@@ -145,7 +147,11 @@ class _Run:
                 return evaluate([_lazy(args[0])._node])[0].item()
         if torch_operators.writes(operator):
             return self._write(operator, args, kwargs)
-        result = self._result(operator, args, kwargs)
+        records, result = torch.is_grad_enabled(), self._result(operator, args, kwargs)
+        if not records:
+            result = self._detached(result)
+        elif name.lstrip("_").startswith("native_") and isinstance(result, tuple):  # a norm's statistics
+            result = result[0], *self._detached(result[1:])
         if operator.is_view and not torch_operators.is_composite(operator) and isinstance(args[0], _Value):
             _mapped(result, _Value, functools.partial(_note_view, args[0]))
         return result
@@ -162,7 +168,10 @@ class _Run:
             return _Value.of(node, self._device)
         if node.shape != target.node.shape or not torch.can_cast(node.dtype, target.dtype):
             raise Unsupported(f"the result of {name} does not fit its target")
-        target.node, target.is_aliased = cast(node, target.dtype), False
+        node, old = cast(node, target.dtype), target.node
+        if not torch.is_grad_enabled() and old.dtype.is_floating_point:  # the old contents keep their gradient
+            node = apply("add", node, where(isfinite(old), apply("sub", old, detached(old)), 0))
+        target.node, target.is_aliased = node, False
         return target
 
     def _result(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -173,10 +182,12 @@ class _Run:
             ways.append(lambda: self._ours(operator, *lazy))
         if is_aten and name in separable.RULES:
             ways.append(lambda: self._in_strips(operator, lazy, separable.RULES[name]))
-        if name not in _UNLIKE_THEIR_DECOMPOSITIONS and not self._is_circular(operator):
+        if name not in operators.UNLIKE_THEIR_DECOMPOSITIONS and not self._is_circular(operator):
             ways.append(lambda: self._decomposed(operator, args, kwargs))
         if is_aten and (torch.Tag.pointwise in operator.tags or name in separable.POINTWISE):
             ways.append(lambda: self._in_strips(operator, lazy, separable.pointwise))
+        if not _found((args, kwargs), Tensor):  # a constant, such as a window
+            ways.append(lambda: _mapped(operator(*args, **kwargs), Tensor, lambda x: self._values(_lazy(x))))
         reasons = []
         for way in ways:
             try:
@@ -186,6 +197,9 @@ class _Run:
             except Unsupported as refusal:
                 reasons.append(refusal)
         raise reasons[0] if reasons else Unsupported(f"the compiler lacks {name if self._open else 'it'}")
+
+    def _detached(self, result: Any) -> Any:
+        return _mapped(result, _Value, lambda x: _Value.of(detached(x.node), self._device))
 
     def _is_circular(self, operator: Operator) -> bool:
         return operator in self._open and (
@@ -199,7 +213,7 @@ class _Run:
         name = torch_operators.name_of(operator)
         try:
             if name in FACTORIES:
-                return self._values(FACTORIES[name](*args, **{**kwargs, "device": None}))
+                return self._values(FACTORIES[name](*args, **{**kwargs, "device": None, "memory_format": None}))
             if name in operators.SPELLINGS and torch_operators.overload_of(operator) != "dtype":
                 with torch_operators.as_outside():
                     result = operators.SPELLINGS[name](*args, **kwargs)

@@ -23,13 +23,13 @@ def _softmax(method: str, x: Lazy, dim: int | None = None, _stacklevel: int = 3,
     return getattr(x, method)(dim, dtype)
 
 
-def _above(x: Lazy, kink: float = 0) -> Lazy:
+def above(x: Lazy, kink: float = 0) -> Lazy:
     """At a constant, which tells the compiler that the last bits of `x` do not matter."""
     return x > (x._wrap(leaves.constant(kink, x.dtype)) if x.dtype.is_floating_point else kink)
 
 
 def _softplus(x: Lazy, beta: float = 1, threshold: float = 20) -> Lazy:
-    is_linear = _above(x * beta, float(threshold))
+    is_linear = above(x * beta, float(threshold))
     return x.where(is_linear, (x * beta).where(~is_linear, 0).logaddexp(0.0) / beta)
 
 
@@ -242,8 +242,8 @@ LAZY: dict[str, Callable[..., Any]] = {
     "nn.log_sigmoid": lambda x: -(-x).logaddexp(0.0),
     "nn.silu": lambda x: x * x.sigmoid(),
     "nn.gelu": _gelu,
-    "nn.elu": lambda x, alpha=1.0: x.where(_above(x), alpha * x.where(~_above(x), 0).expm1()),
-    "nn.leaky_relu": lambda x, negative_slope=0.01: x.where(_above(x), x * negative_slope),
+    "nn.elu": lambda x, alpha=1.0: x.where(above(x), alpha * x.where(~above(x), 0).expm1()),
+    "nn.leaky_relu": lambda x, negative_slope=0.01: x.where(above(x), x * negative_slope),
     "nn.normalize": _normalize,
     "nn.one_hot": _one_hot,
     "nn.embedding": _embedding,

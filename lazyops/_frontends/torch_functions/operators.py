@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from lazyops._errors import Unsupported
+from lazyops._errors import ShapeError, Unsupported
 from lazyops._frontends.torch_functions.general import Lazy, broadcast_tensors
-from lazyops._frontends.torch_functions.neural import reduced_loss
+from lazyops._frontends.torch_functions.neural import above, reduced_loss
+from lazyops._frontends.torch_functions.contractions import REDUCING
+from lazyops._gradients import transposes
 from lazyops._graph import elementwise
 
 # By the number that an operator has for it.
@@ -42,14 +44,34 @@ def _copy(target: Lazy, source: Any, non_blocking: bool = False) -> Lazy:
     return source.to(target.dtype).expand(target.shape)
 
 
+def _addbmm(x: Lazy, first: Lazy, second: Lazy, **factors: float) -> Lazy:
+    return REDUCING["addmm"](x, first.transpose(0, 1).flatten(1), second.flatten(0, 1), **factors)
+
+
+def _diagonal_scatter(x: Lazy, source: Lazy, *place: int) -> Lazy:
+    diagonal = x.diagonal(*place)
+    if diagonal.shape != source.shape:
+        raise ShapeError(f"diagonal_scatter: a diagonal of {tuple(diagonal.shape)} cannot take {tuple(source.shape)}")
+    return x._wrap(transposes.padded(diagonal._node, source.to(x.dtype)._node, x._node)) if source.numel() else x
+
+
 def _signbit(x: Lazy) -> Lazy:
     if not x.dtype.is_floating_point:
         return x < 0
     return x._wrap(elementwise.apply("copysign", 1.0, elementwise.detached(x._node))) < 0
 
 
+def _elu(x: Lazy, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Lazy:
+    is_linear = above(x)
+    return scale * x.where(is_linear, alpha * (x.masked_fill(is_linear, 0) * input_scale).expm1())
+
+
+def _hardtanh(x: Lazy, min_val: float = -1, max_val: float = 1) -> Lazy:
+    return x.masked_fill(x <= min_val, min_val).masked_fill(x >= max_val, max_val)
+
+
 def _binary_cross_entropy(x: Lazy, target: Lazy, weight: Lazy = None, reduction: int = 1) -> Lazy:
-    """Its decomposition has no slope at 0 and 1, which a saturated sigmoid gives."""
+    """Its slope is finite at 0 and 1, which a saturated sigmoid gives."""
     fixed = x.detach()
     is_inner = fixed * (1 - fixed) > _LEAST_VARIANCE
     inner = x.where(is_inner, fixed)
@@ -70,12 +92,22 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "_softmax": lambda x, dim, widens: x.softmax(dim, torch.float32 if widens else None),
     "_log_softmax": lambda x, dim, widens: x.log_softmax(dim, torch.float32 if widens else None),
     "signbit": _signbit,
+    "addbmm": _addbmm,
+    "diagonal_scatter": _diagonal_scatter,
     "broadcast_tensors": lambda tensors: list(broadcast_tensors(*tensors)),
     "_is_all_true": lambda x: x.all(lazy=True),
     "_is_any_true": lambda x: x.any(lazy=True),
     "equal": lambda x, other: x.shape == other.shape and bool((x == other).all()),
+    # The decompositions of these have other slopes than torch's kernels, at their kinks or far out.
     "binary_cross_entropy": _binary_cross_entropy,
+    "elu": _elu,
+    "celu": lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha),
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda x: (_hardtanh(x, -3, 3) + 3) / 6,
+    "hardswish": lambda x: x * (_hardtanh(x, -3, 3) + 3) / 6,
 }
+# So have these, which therefore run in torch.
+UNLIKE_THEIR_DECOMPOSITIONS = {"special_log_ndtr", "special_xlog1py"}
 # The functions of ours that take an operator's arguments under another name.
 RENAMED = {
     "where": "torch.where",
