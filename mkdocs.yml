@@ -27,6 +27,7 @@ nav:
   - Writing formulas:
       - operations.md
       - Scans and nonzero: scans.md
+      - Complex numbers: complex.md
       - Masks and ragged batches: blocks.md
       - matmul.md
       - matrix-exp.md

@@ -5,7 +5,18 @@ from functools import partial
 
 import torch
 
-from benchmarks import attention, data, floor, local, matrices, scans, selections, specialists, sweep
+from benchmarks import (
+    attention,
+    complex_sums,
+    data,
+    floor,
+    local,
+    matrices,
+    scans,
+    selections,
+    specialists,
+    sweep,
+)
 from benchmarks import workloads as w
 from benchmarks.distances import expanded_distances
 
@@ -240,6 +251,7 @@ SECTIONS = {
     "floor": floor.ON_GPU,
     "attention": attention.WORKLOADS,
     "local": local.ON_GPU,
+    "complex": complex_sums.WORKLOADS,
     "variants": _variants(),
     "fast": _fast(),
     "digits": _on_points(*SQUARE, 64, points=data.digits, wanted=("lazyops", *w.PEERS)),

@@ -24,11 +24,11 @@ def as_tensor(data: Any, what: str) -> torch.Tensor:
             raise DTypeError(f"{what} must be real, but is {data.dtype} {tuple(data.shape)}")
         return data
     if isinstance(data, LazyTensor):
-        return data.materialize()
+        return as_tensor(data.materialize(), what)
     if not isinstance(data, np.ndarray):
         raise TypeError(f"{what} must be a tensor or a NumPy array, not {type(data).__name__}")
     leaves.supported(data.dtype, data.shape)
-    return tensor_of(data)
+    return as_tensor(tensor_of(data), what)
 
 
 def _unboxed(value: Any) -> Any:

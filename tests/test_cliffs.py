@@ -61,7 +61,9 @@ def test_the_summary_lists_every_broken_promise():
     assert [line.split()[:2] for line in lines[-3:]] == [["1", "memory"], ["2", "error"], ["3", "no"]]
 
 
-@pytest.mark.parametrize("key", ["floor/clip-float32-grad", "floor/iou", "local/lennard-jones-grad"])
+@pytest.mark.parametrize(
+    "key", ["floor/clip-float32-grad", "floor/iou", "local/lennard-jones-grad", "complex/cauchy-grad"]
+)
 def test_a_workload_in_pieces_accepts_its_result_and_no_other(key):
     workload = catalogue.WORKLOADS[key]
     inputs = workload.make_inputs(CPU, TOY)

@@ -51,12 +51,14 @@ def python_number(value: Any) -> Any:
     """The number in a NumPy scalar, whose own arithmetic would round or wrap. Other values pass."""
     if isinstance(value, np.floating):
         return float(value)
+    if isinstance(value, np.complexfloating):
+        return complex(value)
     return value.item() if isinstance(value, np.generic) and value.dtype.kind in "biu" else value
 
 
 def torch_dtype(dtype: Any) -> Any:
-    """The dtype that holds the values of NumPy's, or of Python's `float`, `int` or `bool`. Others pass."""
-    if isinstance(dtype, type) and (dtype in (float, int, bool) or issubclass(dtype, np.generic)):
+    """The dtype that holds the values of NumPy's, or of Python's numbers. Others pass."""
+    if isinstance(dtype, type) and (dtype in (float, int, bool, complex) or issubclass(dtype, np.generic)):
         dtype = np.dtype(dtype)
     if isinstance(dtype, np.dtype) and (name := _HELD_AS.get((dtype.kind, dtype.itemsize))):
         return getattr(torch, name)

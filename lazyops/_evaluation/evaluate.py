@@ -13,7 +13,7 @@ import torch
 from lazyops._codegen.runtime import kernel_cache, readable_bytes
 from lazyops._compat import torch_internals
 from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
-from lazyops._evaluation import autograd
+from lazyops._evaluation import autograd, complex_tensors
 from lazyops._evaluation.plans import MAX_PLANS, plan_for, setting_on
 from lazyops._evaluation.recording import Dense
 from lazyops._graph import FlatGraph, Node, device_of, with_data
@@ -56,6 +56,10 @@ def evaluate_flat(
         raise DeviceError(f"a formula of shape {shape} on the meta device has no data to evaluate")
     for listener in listeners.get():
         listener()
+    if flat.has_complex:
+        real = complex_tensors.as_real_call(flat, tensors, scalars, dense)
+        results = autograd.run(real.flat, real.tensors, real.scalars, setting_on(device), real.dense)
+        return complex_tensors.with_complex_results(flat, results)
     return autograd.run(flat, tensors, scalars, setting_on(device), dense)
 
 

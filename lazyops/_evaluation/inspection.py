@@ -18,11 +18,13 @@ from lazyops._codegen.vocabulary import Formula, span
 from lazyops._compat import torch_internals
 from lazyops._errors import unsupported
 from lazyops._evaluation import autograd, overlaps, plans
+from lazyops._evaluation.complex_tensors import as_real_call
 from lazyops._evaluation.recording import Dense
 from lazyops._evaluation.strips.describing import outline
 from lazyops._evaluation.strips.planning import workspace_of
 from lazyops._expansion import Layout
 from lazyops._graph import CPU, FlatGraph, Node, device_of, walk, with_data
+from lazyops._graph.elementwise import is_inexact
 
 REPR_LINES = 8
 
@@ -34,7 +36,8 @@ class Launch(NamedTuple):
 
     @staticmethod
     def of(nodes: Sequence[Node], setting: plans.Setting) -> Launch:
-        flat, tensors, _ = with_data(nodes, setting.device)
+        with torch_internals.without_torch_functions():
+            flat, tensors, _, _ = as_real_call(*with_data(nodes, setting.device), Dense())
         return Launch(flat, _layouts(tensors), setting)
 
     def formula(self, for_signature: bool = False) -> Formula:
@@ -146,7 +149,7 @@ def both_passes(
         torch_internals.recording_gradients(True),
         torch.autograd.set_detect_anomaly(False),  # which would look at the gradients' values
     ):
-        flat, tensors, scalars = with_data(nodes, setting.device)
+        flat, tensors, scalars, dense = as_real_call(*with_data(nodes, setting.device), dense)
         wants_all = with_gradient is None and not any(x.requires_grad for x in tensors)
         stand_ins = [_stand_in(x, x.requires_grad or wants_all) for x in tensors]
         results = autograd.run(flat, stand_ins, scalars, setting._replace(runner=runner), dense)
@@ -170,7 +173,7 @@ def _stand_in(tensor: Tensor, is_wanted: bool) -> Tensor:
 
 def requiring_gradient(tensor: Tensor) -> Tensor:
     """Another tensor on the same memory, if it can have one."""
-    return tensor.detach().requires_grad_() if tensor.is_floating_point() else tensor
+    return tensor.detach().requires_grad_() if is_inexact(tensor.dtype) else tensor
 
 
 def formula_of(nodes: Sequence[Node], for_signature: bool = False) -> Formula:

@@ -34,6 +34,8 @@ def evaluate_built(build: Callable[..., Node], source: Node, *arguments: Any) ->
         return plan((tensor,), ())[0]
     node = build(source, *arguments)
     results = evaluate([node])
+    if source.dtype.is_complex:  # whose plan takes other tensors
+        return results[0]
     setting = plans.setting_on(tensor.device)
     if found := plans.existing_plan(flatten([node])[0], plans.layouts_of([tensor]), setting):
         plan, slots = found

@@ -13,6 +13,7 @@ from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Input, Step
 from lazyops._errors import ShapeError
 from lazyops._expansion import blocks, scatters, selection
 from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions
+from lazyops._graph.complexes.arithmetic import WITH_KNOWN_VALUE
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
 from lazyops._graph.elementwise import alias, cast
 from lazyops._graph.softmax_sums import canonical
@@ -60,7 +61,7 @@ def for_compiler(
 
     def spell(node: Node) -> Node:
         match node.kind:
-            case "map" if node.op == "detach":
+            case "map" if node.op == "detach" or node.op in WITH_KNOWN_VALUE:
                 return node.operands[0]
             case "map" if is_squared_norm(node):
                 return alias(node.operands[0].operands[0], node.dtype)

@@ -27,7 +27,17 @@ from lazyops._graph import (
     views,
     walk,
 )
-from lazyops._graph.elementwise import apply, cast, chained, narrowed, power, truth, where, widened
+from lazyops._graph.elementwise import (
+    apply,
+    cast,
+    chained,
+    is_inexact,
+    narrowed,
+    power,
+    truth,
+    where,
+    widened,
+)
 from lazyops._graph.expression import Expression
 from lazyops._graph.scans import cumulative
 from lazyops._graph.shapes import broadcast
@@ -45,7 +55,7 @@ _MASKING = ("where", "relu", "clamp_min", "clamp_max", "maximum", "minimum")
 
 def passes_gradient(node: Node) -> bool:
     is_constant = node.op == "detach" or (isinstance(node.attr, Reduce | Scan) and node.attr.name == "shift")
-    return node.dtype.is_floating_point and not is_constant
+    return is_inexact(node.dtype) and not is_constant
 
 
 class Pullback:

@@ -13,6 +13,7 @@ from typing import Any
 
 from lazyops._compat.torch_kinks import CLAMP_AT_A_NUMBER, CLAMP_AT_A_TENSOR
 from lazyops._graph import Node
+from lazyops._graph.complexes import arithmetic
 from lazyops._graph.elementwise import widened
 from lazyops._graph.expression import SLOPES_OF_METHODS, Expression
 
@@ -75,6 +76,27 @@ def _digamma(x: Expression) -> Expression:
     return -inverse.log() - 0.5 * inverse - series - steps - reflection
 
 
+def _of_logarithm(part: int) -> Callable[..., Slopes]:
+    """The slope of log(z) is 1 / z."""
+
+    def slopes(_: Expression, a: Expression, b: Expression, out: Expression) -> Slopes:
+        real, imag = map(Expression._wrap, arithmetic.inverse(arithmetic.Parts(a._node, b._node)))
+        return (None, [imag], [real]) if part else (None, [real], [-1, imag])
+
+    return slopes
+
+
+def _of_exponential(*values: Expression) -> Slopes:
+    node = values[-1]._node
+    real, imag = map(Expression._wrap, arithmetic.exp_beside(node))
+    return (None, None, [real], [-1, imag]) if node.op == "exp_real" else (None, None, [imag], [real])
+
+
+def _of_modulus(_: Expression, a: Expression, b: Expression, out: Expression) -> Slopes:
+    divisor = out.where(out != 0, math.inf)
+    return None, [a / divisor], [b / divisor]
+
+
 SLOPES: dict[str, Callable[..., Slopes]] = SLOPES_OF_METHODS | {
     "add": lambda a, b, out: ([], []),
     "sub": lambda a, b, out: ([], [-1]),
@@ -97,6 +119,10 @@ SLOPES: dict[str, Callable[..., Slopes]] = SLOPES_OF_METHODS | {
     # A scaled sum is at least 1, unless all its terms are -inf. Their weights of 0 must not meet 1 / 0.
     "log_scaled": lambda x, out: (lambda g: g / (x + (0.5 - x).relu().detach()),),
     "norm_root": lambda x, out: ([0.5, _inverse_or_zero(out)],),
+    "modulus": _of_modulus,
+    "log_real": _of_logarithm(0),
+    "log_imag": _of_logarithm(1),
+    **dict.fromkeys(("exp_real", "exp_imag"), _of_exponential),
     "lgamma": lambda x, out: ([_digamma(x)],),
     **dict.fromkeys(("floor", "ceil", "round", "trunc", "sign"), lambda x, out: (None,)),
 }

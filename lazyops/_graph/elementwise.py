@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 
 import torch
 
 from lazyops._codegen.vocabulary import COMPARISONS, dtypes, is_expanded_power, ops
-from lazyops._errors import DTypeError
+from lazyops._errors import DTypeError, users_stack_level
 from lazyops._graph import Node, leaves
 from lazyops._graph.shapes import broadcast
 
-Operand = Node | float
+Operand = Node | complex
 
 # These leave integers as they are. For the other ops of floats alone, integers and bools become floats.
 ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc"})
@@ -23,11 +24,21 @@ _PASSING_ON = frozenset({"minimum", "maximum", "clamp_min", "clamp_max", "where"
 SELECTING = COMPARISONS | _PASSING_ON
 FLOAT_TO_FLOAT = {name for name, op in ops.OF_FORMULAS.items() if op.among >= ops.FLOATS and not op.gives}
 _FULL_FLOATS = (torch.float32, torch.float64)
+_OF_COMPLEX = frozenset({
+    "add", "sub", "mul", "div", "pow", "neg", "abs", "sign", "eq", "ne", "sqrt", "rsqrt", "exp", "exp2",
+    "expm1", "log", "log2", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh",
+})  # fmt: skip
+
+
+@functools.cache
+def is_inexact(dtype: torch.dtype) -> bool:
+    """Whether its values can have a gradient."""
+    return dtype.is_floating_point or dtype.is_complex
 
 
 @functools.cache
 def _kind(dtype: torch.dtype) -> int:
-    return 2 if dtype.is_floating_point else 0 if dtype is torch.bool else 1
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else 0 if dtype is torch.bool else 1
 
 
 def _dtype_of(operand: Operand) -> torch.dtype:
@@ -35,6 +46,8 @@ def _dtype_of(operand: Operand) -> torch.dtype:
         return operand.dtype
     if isinstance(operand, float):
         return torch.get_default_dtype()
+    if isinstance(operand, complex):
+        return torch.promote_types(torch.get_default_dtype(), torch.complex64)
     return torch.bool if isinstance(operand, bool) else torch.int64
 
 
@@ -48,7 +61,26 @@ def result_dtype(operands: Sequence[Operand]) -> torch.dtype:
             result, highest = dtype, priority
         elif priority == highest and dtype is not result:
             result = torch.promote_types(result, dtype)
-    return result
+    return _complex_result(operands) if highest[0] == 3 else result
+
+
+def _complex_result(operands: Sequence[Operand]) -> torch.dtype:
+    """It has the precision that its operands' parts would give."""
+    parts = [real_part(x) if isinstance(x, Node) else x.real for x in operands]
+    if (dtype := result_dtype(parts)) not in _FULL_FLOATS:
+        if dtype is torch.float16:
+            raise DTypeError(f"complex halves are not supported, which {describe(operands)} would give")
+        return torch.complex64
+    return dtype.to_complex()
+
+
+def real_part(z: Node) -> Node:
+    return Node("map", "real", z.shape, z.dtype.to_real(), (z,)) if z.dtype.is_complex else z
+
+
+def require_real(operation: str, *operands: Operand) -> None:
+    if any(_dtype_of(operand).is_complex for operand in operands):
+        raise DTypeError(f"{operation} takes no complex numbers, but got {describe(operands)}")
 
 
 def describe(operands: Sequence[Operand]) -> str:
@@ -56,7 +88,12 @@ def describe(operands: Sequence[Operand]) -> str:
 
 
 def cast(source: Node, dtype: torch.dtype) -> Node:
-    return source if source.dtype is dtype else Node("map", "cast", source.shape, dtype, (source,))
+    if source.dtype is dtype:
+        return source
+    if source.dtype.is_complex and not dtype.is_complex and dtype is not torch.bool:
+        message = "Casting complex values to real discards the imaginary part"
+        warnings.warn(message, stacklevel=users_stack_level())
+    return Node("map", "cast", source.shape, dtype, (source,))
 
 
 def widened(source: Node) -> Node:
@@ -102,6 +139,10 @@ def _converted(op: str, operands: Sequence[Operand], dtype: torch.dtype) -> list
     for operand in operands:
         if isinstance(operand, Node):
             nodes.append(cast(operand, dtype))
+        elif dtype.is_complex:
+            nodes.append(leaves.scalar(operand, dtype))
+        elif isinstance(operand, complex):
+            raise DTypeError(f"the complex number {operand} cannot be converted to {dtype}")
         elif op in SELECTING and dtype in dtypes.HALVES:
             nodes.append(cast(leaves.scalar(operand, torch.float32), dtype))
         else:
@@ -125,7 +166,7 @@ def apply(op: str, *operands: Operand) -> Node:
         # Most calls need no promotion, and building the graph is most of a small call's time.
         if len(operands) == 1:
             return Node("map", op, first.shape, first.dtype, (first,))
-        if not isinstance(last, Node) and not isinstance(last, bool):
+        if not isinstance(last, Node) and not isinstance(last, (bool, complex)):
             return Node("map", op, first.shape, first.dtype, (first, leaves.scalar(last, first.dtype)))
         if isinstance(last, Node) and last.dtype is first.dtype:
             shape = first.shape if first.shape == last.shape else broadcast(op, (first.shape, last.shape))
@@ -136,6 +177,12 @@ def apply(op: str, *operands: Operand) -> Node:
             raise DTypeError(
                 f"bitwise {op.removeprefix('bitwise_')} needs integers or bools, but got {describe(operands)}"
             )
+    elif dtype.is_complex:
+        if op not in _OF_COMPLEX:
+            require_real(op, *operands)
+        if op == "abs":
+            assert isinstance(first, Node)
+            return Node("map", op, first.shape, dtype.to_real(), (first,))
     elif op in TO_FLOAT:
         dtype = torch.get_default_dtype()
     elif dtype is torch.bool and dtype not in among:
@@ -159,7 +206,7 @@ def chained(op: str, operands: Iterable[Node]) -> Node:
 
 def _as_filling(value: Operand, dtype: torch.dtype) -> Operand:
     """Loops skip what a mask leaves out only if it is filled with a constant, and not an argument."""
-    if isinstance(value, Node):
+    if isinstance(value, Node | complex):
         return value
     is_identity = value in (0, 1) or (dtype.is_floating_point and abs(value) == math.inf)
     return leaves.constant(value, dtype) if is_identity else value
@@ -175,9 +222,9 @@ def where(condition: Operand, chosen: Operand, other: Operand) -> Node:
 
 
 def power(base: Operand, exponent: Operand) -> Node:
-    if isinstance(base, Node) and not isinstance(exponent, Node):
+    if isinstance(base, Node) and not isinstance(exponent, (Node, complex)):
         dtype = base.dtype if base.dtype.is_floating_point else result_dtype([base, exponent])
-        if exponent < 0 and not dtype.is_floating_point:
+        if exponent < 0 and not is_inexact(dtype):
             raise DTypeError(
                 f"pow: integers cannot have negative powers, but got {describe([base, exponent])}"
             )
@@ -189,7 +236,7 @@ def power(base: Operand, exponent: Operand) -> Node:
 
 
 def as_float(x: Node) -> Node:
-    return x if x.dtype.is_floating_point else cast(x, torch.get_default_dtype())
+    return x if is_inexact(x.dtype) else cast(x, torch.get_default_dtype())
 
 
 def truth(x: Operand) -> Node:
@@ -218,6 +265,10 @@ def square(x: Node) -> Node:
     return power(x, 2)
 
 
+def squared_modulus(x: Node) -> Node:
+    return square(absolute(x) if x.dtype.is_complex else x)
+
+
 def reciprocal(x: Node) -> Node:
     x = as_float(x)
     return apply("div", leaves.constant(1, x.dtype), x)
@@ -231,13 +282,21 @@ def isnan(x: Node) -> Node:
     return apply("ne", x, x)
 
 
+def parts_of(z: Node) -> list[Node]:
+    return [Node("map", op, z.shape, z.dtype.to_real(), (z,)) for op in ("real", "imag")]
+
+
 def isinf(x: Node) -> Node:
+    if x.dtype.is_complex:
+        return apply("or", *map(isinf, parts_of(x)))
     if not x.dtype.is_floating_point:
         return isnan(x)
     return apply("eq", apply("abs", rounded(x)), leaves.constant(math.inf, x.dtype))
 
 
 def isfinite(x: Node) -> Node:
+    if x.dtype.is_complex:
+        return apply("and", *map(isfinite, parts_of(x)))
     if not x.dtype.is_floating_point:
         return apply("eq", x, x)
     return apply("lt", apply("abs", rounded(x)), leaves.constant(math.inf, x.dtype))

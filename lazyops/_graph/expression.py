@@ -16,13 +16,14 @@ from lazyops._codegen.vocabulary import COMPARISONS
 from lazyops._compat.numpy_inputs import python_number
 from lazyops._errors import DTypeError
 from lazyops._graph import Node, device_of, elementwise, leaves
+from lazyops._graph.complexes import operations as complexes
 from lazyops._graph.elementwise import Operand, apply, truth
 
 T = TypeVar("T", bound="Expression")
 # The name of a primitive, or a function of nodes.
 Builder = str | Callable[..., Node]
 
-_NUMBERS = (int, float)
+_NUMBERS = (int, float, complex)
 _LOG_2, _LOG_10, _ROOT_PI = math.log(2), math.log(10), math.sqrt(math.pi)
 
 # What a method's line says of its op: a rule as in `_gradients/slopes.py`, and the op in terms of x and y if
@@ -50,8 +51,6 @@ def operand_or_none(value: Any) -> Operand | None:
         return value.lazy_node() if isinstance(value, Pending) else leaves.from_tensor(value)
     if isinstance(value, np.ndarray):
         return leaves.from_array(value)
-    if isinstance(value, complex | np.complexfloating):  # or else `==` would compare the objects
-        raise DTypeError(f"a formula cannot hold the complex number {value}")
     number = python_number(value)
     return number if isinstance(number, _NUMBERS) else None
 
@@ -59,7 +58,7 @@ def operand_or_none(value: Any) -> Operand | None:
 def operand_of(value: Any) -> Operand:
     operand = operand_or_none(value)
     if operand is None:
-        raise TypeError(f"expected a tensor, a NumPy array or a real number, not {type(value).__name__}")
+        raise TypeError(f"expected a tensor, a NumPy array or a number, not {type(value).__name__}")
     return operand
 
 
@@ -178,6 +177,20 @@ class Expression:
         """The device of its tensors, or torch's default if it has none."""
         return device_of(self._node)
 
+    @property
+    def real(self: T) -> T:
+        """The real part, lazily."""
+        return self._wrap(elementwise.real_part(self._node))
+
+    @property
+    def imag(self: T) -> T:
+        """The imaginary part of complex numbers, lazily."""
+        return self._wrap(complexes.imag(self._node))
+
+    def is_complex(self) -> builtins.bool:
+        """Whether its dtype is complex."""
+        return self._node.dtype.is_complex
+
     __add__, __radd__ = _operators("add")
     __sub__, __rsub__ = _operators("sub")
     __mul__, __rmul__ = _operators("mul")
@@ -232,13 +245,17 @@ class Expression:
     ceil = _unary("ceil")
     trunc = _unary("trunc")
     frac = _unary(elementwise.frac)
-    sign = sgn = _unary(lambda node: node if node.dtype is torch.bool else apply("sign", node))
+    sgn = _unary(lambda node: node if node.dtype is torch.bool else apply("sign", node))
     relu = _unary("relu")
     square = _unary(elementwise.square)
     reciprocal = _unary(elementwise.reciprocal)
     isnan = _unary(elementwise.isnan)
     isinf = _unary(elementwise.isinf)
     isfinite = _unary(elementwise.isfinite)
+    isreal = _unary(complexes.isreal)
+    angle = _unary(complexes.angle)
+    conj = conj_physical = _unary(complexes.conj)
+    resolve_conj = resolve_neg = _unary(lambda node: node)
 
     mul = multiply = _binary("mul", lambda a, b, out: ([b], [a]))
     true_divide = _binary("div", lambda a, b, out: ([b.reciprocal()], [-1, out, b.reciprocal()]))
@@ -267,6 +284,11 @@ class Expression:
     logical_or = _logical("or")
     logical_xor = _logical("xor")
 
+    def sign(self: T) -> T:
+        """-1, 0 or 1. For complex numbers there is `sgn`."""
+        elementwise.require_real("sign", self._node)
+        return self.sgn()
+
     def add(self: T, other: Any, *, alpha: builtins.float | None = None) -> T:
         """`self + alpha * other`, lazily."""
         return self._wrap(apply("add", self._node, _scaled(other, alpha, self._node)))
@@ -282,7 +304,7 @@ class Expression:
             return self._wrap(apply("floor_divide" if rounding_mode else "div", a, b))
         if rounding_mode != "trunc":
             raise ValueError(f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
-        is_float = elementwise.result_dtype([a, b]).is_floating_point
+        is_float = elementwise.is_inexact(elementwise.result_dtype([a, b]))
         return self._wrap(apply("trunc", apply("div", a, b)) if is_float else apply("quotient", a, b))
 
     def pow(self: T, exponent: Any) -> T:
@@ -331,6 +353,9 @@ class Expression:
     ) -> T:
         """Replace NaN and the infinities, by default with zero and the dtype's limits."""
         x, (nan, posinf, neginf) = self._node, map(number_of, (nan, posinf, neginf))
+        if x.dtype.is_complex:
+            parts = (part.nan_to_num(nan, posinf, neginf)._node for part in (self.real, self.imag))
+            return self._wrap(complexes.from_parts(*parts))
         if not x.dtype.is_floating_point:
             return self._wrap(x)
         result, largest = x, torch.finfo(x.dtype).max
@@ -370,3 +395,5 @@ class Expression:
     bfloat16 = _conversion(torch.bfloat16)
     float = _conversion(torch.float32)
     double = _conversion(torch.float64)
+    cfloat = _conversion(torch.complex64)
+    cdouble = _conversion(torch.complex128)

@@ -14,7 +14,7 @@ from lazyops._graph.shapes import axis_of, broadcast
 
 
 def require_integer(operation: str, index: Node, source: Node) -> None:
-    if index.dtype.is_floating_point or index.dtype is torch.bool:
+    if index.dtype.is_floating_point or index.dtype.is_complex or index.dtype is torch.bool:
         raise DTypeError(
             f"{operation}: an index must be an integer, but got {index.dtype} {index.shape} "
             f"for a tensor of shape {source.shape}"

@@ -16,7 +16,8 @@ from lazyops._compat.torch_modes import refuse_tracers
 from lazyops._errors import DeviceError, DTypeError
 from lazyops._graph import CPU, Node, views
 
-_SUPPORTED = frozenset(dtypes.SUPPORTED)
+_LISTED = (*dtypes.SUPPORTED, torch.complex64, torch.complex128)
+_SUPPORTED = frozenset(_LISTED)
 # Rounds to infinity in float32.
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
@@ -25,7 +26,7 @@ def supported(dtype: Any, shape: tuple[int, ...]) -> torch.dtype:
     """torch's dtype for one of its own, of NumPy's or of Python's."""
     found: torch.dtype = numpy_inputs.torch_dtype(dtype)
     if found not in _SUPPORTED:
-        names = ", ".join(map(dtypes.name_of, dtypes.SUPPORTED))
+        names = ", ".join(map(dtypes.name_of, _LISTED))
         raise DTypeError(f"dtype {found} is not supported (shape {shape}); the supported ones are {names}")
     return found
 
@@ -54,7 +55,7 @@ def from_array(array: np.ndarray) -> Node:
     return Node("input", None, array.shape, dtype, (), CPU if array.shape else None, Unshared(array))
 
 
-def scalar(value: float, dtype: torch.dtype) -> Node:
+def scalar(value: Any, dtype: torch.dtype) -> Node:
     """A number that is passed to the kernel, so that changing it compiles nothing."""
     if dtype.is_floating_point:
         value = float(value)
@@ -62,6 +63,10 @@ def scalar(value: float, dtype: torch.dtype) -> Node:
             value = math.copysign(math.inf, value)
     elif dtype is torch.bool:
         return constant(bool(value), dtype)
+    elif dtype.is_complex:
+        # A part that is zero is known to be, so that exp(2j * x) takes no exponential.
+        parts = ((scalar if part else constant)(part, dtype.to_real()) for part in (value.real, value.imag))
+        return Node("map", "complex", (), dtype, tuple(parts))
     else:
         if not -(2**63) <= value < 2**64:
             raise OverflowError(f"{value} does not fit in 64 bits")
@@ -72,6 +77,8 @@ def scalar(value: float, dtype: torch.dtype) -> Node:
 
 def constant(value: float, dtype: torch.dtype, device: torch.device | None = None) -> Node:
     """A number that is part of the formula."""
+    if dtype.is_complex:
+        return Node("map", "cast", (), dtype, (constant(value, dtype.to_real(), device),))
     text = repr(float(value) if dtype.is_floating_point else int(value))
     return Node("constant", text, (), dtype, (), device)
 

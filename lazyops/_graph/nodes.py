@@ -3,6 +3,7 @@
 Its kinds are the compiler's, in `codegen/ir/formula.py`, and some that `_expansion` spells in those: because
 their gradient is not that of their spelling, or because the spelling depends on sizes. These have the records
 below, but for "reshape", a "nonzero" with only its flags, and the map "detach", which stops a gradient.
+`complexes` adds some, and takes away all that have a complex dtype before a graph is run.
 """
 
 from __future__ import annotations
@@ -125,6 +126,10 @@ class FlatGraph:
     def has_opaque(self) -> bool:
         """Whether torch must run some of it. See `opaque.py`."""
         return any(step[0] == "opaque" for step in self.steps)
+
+    @functools.cached_property
+    def has_complex(self) -> bool:
+        return any(dtype.is_complex for _, _, _, dtype, _ in self.steps)
 
 
 _flat_graphs = weakref.WeakValueDictionary[Hashable, FlatGraph]()

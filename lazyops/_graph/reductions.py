@@ -25,6 +25,8 @@ def reduced_axes(operation: str, source: Node, dim: Any) -> list[int]:
 
 
 def reduce(name: str, source: Node, axis: int, dtype: torch.dtype, needed: Node | None = None) -> Node:
+    if source.dtype.is_complex and name != "sum":
+        elementwise.require_real({"shift": "logsumexp"}.get(name, name), source)
     shape, operands = source.shape, (source,) if needed is None else (source, needed)
     return Node("reduce", Reduce(name, axis), shape[:axis] + shape[axis + 1 :], dtype, operands)
 
@@ -51,7 +53,7 @@ def _require_elements(name: str, source: Node, axes: list[int]) -> None:
 def to_sum(source: Node, dtype: torch.dtype | None) -> tuple[Node, torch.dtype]:
     """The terms, and the dtype of their sum."""
     if dtype is None:
-        return source, source.dtype if source.dtype.is_floating_point else torch.int64
+        return source, source.dtype if elementwise.is_inexact(source.dtype) else torch.int64
     dtype = leaves.supported(dtype, source.shape)
     return elementwise.cast(source, dtype), dtype
 
@@ -105,6 +107,7 @@ def quantified(name: str, source: Node, axes: list[int]) -> Node:
 
 
 def topk(source: Node, k: int, dim: int, largest: bool) -> tuple[Node, Node]:
+    elementwise.require_real("topk", source)
     axis, k, shape = axis_of("topk", dim, source.shape), operator.index(k), source.shape
     if not 0 <= k <= (shape[axis] if shape else 1):
         raise ShapeError(f"topk: k = {k} is out of range for dim {dim} of shape {shape}")

@@ -8,7 +8,7 @@ import torch
 
 from lazyops._codegen.vocabulary import Combiner, ReductionName, Scan
 from lazyops._graph import Node, leaves, views
-from lazyops._graph.elementwise import apply, as_float, cast
+from lazyops._graph.elementwise import apply, as_float, cast, require_real
 from lazyops._graph.reductions import to_sum
 from lazyops._graph.shapes import axis_of
 from lazyops._graph.statistics import logsumexp
@@ -16,6 +16,8 @@ from lazyops._graph.statistics import logsumexp
 
 def scan(name: ReductionName, operands: Sequence[Node], axis: int, dtype: torch.dtype) -> Node:
     """The operands have one shape."""
+    if name != "sum":
+        require_real(f"a running {name}" if isinstance(name, str) else "associative_scan", *operands)
     return Node("scan", Scan(name, axis), operands[0].shape, dtype, tuple(operands))
 
 
@@ -60,6 +62,7 @@ def log_cumulative_sum(source: Node, dim: int, reverse: bool) -> Node:
     axis, source = axis_of("logcumsumexp", dim, source.shape), as_float(source)
     if not source.shape or source.shape[axis] == 1:
         return logsumexp(source, [])
+    require_real("logcumsumexp", source)
 
     def forwards(sources: Sequence[Node]) -> Sequence[Node]:
         shift, scaled = (scan(name, sources, axis, source.dtype) for name in ("shift", "sumexp"))

@@ -16,7 +16,7 @@ from lazyops._graph.shapes import axis_of
 def _floats(operation: str, source: Node, dtype: torch.dtype | None = None) -> Node:
     if dtype is not None:
         source = cast(source, leaves.supported(dtype, source.shape))
-    if not source.dtype.is_floating_point:
+    if not elementwise.is_inexact(source.dtype):
         raise DTypeError(f"{operation} needs floats, but got {source.dtype} {source.shape}; use float()")
     return source
 
@@ -34,6 +34,8 @@ def mean(source: Node, axes: list[int], dtype: torch.dtype | None = None) -> Nod
 
 def variance(source: Node, axes: list[int], correction: float) -> Node:
     """Two passes. The second also sums the deviations, which makes up for the rounding of the mean."""
+    if source.dtype.is_complex:
+        return apply("add", *(variance(part, axes, correction) for part in elementwise.parts_of(source)))
     values, count = elementwise.widened(_floats("var", source)), _count(source, axes)
     deviations = values
     if source.numel:
@@ -53,6 +55,7 @@ def standard_deviation(source: Node, axes: list[int], correction: float) -> Node
 
 def norm(source: Node, axes: list[int], p: float, dtype: torch.dtype | None = None) -> Node:
     source = _floats("norm", source, dtype)
+    source = absolute(source) if source.dtype.is_complex else source
     if isinstance(p, bool) or not isinstance(p, int | float) or math.isnan(p):
         raise TypeError(f"norm: p must be a number, not {p!r} (shape {source.shape})")
     if p == 2:
@@ -126,6 +129,7 @@ def shifted_sum_of_exponentials(source: Node, axes: list[int]) -> tuple[Node, No
 def softmax(source: Node, dim: int, dtype: torch.dtype | None, logarithm: bool) -> Node:
     operation = "log_softmax" if logarithm else "softmax"
     source = _floats(operation, source, dtype)
+    elementwise.require_real(operation, source)
     axis = axis_of(operation, dim, source.shape)
     if not source.shape:
         return views.squeeze(softmax(views.unsqueeze(source, 0), 0, None, logarithm), 0)

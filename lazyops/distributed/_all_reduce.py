@@ -16,7 +16,7 @@ from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.fuse.deferred import rebuilt
 from lazyops._frontends.methods.reductions import Reduction, ShortShard
 from lazyops._graph import reductions, views
-from lazyops._graph.elementwise import cast
+from lazyops._graph.elementwise import cast, require_real
 from lazyops._tensor import LazyTensor
 from lazyops.distributed._merges import MERGES, Merge, Shards
 from lazyops.distributed._ranks import Ranks
@@ -121,6 +121,8 @@ def _described(reduction: Reduction) -> str:
 
 def _local(reduction: Reduction) -> _Local:
     source, axes = reduction.source, reduction.axes
+    if reduction.name not in ("sum", "mean", "any", "all"):
+        require_real(f"all_reduce: {reduction.name}", source)
     if not _count(reduction):
         # One term, which the merge leaves out. It is a sum so that a backward pass reaches the inputs.
         source = cast(views.with_axes(reductions.total(source, axes), axes), source.dtype)

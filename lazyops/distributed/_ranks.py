@@ -124,6 +124,8 @@ class Ranks(OneProcess):
         return parts
 
     def _sum(self, part: Tensor) -> Tensor:
+        if part.is_complex():
+            return torch.complex(*self._sum(torch.stack([part.real, part.imag])))
         wide = torch.float64 if part.is_floating_point() else torch.int64
         wire = self._on_wire(part).to(wide, copy=True, memory_format=torch.contiguous_format)
         self._collective(dist.all_reduce, wire)

@@ -12,8 +12,9 @@ import torch
 
 from lazyops._errors import ShapeError
 from lazyops._graph import Node, Shape, leaves, reductions, statistics, views
+from lazyops._graph.complexes.arithmetic import Parts
 from lazyops._graph.elementwise import apply, cast, where
-from lazyops.keops._operations.definition import Pair, Value, as_vector, constant, joined
+from lazyops.keops._operations.definition import Value, as_vector, constant, joined
 from lazyops.keops._settings import asks_for_accuracy
 
 
@@ -55,8 +56,8 @@ class Domain(NamedTuple):
 
 
 def _total(domain: Domain, value: Value) -> Node:
-    if isinstance(value, Pair):
-        return as_vector(Pair(*(_total(domain, part) for part in value)))
+    if isinstance(value, Parts):
+        return as_vector(value.each(functools.partial(_total, domain)))
     return reductions.total(domain.terms(value, 0), [domain.axis])
 
 

@@ -16,6 +16,8 @@ from lazyops._codegen.runtime import allocated, peak_bytes
 from lazyops._codegen.vocabulary import round_up
 from lazyops._compat import torch_internals
 from lazyops._evaluation import plans
+from lazyops._evaluation.complex_tensors import as_real_call
+from lazyops._evaluation.recording import Dense
 from lazyops._expansion import Layout
 from lazyops._graph import FlatGraph, with_data
 from lazyops._tensor import LazyTensor
@@ -62,7 +64,8 @@ class _Prepared:
     """A formula to be evaluated again and again. It reads its inputs each time, and records no gradient."""
 
     def __init__(self, formula: LazyTensor) -> None:
-        self._flat, self._tensors, self._scalars = with_data([formula._node], formula.device)
+        real = as_real_call(*with_data([formula._node], formula.device), Dense())
+        self._flat, self._tensors, self._scalars, _ = real
         # A tuned plan could take more memory than was reckoned with.
         self._setting = plans.setting_on(formula.device)._replace(tune=False)
 

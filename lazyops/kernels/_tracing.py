@@ -15,7 +15,7 @@ from lazyops._frontends.fuse import trace
 from lazyops._frontends.fuse.deferred import tensors_in
 from lazyops._frontends.fuse.outcome import Result
 from lazyops._frontends.fuse.values import SIZE_FLOOR, SIZE_RATIO
-from lazyops._graph.elementwise import cast, detached
+from lazyops._graph.elementwise import cast, detached, require_real
 from lazyops._graph.shapes import broadcast
 from lazyops._tensor import LazyTensor
 
@@ -74,4 +74,5 @@ def pairs_of(fn: Callable[..., Any], x1: Tensor, x2: Tensor, dtype: torch.dtype)
             f"a kernel's function must map shapes {tuple(x_i.shape)} and {tuple(y_j.shape)} to {shape}, but "
             f"gives {tuple(result.shape)}. It should reduce the last axis, as .sum(-1) does."
         )
+    require_real("a kernel's matrix", LazyTensor(result)._node)
     return Pairs(LazyTensor._wrap(cast(LazyTensor(result)._node, dtype)), follows_points)

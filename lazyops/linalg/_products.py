@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from lazyops._compat.numpy_inputs import Unshared, tensor_of
+from lazyops._compat.numpy_inputs import Unshared
 from lazyops._compat.torch_internals import in_autocast, recording_gradients
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._evaluation.inspection import Request, Section, requiring_gradient
@@ -97,18 +96,12 @@ class Product(Transparent):
         if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
             return "an operand is a formula"
         obstacle = blas.obstacle(a, b, as_on_gpu) if _is_dense(a) and _is_dense(b) and not a.is_meta else None
-        if obstacle is None or a.is_complex():
+        if obstacle is None:
             self._check(a, b)
-        if obstacle and a.is_complex():
-            name, shapes = self.__name__, f"{tuple(a.shape)} and {tuple(b.shape)}"
-            raise DTypeError(
-                f"{name}: generated kernels take no complex numbers, and with shapes {shapes} {obstacle}. "
-                f"Use torch.{name}, or multiply the real and imaginary parts."
-            )
         return obstacle
 
     def _check(self, a: Tensor, b: Tensor) -> None:
-        """Raise what the formula would, also for complex and sparse operands."""
+        """Raise what the formula would, also for sparse operands."""
         if not (a.is_nested or b.is_nested):
             self._formula(_stand_in(a), _stand_in(b))
 
@@ -140,8 +133,6 @@ def _stored(operand: Any) -> Tensor | LazyTensor:
     """As a tensor, if it is no more than one."""
     if isinstance(operand, Tensor):
         return operand
-    if isinstance(operand, np.ndarray) and operand.dtype.kind == "c":
-        return tensor_of(operand)
     node = node_of(operand)
     if node.kind != "input":
         return LazyTensor._wrap(node)

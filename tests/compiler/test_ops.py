@@ -11,6 +11,7 @@ from lazyops._codegen.emit.triton.triton_ops import TritonWriter
 from lazyops._codegen.ir import elementwise, ops
 from lazyops._codegen.library.source import Definitions
 from lazyops._gradients.slopes import SLOPES
+from lazyops._graph.complexes.arithmetic import WITH_KNOWN_VALUE
 from lazyops._graph.elementwise import FLOAT_TO_FLOAT
 
 _OPERATORS = {*text.OPERATORS, "neg", "not", "quotient", "where", "rounded_sub"}
@@ -46,7 +47,7 @@ def test_tanh_is_within_a_few_ulp(triton_target):
 
 
 def test_every_op_on_floats_has_a_slope():
-    assert SLOPES.keys() == FLOAT_TO_FLOAT
+    assert SLOPES.keys() == FLOAT_TO_FLOAT | WITH_KNOWN_VALUE
 
 
 @pytest.mark.parametrize("name", ["mull", "mul", "sigmoid", "cast"])

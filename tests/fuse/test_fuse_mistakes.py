@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from lazyops import DTypeError, LazyTensor, UnsupportedOperationError, fuse
+from lazyops import LazyTensor, fuse
 
 pytestmark = pytest.mark.usefixtures("any_backend")
 
@@ -81,7 +81,7 @@ COMPLEX = {
 
 @pytest.mark.parametrize("kind", COMPLEX)
 @pytest.mark.parametrize("op", BINARY)
-def test_a_complex_operand_gives_the_value_or_is_named(op, kind):
+def test_a_complex_operand_gives_the_value(op, kind):
     for is_first in (False, True) if kind != "NumPy's" else (False,):
 
         def function(x, is_first=is_first):
@@ -95,9 +95,9 @@ def test_a_complex_operand_gives_the_value_or_is_named(op, kind):
             assert isinstance(error_of(fuse(function), x), RuntimeError)
             continue
         assert_close(fuse(function)(x), expected)
-        error = error_of(fuse(function), torch.rand(PAIRWISE, 3))
-        assert isinstance(error, UnsupportedOperationError) and "return op(" in str(error)
-        assert "complex" in str(error) or op in (operator.imul, operator.iadd)
+        if op not in (operator.imul, operator.iadd):
+            x = torch.rand(PAIRWISE, 3, dtype=torch.float64)
+            assert_close(fuse(function)(x), function(x), rtol=1.3e-6, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -116,17 +116,17 @@ def test_other_uses_of_complex_numbers(use):
 
     x = torch.rand(SMALL, 3)
     assert_close(fuse(function)(x), function(x))
-    with pytest.raises(UnsupportedOperationError, match="complex"):
-        fuse(function)(torch.rand(PAIRWISE, 3))
+    x = torch.rand(PAIRWISE, 3)
+    assert_close(fuse(function)(x), function(x))
 
 
 @pytest.mark.parametrize("kind", COMPLEX)
 @pytest.mark.parametrize("op", BINARY[:-2])
-def test_a_lazy_tensor_names_a_complex_operand(op, kind):
-    pair = LazyTensor(torch.ones(3)), COMPLEX[kind](3)
-    for operands in (pair, pair[::-1]):
-        with pytest.raises(DTypeError, match="complex"):
-            op(*operands)
+def test_a_lazy_tensor_takes_a_complex_operand(op, kind):
+    x, z = torch.rand(3), COMPLEX[kind](3)
+    same = complex(z) if kind == "NumPy's" else z
+    assert_close(op(LazyTensor(x), z).materialize(), op(x, same))
+    assert_close(op(z, LazyTensor(x)).materialize(), op(same, x))
 
 
 MISTAKES = {

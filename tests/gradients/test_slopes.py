@@ -10,6 +10,7 @@ import torch
 from lazyops import LazyTensor
 from lazyops._gradients.slopes import SLOPES
 from lazyops._graph import elementwise, walk
+from lazyops._graph.complexes.arithmetic import WITH_KNOWN_VALUE
 
 pytestmark = pytest.mark.usefixtures("any_backend")
 
@@ -119,7 +120,7 @@ def check_two_orders(build, formula, points):
 
 
 def test_every_op_in_the_table_has_a_formula():
-    assert FORMULAS.keys() == SLOPES.keys()
+    assert FORMULAS.keys() == SLOPES.keys() - WITH_KNOWN_VALUE  # which test_complex.py has
 
 
 @pytest.mark.parametrize("op", sorted(FORMULAS))

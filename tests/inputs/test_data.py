@@ -138,19 +138,16 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("form", REFUSED)
+TAKING_COMPLEX = ("LazyTensor", "left operand")
+OF_REALS = ("from_sympy", "lazy scan", "Kernel.lazy", "mmv", "Streamed", "cg", "Falkon")
+
+
 @pytest.mark.parametrize(
-    "name",
+    ("name", "form"),
     [
-        "LazyTensor",
-        "left operand",
-        "from_sympy",
-        "lazy scan",
-        "Kernel.lazy",
-        "mmv",
-        "Streamed",
-        "cg",
-        "Falkon",
+        (name, form)
+        for form in REFUSED
+        for name in (OF_REALS if "complex" in form else TAKING_COMPLEX + OF_REALS)
     ],
 )
 def test_what_cannot_be_read_is_named(name, form):

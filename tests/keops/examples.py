@@ -243,9 +243,9 @@ EXAMPLES = {
         None,
         lambda t: _reals(_z(t.u).exp() / _z(t.v) + t.a * (1j * t.x * t.y).exp()),
     ),
-    "ComplexScal(ComplexSum(u), v) + ComplexSumT(ComplexSum(v), 6)": (
+    "ComplexScal(ComplexSum(u), v) + ComplexSumT(ComplexSum(v), 6) + ComplexPow(u, 3)": (
         None,
-        lambda t: _reals(total(_z(t.u)) * _z(t.v) + total(_z(t.v))),
+        lambda t: _reals(total(_z(t.u)) * _z(t.v) + total(_z(t.v)) + _z(t.u) ** 3),
     ),
     f"Grad({_FIELD}, x, x + y)": (
         lambda t: _lazy_field(t).grad(t.x, t.x + t.y),

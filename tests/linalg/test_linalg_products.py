@@ -182,8 +182,8 @@ def test_complex_operands():
     a, b = torch.randn(3, 4, dtype=torch.complex64), torch.randn(4, 6, dtype=torch.complex64)
     assert_same(matmul(a, b), a @ b)
     assert_same(matmul(a.numpy(), b), a @ b)
-    with pytest.raises(DTypeError, match=r"no complex numbers.*\(3, 4\) and \(4, 3\).*would copy"):
-        matmul(a, b[:, ::2])
+    assert "generated kernels" in matmul.explain(a, b[:, ::2])
+    torch.testing.assert_close(matmul(a, b[:, ::2]), a @ b[:, ::2])
     with pytest.raises(ShapeError, match=r"\(3, 4\) and \(3, 4\)"):
         matmul(a, a)
 

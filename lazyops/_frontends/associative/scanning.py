@@ -18,7 +18,7 @@ from lazyops._frontends.associative import scalars, tracing
 from lazyops._frontends.fuse import purity, trace
 from lazyops._frontends.fuse.deferred import rebuilt
 from lazyops._graph import Node, batching, device_of, leaves, scans, shaping, views, walk
-from lazyops._graph.elementwise import alias, narrowed, widened
+from lazyops._graph.elementwise import alias, narrowed, require_real, widened
 from lazyops._graph.expression import Expression, node_of
 from lazyops._graph.shapes import axis_of
 from lazyops._tensor import LazyTensor
@@ -65,6 +65,7 @@ def associative_scan(
         )
     with torch_internals.without_torch_functions():
         sources = [fused.node_of(x) if fused and isinstance(x, torch.Tensor) else node_of(x) for x in given]
+    require_real("associative_scan", *sources)
     axes, device = _scanned_axes(sources, dim), _device(sources)
     elements = tuple(
         tracing.Element(x.shape[:axis] + x.shape[axis + 1 :], x.dtype, device)

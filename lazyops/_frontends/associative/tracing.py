@@ -109,6 +109,8 @@ def _trace(combine: Callable[..., Any], elements: Sequence[Element], container: 
         outputs = [_checked(*pair, values) for pair in zip(results, elements, strict=True)]
     if outer and (recording.views != [] or recording.evaluations):
         outer.views = None  # so its body is not skipped, since this function may have looked at data
+    if any(node.dtype.is_complex for node in walk(outputs)):
+        raise DTypeError("associative_scan: the combine function must not make complex numbers")
     has_inputs = any(node.kind == "input" for node in walk(outputs))
     is_repeatable = not (has_inputs or recording.ran_in_torch or recording.evaluations)
     return Traced(earlier, later, outputs, scalars.of(earlier, later, outputs)), is_repeatable

@@ -14,7 +14,7 @@ from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.fuse.deferred import Deferred
 from lazyops._frontends.fuse.values import Values
 from lazyops._graph import reductions
-from lazyops._graph.elementwise import truth
+from lazyops._graph.elementwise import is_inexact, truth
 
 # These raise for an index out of range, or for an integer divisor of zero.
 _INDEXING = {
@@ -52,7 +52,7 @@ def raise_errors_now(values: Values, name: str, result: Any, outermost: CodeType
     if not isinstance(result, Deferred) or not result.is_cpu or not result.numel():
         return
     if name in _DIVIDING:
-        may_raise = not result.dtype.is_floating_point
+        may_raise = not is_inexact(result.dtype)
     else:
         may_raise = name in _INDEXING and result.view_of is None
     if may_raise and _may_be_caught(outermost):

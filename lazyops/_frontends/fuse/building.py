@@ -14,7 +14,7 @@ from lazyops._codegen.vocabulary import HALVES, SHORT_AXIS, dense_strides
 from lazyops._compat import torch_internals
 from lazyops._compat.numpy_inputs import python_number, torch_dtype
 from lazyops._compat.torch_modes import has_own_dispatch
-from lazyops._errors import DeviceError, Unsupported
+from lazyops._errors import DeviceError, DTypeError, Unsupported
 from lazyops._evaluation.shortcuts import nonzero_positions
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse import (
@@ -48,7 +48,7 @@ from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._frontends.torch_functions.factories import FACTORIES
 from lazyops._graph import Node, Shape, gathers, leaves, reductions, views
-from lazyops._graph.elementwise import alias, describe, rounded
+from lazyops._graph.elementwise import alias, describe, is_inexact, rounded
 from lazyops._graph.expression import Expression
 
 # Each read of a formula searches through all the writes to its parts, so a table is better off in memory.
@@ -93,9 +93,9 @@ def as_formula(values: Values, name: str, function: Function, args: Any, kwargs:
     build = functools.partial(_write if is_write else _result, values, name, function)
     try:
         return build(args, kwargs)
-    except (TypeError, DeviceError):
-        if _has_complex(args, kwargs):
-            raise Unsupported("the compiler lacks complex numbers") from None
+    except (TypeError, DeviceError) as error:
+        if isinstance(error, DTypeError) and _has_complex(args, kwargs):  # which torch may well take
+            raise Unsupported(str(error)) from None
         # A tensor with no dimensions may stand for a number, or be on the CPU.
         rest, keywords = mapped((args[1:], kwargs), Tensor, functools.partial(_as_number, values))
         return build((*args[:1], *rest), keywords)
@@ -217,7 +217,7 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
         return values.new(node, False, Twin(node.shape, strides))
     if torch_internals.in_autocast():
         operands, keywords = autocast.converted(name, (operands, keywords))
-    if name == "contiguous" and args[0].is_contiguous(*args[1:], **kwargs):
+    if routes.returns_operand(name, args, kwargs):
         return args[0]
     is_view = None
     try:
@@ -248,7 +248,7 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
         if call.is_view and position in call.returned:
             return tensors[call.returned[position]]
         strides = equivalents.strides_of(name, node, call.strides(position, node.shape))
-        twin = Twin(node.shape, strides, sources if node.dtype.is_floating_point else (), call, position)
+        twin = Twin(node.shape, strides, sources if is_inexact(node.dtype) else (), call, position)
         if is_view and isinstance(root := root_of(tensors[0]), Deferred):
             _note_view(root, node)
         is_constant = is_decomposed and not long_tail.has_gradient(node)
@@ -326,7 +326,8 @@ def _write(values: Values, name: str, function: Function, args: Any, kwargs: Any
     target = args[0] if args and kwargs.get("out") is None else None
     if not isinstance(target, Deferred) or not isinstance(root := root_of(target), Deferred):
         raise Unsupported("it writes to memory")
-    is_partial = root is not target or name in writes.BY_INDEX
+    is_whole = root is target or (target.node.op in ("real", "imag") and views_above(target)[0] is target)
+    is_partial = not is_whole or name in writes.BY_INDEX
     is_declared = is_partial and not values.has_pairs(root)
     if is_declared:
         given = [each for each in tensors_in(args[-1] if args[1:] else ()) if each.ndim]
@@ -356,7 +357,12 @@ def _write(values: Values, name: str, function: Function, args: Any, kwargs: Any
     sources = [twin_of(root.node), *lazy.twins(tensors[1:])]
     has_gradient = lazy.needs_gradient or root.needs_gradient
     # Through a view or an index, torch gives the base's gradient the base's layout.
-    twin = Twin(root.node.shape, root.stride(), sources if has_gradient else (), None if is_partial else call)
+    twin = Twin(
+        root.node.shape,
+        root.stride(),
+        sources if has_gradient else (),
+        call if root is target and not is_partial else None,
+    )
     values.assign(root, lazy.own(contents), has_gradient, twin)
     root.partial_writes, root.is_declared = root.partial_writes + is_partial, is_declared
     return None if name == "__setitem__" else target

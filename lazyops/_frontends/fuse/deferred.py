@@ -35,6 +35,17 @@ class View(NamedTuple):
     passes_gradient: bool = False
 
 
+def _part(name: str) -> Any:
+    """torch sets `real` and `imag` in native code, which no function mode sees."""
+    getter = getattr(torch.Tensor, name).__get__
+
+    def setter(self: torch.Tensor, value: Any) -> None:
+        part = getter(self)
+        (part.copy_ if isinstance(value, torch.Tensor) else part.fill_)(value)
+
+    return property(getter, setter)
+
+
 class Deferred(torch.Tensor, Pending):
     """Has a shape, strides, a dtype and a device, and no memory. It stands for `node`.
 
@@ -61,8 +72,16 @@ class Deferred(torch.Tensor, Pending):
     # Whether it held no data, as from `torch.zeros`, until parts of it were written to.
     is_declared: bool = False
 
+    real, imag = _part("real"), _part("imag")
+
     def lazy_node(self) -> Node:
         return self.handler.lazy_node(self)
+
+    def is_conj(self) -> bool:
+        if self.view_of is None or not self.node.dtype.is_complex:
+            return False
+        with torch_internals.without_torch_functions():
+            return layout_from_root(self).is_conj()
 
     def attributes(self) -> dict[str, Any]:
         """Those that the function has set."""
@@ -156,6 +175,14 @@ def viewed(root: torch.Tensor, steps: Iterable[Viewing]) -> torch.Tensor:
 def layout_of(value: torch.Tensor) -> torch.Tensor:
     """A tensor with no data and the same strides."""
     return torch.empty_strided(value.shape, value.stride(), device="meta")
+
+
+def layout_from_root(value: torch.Tensor) -> torch.Tensor:
+    """Likewise, with the marks that torch's views leave, such as that of a conjugate."""
+    root = root_of(value)
+    like = torch.empty_strided(root.shape, root.stride(), dtype=root.dtype, device="meta")
+    like = like.conj() if root.is_conj() else like
+    return viewed(like, ((view.view_of.of_tensor, False) for view in views_above(value) if view.view_of))
 
 
 def tensors_in(value: Any, kind: type | tuple[type, ...] = torch.Tensor) -> list[Any]:

@@ -73,7 +73,9 @@ def _alike(a: torch.Tensor, b: torch.Tensor) -> bool:
     """A view that requires a gradient is a place in autograd's graph of its own."""
     if a.requires_grad or b.requires_grad or a.layout is not torch.strided or a.is_nested:
         return False
-    first, second = ((x.storage_offset(), x.shape, x.stride(), x.dtype, x.is_neg()) for x in (a, b))
+    first, second = (
+        (x.storage_offset(), x.shape, x.stride(), x.dtype, x.is_neg(), x.is_conj()) for x in (a, b)
+    )
     return first == second
 
 

@@ -21,6 +21,7 @@ from lazyops._frontends.fuse.outcome import Outcome
 from lazyops._frontends.fuse.tape import twin_of
 from lazyops._frontends.fuse.trace import Trace
 from lazyops._graph import device_of, flatten
+from lazyops._graph.elementwise import is_inexact
 
 _KEYWORDS = {"backward": bool, "target": str, "capability": int}
 
@@ -88,7 +89,7 @@ def sections(
         # Only a run shows whether the function reaches a tensor that requires a gradient, as in a module.
         if request.backward and outcome.results and not any(x.needs_gradient for x in outcome.results):
             given = tensors_in((args, kwargs))
-            if any(x.is_floating_point() for x in given) and not any(x.requires_grad for x in given):
+            if any(is_inexact(x.dtype) for x in given) and not any(x.requires_grad for x in given):
                 args, kwargs = mapped((list(args), kwargs), torch.Tensor, inspection.requiring_gradient)
                 return sections(function, args, kwargs, request)
         aside = {

@@ -19,15 +19,18 @@ import torch
 from torch import Tensor
 
 from lazyops._codegen.vocabulary import HALVES, dense_strides, span
-from lazyops._compat.torch_internals import in_autocast, memory_of
+from lazyops._compat.torch_internals import base_of, in_autocast, memory_of
 from lazyops._frontends.fuse.deferred import Function, needs_gradient, tensors_in
 from lazyops._graph import CPU, MAX_RANK, Shape
 from lazyops._graph.derived import Strides
+from lazyops._graph.elementwise import is_inexact
 
 T = TypeVar("T")
 
 MAX_CALLS = 4096
 _Small = tuple[Shape, Strides]
+# Its layout, whether it is a view of the result's, and whether it is one part of complex numbers.
+_Gradient = tuple[_Small, bool, bool]
 _META = torch.device("meta")
 _warnings_lock = threading.Lock()
 
@@ -41,7 +44,7 @@ class Layout(NamedTuple):
     def tensor(self, device: torch.device, fill: int) -> Tensor:
         if device is _META:
             return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
-        fill = 1 if self.dtype.is_floating_point else fill
+        fill = 1 if is_inexact(self.dtype) else fill
         memory = torch.full([span(self.shape, self.strides)], fill, dtype=self.dtype, device=device)
         return memory.as_strided(self.shape, self.strides)
 
@@ -64,6 +67,8 @@ def _frozen(values: Iterable[Any], operands: dict[int, Tensor], is_exact: bool) 
             # The order of a norm chooses among formulas.
             is_special = value in (0, 1, 2, math.inf, -math.inf)
             keys.append((float, value if is_special else 0.5 if value < 1 else 1.5 if value < 2 else 2.5))
+        elif kind is complex:
+            keys.append((complex, 1, 1))
         elif isinstance(value, Tensor):
             is_new = id(value) not in operands
             operands[id(value)] = value
@@ -204,7 +209,9 @@ class Call:
             return [dense_strides(x) if x is not None and its.needs_gradient else None for x, its in pairs]
         real = dict(zip(small, strides, strict=True))
 
-        def of(operand: Shape, own: _Small, is_passed_on: bool) -> Strides:
+        def of(operand: Shape, own: _Small, is_passed_on: bool, is_part: bool) -> Strides:
+            if is_part and not self.is_view:
+                return tuple(2 * step for step in _grown(own, operand))
             fits = len(own[1]) == len(operand) and real.keys() >= set(own[1])
             if is_passed_on and fits and not self.is_view:
                 return tuple(real[step] for step in own[1])
@@ -212,22 +219,25 @@ class Call:
 
         return [of(x, *found[k]) if x is not None and k in found else None for k, x in enumerate(operands)]
 
-    def _probe_gradients(self, position: int, strides: Strides) -> dict[int, tuple[_Small, bool]] | str:
-        """For each operand, its gradient's layout and whether that is a view of the result's."""
-
-        def probe() -> dict[int, tuple[_Small, bool]]:
+    def _probe_gradients(self, position: int, strides: Strides) -> dict[int, _Gradient] | str:
+        def probe() -> dict[int, _Gradient]:
             leaves, _, results = self._run()
             result = results[position]
             given = Layout(tuple(result.shape), strides, result.dtype, False).tensor(self._device, 1)
             wanted = {k: leaf for k, leaf in enumerate(leaves) if leaf.requires_grad}
             found = torch.autograd.grad(_Seed.apply(result, given), list(wanted.values()), allow_unused=True)
             return {
-                k: ((tuple(x.shape), x.stride()), memory_of(x) == memory_of(given))
+                k: ((tuple(x.shape), x.stride()), memory_of(x) == memory_of(given), _is_part(x))
                 for k, x in zip(wanted, found, strict=True)
                 if x is not None
             }
 
         return _apart(probe)
+
+
+def _is_part(tensor: Tensor) -> bool:
+    base = base_of(tensor)
+    return base is not None and base.is_complex() and not tensor.is_complex()
 
 
 class _Seed(torch.autograd.Function):

@@ -61,7 +61,7 @@ def _signature(items: Iterable[Any], keeps_integers: bool) -> tuple[Any, ...]:
             keys += item.shape, item.dtype
         elif kind in _ATOMS:
             keys.append(item if keeps_integers or kind is not int else kind)
-        elif kind is float:
+        elif kind is float or kind is complex:
             keys.append(kind)
         elif kind is tuple or kind is list:
             keys.append(_signature(item, keeps_integers))

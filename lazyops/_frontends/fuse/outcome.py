@@ -30,7 +30,7 @@ class Result:
         self.node = values.node_of(value, records=False)
         self.records, self.needs_gradient = value.records, value.needs_gradient
         self.strides, self.attributes = value.stride(), value.attributes()
-        self.is_bypassed = value.is_bypassed
+        self.is_bypassed, self.is_conj = value.is_bypassed, value.is_conj()
         root = root_of(value)
         assert isinstance(root, Deferred)
         # For a view, the value whose memory it shares and the way from there.
@@ -46,10 +46,13 @@ class Result:
         return tensor
 
     def places(self) -> torch.Tensor:
-        """Where its elements lie in the memory of its base."""
+        """Where its real numbers lie in the memory of its base."""
         assert self.base is not None
-        base = torch.empty_strided(self.base.node.shape, self.base.strides, device="meta")
+        node = self.base.node
+        base = torch.empty_strided(node.shape, self.base.strides, dtype=node.dtype, device="meta")
         view = viewed(base, (step for _, step in self.path))
+        if view.is_complex():
+            view = torch.view_as_real(view.conj() if view.is_conj() else view)
         places = torch.tensor([view.storage_offset()], device="cpu")
         for size, stride in zip(view.shape, view.stride(), strict=True):
             places = (places[:, None] + stride * torch.arange(size if stride else 1, device="cpu")).flatten()
@@ -107,7 +110,7 @@ class Outcome:
 
     def _needs_base(self, base: Node, family: Sequence[Result]) -> bool:
         repeats = any(overlaps_itself(each.node.shape, each.strides) for each in family)
-        if len(family) == 1 and not repeats:
+        if len(family) == 1 and not repeats and not family[0].is_conj:
             return False
         elements = sum(each.node.numel for each in family)
         if self._values.is_small(base) or base.numel <= MAX_SHARED_RATIO * elements:

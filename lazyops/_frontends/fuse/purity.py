@@ -29,8 +29,8 @@ _TENSOR_MEMBERS = [vars(kind) for kind in _TENSOR_TYPES]
 _TENSOR_NAMES = [members.keys() for members in _TENSOR_MEMBERS]
 _CALLABLE_TYPES = {types.FunctionType, types.BuiltinFunctionType, type}
 _BUILTINS = {
-    abs, all, any, bool, enumerate, float, int, len, list, max, min, pow, range, reversed, round, sum, tuple,
-    zip, torch.finfo, torch.iinfo, torch.promote_types, *filter(callable, vars(math).values()),
+    abs, all, any, bool, complex, enumerate, float, int, len, list, max, min, pow, range, reversed, round,
+    sum, tuple, zip, torch.finfo, torch.iinfo, torch.promote_types, *filter(callable, vars(math).values()),
 }  # fmt: skip
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 # The instructions of Python 3.10 to 3.14 that reach beyond the frame only as `_reads` follows. Any other is
@@ -196,6 +196,8 @@ class Description:
                 keys.append(self._function(value, _new_code(value.__code__), pending))
             elif kind is float:
                 keys.append((kind, value.hex()))
+            elif kind is complex:
+                keys.append((kind, value.real.hex(), value.imag.hex()))
             elif kind in _PLAIN_TYPES:
                 keys.append((kind, value))
             elif kind is tuple or kind is torch.Size:

@@ -35,6 +35,10 @@ def draws_numbers(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def is_on_pairs(values: Values, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if name in _EMPTY or name == "empty_like":
+        dtype = kwargs.get("dtype") or getattr(args[0] if args else None, "dtype", None)
+        if getattr(dtype, "is_complex", False):  # only a formula sees an assignment to its `real`
+            return True
     if name in _OF_A_SIZE:
         shape = kwargs["size"] if "size" in kwargs else integers(args[name == "new_empty" :])
         if name in _EMPTY:

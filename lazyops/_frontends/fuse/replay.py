@@ -101,6 +101,8 @@ class _Replay:
         inputs = [tensors[slot] for slot in self.slots]
         moved = [tensor if tensor.ndim else tensor.to(self.device) for tensor in inputs]
         results = evaluate_flat(self.flat, moved, self.scalars, self.device, self.dense)
+        if self.flat.has_complex:  # whose plan takes other tensors
+            return results
         is_plain = all(x is y is torch_internals.unwrapped(x) for x, y in zip(inputs, moved, strict=True))
         if is_plain and not torch_internals.in_forward_mode() and not torch_modes.is_intercepted():
             self.shortcut = self._shortcut(tensors, inputs)

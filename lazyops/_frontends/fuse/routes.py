@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyops._frontends.fuse.deferred import Deferred, layout_of, tensors_in
+from lazyops._frontends.fuse.deferred import Deferred, layout_from_root, layout_of, tensors_in
 from lazyops._frontends.fuse.values import SIZE_FLOOR, Values
 from lazyops._frontends.fuse.writes import is_basic
 
@@ -25,7 +25,8 @@ METADATA = {
 _PLAIN_VIEWS = {
     "permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "T", "mT", "t", "diagonal",
     "detach", "unsqueeze", "squeeze", "reshape", "view", "flatten", "unflatten", "ravel", "view_as",
-    "reshape_as", "narrow", "select", "unbind", "split", "chunk", "positive", "__pos__",
+    "reshape_as", "narrow", "select", "unbind", "split", "chunk", "positive", "__pos__", "real", "imag",
+    "conj", "adjoint", "H", "mH", "view_as_real", "view_as_complex",
 }  # fmt: skip
 VIEWS_OF_EACH = {"broadcast_tensors", "meshgrid"}
 VIEWS = _PLAIN_VIEWS | VIEWS_OF_EACH | {"expand", "expand_as", "broadcast_to", "unfold"}
@@ -40,11 +41,24 @@ EXPONENTIALS = {"matrix_exp", "linalg_matrix_exp", "lazyops._linalg.exponential_
 # These copy where the strides allow no view.
 _RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
 COPIES = {"clone", "contiguous"}
+_RESOLVING = {"resolve_conj": "is_conj", "resolve_neg": "is_neg"}
 JOINS = {"cat", "concat", "concatenate", "stack"}
 # These are left to torch, unless their operand is a large formula, as a mask or a bias on pairs is.
 OF_MASKS = {"nn.pad", "nn.embedding"}
 # These return their operand itself if there is nothing to convert.
-CONVERSIONS = {"to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double"}
+CONVERSIONS = {
+    "to",
+    "type_as",
+    "bool",
+    "int",
+    "long",
+    "half",
+    "bfloat16",
+    "float",
+    "double",
+    "cfloat",
+    "cdouble",
+}
 # torch refuses some dtypes or keywords for these, though a formula could be made. Their miniatures tell.
 # Other miniatures may fail for their sizes alone.
 _CHOOSY = {
@@ -88,6 +102,15 @@ def respelled(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tupl
 
 def is_choosy(name: str, operands: Sequence[Tensor]) -> bool:
     return name in _CHOOSY or (name in _CHOOSY_ON_A_CPU and operands[0].is_cpu)
+
+
+def returns_operand(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """For those that copy only if they must."""
+    if name == "contiguous":
+        return bool(args[0].is_contiguous(*args[1:], **kwargs))
+    if name in _RESOLVING:
+        return not getattr(layout_from_root(args[0]), _RESOLVING[name])()
+    return name == "conj_physical" and not args[0].is_complex()
 
 
 def gives_view(name: str, args: Sequence[Any], shape: Sequence[int]) -> bool:

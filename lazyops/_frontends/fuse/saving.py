@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from lazyops._compat import torch_internals
-from lazyops._evaluation import plans
+from lazyops._evaluation import complex_tensors, plans
+from lazyops._evaluation.recording import Dense
 from lazyops._frontends.fuse import memory, writes
 from lazyops._frontends.fuse.deferred import Function
 from lazyops._frontends.fuse.history import History
@@ -108,7 +109,8 @@ class Saving:
         (flat, inputs, scalars), setting = with_data([node], device), plans.setting_on(device)
 
         def again(*tensors: Tensor) -> list[Tensor]:
-            return plans.launch(flat, tensors, scalars, setting)
+            real = complex_tensors.as_real_call(flat, tensors, scalars, Dense())
+            return complex_tensors.with_complex_results(flat, plans.launch(*real[:3], setting))
 
         def note(result: Tensor) -> None:
             if all(map(is_ordinary, (result, *inputs))):

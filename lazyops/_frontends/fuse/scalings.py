@@ -175,5 +175,5 @@ def _neutral(shape: Shape, like: Node, scales: bool) -> _Factor:
     rest = zeros + scales
     if reached := [x.data for x in Pullback(sources, 0).path([like]) if x.kind == "input"]:
         # Autograd asks for a gradient only if it leads to an input. This adds nothing to that input's.
-        rest = rest + reached[0].flatten()[:0].sum().to(rest.device)
+        rest = rest + reached[0].flatten()[:0].sum().real.to(rest.device)
     return _Factor(*(alias(Leaf(each, is_private=True), dtype) for each in (zeros, rest)))

@@ -18,6 +18,7 @@ from lazyops._evaluation.strides import dense_like
 from lazyops._frontends.fuse import layouts
 from lazyops._graph import Node, Shape
 from lazyops._graph.derived import Strides
+from lazyops._graph.elementwise import is_inexact
 
 MAX_TAPES = 256
 
@@ -66,7 +67,7 @@ class Tape:
     @staticmethod
     def of(outputs: Sequence[Node], inputs: Sequence[Node]) -> Tape | None:
         """None if a gradient starts or ends in the middle of an operation."""
-        floats = [x for x in outputs if x.dtype.is_floating_point]
+        floats = [x for x in outputs if is_inexact(x.dtype)]
         if not all(map(twin_of, [*floats, *(x for x in inputs if x.data.requires_grad)])):
             return None
         roots = filter(None, map(twin_of, outputs))

@@ -20,7 +20,7 @@ from lazyops._frontends.fuse.deferred import Deferred, Handler, root_of, tensors
 from lazyops._frontends.fuse.inputs import Inputs, Leaf
 from lazyops._frontends.fuse.tape import Twin, twin_of
 from lazyops._graph import Node, device_of, walk
-from lazyops._graph.elementwise import detached
+from lazyops._graph.elementwise import detached, is_inexact
 
 # A value is of the order of the inputs up to this many times the largest, and always up to the floor.
 # A larger one is pairwise: it stays a formula if it can, and is otherwise stored only within the workspace.
@@ -83,7 +83,7 @@ class Values:
     def assign(self, value: Deferred, node: Node, needs_gradient: bool, twin: Twin | None) -> None:
         records = torch.is_grad_enabled()
         value.node, value.records, node.twin = node, records, twin
-        value.needs_gradient = needs_gradient and records and node.dtype.is_floating_point
+        value.needs_gradient = needs_gradient and records and is_inexact(node.dtype)
         self._operations += 1
         self.records |= records
 
@@ -404,5 +404,5 @@ def _is_spelled_out(value: Deferred) -> bool:
 
 
 def _as_seen(value: Deferred, records: bool) -> Node:
-    hidden = records and not value.records and value.node.dtype.is_floating_point
+    hidden = records and not value.records and is_inexact(value.node.dtype)
     return detached(value.node) if hidden else value.node

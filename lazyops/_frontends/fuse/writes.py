@@ -18,6 +18,7 @@ from lazyops._frontends.torch_functions import draws
 from lazyops._frontends.torch_functions.general import Lazy, positions
 from lazyops._gradients import transposes
 from lazyops._graph import Node, gathers, leaves, shaping, views
+from lazyops._graph.complexes import operations as complexes
 from lazyops._graph.elementwise import cast, describe, where
 from lazyops._graph.expression import Expression
 from lazyops._graph.shapes import axis_of
@@ -188,6 +189,8 @@ def written_through(view: Node, base: Node, contents: Node) -> Node:
         elif view.kind == "view" and _shows_each_element_once(view):
             before = view.operands[0]
             contents = transposes.padded(view, contents, background=before) if view.numel else before
+        elif complexes.is_reinterpretation(view):
+            contents = complexes.written_through(view, contents)
         elif view.op != "alias":
             raise Unsupported("its target is not a plain view")
         view = view.operands[0]

@@ -15,7 +15,7 @@ from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.signatures import tensor_unless_lazy
 from lazyops._frontends.methods.views import Dims, Viewable
 from lazyops._graph import Node, reductions, sorting, statistics, views
-from lazyops._graph.elementwise import apply, as_float, cast, square
+from lazyops._graph.elementwise import apply, as_float, cast, is_inexact, squared_modulus
 from lazyops._graph.expression import Expression, node_of, number_of, operand_or_none
 from lazyops._graph.reductions import reduced_axes
 from lazyops._graph.shapes import axis_of, broadcast
@@ -330,7 +330,7 @@ class Reducible(Viewable):
     def sqdist(self: R, other: Any) -> R:
         """The squared Euclidean distance along the last axis, which is dropped. Always lazy."""
         a, b, axes = self._along_last_axis("sqdist", other)
-        return self._wrap(reductions.total(square(apply("sub", a, b)), axes))
+        return self._wrap(reductions.total(squared_modulus(apply("sub", a, b)), axes))
 
     def dist(self: R, other: Any, p: float = 2) -> R:
         """The p-norm of the difference along the last axis, which is dropped. Always lazy.
@@ -338,7 +338,7 @@ class Reducible(Viewable):
         Unlike `torch.dist`, it keeps the other axes. Its slope at distance 0 is 0.
         """
         a, b, axes = self._along_last_axis("dist", other)
-        if not (a.dtype.is_floating_point or b.dtype.is_floating_point):
+        if not (is_inexact(a.dtype) or is_inexact(b.dtype)):
             a, b = cast(a, torch.int64), cast(b, torch.int64)  # the difference of two bytes would wrap
         return self._wrap(statistics.norm(as_float(apply("sub", a, b)), axes, number_of(p)))
 

@@ -102,6 +102,19 @@ class Viewable(Expression):
         """With the last two dimensions exchanged."""
         return self.transpose(-2, -1)
 
+    def adjoint(self: V) -> V:
+        """The conjugate, with the last two dimensions exchanged."""
+        return self.mT.conj()
+
+    mH = property(adjoint)
+
+    @property
+    def H(self: V) -> V:
+        """The conjugate transpose of a matrix."""
+        if self.ndim not in (0, 2):
+            raise ShapeError(f"H: shape {self._node.shape} is not that of a matrix; use mH")
+        return self.T.conj()
+
     def t(self: V) -> V:
         """The transpose of a matrix. A vector stays as it is."""
         if self.ndim > 2:

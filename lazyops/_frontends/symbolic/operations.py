@@ -262,7 +262,7 @@ class Arithmetic:
 
     def power(self, base: Operand, exponent: Operand) -> Node:
         if not isinstance(exponent, Node) and abs(exponent) == 0.5:
-            return self.apply("sqrt" if exponent > 0 else "rsqrt", base)
+            return self.apply("sqrt" if exponent.real > 0 else "rsqrt", base)
         stays_whole = isinstance(exponent, int) and exponent >= 0
         if isinstance(base, Node) and not isinstance(exponent, Node):
             return elementwise.power(counted(base) if stays_whole else self.floating(base), exponent)

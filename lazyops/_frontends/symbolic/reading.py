@@ -18,7 +18,7 @@ from lazyops._frontends.symbolic.functions import Selection, Where
 from lazyops._frontends.symbolic.indices import NAMED, REDUCTIONS, Limits, Survey, extremes, linear, outermost
 from lazyops._frontends.symbolic.operations import READABLE, Arithmetic, counted, is_float
 from lazyops._graph import Node, elementwise, gathers, leaves, reductions, scans, views
-from lazyops._graph.elementwise import Operand, apply, cast, truth
+from lazyops._graph.elementwise import Operand, apply, cast, require_real, truth
 from lazyops._graph.shapes import broadcast
 
 
@@ -56,6 +56,7 @@ def from_sympy(expr: object, operands: Mapping[str, Operand]) -> Node:
     if not isinstance(expr, sympy.Basic):
         hint = "; a string is never parsed" if isinstance(expr, str | bytes) else ""
         raise TypeError(f"from_sympy: expected a sympy expression, not {type(expr).__name__}{hint}")
+    require_real("from_sympy", *operands.values())
     return _Reader(Survey(expr, operands)).result(expr)
 
 
@@ -180,7 +181,7 @@ class _Reader:
         above, below = (yield from self._all(factors, scope)), (yield from self._all(divisors, scope))
         if below or any(map(is_float, above)):  # so that no product of integers overflows on the way
             above, below = (
-                [self.arithmetic.floating(each) if isinstance(each, Node) else float(each) for each in side]
+                [self.arithmetic.floating(each) if isinstance(each, Node) else 1.0 * each for each in side]
                 for side in (above, below)
             )
         value = self.arithmetic.folded("mul", above or [1])

@@ -95,6 +95,8 @@ def _reduced(name: str, term: sympy.Expr, at: sympy.Symbol, last: sympy.Expr) ->
 
 class _Writer:
     def __init__(self, root: Node, limit: Extent) -> None:
+        if flatten([root])[0].has_complex:
+            raise ValueError(f"to_sympy: this formula of shape {root.shape} has complex numbers")
         self.root, self.limit = root, limit
         self.names = {
             leaf: INPUT_NAMES[count] if count < len(INPUT_NAMES) else f"x{count}"

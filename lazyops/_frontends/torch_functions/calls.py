@@ -16,13 +16,13 @@ from lazyops._errors import DTypeError, Unsupported
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._frontends.torch_functions import contractions, decomposing, draws, general, neural
+from lazyops._frontends.torch_functions import complexes, contractions, decomposing, draws, general, neural
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.expression import Expression, operand_of
 
 # By the one rule, these give real tensors unless they are inside a fused function.
-_REDUCING = general.REDUCING | contractions.REDUCING | neural.REDUCING
-SPELLINGS = general.LAZY | contractions.LAZY | neural.LAZY | draws.LAZY | _REDUCING
+_REDUCING = general.REDUCING | complexes.REDUCING | contractions.REDUCING | neural.REDUCING
+SPELLINGS = general.LAZY | complexes.LAZY | contractions.LAZY | neural.LAZY | draws.LAZY | _REDUCING
 _OTHER_REDUCTIONS = {
     "median", "nanmedian", "mode", "quantile", "nanquantile", "aminmax", "nanmean", "kthvalue", "tensordot",
     "trapezoid", "trapz", "cumulative_trapezoid", "linalg_multi_dot", "linalg_matrix_norm", "linalg_norm",
@@ -118,6 +118,8 @@ def _with_lazy_results(function: Callable[..., Any], args: Sequence[Any], kwargs
 
 def _built(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) -> Any:
     if name in SPELLINGS:
+        if complexes.is_refused(name, (*args, *kwargs.values())):
+            raise Unsupported("it is lazy for real numbers alone")
         result = SPELLINGS[name](*args, **kwargs)
         return result if lazy or not reduces(name, args, kwargs) else _evaluated(result)
     method, takes_lazy = _method(name)
@@ -139,7 +141,7 @@ def _number_beside(number: float, other: Any) -> Expression:
         raise Unsupported("it has no tensor to work on")
     dtype = elementwise.result_dtype([value, other._node])
     # An integer keeps its width until the op has promoted it: div(300, uint8) is no div(44, uint8).
-    stays_wide = type(value) is int and not dtype.is_floating_point and other.ndim
+    stays_wide = type(value) is int and not elementwise.is_inexact(dtype) and other.ndim
     return other._wrap(leaves.scalar(value, torch.int64 if stays_wide else dtype))
 
 

@@ -13,6 +13,7 @@ import torch
 from lazyops._errors import ShapeError, Unsupported
 from lazyops._frontends.torch_functions.general import Lazy, promoted
 from lazyops._graph import views
+from lazyops._graph.elementwise import is_inexact
 
 
 def _labels(term: str, rank: int) -> list[str]:
@@ -64,7 +65,7 @@ def _einsum(equation: Any, *operands: Any) -> Lazy:
     dtype = functools.reduce(operator.mul, factors).dtype
     # torch sums an axis that one operand alone has with `sum`, which widens integers.
     sharers = [sum(each.shape[axis] != 1 for each in factors) for axis in range(len(output), len(order))]
-    if not dtype.is_floating_point and (1 in sharers or (sharers and len(factors) == 1)):
+    if not is_inexact(dtype) and (1 in sharers or (sharers and len(factors) == 1)):
         dtype = torch.int64
     factors = [each.to(dtype) for each in factors]
 
@@ -131,7 +132,7 @@ def _inner(a: Lazy, other: Lazy) -> Lazy:
 def _vecdot(x: Lazy, y: Lazy, *, dim: int = -1) -> Lazy:
     if x.ndim == y.ndim == 1 and x.shape != y.shape:  # torch broadcasts all but two vectors
         raise ShapeError(f"vecdot: shapes {tuple(x.shape)} and {tuple(y.shape)} differ")
-    return (x * y).sum(dim, lazy=True)
+    return (x.conj() * y).sum(dim, lazy=True)
 
 
 _MM, _BMM, _MV = _product_of("mm", (2, 2)), _product_of("bmm", (3, 3)), _product_of("mv", (2, 1))

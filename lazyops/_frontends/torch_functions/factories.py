@@ -32,7 +32,7 @@ def with_default_device(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _number(value: Any) -> Any:
-    if not isinstance(value, int | float):
+    if not isinstance(value, int | float | complex):
         raise Unsupported("it needs Python numbers")
     return value
 
@@ -67,7 +67,7 @@ def _arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None
     start, end, step = map(_number, (0, start, step) if end is None else (start, end, step))
     is_integer = all(isinstance(each, int) for each in (start, end, step))
     dtype = dtype or (torch.int64 if is_integer else torch.get_default_dtype())
-    if dtype is torch.bool:
+    if dtype is torch.bool or dtype.is_complex:
         raise Unsupported("a range needs numbers")
     if not step or not 0 <= (end - start) / step < math.inf or not (is_integer or dtype.is_floating_point):
         raise Unsupported("its bounds do not give a range")

@@ -31,10 +31,11 @@ def positions(like: Lazy, length: int) -> Lazy:
 def promoted(*values: Any, factors: Sequence[Any] = ()) -> list[Any]:
     """In their common dtype, so that no step of a composite op works in a narrower one or changes it."""
     dtype = elementwise.result_dtype([operand_of(value) for value in values])
-    if not dtype.is_floating_point and any(
-        elementwise.result_dtype([operand_of(factor)]).is_floating_point for factor in factors
-    ):
+    kinds = [elementwise.result_dtype([operand_of(factor)]) for factor in factors]
+    if not elementwise.is_inexact(dtype) and any(map(elementwise.is_inexact, kinds)):
         raise Unsupported("integers need integer factors")
+    if not dtype.is_complex and any(kind.is_complex for kind in kinds):
+        raise Unsupported("real numbers need real factors")
     return [value.to(dtype) if isinstance(value, Expression) else value for value in values]
 
 
@@ -139,7 +140,7 @@ def _ignoring_nan(wins: Callable[[Lazy, Lazy], Lazy], extreme: str, a: Lazy, oth
 
 
 def _isclose(a: Lazy, other: Lazy, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Lazy:
-    if not a.dtype.is_floating_point or a.dtype is not other.dtype:
+    if not elementwise.is_inexact(a.dtype) or a.dtype is not other.dtype:
         raise Unsupported("it needs floats of one dtype")
     if rtol < 0 or atol < 0:
         raise Unsupported("its tolerances must not be negative")

@@ -39,22 +39,12 @@ def applied(
         case "Minus":
             return term("ComplexRealScal", -1, z), True
         case "Square":
-            return _power(z, 2), True
+            return term("ComplexPow", z, 2), True
         case "Pow" if isinstance(parameters[0], int):
-            return _power(z, parameters[0]), True
+            return term("ComplexPow", z, parameters[0]), True
         case "Elem" | "Extract":
             start, length = (*parameters, 1)[:2]
             return term("Extract", z, 2 * start, 2 * length), True
         case "SqDist":
             return term("SqNorm2", term("ComplexSubtract", z, *others)), False
     raise TypeError(f"{name} is not defined for complex LazyTensors. Apply it to .real and .imag.")
-
-
-def _power(z: Term, exponent: int) -> Term:
-    one = term("ComplexSumT", term("Real2Complex", 1), z.dim)
-    result = z if exponent else one
-    for bit in f"{abs(exponent):b}"[1:]:
-        result = term("ComplexMult", result, result)
-        if bit == "1":
-            result = term("ComplexMult", result, z)
-    return term("ComplexDivide", one, result) if exponent < 0 else result

@@ -2,66 +2,35 @@
 
 from __future__ import annotations
 
-import functools
-
-from lazyops._graph import Node
-from lazyops._graph.elementwise import apply, square
-from lazyops.keops._operations.definition import Operation, Pair, repeated, require, zeros
+from lazyops._graph.complexes import arithmetic
+from lazyops._graph.complexes.arithmetic import Parts
+from lazyops.keops._operations.definition import Operation, repeated, require
 from lazyops.keops._operations.vectors import along_vector
 
 
-def _partwise(op: str, a: Pair, b: Pair) -> Pair:
-    return Pair(apply(op, a.real, b.real), apply(op, a.imag, b.imag))
-
-
-def _scaled(factor: Node, z: Pair) -> Pair:
-    return _partwise("mul", Pair(factor, factor), z)
-
-
-def _product(a: Pair, b: Pair) -> Pair:
-    direct, crossed = _partwise("mul", a, b), _partwise("mul", a, Pair(b.imag, b.real))
-    return Pair(apply("sub", *direct), apply("add", *crossed))
-
-
-def _conjugate(z: Pair) -> Pair:
-    return Pair(z.real, apply("neg", z.imag))
-
-
-def _squared_modulus(z: Pair) -> Node:
-    return apply("add", square(z.real), square(z.imag))
-
-
-def _quotient(a: Pair, b: Pair) -> Pair:
-    modulus = _squared_modulus(b)
-    return _partwise("div", _product(a, _conjugate(b)), Pair(modulus, modulus))
-
-
-def _on_circle(angle: Node) -> Pair:
-    return Pair(apply("cos", angle), apply("sin", angle))
-
-
-def _repeated(z: Pair, dim: int) -> Pair:
+def _repeated(z: Parts, dim: int) -> Parts:
     require(z.real.shape[-1] == 1 and dim % 2 == 0, "a single complex number and an even dimension")
-    return Pair(*(repeated(x, dim // 2) for x in z))
+    return z.each(lambda part: repeated(part, dim // 2))
 
 
 OPERATIONS = {
     "ComplexReal": Operation("c", lambda z: z.real),
     "ComplexImag": Operation("c", lambda z: z.imag),
-    "ComplexSquareAbs": Operation("c", _squared_modulus),
-    "ComplexAbs": Operation("c", lambda z: apply("norm_root", _squared_modulus(z))),
-    "ComplexAngle": Operation("c", lambda z: apply("atan2", z.imag, z.real)),
-    "Real2Complex": Operation("f", lambda x: Pair(x, zeros(x, x.shape[-1]))),
-    "Imag2Complex": Operation("f", lambda x: Pair(zeros(x, x.shape[-1]), x)),
-    "ComplexExp1j": Operation("f", _on_circle),
-    "ComplexExp": Operation("c", lambda z: _scaled(apply("exp", z.real), _on_circle(z.imag))),
-    "Conj": Operation("c", _conjugate),
-    "ComplexAdd": Operation("cc", functools.partial(_partwise, "add")),
-    "ComplexSubtract": Operation("cc", functools.partial(_partwise, "sub")),
-    "ComplexMult": Operation("cc", _product),
-    "ComplexScal": Operation("cc", _product),
-    "ComplexDivide": Operation("cc", _quotient),
-    "ComplexRealScal": Operation("fc", _scaled),
-    "ComplexSum": Operation("c", lambda z: Pair(*(along_vector("sum", x) for x in z))),
+    "ComplexSquareAbs": Operation("c", arithmetic.squared_modulus),
+    "ComplexAbs": Operation("c", arithmetic.modulus),
+    "ComplexAngle": Operation("c", arithmetic.angle),
+    "Real2Complex": Operation("f", arithmetic.of_real),
+    "Imag2Complex": Operation("f", arithmetic.of_imaginary),
+    "ComplexExp1j": Operation("f", arithmetic.on_circle),
+    "ComplexExp": Operation("c", arithmetic.exp),
+    "Conj": Operation("c", arithmetic.conj),
+    "ComplexAdd": Operation("cc", arithmetic.add),
+    "ComplexSubtract": Operation("cc", arithmetic.sub),
+    "ComplexMult": Operation("cc", arithmetic.mul),
+    "ComplexScal": Operation("cc", arithmetic.mul),
+    "ComplexDivide": Operation("cc", arithmetic.div),
+    "ComplexPow": Operation("ci", arithmetic.constant_power),
+    "ComplexRealScal": Operation("fc", arithmetic.scaled),
+    "ComplexSum": Operation("c", lambda z: z.each(lambda part: along_vector("sum", part))),
     "ComplexSumT": Operation("cd", _repeated),
 }

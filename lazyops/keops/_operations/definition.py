@@ -7,17 +7,11 @@ from typing import Any, NamedTuple
 
 from lazyops._errors import ShapeError
 from lazyops._graph import Node, leaves, shaping, views
+from lazyops._graph.complexes.arithmetic import Parts
 
-
-class Pair(NamedTuple):
-    """A complex vector. Its parts are interleaved only if an operation on reals reads it."""
-
-    real: Node
-    imag: Node
-
-
-# Every node has the axes (batch..., i, j, vector), with size 1 where it does not vary.
-Value = Node | Pair
+# Every node has the axes (batch..., i, j, vector), with size 1 where it does not vary. The parts of a complex
+# vector are interleaved only if an operation on reals reads it.
+Value = Node | Parts
 
 
 class Operation(NamedTuple):
@@ -76,9 +70,8 @@ def joined(*pieces: Node) -> Node:
 def as_vector(value: Value) -> Node:
     if isinstance(value, Node):
         return value
-    dim = max(part.shape[-1] for part in value)
-    return reshaped(joined(*(views.unsqueeze(repeated(part, dim), -1) for part in value)), 2 * dim, merging=2)
+    return reshaped(shaping.stack(value, -1), 2 * value.real.shape[-1], merging=2)
 
 
-def as_pair(value: Value) -> Pair:
-    return value if isinstance(value, Pair) else Pair(*(components(value, k, None, 2) for k in (0, 1)))
+def as_parts(value: Value) -> Parts:
+    return value if isinstance(value, Parts) else Parts(*(components(value, k, None, 2) for k in (0, 1)))

@@ -14,7 +14,7 @@ from lazyops._compat.torch_modes import untraced
 from lazyops._errors import ShapeError
 from lazyops._graph import MAX_LENGTH, Node, Shape, views
 from lazyops.keops._operations import calculus, complex_numbers, elementwise, recurrences, vectors
-from lazyops.keops._operations.definition import Operation, Value, as_pair, as_vector, require
+from lazyops.keops._operations.definition import Operation, Value, as_parts, as_vector, require
 from lazyops.keops._terms import FlatTerms, Term, number
 
 OPERATIONS: dict[str, Operation] = {
@@ -100,7 +100,7 @@ def _dimension(name: str, dims: tuple[int, ...], *parameters: Any) -> int:
 
 def _built(name: str, operands: Sequence[Value], parameters: Sequence[Any], one: Node) -> Value:
     kinds, function, *_ = OPERATIONS[name]
-    given = [(as_pair if kind == "c" else as_vector)(x) for kind, x in zip(kinds, operands, strict=False)]
+    given = [(as_parts if kind == "c" else as_vector)(x) for kind, x in zip(kinds, operands, strict=False)]
     return function(*(given or [one]), *parameters)
 
 
