@@ -43,6 +43,7 @@ def nested(name: str, source: Node, axes: Sequence[int], dtype: torch.dtype) -> 
 
 
 def _require_elements(name: str, source: Node, axes: list[int]) -> None:
+    elementwise.require_real(name, source)
     for axis in axes:
         if source.shape[axis] == 0:
             raise ShapeError(

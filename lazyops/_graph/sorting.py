@@ -11,7 +11,7 @@ from torch import Tensor
 from lazyops._codegen.vocabulary import Coordinate
 from lazyops._graph import Node, leaves, opaque, reductions, views, walk
 from lazyops._graph.derived import rewritten
-from lazyops._graph.elementwise import apply
+from lazyops._graph.elementwise import apply, require_real
 from lazyops._graph.opaque import Opaque, Rows
 from lazyops._graph.shapes import axis_of
 
@@ -30,6 +30,7 @@ class _Sort(NamedTuple):
 
 def sort(source: Node, dim: int, descending: bool) -> Sequence[Node]:
     """The values and their indices. It is stable, and NaN is the largest."""
+    require_real("sort", source)
     axis = axis_of("sort", dim, source.shape)
     if not source.shape or source.shape[axis] <= 1 or not source.numel:
         return source, leaves.filled(source.shape, 0, torch.int64, source.device)

@@ -66,7 +66,7 @@ def samples_of(op, dtypes, reference):
         if op.supports_dtype(dtype, "cpu"):
             has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
             try:
-                samples = list(inputs(op, "cpu", dtype, has_gradient and dtype.is_floating_point))
+                samples = list(inputs(op, "cpu", dtype, has_gradient and (dtype.is_floating_point or dtype.is_complex)))
             except ValueError:  # some of the longer lists ask for gradients of their integers
                 samples = list(inputs(op, "cpu", dtype, False))
         else:  # they are bad arguments, as far as torch can make them, and a few will do

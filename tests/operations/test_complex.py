@@ -255,6 +255,8 @@ def test_a_pair_takes_no_needless_work():
         lambda z: z.max(),
         lambda z: z.argmin(0),
         lambda z: z.topk(1),
+        lambda z: z.sort(),
+        lambda z: z[0].amin(),
         lambda z: z.prod(),
         lambda z: z.cumprod(0),
         lambda z: z.cummax(0),

@@ -11,7 +11,7 @@ from torch import linalg
 import lazyops
 from lazyops import LazyTensor
 from lazyops._frontends import torch_functions
-from lazyops._frontends.torch_functions import draws
+from lazyops._frontends.torch_functions import complexes, draws
 from tests.oracle import assert_accurate, assert_same, evaluated
 
 pytestmark = pytest.mark.usefixtures("any_backend")
@@ -206,7 +206,8 @@ def gradients(results, inputs):
 
 
 def test_every_spelling_is_called():
-    assert (LAZY.keys() | REAL.keys()) - {"methods"} | draws.LAZY.keys() == torch_functions.SPELLINGS.keys()
+    elsewhere = draws.LAZY.keys() | complexes.LAZY.keys() | complexes.REDUCING.keys()
+    assert (LAZY.keys() | REAL.keys()) - {"methods"} | elsewhere == torch_functions.SPELLINGS.keys()
 
 
 @pytest.mark.parametrize(("name", "call", "kind"), CALLS)
