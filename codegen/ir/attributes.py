@@ -36,10 +36,11 @@ class Gather(NamedTuple):
 
 
 class Scatter(NamedTuple):
-    """Each of its axes follows one of its terms', or the next index, which is clamped. It starts at zero."""
+    """Each of its axes follows one of its terms', or the next index. It starts at zero."""
 
     follows: tuple[int | None, ...]
     action: Literal["add", "max"]
+    mode: Mode = "clamp"
 
 
 class Reduce(NamedTuple):

@@ -401,6 +401,8 @@ class CpuKernel(Kernel):
     # For a variable in lanes, how many of them are taken at once. The last vector reaches back over the one
     # before, so none is left to scalar code. Variables that are not listed leave that to the compiler.
     vectors: dict[Var, int] = field(default_factory=dict)
+    # If set, a scatter's programs come in groups of so many, and only those of one group share places.
+    group: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

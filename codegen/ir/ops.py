@@ -91,12 +91,20 @@ SPELLED = {
     "log_scaled": Op("x", FLOATS),  # log, with a finite slope at 0
     "mix_bits": Op("xx", frozenset({torch.int32})),  # a hash, which is one to one in each operand
 }
-OF_FORMULAS = PRIMITIVES | SPELLED
+# The same bits in another dtype. Formulas and expressions have them.
+BITCASTS = {
+    "f32_to_bits": Op("x", frozenset({torch.float32}), gives=torch.int32, jumps=True),
+    "f64_to_bits": Op("x", frozenset({torch.float64}), gives=torch.int64, jumps=True),
+    "bits_to_f32": Op("x", frozenset({torch.int32}), gives=torch.float32),
+    "bits_to_f64": Op("x", frozenset({torch.int64}), gives=torch.float64),
+}
+OF_FORMULAS = PRIMITIVES | SPELLED | BITCASTS
 # A step with one of these gives its one operand its own dtype. Only a cast rounds.
 CONVERSIONS = ("cast", "alias", "candidates")
 
 # Expressions have the primitives, `cast`, and these, which passes make for the backends that print them.
 OF_EXPRESSIONS = PRIMITIVES | {
+    **BITCASTS,
     **dict.fromkeys(("shift_left", "shift_right"), Op("xx", INTEGERS)),  # by less than the width
     "larger": Op("xx", NUMBERS, "tl.maximum"),  # the maximum, where neither is NaN
     "smaller": Op("xx", NUMBERS, "tl.minimum"),

@@ -77,6 +77,10 @@ class Task:
         return self.action.startswith("sort")
 
     @property
+    def scatters(self) -> bool:
+        return self.action in ("add", "max")
+
+    @property
     def is_left_to_torch(self) -> bool:
         return self.sorts or self.action == "matmul"
 
@@ -84,14 +88,26 @@ class Task:
         return replace(self, values=tuple(values))
 
     def transformed(self, rule: Callable[[Expr, Expr], Expr]) -> Task:
-        return self.computing(ir.transform(self.values, rule))
+        return self._with_computed(ir.transform(self._rewritten, rule))
 
     def transformed_with_targets(self, rule: Callable[[Expr, Expr], Expr]) -> Task:
         targets = tuple(each for each in ir.transform(self.targets, rule) if isinstance(each, Load))
-        return replace(self.transformed(rule), targets=targets)
+        return replace(self.computing(ir.transform(self.values, rule)), targets=targets)
 
     def replacing(self, replacements: Mapping[Expr, Expr]) -> Task:
-        return self.computing(ir.replace(self.values, replacements))
+        return self._with_computed(ir.replace(self._rewritten, replacements))
+
+    @property
+    def _rewritten(self) -> tuple[Expr, ...]:
+        """A scatter's places are computed from pairs as its terms are, and must be rewritten alike."""
+        return self.computed if self.scatters else self.values
+
+    def _with_computed(self, computed: Sequence[Expr]) -> Task:
+        values, places = computed[: len(self.values)], iter(computed[len(self.values) :])
+        if not self.scatters:
+            return self.computing(values)
+        targets = tuple(ir.load(x.buffer, [next(places) for _ in x.args]) for x in self.targets)
+        return replace(self.computing(values), targets=targets)
 
     def regrouped(self, rule: Callable[[Fold], Sequence[Expr] | None]) -> Task:
         """With the state that the rule gives for a fold, if any, in place of its own."""

@@ -13,7 +13,7 @@ import torch
 
 from ..analysis.intervals import Intervals
 from ..analysis.step_intervals import StepIntervals
-from ..ir.attributes import Gather, Reduce
+from ..ir.attributes import Gather, Reduce, Scatter
 from ..ir.formula import Formula, Step
 from ..ir.ops import DIVISIONS
 
@@ -66,8 +66,12 @@ def indexed_axes(gather: Step) -> Iterator[tuple[int, int]]:
 
 def _unproved_indices(formula: Formula, known: StepIntervals) -> Iterator[tuple[int, IndexCheck]]:
     for step in formula.steps:
-        if step.kind == "gather" and step.record(Gather).mode != "clamp" and step.numel:
-            shape, wraps = formula.steps[step.operands[0]].shape, step.record(Gather).mode == "wrap"
+        if not isinstance(step.attr, Gather | Scatter) or step.attr.mode == "clamp":
+            continue
+        source = formula.steps[step.operands[0]]
+        table, indexed = (source, step) if step.kind == "gather" else (step, source)
+        if indexed.numel:
+            shape, wraps = table.shape, step.attr.mode == "wrap"
             for axis, index in indexed_axes(step):
                 if not known.lies_in(index, -shape[axis] * wraps, shape[axis] - 1):
                     yield index, IndexCheck(shape, axis, wraps)

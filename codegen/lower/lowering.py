@@ -306,7 +306,7 @@ class _Lowerer:
         """Where in the step `table` a gather reads or a scatter writes, given its indices' values."""
         shape = self.formula.steps[table].shape
         assert isinstance(step.attr, Gather | Scatter)
-        wraps = isinstance(step.attr, Gather) and step.attr.mode == "wrap"
+        wraps = step.attr.mode == "wrap"
         place = [
             Affine() if axis is None or size == 1 else index[axis]
             for axis, size in zip(step.attr.follows, shape, strict=True)

@@ -31,6 +31,7 @@ GPU_WORKSPACE, CPU_WORKSPACE = 512 * 2**20, 64 * 2**20
 ROLES = {
     "pack": "Store an operand in the layout that a later kernel reads fastest.",
     "merge": "Merge the parts of a split reduction, in a fixed order.",
+    "clear": "Fill a scatter's copies with zeros.",
     "range": "Find an operand's extreme, to tell whether any term can be NaN.",
     "bounds": "Find what holds throughout each tile of the operands, to tell which pairs can be skipped.",
     "reach": "Find the first and the last tile of terms that each tile of rows needs.",

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from lazyops._codegen.vocabulary import MAX_STEPS, SHORT_AXIS, Scatter
+from lazyops._codegen.vocabulary import MAX_STEPS, SHORT_AXIS, Scatter, ceil_div
 from lazyops._graph import Node, gathers, leaves, reductions, views
 from lazyops._graph.elementwise import apply, cast, isfinite, where
 
@@ -23,43 +23,58 @@ def _in_copies(scatter: Node) -> tuple[Node, int] | None:
 
     With the axis of the copies, which comes last unless the terms' last axis does.
     """
-    (terms, *indices), (follows, action) = scatter.operands, scatter.record(Scatter)
+    (terms, *indices), (follows, action, mode) = scatter.operands, scatter.record(Scatter)
     rank = len(terms.shape)
     along = max((axis for axis in range(rank) if axis not in follows and terms.shape[axis] > 1), default=None)
-    if action != "add" or terms.numel < _CROWDED * scatter.numel or along is None or not terms.numel:
+    if terms.numel < _CROWDED * scatter.numel or along is None or not terms.numel:
         return None
-    count = min(terms.shape[along], _COPIED_ELEMENTS // scatter.numel, _MAX_COPIES)
+    count = min(terms.shape[along], 2 * _COPIED_ELEMENTS // scatter.numel, _MAX_COPIES)
+    most_terms = terms.numel // terms.shape[along] * ceil_div(terms.shape[along], max(count, 1))
+    if _are_flags(terms) and most_terms < 2**31:
+        terms = cast(terms, torch.int32)
+    else:
+        count = min(count, _COPIED_ELEMENTS // scatter.numel)
     if count < 32:
         return None
     positions = leaves.narrow_positions(terms.shape[along], along, rank)
     copy = apply("fmod", positions, leaves.size(count, torch.int32))
     if rank - 1 in follows:
-        attr, operands = Scatter((None, *follows), action), (terms, copy, *indices)
-        return Node("scatter", attr, (count, *scatter.shape), scatter.dtype, operands), 0
-    attr, operands = Scatter((*follows, None), action), (terms, *indices, copy)
-    return Node("scatter", attr, (*scatter.shape, count), scatter.dtype, operands), len(follows)
+        attr, operands = Scatter((None, *follows), action, mode), (terms, copy, *indices)
+        return Node("scatter", attr, (count, *scatter.shape), terms.dtype, operands), 0
+    attr, operands = Scatter((*follows, None), action, mode), (terms, *indices, copy)
+    return Node("scatter", attr, (*scatter.shape, count), terms.dtype, operands), len(follows)
+
+
+def _are_flags(terms: Node) -> bool:
+    """Whether the scatter counts, so that the number of its terms bounds every sum."""
+    source = terms.under("view")
+    return terms.dtype is torch.int64 and source.op == "cast" and source.operands[0].dtype is torch.bool
 
 
 def spelled(scatter: Node, deterministic: bool, device_type: str) -> Node:
     """Adjacent terms go to adjacent places, if an axis that no index changes along can come last."""
     has_float64 = device_type != "mps"
+    (terms, *indices), (follows, action, mode) = scatter.operands, scatter.record(Scatter)
     if device_type == "cuda" and (found := _in_copies(scatter)):
-        return reductions.total(_accurate(found[0], deterministic, has_float64), [found[1]])
-    (terms, *indices), (follows, action) = scatter.operands, scatter.record(Scatter)
+        copies = cast(_accurate(found[0], deterministic, has_float64), scatter.dtype)
+        return reductions.reduce("sum" if action == "add" else "max", copies, found[1], scatter.dtype)
     shapes = [views.with_rank(index, len(terms.shape)).shape for index in indices]
     long = [axis for axis, size in enumerate(scatter.shape) if size > 1]
     steady = [k for k in long if (own := follows[k]) is not None and all(x[own] == 1 for x in shapes)]
     if not steady or scatter.shape[axis := steady[-1]] <= SHORT_AXIS or follows[long[-1]] is not None:
         return _accurate(scatter, deterministic, has_float64)
     order = [*(k for k in range(len(follows)) if k != axis), axis]
-    attr, shape = Scatter(tuple(follows[k] for k in order), action), tuple(scatter.shape[k] for k in order)
+    attr, shape = (
+        Scatter(tuple(follows[k] for k in order), action, mode),
+        tuple(scatter.shape[k] for k in order),
+    )
     moved = Node("scatter", attr, shape, scatter.dtype, scatter.operands)
     return views.move(_accurate(moved, deterministic, has_float64), -1, axis)
 
 
 def _accurate(scatter: Node, deterministic: bool, has_float64: bool) -> Node:
     terms = scatter.operands[0]
-    if not has_float64 or not terms.numel:
+    if not has_float64 or not terms.numel or not terms.dtype.is_floating_point:
         return scatter
     followed = {axis for axis in scatter.record(Scatter).follows if axis is not None}
     meeting = math.prod(size for axis, size in enumerate(terms.shape) if axis not in followed)

@@ -60,7 +60,7 @@ def for_compiler(
 
     def spell(node: Node) -> Node:
         match node.kind:
-            case "map" if node.op == "detach":
+            case "map" if node.op in ("detach", "proxy"):
                 return node.operands[0]
             case "map" if is_squared_norm(node):
                 return alias(node.operands[0].operands[0], node.dtype)

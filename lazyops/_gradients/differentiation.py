@@ -66,6 +66,7 @@ class Differentiation:
         for node in walk(gradients):
             is_loop = self._is_stored_loop(node) and len(node.operands) == 1 and node not in scores
             is_at_hand = is_loop and (node in forward or _finds_positions(node))
+            is_at_hand |= node.kind == "scatter" and node in forward and node.numel <= self._elements
             if not late.isdisjoint(node.operands):
                 late.add(node)
             elif is_at_hand or (node.kind == "scan" and node in self.outputs):

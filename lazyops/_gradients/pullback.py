@@ -333,6 +333,8 @@ def _to_each(node: Node, rule: Callable[[int, Cotangent], Cotangent]) -> list[Ed
 
 
 def _of_map(node: Node) -> list[Edge]:
+    if node.op == "proxy":
+        return _as(node.operands[1])
     if node.op in ("cast", "alias"):
         source = node.operands[0]
         dtype = dtypes.computed_in(source.dtype)

@@ -92,6 +92,11 @@ def detached(source: Node) -> Node:
     return Node("map", "detach", source.shape, source.dtype, (source,))
 
 
+def proxied(value: Node, surrogate: Node) -> Node:
+    """The first one's values, with the gradient of the second, which is itself never evaluated."""
+    return Node("map", "proxy", value.shape, value.dtype, (value, cast(surrogate, value.dtype)))
+
+
 def mapped(like: Node, operands: Sequence[Node]) -> Node:
     """The same map, on operands of other shapes."""
     return Node("map", like.op, broadcast(like.op, [x.shape for x in operands]), like.dtype, tuple(operands))

@@ -122,5 +122,6 @@ def at_positions(source: Node, axis: int, positions: Node) -> Node:
 
 def at_targets(source: Node, scatter: Node) -> Node:
     """For each of a scatter's terms, the element at the place that it is sent to."""
-    (terms, *indices), attr = scatter.operands, Gather(scatter.record(Scatter).follows, "clamp")
+    (terms, *indices), (follows, _, mode) = scatter.operands, scatter.record(Scatter)
+    attr = Gather(follows, "wrap" if mode == "wrap" else "clamp")
     return Node("gather", attr, terms.shape, source.dtype, (source, *indices))

@@ -2,7 +2,8 @@
 
 Its kinds are the compiler's, in `codegen/ir/formula.py`, and some that `_expansion` spells in those: because
 their gradient is not that of their spelling, or because the spelling depends on sizes. These have the records
-below, but for "reshape", a "nonzero" with only its flags, and the map "detach", which stops a gradient.
+below, but for "reshape", a "nonzero" with only its flags, and the maps "detach", which stops a gradient,
+and "proxy", which sends it elsewhere.
 """
 
 from __future__ import annotations

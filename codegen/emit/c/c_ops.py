@@ -136,6 +136,8 @@ class CWriter(Writer):
             return self._cast(node)
         is_index, dtype = self.is_index(node), node.dtype
         args = list(map(self.text if is_index else self.typed, node.args))
+        if op in ops.BITCASTS:
+            return converted(text.call(op, *args), dtype)
         if op == "hilbert":
             curve = c_sorting.hilbert(int(args[0].code), len(args) - 1)
             return text.call(self.definitions.add_source(op, curve), *args[1:])

@@ -16,7 +16,7 @@ from ...ir.reductions import REDUCTIONS, State, extended, improving
 from ...library.source import Definitions
 from ..text import Text
 from ..writer import symbols
-from .lanes import LANE, SIMD, Lanes, LaneWriter
+from .lanes import LANE, Lanes, LaneWriter
 
 LINE_BYTES = 64
 
@@ -149,23 +149,33 @@ class KernelWriter(LaneWriter):
         task = self.kernel.task
         stores = list(zip(task.targets, task.values, strict=True))
         self._prepare(task.computed)
-        # Every lane's term counts in a scatter, and several may have one place.
-        is_scatter = task.action != "store"
-        if is_scatter or not self.kernel.held.isdisjoint(task.targets):
+        if task.scatters:
+            for target, value in stores:
+                self.scatter(target, value, _where_it_counts(value))
+            return
+        if not self.kernel.held.isdisjoint(task.targets):
             self.hold(task.values)
-        in_lanes = [store for store in stores if self.lanes and (is_scatter or any(map(self.varies, store)))]
+        in_lanes = [store for store in stores if self.lanes and any(map(self.varies, store))]
         for group in filter(None, (in_lanes, [store for store in stores if store not in in_lanes])):
             roots = [node for target, value in group for node in (value, *target.args)]
-            with self.computing(roots, group is in_lanes, None if is_scatter else SIMD):
+            with self.computing(roots, group is in_lanes):
                 for target, value in group:
-                    place = self.element(target)
-                    if is_scatter and value.dtype == torch.bool:
-                        sign = "|="
-                    elif task.action == "max":
-                        sign, value = "=", ir.apply("maximum", ir.symbol(place, value.dtype), value)
-                    else:
-                        sign = "+=" if is_scatter else "="
-                    self.line(f"{place} {sign} {self.stored(value)};")
+                    self.line(f"{self.element(target)} = {self.stored(value)};")
+
+    def scatter(self, target: Load, value: Expr, flag: Expr | None) -> None:
+        """Lanes may share a place, so only the additions are scalar code. A flag leaves out zeros."""
+        if flag is not None and self.varies(flag):
+            value = ir.const(1, value.dtype) if ir.is_op(value, "cast") and value.args[0] is flag else value
+            self.hold([flag, *(roots := [value, *target.args])])
+            scope = self.over_flagged(flag, roots)
+        else:
+            self.hold(roots := [value, *target.args])
+            scope = self.computing(roots, self.lanes is not None, pragma=None)
+        with scope:
+            place = self.element(target)
+            if self.kernel.task.action == "max":
+                value = ir.apply("maximum", ir.symbol(place, value.dtype), value)
+            self.line(f"{place} {'+=' if self.kernel.task.action == 'add' else '='} {self.stored(value)};")
 
     def _compact(self) -> None:
         """A block without a true flag leaves the count as it is. The result's columns are contiguous."""
@@ -182,6 +192,15 @@ class KernelWriter(LaneWriter):
             for column, coordinate in enumerate(coordinates):
                 start = f" + {f'{column} * ' * (column > 1)}{self.text(count)}" if column else ""
                 self.line(f"{result}[{self.text(place)}{start}] = {self.text(coordinate)};")
+
+
+def _where_it_counts(term: Expr) -> Expr | None:
+    """For a term under a mask. Its zeros are likely to share one place, and to wait for each other."""
+    if ir.is_op(term, "cast") and term.args[0].dtype == torch.bool:
+        return term.args[0]
+    factors = ir.outermost([term], lambda node: not ir.is_op(node, "mul", "cast", "neg"))
+    is_masked = any(ir.is_op(x, "where") or x.dtype == torch.bool for x in factors)
+    return ir.apply("ne", term, 0) if is_masked else None
 
 
 def _without(update: State, state: Sequence[Expr]) -> list[Expr]:

@@ -138,6 +138,32 @@ class LaneWriter(CWriter):
             self.known[variable] = Text(LANE if start is None else self.variables[variable])
             yield
 
+    @contextmanager
+    def over_flagged(self, flag: Expr, roots: Sequence[Expr]) -> Iterator[None]:
+        """In order, over the lanes where the flag holds. As bits they need no branch that could go wrong."""
+        assert self.lanes is not None
+        variable, start, count, _ = self.lanes
+        word, stop, bits = map(self.names.new, ("word", "word_stop", "flagged"))
+
+        def enter(lane: str, needed: Sequence[Expr]) -> None:
+            self.line(f"const int64_t {LANE} = {word} + {lane};")
+            unknown = ir.walk(needed, lambda node: () if node in self.known else node.args)
+            if start is not None and variable in unknown:
+                self.line(f"const int64_t {self.variables[variable]} = {start} + {LANE};")
+            self.known[variable] = Text(LANE if start is None else self.variables[variable])
+            self.compute(needed)
+
+        self.compute(named=self._unknown([flag, *roots], lambda node: not self.varies(node)))
+        with self.braces(f"for (int64_t {word} = 0; {word} < {count}; {word} += 64)"):
+            self.line(f"const int64_t {stop} = {count} - {word} < 64 ? {count} - {word} : 64;")
+            self.line(f"uint64_t {bits} = 0;")
+            with self._loop("step", stop, f"{SIMD} reduction(|: {bits})"):
+                enter("step", [flag])
+                self.line(f"{bits} |= (uint64_t){self.stored(flag)} << step;")
+            with self.braces(f"for (; {bits}; {bits} &= {bits} - 1)"):
+                enter(f"__builtin_ctzll({bits})", roots)
+                yield
+
     def _loop(self, counter: str, count: object, pragma: str | None) -> AbstractContextManager[None]:
         if pragma:
             self.line(pragma)

@@ -75,15 +75,15 @@ class TraversalWriter(KernelWriter):
             self.take_term(path.folds, in_lanes=True)
 
     def _write(self, flag: Expr, value: Expr, *index: Expr) -> None:
-        result, adds = self.kernel.task.targets[0].buffer, self.kernel.task.action == "add"
+        result, adds = self.kernel.task.targets[0].buffer, self.kernel.task.scatters
         self.hold([flag, *[value] * adds])
-        with self.braces(f"if ({self.any_of(flag)})"), self.computing([value, *index], True, pragma=None):
-            place = (
-                self.element(ir.load(result, index))
-                if adds
-                else f"{self.argument(result)}[{self.text(index[0])}]"
-            )
-            self.line(f"if ({self.text(flag)}) {place} {'+=' if adds else '='} {self.text(value)};")
+        with self.braces(f"if ({self.any_of(flag)})"):
+            if adds:
+                self.scatter(ir.load(result, index), value, flag)
+                return
+            with self.computing([value, *index], True, pragma=None):
+                place = f"{self.argument(result)}[{self.text(index[0])}]"
+                self.line(f"if ({self.text(flag)}) {place} = {self.text(value)};")
 
 
 class RadixWriter(LaneWriter):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ... import ir
-from ...ir import Apply, Const, Expr, Size
+from ...ir import Apply, Const, Expr, Size, ops
 from .. import text
 from ..text import Text
 from ..writer import Writer
@@ -41,6 +41,8 @@ class TorchWriter(Writer):
             return Text(f"{self.text(args[0]).at(text.ATOM)}.{op.removeprefix('tile_')}()")
         if op == "cast":
             return Text(f"{self.typed(args[0]).at(text.ATOM)}.to({node.dtype})")
+        if op in ops.BITCASTS:
+            return Text(f"{self.typed(args[0]).at(text.ATOM)}.view({node.dtype})")
         if op in ("neg", "not"):
             return text.prefix("-" if op == "neg" else "~", self.typed(args[0]))
         if op in text.OPERATORS:

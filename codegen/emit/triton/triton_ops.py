@@ -110,6 +110,8 @@ class TritonWriter(Writer):
             op = "integer_power"
         if op == "cast":
             return text.call("tl.cast", self.typed(args[0]), type_name(node.dtype))
+        if op in ops.BITCASTS:
+            return Text(f"{self.typed(args[0]).at(text.ATOM)}.to({type_name(node.dtype)}, bitcast=True)")
         if op == "where":
             return text.call("tl.where", self.typed(args[0]), *self._beside_each_other(args[1:]))
         if op == "neg" and is_float:  # Triton's -x is 0 - x, which costs an addition and loses -0.0

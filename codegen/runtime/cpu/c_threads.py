@@ -17,7 +17,7 @@ from ...emit.c.c_module import entry_of
 from ...emit.module import Call
 from ...ir import Buffer
 from ...ir.kernels import CpuKernel
-from ...ir.sizes import ceil_div
+from ...ir.sizes import ceil_div, round_up
 from ..arguments import Table
 from ..stages import Place
 from ..torch_internals import native_library
@@ -50,9 +50,8 @@ def _pool() -> ctypes.c_void_p | None:
 
 def _useful_threads(kernel: CpuKernel) -> int:
     """A scatter's programs may write to one place."""
-    if kernel.task.action in ("add", "max"):
-        return 1
-    return min(int(kernel.cycles) // THREAD_CYCLES, kernel.programs, 2**20)
+    group = kernel.group or (kernel.programs if kernel.task.scatters else 1)
+    return min(int(kernel.cycles) // THREAD_CYCLES, ceil_div(kernel.programs, max(group, 1)), 2**20)
 
 
 def launcher(
@@ -74,7 +73,7 @@ def launcher(
             ctypes.addressof(own),
             len(own),
             kernel.programs,
-            turn,
+            round_up(turn, kernel.group or 1),
             _useful_threads(kernel),
         ]
     launches = (ctypes.c_int64 * len(words))(*words)

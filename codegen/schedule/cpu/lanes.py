@@ -121,7 +121,7 @@ def with_adjacent_operands(kernel: CpuKernel, context: Context) -> tuple[CpuKern
     if lane is None or context.role or not all(fold.is_total for fold in task.folds()):
         return kernel, []
     forms, groups = affine.Forms(), defaultdict(list)
-    for load in access.loads_in(ir.outermost(task.values, lambda node: isinstance(node, Load))):
+    for load in access.loads_in(ir.outermost(task.computed, lambda node: isinstance(node, Load))):
         readers = math.prod(axis.extent for axis in task.axes if axis not in load.free)
         is_scattered = forms.address(load).step(lane) not in (-1, 0, 1) and not access.overlaps(load)
         if is_scattered and readers >= MIN_READERS and not ir.folds_in(ir.walk([load])):

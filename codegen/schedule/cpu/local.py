@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from ...ir import Var
-from ...ir.kernels import CpuKernel
+from ...ir.kernels import CpuKernel, Kernel
 from ...ir.tasks import Task
 from ...transform import temporaries
 from ...transform.curve import Order
@@ -15,7 +15,7 @@ from ...transform.tables import elements
 from ...transform.traversals import Traversed
 from .. import local
 from ..planner import Context
-from . import cycles
+from . import cycles, scatters
 
 ROWS, BLOCK = 16, 64
 # In cycles: to sort a key, and a row of a few dozen pairs.
@@ -50,6 +50,11 @@ def _walking(summary: str, found: Traversed, seconds: float) -> CpuKernel:
     )
 
 
+def _scattering(kernel: Kernel, is_by_rows: bool, context: Context) -> Iterable[Kernel]:
+    assert isinstance(kernel, CpuKernel)
+    return [replace(kernel, group=1)] if is_by_rows else scatters.in_copies(kernel, context)
+
+
 def _ordering(summary: str, task: Task) -> CpuKernel:
     return CpuKernel(task.action, task, {}, summary, cycles=ROW_CYCLES * elements(frozenset(task.axes)))
 
@@ -73,6 +78,7 @@ MACHINE = local.Machine(
     mapping=_mapping,
     reducing=_reducing,
     walking=_walking,
+    scattering=_scattering,
     ordering=_ordering,
     sorting=_sorting,
     seconds=_seconds,

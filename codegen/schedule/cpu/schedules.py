@@ -22,7 +22,7 @@ from .. import inner_sums, masked
 from ..config import Candidate, Config, Refusal
 from ..drafts import Draft
 from ..planner import SELECTIONS, Answers, Context, loop_of, one_by_one, only
-from . import cycles, extremes, lanes, panels
+from . import cycles, extremes, lanes, panels, scatters
 from .lanes import HELD_LANES
 
 # A loop is split to get up to so many programs. An interrupt is noticed between them, so none may be long.
@@ -70,11 +70,15 @@ def _row_by_row(task: Task) -> CpuKernel:
 
 
 def scatter(task: Task, context: Context) -> Answers:
-    summary = "Scatter: one thread adds each term in turn."
+    summary = "Scatter: vector code finds the terms and their places, and they are added in turn."
 
     def apply(kernel: CpuKernel) -> Iterator[CpuKernel]:
         kernel = replace(kernel, name="scatter", summary=summary, flush_denormals=False)
-        yield finished((yield from masked.scattering(kernel, context)), context)
+        kernel = yield from masked.scattering(kernel, context)
+        kernel, packing = (kernel, []) if kernel.sweep else lanes.with_adjacent_operands(kernel, context)
+        for each in packing:
+            yield from context.plan(each, "pack")
+        yield from scatters.shared(finished(kernel, context), context)
 
     return _in_lanes(task, context, apply)
 

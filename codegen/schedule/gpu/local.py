@@ -90,6 +90,7 @@ MACHINE = local.Machine(
     mapping=_mapping,
     reducing=_reducing,
     walking=_walking,
+    scattering=lambda kernel, is_by_rows, context: [kernel],
     ordering=_ordering,
     sorting=_sorting,
     seconds=_seconds,

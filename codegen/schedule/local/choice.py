@@ -61,7 +61,9 @@ def _kernels(task: Task, path: Sorted, context: Context) -> Iterator[Kernel]:
     """The dense ones come first, so that they do not wait for the launches of the others."""
     problem, lists = path.problem, task.action == "compact"
     adds = task.action == "add"
-    local = list(path.listing(task, context) if lists else path.scattering(task) if adds else path.reducing())
+    local = list(
+        path.listing(task, context) if lists else path.scattering(task, context) if adds else path.reducing()
+    )
     # A `topk` has other tasks on the dense path, and is slow there whatever the data.
     if improving(problem.folds) is not None or context.limits(Limits).share == 1:
         yield from local

@@ -42,13 +42,15 @@ class Sorted:
         found = yield from self._prepared()
         yield self._walking(found)
 
-    def scattering(self, task: Task) -> Iterator[Kernel]:
+    def scattering(self, task: Task, context: Context) -> Iterator[Kernel]:
         (fold,), (target,) = self.problem.folds, task.targets
         term = moved([*task.values, *target.args], {terms_of(task): fold.var})
         found = yield from self._prepared([fold.operands[0].args[0], *term])
         corner = ir.load(target.buffer, [ir.const(0, at.dtype) for at in target.args])
         count = ir.cast(found.task.values[0], target.dtype)
-        yield self._walking(found._replace(task=Task(found.task.axes, (corner,), (count,), "add")))
+        kernel = self._walking(found._replace(task=Task(found.task.axes, (corner,), (count,), "add")))
+        is_by_rows = all(axis in target.args for axis in self.problem.task.axes)
+        yield from self.machine.scattering(kernel, is_by_rows, context)
 
     def listing(self, task: Task, context: Context) -> Iterator[Kernel]:
         """Count, scan the counts, list each row's terms in the result's last column, and sort them."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -63,6 +63,8 @@ class Machine(NamedTuple):
     reducing: Callable[[str, str, Task], Kernel]
     # One that walks a tree, for a tile of rows, or that sorts each row's pairs.
     walking: Callable[[str, traversals.Traversed, float], Kernel]
+    # The kernels for a walk that scatters, given whether each row has places of its own.
+    scattering: Callable[[Kernel, bool, Context], Iterable[Kernel]]
     ordering: Callable[[str, Task], Kernel]
     sorting: Callable[[Order], tuple[Sequence[Kernel], Order]]
     # If such tiles visited all terms.
@@ -109,6 +111,8 @@ def problem_of(task: Task, machine: Machine, context: Context) -> Problem | Refu
     if len(task.axes) <= counts or not (is_one_sum or task.action in ("store", "compact")):
         return None
     if any(isinstance(x, Fold) for x in ir.walk(task.targets)):
+        return None
+    if any(ir.is_op(x, *ir.ops.BITCASTS) for x in task.nodes()):  # which no box bounds
         return None
     task = _counting(task) if counts else task
     outer = loops.outer_loops(task.values)

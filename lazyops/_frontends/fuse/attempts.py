@@ -13,13 +13,14 @@ from lazyops._errors import is_internal
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.fuse.deferred import Deferred
 from lazyops._frontends.fuse.values import Values
+from lazyops._frontends.torch_functions import binning
 from lazyops._graph import reductions
 from lazyops._graph.elementwise import truth
 
 # These raise for an index out of range, or for an integer divisor of zero.
 _INDEXING = {
     "__getitem__", "__setitem__", "gather", "index_select", "take_along_dim", "index_fill_", "scatter_",
-    "nn.one_hot", "nn.embedding", "nn.nll_loss", "nn.cross_entropy",
+    "nn.one_hot", "nn.embedding", "nn.nll_loss", "nn.cross_entropy", *binning.SCATTERS,
 }  # fmt: skip
 _DIVIDING = {
     *(name + end for name in ("div", "divide", "floor_divide", "remainder", "fmod") for end in ("", "_")),

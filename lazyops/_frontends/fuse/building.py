@@ -43,6 +43,7 @@ from lazyops._frontends.fuse.deferred import (
 from lazyops._frontends.fuse.factories import FACTORIES
 from lazyops._frontends.fuse.tape import Twin, twin_of
 from lazyops._frontends.fuse.values import Values
+from lazyops._frontends.methods.binning import Histogram
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._graph import Node, Shape, gathers, leaves, reductions, views
@@ -223,7 +224,7 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
     is_view = bool(args and nodes) and routes.gives_view(name, args, nodes[0].shape)
     call, tensors = equivalents.call_of(name, function, args, kwargs, nodes, is_view)
     lazy.require_accepted(name, call, tensors)
-    has_gradient = lazy.needs_gradient and name != "detach"
+    has_gradient = lazy.needs_gradient and name not in ("detach", "histc")
     sources = lazy.twins(tensors) if has_gradient else ()
 
     def deferred(position: int, node: Node) -> Tensor:
@@ -246,7 +247,11 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
         halves.pass_on(name, args, parts, values.is_small)
     if isinstance(result, Expression):
         return parts[0]
-    return getattr(torch.return_types, name)(parts) if isinstance(result, ValuesAndIndices) else parts
+    return (
+        getattr(torch.return_types, name)(parts)
+        if isinstance(result, ValuesAndIndices | Histogram)
+        else parts
+    )
 
 
 def _note_view(root: Deferred, view: Node) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from lazyops._frontends.fuse.deferred import Deferred, layout_of, tensors_in
 from lazyops._frontends.fuse.values import SIZE_FLOOR, Values
 from lazyops._frontends.fuse.writes import is_basic
+from lazyops._frontends.torch_functions import binning
 
 # These read nothing but the shape, the dtype or the device.
 METADATA = {
@@ -43,6 +44,11 @@ COPIES = {"clone", "contiguous"}
 JOINS = {"cat", "concat", "concatenate", "stack"}
 # These are left to torch, unless their operand is a large formula, as a mask or a bias on pairs is.
 OF_MASKS = {"nn.pad", "nn.embedding"}
+# These too, unless it is pairwise.
+_BINNING = {
+    "histc", "histogram", "bincount", "bucketize", "searchsorted", "median", "nanmedian", "quantile",
+    "nanquantile",
+}  # fmt: skip
 # These return their operand itself if there is nothing to convert.
 CONVERSIONS = {"to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double"}
 # torch refuses some dtypes or keywords for these, though a formula could be made. Their miniatures tell.
@@ -115,6 +121,12 @@ def only_views(name: str, args: Sequence[Any]) -> bool:
     return name in _PLAIN_VIEWS or name == "contiguous" or (name == "__getitem__" and is_basic(args[1]))
 
 
+def is_scatter_of_pairs(args: Sequence[Any], kwargs: Mapping[str, Any], values: Values) -> bool:
+    """Into a table that may be stored."""
+    table, *others = tensors_in((args, kwargs))
+    return values.has_pairs(others) and not values.has_pairs(table) and not values.is_bulky(table)
+
+
 def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], values: Values) -> bool:
     has_pairs = values.has_pairs
     if name in JOINS:
@@ -125,6 +137,10 @@ def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
         # A bias by relative position has a short row for each pair, and a token has a long one.
         is_bias = labels.ndim > 1 and min(labels.shape[-2:]) > max(args[1].shape[-1:], default=0)
         return not is_bias and not has_pairs(labels)
+    if name in _BINNING:
+        return not has_pairs((args, kwargs))
+    if name.removesuffix("_") in binning.SCATTERS:
+        return not is_scatter_of_pairs(args, kwargs, values)
     if name in OF_MASKS:
         return not any(map(values.is_large_formula, tensors_in((args, kwargs))[:1]))
     if name == "__getitem__":

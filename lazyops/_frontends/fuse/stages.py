@@ -105,6 +105,20 @@ def _shared(nodes: Sequence[Node], roots: Collection[Node], elements: int) -> se
     return shared_by(pieces, nodes, elements) if is_heavy else set()
 
 
+def _fits(node: Node, elements: int) -> bool:
+    """A scatter's table is stored in any case, and to fill it again would take a pass over the pairs."""
+    return node.numel <= elements or node.kind == "scatter"
+
+
+def _never_stored(nodes: Sequence[Node]) -> set[Node]:
+    """Where a cut would cost attention its one pass, and what serves only to state a gradient."""
+    inner = within_sums(nodes)
+    if all(node.op != "proxy" for node in nodes):
+        return inner
+    evaluated = walk(set(nodes) - operands_of(nodes), lambda x: x.operands[: 1 if x.op == "proxy" else None])
+    return inner | set(nodes).difference(evaluated)
+
+
 def _levels(nodes: Sequence[Node], cuts: Collection[Node], elements: int) -> dict[Node, int]:
     """How many stages must finish before a node has its value.
 
@@ -112,14 +126,19 @@ def _levels(nodes: Sequence[Node], cuts: Collection[Node], elements: int) -> dic
     """
     levels: dict[Node, int] = {}
     chains: dict[Node, tuple[int, tuple[str, ...]]] = {}
-    inner = within_sums(nodes)  # a cut there would cost attention its one pass
+    inner = _never_stored(nodes)
     for node in nodes:
         level = max((levels[x] + (x in cuts) for x in node.operands), default=0)
         length, least = max((chains[x] for x in node.operands if levels[x] == level), default=(0, _NO_MARK))
-        if node.operands and node.numel <= elements and node not in inner:
+        if node.operands and _fits(node, elements) and node not in inner:
             mark = _mark(node)
             reduces = node.kind in _REDUCTIONS and node.operands[0].numel > SHORT_AXIS * node.numel
-            if reduces or length >= MAX_CHAIN or (length >= MIN_CHAIN and mark == least):
+            if (
+                reduces
+                or node.kind == "scatter"
+                or length >= MAX_CHAIN
+                or (length >= MIN_CHAIN and mark == least)
+            ):
                 level, length, least = level + 1, 0, _NO_MARK
             elif length > MIN_CHAIN // 4:  # the start may come before the loop
                 least = min(least, mark)
@@ -199,7 +218,7 @@ def _stages(
     kept: set[Node] = set()
     carried: set[Node] = set()
     if cuts or _is_long(levels):
-        carried, inner = _carried(nodes, levels, elements), within_sums(nodes)
+        carried, inner = _carried(nodes, levels, elements), _never_stored(nodes)
         for node in nodes:
             is_small = node.numel <= elements and node not in inner
             kept.update(x for x in node.operands if levels[x] and (levels[node] > levels[x] or not is_small))
@@ -217,7 +236,7 @@ def _stages(
         if node.kind == "input" or not with_data.isdisjoint(node.operands):
             with_data.add(node)
         generations[node] = max((generations[x] + (x in watched) for x in node.operands), default=0)
-        is_storable = node in kept and node.operands and node.numel <= elements
+        is_storable = node in kept and node.operands and _fits(node, elements)
         if node in watched or node in carried or (is_storable and (node in with_data or levels[node] > 1)):
             stages[max(levels[node], 1), generations[node]].append(node)
     return [

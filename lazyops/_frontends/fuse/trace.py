@@ -34,6 +34,7 @@ from lazyops._frontends.fuse.deferred import Deferred, Function, mapped, needs_g
 from lazyops._frontends.fuse.outcome import Outcome
 from lazyops._frontends.fuse.values import Values
 from lazyops._frontends.methods.scans import Scannable
+from lazyops._frontends.torch_functions import binning
 from lazyops._graph import Node, sampling
 from lazyops._graph.expression import Expression
 from lazyops._linalg.exponential_derivatives import matrix_exp
@@ -211,6 +212,9 @@ class Trace(TorchFunctionMode):
         if call and self._leaves_to_torch(call):
             self.ran_in_torch[name] = None
             return self.in_torch(name, function, args, kwargs)
+        if name in binning.IN_PLACE and self._scatters_pairs(args, kwargs):
+            result = self.handle(binning.IN_PLACE[name], args, kwargs, types)
+            return self.handle(Tensor.copy_, (args[0], result), {}, types)
         if name in routes.RESPELLED and args and isinstance(args[0], Deferred):
             with torch_internals.without_torch_functions():
                 other = routes.respelled(name, args, kwargs)
@@ -243,6 +247,10 @@ class Trace(TorchFunctionMode):
                 return attention.body_of(function)(*args, **kwargs)
         finally:
             self._is_in_module = False
+
+    def _scatters_pairs(self, args: Any, kwargs: Any) -> bool:
+        with torch_internals.without_torch_functions():
+            return routes.is_scatter_of_pairs(args, kwargs, self.values)
 
     def _leaves_to_torch(self, call: attention.Call) -> bool:
         with torch_internals.without_torch_functions():

@@ -8,12 +8,13 @@ import torch
 
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._evaluation.shortcuts import evaluate_built, nonzero_positions
-from lazyops._frontends.methods.reductions import Reducible, Result, ValuesAndIndices
+from lazyops._frontends.methods.order_statistics import Rankable
+from lazyops._frontends.methods.reductions import Result, ValuesAndIndices
 from lazyops._frontends.methods.signatures import tensor_unless_lazy
 from lazyops._graph import scans
 
 
-class Scannable(Reducible):
+class Scannable(Rankable):
     __slots__ = ()
 
     def _running(self, name: str, dim: int, dtype: torch.dtype | None, reverse: bool, lazy: bool) -> Result:

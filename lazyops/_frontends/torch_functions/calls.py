@@ -16,13 +16,13 @@ from lazyops._errors import DTypeError, Unsupported
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._frontends.torch_functions import contractions, draws, general, neural
+from lazyops._frontends.torch_functions import binning, contractions, draws, general, neural
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.expression import Expression, operand_of
 
 # By the one rule, these give real tensors unless they are inside a fused function.
 _REDUCING = general.REDUCING | contractions.REDUCING | neural.REDUCING
-SPELLINGS = general.LAZY | contractions.LAZY | neural.LAZY | draws.LAZY | _REDUCING
+SPELLINGS = general.LAZY | contractions.LAZY | neural.LAZY | draws.LAZY | binning.LAZY | _REDUCING
 _RENAMED = {
     "special_expit": "sigmoid",
     "special_gammaln": "lgamma",
@@ -37,7 +37,7 @@ _RENAMED = {
 _UNPREFIXED = (torch.Tensor.__base__, torch.Tensor.split, torch.cdist, torch.special.expit, torch.linalg.norm)
 _MODULES = {"torch.nn.functional": "nn.", torch.nn.functional.gelu.__module__: "nn."}
 _MODULES |= dict.fromkeys(("torch", *(each.__module__ for each in _UNPREFIXED)), "")
-_FIRST_ARGUMENTS = ("condition", "input", "tensors", "x", "x1", "a", "A", "query")
+_FIRST_ARGUMENTS = ("condition", "input", "tensors", "x", "x1", "a", "A", "query", "sorted_sequence")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -145,6 +145,8 @@ def dispatch(
         operands = (*_converted(args[:1], lazy), *_converted(args[1:], convert))
         return call(name_of(function), operands, keywords, lazy=False)
 
+    if (plain := binning.IN_PLACE.get(name_of(function))) and isinstance(args[0], torch.Tensor):
+        return args[0].copy_(dispatch(lazy, plain, (args[0].clone(), *args[1:]), kwargs))
     try:
         try:
             return attempt(lazy)

@@ -15,7 +15,7 @@ from lazyops._codegen.vocabulary import SHORT_AXIS, dtypes
 from lazyops._compat.torch_kinks import FMAX_AT_A_TIE
 from lazyops._errors import ShapeError, Unsupported
 from lazyops._evaluation.shortcuts import nonzero_positions
-from lazyops._frontends.methods.reductions import Reducible, ValuesAndIndices
+from lazyops._frontends.methods.reductions import Reducible
 from lazyops._frontends.methods.views import integers
 from lazyops._graph import elementwise, leaves, shaping, statistics, views
 from lazyops._graph.expression import Expression, node_of, operand_of
@@ -196,13 +196,6 @@ def _extreme(name: str, /, x: Lazy, *args: Any, **kwargs: Any) -> Any:
     return getattr(x, f"{name}_arg{name}" if args or kwargs else name)(*args, **kwargs, lazy=True)
 
 
-def _kthvalue(x: Lazy, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
-    if not 1 <= operator.index(k) <= (x.size(dim) if x.ndim else 1):
-        raise ShapeError(f"kthvalue: k = {k} is out of range for dim {dim} of shape {tuple(x.shape)}")
-    last = [each.narrow(dim, k - 1, 1) if x.ndim else each for each in x.topk(k, dim, False, lazy=True)]
-    return ValuesAndIndices(*(each if keepdim else each.squeeze(dim) for each in last))
-
-
 def _with_mean(spread: Callable[..., Any]) -> Callable[..., Any]:
     def both(x: Lazy, dim: Any = None, unbiased: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:
         mean = x.mean(None if isinstance(dim, bool) else dim, keepdim, lazy=True)
@@ -274,7 +267,6 @@ LAZY: dict[str, Callable[..., Any]] = {
 REDUCING: dict[str, Callable[..., Any]] = {
     "max": functools.partial(_extreme, "max"),
     "min": functools.partial(_extreme, "min"),
-    "kthvalue": _kthvalue,
     "nansum": lambda x, *args, **kwargs: x.masked_fill(x.isnan(), 0).sum(*args, **kwargs, lazy=True),
     "count_nonzero": lambda x, dim=None: x.bool().sum(dim, lazy=True),
     "var_mean": _with_mean(Reducible.var),
