@@ -12,6 +12,7 @@ from lazyops._codegen.schedule.config import Forced
 from lazyops._codegen.schedule.cpu import attention as cpu_attention
 from lazyops._codegen.schedule.cpu import prefetching
 from lazyops._codegen.schedule.cpu import rows as cpu_rows
+from lazyops._codegen.schedule.cpu import scatters as cpu_scatters
 from lazyops._codegen.schedule.cpu import schedules as cpu
 from lazyops._codegen.schedule.gpu import attention, compaction, general, pairwise, scan, windows
 from lazyops._codegen.schedule.gpu import rows as gpu_rows
@@ -20,7 +21,7 @@ from lazyops._codegen.schedule.tensor_cores.tiles import Tile
 from lazyops._codegen.schedule.torch import blocked
 from lazyops._codegen.transform import accuracy, runs, skipping, strips, walks
 from lazyops._evaluation import overlaps
-from lazyops._expansion import blocks, selection
+from lazyops._expansion import blocks, scatters, selection
 
 TUNED = ("windows", "product", "pairwise", "vectors")
 GENERAL = ("reduce", "lanes")
@@ -129,6 +130,9 @@ SETTINGS = {
         selection.Limits: {"local_keys": 0},
         staging.Limits: {"stored_below": 500},
     },
+    # Any scatter has copies of its table: in C for its threads, or as on a GPU for its atomic operations.
+    "copies": {cpu_scatters.Limits: {"min_group_cycles": 64, "cycles_per_byte": 0}},
+    "atomic_copies": {scatters.Limits: {"devices": ("cuda", "cpu"), "crowded": 1}},
     "never_local": {local.Limits: {"min_pairs": math.inf, "min_cpu_pairs": math.inf}},
     # No row fits in registers.
     "long_rows": {gpu_rows.Limits: {"held_words": 0, "min_walked_rows": 0, "walked_block": 32}},

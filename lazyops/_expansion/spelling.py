@@ -82,7 +82,8 @@ def for_compiler(
             case "nonzero":
                 return _with_coordinates(node, elements)
             case "scatter":
-                return scatters.spelled(node, deterministic, setting.device.type)
+                copying = setting.overrides.of(scatters.Limits)
+                return scatters.spelled(node, deterministic, setting.device.type, copying)
         return node
 
     outputs = rewritten(Interner()(canonical(graph.outputs)), spell, {})

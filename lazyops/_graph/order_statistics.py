@@ -168,8 +168,8 @@ class Selection:
 
         return self._with_gradient(found, mean_of_ties)
 
-    def picked(self, ranks: Node) -> tuple[Node, Node]:
-        """The values and their positions, as after a stable sort. Each gives its gradient to that element."""
+    def picked(self, ranks: Node, stable: bool = False) -> tuple[Node, Node]:
+        """The values, and the positions that get their gradients: the first ties, or a stable sort's."""
         found, (values, axes) = self.find(ranks), self._rows
         rank, within, position = len(values.shape) + 1, found.among_ties, leaves.constant(0, torch.int64)
         wanted = views.place(found.key, range(axes + 1), rank)
@@ -177,7 +177,13 @@ class Selection:
         # Find the slice along the first axis, then look inside that slice alone.
         for axis in range(axes, len(values.shape)):
             own = len(ties.shape)
-            here, within = _bin_of(reductions.total(ties, range(axes + 2, own)), within)
+            per_slice = reductions.total(ties, range(axes + 2, own))
+            if stable:
+                here, within = _bin_of(per_slice, within)
+            else:
+                here = reductions.reduce(
+                    "argmax", with_number("minimum", per_slice, 1), axes + 1, torch.int64
+                )
             ties = gathers.at_positions(ties, axes + 1, views.place(here, range(axes + 1), own))
             ties, coordinates[axis] = views.squeeze(ties, axes + 1), here
             position = apply("add", apply("mul", position, leaves.size(values.shape[axis])), here)

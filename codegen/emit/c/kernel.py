@@ -164,18 +164,22 @@ class KernelWriter(LaneWriter):
 
     def scatter(self, target: Load, value: Expr, flag: Expr | None) -> None:
         """Lanes may share a place, so only the additions are scalar code. A flag leaves out zeros."""
-        if flag is not None and self.varies(flag):
-            value = ir.const(1, value.dtype) if ir.is_op(value, "cast") and value.args[0] is flag else value
-            self.hold([flag, *(roots := [value, *target.args])])
-            scope = self.over_flagged(flag, roots)
-        else:
-            self.hold(roots := [value, *target.args])
-            scope = self.computing(roots, self.lanes is not None, pragma=None)
-        with scope:
+        flag = flag if flag is not None and self.varies(flag) else None
+        term = ir.const(1, value.dtype) if ir.is_op(value, "cast") and value.args[0] is flag else value
+        roots, adds = [term, *target.args], self.kernel.task.action == "add"
+
+        def combine() -> None:
             place = self.element(target)
-            if self.kernel.task.action == "max":
-                value = ir.apply("maximum", ir.symbol(place, value.dtype), value)
-            self.line(f"{place} {'+=' if self.kernel.task.action == 'add' else '='} {self.stored(value)};")
+            update = term if adds else ir.apply("maximum", ir.symbol(place, term.dtype), term)
+            self.line(f"{place} {'+=' if adds else '='} {self.stored(update)};")
+
+        if flag is not None:
+            self.hold([flag, *roots])
+            self.over_flagged(flag, roots, combine)
+            return
+        self.hold(roots)
+        with self.computing(roots, self.lanes is not None, "#pragma GCC unroll 4"):
+            combine()
 
     def _compact(self) -> None:
         """A block without a true flag leaves the count as it is. The result's columns are contiguous."""

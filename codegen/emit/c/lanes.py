@@ -138,8 +138,7 @@ class LaneWriter(CWriter):
             self.known[variable] = Text(LANE if start is None else self.variables[variable])
             yield
 
-    @contextmanager
-    def over_flagged(self, flag: Expr, roots: Sequence[Expr]) -> Iterator[None]:
+    def over_flagged(self, flag: Expr, roots: Sequence[Expr], body: Callable[[], None]) -> None:
         """In order, over the lanes where the flag holds. As bits they need no branch that could go wrong."""
         assert self.lanes is not None
         variable, start, count, _ = self.lanes
@@ -160,9 +159,14 @@ class LaneWriter(CWriter):
             with self._loop("step", stop, f"{SIMD} reduction(|: {bits})"):
                 enter("step", [flag])
                 self.line(f"{bits} |= (uint64_t){self.stored(flag)} << step;")
+            with self.braces(f"if ({bits} == UINT64_MAX)"):
+                with self._loop("step", 64, "#pragma GCC unroll 8"):
+                    enter("step", roots)
+                    body()
+                self.line("continue;")
             with self.braces(f"for (; {bits}; {bits} &= {bits} - 1)"):
                 enter(f"__builtin_ctzll({bits})", roots)
-                yield
+                body()
 
     def _loop(self, counter: str, count: object, pragma: str | None) -> AbstractContextManager[None]:
         if pragma:

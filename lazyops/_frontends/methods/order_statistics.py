@@ -71,7 +71,7 @@ class Rankable(Binnable):
         rank = median_rank(selection, skips_nan=name == "nanmedian")
         if axis is None:
             return self._result(shaping.reshape(selection.shared(rank), ()), lazy)
-        return self._pair(selection.picked(rank), axis, keepdim, lazy)
+        return self._pair(selection.picked(rank, stable=True), axis, keepdim, lazy)
 
     def median(self, dim: int | None = None, keepdim: bool = False, *, lazy: bool = False) -> Result:
         """The lower of the two middle elements, exactly, or NaN if there is one. Ties share the gradient.
