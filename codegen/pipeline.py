@@ -40,6 +40,7 @@ from .schedule.gpu import (
     product,
     ranking,
     scan,
+    scatter,
     selecting,
     vectors,
     walks,
@@ -110,7 +111,7 @@ def _triton(target: Target) -> Passes:
             "walk": {"walk": walks.schedule},
             "scan": {"scan": scan.schedule},
             "loops": {"one by one": one_by_one},
-            "scatter": {"local": gpu_local.schedule, "scatter": scan.scatter},
+            "scatter": {"local": gpu_local.schedule, "scatter": scatter.schedule},
             "compact": {
                 "local": gpu_local.schedule,
                 "matrix": searches.schedule,

@@ -14,7 +14,7 @@ from lazyops._codegen.schedule.cpu import prefetching
 from lazyops._codegen.schedule.cpu import rows as cpu_rows
 from lazyops._codegen.schedule.cpu import scatters as cpu_scatters
 from lazyops._codegen.schedule.cpu import schedules as cpu
-from lazyops._codegen.schedule.gpu import attention, compaction, general, pairwise, scan, windows
+from lazyops._codegen.schedule.gpu import attention, compaction, general, pairwise, scan, scatter, windows
 from lazyops._codegen.schedule.gpu import rows as gpu_rows
 from lazyops._codegen.schedule.tensor_cores import finding, redo, repairs
 from lazyops._codegen.schedule.tensor_cores.tiles import Tile
@@ -133,6 +133,8 @@ SETTINGS = {
     # Any scatter has copies of its table: in C for its threads, or as on a GPU for its atomic operations.
     "copies": {cpu_scatters.Limits: {"min_group_cycles": 64, "cycles_per_byte": 0}},
     "atomic_copies": {scatters.Limits: {"devices": ("cuda", "cpu"), "crowded": 1}},
+    # On a GPU, a scatter over any pairs walks its rows in several parts.
+    "binning": {scatter.Limits: {"min_side": 17, "walked_rows": 48}},
     "never_local": {local.Limits: {"min_pairs": math.inf, "min_cpu_pairs": math.inf}},
     # No row fits in registers.
     "long_rows": {gpu_rows.Limits: {"held_words": 0, "min_walked_rows": 0, "walked_block": 32}},

@@ -107,7 +107,7 @@ class Traversal(NamedTuple):
     precedes: Expr
     # It reads the folds' states so far.
     is_needed: Expr
-    # If set, whether a term has something to write or to add to the task's target, what, and at which index.
+    # If set, whether a term has something to write or to add. Then for each target what, and at which index.
     written: tuple[Expr, ...] = ()
 
     @property
@@ -206,6 +206,16 @@ class Kernel:
         return (
             ir.walk((*task.values, *task.targets, *self.traversal.roots)) if self.traversal else task.nodes()
         )
+
+    def scattered(self) -> list[tuple[Load, Expr]]:
+        """What its traversal adds for a term, and where."""
+        assert self.traversal is not None
+        rest, stores = self.traversal.written[1:], []
+        for target in self.task.targets:
+            stop = 1 + len(target.args)
+            stores.append((ir.load(target.buffer, rest[1:stop]), rest[0]))
+            rest = rest[stop:]
+        return stores
 
     def carried(self, scan: ir.Fold, state: Sequence[Expr]) -> list[Expr]:
         """A scan's state in the dtypes in which it passes from block to block."""

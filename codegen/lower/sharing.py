@@ -85,12 +85,22 @@ def _pair_work(task: Task) -> set[Expr]:
     return {node for node in body if isinstance(node, Apply | Part | Load) and rows <= node.free}
 
 
+def _binned(scatter: Task) -> set[Expr]:
+    """The floats on pairs from which its places are computed."""
+    places = ir.walk([at for target in scatter.targets for at in target.args])
+    roots = (x for x in places if x.dtype.is_floating_point and len(x.free) > 1 and x.free <= {*scatter.axes})
+    return {x for x in roots if not isinstance(x, Load)}
+
+
 def _joined(earlier: _Entry, later: _Entry) -> Task | None:
     first, second = earlier.task, later.task
     if first.action != second.action or earlier.stays_alone or later.stays_alone:
         return None
     if first.action != "store":
-        return _side_by_side(first, second) if first.axes == second.axes else None
+        # Histograms of other pairs share no work, and each may skip other tiles.
+        ours, theirs = _binned(first), _binned(second)
+        are_apart = ours and theirs and ours.isdisjoint(theirs)
+        return _side_by_side(first, second) if first.axes == second.axes and not are_apart else None
     if earlier.loop_variables.isdisjoint(later.loop_variables) or earlier.reads.isdisjoint(later.reads):
         return None
     for pairing in itertools.islice(_pairings(first, second), MAX_PAIRINGS):

@@ -26,7 +26,8 @@ def is_narrowed(task: Task) -> bool:
 def repeated(kernels: Iterable[AnyKernel], strips: Strips, changing: set[Buffer]) -> list[AnyKernel]:
     """Kernels that do the same for every strip, such as those that pack the terms, run once."""
     kernels = list(kernels)
-    changing = changing.union(*(kernel.scratch for kernel in kernels))
+    # What a scatter adds to is cleared for each strip, if it is cleared here at all.
+    changing = changing.union(*(x.task.writes() if x.task.scatters else x.scratch for x in kernels))
     once, each_time = [], []
     for kernel in kernels:
         has_offset = not set(kernel.task.nodes()).isdisjoint(strips.offsets)

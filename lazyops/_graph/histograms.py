@@ -53,7 +53,8 @@ def _even_bin(values: Node, bins: int, low: Node, high: Node) -> Node:
     """With torch's operations in torch's order, since each rounds."""
     scaled = apply("mul", apply("sub", values, low), leaves.size(bins, values.dtype))
     quotient = apply("div" if values.dtype.is_floating_point else "quotient", scaled, apply("sub", high, low))
-    return cast(quotient, torch.int32 if bins < 2**30 else torch.int64)
+    # Under a rounding, a GPU divides by the reciprocal with the same result.
+    return cast(apply("trunc", quotient), torch.int32 if bins < 2**30 else torch.int64)
 
 
 def histc(source: Node, bins: int, low: float, high: float) -> Node:

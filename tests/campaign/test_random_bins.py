@@ -17,6 +17,7 @@ DISTANCES = [
     "(p - q).abs().sum(-1)",
     "((p - q) - 4 * ((p - q) / 4).round()).square().sum(-1)",
     "(p - q).square().sum(-1).where(i != j, inf)",
+    "(p[..., 0, :].repeat_interleave(8, -1) @ q.repeat(1, 8).T / 128).nan_to_num(9, 9)",
 ]
 # `K` is a bin below 9, and `W` a weight that is zero for far pairs.
 ENDINGS = [
@@ -27,6 +28,7 @@ ENDINGS = [
     "K.flatten().bincount(W.flatten(), 12)",
     "torch.bucketize(D, w[:5].abs().sort().values).view(-1).bincount()",
     "w[:9].index_add(0, K.flatten(), W.flatten())",
+    "w[:9].index_add(0, K.flatten(), W.flatten()) + D.histc(9, 0, 0.25)",
     "w.new_zeros(9, 2).index_add_(0, K.flatten(), torch.stack([W, -W * W], -1).view(-1, 2))",
     "w.new_zeros(*D.shape[:-1], 9).scatter_add(-1, K, W)",
     "w.new_zeros(*D.shape[:-2], 9, D.shape[-1]).scatter_add(-2, K, W)",
@@ -64,9 +66,9 @@ def random_case(seed):
 @pytest.mark.parametrize("seed", seeds(8))
 def test_every_term_reaches_its_place_once(target, monkeypatch, sanitized, seed):
     choices = random.Random(-seed)
-    settings = [[], ["local"], ["local"], ["skipping"], ["wide_offsets"], ["low_thresholds"]]
+    settings = [[], ["local"], ["local"], ["skipping"], ["strips"], ["wide_offsets"], ["low_thresholds"]]
     copies = choices.choice(["copies", "copies", "atomic_copies"]) if target[0] == "c" else "atomic_copies"
-    thresholds.apply(monkeypatch, copies, *choices.choice(settings))
+    thresholds.apply(monkeypatch, copies, *choices.choice(settings), *["binning"] * (seed % 3 != 1))
     thresholds.force(Forced, rank=choices.choice([0, 0, 1]))
     function, tensors, text = random_case(seed)
     try:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 
@@ -150,8 +152,7 @@ class KernelWriter(LaneWriter):
         stores = list(zip(task.targets, task.values, strict=True))
         self._prepare(task.computed)
         if task.scatters:
-            for target, value in stores:
-                self.scatter(target, value, _where_it_counts(value))
+            self.scatter([(target, value, _where_it_counts(value)) for target, value in stores])
             return
         if not self.kernel.held.isdisjoint(task.targets):
             self.hold(task.values)
@@ -162,24 +163,31 @@ class KernelWriter(LaneWriter):
                 for target, value in group:
                     self.line(f"{self.element(target)} = {self.stored(value)};")
 
-    def scatter(self, target: Load, value: Expr, flag: Expr | None) -> None:
+    def scatter(self, stores: Sequence[tuple[Load, Expr, Expr | None]]) -> None:
         """Lanes may share a place, so only the additions are scalar code. A flag leaves out zeros."""
-        flag = flag if flag is not None and self.varies(flag) else None
-        term = ir.const(1, value.dtype) if ir.is_op(value, "cast") and value.args[0] is flag else value
-        roots, adds = [term, *target.args], self.kernel.task.action == "add"
+        by_flag: dict[Expr | None, list[tuple[Load, Expr]]] = defaultdict(list)
+        for target, value, given in stores:
+            flag = given if given is not None and self.varies(given) else None
+            is_one = ir.is_op(value, "cast") and value.args[0] is flag
+            by_flag[flag].append((target, ir.const(1, value.dtype) if is_one else value))
+        roots = {flag: [x for at, term in own for x in (term, *at.args)] for flag, own in by_flag.items()}
+        self.hold([x for flag, own in roots.items() for x in (flag, *own) if x is not None])
+        for flag, own in by_flag.items():
+            if flag is not None:
+                self.over_flagged(flag, roots[flag], partial(self._combine, own))
+                continue
+            with self.computing(roots[flag], self.lanes is not None, "#pragma GCC unroll 4"):
+                self._combine(own)
 
-        def combine() -> None:
+    def _combine(self, stores: Sequence[tuple[Load, Expr]]) -> None:
+        for target, term in stores:
             place = self.element(target)
-            update = term if adds else ir.apply("maximum", ir.symbol(place, term.dtype), term)
-            self.line(f"{place} {'+=' if adds else '='} {self.stored(update)};")
-
-        if flag is not None:
-            self.hold([flag, *roots])
-            self.over_flagged(flag, roots, combine)
-            return
-        self.hold(roots)
-        with self.computing(roots, self.lanes is not None, "#pragma GCC unroll 4"):
-            combine()
+            if self.kernel.task.action == "add":
+                self.line(f"{place} += {self.stored(term)};")
+            else:
+                self.line(
+                    f"{place} = {self.stored(ir.apply('maximum', ir.symbol(place, term.dtype), term))};"
+                )
 
     def _compact(self) -> None:
         """A block without a true flag leaves the count as it is. The result's columns are contiguous."""

@@ -76,10 +76,11 @@ class TraversalWriter(KernelWriter):
 
     def _write(self, flag: Expr, value: Expr, *index: Expr) -> None:
         result, adds = self.kernel.task.targets[0].buffer, self.kernel.task.scatters
-        self.hold([flag, *[value] * adds])
+        stores = self.kernel.scattered() if adds else []
+        self.hold([flag, *(term for _, term in stores)])
         with self.braces(f"if ({self.any_of(flag)})"):
             if adds:
-                self.scatter(ir.load(result, index), value, flag)
+                self.scatter([(target, term, flag) for target, term in stores])
                 return
             with self.computing([value, *index], True, pragma=None):
                 place = f"{self.argument(result)}[{self.text(index[0])}]"

@@ -81,8 +81,10 @@ class TraversalWriter(KernelWriter):
     def _write(self, flag: Expr, value: Expr, *index: Expr) -> None:
         task = self.kernel.task
         if task.action == "add":
-            self.compute([term := ir.apply("where", flag, value, 0), *index])
-            self._combine(ir.load(task.targets[0].buffer, index), term)
+            stores = [(target, ir.apply("where", flag, term, 0)) for target, term in self.kernel.scattered()]
+            self.compute([x for target, term in stores for x in (term, *target.args)])
+            for target, term in stores:
+                self._combine(target, term)
             return
         self.compute([value, *index], named=[flag])
         pointer = f"{self.argument(task.targets[0].buffer)} + {self.text(index[0]).at(7)}"

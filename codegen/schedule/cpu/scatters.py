@@ -66,11 +66,13 @@ def in_copies(kernel: CpuKernel, context: Context) -> Iterator[CpuKernel]:
         axes, index = _domain(each.shape, dtype)
         yield from context.plan(Task(axes, (ir.load(each, index),), (ir.const(0, each.dtype),)), "clear")
     targets = tuple(ir.load(copies[x.buffer], (copy, *x.args)) for x in task.targets)
-    path = kernel.traversal
+    if path := kernel.traversal:
+        written = (x for target, value in kernel.scattered() for x in (value, copy, *target.args))
+        path = path._replace(written=(path.written[0], *written))
     yield replace(
         kernel,
         task=replace(task, targets=targets),
-        traversal=path and path._replace(written=(*path.written[:2], copy, *path.written[2:])),
+        traversal=path,
         summary=f"{kernel.summary} Each group of programs has a copy of the table.",
         group=group,
     )

@@ -117,13 +117,6 @@ def _of_columns(
     return {x: block for x, block in reversed(blocks.items()) if block > 1}, steps, max(runs, 32 // lanes)
 
 
-def scatter(task: Task, context: Context) -> Answers:
-    """Never tuned or split, since those schedules may visit an output twice."""
-    kernel = walking(task, context) if scans.along_output(task) else general.map_kernel(task)
-    summary = "Scatter: each term goes to its place by an atomic operation."
-    return direct.whole("scatter", replace(kernel, name="scatter", summary=summary), context)
-
-
 def schedule(task: Task, context: Context) -> Answers:
     kernel, processors = walking(task, context), context.architecture.processors
     assert kernel.sweep is not None

@@ -43,13 +43,15 @@ class Sorted:
         yield self._walking(found)
 
     def scattering(self, task: Task, context: Context) -> Iterator[Kernel]:
-        (fold,), (target,) = self.problem.folds, task.targets
-        term = moved([*task.values, *target.args], {terms_of(task): fold.var})
-        found = yield from self._prepared([fold.operands[0].args[0], *term])
-        corner = ir.load(target.buffer, [ir.const(0, at.dtype) for at in target.args])
-        count = ir.cast(found.task.values[0], target.dtype)
-        kernel = self._walking(found._replace(task=Task(found.task.axes, (corner,), (count,), "add")))
-        is_by_rows = all(axis in target.args for axis in self.problem.task.axes)
+        (fold,), stores = self.problem.folds, zip(task.targets, task.values, strict=True)
+        terms = moved(
+            [x for target, value in stores for x in (value, *target.args)], {terms_of(task): fold.var}
+        )
+        found = yield from self._prepared([fold.operands[0].args[0], *terms])
+        corners = tuple(ir.load(x.buffer, [ir.const(0, at.dtype) for at in x.args]) for x in task.targets)
+        counts = tuple(ir.cast(found.task.values[0], x.dtype) for x in task.targets)
+        kernel = self._walking(found._replace(task=Task(found.task.axes, corners, counts, "add")))
+        is_by_rows = all(axis in x.args for axis in self.problem.task.axes for x in task.targets)
         yield from self.machine.scattering(kernel, is_by_rows, context)
 
     def listing(self, task: Task, context: Context) -> Iterator[Kernel]:

@@ -107,8 +107,7 @@ class Problem(NamedTuple):
 def problem_of(task: Task, machine: Machine, context: Context) -> Problem | Refusal | None:
     """None for a task that is small, or has no points."""
     limits, counts = context.limits(Limits), task.action != "store"
-    is_one_sum = task.action == "add" and len(task.values) == 1 and task.values[0].dtype != torch.bool
-    if len(task.axes) <= counts or not (is_one_sum or task.action in ("store", "compact")):
+    if len(task.axes) <= counts or task.action not in ("store", "add", "compact"):
         return None
     if any(isinstance(x, Fold) for x in ir.walk(task.targets)):
         return None
@@ -143,9 +142,10 @@ def problem_of(task: Task, machine: Machine, context: Context) -> Problem | Refu
 
 def _counting(task: Task) -> Task:
     """The terms that a `nonzero` lists, or with which a scatter changes something."""
-    terms, value = terms_of(task), task.values[-1]
+    terms, lists = terms_of(task), task.action == "compact"
+    counts = task.values[-1] if lists else ir.chained("or", [ir.apply("ne", x, 0) for x in task.values])
     rows, over = [x for x in task.axes if x is not terms], ir.var(1, 0, terms.extent, terms.dtype)
-    (flag,) = moved([value if task.action == "compact" else ir.apply("ne", value, 0)], {terms: over})
+    (flag,) = moved([counts], {terms: over})
     count = ir.reduced("sum", over, ir.cast(flag, torch.int32))
     return temporaries.storing(rows, dict.fromkeys(temporaries.slots_for("counts", rows, [count]), count))
 

@@ -1,0 +1,102 @@
+"""The kernels of scatters over pairs: copies of the table, threads, strips and skipped tiles."""
+
+import pytest
+import torch
+
+import lazyops
+from lazyops import LazyTensor
+from lazyops._codegen.emit.triton import triton_module
+from lazyops._codegen.runtime.cpu import c_threads
+from lazyops._codegen.schedule import local
+from lazyops._evaluation import inspection
+from lazyops._expansion import scatters
+from tests import thresholds
+from tests.compiler.test_compile_for_gpu import compiled_module
+from tests.oracle import assert_accurate, assert_same, kernels
+
+in_c = pytest.mark.parametrize("target", [("c", "cpu")], indirect=True)
+
+
+def distances(x, y):
+    return LazyTensor(x)[:, None].dist(y)
+
+
+def c_kernels(expression):
+    setting = inspection.plans.Setting.of(torch.device("cpu"), "c")
+    return setting.compiler().generate(inspection.formula_of([expression._node])).program.kernels
+
+
+@in_c
+def test_any_number_of_threads_gives_the_same_bits(target):
+    x, before, results = torch.rand(1500, 3).double(), torch.get_num_threads(), []
+    d = distances(x, x).flatten()
+    sums = LazyTensor(x.new_zeros(7)).index_add(0, (d * 4).long(), (d * 40).sin(), lazy=True)
+    try:
+        for threads in (1, 2, 5, 5):
+            torch.set_num_threads(threads)
+            results.append(sums.materialize())
+    finally:
+        torch.set_num_threads(before)
+    assert all(map(results[0].equal, results))
+    d = (x[:, None] - x).norm(dim=-1).flatten()
+    assert_accurate(results[0], x.new_zeros(7).index_add(0, (d * 4).long(), (d * 40).sin()), torch.float64)
+    assert max(c_threads._useful_threads(each) for each in c_kernels(sums) if each.task.scatters) >= 8
+
+
+def test_rows_with_places_of_their_own_need_no_copies():
+    d = distances(*torch.empty(2, 5000, 3))
+    by_rows = LazyTensor(torch.empty(5000, 8)).scatter_add(1, d.long(), d, lazy=True)
+    (kernel,) = (each for each in c_kernels(by_rows) if each.task.scatters)
+    assert kernel.programs // kernel.group == 5000 and kernel.task.targets[0].buffer.shape == (5000, 8)
+
+
+@in_c
+def test_copies_are_cleared_for_each_strip(target, monkeypatch):
+    thresholds.apply(monkeypatch, "strips", "copies")
+    x = torch.randint(4, (300, 40)).float()
+    counts = LazyTensor(x).matmul(x.T, lazy=True).histc(9, 50, 140, lazy=True)
+    assert "strips" in counts.explain() and "clear" in kernels(counts)
+    assert_same(counts, (x @ x.T).histc(9, 50, 140))
+
+
+@in_c
+def test_all_passes_of_a_median_see_the_same_bits(target):
+    for width in (3, 40):
+        d = distances(*torch.randn(2, 301, width))
+        median = d.median()
+        assert (d < median).sum() <= 301**2 // 2 < (d <= median).sum()
+
+
+def radial_histograms(x, y):
+    """Two of one set of pairs, which share a kernel, and one of another."""
+    r = x[:, None] - x
+    d = (r - r.round()).square().sum(-1)
+    bins, weights = (d * 512).long().clamp(max=7).flatten(), torch.where(d < 2**-6, d, 0).flatten()
+    other = (x[:, None] - y).square().sum(-1).histc(8, 0, 2**-6)
+    return d.histc(8, 0, 2**-6), x.new_zeros(8).index_add(0, bins, weights), other
+
+
+def test_a_bounded_range_skips_far_tiles(target, monkeypatch):
+    thresholds.apply(monkeypatch, "local", "copies")
+    thresholds.force(local.Limits, leaf_terms=16)
+    x, y = torch.randint(64, (2, 140, 2)) / 64
+    fused = lazyops.fuse(radial_histograms)
+    assert_same(torch.cat(fused(x, y)), torch.cat(radial_histograms(x, y)))
+    assert fused.explain(x, y).count("whose terms change nothing") == 2 * (target[0] != "torch")
+
+
+def test_they_compile_for_a_gpu_and_count_in_32_bits(programs):
+    thresholds.force(scatters.Limits, devices=("cpu",))
+    thresholds.apply(None, "never_local")
+    d = distances(*torch.empty(2, 100_000, 3))
+    d.histc(100, 0, 1), d.median()
+    for program, passes in zip(programs, (1, 2), strict=True):
+        counting = [each for each in program.kernels if each.task.scatters]
+        assert [(x.name, x.task.values[0].dtype) for x in counting] == [("binning", torch.int32)] * passes
+        assert compiled_module(triton_module.emit(program))
+
+
+def test_counts_that_could_pass_32_bits_take_64(programs):
+    thresholds.force(scatters.Limits, devices=("cpu",))
+    distances(*torch.empty(2, 2_000_000, 1)).histc(100, 0, 1)
+    assert {x.values[0].dtype for x in programs[0].tasks if x.scatters} == {torch.int64}
