@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import attention, data, floor, local, matrices, scans, selections, specialists, sweep
+from benchmarks import attention, bins, data, floor, local, matrices, scans, selections, specialists, sweep
 from benchmarks import workloads as w
 from benchmarks.distances import expanded_distances
 
@@ -21,7 +21,7 @@ BOTH_BESIDE_EAGER = ("lazyops", "fuse", "eager")
 # Sections of many short calls, which a short time is enough to measure.
 BRIEFLY_TIMED = ("scans", "cumsum-sizes", "nonzero-sizes", "matmul", "expm", "sweep")
 FIRST_CALLS = ("first", "cpu-first")
-ON_CPU = ("cpu", "cpu-floor", "cpu-local", "cpu-first")
+ON_CPU = ("cpu", "cpu-floor", "cpu-local", "cpu-bins", "cpu-first")
 
 MAIN = {
     "maxplus": w.product(
@@ -240,6 +240,7 @@ SECTIONS = {
     "floor": floor.ON_GPU,
     "attention": attention.WORKLOADS,
     "local": local.ON_GPU,
+    "bins": bins.ON_GPU,
     "variants": _variants(),
     "fast": _fast(),
     "digits": _on_points(*SQUARE, 64, points=data.digits, wanted=("lazyops", *w.PEERS)),
@@ -256,6 +257,7 @@ SECTIONS = {
     "cpu": _cpu(),
     "cpu-floor": floor.ON_CPU,
     "cpu-local": local.ON_CPU,
+    "cpu-bins": bins.ON_CPU,
     "cpu-first": _cpu_first_calls(),
 }
 WORKLOADS = {

@@ -136,7 +136,7 @@ def _fused(name, measured):
 
 
 _CELLS = {
-    **dict.fromkeys(("floor", "attention", "local", "cpu-floor", "cpu-local"), _fused),
+    **dict.fromkeys(("floor", "attention", "local", "bins", "cpu-floor", "cpu-local", "cpu-bins"), _fused),
     "main": _main,
     "variants": _variants,
     "fast": _fast,

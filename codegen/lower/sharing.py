@@ -98,8 +98,8 @@ def _joined(earlier: _Entry, later: _Entry) -> Task | None:
         return None
     if first.action != "store":
         # Histograms of other pairs share no work, and each may skip other tiles.
-        ours, theirs = _binned(first), _binned(second)
-        are_apart = ours and theirs and ours.isdisjoint(theirs)
+        binned = _binned(first), _binned(second)
+        are_apart = all(binned) and binned[0].isdisjoint(binned[1])
         return _side_by_side(first, second) if first.axes == second.axes and not are_apart else None
     if earlier.loop_variables.isdisjoint(later.loop_variables) or earlier.reads.isdisjoint(later.reads):
         return None

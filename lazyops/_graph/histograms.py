@@ -34,6 +34,13 @@ def searched(name: str, sequence: Node, values: Node, right: bool) -> Node:
         is_before = apply("gt" if right else "ge", pivot, values)
         after = apply("minimum", with_number("add", middle, 1), high)
         low, high = where(is_before, low, after), where(is_before, middle, high)
+    if length > 1:  # so that intervals know the result for values that are far away
+        is_beyond = apply(
+            "gt",
+            values,
+            views.narrow(sequence, -1, length - 1, 1) if rank > 1 else views.subscript(sequence, [-1]),
+        )
+        low = where(is_beyond, leaves.size(length, kind), low)
     return views.broadcast_to(low, values.shape)
 
 
@@ -43,6 +50,14 @@ def counted(index: Node, bins: int, weights: Node | None = None, inside: Node | 
     terms = terms if weights is None else weights if inside is None else where(inside, weights, 0)
     places, terms = scatters.placed((bins,), [index], views.broadcast_to(terms, index.shape), "clamp")
     return places.total(terms)
+
+
+def occurrences(index: Node, bins: int, largest: int) -> Node:
+    """The largest is often that of all far pairs. It is counted as what is left, so they can be skipped."""
+    last = leaves.scalar(largest, index.dtype)
+    counts = counted(index, bins, inside=apply("lt", index, last))
+    rest = apply("sub", leaves.size(index.numel), reductions.total(counts, [0]))
+    return where(apply("eq", leaves.iota(bins), cast(last, torch.int64)), rest, counts)
 
 
 def _between(values: Node, low: Node, high: Node) -> Node:

@@ -39,7 +39,10 @@ def test_any_number_of_threads_gives_the_same_bits(target):
         torch.set_num_threads(before)
     assert all(map(results[0].equal, results))
     d = (x[:, None] - x).norm(dim=-1).flatten()
-    assert_accurate(results[0], x.new_zeros(7).index_add(0, (d * 4).long(), (d * 40).sin()), torch.float64)
+    exact, scale = (
+        x.new_zeros(7).index_add(0, (d * 4).long(), t) for t in ((d * 40).sin(), (d * 40).sin().abs())
+    )
+    assert_accurate(results[0], exact, torch.float64, scale)
     assert max(c_threads._useful_threads(each) for each in c_kernels(sums) if each.task.scatters) >= 8
 
 

@@ -152,7 +152,9 @@ class Binnable(Reducible):
         low, high = _extremes(node)
         if low < 0:
             raise SettingError(f"bincount: the integers must not be negative, but the least is {low}")
-        terms = terms and cast(terms, torch.float32 if terms.dtype is torch.float32 else torch.float64)
+        if terms is None:
+            return self._result(histograms.occurrences(node, max(high + 1, least), high), lazy)
+        terms = cast(terms, torch.float32 if terms.dtype is torch.float32 else torch.float64)
         return self._result(histograms.counted(node, max(high + 1, least), terms), lazy)
 
     @tensor_unless_lazy
