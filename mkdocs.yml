@@ -33,6 +33,7 @@ nav:
       - Dense code with @fuse: fuse.md
       - attention.md
       - points.md
+      - bins.md
       - gradients.md
       - precision.md
       - limits.md

@@ -8,7 +8,7 @@ import torch
 
 import lazyops
 from lazyops._codegen.schedule.config import Forced
-from tests import thresholds
+from tests import sanitizer, thresholds
 from tests.campaign import seeds
 from tests.oracle import assert_same
 
@@ -64,7 +64,8 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(8))
-def test_every_term_reaches_its_place_once(target, monkeypatch, sanitized, seed):
+def test_every_term_reaches_its_place_once(target, monkeypatch, seed):
+    sanitizer.install(monkeypatch, most_accesses=10_000)
     choices = random.Random(-seed)
     settings = [[], ["local"], ["local"], ["skipping"], ["strips"], ["wide_offsets"], ["low_thresholds"]]
     copies = choices.choice(["copies", "copies", "atomic_copies"]) if target[0] == "c" else "atomic_copies"

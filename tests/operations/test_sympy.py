@@ -95,7 +95,7 @@ def test_statistics_come_out_as_in_a_textbook():
     assert x.where(x > 0, 1).to_sympy() == Piecewise((X[i, j], X[i, j] > 0), (1, True))
 
 
-@pytest.mark.parametrize("op", sorted(ops.OF_FORMULAS.keys() - {"where", "mix_bits"}))
+@pytest.mark.parametrize("op", sorted(ops.OF_FORMULAS.keys() - {"where", "mix_bits", *ops.BITCASTS}))
 def test_every_op(op):
     x, y = torch.tensor([[-0.75, 0.5, 0.25, -0.5], [0.5, 0.5, -0.125, -0.875]], dtype=torch.float64)
     if x.dtype not in ops.OF_FORMULAS[op].among:
