@@ -7,6 +7,7 @@ import torch
 
 from benchmarks import (
     attention,
+    bins,
     complex_sums,
     data,
     floor,
@@ -32,7 +33,7 @@ BOTH_BESIDE_EAGER = ("lazyops", "fuse", "eager")
 # Sections of many short calls, which a short time is enough to measure.
 BRIEFLY_TIMED = ("scans", "cumsum-sizes", "nonzero-sizes", "matmul", "expm", "sweep")
 FIRST_CALLS = ("first", "cpu-first")
-ON_CPU = ("cpu", "cpu-floor", "cpu-local", "cpu-first")
+ON_CPU = ("cpu", "cpu-floor", "cpu-local", "cpu-bins", "cpu-first")
 
 MAIN = {
     "maxplus": w.product(
@@ -252,6 +253,7 @@ SECTIONS = {
     "attention": attention.WORKLOADS,
     "local": local.ON_GPU,
     "complex": complex_sums.WORKLOADS,
+    "bins": bins.ON_GPU,
     "variants": _variants(),
     "fast": _fast(),
     "digits": _on_points(*SQUARE, 64, points=data.digits, wanted=("lazyops", *w.PEERS)),
@@ -268,6 +270,7 @@ SECTIONS = {
     "cpu": _cpu(),
     "cpu-floor": floor.ON_CPU,
     "cpu-local": local.ON_CPU,
+    "cpu-bins": bins.ON_CPU,
     "cpu-first": _cpu_first_calls(),
 }
 WORKLOADS = {

@@ -136,7 +136,8 @@ def _fused(name, measured):
 
 
 _CELLS = {
-    **dict.fromkeys(("floor", "attention", "local", "complex", "cpu-floor", "cpu-local"), _fused),
+    **dict.fromkeys(("floor", "attention", "local", "complex", "bins"), _fused),
+    **dict.fromkeys(("cpu-floor", "cpu-local", "cpu-bins"), _fused),
     "main": _main,
     "variants": _variants,
     "fast": _fast,

@@ -61,7 +61,7 @@ def for_compiler(
 
     def spell(node: Node) -> Node:
         match node.kind:
-            case "map" if node.op == "detach" or node.op in WITH_KNOWN_VALUE:
+            case "map" if node.op in ("detach", "proxy") or node.op in WITH_KNOWN_VALUE:
                 return node.operands[0]
             case "map" if is_squared_norm(node):
                 return alias(node.operands[0].operands[0], node.dtype)
@@ -83,7 +83,8 @@ def for_compiler(
             case "nonzero":
                 return _with_coordinates(node, elements)
             case "scatter":
-                return scatters.spelled(node, deterministic, setting.device.type)
+                copying = setting.overrides.of(scatters.Limits)
+                return scatters.spelled(node, deterministic, setting.device.type, copying)
         return node
 
     outputs = rewritten(Interner()(canonical(graph.outputs)), spell, {})

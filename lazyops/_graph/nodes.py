@@ -2,8 +2,9 @@
 
 Its kinds are the compiler's, in `codegen/ir/formula.py`, and some that `_expansion` spells in those: because
 their gradient is not that of their spelling, or because the spelling depends on sizes. These have the records
-below, but for "reshape", a "nonzero" with only its flags, and the map "detach", which stops a gradient.
-`complexes` adds some, and takes away all that have a complex dtype before a graph is run.
+below, but for "reshape", a "nonzero" with only its flags, and the maps "detach", which stops a gradient,
+and "proxy", which sends it elsewhere. `complexes` adds some, and takes away all that have a complex dtype
+before a graph is run.
 """
 
 from __future__ import annotations

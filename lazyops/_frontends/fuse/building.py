@@ -44,6 +44,7 @@ from lazyops._frontends.fuse.deferred import (
 )
 from lazyops._frontends.fuse.tape import Twin, twin_of
 from lazyops._frontends.fuse.values import Values
+from lazyops._frontends.methods.binning import Histogram
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._frontends.torch_functions.factories import FACTORIES
@@ -241,7 +242,7 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
     is_view = bool(args and nodes) and (is_view or routes.gives_view(name, args, nodes[0].shape))
     call, tensors = equivalents.call_of(name, function, args, kwargs, nodes, is_view)
     lazy.require_accepted(name, call, tensors)
-    has_gradient = lazy.needs_gradient and name != "detach"
+    has_gradient = lazy.needs_gradient and name not in ("detach", "histc")
     sources = lazy.twins(tensors) if has_gradient else ()
 
     def deferred(position: int, node: Node) -> Tensor:
@@ -265,7 +266,7 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
         halves.pass_on(name, args, parts, values.is_small)
     if isinstance(result, Expression):
         return parts[0]
-    if isinstance(result, ValuesAndIndices):
+    if isinstance(result, ValuesAndIndices | Histogram):
         return getattr(torch.return_types, name)(parts)
     return rebuilt(result, list(parts)) if is_decomposed else parts
 

@@ -16,13 +16,13 @@ from lazyops._errors import DTypeError, Unsupported
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._frontends.torch_functions import complexes, contractions, decomposing, draws, general, neural
+from lazyops._frontends.torch_functions import binning, complexes, contractions, decomposing, draws, general, neural
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.expression import Expression, operand_of
 
 # By the one rule, these give real tensors unless they are inside a fused function.
 _REDUCING = general.REDUCING | complexes.REDUCING | contractions.REDUCING | neural.REDUCING
-SPELLINGS = general.LAZY | complexes.LAZY | contractions.LAZY | neural.LAZY | draws.LAZY | _REDUCING
+SPELLINGS = general.LAZY | complexes.LAZY | contractions.LAZY | neural.LAZY | draws.LAZY | binning.LAZY | _REDUCING
 _OTHER_REDUCTIONS = {
     "median", "nanmedian", "mode", "quantile", "nanquantile", "aminmax", "nanmean", "kthvalue", "tensordot",
     "trapezoid", "trapz", "cumulative_trapezoid", "linalg_multi_dot", "linalg_matrix_norm", "linalg_norm",
@@ -41,7 +41,7 @@ _RENAMED = {
 _UNPREFIXED = (torch.Tensor.__base__, torch.Tensor.split, torch.cdist, torch.special.expit, torch.linalg.norm)
 _MODULES = {"torch.nn.functional": "nn.", torch.nn.functional.gelu.__module__: "nn."}
 _MODULES |= dict.fromkeys(("torch", *(each.__module__ for each in _UNPREFIXED)), "")
-_FIRST_ARGUMENTS = ("condition", "input", "tensors", "x", "x1", "a", "A", "query")
+_FIRST_ARGUMENTS = ("condition", "input", "tensors", "x", "x1", "a", "A", "query", "sorted_sequence")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -173,6 +173,8 @@ def dispatch(
         operands = (*_converted(args[:1], lazy), *_converted(args[1:], convert))
         return _with_lazy_results(function, operands, keywords)
 
+    if (plain := binning.IN_PLACE.get(name_of(function))) and isinstance(args[0], torch.Tensor):
+        return args[0].copy_(dispatch(lazy, plain, (args[0].clone(), *args[1:]), kwargs))
     try:
         try:
             return attempt(lazy)
