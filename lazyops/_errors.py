@@ -44,7 +44,7 @@ class UnsupportedOperationError(NotImplementedError):
 
 
 class LargeResultWarning(UserWarning):
-    """A reduction was stored although it is far larger than its inputs, and was probably meant to be lazy."""
+    """A reduction or a selection was stored although it is far larger than its inputs."""
 
 
 def is_internal(frame: FrameType) -> bool:
@@ -63,6 +63,12 @@ def _users_frame() -> tuple[int, FrameType | None]:
 def users_stack_level() -> int:
     """The `stacklevel` that makes the caller's warning point at the user's line."""
     return _users_frame()[0]
+
+
+def users_line() -> tuple[str, int]:
+    """The file and the number of the line, for a warning that comes later."""
+    frame = _users_frame()[1]
+    return ("<unknown>", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
 
 def unsupported(reason: str) -> UnsupportedOperationError:

@@ -66,6 +66,37 @@ class LazyTensor(Scannable):
         sources = [self._origin[0].source] if hasattr(self, "_origin") else []
         return _pickling.bottom_up(self, walk([self._node, *sources]))
 
+    # Selections and replaced elements
+
+    def masked_select(self, mask: Any) -> LazyTensor:
+        """As `torch.masked_select`. The mask is read now."""
+        return self._as_function(torch.masked_select, mask)
+
+    def scatter(self, dim: int, index: Any, src: Any = None, *, value: Any = None) -> LazyTensor:
+        """As `torch.scatter`, for a few indices in each row."""
+        return self._as_function(torch.scatter, dim, index, value if src is None else src)
+
+    def index_fill(self, dim: int, index: Any, value: Any) -> LazyTensor:
+        """As `torch.index_fill`."""
+        return self._as_function(torch.index_fill, dim, index, value)
+
+    def index_put(self, indices: Sequence[Any], values: Any, accumulate: bool = False) -> LazyTensor:
+        """As `torch.index_put`, for one mask, or indices on the first one or two dimensions."""
+        return self._as_function(torch.index_put, tuple(indices), values, accumulate)
+
+    def masked_scatter(self, mask: Any, source: Any) -> LazyTensor:
+        """As `torch.masked_scatter`. The mask is counted now."""
+        return self._as_function(torch.masked_scatter, mask, source)
+
+    def _as_function(self, function: Callable[..., Any], *args: Any) -> LazyTensor:
+        def lazy(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(lazy, value))
+            return LazyTensor(value) if isinstance(value, np.ndarray) else value
+
+        result: LazyTensor = self.__torch_function__(function, (), (self, *lazy(args)))
+        return result
+
     # Inspection
 
     def source(

@@ -21,6 +21,7 @@ from lazyops._codegen.schedule.torch import blocked
 from lazyops._codegen.transform import accuracy, runs, skipping, strips, walks
 from lazyops._evaluation import overlaps
 from lazyops._expansion import blocks, selection
+from lazyops._selections import listings
 
 TUNED = ("windows", "product", "pairwise", "vectors")
 GENERAL = ("reduce", "lanes")
@@ -100,6 +101,8 @@ SETTINGS = {
     "repaired": {repairs.Limits: {"min_pairs": 0, "min_terms": 64, "min_rows": 3}},
     # Windows take their schedule, in blocks that the interpreter runs quickly.
     "small_windows": {windows.Limits: {"min_work": 0, "blocks": ((3, 4),), "min_steps": 4, "max_turns": 100}},
+    # No mask's positions are listed at once, and to list them later gives a warning.
+    "lazy_selections": {listings.Limits: {"small_mask": 0, "workspace": 0, "neighbours": 0}},
     # A row of `nonzero` has several parts.
     "short_parts": {compaction.Limits: {"write_block": 256, "count_block": 512, "many_rows": 64}},
     # A short axis of `topk` has groups, also under a block mask, and a small table has strips.

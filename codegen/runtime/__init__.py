@@ -10,7 +10,7 @@ from .cache import disk_cache
 from .cache.kernels import NoCache, kernel_cache
 from .cpu import c_compiler
 from .cuda import triton_toolchain
-from .memory import ResultTooLargeError, allocated
+from .memory import ResultTooLargeError, TooManyPositions, allocated, most_positions
 from .plan import Plan, peak_bytes
 from .torch_internals import private
 from .tuning import seconds_of

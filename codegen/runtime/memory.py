@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -31,6 +33,13 @@ _GRANULE, _LARGE = 512, 2**20
 
 class ResultTooLargeError(torch.OutOfMemoryError, MemoryError):
     """A result, or it and its temporaries, does not fit in the device's memory."""
+
+
+class TooManyPositions(Exception):
+    """A `nonzero` has counted more than `most_positions`, and so lists none. Its argument is the count."""
+
+
+most_positions: ContextVar[float] = ContextVar("lazyops_most_positions", default=math.inf)
 
 
 def allocated(size: int, device: torch.device) -> int:

@@ -159,6 +159,8 @@ class Plan:
             self._verify(found)
         else:
             rows = count.item()
+        if rows > memory.most_positions.get():
+            raise memory.TooManyPositions(rows)
         shape, dtype = (rows, self._results[0].shape[1]), self._results[0].dtype
         if self.device.type == "cpu" and rows * shape[1] * dtype.itemsize >= memory.CHECKED_FROM_BYTES:
             memory.require_room([dense_buffer("out", shape, dtype)], self.device)

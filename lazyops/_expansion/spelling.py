@@ -62,6 +62,8 @@ def for_compiler(
         match node.kind:
             case "map" if node.op == "detach":
                 return node.operands[0]
+            case "map" if node.op == "detach_unless":
+                return views.broadcast_to(node.operands[1], node.shape)
             case "map" if is_squared_norm(node):
                 return alias(node.operands[0].operands[0], node.dtype)
             case "reshape" | "cat":

@@ -91,6 +91,7 @@ SLOPES: dict[str, Callable[..., Slopes]] = SLOPES_OF_METHODS | {
     "clamp_min": lambda x, bound, out: _clamping(x, bound, inside=x > bound, outside=x < bound),
     "clamp_max": lambda x, bound, out: _clamping(x, bound, inside=x < bound, outside=x > bound),
     "where": lambda condition, a, b, out: (None, _only(condition), _only(~condition)),
+    "detach_unless": lambda condition, x, out: (None, _only(condition)),
     "relu": lambda x, out: (_only(~(x <= 0)),),
     # Not `sign`, which would fix the order of the sums in x.
     "abs": lambda x, out: ([(x > 0).to(x.dtype) - (x < 0).to(x.dtype)],),

@@ -56,11 +56,6 @@ def by_indices(source: Node, indices: Mapping[int, Node], mode: Mode = "wrap") -
 
 def along_last_axis(source: Node, index: Node) -> Node:
     """What a lone lazy subscript means."""
-    if index.dtype is torch.bool:
-        raise DTypeError(
-            f"a lone lazy subscript must be an integer, but got {index.dtype} {index.shape} for shape "
-            f"{source.shape}. Use where() to mask, t[k, ...] to select as torch does, or take_along_dim."
-        )
     require_integer("index", index, source)
     if len(source.shape) == 1:
         return pick(source, index.shape, {0: index}, mode="wrap")

@@ -2,7 +2,8 @@
 
 Its kinds are the compiler's, in `codegen/ir/formula.py`, and some that `_expansion` spells in those: because
 their gradient is not that of their spelling, or because the spelling depends on sizes. These have the records
-below, but for "reshape", a "nonzero" with only its flags, and the map "detach", which stops a gradient.
+below, but for "reshape", a "nonzero" with only its flags, the map "detach", which stops a gradient, and the
+map "detach_unless", which has the values of its second operand and stops a gradient where its first is false.
 """
 
 from __future__ import annotations
@@ -111,6 +112,19 @@ class Node(HasAttr):
         return Node(self.kind, self.attr, self.shape, self.dtype, tuple(operands))
 
 
+class Unlisted:
+    """An input's data that most formulas can do without, and that is not stored: a selection's positions."""
+
+    requires_grad = False
+
+    def resolved(self, roots: Sequence[Node]) -> list[Node]:
+        """The same values from a graph that has no such input."""
+        raise NotImplementedError
+
+    def read(self) -> torch.Tensor:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, eq=False)
 class FlatGraph:
     """A graph without its data. Steps are plain tuples, which are quick to build and to hash.
@@ -161,6 +175,8 @@ def flatten(roots: Sequence[Node]) -> tuple[FlatGraph, list[Node], list[Any]]:
                 continue
             if not operands:
                 if node.kind == "input":
+                    if isinstance(node.data, Unlisted):
+                        return flatten(node.data.resolved(roots))
                     inputs.append(node)
                 elif node.kind == "scalar":
                     scalars.append(node.data)

@@ -28,6 +28,7 @@ from lazyops._frontends.fuse import (
     memory,
     randomness,
     routes,
+    selections,
     writes,
 )
 from lazyops._frontends.fuse.deferred import (
@@ -82,12 +83,20 @@ def as_formula(values: Values, name: str, function: Function, args: Any, kwargs:
     is_where = name == "torch.where" and len(args) + len(kwargs) == 1
     if (name in ("nonzero", "argwhere") or is_where) and not is_write:
         return _positions(values, tensors_in((args, kwargs))[0], is_where or kwargs.get("as_tuple", False))
+    if name == "masked_select" and not is_write:
+        name, function, kwargs, args = (
+            "__getitem__",
+            Tensor.__getitem__,
+            {},
+            selections.alike(values, *args, **kwargs),
+        )
     if name == "__getitem__" and not writes.is_basic(args[1]):
-        args = (args[0], _subscript(values, args[1]))
+        source, key = selections.unnested(values, *args)
+        args = (source, _subscript(values, key, source))
         if routes.only_views(name, args):
             raise Unsupported("it is a view")
     elif name == "__setitem__" and not writes.is_basic(args[1]) and values.has_pairs(args[0]):
-        args = (args[0], _subscript(values, args[1], reads_masks=False), args[2])
+        args = (args[0], _subscript(values, args[1], None), args[2])
     if not args and "input" in kwargs:
         args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
     build = functools.partial(_write if is_write else _result, values, name, function)
@@ -129,6 +138,8 @@ def _layer(values: Values, function: Function, operands: list[Tensor]) -> Any:
 def _positions(values: Values, flags: Tensor, as_tuple: bool) -> Any:
     if not flags.is_cuda and not values.has_pairs(flags):
         raise Unsupported("torch is quicker")
+    if as_tuple and flags.ndim:
+        return selections.positions(values, flags)
     node = values.node_of(flags, records=False)
     values.ran_apart["nonzero"] = None
     with values.reading(node):
@@ -145,8 +156,8 @@ def _as_number(values: Values, value: Tensor) -> Any:
     return stored.item() if stored.dtype in _INTEGERS else stored
 
 
-def _subscript(values: Values, key: Any, reads_masks: bool = True) -> tuple[Any, ...]:
-    """As a tuple, so that a lone index means what it does in torch."""
+def _subscript(values: Values, key: Any, source: Tensor | None) -> tuple[Any, ...]:
+    """As a tuple, so that a lone index means what it does in torch. For a write there is no source."""
     as_number = functools.partial(_as_number, values)
     items: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
@@ -157,10 +168,11 @@ def _subscript(values: Values, key: Any, reads_masks: bool = True) -> tuple[Any,
         elif item.dtype not in (torch.bool, torch.uint8):
             # To torch an integer with no dimensions is a number, and gives a view.
             items.append(item if torch_internals.in_transform() else as_number(item))
-        elif not reads_masks:
+        elif source is None:
             items.append(item)
-        elif item.dtype is torch.bool and values.has_pairs(item):
-            items += _positions(values, item, as_tuple=True)
+        elif selections.is_large_mask(values, item):
+            selections.require_fit(source, key, item)
+            items += selections.positions(values, item, source.device)
         else:
             mask = values.read(item, "indexing by a mask", "its result's shape depends on the data")
             items.append(mask.bool())

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyops._frontends.fuse.deferred import Deferred, layout_of, tensors_in
-from lazyops._frontends.fuse.values import SIZE_FLOOR, Values
+from lazyops._frontends.fuse import memory
+from lazyops._frontends.fuse.deferred import Deferred, layout_of, root_of, tensors_in
+from lazyops._frontends.fuse.values import SIZE_FLOOR, SIZE_RATIO, Values
 from lazyops._frontends.fuse.writes import is_basic
 
 # These read nothing but the shape, the dtype or the device.
@@ -42,7 +43,7 @@ _RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
 COPIES = {"clone", "contiguous"}
 JOINS = {"cat", "concat", "concatenate", "stack"}
 # These are left to torch, unless their operand is a large formula, as a mask or a bias on pairs is.
-OF_MASKS = {"nn.pad", "nn.embedding"}
+OF_MASKS = {"nn.pad", "nn.embedding", "scatter", "index_fill", "index_put", "masked_scatter"}
 # These return their operand itself if there is nothing to convert.
 CONVERSIONS = {"to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double"}
 # torch refuses some dtypes or keywords for these, though a formula could be made. Their miniatures tell.
@@ -115,6 +116,14 @@ def only_views(name: str, args: Sequence[Any]) -> bool:
     return name in _PLAIN_VIEWS or name == "contiguous" or (name == "__getitem__" and is_basic(args[1]))
 
 
+def _selects_from_little(args: Sequence[Any], values: Values) -> bool:
+    """A stored mask counts as a large input, but the source and the positions take far more bytes."""
+    masks = [x for x in tensors_in(args[1:]) if x.dtype is torch.bool and x.ndim > 1]
+    is_beyond = any(x.numel() * x.ndim * 8 > memory.spare_bytes(x.device) for x in masks)
+    is_formula = isinstance(args[0], Deferred) and isinstance(root_of(args[0]), Deferred)
+    return not (values.has_pairs(args) or values.is_bulky(args[0]) or (is_beyond and is_formula))
+
+
 def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], values: Values) -> bool:
     has_pairs = values.has_pairs
     if name in JOINS:
@@ -131,7 +140,12 @@ def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
         return not any(map(values.is_large_formula, tensors_in((args, kwargs))[:1]))
     if name == "__getitem__":
         has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
-        return has_mask and not has_pairs(args) and not values.is_bulky(args[0])
+        return has_mask and _selects_from_little(args, values)
+    if name == "masked_select":
+        return _selects_from_little(tensors_in((args, kwargs)), values)
+    if name in ("pdist", "combinations"):
+        pairs = len(points) ** 2 if (points := tensors_in((args, kwargs))[0]).ndim else 0
+        return pairs <= max(SIZE_FLOOR, SIZE_RATIO * values.largest_input())
     if name in ("norm", "linalg_norm", "linalg_vector_norm"):  # a count, to which torch gives no gradient
         order = args[1] if args[1:] else kwargs.get("p", kwargs.get("ord"))
         return isinstance(order, int | float) and not order and not has_pairs((args, kwargs))

@@ -129,7 +129,8 @@ def _store(results: list[Node], shifted: set[Node], steps: set[Node]) -> bool:
     inputs = [node for node in nodes if node.kind == "input"]
     pullback = Pullback([x for x in inputs if x.data.requires_grad and torch.is_grad_enabled()], 0)
     records = any(map(pullback.is_active, results))
-    tensors = [(copies.copy_of(x.data) if records else x.data).to(device_of(first)) for x in inputs]
+    given = (x.data if isinstance(x.data, Tensor) else x.data.read() for x in inputs)
+    tensors = [(copies.copy_of(x) if records else x).to(device_of(first)) for x in given]
     # For the backward pass, by when these nodes may have become leaves.
     own: dict[Node, Node] = {}
     for x in nodes:

@@ -21,6 +21,7 @@ from lazyops._frontends.fuse.inputs import Inputs, Leaf
 from lazyops._frontends.fuse.tape import Twin, twin_of
 from lazyops._graph import Node, device_of, walk
 from lazyops._graph.elementwise import detached
+from lazyops._selections import selecting
 
 # A value is of the order of the inputs up to this many times the largest, and always up to the floor.
 # A larger one is pairwise: it stays a formula if it can, and is otherwise stored only within the workspace.
@@ -219,7 +220,7 @@ class Values:
             return owner
         # It must not raise the measure by which later values are small.
         self.inputs.intermediate_sizes.add(owner.numel())
-        if self._fits(owner):
+        if self._fits(owner) or selecting.warns_of_storing(owner.node):
             return owner
         cause = f"{name} cannot be fused, as {reason}"
         size = f"a pairwise value of shape {owner.node.shape}, {readable_bytes(owner.nbytes)}"

@@ -13,14 +13,12 @@ import torch
 from lazyops._errors import DTypeError, ShapeError, Unsupported
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse.deferred import tensors_in
-from lazyops._frontends.methods.reductions import Reducible
-from lazyops._frontends.torch_functions import draws
+from lazyops._frontends.torch_functions import draws, overwrites
 from lazyops._frontends.torch_functions.general import Lazy, positions
 from lazyops._gradients import transposes
-from lazyops._graph import Node, gathers, leaves, shaping, views
-from lazyops._graph.elementwise import cast, describe, where
+from lazyops._graph import Node, shaping
+from lazyops._graph.elementwise import cast, describe
 from lazyops._graph.expression import Expression
-from lazyops._graph.shapes import axis_of
 
 _OPERATORS = (
     "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift",
@@ -43,7 +41,7 @@ _WRITING_UNANNOUNCED = {
     "instance_norm", "nn.instance_norm", "nn.embedding", "nn.embedding_bag",
     "fused_moving_avg_obs_fake_quant",
 }  # fmt: skip
-BY_INDEX = {"__setitem__", "index_fill_", "scatter_"}
+BY_INDEX = {"__setitem__", "index_fill_", "index_put_", "masked_scatter_", "scatter_"}
 
 
 def written_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -101,15 +99,6 @@ def contents_after(name: str, target: Lazy, args: Sequence[Any], kwargs: Mapping
     return cast(result._node, target.dtype)
 
 
-def _copy(target: Lazy, value: Any) -> Lazy:
-    if not isinstance(value, Expression):
-        return target.masked_fill(True, value)
-    node = cast(value._node, target.dtype)
-    if value.ndim > target.ndim:
-        node = views.squeeze(node, tuple(range(value.ndim - target.ndim)))
-    return target._wrap(views.expand(node, target.shape))
-
-
 def _fill_diagonal(target: Lazy, fill_value: float, wrap: bool = False) -> Lazy:
     if target.ndim != 2 or wrap:
         raise Unsupported("it is lazy for a matrix, without wrap")
@@ -120,64 +109,21 @@ def _fill_diagonal(target: Lazy, fill_value: float, wrap: bool = False) -> Lazy:
 def _set_item(target: Lazy, key: Any, value: Any) -> Lazy:
     if is_basic(key):
         part = target[key]
-        return target._wrap(written_through(part._node, target._node, _copy(part, value)._node))
+        return target._wrap(
+            written_through(part._node, target._node, overwrites.broadcast_like(part, value)._node)
+        )
     items = key if isinstance(key, tuple) else (key,)
-    match items:
-        case (Expression() as rows, Expression() as columns) if (
-            _is_range(rows, target) and columns.shape == rows.shape and columns.dtype is not torch.bool
-        ):
-            mask = _picked(columns, target.shape[1])[:, None] == positions(target, target.shape[1])
-            return _where(mask, 0, _copy(target[:, 0], value)[:, None], target)
-    if isinstance(value, Expression) and value.ndim:
-        raise Unsupported("through this index it takes one number")
-    *before, index = items
-    if not isinstance(index, Reducible) or not all(_is_whole(item) for item in before):
-        raise Unsupported("it is lazy for slices, one index or mask, or one column in each row")
-    is_mask = index.dtype in (torch.bool, torch.uint8)
-    axis = target.ndim - (index.ndim if is_mask else 1) if Ellipsis in before else len(before)
-    if not 0 <= axis < target.ndim or (is_mask and index.shape != target.shape[axis : axis + index.ndim]):
-        raise ShapeError(f"an index of shape {tuple(index.shape)} does not fit {describe([target._node])}")
-    if not is_mask:
-        size = target.shape[axis]
-        index = (_picked(index.reshape(-1), size)[:, None] == positions(target, size)).any(0, lazy=True)
-    return _where(index.bool(), axis, _copy(target, value), target)
-
-
-def _index_fill(target: Lazy, dim: int, index: Lazy, value: Any) -> Lazy:
-    return _set_item(target, (*[slice(None)] * axis_of("index_fill_", dim, target.shape), index), value)
-
-
-def _scatter(target: Lazy, dim: int, index: Lazy, value: Any) -> Lazy:
-    axis = axis_of("scatter_", dim, target.shape)
-    covers = index.ndim == target.ndim and all(
-        index.shape[other] == size for other, size in enumerate(target.shape) if other != axis
-    )
-    if isinstance(value, Expression) or not covers:
-        raise Unsupported("it is lazy for one number, and an index for every row")
-    size = target.shape[axis]
-    mask = (_picked(index, size)[..., None] == positions(target, size)).any(axis, lazy=True)
-    return target.masked_fill(mask.movedim(-1, axis), value)
+    places = [k for k, item in enumerate(items) if not _is_whole(item)]
+    indices = items[places[0] : places[-1] + 1] if places else ()
+    axis = places[0] if places else 0
+    if any(item is Ellipsis for item in items[:axis]):
+        masks = (x for x in indices if isinstance(x, Expression) and x.dtype in (torch.bool, torch.uint8))
+        axis = target.ndim - len(items[axis:]) - sum(mask.ndim - 1 for mask in masks)
+    return overwrites.put(target, axis, indices, value)
 
 
 def _is_whole(item: Any) -> bool:
     return item is Ellipsis or (isinstance(item, slice) and item == slice(None))
-
-
-def _picked(index: Lazy, size: int) -> Lazy:
-    """Reading the indices from a range wraps and checks them."""
-    return index._wrap(gathers.by_indices(leaves.iota(size), {0: index._node}))
-
-
-def _where(mask: Lazy, axis: int, value: Lazy, target: Lazy) -> Lazy:
-    placed = views.place(mask._node, range(axis, axis + mask.ndim), target.ndim)
-    return target._wrap(where(placed, value._node, target._node))
-
-
-def _is_range(index: Expression, target: Lazy) -> bool:
-    node = index._node
-    if node.kind == "view" and transposes.moving_terms(node) == [(0, ((0, 1),))]:  # it was given a device
-        node = node.operands[0]
-    return node.kind == "iota" and target.ndim >= 2 and index.shape == node.shape == target.shape[:1]
 
 
 def written_through(view: Node, base: Node, contents: Node) -> Node:
@@ -200,12 +146,12 @@ def _shows_each_element_once(view: Node) -> bool:
 
 
 _WRITES: dict[str, Callable[..., Lazy]] = {
-    "copy_": _copy,
-    "fill_": _copy,
-    "zero_": functools.partial(_copy, value=0),
+    "copy_": overwrites.broadcast_like,
+    "fill_": overwrites.broadcast_like,
+    "zero_": functools.partial(overwrites.broadcast_like, value=0),
     "fill_diagonal_": _fill_diagonal,
     "__setitem__": _set_item,
-    "index_fill_": _index_fill,
-    "scatter_": _scatter,
+    "index_fill_": overwrites.index_fill,
+    "scatter_": overwrites.scatter,
     **draws.FILLS,
 }

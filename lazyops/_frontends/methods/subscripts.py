@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from lazyops._compat import numpy_inputs
-from lazyops._evaluation.shortcuts import nonzero_positions
 from lazyops._graph import Node, Shape, gathers, leaves, views
+from lazyops._selections import selecting
 
 _ALL = slice(None)
 _BASIC = frozenset({int, slice, type(None)})
@@ -29,6 +29,9 @@ def is_basic(key: Sequence[Any], shape: Shape) -> bool:
 
 def subscript(source: Node, key: Sequence[Any]) -> Node:
     """`key` is the subscript as a tuple, with nodes in place of lazy tensors."""
+    if (lone := selecting.lone_mask(key, len(source.shape), _rank_if_mask)) is not None:
+        source, flags = selecting.unnested(source, key[lone[0]], lone[1])
+        key = (*[_ALL] * lone[1], flags)
     items = _without_ellipsis([_normalised(item, source) for item in key], source.shape)
     basic: list[Any] = []
     indices: dict[int, Node] = {}
@@ -57,11 +60,23 @@ def subscript(source: Node, key: Sequence[Any]) -> Node:
     return gathers.by_indices(result, indices) if indices else result
 
 
+def _rank_if_mask(item: Any) -> int | None:
+    return len(item.shape) if isinstance(item, Node) and item.dtype is torch.bool else None
+
+
+def _mask(flags: Node, source: Node) -> _Mask:
+    vector = flags if flags.shape else views.unsqueeze(flags, 0)
+    is_placed = vector.device is not None or source.device is None
+    return _Mask(
+        flags.shape, selecting.positions(vector if is_placed else leaves.pinned(vector, source.device))
+    )
+
+
 def _normalised(item: Any, source: Node) -> Any:
     if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
         return item
     if isinstance(item, Node) and item.dtype is torch.bool:
-        return _Mask(item.shape, list(map(leaves.from_tensor, nonzero_positions(item, as_tuple=True))))
+        return _mask(item, source)
     if isinstance(item, np.integer):
         return operator.index(item)
     if isinstance(item, bool | np.bool_ | list | tuple | range):
@@ -72,7 +87,9 @@ def _normalised(item: Any, source: Node) -> Any:
         item = numpy_inputs.tensor_of(item) if is_mask else leaves.from_array(item)
     if isinstance(item, torch.Tensor):
         if item.dtype in (torch.bool, torch.uint8):
-            leaves.from_tensor(item)  # which refuses a sparse one
+            flags = leaves.from_tensor(item)  # which refuses a sparse one
+            if flags.dtype is torch.bool and selecting.may_be_many(flags):
+                return _mask(flags, source)
             positions = torch.atleast_1d(item).nonzero(as_tuple=True)
             return _Mask(tuple(item.shape), [leaves.from_tensor(each) for each in positions])
         item = leaves.from_tensor(item)

@@ -66,7 +66,7 @@ class Viewable(Expression):
 
     def __getitem__(self: V, key: Any) -> V:
         """Index as torch does, except that a lone integer LazyTensor picks along the last axis."""
-        if isinstance(key, Expression):
+        if isinstance(key, Expression) and key.dtype is not torch.bool:
             return self._wrap(gathers.along_last_axis(self._node, key._node))
         items = key if isinstance(key, tuple) else (key,)
         if subscripts.is_basic(items, self._node.shape):

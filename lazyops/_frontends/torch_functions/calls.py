@@ -16,13 +16,14 @@ from lazyops._errors import DTypeError, Unsupported
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._frontends.torch_functions import contractions, decomposing, draws, general, neural
+from lazyops._frontends.torch_functions import contractions, decomposing, draws, general, neural, overwrites, selections
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.expression import Expression, operand_of
 
 # By the one rule, these give real tensors unless they are inside a fused function.
 _REDUCING = general.REDUCING | contractions.REDUCING | neural.REDUCING
 SPELLINGS = general.LAZY | contractions.LAZY | neural.LAZY | draws.LAZY | _REDUCING
+SPELLINGS |= selections.LAZY | overwrites.LAZY
 _OTHER_REDUCTIONS = {
     "median", "nanmedian", "mode", "quantile", "nanquantile", "aminmax", "nanmean", "kthvalue", "tensordot",
     "trapezoid", "trapz", "cumulative_trapezoid", "linalg_multi_dot", "linalg_matrix_norm", "linalg_norm",

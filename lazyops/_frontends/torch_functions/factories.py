@@ -13,8 +13,9 @@ from lazyops._compat import torch_internals
 from lazyops._errors import Unsupported
 from lazyops._frontends.methods.views import integers
 from lazyops._frontends.torch_functions import draws
-from lazyops._graph import Node, leaves, sampling, views
+from lazyops._graph import Node, leaves, sampling, shaping, views
 from lazyops._graph.elementwise import apply, cast, masked_fill, result_dtype
+from lazyops._selections import listings, selecting
 
 
 def _placed(node: Node, dtype: torch.dtype, device: Any = None, **options: Any) -> Node:
@@ -85,6 +86,20 @@ def _eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None, **op
     return _placed(apply("eq", rows, columns), dtype or torch.get_default_dtype(), **options)
 
 
+def _triangle(is_upper: bool) -> Callable[..., Node]:
+    def indices(row: int, col: int, offset: int = 0, *, dtype: Any = None, **options: Any) -> Node:
+        rows, columns, dtype = operator.index(row), operator.index(col), dtype or torch.int64
+        if min(rows, columns) < 0 or dtype not in (torch.int32, torch.int64):
+            raise Unsupported("it needs sizes, and an integer dtype of 32 bits or more")
+        if rows * columns <= listings.limits().small_mask:
+            raise Unsupported("torch is quicker")
+        device = _placed(leaves.iota(0), dtype, **options).device
+        both = selecting.triangle(rows, columns, operator.index(offset), is_upper, device)
+        return cast(shaping.stack(both, 0), dtype)
+
+    return indices
+
+
 def _random(sampler: draws.Sampler) -> Callable[..., Node]:
     def random(*sizes: Any, size: Any = None, **options: Any) -> Node:
         return draws.drawn(sampler, integers(sizes) if size is None else size, **options)
@@ -97,6 +112,8 @@ _RANDOM = {"rand": _random(sampling.uniform), "randn": _random(sampling.normal)}
 ON_THE_DEFAULT_DEVICE: dict[str, Callable[..., Node]] = {
     "arange": _arange,
     "eye": _eye,
+    "tril_indices": _triangle(is_upper=False),
+    "triu_indices": _triangle(is_upper=True),
     **_FILLING,
     **_RANDOM,
 }
