@@ -12,7 +12,7 @@ from lazyops._codegen import pipeline
 from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Input, Step
 from lazyops._errors import ShapeError
 from lazyops._expansion import blocks, scatters, selection
-from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions
+from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions, views
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
 from lazyops._graph.elementwise import alias, cast
 from lazyops._graph.softmax_sums import canonical

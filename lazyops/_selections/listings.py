@@ -116,11 +116,42 @@ def from_numbers(flat: FlatGraph, scalars: tuple[float, ...], device: torch.devi
     return int(result)
 
 
-class Triangle(Listing):
-    """The positions of `tril_indices` or `triu_indices`. They have a closed form, and are never stored.
+class Regular(Listing):
+    """Its positions have a closed form, and are never stored."""
 
-    An upper triangle is a lower one, read backwards.
-    """
+    @property
+    def position_bytes(self) -> int:
+        return 0
+
+    def columns(self, given_elements: int) -> Sequence[Node]:
+        return self.located(leaves.iota(self.count))
+
+    def ranks(self) -> Node:
+        """For each element, how many come before it."""
+        raise NotImplementedError
+
+    def located(self, position: Node) -> Sequence[Node]:
+        """The row and the column of the element at each position."""
+        raise NotImplementedError
+
+
+class OffDiagonal(Regular):
+    def __init__(self, size: int, device: torch.device) -> None:
+        flags = apply("ne", *(leaves.narrow_positions(size, axis, 2) for axis in (0, 1)))
+        super().__init__(flags, size * (size - 1), device)
+
+    def ranks(self) -> Node:
+        i, j = (leaves.positions(size, axis, 2) for axis, size in enumerate(self.flags.shape))
+        column = apply("sub", j, cast(apply("gt", j, i), torch.int64))
+        return apply("add", apply("mul", i, leaves.size(self.flags.shape[0] - 1)), column)
+
+    def located(self, position: Node) -> Sequence[Node]:
+        i, k = (apply(op, position, leaves.size(self.flags.shape[0] - 1)) for op in ("quotient", "fmod"))
+        return i, apply("add", k, cast(apply("ge", k, i), torch.int64))
+
+
+class Triangle(Regular):
+    """The positions of `tril_indices` or `triu_indices`. An upper triangle is a lower one, read backwards."""
 
     def __init__(self, rows: int, columns: int, offset: int, is_upper: bool, device: torch.device) -> None:
         offset = min(max(offset, -rows), columns)
@@ -135,10 +166,6 @@ class Triangle(Listing):
         self._is_upper = is_upper
         super().__init__(flags, self._in_growing + (rows - self._empty - self._growing) * columns, device)
 
-    @property
-    def position_bytes(self) -> int:
-        return 0
-
     def _mirrored(self, position: Node, length: int) -> Node:
         return apply("sub", length - 1, position) if self._is_upper else position
 
@@ -150,15 +177,10 @@ class Triangle(Listing):
         return apply("add", apply("bitwise_right_shift", twice, leaves.constant(1, torch.int64)), in_full)
 
     def ranks(self) -> Node:
-        """For each element, how many come before it."""
         i, j = (self._mirrored(leaves.positions(n, axis, 2), n) for axis, n in enumerate(self.flags.shape))
         return self._mirrored(apply("add", self._before(apply("sub", i, self._empty)), j), self.count)
 
-    def columns(self, given_elements: int) -> Sequence[Node]:
-        return self.located(leaves.iota(self.count))
-
     def located(self, position: Node) -> Sequence[Node]:
-        """The row and the column of the element at each position."""
         (rows, columns), slope = self.flags.shape, 2.0 * self._first - 1
         k = self._mirrored(position, self.count)
         # The root of `_before(row) == k`, in a form that does not cancel. Its rounding may cost one row.

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lazyops._codegen.vocabulary import SHORT_AXIS, Coordinate, Gather, Mode, Scatter, dtypes
+from lazyops._codegen.vocabulary import SHORT_AXIS, Coordinate, Gather, Mode, Reduce, Scatter, dtypes
 from lazyops._gradients import pushdown, transposes
 from lazyops._gradients.pushdown import Place, Reindexing
 from lazyops._graph import (
@@ -25,6 +25,7 @@ from lazyops._graph import (
     Unlisted,
     gathers,
     leaves,
+    opaque,
     rearrangements,
     reductions,
     shaping,
@@ -32,11 +33,13 @@ from lazyops._graph import (
     views,
     walk,
 )
-from lazyops._graph.elementwise import apply, mapped, truth, where
+from lazyops._graph.elementwise import apply, detached, mapped, truth, where
+from lazyops._graph.opaque import Opaque
 from lazyops._selections import forms
+from lazyops._selections.compaction import compacted
 from lazyops._selections.forms import Form, Mask
 from lazyops._selections.guards import Guards, is_linear
-from lazyops._selections.listings import Listing, Triangle
+from lazyops._selections.listings import Listing, Regular
 from lazyops._selections.rebuilding import has_data, over, rebuilt
 
 _DIVISIONS = ("floor_divide", "remainder", "fmod", "quotient")
@@ -82,6 +85,8 @@ class Rewrite:
         self.forms: dict[Node, Form] = {}
         # Each node in its own shape, with the reductions under it masked.
         self._plain: dict[Node, Node] = {}
+        # For a selection in a shape that has no form, the same elements as a vector.
+        self._vectors: dict[Node, Node] = {}
         self.guarded = Guards()
         # Equal masks must be equal nodes, and so must the terms that several reductions share.
         self._once = functools.cache(lambda build, *arguments: build(*arguments))
@@ -89,18 +94,59 @@ class Rewrite:
         listings = {x.data.listing for x in nodes if isinstance(x.data, Position)}
         counts = {each.count for each in listings if has_data(each.flags)}
         for node in nodes:
-            self._plain[node] = over(node, [self._plain[each] for each in node.operands])
-            if isinstance(position := node.data, Position):
-                mask = self.whole(position.listing)
-                dense = leaves.positions(mask.span[position.axis], position.axis, len(mask.span))
-                self.forms[node] = Form(dense, mask, position.listing)
-            elif node.kind == "size" and node.attr and any(node.attr % count == 0 for count in counts):
+            self._visit(node)
+            if node.kind == "size" and node.attr and any(node.attr % count == 0 for count in counts):
                 self._plain[node] = leaves.scalar(node.attr, torch.int64)  # or each count would need a plan
-            elif node.numel and (form := next(filter(None, map(self.forms.get, node.operands)), None)):
-                if isinstance(found := self._of(node, form), Form):
-                    self.forms[node] = found
-                elif found is not None:
-                    self._plain[node] = found
+
+    def _visit(self, node: Node) -> Node:
+        self._plain[node] = over(node, [self._plain[each] for each in node.operands])
+        if isinstance(position := node.data, Position):
+            mask = self.whole(position.listing)
+            dense = leaves.positions(mask.span[position.axis], position.axis, len(mask.span))
+            self.forms[node] = Form(dense, mask, position.listing)
+        elif node.numel and (form := next(filter(None, map(self.forms.get, node.operands)), None)):
+            if isinstance(found := self._of(node, form), Form):
+                self.forms[node] = found
+                if node.kind == "reshape" and found.mask.rows:
+                    flags = self.flags(found.mask, found.rank)
+                    self._plain[node] = compacted(
+                        self.guarded(found.full(), flags), flags, found.mask, node.shape
+                    )
+            elif found is not None:
+                self._plain[node] = found
+            elif node.kind == "reshape":
+                self._vectors[node] = self._reshaped(node.operands[0], (node.numel,))
+        elif self._vectors and node.numel:
+            self._of_uneven(node)
+        return node
+
+    def _reshaped(self, source: Node, shape: Shape) -> Node:
+        return source if source.shape == shape else self._visit(shaping.reshape(source, shape))
+
+    def _of_uneven(self, node: Node) -> None:
+        """A selection in a shape that is not the mask's rows can still be mapped, reshaped or reduced whole."""
+        vectors, source = self._vectors, node.operands[0] if node.operands else node
+        if node.kind == "map" and all(x in vectors or x.numel == 1 for x in node.operands):
+            if all(x.numel == 1 for x in node.operands) or any(
+                x.numel not in (1, node.numel) for x in node.operands
+            ):
+                return
+            vectors[node] = self._visit(
+                mapped(node, [vectors.get(x) or self._reshaped(x, ()) for x in node.operands])
+            )
+        elif node.kind == "reshape" and source in vectors:
+            if form := self.forms.get(same := self._reshaped(vectors[source], node.shape)):
+                self.forms[node], self._plain[node] = form, self._plain[same]
+            else:
+                vectors[node] = vectors[source]
+        elif node.kind in ("reduce", "amax") and not node.shape:
+            name = reductions.name_and_axes(node)[0]
+            while source not in vectors and source.kind == "reduce" and source.attr.name == name:
+                source = source.operands[0]
+            if source in vectors and name in ("sum", "prod", "max", "min"):
+                attr = Amax(name, (0,)) if node.kind == "amax" else Reduce(name, 0)
+                whole = self._visit(Node(node.kind, attr, (), node.dtype, (vectors[source],)))
+                self._plain[node] = self._plain[whole]
 
     def listed(self, roots: Sequence[Node]) -> list[Node]:
         """The roots, with the positions that they still read."""
@@ -131,6 +177,8 @@ class Rewrite:
                 return self._of_joined(node)
             case "scatter":
                 return self._of_scatter(node, form)
+            case "opaque":
+                return self._of_opaque(node, form)
             case "reduce" | "amax":
                 return self._of_reduction(node, form)
             case "topk" if node.axis == form.mask.axis:
@@ -164,8 +212,8 @@ class Rewrite:
         if (form := self.forms.get(operand)) is not None:
             return form.dense if form.mask.shifted(added) == mask else None
         source = views.with_rank(plain, rank)
-        triangle = _triangle_of(mask, listing)
-        ranks = triangle.ranks() if triangle else self._once(forms.ranks, mask)
+        regular = _regular(mask, listing)
+        ranks = regular.ranks() if regular else self._once(forms.ranks, mask)
         places: list[Place] = [views.following(mask.dense_axis(k)) for k in range(rank)]
         places[mask.axis] = mask.placed(ranks, rank)
         shape = mask.dense_shape(tuple(max(size, 1) for size in source.shape))
@@ -203,6 +251,29 @@ class Rewrite:
         attr = node.attr._replace(axis=mask.dense_axis(node.axis))
         dense = Node(node.kind, attr, mask.dense_shape(node.shape, span), node.dtype, tuple(operands))
         return Form(dense, mask, form.listing)
+
+    def _of_opaque(self, node: Node, form: Form) -> Form | None:
+        """If it treats the selected elements apart. It might refuse the others, which become the first one."""
+        place, mask = next(k for k, x in enumerate(node.operands) if x in self.forms), form.mask
+        rows = next((x for x in opaque.rows_by_axis(node).values() if x.operands[place] == mask.axis), None)
+        if rows is None or mask.rows:
+            return None
+        operands = []
+        for operand, axis in zip(node.operands, rows.operands, strict=True):
+            if axis is None:
+                operands.append(self._plain[operand])
+                continue
+            own, rank = Mask(mask.flags, axis), len(operand.shape)
+            if (dense := self.spread(operand, own, rank, form.listing)) is None:
+                return None
+            flags, first = self.flags(own, rank), self._plain[self._visit(views.narrow(operand, axis, 0, 1))]
+            filling = views.with_axes(detached(first), own.span_axes[1:])
+            operands.append(forms.merged(where(flags, self.guarded(dense, flags), filling), own.span_axes))
+        axis = rows.results[node.record(Opaque).part]
+        assert axis is not None
+        result = Mask(mask.flags, axis)
+        dense = opaque.on_rows(node, rows, operands)
+        return Form(_reshaped(dense, result.dense_shape(node.shape)), result, form.listing)
 
     def _of_indices(self, node: Node, form: Form) -> Form | None:
         """Of a gather whose indices are selected, as all selections are at first."""
@@ -296,12 +367,12 @@ class Rewrite:
         """Of a few elements of a selection, such as the first or a label's."""
         mask = form.mask
         asked = Reindexing.of(node.operands[0], node.shape, places)
-        triangle, work = _triangle_of(mask, form.listing), math.prod(asked.shape) * sum(mask.span)
-        if not triangle and work > MAX_SEARCH_PASSES * mask.flags.numel * _width(form):
+        regular, work = _regular(mask, form.listing), math.prod(asked.shape) * sum(mask.span)
+        if not regular and work > MAX_SEARCH_PASSES * mask.flags.numel * _width(form):
             return None
         position, rows = asked.position(asked.places[mask.axis]), [asked.places[row] for row in mask.rows]
         found = list(asked.places)
-        span = triangle.located(position) if triangle else forms.located(mask, rows, position, asked.shape)
+        span = regular.located(position) if regular else forms.located(mask, rows, position, asked.shape)
         found[mask.axis : mask.axis + 1] = span
         return _at(self.guarded(form.full(), self.flags(mask, form.rank)), node.shape, found)
 
@@ -409,8 +480,8 @@ class Rewrite:
         return Node("scatter", attr, node.shape, node.dtype, (dense, *indices))
 
 
-def _triangle_of(mask: Mask, listing: Listing) -> Triangle | None:
-    return listing if isinstance(listing, Triangle) and mask.flags is listing.flags else None
+def _regular(mask: Mask, listing: Listing) -> Regular | None:
+    return listing if isinstance(listing, Regular) and mask.flags is listing.flags else None
 
 
 def _filled_outside(flags: Node, value: Node, filling: float) -> Node:

@@ -16,11 +16,23 @@ from lazyops._compat import torch_internals
 from lazyops._evaluation import copies
 from lazyops._evaluation.evaluate import evaluate, listeners
 from lazyops._evaluation.shortcuts import evaluate_built
-from lazyops._graph import CPU, FlatGraph, Node, device_of, flatten, gathers, leaves, reductions, views, walk
+from lazyops._graph import (
+    CPU,
+    FlatGraph,
+    Node,
+    device_of,
+    flatten,
+    gathers,
+    leaves,
+    reductions,
+    shaping,
+    views,
+    walk,
+)
 from lazyops._graph.elementwise import apply, cast, where
 from lazyops._selections import forms, listings
 from lazyops._selections.forms import Mask
-from lazyops._selections.listings import POSITION_BYTES, Listing, Triangle
+from lazyops._selections.listings import POSITION_BYTES, Listing, OffDiagonal, Triangle
 from lazyops._selections.rebuilding import rebuilt
 from lazyops._selections.rewriting import Position, Rewrite, listings_under
 
@@ -181,6 +193,34 @@ def triangle(rows: int, columns: int, offset: int, is_upper: bool, device: torch
     if listing.count > 1:
         return _unlisted(listing, device)
     return [views.on_device(column, device) for column in listing.columns(0)]
+
+
+def off_diagonal(view: Node) -> Node:
+    """As a selection, if it is `flatten()[1:].view(n - 1, n + 1)[:, :-1]` of a formula, or the mirror image.
+
+    Read through those views, the pairs would have no rows and columns. The result's data is the view.
+    """
+    rows = view.operands[0]
+    cut = rows.operands[0].under("alias")
+    if cut.kind != "view" or (flat := cut.operands[0].under("alias")).kind != "reshape":
+        return view
+    if (matrix := flat.operands[0]).under("view", "alias").kind == "input":
+        return view
+    *batch, n = matrix.shape[:-1] or (0,)
+    shapes = [(n, n), (n * n,), (n * n - 1,), (n - 1, n + 1), (n - 1, n)]
+    if [x.shape for x in (matrix, flat, cut, rows, view)] != [(*batch, *shape) for shape in shapes]:
+        return view
+    if {_start(cut), _start(view)} != {0, 1} or n * n <= listings.limits().small_mask:
+        return view
+    indices = _unlisted(OffDiagonal(n, device_of(matrix)), matrix.device)
+    selection = gathers.by_indices(matrix, dict(enumerate(indices, len(batch))), "clamp")
+    return Node("map", "alias", view.shape, view.dtype, (shaping.reshape(selection, view.shape),), data=view)
+
+
+def _start(view: Node) -> int | None:
+    """Of a view that only slices the last axis."""
+    is_plain = all(terms == ((axis, 1),) for axis, (_, terms) in enumerate(view.coordinates))
+    return view.coordinates[-1].offset if is_plain else None
 
 
 def warns_of_storing(value: Node) -> bool:

@@ -13,6 +13,7 @@ import lazyops
 from lazyops import LazyTensor
 from lazyops._evaluation.evaluate import listeners
 from lazyops._evaluation.plans import plan_for
+from lazyops._evaluation.strips import planning
 from lazyops._selections import listings
 from lazyops._selections.rewriting import listings_under
 from tests import thresholds
@@ -29,6 +30,7 @@ pytestmark = [
 @pytest.fixture
 def lazy_selections(monkeypatch):
     thresholds.apply(monkeypatch, "lazy_selections")
+    thresholds.force(planning.Limits, workspace=400_000)
 
 
 def points(n=N):
@@ -65,6 +67,16 @@ def rows(x):
 def far(x):
     d = distances(x)
     return d[d > 1]
+
+
+def off_diagonal(s):
+    return s.flatten()[:-1].view(len(s) - 1, len(s) + 1)[:, 1:]
+
+
+def written_through_views(x, t):
+    s = x @ x.T
+    s.flatten()[1:].view(len(s) - 1, len(s) + 1)[:, :-1].mul_(t)
+    return s.logsumexp(1) + off_diagonal(s).sum()
 
 
 def simclr(x, t):
@@ -145,11 +157,23 @@ REDUCED = {
     "rows picked": lambda x, t: F.cross_entropy(rows(x) / t, torch.arange(len(x)) * 7 % (len(x) - 1)),
     "rows' winners": lambda x, t: rows(x).argmax(1),
     "rows' topk": lambda x, t: rows(x).topk(3).values,
+    "uneven rows": lambda x, t: ((x @ x.T)[others(x)].view(len(x) - 1, -1) * t).exp().mean(),
+    "rows sorted": lambda x, t: rows(x).sort(1).values[:, len(x) // 2],
+    "rows' best places": lambda x, t: rows(x).topk(3).indices,
+    "rows' columns": lambda x, t: rows(x).cumsum(1)[:, 1:].mean(0),
+    "rows across": lambda x, t: (rows(x)[1:] * rows(x)[:-1].T).sum(1),
+    "each sorted": lambda x, t: (x[:, None] - x)[distances(x) > 1].sort(1).values.exp().mean(0),
+    "by views": lambda x, t: off_diagonal(x @ x.T * t).flatten().pow_(2).sum() + off_diagonal(x @ x.T).amax(),
+    "rows by views": lambda x, t: off_diagonal(x @ x.T).reshape(len(x), -1).logsumexp(1),
+    "views' own rows": lambda x, t: off_diagonal(x @ x.T).sum(1),
     "pdist": lambda x, t: torch.pdist(x).square().mul(-t).exp().mean().log(),
     "pdist's orders": lambda x, t: F.pdist(x, 1).std() + F.pdist(x, math.inf).min() + F.pdist(x, 3).mean(),
     "two pdists": lambda x, t: (torch.pdist(x) / torch.pdist(x[:, :2]) - t).square().sum(),
     "pdist's running sum": lambda x, t: torch.pdist(x).cumsum(0)[::997],
-    **{f.__name__: f for f in (simclr, coulomb, cut_off, listed, square_form, written_back)},
+    **{
+        f.__name__: f
+        for f in (simclr, coulomb, cut_off, listed, square_form, written_back, written_through_views)
+    },
     "combinations": products_of_combinations,
 }
 RETURNED = {
@@ -202,6 +226,7 @@ STEPS = [
     lambda s, m: s.transpose(0, -1),
     lambda s, m: s.flatten(),
     lambda s, m: s.reshape(m, -1) if s.numel() % m == 0 else s,
+    lambda s, m: s.reshape(-1, 2) if s.numel() % 2 == 0 else s,
     lambda s, m: s.flip(0),
     lambda s, m: s[1:] if len(s) > 1 else s,
     lambda s, m: s[torch.tensor([0, -1, 0])],

@@ -129,6 +129,8 @@ def _is_whole(item: Any) -> bool:
 def written_through(view: Node, base: Node, contents: Node) -> Node:
     """The base's contents once a view of it has the given ones."""
     while view is not base:
+        if view.op == "alias" and view.data is not None:  # a view that has become a selection
+            view = view.data
         if view.kind == "reshape":
             contents = shaping.reshape(contents, view.operands[0].shape)
         elif view.kind == "view" and _shows_each_element_once(view):

@@ -15,6 +15,7 @@ from lazyops._frontends.methods import subscripts
 from lazyops._graph import elementwise, gathers, leaves, shaping, views
 from lazyops._graph.expression import Expression, node_of
 from lazyops._graph.shapes import axes_of, axis_of
+from lazyops._selections import selecting
 
 V = TypeVar("V", bound="Viewable")
 Dims = int | Sequence[int] | None
@@ -70,7 +71,8 @@ class Viewable(Expression):
             return self._wrap(gathers.along_last_axis(self._node, key._node))
         items = key if isinstance(key, tuple) else (key,)
         if subscripts.is_basic(items, self._node.shape):
-            return self._wrap(views.subscript(self._node, items))
+            view = views.subscript(self._node, items)
+            return self._wrap(selecting.off_diagonal(view) if self._node.kind == "reshape" else view)
         nodes = [item._node if isinstance(item, Expression) else item for item in items]
         return self._wrap(subscripts.subscript(self._node, nodes))
 
