@@ -20,6 +20,7 @@ from lazyops._codegen.schedule.tensor_cores.tiles import Tile
 from lazyops._codegen.schedule.torch import blocked
 from lazyops._codegen.transform import accuracy, runs, skipping, strips, walks
 from lazyops._evaluation import overlaps
+from lazyops._evaluation.strips import planning
 from lazyops._expansion import blocks, selection
 from lazyops._selections import listings
 
@@ -102,7 +103,10 @@ SETTINGS = {
     # Windows take their schedule, in blocks that the interpreter runs quickly.
     "small_windows": {windows.Limits: {"min_work": 0, "blocks": ((3, 4),), "min_steps": 4, "max_turns": 100}},
     # No mask's positions are listed at once, and to list them later gives a warning.
-    "lazy_selections": {listings.Limits: {"small_mask": 0, "workspace": 0, "neighbours": 0}},
+    "lazy_selections": {
+        listings.Limits: {"small_mask": 0, "sparse_share": 0, "neighbours": 0},
+        planning.Limits: {"workspace": 100_000},
+    },
     # A row of `nonzero` has several parts.
     "short_parts": {compaction.Limits: {"write_block": 256, "count_block": 512, "many_rows": 64}},
     # A short axis of `topk` has groups, also under a block mask, and a small table has strips.

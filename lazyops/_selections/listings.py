@@ -14,14 +14,17 @@ from torch import Tensor
 
 from lazyops import _options
 from lazyops._codegen.runtime import readable_bytes
+from lazyops._codegen.vocabulary import ceil_div
 from lazyops._compat import torch_internals
 from lazyops._errors import LargeResultWarning, users_line
 from lazyops._evaluation.evaluate import evaluate, evaluate_flat
-from lazyops._graph import CPU, FlatGraph, Node, flatten, leaves, reductions, views
+from lazyops._evaluation.strips.planning import workspace_of
+from lazyops._graph import CPU, FlatGraph, Node, flatten, leaves, reductions, shaping, views
 from lazyops._graph.elementwise import apply, cast, where
 
 POSITION_BYTES = 8
 MAX_KNOWN_MASKS = 256
+MAX_RANGE, _BASE = 2**20, 2**10
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,6 @@ class Limits:
     # And those of this share, if they are so few for each row that they are not pairwise.
     neighbours_share: float = 1 / 32
     neighbours: int = 256
-    # In place of the device's.
-    workspace: int | None = None
 
 
 def limits() -> Limits:
@@ -42,8 +43,7 @@ def limits() -> Limits:
 
 
 def workspace_bytes(device: torch.device) -> int:
-    chosen = limits().workspace
-    return _options.Setting.of(device, "torch").compiler().target.workspace if chosen is None else chosen
+    return workspace_of(_options.Setting.of(device, "torch"))
 
 
 class Listing:
@@ -119,12 +119,20 @@ def from_numbers(flat: FlatGraph, scalars: tuple[float, ...], device: torch.devi
 class Regular(Listing):
     """Its positions have a closed form, and are never stored."""
 
+    # Equal for equal masks.
+    key: Hashable
+
     @property
     def position_bytes(self) -> int:
         return 0
 
     def columns(self, given_elements: int) -> Sequence[Node]:
-        return self.located(leaves.iota(self.count))
+        if self.count <= MAX_RANGE:
+            return self.located(leaves.iota(self.count))
+        # The compiler takes a range for data, and would store as many pairs, but not one that merges axes.
+        high, low = leaves.positions(ceil_div(self.count, _BASE), 0, 2), leaves.iota(_BASE)
+        every = shaping.flatten(apply("add", apply("mul", high, leaves.constant(_BASE, torch.int64)), low))
+        return self.located(views.narrow(every, 0, 0, self.count))
 
     def ranks(self) -> Node:
         """For each element, how many come before it."""
@@ -139,6 +147,7 @@ class OffDiagonal(Regular):
     def __init__(self, size: int, device: torch.device) -> None:
         flags = apply("ne", *(leaves.narrow_positions(size, axis, 2) for axis in (0, 1)))
         super().__init__(flags, size * (size - 1), device)
+        self.key = size
 
     def ranks(self) -> Node:
         i, j = (leaves.positions(size, axis, 2) for axis, size in enumerate(self.flags.shape))
@@ -163,7 +172,7 @@ class Triangle(Regular):
         self._first = min(max(lower + 1, 1), columns)
         self._growing = min(columns - self._first, rows - self._empty)
         self._in_growing = self._growing * self._first + math.comb(self._growing, 2)
-        self._is_upper = is_upper
+        self._is_upper, self.key = is_upper, (rows, columns, offset, is_upper)
         super().__init__(flags, self._in_growing + (rows - self._empty - self._growing) * columns, device)
 
     def _mirrored(self, position: Node, length: int) -> Node:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -36,7 +36,7 @@ from lazyops._graph import (
 from lazyops._graph.elementwise import apply, detached, mapped, truth, where
 from lazyops._graph.opaque import Opaque
 from lazyops._selections import forms
-from lazyops._selections.compaction import compacted
+from lazyops._selections.compaction import compacted, expanded_by_one
 from lazyops._selections.forms import Form, Mask
 from lazyops._selections.guards import Guards, is_linear
 from lazyops._selections.listings import Listing, Regular
@@ -87,6 +87,7 @@ class Rewrite:
         self._plain: dict[Node, Node] = {}
         # For a selection in a shape that has no form, the same elements as a vector.
         self._vectors: dict[Node, Node] = {}
+        self._regulars: dict[Hashable, Regular] = {}
         self.guarded = Guards()
         # Equal masks must be equal nodes, and so must the terms that several reductions share.
         self._once = functools.cache(lambda build, *arguments: build(*arguments))
@@ -100,40 +101,44 @@ class Rewrite:
 
     def _visit(self, node: Node) -> Node:
         self._plain[node] = over(node, [self._plain[each] for each in node.operands])
+        given = [form for each in node.operands if (form := self.forms.get(each))]
         if isinstance(position := node.data, Position):
-            mask = self.whole(position.listing)
-            dense = leaves.positions(mask.span[position.axis], position.axis, len(mask.span))
-            self.forms[node] = Form(dense, mask, position.listing)
-        elif node.numel and (form := next(filter(None, map(self.forms.get, node.operands)), None)):
-            if isinstance(found := self._of(node, form), Form):
-                self.forms[node] = found
-                if node.kind == "reshape" and found.mask.rows:
-                    flags = self.flags(found.mask, found.rank)
-                    self._plain[node] = compacted(
-                        self.guarded(found.full(), flags), flags, found.mask, node.shape
-                    )
-            elif found is not None:
-                self._plain[node] = found
-            elif node.kind == "reshape":
-                self._vectors[node] = self._reshaped(node.operands[0], (node.numel,))
-        elif self._vectors and node.numel:
+            listing, axis = position.listing, position.axis
+            if isinstance(listing, Regular):
+                listing = self._regulars.setdefault(listing.key, listing)
+            mask = self.whole(listing)
+            self.forms[node] = Form(leaves.positions(mask.span[axis], axis, len(mask.span)), mask, listing)
+        elif given and node.numel:
+            self._carry(node, min(given, key=lambda form: isinstance(form.listing, Regular)))
+        elif any(x in self._vectors or x.under("reduce") in self._vectors for x in node.operands):
             self._of_uneven(node)
         return node
+
+    def _carry(self, node: Node, form: Form) -> None:
+        found = self._of(node, form)
+        if isinstance(found, Node):
+            self._plain[node] = found
+        elif found is not None:
+            self.forms[node], mask = found, found.mask
+            if node.kind == "reshape" and mask.rows:
+                flags = self.flags(mask, found.rank)
+                self._plain[node] = compacted(self.guarded(found.full(), flags), flags, mask, node.shape)
+        elif node.kind == "reshape":
+            self._vectors[node] = self._reshaped(node.operands[0], (node.numel,))
 
     def _reshaped(self, source: Node, shape: Shape) -> Node:
         return source if source.shape == shape else self._visit(shaping.reshape(source, shape))
 
     def _of_uneven(self, node: Node) -> None:
-        """A selection in a shape that is not the mask's rows can still be mapped, reshaped or reduced whole."""
-        vectors, source = self._vectors, node.operands[0] if node.operands else node
-        if node.kind == "map" and all(x in vectors or x.numel == 1 for x in node.operands):
-            if all(x.numel == 1 for x in node.operands) or any(
-                x.numel not in (1, node.numel) for x in node.operands
-            ):
-                return
-            vectors[node] = self._visit(
-                mapped(node, [vectors.get(x) or self._reshaped(x, ()) for x in node.operands])
-            )
+        """In a shape that is not the mask's rows, a selection can be mapped, reshaped or reduced whole."""
+        vectors, source = self._vectors, node.operands[0]
+        if (
+            node.kind == "map"
+            and node.numel > 1
+            and all(x.numel == 1 or (x in vectors and x.numel == node.numel) for x in node.operands)
+        ):
+            operands = [vectors.get(x) or self._reshaped(x, ()) for x in node.operands]
+            vectors[node] = self._visit(mapped(node, operands))
         elif node.kind == "reshape" and source in vectors:
             if form := self.forms.get(same := self._reshaped(vectors[source], node.shape)):
                 self.forms[node], self._plain[node] = form, self._plain[same]
@@ -167,8 +172,8 @@ class Rewrite:
         match node.kind:
             case "map":
                 return self._of_map(node, form)
-            case "gather" if forms_of_indices := [*filter(None, map(self.forms.get, node.operands[1:]))]:
-                return self._of_indices(node, forms_of_indices[0])
+            case "gather" if of_indices := [*filter(None, map(self.forms.get, node.operands[1:]))]:
+                return self._of_indices(node, of_indices[0])
             case "view" | "gather":
                 return self._of_rearrangement(node, form)
             case "reshape":
@@ -210,8 +215,13 @@ class Rewrite:
         if operand.shape[axis := mask.axis - added] == 1:
             return views.with_axes(plain, range(axis, axis + len(mask.span) - 1))
         if (form := self.forms.get(operand)) is not None:
-            return form.dense if form.mask.shifted(added) == mask else None
+            if form.mask.shifted(added) == mask:
+                return form.dense
+            if not isinstance(form.listing, Regular):  # its positions must be listed anyway
+                return None
         source = views.with_rank(plain, rank)
+        if mask.span == (source.shape[mask.axis] + 1,):
+            return expanded_by_one(source, self.flags(mask, rank), mask.axis)
         regular = _regular(mask, listing)
         ranks = regular.ranks() if regular else self._once(forms.ranks, mask)
         places: list[Place] = [views.following(mask.dense_axis(k)) for k in range(rank)]
@@ -253,8 +263,8 @@ class Rewrite:
         return Form(dense, mask, form.listing)
 
     def _of_opaque(self, node: Node, form: Form) -> Form | None:
-        """If it treats the selected elements apart. It might refuse the others, which become the first one."""
-        place, mask = next(k for k, x in enumerate(node.operands) if x in self.forms), form.mask
+        """If it treats the elements apart. It might refuse those left out, which become the first one."""
+        place, mask = [*map(self.forms.get, node.operands)].index(form), form.mask
         rows = next((x for x in opaque.rows_by_axis(node).values() if x.operands[place] == mask.axis), None)
         if rows is None or mask.rows:
             return None
@@ -460,16 +470,23 @@ class Rewrite:
         return reductions.topk(keys, node.shape[axis], axis, largest)[0]
 
     def _of_scatter(self, node: Node, form: Form) -> Node | None:
-        (follows, action), terms = node.record(Scatter), node.operands[0]
+        (follows, action, *_), terms = node.record(Scatter), node.operands[0]
         rank = len(terms.shape)
         mask = form.mask.shifted(rank - form.rank)
         if mask.axis in follows or not (spread := self._all_spread(node.operands, mask, rank, form.listing)):
             return None
         full = views.broadcast_to(spread[0], mask.dense_shape(terms.shape))
         dense, indices = self._masked(Form(full, mask, form.listing), 0), []
-        for index in (views.with_rank(each, len(full.shape)) for each in spread[1:]):
+        flags, sizes = (
+            self.flags(mask, rank),
+            (size for size, k in zip(node.shape, follows, strict=True) if k is None),
+        )
+        for index, size in zip((views.with_rank(x, len(full.shape)) for x in spread[1:]), sizes, strict=True):
             axis, length = forms.axis_counted_by(index) or (None, 0)
-            indices.append(index if axis is None else leaves.positions(length, axis, len(full.shape)))
+            is_safe = axis in mask.span_axes and length <= size
+            indices.append(
+                leaves.positions(length, axis or 0, len(full.shape)) if is_safe else where(flags, index, 0)
+            )
         # The terms that meet for certain are summed first, as the forces on one particle are.
         met = [axis for axis in mask.span_axes if all(index.shape[axis] == 1 for index in indices)]
         if action == "add":

@@ -22,6 +22,7 @@ from lazyops._graph import (
     Node,
     device_of,
     flatten,
+    flattening,
     gathers,
     leaves,
     reductions,
@@ -249,9 +250,21 @@ def lone_mask(key: Sequence[Any], rank: int, rank_of: Callable[[Any], int | None
 
 
 def unnested(source: Node, flags: Node, axis: int) -> tuple[Node, Node]:
-    """A mask that is itself a selection is one more condition on the dense forms. It starts at `axis`."""
-    if flags.shape != source.shape[axis : axis + len(flags.shape)] or not listings_under([flags]):
+    """A source and a mask that select the same, with the axes that the pairs had. The mask starts at `axis`."""
+    if flags.shape != source.shape[axis : axis + len(flags.shape)]:
         return source, flags
+    if listings_under([flags]):
+        source, flags = _on_dense_forms(source, flags, axis)
+    if len(flags.shape) == 1 and may_be_many(flags):
+        placed = views.place(flags, [axis], len(source.shape)) if source.shape[1:] else flags
+        (split, wide), lengths = flattening.unflattened([source, placed], axis)
+        if lengths[1:]:
+            return split, wide if placed is flags else shaping.reshape(wide, lengths)
+    return source, flags
+
+
+def _on_dense_forms(source: Node, flags: Node, axis: int) -> tuple[Node, Node]:
+    """A mask that is itself a selection is one more condition."""
     rewrite = Rewrite([source, flags])
     if (form := rewrite.forms.get(flags)) is None:
         return source, flags

@@ -13,7 +13,6 @@ import lazyops
 from lazyops import LazyTensor
 from lazyops._evaluation.evaluate import listeners
 from lazyops._evaluation.plans import plan_for
-from lazyops._evaluation.strips import planning
 from lazyops._selections import listings
 from lazyops._selections.rewriting import listings_under
 from tests import thresholds
@@ -30,7 +29,6 @@ pytestmark = [
 @pytest.fixture
 def lazy_selections(monkeypatch):
     thresholds.apply(monkeypatch, "lazy_selections")
-    thresholds.force(planning.Limits, workspace=400_000)
 
 
 def points(n=N):
@@ -148,12 +146,16 @@ REDUCED = {
     "joined": lambda x, t: torch.cat([far(x), x[:, 0], torch.pdist(x)]).logsumexp(0),
     "above the mean": lambda x, t: (x @ x.T)[distances(x) > far(x).mean()].mean(),
     "flattened": lambda x, t: (x @ x.T).flatten()[others(x).flatten()].view(len(x), -1).amax(1),
+    "flattened first": lambda x, t: (d := distances(x).flatten() * t)[d > 1].log().mean(),
     "masked_select": lambda x, t: torch.masked_select(x[:, 0], distances(x) > 1).square().mean(),
     "one side": lambda x, t: x[torch.triu_indices(len(x), len(x), 1)[0], 0].sub(x[-1, 0]).abs().log().sum(),
     "rows": lambda x, t: (rows(x) / t).logsumexp(1),
     "rows transposed": lambda x, t: rows(x).T[:, 3:40:2].var(0),
     "rows weighted": lambda x, t: rows(x).softmax(1) @ x[1:],
     "rows flattened": lambda x, t: rows(x).mul(x[:, :1]).flatten().exp().mean(),
+    "fewer in a row": lambda x, t: (
+        (x @ x.T)[others(x) & others(x).flip(1)].view(len(x), -1).cumsum(1) @ x[2:]
+    ),
     "rows picked": lambda x, t: F.cross_entropy(rows(x) / t, torch.arange(len(x)) * 7 % (len(x) - 1)),
     "rows' winners": lambda x, t: rows(x).argmax(1),
     "rows' topk": lambda x, t: rows(x).topk(3).values,
@@ -168,6 +170,7 @@ REDUCED = {
     "views' own rows": lambda x, t: off_diagonal(x @ x.T).sum(1),
     "pdist": lambda x, t: torch.pdist(x).square().mul(-t).exp().mean().log(),
     "pdist's orders": lambda x, t: F.pdist(x, 1).std() + F.pdist(x, math.inf).min() + F.pdist(x, 3).mean(),
+    "pdist and a mask": lambda x, t: (torch.pdist(x) * (x @ x.T)[others(x).triu()]).sum(),
     "two pdists": lambda x, t: (torch.pdist(x) / torch.pdist(x[:, :2]) - t).square().sum(),
     "pdist's running sum": lambda x, t: torch.pdist(x).cumsum(0)[::997],
     **{
@@ -359,7 +362,7 @@ def test_a_write_after_the_selection_does_not_reach_it():
 
 
 def test_a_sparse_mask_is_listed_in_one_program(monkeypatch):
-    thresholds.force(listings.Limits, workspace=None)
+    thresholds.force(listings.Limits, sparse_share=0.25)
     x = points()[0]
     d, evaluations = LazyTensor(x)[:, None].dist(x), []
     token = listeners.set((lambda: evaluations.append(1),))

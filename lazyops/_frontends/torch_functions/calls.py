@@ -16,7 +16,15 @@ from lazyops._errors import DTypeError, Unsupported
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._frontends.torch_functions import contractions, decomposing, draws, general, neural, overwrites, selections
+from lazyops._frontends.torch_functions import (
+    contractions,
+    decomposing,
+    draws,
+    general,
+    neural,
+    overwrites,
+    selections,
+)
 from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.expression import Expression, operand_of
 
