@@ -12,7 +12,7 @@ from lazyops._codegen import pipeline
 from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Input, Step
 from lazyops._errors import ShapeError
 from lazyops._expansion import blocks, scatters, selection
-from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions
+from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions, views
 from lazyops._graph.complexes.arithmetic import WITH_KNOWN_VALUE
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
 from lazyops._graph.elementwise import alias, cast
@@ -63,6 +63,8 @@ def for_compiler(
         match node.kind:
             case "map" if node.op in ("detach", "proxy") or node.op in WITH_KNOWN_VALUE:
                 return node.operands[0]
+            case "map" if node.op == "detach_unless":
+                return views.broadcast_to(node.operands[1], node.shape)
             case "map" if is_squared_norm(node):
                 return alias(node.operands[0].operands[0], node.dtype)
             case "reshape" | "cat":

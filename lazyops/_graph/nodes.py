@@ -2,9 +2,9 @@
 
 Its kinds are the compiler's, in `codegen/ir/formula.py`, and some that `_expansion` spells in those: because
 their gradient is not that of their spelling, or because the spelling depends on sizes. These have the records
-below, but for "reshape", a "nonzero" with only its flags, and the maps "detach", which stops a gradient,
-and "proxy", which sends it elsewhere. `complexes` adds some, and takes away all that have a complex dtype
-before a graph is run.
+below, but for "reshape", a "nonzero" with only its flags, and three maps that steer a gradient: "detach" stops
+it, "proxy" sends it elsewhere, and "detach_unless" has the values of its second operand and stops it where its
+first is false. `complexes` adds some kinds, and takes away all that have a complex dtype before a graph is run.
 """
 
 from __future__ import annotations
@@ -113,6 +113,19 @@ class Node(HasAttr):
         return Node(self.kind, self.attr, self.shape, self.dtype, tuple(operands))
 
 
+class Unlisted:
+    """An input's data that most formulas can do without, and that is not stored: a selection's positions."""
+
+    requires_grad = False
+
+    def resolved(self, roots: Sequence[Node]) -> list[Node]:
+        """The same values from a graph that has no such input."""
+        raise NotImplementedError
+
+    def read(self) -> torch.Tensor:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, eq=False)
 class FlatGraph:
     """A graph without its data. Steps are plain tuples, which are quick to build and to hash.
@@ -167,6 +180,8 @@ def flatten(roots: Sequence[Node]) -> tuple[FlatGraph, list[Node], list[Any]]:
                 continue
             if not operands:
                 if node.kind == "input":
+                    if isinstance(node.data, Unlisted):
+                        return flatten(node.data.resolved(roots))
                     inputs.append(node)
                 elif node.kind == "scalar":
                     scalars.append(node.data)

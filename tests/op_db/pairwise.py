@@ -66,24 +66,41 @@ def _cuts(leaves, has_pivots):
     (place, first), *others = [(k, x) for k, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
     for axis, size in enumerate(first.shape):
         if has_pivots:  # torch trusts them, and would crash
-            if axis < first.ndim - 2 and all(x.shape[: first.ndim - 2] == first.shape[:-2] for _, x in others):
+            if axis < first.ndim - 2 and all(
+                x.shape[: first.ndim - 2] == first.shape[:-2] for _, x in others
+            ):
                 yield {place: axis} | {k: axis for k, _ in others}
         elif size > 1:
-            for own in (lambda x, axis=axis: axis - first.ndim + x.ndim, lambda x, axis=axis: axis, lambda x: -1):
-                yield {place: axis} | {k: own(x) for k, x in others if 0 <= own(x) < x.ndim and x.shape[own(x)] == size}
+            for own in (
+                lambda x, axis=axis: axis - first.ndim + x.ndim,
+                lambda x, axis=axis: axis,
+                lambda x: -1,
+            ):
+                yield {place: axis} | {
+                    k: own(x) for k, x in others if 0 <= own(x) < x.ndim and x.shape[own(x)] == size
+                }
 
 
 def _formula(call, axes):
     def formula(leaves, factors):
         def repeated(x, axis):
             scale = factors if x.is_floating_point() or x.is_complex() else (factors > 0).to(x.dtype)
-            return (x.unsqueeze(axis) * scale[(..., *[None] * (x.ndim - axis))].to(x.dtype)).flatten(axis, axis + 1)
+            return (x.unsqueeze(axis) * scale[(..., *[None] * (x.ndim - axis))].to(x.dtype)).flatten(
+                axis, axis + 1
+            )
 
         totals = []
-        for result in tensors_in(call([repeated(x, axes[k]) if k in axes else x for k, x in enumerate(leaves)])):
+        for result in tensors_in(
+            call([repeated(x, axes[k]) if k in axes else x for k, x in enumerate(leaves)])
+        ):
             result = result.real + 2 * result.imag if result.is_complex() else result.double()
             for axis, size in enumerate(result.shape):  # so that an element's place matters
-                result = result * (2 + (torch.arange(size) + axis).double().cos())[(..., *[None] * (result.ndim - 1 - axis))]
+                result = (
+                    result
+                    * (2 + (torch.arange(size) + axis).double().cos())[
+                        (..., *[None] * (result.ndim - 1 - axis))
+                    ]
+                )
             totals.append(result.nan_to_num(3, 5, 7).sum())
         return totals
 
@@ -136,15 +153,23 @@ def verdict(call, leaves, axes):
         return None
     first = leaves[next(iter(axes))]
     pairs = first.numel() * COPIES
-    with _watched(pairs, pairs * first.itemsize // 2) as (stored, strips), warnings.catch_warnings(record=True) as caught:
+    with (
+        _watched(pairs, pairs * first.itemsize // 2) as (stored, strips),
+        warnings.catch_warnings(record=True) as caught,
+    ):
         warnings.simplefilter("always", lazyops.LargeResultWarning)
         try:
             actual = _with_gradients(lazyops.fuse(formula), leaves, factors)
             torch.testing.assert_close(actual[0], expected[0], rtol=1e-6, atol=1e-6)
             for ours, torchs in zip(actual[1], expected[1], strict=True):
                 # Where torch's own is not finite, the weights of the reduction are beyond the op's domain.
-                is_known, scale = torchs.isfinite(), float(torchs.abs().nan_to_num(0, 0).max()) if torchs.numel() else 0
-                torch.testing.assert_close(ours[is_known], torchs[is_known], rtol=1e-6, atol=1e-7 * (1 + scale))
+                is_known, scale = (
+                    torchs.isfinite(),
+                    float(torchs.abs().nan_to_num(0, 0).max()) if torchs.numel() else 0,
+                )
+                torch.testing.assert_close(
+                    ours[is_known], torchs[is_known], rtol=1e-6, atol=1e-7 * (1 + scale)
+                )
         except lazyops.UnsupportedOperationError as error:
             return REFUSED, str(error).partition(". To run")[0]
         except Exception as error:
@@ -156,7 +181,9 @@ def verdict(call, leaves, axes):
 
 def verdicts(op, draw):
     """For some of its samples: whether the rows are separate, the verdict and its reason."""
-    dtype = next((x for x in (torch.float64, torch.int64, torch.complex128) if op.supports_dtype(x, "cpu")), None)
+    dtype = next(
+        (x for x in (torch.float64, torch.int64, torch.complex128) if op.supports_dtype(x, "cpu")), None
+    )
     has_gradient = op.supports_autograd and dtype is not torch.int64
     seed_generators()
     samples = list(op.sample_inputs_func(op, "cpu", dtype, has_gradient)) if dtype else []
@@ -165,7 +192,11 @@ def verdicts(op, draw):
     for sample in samples:
         leaves, tree = tree_flatten(((sample.input, *sample.args), sample.kwargs))
         tensors = tensors_in(leaves)
-        if not tensors or not all(map(is_dense, tensors)) or not MIN_ELEMENTS <= tensors[0].numel() <= MAX_ELEMENTS:
+        if (
+            not tensors
+            or not all(map(is_dense, tensors))
+            or not MIN_ELEMENTS <= tensors[0].numel() <= MAX_ELEMENTS
+        ):
             continue
 
         def call(leaves, tree=tree):
@@ -176,7 +207,10 @@ def verdicts(op, draw):
         separate = [axes for axes in cuts if _rows_are_separate(call, leaves, axes)]
         own = found[bool(separate)]
         tried = (verdict(call, leaves, axes) for axes in separate or cuts) if len(own) < SAMPLES else ()
-        own += itertools.islice(((*x, f'{tree_map_only(torch.Tensor, Shown, tree_unflatten(leaves, tree))}') for x in tried if x), 1)
+        own += itertools.islice(
+            ((*x, f"{tree_map_only(torch.Tensor, Shown, tree_unflatten(leaves, tree))}") for x in tried if x),
+            1,
+        )
         if len(found[True]) == SAMPLES:
             break
     return found
@@ -199,7 +233,10 @@ def main():
     ops = [op for op in op_db if re.search(options.ops, op.full_name) and draw.random() < options.share]
     for op in ops:
         # Some are not torch's interface, some give other numbers on pairs, and some give unwritten memory.
-        if re.match(r"_[^_]|native_|jiterator|masked\.|sparse|torch\.ops", op.name) or op.name in judging.RANDOM | judging.UNINITIALISED:
+        if (
+            re.match(r"_[^_]|native_|jiterator|masked\.|sparse|torch\.ops", op.name)
+            or op.name in judging.RANDOM | judging.UNINITIALISED
+        ):
             continue
         with lazyops.options(backend=options.backend):
             found = verdicts(op, random.Random(options.seed))
@@ -213,7 +250,9 @@ def main():
         has_fault |= any(x in (DENSE, WRONG) for each in found.values() for x in each)
         if own := found[True] or found[False]:
             names[bool(found[True]), max(own, key=VERDICTS.index)].append(name)
-    for (is_separate, kind), own in sorted(names.items(), key=lambda x: (not x[0][0], VERDICTS.index(x[0][1]))):
+    for (is_separate, kind), own in sorted(
+        names.items(), key=lambda x: (not x[0][0], VERDICTS.index(x[0][1]))
+    ):
         print(f"{'separate rows' if is_separate else 'other'}, {kind}: {len(own)}")
         if options.table:
             print(textwrap.fill(" ".join(x.replace("nn.functional.", "F.") for x in own), 120))

@@ -169,7 +169,9 @@ class _Run:
         if node.shape != target.node.shape or not torch.can_cast(node.dtype, target.dtype):
             raise Unsupported(f"the result of {name} does not fit its target")
         node, old = cast(node, target.dtype), target.node
-        if not torch.is_grad_enabled() and old.dtype.is_floating_point:  # the old contents keep their gradient
+        if (
+            not torch.is_grad_enabled() and old.dtype.is_floating_point
+        ):  # the old contents keep their gradient
             node = apply("add", node, where(isfinite(old), apply("sub", old, detached(old)), 0))
         target.node, target.is_aliased = node, False
         return target
@@ -213,7 +215,9 @@ class _Run:
         name = torch_operators.name_of(operator)
         try:
             if name in FACTORIES:
-                return self._values(FACTORIES[name](*args, **{**kwargs, "device": None, "memory_format": None}))
+                return self._values(
+                    FACTORIES[name](*args, **{**kwargs, "device": None, "memory_format": None})
+                )
             if name in operators.SPELLINGS and torch_operators.overload_of(operator) != "dtype":
                 with torch_operators.as_outside():
                     result = operators.SPELLINGS[name](*args, **kwargs)

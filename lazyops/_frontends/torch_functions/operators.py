@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from lazyops._errors import ShapeError, Unsupported
+from lazyops._frontends.torch_functions.contractions import REDUCING
 from lazyops._frontends.torch_functions.general import Lazy, broadcast_tensors
 from lazyops._frontends.torch_functions.neural import above, reduced_loss
-from lazyops._frontends.torch_functions.contractions import REDUCING
 from lazyops._gradients import transposes
 from lazyops._graph import elementwise
 
@@ -51,8 +51,12 @@ def _addbmm(x: Lazy, first: Lazy, second: Lazy, **factors: float) -> Lazy:
 def _diagonal_scatter(x: Lazy, source: Lazy, *place: int) -> Lazy:
     diagonal = x.diagonal(*place)
     if diagonal.shape != source.shape:
-        raise ShapeError(f"diagonal_scatter: a diagonal of {tuple(diagonal.shape)} cannot take {tuple(source.shape)}")
-    return x._wrap(transposes.padded(diagonal._node, source.to(x.dtype)._node, x._node)) if source.numel() else x
+        raise ShapeError(
+            f"diagonal_scatter: a diagonal of {tuple(diagonal.shape)} cannot take {tuple(source.shape)}"
+        )
+    return (
+        x._wrap(transposes.padded(diagonal._node, source.to(x.dtype)._node, x._node)) if source.numel() else x
+    )
 
 
 def _signbit(x: Lazy) -> Lazy:
