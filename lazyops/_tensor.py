@@ -80,9 +80,16 @@ class LazyTensor(Scannable):
         """As `torch.index_fill`."""
         return self._as_function(torch.index_fill, dim, index, value)
 
-    def index_put(self, indices: Sequence[Any], values: Any, accumulate: bool = False) -> LazyTensor:
-        """As `torch.index_put`, for one mask, or indices on the first one or two dimensions."""
-        return self._as_function(torch.index_put, tuple(indices), values, accumulate)
+    def index_put(  # type: ignore[override]
+        self, indices: Sequence[Any], values: Any, accumulate: bool = False, *, lazy: bool = False
+    ) -> Any:
+        """As `torch.index_put`. It is lazy for one mask, or indices on the first one or two dimensions.
+
+        With `accumulate` it is a reduction of the values, as `index_add` is.
+        """
+        if accumulate:
+            return super().index_put(indices, values, True, lazy=lazy)
+        return self._as_function(torch.index_put, tuple(indices), values)
 
     def masked_scatter(self, mask: Any, source: Any) -> LazyTensor:
         """As `torch.masked_scatter`. The mask is counted now."""

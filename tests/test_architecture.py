@@ -18,7 +18,7 @@ LAYERS = {
         "_graph",
         "_expansion _gradients",
         "_evaluation",
-        "_linalg _selections",
+        "_linalg _selections _frontends.in_strips _frontends.separable",
         "_frontends.methods _frontends.symbolic",
         "_frontends.torch_functions",
         "_tensor",

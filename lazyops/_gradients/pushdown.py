@@ -125,7 +125,7 @@ def equivalent(node: Node) -> Node:
 
 def _by_comparison(scatter: Node) -> Node:
     """Each place looks through all the terms that could be sent to it, which lie along new last axes."""
-    (terms, *indices), (follows, action) = scatter.operands, scatter.record(Scatter)
+    (terms, *indices), (follows, action, mode) = scatter.operands, scatter.record(Scatter)
     rank, count = len(scatter.shape), len(terms.shape)
     shared = {
         k: own for own, k in enumerate(follows) if k is not None and terms.shape[k] == scatter.shape[own]
@@ -138,6 +138,8 @@ def _by_comparison(scatter: Node) -> Node:
     given, found = iter(indices), views.place(terms, axes, wide)
     for own, (k, size) in enumerate(zip(follows, scatter.shape, strict=True)):
         index = next(given) if k is None else leaves.positions(terms.shape[k], k, count)
+        if k is None and mode != "clamp":  # reading the indices from a range wraps and checks them
+            index = gathers.by_indices(leaves.iota(size), {0: index}, mode)
         if size > 1 and (k is None or shared.get(k) != own):
             index = clamp(cast(views.with_rank(index, count), torch.int64), 0, leaves.size(size - 1))
             found = where(

@@ -2,9 +2,9 @@
 
 Its kinds are the compiler's, in `codegen/ir/formula.py`, and some that `_expansion` spells in those: because
 their gradient is not that of their spelling, or because the spelling depends on sizes. These have the records
-below, but for "reshape", a "nonzero" with only its flags, and three maps that steer a gradient: "detach" stops
-it, "proxy" sends it elsewhere, and "detach_unless" has the values of its second operand and stops it where its
-first is false. `complexes` adds some kinds, and takes away all that have a complex dtype before a graph is run.
+below, but for "reshape", a "nonzero" with only its flags, and three maps that steer a gradient. "detach"
+stops it, "proxy" sends it elsewhere, and "detach_unless" has the values of its second operand and stops it
+where its first is false. `complexes` adds some kinds, and takes all complex dtypes away before a run.
 """
 
 from __future__ import annotations

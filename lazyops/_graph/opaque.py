@@ -158,3 +158,23 @@ def batched(attr: Opaque, operands: int) -> Opaque:
     count = max((len(rows.results) for rows in attr.rows), default=attr.part + 1)
     rows = (Rows(shifted(x.operands), shifted(x.results)) for x in attr.rows)
     return Opaque(_ForEach(attr.operation), (Rows((0,) * operands, (0,) * count), *rows), attr.part)
+
+
+class _OnParts(NamedTuple):
+    """Complex operands and results have their two parts along a last axis."""
+
+    whole: Operation
+    are_complex: tuple[bool, ...]
+
+    @property
+    def name(self) -> str:
+        return self.whole.name
+
+    def __call__(self, *operands: Tensor) -> Sequence[Tensor]:
+        pairs = zip(operands, self.are_complex, strict=True)
+        found = self.whole(*(torch.complex(*x.unbind(-1)) if is_complex else x for x, is_complex in pairs))
+        return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in found]
+
+
+def on_parts(attr: Opaque, are_complex: tuple[bool, ...]) -> Opaque:
+    return attr._replace(operation=_OnParts(attr.operation, are_complex))

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 
 from lazyops._codegen.vocabulary import SHORT_AXIS, ceil_div
-from lazyops._errors import Unsupported
 from lazyops._graph import Node, flattening, gathers, keys, leaves, reductions, scans, shaping, views
 from lazyops._graph.elementwise import apply, cast, detached, proxied, where, widened
 from lazyops._graph.keys import with_number
@@ -35,8 +34,8 @@ class Rows(NamedTuple):
         return self.values.shape[: self.axes]
 
 
-def rows_of(source: Node, axis: int | None) -> Rows:
-    """Along an axis, or of all elements. Many rows are better sorted one by one."""
+def rows_of(source: Node, axis: int | None) -> Rows | None:
+    """Along an axis, or of all elements. None for many rows, which are better taken one by one."""
     if axis is None or not source.shape:
         return Rows(flattening.all_unflattened([views.with_rank(source, len(source.shape) or 1)])[0], 0)
     last = len(source.shape) - 1
@@ -45,7 +44,7 @@ def rows_of(source: Node, axis: int | None) -> Rows:
     )
     count = math.prod(values.shape[:last])
     if count > SHORT_AXIS and not (lengths[1:] and count <= MAX_ROWS and source.shape[axis] >= MIN_FLATTENED):
-        raise Unsupported("it is lazy for all elements, and not for each of many rows")
+        return None
     return Rows(values, last)
 
 

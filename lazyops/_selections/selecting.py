@@ -250,7 +250,7 @@ def lone_mask(key: Sequence[Any], rank: int, rank_of: Callable[[Any], int | None
 
 
 def unnested(source: Node, flags: Node, axis: int) -> tuple[Node, Node]:
-    """A source and a mask that select the same, with the axes that the pairs had. The mask starts at `axis`."""
+    """A source and a mask that select the same, with the pairs' own axes. The mask starts at `axis`."""
     if flags.shape != source.shape[axis : axis + len(flags.shape)]:
         return source, flags
     if listings_under([flags]):

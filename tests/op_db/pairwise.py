@@ -20,8 +20,8 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 import lazyops
 from lazyops._evaluation import plans
 from lazyops._evaluation.strips import planning, running
+from lazyops._frontends import in_strips
 from lazyops._frontends.fuse import loops, trace, values
-from lazyops._frontends.torch_functions import in_strips
 from tests import thresholds
 from tests.op_db import judging
 from tests.op_db.calls import Shown, seed_generators

@@ -125,7 +125,7 @@ def ways(node: Node) -> Iterator[Way]:
     elif node.kind == "topk":
         yield across(node.axis, _ranking(node), best)
     elif node.kind == "scatter":
-        follows, action = node.record(Scatter)
+        follows, action, _ = node.record(Scatter)
         axes = (axis for axis in range(len(node.operands[0].shape)) if axis not in follows)
         yield from (across(axis, _FOLDS[action], alike) for axis in axes)
     elif node.kind == "opaque":

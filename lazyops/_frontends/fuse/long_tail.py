@@ -14,6 +14,7 @@ from lazyops._frontends.fuse.deferred import Deferred, Function, tensors_in
 from lazyops._frontends.fuse.values import Values
 from lazyops._frontends.torch_functions.decomposing import Decomposed, is_of_operators
 from lazyops._graph import walk
+from lazyops._graph.elementwise import is_inexact
 from lazyops._graph.expression import Expression
 from lazyops._graph.nodes import Node
 from lazyops._graph.shapes import broadcast
@@ -85,5 +86,5 @@ def decomposed(
 
 def has_gradient(node: Node) -> bool:
     """Whether one could reach an input. torch has none for some special functions."""
-    passes = lambda x: x.operands if x.dtype.is_floating_point and x.op != "detach" else ()  # noqa: E731
+    passes = lambda x: x.operands if is_inexact(x.dtype) and x.op != "detach" else ()  # noqa: E731
     return any(x.kind == "input" and x.data.requires_grad for x in walk([node], passes))

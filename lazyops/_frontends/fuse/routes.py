@@ -48,24 +48,14 @@ JOINS = {"cat", "concat", "concatenate", "stack"}
 # These are left to torch, unless their operand is a large formula, as a mask or a bias on pairs is.
 OF_MASKS = {"nn.pad", "nn.embedding", "scatter", "index_fill", "index_put", "masked_scatter"}
 # These too, unless it is pairwise.
-_BINNING = {
+_ORDERING = {
     "histc", "histogram", "bincount", "bucketize", "searchsorted", "median", "nanmedian", "quantile",
-    "nanquantile",
+    "nanquantile", "sort", "argsort",
 }  # fmt: skip
 # These return their operand itself if there is nothing to convert.
 CONVERSIONS = {
-    "to",
-    "type_as",
-    "bool",
-    "int",
-    "long",
-    "half",
-    "bfloat16",
-    "float",
-    "double",
-    "cfloat",
-    "cdouble",
-}
+    "to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double", "cfloat", "cdouble",
+}  # fmt: skip
 # torch refuses some dtypes or keywords for these, though a formula could be made. Their miniatures tell.
 # Other miniatures may fail for their sizes alone.
 _CHOOSY = {
@@ -169,14 +159,14 @@ def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
         # A bias by relative position has a short row for each pair, and a token has a long one.
         is_bias = labels.ndim > 1 and min(labels.shape[-2:]) > max(args[1].shape[-1:], default=0)
         return not is_bias and not has_pairs(labels)
-    if name in ("sort", "argsort"):
+    if name in _ORDERING:
         return not has_pairs((args, kwargs)) and not any(map(values.is_bulky, tensors_in((args, kwargs))))
-    if name in _BINNING:
-        return not has_pairs((args, kwargs))
-    if name.removesuffix("_") in binning.SCATTERS:
-        return not is_scatter_of_pairs(args, kwargs, values)
+    if name.removesuffix("_") in binning.SCATTERS and has_pairs((args, kwargs)):
+        return False
     if name in OF_MASKS:
         return not any(map(values.is_large_formula, tensors_in((args, kwargs))[:1]))
+    if name.removesuffix("_") in binning.SCATTERS:
+        return not any(map(values.is_bulky, tensors_in((args, kwargs))))
     if name == "__getitem__":
         has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
         return has_mask and _selects_from_little(args, values)

@@ -12,9 +12,20 @@ import torch
 from lazyops._compat.torch_internals import without_torch_functions
 from lazyops._errors import DTypeError, SettingError, ShapeError, Unsupported
 from lazyops._evaluation.evaluate import evaluate
+from lazyops._frontends import in_strips
 from lazyops._frontends.methods.reductions import Reducible, Result
 from lazyops._frontends.methods.signatures import tensor_unless_lazy
-from lazyops._graph import Node, device_of, flattening, histograms, leaves, reductions, scatters, shaping
+from lazyops._graph import (
+    Node,
+    device_of,
+    flattening,
+    histograms,
+    leaves,
+    reductions,
+    scatters,
+    shaping,
+    sorting,
+)
 from lazyops._graph.elementwise import alias, cast, describe, detached, rounded
 from lazyops._graph.expression import node_of, operand_of
 
@@ -67,6 +78,14 @@ def _range(name: str, low: float, high: float, margin: float, dtype: torch.dtype
             [low, high], dtype=dtype if dtype.is_floating_point else torch.int64
         ).tolist()
     return low, high
+
+
+def _is_of_pairs(table: Node, terms: Node) -> bool:
+    """Whether a scatter's table is itself too large to store, as a kernel would."""
+    has_short_rows = math.prod(sorted(table.shape)[:-1]) <= sorting.MAX_KEPT
+    if has_short_rows and terms.numel > in_strips.MAX_ROW_RATIO * table.numel:
+        return False
+    return in_strips.is_too_large(table.numel, table, [table, terms])
 
 
 class Binnable(Reducible):
@@ -165,10 +184,22 @@ class Binnable(Reducible):
         >>> torch.zeros(3).index_add(0, d.long(), d)
         tensor([0.5000, 2.5000, 2.0000])
 
-        The result is stored, also with `lazy=True`. So it should be small, whatever the size of `source`.
+        If these elements are themselves pairwise, torch takes a strip of them at a time.
         """
-        found = scatters.along_index("index_add", self._node, dim, node_of(index), node_of(source))
-        return self._result(scatters.added(self._node, *found, _number(alpha)), lazy)
+        given, alpha = (self._node, dim, node_of(index), node_of(source)), _number(alpha)
+        places, terms = scatters.along_index("index_add", *given)
+        if _is_of_pairs(self._node, terms):
+            return self._result(in_strips.call("index_add", "default", *given, alpha=alpha)[0], lazy)
+        return self._result(scatters.added(self._node, places, terms, alpha), lazy)
+
+    def _merged(self, name: str, given: Any, reduce: str, include_self: bool, lazy: bool) -> Result:
+        locate = scatters.along_index if name == "index_reduce" else scatters.by_element
+        places, terms = locate(name, *given)
+        found = scatters.reduced(name, self._node, places, terms, reduce, include_self)
+        if _is_of_pairs(self._node, terms):
+            overload = "two" if name == "scatter_reduce" else "default"
+            (found,) = in_strips.call(name, overload, *given, reduce, include_self=include_self)
+        return self._result(found, lazy)
 
     @tensor_unless_lazy
     def index_reduce(
@@ -177,8 +208,8 @@ class Binnable(Reducible):
         """As `index_add`, with a reduction of `scatter_reduce` other than "sum"."""
         if reduce not in ("prod", "mean", "amax", "amin"):
             raise SettingError(f"index_reduce: reduce must be one of prod, mean, amax, amin, not {reduce!r}")
-        found = scatters.along_index("index_reduce", self._node, dim, node_of(index), node_of(source))
-        return self._result(scatters.reduced("index_reduce", self._node, *found, reduce, include_self), lazy)
+        given = self._node, dim, node_of(index), node_of(source)
+        return self._merged("index_reduce", given, reduce, include_self, lazy)
 
     @tensor_unless_lazy
     def index_put(
@@ -188,20 +219,23 @@ class Binnable(Reducible):
         if not accumulate or not isinstance(indices, tuple | list):
             raise Unsupported("it is lazy for a tuple of indices, with accumulate=True")
         found = scatters.by_subscript("index_put", self._node, list(map(node_of, indices)), node_of(values))
+        if lazy and _is_of_pairs(self._node, found[1]):
+            raise Unsupported("with accumulate it needs the whole table at once")
         return self._result(scatters.added(self._node, *found), lazy)
 
     @tensor_unless_lazy
     def scatter_add(self, dim: int, index: Any, src: Any, *, lazy: bool = False) -> Result:
         """These elements, with each of `src` added at its own `index` along `dim`."""
-        found = scatters.by_element("scatter_add", self._node, dim, node_of(index), node_of(src))
-        return self._result(scatters.added(self._node, *found), lazy)
+        given = self._node, dim, node_of(index), node_of(src)
+        places, terms = scatters.by_element("scatter_add", *given)
+        if _is_of_pairs(self._node, terms):
+            return self._result(in_strips.call("scatter_add", "default", *given)[0], lazy)
+        return self._result(scatters.added(self._node, places, terms), lazy)
 
     @tensor_unless_lazy
     def scatter_reduce(
         self, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True, lazy: bool = False
     ) -> Result:
         """As `scatter_add`, where `reduce` is "sum", "prod", "mean", "amax" or "amin"."""
-        found = scatters.by_element("scatter_reduce", self._node, dim, node_of(index), node_of(src))
-        return self._result(
-            scatters.reduced("scatter_reduce", self._node, *found, reduce, include_self), lazy
-        )
+        given = self._node, dim, node_of(index), node_of(src)
+        return self._merged("scatter_reduce", given, reduce, include_self, lazy)

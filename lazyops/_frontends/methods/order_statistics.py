@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 
-from lazyops._errors import DTypeError, SettingError, ShapeError, Unsupported
+from lazyops._errors import DTypeError, SettingError, ShapeError
 from lazyops._evaluation.evaluate import evaluate
+from lazyops._frontends import in_strips
 from lazyops._frontends.methods.binning import Binnable, read
 from lazyops._frontends.methods.reductions import Result, ValuesAndIndices
 from lazyops._frontends.methods.signatures import tensor_unless_lazy
-from lazyops._graph import Node, device_of, leaves, order_statistics, reductions, shaping, views
-from lazyops._graph.elementwise import describe
+from lazyops._graph import Node, device_of, leaves, order_statistics, reductions, shaping, sorting, views
+from lazyops._graph.elementwise import describe, require_real
 from lazyops._graph.expression import operand_of
 from lazyops._graph.order_statistics import Selection, median_rank, rows_of
 from lazyops._graph.shapes import axis_of
@@ -32,6 +32,7 @@ def _reduced_shape(source: Node, axis: int | None, keepdim: bool) -> list[int]:
 
 
 def _require_numbers(name: str, source: Node) -> None:
+    require_real(name, source)
     if source.dtype is torch.bool:
         raise DTypeError(f"{name}: it needs numbers, but got {describe([source])}")
 
@@ -67,7 +68,9 @@ class Rankable(Binnable):
         axis = None if dim is None else axis_of(name, dim, node.shape)
         if axis is not None and node.shape and not node.shape[axis]:
             raise IndexError(f"{name}: dimension {axis} of shape {node.shape} is empty, so it has no median")
-        selection = Selection(rows_of(node, axis))
+        if (rows := rows_of(node, axis)) is None:
+            return self._pair(in_strips.call(name, "dim", node, axis), axis or 0, keepdim, lazy)
+        selection = Selection(rows)
         rank = median_rank(selection, skips_nan=name == "nanmedian")
         if axis is None:
             return self._result(shaping.reshape(selection.shared(rank), ()), lazy)
@@ -80,7 +83,7 @@ class Rankable(Binnable):
         >>> (x[:, None] - x).abs().median()
         tensor(1.)
 
-        With a `dim` it gives the values and their indices, for a few rows such as a flattened value has.
+        With a `dim` it gives the values and their indices. torch takes many rows in strips.
         """
         return self._median("median", dim, keepdim, lazy)
 
@@ -103,8 +106,12 @@ class Rankable(Binnable):
         shape = (*shares.shape, *_reduced_shape(node, axis, keepdim))
         if not shares.numel:
             return self._result(leaves.filled(shape, 0, node.dtype, node.device), lazy)
-        found = order_statistics.quantiles(rows, shaping.flatten(shares), way, name == "nanquantile")
-        return self._result(shaping.reshape(views.move(found, -1, 0), shape), lazy)
+        shares = shaping.flatten(shares)
+        if rows is None:
+            (found,) = in_strips.call(name, "default", node, shares, axis, interpolation=way)
+        else:
+            found = views.move(order_statistics.quantiles(rows, shares, way, name == "nanquantile"), -1, 0)
+        return self._result(shaping.reshape(found, shape), lazy)
 
     @tensor_unless_lazy
     def quantile(
@@ -140,12 +147,13 @@ class Rankable(Binnable):
         axis = axis_of("kthvalue", dim, node.shape)
         if not 1 <= k <= (length := node.shape[axis] if node.shape else 1):
             raise ShapeError(f"kthvalue: k = {k} is out of range for dim {dim} of shape {node.shape}")
-        rows = None
-        with suppress(Unsupported):
-            rows = rows_of(node, axis) if length > MIN_COUNTED else None
+        require_real("kthvalue", node)
+        rows = rows_of(node, axis) if length > MIN_COUNTED else None
         if rows is not None and (k > MIN_COUNTED_K or len(rows.values.shape) > len(node.shape)):
             rank = views.with_rank(leaves.scalar(k - 1, torch.int64), 1)
             return self._pair(Selection(rows).picked(rank), axis, keepdim, lazy)
+        if k > sorting.MAX_KEPT and node.numel > length:
+            return self._pair(in_strips.call("kthvalue", "default", node, k, axis), axis, keepdim, lazy)
         best = reductions.topk(node, k, dim, largest=False)
         return self._pair(
             [views.narrow(x, dim, k - 1, 1) if x.shape else x for x in best], axis, keepdim, lazy

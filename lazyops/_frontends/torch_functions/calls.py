@@ -35,8 +35,8 @@ _REDUCING = general.REDUCING | complexes.REDUCING | contractions.REDUCING | neur
 SPELLINGS = general.LAZY | complexes.LAZY | contractions.LAZY | neural.LAZY | draws.LAZY | binning.LAZY
 SPELLINGS |= selections.LAZY | overwrites.LAZY | _REDUCING
 _OTHER_REDUCTIONS = {
-    "median", "nanmedian", "mode", "quantile", "nanquantile", "aminmax", "nanmean", "kthvalue", "tensordot",
-    "trapezoid", "trapz", "cumulative_trapezoid", "linalg_multi_dot", "linalg_matrix_norm", "linalg_norm",
+    "mode", "aminmax", "nanmean", "tensordot", "trapezoid", "trapz", "cumulative_trapezoid", "prod",
+    "cumprod", "logcumsumexp", "logsumexp", "linalg_multi_dot", "linalg_matrix_norm", "linalg_norm",
 }  # fmt: skip
 _RENAMED = {
     "special_expit": "sigmoid",
@@ -86,6 +86,8 @@ def reduces(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         return not general.compares_two(args[1:], kwargs)
     if name in ("nn.mse_loss", "nn.l1_loss"):
         return kwargs.get("reduction") != "none"
+    if name == "index_put":
+        return bool(args[3] if args[3:] else kwargs.get("accumulate"))
     return name in _REDUCING if name in SPELLINGS else _method(name)[1]
 
 
@@ -99,6 +101,10 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) 
             args = [kwargs.pop(first)]
     try:
         return _built(name, args, kwargs, lazy)
+    except DTypeError as error:
+        if not complexes.has_complex((*args, *kwargs.values())):
+            raise
+        raise Unsupported(str(error)) from None  # torch may well take them
     except AttributeError as error:
         if not isinstance(error.obj, numbers.Number | np.ndarray | str | None) or error.name is None:
             raise

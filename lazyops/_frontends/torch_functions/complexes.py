@@ -25,11 +25,11 @@ _ALSO_OF_COMPLEX = frozenset({
 
 def is_refused(name: str, arguments: Iterable[Any]) -> bool:
     """For the name of a spelling."""
-    return name not in _ALSO_OF_COMPLEX and any(map(_is_complex, arguments))
+    return name not in _ALSO_OF_COMPLEX and has_complex(arguments)
 
 
-def _is_complex(value: Any) -> bool:
-    return value.dtype.is_complex if isinstance(value, Expression) else type(value) is complex
+def has_complex(arguments: Iterable[Any]) -> bool:
+    return any(x.dtype.is_complex if isinstance(x, Expression) else type(x) is complex for x in arguments)
 
 
 def _of_tensors(build: Callable[..., Node]) -> Callable[..., Lazy]:

@@ -17,8 +17,9 @@ from lazyops._compat import torch_internals, torch_operators
 from lazyops._compat.torch_operators import Operator
 from lazyops._errors import MISTAKES, Unsupported
 from lazyops._evaluation.evaluate import evaluate
+from lazyops._frontends import in_strips, separable
 from lazyops._frontends.methods.scans import Scannable
-from lazyops._frontends.torch_functions import in_strips, operators, separable
+from lazyops._frontends.torch_functions import operators
 from lazyops._frontends.torch_functions.factories import FACTORIES
 from lazyops._graph import MAX_RANK, Node, device_of, leaves
 from lazyops._graph.elementwise import apply, cast, detached, isfinite, where

@@ -11,6 +11,7 @@ from lazyops._codegen.vocabulary import Mode
 from lazyops._compat import torch_internals
 from lazyops._errors import DTypeError, ShapeError, Unsupported
 from lazyops._evaluation.evaluate import evaluate
+from lazyops._frontends.methods.binning import Binnable
 from lazyops._frontends.methods.reductions import Reducible
 from lazyops._frontends.torch_functions.general import Lazy, broadcast_tensors, positions
 from lazyops._graph import gathers, leaves, shaping, views
@@ -141,7 +142,7 @@ def masked_scatter(x: Lazy, mask: Lazy, source: Lazy) -> Lazy:
 
 def index_put(x: Lazy, indices: Sequence[Lazy], values: Lazy, accumulate: bool = False) -> Lazy:
     if accumulate:
-        raise Unsupported("it is lazy without accumulate")
+        return Binnable.index_put(x, indices, values, True, lazy=True)
     _require_same_dtype("index_put", x, values)
     return put(x, 0, indices, values)
 

@@ -13,7 +13,7 @@ import torch
 
 from lazyops._codegen.vocabulary import Reduce, Scan
 from lazyops._errors import DTypeError
-from lazyops._graph import FlatGraph, Node, leaves, reductions, shaping, views, walk
+from lazyops._graph import FlatGraph, Node, leaves, opaque, reductions, shaping, views, walk
 from lazyops._graph.complexes import arithmetic
 from lazyops._graph.complexes.arithmetic import Parts, is_zero, times
 from lazyops._graph.derived import Derived, Graph
@@ -141,6 +141,8 @@ class _Splitter:
         exponent = _constant_exponent(node)
         if exponent == 2 and source.op == "abs" and source.operands[0].dtype.is_complex:
             return arithmetic.squared_modulus(self._parts(source.operands[0]))
+        if node.kind == "opaque":
+            return _of_opaque(node, operands)
         if not node.dtype.is_complex and len(reals) == len(operands):
             return node.over(reals)
         if exponent is not None:
@@ -169,6 +171,15 @@ class _Splitter:
 
         a, b = map(self._parts, terms.operands)
         return arithmetic.mul(a, arithmetic.inverse(b) if terms.op == "div" else b, summed)
+
+
+def _of_opaque(node: Node, operands: Sequence[Value]) -> Value:
+    flags = tuple(isinstance(each, Parts) for each in operands)
+    own = tuple(_stacked(each) if isinstance(each, Parts) else each for each in operands)
+    attr = opaque.on_parts(node.record(opaque.Opaque), flags)
+    if node.dtype.is_complex:
+        return _unstacked(Node("opaque", attr, (*node.shape, 2), node.dtype.to_real(), own))
+    return Node("opaque", attr if any(flags) else node.attr, node.shape, node.dtype, own)
 
 
 def _constant_exponent(node: Node) -> float | None:

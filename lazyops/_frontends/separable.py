@@ -204,6 +204,8 @@ _RESAMPLINGS = {
 # By the operator's name. An operator that is here takes strips before any decomposition.
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("median", "nanmedian", "mode", "kthvalue", "topk"), _along(_dim)),
+    # The compiler has these for real numbers alone.
+    **dict.fromkeys(("prod", "cumprod", "logcumsumexp"), _along(_dim)),
     **dict.fromkeys(("quantile", "nanquantile"), _along(_dim, leading="q")),
     **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce"), _along(_dim)),
     **dict.fromkeys(("index_add", "index_copy", "index_fill", "index_reduce"), _along(_dim, whole=["index"])),

@@ -14,9 +14,9 @@ from lazyops._compat.torch_operators import Operator
 from lazyops._errors import Unsupported
 from lazyops._evaluation.plans import setting_on
 from lazyops._evaluation.strips.planning import SHARES, workspace_of
-from lazyops._frontends.torch_functions.separable import Rule
+from lazyops._frontends.separable import RULES, Rule
 from lazyops._graph import Node, device_of, leaves, opaque, walk
-from lazyops._graph.elementwise import detached, widened
+from lazyops._graph.elementwise import detached, is_inexact, widened
 from lazyops._graph.expression import Expression
 
 # One row may have this many times the elements of the largest input, if it does not fit a strip.
@@ -39,23 +39,42 @@ class _Call(NamedTuple):
         return [found] if isinstance(found, Tensor) else found
 
 
+def call(name: str, overload: str, *args: Any, **kwargs: Any) -> list[Node]:
+    """Of an operator that has a rule. Its tensors are given as nodes."""
+    operator = torch_operators.find(name, overload)
+    return results(operator, torch_operators.arguments(operator, args, kwargs), RULES[name])
+
+
+def is_too_large(elements: int, like: Node, sources: Sequence[Node]) -> bool:
+    """Whether so many of its elements are pairwise beside the sources' data, and beyond a strip."""
+    largest = max(x.numel for x in walk(sources) if not x.operands)
+    if elements <= MAX_ROW_RATIO * largest:
+        return False
+    return elements * like.dtype.itemsize > workspace_of(setting_on(device_of(like))) // SHARES
+
+
 def results(operator: Operator, arguments: Mapping[str, Any], rule: Rule) -> list[Node]:
-    operands = {name: x._node for name, x in arguments.items() if isinstance(x, Expression)}
+    operands = {
+        name: x._node if isinstance(x, Expression) else x
+        for name, x in arguments.items()
+        if isinstance(x, Expression | Node)
+    }
     others = {
         name: tuple(x) if isinstance(x, list) else x for name, x in arguments.items() if name not in operands
     }
     settings = tuple((name, value, repr(value)) for name, value in others.items())
-    call = _Call(
+    operation = _Call(
         torch_operators.name_of(operator), torch_operators.overload_of(operator), tuple(operands), settings
     )
     given = list(operands.values())
-    found = _without_data(call, given)
+    found = _without_data(operation, given)
     kinds = [(tuple(x.shape), leaves.supported(x.dtype, x.shape)) for x in found]
     rows = rule(arguments, {name: x.shape for name, x in operands.items()}, [shape for shape, _ in kinds])
-    nodes = opaque.results(call, given, rows, kinds)
-    _require_short_rows([x.under("alias") for x in nodes])
+    nodes = opaque.results(operation, given, rows, kinds)
+    if any(is_too_large(opaque.row_elements(x.under("alias")), x, given) for x in nodes):
+        raise Unsupported("it needs all of the pairs at once")
     return [
-        x if like.requires_grad or not like.is_floating_point() else detached(x)
+        x if like.requires_grad or not is_inexact(like.dtype) else detached(x)
         for x, like in zip(nodes, found, strict=True)
     ]
 
@@ -64,9 +83,7 @@ def _without_data(call: _Call, operands: Sequence[Node]) -> Sequence[Tensor]:
     """The results' shapes and dtypes, and whether torch has a gradient for them."""
 
     def stand_in(node: Node) -> Tensor:
-        return torch.empty(
-            node.shape, dtype=node.dtype, device="meta", requires_grad=node.dtype.is_floating_point
-        )
+        return torch.empty(node.shape, dtype=node.dtype, device="meta", requires_grad=is_inexact(node.dtype))
 
     try:
         with torch_operators.as_outside(), torch.enable_grad(), warnings.catch_warnings():
@@ -80,12 +97,3 @@ def _without_data(call: _Call, operands: Sequence[Node]) -> Sequence[Tensor]:
             return found
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
         raise Unsupported(f"torch refuses these arguments ({error})") from None
-
-
-def _require_short_rows(nodes: Sequence[Node]) -> None:
-    largest = max(x.numel for x in walk(nodes[0].operands) if not x.operands)
-    room = workspace_of(setting_on(device_of(nodes[0]))) // SHARES
-    for node in nodes:
-        elements = opaque.row_elements(node)
-        if elements > MAX_ROW_RATIO * largest and elements * node.dtype.itemsize > room:
-            raise Unsupported("it needs all of the pairs at once")
