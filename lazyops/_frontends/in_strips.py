@@ -83,7 +83,9 @@ def _without_data(call: _Call, operands: Sequence[Node]) -> Sequence[Tensor]:
     """The results' shapes and dtypes, and whether torch has a gradient for them."""
 
     def stand_in(node: Node) -> Tensor:
-        return torch.empty(node.shape, dtype=node.dtype, device="meta", requires_grad=is_inexact(node.dtype))
+        is_setting = not node.shape and any(x.shape for x in operands)  # such as a tolerance
+        has_gradient = is_inexact(node.dtype) and not is_setting
+        return torch.empty(node.shape, dtype=node.dtype, device="meta", requires_grad=has_gradient)
 
     try:
         with torch_operators.as_outside(), torch.enable_grad(), warnings.catch_warnings():

@@ -212,7 +212,7 @@ RULES: dict[str, Rule] = {
     **{f"fft_{kind}{count}": _along(_transformed) for kind in _KINDS for count in ("", "2", "n")},
     "stft": _along(lambda arguments: -1, whole=["window"]),
     **{f"linalg_{name}": _batched(2) for name in _MATRIX_FUNCTIONS},
-    **dict.fromkeys(("cholesky", "cholesky_inverse", "geqrf", "logdet"), _batched(2)),
+    **dict.fromkeys(("cholesky", "cholesky_inverse", "logdet"), _batched(2)),
     "linalg_solve": _solving,
     "linalg_solve_triangular": _either(_batched(2, 2), _right_sides(1)),
     "linalg_lu_solve": _either(_batched(2, 1, 2), _right_sides(2)),
@@ -227,5 +227,6 @@ RULES: dict[str, Rule] = {
     ),
     **{name.format(spatial): _planes(spatial) for name in _POOLS for spatial in (1, 2, 3)},
     **{name: _planes(spatial) for name, spatial in _RESAMPLINGS.items()},
+    "group_norm": _samples("input"),
     "grid_sampler": _samples("input", "grid"),
 }

@@ -160,6 +160,13 @@ def positions(flags: Node) -> list[Node]:
         return [leaves.from_tensor(column) for column in found.unbind(1)]
 
 
+def table(flags: Node) -> Node | Tensor:
+    """The same, with a row for each true flag."""
+    with torch_internals.without_torch_functions(), torch.no_grad():
+        found = _listing(flags)
+    return shaping.stack(_unlisted(found, flags.device), 1) if isinstance(found, Listing) else found
+
+
 def _listing(flags: Node) -> Listing | Tensor:
     if (most := _most_listed(flags)) == math.inf:
         return torch.as_tensor(_listed_or_counted(flags, most))

@@ -10,6 +10,7 @@ import random
 import re
 import sys
 import textwrap
+import traceback
 import warnings
 from collections import defaultdict
 from unittest import mock
@@ -18,10 +19,12 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 import lazyops
+from lazyops._errors import DTypeError
 from lazyops._evaluation import plans
 from lazyops._evaluation.strips import planning, running
 from lazyops._frontends import in_strips
 from lazyops._frontends.fuse import loops, trace, values
+from lazyops._selections import listings, selecting
 from tests import thresholds
 from tests.op_db import judging
 from tests.op_db.calls import Shown, seed_generators
@@ -112,13 +115,13 @@ def _with_gradients(formula, leaves, factors):
     totals = formula(leaves, factors)
     wanted = [x for x in tensors_in(leaves) if x.requires_grad]
     if not wanted or not (roots := [x for x in totals if x.requires_grad]):
-        return totals, ()
+        return totals, list(map(torch.zeros_like, wanted))
     gradients = torch.autograd.grad(sum(roots), wanted, materialize_grads=True)
     return totals, gradients
 
 
 @contextlib.contextmanager
-def _watched(pairs, workspace):
+def _watched(elements, workspace):
     """Gives the sizes of what torch and the kernels were given or gave, and of the strips among them."""
     stored, strips = [], []
 
@@ -133,47 +136,49 @@ def _watched(pairs, workspace):
 
     with (
         thresholds.restored(),
-        mock.patch.multiple(values, SIZE_FLOOR=1, SIZE_RATIO=min(pairs / COPIES, COPIES) / 2),
-        mock.patch.object(in_strips, "MAX_ROW_RATIO", min(pairs / COPIES, COPIES) / 2),
+        mock.patch.multiple(values, SIZE_FLOOR=1, SIZE_RATIO=min(elements, COPIES) / 2),
+        mock.patch.object(in_strips, "MAX_ROW_RATIO", min(elements, COPIES) / 2),
+        mock.patch.multiple(selecting, PAIRWISE_RATIO=min(elements, COPIES) / 2),
         mock.patch.object(loops.Loops, "after_formula", lambda *call: None),  # to which all samples are small
         mock.patch.object(trace.Trace, "in_torch", in_torch),
         spy(plans, "_run", lambda args, results: stored.extend(x.numel() for x in results)),
         spy(running.Runner, "_call", lambda args, results: strips.extend(x.numel() for x in args[2])),
     ):
         thresholds.force(planning.Limits, workspace=workspace)
+        thresholds.force(listings.Limits, small_mask=0, neighbours=0)
         yield stored, strips
 
 
-def verdict(call, leaves, axes):
+def verdict(call, leaves, axes, copies=COPIES):
     """With a reason, or None if torch itself does not take the larger operands."""
-    formula, factors = _formula(call, axes), 1 - torch.rand(COPIES, dtype=torch.float64) / 100
+    formula, factors = _formula(call, axes), 1 - torch.rand(copies, dtype=torch.float64) / 100
     try:
         expected = _with_gradients(formula, leaves, factors)
     except Exception:
         return None
-    first = leaves[next(iter(axes))]
-    pairs = first.numel() * COPIES
+    first, floats = leaves[next(iter(axes))], [x for x in tensors_in(call(leaves)) if x.is_floating_point()]
+    # torch rounds to a narrow result, and its gradient too, where the kernels need not.
+    error = max([1e-6, *(8 * torch.finfo(x.dtype).eps for x in floats)])
+    pairs = first.numel() * copies
     with (
-        _watched(pairs, pairs * first.itemsize // 2) as (stored, strips),
+        _watched(first.numel(), pairs * first.itemsize // 2) as (stored, strips),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", lazyops.LargeResultWarning)
         try:
             actual = _with_gradients(lazyops.fuse(formula), leaves, factors)
-            torch.testing.assert_close(actual[0], expected[0], rtol=1e-6, atol=1e-6)
+            torch.testing.assert_close(actual[0], expected[0], rtol=error, atol=error)
             for ours, torchs in zip(actual[1], expected[1], strict=True):
                 # Where torch's own is not finite, the weights of the reduction are beyond the op's domain.
-                is_known, scale = (
-                    torchs.isfinite(),
-                    float(torchs.abs().nan_to_num(0, 0).max()) if torchs.numel() else 0,
-                )
+                is_known = torchs.isfinite()
+                scale = 1 + (float(torchs[is_known].abs().max()) if is_known.any() else 0)
                 torch.testing.assert_close(
-                    ours[is_known], torchs[is_known], rtol=1e-6, atol=1e-7 * (1 + scale)
+                    ours[is_known], torchs[is_known], rtol=error, atol=error / 10 * scale
                 )
-        except lazyops.UnsupportedOperationError as error:
-            return REFUSED, str(error).partition(". To run")[0]
-        except Exception as error:
-            return WRONG, repr(error)
+        except (lazyops.UnsupportedOperationError, DTypeError) as refusal:
+            return REFUSED, str(refusal).partition(". To run")[0]
+        except Exception:
+            return WRONG, traceback.format_exc(-2)
     if max([0, *stored, *strips]) >= pairs:
         return WARNED if any(x.category is lazyops.LargeResultWarning for x in caught) else DENSE, ""
     return IN_STRIPS if strips else COMPILED, ""
@@ -188,12 +193,14 @@ def verdicts(op, draw):
     seed_generators()
     samples = list(op.sample_inputs_func(op, "cpu", dtype, has_gradient)) if dtype else []
     draw.shuffle(samples)
-    found = {True: [], False: []}
+    # The pairs must outnumber the counters that select a quantile.
+    found, copies = {True: [], False: []}, COPIES * (512 if "quantile" in op.name else 1)
     for sample in samples:
         leaves, tree = tree_flatten(((sample.input, *sample.args), sample.kwargs))
         tensors = tensors_in(leaves)
         if (
-            not tensors
+            sample.kwargs.get("dropout_p")
+            or not tensors
             or not all(map(is_dense, tensors))
             or not MIN_ELEMENTS <= tensors[0].numel() <= MAX_ELEMENTS
         ):
@@ -206,7 +213,9 @@ def verdicts(op, draw):
         cuts = list(_cuts(leaves, re.search("lu_|ldl_", op.name)))
         separate = [axes for axes in cuts if _rows_are_separate(call, leaves, axes)]
         own = found[bool(separate)]
-        tried = (verdict(call, leaves, axes) for axes in separate or cuts) if len(own) < SAMPLES else ()
+        tried = (
+            (verdict(call, leaves, axes, copies) for axes in separate or cuts) if len(own) < SAMPLES else ()
+        )
         own += itertools.islice(
             ((*x, f"{tree_map_only(torch.Tensor, Shown, tree_unflatten(leaves, tree))}") for x in tried if x),
             1,
@@ -244,7 +253,7 @@ def main():
             by_name[op.name][is_separate] += [x[0] for x in each]
             for kind, reason, sample in {x[0]: x for x in each}.values():
                 if kind in (DENSE, WRONG) or (is_separate and kind not in (COMPILED, IN_STRIPS)):
-                    print(f"{kind}: {op.full_name} {reason[:200]!r} {sample[:120]}", flush=True)
+                    print(f"{kind}: {op.full_name} {reason[:400]!r} {sample[:120]}", flush=True)
     names, has_fault = defaultdict(list), False
     for name, found in sorted(by_name.items()):
         has_fault |= any(x in (DENSE, WRONG) for each in found.values() for x in each)

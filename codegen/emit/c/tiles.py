@@ -40,6 +40,7 @@ class TileWriter(KernelWriter):
     def enter_rows(self) -> None:
         assert self.lanes is not None and self.lanes.start is not None
         start, count = self.ranges[self.rows] = self.lanes.start, self.lanes.used
+        self.lanes = self.lanes._replace(vector=None)
         rows = self.declare(f"{self.variables[self.rows]}_lanes", self.rows.dtype, in_lanes=True)
         with self.over_lanes():
             self.line(f"{rows} = {start} + ({LANE} < {count} ? {LANE} : {count} - 1);")

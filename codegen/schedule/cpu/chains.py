@@ -31,8 +31,9 @@ MAX_FUNCTIONS = 32
 
 
 def cut(kernel: CpuKernel) -> CpuKernel:
+    """Groups are counted in programs, so a kernel that has them keeps its blocks."""
     held = {*_operands_of_functions(kernel), *_library_calls(kernel)}
-    lanes = {axis for axis in kernel.task.axes if axis in kernel.in_lanes and held}
+    lanes = {axis for axis in kernel.task.axes if axis in kernel.in_lanes and held and not kernel.group}
     blocks = {x: min(count, STAGED_LANES) if x in lanes else count for x, count in kernel.blocks.items()}
     return replace(kernel, blocks=blocks, held=kernel.held.union(held, _scanned_terms(kernel)))
 

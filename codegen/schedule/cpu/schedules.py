@@ -22,7 +22,7 @@ from .. import inner_sums, masked
 from ..config import Candidate, Config, Refusal
 from ..drafts import Draft
 from ..planner import SELECTIONS, Answers, Context, loop_of, one_by_one, only
-from . import cycles, extremes, lanes, panels, scatters
+from . import chains, cycles, extremes, lanes, panels, scatters
 from .lanes import HELD_LANES
 
 # A loop is split to get up to so many programs. An interrupt is noticed between them, so none may be long.
@@ -78,7 +78,7 @@ def scatter(task: Task, context: Context) -> Answers:
         kernel, packing = (kernel, []) if kernel.sweep else lanes.with_adjacent_operands(kernel, context)
         for each in packing:
             yield from context.plan(each, "pack")
-        yield from scatters.shared(finished(kernel, context), context)
+        yield from scatters.shared(chains.cut(finished(kernel, context)), context)
 
     return _in_lanes(task, context, apply)
 

@@ -85,12 +85,8 @@ def as_formula(values: Values, name: str, function: Function, args: Any, kwargs:
     if (name in ("nonzero", "argwhere") or is_where) and not is_write:
         return _positions(values, tensors_in((args, kwargs))[0], is_where or kwargs.get("as_tuple", False))
     if name == "masked_select" and not is_write:
-        name, function, kwargs, args = (
-            "__getitem__",
-            Tensor.__getitem__,
-            {},
-            selections.alike(values, *args, **kwargs),
-        )
+        args, kwargs = selections.alike(values, *args, **kwargs), {}
+        name, function = "__getitem__", Tensor.__getitem__
     if name == "__getitem__" and not writes.is_basic(args[1]):
         source, key = selections.unnested(values, *args)
         args = (source, _subscript(values, key, source))
@@ -144,7 +140,12 @@ def _positions(values: Values, flags: Tensor, as_tuple: bool) -> Any:
     node = values.node_of(flags, records=False)
     values.ran_apart["nonzero"] = None
     with values.reading(node):
-        found = nonzero_positions(node, as_tuple)
+        if values.has_pairs(flags):
+            found: Any = selections.table(values, node)
+            if isinstance(found, Deferred):
+                return found
+        else:
+            found = nonzero_positions(node, as_tuple)
     if not as_tuple and node.shape:
         values.last_listing = reductions.nonzero(node), found
     return found
@@ -239,13 +240,17 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
             if name in routes.COPIES
             else torch_functions.call(name, operands, keywords, lazy=True)
         )
-    except Unsupported as refusal:
+    except (Unsupported, TypeError) as refusal:
+        may_be_numbers = any(not x.ndim for x in tensors_in((args[1:], kwargs)))
+        if isinstance(refusal, DTypeError) or (isinstance(refusal, TypeError) and may_be_numbers):
+            raise
         result, is_view, _ = long_tail.decomposed(values, name, function, (args, kwargs), lazy.all, refusal)
         if not tensors_in(result, Expression):
             return result
     nodes = [result._node] if isinstance(result, Expression) else [part._node for part in result]
+    must_copy = kwargs.get("copy") or is_view is False
     may_return_operand = name in routes.CONVERSIONS or name in randomness.DROPOUTS
-    if may_return_operand and nodes[0] is operands[0]._node and not kwargs.get("copy"):
+    if may_return_operand and nodes[0] is operands[0]._node and not must_copy:
         return args[0]
     if name in routes.OF_MASKS and not values.has_pairs(args):
         values.declare(nodes[0].numel)

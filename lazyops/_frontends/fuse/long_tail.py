@@ -12,7 +12,7 @@ from lazyops._errors import ShapeError, Unsupported
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse.deferred import Deferred, Function, tensors_in
 from lazyops._frontends.fuse.values import Values
-from lazyops._frontends.torch_functions.decomposing import Decomposed, is_of_operators
+from lazyops._frontends.torch_functions.decomposing import Decomposed, Lacking, is_of_operators
 from lazyops._graph import walk
 from lazyops._graph.elementwise import is_inexact
 from lazyops._graph.expression import Expression
@@ -65,13 +65,16 @@ def decomposed(
     function: Function,
     given: Any,
     lazy: Any,
-    refusal: Unsupported,
+    refusal: Exception,
     writes: bool = False,
 ) -> Decomposed:
     """`given` has the arguments and the keywords, and `lazy` has them with formulas for tensors."""
     if not is_wanted(values, name, *given):
         raise refusal
-    found = torch_functions.decomposed(function, lazy[0], lazy[1], writes)
+    try:
+        found = torch_functions.decomposed(function, lazy[0], lazy[1], writes)
+    except Lacking:
+        raise refusal from None
     results, tensors = tensors_in(found.result, Expression), tensors_in(given)
     if not _has_pairs(values, tensors) and all(
         values.is_within_room(x.numel(), x.dtype, x.device) for x in results

@@ -161,7 +161,7 @@ def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
         return not is_bias and not has_pairs(labels)
     if name in _ORDERING:
         return not has_pairs((args, kwargs)) and not any(map(values.is_bulky, tensors_in((args, kwargs))))
-    if name.removesuffix("_") in binning.SCATTERS and has_pairs((args, kwargs)):
+    if name.removesuffix("_") in (*binning.SCATTERS, *OF_MASKS) and has_pairs((args, kwargs)):
         return False
     if name in OF_MASKS:
         return not any(map(values.is_large_formula, tensors_in((args, kwargs))[:1]))

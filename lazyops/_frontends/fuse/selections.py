@@ -37,6 +37,16 @@ def positions(values: Values, flags: Tensor, device: torch.device | None = None)
     )
 
 
+def table(values: Values, flags: Node) -> Tensor:
+    """As `nonzero`. It has no memory if the positions are themselves pairwise."""
+    found = selecting.table(truth(flags))
+    return (
+        found
+        if isinstance(found, Tensor)
+        else values.new(found, False, Twin(found.shape, (1, found.shape[0])))
+    )
+
+
 def require_fit(source: Tensor, key: Any, mask: Tensor) -> None:
     """Its positions alone could be in range even so."""
     items = key if isinstance(key, tuple) else (key,)

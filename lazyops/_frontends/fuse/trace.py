@@ -335,7 +335,7 @@ class Trace(TorchFunctionMode):
             self._busy = was_busy
 
     def _with_memory(self, name: str, args: Any, kwargs: Any, reason: str) -> dict[int, Tensor]:
-        operands, short_name = tensors_in((args, kwargs)), name.rpartition(".")[2]
+        operands, short_name = tensors_in((args, kwargs)), torch_functions.short_name(name)
         wanted = hooks.gradients_wanted(name, args, kwargs)
         hooks.require_gradients(wanted)
         if not any(isinstance(each, Deferred) for each in operands):

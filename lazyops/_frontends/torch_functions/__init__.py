@@ -11,6 +11,7 @@ from lazyops._frontends.torch_functions.calls import (
     is_known,
     name_of,
     reduces,
+    short_name,
 )
 
-__all__ = ["SPELLINGS", "call", "decomposed", "dispatch", "is_known", "name_of", "reduces"]
+__all__ = ["SPELLINGS", "call", "decomposed", "dispatch", "is_known", "name_of", "reduces", "short_name"]

@@ -49,7 +49,14 @@ _RENAMED = {
     "nn.tanh": "tanh",
 }
 # Most of the modules that define torch's functions are private, so each is known by one that it defines.
-_UNPREFIXED = (torch.Tensor.__base__, torch.Tensor.split, torch.cdist, torch.special.expit, torch.linalg.norm)
+_UNPREFIXED = (
+    torch.Tensor.__base__,
+    torch.Tensor.split,
+    torch.cdist,
+    torch.special.expit,
+    torch.linalg.norm,
+    torch.fft.fft,
+)
 _MODULES = {"torch.nn.functional": "nn.", torch.nn.functional.gelu.__module__: "nn."}
 _MODULES |= dict.fromkeys(("torch", *(each.__module__ for each in _UNPREFIXED)), "")
 _FIRST_ARGUMENTS = ("condition", "input", "tensors", "x", "x1", "a", "A", "query", "sorted_sequence")
@@ -67,6 +74,11 @@ def name_of(function: Callable[..., Any]) -> str:
     module = getattr(function, "__module__", None) or "torch"
     name = _MODULES.get(module, f"{module}.") + name
     return _RENAMED.get(name, name).removeprefix("special_")
+
+
+def short_name(name: str) -> str:
+    """For messages. That of an operator ends with its overload."""
+    return name.partition(".aten.")[2] or name.rpartition(".")[2]
 
 
 @functools.cache
@@ -116,7 +128,7 @@ def decomposed(
 ) -> decomposing.Decomposed:
     """For a call that `call` refuses."""
     if not decomposing.is_of_operators(name_of(function)):
-        raise Unsupported("the compiler lacks it")
+        raise decomposing.Lacking("the compiler lacks it")
     if kwargs.get("out") is not None or (kwargs.get("inplace") and not writes):
         raise Unsupported("a lazy value cannot be written to memory")
     return decomposing.decomposed(function, args, kwargs, functools.partial(call, lazy=True), writes)
@@ -126,8 +138,11 @@ def _with_lazy_results(function: Callable[..., Any], args: Sequence[Any], kwargs
     name = name_of(function)
     try:
         return call(name, args, kwargs, lazy=False)
-    except Unsupported:
-        result = decomposed(function, args, kwargs).result
+    except Unsupported as refusal:
+        try:
+            result = decomposed(function, args, kwargs).result
+        except decomposing.Lacking:
+            raise refusal from None
     first = result[0] if isinstance(result, list | tuple) and result else result
     is_reduced = isinstance(first, Expression) and (not first.ndim or name in _OTHER_REDUCTIONS)
     return _evaluated(result) if is_reduced else result
@@ -200,7 +215,7 @@ def dispatch(
                 raise
         return attempt(lambda tensor: tensor.item() if _has_number(tensor) else lazy(tensor))
     except Unsupported as error:
-        name = name_of(function).rpartition(".")[2]
+        name = short_name(name_of(function))
         raise TypeError(
             f"torch's {name} does not take a LazyTensor, or not with these arguments: {error}. "
             "Call materialize() first if the value is small enough to store."

@@ -22,7 +22,7 @@ from lazyops._frontends.methods.scans import Scannable
 from lazyops._frontends.torch_functions import operators
 from lazyops._frontends.torch_functions.factories import FACTORIES
 from lazyops._graph import MAX_RANK, Node, device_of, leaves
-from lazyops._graph.elementwise import apply, cast, detached, isfinite, where
+from lazyops._graph.elementwise import apply, cast, detached, is_inexact, isfinite, where
 from lazyops._graph.expression import Expression
 
 # From the name of a function of ours and its arguments, its result. It raises `Unsupported` if there is none.
@@ -30,15 +30,12 @@ Speller = Callable[[str, Sequence[Any], Mapping[str, Any]], Any]
 
 # Their operators say nothing of the elements.
 _OF_OBJECTS = {
-    "item",
-    "data",
-    "requires_grad_",
-    "retain_grad",
-    "is_leaf",
-    "retains_grad",
-    "output_nr",
-    "set_",
-}
+    "item", "data", "requires_grad_", "retain_grad", "is_leaf", "retains_grad", "output_nr", "set_",
+}  # fmt: skip
+_CONVERSIONS = {
+    "bool", "byte", "char", "short", "int", "long", "half", "bfloat16", "float", "double", "cfloat",
+    "cdouble",
+}  # fmt: skip
 
 
 class Decomposed(NamedTuple):
@@ -71,6 +68,8 @@ class _Value(Tensor):
 
 def is_of_operators(name: str) -> bool:
     """Whether the function of this name only calls torch's operators, and so can be tried without harm."""
+    if name in _CONVERSIONS or name.startswith(f"{torch.ops.aten.add.__module__}."):
+        return True
     is_python = name.startswith("nn.") or name in torch.functional.__all__
     is_operator = not name.startswith("__") and any(
         hasattr(torch.ops.aten, x) for x in (name, f"special_{name}")
@@ -141,7 +140,7 @@ class _Run:
         name = torch_operators.name_of(operator)
         if operator.namespace not in ("aten", "prims"):
             raise Unsupported(f"the compiler lacks {operator}")
-        if torch.Tag.nondeterministic_seeded in operator.tags and not torch_operators.is_composite(operator):
+        if _is_random(operator) and not torch_operators.is_composite(operator):
             raise Unsupported("its random numbers are not lazy")
         if name == "_local_scalar_dense":
             with torch_operators.as_outside(), torch.no_grad():
@@ -187,19 +186,32 @@ class _Run:
             ways.append(lambda: self._in_strips(operator, lazy, separable.RULES[name]))
         if name not in operators.UNLIKE_THEIR_DECOMPOSITIONS and not self._is_circular(operator):
             ways.append(lambda: self._decomposed(operator, args, kwargs))
-        if is_aten and (torch.Tag.pointwise in operator.tags or name in separable.POINTWISE):
-            ways.append(lambda: self._in_strips(operator, lazy, separable.pointwise))
-        if not _found((args, kwargs), Tensor):  # a constant, such as a window
-            ways.append(lambda: _mapped(operator(*args, **kwargs), Tensor, lambda x: self._values(_lazy(x))))
+        if not _is_random(operator):  # or the backward pass would see other numbers
+            if is_aten and (torch.Tag.pointwise in operator.tags or name in separable.POINTWISE):
+                ways.append(lambda: self._in_strips(operator, lazy, separable.pointwise))
+            ways.append(lambda: self._in_torch(operator, lazy))
         reasons = []
         for way in ways:
             try:
                 return way()
-            except _Lacking:
+            except Lacking:
                 pass
             except Unsupported as refusal:
                 reasons.append(refusal)
-        raise reasons[0] if reasons else Unsupported(f"the compiler lacks {name if self._open else 'it'}")
+        if reasons or self._open:
+            raise reasons[0] if reasons else Unsupported(f"the compiler lacks {name}")
+        raise Lacking("the compiler lacks it")
+
+    def _in_torch(self, operator: Operator, lazy: Any) -> Any:
+        """Of constants, as for a window, or of a few integers, as for the counts of repeats."""
+        nodes = list(dict.fromkeys(x._node for x in _found(lazy, Expression)))
+        if any(is_inexact(x.dtype) or in_strips.is_too_large(x.numel, x, [x]) for x in nodes):
+            raise Lacking
+        with torch_operators.as_outside(), torch.no_grad():
+            tensors = {node: evaluate([node])[0] for node in nodes}
+            args, kwargs = _mapped(lazy, Expression, lambda x: tensors[x._node])
+            result = operator(*args, **kwargs)
+        return self._values(_mapped(result, Tensor, _lazy))
 
     def _detached(self, result: Any) -> Any:
         return _mapped(result, _Value, lambda x: _Value.of(detached(x.node), self._device))
@@ -224,13 +236,13 @@ class _Run:
                     result = operators.SPELLINGS[name](*args, **kwargs)
                 return self._values(result)
             if operator.is_view and torch_operators.is_composite(operator):  # it may copy
-                raise _Lacking
+                raise Lacking
             with torch_operators.as_outside():
                 result = self._spell(operators.RENAMED.get(name, name.removeprefix("special_")), args, kwargs)
         except MISTAKES:
             raise
         except (Unsupported, TypeError):
-            raise _Lacking from None
+            raise Lacking from None
         return self._values(tuple(result) if isinstance(result, tuple) else result)
 
     def _in_strips(self, operator: Operator, lazy: Any, rule: separable.Rule) -> Any:
@@ -239,7 +251,7 @@ class _Run:
 
     def _decomposed(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if (parts := torch_operators.decomposition(operator)) is None:
-            raise _Lacking
+            raise Lacking
         self._open.append(operator)
         try:
             with self.interpreter.listening():
@@ -248,8 +260,12 @@ class _Run:
             self._open.pop()
 
 
-class _Lacking(Unsupported):
+class Lacking(Unsupported):
     """One way does not know the operator, and has no reason to give."""
+
+
+def _is_random(operator: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
 
 
 def _lazy(tensor: Tensor) -> Scannable:

@@ -97,7 +97,7 @@ def _linear(x: Lazy, weight: Lazy, bias: Lazy = None) -> Lazy:
     return product if bias is None else product + bias
 
 
-def _pad(x: Lazy, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Lazy:
+def pad(x: Lazy, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Lazy:
     if mode != "constant":
         raise Unsupported("only a constant is lazy")
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
@@ -247,7 +247,7 @@ LAZY: dict[str, Callable[..., Any]] = {
     "nn.normalize": _normalize,
     "nn.one_hot": _one_hot,
     "nn.embedding": _embedding,
-    "nn.pad": _pad,
+    "nn.pad": pad,
 }
 REDUCING: dict[str, Callable[..., Any]] = {
     "cosine_similarity": _cosine_similarity,

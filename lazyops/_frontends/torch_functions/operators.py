@@ -9,8 +9,8 @@ import torch
 
 from lazyops._errors import ShapeError, Unsupported
 from lazyops._frontends.torch_functions.contractions import REDUCING
-from lazyops._frontends.torch_functions.general import Lazy, broadcast_tensors
-from lazyops._frontends.torch_functions.neural import above, reduced_loss
+from lazyops._frontends.torch_functions.general import LAZY, Lazy, broadcast_tensors
+from lazyops._frontends.torch_functions.neural import above, pad, reduced_loss
 from lazyops._gradients import transposes
 from lazyops._graph import elementwise
 
@@ -59,6 +59,24 @@ def _diagonal_scatter(x: Lazy, source: Lazy, *place: int) -> Lazy:
     )
 
 
+def _circular_pad(x: Lazy, widths: Sequence[int]) -> Lazy:
+    for dim, before, after in zip(range(-1, -x.ndim - 1, -1), widths[::2], widths[1::2], strict=False):
+        size = x.size(dim)
+        if not 0 <= min(before, after) <= max(before, after) <= size:
+            raise Unsupported("it is lazy for widths from 0 to the length")
+        x = LAZY["cat"]([x.narrow(dim, size - before, before), x, x.narrow(dim, 0, after)], dim)
+    return x
+
+
+def _bilinear(first: Lazy, second: Lazy, weight: Lazy, bias: Lazy = None) -> Lazy:
+    if first.shape[:-1] != second.shape[:-1]:
+        raise ShapeError(
+            f"bilinear: shapes {tuple(first.shape)} and {tuple(second.shape)} differ in their rows"
+        )
+    product = REDUCING["einsum"]("...i,oij,...j->...o", first, weight, second)
+    return product if bias is None else product + bias
+
+
 def _signbit(x: Lazy) -> Lazy:
     if not x.dtype.is_floating_point:
         return x < 0
@@ -68,6 +86,12 @@ def _signbit(x: Lazy) -> Lazy:
 def _elu(x: Lazy, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Lazy:
     is_linear = above(x)
     return scale * x.where(is_linear, alpha * (x.masked_fill(is_linear, 0) * input_scale).expm1())
+
+
+def _rrelu(x: Lazy, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *generator: Any) -> Lazy:
+    if training:
+        raise Unsupported("its random numbers are not lazy")
+    return x.where(above(x), x * ((lower + upper) / 2))
 
 
 def _hardtanh(x: Lazy, min_val: float = -1, max_val: float = 1) -> Lazy:
@@ -97,6 +121,10 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "_log_softmax": lambda x, dim, widens: x.log_softmax(dim, torch.float32 if widens else None),
     "signbit": _signbit,
     "addbmm": _addbmm,
+    "rrelu": _rrelu,
+    "bilinear": _bilinear,
+    "constant_pad_nd": lambda x, widths, value=0: pad(x, widths, value=value),
+    "_pad_circular": _circular_pad,
     "diagonal_scatter": _diagonal_scatter,
     "broadcast_tensors": lambda tensors: list(broadcast_tensors(*tensors)),
     "_is_all_true": lambda x: x.all(lazy=True),
@@ -116,6 +144,5 @@ UNLIKE_THEIR_DECOMPOSITIONS = {"special_log_ndtr", "special_xlog1py"}
 RENAMED = {
     "where": "torch.where",
     "split_with_sizes": "split",
-    "constant_pad_nd": "nn.pad",
     **{name: f"nn.{name}" for name in ("gelu", "silu", "softplus", "leaky_relu", "log_sigmoid", "linear")},
 }
