@@ -11,7 +11,7 @@ from torch import linalg
 import lazyops
 from lazyops import LazyTensor
 from lazyops._frontends import torch_functions
-from lazyops._frontends.torch_functions import complexes, draws
+from lazyops._frontends.torch_functions import binning, complexes, draws, overwrites, selections
 from tests.oracle import assert_accurate, assert_same, evaluated
 
 pytestmark = pytest.mark.usefixtures("any_backend")
@@ -206,8 +206,10 @@ def gradients(results, inputs):
 
 
 def test_every_spelling_is_called():
-    elsewhere = draws.LAZY.keys() | complexes.LAZY.keys() | complexes.REDUCING.keys()
-    assert (LAZY.keys() | REAL.keys()) - {"methods"} | elsewhere == torch_functions.SPELLINGS.keys()
+    modules = binning, complexes, draws, overwrites, selections
+    elsewhere = {name for module in modules for name in module.LAZY} | complexes.REDUCING.keys()
+    called = (LAZY.keys() | REAL.keys()) - {"methods", "kthvalue"} | elsewhere
+    assert called == torch_functions.SPELLINGS.keys() | torch_functions.ALWAYS_DECOMPOSED
 
 
 @pytest.mark.parametrize(("name", "call", "kind"), CALLS)
@@ -219,7 +221,7 @@ def test_values_gradients_and_the_one_rule(monkeypatch, name, call, kind):
         )
     inputs = operands(torch.float64)
     results, expected = parts(call(*map(LazyTensor, inputs))), parts(call(*inputs))
-    assert reached or name in ("methods", "__matmul__")  # torch may report that operator as `matmul`
+    assert reached or not spelling or name == "__matmul__"  # torch may report that operator as `matmul`
     assert {type(each) for each in results} == {kind}
     results = [evaluated(each) for each in results]
     torch.testing.assert_close(results, expected, rtol=1e-12, atol=1e-14)

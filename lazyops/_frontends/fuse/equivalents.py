@@ -30,7 +30,8 @@ def call_of(
         return layouts.call_of(function, args, kwargs, is_view=True)
     is_cast = in_autocast() and autocast.dtype_for(name, args, device_of(nodes[0]).type) is not None
     if name in routes.CONVERSIONS:
-        function, args, kwargs = Tensor.to, (args[0], nodes[0].dtype), {"copy": True}
+        layout = {"memory_format": kwargs.get("memory_format", torch.preserve_format)}
+        function, args, kwargs = Tensor.to, (args[0], nodes[0].dtype), {"copy": True, **layout}
     elif name in randomness.NAMES:  # a miniature would draw from the user's generator
         function = Tensor.clone if name in randomness.DROPOUTS else _contiguous_sample
         args, kwargs = tensors_in((args, kwargs))[: 1 + (name == "normal")], {}

@@ -12,6 +12,7 @@ from lazyops._errors import ShapeError, Unsupported
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse.deferred import Deferred, Function, tensors_in
 from lazyops._frontends.fuse.values import Values
+from lazyops._frontends.fuse.writes import out_of_place
 from lazyops._frontends.torch_functions.decomposing import Decomposed, Lacking, is_of_operators
 from lazyops._graph import walk
 from lazyops._graph.elementwise import is_inexact
@@ -69,16 +70,16 @@ def decomposed(
     writes: bool = False,
 ) -> Decomposed:
     """`given` has the arguments and the keywords, and `lazy` has them with formulas for tensors."""
-    if not is_wanted(values, name, *given):
+    is_always = out_of_place(name) in torch_functions.ALWAYS_DECOMPOSED
+    if not is_always and not is_wanted(values, name, *given):
         raise refusal
     try:
         found = torch_functions.decomposed(function, lazy[0], lazy[1], writes)
     except Lacking:
         raise refusal from None
     results, tensors = tensors_in(found.result, Expression), tensors_in(given)
-    if not _has_pairs(values, tensors) and all(
-        values.is_within_room(x.numel(), x.dtype, x.device) for x in results
-    ):
+    fits = all(values.is_within_room(x.numel(), x.dtype, x.device) for x in results)
+    if not is_always and fits and not _has_pairs(values, tensors):
         raise Unsupported("torch is quicker")
     if found.is_view and not writes and len(tensors) > 1:
         raise Unsupported("it gives views of several operands")

@@ -12,7 +12,7 @@ from lazyops._frontends.fuse import memory
 from lazyops._frontends.fuse.deferred import Deferred, layout_from_root, layout_of, root_of, tensors_in
 from lazyops._frontends.fuse.values import SIZE_FLOOR, SIZE_RATIO, Values
 from lazyops._frontends.fuse.writes import is_basic
-from lazyops._frontends.torch_functions import binning
+from lazyops._frontends.torch_functions import binning, decomposing
 
 # These read nothing but the shape, the dtype or the device.
 METADATA = {
@@ -53,9 +53,7 @@ _ORDERING = {
     "nanquantile", "sort", "argsort",
 }  # fmt: skip
 # These return their operand itself if there is nothing to convert.
-CONVERSIONS = {
-    "to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double", "cfloat", "cdouble",
-}  # fmt: skip
+CONVERSIONS = {"to", "type_as", *decomposing.CONVERSIONS}
 # torch refuses some dtypes or keywords for these, though a formula could be made. Their miniatures tell.
 # Other miniatures may fail for their sizes alone.
 _CHOOSY = {
@@ -64,7 +62,7 @@ _CHOOSY = {
     "kthvalue", "cumsum", "cumprod", "logcumsumexp", "gather", "index_select", "take_along_dim", "contiguous",
     "cdist", "einsum", "linalg_vecdot", "addmm", "addmv", "baddbmm", "nn.linear", "nn.gelu", "nn.elu",
     "nn.leaky_relu", "nn.silu", "nn.softplus", "nn.log_sigmoid", "nn.mse_loss", "nn.nll_loss",
-    "nn.cross_entropy", "nn.binary_cross_entropy_with_logits", "nn.kl_div",
+    "nn.cross_entropy", "nn.binary_cross_entropy_with_logits", "nn.kl_div", "pairwise_distance",
 }  # fmt: skip
 _CHOOSY_ON_A_CPU = {"abs", "absolute", "__abs__", "trace"}
 

@@ -4,6 +4,7 @@ Most are answered by the method of the same name. Some others are spelled here, 
 """
 
 from lazyops._frontends.torch_functions.calls import (
+    ALWAYS_DECOMPOSED,
     SPELLINGS,
     call,
     decomposed,
@@ -14,4 +15,14 @@ from lazyops._frontends.torch_functions.calls import (
     short_name,
 )
 
-__all__ = ["SPELLINGS", "call", "decomposed", "dispatch", "is_known", "name_of", "reduces", "short_name"]
+__all__ = [
+    "ALWAYS_DECOMPOSED",
+    "SPELLINGS",
+    "call",
+    "decomposed",
+    "dispatch",
+    "is_known",
+    "name_of",
+    "reduces",
+    "short_name",
+]

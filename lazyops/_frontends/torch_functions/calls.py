@@ -34,7 +34,14 @@ from lazyops._graph.expression import Expression, operand_of
 _REDUCING = general.REDUCING | complexes.REDUCING | contractions.REDUCING | neural.REDUCING
 SPELLINGS = general.LAZY | complexes.LAZY | contractions.LAZY | neural.LAZY | draws.LAZY | binning.LAZY
 SPELLINGS |= selections.LAZY | overwrites.LAZY | _REDUCING
+# These have no spelling, and are decomposed at any size, as loops and combine functions need them lazy.
+ALWAYS_DECOMPOSED = {
+    "addcdiv", "addcmul", "count_nonzero", "diag", "diag_embed", "isclose", "isneginf", "isposinf", "lerp",
+    "logit", "nansum", "pairwise_distance", "tile", "trace", "nn.binary_cross_entropy_with_logits", "nn.elu",
+    "nn.kl_div", "nn.l1_loss", "nn.mse_loss", "nn.softmin",
+}  # fmt: skip
 _OTHER_REDUCTIONS = {
+    "count_nonzero", "nansum", "pairwise_distance", "nn.binary_cross_entropy_with_logits", "nn.kl_div",
     "mode", "aminmax", "nanmean", "tensordot", "trapezoid", "trapz", "cumulative_trapezoid", "prod",
     "cumprod", "logcumsumexp", "logsumexp", "linalg_multi_dot", "linalg_matrix_norm", "linalg_norm",
 }  # fmt: skip
@@ -90,14 +97,12 @@ def _method(name: str) -> tuple[Callable[..., Any] | None, bool]:
 
 
 def is_known(name: str) -> bool:
-    return name in SPELLINGS or _method(name)[0] is not None
+    return name in SPELLINGS or name in ALWAYS_DECOMPOSED or _method(name)[0] is not None
 
 
 def reduces(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     if name in ("max", "min"):
         return not general.compares_two(args[1:], kwargs)
-    if name in ("nn.mse_loss", "nn.l1_loss"):
-        return kwargs.get("reduction") != "none"
     if name == "index_put":
         return bool(args[3] if args[3:] else kwargs.get("accumulate"))
     return name in _REDUCING if name in SPELLINGS else _method(name)[1]

@@ -14,12 +14,11 @@ from lazyops._graph.expression import Expression, node_of
 # These are spelled in a way that holds for complex numbers, or that refuses them by itself. A spelling that
 # is not listed may be right for real numbers alone, as x * x is for a squared size.
 _ALSO_OF_COMPLEX = frozenset({
-    "torch.where", "cat", "concat", "concatenate", "stack", "split", "chunk", "tile", "repeat_interleave",
-    "roll", "diag", "diag_embed", "broadcast_tensors", "meshgrid", "ravel", "rsub", "addcmul", "addcdiv",
-    "isclose", "count_nonzero", "var_mean", "std_mean", "norm", "linalg_norm", "linalg_vector_norm", "dist",
-    "trace", "outer", "ger", "einsum", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "inner",
-    "linalg_vecdot", "__matmul__", "__rmatmul__", "nn.linear", "nn.normalize", "nn.pad", "nn.l1_loss",
-    "complex", "polar", "view_as_real", "view_as_complex", "vdot",
+    "torch.where", "cat", "concat", "concatenate", "stack", "split", "chunk", "repeat_interleave", "roll",
+    "broadcast_tensors", "meshgrid", "ravel", "rsub", "var_mean", "std_mean", "norm", "linalg_norm",
+    "linalg_vector_norm", "dist", "outer", "ger", "einsum", "mm", "bmm", "mv", "dot", "addmm", "baddbmm",
+    "addmv", "inner", "linalg_vecdot", "__matmul__", "__rmatmul__", "nn.linear", "nn.normalize", "nn.pad",
+    "complex", "polar", "view_as_real", "view_as_complex", "vdot", "masked_select",
 })  # fmt: skip
 
 

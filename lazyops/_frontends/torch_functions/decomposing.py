@@ -32,7 +32,7 @@ Speller = Callable[[str, Sequence[Any], Mapping[str, Any]], Any]
 _OF_OBJECTS = {
     "item", "data", "requires_grad_", "retain_grad", "is_leaf", "retains_grad", "output_nr", "set_",
 }  # fmt: skip
-_CONVERSIONS = {
+CONVERSIONS = {
     "bool", "byte", "char", "short", "int", "long", "half", "bfloat16", "float", "double", "cfloat",
     "cdouble",
 }  # fmt: skip
@@ -68,7 +68,7 @@ class _Value(Tensor):
 
 def is_of_operators(name: str) -> bool:
     """Whether the function of this name only calls torch's operators, and so can be tried without harm."""
-    if name in _CONVERSIONS or name.startswith(f"{torch.ops.aten.add.__module__}."):
+    if name in CONVERSIONS or name.startswith(f"{torch.ops.aten.add.__module__}."):
         return True
     is_python = name.startswith("nn.") or name in torch.functional.__all__
     is_operator = not name.startswith("__") and any(

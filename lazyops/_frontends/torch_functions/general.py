@@ -16,7 +16,6 @@ from lazyops._compat.torch_kinks import FMAX_AT_A_TIE
 from lazyops._errors import ShapeError, Unsupported
 from lazyops._evaluation.shortcuts import nonzero_positions
 from lazyops._frontends.methods.reductions import Reducible
-from lazyops._frontends.methods.views import integers
 from lazyops._graph import elementwise, leaves, shaping, statistics, views
 from lazyops._graph.expression import Expression, node_of, operand_of
 from lazyops._graph.shapes import axis_of, broadcast
@@ -68,11 +67,6 @@ def _chunk(x: Lazy, chunks: int, dim: int = 0) -> tuple[Lazy, ...]:
     return _split(x, -(-x.size(dim) // chunks) if x.size(dim) else [0] * chunks, dim)
 
 
-def _tile(x: Lazy, *sizes: Any, dims: Sequence[int] | None = None) -> Lazy:
-    counts = integers(sizes) if dims is None else dims
-    return x.repeat([*[1] * (x.ndim - len(counts)), *counts])
-
-
 def _repeat_interleave(
     x: Lazy, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Lazy:
@@ -100,21 +94,6 @@ def _roll(x: Lazy, shifts: Any, dims: Any = None) -> Lazy:
     return x
 
 
-def _diag(x: Lazy, diagonal: int = 0) -> Lazy:
-    if x.ndim not in (1, 2):
-        raise ShapeError(f"diag: it needs a vector or a matrix, but got shape {tuple(x.shape)}")
-    return x.diagonal(diagonal) if x.ndim == 2 else _diag_embed(x, diagonal)
-
-
-def _diag_embed(x: Lazy, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Lazy:
-    zero, margin = x._wrap(leaves.constant(0, x.dtype)), abs(operator.index(offset))
-    rows = positions(x, x.size(-1) + margin)
-    columns = rows - margin if margin else rows
-    x = LAZY["cat"]([x, zero.expand(*x.shape[:-1], margin)], -1) if margin else x
-    upper = x.unsqueeze(-1).where(rows[:, None] == columns, zero)
-    return upper.movedim((-2, -1), (dim1, dim2) if offset >= 0 else (dim2, dim1))
-
-
 def broadcast_tensors(*tensors: Lazy) -> tuple[Lazy, ...]:
     shape = broadcast("broadcast_tensors", [each._node.shape for each in tensors])
     return tuple(each.expand(shape) for each in tensors)
@@ -139,24 +118,6 @@ def _ignoring_nan(wins: Callable[[Lazy, Lazy], Lazy], extreme: str, a: Lazy, oth
     return a.where(other.isnan(), getattr(a, extreme)(other).where(~a.isnan(), other))
 
 
-def _isclose(a: Lazy, other: Lazy, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Lazy:
-    if not elementwise.is_inexact(a.dtype) or a.dtype is not other.dtype:
-        raise Unsupported("it needs floats of one dtype")
-    if rtol < 0 or atol < 0:
-        raise Unsupported("its tolerances must not be negative")
-    gap = (a - other).abs()
-    close = (a == other) | (gap.isfinite() & (gap <= atol + (rtol * other).abs()))
-    return close | (a.isnan() & other.isnan()) if equal_nan else close
-
-
-def _lerp(start: Lazy, end: Lazy, weight: Any) -> Lazy:
-    """From the nearer end, so that both ends are exact."""
-    if any(not x.dtype.is_floating_point for x in (start, end, weight) if isinstance(x, Expression)):
-        start, end, weight = promoted(start, end, weight)
-    near_start = start._wrap(elementwise.truth(operand_of(abs(weight) < 0.5)))
-    return (start + weight * (end - start)).where(near_start, end - (end - start) * (1 - weight))
-
-
 def _rsub(x: Lazy, other: Any, alpha: float = 1) -> Lazy:
     if alpha == 1:
         return other - x
@@ -164,26 +125,10 @@ def _rsub(x: Lazy, other: Any, alpha: float = 1) -> Lazy:
     return other - alpha * x
 
 
-def _added(combine: Callable[[Lazy, Lazy], Lazy]) -> Callable[..., Lazy]:
-    def added(x: Lazy, tensor1: Lazy, tensor2: Lazy, *, value: float = 1) -> Lazy:
-        x, tensor1, tensor2 = promoted(x, tensor1, tensor2, factors=[value])
-        return x + combine(value * tensor1, tensor2)
-
-    return added
-
-
 def _sinc(x: Lazy) -> Lazy:
     x = x._wrap(elementwise.as_float(x._node))
     angle = x.where(x != 0, 1) * math.pi
     return (angle.sin() / angle).where(x != 0, 1 - (math.pi * x) ** 2 / 6)
-
-
-def _logit(x: Lazy, eps: float | None = None) -> Lazy:
-    if eps is not None and eps > 0.5:
-        raise Unsupported("its eps leaves no interval")
-    x = x._wrap(elementwise.as_float(x._node))
-    x = x if eps is None or eps < 0 else x.clamp(eps, 1 - eps)
-    return (x / (1 - x)).log()
 
 
 def compares_two(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -244,37 +189,24 @@ LAZY: dict[str, Callable[..., Any]] = {
     "stack": functools.partial(_joined, shaping.stack),
     "split": _split,
     "chunk": _chunk,
-    "tile": _tile,
     "repeat_interleave": _repeat_interleave,
     "roll": _roll,
-    "diag": _diag,
-    "diag_embed": _diag_embed,
     "broadcast_tensors": broadcast_tensors,
     "meshgrid": _meshgrid,
     "ravel": Reducible.flatten,
     "rsub": _rsub,
-    "addcmul": _added(operator.mul),
-    "addcdiv": _added(operator.truediv),
-    "lerp": _lerp,
     "fmax": lambda a, other: _ignoring_nan(operator.ge, "maximum", a, other),
     "fmin": lambda a, other: _ignoring_nan(operator.le, "minimum", a, other),
-    "isclose": _isclose,
-    "isposinf": lambda x: x == math.inf,
-    "isneginf": lambda x: x == -math.inf,
     "sinc": _sinc,
-    "logit": _logit,
     "cdist": _cdist,
 }
 REDUCING: dict[str, Callable[..., Any]] = {
     "max": functools.partial(_extreme, "max"),
     "min": functools.partial(_extreme, "min"),
-    "nansum": lambda x, *args, **kwargs: x.masked_fill(x.isnan(), 0).sum(*args, **kwargs, lazy=True),
-    "count_nonzero": lambda x, dim=None: x.bool().sum(dim, lazy=True),
     "var_mean": _with_mean(Reducible.var),
     "std_mean": _with_mean(Reducible.std),
     "norm": _norm,
     "linalg_norm": _linalg_norm,
     "linalg_vector_norm": _vector_norm,
     "dist": lambda x, other, p=2: (x - other).norm(p, lazy=True),
-    "trace": lambda x: x.t().diagonal().sum(lazy=True),
 }

@@ -12,7 +12,7 @@ import torch
 
 from lazyops._errors import DTypeError, SettingError, ShapeError, Unsupported
 from lazyops._frontends.torch_functions.attention import attention
-from lazyops._frontends.torch_functions.general import Lazy, broadcast_tensors, positions, promoted
+from lazyops._frontends.torch_functions.general import Lazy, positions
 from lazyops._graph import elementwise, gathers, leaves, shaping, views
 from lazyops._graph.shapes import axis_of
 
@@ -56,10 +56,6 @@ def _cosine_similarity(x1: Lazy, x2: Lazy, dim: int = 1, eps: float = 1e-8) -> L
         return _normalize(x.expand(sizes), 2, axis, eps)
 
     return (unit(x1) * unit(x2)).sum(axis, lazy=True)
-
-
-def _pairwise_distance(x1: Lazy, x2: Lazy, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Lazy:
-    return (x1 - x2 + eps).norm(p, -1, keepdim, lazy=True)
 
 
 def _one_hot(labels: Lazy, num_classes: int = -1) -> Lazy:
@@ -130,46 +126,6 @@ def _require_defaults(options: dict[str, Any]) -> None:
             raise Unsupported(f"{name} is not lazy")
 
 
-def _distance_loss(of_difference: Callable[[Lazy], Lazy], promotes: bool) -> Callable[..., Lazy]:
-    def loss(x: Lazy, target: Lazy, reduction: str = "mean", **options: Any) -> Lazy:
-        _require_defaults(options)
-        if x.dtype is not target.dtype:  # torch broadcasts before it promotes
-            x, target = broadcast_tensors(x, target)
-            x, target = promoted(x, target) if promotes else (x, target)
-        losses = of_difference(x - target)
-        if reduction == "mean" and not losses.dtype.is_floating_point:
-            raise Unsupported("a mean needs floats")
-        return reduced_loss(losses, reduction)
-
-    return loss
-
-
-def _binary_cross_entropy_with_logits(
-    x: Lazy,
-    target: Lazy,
-    weight: Lazy = None,
-    reduction: str = "mean",
-    pos_weight: Lazy = None,
-    **options: Any,
-) -> Lazy:
-    _require_defaults(options)
-    if target.shape != x.shape:
-        raise ShapeError(f"targets of shape {tuple(target.shape)} do not suit scores {tuple(x.shape)}")
-    if any(each is not None and each.dtype is not x.dtype for each in (target, weight, pos_weight)):
-        raise Unsupported("it needs one dtype")
-    missed = (-x).logaddexp(0.0)
-    losses = (1 - target) * x + (missed if pos_weight is None else missed * ((pos_weight - 1) * target + 1))
-    return reduced_loss(losses if weight is None else losses * weight, reduction)
-
-
-def _kl_div(x: Lazy, target: Lazy, reduction: str = "mean", log_target: bool = False, **options: Any) -> Lazy:
-    _require_defaults(options)
-    losses = target.exp() * (target - x) if log_target else target.xlogy(target) - target * x
-    if reduction == "batchmean":
-        return reduced_loss(losses, "mean", x.shape[0] if x.ndim else 1)
-    return reduced_loss(losses, reduction)
-
-
 def _weighted(x: Lazy, weight: Lazy) -> Lazy:
     """Each score times the weight of its class."""
     if weight is None:
@@ -236,13 +192,11 @@ def _cross_entropy(
 
 LAZY: dict[str, Callable[..., Any]] = {
     "nn.softmax": functools.partial(_softmax, "softmax"),
-    "nn.softmin": lambda x, *args, **kwargs: _softmax("softmax", -x, *args, **kwargs),
     "nn.log_softmax": functools.partial(_softmax, "log_softmax"),
     "nn.softplus": _softplus,
     "nn.log_sigmoid": lambda x: -(-x).logaddexp(0.0),
     "nn.silu": lambda x: x * x.sigmoid(),
     "nn.gelu": _gelu,
-    "nn.elu": lambda x, alpha=1.0: x.where(above(x), alpha * x.where(~above(x), 0).expm1()),
     "nn.leaky_relu": lambda x, negative_slope=0.01: x.where(above(x), x * negative_slope),
     "nn.normalize": _normalize,
     "nn.one_hot": _one_hot,
@@ -251,13 +205,8 @@ LAZY: dict[str, Callable[..., Any]] = {
 }
 REDUCING: dict[str, Callable[..., Any]] = {
     "cosine_similarity": _cosine_similarity,
-    "pairwise_distance": _pairwise_distance,
     "nn.linear": _linear,
     "nn.scaled_dot_product_attention": attention,
-    "nn.mse_loss": _distance_loss(lambda difference: difference**2, promotes=True),
-    "nn.l1_loss": _distance_loss(abs, promotes=False),
-    "nn.binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
-    "nn.kl_div": _kl_div,
     "nn.nll_loss": functools.partial(_labelled_loss, 0),
     "nn.cross_entropy": _cross_entropy,
 }

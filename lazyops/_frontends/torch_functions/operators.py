@@ -88,7 +88,9 @@ def _elu(x: Lazy, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
     return scale * x.where(is_linear, alpha * (x.masked_fill(is_linear, 0) * input_scale).expm1())
 
 
-def _rrelu(x: Lazy, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *generator: Any) -> Lazy:
+def _rrelu(
+    x: Lazy, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *generator: Any
+) -> Lazy:
     if training:
         raise Unsupported("its random numbers are not lazy")
     return x.where(above(x), x * ((lower + upper) / 2))
