@@ -40,7 +40,7 @@ class Unsupported(Exception):
 
 
 class UnsupportedOperationError(NotImplementedError):
-    """Inside a fused function, an operation that the compiler lacks was applied to a pairwise value."""
+    """Inside a fused function, an operation needed all of a pairwise value that is beyond the workspace."""
 
 
 class LargeResultWarning(UserWarning):

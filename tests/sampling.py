@@ -10,6 +10,7 @@ SEED_STEPS = {
     "test_random_expressions.py": {INTERPRETER: 8, C: 9},
     "test_random_gradients.py": {INTERPRETER: 23, C: 29, None: 2},
     "test_random_bins.py": {INTERPRETER: 8, C: 2},
+    "test_random_chains.py": {INTERPRETER: 23, C: 6},
     "test_compile_for_gpu.py": {None: 4},
 }
 # From so many variants of one test on, the interpreter and `c` take turns. Of the tensor cores' tests,

@@ -108,6 +108,8 @@ SETTINGS = {
         listings.Limits: {"small_mask": 0, "sparse_share": 0, "neighbours": 0},
         planning.Limits: {"workspace": 100_000},
     },
+    # Pairs are beyond the workspace, so what torch does to them takes several strips.
+    "small_workspace": {planning.Limits: {"workspace": 60_000}},
     # A row of `nonzero` has several parts.
     "short_parts": {compaction.Limits: {"write_block": 256, "count_block": 512, "many_rows": 64}},
     # A short axis of `topk` has groups, also under a block mask, and a small table has strips.

@@ -30,7 +30,7 @@ class _KernelTrace(trace.Trace):
     def __init__(self, x1: Tensor, x2: Tensor) -> None:
         # Pure in that it writes to no NumPy array, so a memory map needs no protective copy.
         super().__init__(is_pure=True)
-        self.values.rounds_halves = False
+        self.values.rounds_halves = self.values.stores_pairs = False
         self._counts = x1.shape[-2], x2.shape[-2]
         self._has_many_pairs = math.prod(self._counts) > max(SIZE_FLOOR, SIZE_RATIO * sum(self._counts))
 

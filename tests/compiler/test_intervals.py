@@ -24,6 +24,7 @@ APPROXIMATE = {"fast_div", "fast_sqrt", "exp", "exp2", "log", "rsqrt", "tanh", "
 
 SPELLINGS = {
     **{op: getattr(torch, f"bitwise_{op}") for op in ("and", "or", "xor", "not")},
+    **{op: functools.partial(torch.Tensor.view, dtype=kind.gives) for op, kind in ops.BITCASTS.items()},
     "shift_left": torch.bitwise_left_shift,
     "shift_right": torch.bitwise_right_shift,
     "quotient": functools.partial(torch.div, rounding_mode="trunc"),

@@ -47,7 +47,7 @@ def test_tanh_is_within_a_few_ulp(triton_target):
 
 
 def test_every_op_on_floats_has_a_slope():
-    assert SLOPES.keys() == FLOAT_TO_FLOAT | WITH_KNOWN_VALUE
+    assert SLOPES.keys() == FLOAT_TO_FLOAT | WITH_KNOWN_VALUE | {"detach_unless"}
 
 
 @pytest.mark.parametrize("name", ["mull", "mul", "sigmoid", "cast"])

@@ -286,11 +286,16 @@ def test_unused_values_are_not_computed(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "use"),
-    [("sort", lambda k: k.sort()), ("__bool__", lambda k: 1 if k else 0), ("numpy", lambda k: k.numpy())],
+    [
+        ("linalg_inv", lambda k: torch.linalg.inv(k)),
+        ("__bool__", lambda k: 1 if k else 0),
+        ("numpy", lambda k: k.numpy()),
+    ],
 )
 def test_missing_operation_on_pairs_names_itself_and_the_line(name, use):
     with pytest.raises(UnsupportedOperationError, match=name) as caught:
-        fuse(lambda x: use(pairs(x, x)))(points())
+        fuse(lambda x: use(pairs(x, x)))(torch.randn(5000, 3))
+    assert "apply the operation outside" in str(caught.value)
     assert f"{__file__}:{use.__code__.co_firstlineno}" in str(caught.value)
     assert_close(decorated(torch.ones(2)), torch.tensor(2.0))
 

@@ -168,12 +168,12 @@ def test_small_operands_stay_with_torch(any_backend):
     assert "scatter" not in lazyops.fuse(small).explain(x)
 
 
-def test_a_pairwise_table_is_refused(any_backend):
+def test_a_pairwise_table_without_separate_rows_is_refused(any_backend):
     def into_pairs(x):
         d = torch.cdist(x, x)
-        return d.scatter_add(1, d.long(), d).sum()
+        return d.index_put((d.long(), (2 * d).long()), d, accumulate=True).sum()
 
-    with pytest.raises(UnsupportedOperationError, match="scatter_add cannot be fused"):
+    with pytest.raises(UnsupportedOperationError, match=r"index_put cannot be fused.*the whole table"):
         lazyops.fuse(into_pairs)(torch.rand(6000, 3))
 
 

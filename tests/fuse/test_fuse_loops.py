@@ -14,7 +14,9 @@ from benchmarks.loops import LOOPS, best_path, best_score, scalings
 from lazyops import _options, fuse
 from lazyops._compat import torch_internals, torch_modes
 from lazyops._evaluation import plans
+from lazyops._evaluation.strips import planning
 from lazyops._frontends.fuse import loops, memory, stencils, values
+from tests import thresholds
 from tests.fuse.test_fuse_repeats import traces  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("any_backend")
@@ -119,12 +121,13 @@ def _settled(x):
 def test_pairs_after_a_loop_stay_lazy_whatever_the_data():
     def function(x, flag):
         x = _settled(x)
-        return torch.cdist(x, x).sort().values if flag else x
+        return torch.cdist(x, x).inverse() if flag else x
 
+    thresholds.force(planning.Limits, workspace=500_000)
     fused, x = fuse(function), torch.randn(500, 3)
     for _ in range(2):
         assert_close(fused(x, torch.tensor(False)), _settled(x))
-    with pytest.raises(lazyops.UnsupportedOperationError, match="sort"):
+    with pytest.raises(lazyops.UnsupportedOperationError, match="inverse"):
         fused(x, torch.tensor(True))
 
 

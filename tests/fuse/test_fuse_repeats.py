@@ -341,7 +341,7 @@ def test_pairwise_value_is_no_table():
             k[i] = k[i - 1] + 1
 
     with pytest.raises(NotImplementedError, match="__setitem__ cannot be fused, as a formula takes at most"):
-        accumulate(torch.randn(3 * N, 3))
+        accumulate(torch.randn(5000, 3))
 
 
 @pytest.mark.parametrize(

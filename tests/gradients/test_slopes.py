@@ -120,7 +120,8 @@ def check_two_orders(build, formula, points):
 
 
 def test_every_op_in_the_table_has_a_formula():
-    assert FORMULAS.keys() == SLOPES.keys() - WITH_KNOWN_VALUE  # which test_complex.py has
+    """The tests of complex numbers and of selections have the others."""
+    assert FORMULAS.keys() == SLOPES.keys() - WITH_KNOWN_VALUE - {"detach_unless"}
 
 
 @pytest.mark.parametrize("op", sorted(FORMULAS))

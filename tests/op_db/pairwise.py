@@ -20,12 +20,11 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 import lazyops
 from lazyops._errors import DTypeError
-from lazyops._evaluation import plans
-from lazyops._evaluation.strips import planning, running
+from lazyops._evaluation.strips import planning
 from lazyops._frontends import in_strips
-from lazyops._frontends.fuse import loops, trace, values
+from lazyops._frontends.fuse import loops, values
 from lazyops._selections import listings, selecting
-from tests import thresholds
+from tests import stored, thresholds
 from tests.op_db import judging
 from tests.op_db.calls import Shown, seed_generators
 from tests.op_db.running import is_dense, tensors_in
@@ -122,31 +121,18 @@ def _with_gradients(formula, leaves, factors):
 
 @contextlib.contextmanager
 def _watched(elements, workspace):
-    """Gives the sizes of what torch and the kernels were given or gave, and of the strips among them."""
-    stored, strips = [], []
-
-    def spy(owner, name, note):
-        original = getattr(owner, name)
-        return mock.patch.object(owner, name, lambda *args: note(args, result := original(*args)) or result)
-
-    def in_torch(self, name, function, args, kwargs, *reason, original=trace.Trace.in_torch):
-        result = original(self, name, function, args, kwargs, *reason)
-        stored.extend(x.untyped_storage().nbytes() // x.itemsize for x in tensors_in(result) if is_dense(x))
-        return result
-
+    """With thresholds at which the copies of a sample of so many elements are pairwise."""
     with (
         thresholds.restored(),
         mock.patch.multiple(values, SIZE_FLOOR=1, SIZE_RATIO=min(elements, COPIES) / 2),
         mock.patch.object(in_strips, "MAX_ROW_RATIO", min(elements, COPIES) / 2),
         mock.patch.multiple(selecting, PAIRWISE_RATIO=min(elements, COPIES) / 2),
         mock.patch.object(loops.Loops, "after_formula", lambda *call: None),  # to which all samples are small
-        mock.patch.object(trace.Trace, "in_torch", in_torch),
-        spy(plans, "_run", lambda args, results: stored.extend(x.numel() for x in results)),
-        spy(running.Runner, "_call", lambda args, results: strips.extend(x.numel() for x in args[2])),
+        stored.watched() as sizes,
     ):
         thresholds.force(planning.Limits, workspace=workspace)
         thresholds.force(listings.Limits, small_mask=0, neighbours=0)
-        yield stored, strips
+        yield sizes
 
 
 def verdict(call, leaves, axes, copies=COPIES):
@@ -161,7 +147,7 @@ def verdict(call, leaves, axes, copies=COPIES):
     error = max([1e-6, *(8 * torch.finfo(x.dtype).eps for x in floats)])
     pairs = first.numel() * copies
     with (
-        _watched(first.numel(), pairs * first.itemsize // 2) as (stored, strips),
+        _watched(first.numel(), pairs * first.itemsize // 2) as sizes,
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", lazyops.LargeResultWarning)
@@ -179,9 +165,9 @@ def verdict(call, leaves, axes, copies=COPIES):
             return REFUSED, str(refusal).partition(". To run")[0]
         except Exception:
             return WRONG, traceback.format_exc(-2)
-    if max([0, *stored, *strips]) >= pairs:
+    if max([0, *sizes.whole, *sizes.strips]) >= pairs:
         return WARNED if any(x.category is lazyops.LargeResultWarning for x in caught) else DENSE, ""
-    return IN_STRIPS if strips else COMPILED, ""
+    return IN_STRIPS if sizes.strips else COMPILED, ""
 
 
 def verdicts(op, draw):

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from lazyops import LazyTensor
-from lazyops._errors import Unsupported
 from tests.campaign import seeds
 from tests.operations.test_bins import gaps, same_with_gradients, sides
 from tests.oracle import assert_same
@@ -152,11 +151,6 @@ def test_the_backward_pass_counts_nothing_again(programs, statistic):
     statistic(gaps(LazyTensor(x), x)).backward()
     counting = [[x for x in each.tasks if x.scatters and len(x.axes) == 2] for each in programs]
     assert list(map(len, counting)) == [2, 0]
-
-
-def test_many_rows_are_left_to_strips():
-    with pytest.raises(Unsupported, match="many rows"):
-        LazyTensor(torch.zeros(40, 50)).median(1)
 
 
 MISTAKES = {

@@ -345,19 +345,18 @@ def test_an_unknown_option_is_not_ignored(mistake):
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("sort", torch.sort),
+        ("unique", torch.unique),
         ("linalg_inv", linalg.inv),
-        ("unfold", lambda x: F.unfold(x[None], 1)),
         ("exp", lambda x: torch.exp(x, out=torch.empty(3, 3))),
         ("relu", lambda x: F.relu(x, inplace=True)),
         ("linalg_norm", lambda x: linalg.norm(x, 2)),
         ("norm", lambda x: torch.norm(x, "nuc")),
-        ("nll_loss", lambda x: F.nll_loss(x, labels(0, 1, 2), size_average=False)),
+        ("poisson", torch.poisson),
     ],
 )
 def test_what_is_lacking_raises_a_type_error_that_names_it(name, call):
     with pytest.raises(TypeError, match=rf"torch's {name} does not take a LazyTensor.*materialize"):
-        call(LazyTensor(torch.ones(3, 3)))
+        call(LazyTensor(torch.ones(5000, 1)) + torch.ones(5000))
 
 
 def test_labels_out_of_range(target):

@@ -172,13 +172,31 @@ def test_dtypes_are_promoted_before_the_points_are_subtracted():
     assert Kernel(lambda x, y: (x == y).all(-1)).mmv(x, x, v).tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("points", [500, 1500])
 @pytest.mark.parametrize(
-    "fn", [lambda x, y: (x - y).median(-1).values, lambda x, y: torch.special.zeta(x, y).sum(-1)]
+    "fn",
+    [
+        lambda x, y: (x - y).median(-1).values,
+        lambda x, y: torch.special.zeta(x + 2, y + 1).sum(-1),
+        lambda x, y: torch.special.i0e((x - y).norm(dim=-1)),
+    ],
 )
-def test_an_operation_that_would_store_the_pairs_is_refused(fn):
+def test_an_operation_that_the_compiler_lacks_runs_on_strips(fn, points):
+    x = torch.rand(points, 3, dtype=torch.float64)
+    assert "in torch" in Kernel(fn).lazy(x, x[:300]).explain()
+    torch.testing.assert_close(Kernel(fn).mmv(x, x[:300], x[:300]), fn(x[:, None], x[:300]) @ x[:300])
+
+
+class _Difference(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        return x - y
+
+
+def test_an_operation_that_would_store_the_pairs_is_refused():
     x = torch.rand(500, 3)
-    with pytest.raises(UnsupportedOperationError, match=r"(median|zeta).*cannot be fused"):
-        Kernel(fn).mmv(x, x, x)
+    with pytest.raises(UnsupportedOperationError, match=r"_Difference.*cannot be fused"):
+        Kernel(lambda x, y: _Difference.apply(x, y).sum(-1)).mmv(x, x, x)
 
 
 X = torch.ones(4, 3)

@@ -274,10 +274,17 @@ def _cast_with_exact_bfloat16(builder: Any, cast: Callable[..., Any], source: An
     return _interpreter().TensorHandle(data, target.scalar)
 
 
-def _dot_in_float32(builder: Any, dot: Callable[..., Any], left: Any, right: Any, *rest: Any) -> Any:
-    if left.dtype.scalar != tl.float64:
-        left, right = (builder.cast_impl(each, tl.float32) for each in (left, right))
-    return dot(builder, left, right, *rest)
+def _dot_in_float32(
+    builder: Any, dot: Callable[..., Any], left: Any, right: Any, total: Any, *rest: Any
+) -> Any:
+    """It rounds after every 16 terms. NumPy's order depends on the processor and on the place in the tile."""
+    if left.dtype.scalar == tl.float64:
+        return dot(builder, left, right, total, *rest)
+    a, b = (builder.cast_impl(each, tl.float32).data.astype(np.float64) for each in (left, right))
+    sums = total.data
+    for start in range(0, a.shape[-1], 16):
+        sums = (a[..., start : start + 16] @ b[..., start : start + 16, :] + sums).astype(sums.dtype)
+    return _interpreter().TensorHandle(sums, total.dtype.scalar)
 
 
 def _fma_in_float64(builder: Any, fma: Callable[..., Any], *operands: Any) -> Any:

@@ -111,6 +111,12 @@ def _trace(combine: Callable[..., Any], elements: Sequence[Element], container: 
         outer.views = None  # so its body is not skipped, since this function may have looked at data
     if any(node.dtype.is_complex for node in walk(outputs)):
         raise DTypeError("associative_scan: the combine function must not make complex numbers")
+    for node in walk(outputs):
+        if node.kind == "opaque" and any(x.kind == "argument" for x in walk([node])):
+            raise unsupported(
+                f"associative_scan: the combine function applies {node.attr.operation.name} to a value of "
+                f"shape {node.operands[0].shape}, which cannot become part of a kernel"
+            )
     has_inputs = any(node.kind == "input" for node in walk(outputs))
     is_repeatable = not (has_inputs or recording.ran_in_torch or recording.evaluations)
     return Traced(earlier, later, outputs, scalars.of(earlier, later, outputs)), is_repeatable

@@ -159,12 +159,14 @@ def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
         return not is_bias and not has_pairs(labels)
     if name in _ORDERING:
         return not has_pairs((args, kwargs)) and not any(map(values.is_bulky, tensors_in((args, kwargs))))
-    if name.removesuffix("_") in (*binning.SCATTERS, *OF_MASKS) and has_pairs((args, kwargs)):
+    if name.removesuffix("_") in (*binning.SCATTERS, *OF_MASKS) and has_pairs(
+        (args, kwargs), values.features
+    ):
         return False
     if name in OF_MASKS:
         return not any(map(values.is_large_formula, tensors_in((args, kwargs))[:1]))
     if name.removesuffix("_") in binning.SCATTERS:
-        return not any(map(values.is_bulky, tensors_in((args, kwargs))))
+        return not any(values.is_bulky(x) and x.numel() > values.features for x in tensors_in((args, kwargs)))
     if name == "__getitem__":
         has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
         return has_mask and _selects_from_little(args, values)

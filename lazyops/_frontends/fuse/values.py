@@ -45,6 +45,8 @@ _WAYS_OUT = (
 class Values:
     # Whether halves are rounded between operations, as torch's are.
     rounds_halves = True
+    # Whether pairs that fit the workspace may be stored for torch.
+    stores_pairs = True
 
     def __init__(self, handler: Handler, is_pure: bool) -> None:
         self._handler = weakref.ref(handler)
@@ -132,7 +134,9 @@ class Values:
     def is_within_room(self, elements: int, dtype: torch.dtype, device: torch.device) -> bool:
         """Whether torch may make a value of this size, and keep it for its gradient."""
         is_of_own_order = elements <= max(layers.OWN_ORDER * self.largest_input(), self.features)
-        return is_of_own_order or elements * dtype.itemsize <= memory.spare_bytes(device)
+        return is_of_own_order or (
+            self.stores_pairs and elements * dtype.itemsize <= memory.spare_bytes(device)
+        )
 
     def largest_input(self) -> int:
         self._measure(())
@@ -208,7 +212,7 @@ class Values:
         return not (self.has_searched and pairs.is_of_neighbours(node, self.is_small, self.data_shapes()))
 
     def _fits(self, value: torch.Tensor) -> bool:
-        return value.nbytes <= memory.workspace_bytes(value.device)
+        return self.stores_pairs and value.nbytes <= memory.workspace_bytes(value.device)
 
     def _owner(self, value: Deferred, name: str, reason: str, is_written: bool) -> torch.Tensor:
         """What must have memory for torch to use the value."""

@@ -121,7 +121,7 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) 
     except DTypeError as error:
         if not complexes.has_complex((*args, *kwargs.values())):
             raise
-        raise Unsupported(str(error)) from None  # torch may well take them
+        raise Unsupported(str(error)) from error  # torch may well take them
     except AttributeError as error:
         if not isinstance(error.obj, numbers.Number | np.ndarray | str | None) or error.name is None:
             raise
@@ -146,8 +146,10 @@ def _with_lazy_results(function: Callable[..., Any], args: Sequence[Any], kwargs
     except Unsupported as refusal:
         try:
             result = decomposed(function, args, kwargs).result
-        except decomposing.Lacking:
-            raise refusal from None
+        except Unsupported as error:
+            if isinstance(refusal.__cause__, DTypeError):
+                raise refusal.__cause__ from None
+            raise refusal if isinstance(error, decomposing.Lacking) else error from None
     first = result[0] if isinstance(result, list | tuple) and result else result
     is_reduced = isinstance(first, Expression) and (not first.ndim or name in _OTHER_REDUCTIONS)
     return _evaluated(result) if is_reduced else result
@@ -156,7 +158,7 @@ def _with_lazy_results(function: Callable[..., Any], args: Sequence[Any], kwargs
 def _built(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) -> Any:
     if name in SPELLINGS:
         if complexes.is_refused(name, (*args, *kwargs.values())):
-            raise Unsupported("it is lazy for real numbers alone")
+            raise DTypeError(f"{short_name(name)} is lazy for real numbers alone, and not for complex ones")
         result = SPELLINGS[name](*args, **kwargs)
         return result if lazy or not reduces(name, args, kwargs) else _evaluated(result)
     method, takes_lazy = _method(name)

@@ -15,7 +15,7 @@ from torch import Tensor
 from lazyops._codegen.vocabulary import dense_strides
 from lazyops._compat import torch_internals, torch_operators
 from lazyops._compat.torch_operators import Operator
-from lazyops._errors import MISTAKES, Unsupported
+from lazyops._errors import MISTAKES, SettingError, Unsupported
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends import in_strips, separable
 from lazyops._frontends.methods.scans import Scannable
@@ -115,7 +115,9 @@ def decomposed(
             result = function(*args, **kwargs)
         except MISTAKES:
             raise
-        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        except ValueError as error:
+            raise SettingError(str(error)) from None
+        except (RuntimeError, TypeError, AssertionError) as error:
             raise Unsupported(f"torch refuses these arguments ({error})") from None
     operands, bases = list(values.values()), list[_Value]()
 
