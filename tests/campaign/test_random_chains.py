@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import lazyops
+from lazyops._frontends.fuse import loops
 from tests import stored, thresholds
 from tests.campaign import seeds
 
@@ -106,6 +107,7 @@ def both_passes(function, tensors):
 @pytest.mark.parametrize("seed", seeds(len(ENDINGS)))
 def test_matches_dense_torch_and_stores_no_pairs(target, monkeypatch, seed):
     thresholds.apply(monkeypatch, "lazy_selections", "small_workspace")
+    monkeypatch.setattr(loops, "MIN_OPERATIONS", math.inf)  # or pairs this few would be left to torch
     function, tensors, text = random_case(seed)
     try:
         with stored.watched() as sizes:

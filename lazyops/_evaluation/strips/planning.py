@@ -154,7 +154,7 @@ class _Planner:
         self._room = workspace // SHARES
         data_bytes += sum(map(_bytes, graph.outputs))
         self._storable, self._limit = max(self._room, data_bytes), workspace + 4 * data_bytes
-        self._first_slot, self._is_repeated = first_slot, is_repeated
+        self._data, self._first_slot, self._is_repeated = data_bytes, first_slot, is_repeated
 
     def program(self) -> Program:
         while nodes := [x for x in walk(self._roots) if x.kind == "opaque"]:
@@ -174,7 +174,7 @@ class _Planner:
     def _large(self, nodes: Sequence[Node]) -> set[Node]:
         if _held(nodes) <= self._room:
             return set()
-        return {x for x in nodes if opaque.held_bytes(x) > self._room // len(nodes)}
+        return {x for x in nodes if opaque.held_bytes(x) > max(self._room // len(nodes), self._data)}
 
     def _is_pairwise(self, node: Node) -> bool:
         return _bytes(node) > self._storable and node not in self._roots
@@ -223,11 +223,13 @@ class _Planner:
         """Where a gather or a subscript picks some rows of an operation, it runs on those alone."""
         nodes = walk(roots)
         scatters = (x for x in nodes if x.kind == "scatter" and self._is_pairwise(x))
-        above = _above(nodes, [*is_large, *scatters])
+        known, above = set(nodes), _above(nodes, [*is_large, *scatters])
 
         def passes(node: Node) -> bool:
+            """On the way, a scan or a reshape is spelled by new nodes."""
             is_whole = node.kind == "opaque" or self._is_pairwise(node)
-            return is_whole and node in above and node.kind in _PUSHED_THROUGH
+            is_above = not above.isdisjoint(walk([node], lambda x: () if x in known else x.operands))
+            return is_whole and is_above and node.kind in _PUSHED_THROUGH
 
         def weight(node: Node) -> int:
             under = walk([node])
