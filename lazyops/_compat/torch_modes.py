@@ -62,10 +62,17 @@ def refuse_functionalization() -> None:
         raise unsupported("lazyops cannot run under torch.func.functionalize, which cannot see its kernels")
 
 
-def above_autograd() -> AbstractContextManager[None]:
+def above_autograd(*more_keys: str) -> AbstractContextManager[None]:
     """For work of our own inside `__torch_dispatch__`, where torch has turned autograd and more off."""
     excluded = _C._dispatch_tls_local_exclude_set()
-    for key in ("AutogradFunctionality", "ADInplaceOrView", "Negative", "Conjugate", "ZeroTensor"):
+    for key in (
+        "AutogradFunctionality",
+        "ADInplaceOrView",
+        "Negative",
+        "Conjugate",
+        "ZeroTensor",
+        *more_keys,
+    ):
         excluded = excluded.remove(getattr(_C.DispatchKey, key))
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 

@@ -17,6 +17,10 @@ from lazyops._compat.torch_modes import above_autograd
 _C: Any = torch._C
 _DECOMPOSITIONS = private("_decomp.decomposition_table")
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_TRANSFORM_KEYS = [
+    f"FuncTorch{name}"
+    for name in ("DynamicLayerFrontMode", "DynamicLayerBackMode", "GradWrapper", "Batched", "VmapMode")
+]
 
 # One overload, such as `aten.sort.stable`.
 Operator = Any
@@ -74,7 +78,12 @@ class Interpreter(TorchDispatchMode):
     @contextmanager
     def listening(self) -> Iterator[None]:
         # Autograd is off, but its flag tells the handler what a function does under `no_grad`.
-        with torch.inference_mode(), torch.enable_grad(), torch_internals.without_torch_functions():
+        with (
+            torch.inference_mode(),
+            torch.enable_grad(),
+            torch_internals.without_torch_functions(),
+            torch_internals.without_transforms(),
+        ):
             _C._push_on_torch_dispatch_stack(self)
             try:
                 yield
@@ -89,5 +98,5 @@ class Interpreter(TorchDispatchMode):
 @contextmanager
 def as_outside() -> Iterator[None]:
     """Within an interpreter's handler, for work on real tensors."""
-    with torch.inference_mode(False), above_autograd():
+    with torch.inference_mode(False), above_autograd(*_TRANSFORM_KEYS):
         yield

@@ -5,7 +5,7 @@ Its gradient would otherwise be a scatter into the pairwise shape. Afterwards it
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -178,14 +178,19 @@ def keeps_rows(view: Node) -> bool:
     return source.kind == "scan" and all(terms or size == 1 for size, (_, terms) in coordinates)
 
 
-def _of_operand(asked: Reindexing) -> Reindexing:
+def _picked_indices(asked: Reindexing) -> Iterable[Node]:
+    return (asked.broadcast_to(x).applied() for x in transposes.indices_in_range(asked.source).values())
+
+
+def _of_operand(
+    asked: Reindexing, indices: Callable[[Reindexing], Iterable[Node]] = _picked_indices
+) -> Reindexing:
     """Its source is a view or a gather."""
     node, rank = asked.source, len(asked.shape)
     if node.kind == "view":
         places = [asked.composed(*coordinate) for coordinate in node.coordinates]
     else:
-        indices = transposes.indices_in_range(node).values()
-        picked = (views.with_rank(asked.broadcast_to(index).applied(), rank) for index in indices)
+        picked = (views.with_rank(index, rank) for index in indices(asked))
         places = [next(picked) if k is None else asked.places[k] for k in node.record(Gather).follows]
     return Reindexing.of(node.operands[0], asked.shape, places)
 
@@ -203,14 +208,23 @@ def _of_opaque(asked: Reindexing) -> Node:
 
 
 class Pushdown:
-    def __init__(self, passes: Callable[[Node], bool]) -> None:
-        self._passes = passes
+    def __init__(self, passes: Callable[[Node], bool], replaces: bool = False) -> None:
+        """If the result `replaces` the node, nothing else checks its indices or has computed them."""
+        self._passes, self._indices = passes, self._checked_indices if replaces else _picked_indices
         self._memo: dict[Reindexing, Node] = {}
 
     def __call__(self, node: Node) -> Node:
         """`node` is a view or a gather."""
-        result = traversal.memoised(self._pushed, _of_operand(identity(node)), self._memo)
+        result = traversal.memoised(self._pushed, _of_operand(identity(node), self._indices), self._memo)
         return views.broadcast_to(result, node.shape)
+
+    def _checked_indices(self, asked: Reindexing) -> Iterable[Node]:
+        (follows, mode), (source, *indices) = asked.source.record(Gather), asked.source.operands
+        sizes = (size for size, k in zip(source.shape, follows, strict=True) if k is None)
+        for size, index in zip(sizes, indices, strict=True):
+            own = asked.broadcast_to(index)
+            picked = views.broadcast_to(traversal.memoised(self._pushed, own, self._memo), own.shape)
+            yield gathers.by_indices(leaves.iota(size), {0: picked}, mode)
 
     def _pushed(self, asked: Reindexing) -> Generator[Reindexing, Node, Node]:
         """The result broadcasts to the shape that is asked for."""
@@ -218,7 +232,7 @@ class Pushdown:
         if not self._passes(node):
             return asked.applied()
         if node.kind in ("view", "gather"):
-            return (yield _of_operand(asked))
+            return (yield _of_operand(asked, self._indices))
         if node.kind == "opaque":
             return _of_opaque(asked)
         if node.kind == "map":

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 import lazyops
 from lazyops._frontends.fuse import loops
+from lazyops._graph import order_statistics
 from tests import stored, thresholds
 from tests.campaign import seeds
 
@@ -108,6 +109,7 @@ def both_passes(function, tensors):
 def test_matches_dense_torch_and_stores_no_pairs(target, monkeypatch, seed):
     thresholds.apply(monkeypatch, "lazy_selections", "small_workspace")
     monkeypatch.setattr(loops, "MIN_OPERATIONS", math.inf)  # or pairs this few would be left to torch
+    monkeypatch.setattr(order_statistics, "MAX_BITS", 9)  # or a median's counters would outnumber them
     function, tensors, text = random_case(seed)
     try:
         with stored.watched() as sizes:
@@ -115,8 +117,6 @@ def test_matches_dense_torch_and_stores_no_pairs(target, monkeypatch, seed):
         for ours, exact in zip(found, both_passes(function, tensors), strict=True):
             scale = max(float(exact.detach().abs().nan_to_num(0, 0).max()), 1)
             torch.testing.assert_close(ours, exact, rtol=1e-7, atol=1e-9 * scale, equal_nan=True)
-        counters = ("median()" in text or "quantile(0.8)" in text) and 2**16
-        pairs = math.prod(map(len, tensors[:2]))
-        assert all(size < pairs for size in sizes.whole + sizes.strips if not counters or size % counters)
+        assert max(sizes.whole + sizes.strips) < math.prod(map(len, tensors[:2]))
     except Exception as error:
         raise AssertionError(text) from error

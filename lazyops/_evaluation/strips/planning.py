@@ -159,6 +159,8 @@ class _Planner:
     def program(self) -> Program:
         while nodes := [x for x in walk(self._roots) if x.kind == "opaque"]:
             large = self._large(nodes)
+            for indivisible in (x for x in nodes if x in large and not x.record(Opaque).rows):
+                self._require_room(indivisible)
             waiting = _above(walk(self._roots), large)
             if small := [x for x in nodes if x not in waiting]:
                 self._call_first(small)
@@ -237,7 +239,7 @@ class _Planner:
                 _bytes(x) for x in under if x.kind == "scatter" and self._is_pairwise(x)
             )
 
-        push, done = Pushdown(passes), dict[Node, Node]()
+        push, done = Pushdown(passes, replaces=True), dict[Node, Node]()
         for node in nodes:
             picks = node.kind in ("view", "gather") and node.numel < node.operands[0].numel
             if picks and passes(node.operands[0]) and weight(pushed := push(node)) < weight(node):
