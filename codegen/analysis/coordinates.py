@@ -20,6 +20,8 @@ from .linear import PRODUCTS, Linear, at_samples
 # What can make a term vanish.
 _FADING = ("exp", "exp2", "maximum", "minimum", "tanh", "erf", "erfc", "lt", "le", "gt", "ge", "eq")
 _ORDERS = ("lt", "le", "gt", "ge")
+# Of one term. Over more, as with an attention head's, a box's bounds are loose and take long to compile.
+MAX_DECIDING = 16
 
 
 class Coordinate(NamedTuple):
@@ -36,12 +38,13 @@ class Points(NamedTuple):
 
 
 def points_of(folds: Sequence[Fold], rows: Var) -> Points | None:
-    """None also where an inner loop has a say in which terms matter."""
+    """None also where an inner loop, or many features, have a say in which terms matter."""
     forms = Linear(rows, folds[0].var)
     nodes = forms.on_pairs([operand for fold in folds for operand in fold.operands])
     keys = [fold.operands[0] for fold in folds if is_ranking(fold) or has_shift(fold)]
     deciding = forms.on_pairs([*keys, *(x for x in nodes if ir.is_op(x, *_FADING))])
-    if ir.folds_in(deciding):
+    features = [x for x in ir.dependents(deciding, forms.over) if isinstance(x, Load)]
+    if ir.folds_in(deciding) or len(features) > MAX_DECIDING:
         return None
     sizes = [each for node in deciding for each in measured_by(node)]
     # The first kind that the formula has. Others are then likely to be velocities, areas and the like.

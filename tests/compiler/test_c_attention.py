@@ -203,3 +203,14 @@ def test_a_long_row_of_rising_scores_stays_accurate_on_any_number_of_threads():
     assert "  attention ->" in lazyops.fuse(_plain).explain(q, k, v)
     assert torch.equal(*results[:2])
     assert_accurate(results[0], _plain(q.double(), k.double(), v.double()), torch.float32)
+
+
+def test_a_remainder_for_each_row():
+    def loss(h, w):
+        weight = 1 + torch.arange(len(w), dtype=w.dtype) % 3
+        return torch.nn.functional.cross_entropy(h @ w.T, labels, weight, label_smoothing=0.1)
+
+    labels, inputs = torch.randint(1024, (1024,)), torch.randn(2, 1024, 32).double().requires_grad_().unbind()
+    with lazyops.options(backend="c"):
+        found = torch.autograd.grad(lazyops.fuse(loss)(*inputs), inputs)
+    torch.testing.assert_close(found, torch.autograd.grad(loss(*inputs), inputs))

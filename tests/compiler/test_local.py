@@ -284,6 +284,14 @@ def test_few_points_and_many_dimensions_take_the_dense_path(rows, terms, width, 
             assert ("local" in kernels(result)) == is_local
 
 
+@pytest.mark.parametrize(("features", "is_local"), [(2, True), (16, False)])
+def test_many_features_in_the_exponent_take_the_dense_path(features, is_local):
+    x, q = (LazyTensor(torch.empty(10**6, width)) for width in (3, features))
+    result = (q[:, None].dot(q) - x[:, None].sqdist(x)).exp().sum(1, lazy=True)
+    with lazyops.options(backend="triton"):
+        assert ("local" in kernels(result)) == is_local
+
+
 def test_explain_says_what_is_skipped():
     d = LazyTensor(torch.empty(10**6, 1, 3)).sqdist(torch.empty(10**6, 3))
     told = (-d).exp().sum(1, lazy=True).explain(target="triton")

@@ -103,3 +103,17 @@ def test_counts_that_could_pass_32_bits_take_64(programs):
     thresholds.force(scatters.Limits, devices=("cpu",))
     distances(*torch.empty(2, 2_000_000, 1)).histc(100, 0, 1)
     assert {x.values[0].dtype for x in programs[0].tasks if x.scatters} == {torch.int64}
+
+
+@in_c
+def test_a_long_function_keeps_each_group_to_its_own_copy(target):
+    def gradient(q, table, wrap):
+        def attend(q, table):
+            i = torch.arange(q.shape[1])
+            bias = torch.nn.functional.embedding((i[:, None] - i).clamp(-9, 9) + 9, table)
+            return (q @ q.mT + bias.movedim(2, 0)).softmax(2) @ q
+
+        return torch.autograd.grad(wrap(attend)(q, table).sin().sum(), table)
+
+    q, table = torch.randn(4, 512, 16).double() / 2, torch.randn(19, 4).double().requires_grad_()
+    torch.testing.assert_close(gradient(q, table, lazyops.fuse), gradient(q, table, lambda f: f))
