@@ -26,6 +26,8 @@ nav:
   - tutorial.md
   - Writing formulas:
       - operations.md
+      - torch-functions.md
+      - selections.md
       - Scans and nonzero: scans.md
       - Complex numbers: complex.md
       - Masks and ragged batches: blocks.md

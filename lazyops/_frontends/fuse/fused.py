@@ -77,7 +77,8 @@ def fuse(function: Callable[Arguments, Result]) -> Fused[Arguments, Result]:
     tensor([1, 0])
 
     The function means what it means undecorated, and no result is ever stale. An operation that the
-    compiler lacks runs in torch, or raises `UnsupportedOperationError` if its operand is pairwise.
+    compiler lacks runs in torch, on pairs a strip at a time. One that needs all pairs at once raises
+    `UnsupportedOperationError` if they are beyond the workspace.
 
     It returns a callable that also has `source`, `signature` and `explain`, as a LazyTensor does. Those take
     the function's arguments.
