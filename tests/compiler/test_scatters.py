@@ -117,3 +117,11 @@ def test_a_long_function_keeps_each_group_to_its_own_copy(target):
 
     q, table = torch.randn(4, 512, 16).double() / 2, torch.randn(19, 4).double().requires_grad_()
     torch.testing.assert_close(gradient(q, table, lazyops.fuse), gradient(q, table, lambda f: f))
+
+
+def test_the_ties_of_a_median_are_not_sought_on_the_tensor_cores(programs):
+    """Their approximate scores would equal no key, and the gradient would be zero."""
+    x, y = (torch.empty(50_000, 64, requires_grad=True) for _ in "xy")
+    lazyops.fuse(lambda x, y: (x @ y.T).median())(x, y).backward()
+    names = [kernel.name for kernel in programs[-1].kernels]
+    assert len(programs) == 2 and not any(name.startswith("matrix") for name in names)

@@ -70,6 +70,8 @@ def find(task: Task, loop: Loop, context: Context) -> Answer:
         return Refusal("the mask's blocks are too small")
     if (loop.may_be_skipped and not loop.sparsity) or ir.scans_in(task.nodes()):
         return Refusal("the reduction is skipped for most rows, or runs over a scan")
+    if any(ir.is_op(x, *ir.ops.BITCASTS) for x in task.nodes()):
+        return Refusal("it reads the bits of its values, which no guard can sample")
     answer: Answer = NO_PRODUCT
     for attempt in _attempts(task, loop, context):
         if isinstance(attempt, Pipeline):
