@@ -22,7 +22,15 @@ from .ir.formula import SHORT_AXIS, Combiner, Formula, ReductionName, Scan, Step
 from .ir.kernels import RANKED_TERMS
 from .ir.overrides import NO_OVERRIDES, Overrides
 from .ir.ranges import BEFORE, START, STOP
-from .ir.sizes import ceil_div, dense_strides, next_power_of_two, round_up, span, stored_elements
+from .ir.sizes import (
+    ceil_div,
+    dense_strides,
+    next_power_of_two,
+    range_elements,
+    round_up,
+    span,
+    stored_elements,
+)
 from .library import taylor
 from .lower.lowering import INPUT_NAMES
 from .schedule.tensor_cores.finding import MIN_GROUP

@@ -1,7 +1,12 @@
 """Arithmetic on lengths and strides."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+# A range takes no memory, so one that is longer than this says nothing of how much there is.
+MAX_COUNTED_RANGE = 2**28
+# Axes with more than so many times the elements of their longest are a table of pairs.
+MAX_ROW_WIDTH = 64
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -30,3 +35,15 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 def stored_elements(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Overlapping elements count once."""
     return min(math.prod(shape), span(shape, strides))
+
+
+def range_elements(lengths: Iterable[int], shapes: Iterable[Sequence[int]]) -> int:
+    """Ranges stand for data, but for those that number the elements of several axes, as in a reshape."""
+    merged = {
+        math.prod(shape[start:stop])
+        for shape in {tuple(size for size in each if size > 1) for each in shapes}
+        for start in range(len(shape))
+        for stop in range(start + 2, len(shape) + 1)
+        if math.prod(shape[start:stop]) > MAX_ROW_WIDTH * max(shape[start:stop])
+    }
+    return sum(length for length in lengths if length not in merged and length <= MAX_COUNTED_RANGE)

@@ -5,7 +5,6 @@ Only what is of the order of the inputs and outputs may be stored, so memory sta
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from ..ir import dtypes
 from ..ir.attributes import RangedReduce
 from ..ir.formula import SHORT_AXIS, Formula, Step
+from ..ir.sizes import range_elements
 from . import comparisons, contractions
 
 # Nested short reductions count as one long one from this many terms on.
@@ -24,8 +24,6 @@ MAX_ROUTES = 8
 MAX_KERNEL_STEPS = 128
 # If cutting there repeats the average step more often than this, shared steps are cut at a shorter length.
 MAX_REPEATED_WORK, MAX_SHARED_STEPS = 1.5, 32
-# A range takes no memory, so one that is longer than this says nothing of how much there is.
-MAX_COUNTED_RANGE = 2**28
 # Sums with more terms than this in all are not computed whole just so that a few of them can be compared.
 MAX_UNREAD_TERMS = 2**26
 
@@ -100,27 +98,14 @@ def _stored_bytes(step: Step) -> int:
     return step.numel * dtypes.computed_in(step.dtype).itemsize
 
 
-def _range_elements(formula: Formula) -> int:
-    """Ranges stand for data, but for those that number the elements of several axes, as in a reshape."""
-    shapes = {tuple(size for size in step.shape if size > 1) for step in formula.steps}
-    merged = {
-        math.prod(shape[start:stop])
-        for shape in shapes
-        for start in range(len(shape))
-        for stop in range(start + 2, len(shape) + 1)
-        if math.prod(shape[start:stop]) > MAX_UNROLLED_TERMS * max(shape[start:stop])
-    }
-    lengths = (step.numel for step in formula.steps if step.kind == "iota")
-    return sum(length for length in lengths if length not in merged and length <= MAX_COUNTED_RANGE)
-
-
 class _Budget:
     """Which steps are of the order of the data."""
 
     def __init__(self, formula: Formula, limits: Limits) -> None:
         self._limits = limits
         self._elements = formula.input_elements
-        self._elements += _range_elements(formula)
+        ranges = (step.numel for step in formula.steps if step.kind == "iota")
+        self._elements += range_elements(ranges, (step.shape for step in formula.steps))
         self._elements += sum(formula.steps[output].numel for output in formula.outputs)
         self._bytes = formula.input_bytes + formula.output_bytes + 2**16
         self._optional_bytes = self._bytes + limits.spare_bytes if limits.stores_for_speed else 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from lazyops._codegen.vocabulary import stored_elements
+from lazyops._codegen.vocabulary import range_elements, stored_elements
 from lazyops._graph import FlatGraph, Node, elementwise, flatten, leaves, walk
 
 Strides = tuple[int, ...]
@@ -42,7 +42,8 @@ class Graph(NamedTuple):
 
     def elements(self, strides: Sequence[Strides]) -> int:
         """How much data goes in and out. A value with more elements than this counts as pairwise."""
-        ranges = sum(node.numel for node in walk(self.outputs) if node.kind == "iota")
+        nodes = walk(self.outputs)
+        ranges = range_elements((x.numel for x in nodes if x.kind == "iota"), (x.shape for x in nodes))
         return sum(self.stored_elements(strides)) + ranges + sum(output.numel for output in self.outputs)
 
 
