@@ -259,6 +259,8 @@ def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
 
 
 def masked_fill(x: Node, mask: Operand, value: Operand) -> Node:
+    if isinstance(value, Node) and not x.dtype.is_complex:
+        require_real(f"masked_fill of {x.dtype}", value)
     return where(mask, _converted("where", [_as_filling(value, x.dtype)], x.dtype)[0], x)
 
 

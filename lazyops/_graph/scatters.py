@@ -17,8 +17,10 @@ from lazyops._graph.elementwise import (
     cast,
     describe,
     detached,
+    is_inexact,
     isnan,
     proxied,
+    require_real,
     rounded,
     where,
     widened,
@@ -46,7 +48,7 @@ class Places(NamedTuple):
 
     def total(self, terms: Node) -> Node:
         """Halves are added in float32, flags in int64, and narrow integers in int32."""
-        if terms.dtype.is_floating_point or terms.dtype is torch.int32:
+        if is_inexact(terms.dtype) or terms.dtype is torch.int32:
             return self._scatter(widened(terms), "add")
         is_narrow = terms.dtype not in (torch.bool, torch.int64)
         return self._scatter(cast(terms, torch.int32 if is_narrow else torch.int64), "add")
@@ -164,6 +166,8 @@ def reduced(name: str, target: Node, places: Places, terms: Node, reduce: str, i
         raise SettingError(f"{name}: reduce must be one of {', '.join(_REDUCTIONS)}, not {reduce!r}")
     if reduce == "mean" and target.dtype is torch.bool:
         raise DTypeError(f"{name}: bools have no mean (shape {target.shape})")
+    if reduce not in ("sum", "mean"):
+        require_real(f"{name} by {reduce}", target)
     table = shaping.reshape(target, places.shape)
     result = _REDUCTIONS[reduce](table, places, terms, include_self)
     return shaping.reshape(cast(result, target.dtype), target.shape)
@@ -182,7 +186,7 @@ def _sum(table: Node, places: Places, terms: Node, include_self: bool) -> Node:
 def _mean(table: Node, places: Places, terms: Node, include_self: bool) -> Node:
     count = keys.with_number("maximum", keys.with_number("add", places.counts(), include_self), 1)
     total = _sum(table, places, terms, include_self)
-    if total.dtype.is_floating_point:
+    if is_inexact(total.dtype):
         return apply("div", total, cast(count, total.dtype))
     return apply("floor_divide", cast(cast(total, table.dtype), torch.int64), count)
 

@@ -16,7 +16,7 @@ N, M = 150, 140
 
 pytestmark = [
     pytest.mark.usefixtures("any_backend", "small_workspace"),
-    pytest.mark.filterwarnings("error::lazyops.LargeResultWarning"),
+    pytest.mark.filterwarnings("error::lazyops.LargeResultWarning", "error:.*times over"),
 ]
 
 
@@ -90,6 +90,8 @@ ON_STRIPS = {
     "gaussians": gaussians,
     "bessel": lambda x, y: torch.special.i1e(5 * torch.cdist(x, y)).sum(1),
     "no gradient": lambda x, y: torch.special.bessel_j0(9 * torch.cdist(x, y)) @ y,
+    "both ways": lambda x, y: (d := torch.cdist(x, y)).sort(0).values[70].mean() - d.median(1).values.mean(),
+    "added both ways": lambda x, y: ((s := x @ y.T).sort(0).values - s.sort(1).values) @ y,
     "twice": lambda x, y: torch.special.i0e((x @ y.T).sort().values).median(1).values,
     "picked": lambda x, y: (s := x @ y.T).gather(1, (s * y[:, 0]).argsort())[range(len(x)), classes(x, y)],
 }
@@ -110,6 +112,84 @@ def test_an_operation_on_separate_rows_takes_strips(name):
 @pytest.mark.parametrize("name", ["huber", "first places", "sort", "fft"])
 def test_on_every_backend(target, name):
     sizes_as_plain((DECOMPOSED | ON_STRIPS)[name], points())
+
+
+def test_a_sum_under_a_product_is_not_taken_apart():
+    def function(x, y):
+        s = x @ y.T
+        return (s.sort(0).values + s.sort(1).values).square().sum()
+
+    with pytest.warns(UserWarning, match="times over"):
+        sizes_as_plain(function, [x.detach() for x in points()])
+
+
+def test_a_write_by_lists():
+    def function(x, y):
+        d = x @ y.T
+        d[[1, 2], [3, 4]] = 9
+        return d.sum(1)
+
+    assert max(sizes_as_plain(function, points()).whole) < N * M / 4
+
+
+def test_indices_of_a_write_may_stay_on_the_cpu():
+    def function(x, rows, columns):
+        d = torch.cdist(x, x)
+        d[rows, columns], d[rows > 5] = 1, 2
+        return d.sum(1)
+
+    rows = torch.arange(N).flip(0)
+    assert "kernels" in lazyops.fuse(function).explain(torch.empty(N, 3, device="meta"), rows, rows // 2)
+
+
+@pytest.mark.parametrize("replacement", [False, True])
+def test_each_row_is_sampled_by_its_weights(replacement):
+    def weights(x, y):
+        return (4 * x[:, None] * y).exp() * (y > 0.25)
+
+    x, y = torch.ones(20_000), torch.linspace(0, 1, 80)
+    with stored.watched() as sizes:
+        drawn = lazyops.fuse(lambda x, y: torch.multinomial(weights(x, y), 2, replacement))(x, y)
+    expected = len(x) * F.normalize(weights(x[:1], y)[0], 1, 0)
+    assert ((drawn[:, 0].bincount() - expected).abs() <= 5 * expected.sqrt()).all()
+    assert (drawn[:, 0] == drawn[:, 1]).any() == replacement and max(sizes.whole) <= drawn.numel()
+    with pytest.raises(RuntimeError, match="not negative"):
+        lazyops.fuse(lambda x, y: torch.multinomial(weights(x, y) - 1, 2, replacement))(x, y)
+
+
+def test_a_range_over_flattened_pairs_is_no_data():
+    def function(x, y):
+        s = x @ y.T
+        s.flatten()[:-1].view(len(x) - 1, len(x) + 1)[:, 1:].mul_(0.5)
+        return s.square().sum()
+
+    assert "GiB" not in lazyops.fuse(function).explain(*points(30_000, 30_000), backward=True)
+    sizes_as_plain(function, points(N, N))
+
+
+def test_a_quantile_under_autocast_is_float32():
+    with torch.autocast("cpu", torch.bfloat16):
+        x = torch.randint(9, (N, 3)).float()
+        found = lazyops.fuse(lambda x: (x @ x.T).quantile(0.3))(x)
+        torch.testing.assert_close(found, (x @ x.T).quantile(0.3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z, k: z.new_zeros(5).index_add(0, k.flatten(), z.flatten(), alpha=2),
+        lambda z, k: z.new_ones(N, 5).scatter_add(1, k, z),
+        lambda z, k: z.new_ones(N, 5).scatter_reduce(1, k, z.detach(), "mean", include_self=False),
+        lambda z, k: z.new_zeros(5).index_put((k,), z, accumulate=True),
+        lambda z, k: (-1.0 - k).cdouble().conj().sqrt().mul(z).sum(1),
+    ],
+)
+def test_complex_terms(function):
+    def of_points(x, y):
+        d = torch.cdist(x, y)
+        return torch.view_as_real(function(torch.exp(3j * d), (2.8 * d.detach()).long()))
+
+    assert max(sizes_as_plain(of_points, points()).whole) < N * M / 4
 
 
 def test_a_lazy_tensor_takes_strips_too():

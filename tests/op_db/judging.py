@@ -17,7 +17,10 @@ UNINITIALISED = {
     "resize_as_",
 }  # fmt: skip
 # On pairs, their numbers are not torch's. `test_random_numbers.py` has their distributions.
-RANDOM = {"rand_like", "randn_like", "bernoulli", "normal", "uniform", "exponential", "nn.functional.dropout"}
+RANDOM = {
+    "rand_like", "randn_like", "bernoulli", "normal", "uniform", "exponential", "multinomial",
+    "nn.functional.dropout",
+}  # fmt: skip
 # torch does not say which of equal elements they pick.
 PICKING = {"topk", "kthvalue"}
 
@@ -118,6 +121,17 @@ def _picks_other_ties(call, fused, plain):
     return bool(is_distinct) and torch.equal(source.gather(dim, indices), values)
 
 
+def _sorts_ties_otherwise(call, fused, plain):
+    """torch's sort of a long vector is stable only on request."""
+    if call.op.name not in ("sort", "argsort") or call.arguments[1].get("stable"):
+        return False
+    source = call.arguments[0][0]
+    ours, torchs = (running.tensors_in(each.results)[-1] for each in (fused, plain))
+    if source.ndim != 1 or torch.equal(ours, torchs):
+        return False
+    return torch.equal(ours.sort().values, torchs.sort().values) and torch.equal(source[ours], source[torchs])
+
+
 def _has_equal_bounds(call):
     """Which of them gets the gradient is a tie. In torch neither does."""
     bounds = [x for x in call.arguments[0][1:] if isinstance(x, torch.Tensor)]
@@ -134,6 +148,9 @@ def _exclusion(call, fused, plain):
     if ours is None and isinstance(torchs, RuntimeError):
         if re.search("not implemented for '(Half|BFloat16)'", str(torchs)):
             return "torch has no kernel for a half on the CPU, where fuse gives the value"
+        is_integral = re.search("not implemented for '(Bool|Long)'", str(torchs))
+        if is_integral and call.feed == "pairwise" and re.search("pad|unfold|index_reduce", call.op.name):
+            return "torch has no kernel for a bool or an integer, where a pairwise value gives the result"
         if re.search("derivative for .* is not implemented", str(torchs)):
             return "torch has no derivative, where fuse gives one"
     can_be_laid_out = ours is None and torchs and call.layout != "as given" and "view" not in call.op.name
@@ -158,6 +175,8 @@ def check(call):
         # Where torch cannot be asked, a mistake beyond its own list of them need only be an error.
         is_ours = call.feed == "pairwise" and call.source.startswith("spoilt")
         return _same_error("call", fused.error, plain.error, Exception if is_ours else type(plain.error))
+    if _sorts_ties_otherwise(call, fused, plain):
+        return "torch does not say in which order it sorts equal elements"
     exact = functools.cache(lambda: running.outcome(call, fused=False, widened=True))
     tolerance = max((TOLERANCE.get(x.dtype, 0) for x in running.tensors_in(call.arguments)), default=0)
 

@@ -170,11 +170,9 @@ def verdict(call, leaves, axes, copies=COPIES):
     return IN_STRIPS if sizes.strips else COMPILED, ""
 
 
-def verdicts(op, draw):
+def verdicts(op, draw, dtypes):
     """For some of its samples: whether the rows are separate, the verdict and its reason."""
-    dtype = next(
-        (x for x in (torch.float64, torch.int64, torch.complex128) if op.supports_dtype(x, "cpu")), None
-    )
+    dtype = next((x for x in dtypes if op.supports_dtype(x, "cpu")), None)
     has_gradient = op.supports_autograd and dtype is not torch.int64
     seed_generators()
     samples = list(op.sample_inputs_func(op, "cpu", dtype, has_gradient)) if dtype else []
@@ -217,6 +215,9 @@ def main():
     parser.add_argument("--backend", default="torch")
     parser.add_argument("--share", type=float, default=1.0, help="of the ops, drawn from the seed")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--dtypes", nargs="+", default=["float64", "int64", "complex128"], help="by preference"
+    )
     parser.add_argument("--table", action="store_true", help="print the manual's table")
     options = parser.parse_args()
     # It takes seconds, and changes torch's settings, so no test process imports it.
@@ -234,7 +235,7 @@ def main():
         ):
             continue
         with lazyops.options(backend=options.backend):
-            found = verdicts(op, random.Random(options.seed))
+            found = verdicts(op, random.Random(options.seed), [getattr(torch, x) for x in options.dtypes])
         for is_separate, each in found.items():
             by_name[op.name][is_separate] += [x[0] for x in each]
             for kind, reason, sample in {x[0]: x for x in each}.values():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from typing import NamedTuple
 
 from lazyops._codegen.vocabulary import ceil_div
 from lazyops._errors import unsupported, users_stack_level
-from lazyops._evaluation.strips import merging
+from lazyops._evaluation.strips import merging, sums
 from lazyops._evaluation.strips.cutting import Cutter, Slice, Span, spans
 from lazyops._gradients.pushdown import Pushdown
 from lazyops._graph import FlatGraph, Node, opaque, walk
@@ -184,9 +185,10 @@ class _Planner:
     def _require_room(self, node: Node) -> None:
         if opaque.held_bytes(node) > self._limit:
             shape = max((node, *node.operands), key=_bytes).shape
+            name = node.record(Opaque).operation.name
             raise unsupported(
-                f"{node.record(Opaque).operation.name} needs a pairwise value of shape {shape} at once, "
-                "which is beyond the workspace. Apply it to fewer points at a time"
+                f"{name} needs a pairwise value of shape {shape} at once, which is beyond the workspace. "
+                f"Apply it to fewer points at a time{', or use kthvalue or quantile' * (name == 'sort')}"
             )
 
     def _replace(self, replacements: dict[Node, Node]) -> None:
@@ -257,8 +259,20 @@ class _Planner:
             for x in above
             if (x.kind == "others" or not self._is_pairwise(x)) and (y := merging.respelled(x)) is not x
         }
+        new = new or self._distributed(large, above)
         self._roots = Interner()(replaced(before, new)) if new else before
         return bool(new)
+
+    def _distributed(self, large: Collection[Node], above: Collection[Node]) -> dict[Node, Node]:
+        """A small value as two, where it adds the results of operations that may need other strips."""
+        for node in (x for x in walk(self._roots) if x in above and not self._is_pairwise(x)):
+            under = walk(node.operands, lambda x: x.operands if self._is_pairwise(x) else ())
+            for total in reversed(under):
+                if total.op in ("add", "sub") and all(x in above for x in total.operands):
+                    calls = ({_call_of(x) for x in walk([side]) if x in large} for side in total.operands)
+                    if operator.ne(*calls) and (parts := sums.distributed(node, total)):
+                        return {node: parts}
+        return {}
 
     # Loops
 

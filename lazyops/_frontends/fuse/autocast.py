@@ -30,9 +30,10 @@ _TO_FLOAT32_ON_GPU = {
     "reciprocal", "__rtruediv__", "rsqrt", "pow", "__pow__", "__rpow__", "square", "sum", "cumsum", "cumprod",
     "dist", "norm", "linalg_norm", "linalg_vector_norm", "logsumexp", "softmax", "log_softmax",
     "cosine_similarity", "pairwise_distance", "nn.softmax", "nn.softmin", "nn.log_softmax", "nn.softplus",
-    "nn.normalize",
+    "nn.normalize", "pdist",
 }  # fmt: skip
-_CPU = (_TO_HALF, _TO_FLOAT32 | {"trace"})
+_TO_WIDEST_ON_GPU = {"scatter_add", "index_put"}
+_CPU = (_TO_HALF, _TO_FLOAT32 | {"trace", "quantile", "nanquantile", "polar", "view_as_complex"})
 _GPU = (_TO_HALF | {"mv", "addmv"}, _TO_FLOAT32 | _TO_FLOAT32_ON_GPU)
 
 
@@ -55,7 +56,9 @@ def dtype_for(name: str, args: Any, device_type: str) -> torch.dtype | None:
     to_half, to_float32 = _CPU if device_type == "cpu" else _GPU
     if name in to_half and _multiplies_matrices(name, args, device_type):
         return torch.get_autocast_dtype(device_type)
-    return torch.float32 if name in to_float32 else None
+    is_mixed = device_type != "cpu" and name in _TO_WIDEST_ON_GPU
+    is_mixed = is_mixed and any(getattr(each, "dtype", None) is torch.float32 for each in args)
+    return torch.float32 if name in to_float32 or is_mixed else None
 
 
 def converted(name: str, arguments: Any) -> Any:

@@ -49,7 +49,7 @@ from lazyops._frontends.methods.binning import Histogram
 from lazyops._frontends.methods.reductions import ValuesAndIndices
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._frontends.torch_functions.factories import FACTORIES
-from lazyops._graph import Node, Shape, gathers, leaves, reductions, views
+from lazyops._graph import CPU, Node, Shape, gathers, leaves, reductions, views
 from lazyops._graph.elementwise import alias, describe, is_inexact, rounded
 from lazyops._graph.expression import Expression
 
@@ -166,7 +166,9 @@ def _subscript(values: Values, key: Any, source: Tensor | None) -> tuple[Any, ..
         if isinstance(item, slice):
             items.append(slice(*mapped((item.start, item.stop, item.step), Tensor, as_number)))
         elif not isinstance(item, Tensor):
-            items.append(mapped(item, Tensor, as_number) if isinstance(item, list) else item)
+            item = mapped(item, Tensor, as_number) if isinstance(item, list) else item
+            is_written_index = source is None and isinstance(item, list | range | np.ndarray) and len(item)
+            items.append(torch.as_tensor(item, device=CPU) if is_written_index else item)
         elif item.dtype not in (torch.bool, torch.uint8):
             # To torch an integer with no dimensions is a number, and gives a view.
             items.append(item if torch_internals.in_transform() else as_number(item))

@@ -63,8 +63,9 @@ _CHOOSY = {
     "cdist", "einsum", "linalg_vecdot", "addmm", "addmv", "baddbmm", "nn.linear", "nn.gelu", "nn.elu",
     "nn.leaky_relu", "nn.silu", "nn.softplus", "nn.log_sigmoid", "nn.mse_loss", "nn.nll_loss",
     "nn.cross_entropy", "nn.binary_cross_entropy_with_logits", "nn.kl_div", "pairwise_distance",
+    *CONVERSIONS,
 }  # fmt: skip
-_CHOOSY_ON_A_CPU = {"abs", "absolute", "__abs__", "trace"}
+_CHOOSY_ON_A_CPU = {"abs", "absolute", "__abs__", "trace", "nansum", "mv", "matmul", "__matmul__"}
 
 # A TypeError from one of these is lost, as torch takes it to mean that Python should try the other operand.
 OPERATORS = {

@@ -105,6 +105,8 @@ def reduces(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         return not general.compares_two(args[1:], kwargs)
     if name == "index_put":
         return bool(args[3] if args[3:] else kwargs.get("accumulate"))
+    if name == "multinomial":
+        return True
     return name in _REDUCING if name in SPELLINGS else _method(name)[1]
 
 

@@ -18,7 +18,7 @@ _ALSO_OF_COMPLEX = frozenset({
     "broadcast_tensors", "meshgrid", "ravel", "rsub", "var_mean", "std_mean", "norm", "linalg_norm",
     "linalg_vector_norm", "dist", "outer", "ger", "einsum", "mm", "bmm", "mv", "dot", "addmm", "baddbmm",
     "addmv", "inner", "linalg_vecdot", "__matmul__", "__rmatmul__", "nn.linear", "nn.normalize", "nn.pad",
-    "complex", "polar", "view_as_real", "view_as_complex", "vdot", "masked_select",
+    "complex", "polar", "view_as_real", "view_as_complex", "vdot", "masked_select", "index_put",
 })  # fmt: skip
 
 

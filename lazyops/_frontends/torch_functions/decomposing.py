@@ -117,7 +117,7 @@ def decomposed(
             raise
         except ValueError as error:
             raise SettingError(str(error)) from None
-        except (RuntimeError, TypeError, AssertionError) as error:
+        except (RuntimeError, TypeError, AssertionError, AttributeError) as error:
             raise Unsupported(f"torch refuses these arguments ({error})") from None
     operands, bases = list(values.values()), list[_Value]()
 

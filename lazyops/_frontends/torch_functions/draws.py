@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from lazyops._errors import DTypeError, SettingError, Unsupported
+from lazyops._errors import DTypeError, SettingError, ShapeError, Unsupported
+from lazyops._frontends.methods.binning import read
 from lazyops._frontends.torch_functions.general import Lazy
 from lazyops._graph import Node, leaves, sampling
-from lazyops._graph.elementwise import apply, cast
+from lazyops._graph.elementwise import apply, cast, widened
 from lazyops._graph.expression import Expression, number_of
 from lazyops._graph.shapes import axis_of
 
@@ -106,6 +107,27 @@ def _gumbel_softmax(x: Lazy, tau: Any = 1, hard: bool = False, eps: float = 1e-1
     return is_chosen.to(x.dtype) + (soft - soft.detach())
 
 
+def _multinomial(
+    x: Lazy, num_samples: int, replacement: bool = False, *, generator: torch.Generator | None = None
+) -> Lazy:
+    """The winners of a race with exponential times. With replacement each sample has a race of its own."""
+    _floats("multinomial", x.dtype)
+    if x.ndim not in (1, 2) or not x.shape[-1]:
+        raise ShapeError(f"multinomial: it needs a vector or a matrix with classes, not {tuple(x.shape)}")
+    _number("multinomial: num_samples", num_samples, 1, math.inf if replacement else x.shape[-1])
+    rates = x._wrap(widened(x.detach()._node))
+    is_sound = (rates.isfinite() & (rates >= 0)).all(-1, lazy=True) & (rates > 0).any(-1, lazy=True)
+    if not read(is_sound.all(lazy=True)._node)[0]:
+        raise SettingError(
+            "multinomial: probabilities must be finite and not negative, and not all 0 in a row"
+        )
+    if replacement:
+        rates = rates[..., None, :].expand(*x.shape[:-1], num_samples, -1)
+    times = x._wrap(sampling.exponential(_source(rates, generator), rates.dtype))
+    scores = (rates / times).where(rates > 0, -1)
+    return scores.argmax(-1, lazy=True) if replacement else scores.topk(num_samples, lazy=True).indices
+
+
 def _fill_uniform(x: Lazy, low: float = 0, to: float = 1, *, generator: Any = None, **named: float) -> Lazy:
     low = _number("uniform_: from", named.pop("from", low))
     to = _number("uniform_: to", to, low)
@@ -135,6 +157,7 @@ LAZY: dict[str, Callable[..., Any]] = {
     "randn_like": _like(sampling.normal),
     "bernoulli": _bernoulli,
     "normal": _normal,
+    "multinomial": _multinomial,
     "nn.gumbel_softmax": _gumbel_softmax,
 }
 # The new contents of a value that is written to.

@@ -14,8 +14,8 @@ from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.methods.binning import Binnable
 from lazyops._frontends.methods.reductions import Reducible
 from lazyops._frontends.torch_functions.general import Lazy, broadcast_tensors, positions
-from lazyops._graph import gathers, leaves, shaping, views
-from lazyops._graph.elementwise import cast, describe, where
+from lazyops._graph import CPU, gathers, leaves, shaping, views
+from lazyops._graph.elementwise import cast, describe, is_inexact, where
 from lazyops._graph.shapes import axis_of
 from lazyops._selections import forms, selecting
 
@@ -31,6 +31,12 @@ def broadcast_like(target: Lazy, value: Any) -> Lazy:
     if value.ndim > target.ndim:
         node = views.squeeze(node, tuple(range(value.ndim - target.ndim)))
     return target._wrap(views.expand(node, target.shape))
+
+
+def _beside(target: Lazy, index: Lazy) -> Lazy:
+    """As in torch, an index or a mask may stay on the CPU."""
+    is_apart = index._node.device == CPU != target._node.device
+    return index._wrap(views.on_device(index._node, None)) if is_apart else index
 
 
 def _checked(index: Lazy, size: int, mode: Mode = "wrap") -> Lazy:
@@ -52,7 +58,7 @@ def _require_same_dtype(operation: str, target: Lazy, source: Lazy) -> None:
 
 def _lost(values: Lazy) -> Lazy:
     """Zeros. Of the values at equal indices the last is kept, as on a CPU, but torch gives all a gradient."""
-    if not values.dtype.is_floating_point:
+    if not is_inexact(values.dtype):
         return values.masked_fill(True, 0)
     finite = values.where(values.isfinite(), 0)
     return finite - finite.detach()
@@ -151,6 +157,7 @@ def put(target: Lazy, axis: int, indices: Sequence[Any], value: Any) -> Lazy:
     """After `target[:, ..., *indices] = value`, with the first index on this axis."""
     if not indices or not all(isinstance(each, Reducible) for each in indices):
         raise Unsupported("it is lazy for slices, one mask, or indices on adjacent axes")
+    indices = [_beside(target, each) for each in indices]
     if any(each.dtype in (torch.bool, torch.uint8) for each in indices):
         if len(indices) > 1:
             raise Unsupported("it is lazy for one mask")
@@ -176,7 +183,7 @@ def put(target: Lazy, axis: int, indices: Sequence[Any], value: Any) -> Lazy:
     if joint[0].ndim and forms.axis_counted_by(joint[0]._node) == (0, sizes[0]):
         table, entries = columns.view(sizes[0], -1), None
     else:
-        entries = _by_row(_checked(joint[0], sizes[0]).flatten(), sizes[0])
+        entries = _beside(target, _by_row(_checked(joint[0], sizes[0]).flatten(), sizes[0]))
         table = columns[entries, ...].where(entries >= 0, -1)
     if not is_one:
         values = (
@@ -207,7 +214,7 @@ def _along_one_axis(target: Lazy, axis: int, index: Lazy, values: Lazy) -> Lazy:
     if not values.ndim:
         matches = index[:, None] == positions(target, target.shape[axis])
         return _where(matches.any(0, lazy=True), axis, values, target)
-    entries = _by_row(index, target.shape[axis])
+    entries = _beside(target, _by_row(index, target.shape[axis]))
     terms = values[(*[slice(None)] * axis, entries)]
     is_entry, is_last = entries >= 0, entries == entries.amax(1, keepdim=True, lazy=True)
     terms = _where(is_last, axis, terms, _lost(terms))

@@ -39,9 +39,12 @@ class Parts(NamedTuple):
 # Real nodes that may be known
 
 
+def _source(x: Node) -> Node:
+    return x.under("view", "cast", "alias", "detach")
+
+
 def _equals(x: Node, number: float) -> bool:
-    source = x.under("view", "cast", "alias", "detach")
-    return source.kind == "constant" and source.number == number
+    return (source := _source(x)).kind == "constant" and source.number == number
 
 
 def is_zero(x: Node) -> bool:
@@ -141,7 +144,10 @@ def of_imaginary(x: Node) -> Parts:
 
 
 def conj(z: Parts) -> Parts:
-    return Parts(z.real, _negated(z.imag))
+    """Even a known zero changes its sign, which picks the side of a branch cut."""
+    if not is_zero(z.imag):
+        return Parts(z.real, apply("neg", z.imag))
+    return Parts(z.real, leaves.filled(z.imag.shape, -float(_source(z.imag).number), z.imag.dtype))
 
 
 def neg(z: Parts) -> Parts:

@@ -116,7 +116,7 @@ def _is_linear(node: Node) -> bool:
     """Whether it does to each part what it does to the whole."""
     if isinstance(node.attr, Reduce | Scan):
         return node.attr.name == "sum"
-    return node.kind in ("view", "gather", "reshape", "cat")
+    return node.kind in ("view", "gather", "scatter", "reshape", "cat")
 
 
 class _Splitter:
@@ -191,5 +191,9 @@ def _of_part(node: Node, operands: Sequence[Value], part: int) -> Node:
     own = tuple(each[part] if isinstance(each, Parts) else each for each in operands)
     result = Node(node.kind, node.attr, node.shape, node.dtype.to_real(), own)
     is_known = all(is_zero(each[part]) for each in operands if isinstance(each, Parts))
-    # A gather stays, so that its indices are checked.
-    return arithmetic.zeros_like(result) if is_known and (part or node.kind != "gather") else result
+    # A gather or a scatter stays, so that its indices are checked.
+    return (
+        arithmetic.zeros_like(result)
+        if is_known and (part or node.kind not in ("gather", "scatter"))
+        else result
+    )
