@@ -10,6 +10,7 @@ from collections.abc import Generator
 
 from lazyops._codegen.vocabulary import traversal
 from lazyops._graph import Node, reductions, views, walk
+from lazyops._graph.elementwise import is_inexact
 from lazyops._graph.shapes import broadcast
 from lazyops._selections.rebuilding import over
 
@@ -79,7 +80,7 @@ class Guards:
 
     def _inside(self, masked: _Masked) -> Generator[_Masked, Node, Node]:
         node, flags = masked
-        is_constant = not node.dtype.is_floating_point or node.op == "detach"
+        is_constant = not is_inexact(node.dtype) or node.op == "detach"
         is_squared_distance = _is_square(node) and node.operands[0].op == "norm_root"
         if (
             is_constant
@@ -117,4 +118,4 @@ class Guards:
 
 
 def _has_slope(node: Node) -> bool:
-    return node.dtype.is_floating_point and node.op != "detach" and not _is_number(node)
+    return is_inexact(node.dtype) and node.op != "detach" and not _is_number(node)

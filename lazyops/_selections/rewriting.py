@@ -33,7 +33,7 @@ from lazyops._graph import (
     views,
     walk,
 )
-from lazyops._graph.elementwise import apply, detached, mapped, truth, where
+from lazyops._graph.elementwise import apply, detached, is_inexact, mapped, truth, where
 from lazyops._graph.opaque import Opaque
 from lazyops._selections import forms
 from lazyops._selections.compaction import compacted, expanded_by_one
@@ -242,10 +242,10 @@ class Rewrite:
         mask = form.mask.shifted(rank - form.rank)
         if not (operands := self._all_spread(node.operands, mask, rank, form.listing)):
             return None
-        if node.op in _DIVISIONS and not node.dtype.is_floating_point and operands[1].shape:
+        if node.op in _DIVISIONS and not is_inexact(node.dtype) and operands[1].shape:
             operands[1] = where(self.flags(mask, rank), operands[1], 1)
         result = Form(mapped(node, operands), mask, form.listing)
-        if node.dtype.is_floating_point and not is_linear(node) and result.full() is not result.dense:
+        if is_inexact(node.dtype) and not is_linear(node) and result.full() is not result.dense:
             # Its slope must be masked for each pair, since no pair of some row may be selected.
             operands[0] = views.broadcast_to(operands[0], result.full().shape)
             return result._replace(dense=mapped(node, operands))
@@ -316,7 +316,7 @@ class Rewrite:
         span = [size if axis in used else 1 for axis, size in zip(mask.span_axes, mask.span, strict=True)]
         dense = _picked(table, mask.dense_shape(node.shape, span), targets, mode)
         is_vector = node.numel > node.shape[mask.axis] * math.prod(node.shape[row] for row in mask.rows)
-        if is_vector and node.dtype.is_floating_point and self._once(has_data, mask.flags):
+        if is_vector and is_inexact(node.dtype) and self._once(has_data, mask.flags):
             dense = where(
                 flags, self.guarded(dense, flags), 0
             )  # a product would spread a NaN that is left out

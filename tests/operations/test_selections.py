@@ -120,7 +120,16 @@ def products_of_combinations(x, t):
     return ((a - b).abs().log() * t).sum()
 
 
+def gaps(x):
+    z = torch.complex(x[:, 0], x[:, 1])
+    return z[:, None] - z
+
+
 REDUCED = {
+    "complex quotients": lambda x, t: torch.view_as_real((t / gaps(x)[others(x)] ** 2).mean()),
+    "complex rows": lambda x, t: (t / gaps(x)[others(x)].view(len(x), -1)).sum(1).abs(),
+    "complex logarithms": lambda x, t: (gaps(x)[gaps(x).real > 0].log() * t).imag.square().sum(),
+    "a complex part": lambda x, t: (s := (gaps(x) * t).imag)[s > 0].log().sum(),
     "sum": lambda x, t: far(x).sum(),
     "logarithms": lambda x, t: (distances(x)[distances(x) > 0].log() / t).sum(),
     "shared logarithms": lambda x, t: (y := (far(x) - 1).log() * t).mean() + (y * y).sum() + y.amax(),

@@ -165,7 +165,7 @@ class _Planner:
             waiting = _above(walk(self._roots), large)
             if small := [x for x in nodes if x not in waiting]:
                 self._call_first(small)
-            elif not (self._shrink(large) or self._loop(large) or self._respell(large)):
+            elif not (self._shrink(large) or self._loop(large) or self._respell(large) or self._widen(large)):
                 self._require_room(nodes[0])
                 self._call_first(nodes)
         results = self._launch(self._roots, as_results=True)
@@ -181,6 +181,12 @@ class _Planner:
 
     def _is_pairwise(self, node: Node) -> bool:
         return _bytes(node) > self._storable and node not in self._roots
+
+    def _widen(self, large: Collection[Node]) -> bool:
+        """Before a refusal, a table that the strips fill may take the whole workspace."""
+        before = self._storable
+        self._storable = max(before, self._limit * (_held(large) > self._limit))
+        return self._storable > before
 
     def _require_room(self, node: Node) -> None:
         if opaque.held_bytes(node) > self._limit:
