@@ -83,7 +83,13 @@ ENDINGS = [
 ]
 
 
-def random_case(seed):
+def lower_thresholds(monkeypatch):
+    thresholds.apply(monkeypatch, "lazy_selections", "small_workspace")
+    monkeypatch.setattr(loops, "MIN_OPERATIONS", math.inf)  # or pairs this few would be left to torch
+    monkeypatch.setattr(order_statistics, "MAX_BITS", 9)  # or a median's counters would outnumber them
+
+
+def random_case(seed, dtype=torch.float64):
     choices = random.Random(seed)
     torch.manual_seed(seed)
     steps = [choices.choice(ALONG_ROWS), *choices.sample(ALONG_ROWS + 2 * ELEMENTWISE, choices.randrange(3))]
@@ -92,7 +98,7 @@ def random_case(seed):
     text = f"def function(x, y, w): {'; '.join(lines)}; return {ENDINGS[seed % len(ENDINGS)]}"
     exec(text, namespace := {"torch": torch, "F": F})
     n, m = choices.choice([(150, 130), (131, 190), (257, 128)])
-    tensors = [torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in ((n, 3), (m, 3), (m,))]
+    tensors = [torch.rand(shape, dtype=dtype, requires_grad=True) for shape in ((n, 3), (m, 3), (m,))]
     return namespace["function"], tensors, text
 
 
@@ -100,16 +106,14 @@ def both_passes(function, tensors):
     result = function(*tensors)
     if not result.requires_grad:
         return [result]
-    weights = torch.arange(result.numel()).double().cos().view(result.shape)
+    weights = torch.arange(result.numel()).to(result.dtype).cos().view(result.shape)
     return [result, *torch.autograd.grad(result, tensors, weights, materialize_grads=True)]
 
 
 @pytest.mark.filterwarnings("error::lazyops.LargeResultWarning")
 @pytest.mark.parametrize("seed", seeds(len(ENDINGS)))
 def test_matches_dense_torch_and_stores_no_pairs(target, monkeypatch, seed):
-    thresholds.apply(monkeypatch, "lazy_selections", "small_workspace")
-    monkeypatch.setattr(loops, "MIN_OPERATIONS", math.inf)  # or pairs this few would be left to torch
-    monkeypatch.setattr(order_statistics, "MAX_BITS", 9)  # or a median's counters would outnumber them
+    lower_thresholds(monkeypatch)
     function, tensors, text = random_case(seed)
     try:
         with stored.watched() as sizes:

@@ -12,10 +12,11 @@ from lazyops._codegen.lower import bounds
 from lazyops._codegen.runtime import backends
 from lazyops._codegen.schedule import architectures, local
 from lazyops._codegen.schedule.config import Forced
-from lazyops._evaluation.inspection import formula_of
+from lazyops._evaluation import plans
+from lazyops._evaluation.inspection import Launch, formula_of
 from lazyops._evaluation.plans import Setting
 from tests import thresholds
-from tests.campaign import random_local, seeds
+from tests.campaign import random_local, seeds, test_random_chains
 from tests.campaign.judging import with_gradients
 from tests.campaign.random_expressions import random_case
 from tests.campaign.random_gradients import Formula
@@ -73,6 +74,25 @@ def test_random_local_formula(programs, monkeypatch, seed):
     formula = random_local.Formula(seed)
     lazyops.fuse(formula.function(lazy_best))(*formula.tensors)
     assert all(compiled_module(triton_module.emit(program)) for program in programs) and programs
+
+
+@pytest.mark.filterwarnings("ignore:.*times over")
+@pytest.mark.parametrize("seed", seeds(12))
+def test_random_chain(monkeypatch, seed):
+    """It really runs, since the counts of a selection and of a median decide what follows."""
+    test_random_chains.lower_thresholds(monkeypatch)
+    function, tensors, _ = test_random_chains.random_case(seed, torch.float32 if seed % 3 else torch.float64)
+    launches, run = set(), plans._run
+
+    def noting(flat, setting, tensors, scalars):
+        launches.add(Launch(flat, plans.layouts_of(tensors), setting._replace(backend="triton")))
+        return run(flat, setting, tensors, scalars)
+
+    monkeypatch.setattr(plans, "_run", noting)
+    with lazyops.options(backend="torch"):
+        test_random_chains.both_passes(lazyops.fuse(function), tensors)
+    modules = [launch.setting.compiler().generate(launch.formula()) for launch in launches]
+    assert any([compiled_module(module) for module in modules])
 
 
 @pytest.mark.parametrize("name", ["max", "amin", "logsumexp"])
