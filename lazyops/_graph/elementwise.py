@@ -278,7 +278,7 @@ def squared_modulus(x: Node) -> Node:
 
 def reciprocal(x: Node) -> Node:
     x = as_float(x)
-    return apply("div", leaves.constant(1, x.dtype), x)
+    return power(x, -1) if x.dtype.is_complex else apply("div", leaves.constant(1, x.dtype), x)
 
 
 def frac(x: Node) -> Node:

@@ -92,7 +92,7 @@ def test_random_chain(monkeypatch, seed):
     with lazyops.options(backend="torch"):
         test_random_chains.both_passes(lazyops.fuse(function), tensors)
     modules = [launch.setting.compiler().generate(launch.formula()) for launch in launches]
-    assert any([compiled_module(module) for module in modules])
+    assert sum(len(compiled_module(module)) for module in modules)
 
 
 @pytest.mark.parametrize("name", ["max", "amin", "logsumexp"])

@@ -211,6 +211,29 @@ def test_zeros_and_infinities(target):
     assert z[:1].log().materialize().tolist() == [-inf]
 
 
+@pytest.mark.parametrize("dtype", [C64, C128])
+def test_a_division_by_zero_is_infinite_where_torchs_is(target, dtype):
+    top, zeros = torch.tensor([2 - 3j, 1j, -4, 0], dtype=dtype), torch.zeros(4, dtype=dtype)
+    for function in (
+        lambda z: top / z,
+        lambda z: top.real / z,
+        lambda z: 2 / z,
+        lambda z: z.reciprocal(),
+        lambda z: z**-1,
+    ):
+        ours, torchs = function(LazyTensor(zeros)).materialize(), function(zeros)
+        assert_close(torch.view_as_real(ours), torch.view_as_real(torchs), equal_nan=True)
+
+
+def test_a_cauchy_matrix_whose_infinities_are_masked(target):
+    def function(v, z):
+        terms = v / (z[:, None] - z)
+        return terms.masked_fill(terms.isinf(), 0)
+
+    v, z = randn(9), randn(9)
+    assert_close(function(v, LazyTensor(z)).sum(1), function(v, z).sum(1))
+
+
 def test_what_is_not_a_number():
     z = torch.tensor([1j, complex(math.nan, 1), complex(1, math.inf), complex(1, math.nan)])
     for function in (torch.isnan, torch.isinf, torch.isfinite, torch.nan_to_num):

@@ -371,7 +371,7 @@ def _write(values: Values, name: str, function: Function, args: Any, kwargs: Any
     call, tensors = None, tensors_in((args, kwargs))
     if randomness.draws_numbers(name, args, kwargs):  # a miniature would draw from the user's generator
         call, tensors = layouts.call_of(Tensor.mul_, (target, 2), {}, writes=True)
-    elif name not in writes.BY_INDEX:
+    elif name != "__setitem__":
         call, tensors = layouts.call_of(function, args, kwargs, writes=True)
     lazy.require_accepted(writes.out_of_place(name), call, tensors)
     sources = [twin_of(root.node), *lazy.twins(tensors[1:])]
@@ -381,7 +381,7 @@ def _write(values: Values, name: str, function: Function, args: Any, kwargs: Any
         root.node.shape,
         root.stride(),
         sources if has_gradient else (),
-        call if root is target and not is_partial else None,
+        call if root is target else None,
     )
     values.assign(root, lazy.own(contents), has_gradient, twin)
     root.partial_writes, root.is_declared = root.partial_writes + is_partial, is_declared

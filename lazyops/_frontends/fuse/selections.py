@@ -72,7 +72,10 @@ def alike(values: Values, input: Tensor, mask: Tensor, out: None = None) -> tupl
 
     def widened(tensor: Tensor) -> Tensor:
         node = values.node_of(tensor, torch.is_grad_enabled())
-        return tensor if node.shape == shape else _derived(values, tensor, node, views.expand(node, shape))
+        # Its gradient is laid out like it, where that of a subscript is contiguous.
+        if node.shape == shape and (tensor.is_contiguous() or not needs_gradient(tensor)):
+            return tensor
+        return _derived(values, tensor, node, views.expand(node, shape))
 
     return widened(input), widened(mask)
 

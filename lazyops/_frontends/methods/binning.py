@@ -124,9 +124,10 @@ class Binnable(Reducible):
         node, weights = self._node, None if weight is None else node_of(weight)
         edges = given if isinstance(given := operand_of(bins), Node) and given.shape else None
         operands = [each for each in (node, edges, weights) if each is not None]
-        if node.dtype not in _FULL_FLOATS or any(each.dtype is not node.dtype for each in operands):
+        is_taken = node.dtype.is_floating_point if edges else node.dtype in _FULL_FLOATS
+        if not is_taken or any(each.dtype is not node.dtype for each in operands):
             raise DTypeError(
-                f"histogram: all operands must be float32 or all float64, not {describe(operands)}"
+                f"histogram: it needs one floating dtype, and edges for halves, but got {describe(operands)}"
             )
         if weights is not None and weights.numel != node.numel:
             raise ShapeError(

@@ -258,6 +258,11 @@ class _Run:
         try:
             with self.interpreter.listening():
                 return parts(*args, **kwargs)
+        except ValueError as error:
+            # torch's Python for an operator raises other classes than its kernel.
+            if isinstance(error, MISTAKES) or torch_operators.is_composite(operator):
+                raise
+            raise Unsupported(f"torch refuses these arguments ({error})") from None
         finally:
             self._open.pop()
 

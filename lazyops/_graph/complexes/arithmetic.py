@@ -122,12 +122,12 @@ def exp_beside(node: Node) -> Parts:
     return _exp_of(Parts(own, other) if node.op == "exp_real" else Parts(other, own), Parts(*z))
 
 
-def _in_full_precision(function: Callable[[Parts], Parts]) -> Callable[[Parts], Parts]:
+def _in_full_precision(function: Callable[..., Parts]) -> Callable[..., Parts]:
     """The KeOps layer has pairs of halves."""
 
     @functools.wraps(function)
-    def widening(z: Parts) -> Parts:
-        return function(z.each(widened)).each(lambda part: narrowed(part, z.real.dtype))
+    def widening(z: Parts, *settings: int) -> Parts:
+        return function(z.each(widened), *settings).each(lambda part: narrowed(part, z.real.dtype))
 
     return widening
 
@@ -190,8 +190,11 @@ def _by_size(z: Parts, small: float, large: float) -> tuple[Node, Node]:
 
 
 @_in_full_precision
-def inverse(z: Parts) -> Parts:
-    """s conj(z) / (s |z|²), for a power of two s that keeps the divisor in range. 1 / inf is 0."""
+def inverse(z: Parts, exact: int = 0) -> Parts:
+    """s conj(z) / (s |z|²), for a power of two s that keeps the divisor in range. 1 / inf is 0.
+
+    Of 1 / 0, the first `exact` parts are those of inf + 0j, and the others NaN.
+    """
     if is_zero(z.imag):
         return of_real(reciprocal(z.real))
     if is_zero(z.real):
@@ -200,12 +203,16 @@ def inverse(z: Parts) -> Parts:
     scale, size = _by_size(given, 1 / tiny, tiny)
     near_one = scaled(scale, given)
     factor = reciprocal(apply("add", *map(times, given, near_one)))
-    value = scaled(factor, conj(near_one)).each(lambda part: where(_is_not(size, math.inf), part, 0))
-    return _exp_of(value, neg(log(z)))
+    real, imag = scaled(factor, conj(near_one))
+    is_finite, is_regular = _is_not(size, math.inf), apply("ne", apply("add", size, size), size)
+    real = where(is_regular, real, factor) if exact else where(is_finite, real, 0)
+    return _exp_of(Parts(real, where(is_regular if exact > 1 else is_finite, imag, 0)), neg(log(z)))
 
 
-def div(a: Parts, b: Parts) -> Parts:
-    return mul(a, inverse(b))
+def div(a: Parts, b: Parts, product: Callable[[Node, Node], Node] = times) -> Parts:
+    """As in torch, each part of a tensor is divided by a zero b, but a number over it is NaN."""
+    is_number = all(_source(part).kind in ("constant", "scalar") for part in a)
+    return mul(a, inverse(b, 0 if is_number else 1 if is_zero(a.imag) else 2), product)
 
 
 # The polar form
@@ -287,7 +294,7 @@ def constant_power(z: Parts, exponent: float) -> Parts:
     if exponent % 1:
         return constant_power(sqrt(z), 2 * exponent)
     if exponent < 0:
-        return constant_power(inverse(z), -exponent)
+        return constant_power(inverse(z, 1), -exponent)
     if exponent < 2:
         return z if exponent else of_real(leaves.filled(z.real.shape, 1, z.real.dtype))
     a, b = constant_power(z, exponent // 2)

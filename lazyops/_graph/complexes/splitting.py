@@ -177,7 +177,7 @@ class _Splitter:
             return arithmetic.zeros_like(total) if is_zero(products) else total
 
         a, b = map(self._parts, terms.operands)
-        return arithmetic.mul(a, arithmetic.inverse(b) if terms.op == "div" else b, summed)
+        return (arithmetic.div if terms.op == "div" else arithmetic.mul)(a, b, summed)
 
 
 def _of_opaque(node: Node, operands: Sequence[Value]) -> Value:
