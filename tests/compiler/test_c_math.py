@@ -30,7 +30,7 @@ ULPS = {
 }
 BINARY = {"hypot", "atan2", "pow", "fmod", "copysign", "minimum", "maximum", "fmin"}
 IN_LIBM = {"lgamma_f32", "fmod_f32"} | {
-    f"{op}_f64" for op in ("sin", "cos", "tan", "erfinv", "lgamma", "hypot", "pow", "fmod")
+    f"{op}_f64" for op in ("sin", "cos", "tan", "erfinv", "lgamma", "pow", "fmod")
 }
 TYPES = {"f32": np.float32, "f64": np.float64}
 C_TYPES = {np.float32: "float", np.float64: "double", np.longdouble: "long double", np.uint16: "uint16_t"}

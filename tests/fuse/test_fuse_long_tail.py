@@ -72,6 +72,8 @@ DECOMPOSED = {
     "kron": lambda x, y: torch.kron(x[:, 0], y[:, 1]).cos().sum(),
     "entropy": lambda x, y: torch.special.entr((x @ y.T).softmax(1)).sum(1),
     "trapezoid": lambda x, y: torch.trapezoid((x @ y.T).exp(), y[:, 0]),
+    "split by a tensor": lambda x, y: (x @ y.T).tensor_split(torch.tensor([3, 90]), 1)[1].logsumexp(1),
+    "allclose": lambda x, y: x * (x @ y.T).allclose((y @ x.T).T) + torch.allclose(x @ y.T, x @ y.T + 1e-3),
     "an operator": lambda x, y: torch.ops.aten.softplus(x @ y.T).sum(1),
     "in place": lambda x, y: F.hardtanh(x @ y.T, 0.5, 1, inplace=True).sum(1),
     "first places": lambda x, y: torch.cdist(x, y).sort(1).values[:, 1:6],
@@ -155,6 +157,18 @@ def test_each_row_is_sampled_by_its_weights(replacement):
     assert (drawn[:, 0] == drawn[:, 1]).any() == replacement and max(sizes.whole) <= drawn.numel()
     with pytest.raises(RuntimeError, match="not negative"):
         lazyops.fuse(lambda x, y: torch.multinomial(weights(x, y) - 1, 2, replacement))(x, y)
+
+
+@pytest.mark.parametrize(("bounds", "keywords"), [((-2, 3), {}), ((5,), {}), ((-2,), {"high": 3})])
+def test_random_integers_are_even(bounds, keywords):
+    def counts(x, y):
+        drawn = torch.randint_like(x @ y.T, *bounds, **keywords)
+        return drawn.min(), (drawn - drawn.min()).long().flatten().bincount()
+
+    with stored.watched() as sizes:
+        least, found = lazyops.fuse(counts)(*points())
+    assert least == min(bounds[0], 0) and least.dtype is torch.double and max(sizes.whole) < N * M / 4
+    assert len(found) == 5 and (found - N * M / 5).abs().max() < 5 * (N * M / 5) ** 0.5
 
 
 def test_a_range_over_flattened_pairs_is_no_data():

@@ -19,7 +19,7 @@ UNINITIALISED = {
 # On pairs, their numbers are not torch's. `test_random_numbers.py` has their distributions.
 RANDOM = {
     "rand_like", "randn_like", "bernoulli", "normal", "uniform", "exponential", "multinomial",
-    "nn.functional.dropout",
+    "randint_like", "nn.functional.dropout",
 }  # fmt: skip
 # torch does not say which of equal elements they pick.
 PICKING = {"topk", "kthvalue"}

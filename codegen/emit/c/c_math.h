@@ -74,7 +74,20 @@ INLINE float hypot_f32(float x, float y) {
     return select_f32(abs_f32(x) == inf, inf, select_f32(abs_f32(y) == inf, inf, length));
 }
 
-INLINE double hypot_f64(double x, double y) { return __builtin_hypot(x, y); }
+// A power of two keeps the squares in range. The larger one is not rounded, which holds the error to one ulp.
+INLINE double hypot_f64(double x, double y) {
+#if HAS_FMA
+    double a = abs_f64(x), b = abs_f64(y), inf = __builtin_inf();
+    double large = select_f64(a > b, a, b), small = select_f64(a > b, b, a);
+    double scale = select_f64(large > 0x1p500, 0x1p-600, select_f64(large < 0x1p-400, 0x1p600, 1));
+    double back = select_f64(large > 0x1p500, 0x1p600, select_f64(large < 0x1p-400, 0x1p-600, 1));
+    large *= scale, small *= scale;
+    double length = sqrt_f64(__builtin_fma(large, large, small * small)) * back;
+    return select_f64(a == inf, inf, select_f64(b == inf, inf, length));
+#else
+    return __builtin_hypot(x, y);
+#endif
+}
 
 INLINE float fma_f32(float a, float b, float c) {
 #if HAS_FMA

@@ -24,7 +24,7 @@ FUNCTION, MIN_CHAIN = 16, 2
 _SINGLE = ("div", "fast_div", "sqrt", "fast_sqrt", "rsqrt", "floor", "ceil", "round", "trunc", "copysign")
 _IN_LIBRARY = {
     torch.float32: ("lgamma", "fmod"),
-    torch.float64: ("lgamma", "fmod", "sin", "cos", "tan", "pow", "hypot", "erfinv"),
+    torch.float64: ("lgamma", "fmod", "sin", "cos", "tan", "pow", "erfinv"),
 }
 # More of them give a core enough to overlap.
 MAX_FUNCTIONS = 32

@@ -84,6 +84,8 @@ def as_formula(values: Values, name: str, function: Function, args: Any, kwargs:
     is_where = name == "torch.where" and len(args) + len(kwargs) == 1
     if (name in ("nonzero", "argwhere") or is_where) and not is_write:
         return _positions(values, tensors_in((args, kwargs))[0], is_where or kwargs.get("as_tuple", False))
+    if name == "tensor_split" and args[1:] and getattr(args[1], "dtype", None) is torch.int64:
+        args = (args[0], values.read(args[1], name, "they decide the shapes").tolist(), *args[2:])
     if name == "masked_select" and not is_write:
         args, kwargs = selections.alike(values, *args, **kwargs), {}
         name, function = "__getitem__", Tensor.__getitem__

@@ -33,7 +33,7 @@ def call_of(
         layout = {"memory_format": kwargs.get("memory_format", torch.preserve_format)}
         function, args, kwargs = Tensor.to, (args[0], nodes[0].dtype), {"copy": True, **layout}
     elif name in randomness.NAMES:  # a miniature would draw from the user's generator
-        function = Tensor.clone if name in randomness.DROPOUTS else _contiguous_sample
+        function = Tensor.clone if name in (*randomness.DROPOUTS, "randint_like") else _contiguous_sample
         args, kwargs = tensors_in((args, kwargs))[: 1 + (name == "normal")], {}
     elif name == attention.SCALED_DOT_PRODUCT and (call := attention.Call(*args, **kwargs)).dropout_p:
         # Likewise. With dropout, a CPU has no fused kernel.

@@ -252,7 +252,8 @@ class _Run:
         return self._values(tuple(nodes) if nodes[1:] else nodes[0])
 
     def _decomposed(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if (parts := torch_operators.decomposition(operator)) is None:
+        parts = operators.DECOMPOSITIONS.get(torch_operators.name_of(operator))
+        if (parts := parts or torch_operators.decomposition(operator)) is None:
             raise Lacking
         self._open.append(operator)
         try:

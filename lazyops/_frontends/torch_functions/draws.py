@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from lazyops._compat.torch_internals import without_torch_functions
 from lazyops._errors import DTypeError, SettingError, ShapeError, Unsupported
 from lazyops._frontends.methods.binning import read
 from lazyops._frontends.torch_functions.general import Lazy
@@ -17,6 +19,9 @@ from lazyops._graph.expression import Expression, number_of
 from lazyops._graph.shapes import axis_of
 
 Sampler = Callable[[sampling.Source, torch.dtype], Node]
+
+# Up to so many, a fraction of 53 bits gives each its share to a millionth.
+MAX_INTEGERS = 2**32
 
 
 def _source(like: Lazy, generator: torch.Generator | None) -> sampling.Source:
@@ -58,6 +63,17 @@ def _like(sampler: Sampler) -> Callable[..., Lazy]:
         return x._wrap(drawn(sampler, x.shape, dtype or x.dtype, device, **options))
 
     return like
+
+
+def _randint_like(x: Lazy, *bounds: int, dtype: Any = None, **options: Any) -> Lazy:
+    given = [0, *bounds, *(options.pop(name) for name in ("low", "high") if name in options)]
+    (low, high), dtype = map(operator.index, given[-2:]), dtype or x.dtype
+    with without_torch_functions():  # torch checks the bounds, with a generator that nobody shares
+        torch.randint(low, high, [1], dtype=dtype, device="cpu", generator=torch.Generator())
+    if high - low > MAX_INTEGERS:
+        raise Unsupported(f"it is lazy for at most {MAX_INTEGERS} integers")
+    unit = _like(sampling.uniform)(x, dtype=torch.float64, **options)
+    return ((unit * (high - low)).long() + low).to(dtype)
 
 
 def _flat_in(parameter: Lazy, sample: Lazy) -> Lazy:
@@ -155,6 +171,7 @@ LAZY: dict[str, Callable[..., Any]] = {
     "dropout": lambda x, p, train: dropout(x, p, train),
     "rand_like": _like(sampling.uniform),
     "randn_like": _like(sampling.normal),
+    "randint_like": _randint_like,
     "bernoulli": _bernoulli,
     "normal": _normal,
     "multinomial": _multinomial,

@@ -142,6 +142,10 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
 }
 # So have these, which therefore run in torch.
 UNLIKE_THEIR_DECOMPOSITIONS = {"special_log_ndtr", "special_xlog1py"}
+# Those that torch lacks, in its own functions.
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "allclose": lambda *args, **kwargs: bool(torch.isclose(*args, **kwargs).all()),
+}
 # The functions of ours that take an operator's arguments under another name.
 RENAMED = {
     "where": "torch.where",
