@@ -74,10 +74,7 @@ def flatten_inner_sums(task: Task) -> Task:
     """Make one sum of a pair's nested ones, as over an image, if its operands will be packed anyway."""
 
     def flatten(_: Expr, node: Expr) -> Expr:
-        variables, term = [], node
-        while isinstance(term, Part) and _is_float_sum(term.fold) and term.fold.is_total:
-            variables.append(term.fold.var)
-            term = term.fold.operands[0]
+        variables, term = _nest_of(node)
         length = math.prod(variable.extent for variable in variables)
         if len(variables) < 2 or not SHORT_AXIS < length < 2**24:
             return node
@@ -90,17 +87,40 @@ def flatten_inner_sums(task: Task) -> Task:
             isinstance(x, Load) and {*variables} <= x.free and sides - x.free for x in reads
         ):
             return node
-        over = ir.var(variables[0].level, 0, length, variables[0].dtype, variables[0].order)
-        places: dict[Var, Expr] = {variables[0]: over}
-        for variable in reversed(variables[1:]):
-            rest, width = places[variables[0]], ir.size(variable.extent, "width", over.dtype, variable)
-            places[variable] = ir.apply("fmod", rest, width)
-            places[variables[0]] = ir.apply("quotient", rest, width)
-        for variable, place in places.items():
-            (term,) = ir.substitute([term], variable, place)
-        return ir.reduced("sum", over, term)
+        return _one_sum(variables, term)
 
     return task.transformed(flatten)
+
+
+def flatten_nested_loop(task: Task, loop: loops.Loop) -> Task:
+    """Make one loop of it and the next, if all its folds are sums of sums, as over a batch and its rows."""
+    nests = {fold: _nest_of(ir.part(fold, 0)) for fold in loop.folds}
+    variables = nests[loop.folds[0]][0]
+    is_one_nest = variables[1:] and all(own == variables for own, _ in nests.values())
+    if not is_one_nest or any(x.order for x in variables) or math.prod(x.extent for x in variables) >= 2**30:
+        return task
+    return task.regrouped(lambda fold: [_one_sum(*nests[fold])] if fold in nests else None)
+
+
+def _nest_of(term: Expr) -> tuple[list[Var], Expr]:
+    variables = []
+    while isinstance(term, Part) and _is_float_sum(term.fold) and term.fold.is_total:
+        variables.append(term.fold.var)
+        term = term.fold.operands[0]
+    return variables, term
+
+
+def _one_sum(variables: Sequence[Var], term: Expr) -> Expr:
+    first, length = variables[0], math.prod(each.extent for each in variables)
+    over = ir.var(first.level, 0, length, first.dtype, first.order)
+    places: dict[Var, Expr] = {first: over}
+    for variable in reversed(variables[1:]):
+        rest, width = places[first], ir.size(variable.extent, "width", over.dtype, variable)
+        places[variable] = ir.apply("fmod", rest, width)
+        places[first] = ir.apply("quotient", rest, width)
+    for variable, place in places.items():
+        (term,) = ir.substitute([term], variable, place)
+    return ir.reduced("sum", over, term)
 
 
 def _slides(index: Expr, variables: list[Var]) -> bool:

@@ -82,6 +82,21 @@ CASES = {
         gradient=True,
         settings=("small_matrices",),
     ),
+    "a batch shares the values of a softmax whose scores are large": Case(
+        {
+            "x0": Leaf((2, 40, 1, 17), data="offset", seed=621),
+            "x1": Leaf((2, 1, 40, 17), data="normal", seed=261),
+            "x2": Leaf((40, 33), data="normal", seed=736),
+        },
+        {
+            "t3": Step("(x0 * x1).sum(-1, **L).abs()", "always"),
+            "t4": Step("t3.softmax(-1)", "always"),
+            "t5": Step("t4.matmul(x2, **L)", "always"),
+        },
+        ("t5",),
+        gradient=True,
+        settings=("small_matrices",),
+    ),
 }
 
 

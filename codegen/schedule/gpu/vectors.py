@@ -17,6 +17,7 @@ from ...ir.formula import SHORT_AXIS
 from ...ir.kernels import LISTED_POSITION, GpuKernel
 from ...ir.sizes import next_power_of_two
 from ...ir.tasks import Task
+from ...lower import rewrites
 from ...transform import flushing, temporaries
 from .. import inner_sums
 from ..config import Candidate, Refusal
@@ -56,6 +57,9 @@ def _is_tree(loop: Loop) -> bool:
 
 def _answers(task: Task, context: Context) -> Answers:
     passes = () if context.role else (flushing.where_harmless,)
+    if context.orders_sums and inner_sums.has_softmax(task) and not loop_of(task).sparsity:
+        # The general schedule would take nested sums, and add up their scores in another order.
+        task = rewrites.flatten_nested_loop(task, loop_of(task))
     return direct.reducing("vectors", task, [_draft(task, loop_of(task), context)], context, *passes)
 
 
