@@ -290,7 +290,7 @@ MISTAKES = {
     r"\[0, inf\] is not finite": lambda x, k: x.histc(3, 0, INF),
     r"\[nan, nan\] is not finite": lambda x, k: (x - 9).log().histogram(3),
     "needs floats": lambda x, k: k.histc(3),
-    "all float64": lambda x, k: x.histogram(torch.tensor([0, 1])),
+    "one floating dtype": lambda x, k: x.histogram(torch.tensor([0, 1])),
     "two or more": lambda x, k: x.histogram(torch.tensor([0.0])),
     "as many as the input": lambda x, k: x.histogram(3, weight=x[1:]),
     "needs integers": lambda x, k: x.bincount(),
