@@ -125,6 +125,12 @@ def alias(source: Node, dtype: torch.dtype) -> Node:
     return Node("map", "alias", source.shape, dtype, (source,))
 
 
+def detached_unless(condition: Node, x: Node) -> Node:
+    return Node(
+        "map", "detach_unless", broadcast("where", [condition.shape, x.shape]), x.dtype, (condition, x)
+    )
+
+
 def detached(source: Node) -> Node:
     return Node("map", "detach", source.shape, source.dtype, (source,))
 

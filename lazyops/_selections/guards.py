@@ -10,8 +10,7 @@ from collections.abc import Generator
 
 from lazyops._codegen.vocabulary import traversal
 from lazyops._graph import Node, reductions, views, walk
-from lazyops._graph.elementwise import is_inexact
-from lazyops._graph.shapes import broadcast
+from lazyops._graph.elementwise import detached_unless, is_inexact
 from lazyops._selections.rebuilding import over
 
 # Their slopes are numbers.
@@ -112,8 +111,7 @@ class Guards:
     def _masked(self, value: Node, flags: Node) -> Node:
         if value in self._sealed or not _has_slope(value):
             return value
-        shape = broadcast("where", [flags.shape, value.shape])
-        self._sealed.add(result := Node("map", "detach_unless", shape, value.dtype, (flags, value)))
+        self._sealed.add(result := detached_unless(flags, value))
         return result
 
 

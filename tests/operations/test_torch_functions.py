@@ -207,7 +207,7 @@ def gradients(results, inputs):
 
 def test_every_spelling_is_called():
     modules = binning, complexes, draws, overwrites, selections
-    elsewhere = {name for module in modules for name in module.LAZY} | complexes.REDUCING.keys()
+    elsewhere = {name for module in modules for name in module.LAZY} | {*complexes.REDUCING, *draws.REDUCING}
     called = (LAZY.keys() | REAL.keys()) - {"methods", "kthvalue"} | elsewhere
     assert called == torch_functions.SPELLINGS.keys() | torch_functions.ALWAYS_DECOMPOSED
 

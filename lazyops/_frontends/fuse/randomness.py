@@ -21,7 +21,7 @@ DROPOUTS = {"nn.dropout", "dropout", "dropout_"}
 # An empty tensor of the shape of pairs is there to be filled, as by `uniform_`.
 _EMPTY = {"empty", "new_empty"}
 _OF_A_SIZE = {"rand", "randn", *_EMPTY}
-NAMES = {*draws.LAZY, *draws.FILLS, *DROPOUTS, *_OF_A_SIZE, "empty_like"}
+NAMES = {*draws.LAZY, *draws.REDUCING, *draws.FILLS, *DROPOUTS, *_OF_A_SIZE, "empty_like"}
 
 # From this size on, pairs are not worth storing, even where the inputs are large enough to allow it.
 MIN_UNSTORED_ELEMENTS = 2**20

@@ -31,7 +31,7 @@ from lazyops._graph import Node, elementwise, leaves
 from lazyops._graph.expression import Expression, operand_of
 
 # By the one rule, these give real tensors unless they are inside a fused function.
-_REDUCING = general.REDUCING | complexes.REDUCING | contractions.REDUCING | neural.REDUCING
+_REDUCING = general.REDUCING | complexes.REDUCING | contractions.REDUCING | neural.REDUCING | draws.REDUCING
 SPELLINGS = general.LAZY | complexes.LAZY | contractions.LAZY | neural.LAZY | draws.LAZY | binning.LAZY
 SPELLINGS |= selections.LAZY | overwrites.LAZY | _REDUCING
 # These have no spelling, and are decomposed at any size, as loops and combine functions need them lazy.
@@ -105,8 +105,6 @@ def reduces(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         return not general.compares_two(args[1:], kwargs)
     if name == "index_put":
         return bool(args[3] if args[3:] else kwargs.get("accumulate"))
-    if name == "multinomial":
-        return True
     return name in _REDUCING if name in SPELLINGS else _method(name)[1]
 
 

@@ -174,9 +174,9 @@ LAZY: dict[str, Callable[..., Any]] = {
     "randint_like": _randint_like,
     "bernoulli": _bernoulli,
     "normal": _normal,
-    "multinomial": _multinomial,
     "nn.gumbel_softmax": _gumbel_softmax,
 }
+REDUCING: dict[str, Callable[..., Any]] = {"multinomial": _multinomial}
 # The new contents of a value that is written to.
 FILLS: dict[str, Callable[..., Lazy]] = {
     "bernoulli_": lambda x, p=0.5, **options: _bernoulli(x, p, **options),

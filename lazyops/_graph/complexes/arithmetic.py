@@ -126,7 +126,7 @@ def _in_full_precision(function: Callable[..., Parts]) -> Callable[..., Parts]:
     """The KeOps layer has pairs of halves."""
 
     @functools.wraps(function)
-    def widening(z: Parts, *settings: int) -> Parts:
+    def widening(z: Parts, *settings: complex) -> Parts:
         return function(z.each(widened), *settings).each(lambda part: narrowed(part, z.real.dtype))
 
     return widening
@@ -180,6 +180,11 @@ def squared_modulus(z: Parts) -> Node:
 
 # Quotients
 
+# What 1 / 0 may be taken for. A product with the last divides each part of the other factor by 0.
+_UNDEFINED = complex(math.nan, math.nan)
+_REAL_INFINITE = complex(math.inf, math.nan)
+_INFINITE = complex(math.inf, 0)
+
 
 def _by_size(z: Parts, small: float, large: float) -> tuple[Node, Node]:
     """A factor for a z whose square would leave the range, 1 for any other, and the size that tells which."""
@@ -190,11 +195,8 @@ def _by_size(z: Parts, small: float, large: float) -> tuple[Node, Node]:
 
 
 @_in_full_precision
-def inverse(z: Parts, exact: int = 0) -> Parts:
-    """s conj(z) / (s |z|²), for a power of two s that keeps the divisor in range. 1 / inf is 0.
-
-    Of 1 / 0, the first `exact` parts are those of inf + 0j, and the others NaN.
-    """
+def inverse(z: Parts, of_zero: complex = _UNDEFINED) -> Parts:
+    """s conj(z) / (s |z|²), for a power of two s that keeps the divisor in range. 1 / inf is 0."""
     if is_zero(z.imag):
         return of_real(reciprocal(z.real))
     if is_zero(z.real):
@@ -205,14 +207,16 @@ def inverse(z: Parts, exact: int = 0) -> Parts:
     factor = reciprocal(apply("add", *map(times, given, near_one)))
     real, imag = scaled(factor, conj(near_one))
     is_finite, is_regular = _is_not(size, math.inf), apply("ne", apply("add", size, size), size)
-    real = where(is_regular, real, factor) if exact else where(is_finite, real, 0)
-    return _exp_of(Parts(real, where(is_regular if exact > 1 else is_finite, imag, 0)), neg(log(z)))
+    real = where(is_finite, real, 0) if math.isnan(of_zero.real) else where(is_regular, real, factor)
+    imag = where(is_finite if math.isnan(of_zero.imag) else is_regular, imag, 0)
+    return _exp_of(Parts(real, imag), neg(log(z)))
 
 
 def div(a: Parts, b: Parts, product: Callable[[Node, Node], Node] = times) -> Parts:
     """As in torch, each part of a tensor is divided by a zero b, but a number over it is NaN."""
     is_number = all(_source(part).kind in ("constant", "scalar") for part in a)
-    return mul(a, inverse(b, 0 if is_number else 1 if is_zero(a.imag) else 2), product)
+    of_zero = _UNDEFINED if is_number else _REAL_INFINITE if is_zero(a.imag) else _INFINITE
+    return mul(a, inverse(b, of_zero), product)
 
 
 # The polar form
@@ -294,7 +298,7 @@ def constant_power(z: Parts, exponent: float) -> Parts:
     if exponent % 1:
         return constant_power(sqrt(z), 2 * exponent)
     if exponent < 0:
-        return constant_power(inverse(z, 1), -exponent)
+        return constant_power(inverse(z, _REAL_INFINITE), -exponent)
     if exponent < 2:
         return z if exponent else of_real(leaves.filled(z.real.shape, 1, z.real.dtype))
     a, b = constant_power(z, exponent // 2)

@@ -17,8 +17,16 @@ from lazyops._graph import FlatGraph, Node, leaves, opaque, reductions, shaping,
 from lazyops._graph.complexes import arithmetic
 from lazyops._graph.complexes.arithmetic import Parts, is_zero, times
 from lazyops._graph.derived import Derived, Graph
-from lazyops._graph.elementwise import apply, cast, describe, detached, is_inexact, truth, where
-from lazyops._graph.shapes import broadcast
+from lazyops._graph.elementwise import (
+    apply,
+    cast,
+    describe,
+    detached,
+    detached_unless,
+    is_inexact,
+    truth,
+    where,
+)
 
 MAX_SPLIT_GRAPHS = 1024
 
@@ -47,7 +55,7 @@ _MAPS: dict[str, Callable[..., Value]] = {
     "ne": lambda a, b: apply("or", *(apply("ne", *pair) for pair in zip(a, b, strict=True))),
     "alias": lambda z: z,
     "detach": lambda z: z.each(detached),
-    "detach_unless": lambda condition, z: z.each(functools.partial(_detached_unless, condition)),
+    "detach_unless": lambda flags, z: z.each(lambda x: x if is_zero(x) else detached_unless(flags, x)),
     "where": lambda condition, a, b: Parts(*map(functools.partial(_chosen, condition), a, b)),
 }
 
@@ -104,11 +112,6 @@ def _chosen(condition: Node, a: Node, b: Node) -> Node:
     # Loops skip what a mask leaves out only if it is filled with a plain constant.
     chosen = where(condition, *(leaves.constant(0, x.dtype) if is_zero(x) else x for x in (a, b)))
     return arithmetic.zeros_like(chosen) if is_zero(a) and is_zero(b) else chosen
-
-
-def _detached_unless(condition: Node, x: Node) -> Node:
-    shape = broadcast("where", [condition.shape, x.shape])
-    return x if is_zero(x) else Node("map", "detach_unless", shape, x.dtype, (condition, x))
 
 
 def _converted(value: Value, dtype: torch.dtype) -> Value:
