@@ -19,7 +19,7 @@ from .ir.attributes import (
 from .ir.dtypes import HALVES
 from .ir.elementwise import is_expanded_power
 from .ir.formula import SHORT_AXIS, Combiner, Formula, ReductionName, Scan, Step
-from .ir.kernels import RANKED_TERMS
+from .ir.kernels import PRIVATE_BYTES, RANKED_TERMS
 from .ir.overrides import NO_OVERRIDES, Overrides
 from .ir.ranges import BEFORE, START, STOP
 from .ir.sizes import (

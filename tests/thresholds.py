@@ -22,7 +22,7 @@ from lazyops._codegen.schedule.torch import blocked
 from lazyops._codegen.transform import accuracy, runs, skipping, strips, walks
 from lazyops._evaluation import overlaps
 from lazyops._evaluation.strips import planning
-from lazyops._expansion import blocks, scatters, selection
+from lazyops._expansion import blocks, selection
 from lazyops._selections import listings
 
 TUNED = ("windows", "product", "pairwise", "vectors")
@@ -141,9 +141,9 @@ SETTINGS = {
     },
     # Any scatter has copies of its table: in C for its threads, or as on a GPU for its atomic operations.
     "copies": {cpu_scatters.Limits: {"min_group_cycles": 64, "cycles_per_byte": 0}},
-    "atomic_copies": {scatters.Limits: {"devices": ("cuda", "cpu"), "crowded": 1}},
-    # On a GPU, a scatter over any pairs walks its rows in several parts.
-    "binning": {scatter.Limits: {"min_side": 17, "walked_rows": 48}},
+    "atomic_copies": {scatter.Limits: {"crowded": 0, "min_terms": math.inf}},
+    # On a GPU, each program of a scatter has any table that fits in shared memory.
+    "binning": {scatter.Limits: {"min_terms": 0, "private_terms": 0, "min_lanes": 17}},
     "never_local": {local.Limits: {"min_pairs": math.inf, "min_cpu_pairs": math.inf}},
     # No row fits in registers.
     "long_rows": {gpu_rows.Limits: {"held_words": 0, "min_walked_rows": 0, "walked_block": 32}},

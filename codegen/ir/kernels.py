@@ -35,6 +35,8 @@ MERGED_RUNS = 8
 TREE_STEP = 2
 # That of an axis whose length is read from memory. It is beyond any other's, so none is mistaken for it.
 LISTED_POSITION = 64
+# The shared memory of a program's own tables. Every card has it for several programs at once.
+PRIVATE_BYTES = 2**15
 
 
 def row_start(width: int, dtype: torch.dtype) -> ir.Size:
@@ -338,6 +340,25 @@ class GpuKernel(Kernel):
 @dataclass(frozen=True, kw_only=True)
 class RankingKernel(GpuKernel):
     """It walks tiles of terms by rows under a block mask, and each thread lists one row's best terms."""
+
+
+class PrivateTable(NamedTuple):
+    """A program's part of a scatter's result. Each lane of a warp goes to one of its copies."""
+
+    # The result's axes whose index changes within a program, and the product of their lengths.
+    axes: tuple[int, ...]
+    places: int
+    copies: int
+    dtype: torch.dtype
+    # Whether every term is 0 or 1.
+    counts: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class BinningKernel(GpuKernel):
+    """A scatter that has a table in shared memory for each of its targets."""
+
+    tables: tuple[PrivateTable, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

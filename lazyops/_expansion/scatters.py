@@ -3,72 +3,22 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-from lazyops._codegen.vocabulary import MAX_STEPS, SHORT_AXIS, Scatter, ceil_div
-from lazyops._graph import Node, gathers, leaves, reductions, views
+from lazyops._codegen.vocabulary import MAX_STEPS, SHORT_AXIS, Scatter
+from lazyops._graph import Node, gathers, leaves, views
 from lazyops._graph.elementwise import apply, cast, isfinite, where
 
 # Makes the exponent of every float64 positive, so that the largest can be found by a scatter onto zeros.
 _EXPONENT_BIAS = 1100
 _SMALLEST_EXPONENT = -1022
-# The second-level cache should hold the copies.
-_MAX_COPIES, _COPIED_ELEMENTS = 1024, 2**21
 
 
-@dataclass(frozen=True)
-class Limits:
-    # On these, from so many terms for each place on, the places get copies.
-    devices: tuple[str, ...] = ("cuda",)
-    crowded: int = 2**12
-
-
-def _in_copies(scatter: Node, crowded: int) -> tuple[Node, int] | None:
-    """For a GPU, whose atomic additions to one place take turns. Adjacent terms go to copies of their own.
-
-    With the axis of the copies, which comes last unless the terms' last axis does.
-    """
-    (terms, *indices), (follows, action, mode) = scatter.operands, scatter.record(Scatter)
-    rank = len(terms.shape)
-    along = max((axis for axis in range(rank) if axis not in follows and terms.shape[axis] > 1), default=None)
-    if terms.numel < crowded * scatter.numel or along is None or not terms.numel:
-        return None
-    count = min(terms.shape[along], 2 * _COPIED_ELEMENTS // scatter.numel, _MAX_COPIES)
-    most_terms = terms.numel // terms.shape[along] * ceil_div(terms.shape[along], max(count, 1))
-    if _are_flags(terms) and most_terms < 2**31:
-        terms = cast(terms, torch.int32)
-    else:
-        count = min(count, _COPIED_ELEMENTS // scatter.numel)
-    if count < 32:
-        return None
-    positions = leaves.narrow_positions(terms.shape[along], along, rank)
-    copy = apply("fmod", positions, leaves.size(count, torch.int32))
-    if rank - 1 in follows:
-        attr, operands = Scatter((None, *follows), action, mode), (terms, copy, *indices)
-        return Node("scatter", attr, (count, *scatter.shape), terms.dtype, operands), 0
-    attr, operands = Scatter((*follows, None), action, mode), (terms, *indices, copy)
-    return Node("scatter", attr, (*scatter.shape, count), terms.dtype, operands), len(follows)
-
-
-def _are_flags(terms: Node) -> bool:
-    """Whether the scatter counts, so that the number of its terms bounds every sum."""
-    source = terms.under("view")
-    if source.op == "where":
-        return all(map(_are_flags, source.operands[1:]))
-    is_flag = source.op == "cast" and source.operands[0].dtype is torch.bool
-    return terms.dtype is torch.int64 and (is_flag or (source.kind == "constant" and source.number in (0, 1)))
-
-
-def spelled(scatter: Node, deterministic: bool, device_type: str, limits: Limits) -> Node:
+def spelled(scatter: Node, deterministic: bool, has_float64: bool) -> Node:
     """Adjacent terms go to adjacent places, if an axis that no index changes along can come last."""
-    has_float64 = device_type != "mps"
     (terms, *indices), (follows, action, mode) = scatter.operands, scatter.record(Scatter)
-    if device_type in limits.devices and (found := _in_copies(scatter, limits.crowded)):
-        copies = cast(_accurate(found[0], deterministic, has_float64), scatter.dtype)
-        return reductions.reduce("sum" if action == "add" else "max", copies, found[1], scatter.dtype)
     shapes = [views.with_rank(index, len(terms.shape)).shape for index in indices]
     long = [axis for axis, size in enumerate(scatter.shape) if size > 1]
     steady = [k for k in long if (own := follows[k]) is not None and all(x[own] == 1 for x in shapes)]

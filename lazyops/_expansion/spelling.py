@@ -85,8 +85,7 @@ def for_compiler(
             case "nonzero":
                 return _with_coordinates(node, elements)
             case "scatter":
-                copying = setting.overrides.of(scatters.Limits)
-                return scatters.spelled(node, deterministic, setting.device.type, copying)
+                return scatters.spelled(node, deterministic, setting.device.type != "mps")
         return node
 
     outputs = rewritten(Interner()(canonical(graph.outputs)), spell, {})

@@ -137,6 +137,15 @@ def gradients(node: Node, wanted: Sequence[int], gradient: Node) -> list[Node]:
     return results(_Gradients(operation, part, tuple(wanted)), [*node.operands, gradient], rows, kinds)
 
 
+def for_results(operation: Operation, slots: dict[int, int]) -> tuple[Operation, dict[int, int]]:
+    """Without the gradients that are not among the results, which are given by their positions."""
+    if not isinstance(operation, _Gradients):
+        return operation, slots
+    return operation._replace(wanted=tuple(operation.wanted[k] for k in slots)), dict(
+        enumerate(slots.values())
+    )
+
+
 class _ForEach(NamedTuple):
     """Along a new first axis of every operand."""
 

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import torch
 
-from lazyops._codegen.vocabulary import SHORT_AXIS, ceil_div
+from lazyops._codegen.vocabulary import PRIVATE_BYTES, SHORT_AXIS, ceil_div, next_power_of_two
 from lazyops._graph import Node, flattening, gathers, keys, leaves, reductions, scans, shaping, views
 from lazyops._graph.elementwise import apply, cast, detached, proxied, where, widened
 from lazyops._graph.keys import with_number
+from lazyops._graph.nodes import device_of
 from lazyops._graph.scatters import Places
 
 # A digit has so many bits, or fewer if all the rows and ranks would otherwise have more counters than this.
@@ -48,8 +49,12 @@ def rows_of(source: Node, axis: int | None) -> Rows | None:
     return Rows(values, last)
 
 
-def _bits_for(tables: int) -> int:
-    return min(max((MAX_COUNTERS // max(tables, 1)).bit_length() - 1, MIN_BITS), MAX_BITS)
+def _bits_for(rows: Rows, ranks: int) -> int:
+    """On a GPU, more passes cost less than counters that shared memory cannot hold."""
+    counters = MAX_COUNTERS // max(math.prod(rows.shape), 1)
+    if device_of(rows.values).type == "cuda":
+        counters = min(counters, PRIVATE_BYTES // 4)
+    return min(max((counters // next_power_of_two(ranks)).bit_length() - 1, MIN_BITS), MAX_BITS)
 
 
 def _shifted(key: Node, bits: int) -> Node:
@@ -84,7 +89,7 @@ class Selection:
     def __init__(self, rows: Rows) -> None:
         self._rows, self._keys, self._bits = rows, keys.of(rows.values), keys.bits_of(rows.values.dtype)
         high, low, of_nan = self._bits
-        self._width = width = min(max(_bits_for(math.prod(rows.shape)), of_nan), high - low)
+        self._width = width = min(max(_bits_for(rows, 1), of_nan), high - low)
         self._digits = cast(
             with_number("add", _shifted(self._keys, high - width), 2 ** (width - 1)), torch.int32
         )
@@ -109,7 +114,7 @@ class Selection:
     def find(self, ranks: Node) -> Found:
         shape, (high, low, _) = (*self._rows.shape, ranks.shape[-1]), self._bits
         width, shift, counts, digits = self._width, high - self._width, self._counts, self._digits
-        passes = ceil_div(shift - low, _bits_for(math.prod(shape)))
+        passes = ceil_div(shift - low, _bits_for(self._rows, shape[-1]))
         ranks, prefix = views.broadcast_to(ranks, shape), leaves.constant(0, self._keys.dtype)
         # Ranks with the same digits so far share their counters. A term of no rank has the slot -1.
         slots = own_slots = leaves.constant(0, torch.int32)

@@ -68,8 +68,8 @@ def test_every_term_reaches_its_place_once(target, monkeypatch, seed):
     sanitizer.install(monkeypatch, most_accesses=10_000)
     choices = random.Random(-seed)
     settings = [[], ["local"], ["local"], ["skipping"], ["strips"], ["wide_offsets"], ["low_thresholds"]]
-    copies = choices.choice(["copies", "copies", "atomic_copies"]) if target[0] == "c" else "atomic_copies"
-    thresholds.apply(monkeypatch, copies, *choices.choice(settings), *["binning"] * (seed % 3 != 1))
+    tables = ["copies", "atomic_copies", *["binning"] * (seed % 3 != 1)]
+    thresholds.apply(monkeypatch, *tables, *choices.choice(settings))
     thresholds.force(Forced, rank=choices.choice([0, 0, 1]))
     function, tensors, text = random_case(seed)
     try:

@@ -8,8 +8,8 @@ from lazyops import LazyTensor
 from lazyops._codegen.emit.triton import triton_module
 from lazyops._codegen.runtime.cpu import c_threads
 from lazyops._codegen.schedule import local
+from lazyops._codegen.schedule.gpu import scatter
 from lazyops._evaluation import inspection
-from lazyops._expansion import scatters
 from tests import thresholds
 from tests.compiler.test_compile_for_gpu import compiled_module
 from tests.oracle import assert_accurate, assert_same, kernels
@@ -88,21 +88,52 @@ def test_a_bounded_range_skips_far_tiles(target, monkeypatch):
     assert fused.explain(x, y).count("whose terms change nothing") == 2 * (target[0] != "torch")
 
 
-def test_they_compile_for_a_gpu_and_count_in_32_bits(programs):
-    thresholds.force(scatters.Limits, devices=("cpu",))
+def zeros(*shape, dtype=torch.float32):
+    return LazyTensor(torch.zeros(shape, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    ("formula", "tables"),
+    [
+        (lambda d, k: d.histc(100, 0, 1), [(100, torch.int32)]),
+        (lambda d, k: d.histc(8192, 0, 1), [(8192, torch.int32)]),
+        (lambda d, k: zeros(50).index_add(0, k.flatten(), d.flatten()), [(50, torch.float64)]),
+        (lambda d, k: zeros(20_000, 8).scatter_add(1, k, d), [(8, torch.float64)]),
+        (lambda d, k: zeros(9).scatter_reduce(0, k.flatten(), d.flatten(), "amax"), [(36, torch.int32)]),
+        (lambda d, k: LazyTensor(torch.empty(2**24)).histc(10, 0, 1), [(10, torch.int32)]),
+        (lambda d, k: d.histc(8193, 0, 1), []),
+    ],
+)
+def test_a_program_has_a_table_of_its_own_if_that_fits(programs, formula, tables):
     thresholds.apply(None, "never_local")
-    d = distances(*torch.empty(2, 100_000, 3))
-    d.histc(100, 0, 1), d.median()
-    for program, passes in zip(programs, (1, 2), strict=True):
-        counting = [each for each in program.kernels if each.task.scatters]
-        assert [(x.name, x.task.values[0].dtype) for x in counting] == [("binning", torch.int32)] * passes
-        assert compiled_module(triton_module.emit(program))
+    d = distances(*torch.empty(2, 20_000, 3))
+    formula(d, (d * 8).long())
+    (kernel,) = (each for program in programs for each in program.kernels if each.task.scatters)
+    assert [(x.places, x.dtype) for x in getattr(kernel, "tables", ())] == tables
+    assert tables or kernel.task.targets[0].buffer.name == "copies"
+    assert compiled_module(triton_module.emit(programs[-1]))
 
 
-def test_counts_that_could_pass_32_bits_take_64(programs):
-    thresholds.force(scatters.Limits, devices=("cpu",))
-    distances(*torch.empty(2, 2_000_000, 1)).histc(100, 0, 1)
-    assert {x.values[0].dtype for x in programs[0].tasks if x.scatters} == {torch.int64}
+@pytest.mark.gpu
+@pytest.mark.parametrize("bins", [1, 7, 100, 5000, 20_000])
+def test_many_programs_count_each_pair_once(bins):
+    x, y = torch.randint(64, (2, 6001, 2), device="cuda") / 8
+    d, exact = LazyTensor(x)[:, None].sqdist(y), (x[:, None] - y).square().sum(2)
+    index, places = (d * 64).long() % bins, (exact * 64).long() % bins
+    assert_same(index.flatten().bincount(), places.flatten().bincount())
+    assert_same(
+        index.flatten().bincount(d.flatten().double()), places.flatten().bincount(exact.flatten().double())
+    )
+    assert_same(d.median(), exact.median())
+
+
+def test_a_table_in_shared_memory_takes_many_terms_for_each_place(triton_target):
+    thresholds.force(scatter.Limits, min_terms=0)
+    for count, name in ((1500, "scatter"), (1700, "binning")):
+        x = torch.randint(100, (count,)).float()
+        counts = LazyTensor(x).histc(100, 0, 100, lazy=True)
+        assert name in kernels(counts)
+        assert_same(counts, x.histc(100, 0, 100))
 
 
 @in_c

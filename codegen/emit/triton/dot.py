@@ -17,8 +17,9 @@ from ...ir.reductions import DOTS
 from ...library.source import Definitions, indented
 from .. import text
 from ..text import Text
+from .assembly import ROUND_TO_BFLOAT16
 from .kernel import KernelWriter
-from .triton_ops import ROUND_TO_BFLOAT16, filled
+from .triton_ops import filled
 
 IN_BFLOAT16 = """\
     \"\"\"A bfloat16 is the upper half of a float32, and three of them hold all its bits.\"\"\"

@@ -10,12 +10,14 @@ import torch
 from ... import ir
 from ...analysis import code_size, divisions
 from ...analysis.affine import address_terms
-from ...ir import Const, Expr, Fold, Load, Var, dtypes
+from ...analysis.waves import in_sums
+from ...ir import Apply, Const, Expr, Fold, Load, Var, dtypes
 from ...ir.kernels import VECTOR, GpuKernel, tile_number
 from ...library.source import Definitions
 from ...lower import rewrites
 from .. import text
 from ..text import Text
+from . import waves
 from .triton_ops import TritonWriter
 
 _LOAD_RECORD = """\
@@ -39,7 +41,10 @@ class TileWriter(TritonWriter):
         self._stops: dict[Var, Expr] = {}
         self.nodes = kernel.nodes()
         self.not_inlined = code_size.not_inlined(self.nodes)
-        self.by_reciprocal = divisions.by_reciprocal(self.nodes, rewrites.exact_values(kernel.task))
+        exact = rewrites.exact_values(kernel.task)
+        self.by_reciprocal = divisions.by_reciprocal(self.nodes, exact)
+        pinned = ir.walk(rewrites.exponents_in(kernel.task))
+        self.waves = {} if kernel.traversal else in_sums(kernel.task.computed, {*exact, *pinned})
         self._name_variables()
         for buffer in kernel.task.buffers():
             self.argument(buffer)
@@ -79,6 +84,12 @@ class TileWriter(TritonWriter):
             self.compute([is_needed := ir.apply("if_any", is_listed, ir.const(1, torch.int32))])
             with self.block(f"if {self.text(is_needed).at(6)} > 0:"):
                 self.body()
+
+    def apply(self, node: Apply) -> Text:
+        if node not in self.waves or node.op in self.not_inlined or not self.has_lanes(node):
+            return super().apply(node)
+        per_thread = self.kernel.volume // (32 * self.kernel.warps)
+        return self._call(waves.function(node.op, self.waves[node], per_thread, self.definitions), node.args)
 
     @abstractmethod
     def body(self) -> None:

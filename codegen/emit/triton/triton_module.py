@@ -6,13 +6,22 @@ import torch
 
 from ...analysis.identities import negated
 from ...ir import Buffer
-from ...ir.kernels import AttentionKernel, DotKernel, GpuKernel, MatrixKernel, RankingKernel, SearchKernel
+from ...ir.kernels import (
+    AttentionKernel,
+    BinningKernel,
+    DotKernel,
+    GpuKernel,
+    MatrixKernel,
+    RankingKernel,
+    SearchKernel,
+)
 from ...ir.program import Program
 from ...library.source import Definitions, docstring
 from .. import in_torch
 from ..module import Call, Function, Module, full_source
 from ..writer import Argument
 from .attention import AttentionWriter
+from .binning import BinningWriter
 from .dot import DotWriter
 from .kernel import KernelWriter
 from .local import MergeWriter, RowOrderWriter, TraversalWriter
@@ -37,6 +46,7 @@ _ON_TENSOR_CORES: dict[type, type[TileWriter]] = {
     DotKernel: DotWriter,
     AttentionKernel: AttentionWriter,
 }
+_OTHERS: dict[type, type[TileWriter]] = {RankingKernel: RankingWriter, BinningKernel: BinningWriter}
 
 
 def emit(program: Program) -> Module:
@@ -61,7 +71,7 @@ def _call(kernel: GpuKernel, definitions: Definitions) -> Call:
     if kernel.task.is_left_to_torch:
         return in_torch.call(kernel, definitions)
     kind = _TEMPLATES.get(kernel.task.action, _ON_TENSOR_CORES.get(type(kernel), KernelWriter))
-    kind = RankingWriter if isinstance(kernel, RankingKernel) else kind
+    kind = _OTHERS.get(type(kernel), kind)
     writer = (TraversalWriter if kernel.traversal else kind)(kernel, definitions)
     if kernel.gate is not None:
         writer.leave_if(negated(kernel.gate), "if {}:", "return")

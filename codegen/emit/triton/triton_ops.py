@@ -13,6 +13,7 @@ from .. import text
 from ..text import Text
 from ..writer import Writer
 from . import division
+from .assembly import MOVE
 
 # Triton's plain float32 division and square root are approximate.
 _CORRECTLY_ROUNDED = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
@@ -55,9 +56,6 @@ _TANH = """\
     far = tl.fma(root * -1.0, root, 1.0)
     return libdevice.copysign(tl.where(size > 0.625, far, tl.fma(rest * square, size, size)), x)"""
 
-# The two instructions of PTX that kernels spell out.
-ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
-MOVE = "mov.b32 $0, $1;"
 OPAQUE = f"""\
     \"\"\"The same integers. Unless they are hidden from it, LLVM packs their comparisons' flags.\"\"\"
     return tl.inline_asm_elementwise("{MOVE}", "=r,r", [x], tl.int32, True, 1)"""

@@ -23,9 +23,9 @@ import triton
 import triton.language as tl
 
 from ...emit.module import Function
-from ...emit.triton.triton_ops import MOVE, ROUND_TO_BFLOAT16
 from ...ir.ops import PRIMITIVES
 from .. import python_code
+from . import emulation
 from .cuda_driver import Binary, mismatches
 from .fitting import Usage, registers_and_stack
 
@@ -150,7 +150,7 @@ def interpret(kernel: Any, function: Function, programs: int, *arguments: float)
     try:
         with (
             _lock,
-            _interpreting(kernel.fn.__globals__),
+            _interpreting(kernel.fn.__globals__, memory := emulation.Assembly()),
             np.errstate(all="ignore"),
             warnings.catch_warnings(),
         ):
@@ -161,6 +161,7 @@ def interpret(kernel: Any, function: Function, programs: int, *arguments: float)
             builder.set_grid_dim(programs, 1, 1)
             for program in range(programs):
                 builder.set_grid_idx(program, 0, 0)
+                memory.start_program()
                 kernel.fn(*typed)
     except (ImportError, AttributeError, TypeError) as error:
         raise RuntimeError(
@@ -185,7 +186,7 @@ def _scalar(value: float, dtype: Any) -> Any:
 
 
 @contextmanager
-def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
+def _interpreting(namespace: dict[str, Any], memory: emulation.Assembly) -> Iterator[None]:
     """Triton's interpreter without TRITON_INTERPRET, which would rule out compiling in this process.
 
     It also gains what it lacks: libdevice, typed loop counters, bfloat16 rounding and products, extremes
@@ -204,7 +205,7 @@ def _interpreting(namespace: dict[str, Any]) -> Iterator[None]:
             patch(decorated, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
         patch(tl, "range", _range)
         patch(tl, "map_elementwise", lambda function, *blocks: function(*blocks))
-        patch(tl, "inline_asm_elementwise", _in_assembly)
+        patch(tl, "inline_asm_elementwise", functools.partial(_in_assembly, memory))
         patch(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
         patch(interpreter.ScanOps, "generic_scan", _scan_by_doubling)
         builder = interpreter.InterpreterBuilder
@@ -231,11 +232,11 @@ def _range(*bounds: Any, **hints: Any) -> Iterator[Any]:
     return (_scalar(counter, dtype) for counter in range(*numbers))
 
 
-def _in_assembly(code: str, constraints: str, operands: Sequence[Any], *rest: Any) -> Any:
-    if code == MOVE:
-        return operands[0]
-    assert code == ROUND_TO_BFLOAT16
-    return operands[0].to(tl.bfloat16).to(tl.float32)
+def _in_assembly(
+    memory: emulation.Assembly, code: str, constraints: str, operands: Sequence[Any], dtype: Any, *rest: Any
+) -> Any:
+    data = memory.run(code, *(x.handle.data for x in operands)).astype(_interpreter()._get_np_dtype(dtype))
+    return _tensor(data, dtype, data.shape if any(x.shape for x in operands) else ())
 
 
 def _reduce_by_halves(reduction: Any, states: Sequence[Any]) -> list[Any]:
@@ -310,9 +311,8 @@ def _with_boolean_comparisons(builder: Any, binary_op: Callable[..., Any], *oper
 class _Libdevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         primitives = (op for op, row in PRIMITIVES.items() if row.triton == f"libdevice.{name}")
-        function = getattr(
-            torch, name.removesuffix("_rn") if name.endswith("_rn") else next(primitives, name)
-        )
+        plain = {"fast_sinf": "sin", "fast_cosf": "cos"}.get(name, name.removesuffix("_rn"))
+        function = getattr(torch, next(primitives, name) if plain == name else plain)
 
         def elementwise(*operands: Any) -> Any:
             data = function(

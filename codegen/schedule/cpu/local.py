@@ -11,6 +11,7 @@ from ...ir.kernels import CpuKernel, Kernel
 from ...ir.tasks import Task
 from ...transform import temporaries
 from ...transform.curve import Order
+from ...transform.skipping import terms_of
 from ...transform.tables import elements
 from ...transform.traversals import Traversed
 from .. import local
@@ -50,8 +51,9 @@ def _walking(summary: str, found: Traversed, seconds: float) -> CpuKernel:
     )
 
 
-def _scattering(kernel: Kernel, is_by_rows: bool, context: Context) -> Iterable[Kernel]:
-    assert isinstance(kernel, CpuKernel)
+def _scattering(kernel: CpuKernel, context: Context, dense: Task) -> Iterable[Kernel]:
+    rows = [axis for axis in dense.axes if axis is not terms_of(dense)]
+    is_by_rows = all(axis in target.args for axis in rows for target in dense.targets)
     return [replace(kernel, group=1)] if is_by_rows else scatters.in_copies(kernel, context)
 
 

@@ -6,16 +6,17 @@ A group runs in order on one thread, and the groups follow from the sizes alone.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 
 from ... import ir
-from ...ir import Buffer, Expr, Load, Var
+from ...ir import Buffer
 from ...ir.kernels import CpuKernel
 from ...ir.sizes import ceil_div
-from ...ir.tasks import Task, dense_buffer, size_in_bytes
+from ...ir.tasks import dense_buffer, size_in_bytes
+from ...transform import copies
 from ..planner import Context
 
 # So many copies keep all threads busy. An interrupt is noticed between groups, so long ones make for more.
@@ -58,45 +59,16 @@ def in_copies(kernel: CpuKernel, context: Context) -> Iterator[CpuKernel]:
         yield kernel
         return
     task, group, dtype = kernel.task, ceil_div(kernel.programs, count), kernel.task.axes[0].dtype
-    copies = {table: _copies_of(table, count) for table in dict.fromkeys(x.buffer for x in task.targets)}
-    copy = ir.cast(
-        ir.apply("quotient", ir.symbol("program", torch.int64), ir.size(group, "group", torch.int64)), dtype
-    )
-    for each in copies.values():
-        axes, index = _domain(each.shape, dtype)
-        yield from context.plan(Task(axes, (ir.load(each, index),), (ir.const(0, each.dtype),)), "clear")
-    targets = tuple(ir.load(copies[x.buffer], (copy, *x.args)) for x in task.targets)
-    if path := kernel.traversal:
-        written = (x for target, value in kernel.scattered() for x in (value, copy, *target.args))
-        path = path._replace(written=(path.written[0], *written))
-    yield replace(
-        kernel,
-        task=replace(task, targets=targets),
-        traversal=path,
-        summary=f"{kernel.summary} Each group of programs has a copy of the table.",
-        group=group,
-    )
-    for table, each in copies.items():
-        yield from context.plan(_merging(table, each, task.action, dtype), "merge")
+    buffers = {table: _copies_of(table, count) for table in dict.fromkeys(x.buffer for x in task.targets)}
+    copy = ir.apply("quotient", ir.symbol("program", torch.int64), ir.size(group, "group", torch.int64))
+    clearing, kernel, merging = copies.spread(kernel, buffers, ir.cast(copy, dtype))
+    summary = f"{kernel.summary} Each group of programs has a copy of the table."
+    yield from (each for task in clearing for each in context.plan(task, "clear"))
+    yield replace(kernel, summary=summary, group=group)
+    yield from (each for task in merging for each in context.plan(task, "merge"))
 
 
 def _copies_of(table: Buffer, count: int) -> Buffer:
     first, *rest = table.shape
     gap = ceil_div(LINE_BYTES, math.prod(rest) * table.dtype.itemsize) * (size_in_bytes(table) < SMALL_BYTES)
     return dense_buffer("copies", (count, first + gap, *rest), table.dtype)
-
-
-def _domain(shape: Sequence[int], dtype: torch.dtype) -> tuple[tuple[Var, ...], list[Expr]]:
-    axes = {axis: ir.var(0, axis, size, dtype) for axis, size in enumerate(shape) if size > 1}
-    return tuple(axes.values()), [axes.get(axis, ir.const(0, dtype)) for axis in range(len(shape))]
-
-
-def _merging(table: Buffer, copies: Buffer, action: str, dtype: torch.dtype) -> Task:
-    """The table may hold the terms of earlier strips."""
-    axes, index = _domain(table.shape, dtype)
-    target: Load = ir.load(table, index)
-    over = ir.var(1, 0, copies.shape[0], dtype)
-    name, op = ("sum", "add") if action == "add" else ("max", "maximum")
-    return Task(
-        axes, (target,), (ir.apply(op, target, ir.reduced(name, over, ir.load(copies, (over, *index)))),)
-    )

@@ -103,10 +103,7 @@ def whole(name: str, kernel: GpuKernel, context: Context) -> Answers:
     """For a kernel whose loops, if it has any, are not split."""
 
     def apply(draft: GpuDraft) -> Iterator[GpuKernel]:
-        kernel = context.in_role(draft.kernel)
-        if kernel.task.action in ("add", "max"):
-            kernel = yield from masked.scattering(kernel, context)
-        yield context.in_two_levels(ranged_loops.as_loops(kernel))
+        yield context.in_two_levels(ranged_loops.as_loops(context.in_role(draft.kernel)))
 
     return candidates(name, [Draft(kernel)], partial(seconds, context=context), apply)
 

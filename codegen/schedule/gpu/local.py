@@ -18,6 +18,7 @@ from ...transform.tables import elements
 from ...transform.traversals import Traversed
 from .. import costs, local
 from ..planner import Context
+from . import scatter
 
 WARP, BLOCK, PROBED_LANES, ORDERED_ROWS = 32, 128, 512, 8
 # A best is found among a few leaves. So where rows are few, more and smaller tiles hide the waits for them.
@@ -90,7 +91,7 @@ MACHINE = local.Machine(
     mapping=_mapping,
     reducing=_reducing,
     walking=_walking,
-    scattering=lambda kernel, is_by_rows, context: [kernel],
+    scattering=scatter.in_copies,
     ordering=_ordering,
     sorting=_sorting,
     seconds=_seconds,
@@ -98,5 +99,6 @@ MACHINE = local.Machine(
     pair_seconds=0.35e-12,
     kept_seconds=1e-9,
     samples=(128, 1024),
+    scatter_seconds=5e-12,
 )
 schedule = partial(local.schedule, MACHINE)

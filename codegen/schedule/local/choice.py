@@ -69,7 +69,7 @@ def _kernels(task: Task, path: Sorted, context: Context) -> Iterator[Kernel]:
         yield from local
         return
     dense = list(context.plan(task, is_dense=True))
-    if (prices := _prices(path, sum(kernel.seconds for kernel in dense), lists, context)) is None:
+    if (prices := _prices(path, sum(kernel.seconds for kernel in dense), task.action, context)) is None:
         yield from dense
         return
     wanted = yield from _is_any_wanted(problem.is_wanted, context)
@@ -88,14 +88,16 @@ def _kernels(task: Task, path: Sorted, context: Context) -> Iterator[Kernel]:
     yield from (replace(dense[-1], count=total), replace(local[-2], count=None), local[-1])
 
 
-def _prices(path: Sorted, dense_seconds: float, lists: bool, context: Context) -> probes.Prices | None:
+def _prices(path: Sorted, dense_seconds: float, action: str, context: Context) -> probes.Prices | None:
     """None if the dense path is quicker whatever the data."""
     machine, problem, height = path.machine, path.problem, path.height
     (rows, over, coordinates, _), dimensions = problem.points, len(problem.points.coordinates)
     side = min(GAPS_ACROSS * problem.side(problem.leaf_terms, over), 1)
     if (forced := context.limits(Limits).share) is not None:
         return probes.Prices(0, 1 / forced, side)
-    slowdown = max(machine.seconds(problem.task, rows, height, context) / dense_seconds, 1)
+    scattering = machine.scatter_seconds * elements(frozenset(problem.task.axes)) * over.extent
+    walking = machine.seconds(problem.task, rows, height, context) + scattering * (action == "add")
+    slowdown = max(walking / dense_seconds, 1)
     batch = elements(frozenset().union(*(x.free for x in coordinates[0])) - {rows, over})
     sorting = batch * (rows.extent + over.extent) * machine.point_seconds / dense_seconds
     if (fixed := sorting + problem.visited(0, height) * slowdown) >= 1:
@@ -103,7 +105,7 @@ def _prices(path: Sorted, dense_seconds: float, lists: bool, context: Context) -
     # At this share of needed leaves the two paths take as long.
     share = (((1 - sorting) / slowdown) ** (1 / dimensions) - problem.side(height, rows)) ** dimensions
     return probes.Prices(
-        fixed * over.extent, (1 - fixed) / min(share, MAX_LISTED_SHARE if lists else 1), side
+        fixed * over.extent, (1 - fixed) / min(share, MAX_LISTED_SHARE if action == "compact" else 1), side
     )
 
 

@@ -51,8 +51,7 @@ class Sorted:
         corners = tuple(ir.load(x.buffer, [ir.const(0, at.dtype) for at in x.args]) for x in task.targets)
         counts = tuple(ir.cast(found.task.values[0], x.dtype) for x in task.targets)
         kernel = self._walking(found._replace(task=Task(found.task.axes, corners, counts, "add")))
-        is_by_rows = all(axis in x.args for axis in self.problem.task.axes for x in task.targets)
-        yield from self.machine.scattering(kernel, is_by_rows, context)
+        yield from self.machine.scattering(kernel, context, task)
 
     def listing(self, task: Task, context: Context) -> Iterator[Kernel]:
         """Count, scan the counts, list each row's terms in the result's last column, and sort them."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -63,8 +63,8 @@ class Machine(NamedTuple):
     reducing: Callable[[str, str, Task], Kernel]
     # One that walks a tree, for a tile of rows, or that sorts each row's pairs.
     walking: Callable[[str, traversals.Traversed, float], Kernel]
-    # The kernels for a walk that scatters, given whether each row has places of its own.
-    scattering: Callable[[Kernel, bool, Context], Iterable[Kernel]]
+    # The kernels for a walk that scatters, given the task that visits all pairs.
+    scattering: Callable[[Any, Context, Task], Iterable[Kernel]]
     ordering: Callable[[str, Task], Kernel]
     sorting: Callable[[Order], tuple[Sequence[Kernel], Order]]
     # If such tiles visited all terms.
@@ -75,6 +75,8 @@ class Machine(NamedTuple):
     kept_seconds: float
     # The probe's rows and terms.
     samples: tuple[int, int]
+    # What a visited pair of a scatter takes beyond the dense kernel's, whose table is in shared memory.
+    scatter_seconds: float = 0
 
 
 class Problem(NamedTuple):

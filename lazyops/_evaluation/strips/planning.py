@@ -224,7 +224,8 @@ class _Planner:
         slots = dict(zip(distinct, self._launch(given), strict=True))
         siblings = [x for x in nodes if _call_of(x) == call]
         results = {x.record(Opaque).part: next(self._slots) for x in siblings}
-        self._steps.append(Call(operation, [slots[x] for x in operands], results))
+        operation, places = opaque.for_results(operation, results)
+        self._steps.append(Call(operation, [slots[x] for x in operands], places))
         self._stored({x: results[x.record(Opaque).part] for x in siblings})
 
     # Fewer rows
