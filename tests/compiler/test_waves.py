@@ -39,7 +39,7 @@ def test_a_phasor_is_right_for_any_angle_and_a_small_sine_keeps_its_digits(trito
     total = ((1j * angle).exp() * weight).sum(1, lazy=True)
     assert "paired_sin" in total.source()
     error = total.materialize() - (1j * x.double()).exp()
-    assert error.abs().max() <= 6 * ULP
+    assert (error.abs() <= (6 + x.abs().clamp(max=20) * 1.5) * ULP).all()
     assert (error.imag.abs() <= 4e-6 * x.abs()).all()
 
 

@@ -53,7 +53,7 @@ FAR_ANGLE = 2.0**17
 _PERIODS = {
     float.fromhex("0x1.e0664dbedfec5p85"): 1.9466590442353616e-16,
     float.fromhex("0x1.065c829d6873p41"): 6.004489456758327e-17,
-    2 * math.pi: 2.4492935982947064e-16,
+    math.tau: 2.4492935982947064e-16,
 }
 
 
@@ -67,12 +67,23 @@ def _near_angle(angle: str) -> list[str]:
     return [*lines, f"@far cvt.rn.f32.f64 {angle}, rest;"]
 
 
-def near_angles(count: int) -> list[str]:
-    """In place, for so many that share one branch: one beyond `FAR_ANGLE` becomes an equal one within pi."""
+def _within_pi(angle: str) -> list[str]:
+    """Adding 1.5 * 2**23 rounds to an integer."""
     return [
-        "{ .reg .f32 size, most; .reg .f64 rest, lack, n; .reg .pred far; abs.f32 most, $0;",
-        *(f"abs.f32 size, ${k}; max.f32 most, most, size;" for k in range(1, count)),
-        f"setp.gt.f32 far, most, {FAR_ANGLE}; @!far bra DONE;",
-        *(line for k in range(count) for line in _near_angle(f"${k}")),
-        "DONE: }",
+        f"fma.rn.f32 size, {angle}, {1 / math.tau}, 12582912.0; sub.rn.f32 size, size, 12582912.0;",
+        *(f"fma.rn.f32 {angle}, size, {-part}, {angle};" for part in (6.2831854820251465, -1.7484556e-07)),
     ]
+
+
+def near_angles(count: int, limit: float) -> list[str]:
+    """In place, for so many that share their branches: each becomes an equal angle within the limit."""
+    angles = [f"${k}" for k in range(count)]
+    lines = ["{ .reg .f32 size, most; .reg .f64 rest, lack, n; .reg .pred far; abs.f32 most, $0;"]
+    lines += [f"abs.f32 size, {angle}; max.f32 most, most, size;" for angle in angles[1:]]
+    if limit < FAR_ANGLE:
+        lines.append(f"setp.gt.f32 far, most, {limit}; @!far bra DONE;")
+    lines.append(f"setp.gt.f32 far, most, {FAR_ANGLE}; @!far bra NEAR;")
+    lines += [*(line for angle in angles for line in _near_angle(angle)), "NEAR:"]
+    if limit < FAR_ANGLE:
+        lines += [line for angle in angles for line in _within_pi(angle)]
+    return [*lines, "DONE: }"]

@@ -88,7 +88,7 @@ class TileWriter(TritonWriter):
     def apply(self, node: Apply) -> Text:
         if node not in self.waves or node.op in self.not_inlined or not self.has_lanes(node):
             return super().apply(node)
-        per_thread = self.kernel.volume // (32 * self.kernel.warps)
+        per_thread = max(self.kernel.volume // (32 * self.kernel.warps), 1)
         return self._call(waves.function(node.op, self.waves[node], per_thread, self.definitions), node.args)
 
     @abstractmethod

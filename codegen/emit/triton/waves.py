@@ -8,7 +8,7 @@ from . import assembly
 MAX_PACK = 8
 
 _NEAR_ANGLE = """\
-    \"\"\"An equal angle, of a size at which float32 can still take its remainder.\"\"\"
+    \"\"\"An equal angle within {limit:g}. Only the threads that have a larger one take its remainder.\"\"\"
     return tl.inline_asm_elementwise(
         \"\"\"{code}\"\"\",
         "{constraints}", [x], tl.float32, True, {pack},
@@ -32,29 +32,28 @@ _ZEROS = {
     "cos": {"rounded": "tl.fma(x, 0.31830987, 0.5) + 12582912.0", "turns": "rounded - 12582912.0 - 0.5"},
 }
 
-_WITHIN_PI = """\
-    x = {near}(x)
-    turns = tl.fma(x, 0.15915494, 12582912.0) - 12582912.0
-    return tl.fma(turns, 1.7484555314695172e-07, tl.fma(turns, -6.2831854820251465, x))"""
+# The hardware's own remainder is off by 1e-7 of the angle.
+HARDWARE_ANGLE = 20.0
 _IN_HARDWARE = {
-    "cos": "    return libdevice.fast_cosf({within}(x))",
+    "cos": "    return libdevice.fast_cosf({near}(x))",
     "sin": """\
-    \"\"\"The instruction's error is absolute, so a small angle takes a polynomial.\"\"\"
-    x = {within}(x)
-    return tl.where(tl.abs(x) < 0.17, tl.fma(x * x, -0.16646, 1.0) * x, libdevice.fast_sinf(x))""",
+    \"\"\"The instruction's error is absolute, so a small angle takes a fit in its cosine.\"\"\"
+    x = {near}(x)
+    small = tl.fma(libdevice.fast_cosf(x), 0.3336, 0.6664) * x
+    return tl.where(tl.abs(x) < 0.17, small, libdevice.fast_sinf(x))""",
 }
 
 
 def function(op: str, has_partner: bool, per_thread: int, definitions: Definitions) -> str:
-    """A sine and a cosine of one angle share its remainder, and take the hardware's instructions."""
-    results = range(pack := min(max(per_thread, 1), MAX_PACK))
+    """A sine and a cosine of one angle take the hardware's instructions, which are good to about 5e-7."""
+    limit, results = HARDWARE_ANGLE if has_partner else assembly.FAR_ANGLE, range(min(per_thread, MAX_PACK))
     body = _NEAR_ANGLE.format(
-        code=f"\n{' ' * 8}".join(assembly.near_angles(pack)),
+        limit=limit,
+        code=f"\n{' ' * 8}".join(assembly.near_angles(len(results), limit)),
         constraints=",".join([*("=f" for _ in results), *map(str, results)]),
-        pack=pack,
+        pack=len(results),
     )
     near = definitions.add("near_angle", ["x"], body)
-    if not has_partner:
-        return definitions.add(f"quick_{op}", ["x"], _BY_POLYNOMIAL.format(near=near, **_ZEROS[op]))
-    within = definitions.add("within_pi", ["x"], _WITHIN_PI.format(near=near))
-    return definitions.add(f"paired_{op}", ["x"], _IN_HARDWARE[op].format(within=within))
+    if has_partner:
+        return definitions.add(f"paired_{op}", ["x"], _IN_HARDWARE[op].format(near=near))
+    return definitions.add(f"quick_{op}", ["x"], _BY_POLYNOMIAL.format(near=near, **_ZEROS[op]))

@@ -24,9 +24,9 @@ class Assembly:
             return operands[0]
         if code == assembly.ROUND_TO_BFLOAT16:
             return torch.tensor(operands[0], device="cpu").bfloat16().float().numpy()
-        if code.startswith(assembly.near_angles(1)[0]):
+        if limit := re.search(r"far, most, ([\d.]+)", code):
             angle = operands[0].astype(np.float64)
-            return np.where(abs(angle) > assembly.FAR_ANGLE, np.arctan2(np.sin(angle), np.cos(angle)), angle)
+            return np.where(abs(angle) > float(limit[1]), np.arctan2(np.sin(angle), np.cos(angle)), angle)
         if declared := re.search(r"table\[(\d+)\]", code):
             start = len(self._memory)
             self._memory = np.append(self._memory, np.full(int(declared[1]), 255, np.uint8))

@@ -186,28 +186,39 @@ _REAL_INFINITE = complex(math.inf, math.nan)
 _INFINITE = complex(math.inf, 0)
 
 
-def _by_size(z: Parts, small: float, large: float) -> tuple[Node, Node]:
-    """A factor for a z whose square would leave the range, 1 for any other, and the size that tells which."""
-    size = apply("add", *z.each(functools.partial(apply, "abs")))
+def _size(z: Parts) -> Node:
+    return apply("add", *z.each(functools.partial(apply, "abs")))
+
+
+def _inverse_power(size: Node) -> Node:
+    """The power of two that brings it between 2 and 4, by flipping its exponent's bits. 0 and inf swap."""
+    width = 8 * size.dtype.itemsize
+    integer, exponent = (torch.int32, 0xFF << 23) if width == 32 else (torch.int64, 0x7FF << 52)
+    bits = Node("map", f"f{width}_to_bits", size.shape, integer, (size,))
+    flipped = apply("and", apply("not", bits), leaves.constant(exponent, integer))
+    return Node("map", f"bits_to_f{width}", size.shape, size.dtype, (flipped,))
+
+
+def _by_size(z: Parts, small: float, large: float) -> Node:
+    """A factor for a z whose square would leave the range, and 1 for any other."""
+    size = _size(z)
     limit = 2.0 ** (40 if size.dtype is torch.float32 else 400)
     factor = where(_is_above(size, 1 / limit), _constant(1, size), _constant(small, size))
-    return where(_is_below(size, limit), factor, _constant(large, size)), size
+    return where(_is_below(size, limit), factor, _constant(large, size))
 
 
 @_in_full_precision
 def inverse(z: Parts, of_zero: complex = _UNDEFINED) -> Parts:
-    """s conj(z) / (s |z|²), for a power of two s that keeps the divisor in range. 1 / inf is 0."""
+    """s conj(s z) / |s z|², for a power of two s that keeps the divisor in range. 1 / inf is 0."""
     if is_zero(z.imag):
         return of_real(reciprocal(z.real))
     if is_zero(z.real):
         return of_imaginary(apply("neg", reciprocal(z.imag)))
-    given, tiny = z.each(detached), torch.finfo(z.real.dtype).tiny
-    scale, size = _by_size(given, 1 / tiny, tiny)
+    scale = _inverse_power(size := _size(given := z.each(detached)))
     near_one = scaled(scale, given)
-    factor = reciprocal(apply("add", *map(times, given, near_one)))
-    real, imag = scaled(factor, conj(near_one))
+    real, imag = scaled(apply("div", scale, squared_modulus(near_one)), conj(near_one))
     is_finite, is_regular = _is_not(size, math.inf), apply("ne", apply("add", size, size), size)
-    real = where(is_finite, real, 0) if math.isnan(of_zero.real) else where(is_regular, real, factor)
+    real = where(is_finite, real, 0) if math.isnan(of_zero.real) else where(is_regular, real, scale)
     imag = where(is_finite if math.isnan(of_zero.imag) else is_regular, imag, 0)
     return _exp_of(Parts(real, imag), neg(log(z)))
 
@@ -282,11 +293,11 @@ def log(z: Parts) -> Parts:
 def sqrt(z: Parts) -> Parts:
     """The larger part is sqrt((|a| + |z|) / 2), in which nothing cancels, and the other follows from it."""
     given = z.each(detached)
-    a, b = scaled(_by_size(given, 2.0**60, 2.0**-4)[0], given)
+    a, b = scaled(_by_size(given, 2.0**60, 2.0**-4), given)
     root = apply("sqrt", times(apply("add", apply("abs", a), apply("hypot", a, b)), _constant(0.5, a)))
     height = apply("abs", given.imag)
     is_finite = _is_not(height, math.inf)
-    larger = where(is_finite, times(root, _by_size(given, 2.0**-30, 2.0**2)[0]), height)
+    larger = where(is_finite, times(root, _by_size(given, 2.0**-30, 2.0**2)), height)
     smaller = apply("div", height, where(_is_not(larger, 0), apply("add", larger, larger), 1))
     smaller, is_left = where(is_finite, smaller, height), apply("ne", given.real, apply("abs", given.real))
     imag = apply("copysign", where(is_left, larger, smaller), given.imag)
