@@ -309,7 +309,7 @@ class _Planner:
                 unit *= sizes.misalignment
             if unit >= way.total:
                 continue
-            step = self._step(way.total, unit, sizes.cut)
+            step = self._step([way], unit, old, large)
             sizes = self._sizes([way], Span(0, step, step), old, large)
             # A value that every strip needs whole has a loop of its own first.
             is_ready = all(self._is_pairwise(x) for x in sizes.whole if x in above and x is not node)
@@ -320,8 +320,12 @@ class _Planner:
                     node, way, unit, overlap, frozenset(large & old - whole), len(whole) + sizes.indirect
                 )
 
-    def _step(self, total: int, unit: int, unit_bytes: int) -> int:
-        most = unit * max(self._room // max(unit_bytes, 1), 1)
+    def _step(self, ways: Sequence[merging.Way], unit: int, old: set[Node], large: set[Node]) -> int:
+        """Scaled twice, since much of what a short strip stores may not grow with its length."""
+        total, most = ways[0].total, unit
+        for _ in range(2):
+            held = self._sizes(ways, Span(0, most, most), old, large).cut
+            most = unit * max(min(most * self._room // max(held, 1), total - 1) // unit, 1)
         unit = aligned if (aligned := math.lcm(unit, ALIGNMENT)) * 2 <= most else unit
         strips = max(ceil_div(total, most - most % unit), 2)
         return min(unit * ceil_div(total, strips * unit), max(total - 1 - (total - 1) % unit, 1))
@@ -353,7 +357,7 @@ class _Planner:
     def _add_loop(self, trials: Sequence[_Trial], large: set[Node]) -> None:
         ways, old = [x.way for x in trials], set(walk(x.node for x in trials))
         unit, total = math.lcm(*(x.unit for x in trials)), ways[0].total
-        step = self._step(total, unit, self._sizes(ways, Span(0, unit, unit), old, large).cut)
+        step = self._step(ways, unit, old, large)
         if trials[0].overlap > SLOW_OVERLAP:
             names = sorted({x.record(Opaque).operation.name for x in large & old})
             warnings.warn(
