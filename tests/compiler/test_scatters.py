@@ -114,6 +114,21 @@ def test_a_program_has_a_table_of_its_own_if_that_fits(programs, formula, tables
     assert compiled_module(triton_module.emit(programs[-1]))
 
 
+@pytest.mark.parametrize("mask", [lambda i, j: i < j, lambda i, j: i // 90 == j // 90])
+def test_a_private_table_goes_with_skipped_tiles(triton_target, monkeypatch, mask):
+    thresholds.apply(monkeypatch, "binning", "skipping", "never_local")
+
+    def counts(x, i):
+        d = (x[:, None] - x).square().sum(2)
+        return x.new_zeros(13).index_add(
+            0, (d / 8).long().flatten(), d.where(mask(i[:, None], i), 0).flatten()
+        )
+
+    x, i = torch.randint(8, (600, 2)).float(), torch.arange(600)
+    assert "result. It skips the tiles" in lazyops.fuse(counts).explain(x, i)
+    assert_same(lazyops.fuse(counts)(x, i), counts(x, i))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("bins", [1, 7, 100, 5000, 20_000])
 def test_many_programs_count_each_pair_once(bins):

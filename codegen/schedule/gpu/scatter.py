@@ -18,7 +18,7 @@ from ...ir.formula import SHORT_AXIS
 from ...ir.kernels import PRIVATE_BYTES, BinningKernel, GpuKernel, PrivateTable
 from ...ir.sizes import next_power_of_two
 from ...ir.tasks import Task, dense_buffer, size_in_bytes
-from ...transform import copies, ranged_loops, scans
+from ...transform import copies, ranged_loops, scans, skipping
 from ...transform.split import Parts
 from .. import masked
 from ..drafts import Draft
@@ -49,11 +49,10 @@ def schedule(task: Task, context: Context) -> Answers:
     tiled = replace(tiled, name="scatter", summary=_SUMMARY)
 
     def apply(draft: direct.GpuDraft) -> Iterator[GpuKernel]:
-        is_private = isinstance(draft.kernel, BinningKernel)
-        kernel = yield from masked.scattering(tiled if is_private else draft.kernel, context)
-        if is_private and not kernel.sweep:
-            yield draft.kernel
+        if isinstance(draft.kernel, BinningKernel):
+            yield from _skipping(draft.kernel, task, context)
         else:
+            kernel = yield from masked.scattering(draft.kernel, context)
             yield from in_copies(context.in_two_levels(ranged_loops.as_loops(kernel)), context, task)
 
     # No estimate decides: an atomic operation on global memory takes ten times a light pair's time.
@@ -96,6 +95,16 @@ def _binning(task: Task, context: Context) -> BinningKernel | None:
     return next(filter(None, (_walking(task, lanes, over, context) for lanes, over in ways)), None)
 
 
+def _skipping(kernel: BinningKernel, task: Task, context: Context) -> Iterator[GpuKernel]:
+    """Under a mask, its rows are in lanes and it walks the terms that those need."""
+    terms = skipping.terms_of(task)
+    rows = max((x for x in task.axes if x is not terms), key=lambda axis: axis.extent, default=None)
+    walking = rows and _walking(task, rows, terms, context)
+    if walking and (reach := (yield from masked.reach(skipping.folds_of(task), walking, context))):
+        kernel = reach.narrowed(walking)
+    yield kernel
+
+
 def _walking(task: Task, lanes: Var, over: Var, context: Context) -> BinningKernel | None:
     nodes, tables = task.nodes(), _private_tables(task, {lanes, over})
     loads = [x for x in access.loads_in(nodes) if x not in task.targets and over in x.free]
@@ -109,7 +118,9 @@ def _walking(task: Task, lanes: Var, over: Var, context: Context) -> BinningKern
     if least > over.extent / stride:
         return None
     programs = PROGRAMS_PER_PROCESSOR * context.architecture.processors
-    most = min(math.prod(axis.extent for axis in task.axes) / per_step / programs, MAX_STEPS)
+    # Under a band most parts would be empty. Even the longest have too few terms to overflow a count.
+    most: float = 2**30 // block if skipping.is_banded(task) else MAX_STEPS
+    most = min(math.prod(axis.extent for axis in task.axes) / per_step / programs, most)
     part, span, _ = Parts.of(
         task.axes, over.extent, stride * next_power_of_two(math.ceil(max(least, most, 16))), ir.length(over)
     )
