@@ -64,3 +64,21 @@ def test_a_wave_whose_last_bits_show_is_the_librarys(formula):
     fused = lazyops.fuse(lambda x, y: formula(x[:, None] - y))
     source = fused.source(*torch.empty(2, 5000), target="triton")
     assert "near_angle" not in source and ("tl.cos" in source or "tl.sin" in source)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(3, 2), (300, 2), (300, 64)])
+def test_sums_of_waves_with_their_gradients_on_any_tile(triton_target, small_matrices, rows, width):
+    def both(x, y, c):
+        return torch.view_as_real((9j * (x @ y.T)).exp() @ c)[:, 1] + (x @ y.T).cos().mean(1)
+
+    x, y, c = (
+        torch.randn(rows, width),
+        torch.randn(500, width) / width**0.5,
+        torch.randn(500, dtype=torch.cfloat),
+    )
+    found = []
+    for function, *leaves in ((lazyops.fuse(both), x, y, c), (both, x.double(), y.double(), c.cdouble())):
+        result = function(*(each.requires_grad_() for each in leaves))
+        found.append([result, *torch.autograd.grad(result.square().sum(), leaves)])
+    for own, exact in zip(*found, strict=True):
+        assert (own - exact).norm() <= 1e-5 * exact.norm()

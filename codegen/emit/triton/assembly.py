@@ -67,11 +67,15 @@ def _near_angle(angle: str) -> list[str]:
     return [*lines, f"@far cvt.rn.f32.f64 {angle}, rest;"]
 
 
-def _within_pi(angle: str) -> list[str]:
-    """Adding 1.5 * 2**23 rounds to an integer."""
+def _within_pi(angle: str, limit: float) -> list[str]:
+    """Adding 1.5 * 2**23 rounds to an integer. No angle's bits may depend on those beside it."""
     return [
+        f"abs.f32 size, {angle}; setp.gt.f32 far, size, {limit};",
         f"fma.rn.f32 size, {angle}, {1 / math.tau}, 12582912.0; sub.rn.f32 size, size, 12582912.0;",
-        *(f"fma.rn.f32 {angle}, size, {-part}, {angle};" for part in (6.2831854820251465, -1.7484556e-07)),
+        *(
+            f"@far fma.rn.f32 {angle}, size, {-part}, {angle};"
+            for part in (6.2831854820251465, -1.7484556e-07)
+        ),
     ]
 
 
@@ -85,5 +89,5 @@ def near_angles(count: int, limit: float) -> list[str]:
     lines.append(f"setp.gt.f32 far, most, {FAR_ANGLE}; @!far bra NEAR;")
     lines += [*(line for angle in angles for line in _near_angle(angle)), "NEAR:"]
     if limit < FAR_ANGLE:
-        lines += [line for angle in angles for line in _within_pi(angle)]
+        lines += [line for angle in angles for line in _within_pi(angle, limit)]
     return [*lines, "DONE: }"]

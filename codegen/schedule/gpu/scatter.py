@@ -90,16 +90,22 @@ def _binning(task: Task, context: Context) -> BinningKernel | None:
     long = [axis for axis in general.by_traffic(task, None) if axis.extent >= limits.min_lanes]
     if task.folds() or math.prod(axis.extent for axis in task.axes) < limits.min_terms:
         return None
+    if skipping.is_banded(task) and not _over_terms(task, context):  # to skip tiles gains more
+        return None
     # If it walks another axis, a thread keeps its terms in registers.
     ways = [*itertools.permutations(long, 2), *zip(long, long, strict=True)]
     return next(filter(None, (_walking(task, lanes, over, context) for lanes, over in ways)), None)
 
 
-def _skipping(kernel: BinningKernel, task: Task, context: Context) -> Iterator[GpuKernel]:
-    """Under a mask, its rows are in lanes and it walks the terms that those need."""
+def _over_terms(task: Task, context: Context) -> BinningKernel | None:
+    """With its rows in lanes, it can leave out the terms that a mask does."""
     terms = skipping.terms_of(task)
     rows = max((x for x in task.axes if x is not terms), key=lambda axis: axis.extent, default=None)
-    walking = rows and _walking(task, rows, terms, context)
+    return None if rows is None else _walking(task, rows, terms, context)
+
+
+def _skipping(kernel: BinningKernel, task: Task, context: Context) -> Iterator[GpuKernel]:
+    walking = _over_terms(task, context)
     if walking and (reach := (yield from masked.reach(skipping.folds_of(task), walking, context))):
         kernel = reach.narrowed(walking)
     yield kernel
