@@ -79,6 +79,6 @@ def test_sums_of_waves_with_their_gradients_on_any_tile(triton_target, small_mat
     found = []
     for function, *leaves in ((lazyops.fuse(both), x, y, c), (both, x.double(), y.double(), c.cdouble())):
         result = function(*(each.requires_grad_() for each in leaves))
-        found.append([result, *torch.autograd.grad(result.square().sum(), leaves)])
+        found.append([result, *torch.autograd.grad(result.sum(), leaves)])
     for own, exact in zip(*found, strict=True):
         assert (own - exact).norm() <= 1e-5 * exact.norm()

@@ -74,3 +74,12 @@ def test_scores_that_are_spread_still_cancel(triton_target):
     for labels in (scores.argmax(1), scores.argmin(1)):
         expected = F.cross_entropy(scores, labels)
         torch.testing.assert_close(fused(x, y, labels).double(), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_general_kernels_round_a_scores_products_alike(programs):
+    """The interpreter never fuses a product into a sum, so no value shows this without a GPU."""
+    thresholds.apply(None, "general", "small_matrices")
+    x, y, v = torch.empty(40, 1, 17), torch.empty(40, 17), torch.empty(40, 33)
+    (lazyops.LazyTensor(x) * y).sum(2, lazy=True).abs().softmax(1).matmul(v)
+    scoring = [kernel for kernel in programs[0].kernels if kernel.task.folds()]
+    assert scoring and not any(kernel.fuses for kernel in scoring)
