@@ -22,7 +22,7 @@ from lazyops._codegen.schedule.torch import blocked
 from lazyops._codegen.transform import accuracy, runs, skipping, strips, walks
 from lazyops._evaluation import overlaps
 from lazyops._evaluation.strips import planning
-from lazyops._expansion import blocks, selection
+from lazyops._expansion import blocks, flattened, selection
 from lazyops._selections import listings
 
 TUNED = ("windows", "product", "pairwise", "vectors")
@@ -55,6 +55,7 @@ SETTINGS = {
         pairwise.Limits: {"many_rows": 32},
         runs.Limits: {"min_searched_runs": 1},
         selection.Limits: {"result_bytes": 0},
+        flattened.Limits: {"min_length": 0, "pairwise": 0},
         strips.Limits: {"table_bytes": 0},
         accuracy.Limits: {"steps": 4},
         blocked.Limits: {"cpu_working_bytes": 100_000},

@@ -11,7 +11,7 @@ import torch
 from lazyops._codegen import pipeline
 from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Input, Step
 from lazyops._errors import ShapeError
-from lazyops._expansion import blocks, scatters, selection
+from lazyops._expansion import blocks, flattened, scatters, selection
 from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions, views
 from lazyops._graph.complexes.arithmetic import WITH_KNOWN_VALUE
 from lazyops._graph.derived import Derived, Graph, Interner, Strides, rewritten
@@ -88,7 +88,10 @@ def for_compiler(
                 return scatters.spelled(node, deterministic, setting.device.type != "mps")
         return node
 
-    outputs = rewritten(Interner()(canonical(graph.outputs)), spell, {})
+    outputs = graph.outputs
+    if not for_signature and any(step[0] == "reshape" for step in flat.steps):
+        outputs = flattened.spelled(outputs, elements, setting.overrides.of(flattened.Limits))
+    outputs = rewritten(Interner()(canonical(outputs)), spell, {})
     derived = Derived.of(blocks.spelled(outputs, elements) if has_masks else outputs)
     return _formula(derived, layouts), derived
 

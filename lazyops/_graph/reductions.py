@@ -122,21 +122,22 @@ def topk(source: Node, k: int, dim: int, largest: bool) -> tuple[Node, Node]:
 
 
 def position_of_extreme(name: str, source: Node, axes: list[int]) -> Node:
-    """`axes` is one axis, or all of them for a position in row-major order."""
+    """Of several `axes`, which are adjacent, the position in row-major order."""
     _require_elements(name, source, axes)
     if not axes:
         return leaves.constant(0, torch.int64, source.device)
     if len(axes) == 1:
         return reduce(name, source, axes[0], torch.int64)
     # Find the first slice that holds the extreme, then look inside that slice alone.
-    position = None
-    while source.shape:
-        per_slice = extreme(name[-3:], source, list(range(1, len(source.shape))))
-        here = reduce(name, per_slice, 0, torch.int64)
+    first, position = axes[0], None
+    for last in reversed(axes):
+        per_slice = extreme(name[-3:], source, list(range(first + 1, last + 1)))
+        here = reduce(name, per_slice, first, torch.int64)
         if position is not None:
-            position = elementwise.apply("mul", position, source.shape[0])
+            position = elementwise.apply("mul", position, leaves.size(source.shape[first]))
         position = here if position is None else elementwise.apply("add", position, here)
-        source = gathers.by_indices(source, {0: here})
+        places = views.with_axes(here, range(first, last + 1))
+        source = views.squeeze(gathers.at_positions(source, first, places), first)
     assert position is not None
     return position
 

@@ -81,6 +81,59 @@ def test_change_is_seen_and_compiles_nothing(change, monkeypatch, traces):
     assert lazyops.cache_info().compiles == compiles
 
 
+def test_lists_and_dicts_are_read_at_every_call_and_are_no_reason_to_run_the_body(traces):
+    weights, rules = [torch.ones(3), 2.0], {"even": lambda x: x * x, "odd": lambda x: x}
+
+    def function(parts, kind):
+        return (rules[kind](parts[0] - parts[1]) * weights[0] * weights[-1]).sum(0)
+
+    fused = fuse(function)
+    changes = (
+        lambda: None,
+        lambda: weights.append(5.0),
+        lambda: weights.__setitem__(0, torch.rand(1)),
+        lambda: rules.update(even=lambda x: x.abs()),
+    )
+    for count, change in enumerate(changes, 1):
+        change()
+        for _ in range(3):
+            parts = [torch.randn(5, 3), torch.randn(5, 3)]
+            assert_close(fused(parts, "even"), function(parts, "even"))
+        assert len(traces) == count
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        lambda state, x: state["log"].append(1),
+        lambda state, x: state["log"].reverse(),
+        lambda state, x: state.update(last=x),
+        lambda state, x: state.update(calls=state["calls"] + 1),
+        lambda state, x: state.update(log=[*state["log"]]),
+    ],
+)
+def test_a_call_that_changes_a_container_does_so_each_time(effect):
+    def function(state, x):
+        effect(state, x)
+        return x.sum(0)
+
+    fused, x = fuse(function), torch.ones(3)
+    for _ in range(3):
+        own, plain = ({"log": (log := [1, 2]), "last": None, "calls": 0} for _ in range(2))
+        own_log = own["log"]
+        assert fused(own, x) == function(plain, x)
+        assert own == plain and (own["log"] is own_log) == (plain["log"] is log)
+
+
+def test_a_list_that_holds_itself_or_is_long_is_read_too():
+    cycle, long = [2.0], [1.0] * 1000
+    cycle.append(cycle)
+    for numbers in (cycle, long):
+        fused = fuse(lambda x, numbers=numbers: (x * numbers[0]).sum(0))
+        for numbers[0] in (2.0, 2.0, 3.0):
+            assert fused(torch.ones(3)) == 3 * numbers[0]
+
+
 def test_positions_follow_an_index_that_is_a_tensor():
     def function(x, row):
         return (pairs(x, x) < (2 * x)[row].abs().sum()).nonzero()

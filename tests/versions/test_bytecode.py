@@ -33,7 +33,7 @@ IMPURE = {
 
 
 def function_of(body):
-    namespace = {"torch": torch, "SCALE": 2.0, "SETTINGS": [1]}
+    namespace = {"torch": torch, "SCALE": 2.0, "SETTINGS": bytearray(1)}
     exec(f"def f(x):\n {body}", namespace)
     return namespace["f"]
 

@@ -1,7 +1,7 @@
 """Describes all that a function's formula can depend on, where its bytecode shows that this is possible.
 
 Such a function reads nothing but its arguments and names that hold numbers, tensors, functions of torch and
-`math`, or other such functions, and it changes nothing. Any doubt counts against it.
+`math`, other such functions or small containers of these, and changes nothing. Any doubt counts against it.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import dis
 import functools
 import inspect
 import math
+import operator
 import re
 import types
 from collections.abc import Callable, Hashable, Iterable
@@ -57,7 +58,7 @@ _HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
-MAX_FUNCTIONS = 32
+MAX_FUNCTIONS, MAX_ITEMS = 32, 256
 MAX_CODES = 1024
 # The library's own functions that build a formula from nothing but their arguments.
 BUILDERS: set[Callable[..., Any]] = set()
@@ -164,15 +165,20 @@ def _is_known(function: Callable[..., Any]) -> bool:
     return function in _BUILTINS or name in FACTORIES or torch_functions.is_known(name)
 
 
+def _items_of(container: list[Any] | dict[Any, Any]) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
 class Description:
     """Two calls with equal keys build the same formula, each of its own `tensors`."""
 
-    __slots__ = ("_functions", "_slots", "tensors")
+    __slots__ = ("_containers", "_functions", "_items", "_slots", "tensors")
 
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
         self._slots: dict[int, int] = {}
-        self._functions = 0
+        self._containers: dict[int, tuple[int, Any, list[Any]]] = {}
+        self._functions = self._items = 0
 
     def key(self, values: Iterable[Any]) -> Hashable:
         keys: list[Any] = []
@@ -202,11 +208,28 @@ class Description:
                 keys.append((kind, value))
             elif kind is tuple or kind is torch.Size:
                 keys.append((kind, self.key(value)))
+            elif kind is list or kind is dict:
+                keys.append((kind, self._container(value, pending)))
             elif isinstance(value, Transparent) and not _has_attributes(value):
                 keys.append((Transparent, self.key((value._function,))))
             else:
                 raise Opaque
         return tuple(keys)
+
+    def is_unchanged(self) -> bool:
+        """No bytecode tells whose item is set. But if this call changed none, no call with its key will."""
+        pairs = ((before, _items_of(container)) for _, container, before in self._containers.values())
+        return all(len(old) == len(new) and all(map(operator.is_, old, new)) for old, new in pairs)
+
+    def _container(self, container: list[Any] | dict[Any, Any], values: list[Any]) -> Hashable:
+        """Add its items to the values, unless it was met before. Its number tells which."""
+        if (known := self._containers.get(id(container))) is None:
+            self._items += len(container)
+            if self._items > MAX_ITEMS:
+                raise Opaque
+            known = self._containers[id(container)] = len(self._containers), container, _items_of(container)
+            values += known[2]
+        return known[0], len(container)
 
     def _function(self, function: types.FunctionType, code: _Code, values: list[Any]) -> Hashable:
         """Add what it reads to the values. Its code tells how many those are."""

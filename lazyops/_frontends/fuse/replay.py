@@ -159,6 +159,8 @@ class Replays:
         trace = Trace(key is not None, attention.allows_torchs_kernels())
         trace.loops = loops = Loops(trace.values, starts_in_torch=is_plain)
         outcome = trace.record(function, args, kwargs)
+        if not description.is_unchanged():
+            return outcome.finish()
         if may_be_plain and not is_plain and loops.was_all_of_it(description.tensors):
             _remember(self._plain, key, loops.differs_undecorated())
             del trace, loops, outcome
