@@ -297,3 +297,32 @@ def test_neighbours_are_not_pairwise(count):
         return torch.linalg.qr(y[torch.cdist(x, y).topk(count, largest=False).indices]).R.square().sum((1, 2))
 
     sizes_as_plain(function, points(600, 500))
+
+
+@pytest.mark.parametrize(("upper", "unit"), [(False, False), (True, False), (False, True)])
+def test_small_factors_with_many_right_sides_are_inverted_once(target, upper, unit):
+    def solved(x, means, factors):
+        gaps = (x[:, None] - means).permute(1, 2, 0)
+        return torch.linalg.solve_triangular(factors, gaps, upper=upper, unitriangular=unit).square().sum(2)
+
+    # The other triangle is never read, and a NaN reaches only the unknowns that are found after it.
+    x, means, factors = torch.randn(N, 4), torch.randn(60, 4), torch.eye(4) + torch.randn(60, 4, 4) / 8
+    leaves = [each.double().requires_grad_() for each in (x, means, factors)]
+    fused = lazyops.fuse(solved)
+    torch.testing.assert_close(*(torch.autograd.grad(f(*leaves).sum(), leaves) for f in (fused, solved)))
+    x[3, 2] = math.nan
+    with stored.watched() as sizes:
+        result = fused(x, means, factors)
+    torch.testing.assert_close(result.cpu(), solved(x.cpu(), means.cpu(), factors.cpu()), equal_nan=True)
+    assert max(sizes.strips + sizes.whole) <= factors.numel()
+
+
+def test_an_ill_conditioned_factor_is_solved_as_accurately_as_by_torch():
+    def solved(x, means, factor):
+        return torch.linalg.solve_triangular(factor, (x[:, None] - means).mT, upper=False).square().sum(1)
+
+    factor = torch.linalg.cholesky(1 / (torch.arange(6.0)[:, None] + torch.arange(1, 7)).double()).float()
+    inputs = torch.randn(N, 6) @ factor.T, torch.randn(M, 6) @ factor.T, factor
+    exact = solved(*(each.double() for each in inputs))
+    own, plain = ((f(*inputs) - exact).norm() / exact.norm() for f in (lazyops.fuse(solved), solved))
+    assert own <= max(1e-5, 4 * plain)

@@ -7,6 +7,7 @@ import torch
 
 import lazyops
 from lazyops import LazyTensor
+from lazyops._codegen.runtime.cuda import cuda_driver
 from tests.compiler.test_schedules import PAIRWISE, PRODUCTS, max_plus_spellings
 from tests.oracle import assert_accurate, assert_same
 
@@ -123,6 +124,7 @@ def test_a_thread_whose_first_use_of_the_device_is_a_launch():
     LazyTensor(x).sum(1)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(LazyTensor(x).sum, 1).result().tolist() == [100_000] * 3
+        assert pool.submit(cuda_driver.context_of(x.device.index).is_current).result()
 
 
 def test_results_are_ordinary_tensors_or_those_of_inference_mode():

@@ -129,6 +129,10 @@ class Context:
     @contextmanager
     def made_current(self) -> Iterator[None]:
         with torch.cuda.device(self._device):
+            current, reference = self._answer.place
+            self._get_current(reference)
+            if not current.value:  # as after a thread's first kernel of torch's, or cuBLAS would warn
+                _check(_driver().cuCtxSetCurrent(self._context))
             _check(_driver().cuCtxPushCurrent_v2(self._context))
             try:
                 yield

@@ -7,17 +7,21 @@ from typing import Any
 
 import torch
 
+from lazyops._codegen.vocabulary import SHORT_AXIS
 from lazyops._errors import ShapeError, Unsupported
+from lazyops._frontends import in_strips
 from lazyops._frontends.torch_functions.contractions import REDUCING
 from lazyops._frontends.torch_functions.general import LAZY, Lazy, broadcast_tensors
 from lazyops._frontends.torch_functions.neural import above, pad, reduced_loss
 from lazyops._gradients import transposes
-from lazyops._graph import elementwise
+from lazyops._graph import elementwise, leaves
 
 # By the number that an operator has for it.
 _REDUCTIONS = ("none", "mean", "sum")
 # torch bounds the slope of a cross-entropy by its reciprocal.
 _LEAST_VARIANCE = 1e-12
+# From so many times a matrix's elements on, its right sides are multiplied by its inverse.
+_RIGHT_SIDES = 16
 
 
 def _same(x: Lazy, *args: Any, **kwargs: Any) -> Lazy:
@@ -110,6 +114,23 @@ def _binary_cross_entropy(x: Lazy, target: Lazy, weight: Lazy = None, reduction:
     return reduced_loss(losses if weight is None else losses * weight, _REDUCTIONS[reduction])
 
 
+def _solve_triangular(
+    a: Lazy, b: Lazy, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Lazy:
+    """A few small matrices that serve many right sides, as in a Gaussian mixture, are inverted once."""
+    is_small = a.ndim > 1 and b.ndim > 1 and 0 < a.size(-1) == a.size(-2) == b.size(-2) <= SHORT_AXIS
+    is_plain = left and a.dtype == b.dtype and a.dtype in (torch.float32, torch.float64)
+    if not (is_small and is_plain and b.numel() > _RIGHT_SIDES * a.numel()) or a.device.type == "mps":
+        raise Unsupported("it is lazy for small real matrices with many right sides")
+    row, column = (a._wrap(leaves.positions(a.size(-1), axis, 2)) for axis in (0, 1))
+    # In float64, or its error would grow with the square of the condition number.
+    given = a.double()._node, (row == column).double().expand(a.shape)._node
+    settings = {"upper": upper, "unitriangular": unitriangular}
+    (inverse,) = in_strips.call("linalg_solve_triangular", "default", *given, **settings)
+    terms = a._wrap(inverse).to(a.dtype)[..., None] * b[..., None, :, :]
+    return terms.where((row <= column if upper else row >= column)[..., None], 0).sum(-2, lazy=True)
+
+
 SPELLINGS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("clone", "alias", "lift_fresh"), _same),
     **dict.fromkeys(("view", "_unsafe_view", "_reshape_alias"), lambda x, size, *_: x.reshape(size)),
@@ -122,6 +143,7 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "_softmax": lambda x, dim, widens: x.softmax(dim, torch.float32 if widens else None),
     "_log_softmax": lambda x, dim, widens: x.log_softmax(dim, torch.float32 if widens else None),
     "signbit": _signbit,
+    "linalg_solve_triangular": _solve_triangular,
     "addbmm": _addbmm,
     "rrelu": _rrelu,
     "bilinear": _bilinear,
