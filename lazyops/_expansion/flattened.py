@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import torch
 
-from lazyops._codegen.vocabulary import SHORT_AXIS
 from lazyops._graph import Node, TopK, flattening, gathers, leaves, reductions, shaping, statistics, views
 from lazyops._graph.derived import Interner, rewritten
 from lazyops._graph.elementwise import apply
@@ -18,8 +17,8 @@ from lazyops._graph.elementwise import apply
 class Limits:
     # A shorter sum may lie inside a term, where both passes must give it the same order.
     min_length: int = 2**16
-    # How many times the data a value has, if it is pairwise.
-    pairwise: int = SHORT_AXIS
+    # A value with no more than so many times the data is read as it lies.
+    pairwise: int = 1
     # The most that the rows of a `topk` may keep in all.
     candidates: int = 2**22
 
@@ -47,8 +46,10 @@ def _reduced(node: Node, source: Node, axes: list[int]) -> Node:
     name = reductions.name_and_axes(node)[0]
     if name in ("shift", "sumexp"):
         return statistics.shifted_sum_of_exponentials(source, axes)[name == "sumexp"]
-    if name in ("argmax", "argmin"):
+    if name.removeprefix("sole_") in ("argmax", "argmin"):
         return reductions.position_of_extreme(name, source, axes)
+    if name not in ("sum", "prod", "max", "min"):
+        return node
     for axis in reversed(axes):
         needed = (views.with_rank(x, len(node.shape)) for x in node.operands[1:])
         beside = (views.with_axes(x, range(axes[0], axis)) for x in needed)

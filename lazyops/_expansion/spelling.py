@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from lazyops._codegen import pipeline
-from lazyops._codegen.vocabulary import SHORT_AXIS, Formula, Input, Step
+from lazyops._codegen.vocabulary import MAX_STEPS, SHORT_AXIS, Formula, Input, Reduce, Step
 from lazyops._errors import ShapeError
 from lazyops._expansion import blocks, flattened, scatters, selection
 from lazyops._graph import MAX_LENGTH, Amax, FlatGraph, Node, TopK, leaves, rearrangements, reductions, views
@@ -42,7 +42,7 @@ def for_compiler(
     graph = Graph.of(flat)
     elements = graph.elements([strides for strides, _ in layouts])
     has_masks = any(step[0] == "blocks" for step in flat.steps) and not for_signature
-    limits = setting.overrides.of(selection.Limits)
+    limits, has_float64 = setting.overrides.of(selection.Limits), setting.device.type != "mps"
 
     def is_banded(node: Node) -> bool:
         skips = setting.backend != "torch" and not has_masks
@@ -74,6 +74,9 @@ def for_compiler(
             case "amax":
                 name, axes = node.record(Amax)
                 return reductions.nested(name, node.operands[0], axes, node.dtype)
+            case "reduce" if _is_long_product(node) and has_float64:
+                wide = cast(node.operands[0], torch.float64)
+                return cast(reductions.reduce("prod", wide, node.axis, torch.float64), node.dtype)
             case "topk" if for_signature:
                 attr = (node.attr, min(node.shape[node.axis], SHORT_AXIS + 1))
                 return Node(node.kind, attr, node.shape, node.dtype, node.operands)
@@ -85,7 +88,7 @@ def for_compiler(
             case "nonzero":
                 return _with_coordinates(node, elements)
             case "scatter":
-                return scatters.spelled(node, deterministic, setting.device.type != "mps")
+                return scatters.spelled(node, deterministic, has_float64)
         return node
 
     outputs = graph.outputs
@@ -94,6 +97,12 @@ def for_compiler(
     outputs = rewritten(Interner()(canonical(outputs)), spell, {})
     derived = Derived.of(blocks.spelled(outputs, elements) if has_masks else outputs)
     return _formula(derived, layouts), derived
+
+
+def _is_long_product(node: Node) -> bool:
+    """Near 1, the roundings of a float32 product mostly go one way."""
+    is_long = node.operands[0].shape[node.axis] > MAX_STEPS
+    return node.record(Reduce).name == "prod" and node.dtype is torch.float32 and is_long
 
 
 def _formula(derived: Derived, layouts: Sequence[Layout]) -> Formula:

@@ -133,9 +133,13 @@ def position_of_extreme(name: str, source: Node, axes: list[int]) -> Node:
     for last in reversed(axes):
         per_slice = extreme(name[-3:], source, list(range(first + 1, last + 1)))
         here = reduce(name, per_slice, first, torch.int64)
-        if position is not None:
+        if position is None:
+            position = here
+        else:
             position = elementwise.apply("mul", position, leaves.size(source.shape[first]))
-        position = here if position is None else elementwise.apply("add", position, here)
+            position = elementwise.apply("add", position, here)
+        if name.startswith("sole"):  # which is negative for a tie
+            position = elementwise.where(elementwise.apply("lt", here, 0), here, position)
         places = views.with_axes(here, range(first, last + 1))
         source = views.squeeze(gathers.at_positions(source, first, places), first)
     assert position is not None

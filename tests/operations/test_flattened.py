@@ -15,6 +15,7 @@ ENDINGS = {
     "softmax": lambda s: [s.flatten(1).softmax(1).view(s.shape).sum(2), s.flatten().logsumexp(0)],
     "max": lambda s: [*s.flatten(1).max(1), *s.flatten().min(0), *s.flatten(0, 1).max(0)],
     "amax": lambda s: [s.flatten(1).amax(1)],
+    "sole amax": lambda s: [s.flatten().max(), s.flatten(1).amin(1)],
     "topk": lambda s: [s.flatten(1).topk(5).values],
     "selected": lambda s: [s[s != 3].argmax(), s[s > 1].argmin()],
 }
@@ -33,7 +34,7 @@ def test_matches_torch_with_gradients(target, name):
         return ENDINGS[name](x @ y.mT)
 
     x, y = points(2, 19, 23, 3)
-    if name == "topk":  # whose ties torch settles in any way
+    if name in ("topk", "sole amax"):  # without ties
         x = x + torch.rand_like(x)
         y = y + torch.rand_like(y)
     found = []
@@ -53,6 +54,15 @@ def test_the_first_of_equal_pairs_wins_and_nan_is_largest(target, largest):
     assert_same(lazy.topk(9, largest=largest).values, values[:, :9])
     assert_same(lazy.topk(9, largest=largest).indices, indices[:, :9])
     assert_same(lazy.argmax(1), dense.argmax(1))
+
+
+def test_a_large_score_cancels_against_its_shift_in_both_passes(target):
+    thresholds.force(flattened.Limits, min_length=0)
+    x, y = (torch.randn(count, 20, requires_grad=True) for count in (150, 160))
+    loss = lazyops.fuse(
+        lambda x, y: (x @ y.T * 3000).flatten().softmax(0).view(150, 160).sum(1).square().sum()
+    )(x, y)
+    assert loss == 1 and not any(each.any() for each in torch.autograd.grad(loss, (x, y)))
 
 
 @pytest.mark.parametrize("name", [name for name in ENDINGS if name != "selected"])

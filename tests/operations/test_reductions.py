@@ -135,3 +135,8 @@ def test_a_few_comparisons_in_rows_that_fill_no_vector(target, width):
     assert_same((lazy > 0).any(1), (x > 0).any(1))
     assert_same((lazy < 0).all(1), (x < 0).all(1))
     assert_same((lazy > 0).int().amax(1), (x > 0).int().amax(1))
+
+
+def test_a_long_product_of_factors_near_one_does_not_drift(target):
+    x = 1 + torch.randn(3, 400_000) / 1e4
+    torch.testing.assert_close(LazyTensor(x).prod(1).double(), x.double().prod(1), rtol=1e-6, atol=0)
