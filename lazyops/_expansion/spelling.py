@@ -74,9 +74,9 @@ def for_compiler(
             case "amax":
                 name, axes = node.record(Amax)
                 return reductions.nested(name, node.operands[0], axes, node.dtype)
-            case "reduce" if _is_long_product(node) and has_float64:
+            case "reduce" | "others" if _is_long_product(node) and has_float64:
                 wide = cast(node.operands[0], torch.float64)
-                return cast(reductions.reduce("prod", wide, node.axis, torch.float64), node.dtype)
+                return cast(spell(Node(node.kind, node.attr, node.shape, wide.dtype, (wide,))), node.dtype)
             case "topk" if for_signature:
                 attr = (node.attr, min(node.shape[node.axis], SHORT_AXIS + 1))
                 return Node(node.kind, attr, node.shape, node.dtype, node.operands)
@@ -101,8 +101,8 @@ def for_compiler(
 
 def _is_long_product(node: Node) -> bool:
     """Near 1, the roundings of a float32 product mostly go one way."""
-    is_long = node.operands[0].shape[node.axis] > MAX_STEPS
-    return node.record(Reduce).name == "prod" and node.dtype is torch.float32 and is_long
+    is_product = node.kind == "others" or node.record(Reduce).name == "prod"
+    return is_product and node.dtype is torch.float32 and node.operands[0].shape[node.axis] > MAX_STEPS
 
 
 def _formula(derived: Derived, layouts: Sequence[Layout]) -> Formula:
