@@ -99,10 +99,11 @@ def test_a_rolled_scan_under_fuse(programs):
 
 
 @pytest.mark.parametrize("length", [10_000, 100_000])
-def test_a_flattened_scan_is_not_stored_and_is_marked_as_slow(programs, length):
+def test_a_reshaped_scan_is_not_stored_and_is_marked_as_slow(programs, length):
     pairs = LazyTensor(torch.empty(length, 1)) * torch.empty(length + 7)
+    pairs.cumsum(1, lazy=True).reshape(length + 7, length).sum(1)
     pairs.cumsum(1, lazy=True).flatten().sum()
-    assert programs[0].repeats_scans
+    assert [each.repeats_scans for each in programs] == [True, False]
     assert all(math.prod(each.shape) < 2**24 for each in programs[0].temporaries())
 
 

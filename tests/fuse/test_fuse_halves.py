@@ -1,10 +1,13 @@
 """A float16 or bfloat16 value has one value, whether it is looked at, stored or neither."""
 
+import math
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from lazyops import LazyTensor, fuse
+from lazyops._frontends.fuse import loops
 from tests.conftest import without_interpreter
 
 pytestmark = [
@@ -43,7 +46,8 @@ def winners(make, look):
 
 @pytest.mark.parametrize("make", [*SMALL.values(), *PAIRS.values()], ids=[*SMALL, *PAIRS])
 @without_interpreter
-def test_looking_changes_no_comparison(target, dtype, make):
+def test_looking_changes_no_comparison(target, dtype, make, monkeypatch):
+    monkeypatch.setattr(loops, "MIN_OPERATIONS", math.inf)  # or torch would run so many small operations
     x = (torch.rand(300, 8) + 0.5).to(dtype)
     unseen = fuse(winners(make, lambda s, m: None))(x)
     assert (unseen >= 1).all() and (unseen[: len(TESTS)] == unseen[0]).all()
