@@ -141,9 +141,8 @@ def for_results(operation: Operation, slots: dict[int, int]) -> tuple[Operation,
     """Without the gradients that are not among the results, which are given by their positions."""
     if not isinstance(operation, _Gradients):
         return operation, slots
-    return operation._replace(wanted=tuple(operation.wanted[k] for k in slots)), dict(
-        enumerate(slots.values())
-    )
+    wanted = tuple(operation.wanted[k] for k in slots)
+    return operation._replace(wanted=wanted), dict(enumerate(slots.values()))
 
 
 class _ForEach(NamedTuple):

@@ -114,6 +114,23 @@ def test_a_program_has_a_table_of_its_own_if_that_fits(programs, formula, tables
     assert compiled_module(triton_module.emit(programs[-1]))
 
 
+def test_a_medians_passes_compile_for_a_gpu(programs):
+    distances(*torch.empty(2, 100_000, 3)).median()
+    assert sum(kernel.task.scatters for kernel in programs[0].kernels) == 2
+    assert compiled_module(triton_module.emit(programs[0]))
+
+
+def test_no_program_has_more_terms_than_its_counts_can_hold(programs):
+    thresholds.apply(None, "never_local")
+    x = LazyTensor(torch.empty(10**7))
+    i = LazyTensor(torch.empty(10**7, dtype=torch.int64))
+    zeros(8, dtype=torch.int64).index_add(
+        0, (x[:, None] - x).long().flatten(), (i[:, None] == i).long().flatten()
+    )
+    (kernel,) = (each for program in programs for each in program.kernels if each.task.scatters)
+    assert kernel.tables[0].dtype is torch.int32 and 10**14 / kernel.programs < 2**31
+
+
 @pytest.mark.parametrize("mask", [lambda i, j: i < j, lambda i, j: i // 90 == j // 90])
 def test_a_private_table_goes_with_skipped_tiles(triton_target, monkeypatch, mask):
     thresholds.apply(monkeypatch, "binning", "skipping", "never_local")

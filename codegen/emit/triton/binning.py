@@ -83,17 +83,16 @@ class BinningWriter(KernelWriter):
         for axis, length in zip(table.axes, self._lengths(target, table), strict=True):
             place = place * length + ir.cast(target.args[axis], torch.int32)
         term, step = self.assign("term", self.typed(value)), table.copies * table.dtype.itemsize
-        parameters, operands = ["address", "wanted", "term"], [f"{own} + {step} * {self.text(place).at(8)}"]
-        operands += [" & ".join([*self.masks_of(self.tile), f"({term} != 0)"]), term.code]
-        action, count = "count" if table.counts else self.kernel.task.action, 3 - table.counts
-        body = f"    {assembly.shared_atomic(action, table.dtype, *parameters[:count])}"
-        self.line(
-            text.call(self.definitions.add(f"{action}_at", parameters[:count], body), *operands[:count])
-        )
+        operands = {"address": f"{own} + {step} * {self.text(place).at(8)}", "wanted": self.changing(term)}
+        if not table.counts:
+            operands["term"] = term.code
+        action = "count" if table.counts else self.kernel.task.action
+        body = f"    {assembly.shared_atomic(action, table.dtype, *operands)}"
+        self.line(text.call(self.definitions.add(f"{action}_at", operands, body), *operands.values()))
 
     def _empty(self, target: Load, declared: _Declared) -> None:
         """Into the result, whose other indices are the same throughout a program."""
-        (table, address, _), action = declared, self.kernel.task.action
+        table, address, _ = declared
         lengths, index = self._lengths(target, table), list(target.args)
         self.compute([at for axis, at in enumerate(index) if axis not in table.axes])
         places = self.text(ir.chained("mul", lengths) if lengths else ir.const(1, torch.int32))
@@ -110,7 +109,7 @@ class BinningWriter(KernelWriter):
                 "tl.broadcast_to", self.pointer(ir.load(target.buffer, index)), (self.threads,)
             )
             term, mask = f"{total}.to({type_name(target.dtype)})", f"({place} < {places}) & ({total} != 0)"
-            self.line(f'tl.atomic_{action}({pointer}, {term}, {mask}, sem="relaxed")')
+            self.atomic(pointer, term, mask)
 
     def _merged(self, table: PrivateTable) -> str:
         loaded = assembly.shared_load(table.dtype, "address")

@@ -270,5 +270,11 @@ class KernelWriter(TileWriter):
         if self.tile:
             lanes = tuple(self.kernel.blocks.values())
             pointer = self.assign("place", text.call("tl.broadcast_to", pointer, lanes)).code
-        mask = " & ".join([*self.masks_of(self.tile), f"({term} != 0)"])
+        self.atomic(pointer, term, self.changing(term))
+
+    def changing(self, term: Text) -> str:
+        """The mask of the lanes that exist, and whose term is not zero."""
+        return " & ".join([*self.masks_of(self.tile), f"({term} != 0)"])
+
+    def atomic(self, pointer: Text | str, term: Text | str, mask: str) -> None:
         self.line(f'tl.atomic_{self.kernel.task.action}({pointer}, {term}, {mask}, sem="relaxed")')

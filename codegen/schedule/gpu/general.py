@@ -93,9 +93,8 @@ def reduction(task: Task, context: Context) -> Answers:
     if len(kernel.blocks) > 2 and any(fold.reduction == "ordered_sum" for fold in loop.folds):
         return [Refusal("a sum in a tree needs a tile of rows by terms")]
     if context.orders_sums and inner_sums.inner_folds(loop) and inner_sums.has_softmax(task):
-        kernel = replace(
-            kernel, is_exact=True
-        )  # or one kernel might fuse a score's products, and not the next
+        # Otherwise one kernel might fuse a score's products, and not the next.
+        kernel = replace(kernel, is_exact=True)
     draft = Draft(kernel, WARPS_PER_PROCESSOR, min_steps)
     drafts = [draft, *direct.split_otherwise(draft, 4, context)]
     return direct.candidates(

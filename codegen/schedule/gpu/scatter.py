@@ -20,6 +20,7 @@ from ...ir.sizes import next_power_of_two
 from ...ir.tasks import Task, dense_buffer, size_in_bytes
 from ...transform import copies, ranged_loops, scans, skipping
 from ...transform.split import Parts
+from ...transform.tables import elements
 from .. import masked
 from ..drafts import Draft
 from ..planner import Answers, Context
@@ -30,7 +31,7 @@ _BINNING = "Binning: each program fills a table of its own in shared memory, and
 THREADS, TERMS_PER_THREAD, WARP = 128, 4, 32
 # The second-level cache should hold the copies.
 MAX_COPIES, COPIED_BYTES = 1024, 2**24
-PROGRAMS_PER_PROCESSOR, MAX_STEPS = 32, 1024
+PROGRAMS_PER_PROCESSOR, MIN_WALKED, MAX_WALKED = 32, 16, 1024
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,6 @@ class Limits:
 
 
 def schedule(task: Task, context: Context) -> Answers:
-    is_scan = scans.along_output(task) is not None
-    tiled = scan.walking(task, context) if is_scan else general.map_kernel(task)
-    tiled = replace(tiled, name="scatter", summary=_SUMMARY)
-
     def apply(draft: direct.GpuDraft) -> Iterator[GpuKernel]:
         if isinstance(draft.kernel, BinningKernel):
             yield from _skipping(draft.kernel, task, context)
@@ -56,14 +53,19 @@ def schedule(task: Task, context: Context) -> Answers:
             yield from in_copies(context.in_two_levels(ranged_loops.as_loops(kernel)), context, task)
 
     # No estimate decides: an atomic operation on global memory takes ten times a light pair's time.
-    kernel = _binning(task, context) or tiled
+    kernel = _binning(task, context) or _tiled(task, context)
     return direct.candidates(kernel.name, [Draft(kernel)], partial(direct.seconds, context=context), apply)
+
+
+def _tiled(task: Task, context: Context) -> GpuKernel:
+    kernel = scan.walking(task, context) if scans.along_output(task) else general.map_kernel(task)
+    return replace(kernel, name="scatter", summary=_SUMMARY)
 
 
 def in_copies(kernel: GpuKernel, context: Context, dense: Task) -> Iterator[GpuKernel]:
     """Adjacent terms go to copies of their own. `dense` is the task with an axis for all that it visits."""
     tables = list(dict.fromkeys(target.buffer for target in dense.targets))
-    terms, places = math.prod(x.extent for x in dense.axes), sum(math.prod(x.shape) for x in tables)
+    terms, places = elements(frozenset(dense.axes)), sum(math.prod(x.shape) for x in tables)
     count = 2 ** min(COPIED_BYTES // max(sum(map(size_in_bytes, tables)), 1), MAX_COPIES).bit_length() // 2
     followed = {at for target in kernel.task.targets for at in target.args}
     axes = [axis for axis in kernel.task.axes if axis not in followed][-2:]
@@ -87,11 +89,11 @@ def in_copies(kernel: GpuKernel, context: Context, dense: Task) -> Iterator[GpuK
 def _binning(task: Task, context: Context) -> BinningKernel | None:
     """Its tile has one dimension. In any other, Triton may give one term to several threads."""
     limits = context.limits(Limits)
-    long = [axis for axis in general.by_traffic(task, None) if axis.extent >= limits.min_lanes]
-    if task.folds() or math.prod(axis.extent for axis in task.axes) < limits.min_terms:
+    if task.folds() or elements(frozenset(task.axes)) < limits.min_terms:
         return None
     if skipping.is_banded(task) and not _over_terms(task, context):  # to skip tiles gains more
         return None
+    long = [axis for axis in general.by_traffic(task, None) if axis.extent >= limits.min_lanes]
     # If it walks another axis, a thread keeps its terms in registers.
     ways = [*itertools.permutations(long, 2), *zip(long, long, strict=True)]
     return next(filter(None, (_walking(task, lanes, over, context) for lanes, over in ways)), None)
@@ -125,11 +127,10 @@ def _walking(task: Task, lanes: Var, over: Var, context: Context) -> BinningKern
         return None
     programs = PROGRAMS_PER_PROCESSOR * context.architecture.processors
     # Under a band most parts would be empty. Even the longest have too few terms to overflow a count.
-    most: float = 2**30 // block if skipping.is_banded(task) else MAX_STEPS
-    most = min(math.prod(axis.extent for axis in task.axes) / per_step / programs, most)
-    part, span, _ = Parts.of(
-        task.axes, over.extent, stride * next_power_of_two(math.ceil(max(least, most, 16))), ir.length(over)
-    )
+    most: float = 2**30 // block if skipping.is_banded(task) else MAX_WALKED
+    most = min(elements(frozenset(task.axes)) / per_step / programs, most)
+    steps = next_power_of_two(math.ceil(max(least, most, MIN_WALKED)))
+    part, span, _ = Parts.of(task.axes, over.extent, stride * steps, ir.length(over))
     task = replace(task, axes=(part, *task.axes))
     return BinningKernel(
         "binning", task, {lanes: block}, _BINNING, sweep=(over, span), split=part, tables=tables

@@ -214,7 +214,9 @@ def inverse(z: Parts, of_zero: complex = _UNDEFINED) -> Parts:
         return of_real(reciprocal(z.real))
     if is_zero(z.real):
         return of_imaginary(apply("neg", reciprocal(z.imag)))
-    scale = _inverse_power(size := _size(given := z.each(detached)))
+    given = z.each(detached)
+    size = _size(given)
+    scale = _inverse_power(size)
     near_one = scaled(scale, given)
     real, imag = scaled(apply("div", scale, squared_modulus(near_one)), conj(near_one))
     is_finite, is_regular = _is_not(size, math.inf), apply("ne", apply("add", size, size), size)
