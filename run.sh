@@ -22,9 +22,8 @@ END
 task=${1:-}
 shift || usage
 case "$task" in
-  demo | test | lint) extras=(dev) ;;
+  demo | test | lint | benchmark | report) extras=(dev) ;;
   docs | notebooks) extras=(dev "$task") ;;
-  benchmark | report) extras=(dev benchmarks) ;;
   setup) extras=(dev "$@") ;;
   *) usage ;;
 esac

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import first_call, pool, results
-from benchmarks.catalogue import FIRST_CALLS, ON_CPU, SECTIONS, WORKLOADS
+from benchmarks import first_call, pool, results, tables
+from benchmarks.catalogue import FIRST_CALLS, ON_CPU, ON_GPU, SECTIONS, WORKLOADS
 from benchmarks.threads import CORES
 
 
@@ -20,12 +20,17 @@ def parse(device):
     option(
         "patterns",
         nargs="*",
-        default=[each for each in SECTIONS if each not in ("sweep", *ON_CPU)] if on_gpu else ON_CPU,
+        default=ON_GPU if on_gpu else ON_CPU,
         help=f"sections ({', '.join(SECTIONS)}), or workloads such as main/gauss3 or 'hard/*-knn'",
     )
     columns = list(dict.fromkeys(column for workload in WORKLOADS.values() for column in workload.columns))
     option("--columns", nargs="+", choices=columns, default=columns, help="time only these")
-    option("--results", type=Path, default=results.STORED, help="the file to add the measurements to")
+    option(
+        "--results",
+        type=Path,
+        default=results.STORED,
+        help="the file to add the measurements to; the default one keeps only the manual's sections",
+    )
     option("--resume", action="store_true", help="skip what that file already has a time for")
     option("--scale", type=float, default=1.0, help="a factor for the long axes, to try things out")
     # On a CPU torch.compile warms up at full size, which takes gigabytes in each process.
@@ -60,12 +65,15 @@ def main():
     cold = [job for job in jobs if job[0].split("/")[0] in FIRST_CALLS]
     warm = [job for job in jobs if job not in cold]
     setting = cache(lambda section: results.setting(device, arguments.scale, section))
+    records = {job: record for job, record in earlier.items() if job[0] in arguments.keys}
     for (key, column), measured in chain(
         pool.measurements(warm, device, arguments.scale, arguments.workers, arguments.limit),
         first_call.measurements(cold, device, arguments.scale, arguments.limit),
     ):
         record = {"key": key, "column": column, **measured, "setting": setting(key.split("/")[0])}
-        results.append(arguments.results, record)
+        records[key, column] = record
+        if results.is_in_manual(key) or arguments.results != results.STORED:
+            results.append(arguments.results, record)
         outcome = measured.get("failure") or f"{measured['milliseconds']:.4g} ms"
         if "error" in measured:
             outcome += f", error {measured['error']:.0e}{'' if measured['accurate'] else ' (inaccurate)'}"
@@ -74,6 +82,8 @@ def main():
         if measured.get("peak_bytes") is not None:
             outcome += f", {measured['peak_bytes'] / 2**20:,.0f} MiB"
         print(f"{time.perf_counter() - start:5.1f} s  {key} {column}: {outcome}", flush=True)
+    for section, rows in results.by_section(records).items():
+        print(f"\n## {section}\n\n{tables.section_text(section, rows)}")
 
 
 if __name__ == "__main__":

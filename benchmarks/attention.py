@@ -1,4 +1,4 @@
-"""Attention as dense code, beside torch's own kernels for it."""
+"""Attention as dense code, with each mask or bias written out, beside torch's own kernels for it."""
 
 import math
 from functools import partial
@@ -62,6 +62,21 @@ def attention(kind, length=4096, width=64, batch=4, dtype=torch.bfloat16, backwa
     sizes = f"{batch}×{HEADS}×{length:,}×{width}, {dtype_name(dtype)}"
     description = f"{kind} attention{' and gradients' * backward}, {sizes}"
     return fused(description, inputs, dense, pieces, (), rivals, backward=backward, constants=3)
+
+
+def one_query(batch=8, heads=32, length=16384, width=128):
+    def inputs(scaled):
+        counts = 1, scaled(length), scaled(length)
+        return tuple(torch.randn(batch, heads, count, width, dtype=torch.bfloat16) for count in counts)
+
+    def dense(q, k, v):
+        return (q @ k.mT / math.sqrt(width)).softmax(-1) @ v
+
+    def pieces(*tensors):
+        return ((rows, dense(*(each[rows] for each in tensors))) for rows in strips(batch))
+
+    description = f"attention of one query, {batch}×{heads}×{length:,}×{width}, bfloat16"
+    return fused(description, inputs, dense, pieces, (), {"sdpa": F.scaled_dot_product_attention})
 
 
 def _sdpa(backend, is_causal, q, k, v, *others):

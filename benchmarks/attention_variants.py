@@ -1,4 +1,7 @@
-"""Times variants of bfloat16 attention on a GPU, each beside what it should cost about as much as."""
+"""Times variants of bfloat16 attention on a GPU, each beside what it should cost about as much as.
+
+The two calls of a pair take turns, and each time is a median.
+"""
 
 import math
 import statistics

@@ -2,6 +2,7 @@
 
 import torch
 
+from benchmarks import trees
 from benchmarks.pieces import fused
 from benchmarks.workloads import row_chunks
 
@@ -41,11 +42,19 @@ def chunked_median(x):
     return torch.cat(inside).kthvalue(rank - int(below) + 1).values
 
 
+def radial_by_tree(x):
+    i, j = trees.half_of_pairs(x, CUTOFF, boxsize=1).T
+    r = x[i] - x[j]
+    counts = 2 * (r - r.round()).norm(dim=-1).histc(BINS, 0, CUTOFF)
+    counts[0] += len(x)
+    return counts
+
+
 def _points(count):
     return lambda scaled: (torch.rand(scaled(count), 3),)
 
 
-def _histogram(description, count, high, between, quickest):
+def _histogram(description, count, high, between, quickest, tree=None):
     def counts(x, between):
         return (d.histc(BINS, 0, high) for d in _chunks(x, between))
 
@@ -54,12 +63,13 @@ def _histogram(description, count, high, between, quickest):
         _points(count),
         lambda x: between(x, x).histc(BINS, 0, high),
         lambda x: ((..., each) for each in counts(x, between)),
-        peers=("eager",),
+        peers=("eager", "tree"),
         eager=lambda x: sum(counts(x, quickest)),
+        tree=tree,
     )
 
 
-def _workloads(count):
+def _workloads(count, tree=None):
     return {
         "gauss": fused(
             f"Gaussian sum, as a yardstick, {count:,}²",
@@ -78,9 +88,9 @@ def _workloads(count):
             eager=chunked_median,
         ),
         "radial": _histogram(
-            f"periodic radial distribution up to {CUTOFF}", count, CUTOFF, *[periodic_distances] * 2
+            f"periodic radial distribution up to {CUTOFF}", count, CUTOFF, *[periodic_distances] * 2, tree
         ),
     }
 
 
-ON_GPU, ON_CPU = _workloads(100_000), _workloads(10_000)
+ON_GPU, ON_CPU = _workloads(100_000), _workloads(10_000, radial_by_tree)

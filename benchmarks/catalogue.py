@@ -1,4 +1,9 @@
-"""Every workload, by section and name."""
+"""Every workload, by section and name.
+
+Data is float32 from `randn` unless a description says otherwise. Points for kernel sums and logsumexp are
+divided by √D, and an n×n matrix for `matrix_exp` by √n. Outside the main tables a kernel sum's weights are
+uniform in [0, 1], so that its terms do not cancel.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -33,6 +38,8 @@ BOTH_BESIDE_EAGER = ("lazyops", "fuse", "eager")
 # Sections of many short calls, which a short time is enough to measure.
 BRIEFLY_TIMED = ("scans", "cumsum-sizes", "nonzero-sizes", "matmul", "expm", "sweep")
 FIRST_CALLS = ("first", "cpu-first")
+# The sections of the manual, which a run takes by default and in this order: the most important first.
+ON_GPU = ("main", "attention", "floor", "local", "bins", "complex", "hardest", "fast", "first")
 ON_CPU = ("cpu", "cpu-floor", "cpu-local", "cpu-bins", "cpu-first")
 
 MAIN = {
@@ -51,7 +58,7 @@ MAIN = {
     "gauss3-thin": w.gaussian(100, 10_000_000, 3),
     "lse3": w.log_sum_exp(*SQUARE, 3),
     "gauss64": w.gaussian(*SQUARE, 64),
-    "gauss64-grad": w.gaussian(*SQUARE, 64, backward=True, wanted=("lazyops", "fuse", "keops")),
+    "gauss64-grad": w.gaussian(*SQUARE, 64, backward=True, wanted=("lazyops", "fuse", "keops", "compile")),
     "lse64": w.log_sum_exp(*SQUARE, 64),
     "knn3": w.neighbours(*QUERIES, 3),
     "knn128": w.neighbours(*QUERIES, 128, wanted=WITHOUT_COMPILE),
@@ -100,6 +107,8 @@ def _on_points(*sizes, **fields):
 
 
 def _hard():
+    """On these sets |x|² + |y|² - 2x·y cancels, or leaves float16's range. KeOps subtracts coordinates."""
+
     def labelled(label, workload):
         return replace(workload, description=f"{workload.description}; {label}", wanted=BESIDE_KEOPS)
 
@@ -130,8 +139,27 @@ def _fast():
 
 
 def _first_calls():
-    names = ("gauss3", "gauss64", "maxplus", "lse64", "knn3", "argmin128")
-    return {name: replace(MAIN[name], wanted=("lazyops", "compile", "tree")) for name in names}
+    found = _only(("fuse", "compile"), {name: MAIN[name] for name in ("maxplus", "gauss64")})
+    return found | _only(("fuse", "flex"), {"attn64": attention.WORKLOADS["attn64"]})
+
+
+def _hardest():
+    """Where the tensor cores cannot be trusted, and where a peer is known to be close or ahead."""
+    hard = _hard()
+    return {
+        "tight-gauss": hard["tight-gauss"],
+        "tight-knn": hard["tight-knn"],
+        "top1024": _top_k()["d64-k1024"],
+        "cdist512-grad": floor.WIDE_DISTANCES,
+        "cosine-float64": replace(
+            sweep.workload(sweep.Point("cosine", 64, storage="float64")), wanted=BESIDE_EAGER
+        ),
+        "one-query": attention.one_query(),
+        "one-row": replace(_few_outputs()["lse-1"], wanted=("lazyops", "fuse", "compile")),
+        "short-cumsum": _cumsum_sizes()["1d-65536"],
+        "cumprod": replace(_scans()["cumprod-1d"], wanted=BESIDE_EAGER),
+        "expm128": _exponentials()["expm128"],
+    }
 
 
 def _top_k():
@@ -159,6 +187,7 @@ def _few_outputs():
 
 
 def _scans():
+    """torch reverses a `cumsum` with two flips, and takes a recurrence by a log-depth doubling scan."""
     layouts = {"1d": ((2**26,), 0), "rows": ((1024, 77824), 1), "cols": ((77824, 1024), 0)}
     kinds = {name: partial(scans.scan, name) for name in ("cumprod", "cummax", "logcumsumexp")}
     kinds["reversed"] = scans.reversed_cumsum
@@ -183,7 +212,7 @@ def _cumsum_sizes():
 
 def _nonzero_sizes():
     found = {
-        selections.size_name(length, dtype): selections.nonzero(length, dtype)
+        f"{w.dtype_name(dtype)}-{length}": selections.nonzero(length, dtype)
         for length in selections.ROW_LENGTHS
         for dtype in selections.DTYPES
     }
@@ -212,11 +241,11 @@ def _exponentials():
 
 def _cpu():
     square, smaller = (20_000, 20_000), (10_000, 10_000)
-    found = {
+    return {
         "gauss3": w.gaussian(*square, 3),
         "maxplus": w.product("max-plus", (1000,) * 3, w.max_plus, keops=w.keops_max_plus),
         "knn3": w.neighbours(4000, 100_000, 3),
-        "knn128": w.neighbours(2000, 50_000, 128),
+        "knn128": w.neighbours(2000, 50_000, 128, wanted=("lazyops", "fuse", "compile", "eager")),
         "lse3": w.log_sum_exp(*square, 3),
         "gauss3-grad": w.gaussian(*smaller, 3, backward=True),
         "gauss64": w.gaussian(*smaller, 64),
@@ -230,17 +259,14 @@ def _cpu():
             w.gaussian(100, 100, 3), eager=lambda x, y, v: (-expanded_distances(x, y)).exp() @ v
         ),
     }
-    return _only(("lazyops", "fuse", "serial", *w.PEERS), found)
 
 
 def _cpu_first_calls():
     found = {
         "gauss3": w.gaussian(2000, 2000, 3),
         "maxplus": w.product("max-plus", (256,) * 3, w.max_plus, keops=w.keops_max_plus),
-        "knn3": w.neighbours(400, 10_000, 3),
-        "lse3": w.log_sum_exp(2000, 2000, 3),
     }
-    return _only(("lazyops", "keops", "compile", "tree"), found)
+    return _only(("fuse", "keops", "compile"), found)
 
 
 def _only(columns, workloads):
@@ -254,6 +280,7 @@ SECTIONS = {
     "local": local.ON_GPU,
     "complex": complex_sums.WORKLOADS,
     "bins": bins.ON_GPU,
+    "hardest": _hardest(),
     "variants": _variants(),
     "fast": _fast(),
     "digits": _on_points(*SQUARE, 64, points=data.digits, wanted=("lazyops", *w.PEERS)),

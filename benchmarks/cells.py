@@ -1,10 +1,11 @@
 """Measurements as the cells of a Markdown table."""
 
+from benchmarks.workloads import OURS
+
 TITLES = {
     "lazyops": "LazyTensor",
     "fuse": "`fuse`",
     "fast": '`precision="fast"`',
-    "serial": "One thread",
     "keops": "KeOps",
     "compile": "torch.compile",
     "eager": "eager torch",
@@ -20,7 +21,6 @@ TITLES = {
     "flex": "FlexAttention",
     "tree": "KD-tree",
 }
-UNITS_PER_MILLISECOND = {"ms": 1, "µs": 1000}
 
 
 def table(rows):
@@ -41,50 +41,38 @@ def fastest(row, columns):
     return min(timed, key=lambda record: record["milliseconds"], default=None)
 
 
-def speed_up(row, peers):
-    return {"Speed-up": ratio(fastest(row, peers), row.get("lazyops"))}
+def peers_of(row):
+    """The columns that are not ours. A copy is a yardstick for the memory's speed, and no peer."""
+    return [column for column in row if column not in (*OURS, "copy")]
 
 
 def ratio(above, below):
-    is_known = is_timed(above) and is_timed(below)
-    return f"**{above['milliseconds'] / below['milliseconds']:.2f}×**" if is_known else ""
-
-
-def verdict(rows, is_enough, column="lazyops"):
-    """Whether `is_enough` holds in every row, for the milliseconds of `column` and of eager torch."""
-    pairs = [(row.get(column), row.get("eager")) for row in rows]
-    if not all(is_timed(record) for pair in pairs for record in pair):
+    """Of two times."""
+    if not (is_timed(above) and is_timed(below)):
         return ""
-    holds = all(is_enough(own["milliseconds"], theirs["milliseconds"]) for own, theirs in pairs)
-    return "yes" if holds else "**no**"
+    value = above["milliseconds"] / below["milliseconds"]
+    return f"{value:.{2 if value < 2 else 1 if value < 10 else 0}f}×"
 
 
-def times(row, *columns):
-    return {TITLES[column]: time_text(row.get(column)) for column in columns}
-
-
-def times_and_errors(row, *columns, unit="ms"):
-    suffix = f", {unit}" * (unit != "ms")
-    return {
-        TITLES[column] + suffix: time_text(record, unit) + f" ({error_text(record)})" * is_timed(record)
-        for column, record in zip(columns, map(row.get, columns), strict=True)
-    }
-
-
-def time_text(record, unit="ms"):
+def time_text(record):
+    """In milliseconds, and marked if the result is outside the accuracy promise."""
     if not is_timed(record):
-        return record["failure"] if record else ""
-    time = record["milliseconds"] * UNITS_PER_MILLISECOND[unit]
-    return f"{time:{'.3g' if time < 100 else ',.0f'}}"
+        return record["failure"]
+    time = record["milliseconds"]
+    return f"{time:{'.3g' if time < 100 else ',.0f'}}" + "✗" * is_inaccurate(record)
 
 
 def error_text(record):
-    if not is_timed(record):
-        return ""
-    return (f"{record['error']:.0e}" if record["error"] else "0") + " ✗" * (not record["accurate"])
+    return f"{record['error']:.0e}" if record["error"] else "0"
+
+
+def is_inaccurate(record):
+    return not record.get("accurate", True)
 
 
 def memory_text(record):
-    if not is_timed(record) or record["peak_bytes"] is None:
-        return "unknown"
-    return f"{record['peak_bytes'] / 2**20:,.{int(record['peak_bytes'] < 10 * 2**20)}f}"
+    """In MiB."""
+    if record.get("peak_bytes") is None:
+        return "?"
+    mebibytes = record["peak_bytes"] / 2**20
+    return f"{mebibytes:,.0f}" if mebibytes >= 1 else "<1"

@@ -1,4 +1,9 @@
-"""Time programs that were written for KeOps, on KeOps and after `lazyops.keops.install()`."""
+"""Time programs that were written for KeOps, on KeOps and after `lazyops.keops.install()`.
+
+It needs PyKeOps, GeomLoss and GPyTorch. A time is the median of the warm calls, in milliseconds. The `cells`
+and `blocks` programs pass `ranges` that keep 5% of the blocks. The difference between the two results is
+relative and in norm. In `k-means`, rounding settles a near tie either way, and the later rounds amplify that.
+"""
 
 import argparse
 import statistics
@@ -160,14 +165,14 @@ def _measure(name, side, device, scale):
 
 def _row(name, measured):
     ours, theirs = measured["lazyops"], measured["keops"]
-    row = {"Workload": f"`{name}`", "Program": PROGRAMS[name][0], **cells.times(measured, "lazyops", "keops")}
-    row = {"lazyops" if title == cells.TITLES["lazyops"] else title: cell for title, cell in row.items()}
+    row = {"Workload": f"`{name}`", "Program": PROGRAMS[name][0]}
+    row |= {"lazyops": cells.time_text(ours), "KeOps": cells.time_text(theirs)}
     difference = ""
     if cells.is_timed(ours) and cells.is_timed(theirs):
         actual, reference = (torch.from_numpy(each["result"]) for each in (ours, theirs))
         difference = f"{(actual - reference).norm() / reference.norm():.0e}"
     memory = " / ".join(map(cells.memory_text, (ours, theirs)))
-    return row | cells.speed_up(measured, ["keops"]) | {"Difference": difference, "Peak MiB": memory}
+    return row | {"Speed-up": cells.ratio(theirs, ours), "Difference": difference, "Peak MiB": memory}
 
 
 def main():

@@ -1,6 +1,7 @@
 """Times local formulas at growing sizes, on uneven data, and where nothing can be skipped.
 
-A cell has the milliseconds, then the error on sampled rows against float64, and the peak MiB.
+The density is the same at every size. A cell has the milliseconds, then the error on sampled rows against
+float64, and the peak MiB.
 """
 
 import argparse

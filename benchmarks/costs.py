@@ -1,6 +1,8 @@
 """Compare the cost model's estimates with measured times, and its first choices with the tuner's.
 
-The status is 1 if an estimate is off by more than a factor of 2, or the tuner gains more than 15%.
+The status is 1 if an estimate is off by more than a factor of 2, or the tuner gains more than 15%. The
+model's constants were fitted to the `main` section, so expect larger errors elsewhere. It leaves out the time
+to build a LazyTensor formula, and assumes that the guard rejects no row.
 """
 
 import argparse

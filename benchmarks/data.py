@@ -17,6 +17,8 @@ def unit(rows, terms, width):
 
 
 def digits(rows, terms, width):
+    """Draws, with noise, from scikit-learn's digits: the test set of "Optical Recognition of Handwritten
+    Digits", created by E. Alpaydin (1998) and kept in the UCI Machine Learning Repository."""
     from sklearn.datasets import load_digits
 
     images = torch.tensor(load_digits().data / 16, dtype=torch.float32)

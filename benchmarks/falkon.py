@@ -1,6 +1,9 @@
 """Falkon with lazyops's products and with its peers', and streamed products beside resident ones.
 
 python -m benchmarks.falkon [--scale 0.01] [--only streaming]
+
+The peers' products go through `mmv_ops`, so all fits share the factors and run the same number of iterations.
+Streamed products start from unpinned host memory, and their times include the copies both ways.
 """
 
 import argparse

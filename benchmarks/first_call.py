@@ -1,4 +1,7 @@
-"""The time of a first call, in a fresh process with empty caches."""
+"""The time of a first call, in a fresh process with empty caches.
+
+On a CPU, Inductor keeps its precompiled header, which lies outside its cache.
+"""
 
 import importlib
 import tempfile
@@ -13,14 +16,12 @@ CACHE_VARIABLES = (
     "TRITON_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
     "KEOPS_CACHE_FOLDER",
-    "CUPY_CACHE_DIR",
 )
 GPU_MODULES = ("torch._inductor.compile_fx", "triton")
 CPU_MODULES = {
-    "lazyops": (),
+    "fuse": (),
     "keops": ("pykeops.torch",),
     "compile": ("torch._inductor.compile_fx",),
-    "tree": ("scipy.spatial",),
 }
 
 
@@ -41,8 +42,7 @@ def measurements(jobs, device, scale, limit):
 def _get_ready(key, column, device, scale):
     """Imports and the CUDA context are not what is compared."""
     WORKLOADS[key].make_inputs(device, scale)
-    on_gpu = ("cupyx.scipy.spatial",) if column == "tree" else GPU_MODULES
-    for module in on_gpu if device.type == "cuda" else CPU_MODULES[column]:
+    for module in GPU_MODULES if device.type == "cuda" else CPU_MODULES[column]:
         importlib.import_module(module)
     return {}
 

@@ -166,6 +166,12 @@ def _of_rows(description, inputs, dense, backward=False, **fields):
     return fused(description, inputs, dense, pieces, backward=backward, **fields)
 
 
+WIDE_DISTANCES = _of_rows(
+    "logsumexp of `cdist` and gradients, 16,384², D=512",
+    lambda scaled: tuple(normal(scaled(16384), 512, scale=512**-0.5) for _ in range(2)),
+    lambda x, y: (-10 * torch.cdist(x, y)).logsumexp(1),
+    backward=True,
+)
 ON_GPU = {
     "cross-entropy-grad": cross_entropy(8192, 2048, 131072, HALF, rivals={"cut": _cut, "liger": _liger}),
     "clip-grad": _contrastive("CLIP", _clip, _clip_pieces, HALF),

@@ -1,6 +1,6 @@
 """Lets torch.compile build its kernels while the device is busy, and tune them when it is idle."""
 
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from unittest import mock
 
@@ -8,6 +8,7 @@ import torch
 
 COMPILING_MEMORY_FRACTION = 0.05
 TUNING_RUNS = 3
+SHORT_MILLISECONDS, LONG_MILLISECONDS = 0.1, 50
 
 
 def lift_recompile_limit():
@@ -17,17 +18,24 @@ def lift_recompile_limit():
     config.recompile_limit = config.accumulated_recompile_limit
 
 
-def brief_tuning(device):
-    """Inductor gives each candidate tens of milliseconds. A few runs rank kernels of this size."""
-    if device.type != "cuda":
-        return nullcontext()
+def brief_tuning():
+    """Inductor gives each candidate many runs. Only the shortest kernels need that to be ranked."""
     from torch._inductor.runtime.benchmarking import benchmarker
 
-    return mock.patch.object(benchmarker, "benchmark_gpu", _least_milliseconds)
+    thorough = benchmarker.benchmark_gpu
+
+    def milliseconds(launch, *arguments, **options):
+        first = _least_milliseconds(launch, 1)
+        if first > LONG_MILLISECONDS:
+            return first
+        least = _least_milliseconds(launch, TUNING_RUNS)
+        return least if least > SHORT_MILLISECONDS else thorough(launch, *arguments, **options)
+
+    return mock.patch.object(benchmarker, "benchmark_gpu", milliseconds)
 
 
-def _least_milliseconds(launch, *arguments, **options):
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(TUNING_RUNS + 1)]
+def _least_milliseconds(launch, runs):
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(runs + 1)]
     for event in events:
         launch()
         event.record()

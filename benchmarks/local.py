@@ -1,4 +1,7 @@
-"""Formulas in three dimensions to which only near pairs matter. A peer's time includes building its tree."""
+"""Formulas in three dimensions to which only near pairs matter. A peer's time includes building its tree.
+
+The references for the Chamfer distance and the Lennard-Jones forces take their pairs from SciPy's tree.
+"""
 
 import torch
 import torch.nn.functional as F

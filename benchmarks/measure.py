@@ -1,4 +1,8 @@
-"""Warm up one implementation of one workload, then take its time, error and peak memory."""
+"""Warm up one implementation of one workload, then take its time, error and peak memory.
+
+A time is wall-clock, from an idle device to an idle device. A call that takes longer than the whole allowance
+runs twice: to warm up, and to be timed.
+"""
 
 import statistics
 from contextlib import nullcontext
@@ -11,7 +15,6 @@ from benchmarks.catalogue import BRIEFLY_TIMED, WORKLOADS
 from benchmarks.inductor import brief_tuning, compiling_only, lift_recompile_limit
 from benchmarks.pieces import Fused
 from benchmarks.promises import allowed_bytes
-from benchmarks.threads import one_thread
 from lazyops._codegen.runtime import seconds_of
 from lazyops._measuring import with_peak_memory
 
@@ -29,7 +32,7 @@ def warm_up(key, column, device, scale):
     call, _, _ = _prepared(
         key, column, device, min(scale, SMALL_SCALE) if compiles_once_for_all_sizes else scale
     )
-    with compiling_only(device) if column == "compile" else _threads_of(column):
+    with compiling_only(device) if column == "compile" else nullcontext():
         call()
     return {}
 
@@ -38,15 +41,14 @@ def measure(key, column, device, scale):
     call, inputs, cotangent = _prepared(key, column, device, scale)
     duration = BRIEF_SECONDS if key.split("/")[0] in BRIEFLY_TIMED else TIMED_SECONDS
     workload, times, results = WORKLOADS[key], [], []
-    with _threads_of(column):
-        if isinstance(workload, Fused) and column == "compile":
-            with brief_tuning(device):
-                call()
-        _times(call, device, duration / 4, 1)
-        _, peak = with_peak_memory(
-            lambda: times.append(seconds_of(lambda: results.append(call()), device)), device
-        )
-        times = _times(call, device, duration, MIN_RUNS, times)
+    if column == "compile" and device.type == "cuda":
+        with brief_tuning():
+            call()
+    _times(call, device, duration / 4, 1)
+    _, peak = with_peak_memory(
+        lambda: times.append(seconds_of(lambda: results.append(call()), device)), device
+    )
+    times = _times(call, device, duration, MIN_RUNS, times)
     timing = {"milliseconds": 1000 * statistics.median(times), "runs": len(times)}
     if column == "copy":
         return timing
@@ -59,8 +61,9 @@ def measure(key, column, device, scale):
     if not isinstance(workload, Fused):
         error, allowance = error_and_allowance(workload, inputs, cotangent, result)
         return measured | {"error": error, "accurate": error <= allowance}
-    if column in ("compile", "eager"):
-        return measured  # dense torch's error is recorded with every other column's
+    # This reference takes seconds, so a peer is checked only at a reduced scale. It has dense torch's error.
+    if column in ("compile", "eager") or (column != "fuse" and scale == 1):
+        return measured
     if column in workload.conversions:
         result = (workload.conversions[column](*inputs, *result),)
     return (
@@ -74,10 +77,6 @@ def median_milliseconds(key, column, device):
     call, _, _ = _prepared(key, column, device, 1)
     call()
     return 1000 * statistics.median(_times(call, device, TIMED_SECONDS, MIN_RUNS))
-
-
-def _threads_of(column):
-    return one_thread() if column == "serial" else nullcontext()
 
 
 def _times(call, device, duration, at_least, earlier=()):

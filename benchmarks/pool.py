@@ -17,7 +17,7 @@ from benchmarks.measure import measure, warm_up
 from benchmarks.threads import use_all_cores, wait_until_asleep
 
 # The longest compiles go first. KeOps goes last, as its first import builds a library.
-WARMING_ORDER = ("compile", "lazyops", "fast", "fuse", "serial", "eager", "copy", "tree", "keops")
+WARMING_ORDER = ("compile", "lazyops", "fast", "fuse", "eager", "copy", "tree", "keops")
 WARMING_LIMIT_SECONDS = 120
 QUIET_KEOPS = {"KEOPS_VERBOSE": "0", "PYKEOPS_VERBOSE": "0"}
 ENVIRONMENT = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **QUIET_KEOPS}

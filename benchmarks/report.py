@@ -1,31 +1,51 @@
-"""Write the stored results into the docs, after adding those of any files that are named."""
+"""Write the stored results into the README and the manual, after adding those of any files that are named."""
 
 import argparse
 import re
-from collections import defaultdict
 from pathlib import Path
 
-from benchmarks import plots, results, tables
-from benchmarks.catalogue import WORKLOADS
+from benchmarks import headlines, results, tables
+from benchmarks.catalogue import ON_CPU, ON_GPU, WORKLOADS
 
-DOCS = Path(__file__).parent.parent / "docs"
-
-
-def by_section(records):
-    """Section, then workload's name, then column, in the catalogue's order."""
-    sections = defaultdict(dict)
-    for key, workload in WORKLOADS.items():
-        section, name = key.split("/")
-        if found := {column: records[key, column] for column in workload.columns if (key, column) in records}:
-            sections[section][name] = found
-    return sections
+ROOT = Path(__file__).parent.parent
 
 
-def replace_block(page, marker, text):
-    opening, closing = f"<!-- {marker} -->", f"<!-- end {marker} -->"
-    block, old = f"{opening}\n{text}\n{closing}", page.read_text() if page.exists() else ""
-    new, found = re.subn(f"{opening}.*{closing}", lambda _: block, old, flags=re.DOTALL)
-    page.write_text(new if found else f"{old}{block}\n")
+def blocks_by_page(sections):
+    return {
+        "README.md": {"headline": headlines.readme_text(sections)},
+        "docs/speed.md": {
+            "gpu": headlines.jobs_text(headlines.ON_GPU, sections),
+            "cpu": headlines.jobs_text(headlines.ON_CPU, sections),
+            "gpu losses": headlines.losses_text(ON_GPU, sections),
+            "cpu losses": headlines.losses_text(ON_CPU, sections),
+        },
+        "docs/benchmarks.md": {
+            section: tables.section_text(section, sections[section])
+            if section in sections
+            else "Not measured."
+            for section in ON_GPU + ON_CPU
+        },
+    }
+
+
+def with_blocks(page, blocks):
+    """Replace what lies between `<!-- name -->` and `<!-- end name -->`, for each name that has a block."""
+
+    def replaced(match):
+        name = match[1]
+        return f"<!-- {name} -->\n{blocks[name]}\n<!-- end {name} -->" if name in blocks else match[0]
+
+    return re.sub(r"<!-- ([\w -]+) -->.*?<!-- end \1 -->", replaced, page, flags=re.DOTALL)
+
+
+def gaps(jobs, added):
+    """What the added files lack of a whole run, on each device that they cover."""
+    for sections in (ON_GPU, ON_CPU):
+        whole = [job for job in jobs if job[0].split("/")[0] in sections]
+        if any(job in added for job in whole):
+            for job in whole:
+                if "milliseconds" not in added.get(job, {}):
+                    yield f"{' '.join(job)}: {added[job]['failure'] if job in added else 'not in this run'}"
 
 
 def main():
@@ -35,18 +55,20 @@ def main():
     arguments = parser.parse_args()
     if missing := [str(path) for path in arguments.files if not path.is_file()]:
         parser.error(f"no such file: {', '.join(missing)}")
-    records, docs = results.read(results.STORED, *arguments.files), arguments.preview or DOCS
+    jobs = [
+        (key, column) for key in filter(results.is_in_manual, WORKLOADS) for column in WORKLOADS[key].columns
+    ]
+    added = results.read(*arguments.files)
+    known = results.read(results.STORED) | added
+    records = {job: known[job] for job in jobs if job in known}
     if not arguments.preview:
         results.write(results.STORED, records)
-    docs.mkdir(parents=True, exist_ok=True)
-    for section, measured in by_section(records).items():
-        page = docs / ("sweeps.md" if section == "sweep" else "benchmarks.md")
-        parts = [tables.section_text(section, measured)]
-        if section == "sweep":
-            parts.append(plots.draw_sweeps(measured, docs))
-        elif section in ("main", "cpu"):
-            parts.append(plots.draw_speed_ups(section, measured, docs))
-        replace_block(page, section, "\n\n".join(parts))
+    for path, blocks in blocks_by_page(results.by_section(records)).items():
+        target = (arguments.preview or ROOT) / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(with_blocks((ROOT / path).read_text(encoding="utf-8"), blocks), encoding="utf-8")
+    for gap in gaps(jobs, added):
+        print(gap)
 
 
 if __name__ == "__main__":

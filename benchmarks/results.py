@@ -3,11 +3,13 @@
 import importlib.metadata
 import json
 import platform
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+from benchmarks.catalogue import ON_CPU, ON_GPU, WORKLOADS
 from benchmarks.threads import CORES
 
 STORED = Path(__file__).parent / "results.jsonl"
@@ -23,6 +25,20 @@ def setting(device, scale, section):
     on_gpu = device.type == "cuda"
     hardware = torch.cuda.get_device_name() if on_gpu else f"{CORES} {platform.machine()} cores"
     return f"{hardware}; {', '.join(versions)}." + f" **Long axes are scaled by {scale}.**" * (scale != 1)
+
+
+def is_in_manual(key):
+    return key.split("/")[0] in ON_GPU + ON_CPU
+
+
+def by_section(records):
+    """Section, then workload's name, then column, in the catalogue's order."""
+    sections = defaultdict(dict)
+    for key, workload in WORKLOADS.items():
+        section, name = key.split("/")
+        if found := {column: records[key, column] for column in workload.columns if (key, column) in records}:
+            sections[section][name] = found
+    return dict(sections)
 
 
 def append(path, record):

@@ -1,4 +1,10 @@
-"""How the first call grows with the graph, and memory with the inputs, at ten times the usual size."""
+"""How the first call grows with the graph, and memory with the inputs, at ten times the usual size.
+
+A first call is seconds of processor time from building the formula to the end of its backward pass, with an
+empty cache and the compilers included. Equal pieces share a kernel, so most formulas grow less than tenfold.
+A formula over pairs cannot be cut into pieces: one kernel holds its whole chain, and grows faster. Memory is
+what a call adds, beside the size of its inputs and outputs. A whole run takes about 20 minutes.
+"""
 
 import argparse
 import os

@@ -4,7 +4,7 @@ import torch
 
 from benchmarks import data, mistakes, trees
 from benchmarks.distances import dense_distances, expanded_distances, lazy_distances
-from benchmarks.workloads import Workload, dtype_name, row_chunks, shape_text, tensor_text
+from benchmarks.workloads import Workload, row_chunks, shape_text, tensor_text
 from lazyops import LazyTensor
 
 ROWS = 1024
@@ -12,10 +12,6 @@ ROW_LENGTHS = (1024, 2048, 4096, 6144, 10240, 20480, 40960, 77824)
 DTYPES = (torch.bool, torch.int32, torch.float16, torch.bfloat16, torch.float32)
 NEIGHBOURS = 30
 RADIUS_SAMPLE = 1000
-
-
-def size_name(length, dtype):
-    return f"{dtype_name(dtype)}-{length}"
 
 
 def nonzero(length, dtype, **fields):

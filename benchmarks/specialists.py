@@ -1,4 +1,7 @@
-"""Libraries that each cover one formula, called so that they return what our workload returns."""
+"""Libraries that each cover one formula, called so that they return what our workload returns.
+
+They get float32 inputs, and their time includes any squared norms that they need.
+"""
 
 import torch
 

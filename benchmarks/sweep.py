@@ -1,4 +1,8 @@
-"""Three kernel sums, with one thing at a time varied from a base case."""
+"""Three kernel sums, with one thing at a time varied, to find shapes at which lazyops is suddenly slow.
+
+The kernels are exp(-d²), (1 + √3 d) exp(-√3 d) and exp(x·y / (‖x‖ ‖y‖)). For the last, the peers normalise
+the points first and lazyops gets the formula whole. KeOps's time includes making its inputs contiguous.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -44,34 +48,22 @@ class Point:
         return ", ".join(start + [text for text, applies in departures.items() if applies])
 
 
-def panels(formula):
-    """The title of each plot, and its points by their label on the axis."""
-
+def _points(formula):
     def square(point, side, **changes):
         return replace(point, rows=side, terms=side, **changes)
 
-    widths = (1, 3, 8, 16, 17, 33, 64, 100, 256, 1024)
-    found = {"D": {d: square(Point(formula, d), BASE_POINTS if d < 256 else 10_000) for d in widths}}
+    for width in (1, 3, 8, 16, 17, 33, 64, 100, 256, 1024):
+        yield square(Point(formula, width), BASE_POINTS if width < 256 else 10_000)
     for width in LOW_AND_HIGH_WIDTHS:
         base = Point(formula, width)
-        squares = {"100²": 100, "1k²": 1000, "10k²": 10_000, "100k²": 100_000}
-        found[f"Size, D={width}"] = {label: square(base, side) for label, side in squares.items()} | {
-            "100×1M": replace(base, rows=100, terms=10**6),
-            "1M×100": replace(base, rows=10**6, terms=100),
-        }
-        found[f"Width of v, D={width}"] = {e: replace(base, v_width=e) for e in (1, 4, 16, 64, 256)}
-        found[f"Batch, D={width}"] = {
-            batch: square(base, int(BASE_POINTS / batch**0.5), batch=batch) for batch in (1, 4, 64, 4096)
-        }
-        found[f"Storage, D={width}"] = {
-            storage: replace(base, storage=storage) for storage in ("float32", "transposed", "float64")
-        }
-    return found
+        yield from (square(base, side) for side in (100, 1000, 10_000, 100_000))
+        yield from (replace(base, rows=100, terms=10**6), replace(base, rows=10**6, terms=100))
+        yield from (replace(base, v_width=columns) for columns in (4, 16, 64, 256))
+        yield from (square(base, int(BASE_POINTS / batch**0.5), batch=batch) for batch in (4, 64, 4096))
+        yield from (replace(base, storage=storage) for storage in ("transposed", "float64"))
 
 
-POINTS = list(
-    dict.fromkeys(point for each in FORMULAS for panel in panels(each).values() for point in panel.values())
-)
+POINTS = [point for formula in FORMULAS for point in _points(formula)]
 
 
 def workload(point):

@@ -2,7 +2,6 @@
 
 import os
 import time
-from contextlib import contextmanager
 
 import torch
 
@@ -15,16 +14,6 @@ IDLE_SHARE = 0.1
 def use_all_cores():
     os.environ["OMP_NUM_THREADS"] = str(CORES)  # KeOps may load an OpenMP runtime of its own
     torch.set_num_threads(CORES)
-
-
-@contextmanager
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def wait_until_asleep():

@@ -20,10 +20,10 @@ from lazyops import LazyTensor
 # On a CPU a chunk should stay in the cache, and be small enough for malloc to reuse its pages.
 CHUNK_ELEMENTS = {"cuda": 2**29, "cpu": 2**21}
 SHORTEST_SCALED_AXIS = 128
-# "serial" is the LazyTensor spelling on one thread.
-OURS = ("lazyops", "fuse", "fast", "serial")
-DENSE_PEERS = ("keops", "compile", "eager")
-PEERS = (*DENSE_PEERS, "tree")
+# Beyond this many dimensions, users of torch take distances from a matrix product.
+WIDEST_DIFFERENCES = 8
+OURS = ("lazyops", "fuse", "fast")
+PEERS = ("keops", "compile", "eager", "tree")
 
 
 def _pairwise_result_shape(x, y, *weights):
@@ -36,7 +36,7 @@ class Workload:
     # Takes a function that scales the length of a long axis.
     inputs: Callable[[Callable[[int], int]], tuple]
     lazy: Callable
-    # The dense formula. torch.compile gets it whole, and the float64 reference comes from it.
+    # The dense formula, from which the float64 reference comes.
     dense: Callable
     # Row r of the result needs row r of this many leading inputs, and all of the others.
     row_inputs: int = 1
@@ -49,6 +49,8 @@ class Workload:
     copy: Callable | None = None
     # What `fuse` gets, if that is not `dense`.
     plain: Callable | None = None
+    # What torch.compile gets, if that is not `dense`.
+    compiled: Callable | None = None
     # Whether the gradients to all inputs are timed too.
     backward: bool = False
     cotangent_shape: Callable = _pairwise_result_shape
@@ -65,8 +67,8 @@ class Workload:
         if column == "fuse":
             return lazyops.fuse(self.plain or self.dense)
         if column == "compile":
-            return torch.compile(self.dense, dynamic=False)
-        ours = {"lazyops": self.lazy, "serial": self.lazy, "fast": self._fast}
+            return torch.compile(self.compiled or self.dense, dynamic=False)
+        ours = {"lazyops": self.lazy, "fast": self._fast}
         return ours.get(column) or getattr(self, column)
 
     def make_inputs(self, device, scale):
@@ -163,6 +165,10 @@ def kernel_sum(description, inputs, kernel, expanded=expanded_distances, **field
     )
 
 
+def _by_product(width, through):
+    return through(expanded_distances) if width > WIDEST_DIFFERENCES else None
+
+
 def point_count(points):
     return points.shape[:-1].numel()
 
@@ -183,8 +189,14 @@ def gaussian(rows, terms, width, weights=torch.randn, backward=False, **fields):
     def inputs(scaled):
         return *data.unit(scaled(rows), scaled(terms), width)[:2], weights(scaled(terms), 1)
 
+    def through(distances):
+        return lambda x, y, v: weighted_sum((-distances(x, y)).exp(), v)
+
     description = f"Gaussian sum{' and gradients' * backward}, {shape_text(rows, terms, width)}"
-    return kernel_sum(description, inputs, lambda d2: (-d2).exp(), backward=backward, **fields)
+    compiled = _by_product(width, through)
+    return kernel_sum(
+        description, inputs, lambda d2: (-d2).exp(), backward=backward, compiled=compiled, **fields
+    )
 
 
 def with_bandwidth(rows, terms, width, points, laplacian=False, backward=False, **fields):
@@ -217,6 +229,7 @@ def log_sum_exp(rows, terms, width, **fields):
         through(dense_distances),
         eager=in_row_chunks(through(expanded_distances), len),
         keops=keops,
+        compiled=_by_product(width, through),
         **fields,
     )
 
@@ -236,6 +249,7 @@ def search(name, sizes, reduce, keops_reduce, tree, points=data.normal, fewest_t
         # Each chunk reads all of y, which must not outweigh its distances.
         eager=in_row_chunks(through(expanded_distances), len, fewest_rows=width),
         keops=lambda x, y: keops_reduce(keops_distances(x, y)),
+        compiled=_by_product(width, through),
         tree=tree if width <= trees.MAX_WIDTH else None,
         **fields,
     )

@@ -1,4 +1,9 @@
-"""Time generated formulas under `fuse` beside dense torch, check the promises, and list the worst first."""
+"""Time generated formulas under `fuse` beside dense torch, check the promises, and list the worst first.
+
+The peer is torch.compile on a GPU, and eager torch on a CPU, for second derivatives and where torch.compile
+fails. A time is the least of up to four calls, during which the other workers are paused. The status is 1 if
+a formula breaks a promise or gives no result.
+"""
 
 import argparse
 import json

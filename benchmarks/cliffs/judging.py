@@ -1,4 +1,9 @@
-"""A formula's results and derivatives, and whether they keep the promise on accuracy."""
+"""A formula's results and derivatives, and whether they keep the promise on accuracy.
+
+Each is compared whole with eager torch in float64. Where a sum cancels or two terms nearly tie, eager torch's
+own error can be small by luck. So a result also passes if the reference itself moves as far when the inputs
+move by a few epsilons. The summary names the seeds that pass in this way.
+"""
 
 import math
 
