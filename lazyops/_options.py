@@ -53,6 +53,12 @@ def options(
         cache. It overrides the `LAZYOPS_TUNE` variable.
 
     An option that is not given keeps its value.
+
+    Tuning tries up to five rivals for each choice that holds 5% of the estimated time. A rival must be 3%
+    quicker, and give the same result up to rounding. A winner serves all lengths within the same powers of
+    two, and `explain()` and `source()` show it under `tune=True`. It may change a result's last bits, so runs
+    repeat only while the cache keeps it. A backward pass is tuned if its forward pass was. Nothing is tuned
+    on the "torch" backend, in Triton's interpreter, while a CUDA graph captures, or in `Streamed`.
     """
     changes: dict[str, Any] = {}
     for name, value, allowed in (

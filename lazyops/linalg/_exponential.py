@@ -26,7 +26,32 @@ class MatrixExp:
     tensor([[1., 2.],
             [0., 1.]])
 
-    It has derivatives of every order. A matrix with a NaN or an infinity gives NaN, and affects no other.
+    It takes a tensor of any strides, a NumPy array or a LazyTensor, real or complex, and has derivatives of
+    every order. Halves are computed as float32. It raises `ShapeError` unless the matrices are square, and
+    `DTypeError` for integers. Under `fuse` its operand is stored first, so it must not be pairwise. A matrix
+    with a NaN or an infinity, or whose float64 1-norm overflows, gives NaN and affects no other.
+
+    The method is that of Bader, Blanes and Casas (Mathematics 2019, 7, 1174): a Taylor polynomial of degree
+    up to 18, with scaling and squaring. Each matrix gets its own degree and squarings from its 1-norm. The
+    identity is kept apart, so that a large entry does not round away a small one. The gradient is the
+    adjoint Fréchet derivative, whose accuracy does not depend on the size of the cotangent.
+
+    `matrix_exp.explain(a)` says which of these paths runs:
+
+    - Real matrices up to 64×64 take one kernel on a GPU, and up to 32×32 on a CPU. It computes in float64,
+      which is up to 64 times slower than float32 on consumer GPUs. Its first call takes seconds to compile.
+    - On a GPU, float32 matrices from 5×5 with a 1-norm under 12 and no diagonal entry under -2 take the
+      tensor cores in that kernel, at float32's accuracy.
+    - Larger or complex ones take batched matmuls in double precision, or in single on MPS. So do those from
+      5×5 on GPUs before Ampere, and derivatives from 33×33 on cards other than capability 8.0 and 9.0. This
+      path waits for the device, so a CUDA graph cannot capture it, and its last bits are those of the BLAS.
+      It is slower than torch's function for small batches and on a CPU.
+
+    For float32 on an H200, the largest relative errors in norm were 1.7e-6 from 5×5 to 64×64 and 6e-8
+    otherwise, where torch's reached 3e-4. That covers values and gradients, 1-norms from 1e-8 to 30, and up
+    to 1e3 for skew, negative definite and Markov matrices. An entry that is made of factors under about 1e-5
+    has fewer correct digits of its own: pass float64 if it matters. `precision="fast"`, autocast and torch's
+    TF32 switches change nothing.
     """
 
     __name__ = "matrix_exp"

@@ -148,7 +148,20 @@ matmul = Product(
     tensor([3., 6., 9.])
 
     It takes tensors, NumPy arrays and LazyTensors, and returns a tensor, or with `lazy=True` a LazyTensor.
-    `matmul.explain(a, b)` says whether torch or generated kernels run, and why.
+    Inside a fused function it is part of the formula. `matmul.explain(a, b)` says whether torch or generated
+    kernels run, and why. Sparse tensors always go to torch. So does any other product, unless:
+
+    - neither stride of a matrix is 1, or its rows overlap, as in `x[::2, ::2]` or `s.unfold(0, 100, 1)`;
+    - the batch axes have no single stride after broadcasting, as in `(B, 1, N, K) @ (1, C, K, M)`;
+    - a matrix needs a gradient, and the other operand's batch cannot join its rows;
+    - an operand repeats its elements, and needs a gradient or is converted by autocast;
+    - torch is set to round float32 operands to TF32 or bfloat16, and `precision` is not "fast";
+    - the operands are integers on a GPU, or halves on a CPU that are not dense;
+    - an operand is a formula.
+
+    The kernels never store a broadcast or overlapping operand at its whole shape, and the gradient of lazy
+    windows goes straight to the tensor under them. A large product may pack an operand's own elements, and
+    keep a float32 copy of the result. Where torch's copy is affordable, `torch.matmul` is often quicker.
     """,
 )
 bmm = Product(torch.bmm, """As `matmul`, for shapes (B, N, L) and (B, L, M).""")

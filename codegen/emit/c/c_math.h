@@ -4,6 +4,10 @@
 // Functions are scalar and select where they might branch, so that gcc and clang vectorise the loops
 // around them for any processor. c_math.py copies definitions out one by one, each with the comment right
 // above it, so a definition comes after all that it uses.
+//
+// They are within 2.5 ulp (erfinv 3, float64 erfc about 4), and right at NaN, infinity and underflow. lgamma,
+// and in float64 tan and pow, call the system's library an element at a time. So do float64 sin and cos from
+// 2^32 on, and fmod for a quotient beyond 2^21, or 2^50 in float64.
 
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")

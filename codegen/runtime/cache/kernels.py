@@ -1,4 +1,25 @@
-"""Finds a compiled module in memory or on disk, or builds it, in one thread at a time."""
+"""Finds a compiled module in memory or on disk, or builds it, in one thread at a time.
+
+Lengths and Python numbers are arguments of a kernel, so a formula has one module for each class of lengths
+and layouts. The classes differ in:
+
+- the schedule, its tile, what it packs, and which axis has the lanes. A short axis, or a row that stays in
+  registers, has a tile of its length rounded up to a power of two;
+- the number of rows, if up to 16 share a pass over a long axis;
+- whether a loop or a scan is split over the grid, and whether a sum is long enough to need two levels;
+- whether contiguous lengths, strides, offsets and addresses are multiples of 16, and any stride up to 16;
+- whether a slice starts at 0, and whether two reductions have one length and so share a loop;
+- whether a mask fills with 0, 1 or an infinity, and on how many levels its tiles are searched;
+- under a block mask, the typical size of its blocks and a row's most ranges, each to a power of two;
+- for `topk`, the width of its groups, and the k of one that stays in registers;
+- which values are stored in tables, along which axes those are cut, and whether the last strip is shorter;
+- on the tensor cores, whether rejected rows are repaired in parts;
+- on a CPU, the width of a product's panels, and which reads are prefetched;
+- 32-bit or 64-bit offsets.
+
+A kernel that has been loaded onto a GPU stays there, since a CUDA graph may refer to it. Triton's own cache
+is neither read nor written.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Tiles for the matrix exponential: a matrix to a thread if it is tiny, and else to a program."""
+"""Tiles for the matrix exponential: a matrix to a thread if it is tiny, and else to a program.
+
+Some kernels spill their float64 matrices on every card: with Triton 3.6, from 1.5 to 4.6 KiB a thread at
+64 x 64, and 2.3 KiB for the derivative at 4 x 4. The ways that avoid it took 2 to 13 times as long.
+"""
 
 from __future__ import annotations
 

@@ -52,7 +52,21 @@ def associative_scan(
 
     `combine` is plain torch code on slices without that dimension, and must keep their shapes and dtypes. It
     must be associative, and need not be commutative. `reverse` scans the flipped tensors and flips them back.
-    The result has the form of `xs`, and holds tensors, or with `lazy=True` LazyTensors.
+    The result has the form of `xs`, and holds tensors, or with `lazy=True` LazyTensors. The tensors may
+    differ in shape and dtype, but not in their length along `dim`. Integers keep their dtype.
+
+    `combine` is traced once, with autocast off. It cannot branch on its arguments, or apply an operation
+    that the compiler lacks to them, such as `linalg.solve`. Build its results with `stack` or `cat`, and not
+    by writing into `empty_like`. Tensors in its closure get gradients. A changed number in it compiles
+    nothing, unless it becomes 0, ±1 or infinite.
+
+    An elementwise state, or one of up to 20 numbers that `combine` mixes, takes one pass. A larger one is
+    combined level by level, in about 3 log₂ n kernels and with twice the work of a loop. Under `fuse` or
+    with `lazy=True`, those levels compile again for every length.
+
+    A float32 `combine` of sums, products and choices is computed in float64, so that a slow decay stays
+    accurate. With other functions, or with `precision="fast"`, only the carry between blocks is. In the
+    gradient zero times anything is 0, so a NaN stays within its segment of a segmented scan.
     """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(associative_scan)(combine, xs, dim, reverse, lazy=lazy)

@@ -99,7 +99,9 @@ class Binnable(Reducible):
         >>> (x[:, None] - x).abs().histc(3, 0, 3)
         tensor([3., 2., 4.])
 
-        If `min` equals `max`, the range is that of the data, and the host waits for it.
+        If `min` equals `max`, the range is that of the data, and the host waits for it. Counts are exact,
+        and are rounded once to the dtype. Halves find their bins in float32. On a GPU, more than 8,192 counts
+        or 4,096 sums do not fit in shared memory, and take about eight times as long.
         """
         node, count, low, high = self._node, _count_of("histc", bins), _number(min), _number(max)
         if node.dtype is torch.bool or not (node.dtype.is_floating_point or device_of(node).type != "cpu"):
@@ -119,7 +121,8 @@ class Binnable(Reducible):
     ) -> Histogram:
         """Each bin's count or total `weight`, and the edges. `bins` is a number of equal ones, or the edges.
 
-        Without edges or a `range`, the range is that of the data, and the host waits for it.
+        Without edges or a `range`, the range is that of the data, and the host waits for it. Unlike torch's,
+        it runs on a GPU, and `weight` gets a gradient.
         """
         node, weights = self._node, None if weight is None else node_of(weight)
         edges = given if isinstance(given := operand_of(bins), Node) and given.shape else None
@@ -155,7 +158,7 @@ class Binnable(Reducible):
     def bincount(self, weights: Any = None, minlength: int = 0, *, lazy: bool = False) -> Result:
         """How often each integer from 0 on occurs in a vector, or its total weight.
 
-        The host waits for the largest, which decides the result's length.
+        The host waits for the largest, which decides the result's length. `weights` get a gradient.
         """
         node, terms, least = self._node, None if weights is None else node_of(weights), _number(minlength)
         if node.numel and (node.dtype.is_floating_point or node.dtype is torch.bool):
@@ -185,7 +188,8 @@ class Binnable(Reducible):
         >>> torch.zeros(3).index_add(0, d.long(), d)
         tensor([0.5000, 2.5000, 2.0000])
 
-        If these elements are themselves pairwise, torch takes a strip of them at a time.
+        If these elements are themselves pairwise, torch takes a strip of them at a time. To check the indices
+        takes one more pass over them, unless `check_bounds=False`. Long sums of floats are added in float64.
         """
         given, alpha = (self._node, dim, node_of(index), node_of(source)), _number(alpha)
         places, terms = scatters.along_index("index_add", *given)
@@ -237,6 +241,9 @@ class Binnable(Reducible):
     def scatter_reduce(
         self, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True, lazy: bool = False
     ) -> Result:
-        """As `scatter_add`, where `reduce` is "sum", "prod", "mean", "amax" or "amin"."""
+        """As `scatter_add`, where `reduce` is "sum", "prod", "mean", "amax" or "amin".
+
+        A product of floats adds logarithms in float64. One of integers visits all terms for each place.
+        """
         given = self._node, dim, node_of(index), node_of(src)
         return self._merged("scatter_reduce", given, reduce, include_self, lazy)

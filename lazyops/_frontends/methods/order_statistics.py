@@ -83,7 +83,9 @@ class Rankable(Binnable):
         >>> (x[:, None] - x).abs().median()
         tensor(1.)
 
-        With a `dim` it gives the values and their indices. torch takes many rows in strips.
+        With a `dim` it gives the values and their indices. Each pass over the elements settles some bits of
+        the result, so on a GPU float32 takes three passes and float64 five, and the host does not wait. That
+        serves up to 16 rows, or 256 that are flattened tables. torch takes more rows in strips.
         """
         return self._median("median", dim, keepdim, lazy)
 

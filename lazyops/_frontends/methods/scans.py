@@ -26,14 +26,21 @@ class Scannable(Rankable):
     def cumsum(
         self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
     ) -> Result:
-        """The running sum along a dimension, from its end if `reverse`."""
+        """The running sum along a dimension, from its end if `reverse`.
+
+        Bools and integers accumulate in int64, and halves in float32.
+        """
         return self._running("sum", dim, dtype, reverse, lazy)
 
     @tensor_unless_lazy
     def cumprod(
         self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False, lazy: bool = False
     ) -> Result:
-        """The running product. Its gradient is right at zeros."""
+        """The running product. Its gradient is right at zeros.
+
+        float32 is computed in float64, as the errors of its factors would add up. A product of finite
+        numbers is never NaN: where overflow meets a zero it is 0.
+        """
         return self._running("prod", dim, dtype, reverse, lazy)
 
     def _running_extreme(self, name: str, dim: int, reverse: bool, lazy: bool) -> ValuesAndIndices:
@@ -43,7 +50,8 @@ class Scannable(Rankable):
     def cummax(self, dim: int, *, reverse: bool = False, lazy: bool = False) -> ValuesAndIndices:
         """The running maximum and its index, as `(values, indices)`.
 
-        NaN wins, and of equal values the one that is met last.
+        NaN wins, and of equal values the one that is met last. With `reverse`, indices still count from the
+        start. A gradient reaches only the winner, even if it is infinite or NaN.
         """
         return self._running_extreme("max", dim, reverse, lazy)
 
@@ -68,7 +76,9 @@ class Scannable(Rankable):
         >>> (lazyops.arange(3)[:, None] > lazyops.arange(3)).nonzero().tolist()
         [[1, 0], [2, 0], [2, 1]]
 
-        It is never lazy, and gives an int64 tensor (count, ndim), or with `as_tuple` its columns.
+        It is never lazy, and gives an int64 tensor (count, ndim), or with `as_tuple` its columns. The host
+        waits for the count, so `vmap` and CUDA graphs cannot take it. The "torch" backend on a GPU waits once
+        for each block.
         """
         return nonzero_positions(self._node, as_tuple)
 
