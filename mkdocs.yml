@@ -24,33 +24,28 @@ markdown_extensions:
 nav:
   - Overview: index.md
   - tutorial.md
+  - Recipes:
+      - attention.md
+      - losses.md
+      - points.md
+      - Kernel methods: kernels.md
+      - recurrences.md
+      - projects.md
+      - keops.md
+      - scale.md
+  - speed.md
   - Writing formulas:
+      - Dense code with @fuse: fuse.md
       - operations.md
       - torch-functions.md
-      - selections.md
-      - Scans and nonzero: scans.md
-      - Complex numbers: complex.md
-      - Masks and ragged batches: blocks.md
-      - matmul.md
-      - matrix-exp.md
-      - Dense code with @fuse: fuse.md
-      - attention.md
-      - points.md
-      - bins.md
+      - masks.md
       - gradients.md
       - precision.md
       - limits.md
-  - Built on top:
-      - keops.md
-      - kernels.md
-      - scale.md
   - Under the hood:
       - Reading explain() and source(): inspecting.md
       - running.md
-      - cpu.md
-      - tensor-cores.md
       - benchmarks.md
-      - sweeps.md
       - architecture.md
       - testing.md
   - Notebooks:
@@ -59,6 +54,8 @@ nav:
       - notebooks/03_optimal_transport.md
       - notebooks/04_scans_windows_matrix_exp.md
       - notebooks/05_falkon.md
+      - notebooks/06_attention_and_losses.md
+      - notebooks/07_point_clouds.md
   - changelog.md
   - Reference:
       - reference.md
