@@ -58,7 +58,7 @@ MAIN = {
     "gauss3-thin": w.gaussian(100, 10_000_000, 3),
     "lse3": w.log_sum_exp(*SQUARE, 3),
     "gauss64": w.gaussian(*SQUARE, 64),
-    "gauss64-grad": w.gaussian(*SQUARE, 64, backward=True, wanted=("lazyops", "fuse", "keops", "compile")),
+    "gauss64-grad": w.gaussian(*SQUARE, 64, backward=True, wanted=("lazyops", "fuse", "keops")),
     "lse64": w.log_sum_exp(*SQUARE, 64),
     "knn3": w.neighbours(*QUERIES, 3),
     "knn128": w.neighbours(*QUERIES, 128, wanted=WITHOUT_COMPILE),

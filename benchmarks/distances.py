@@ -26,6 +26,11 @@ def expanded_distances(x, y):
     return (torch.addmm if x.ndim == 2 else torch.baddbmm)(norms, x, y.mT, alpha=-2)
 
 
+def product_distances(x, y):
+    """For torch.compile, which stores the product alone and fuses the rest into its reader."""
+    return (x * x).sum(-1, keepdim=True) + (y * y).sum(-1) - 2 * (x @ y.mT)
+
+
 def lazy_distances(x, y):
     x_i, y_j = paired(LazyTensor(x), LazyTensor(y))
     return x_i.sqdist(y_j)

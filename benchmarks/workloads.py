@@ -13,6 +13,7 @@ from benchmarks.distances import (
     keops_distances,
     keops_tensor,
     lazy_distances,
+    product_distances,
 )
 from benchmarks.mistakes import wrong_picks
 from lazyops import LazyTensor
@@ -166,7 +167,7 @@ def kernel_sum(description, inputs, kernel, expanded=expanded_distances, **field
 
 
 def _by_product(width, through):
-    return through(expanded_distances) if width > WIDEST_DIFFERENCES else None
+    return through(product_distances) if width > WIDEST_DIFFERENCES else None
 
 
 def point_count(points):
