@@ -4,6 +4,8 @@
     AtRunTime({i: between(first, last), j: ...})[j <= i]      # expressions, for a kernel to evaluate
 
 They hold in the lanes that exist, and not in those past the end of an axis.
+
+The errors of the tensor cores are not covered.
 """
 
 from __future__ import annotations

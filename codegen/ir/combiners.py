@@ -1,4 +1,7 @@
-"""A user's combine function in the IR."""
+"""A user's combine function in the IR.
+
+It has no identity and its order matters, so nothing masks a scan's lanes and the first block takes no carry.
+"""
 
 from __future__ import annotations
 

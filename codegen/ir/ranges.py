@@ -3,6 +3,8 @@
 Until its kernel is decided, such a fold is one loop, whose stop is a marker that holds the tables. Its span
 counts the visited terms alone, so a part of a split loop has its share of the work. It is always one of its
 task's outer loops.
+
+Tiles of rows are not aligned to the blocks of a mask, so no schedule needs a grid that depends on the data.
 """
 
 from __future__ import annotations

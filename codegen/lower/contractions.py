@@ -2,6 +2,9 @@
 
 What becomes a dot, and of which kind, follows from the product alone. So it has the same bits in a forward
 and a backward pass, and a softmax's best score cancels against a shift that the other has found.
+
+A float32 or float64 product that is compared stays a sum in sequence, unless only an extreme within each pair
+sees it, as in MaxSim, or it is the score of a softmax with a gradient.
 """
 
 from __future__ import annotations

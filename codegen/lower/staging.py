@@ -1,6 +1,9 @@
 """Decides which steps of a formula are stored in memory. Everything else is recomputed where it is used.
 
 Only what is of the order of the inputs and outputs may be stored, so memory stays linear.
+
+A step is stored for one of four reasons: its cost would be multiplied, it is a sum that must have one value
+(`comparisons.py`), it is quicker on its own, or its kernel would be too large to compile quickly.
 """
 
 from __future__ import annotations

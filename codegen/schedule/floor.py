@@ -1,6 +1,10 @@
 """The floor: any formula, with its products as dots and its other loops apart, on strips of stored pairs.
 
 It takes about as long as dense torch at worst, where one kernel for all would multiply the work by a width.
+
+A formula whose only long sums on pairs are dots always takes this program, so that they have the same bits in
+both passes. For any other, `pipeline.py` compares the two estimates. On a CPU a dot is a plain sum again, for
+the product schedule. The torch backend multiplies in float64, where no setting of torch's costs accuracy.
 """
 
 from __future__ import annotations

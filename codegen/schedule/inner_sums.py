@@ -1,4 +1,8 @@
-"""Long reductions inside a term, whose last bits depend on the schedule."""
+"""Long reductions inside a term, whose last bits depend on the schedule.
+
+The vectors schedule, which many columns and gradients need, sums in a tree. If a softmax's scores can reach
+it, all of the program's direct kernels take that tree, in an order that no layout changes.
+"""
 
 from __future__ import annotations
 

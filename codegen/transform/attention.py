@@ -2,6 +2,9 @@
 
 Each loop over scores first becomes a task that stores its result. A softmax's sum then takes in its
 logsumexp, loops over the same scores are joined, and so are the maps that read their results.
+
+These rewrites look only through conversions that keep values, or that round weights to the product's own
+halves.
 """
 
 from __future__ import annotations

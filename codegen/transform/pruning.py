@@ -1,4 +1,9 @@
-"""Whether a box of terms can still matter to a row, given the state that the row has so far."""
+"""Whether a box of terms can still matter to a row, given the state that the row has so far.
+
+Each row is tested on its own, so a tile that spans two clusters costs no more than two tiles. A sum keeps the
+sizes of what it has added, to know its rounding, and adds its leaves with compensation, or thousands of small
+ones would be lost.
+"""
 
 from __future__ import annotations
 

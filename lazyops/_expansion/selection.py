@@ -3,6 +3,8 @@
 The axis is cut into groups, and one pass finds the best value of each. The k best elements lie in the k best
 groups, so only the members of those are looked at again. Where a mask may leave each row a narrow band, a
 table of all groups would be mostly infinities, so that pass keeps only a list of the best.
+
+A few more candidates than k are found with sums in any order, and ranked by sums in sequence.
 """
 
 from __future__ import annotations

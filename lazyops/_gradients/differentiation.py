@@ -1,4 +1,8 @@
-"""A flat graph's derivatives: what its forward pass saves, and the graphs of its gradients and tangents."""
+"""A flat graph's derivatives: what its forward pass saves, and the graphs of its gradients and tangents.
+
+Small results of long loops become extra outputs of the forward pass. Forward mode is the pullback of the
+pullback, and needs no rules.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Reverse mode: one rule for each kind of node, and the sweep that applies them."""
+"""Reverse mode: one rule for each kind of node, and the sweep that applies them.
+
+A logsumexp is a shift and a scaled sum, and the shift has no gradient. For `amax`, sole winners are gathered
+and only tied rows are summed. Halves tie too often for that, and take a mask.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 A value that depends on the lanes and outlives such a loop is held in an array. Loops, scans and tests of all
 lanes come between them.
+
+The compiler picks the instructions, so one source serves AVX2, AVX-512 and NEON, and a loop that is not
+vectorised is still right. Indices are 64-bit, since under `-fwrapv` a 32-bit one turns loads into gathers.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Launches compiled C kernels, without the GIL, on the threads that torch has."""
+"""Launches compiled C kernels, without the GIL, on the threads that torch has.
+
+One foreign call runs all of a call's kernels. It borrows torch's OpenMP pool, so kernels need no OpenMP
+library of their own.
+"""
 
 from __future__ import annotations
 

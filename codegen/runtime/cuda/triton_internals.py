@@ -1,6 +1,8 @@
 """Every use of Triton's interfaces below `triton.jit`: compiling ahead of a launch, and the interpreter.
 
 Importing this module imports Triton.
+
+It runs the compiler's stages itself, because Triton's own cache key hashes its whole installation.
 """
 
 from __future__ import annotations

@@ -1,6 +1,14 @@
 """Attention on the tensor cores: a program holds a tile of rows, and takes the terms a tile at a time.
 
 Halves are multiplied as they are, and float32 as three bfloat16 in six products.
+
+A program finds which tiles of terms its mask leaves, 64 at a time as bits, and walks the full ones and then
+the others. The longest programs start first.
+
+A float32 score has the same pieces and chunks here as in a dot kernel, which may have found its shift. A
+score is scaled, rounded and then shifted, so that the best one cancels however large it is: one fused
+multiply-add for the three would overflow from scores of about 1e9 on. With Triton 3.6, tensor descriptors
+gain little and warp specialisation does not compile, so the kernels use neither.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Scatters, whose terms go to their places by atomic operations. Those to one place take turns."""
+"""Scatters, whose terms go to their places by atomic operations. Those to one place take turns.
+
+Each program adds to a table in shared memory, and that to the result. A table that is too large for this gets
+copies in global memory.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,9 @@
 Both sides are sorted along a curve, and a tile of rows visits only the leaves of a tree of boxes that some
 row needs. Whether that pays depends on the data. So the dense kernels are launched too, and a probe on the
 device lets one of the two run.
+
+A `topk` has no dense kernels. A `nonzero` walks twice, to count and to list, and then sorts each row in
+place.
 """
 
 # ruff: noqa: F401
