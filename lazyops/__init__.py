@@ -8,7 +8,7 @@ from lazyops._codegen.runtime import ResultTooLargeError
 from lazyops._errors import DeviceError, DTypeError, LargeResultWarning, ShapeError, UnsupportedOperationError
 from lazyops._evaluation.evaluate import CacheInfo, cache_clear, cache_info
 from lazyops._frontends.associative import associative_scan
-from lazyops._frontends.fuse.fused import fuse
+from lazyops._frontends.fuse.decorator import fuse
 from lazyops._options import options
 from lazyops._tensor import LazyTensor, arange, block_mask, cat, from_sympy, stack, where
 

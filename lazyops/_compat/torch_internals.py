@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -210,3 +211,16 @@ def outside_checkpoints(outer: Any) -> Iterator[None]:
     finally:
         for hooks in reversed(suspended):
             _push_hooks(*hooks)
+
+
+# Modules
+
+# What `Module.compile()` sets, and a call then takes in the place of `forward` and its hooks.
+COMPILED_CALL = "_compiled_call_impl"
+
+
+def share_distributed_state(module: torch.nn.Module, other: torch.nn.Module) -> None:
+    """`fully_shard` and its kin find a module's state by its identity. They are slow to import."""
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    if module in states:
+        states[other] = states[module]

@@ -49,3 +49,7 @@ def functions(x: Tensor, array: np.ndarray) -> None:
     model = lazyops.solvers.Falkon(kernel).fit(x, x)
     assert_type(model.predict(x), Tensor)
     assert_type(model.predict([[1.0]]), Any)
+
+
+def modules(layer: torch.nn.Linear) -> None:
+    assert_type(lazyops.fuse(layer), torch.nn.Linear)
