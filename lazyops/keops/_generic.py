@@ -67,6 +67,10 @@ class Genred(_Routine):
         """The reduction, as an array, or as a pair for values with indices.
 
         A Vi has shape (..., M, D), a Vj (..., N, D) and a Pm (..., D). Leading axes broadcast.
+
+        With `backend="auto"` host arrays run on the GPU if there is one, unless `config.gpu_available` is set
+        to false or a lazyops backend is chosen. "CPU", "GPU" and its like, and `device_id`, name the device.
+        The result is on the device of the data.
         """
         job = self._bound(args)
         return _calls.evaluate(job, backend=backend, device_id=device_id, ranges=ranges, out=out)

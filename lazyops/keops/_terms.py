@@ -108,16 +108,20 @@ def transposed(root: Term) -> Term:
     return done[root]
 
 
-def text(root: Term) -> str:
-    """In the syntax of formula strings. Variables with data are numbered after the symbolic ones."""
-    formula, variables = flatten([root])
+def variable_names(variables: Sequence[Variable]) -> list[str]:
+    """Those with data are numbered after the symbolic ones."""
     free, names = argument_count(variables), []
     for origin, dim, category in variables:
         names.append(f"Var({origin if isinstance(origin, int) else free},{dim},{category})")
         free += isinstance(origin, Source)
+    return names
+
+
+def spelled(formula: FlatTerms, names: Sequence[str], output: int = 0) -> str:
+    """In the syntax of formula strings."""
     pieces: list[str] = []
     length = 0
-    pending: list[int | str] = [formula.outputs[0]]
+    pending: list[int | str] = [formula.outputs[output]]
     while pending and length < MAX_TEXT:
         item = pending.pop()
         if isinstance(item, str):
@@ -128,10 +132,10 @@ def text(root: Term) -> str:
     return "".join(pieces) + "..." * bool(pending)
 
 
-def _parts(step: FlatTerm, variable_names: Sequence[str]) -> list[int | str]:
+def _parts(step: FlatTerm, names: Sequence[str]) -> list[int | str]:
     name, parameters, operands = step
     if name == "Var":
-        return [variable_names[parameters]]
+        return [names[parameters]]
     if name in INFIX:
         return ["(", operands[0], f" {INFIX[name]} ", operands[1], ")"]
     written = [str(list(each) if isinstance(each, tuple) else each) for each in parameters]

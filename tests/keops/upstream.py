@@ -2,6 +2,10 @@
 
 pip download --no-deps pykeops==2.3
 python -m tests.keops.upstream pykeops-2.3-py3-none-any.whl
+
+None is left out. Those that need a GPU skip themselves without one. `test_block_sparse_reduction` bounds a
+truncation error that depends on its unseeded data. Run alone it can fail, as dense torch does on one draw in
+twelve.
 """
 
 import os

@@ -248,15 +248,19 @@ class Base:
         """The name of the data's dtype, such as "float32", or None if there is no array yet."""
         return _COMPLEX_OF_PARTS.get(self._dtype or "") if self.is_complex else self._dtype
 
+    def _flattened(self) -> tuple[_terms.FlatTerms, list[Variable]]:
+        return _terms.flatten([self._term])
+
     @property
     def formula(self) -> str:
         """The formula as text, in the syntax of `Genred`."""
-        return _terms.text(self._term)
+        formula, variables = self._flattened()
+        return _terms.spelled(formula, _terms.variable_names(variables))
 
     @property
     def variables(self) -> tuple[Any, ...]:
         """The data, in the order of their numbers in `formula`."""
-        found = _terms.flatten([self._term])[1]
+        found = self._flattened()[1]
         return tuple(_as_argument(each) for each in found if isinstance(each.origin, Source))
 
     @property
@@ -280,7 +284,10 @@ def _as_argument(variable: Variable) -> Any:
     if isinstance(source.data, float | list):
         return source.data
     rows = () if variable.category == PARAMETER else (source.length,)
-    return source.data.reshape(*source.batch, *rows, -1 if source.length else variable.dim)
+    data = source.data
+    if _is_complex(data):  # `Genred` takes pairs of real numbers
+        data = (torch if isinstance(data, torch.Tensor) else np).stack([data.real, data.imag], -1)
+    return data.reshape(*source.batch, *rows, -1 if source.length else variable.dim)
 
 
 def _sizes(extent: Extent) -> Shape:

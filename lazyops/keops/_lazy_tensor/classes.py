@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from lazyops._errors import ShapeError
 from lazyops.keops import _calls, _reductions, _settings, _terms
 from lazyops.keops._calls import Job
+from lazyops.keops._generic import Genred, KernelSolve
 from lazyops.keops._lazy_tensor.base import Base, Lazy
 from lazyops.keops._lazy_tensor.mathematics import Mathematics, unary_method
 from lazyops.keops._operations import term
-from lazyops.keops._terms import COLUMN, PARAMETER, ROW, Source
+from lazyops.keops._terms import COLUMN, PARAMETER, ROW, Source, Variable
 
 # An array or a pair of them, or a LazyTensor to be called.
 Result = Any
@@ -67,6 +68,9 @@ class GenericLazyTensor(Mathematics):
     - (index, dimension, category): a symbolic variable, whose data come when a reduction is called.
     """
 
+    # The library's own.
+    _routines: ClassVar[tuple[type[Genred], type[KernelSolve]]]
+
     def reduction(
         self,
         reduction_op: str,
@@ -120,6 +124,48 @@ class GenericLazyTensor(Mathematics):
         if self._pending is None:
             raise ValueError(f"only a reduction can be called, not a formula of shape {self._shape}")
         return self._pending(*args, **self._with_defaults(self._pending.keywords | kwargs))
+
+    @property
+    def callfun(self) -> Genred | KernelSolve:
+        """The `Genred` or `KernelSolve` of a reduction or a solve that was put off.
+
+        `f(*args)` is `f.callfun(*args, *f.variables, **f.kwargs)`. A right-hand side that is not symbolic
+        goes after `args`, and complex numbers are pairs of real ones.
+        """
+        job, unknown = self._put_off("callfun")
+        (formula, variables), reduction = self._flattened(), job.reduction
+        names, (genred, kernel_solve) = _terms.variable_names(variables), self._routines
+        text, *weights = (_terms.spelled(formula, names, output) for output in range(len(formula.outputs)))
+        settings: dict[str, Any] = {"axis": reduction.axis, "use_double_acc": reduction.sums_in_float64}
+        if unknown is not None:
+            return kernel_solve(text, [], names[unknown], **settings)
+        assert reduction.name is not None
+        return genred(
+            text, [], reduction.name, opt_arg=reduction.k, formula2=next(iter(weights), None), **settings
+        )
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """The settings that a reduction which was put off passes to `callfun`."""
+        self._put_off("kwargs")
+        return self._with_defaults(dict(getattr(self._pending, "keywords", {})))
+
+    def _put_off(self, name: str) -> tuple[Job, int | None]:
+        """Its job, and the slot of a solve's unknown."""
+        if self._pending is None:
+            raise AttributeError(f"only a reduction with call=False or symbolic variables has {name}")
+        run, job = self._pending.args
+        return job, run.keywords.get("unknown")
+
+    def _flattened(self) -> tuple[_terms.FlatTerms, list[Variable]]:
+        """A reduction's has its weights too. A solve's unknown is the argument that brings the right side."""
+        if self._pending is None:
+            return super()._flattened()
+        job, unknown = self._put_off("variables")
+        variables = list(job.variables)
+        if unknown is not None and isinstance(variables[unknown].origin, Source):
+            variables[unknown] = variables[unknown]._replace(origin=_terms.argument_count(variables))
+        return job.formula, variables
 
     sum, sum_reduction = _over_any_axis("Sum", "The sum"), _over_pairs("Sum", "The sum")
     min, min_reduction = _over_any_axis("Min", "The minimum"), _over_pairs("Min", "The minimum")

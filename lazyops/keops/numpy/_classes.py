@@ -26,6 +26,7 @@ class KernelSolve(_generic.KernelSolve):
 
 
 LazyTensor._classes = (LazyTensor, ComplexLazyTensor)
+LazyTensor._routines = (Genred, KernelSolve)
 for _public in (LazyTensor, ComplexLazyTensor, Genred, KernelSolve):
     _public.__module__ = "lazyops.keops.numpy"  # as pickles and errors name them
 
