@@ -20,10 +20,15 @@ class Parametrised:
         _, *parameters = inspect.signature(cls.__init__).parameters.values()
         return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
+    def _in_effect(self, name: str, value: Any) -> Any:
+        """What a parameter's value stands for. The default of one with parameters of its own is made anew."""
+        return value
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The parameters by name. With `deep`, also theirs, under names such as `kernel__sigma`."""
         parameters = {name: getattr(self, name) for name in self._parameter_names()}
-        for name, value in list(parameters.items()):
+        for name, given in list(parameters.items()):
+            value = self._in_effect(name, given)
             if deep and hasattr(value, "get_params") and not isinstance(value, type):
                 parameters |= {f"{name}__{inner}": each for inner, each in value.get_params().items()}
         return parameters
@@ -44,7 +49,7 @@ class Parametrised:
             else:
                 changes[name] = value
         for name, inner_changes in nested.items():
-            owner = changes.get(name, getattr(self, name))
+            owner = self._in_effect(name, changes.get(name, getattr(self, name)))
             if not hasattr(owner, "set_params"):
                 raise ValueError(f"cannot set {list(inner_changes)} of {name}, which is {owner!r}")
             changes[name] = copy.copy(owner)
@@ -56,14 +61,18 @@ class Parametrised:
     def __repr__(self) -> str:
         defaults = inspect.signature(type(self).__init__).parameters
         shown = [
-            f"{name}={_brief(value)}"
+            f"{name}={brief(value)}"
             for name in self._parameter_names()
-            if (value := getattr(self, name, None)) is not None or defaults[name].default is not None
+            if not _is_unset(value := getattr(self, name, None), defaults[name].default)
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def _brief(value: Any) -> str:
+def _is_unset(value: Any, default: Any) -> bool:
+    return value is default and (value is None or value is False)
+
+
+def brief(value: Any) -> str:
     if isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 1:
         return f"<{type(value).__name__} of shape {tuple(value.shape)}>"
-    return repr(value)
+    return repr(value).removeprefix("Parameter containing:\n")

@@ -34,10 +34,17 @@ def all_reduce(node: Any, group: Any = None) -> Any:
     ValuesAndIndices(values=tensor(1.), indices=tensor(1))
 
     `node` is what a reduction or `matmul` returns with `lazy=True`, or a tuple of those. The whole axis is
-    the shards in the order of the ranks, and indices count along it. Shards may be uneven or empty.
+    the shards in the order of the ranks, and indices count along it. Shards may be uneven, empty or shorter
+    than k: once a process group exists, a lazy `max` or `topk` of too few elements is built without an error,
+    for this function alone. Of several reduced axes any may be the sharded one, but for an `argmax` over all
+    axes it must be the first.
+
+    A rank sends its sum, which is added in float64, its best values with their indices, a shift and a scaled
+    sum for `logsumexp`, its mean and sums of deviations for `var` and `std`, or else its own result. Except
+    for sums, each rank holds the states of all, which takes the result's size times the number of ranks.
 
     If every rank takes the same loss of the result, each gets the gradient of its own shard. For a
-    tensor that the ranks share, see `replicated`.
+    tensor that the ranks share, see `replicated`. There are no second derivatives.
     """
     ranks, items = Ranks("all_reduce", group), node if isinstance(node, tuple | list) else [node]
 
@@ -71,7 +78,7 @@ def replicated(tensor: Tensor, group: Any = None) -> Tensor:
     tensor(3.)
 
     Its gradient is then summed over the ranks, so all must run the backward pass. Unmarked, it gets only the
-    share of this rank's shard.
+    share of this rank's shard. That goes too for a result of `all_reduce` that enters another such formula.
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"replicated takes a tensor, not {type(tensor).__name__}")

@@ -36,6 +36,10 @@ class OneProcess:
         result = work()
         return result, [summary(result)]
 
+    def gathered(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. It is pickled, so it should be small and on the CPU."""
+        return self.exchange(work, lambda result: result)[1]
+
     def require_equal(self, what: str, values: Sequence[Any]) -> None:
         """Of values that came from `exchange`."""
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
+import numbers
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lazyops._arguments import as_tensor
+from lazyops._arguments import as_tensor, require_number
 from lazyops._errors import ShapeError
 
 
@@ -23,6 +25,24 @@ class Operands(NamedTuple):
 def float_dtype(*tensors: Tensor | None) -> torch.dtype:
     dtype = functools.reduce(torch.promote_types, [each.dtype for each in tensors if each is not None])
     return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
+def parameter_like(value: Any, points: Tensor) -> Any:
+    """A number stays one, and becomes an argument of the compiled code."""
+    if isinstance(value, numbers.Real):
+        return float(value)
+    dtype = torch.promote_types(points.dtype, torch.float32)
+    if not isinstance(value, Tensor):
+        listed = value.tolist() if hasattr(value, "tolist") else value  # torch refuses some arrays
+        return torch.tensor(listed, dtype=dtype, device=points.device)
+    return value if (value.dtype, value.device) == (dtype, points.device) else value.to(points.device, dtype)
+
+
+def require_scalar(what: str, value: Any) -> None:
+    if not isinstance(value, Tensor) and not getattr(value, "ndim", 0):
+        require_number(what, value, minimum=-math.inf)
+    elif as_tensor(value, what).numel() != 1:
+        raise ShapeError(f"{what} must have one value, but has shape {tuple(value.shape)}")
 
 
 def points(name: str, x1: Any, x2: Any) -> tuple[Tensor, Tensor]:

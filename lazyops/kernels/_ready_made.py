@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import math
-import numbers
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,48 +13,15 @@ from torch.linalg import vector_norm
 from lazyops._arguments import as_tensor, require_number
 from lazyops._compat import torch_internals
 from lazyops._errors import ShapeError
-from lazyops.kernels._kernel import Kernel
-from lazyops.kernels._tracing import Pairs
-
-K = TypeVar("K", bound="_ReadyMade")
+from lazyops.kernels._kernel import ReadyMade
+from lazyops.kernels._operands import parameter_like, require_scalar
 
 MAX_NU = 12.5
 # exp(-x) is zero from here on, even in float64.
 _VANISHING = 750.0
 
 
-class _ReadyMade(Kernel):
-    def _check(self) -> None:
-        """Raise if a parameter makes no sense."""
-
-    def set_params(self: K, **parameters: Any) -> K:
-        """Change parameters and return this kernel. A bad value changes nothing."""
-        Kernel.set_params(copy.copy(self), **parameters)._check()
-        return super().set_params(**parameters)
-
-    def _frozen(self) -> Kernel:
-        frozen = copy.copy(self)
-        for name, value in vars(self).items():
-            vars(frozen)[name] = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
-        return frozen
-
-    def _pairs(self, x1: Tensor, x2: Tensor, dtype: torch.dtype) -> Pairs:
-        # All that these run in torch is the conversion of their parameters.
-        return Pairs(super()._pairs(x1, x2, dtype).matrix, follows_points=True)
-
-
-def _like(value: Any, points: Tensor) -> Any:
-    """A number stays one, and becomes an argument of the compiled code."""
-    if isinstance(value, numbers.Real):
-        return float(value)
-    dtype = torch.promote_types(points.dtype, torch.float32)
-    if not isinstance(value, Tensor):
-        listed = value.tolist() if hasattr(value, "tolist") else value  # torch refuses some arrays
-        return torch.tensor(listed, dtype=dtype, device=points.device)
-    return value if (value.dtype, value.device) == (dtype, points.device) else value.to(points.device, dtype)
-
-
-class _Radial(_ReadyMade):
+class _Radial(ReadyMade):
     def __init__(self, sigma: Any = 1.0) -> None:
         self.sigma = sigma
         self._check()
@@ -68,13 +33,16 @@ class _Radial(_ReadyMade):
         elif not torch_internals.in_transform():
             if isinstance(sigma, Tensor | np.ndarray):
                 sigma = as_tensor(sigma, what)
-            values = _like(sigma, torch.empty(0, dtype=torch.float64, device="cpu"))
+            values = parameter_like(sigma, torch.empty(0, dtype=torch.float64, device="cpu"))
             if not (values > 0).all():
                 raise ValueError(f"{what} must be above 0 in every dimension, but is {values.tolist()}")
 
+    def _measures(self) -> set[str]:
+        return {"distance"}
+
     def _gaps(self, x_i: Tensor, y_j: Tensor) -> tuple[Tensor, Any]:
         """The differences, and a factor for their norm. One bandwidth for all dimensions is in the factor."""
-        sigma = _like(self.sigma, x_i)
+        sigma = parameter_like(self.sigma, x_i)
         if isinstance(sigma, float):
             return x_i - y_j, 1 / sigma
         if sigma.numel() == 1:
@@ -97,7 +65,7 @@ class Gaussian(_Radial):
     >>> lazyops.kernels.Gaussian(2.0)(torch.tensor([[0.0]]), torch.tensor([[0.0], [2.0]]))
     tensor([[1.0000, 0.6065]])
 
-    `sigma` is a number or a tensor, with one value or one for each dimension.
+    `sigma` is a number or a tensor, with one value or one for each dimension. Changing it compiles nothing.
     """
 
     def fn(self, x_i: Tensor, y_j: Tensor) -> Tensor:
@@ -133,7 +101,8 @@ class Matern(_Radial):
     >>> lazyops.kernels.Matern(1.0, nu=1.5)(torch.tensor([[0.0]]), torch.tensor([[0.0], [1.0]]))
     tensor([[1.0000, 0.4834]])
 
-    `nu` is one of 0.5, 1.5, 2.5, ..., 12.5, or infinity for the Gaussian.
+    `nu` is one of 0.5, 1.5, 2.5, ..., 12.5, or infinity for the Gaussian. At distance zero the value and the
+    gradient are exact. From `nu` = 1.5 so are the second derivatives, but the fourth and higher are 0 there.
     """
 
     def __init__(self, sigma: Any = 1.0, nu: float = 1.5) -> None:
@@ -169,7 +138,7 @@ class Matern(_Radial):
         return curved
 
 
-class Polynomial(_ReadyMade):
+class Polynomial(ReadyMade):
     """(gamma x·y + coef0) ** degree. As in scikit-learn, `gamma` is by default 1 / D.
 
     >>> lazyops.kernels.Polynomial(2, 1.0, 1.0)(torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, 1.0]]))
@@ -182,22 +151,20 @@ class Polynomial(_ReadyMade):
 
     def _check(self) -> None:
         require_number("Polynomial: degree", self.degree, minimum=0)
-        for name, value in (("gamma", 1 if self.gamma is None else self.gamma), ("coef0", self.coef0)):
-            if not isinstance(value, Tensor):
-                require_number(f"Polynomial: {name}", value, minimum=-math.inf)
-            elif as_tensor(value, f"Polynomial: {name}").numel() != 1:
-                raise ShapeError(
-                    f"Polynomial: {name} must have one value, but has shape {tuple(value.shape)}"
-                )
+        require_scalar("Polynomial: gamma", 1 if self.gamma is None else self.gamma)
+        require_scalar("Polynomial: coef0", self.coef0)
+
+    def _measures(self) -> set[str]:
+        return {"inner product"}
 
     def fn(self, x_i: Tensor, y_j: Tensor) -> Tensor:
         """The formula, for points of shapes (N, 1, D) and (1, M, D)."""
-        gamma = 1 / max(x_i.shape[-1], 1) if self.gamma is None else _like(self.gamma, x_i)
-        values: Tensor = ((x_i * y_j).sum(-1) * gamma + _like(self.coef0, x_i)) ** float(self.degree)
+        gamma = 1 / max(x_i.shape[-1], 1) if self.gamma is None else parameter_like(self.gamma, x_i)
+        values: Tensor = ((x_i * y_j).sum(-1) * gamma + parameter_like(self.coef0, x_i)) ** float(self.degree)
         return values
 
 
-class Linear(_ReadyMade):
+class Linear(ReadyMade):
     """The inner product x·y.
 
     >>> lazyops.kernels.Linear()(torch.tensor([[1.0, 2.0]]), torch.tensor([[3.0, 4.0]]))
@@ -207,12 +174,9 @@ class Linear(_ReadyMade):
     def __init__(self) -> None:
         """It has no parameters."""
 
+    def _measures(self) -> set[str]:
+        return {"inner product"}
+
     def fn(self, x_i: Tensor, y_j: Tensor) -> Tensor:
         """The formula, for points of shapes (N, 1, D) and (1, M, D)."""
         return (x_i * y_j).sum(-1)
-
-
-# Saved models name their kernel by its class, so none may be renamed.
-BY_NAME: dict[str, type[Kernel]] = {
-    kind.__name__: kind for kind in (Gaussian, Laplacian, Matern, Polynomial, Linear)
-}

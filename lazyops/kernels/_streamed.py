@@ -32,9 +32,15 @@ class Streamed(Parametrised):
     tensor([300000., 300000.])
 
     memory: the bytes that a product may take on each device, for its blocks and their temporaries.
-    devices: by default every GPU, or the CPU if there is none.
+        A block's size is found from the kernels' schedule before anything runs. The CUDA context, what
+        torch's allocator keeps cached, and what a custom kernel runs in torch are not counted.
+    devices: by default every GPU, or the CPU if there is none. They take blocks in turn.
 
-    Results are on the device of `v`, and have no gradient.
+    Either side may be large. A memory map may hold floats, signed integers or bytes in the machine's byte
+    order, which are converted on the device. While one block is in use, the next arrives on a second stream
+    and the host copies a third into pinned memory. Data that is pinned already is sent as it is.
+
+    Results are on the device of `v`. They have no gradient, and asking for one raises.
     """
 
     def __init__(

@@ -15,6 +15,7 @@ from lazyops._frontends.fuse import trace
 from lazyops._frontends.fuse.deferred import tensors_in
 from lazyops._frontends.fuse.outcome import Result
 from lazyops._frontends.fuse.values import SIZE_FLOOR, SIZE_RATIO
+from lazyops._graph import Shape
 from lazyops._graph.elementwise import cast, detached, require_real
 from lazyops._graph.shapes import broadcast
 from lazyops._tensor import LazyTensor
@@ -48,12 +49,27 @@ class _KernelTrace(trace.Trace):
         return super().in_torch(name, function, args, kwargs, *reason)
 
 
+def _shape_of_pairs(x_i: Tensor, y_j: Tensor) -> Shape:
+    batch = broadcast("kernel", [tuple(x_i.shape[:-3]), tuple(y_j.shape[:-3])])
+    return (*batch, *broadcast("kernel", [tuple(x_i.shape[-3:-1]), tuple(y_j.shape[-3:-1])]))
+
+
+def require_matrix(result: Any, x_i: Tensor, y_j: Tensor) -> None:
+    if not isinstance(result, Tensor | LazyTensor):
+        raise TypeError(f"a kernel's function must return a tensor, not {type(result).__name__}")
+    if result.shape != (shape := _shape_of_pairs(x_i, y_j)):
+        raise ShapeError(
+            f"a kernel's function must map shapes {tuple(x_i.shape)} and {tuple(y_j.shape)} to {shape}, but "
+            f"gives {tuple(result.shape)}. It should reduce the last axis, as .sum(-1) does."
+        )
+
+
 def pairs_of(fn: Callable[..., Any], x1: Tensor, x2: Tensor, dtype: torch.dtype) -> Pairs:
     if torch.compiler.is_dynamo_compiling():
         pairs: Pairs = torch.compiler.disable(pairs_of)(fn, x1, x2, dtype)
         return pairs
-    shape = (*broadcast("kernel", [tuple(x1.shape[:-2]), tuple(x2.shape[:-2])]), x1.shape[-2], x2.shape[-2])
     x_i, y_j = x1.unsqueeze(-2), x2.unsqueeze(-3)
+    _shape_of_pairs(x_i, y_j)  # batch axes that do not broadcast are named before the function meets them
 
     def call(x_i: Tensor, y_j: Tensor) -> Any:
         return fn(*(each if each.dtype is dtype else each.to(dtype) for each in (x_i, y_j)))
@@ -67,12 +83,6 @@ def pairs_of(fn: Callable[..., Any], x1: Tensor, x2: Tensor, dtype: torch.dtype)
     if isinstance(result, Result):
         hides_gradient = torch.is_grad_enabled() and not result.records
         result = LazyTensor._wrap(detached(result.node) if hides_gradient else result.node)
-    if not isinstance(result, Tensor | LazyTensor):
-        raise TypeError(f"a kernel's function must return a tensor, not {type(result).__name__}")
-    if result.shape != shape:
-        raise ShapeError(
-            f"a kernel's function must map shapes {tuple(x_i.shape)} and {tuple(y_j.shape)} to {shape}, but "
-            f"gives {tuple(result.shape)}. It should reduce the last axis, as .sum(-1) does."
-        )
+    require_matrix(result, x_i, y_j)
     require_real("a kernel's matrix", LazyTensor(result)._node)
     return Pairs(LazyTensor._wrap(cast(LazyTensor(result)._node, dtype)), follows_points)

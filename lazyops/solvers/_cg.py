@@ -41,7 +41,8 @@ class CGInfo(NamedTuple):
     iterations: how many steps it took.
     residual: the largest of `residuals`.
     converged: whether that is within the tolerance.
-    residuals: |b - A x| / |b| for each right-hand side.
+    residuals: |b - A x| / |b| for each right-hand side. They come from a product with the solution and not
+        from the recurrence, so a tolerance that the dtype cannot reach is not reported as met.
     """
 
     iterations: int
@@ -66,17 +67,25 @@ def cg(
     >>> x.round(decimals=4), info.iterations, info.converged
     (tensor([1., 2.]), 2, True)
 
-    a: a LazyTensor or a tensor of shape (..., n, n), or a linear function of tensors of the shape of `b`.
-    b: (n,) or (..., n, k). Each right-hand side stops by itself.
+    a: a LazyTensor or a tensor of shape (..., n, n), or a linear function that keeps the shape of `b` and
+        does not write to its argument.
+    b: (n,) or (..., n, k), in float32 or float64. Each right-hand side stops by itself.
     preconditioner: an approximate inverse of `a`, in any of the same forms.
     tol: the bound on |b - a @ x| / |b|. By default 1e-6 in float32 and 1e-10 in float64, or what rounding
         allows if that is within 1e-3 or 1e-6.
     max_iter: by default 10 n, and at most 10,000.
     x0: where to start, instead of zero.
 
-    It returns x and a `CGInfo`. It warns with `ConvergenceWarning` if it misses `tol`, and stops at once on
-    NaN or infinity. Derivatives up to the third reach `b` and all that `a` is made of or closes over. The
-    gradient takes one more solve.
+    It returns x and a `CGInfo`. If it misses `tol` it warns with `ConvergenceWarning`, and returns:
+
+    - the last iterate, when `max_iter` is reached or rounding stalls the residual;
+    - a column as it was before the step, in a singular or indefinite direction;
+    - at once, for NaN or infinity in `b` or a product, with NaN in those columns and the others unfinished.
+
+    Derivatives up to the third reach `b` and all that `a` is made of or closes over. They are implicit: the
+    gradient takes one more solve, and no iterate is kept. `a` must still be the same function in `backward`,
+    which raises if its product with the solution has changed. So in a loop, bind what changes:
+    `lambda u, ridge=ridge: ...`. `torch.vmap` does not apply; give `b` batch axes instead.
     """
     b = as_tensor(b, "cg: b")
     if b.dtype not in DEFAULT_TOL:

@@ -85,6 +85,28 @@ def targets(data: Any, rows: Tensor) -> Tensor:
     return _finite(tensor, "y")
 
 
+def weights(data: Any, rows: int) -> Tensor:
+    """In float64 on the CPU. A scalar is the weight of every row."""
+    tensor = numeric(data, "sample_weight").detach().cpu().double()
+    tensor = tensor if tensor.ndim else tensor.expand(rows)
+    if tensor.shape != (rows,):
+        raise ShapeError(
+            f"Falkon: sample_weight has shape {tuple(tensor.shape)} for {rows} points, and must be a scalar "
+            f"or have shape ({rows},)"
+        )
+    if (is_negative := _finite(tensor, "sample_weight") < 0).any():
+        row = int(is_negative.byte().argmax())
+        raise ValueError(f"Falkon: sample_weight must not be negative, but is {tensor[row]:g} in row {row}")
+    return tensor
+
+
+def heaviest(weight: float) -> float:
+    """The largest weight, to divide all by, so that their sum cannot overflow."""
+    if not weight:
+        raise ValueError("Falkon: sample_weight is zero for every row, but at least one must be above zero")
+    return weight
+
+
 def _finite(tensor: Tensor, name: str) -> Tensor:
     if not tensor.is_floating_point() or not tensor.numel():
         return tensor

@@ -15,13 +15,15 @@ from lazyops._arguments import require_count, require_number
 from lazyops._errors import ShapeError, users_stack_level
 from lazyops.distributed._ranks import OneProcess, Ranks
 from lazyops.distributed._sharded import Sharded
+from lazyops.kernels._descriptions import described
 from lazyops.kernels._kernel import Kernel, as_kernel
 from lazyops.kernels._products import Products
-from lazyops.kernels._ready_made import BY_NAME, Gaussian
 from lazyops.kernels._streamed import Streamed
 from lazyops.solvers import _data, _frames, _nystrom
 from lazyops.solvers._cg import ConvergenceWarning
 from lazyops.solvers._nystrom import Problem, Solution
+from lazyops.solvers._rows import Rows
+from lazyops.solvers._weights import Weights
 
 DEFAULT_CENTERS = 1000
 DEFAULT_MAX_ITER = 200
@@ -32,6 +34,7 @@ class Fit(NamedTuple):
     kernel: Kernel
     centers: Tensor
     coefficients: Tensor
+    intercept: Tensor
     iterations: int
     residual: float
     feature_labels: _frames.Labels | None
@@ -52,8 +55,11 @@ def as_operand(x: Tensor, dtype: torch.dtype, mmv_ops: Any, device: Any) -> Tens
 class _Job:
     """This rank's settings and data, checked. It has no centres yet unless they are given."""
 
-    def __init__(self, model: Any, X: Any, y: Any) -> None:
-        self.kernel = Gaussian() if model.kernel is None else as_kernel(model.kernel)
+    def __init__(self, model: Any, X: Any, y: Any, sample_weight: Any) -> None:
+        self.kernel = as_kernel(model._in_effect("kernel", model.kernel))
+        if not isinstance(model.fit_intercept, bool | np.bool_):
+            raise TypeError(f"Falkon: fit_intercept must be True or False, not {model.fit_intercept!r}")
+        self.has_intercept = bool(model.fit_intercept)
         self.penalty = require_number("Falkon: penalty", model.penalty, minimum=0)
         max_iter = DEFAULT_MAX_ITER if model.max_iter is None else model.max_iter
         self.max_iter = require_count("Falkon: max_iter", max_iter, minimum=1)
@@ -64,7 +70,8 @@ class _Job:
             "Falkon: tol", DEFAULT_TOL[dtype] if model.tol is None else model.tol, minimum=0
         )
         self.x = x = as_operand(x, dtype, mmv_ops, model.device)
-        self.y, self.labels = targets.to(x.device, dtype), (_frames.labels_of(X), _frames.labels_of(y))
+        self.y, self.labels = targets, (_frames.labels_of(X), _frames.labels_of(y))
+        self.weights = None if sample_weight is None else _data.weights(sample_weight, len(x))
         self.n_centers, self.seed = None, 0
         if model.centers is None:
             centers, self.seed = x[:0], _data.seed_of(model.random_state)
@@ -88,13 +95,13 @@ class _Job:
         """What must be the same on all ranks."""
         kernel, centers = self.kernel, self.centers
         digest = hashlib.sha256(centers.cpu().numpy().tobytes()).hexdigest()[:12]
-        parameters = kernel.get_params() if type(kernel) in BY_NAME.values() else {}
-        plain = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in parameters.items()}
         return {
             "number of features": self.x.shape[1],
             "dtype of X": centers.dtype,
             "shape of a row of y": tuple(self.y.shape[1:]),
-            "kernel": (type(kernel).__name__, plain),
+            "kernel": (type(kernel).__name__, described(kernel, _listed)["parameters"]),
+            "fit_intercept": self.has_intercept,
+            "use of sample_weight": "none" if self.weights is None else "weights",
             "penalty, tol and max_iter": (self.penalty, self.tol, self.max_iter),
             "centres": f"{len(centers)} with digest {digest}"
             if len(centers)
@@ -102,12 +109,16 @@ class _Job:
         }
 
 
+def _listed(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 @torch.no_grad()
-def fit(model: Any, X: Any, y: Any) -> Fit:
+def fit(model: Any, X: Any, y: Any, sample_weight: Any) -> Fit:
     is_sharded = isinstance(model.mmv_ops, Sharded)
     ranks = Ranks("Falkon.fit", model.mmv_ops.group) if is_sharded else OneProcess()
     job, summaries = ranks.exchange(
-        lambda: _Job(model, X, y),
+        lambda: _Job(model, X, y, sample_weight),
         lambda job: (len(job.x), job.seed, job.terms() if is_sharded else {}, *job.labels),
     )
     counts, seeds, terms, *labels = zip(*summaries, strict=True)
@@ -116,43 +127,52 @@ def fit(model: Any, X: Any, y: Any) -> Fit:
             ranks.require_equal(f"columns of {name}", by_rank)
     for name in terms[0]:
         ranks.require_equal(name, [each[name] for each in terms])
-    x, centers, rows = job.x, job.centers, sum(counts)
-    if not rows:
+    x, centers, picks = job.x, job.centers, None
+    if not sum(counts):
         raise ShapeError(f"Falkon: X has no points (shape {tuple(x.shape)})")
 
+    weights = Weights(job.weights, len(x), ranks)
     if not len(centers):
-        picks = _picks(rows, job.n_centers, seeds[0]) - sum(counts[: ranks.rank])
-        centers = ranks.sum_of(lambda: _rows(x, picks).to(centers.dtype))
-    problem = Problem(job.kernel, centers.to(job.device), job.penalty, rows, job.tol, job.max_iter)
+        drawn = picks = _picks(weights, job.n_centers, seeds[0])
+        centers = ranks.sum_of(lambda: weights.points(x, drawn).to(centers.dtype))
     columns = job.y if job.y.ndim == 2 else job.y[:, None]
-    projected = ranks.sum_of(lambda: job.products.mmv(centers, x, columns))
+    rows = Rows(job.products, x, columns, centers, weights, job.has_intercept, ranks)
+    projected, sample = ranks.sum_of(rows.projected), weights.sample(x, len(centers), picks)
+    problem = Problem(
+        job.kernel,
+        centers.to(job.device),
+        job.penalty,
+        rows.means,
+        sample,
+        weights.rows,
+        job.tol,
+        job.max_iter,
+    )
     solution = ranks.led(
-        lambda product: _nystrom.solve(problem, product, projected),
-        lambda v, with_targets: job.products.dmmv(x, centers, v, columns if with_targets else None),
-        projected,
+        lambda product: _nystrom.solve(problem, product, projected), rows.gram_product, projected
     )
     _report(solution, problem, has_own_limit=model.max_iter is not None)
-    coefficients = solution.coefficients.to(centers).reshape(len(centers), *job.y.shape[1:])
+    coefficients, shape = solution.coefficients.to(centers), job.y.shape[1:]
     return Fit(
-        job.kernel._frozen(), centers, coefficients, solution.iterations, solution.residual, *job.labels
+        job.kernel._frozen(),
+        centers,
+        coefficients.reshape(len(centers), *shape),
+        rows.intercept(coefficients).reshape(shape),
+        solution.iterations,
+        solution.residual,
+        *job.labels,
     )
 
 
-def _picks(rows: int, wanted: int | None, seed: int) -> Tensor:
-    """Distinct rows, in order, so that a memory map is read from front to back."""
+def _picks(weights: Weights, wanted: int | None, seed: int) -> Tensor:
+    """Distinct ones of the rows that count, in order, so that a memory map is read from front to back."""
+    rows = weights.counted
     if wanted is not None and wanted > rows:
-        message = f"Falkon: n_centers = {wanted} is more than the {rows} points, so every point is a centre"
+        points = "points" if rows == weights.rows else "points of a weight above zero"
+        message = f"Falkon: n_centers = {wanted} is more than the {rows} {points}, so each is a centre"
         warnings.warn(message, stacklevel=users_stack_level())
     count = min(DEFAULT_CENTERS if wanted is None else wanted, rows)
     return torch.from_numpy(np.sort(np.random.default_rng(seed).choice(rows, count, replace=False)))
-
-
-def _rows(x: Tensor, picks: Tensor) -> Tensor:
-    """With zeros for those that other ranks have."""
-    picks = picks.to(x.device)
-    rows, is_here = x.new_zeros(len(picks), x.shape[1]), (picks >= 0) & (picks < len(x))
-    rows[is_here] = x[picks[is_here]]
-    return rows
 
 
 def _report(solution: Solution, problem: Problem, has_own_limit: bool) -> None:

@@ -3,6 +3,8 @@
 With K the kernel between the n points and the m centres, and C that among the centres, the coefficients solve
 (KᵀK / n + λ C) a = Kᵀy / n. Since KᵀK / n is near C² / m, the factors C = L Lᵀ and LᵀL / m + λ I = A Aᵀ turn
 the matrix into nearly the identity: A⁻¹ (L⁻¹ KᵀK L⁻ᵀ / n + λ I) A⁻ᵀ. The unknowns are then Aᵀ Lᵀ a.
+
+Weights and an intercept change what K and y are (see _rows.py), and with them the matrix that A factors.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ from tqdm import tqdm
 from lazyops.kernels._kernel import Kernel
 from lazyops.solvers import _preconditioner
 from lazyops.solvers._iteration import Ending, column_norms, column_scales, iterate
+from lazyops.solvers._weights import Sample
 
 # A fit that is over by then shows no progress bar.
 QUIET_SECONDS = 0.5
@@ -34,6 +37,9 @@ class Problem(NamedTuple):
     # In the dtype of the products, and on the device of the factors.
     centers: Tensor
     penalty: float
+    # Of the kernel with each centre over the rows, if there is an intercept.
+    means: Tensor | None
+    sample: Sample | None
     rows: int
     tol: float
     max_iter: int
@@ -73,7 +79,7 @@ class _Solver:
 
     def __init__(self, problem: Problem, gram_product: GramProduct, projected: Tensor, bar: tqdm) -> None:
         self._problem, self._gram_product, self._projected, self._bar = problem, gram_product, projected, bar
-        self._factors = _preconditioner.factored(*problem[:3], tick=lambda: bar.update(0))
+        self._factors = _preconditioner.factored(*problem[:5], tick=lambda: bar.update(0))
         b = self._factors.inner.times(self._factors.outer.times(self._averaged(projected)))
         self._scales = column_scales(b)
         self._b = b / self._scales

@@ -1,4 +1,4 @@
-"""The file of a fitted Falkon. docs/kernels.md has the format.
+"""The file of a fitted Falkon. The docstring of `Falkon.save` has the format.
 
 Every release reads all earlier versions. A change that an earlier release would misread takes a new version,
 a reader that keeps the old ones, and a file of that version beside the others in tests/data.
@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazyops.kernels._descriptions import described, rebuilt
 from lazyops.kernels._kernel import as_kernel
-from lazyops.kernels._ready_made import BY_NAME
 from lazyops.solvers._fitting import Fit
 
 FORMAT = "lazyops.Falkon"
-VERSION = 1
-_SETTINGS = ("penalty", "n_centers", "max_iter", "tol", "random_state")
+VERSION = 2
+_SETTINGS = ("penalty", "n_centers", "fit_intercept", "max_iter", "tol", "random_state")
 
 
 class ModelFileError(ValueError, RuntimeError):
@@ -32,17 +32,15 @@ class ModelFileError(ValueError, RuntimeError):
 
 
 def contents_of(model: Any) -> dict[str, Any]:
-    kernel = model.kernel_
-    name = type(kernel).__name__ if type(kernel) in BY_NAME.values() else None
-    parameters = {} if name is None else {key: _plain(value) for key, value in kernel.get_params().items()}
     return {
         "format": FORMAT,
         "version": VERSION,
-        "kernel": {"name": name, "parameters": parameters},
+        "kernel": described(model.kernel_, _plain),
         "settings": {key: _plain(getattr(model, key)) for key in _SETTINGS},
         "centers_were_given": model.centers is not None,
         "centers": _plain(model.centers_),
         "coefficients": _plain(model.coef_),
+        "intercept": _plain(model.intercept_),
         "feature_names": model._fitted_labels(),
         "target_names": model._target_labels,
         "iterations": model.n_iter_,
@@ -54,6 +52,8 @@ def _plain(value: Any) -> Any:
     """What `weights_only=True` takes. A view is copied, or the file would hold all of its base."""
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, str | np.random.RandomState | np.random.Generator | torch.Generator | None):
@@ -94,16 +94,16 @@ def read(path: str | os.PathLike[str], kernel: Any) -> tuple[dict[str, Any], Fit
             "Upgrade it."
         )
     try:
-        if version != 1:
+        if version not in (1, VERSION):
             raise ValueError(f"its format version is {version!r}")
-        parameters, fit = _version_1(contents)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        parameters, fit = _model(_from_version_1(contents) if version == 1 else contents)
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise ModelFileError(f"{path} is damaged ({type(error).__name__}: {error})") from error
     kernel = fit.kernel if kernel is None else kernel
     if kernel is None:
         raise ValueError(
-            f"{path} was fitted with a custom kernel, and a file holds no code. Pass it again: "
-            "Falkon.load(path, kernel=...)"
+            f"{path} was fitted with a custom kernel, and a file holds no code. Pass the whole kernel "
+            "again: Falkon.load(path, kernel=...)"
         )
     return parameters | {"kernel": kernel}, fit._replace(kernel=as_kernel(kernel)._frozen())
 
@@ -125,13 +125,22 @@ def _unpickled(file: BinaryIO, path: object) -> Any:
         ) from None
 
 
-def _version_1(contents: dict[str, Any]) -> tuple[dict[str, Any], Fit]:
-    centers, coefficients, saved = contents["centers"], contents["coefficients"], contents["kernel"]
+def _from_version_1(contents: dict[str, Any]) -> dict[str, Any]:
+    coefficients, settings = contents["coefficients"], contents["settings"] | {"fit_intercept": False}
+    return contents | {"intercept": coefficients.new_zeros(coefficients.shape[1:]), "settings": settings}
+
+
+def _model(contents: dict[str, Any]) -> tuple[dict[str, Any], Fit]:
+    centers, coefficients, intercept = contents["centers"], contents["coefficients"], contents["intercept"]
     if centers.ndim != 2 or coefficients.ndim not in (1, 2) or len(centers) != len(coefficients):
         raise ValueError(f"centres {tuple(centers.shape)} have coefficients {tuple(coefficients.shape)}")
-    kernel: Any = None if saved["name"] is None else BY_NAME[saved["name"]](**saved["parameters"])
+    if intercept.shape != coefficients.shape[1:]:
+        raise ValueError(
+            f"coefficients {tuple(coefficients.shape)} have an intercept {tuple(intercept.shape)}"
+        )
+    kernel: Any = rebuilt(contents["kernel"])
     parameters = {key: contents["settings"][key] for key in _SETTINGS}
     parameters["centers"] = centers if contents["centers_were_given"] else None
     labels = (x if x is None else list(x) for x in (contents["feature_names"], contents.get("target_names")))
-    fit = Fit(kernel, centers, coefficients, contents["iterations"], contents["residual"], *labels)
+    fit = Fit(kernel, centers, coefficients, intercept, contents["iterations"], contents["residual"], *labels)
     return parameters, fit

@@ -5,7 +5,7 @@ Torch's take a square for the matrix, another for each factor and a third for a 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -42,6 +42,32 @@ def gram_panel(factor: Panels, start: int) -> Tensor:
     for other, rows in zip(later, columns.split(PANEL_WIDTH), strict=True):
         torch.mm(other.mT, own[-len(other) :], out=rows)
     return columns
+
+
+def gram_panels(size: int, blocks: Iterable[Tensor]) -> Panels:
+    """Those of the sum of B Bᵀ over the blocks, each of `size` rows."""
+    panels: Panels = []
+    for block in blocks:
+        starts = range(0, size, PANEL_WIDTH)
+        panels = panels or [block.new_zeros(size - at, min(PANEL_WIDTH, size - at)) for at in starts]
+        for start, panel in zip(starts, panels, strict=True):
+            panel.addmm_(block[start:], block[start : start + PANEL_WIDTH].mT)
+    return panels
+
+
+def row_sum(factor: Panels) -> Tensor:
+    """The sum of the rows of L, as a column."""
+    return torch.cat([panel.sum(0) for panel in factor])[:, None]
+
+
+def solved(factor: Panels, b: Tensor) -> Tensor:
+    """L⁻¹ b, for a factor that is needed as it is."""
+    x = b.clone(memory_format=torch.contiguous_format)
+    for panel in factor:
+        width, rows = panel.shape[1], x[-len(panel) :]
+        rows[:width] = torch.linalg.solve_triangular(panel[:width], rows[:width], upper=False)
+        rows[width:].addmm_(panel[width:], rows[:width], alpha=-1)
+    return x
 
 
 class Inverse:

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from sklearn.gaussian_process.kernels import RBF
 
 import lazyops
 from lazyops import LazyTensor
@@ -22,6 +23,7 @@ from lazyops.distributed import RankError, Sharded, _all_reduce, _sharded, all_r
 from lazyops.kernels import Gaussian, Streamed
 from lazyops.solvers import Falkon
 from tests.processes import ROOT
+from tests.solvers.ridge import ridge
 
 RANKS = 3
 # Of an axis of length 9, by the number of ranks.
@@ -147,6 +149,27 @@ def falkon_gives_the_result_of_one_process(group):
     torch.testing.assert_close(product, dense.T @ (dense @ v + y))
 
 
+def falkon_weighs_the_rows_of_all_ranks_on_one_scale(group):
+    x = torch.randn(90, 3, dtype=torch.float64)
+    y, uneven = x[:, :2].sin() + 7, (2 * torch.randn(90, dtype=torch.float64)).exp()
+    first_rank_is_light, first_rank_is_out = (
+        1 + 9 * (torch.arange(90) >= 20),
+        uneven * (torch.arange(90) >= 25),
+    )
+    for split in each_split(group):
+        for weights in (None, first_rank_is_light, first_rank_is_out):
+            whole = [x, y] if weights is None else [x, y, weights]
+            shard = [own(each, [10 * size for size in split], group) for each in whole]
+            model = Falkon(Gaussian(1.5), 1e-3, 6, fit_intercept=True, random_state=3, max_iter=2)
+            early = model.fit(*whole).predict(x)  # which depends on the preconditioner
+            torch.testing.assert_close(
+                model.set_params(mmv_ops=Sharded(group=group)).fit(*shard).predict(x), early
+            )
+            model.set_params(max_iter=None, mmv_ops=Sharded(Streamed(devices="cpu"), group)).fit(*shard)
+            predicted, _ = ridge(RBF(1.5), x, y, model.centers_, 1e-3, weights)
+            np.testing.assert_allclose(model.predict(x), predicted, atol=1e-6)
+
+
 class FailingLater:
     calls = 0
 
@@ -171,6 +194,8 @@ def a_failed_fit_raises_on_every_rank(group):
         ({}, x / (not is_last), "contains NaN"),
         ({}, x[:, is_last:], "agree on the number of features"),
         ({"kernel": Gaussian(1.0 + is_last)}, x, "agree on the kernel"),
+        ({"kernel": 2.0 * Gaussian(torch.ones(2) + is_last)}, x, "agree on the kernel"),
+        ({"fit_intercept": is_last}, x, "agree on the fit_intercept"),
         ({"centers": x + is_last}, x, "agree on the centres"),
         ({}, Labelled(x, "ba" if is_last else "ab"), "agree on the columns of X"),
         ({"kernel": lambda a, b: (a - b).abs().sum(-1)}, x, "not positive semidefinite"),
@@ -179,6 +204,13 @@ def a_failed_fit_raises_on_every_rank(group):
     for parameters, points, message in mistakes:
         with pytest.raises((ValueError, MemoryError), match=message):
             Falkon(n_centers=4, mmv_ops=Sharded(group=group)).set_params(**parameters).fit(points, x[:, 0])
+    for weights, message in [
+        (1 - 2 * is_last, "negative"),
+        (0, "zero"),
+        (is_last or None, "use of sample_weight"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Falkon(n_centers=4, mmv_ops=Sharded(group=group)).fit(x, x, weights)
     with pytest.raises(RankError, match="agree on the operation"):
         Falkon(mmv_ops=Sharded(group=group)).fit(x, x) if is_last else all_reduce(
             LazyTensor(x).sum(0, lazy=True), group
@@ -220,6 +252,7 @@ IN_GROUPS = [
     gradients_match_dense_torch,
     mistakes_raise_on_every_rank,
     falkon_gives_the_result_of_one_process,
+    falkon_weighs_the_rows_of_all_ranks_on_one_scale,
     a_failed_fit_raises_on_every_rank,
 ]
 # Each with the number of ranks that run it, in this order.

@@ -53,5 +53,7 @@ def test_one_rank_reduces_and_fits_tensors_on_a_gpu(backend, monkeypatch):
             torch.testing.assert_close(results, [x.sum(0), *x.topk(2, 0)])
             fits = [Falkon(Gaussian(), 1e-2, 9, random_state=0, mmv_ops=ops) for ops in (None, Sharded())]
             torch.testing.assert_close(*(model.fit(x, x).predict(x) for model in fits))
+            fits = [model.set_params(fit_intercept=True).fit(x, x, x[:, 0].abs()) for model in fits]
+            torch.testing.assert_close(*(model.predict(x) for model in fits))
     finally:
         dist.destroy_process_group()

@@ -3,20 +3,25 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from sklearn.base import clone
+from sklearn.gaussian_process import kernels as processes
 
-from lazyops.kernels import Gaussian, Kernel, Laplacian, Linear, Matern, Polynomial, Streamed
+from lazyops.kernels import Constant, Gaussian, Kernel, Laplacian, Linear, Matern, Polynomial, Streamed
 from lazyops.solvers import Falkon, ModelFileError, NotFittedError
 from tests.processes import ROOT
 
 pytestmark = pytest.mark.usefixtures("any_backend")
 
-# Never regenerate it: it stands for the files that users have.
+# Never regenerate them: they stand for the files that users have.
 VERSION_1 = ROOT / "tests/data/falkon-1.pt"
+VERSION_2 = ROOT / "tests/data/falkon-2.pt"
 X = np.random.default_rng(0).normal(size=(12, 2))
 
 
 def fitted(kernel):
-    return Falkon(kernel, np.float64(1e-2), np.int64(3), max_iter=2, random_state=0).fit(X, X[:, 0])
+    return Falkon(
+        kernel, np.float64(1e-2), np.int64(3), fit_intercept=np.True_, max_iter=2, random_state=0
+    ).fit(X, X[:, 0])
 
 
 @pytest.mark.parametrize(
@@ -27,6 +32,9 @@ def fitted(kernel):
         Matern(np.array([1.0, 2.0]), np.inf),
         Polynomial(2),
         Linear(),
+        Constant(2),
+        sum([Gaussian(), torch.nn.Parameter(torch.tensor(2.0)) * Linear(), np.float32(3)]),
+        (Matern([1.0, 2.0]) + 1) ** 2 * Polynomial(2),
     ],
     ids=lambda kernel: type(kernel).__name__,
 )
@@ -44,7 +52,9 @@ class Wider(Gaussian):
         return super().fn(x_i / 2, y_j / 2)
 
 
-@pytest.mark.parametrize("kernel", [Kernel(lambda x, y: (x * y).sum(-1).exp()), Wider()])
+@pytest.mark.parametrize(
+    "kernel", [Kernel(lambda x, y: (x * y).sum(-1).exp()), Wider(), Linear() + 2.0 * Wider()]
+)
 def test_a_custom_kernel_must_be_passed_again(kernel, tmp_path):
     model, ops = fitted(kernel), Streamed(devices="cpu")
     model.save(tmp_path / "model")
@@ -62,6 +72,24 @@ def test_a_file_of_version_1_still_opens():
     np.testing.assert_allclose(
         predicted, [[0.378171512215, 0.516760056628], [-0.305123660226, 0.079831959287]], rtol=1e-9
     )
+
+
+def test_a_file_of_version_1_is_saved_again_as_version_2_with_no_intercept(tmp_path):
+    old = Falkon.load(VERSION_1)
+    old.save(tmp_path / "model")
+    new = Falkon.load(tmp_path / "model")
+    assert torch.load(tmp_path / "model", weights_only=True)["version"] == 2
+    assert new.fit_intercept is False and new.intercept_.tolist() == [0, 0]
+    np.testing.assert_array_equal(new.predict(X), old.predict(X))
+
+
+def test_a_file_and_a_pickle_of_version_2_still_open():
+    contents = torch.load(VERSION_2, weights_only=True)
+    theirs = 2.0 * processes.RBF([1.0, 2.0]) + processes.DotProduct(0) * 0.5
+    expected = theirs(X, contents["centers"].numpy()) @ contents["coefficients"].numpy()
+    for model in (Falkon.load(VERSION_2), pickle.loads(VERSION_2.with_suffix(".pickle").read_bytes())):
+        assert model.fit_intercept is True and model.get_params()["kernel__k1__k1__constant_value"] == 2
+        np.testing.assert_allclose(model.predict(X), expected + contents["intercept"].numpy(), rtol=1e-10)
 
 
 def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
@@ -84,6 +112,8 @@ def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
 def test_a_file_that_cannot_be_read_is_named(tmp_path):
     path, whole = tmp_path / "model", VERSION_1.read_bytes()
     contents = torch.load(VERSION_1, weights_only=True)
+    later, endless = torch.load(VERSION_2, weights_only=True), {"name": "Sum"}
+    endless["parameters"] = {"k1": endless, "k2": endless}
     flipped = bytearray(whole)
     flipped[whole.index(contents["coefficients"].numpy().tobytes())] ^= 1
     for damaged in (b"", b"text", whole[: len(whole) // 2], flipped):
@@ -93,7 +123,11 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path):
     for foreign, message in [
         (torch.ones(3), "not one that Falkon.save wrote"),
         (Gaussian(), "holds Python objects"),
-        (contents | {"version": 2}, "format version 2, and this lazyops reads up to version 1"),
+        (contents | {"version": 3}, "format version 3, and this lazyops reads up to version 2"),
+        (later | {"intercept": torch.ones(3)}, "damaged"),
+        (later | {"kernel": {"name": "Sum", "parameters": {"k1": "Linear()", "k2": 1}}}, "damaged"),
+        (later | {"kernel": {"name": "Kernel", "parameters": {}}}, "damaged"),
+        (later | {"kernel": endless}, "damaged"),
         (contents | {"coefficients": torch.ones(1)}, "damaged"),
         (contents | {"kernel": {}}, "damaged"),
     ]:
@@ -105,3 +139,4 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path):
 def test_a_model_that_was_pickled_with_the_first_release_predicts_the_same():
     model, predicted = pickle.loads(VERSION_1.with_suffix(".pickle").read_bytes())
     np.testing.assert_allclose(model.predict(X), predicted, rtol=1e-10)
+    assert model.intercept_ == 0 and clone(model).get_params()["fit_intercept"] is False
