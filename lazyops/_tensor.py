@@ -15,14 +15,14 @@ from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._errors import ShapeError
 from lazyops._evaluation import inspection
 from lazyops._evaluation.evaluate import evaluate
-from lazyops._frontends import torch_functions
+from lazyops._frontends.lazy_calls import attaching, repeating
+from lazyops._frontends.lazy_calls.remembered import Remembered
 from lazyops._frontends.methods import segments
-from lazyops._frontends.methods.scans import Scannable
 from lazyops._graph import elementwise, leaves, reductions, shaping, walk
 from lazyops._graph.expression import node_of, operand_of
 
 
-class LazyTensor(Scannable):
+class LazyTensor(Remembered):
     """A formula over tensors that is evaluated only by a reduction, a scan, `@` or `materialize()`.
 
     >>> a, b = torch.tensor([[0.0, 1.0]]), torch.tensor([[5.0, 3.0], [1.0, 2.0]])
@@ -39,16 +39,13 @@ class LazyTensor(Scannable):
     __slots__ = ()
 
     def __init__(self, data: torch.Tensor | np.ndarray | LazyTensor) -> None:
-        self._node = node_of(data)
+        repeating.wrap(self, data)
 
     @classmethod
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        dispatch = torch_functions.dispatch
-        if torch.compiler.is_dynamo_compiling():
-            dispatch = torch.compiler.disable(dispatch)
-        return dispatch(cls, function, args, kwargs or {})
+        return attaching.torch_function(cls, function, args, kwargs or {})
 
     def materialize(self) -> torch.Tensor:
         """Evaluate the formula into a new tensor."""
@@ -160,7 +157,7 @@ class LazyTensor(Scannable):
 
 def _finish_methods() -> None:
     """Each with a `dim` takes NumPy's keywords. Errors and `help` show `LazyTensor.exp`, not a base."""
-    for base in LazyTensor.__mro__[1:-1]:
+    for base in LazyTensor.__mro__[2:-1]:
         for name, member in vars(base).items():
             if not inspect.isfunction(member):
                 continue
@@ -172,8 +169,11 @@ def _finish_methods() -> None:
 
 
 _finish_methods()
+attaching.to_methods(LazyTensor)
+_remembered = attaching.to_function(LazyTensor)
 
 
+@_remembered
 def arange(n: int, *, dtype: torch.dtype = torch.int64, device: Any = None) -> LazyTensor:
     """The numbers 0 to n - 1, with no storage. Without a `device` they join that of the formula they enter.
 
@@ -199,17 +199,20 @@ def block_mask(row_offsets: Any, column_offsets: Any = None, keep: Any = None) -
     return LazyTensor._wrap(segments.mask(row_offsets, column_offsets, keep))
 
 
+@_remembered
 def where(condition: Any, input: Any, other: Any) -> LazyTensor:
     """As `torch.where`, but lazy even if no argument is."""
     return LazyTensor._wrap(elementwise.where(*map(operand_of, (condition, input, other))))
 
 
+@_remembered
 @taking_numpy_keywords
 def cat(tensors: Sequence[Any], dim: int = 0) -> LazyTensor:
     """As `torch.cat`, but lazy even if no argument is."""
     return LazyTensor._wrap(shaping.cat([node_of(each) for each in tensors], dim))
 
 
+@_remembered
 @taking_numpy_keywords
 def stack(tensors: Sequence[Any], dim: int = 0) -> LazyTensor:
     """As `torch.stack`, but lazy even if no argument is."""

@@ -15,12 +15,14 @@ LAYERS = {
     "lazyops": [
         "_codegen _errors _estimator_parameters _measuring _pickling",
         "_compat _options",
+        "_capture",
         "_graph",
         "_expansion _gradients",
         "_evaluation",
         "_linalg _selections _frontends.in_strips _frontends.separable",
         "_frontends.methods _frontends.symbolic",
         "_frontends.torch_functions",
+        "_frontends.lazy_calls",
         "_tensor",
         "_arguments _frontends.fuse",
         "_frontends.associative kernels linalg",
@@ -47,6 +49,7 @@ INTERNALS = {
     "lazyops._compat.torch_internals",
     "lazyops._compat.torch_modes",
     "lazyops._compat.torch_operators",
+    "lazyops._compat.torch_tracers",
     "lazyops._codegen.runtime.torch_internals",
     "lazyops._codegen.runtime.cuda.triton_internals",
 }

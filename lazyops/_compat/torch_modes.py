@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
+from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lazyops._errors import unsupported
@@ -42,6 +42,13 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
     return kind is not torch.Tensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def is_traced() -> bool:
+    """Whether `torch.export`, `make_fx`, a compiler's backend or a mode of fake tensors is running."""
+    if _count_dispatch_modes():
+        return any(map(_C._get_dispatch_mode, _TRACING_MODES)) or bool(_is_before_dispatch())
+    return bool(_is_before_dispatch())
+
+
 def refuse_tracers() -> None:
     """A tracer would record the allocation of a result, and miss the kernel that fills it."""
     if not is_intercepted():
@@ -50,8 +57,9 @@ def refuse_tracers() -> None:
     tracers += (name for key, name in _TRACING_MODES.items() if _C._get_dispatch_mode(key))
     if tracers or _is_before_dispatch():
         raise unsupported(
-            f"lazyops cannot run under {tracers[0] if tracers else 'make_fx'}, which cannot see its kernels. "
-            "Trace the plain torch code, or call lazyops outside the traced part, as torch.compile does"
+            f"this part of lazyops cannot run under {tracers[0] if tracers else 'make_fx'}, which cannot see "
+            "its kernels. torch.compile, torch.export and make_fx take fused functions and LazyTensor's "
+            "operations. Use those, or make this call outside the traced part"
         )
 
 
@@ -135,16 +143,18 @@ class DispatchWatcher(TorchDispatchMode):
 
 def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any] | None:
     """None if it may write to anything."""
-    if (places := _written_places(operator)) is None:
-        return None
+    # Only torch's own schemas are believed. A collective declares no write, and Python code may hide one.
+    is_honest = operator.namespace in ("aten", "prim", "profiler", "lazyops")
+    return declared_writes(operator, args, kwargs) if is_honest else None
+
+
+def declared_writes(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    places = _written_places(operator)
     return [args[position] if position < len(args) else kwargs.get(name) for position, name in places]
 
 
 @functools.lru_cache(maxsize=4096)
-def _written_places(operator: Any) -> list[tuple[int, str]] | None:
-    """Only torch's own schemas are believed. A collective declares no write, and Python code may hide one."""
-    if operator.namespace not in ("aten", "prim", "profiler", "lazyops"):
-        return None
+def _written_places(operator: Any) -> list[tuple[int, str]]:
     updates_statistics = "batch_norm" in operator.name()  # which its schema does not admit
     return [
         (position, argument.name)
@@ -154,6 +164,11 @@ def _written_places(operator: Any) -> list[tuple[int, str]] | None:
 
 
 # Function modes
+
+
+def factories() -> set[Any]:
+    """The functions that take the default device."""
+    return _device_constructors()
 
 
 def has_foreign_function_modes() -> bool:
@@ -224,6 +239,12 @@ class NativeCalls:
         patches += [
             (kind, "__call__", scripted(kind.__call__)) for kind in (_C.ScriptFunction, _C.ScriptMethod)
         ]
+        if torch.distributed.is_available():  # DDP finds unused parameters from the history of the results
+            reducer: Any = torch.distributed.Reducer
+            prepare, kind = reducer.prepare_for_backward, "part of DDP"
+            patches.append(
+                (reducer, "prepare_for_backward", lambda *x: intercept("DDP", prepare, x, {}, kind))
+            )
         self._patches = patches + [(type(Function), "__getattribute__", look_up)] * (not sees_aliases)
         self._replaced: list[Any] = []
         self._lock, self._blocks = threading.Lock(), 0

@@ -129,6 +129,7 @@ class Route:
 route_of = functools.lru_cache(maxsize=MAX_RECORDINGS)(Route)
 
 
+@torch_modes.untraced
 def _run_batched(
     derived: Derived,
     tensors: Sequence[Any],
@@ -283,6 +284,7 @@ class _Evaluation(torch.autograd.Function):
     """For forward mode and transforms, where any input may have a derivative."""
 
     @staticmethod
+    @torch_modes.untraced
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         part = call.node.part
         program = part.differentiation.forward.given(tensors, call.scalars)

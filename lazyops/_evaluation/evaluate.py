@@ -16,7 +16,7 @@ from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
 from lazyops._evaluation import autograd, complex_tensors
 from lazyops._evaluation.plans import MAX_PLANS, plan_for, setting_on
 from lazyops._evaluation.recording import Dense
-from lazyops._graph import FlatGraph, Node, device_of, with_data
+from lazyops._graph import FlatGraph, Node, device_of, reductions, with_data
 from lazyops._graph.derived import Graph, Strides
 
 LARGE_RESULT_BYTES = 256 * 2**20
@@ -61,6 +61,11 @@ def evaluate_flat(
         results = autograd.run(real.flat, real.tensors, real.scalars, setting_on(device), real.dense)
         return complex_tensors.with_complex_results(flat, results)
     return autograd.run(flat, tensors, scalars, setting_on(device), dense)
+
+
+def nonzero_positions(source: Node, as_tuple: bool) -> torch.Tensor | tuple[torch.Tensor, ...]:
+    (found,) = evaluate([reductions.nonzero(source)])
+    return found.unbind(1) if as_tuple else found if source.shape else found[:, :0]
 
 
 def _bytes(nodes: Sequence[Node]) -> int:

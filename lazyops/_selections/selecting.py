@@ -15,7 +15,6 @@ from lazyops._codegen.runtime import TooManyPositions, most_positions
 from lazyops._compat import torch_internals
 from lazyops._evaluation import copies
 from lazyops._evaluation.evaluate import evaluate, listeners
-from lazyops._evaluation.shortcuts import evaluate_built
 from lazyops._graph import (
     CPU,
     FlatGraph,
@@ -132,7 +131,7 @@ def _listed_or_counted(flags: Node, most: float) -> Tensor | int:
         )
     token = most_positions.set(most)
     try:
-        return evaluate_built(reductions.nonzero, flags)
+        return evaluate([reductions.nonzero(flags)])[0]
     except TooManyPositions as many:
         return int(many.args[0])
     finally:

@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from lazyops._arguments import require_number
+from lazyops._compat import torch_modes
 from lazyops._compat.numpy_inputs import Unshared, can_share
 from lazyops._compat.torch_internals import memory_of
 from lazyops._estimator_parameters import Parametrised, brief
 from lazyops._frontends.fuse import trace
+from lazyops._frontends.fuse.fused import Fused
 from lazyops._graph import walk
 from lazyops._tensor import LazyTensor
 from lazyops.kernels import _operands
@@ -61,6 +63,9 @@ class Kernel(Parametrised):
 
     def __call__(self, x1: Any, x2: Any) -> Tensor:
         """The stored matrix, of shape (N, M)."""
+        if _is_traced():
+            points = _operands.points("kernel", x1, x2)
+            return _fused_matrix(self, *points, _operands.float_dtype(*points))
         return self.lazy(x1, x2).materialize()
 
     def lazy(self, x1: Any, x2: Any) -> LazyTensor:
@@ -76,11 +81,18 @@ class Kernel(Parametrised):
     def mmv(self, x1: Any, x2: Any, v: Any) -> Tensor:
         """K(x1, x2) v as a tensor, for `v` of shape (M,) or (M, k). The matrix is never stored."""
         x1, x2, v, _, dtype = _operands.operands("mmv", x1, x2, v)
+        if _is_traced():
+            return _fused_product(self, x1, x2, v.to(dtype), transposes=False)
         return _times(self._summands(x1, x2, dtype), v.to(dtype))
 
     def dmmv(self, x1: Any, x2: Any, v: Any, w: Any = None) -> Tensor:
         """Kᵀ(K v + w) for K = K(x1, x2), which need not be symmetric. `w` has the shape of K v."""
         x1, x2, v, w, dtype = _operands.operands("dmmv", x1, x2, v, w)
+        if _is_traced():
+            inner = _fused_product(self, x1, x2, v.to(dtype), transposes=False)
+            inner = inner if w is None else inner + w
+            result = _fused_product(self, x1, x2, inner[..., None] if v.ndim == 1 else inner, transposes=True)
+            return result[..., 0] if v.ndim == 1 else result
         matrices = self._summands(x1, x2, dtype)
         inner, transposed = _times(matrices, v.to(dtype)), [each.mT for each in matrices]
         inner = inner if w is None else inner + w
@@ -121,6 +133,26 @@ class Kernel(Parametrised):
     def _measures(self) -> set[str]:
         """Which of "distance" and "inner product" its formula is known to take."""
         return set()
+
+
+def _is_traced() -> bool:
+    """A tracer takes no nodes, so it gets the same formulas as fused functions."""
+    return torch.compiler.is_dynamo_compiling() or torch_modes.is_traced()
+
+
+def _matrix(kernel: Kernel, x1: Tensor, x2: Tensor, dtype: torch.dtype) -> Tensor:
+    x_i, y_j = x1.unsqueeze(-2).to(dtype), x2.unsqueeze(-3).to(dtype)
+    matrix: Tensor = kernel.fn(x_i, y_j)
+    require_matrix(matrix, x_i, y_j)
+    return matrix.to(dtype)
+
+
+def _product(kernel: Kernel, x1: Tensor, x2: Tensor, v: Tensor, transposes: bool) -> Tensor:
+    matrix = LazyTensor(_matrix(kernel, x1, x2, v.dtype))  # whose product autocast leaves alone
+    return (matrix.mT if transposes else matrix) @ v
+
+
+_fused_matrix, _fused_product = Fused(_matrix), Fused(_product)
 
 
 def _times(matrices: list[LazyTensor], v: Tensor) -> Tensor:

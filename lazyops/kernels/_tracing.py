@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lazyops._compat import torch_internals
+from lazyops._compat import torch_internals, torch_modes
 from lazyops._errors import ShapeError, unsupported
 from lazyops._frontends.fuse import trace
 from lazyops._frontends.fuse.deferred import tensors_in
@@ -50,6 +50,8 @@ class _KernelTrace(trace.Trace):
 
 
 def _shape_of_pairs(x_i: Tensor, y_j: Tensor) -> Shape:
+    if torch.compiler.is_dynamo_compiling() or torch_modes.is_traced():  # whose sizes may be symbols
+        return torch.broadcast_shapes(x_i.shape[:-1], y_j.shape[:-1])
     batch = broadcast("kernel", [tuple(x_i.shape[:-3]), tuple(y_j.shape[:-3])])
     return (*batch, *broadcast("kernel", [tuple(x_i.shape[-3:-1]), tuple(y_j.shape[-3:-1])]))
 

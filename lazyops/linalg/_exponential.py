@@ -8,9 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazyops._capture import functions
 from lazyops._codegen.vocabulary import dtypes
 from lazyops._compat.numpy_inputs import tensor_of
+from lazyops._compat.torch_modes import is_traced
 from lazyops._evaluation.inspection import BACKWARD, FORWARD, Launch, Request, Section
+from lazyops._frontends.lazy_calls import traced
+from lazyops._frontends.lazy_calls.remembered import Operation
 from lazyops._graph import Node, leaves
 from lazyops._linalg import exponential_derivatives, exponential_matmul
 from lazyops._linalg.exponential_derivatives import obstacle_to_kernel
@@ -57,12 +61,9 @@ class MatrixExp:
     __name__ = "matrix_exp"
 
     def __call__(self, a: Matrices) -> Tensor:
-        if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(MatrixExp.__call__)(self, a)
-        given = a if isinstance(a, Tensor) else _checked(a)
-        return exponential_derivatives.matrix_exp(
-            given.materialize() if isinstance(given, LazyTensor) else given
-        )
+        is_open = torch.compiler.is_dynamo_compiling() or is_traced()
+        result: Tensor = traced.call(LazyTensor, _OPERATION, (a,), {}) if is_open else _eagerly(a)
+        return result
 
     def explain(
         self, a: Matrices, *, backward: bool = False, target: str | None = None, capability: int | None = None
@@ -77,6 +78,15 @@ class MatrixExp:
         """The generated module. Its `run` takes the matrices in the shape (batch, n, n)."""
         request = Request(backward, target, capability)
         return request.source(_sections(a, request))
+
+
+def _eagerly(a: Matrices) -> Tensor:
+    given = a if isinstance(a, Tensor) else _checked(a)
+    return exponential_derivatives.matrix_exp(given.materialize() if isinstance(given, LazyTensor) else given)
+
+
+_OPERATION = Operation("lazyops.linalg.matrix_exp", _eagerly)
+functions.OURS["lazyops.linalg.matrix_exp"] = _eagerly
 
 
 def _checked(a: Any) -> Any:

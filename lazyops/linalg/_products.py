@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from lazyops._capture import functions
 from lazyops._compat.numpy_inputs import Unshared
 from lazyops._compat.torch_internals import in_autocast, recording_gradients
+from lazyops._compat.torch_modes import is_traced
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._evaluation.inspection import Request, Section, requiring_gradient
 from lazyops._frontends.fuse import autocast, trace
 from lazyops._frontends.fuse.purity import Transparent
+from lazyops._frontends.lazy_calls import traced
+from lazyops._frontends.lazy_calls.remembered import Operation
 from lazyops._graph import Node, reductions
 from lazyops._graph.elementwise import describe
 from lazyops._graph.expression import node_of
@@ -31,6 +35,8 @@ class Product(Transparent):
         self._function = in_torch
         self.__name__ = self.__qualname__ = in_torch.__name__
         self.__doc__ = doc
+        self._operation = Operation(f"lazyops.linalg.{self.__name__}", self._eagerly)
+        functions.OURS[f"lazyops.linalg.{self.__name__}"] = self
 
     @overload
     def __call__(self, a: Any, b: Any, *, lazy: Literal[False] = False) -> Tensor: ...
@@ -39,8 +45,11 @@ class Product(Transparent):
     @overload
     def __call__(self, a: Any, b: Any, *, lazy: bool) -> Tensor | LazyTensor: ...
     def __call__(self, a: Any, b: Any, *, lazy: bool = False) -> Any:
-        if is_dynamo_compiling():
-            return torch.compiler.disable(Product.__call__)(self, a, b, lazy=lazy)
+        if is_dynamo_compiling() or is_traced():
+            return traced.call(LazyTensor, self._operation, (a, b), {"lazy": lazy})
+        return self._eagerly(a, b, lazy=lazy)
+
+    def _eagerly(self, a: Any, b: Any, *, lazy: bool) -> Any:
         if type(a) in _PLAIN_TYPES and type(b) in _PLAIN_TYPES and not lazy:
             try:
                 if blas.obstacle(a, b) is None:

@@ -9,12 +9,15 @@ from typing import Any, Literal, overload
 import numpy as np
 import torch
 
+from lazyops._capture import functions
 from lazyops._codegen.vocabulary import Coordinate
 from lazyops._compat import torch_internals
 from lazyops._compat.numpy_inputs import taking_numpy_keywords
+from lazyops._compat.torch_modes import is_traced
 from lazyops._errors import DeviceError, ShapeError
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.associative import scalars, tracing
+from lazyops._frontends.associative import traced as under_tracers
 from lazyops._frontends.fuse import purity, trace
 from lazyops._frontends.fuse.deferred import rebuilt
 from lazyops._graph import Node, batching, device_of, leaves, scans, shaping, views, walk
@@ -68,8 +71,12 @@ def associative_scan(
     accurate. With other functions, or with `precision="fast"`, only the carry between blocks is. In the
     gradient zero times anything is 0, so a NaN stays within its segment of a segmented scan.
     """
-    if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(associative_scan)(combine, xs, dim, reverse, lazy=lazy)
+    if torch.compiler.is_dynamo_compiling() or is_traced():
+        items = xs if isinstance(xs, tuple | list) else [xs]
+        if items and not lazy and all(isinstance(x, torch.Tensor) for x in items):
+            return under_tracers.scan(combine, xs, dim, reverse)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(associative_scan)(combine, xs, dim, reverse, lazy=lazy)
     container, fused = xs if isinstance(xs, tuple | list) else None, trace.current()
     given = [xs] if container is None else list(container)
     if not callable(combine) or not given or not all(isinstance(x, One) for x in given):
@@ -100,6 +107,7 @@ def associative_scan(
 
 
 purity.BUILDERS.add(associative_scan)
+functions.OURS[under_tracers.NAME] = associative_scan
 
 
 def _scanned_axes(sources: Sequence[Node], dim: int) -> list[int]:

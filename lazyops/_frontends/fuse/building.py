@@ -15,7 +15,7 @@ from lazyops._compat import torch_internals
 from lazyops._compat.numpy_inputs import python_number, torch_dtype
 from lazyops._compat.torch_modes import has_own_dispatch
 from lazyops._errors import DeviceError, DTypeError, Unsupported
-from lazyops._evaluation.shortcuts import nonzero_positions
+from lazyops._evaluation.evaluate import nonzero_positions
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse import (
     autocast,
@@ -121,8 +121,7 @@ def _layer(values: Values, function: Function, operands: list[Tensor]) -> Any:
     build = functools.partial(_result, values, "nn.linear", function)
     if outputs > layers.MAX_ELEMENTS or values.has_pairs(operands, values.features):
         return build(operands, {})
-    is_of_own_order = outputs <= max(layers.OWN_ORDER * x.numel(), weight.numel())
-    if is_of_own_order or outputs * x.itemsize <= memory.spare_bytes(x.device):
+    if layers.is_of_own_order(x, weight, outputs) or outputs * x.itemsize <= memory.spare_bytes(x.device):
         raise Unsupported("torch is quicker")
     copies = values.store(operands, "linear", "it is a layer", ())
     operands = [copies.get(id(each), each) for each in operands]

@@ -1,4 +1,4 @@
-"""The decorator, and the callable that it returns."""
+"""The callable that `fuse` makes of a function."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
+from lazyops._capture import regions
+from lazyops._compat.torch_modes import is_traced
 from lazyops._evaluation import inspection
-from lazyops._frontends.fuse import inspecting, trace
+from lazyops._frontends.fuse import inspecting, trace, traced
 from lazyops._frontends.fuse.purity import Transparent
 from lazyops._frontends.fuse.replay import Replays
 
@@ -28,7 +30,9 @@ class Fused(Transparent, Generic[Arguments, Result]):
 
     def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(Fused.__call__)(self, *args, **kwargs)
+            return traced.under_dynamo(self._function, args, kwargs)
+        if is_traced():
+            return regions.captured(self._function, args, kwargs, is_fused=True)
         if trace.is_recording():
             return self._function(*args, **kwargs)
         return self._replays.call(self._function, args, kwargs)
@@ -65,24 +69,3 @@ class Fused(Transparent, Generic[Arguments, Result]):
         request = inspecting.take_request(self._function, args, kwargs, default_target=None)
         sections, aside = inspecting.sections(self._function, args, kwargs, request)
         return request.explain([*aside, *(sections or ["kernels: 0"])])
-
-
-def fuse(function: Callable[Arguments, Result]) -> Fused[Arguments, Result]:
-    """Run dense torch code as generated kernels, without storing its pairwise values.
-
-    >>> @lazyops.fuse
-    ... def nearest(x, y):
-    ...     return ((x[:, None] - y[None]) ** 2).sum(-1).argmin(1)
-    >>> nearest(torch.tensor([[0.0], [9.0]]), torch.tensor([[8.0], [1.0]]))
-    tensor([1, 0])
-
-    The function means what it means undecorated, and no result is ever stale. An operation that the
-    compiler lacks runs in torch, on pairs a strip at a time. One that needs all pairs at once raises
-    `UnsupportedOperationError` if they are beyond the workspace.
-
-    It returns a callable that also has `source`, `signature` and `explain`, as a LazyTensor does. Those take
-    the function's arguments.
-    """
-    if not callable(function):
-        raise TypeError(f"fuse takes a function, not {type(function).__name__}")
-    return Fused(function)

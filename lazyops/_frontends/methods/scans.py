@@ -6,8 +6,7 @@ from typing import Any, Literal, overload
 
 import torch
 
-from lazyops._evaluation.evaluate import evaluate
-from lazyops._evaluation.shortcuts import evaluate_built, nonzero_positions
+from lazyops._evaluation.evaluate import evaluate, nonzero_positions
 from lazyops._frontends.methods.order_statistics import Rankable
 from lazyops._frontends.methods.reductions import Result, ValuesAndIndices
 from lazyops._frontends.methods.signatures import tensor_unless_lazy
@@ -18,9 +17,7 @@ class Scannable(Rankable):
     __slots__ = ()
 
     def _running(self, name: str, dim: int, dtype: torch.dtype | None, reverse: bool, lazy: bool) -> Result:
-        if lazy or type(dim) is not int or dtype is not None:
-            return self._result(scans.cumulative(self._node, name, dim, reverse, dtype), lazy)
-        return evaluate_built(scans.cumulative, self._node, name, dim, bool(reverse))
+        return self._result(scans.cumulative(self._node, name, dim, reverse, dtype), lazy)
 
     @tensor_unless_lazy
     def cumsum(

@@ -108,6 +108,13 @@ def reduces(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return name in _REDUCING if name in SPELLINGS else _method(name)[1]
 
 
+def evaluates(name: str, kwargs: Mapping[str, Any], rank: int) -> bool:
+    """Whether its results, of that rank, are tensors for a LazyTensor. Arguments come by their keywords."""
+    if name in SPELLINGS or _method(name)[0] is not None:
+        return reduces(name, (), kwargs) or name in ("__matmul__", "__rmatmul__", "nonzero", "argwhere")
+    return not rank or name in _OTHER_REDUCTIONS
+
+
 def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], lazy: bool) -> Any:
     """Every tensor among the arguments is lazy already. `lazy` is for a fused function."""
     if kwargs:

@@ -177,6 +177,7 @@ LAZY: dict[str, Callable[..., Any]] = {
     "nn.gumbel_softmax": _gumbel_softmax,
 }
 REDUCING: dict[str, Callable[..., Any]] = {"multinomial": _multinomial}
+NAMES = {*LAZY, *REDUCING}
 # The new contents of a value that is written to.
 FILLS: dict[str, Callable[..., Lazy]] = {
     "bernoulli_": lambda x, p=0.5, **options: _bernoulli(x, p, **options),

@@ -14,7 +14,7 @@ import torch
 from lazyops._codegen.vocabulary import SHORT_AXIS, dtypes
 from lazyops._compat.torch_kinks import FMAX_AT_A_TIE
 from lazyops._errors import ShapeError, Unsupported
-from lazyops._evaluation.shortcuts import nonzero_positions
+from lazyops._evaluation.evaluate import nonzero_positions
 from lazyops._frontends.methods.reductions import Reducible
 from lazyops._graph import elementwise, leaves, shaping, statistics, views
 from lazyops._graph.expression import Expression, node_of, operand_of

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lazyops
 from lazyops import LazyTensor
+from tests.tracing.tracers import Calling
 
 pytestmark = [pytest.mark.usefixtures("any_backend"), pytest.mark.filterwarnings("ignore")]
 
@@ -34,42 +35,45 @@ CALLS = {
 }
 
 
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-def with_fakes(function, x):
-    with FakeTensorMode() as mode:
-        function(mode.from_tensor(x))
-
-
 TRACERS = {
     "make_fx": lambda f, x: make_fx(lambda x: f(x))(x),
     "symbolic": lambda f, x: make_fx(lambda x: f(x), tracing_mode="symbolic")(x),
     "before dispatch": lambda f, x: make_fx(lambda x: f(x), pre_dispatch=True)(x),
-    "jit.trace": lambda f, x: torch.jit.trace(Calling(f), x),
-    "export": lambda f, x: torch.export.export(Calling(f), (x,)),
-    "fake tensors": with_fakes,
+    "export": lambda f, x: torch.export.export(Calling(f), (x,)).module(),
 }
 
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("tracer", TRACERS.values(), ids=TRACERS)
-def test_a_tracer_is_refused_also_once_the_call_takes_a_shortcut(tracer, name):
-    (function, dense), x = CALLS[name], torch.randn(20, 3)
-    for _ in range(3):
+def test_a_tracer_sees_the_formula_also_once_the_call_takes_a_shortcut(tracer, name):
+    (function, dense), (x, other) = CALLS[name], torch.randn(2, 20, 3, dtype=torch.float64)
+    for _ in range(4):
         function(x)
-    with pytest.raises(lazyops.UnsupportedOperationError, match="lazyops cannot run under"):
-        tracer(function, x)
-    assert_close(function(x), dense(x), rtol=1e-4, atol=1e-4)
+    assert_close(tracer(function, x)(other), dense(other))
+    assert_close(function(x), dense(x))
 
 
-def test_tracing_a_backward_pass_is_refused():
+@pytest.mark.parametrize("name", CALLS)
+def test_fake_tensors_give_shapes_and_jit_is_refused(name):
+    (function, dense), x = CALLS[name], torch.randn(20, 3)
+    for _ in range(4):
+        function(x)
+    with FakeTensorMode() as mode:
+        shape = function(mode.from_tensor(x)).shape
+    assert shape == dense(x).shape
+    with pytest.raises(lazyops.UnsupportedOperationError, match=r"cannot run under torch\.jit\.trace"):
+        torch.jit.trace(Calling(function), x)
+
+
+def test_make_fx_takes_both_passes():
+    def slope(function):
+        return lambda x: torch.autograd.grad(function(x).square().sum(), x)[0]
+
+    x, other = (torch.randn(20, 3, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    assert_close(make_fx(slope(CALLS["fuse"][0]))(x)(other), slope(gauss)(other))
+
+
+def test_tracing_a_backward_pass_alone_is_refused():
     x = torch.randn(20, 3, requires_grad=True)
     result = CALLS["fuse"][0](x)
     with pytest.raises(lazyops.UnsupportedOperationError, match="under make_fx"):

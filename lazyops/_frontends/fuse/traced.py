@@ -1,0 +1,57 @@
+"""Fused functions under `torch.compile` and the other tracers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyops._capture import functions, operator, program, regions, writing
+from lazyops._compat import torch_modes, torch_tracers
+from lazyops._frontends.fuse import purity, trace
+from lazyops._frontends.fuse.deferred import Function
+from lazyops._frontends.fuse.replay import Replays
+
+_replays = Replays()
+
+
+def under_dynamo(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if torch_tracers.in_transform():
+        return torch.compiler.disable(_called)(function, *args, **kwargs)
+    return torch_tracers.in_subgraph(_fused, function, args, kwargs)
+
+
+def _fused(function: Function) -> Function:
+    return functools.partial(_called, function)
+
+
+def _called(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if torch_modes.is_traced():
+        return regions.captured(function, args, kwargs, is_fused=True)
+    with torch_tracers.with_torch_functions():  # which Dynamo turns off around its graphs
+        return function(*args, **kwargs) if trace.is_recording() else _replays.call(function, args, kwargs)
+
+
+def _stored(value: Tensor, operation: str) -> None:
+    """It raises for pairs beyond the workspace, as the operation would in an eager call."""
+    if (current := trace.current()) and current.values.has_pairs((value,)):
+        current.in_torch(operation, lambda tensor: None, (value,), {}, "no traced formula can hold it")
+
+
+@functools.lru_cache(maxsize=program.MAX_PROGRAMS)
+def _replays_of(text: str) -> Replays:
+    return Replays()
+
+
+def _run(text: str, *args: Any) -> Any:
+    if trace.is_recording():
+        return program.run(text, *args)
+    return _replays_of(text).call(program.run, (text, *args), {})
+
+
+functions.OURS[writing.STORED] = _stored
+operator.RUNNERS[True] = _run
+purity.BUILDERS.add(program.run)

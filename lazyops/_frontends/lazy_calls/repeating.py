@@ -1,0 +1,375 @@
+"""Eager calls. One that has been made before on the same form builds no node, and goes straight to its plan.
+
+The key of a call holds all that its graph depends on. Only operations that read no data have one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from lazyops._capture.recorder import items_of
+from lazyops._compat.torch_internals import (
+    has_function_modes,
+    in_autocast,
+    in_transform,
+    without_torch_functions,
+)
+from lazyops._compat.torch_modes import has_foreign_function_modes, is_traced
+from lazyops._evaluation.evaluate import listeners
+from lazyops._evaluation.recording import Dense
+from lazyops._evaluation.replays import Replay
+from lazyops._frontends.lazy_calls import traced
+from lazyops._frontends.lazy_calls.remembered import NO_FORM, PART, Form, Operation, Remembered
+from lazyops._graph import Node, flatten, leaves, reductions
+from lazyops._graph.expression import node_of
+
+MAX_FORMS = 4096
+MAX_CALLS, MAX_LAYOUTS = 96, 8
+
+_TENSORS = (Tensor, torch.nn.Parameter)
+_PLAIN = (str, bool, torch.dtype, type(...))
+_ARITHMETIC = {f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv") for side in ("", "r")}
+# Beyond it a float may become an infinity as its node is built.
+_LARGEST_OPEN_FLOAT = 1e38
+_new, _is_grad_enabled = object.__new__, torch.is_grad_enabled
+
+_of_leaves: dict[Hashable, Form] = {}
+# Those that have items. Forms refer to each other, so all are emptied together.
+_in_use: list[Form] = []
+
+
+def _wrapped(data: Any) -> Remembered:
+    return Remembered._wrap(node_of(data))
+
+
+LEAF = Operation("lazyops.LazyTensor", _wrapped)
+
+
+def forget() -> None:
+    for form in _in_use:
+        form.clear()
+    _in_use.clear()
+    _of_leaves.clear()
+
+
+def _learn(form: Form | dict[Hashable, Form], key: Hashable, outcome: Any) -> None:
+    if len(_in_use) >= MAX_FORMS:
+        forget()
+    _in_use.append(form if isinstance(form, Form) else outcome)
+    form[key] = outcome
+
+
+def wrap(lazy: Remembered, data: Any) -> None:
+    """Make it stand for a tensor, an array or another LazyTensor."""
+    if is_dynamo_compiling():
+        return traced.wrap(lazy, data, LEAF)
+    if type(data) in _TENSORS:
+        try:
+            form = _of_leaves[data.shape, data.dtype, data.device, data.layout]
+        except (KeyError, RuntimeError, TypeError):  # a nested tensor has no shape
+            form = _form_of(data)
+        lazy._built, lazy._form = None, form
+        lazy._call, lazy._leaves = (LEAF, held := (data,), {}), held
+    elif isinstance(data, Remembered) and data._call is not None:
+        lazy._built, lazy._call, lazy._form, lazy._leaves = data._built, data._call, data._form, data._leaves
+    elif is_traced():
+        traced.wrap(lazy, data, LEAF)
+    else:
+        lazy._node = node_of(data)
+    return None
+
+
+def _form_of(tensor: Tensor) -> Form:
+    leaf = leaves.from_tensor(tensor)
+    leaf.data, form = None, Form(0, leaf.dtype.is_floating_point, leaf)
+    _learn(_of_leaves, (tensor.shape, tensor.dtype, tensor.device, tensor.layout), form)
+    return form
+
+
+def _described(items: Sequence[Any], key: list[Any], open_: list[Any], kind: type[Any]) -> list[Any] | None:
+    """The items with LazyTensors for tensors, or None if some item has no key."""
+    found = []
+    for item in items:
+        own = type(item)
+        if own is int or item is None:
+            key.append(item)
+        elif own is slice:
+            if not item.start is item.stop is item.step is None:
+                bounds = item.start, item.stop, item.step
+                if not all(each is None or type(each) is int for each in bounds):
+                    return None
+                key.append((slice, *bounds))
+            else:
+                key.append(slice)
+        elif own is tuple or own is torch.Size:
+            key.append((tuple, len(item)))
+            if (inner := _described(item, key, open_, kind)) is None:
+                return None
+            item = tuple(inner)
+        elif own is float:
+            key.append((float, item.hex()))
+        elif own in _PLAIN or (own is torch.device and (item.index is not None or item.type == "cpu")):
+            if own is str and item.startswith("cuda"):  # which means the current one
+                return None
+            key.append((own, item))
+        else:
+            if own in _TENSORS and item.ndim:  # one with no dimensions may be read as a number
+                wrap(lazy := _new(kind), item)
+                item = lazy
+            if not isinstance(item, Remembered) or item._form is NO_FORM:
+                return None
+            key.append(item._form)
+            open_ += item._leaves
+        found.append(item)
+    return found
+
+
+def _subscript_key(items: Any) -> Hashable:
+    """Of a basic subscript, or else None."""
+    key: list[Any] = ["__getitem__"]
+    for item in items if type(items) is tuple else (items,):
+        if item is None or type(item) is int or item is ...:
+            key.append(item)
+        elif type(item) is not slice:
+            return None
+        elif item.start is item.stop is item.step is None:
+            key.append(slice)
+        elif _described([item], key, [], Remembered) is None:
+            return None
+    return tuple(key)
+
+
+def method(name: str, build: Callable[..., Any], can_repeat: bool) -> Callable[..., Any]:
+    """`can_repeat` says that it reads no data, and takes a LazyTensor wherever it takes a tensor."""
+    operation, opens_floats = Operation(f"LazyTensor.{name}", build), name in _ARITHMETIC
+    is_subscript, is_operator = name == "__getitem__", name.startswith("__")
+
+    def called(self: Remembered, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return traced.call(type(self), operation, (self, *args), kwargs)
+        key: Hashable = name
+        open_ = self._leaves
+        if kwargs or len(args) > 1:
+            key, args, open_ = _general_key(name, self, args, kwargs) if can_repeat else (None, args, ())
+        elif args:
+            other = args[0]
+            kind = type(other)
+            if is_subscript:
+                key = _subscript_key(other)
+            elif kind is type(self):
+                key, open_ = (name, other._form), open_ + other._leaves
+            elif kind is int:
+                key = name, other
+            elif opens_floats and kind is float and abs(other) < _LARGEST_OPEN_FLOAT:
+                # A new object, by which its scalar is found among the others.
+                key, open_ = (name, float), open_ + (args := (other * 1.0,))
+            elif can_repeat and kind in _TENSORS and (is_operator or other.ndim):
+                wrap(lazy := _new(type(self)), other)
+                key, args, open_ = (name, lazy._form), (lazy,), open_ + lazy._leaves
+            else:
+                key, args, open_ = _general_key(name, self, args, kwargs) if can_repeat else (None, args, ())
+        known = self._form.get(key)
+        if type(known) is Form:
+            result = _new(type(self))
+            result._built, result._call, result._form = None, (operation, (self, *args), kwargs), known
+            result._leaves = open_
+            return result
+        if known is not None and (result := _repeated(known, open_)) is not None:
+            return result
+        return first(type(self), operation, (self, *args), kwargs, key if can_repeat else None, open_)
+
+    return called
+
+
+def _general_key(
+    name: Hashable, owner: Remembered, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Hashable, Any, tuple[Any, ...]]:
+    """The key, the arguments with LazyTensors for tensors, and what the result's form leaves open."""
+    key, open_ = [name, *kwargs, ()], list(owner._leaves)
+    described = _described(args, key, open_, type(owner))
+    count = len(open_)
+    if described is None or _described(list(kwargs.values()), key, open_, type(owner)) is None:
+        return None, args, ()
+    return (tuple(key), described, tuple(open_)) if len(open_) == count else (None, args, ())
+
+
+def function(
+    kind: type[Any], operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any], can_repeat: bool
+) -> Any:
+    """For one of torch's functions, or of the package's."""
+    if is_dynamo_compiling():
+        return traced.call(kind, operation, args, kwargs)
+    key, open_, owner = None, tuple[Any, ...](), args[0] if can_repeat and args else None
+    if isinstance(owner, Remembered) or type(owner) in _TENSORS:
+        owner = owner if isinstance(owner, Remembered) else kind(owner)
+        key, rest, open_ = _general_key(operation, owner, args[1:], kwargs)
+        args, known = args if key is None else (owner, *rest), owner._form.get(key)
+    elif (
+        type(owner) is int
+        and _described(list(kwargs.values()), described := [operation, owner], [], kind) is not None
+    ):
+        key = (*described, *kwargs) if len(args) == 1 else None
+        known = _of_leaves.get(key)
+    if key is None or known is None:
+        return first(kind, operation, args, kwargs, key, open_)
+    result = _new(kind)
+    result._built, result._call, result._form, result._leaves = None, (operation, args, kwargs), known, open_
+    return result
+
+
+def first(
+    kind: type[Any],
+    operation: Operation,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    key: Hashable,
+    open_: tuple[Any, ...],
+) -> Any:
+    """A call that builds its graph. With a key, the next one may not have to."""
+    if is_traced():
+        return traced.call(kind, operation, args, kwargs)
+    result = operation.build(*args, **kwargs)
+    is_lazy = isinstance(result, Remembered)
+    if is_lazy:
+        for each in args:
+            if each is result:
+                return result
+        result._node = result._node  # which forgets the calls that this one has made
+        result._call = traced.call_of(operation, args, kwargs)
+    elif isinstance(result, tuple | list) and result and isinstance(result[0], Remembered):
+        whole = Remembered._wrap(result[0]._node)
+        whole._call = traced.call_of(operation, args, kwargs)
+        for position, part in enumerate(result):
+            part._node, part._call = part._node, (PART, (whole, position), {})
+        return result
+    if key is None or getattr(args[0], "_form", None) is NO_FORM:
+        return result
+    items = items_of((args, kwargs))
+    forms = [each._form for each in items if isinstance(each, Remembered)]
+    calls = sum(form.calls + 1 for form in forms)
+    if NO_FORM in forms or calls > MAX_CALLS or not _is_certain(forms, items, result):
+        return result
+    if is_lazy:
+        result._form, result._leaves = Form(calls, result._node.dtype.is_floating_point), open_
+        _learn(forms[0] if forms else _of_leaves, key, result._form)
+    elif operation.name:
+        _learn_evaluation(operation, args, kwargs, key, open_)
+    return result
+
+
+def _is_certain(forms: Sequence[Form], items: Sequence[Any], result: Any) -> bool:
+    """Whether the default dtype and autocast had no say in it, and it gave no warning of complex numbers."""
+    values = (x._node if isinstance(x, Remembered) else x for x in (*items, *items_of(result)))
+    dtypes = {each.dtype for each in values if isinstance(each, Node | Tensor)}
+    floats = {dtype for dtype in dtypes if dtype.is_floating_point}
+    if any(dtype.is_complex for dtype in dtypes) or result is NotImplemented or (floats and in_autocast()):
+        return False
+    is_chosen = any(form.is_inexact for form in forms) or torch.dtype in map(type, items)
+    return is_chosen or not (floats or float in map(type, items))
+
+
+class _Known(NamedTuple):
+    replay: Replay
+    # For each tensor its slot, and how it was.
+    tensors: list[tuple[int, tuple[Any, ...]]]
+    records: bool
+    # The slots that held one object.
+    same: list[tuple[int, int]]
+    # For each of the replay's numbers that is open, its place and its slot.
+    numbers: list[tuple[int, int]]
+    # The subscript that puts back the reduced axes.
+    kept: tuple[Any, ...] | None
+
+
+def _is_plain_call() -> bool:
+    return not (in_transform() or listeners.get() or is_traced())
+
+
+def _repeated(layouts: Sequence[_Known], open_: Sequence[Any]) -> Any:
+    """None if no earlier call was like it."""
+    if has_function_modes():
+        if has_foreign_function_modes():
+            return None
+        with without_torch_functions():
+            return _repeated(layouts, open_)
+    if not _is_plain_call():
+        return None
+    for replay, tensors, records, same, numbers, kept in layouts:
+        if records is not _is_grad_enabled() or (same and any(open_[a] is not open_[b] for a, b in same)):
+            continue
+        for slot, layout in tensors:
+            x = open_[slot]
+            if (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) != layout:
+                break
+        else:
+            scalars = replay.numbers
+            if numbers:
+                scalars = scalars.copy()
+                for place, slot in numbers:
+                    scalars[place] = open_[slot]
+            result = replay.run(open_, scalars)
+            if kept is None:
+                return result
+            return result[kept] if replay.container is None else replay.container([x[kept] for x in result])
+    return None
+
+
+def _roots(
+    operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, list[Node], Any]:
+    """The lazy form of an evaluation, its nodes, and the subscript that `keepdim` applies to them."""
+    owner = args[0]
+    match operation.name:
+        case "LazyTensor.materialize":
+            return owner, [owner._node], None
+        case "LazyTensor.nonzero":
+            return owner, [reductions.nonzero(owner._node)], None
+        case "LazyTensor.__matmul__" | "LazyTensor.__rmatmul__":
+            left, right = args if operation.name.endswith("__matmul__") else args[::-1]
+            lazy = left.matmul(right, lazy=True)
+        case _:
+            lazy = operation.build(*args, **{**kwargs, "lazy": True})
+    parts = lazy if isinstance(lazy, tuple) else [lazy]
+    nodes, (reduction, _) = [x._node for x in parts], getattr(parts[0], "_origin", (None, 0))
+    if reduction is None or not (reduction.keepdim and reduction.axes):
+        return lazy, nodes, None
+    kept = tuple(None if axis in reduction.axes else slice(None) for axis in range(len(nodes[0].shape)))
+    return lazy, [node.operands[0] for node in nodes], kept
+
+
+def _learn_evaluation(
+    operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any], key: Hashable, open_: Sequence[Any]
+) -> None:
+    """From its second time on, since to learn takes as long as to build."""
+    form = args[0]._form
+    if (layouts := form.get(key)) is None:
+        return _learn(form, key, [])
+    is_reshaped = operation.name == "LazyTensor.nonzero" and (kwargs or not args[0]._node.shape)
+    if len(layouts) >= MAX_LAYOUTS or is_reshaped or not _is_plain_call():
+        return None
+    lazy, roots, kept = _roots(operation, args, kwargs)
+    flat, inputs, scalars = flatten(roots)
+    slots = {id(each): slot for slot, each in reversed(list(enumerate(open_)))}
+    floats = {id(each) for each in open_ if type(each) is float}
+    is_found = floats.issubset(map(id, scalars)) and all(id(leaf.data) in slots for leaf in inputs)
+    if is_found and (device := roots[0].device):  # or else it follows the default
+        container = getattr(type(lazy), "_make", None)
+        taken = [slots[id(leaf.data)] for leaf in inputs]
+        replay = Replay([], [], flat, taken, scalars, device, Dense(), container)
+        tensors = {slots[id(x)]: x for x in open_ if type(x) is not float}
+        layouts.append(
+            _Known(
+                replay,
+                [(k, (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)) for k, x in tensors.items()],
+                _is_grad_enabled(),
+                [(slot, slots[id(x)]) for slot, x in enumerate(open_) if slots[id(x)] != slot],
+                [(place, slots[id(x)]) for place, x in enumerate(scalars) if id(x) in floats],
+                kept,
+            )
+        )
+    return None

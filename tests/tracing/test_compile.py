@@ -1,0 +1,214 @@
+"""Models under torch.compile: whole graphs, changing sizes, and the state of torch that a formula reads."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import lazyops
+from lazyops import LazyTensor
+from lazyops._capture import operator
+from tests.tracing import model
+from tests.tracing.tracers import TRACERS, assert_same, compiled, points, with_gradients
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def gaps(x, y):
+    return ((x[:, None] - y[None]) ** 2).sum(-1)
+
+
+def smoothed(x, y):
+    return (-gaps(x, y)).exp() @ y
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_model_compiles_whole_and_at_most_twice(device, monkeypatch):
+    fused, plain = (each.to(device) for each in model.pair())
+    counter, recordings, record = CompileCounterWithBackend("inductor"), [], operator._recorded
+    monkeypatch.setattr(operator, "_recorded", lambda *args: recordings.append(args[0]) or record(*args))
+    fast = torch.compile(fused, fullgraph=True, backend=counter)
+    for size in (2, 3, 5, 8):
+        batch = torch.randint(model.WORDS, (2, size, 256), device=device)
+        assert_close(model.step(fast, batch, fused), model.step(plain, batch), rtol=1e-4, atol=1e-6)
+    assert counter.frame_count == 2
+    assert len(recordings) == 4 * 2  # so no backward pass has run its formula again
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_reduce_overhead(device):
+    fused, plain = (each.to(device) for each in model.pair())
+    fast = torch.compile(fused, fullgraph=True, mode="reduce-overhead")
+    for _ in range(5):
+        batch = torch.randint(model.WORDS, (2, 4, 256), device=device)
+        assert_close(model.step(fast, batch, fused), model.step(plain, batch), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_autocast_around_and_inside(device):
+    def dense(x, y):
+        with torch.autocast(device, enabled=False):
+            exact = (x @ y.T).amax(1)
+        return (x @ y.T).softmax(1) @ y, exact
+
+    x, y = (torch.randn(200, 16, device=device) for _ in range(2))
+    with torch.autocast(device, torch.bfloat16):
+        found, expected = compiled(lazyops.fuse(dense))(x, y), dense(x, y)
+    assert [each.dtype for each in found] == [torch.bfloat16, torch.float32]
+    errors = [(each[0].double() - dense(x.double(), y.double())[0]).norm() for each in (found, expected)]
+    assert errors[0] <= 2 * errors[1]
+    assert_close(found[1], expected[1])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_dropout_is_new_at_each_call_and_the_same_in_both_passes(device):
+    @lazyops.fuse
+    def dropped(x, v):
+        return F.dropout((x @ x.T).softmax(1), 0.5) @ v
+
+    fast = torch.compile(dropped, fullgraph=True)
+    x, v = (torch.randn(300, 4, dtype=torch.float64, device=device, requires_grad=True) for _ in range(2))
+    torch.manual_seed(1)
+    first, second = fast(x, v), fast(x, v)
+    torch.manual_seed(1)
+    assert torch.equal(fast(x, v), first) and not torch.equal(first, second)
+    # It is linear in v. A second backward pass runs the formula again.
+    result = compiled(dropped)(x, v)
+    for _ in range(2):
+        assert_close((torch.autograd.grad(result.sum(), v, retain_graph=True)[0] * v).sum(), result.sum())
+
+
+@pytest.mark.usefixtures("any_backend")
+class TestOnAnyBackend:
+    def test_nothing_is_stale(self):
+        settings = {"power": 2, "shift": torch.zeros(3, dtype=torch.float64, requires_grad=True)}
+
+        def dense(x, y):
+            return (gaps(x + settings["shift"], y) ** settings["power"]).mean(1)
+
+        fast = compiled(lazyops.fuse(dense))
+        for power in (2, 3, 0.5, 1.5):
+            settings.update(power=power, shift=torch.randn(3, dtype=torch.float64, requires_grad=True))
+            assert_same(fast, dense, [(20, 30)], [settings["shift"]])
+
+    @pytest.mark.parametrize("tracer", TRACERS)
+    def test_what_no_gradient_reaches_gets_none(self, tracer):
+        def dense(x, y):
+            with torch.no_grad():
+                teacher = gaps(y, y).mean(1)
+            return gaps(x, y.detach()) @ teacher, teacher
+
+        x, y = points(20, 30)
+        student, teacher = TRACERS[tracer](lazyops.fuse(dense))(x, y)
+        student.sum().backward()
+        assert x.grad is not None and y.grad is None and not teacher.requires_grad
+
+    def test_a_module_updates_its_statistics(self):
+        class Normalised(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.norm = nn.BatchNorm1d(3, dtype=torch.float64)
+
+            def forward(self, x, y):
+                return smoothed(self.norm(smoothed(x, y)), y)
+
+        plain = Normalised()
+        fused = lazyops.fuse(copy.deepcopy(plain))
+        assert_same(torch.compile(fused, fullgraph=True, backend="aot_eager"), plain)
+        assert_close(fused.state_dict(), plain.state_dict())
+
+    @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+    def test_an_input_that_the_compiler_computes_again(self, backend):
+        def around(function):
+            return lambda x, y: checkpoint(lambda x: function(x.sin(), y).cos(), x, use_reentrant=False) * x
+
+        assert_same(compiled(around(lazyops.fuse(smoothed)), backend), around(smoothed), [(20, 30)])
+
+    def test_a_checkpoint_around_compiled_code(self):
+        fast = compiled(lazyops.fuse(smoothed))
+        assert_same(lambda x, y: checkpoint(fast, x, y, use_reentrant=False), smoothed)
+
+    def test_a_result_may_be_overwritten(self):
+        def around(function):
+            return lambda x, y: function(x, y).sin().mul_(2)
+
+        def soft(x, y):
+            return (gaps(x, y).softmax(1) @ y).exp()
+
+        assert_same(compiled(around(lazyops.fuse(soft)), "inductor"), around(soft), [(20, 30)])
+
+    def test_a_graph_break_leaves_the_function_fused(self, programs):
+        def dense(x, y):
+            return x if x.sum() > 1e9 else smoothed(x, y)
+
+        compiled(lazyops.fuse(dense), fullgraph=False)(*points(2000, 3000))
+        assert len(programs) == 2
+
+    def test_a_lazy_tensor_crosses_a_graph_break(self):
+        def lazy(x, y):
+            pairs = LazyTensor(x)[:, None].sqdist(y)
+            values, _ = pairs.topk(2, lazy=True)
+            torch._dynamo.graph_break()
+            return pairs.sum(1), values.sum(1), F.dropout(pairs, 1e-30).amax(1)
+
+        def dense(x, y):
+            return (pairs := gaps(x, y)).sum(1), pairs.topk(2).values.sum(1), pairs.amax(1)
+
+        assert_same(compiled(lazy, fullgraph=False), dense)
+
+    def test_a_lazy_tensor_comes_from_outside(self):
+        fast = compiled(lambda pairs, y: pairs.exp() @ y)
+        assert_same(lambda x, y: fast(-LazyTensor(x)[:, None].sqdist(y), y), smoothed)
+
+    def test_a_block_mask_breaks_the_graph(self):
+        mask = lazyops.block_mask([0, 5, 20])
+        fast = compiled(
+            lambda x, y: LazyTensor(x)[:, None].sqdist(x).where(mask, 0).sum(1) + y[0, 0], fullgraph=False
+        )
+        assert_same(fast, lambda x, y: (gaps(x, x) * mask.materialize()).sum(1) + y[0, 0], [(20, 2)])
+
+    @pytest.mark.parametrize(
+        "function", [lazyops.fuse(smoothed), lambda x, y: (-LazyTensor(x)[:, None].sqdist(y)).exp() @ y]
+    )
+    def test_a_transform_around_breaks_the_graph(self, function):
+        def batched(function):
+            return lambda x, y: torch.func.vmap(function, (0, None))(torch.stack([x, -x]), y)
+
+        def slope(function):
+            return torch.func.grad(lambda x, y: function(x, y).sum())
+
+        for transformed in (batched, slope):
+            assert_same(compiled(transformed(function), fullgraph=False), transformed(smoothed), [(20, 30)])
+
+    def test_a_transform_inside_runs_as_plain_torch_and_warns(self):
+        def dense(x, y):
+            return torch.func.vmap(torch.sum)(smoothed(x, y))
+
+        inputs = points(20, 30)
+        with pytest.warns(UserWarning, match="as plain torch"):
+            found = with_gradients(compiled(lazyops.fuse(dense)), inputs)
+        assert_close(found, with_gradients(dense, inputs))
+
+    def test_pairs_are_not_stored_for_a_custom_function(self):
+        class Same(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.clone())
+            backward = staticmethod(lambda ctx, gradient: gradient)
+
+        def dense(x, y):
+            return Same.apply(gaps(x, y)).sum(1)
+
+        fast = compiled(lazyops.fuse(dense))
+        assert_same(fast, dense)
+        with pytest.raises(lazyops.UnsupportedOperationError, match="beyond the workspace"):
+            fast(*points(20_000, 20_000))
