@@ -4,6 +4,8 @@ import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
+from torch.profiler import ProfilerActivity, profile
+
 from lazyops._evaluation import plans
 from lazyops._evaluation.strips import running
 from lazyops._frontends.fuse import trace
@@ -29,3 +31,11 @@ def watched():
         spy(running.Runner, "_call", lambda args, results: sizes.strips.extend(x.numel() for x in args[2])),
     ):
         yield sizes
+
+
+def largest_allocation(call):
+    """The result, and the most bytes that torch's CPU allocator gave at once, for whatever purpose."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        result = call()
+    events = profiler.profiler.kineto_results.events()
+    return result, max(event.nbytes() for event in events if event.name() == "[memory]")

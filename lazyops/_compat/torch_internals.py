@@ -69,6 +69,12 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def in_vmap_alone() -> bool:
+    """Whether no other transform is running."""
+    functorch = private("_C._functorch")
+    return all(each.key() == functorch.TransformType.Vmap for each in functorch.get_interpreter_stack() or ())
+
+
 def is_vmapped(tensor: torch.Tensor) -> bool:
     return torch.func.debug_unwrap(tensor).ndim > tensor.ndim
 
@@ -87,6 +93,9 @@ def as_legacy_batch(batch: torch.Tensor) -> torch.Tensor:
 tensor_without_memory = private("Tensor._make_wrapper_subclass")
 # Unlike `torch.utils.swap_tensors`, it lets others refer to the tensors.
 swap_contents = private("_C._swap_tensor_impl")
+
+
+BASE = "_base"
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -224,3 +233,11 @@ def share_distributed_state(module: torch.nn.Module, other: torch.nn.Module) -> 
     states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
     if module in states:
         states[other] = states[module]
+
+
+def is_of_fsdp(function: Any) -> bool:
+    """Whether it is the hook that starts a layer's backward pass, or the `apply` that ends it."""
+    owner = getattr(function, "__self__", None)
+    owner = owner if isinstance(owner, type) else getattr(function, "func", function)
+    names = "_pre_backward", "_pre_backward_hook", "RegisterPostBackwardFunction"
+    return getattr(owner, "__name__", "") in names and owner.__module__.startswith("torch.distributed.fsdp.")

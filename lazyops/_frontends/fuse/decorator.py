@@ -14,7 +14,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 @overload
-def fuse(function: Module) -> Module: ...
+def fuse(function: Module) -> Module: ...  # type: ignore[overload-overlap]
 @overload
 def fuse(function: Callable[Arguments, Result]) -> Fused[Arguments, Result]: ...
 def fuse(function: Any) -> Any:

@@ -24,6 +24,7 @@ class Handler(Protocol):
     def handle(self, function: Function, args: Any, kwargs: Any) -> Any: ...
     def in_torch(self, name: str, function: Function, args: Any, kwargs: Any) -> Any: ...
     def lazy_node(self, value: Deferred) -> Node: ...
+    def below_vmap(self, function: Function, args: Any, kwargs: Any) -> Any: ...
 
 
 class View(NamedTuple):
@@ -71,6 +72,8 @@ class Deferred(torch.Tensor, Pending):
     partial_writes: int = 0
     # Whether it held no data, as from `torch.zeros`, until parts of it were written to.
     is_declared: bool = False
+    # For pairs: whether they have been an input of a layer that FSDP shards.
+    has_entered_a_shard: bool = False
 
     real, imag = _part("real"), _part("imag")
 
@@ -124,6 +127,8 @@ class Deferred(torch.Tensor, Pending):
                 )
             in_torch = values[0].handler.in_torch
             with torch_modes.above_autograd():
+                if (result := values[0].handler.below_vmap(function, args, kwargs or {})) is not None:
+                    return result
                 in_torch(str(function), lambda *stored: None, values, {})
             return in_torch(str(function), function, args, kwargs or {})
 
@@ -187,13 +192,26 @@ def layout_from_root(value: torch.Tensor) -> torch.Tensor:
 
 def tensors_in(value: Any, kind: type | tuple[type, ...] = torch.Tensor) -> list[Any]:
     found: list[Any] = []
-    mapped(value, kind, found.append, rebuilds=False)
+    _collect((value,), kind, found)
     return found
 
 
-def mapped(
-    value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any], rebuilds: bool = True
-) -> Any:
+def _collect(items: Iterable[Any], kind: type | tuple[type, ...], found: list[Any]) -> None:
+    """As `mapped` would find them, but sooner."""
+    for item in items:
+        if (own := type(item)) in _ATOMS:
+            continue
+        if own is dict:
+            _collect(item.values(), kind, found)
+        elif own is tuple or own is list:
+            _collect(item, kind, found)
+        elif isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, tuple):
+            _collect(item, kind, found)
+
+
+def mapped(value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
     """Apply a function to each instance of a class within tuples, lists and dicts."""
     if type(value) in _ATOMS:  # `isinstance` is slow to say no
         return value
@@ -201,12 +219,11 @@ def mapped(
         return function(value)
     if type(value) is dict:
         old = list(value.values())
-        new = mapped(old, kind, function, rebuilds)
+        new = mapped(old, kind, function)
         return value if new is old else dict(zip(value, new, strict=True))
     if type(value) is not list and not isinstance(value, tuple):
         return value
-    items = [mapped(each, kind, function, rebuilds) for each in value]
-    return rebuilt(value, items) if rebuilds else value
+    return rebuilt(value, [mapped(each, kind, function) for each in value])
 
 
 def rebuilt(value: Any, items: list[Any]) -> Any:

@@ -35,6 +35,10 @@ def count_outputs(x: Tensor, weight: Tensor) -> int:
     return x.shape[:-1].numel() * weight.shape[:-1].numel()
 
 
+def is_of_own_order(x: Tensor, weight: Tensor, outputs: int) -> bool:
+    return outputs <= max(OWN_ORDER * x.numel(), weight.numel())
+
+
 def is_narrow(weight: Tensor | Node) -> bool:
     return weight.shape[0] <= max(MAX_WIDTH, MAX_WIDENING * weight.shape[-1])
 

@@ -31,7 +31,7 @@ def is_wanted(values: Values, name: str, args: Sequence[Any], kwargs: Mapping[st
     """Whether an operand is better not stored, or the result might be."""
     if not is_of_operators(name) or not (tensors := tensors_in((args, kwargs))):
         return False
-    if _has_pairs(values, tensors):
+    if values.is_below_vmap or _has_pairs(values, tensors):
         return True
     if any(x.layout is not torch.strided or x.is_nested for x in tensors):
         return False
@@ -70,7 +70,7 @@ def decomposed(
     writes: bool = False,
 ) -> Decomposed:
     """`given` has the arguments and the keywords, and `lazy` has them with formulas for tensors."""
-    is_always = out_of_place(name) in torch_functions.ALWAYS_DECOMPOSED
+    is_always = values.is_below_vmap or out_of_place(name) in torch_functions.ALWAYS_DECOMPOSED
     if not is_always and not is_wanted(values, name, *given):
         raise refusal
     try:

@@ -127,6 +127,9 @@ class Loops:
     def differs_undecorated(self) -> bool:
         return self._guards_gradients or self.saving.full is not None
 
+    def end_run(self) -> None:
+        self._length, self.is_in_torch, self._is_plain = 0, False, False
+
     def shortcut(self, function: Function, args: Any, kwargs: Any) -> Any:
         """The result, if a call like this one has been seen. Its time is most of a loop's."""
         try:
@@ -229,7 +232,7 @@ class Loops:
         if results and (device := results[0].node.device):
             self._move_to(device)
         if elements > self._limit:
-            self._length, self.is_in_torch, self._is_plain = 0, False, False
+            self.end_run()
             return None
         self._length += 1
         if results is None or not self._suits_torch(name, [*formulas, *results]):

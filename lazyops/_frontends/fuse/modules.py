@@ -158,7 +158,7 @@ def _fused_forward(plain: Any) -> Callable[..., Any]:
             return module.__dict__["forward"](*args, **kwargs)
         if is_scripted:  # its class has none
             return _original_of(module).forward(*args, **kwargs)
-        return super(FusedModule, module).forward(*args, **kwargs)  # type: ignore[misc]
+        return super(FusedModule, module).forward(*args, **kwargs)
 
     fused = Fused(plain_forward)
 

@@ -23,9 +23,9 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _kind_of(operator: Any) -> str:
+def _kind_of(operator: Any, namespaces: tuple[str, ...]) -> str:
     # A library's recurrent layer has a state and a workspace that no schema tells of.
-    if operator.namespace != "aten" or "rnn" in operator.name() or "resize" in operator.name():
+    if operator.namespace not in namespaces or "rnn" in operator.name() or "resize" in operator.name():
         return "unrepeatable"
     if operator.is_view or torch.Tag.inplace_view in operator.tags:
         return "view"
@@ -60,11 +60,11 @@ def _drawing(
 class Recorder(torch_modes.DispatchWatcher):
     """What an operator makes without being recorded is an input of the history, like any other."""
 
-    def __init__(self, history: History) -> None:
-        self.history = history
+    def __init__(self, history: History, namespaces: tuple[str, ...] = ("aten",)) -> None:
+        self.history, self._namespaces = history, namespaces
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, kind, history = kwargs or {}, _kind_of(func), self.history
+        kwargs, kind, history = kwargs or {}, _kind_of(func, self._namespaces), self.history
         with torch_internals.without_torch_functions():
             if kind == "view":
                 return func(*args, **kwargs)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyops._frontends.fuse import memory
+from lazyops._compat import torch_internals
+from lazyops._frontends.fuse import layers, memory
 from lazyops._frontends.fuse.deferred import Deferred, layout_from_root, layout_of, root_of, tensors_in
 from lazyops._frontends.fuse.values import SIZE_FLOOR, SIZE_RATIO, Values
 from lazyops._frontends.fuse.writes import is_basic
@@ -52,6 +53,8 @@ _ORDERING = {
     "histc", "histogram", "bincount", "bucketize", "searchsorted", "median", "nanmedian", "quantile",
     "nanquantile", "sort", "argsort",
 }  # fmt: skip
+# Other spellings of `F.linear`, with the place of their input. The weight comes next.
+_LAYERS = {"matmul": 0, "__matmul__": 0, "mm": 0, "addmm": 1}
 # These return their operand itself if there is nothing to convert.
 CONVERSIONS = {"to", "type_as", *decomposing.CONVERSIONS}
 # torch refuses some dtypes or keywords for these, though a formula could be made. Their miniatures tell.
@@ -148,8 +151,23 @@ def _selects_from_little(args: Sequence[Any], values: Values) -> bool:
     return not (values.has_pairs(args) or values.is_bulky(args[0]) or (is_beyond and is_formula))
 
 
+def _makes_features(x: Any, weight: Any, values: Values) -> bool:
+    """By a module's own weight. A function that is given it may yet become one program, and skip its body."""
+    if values.is_pure or not isinstance(x, Tensor) or type(weight) not in (Tensor, torch.nn.Parameter):
+        return False
+    owner = weight if (base := torch_internals.base_of(weight)) is None else base
+    if weight.ndim != 2 or not isinstance(owner, torch.nn.Parameter):
+        return False
+    is_given = any(each is owner for each in tensors_in(values.arguments))
+    outputs = x.shape[:-1].numel() * weight.shape[1]
+    return not is_given and layers.is_of_own_order(x, weight, outputs) and values.is_features(x)
+
+
 def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], values: Values) -> bool:
     has_pairs = values.has_pairs
+    if name in _LAYERS:
+        factors = args[_LAYERS[name] :]
+        return len(factors) == 2 and _makes_features(factors[0], factors[1], values)
     if name in JOINS:
         pieces = tensors_in((args, kwargs))
         is_lazy = len(pieces) <= MAX_JOINED_PIECES and any(isinstance(piece, Deferred) for piece in pieces)

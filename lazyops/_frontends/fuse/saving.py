@@ -27,7 +27,7 @@ SEGMENT_SHARES = 16
 MIN_BYTES = 1024
 
 
-class _Saved:
+class Saved:
     """Under hooks torch checks no version. `tensor` shares the count, with or without its memory."""
 
     __slots__ = ("place", "tensor", "version")
@@ -35,6 +35,9 @@ class _Saved:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.version = tensor.detach(), torch_internals.version_of(tensor)
         self.place: tuple[History, int, int] | None = None
+
+    def drop(self, history: History, place: tuple[int, int]) -> None:
+        self.place, self.tensor.data = (history, *place), self.tensor.new_empty(0)
 
     def unpacked(self) -> Tensor:
         with torch_internals.without_torch_functions():
@@ -65,8 +68,8 @@ class Saving:
         if recorder is not None:
             recorder.history.end_full_segment()
             with recorder:
-                return torch_internals.call_with_hooks(self._dropped, _Saved.unpacked, function, args, kwargs)
-        result = torch_internals.call_with_hooks(self._kept, _Saved.unpacked, function, args, kwargs)
+                return torch_internals.call_with_hooks(self._dropped, Saved.unpacked, function, args, kwargs)
+        result = torch_internals.call_with_hooks(self._kept, Saved.unpacked, function, args, kwargs)
         if self.full is not None:
             share = memory.workspace_bytes(self.full) // SEGMENT_SHARES
             self.recorder = Recorder(History(share, self._can_follow))
@@ -122,17 +125,17 @@ class Saving:
         limit = max(memory.spare_bytes(tensor.device), self._inputs.largest * tensor.itemsize)
         return tensor.untyped_storage().nbytes() <= limit and not self._inputs.takes_unseen_writes(tensor)
 
-    def _kept(self, tensor: Tensor) -> _Saved:
+    def _kept(self, tensor: Tensor) -> Saved:
         with torch_internals.without_torch_functions():
             self.count(tensor)
-            return _Saved(tensor)
+            return Saved(tensor)
 
-    def _dropped(self, tensor: Tensor) -> _Saved:
+    def _dropped(self, tensor: Tensor) -> Saved:
         with torch_internals.without_torch_functions():
             if self.recorder is None or not is_ordinary(tensor):
-                return _Saved(tensor)
+                return Saved(tensor)
             with torch_internals.without_dispatch_modes():
-                saved, history = _Saved(tensor), self.recorder.history
+                saved, history = Saved(tensor), self.recorder.history
                 if place := history.save(tensor):
-                    saved.place, saved.tensor.data = (history, *place), saved.tensor.new_empty(0)
+                    saved.drop(history, place)
                 return saved

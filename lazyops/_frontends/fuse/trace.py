@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -15,18 +14,22 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lazyops._compat import torch_internals, torch_modes
-from lazyops._errors import MISTAKES, Unsupported, UnsupportedOperationError, unsupported, users_stack_level
+from lazyops._errors import MISTAKES, Unsupported, UnsupportedOperationError, unsupported
 from lazyops._evaluation import overlaps, strides
 from lazyops._evaluation.evaluate import listeners
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse import (
     attempts,
     attention,
+    between,
     building,
+    checkpoints,
     hooks,
     layouts,
     loops,
     routes,
+    sharding,
+    vmapped,
     writes,
 )
 from lazyops._frontends.fuse.deferred import Deferred, Function, mapped, needs_gradient, root_of, tensors_in
@@ -43,6 +46,7 @@ from lazyops._linalg.exponential_derivatives import matrix_exp
 _REFUSALS = (Unsupported, TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError)
 _LACKING = "the compiler lacks it"
 _CUSTOM = "it is a custom autograd function"
+_OUTSIDE = "it is outside the fused function"
 _NATIVE = (_CUSTOM, "it is TorchScript")
 
 
@@ -63,6 +67,12 @@ def current() -> Trace | None:
 
 
 def _native_call(name: str, call: Function, args: Any, kwargs: Any, kind: str) -> Any:
+    if is_recording() and checkpoints.is_reentrant(call):
+        return checkpoints.without_reentry(*args, **kwargs)
+    if (trace := current()) and sharding.watches_pairs(trace.values, call, args):
+        return sharding.around_pairs(
+            trace.values, lambda *rest: _native_call(name, call, rest, {}, kind), args
+        )
     if is_recording() or tensors_in((args, kwargs), Deferred):
         return (_local.trace or Trace()).in_torch(name, call, args, kwargs, f"it is {kind}")
     return call(*args, **kwargs)
@@ -102,7 +112,9 @@ class Trace(TorchFunctionMode):
         super().__init__()
         self._allows_kernels, self._is_in_module = allows_kernels, False
         self.values = Values(self, is_pure)
-        self._is_pure = is_pure
+        self._is_pure, self._follows_vmap = is_pure, False
+        self._between = between.Between(self.values)
+        self.checkpoints = checkpoints.Checkpoints(self.values)
         # Only a call that is run has them, and not one that is inspected or kept as a formula.
         self.loops: loops.Loops | None = None
         self.ran_in_torch: dict[str, None] = {}
@@ -121,7 +133,8 @@ class Trace(TorchFunctionMode):
 
     def record(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
         torch_modes.refuse_tracers()
-        outer, self.values.arguments = _local.trace, (args, kwargs)
+        outer = _local.trace
+        self.values.begin((args, kwargs))
         _local.trace, self._busy = self, False
         listening = listeners.set((*listeners.get(), self._count_evaluation))
         seeding = sampling.seeds.set(self.seeds)
@@ -139,6 +152,7 @@ class Trace(TorchFunctionMode):
             _local.trace, self._busy, self.values.arguments = outer, True, None
             listeners.reset(listening)
             sampling.seeds.reset(seeding)
+            self.checkpoints.close()
             if self.loops is not None:
                 self.loops.saving.close()
         with torch_internals.without_torch_functions():
@@ -165,6 +179,10 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         in_loop, inputs, kwargs = self.loops, self.values.inputs, kwargs or {}
+        if self.checkpoints.is_due() and self.is_recording():
+            inputs.are_watched = inputs.are_watched or _WATCHER.return_if_alone()
+            with _WATCHER.paused():
+                return self._under_checkpoint(function, args, kwargs, types)
         if in_loop is not None and in_loop.is_in_torch and self.is_recording():
             # To pause the watcher takes as long as a small operation, so it leaves while it guards nothing.
             if inputs.are_watched and not inputs.are_awaited() and in_loop.saving.recorder is None:
@@ -180,6 +198,14 @@ class Trace(TorchFunctionMode):
                 return result
         with _WATCHER.paused():
             return self.handle(function, args, kwargs, types)
+
+    def _under_checkpoint(self, function: Function, args: Any, kwargs: Any, types: Sequence[Any]) -> Any:
+        self._busy = True
+        try:
+            self.checkpoints.follow()
+        finally:
+            self._busy = False
+        return self.checkpoints.call(self.handle, function, args, kwargs, types)
 
     def handle(self, function: Function, args: Any, kwargs: Any, types: Sequence[Any] = ()) -> Any:
         name, self.values.last_listing = torch_functions.name_of(function), None
@@ -198,9 +224,16 @@ class Trace(TorchFunctionMode):
                 return self.in_torch(name, function, args, kwargs, reason)
         if not self.is_recording():
             if not self._busy:
-                message = "a torch.func transform inside a fused function runs as plain torch"
-                warnings.warn(f"{message}; fuse the function that it takes", stacklevel=users_stack_level())
-            return self.in_torch(name, function, args, kwargs, "it is outside the fused function")
+                return self._in_transform(name, function, args, kwargs)
+            return self.in_torch(name, function, args, kwargs, _OUTSIDE)
+        if not (self.loops and self.loops.is_in_torch) and self._between.takes(name, args, kwargs):
+            if Deferred in types or torch_internals.in_transform():
+                return self.in_torch(name, function, args, kwargs)
+            return function(*args, **kwargs)
+        if name == torch_internals.BASE and self.values.has_pairs(args):
+            return None if (root := root_of(args[0])) is args[0] else root
+        if name == "register_hook" and sharding.watches_pairs(self.values, args[-1], args):
+            return sharding.hook_beneath(self.values, *args)
         if name in routes.EXPONENTIALS and len(operands := (*args, *kwargs.values())) == 1:
             if self.values.has_pairs(operands):
                 return self._as_formula("linalg_matrix_exp", torch.linalg.matrix_exp, operands, {})
@@ -235,6 +268,38 @@ class Trace(TorchFunctionMode):
         if name in factories.ON_THE_DEFAULT_DEVICE:
             kwargs = factories.with_default_device(kwargs)
         return self._as_formula(name, function, args, kwargs)
+
+    def _in_transform(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
+        """Under `torch.vmap` alone, the operators on formulas come back by `below_vmap`."""
+        with torch_internals.without_torch_functions():
+            is_lazy = vmapped.stays_lazy(self.values, tensors_in((args, kwargs)))
+        if is_lazy:
+            function, args = vmapped.without_custom_function(name, function, args)
+        else:
+            vmapped.warn()
+        self._follows_vmap = is_lazy
+        try:
+            return self.in_torch(name, function, args, kwargs, _OUTSIDE)
+        finally:
+            self._follows_vmap = False
+
+    def below_vmap(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """The formula for an operator on whole batches, or None."""
+        if _local.trace is not self or torch_internals.transform_level() != self._level:
+            return None
+        # No function mode sees the views by which vmap puts the axes of its result in order.
+        is_last_view = not self._busy and function.is_view and self.values.has_pairs(args)
+        if not self._follows_vmap and not is_last_view:
+            return None
+        was_busy, self._busy = self._busy, True
+        try:
+            with torch_internals.without_torch_functions():
+                return vmapped.formula(self.values, function, args, kwargs)
+        except _REFUSALS:
+            vmapped.warn()
+            return None
+        finally:
+            self._busy = was_busy
 
     def _through_module(self, function: Function, args: Any, kwargs: Any) -> Any:
         self._is_in_module = True
@@ -311,11 +376,15 @@ class Trace(TorchFunctionMode):
         was_busy, self._busy, self.views = self._busy, True, None
         try:
             with torch_internals.without_torch_functions():
+                operands = tensors_in((args, kwargs))
+                is_layer = self._between.note_layer(operands)
                 if self.loops is not None:
                     self.loops.note_torch(name, args, kwargs)
+                    if is_layer and not self._is_pure:
+                        self.loops.end_run()
                 if name == "__repr__" and self.values.has_pairs(args):
                     return f"tensor(<pairwise>, size={args[0].node.shape}, dtype={args[0].node.dtype})"
-                copies = self._with_memory(name, args, kwargs, reason)
+                copies = self._with_memory(name, operands, args, kwargs, reason)
                 if copies:
                     args, kwargs = mapped((args, kwargs), Deferred, lambda value: copies[id(value)])
                 versions = list(map(torch_internals.version_of, copies.values()))
@@ -334,8 +403,9 @@ class Trace(TorchFunctionMode):
         finally:
             self._busy = was_busy
 
-    def _with_memory(self, name: str, args: Any, kwargs: Any, reason: str) -> dict[int, Tensor]:
-        operands, short_name = tensors_in((args, kwargs)), torch_functions.short_name(name)
+    def _with_memory(
+        self, name: str, operands: Sequence[Tensor], args: Any, kwargs: Any, reason: str
+    ) -> dict[int, Tensor]:
         wanted = hooks.gradients_wanted(name, args, kwargs)
         hooks.require_gradients(wanted)
         if not any(isinstance(each, Deferred) for each in operands):
@@ -343,11 +413,13 @@ class Trace(TorchFunctionMode):
         if not routes.only_views(name, args):
             self.ran_in_torch[name] = None
         written = tensors_in(writes.written_argument(name, args, kwargs))
-        return self.values.store(operands, short_name, reason, [*written, *wanted])
+        return self.values.store(operands, torch_functions.short_name(name), reason, [*written, *wanted])
 
     def _before_writes(self, name: str, args: Any, kwargs: Any, reason: str) -> None:
         """Keep what the call changes from the formulas that were made before it."""
         written = None if reason in _NATIVE else writes.written_tensors(name, args, kwargs)
+        if written is None or writes.is_opaque(name):
+            self.checkpoints.spoil()
         if written != []:
             self.values.inputs.before_writing(written)
         if name in writes.HANDING_OUT_MEMORY:
@@ -368,6 +440,7 @@ def _before_operator(written: Sequence[Any] | None) -> None:
     if (trace := _local.trace) is not None:
         roots = (root for root in map(root_of, tensors_in(written)) if not isinstance(root, Deferred))
         trace.values.inputs.before_writing(None if written is None else roots)
+        trace.checkpoints.spoil()
         if trace.loops is not None:
             trace.loops.saving.forget()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -27,6 +28,9 @@ from lazyops._selections import selecting
 # A larger one is pairwise: it stays a formula if it can, and is otherwise stored only within the workspace.
 SIZE_RATIO = 16
 SIZE_FLOOR = 2**14
+# Beyond this size, an input counts only for the values that are made from it, unless it is given as
+# data. Or else a model's largest weight or activation would make its attention's scores seem small.
+SHARED_MEASURE = 2**14
 # Between stages, values are stored up to this many times the largest input.
 STAGE_RATIO = 4
 # A value up to this size may be stored on the way to another, in case its gradient is asked for.
@@ -50,9 +54,10 @@ class Values:
 
     def __init__(self, handler: Handler, is_pure: bool) -> None:
         self._handler = weakref.ref(handler)
-        self.inputs = Inputs(is_pure)
+        self.inputs, self.is_pure = Inputs(is_pure), is_pure
         # None once the function has returned.
         self.arguments: Any = None
+        self._largest_argument = 0
         self._formulas: list[weakref.ref[Deferred]] = []
         self._operations = 0
         self._next_cut = CUT_EVERY
@@ -65,11 +70,21 @@ class Values:
         # The outputs of the largest layer that torch could compute, and of the largest narrow one.
         self.largest_layer = self.features = 0
         self._largest_declared = 0
+        # Whether the operator at hand comes from `torch.vmap`, whose next may make pairs of a small result.
+        self.is_below_vmap = False
         # Whether a `topk` or a sort has been made.
         self.has_searched = False
         # Whether a long loop has kept many values. Its last few steps are then cut like the others.
         self._collects = False
         self._folded: dict[Node, scalings.Folded] = {}
+
+    def begin(self, arguments: Any) -> None:
+        self.arguments = arguments
+        with torch_internals.without_torch_functions():
+            given = tensors_in(arguments)
+            self._measure(each for each in given if not isinstance(each, torch.nn.Parameter))
+            self._largest_argument = self.inputs.largest
+            self._measure(given)
 
     def new(self, node: Node, needs_gradient: bool, twin: Twin | None = None) -> Deferred:
         """Without a twin it is contiguous."""
@@ -121,11 +136,34 @@ class Values:
 
     def is_small(self, node: Node) -> bool:
         """Whether it is of the order of the inputs, whichever of the arguments have been used so far."""
-        return node.numel <= SIZE_FLOOR or node.numel <= SIZE_RATIO * self.largest_input()
+        return node.numel <= SIZE_FLOOR or not self._exceeds(node, SIZE_RATIO)
+
+    def is_features(self, value: torch.Tensor) -> bool:
+        """Whether it has memory, or takes so little that a stage could store it."""
+        return not isinstance(value, Deferred) or not self._exceeds(value.node, STAGE_RATIO)
+
+    def _exceeds(self, node: Node, ratio: int) -> bool:
+        elements = node.numel
+        if elements > ratio * self.largest_input():
+            return True
+        may_be_pairs = sum(size > pairs.MAX_FEATURES for size in node.shape) > 1
+        return may_be_pairs and elements > ratio * self._largest_for([node], -(-elements // ratio))
+
+    def _largest_for(self, roots: Iterable[Node], enough: float = math.inf) -> int:
+        """The elements of the largest input that counts for them, or of any that has `enough`."""
+        enough, largest = min(enough, self.largest_input()), max(SHARED_MEASURE, self._largest_argument)
+        pending = list(roots)
+        seen = set(pending)
+        while pending and largest < enough:
+            node = pending.pop()
+            largest = max(largest, node.numel if node.kind == "input" else 0)
+            pending += (fresh := [each for each in node.operands if each not in seen])
+            seen.update(fresh)
+        return min(largest, self.inputs.largest)
 
     def is_large_formula(self, value: torch.Tensor) -> bool:
         """As a mask is, which may be stored if it holds no data, and is better not."""
-        return isinstance(value, Deferred) and value.numel() > max(SIZE_FLOOR, self.largest_input())
+        return isinstance(value, Deferred) and value.numel() > SIZE_FLOOR and self._exceeds(value.node, 1)
 
     def declare(self, elements: int) -> None:
         """Of a formula that torch could have made instead. One as large may be stored, with a warning."""
@@ -139,12 +177,10 @@ class Values:
         )
 
     def largest_input(self) -> int:
-        self._measure(())
         return self.inputs.largest
 
     def is_bulky(self, value: torch.Tensor) -> bool:
         """Whether it is better not stored, even if it could be."""
-        self._measure(())
         is_large = value.numel() > self.inputs.largest and value.nbytes > memory.spare_bytes(value.device)
         return is_large and isinstance(value, Deferred)
 
@@ -156,8 +192,7 @@ class Values:
             return any(isinstance(x, Deferred) and self._is_pairwise(x, beside) for x in tensors)
 
     def _measure(self, tensors: Iterable[torch.Tensor]) -> None:
-        every = (*tensors, *tensors_in(self.arguments))
-        self.inputs.measure(tensor for tensor in every if not isinstance(tensor, Deferred))
+        self.inputs.measure(tensor for tensor in tensors if not isinstance(tensor, Deferred))
 
     def read(self, value: torch.Tensor, name: str, reason: str) -> torch.Tensor:
         """For a value whose data decides what is built. Even with memory, it counts as an evaluation."""
@@ -177,7 +212,7 @@ class Values:
     def is_one_program(self, nodes: Sequence[Node]) -> bool:
         if self._operations < STAGED_FROM:
             return True
-        limit = self._stage_elements()
+        limit = self._stage_elements(nodes)
         if stages.is_long(nodes, limit, stages.MAX_DEPTH * (1 + (self._operations < FEW_OPERATIONS))):
             return False
         return not scalings.chains(nodes, limit, (), self._folded) and not stencils.has_many_routes(
@@ -186,13 +221,13 @@ class Values:
 
     def _cuts(self, roots: Sequence[Node], kept: Collection[Node]) -> set[Node]:
         """Fold the chains of scalings under the roots, and give the values at which stages must end."""
-        limit = self._stage_elements()
+        limit = self._stage_elements(roots)
         chains = scalings.chains(roots, limit, kept, self._folded)
         cuts = {cut for chain in chains for cut in scalings.fold(chain, self._folded)}
         return cuts | stages.shared_by(set(roots), walk(roots), limit) if self._collects else cuts
 
-    def _stage_elements(self) -> int:
-        return STAGE_RATIO * max(self.inputs.largest, 1)
+    def _stage_elements(self, roots: Iterable[Node]) -> int:
+        return STAGE_RATIO * max(self._largest_for(roots), 1)
 
     def data_shapes(self) -> list[Sequence[int]]:
         given = (x for x in tensors_in(self.arguments) if not isinstance(x, Deferred) and not x.is_nested)
@@ -220,7 +255,8 @@ class Values:
         # A slice of a pairwise value can be computed to be read, but a write to it would be lost.
         is_slice = isinstance(root, Deferred) and not is_written and self._is_pairwise(root)
         owner = value if is_slice and (value.numel() < root.numel() or not self._fits(root)) else root
-        if not isinstance(owner, Deferred) or not self._is_pairwise(owner, self.features):
+        beside = max(self.features, self.inputs.largest)
+        if not isinstance(owner, Deferred) or not self._is_pairwise(owner, beside):
             return owner
         # It must not raise the measure by which later values are small.
         self.inputs.intermediate_sizes.add(owner.numel())
@@ -318,10 +354,10 @@ class Values:
             if not isinstance(root_of(view), Deferred):
                 self._take(view)
 
-    def _on_the_way(self, roots: Iterable[Node], limit: int = 0) -> tuple[list[Deferred], list[Deferred]]:
+    def _on_the_way(self, roots: Collection[Node], limit: int = 0) -> tuple[list[Deferred], list[Deferred]]:
         """The values under the roots whose gradient may yet be asked for: those to store, and the larger."""
-        storable = min(SIZE_RATIO * self.inputs.largest, MAX_WATCHED_ELEMENTS)
-        limit = limit or max(self._stage_elements(), storable, SIZE_FLOOR)
+        storable = min(SIZE_RATIO * self._largest_for(roots), MAX_WATCHED_ELEMENTS)
+        limit = limit or max(self._stage_elements(roots), storable, SIZE_FLOOR)
         nodes = walk(roots)
         for leaf in nodes:
             if isinstance(leaf, Leaf):
@@ -330,12 +366,16 @@ class Values:
         for value in self.alive():
             if value.needs_gradient and value.node in used:
                 root = root_of(value)
-                (large if isinstance(root, Deferred) and root.node.numel > limit else small).append(value)
+                is_large = isinstance(root, Deferred) and not self._is_storable(root.node, limit)
+                (large if is_large else small).append(value)
         views = [value for value in small if value.view_of]
         self._store_early([root for root in map(root_of, views) if isinstance(root, Deferred)])
         for view in views:
             self.take_view(view)
         return [x for x in small if isinstance(x, Deferred) and x.view_of is None], large
+
+    def _is_storable(self, node: Node, limit: int) -> bool:
+        return node.numel <= limit and self.is_small(node)
 
     def watch(self, value: Deferred) -> None:
         """Have the gradient of what is made of it pass through the tensors of the values on the way."""
@@ -347,7 +387,7 @@ class Values:
         if not values:
             return {}
         searches = stages.searches_in(self.node_of(value, records=False) for value in values)
-        limit = self._stage_elements()
+        limit = self._stage_elements(value.node for value in values)
         found = [x for x in self.alive() if x.view_of is None and stages.is_found_by(searches, x.node, limit)]
         roots = {self.node_of(value, records=False) for value in (*values, *found)}
         passed, large = self._on_the_way(roots)
@@ -368,12 +408,13 @@ class Values:
         if self._operations < self._next_cut:
             return
         self._next_cut = self._operations + CUT_EVERY
-        self._measure(())
-        limit = self._stage_elements()
+        limit = self._stage_elements(value.node for value in self.alive())
         deferred.bypass(self._on_the_way([value.node for value in self.alive()], limit)[1])
         alive = self.alive()
         self._collects |= len(alive) > 2 * stages.MAX_WIDTH
-        watched = [x for x in alive if x.needs_gradient and not x.view_of and x.node.numel <= limit]
+        watched = [
+            x for x in alive if x.needs_gradient and not x.view_of and self._is_storable(x.node, limit)
+        ]
         with self._evaluating():
             roots = [value.node for value in alive]
             cuts = self._cuts(roots, ())
@@ -387,7 +428,7 @@ class Values:
         with torch.set_grad_enabled(self.records):
             if nodes and (watched or not self.is_one_program(nodes)):
                 cuts = self._cuts(nodes, nodes)
-                return stages.in_stages(nodes, self._stage_elements(), None, watched, cuts)
+                return stages.in_stages(nodes, self._stage_elements(nodes), None, watched, cuts)
             return stages.on_their_devices(nodes)
 
     @contextmanager
