@@ -12,6 +12,7 @@ import torch
 
 from lazyops import _pickling
 from lazyops._compat.numpy_inputs import taking_numpy_keywords
+from lazyops._compat.torch_modes import untraced
 from lazyops._errors import ShapeError
 from lazyops._evaluation import inspection
 from lazyops._evaluation.evaluate import evaluate
@@ -185,6 +186,7 @@ def arange(n: int, *, dtype: torch.dtype = torch.int64, device: Any = None) -> L
     return LazyTensor._wrap(leaves.iota(operator.index(n))).to(dtype=dtype, device=device)
 
 
+@untraced
 def block_mask(row_offsets: Any, column_offsets: Any = None, keep: Any = None) -> LazyTensor:
     """A matrix that is true on some blocks. Reductions skip the others, forward and backward.
 
@@ -219,6 +221,7 @@ def stack(tensors: Sequence[Any], dim: int = 0) -> LazyTensor:
     return LazyTensor._wrap(shaping.stack([node_of(each) for each in tensors], dim))
 
 
+@untraced
 def from_sympy(expr: Any, /, **tensors: Any) -> LazyTensor:
     """A sympy formula as a LazyTensor. Each symbol takes the tensor or number that is passed under its name.
 

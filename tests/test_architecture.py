@@ -46,6 +46,7 @@ LAYERS = {
 }
 DOORS = {f"{COMPILER}.{name}" for name in ("vocabulary", "pipeline", "runtime")}
 INTERNALS = {
+    "lazyops._compat.torch_dynamo",
     "lazyops._compat.torch_internals",
     "lazyops._compat.torch_modes",
     "lazyops._compat.torch_operators",

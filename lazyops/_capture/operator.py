@@ -61,7 +61,7 @@ def _computed(text: str, inputs: Sequence[Tensor], lengths: Lengths) -> list[Ten
     """As an eager call, with its gradients."""
     formula = program.read(text)
     _require_suitable(formula, inputs, lengths)
-    args = text, tuple(lengths), *inputs[: len(formula.inputs)]
+    args = text, tuple(lengths), formula.numbers(inputs), *inputs[: len(formula.inputs)]
     with _as_traced(formula, inputs):
         results = RUNNERS[formula.is_fused](*args)
     scope = formula.scope(inputs, lengths)

@@ -68,6 +68,8 @@ _BUILT: dict[str, Callable[..., Any]] = {
 # The values by their numbers, and the lengths under "lengths".
 Scope = dict[Any, Any]
 Argument = Callable[[Scope], Any]
+# The values that are read from inputs, each after its number.
+Numbers = tuple[tuple[int, Any], ...]
 
 
 class DamagedProgramError(ValueError, RuntimeError):
@@ -128,11 +130,11 @@ class _Reader:
     """Checks a description, and turns it into functions of a scope."""
 
     def __init__(self, inputs: int, lengths: int) -> None:
-        self._known, self._lengths = set(range(inputs)), lengths
+        self.known, self._lengths = set(range(inputs)), lengths
         self._used: set[int] = set()
 
     def value(self, number: int) -> int:
-        if number not in self._known:
+        if number not in self.known:
             raise ValueError(f"value {number!r} is used before it is made")
         self._used.add(number)
         return number
@@ -159,11 +161,11 @@ class _Reader:
 
     def _function(self, takes: list[int], steps: list[Any], returns: Any) -> Argument:
         """It takes tensors, or tuples of them, and may read the values around it."""
-        outer = set(self._known)
-        self._known.update(takes)
+        outer = set(self.known)
+        self.known.update(takes)
         body, used = self.steps(steps, kept=None), self._used
         result = self.argument(returns)
-        self._known, self._used = outer, used & outer
+        self.known, self._used = outer, used & outer
 
         def call(scope: Scope, *args: Any) -> Any:
             scope = scope | dict(zip(takes, flattened(args), strict=True))
@@ -179,7 +181,7 @@ class _Reader:
         for form in forms:
             self._used = set()
             steps.append(step := self._step(**form))
-            self._known.update(made := [number for number in step.gives if number is not None])
+            self.known.update(made := [number for number in step.gives if number is not None])
             last |= dict.fromkeys((*self._used, *made), step)
             before |= self._used
         for number in last.keys() - kept if kept is not None else ():
@@ -226,7 +228,11 @@ class Program:
         self.lengths, self.default_dtype = lengths, _CONSTANTS[default_dtype]
         self.is_fused, self.is_seeded = bool(fused), bool(seeded)
         reader = _Reader(len(inputs), lengths)
-        self._steps = reader.steps(steps, {each["value"] for each in outputs})
+        # Dynamo passes a float that changes as a tensor. `fuse` can repeat a call only if it gets the number.
+        numbers = [x for x in steps if x["call"] == "Tensor.item" and x["args"][0]["value"] < len(inputs)]
+        self._numbers = [(reader.value(x["args"][0]["value"]), *x["gives"]) for x in numbers]
+        reader.known.update(value for _, value in self._numbers)
+        self._steps = reader.steps([x for x in steps if x not in numbers], {x["value"] for x in outputs})
         self.outputs = [reader.output(**each) for each in outputs]
         if not self.outputs:
             raise ValueError("it has no result")
@@ -234,8 +240,11 @@ class Program:
     def scope(self, tensors: Sequence[Tensor], lengths: Sequence[int]) -> Scope:
         return {**dict(enumerate(tensors)), "lengths": lengths}
 
-    def run(self, tensors: Sequence[Tensor], lengths: Sequence[int]) -> tuple[Tensor, ...]:
-        scope = self.scope(tensors, lengths)
+    def numbers(self, tensors: Sequence[Tensor]) -> Numbers:
+        return tuple([(value, tensors[source].item()) for source, value in self._numbers])
+
+    def run(self, tensors: Sequence[Tensor], lengths: Sequence[int], numbers: Numbers) -> tuple[Tensor, ...]:
+        scope = self.scope(tensors, lengths) | dict(numbers)
         for step in self._steps:
             step.run(scope)
         return tuple([scope[each.value] for each in self.outputs])
@@ -263,6 +272,6 @@ def read(text: str) -> Program:
     )
 
 
-def run(text: str, lengths: tuple[int, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+def run(text: str, lengths: tuple[int, ...], numbers: Numbers, *tensors: Tensor) -> tuple[Tensor, ...]:
     """It depends on nothing but its arguments, so `fuse` can repeat a call without running it."""
-    return read(text).run(tensors, lengths)
+    return read(text).run(tensors, lengths, numbers)

@@ -42,6 +42,8 @@ class Value:
     step: Step | None = None
     # The value that it is a view of.
     base: Value | None = None
+    # What needs it in memory, if that is not the caller.
+    stored_for: str | None = None
 
     @property
     def root(self) -> Value:
@@ -186,6 +188,11 @@ class Recorder(TorchFunctionMode):
     def known(self, tensor: Any) -> Value | None:
         return self._values.get(id(tensor))
 
+    def fake_of(self, tensor: Tensor) -> Tensor:
+        with self._busy():
+            fake: Tensor = self._value_of(tensor).fake
+        return fake
+
     def _value_of(self, item: Any) -> Any:
         if not isinstance(item, Tensor):
             return numpy_inputs.python_number(item)
@@ -247,6 +254,8 @@ class Recorder(TorchFunctionMode):
                 name, label, function, args, kwargs, operands, torch.is_grad_enabled(), autocast_now()
             )
             fakes = mapped(lambda each: each.fake if isinstance(each, Value) else each, (args, kwargs))
+            if name is not None and any(isinstance(each, Value) for each in items):
+                fakes = mapped(sizes.without_unknown_float, fakes)
             effects = _Effects()
             with effects:
                 result = (on_fakes or function)(*fakes[0], **fakes[1])

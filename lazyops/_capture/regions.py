@@ -88,12 +88,15 @@ class _Region:
         return steps[::-1]
 
     def _compute(self, values: Iterable[Value], stored_for: str | None) -> None:
-        wanted = [each for each in dict.fromkeys(map(self._source, values)) if each.outer is None]
+        sources = {self._source(each): stored_for or each.stored_for for each in values}
+        wanted = [each for each in sources if each.outer is None]
+        for value in wanted:
+            value.stored_for = sources[value]
         if not all(isinstance(each.fake, Tensor) for each in wanted):
             raise Unrecordable(f"a number that it reads from a tensor for {stored_for or 'its caller'}")
         if wanted:
             steps = self._steps_for(wanted)
-            found = writing.call(steps, wanted, self._origins, self._is_fused, stored_for)
+            found = writing.call(steps, wanted, self._origins, self._is_fused)
             for value, tensor in zip(wanted, found, strict=True):
                 value.outer = tensor
                 self._shared.add(value.root)
@@ -136,10 +139,14 @@ def captured(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any],
         return function(*args, **kwargs)
     recording = Recorder()
     try:
+        if isinstance(function, torch.fx.GraphModule) and torch_tracers.has_transform(function):
+            raise Unrecordable("a torch.func transform")
         if torch_internals.in_transform():
             raise Unrecordable("a torch.func transform around it")
         with recording.recording():
-            items, rebuild = torch_tracers.leaves_of(function(*args, **kwargs))
+            # The tracer's own tensors have methods that need its modes.
+            given = [recording.fake_of(x) if isinstance(x, Tensor) else x for x in args]
+            items, rebuild = torch_tracers.leaves_of(function(*given, **kwargs))
         items = [recording.known(each) or each for each in items]
         region = _Region(recording, is_fused)
         region.emit(recording.steps, dict.fromkeys(each for each in items if isinstance(each, Value)))

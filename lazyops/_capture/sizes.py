@@ -40,6 +40,11 @@ def symbol_of(size: Any) -> Any:
     )
 
 
+def without_unknown_float(item: Any) -> Any:
+    """An exponent or a rate that is read from a tensor changes no shape, though torch branches on it."""
+    return 0.5 if isinstance(item, torch.SymFloat) and unknown_symbols([item]) else item
+
+
 def typical(size: Any) -> int:
     """Unlike `int`, it puts no guard on the size."""
     if not isinstance(size, torch.SymInt):

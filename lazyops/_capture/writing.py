@@ -130,16 +130,15 @@ def call(
     outputs: Sequence[Value],
     origins: Mapping[Any, Value],
     is_fused: bool,
-    stored_for: str | None,
 ) -> list[Tensor]:
-    """The tracer's tensors for the outputs. `stored_for` names the operation that needs them, if one does."""
+    """The tracer's tensors for the outputs."""
     used = (each for step in steps for each in step.operands)
     inputs = list(dict.fromkeys(each for each in used if each.outer is not None))
     records = torch.is_grad_enabled() or any(step.records for step in steps)
     writer, unknown = _Writer(inputs, origins, records), dict[Any, str]()
     forms = list(map(writer.step, steps))
-    for value in outputs if stored_for else ():
-        forms.append({"call": STORED, "args": [writer.argument(value), stored_for], "gives": []})
+    stored = (each for each in outputs if each.stored_for)
+    forms += ({"call": STORED, "args": [writer.argument(x), x.stored_for], "gives": []} for x in stored)
     description = {
         "inputs": [[_name(each.outer.dtype), each.outer.ndim] for each in inputs],
         "steps": forms,

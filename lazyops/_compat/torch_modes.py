@@ -7,7 +7,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.autograd import Function
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lazyops._compat.torch_dynamo import F, entry_point
 from lazyops._errors import unsupported
 
 _C: Any = torch._C
@@ -265,11 +266,12 @@ class NativeCalls:
                     delattr(owner, name) if replaced is None else setattr(owner, name, replaced)
 
 
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+def untraced(function: F) -> F:
     """`torch.compile` calls it as it is. Disabling it up front would import that compiler."""
     disabled: list[Callable[..., Any]] = []
 
     @functools.wraps(function)
+    @entry_point
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             return function(*arguments, **keywords)
@@ -277,4 +279,4 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
             disabled.append(torch.compiler.disable(function))
         return disabled[0](*arguments, **keywords)
 
-    return wrapper
+    return cast(F, wrapper)

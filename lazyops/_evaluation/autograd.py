@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lazyops._codegen.vocabulary import span
 from lazyops._compat import torch_internals, torch_modes
+from lazyops._compat.torch_dynamo import entry_point
 from lazyops._evaluation import copies, overlaps, strides
 from lazyops._evaluation.launchers import Launcher
 from lazyops._evaluation.meetings import Meeting
@@ -129,7 +130,6 @@ class Route:
 route_of = functools.lru_cache(maxsize=MAX_RECORDINGS)(Route)
 
 
-@torch_modes.untraced
 def _run_batched(
     derived: Derived,
     tensors: Sequence[Any],
@@ -239,6 +239,7 @@ def _given(tensors: Sequence[Tensor | None]) -> tuple[bool, ...]:
     return tuple([tensor is not None for tensor in tensors])
 
 
+@entry_point
 def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     node, meeting = ctx.call.node, ctx.call.meeting
     # With nothing saved, torch allows any number of backward passes.
@@ -284,7 +285,6 @@ class _Evaluation(torch.autograd.Function):
     """For forward mode and transforms, where any input may have a derivative."""
 
     @staticmethod
-    @torch_modes.untraced
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         part = call.node.part
         program = part.differentiation.forward.given(tensors, call.scalars)

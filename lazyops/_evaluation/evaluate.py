@@ -12,6 +12,7 @@ import torch
 
 from lazyops._codegen.runtime import kernel_cache, readable_bytes
 from lazyops._compat import torch_internals
+from lazyops._compat.torch_dynamo import entry_point
 from lazyops._errors import DeviceError, LargeResultWarning, users_stack_level
 from lazyops._evaluation import autograd, complex_tensors
 from lazyops._evaluation.plans import MAX_PLANS, plan_for, setting_on
@@ -29,6 +30,7 @@ _META = torch.device("meta")
 listeners: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("lazyops_listeners", default=())
 
 
+@entry_point
 def evaluate(
     roots: Sequence[Node], last_axis_reduction: bool = False, dense: Dense = _UNKNOWN
 ) -> Sequence[torch.Tensor]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from lazyops._arguments import require_number
 from lazyops._compat import torch_modes
 from lazyops._compat.numpy_inputs import Unshared, can_share
+from lazyops._compat.torch_dynamo import entry_point
 from lazyops._compat.torch_internals import memory_of
 from lazyops._estimator_parameters import Parametrised, brief
 from lazyops._frontends.fuse import trace
@@ -61,6 +62,7 @@ class Kernel(Parametrised):
     def _parameter_names(cls) -> list[str]:
         return [name for name in super()._parameter_names() if name != "fn" or not hasattr(cls, "fn")]
 
+    @entry_point
     def __call__(self, x1: Any, x2: Any) -> Tensor:
         """The stored matrix, of shape (N, M)."""
         if _is_traced():
@@ -68,6 +70,7 @@ class Kernel(Parametrised):
             return _fused_matrix(self, *points, _operands.float_dtype(*points))
         return self.lazy(x1, x2).materialize()
 
+    @entry_point
     def lazy(self, x1: Any, x2: Any) -> LazyTensor:
         """The matrix as a LazyTensor of shape (N, M), for points of shapes (N, D) and (M, D)."""
         points = _operands.points("kernel", x1, x2)
@@ -78,6 +81,7 @@ class Kernel(Parametrised):
                 _follow(matrix, tensor, given)
         return matrix
 
+    @entry_point
     def mmv(self, x1: Any, x2: Any, v: Any) -> Tensor:
         """K(x1, x2) v as a tensor, for `v` of shape (M,) or (M, k). The matrix is never stored."""
         x1, x2, v, _, dtype = _operands.operands("mmv", x1, x2, v)
@@ -85,6 +89,7 @@ class Kernel(Parametrised):
             return _fused_product(self, x1, x2, v.to(dtype), transposes=False)
         return _times(self._summands(x1, x2, dtype), v.to(dtype))
 
+    @entry_point
     def dmmv(self, x1: Any, x2: Any, v: Any, w: Any = None) -> Tensor:
         """Kᵀ(K v + w) for K = K(x1, x2), which need not be symmetric. `w` has the shape of K v."""
         x1, x2, v, w, dtype = _operands.operands("dmmv", x1, x2, v, w)

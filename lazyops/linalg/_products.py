@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from lazyops._capture import functions
 from lazyops._compat.numpy_inputs import Unshared
+from lazyops._compat.torch_dynamo import entry_point
 from lazyops._compat.torch_internals import in_autocast, recording_gradients
 from lazyops._compat.torch_modes import is_traced
 from lazyops._errors import DTypeError, ShapeError
@@ -44,6 +45,7 @@ class Product(Transparent):
     def __call__(self, a: Any, b: Any, *, lazy: Literal[True]) -> LazyTensor: ...
     @overload
     def __call__(self, a: Any, b: Any, *, lazy: bool) -> Tensor | LazyTensor: ...
+    @entry_point
     def __call__(self, a: Any, b: Any, *, lazy: bool = False) -> Any:
         if is_dynamo_compiling() or is_traced():
             return traced.call(LazyTensor, self._operation, (a, b), {"lazy": lazy})

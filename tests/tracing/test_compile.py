@@ -1,6 +1,8 @@
 """Models under torch.compile: whole graphs, changing sizes, and the state of torch that a formula reads."""
 
 import copy
+import dataclasses
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -155,6 +157,44 @@ class TestOnAnyBackend:
         compiled(lazyops.fuse(dense), fullgraph=False)(*points(2000, 3000))
         assert len(programs) == 2
 
+    @pytest.mark.parametrize("fullgraph", [False, True])
+    def test_a_function_may_change_python_objects(self, fullgraph):
+        @dataclasses.dataclass
+        class Outputs:
+            total: torch.Tensor
+
+        def dense(x, y):
+            log.calls += 1
+            log.pairs = gaps(x, y)
+            log.nearest.append(log.pairs.amin(1))
+            return Outputs(log.pairs.sum())
+
+        log = nn.Module()
+        log.calls, log.nearest = 0, []
+        fast, inputs = compiled(lazyops.fuse(dense), fullgraph=fullgraph), points(20, 30)
+        total, pairs = fast(*inputs).total, gaps(*inputs)
+        assert_close((total, log.calls, log.nearest, log.pairs + 0), (pairs.sum(), 1, [pairs.amin(1)], pairs))
+        with pytest.raises(lazyops.UnsupportedOperationError, match="keeps") if fullgraph else nullcontext():
+            fast(*points(4000, 4000))
+
+    def test_a_language_model_from_transformers(self):
+        import transformers
+
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.LlamaConfig(vocab_size=300, attn_implementation="eager", **sizes)
+        plain, tokens = transformers.LlamaForCausalLM(config), torch.randint(300, (2, 200))
+        fast = torch.compile(lazyops.fuse(plain), fullgraph=True, backend="aot_eager")
+        losses = [each(input_ids=tokens, labels=tokens).loss for each in (fast, plain)]
+        assert_close(*((loss, torch.autograd.grad(loss, list(plain.parameters()))) for loss in losses))
+
+    def test_a_method_that_is_fused_after_its_class_is_made(self):
+        class Smoothing(nn.Module):
+            def forward(self, x, y):
+                return smoothed(x, y)
+
+        Smoothing.forward = lazyops.fuse(Smoothing.forward)
+        assert_same(compiled(Smoothing()), smoothed)
+
     def test_a_lazy_tensor_crosses_a_graph_break(self):
         def lazy(x, y):
             pairs = LazyTensor(x)[:, None].sqdist(y)
@@ -166,6 +206,12 @@ class TestOnAnyBackend:
             return (pairs := gaps(x, y)).sum(1), pairs.topk(2).values.sum(1), pairs.amax(1)
 
         assert_same(compiled(lazy, fullgraph=False), dense)
+
+    def test_a_fused_function_and_a_kernel_compile_as_they_are(self):
+        counter, kernel = CompileCounterWithBackend("aot_eager"), lazyops.kernels.Gaussian(0.5**0.5)
+        assert_same(torch.compile(lazyops.fuse(smoothed), fullgraph=True, backend=counter), smoothed)
+        assert_same(torch.compile(kernel, fullgraph=True, backend=counter), lambda x, y: (-gaps(x, y)).exp())
+        assert counter.frame_count >= 3
 
     def test_a_lazy_tensor_comes_from_outside(self):
         fast = compiled(lambda pairs, y: pairs.exp() @ y)

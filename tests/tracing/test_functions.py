@@ -102,6 +102,7 @@ DENSE = {
     "complex numbers": lambda x, y: torch.exp(1j * (x @ y.T)).sum(1),
     "constants": lambda x, y: (gaps(x * torch.tensor([1.0, 2.0, 3.0]), y)[:, [0, 2]]).sum(0),
     "a loop": lambda x, y: sum((gaps(x, y) * -k).exp().sum(1) for k in range(3)),
+    "conversions": lambda x, y: gaps(x.to("cpu", torch.float64), y.double()).type_as(x).sum(1),
     "writes": written,
     "no_grad": with_a_constant_part,
     "a custom operator": around_a_custom_operator,

@@ -13,6 +13,7 @@ from lazyops._capture import functions
 from lazyops._codegen.vocabulary import Coordinate
 from lazyops._compat import torch_internals
 from lazyops._compat.numpy_inputs import taking_numpy_keywords
+from lazyops._compat.torch_dynamo import entry_point
 from lazyops._compat.torch_modes import is_traced
 from lazyops._errors import DeviceError, ShapeError
 from lazyops._evaluation.evaluate import evaluate
@@ -43,6 +44,7 @@ def associative_scan(
     combine: Combine, xs: Any, dim: int, reverse: bool = False, *, lazy: bool = False
 ) -> Any: ...
 @taking_numpy_keywords
+@entry_point
 def associative_scan(
     combine: Combine, xs: Any, dim: int, reverse: bool = False, *, lazy: bool = False
 ) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from lazyops._capture import functions, recorder, regions
-from lazyops._compat import torch_tracers
+from lazyops._compat import torch_dynamo
 from lazyops._frontends.fuse import traced
 
 NAME = "lazyops.associative_scan"
@@ -59,7 +59,7 @@ def _for_dynamo(combine: Combine, xs: Any, dim: int, reverse: bool) -> Any:
     def once() -> list[Tensor]:
         return [x.clone() for x in _items(combine(_like(xs, earlier), _like(xs, later)))]
 
-    carriers = torch_tracers.in_subgraph(_carrying, once, (), {})
+    carriers = torch_dynamo.in_subgraph(_carrying, once, (), {})
     return _like(xs, _scanned(carriers, [*earlier, *later], _items(xs), dim, reverse))
 
 
@@ -87,6 +87,6 @@ def _scanned(
     return results
 
 
-@torch_tracers.run_while_tracing
+@torch_dynamo.run_while_tracing
 def _prepare_dynamo() -> None:
     torch.compiler.allow_in_graph(_scanned)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyops._capture import functions, operator, program, regions, writing
-from lazyops._compat import torch_modes, torch_tracers
+from lazyops._capture import functions, operator, program, recorder, regions, writing
+from lazyops._compat import torch_dynamo, torch_modes, torch_tracers
 from lazyops._frontends.fuse import purity, trace
 from lazyops._frontends.fuse.deferred import Function
 from lazyops._frontends.fuse.replay import Replays
@@ -19,9 +19,35 @@ _replays = Replays()
 
 
 def under_dynamo(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if torch_tracers.in_transform():
+    if torch_dynamo.in_transform():
         return torch.compiler.disable(_called)(function, *args, **kwargs)
-    return torch_tracers.in_subgraph(_fused, function, args, kwargs)
+    return torch_dynamo.in_subgraph(_fused, _with_all_results, (function, args, kwargs), {})[0]
+
+
+def _with_all_results(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A function that changes Python objects breaks the graph if it may, as pairs can then stay formulas."""
+    if not torch.compiler.is_dynamo_compiling():
+        return (function(*args, **kwargs),)
+    _prepare_dynamo()
+    if torch_dynamo.must_not_break():
+        result = torch_dynamo.with_side_effects(function, args, kwargs)
+    else:
+        result = function(*args, **kwargs)
+    returned, left = torch_dynamo.held_tensors(result, (function, args, kwargs))
+    for each in left:
+        _note_left(each)
+    return result, returned, left
+
+
+@torch_dynamo.run_while_tracing
+def _prepare_dynamo() -> None:
+    torch.compiler.allow_in_graph(_note_left)
+
+
+def _note_left(tensor: Tensor) -> Tensor:
+    if (recording := recorder.current()) and (value := recording.known(tensor)):
+        value.stored_for = "what the function keeps of its values"
+    return tensor
 
 
 def _fused(function: Function) -> Function:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from lazyops._capture import functions
-from lazyops._compat import torch_tracers
+from lazyops._compat import torch_dynamo
 from lazyops._compat.torch_modes import is_traced
 from lazyops._frontends import torch_functions
 from lazyops._frontends.lazy_calls import repeating, traced
@@ -39,6 +39,7 @@ _REPEATABLE -= {"sort", "argsort", "argwhere"}
 
 
 def _of_layout(name: str, build: Callable[..., Any]) -> Callable[..., Any]:
+    @torch_dynamo.entry_point
     def called(self: Remembered, *args: Any, **kwargs: Any) -> Any:
         is_open = is_dynamo_compiling() or (self._built is None and is_traced())
         like = traced.like(self) if is_open else None
@@ -71,6 +72,7 @@ def to_function(kind: type[Any]) -> Callable[[F], F]:
         operation = Operation(f"lazyops.{build.__name__}", build)
 
         @functools.wraps(build)
+        @torch_dynamo.entry_point
         def called(*args: Any, **kwargs: Any) -> Any:
             return repeating.function(kind, operation, args, kwargs, can_repeat=True)
 
@@ -91,19 +93,20 @@ def _operation(kind: Any, function: Callable[..., Any]) -> tuple[Operation, bool
     return operation, torch_functions.name_of(function) in _REPEATABLE & vars(Expression).keys()
 
 
-@torch_tracers.run_while_tracing
+@torch_dynamo.run_while_tracing
 def _operator_name(function: Callable[..., Any]) -> str | None:
     """A strict export passes Python's operators in place of methods."""
     is_operator = getattr(function, "__module__", None) == operator.add.__module__
     return f"__{function.__name__.rstrip('_')}__" if is_operator else None
 
 
+@torch_dynamo.entry_point
 def torch_function(
     kind: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     if is_dynamo_compiling():
-        torch_tracers.mend_reflections()
-        if function is torch_tracers.subscripted:
+        torch_dynamo.mend_reflections()
+        if function is torch_dynamo.subscripted:
             return function(*args)
         if (name := _operator_name(function)) is not None:
             if isinstance(args[0], Remembered):

@@ -62,6 +62,18 @@ def _histogram(x: Tensor, bins: Any = 100, **options: Any) -> Any:
     return Histogram(x.new_empty(count), x.new_empty(count + 1))
 
 
+def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    counts = x.nonzero()[:, 0]
+    return (
+        counts if weights is None else counts.float() if weights.dtype is torch.float32 else counts.double()
+    )
+
+
+def _quantile(x: Tensor, q: Any, dim: Any = None, keepdim: bool = False, interpolation: str = "") -> Tensor:
+    one = x.sum(dim, keepdim)
+    return one.expand((*torch.as_tensor(q).shape, *one.shape))
+
+
 def _where(condition: Any, input: Any, other: Any) -> Tensor:
     return torch.where(torch.as_tensor(condition), input, other)
 
@@ -92,6 +104,8 @@ _OURS: dict[str, Function] = {
     "sort": lambda x, dim=-1, descending=False, stable=True: x.sort(dim),
     "argsort": lambda x, dim=-1, descending=False, stable=True: x.argsort(dim),
     "histogram": _histogram,
+    "bincount": _bincount,
+    **dict.fromkeys(("quantile", "nanquantile"), _quantile),
     "arange": lambda n, dtype=torch.int64, device=None: torch.arange(n, device=device).to(dtype),
     "cat": torch.cat,
     "stack": torch.stack,

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from lazyops._capture.recorder import items_of
+from lazyops._compat.torch_dynamo import entry_point
 from lazyops._compat.torch_internals import (
     has_function_modes,
     in_autocast,
@@ -64,6 +65,7 @@ def _learn(form: Form | dict[Hashable, Form], key: Hashable, outcome: Any) -> No
     form[key] = outcome
 
 
+@entry_point
 def wrap(lazy: Remembered, data: Any) -> None:
     """Make it stand for a tensor, an array or another LazyTensor."""
     if is_dynamo_compiling():
@@ -149,6 +151,7 @@ def method(name: str, build: Callable[..., Any], can_repeat: bool) -> Callable[.
     operation, opens_floats = Operation(f"LazyTensor.{name}", build), name in _ARITHMETIC
     is_subscript, is_operator = name == "__getitem__", name.startswith("__")
 
+    @entry_point
     def called(self: Remembered, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return traced.call(type(self), operation, (self, *args), kwargs)
@@ -198,6 +201,7 @@ def _general_key(
     return (tuple(key), described, tuple(open_)) if len(open_) == count else (None, args, ())
 
 
+@entry_point
 def function(
     kind: type[Any], operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any], can_repeat: bool
 ) -> Any:

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from lazyops._capture import functions, recorder, regions
 from lazyops._capture.recorder import LITERALS, mapped
-from lazyops._compat import torch_modes, torch_tracers
+from lazyops._compat import torch_dynamo, torch_modes, torch_tracers
 from lazyops._errors import unsupported
 from lazyops._frontends import torch_functions
 from lazyops._frontends.lazy_calls import dense
@@ -82,8 +82,10 @@ def _referring(item: Any, listed: list[Remembered]) -> Any:
 
 def _steps(root: Remembered) -> Steps | None:
     """None if some call is not known, or cannot be traced."""
-    if torch_tracers.in_transform():
+    if torch_dynamo.in_transform():
         return None
+    if is_dynamo_compiling():
+        _prepare_dynamo()
     steps: Steps = []
     listed, stack = [root][:0], [root]
     while stack:
@@ -107,7 +109,6 @@ def _steps(root: Remembered) -> Steps | None:
 
 def like(lazy: Remembered) -> Any:
     """A tensor of its shape, dtype and device, or None if its node must tell."""
-    _prepare_dynamo()
     steps = _steps(lazy)
     return None if steps is None else _stand_ins(steps)
 
@@ -119,7 +120,6 @@ def call(kind: type[Any], operation: Operation, args: Sequence[Any], kwargs: Map
         evaluates = evaluates and (args[3] if len(args) > 3 else kwargs.get("accumulate", False))
     if name and not evaluates and name not in _WITH_PARTS:
         return lazy
-    _prepare_dynamo()
     steps = _steps(lazy)
     if steps is None:
         return (torch.compiler.disable(operation.build) if is_dynamo_compiling() else operation.build)(
@@ -142,20 +142,19 @@ def call(kind: type[Any], operation: Operation, args: Sequence[Any], kwargs: Map
 # What Dynamo runs as it traces, or puts into its graph
 
 
-@torch_tracers.run_while_tracing
+@torch_dynamo.run_while_tracing
 def _prepare_dynamo() -> None:
     """To do so on import would import Dynamo."""
-    if torch.compiler.is_compiling():
-        torch.compiler.allow_in_graph([_stand_ins, _evaluated])
+    torch.compiler.allow_in_graph([_stand_ins, _evaluated])
 
 
-@torch_tracers.run_while_tracing
+@torch_dynamo.run_while_tracing
 def _takes_lazy(name: str) -> bool:
     method = getattr(Scannable, "matmul" if name == "bmm" else name, None)
     return inspect.isfunction(method) and "lazy" in inspect.signature(method).parameters
 
 
-@torch_tracers.run_while_tracing
+@torch_dynamo.run_while_tracing
 def _name_of(function: Any) -> str | None:
     """Two evaluations of one draw would not agree, and a write has no lazy form."""
     name = functions.name_of(function)
@@ -163,7 +162,7 @@ def _name_of(function: Any) -> str | None:
     return None if is_write or torch_functions.name_of(function) in draws.NAMES else name
 
 
-@torch_tracers.run_while_tracing
+@torch_dynamo.run_while_tracing
 def _evaluates(function: Any, has_two: bool, accumulates: bool, rank: int) -> bool:
     kwargs = {"accumulate": accumulates, **({"other": None} if has_two else {})}
     return torch_functions.evaluates(torch_functions.name_of(function), kwargs, rank)
