@@ -208,6 +208,14 @@ def checkpoint_hooks() -> Any:
     return hooks if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
 
 
+def saves_checkpoint_inputs(apply: Any) -> bool:
+    """In torch 2.11 a custom function does. It takes a dummy tensor, the keywords and the arguments."""
+    owner = getattr(apply, "__self__", None)
+    return (
+        getattr(owner, "__name__", "") == "_NoopSaveInputs" and owner.__module__ == "torch.utils.checkpoint"
+    )
+
+
 @contextmanager
 def outside_checkpoints(outer: Any) -> Iterator[None]:
     """Suspend the checkpoints that began after `checkpoint_hooks` gave `outer`."""

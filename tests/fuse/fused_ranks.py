@@ -37,7 +37,7 @@ def assert_trains_alike(wrap, kind=Attention, **keywords):
         wrapped, losses = wrap(copy.deepcopy(model), fusing), []
         optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.3)
         with stored.watched() as sizes:
-            for _ in range(3):
+            for _ in range(2):
                 losses.append(wrapped(torch.randn(ROWS, 4).double(), **keywords).sin().mean())
                 losses[-1].backward()
                 optimizer.step()

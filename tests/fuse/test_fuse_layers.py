@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from lazyops import fuse
 from lazyops._frontends.fuse import memory
 from lazyops._frontends.fuse.trace import Trace
+from tests import stored
 
 pytestmark = pytest.mark.usefixtures("any_backend")
 
@@ -128,3 +129,45 @@ def test_the_gradient_of_logits_that_are_returned(no_workspace):
 
     inputs = torch.randn(200, 3), torch.randn(300, 3, requires_grad=True)
     assert_close(*(torch.autograd.grad(*each(*inputs)) for each in (fuse(function), function)))
+
+
+@pytest.mark.parametrize(
+    "spelling", [lambda x, w: x @ w.T, lambda x, w: torch.addmm(x[0], x, w)], ids=["matmul", "addmm"]
+)
+def test_a_modules_layers_and_the_steps_between_them_compile_nothing(programs, spelling):
+    layer, x = nn.Linear(8, 8), torch.randn(50, 8)
+
+    def function(x):
+        h = spelling(x, layer.weight)
+        return x + F.silu(layer(h * (h.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()))
+
+    assert_close(fuse(function)(x), function(x), rtol=0, atol=0)
+    assert not programs
+
+
+AFTER_A_LAYER = {
+    "broadcast": lambda h: (h[:, None] - h).square().mean((1, 2)),
+    "leading axes": lambda h: (h[:, :1, None] * h).mean(0),
+    "expansion": lambda h: (h[:, None].expand(-1, len(h), -1) * 2).mean(1),
+    "product": lambda h: (h[None] @ h.T[None]).softmax(-1)[0] @ h,
+}
+
+
+@pytest.mark.parametrize("use", AFTER_A_LAYER.values(), ids=AFTER_A_LAYER)
+def test_the_steps_after_a_layer_store_no_pairs(use):
+    layer, x = nn.Linear(2, 2), torch.randn(600, 2)
+    with torch.no_grad(), stored.watched() as sizes:
+        assert_close(fuse(lambda x: use(layer(x)))(x), use(layer(x)))
+    assert 0 < max(sizes.whole) < 600**2
+
+
+def test_a_stored_mask_does_not_make_the_scores_seem_small():
+    layer, x, mask = nn.Linear(4, 4), torch.randn(2, 600, 4), torch.ones(600, 600).tril()
+
+    def function(x):
+        weights = (layer(x) @ x.mT).masked_fill(mask == 0, -torch.inf).softmax(-1)
+        return layer(weights @ x)
+
+    with stored.watched() as sizes:
+        assert_close(fuse(function)(x), function(x))
+    assert max(sizes.whole) < 600**2

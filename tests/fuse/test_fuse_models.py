@@ -86,7 +86,7 @@ def test_under_autocast_the_error_is_at_most_twice_torchs(target):
     assert errors[0] <= 2 * errors[1]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "t5"])
 def test_no_pairs_are_stored_though_a_weight_is_as_large(programs, family):
     length = 800
     model = model_of(family, vocab_size=length**2 // 16, attention_dropout=0.1, attn_pdrop=0.1).base_model
@@ -106,6 +106,12 @@ def test_layers_share_their_programs(programs):
         step(fuse(model_of("llama", num_hidden_layers=layers)), batch_of(400))
         counts.append(len({tuple((x.shape, x.dtype) for x in (*p.inputs, *p.outputs)) for p in programs}))
     assert counts[0] == counts[1]
+
+
+def test_explain_shows_the_attention_of_all_layers():
+    fused = fuse(model_of("llama", hidden_size=64, head_dim=32))
+    text = fused.explain(**batch_of(1024), target="triton", capability=90)
+    assert "attention ->" in text.partition("2 times:")[2]
 
 
 def test_a_loss_alone_stores_no_logits(programs):

@@ -9,7 +9,6 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +27,11 @@ _STEPS = {
     "rsub", "square", "sqrt", "rsqrt", "tanh", "sigmoid", "relu", "erf", "mean", "cat", "stack", "to",
     "type_as", "float", "half", "bfloat16", "nn.relu", "nn.gelu", "nn.silu",
 }  # fmt: skip
+# Attention of a few queries stores no more than its keys. In decoding, each length would need its own plan.
+_PRODUCTS = {"matmul", "__matmul__", "bmm"}
+_OF_DECODING = {*_PRODUCTS, "softmax", "nn.softmax", "expand"}
+# How many heads may share their keys.
+MAX_GROUP = 16
 
 
 class Between:
@@ -48,19 +52,22 @@ class Between:
         return is_new
 
     def takes(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        if not self._steps_left or name not in _STEPS or "out" in kwargs or kwargs.get("inplace"):
+        is_step = name in _STEPS or (name in _OF_DECODING and not torch.is_grad_enabled())
+        if not self._steps_left or not is_step or "out" in kwargs or kwargs.get("inplace"):
             return False
         with torch_internals.without_torch_functions():
-            operands = tensors_in((args, kwargs) if kwargs else args, (Tensor, np.ndarray))
-            if not operands or any(isinstance(each, np.ndarray) for each in operands):
+            operands = tensors_in((args, kwargs) if kwargs else args)
+            if not operands or not _is_activation(largest := max(operands, key=Tensor.numel)):
                 return False
-            if not _is_activation(largest := max(operands, key=Tensor.numel)):
-                return False
-            for each in operands:
-                if each is not largest and not self._suits(each, largest, name in ("cat", "stack")):
-                    return False
-        self._steps_left -= 1
-        return True
+            if name in _PRODUCTS:
+                is_taken = len(args) == 2 and _is_short_product(*args)
+            elif name == "expand":
+                is_taken = _is_few_repeats(largest, Tensor.expand(*args, **kwargs))
+            else:
+                is_joined = name in ("cat", "stack")
+                is_taken = all(x is largest or self._suits(x, largest, is_joined) for x in operands)
+        self._steps_left -= is_taken
+        return is_taken
 
     def _suits(self, operand: Tensor, largest: Tensor, is_joined: bool) -> bool:
         """A smaller formula, as of a rotary embedding, is stored once for all layers."""
@@ -74,10 +81,24 @@ class Between:
         return is_joined or all(size in (1, its) for size, its in sizes)
 
 
+def _is_short_product(a: Any, b: Any) -> bool:
+    if not all(isinstance(x, Tensor) and _is_activation(x) and x.ndim > 2 for x in (a, b)):
+        return False
+    return bool(a.shape[:-2] == b.shape[:-2] and min(a.shape[-2], b.shape[-1]) <= a.shape[-1])
+
+
+def _is_few_repeats(x: Tensor, repeated: Tensor) -> bool:
+    return repeated.numel() <= min(MAX_GROUP * x.numel(), _limit_for(x))
+
+
+def _limit_for(x: Tensor) -> int:
+    return MAX_ON_CPU if x.is_cpu else MAX_ON_GPU
+
+
 def _is_activation(x: Tensor) -> bool:
     """It has memory for each of its elements, and not too many."""
     if isinstance(x, Deferred) or x.layout is not torch.strided or x.is_nested or not x.is_floating_point():
         return False
-    if x.numel() > (MAX_ON_CPU if x.is_cpu else MAX_ON_GPU) or torch_internals.memory_of(x) is None:
+    if x.numel() > _limit_for(x) or torch_internals.memory_of(x) is None:
         return False
     return x.nbytes <= x.untyped_storage().nbytes()

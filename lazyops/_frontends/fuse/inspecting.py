@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lazyops import _options
 from lazyops._compat import torch_internals
 from lazyops._errors import users_stack_level
 from lazyops._evaluation import inspection, plans, strides
-from lazyops._evaluation.inspection import Request, Section
+from lazyops._evaluation.inspection import Launch, Request, Section
 from lazyops._frontends.fuse import attention, stages
 from lazyops._frontends.fuse.deferred import Function, mapped, tensors_in
 from lazyops._frontends.fuse.outcome import Outcome
 from lazyops._frontends.fuse.tape import twin_of
 from lazyops._frontends.fuse.trace import Trace
-from lazyops._graph import device_of, flatten
+from lazyops._graph import FlatGraph, device_of, flatten
 from lazyops._graph.elementwise import is_inexact
+from lazyops._options import Setting
 
 _KEYWORDS = {"backward": bool, "target": str, "capability": int}
 
@@ -63,14 +66,21 @@ def _open_parameters(function: Function, positions: int) -> tuple[set[str], bool
 
 @contextmanager
 def traced(
-    function: Function, args: Any, kwargs: Any, as_run: bool = False
+    function: Function, args: Any, kwargs: Any, as_run: bool = False, earlier: list[Launch] | None = None
 ) -> Iterator[tuple[Trace, Outcome]]:
     """Values that the body needs midway come from the backend that compiles nothing.
 
     Unless it is `as_run`, generated kernels are asked for, and torch's own attention takes the place of none.
+    `earlier` gets the programs that give those values.
     """
+
+    def runner(flat: FlatGraph, tensors: Sequence[Tensor], scalars: Sequence[float], setting: Setting) -> Any:
+        if earlier is not None:
+            earlier.append(Launch(flat, plans.layouts_of(tensors), setting))
+        return plans.run_without_cache(flat, tensors, scalars, setting)
+
     trace = Trace(allows_kernels=as_run and attention.allows_torchs_kernels())
-    with _options.changed(backend="torch", runner=plans.run_without_cache):
+    with _options.changed(backend="torch", runner=runner):
         outcome = trace.record(function, args, kwargs)
     try:
         yield trace, outcome
@@ -81,10 +91,14 @@ def traced(
 def sections(
     function: Function, args: Sequence[Any], kwargs: dict[str, Any], request: Request
 ) -> tuple[list[Section], list[str]]:
-    """Those of the program that gives the results, and a line for each way in which others ran."""
+    """Those of the program that gives the results, and a line for each way in which others ran.
+
+    A module's layers make many programs, so its earlier ones are described too.
+    """
+    earlier: list[Launch] | None = [] if isinstance(function, torch.nn.Module) else None
     with (
         torch_internals.recording_gradients(request.backward or torch.is_grad_enabled()),
-        traced(function, args, kwargs, as_run=request.target is None) as (trace, outcome),
+        traced(function, args, kwargs, request.target is None, earlier) as (trace, outcome),
     ):
         # Only a run shows whether the function reaches a tensor that requires a gradient, as in a module.
         if request.backward and outcome.results and not any(x.needs_gradient for x in outcome.results):
@@ -97,7 +111,15 @@ def sections(
             "ran in lazyops, as programs of their own": trace.values.ran_apart,
         }
         lines = [f"{how}: {', '.join(names)}" for how, names in aside.items() if names]
-        return _last_program(outcome, request), lines
+        midway, last = list(_distinct(earlier or (), request)), _last_program(outcome, request)
+        return [*midway, *["at the end:"] * bool(midway and last), *last], lines
+
+
+def _distinct(launches: Sequence[Launch], request: Request) -> Iterator[Section]:
+    counts = Counter((each.flat, each.layouts, each.setting.device) for each in launches)
+    for (flat, layouts, device), count in counts.items():
+        yield f"midway in the forward pass, {'once' if count == 1 else f'{count} times'}:"
+        yield Launch(flat, layouts, request.setting(device))
 
 
 def _last_program(outcome: Outcome, request: Request) -> list[Section]:

@@ -69,7 +69,9 @@ def current() -> Trace | None:
 def _native_call(name: str, call: Function, args: Any, kwargs: Any, kind: str) -> Any:
     if is_recording() and checkpoints.is_reentrant(call):
         return checkpoints.without_reentry(*args, **kwargs)
-    if (trace := current()) and sharding.watches_pairs(trace.values, call, args):
+    if (trace := current()) and torch_internals.saves_checkpoint_inputs(call):
+        return trace.in_torch(name, call, (args[0], {}), {})  # torch will not run the code again
+    if trace and sharding.watches_pairs(trace.values, call, args):
         return sharding.around_pairs(
             trace.values, lambda *rest: _native_call(name, call, rest, {}, kind), args
         )
@@ -227,9 +229,11 @@ class Trace(TorchFunctionMode):
                 return self._in_transform(name, function, args, kwargs)
             return self.in_torch(name, function, args, kwargs, _OUTSIDE)
         if not (self.loops and self.loops.is_in_torch) and self._between.takes(name, args, kwargs):
-            if Deferred in types or torch_internals.in_transform():
-                return self.in_torch(name, function, args, kwargs)
-            return function(*args, **kwargs)
+            return (
+                self.in_torch(name, function, args, kwargs)
+                if Deferred in types
+                else function(*args, **kwargs)
+            )
         if name == torch_internals.BASE and self.values.has_pairs(args):
             return None if (root := root_of(args[0])) is args[0] else root
         if name == "register_hook" and sharding.watches_pairs(self.values, args[-1], args):

@@ -157,7 +157,9 @@ class Values:
         while pending and largest < enough:
             node = pending.pop()
             largest = max(largest, node.numel if node.kind == "input" else 0)
-            pending += (fresh := [each for each in node.operands if each not in seen])
+            # A stored mask says nothing of the scores that it hides.
+            data = (x for x in node.operands if x.dtype is not torch.bool or node.dtype is torch.bool)
+            pending += (fresh := [each for each in data if each not in seen])
             seen.update(fresh)
         return min(largest, self.inputs.largest)
 
