@@ -186,7 +186,6 @@ def arange(n: int, *, dtype: torch.dtype = torch.int64, device: Any = None) -> L
     return LazyTensor._wrap(leaves.iota(operator.index(n))).to(dtype=dtype, device=device)
 
 
-@untraced
 def block_mask(row_offsets: Any, column_offsets: Any = None, keep: Any = None) -> LazyTensor:
     """A matrix that is true on some blocks. Reductions skip the others, forward and backward.
 
@@ -198,6 +197,13 @@ def block_mask(row_offsets: Any, column_offsets: Any = None, keep: Any = None) -
     It meets segment k of the columns, as in a ragged batch, or else each l for which `keep[k, l]` is true.
     The arguments are read now, and the mask can be used any number of times.
     """
+    given = row_offsets, column_offsets, keep
+    # Copies, since a tracer reads them later.
+    return _of_blocks(*(x.clone() if isinstance(x, torch.Tensor) else x for x in given))
+
+
+@attaching.to_function(LazyTensor, can_repeat=False)
+def _of_blocks(row_offsets: Any, column_offsets: Any, keep: Any) -> LazyTensor:
     return LazyTensor._wrap(segments.mask(row_offsets, column_offsets, keep))
 
 

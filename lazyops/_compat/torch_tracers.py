@@ -79,4 +79,5 @@ def example_of(symbol: Any, beside: Any) -> Any:
 
 def size_of(symbol: Any, beside: Any) -> Any:
     """A SymInt that the running tracer can take as an operator's argument."""
-    return beside.node.shape_env.create_symintnode(symbol, hint=example_of(symbol, beside))
+    example = example_of(symbol, beside)
+    return beside.node.shape_env.create_symintnode(symbol, hint=None if example is None else int(example))

@@ -217,12 +217,20 @@ class TestOnAnyBackend:
         fast = compiled(lambda pairs, y: pairs.exp() @ y)
         assert_same(lambda x, y: fast(-LazyTensor(x)[:, None].sqdist(y), y), smoothed)
 
-    def test_a_block_mask_breaks_the_graph(self):
-        mask = lazyops.block_mask([0, 5, 20])
-        fast = compiled(
-            lambda x, y: LazyTensor(x)[:, None].sqdist(x).where(mask, 0).sum(1) + y[0, 0], fullgraph=False
-        )
-        assert_same(fast, lambda x, y: (gaps(x, x) * mask.materialize()).sum(1) + y[0, 0], [(20, 2)])
+    @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+    def test_a_block_mask_from_outside_or_from_offsets(self, backend):
+        def ragged(x, mask):
+            mask = lazyops.block_mask(mask) if isinstance(mask, torch.Tensor) else mask
+            return LazyTensor(x)[:, None].sqdist(x).where(mask, 0).sum(1) * 2
+
+        fast = compiled(ragged, backend)
+        for offsets in ([0, 5, 20], [0, 7, 8, 30], [0, 1, 2, 3, 40]):
+            x, batch = points(offsets[-1], 1)[0], torch.repeat_interleave(torch.tensor(offsets).diff())
+            expected = with_gradients(
+                lambda x, batch=batch: (gaps(x, x) * (batch[:, None] == batch)).sum(1) * 2, [x]
+            )
+            for mask in (lazyops.block_mask(offsets), torch.tensor(offsets)):
+                assert_close(with_gradients(lambda x, mask=mask: fast(x, mask), [x]), expected)
 
     @pytest.mark.parametrize(
         "function", [lazyops.fuse(smoothed), lambda x, y: (-LazyTensor(x)[:, None].sqdist(y)).exp() @ y]

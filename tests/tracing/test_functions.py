@@ -46,6 +46,10 @@ class Reversed(torch.autograd.Function):
         return -3 * gradient
 
 
+def first_rows(x, count):
+    return (gaps(x, x) * (torch.arange(x.shape[0]) < count)).sum() / count
+
+
 def written(x, y):
     scores = x @ x.T
     scores.fill_diagonal_(-9)
@@ -115,6 +119,10 @@ CALLS = {
     "max-plus": (
         lambda x, y: (LazyTensor(x)[:, None, :] + LazyTensor(y)[None, :, :]).max(dim=2),
         lambda x, y: (x[:, None] + y).amax(2),
+    ),
+    "a length of another tensor": (
+        lambda x, y: lazyops.fuse(first_rows)(x, y.shape[0] // 4) + LazyTensor(x).sum(0) / y.shape[0],
+        lambda x, y: first_rows(x, y.shape[0] // 4) + x.sum(0) / y.shape[0],
     ),
     "a square product": (
         lambda x, y: (LazyTensor(x)[:, :1] - x[:, 1]) @ (x @ x.T),

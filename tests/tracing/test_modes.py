@@ -54,13 +54,21 @@ def test_a_tracer_sees_the_formula_also_once_the_call_takes_a_shortcut(tracer, n
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_fake_tensors_give_shapes_and_jit_is_refused(name):
+def test_fake_tensors_give_shapes(name):
     (function, dense), x = CALLS[name], torch.randn(20, 3)
     for _ in range(4):
         function(x)
     with FakeTensorMode() as mode:
         shape = function(mode.from_tensor(x)).shape
     assert shape == dense(x).shape
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+@pytest.mark.parametrize("name", CALLS)
+def test_jit_is_refused(name):
+    (function, _), x = CALLS[name], torch.randn(20, 3)
+    for _ in range(4):
+        function(x)
     with pytest.raises(lazyops.UnsupportedOperationError, match=r"cannot run under torch\.jit\.trace"):
         torch.jit.trace(Calling(function), x)
 

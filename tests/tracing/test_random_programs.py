@@ -16,7 +16,9 @@ pytestmark = [pytest.mark.usefixtures("any_backend"), pytest.mark.filterwarnings
 
 SEEDS = range(*map(int, os.environ.get("LAZYOPS_TEST_SEEDS", "0:80").split(":")))
 # No tracer takes these, with or without lazyops.
-UNTRACEABLE = re.compile(r"hook|seen|kept|numpy|doubled|scripted|\.data\b")
+UNTRACEABLE = r"hook|seen|kept|numpy|doubled|scripted|\.data\b" + "|detach|tolist" * (
+    torch.__version__ >= "2.16"
+)
 
 
 def observed(program, function):
@@ -35,7 +37,7 @@ def observed(program, function):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_matches_plain_torch(seed, monkeypatch):
     program = next(
-        x for x in map(Program, range(100 * seed, 100 * seed + 100)) if not UNTRACEABLE.search(str(x))
+        x for x in map(Program, range(100 * seed, 100 * seed + 100)) if not re.search(UNTRACEABLE, str(x))
     )
     print(program)
     try:

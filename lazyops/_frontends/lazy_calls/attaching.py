@@ -67,16 +67,17 @@ def to_methods(kind: type[Any]) -> None:
     functions.OURS["lazyops.LazyTensor"] = kind
 
 
-def to_function(kind: type[Any]) -> Callable[[F], F]:
+def to_function(kind: type[Any], can_repeat: bool = True) -> Callable[[F], F]:
     def decorate(build: F) -> F:
-        operation = Operation(f"lazyops.{build.__name__}", build)
+        name = f"lazyops.{build.__name__.lstrip('_')}"
+        operation = Operation(name, build)
 
         @functools.wraps(build)
         @torch_dynamo.entry_point
         def called(*args: Any, **kwargs: Any) -> Any:
-            return repeating.function(kind, operation, args, kwargs, can_repeat=True)
+            return repeating.function(kind, operation, args, kwargs, can_repeat)
 
-        functions.OURS[f"lazyops.{build.__name__}"] = called
+        functions.OURS[name] = called
         return cast(F, called)
 
     return decorate

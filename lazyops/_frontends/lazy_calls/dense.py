@@ -74,6 +74,12 @@ def _quantile(x: Tensor, q: Any, dim: Any = None, keepdim: bool = False, interpo
     return one.expand((*torch.as_tensor(q).shape, *one.shape))
 
 
+def _of_blocks(row_offsets: Any, column_offsets: Any, keep: Any) -> Tensor:
+    ends = (x[-1] for x in (row_offsets, row_offsets if column_offsets is None else column_offsets))
+    shape = [end.item() if isinstance(end, Tensor) else end for end in ends]
+    return torch.empty(shape, dtype=torch.bool, device=getattr(row_offsets, "device", None))
+
+
 def _where(condition: Any, input: Any, other: Any) -> Tensor:
     return torch.where(torch.as_tensor(condition), input, other)
 
@@ -107,6 +113,7 @@ _OURS: dict[str, Function] = {
     "bincount": _bincount,
     **dict.fromkeys(("quantile", "nanquantile"), _quantile),
     "arange": lambda n, dtype=torch.int64, device=None: torch.arange(n, device=device).to(dtype),
+    "of_blocks": _of_blocks,
     "cat": torch.cat,
     "stack": torch.stack,
 }
