@@ -3,7 +3,8 @@
 The text is `lazyops FORMAT CHECKSUM JSON`. Values are numbered from the inputs on. In the JSON,
 
     inputs    has the dtype and the rank of each tensor
-    steps     has for each call its name in `functions.py`, its arguments and the values that it gives
+    steps     has for each call its name in `functions.py`, its arguments and the values that it gives,
+              or else under "checkpoint" the steps that one holds
     outputs   has for each result its value, dtype, device, shape and the order of its axes in memory
 
 An argument is a JSON value, or an object with one key, which `_Reader.argument` tells the meaning of. A
@@ -23,6 +24,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from lazyops._capture import functions
 
@@ -180,7 +182,11 @@ class _Reader:
         steps, last, before = [], dict[int, _Step](), self._used
         for form in forms:
             self._used = set()
-            steps.append(step := self._step(**form))
+            if "checkpoint" in form:
+                later = self._values_in([*forms[len(steps) + 1 :]]) | (kept or set())
+                steps.append(step := self._checkpoint(form["checkpoint"], later))
+            else:
+                steps.append(step := self._step(**form))
             self.known.update(made := [number for number in step.gives if number is not None])
             last |= dict.fromkeys((*self._used, *made), step)
             before |= self._used
@@ -188,6 +194,28 @@ class _Reader:
             last[number].last_uses.append(number)
         self._used = before
         return steps
+
+    def _values_in(self, form: Any) -> set[int]:
+        if isinstance(form, dict) and form.keys() == {"value"}:
+            return {form["value"]}
+        items = form.values() if isinstance(form, dict) else form if isinstance(form, list) else ()
+        return {number for each in items for number in self._values_in(each)}
+
+    def _checkpoint(self, forms: list[Any], later: set[int]) -> _Step:
+        outer = set(self.known)
+        body = self.steps(forms, kept=later)
+        gives: list[Any] = sorted((self.known - outer) & later)
+        self._used &= outer
+        takes = sorted(self._used)
+
+        def call(lengths: Sequence[int], *values: Any) -> list[Any]:
+            scope: Scope = {**dict(zip(takes, values, strict=True)), "lengths": lengths}
+            for step in body:
+                step.run(scope)
+            return [scope[number] for number in gives]
+
+        function = functools.partial(checkpoint, call, use_reentrant=False)
+        return _Step(function, list(map(operator.itemgetter, ("lengths", *takes))), {}, gives, [], [])
 
     def _step(
         self,
@@ -229,7 +257,7 @@ class Program:
         self.is_fused, self.is_seeded = bool(fused), bool(seeded)
         reader = _Reader(len(inputs), lengths)
         # Dynamo passes a float that changes as a tensor. `fuse` can repeat a call only if it gets the number.
-        numbers = [x for x in steps if x["call"] == "Tensor.item" and x["args"][0]["value"] < len(inputs)]
+        numbers = [x for x in steps if x.get("call") == "Tensor.item" and x["args"][0]["value"] < len(inputs)]
         self._numbers = [(reader.value(x["args"][0]["value"]), *x["gives"]) for x in numbers]
         reader.known.update(value for _, value in self._numbers)
         self._steps = reader.steps([x for x in steps if x not in numbers], {x["value"] for x in outputs})

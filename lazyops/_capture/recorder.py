@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from lazyops._capture import functions, sizes
 from lazyops._capture.functions import Function
@@ -66,6 +67,8 @@ class Step:
     results: list[Value | None] = field(default_factory=list)
     written: list[Value] = field(default_factory=list)
     draws: bool = False
+    # What stands for the `torch.utils.checkpoint` that it is under, within the function.
+    checkpoint: Any = None
 
 
 @dataclass(eq=False)
@@ -142,6 +145,9 @@ def current() -> Recorder | None:
 
 def _native_call(name: str, call: Function, args: Any, kwargs: Any, kind: str) -> Any:
     recorder = current()
+    if recorder and getattr(call, "__self__", None) is checkpoint.CheckpointFunction:
+        function, _, *rest = args  # or the tracer would run it unfused
+        return checkpoint.checkpoint(function, *rest, use_reentrant=False, preserve_rng_state=False)
     return recorder.call(None, call, args, kwargs, label=name) if recorder else call(*args, **kwargs)
 
 
@@ -253,6 +259,7 @@ class Recorder(TorchFunctionMode):
             step = Step(
                 name, label, function, args, kwargs, operands, torch.is_grad_enabled(), autocast_now()
             )
+            step.checkpoint = torch_internals.checkpoint_hooks()
             fakes = mapped(lambda each: each.fake if isinstance(each, Value) else each, (args, kwargs))
             if name is not None and any(isinstance(each, Value) for each in items):
                 fakes = mapped(sizes.without_unknown_float, fakes)

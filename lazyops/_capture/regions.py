@@ -22,8 +22,9 @@ from lazyops._capture.recorder import Recorder, Step, Unrecordable, Value, mappe
 from lazyops._compat import torch_internals, torch_tracers
 from lazyops._errors import unsupported, users_stack_level
 
-# A value is taken to be pairwise beyond this many times the largest input.
-SIZE_RATIO = 16
+# A value is taken to be pairwise beyond this many times the largest input. So is a large square, since an
+# embedding may be larger than a model's scores.
+SIZE_RATIO, MIN_SQUARE = 16, 256
 
 
 def _elements(value: Value) -> int:
@@ -55,7 +56,8 @@ class _Region:
             self.outer(value)
 
     def _is_pairwise(self, value: Value) -> bool:
-        return _elements(value) > SIZE_RATIO * self._largest
+        *_, rows, columns = 1, 1, *map(sizes.typical, value.fake.shape)
+        return _elements(value) > SIZE_RATIO * self._largest or rows == columns >= MIN_SQUARE
 
     def _source(self, value: Value) -> Value:
         """What to compute for it. The tracer takes views itself, so that they share memory as in torch."""

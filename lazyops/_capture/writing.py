@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -136,7 +137,10 @@ def call(
     inputs = list(dict.fromkeys(each for each in used if each.outer is not None))
     records = torch.is_grad_enabled() or any(step.records for step in steps)
     writer, unknown = _Writer(inputs, origins, records), dict[Any, str]()
-    forms = list(map(writer.step, steps))
+    forms: list[Any] = []
+    for hooks, group in itertools.groupby(steps, key=lambda step: step.checkpoint):
+        own = list(map(writer.step, group))
+        forms += [{"checkpoint": own}] if hooks and records else own
     stored = (each for each in outputs if each.stored_for)
     forms += ({"call": STORED, "args": [writer.argument(x), x.stored_for], "gives": []} for x in stored)
     description = {

@@ -37,6 +37,7 @@ def data():
         lambda x, y, v: torch.exp(x[:, :1] - LazyTensor(v)).topk(2).indices,
         lambda x, y, v: lazyops.where(lazyops.arange(9) > 3, v, 0.0).cumsum(0),
         lambda x, y, v: (LazyTensor(x) > 0).nonzero(),
+        lambda x, y, v: ((t := LazyTensor(x).exp()) / t.shape[0] + len(t)).sum(t.ndim - 1),
     ],
 )
 def test_a_repeated_expression_builds_no_node(target, function, monkeypatch):

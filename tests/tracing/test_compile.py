@@ -137,6 +137,27 @@ class TestOnAnyBackend:
 
         assert_same(compiled(around(lazyops.fuse(smoothed)), backend), around(smoothed), [(20, 30)])
 
+    @pytest.mark.parametrize("is_reentrant", [False, True])
+    @pytest.mark.parametrize("tracer", TRACERS)
+    def test_a_checkpoint_inside_frees_its_features(self, tracer, is_reentrant):
+        weights = [
+            nn.Parameter(torch.randn(3, 3, dtype=torch.float64), requires_grad=False) for _ in range(4)
+        ]
+
+        def block(x, y):
+            for weight in weights:
+                x = F.linear(x, weight).tanh()
+            return smoothed(x, y)
+
+        def saved_by(function):
+            saved, traced = [], TRACERS[tracer](lazyops.fuse(function))
+            assert_same(traced, block)
+            with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+                traced(*points(300, 400))
+            return len(saved)
+
+        assert saved_by(lambda x, y: checkpoint(block, x, y, use_reentrant=is_reentrant)) < saved_by(block)
+
     def test_a_checkpoint_around_compiled_code(self):
         fast = compiled(lazyops.fuse(smoothed))
         assert_same(lambda x, y: checkpoint(fast, x, y, use_reentrant=False), smoothed)

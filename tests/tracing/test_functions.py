@@ -110,7 +110,7 @@ DENSE = {
     "writes": written,
     "no_grad": with_a_constant_part,
     "a custom operator": around_a_custom_operator,
-    "a checkpoint": lambda x, y: checkpoint(gaps, x, y, use_reentrant=False).sum(1),
+    "a checkpoint": lambda x, y: checkpoint(gaps, x.sin(), y, use_reentrant=False).sum(1) * x[:, 0],
 }
 gaussian = lazyops.kernels.Gaussian(2.0)
 CALLS = {

@@ -16,7 +16,7 @@ from lazyops._compat import torch_dynamo
 from lazyops._compat.torch_modes import is_traced
 from lazyops._frontends import torch_functions
 from lazyops._frontends.lazy_calls import repeating, traced
-from lazyops._frontends.lazy_calls.remembered import Operation, Remembered
+from lazyops._frontends.lazy_calls.remembered import NO_FORM, Operation, Remembered
 from lazyops._frontends.methods.reductions import Reducible
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._graph.expression import Expression
@@ -41,6 +41,8 @@ _REPEATABLE -= {"sort", "argsort", "argwhere"}
 def _of_layout(name: str, build: Callable[..., Any]) -> Callable[..., Any]:
     @torch_dynamo.entry_point
     def called(self: Remembered, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and self._form is not NO_FORM:
+            return build(self._form.like, *args, **kwargs)
         is_open = is_dynamo_compiling() or (self._built is None and is_traced())
         like = traced.like(self) if is_open else None
         if like is None:

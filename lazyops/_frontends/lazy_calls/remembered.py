@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from lazyops._capture.recorder import items_of
 from lazyops._codegen.vocabulary import traversal
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._graph import Node
+from lazyops._graph.expression import node_of
 
 
 class Operation(NamedTuple):
@@ -27,16 +30,17 @@ class Form(dict[Any, Any]):
     Its items say what is known to come of an operation on such an expression.
     """
 
-    __slots__ = ("calls", "is_inexact", "leaf")
+    __slots__ = ("calls", "like")
     __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 
-    def __init__(self, calls: int, is_inexact: bool, leaf: Node | None = None) -> None:
-        """`leaf` is, without its data, the node of an expression that is one tensor."""
-        self.calls, self.is_inexact, self.leaf = calls, is_inexact, leaf
+    def __init__(self, calls: int, node: Node) -> None:
+        self.calls = calls
+        # It has their shape, dtype and device, and no data.
+        self.like = Scannable._wrap(Node("input", None, node.shape, node.dtype, (), node.device))
 
 
 # Of an expression that takes no shortcut. It stays empty.
-NO_FORM = Form(0, False)
+NO_FORM = Form(0, Node("input", None, (), torch.bool))
 
 
 class Remembered(Scannable):
@@ -83,7 +87,8 @@ def _build(root: Remembered) -> Node:
     for lazy in traversal.post_order([root], _unbuilt_operands):
         assert lazy._call is not None
         operation, args, kwargs = lazy._call
-        if (like := lazy._form.leaf) is not None:  # as the tensor was when it was wrapped
+        if operation is LEAF and lazy._form is not NO_FORM:  # as the tensor was when it was wrapped
+            like = lazy._form.like._node
             lazy._built = Node("input", None, like.shape, like.dtype, (), like.device, args[0])
         elif isinstance(result := operation.build(*args, **kwargs), tuple | list):
             lazy._leaves, lazy._built = tuple(result), result[0]._node
@@ -93,6 +98,13 @@ def _build(root: Remembered) -> Node:
             lazy._built = result._node
     assert root._built is not None
     return root._built
+
+
+def _wrapped(data: Any) -> Remembered:
+    return Remembered._wrap(node_of(data))
+
+
+LEAF = Operation("lazyops.LazyTensor", _wrapped)
 
 
 def _part(whole: Remembered, position: int) -> Remembered:

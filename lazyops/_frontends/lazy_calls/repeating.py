@@ -25,7 +25,7 @@ from lazyops._evaluation.evaluate import listeners
 from lazyops._evaluation.recording import Dense
 from lazyops._evaluation.replays import Replay
 from lazyops._frontends.lazy_calls import traced
-from lazyops._frontends.lazy_calls.remembered import NO_FORM, PART, Form, Operation, Remembered
+from lazyops._frontends.lazy_calls.remembered import LEAF, NO_FORM, PART, Form, Operation, Remembered
 from lazyops._graph import Node, flatten, leaves, reductions
 from lazyops._graph.expression import node_of
 
@@ -42,13 +42,6 @@ _new, _is_grad_enabled = object.__new__, torch.is_grad_enabled
 _of_leaves: dict[Hashable, Form] = {}
 # Those that have items. Forms refer to each other, so all are emptied together.
 _in_use: list[Form] = []
-
-
-def _wrapped(data: Any) -> Remembered:
-    return Remembered._wrap(node_of(data))
-
-
-LEAF = Operation("lazyops.LazyTensor", _wrapped)
 
 
 def forget() -> None:
@@ -69,7 +62,7 @@ def _learn(form: Form | dict[Hashable, Form], key: Hashable, outcome: Any) -> No
 def wrap(lazy: Remembered, data: Any) -> None:
     """Make it stand for a tensor, an array or another LazyTensor."""
     if is_dynamo_compiling():
-        return traced.wrap(lazy, data, LEAF)
+        return traced.wrap(lazy, data)
     if type(data) in _TENSORS:
         try:
             form = _of_leaves[data.shape, data.dtype, data.device, data.layout]
@@ -80,15 +73,14 @@ def wrap(lazy: Remembered, data: Any) -> None:
     elif isinstance(data, Remembered) and data._call is not None:
         lazy._built, lazy._call, lazy._form, lazy._leaves = data._built, data._call, data._form, data._leaves
     elif is_traced():
-        traced.wrap(lazy, data, LEAF)
+        traced.wrap(lazy, data)
     else:
         lazy._node = node_of(data)
     return None
 
 
 def _form_of(tensor: Tensor) -> Form:
-    leaf = leaves.from_tensor(tensor)
-    leaf.data, form = None, Form(0, leaf.dtype.is_floating_point, leaf)
+    form = Form(0, leaves.from_tensor(tensor))
     _learn(_of_leaves, (tensor.shape, tensor.dtype, tensor.device, tensor.layout), form)
     return form
 
@@ -259,7 +251,7 @@ def first(
     if NO_FORM in forms or calls > MAX_CALLS or not _is_certain(forms, items, result):
         return result
     if is_lazy:
-        result._form, result._leaves = Form(calls, result._node.dtype.is_floating_point), open_
+        result._form, result._leaves = Form(calls, result._node), open_
         _learn(forms[0] if forms else _of_leaves, key, result._form)
     elif operation.name:
         _learn_evaluation(operation, args, kwargs, key, open_)
@@ -273,7 +265,7 @@ def _is_certain(forms: Sequence[Form], items: Sequence[Any], result: Any) -> boo
     floats = {dtype for dtype in dtypes if dtype.is_floating_point}
     if any(dtype.is_complex for dtype in dtypes) or result is NotImplemented or (floats and in_autocast()):
         return False
-    is_chosen = any(form.is_inexact for form in forms) or torch.dtype in map(type, items)
+    is_chosen = any(form.like.dtype.is_floating_point for form in forms) or torch.dtype in map(type, items)
     return is_chosen or not (floats or float in map(type, items))
 
 

@@ -20,7 +20,7 @@ from lazyops._compat import torch_dynamo, torch_modes, torch_tracers
 from lazyops._errors import unsupported
 from lazyops._frontends import torch_functions
 from lazyops._frontends.lazy_calls import dense
-from lazyops._frontends.lazy_calls.remembered import NO_FORM, PART, Call, Operation, Remembered
+from lazyops._frontends.lazy_calls.remembered import LEAF, NO_FORM, PART, Call, Operation, Remembered
 from lazyops._frontends.methods.scans import Scannable
 from lazyops._frontends.torch_functions import draws
 
@@ -35,14 +35,14 @@ _WITH_PARTS = (
 )  # fmt: skip
 
 
-def wrap(lazy: Remembered, data: Any, leaf: Operation) -> None:
+def wrap(lazy: Remembered, data: Any) -> None:
     if isinstance(data, Remembered):
         lazy._built, lazy._call, lazy._form, lazy._leaves = None, data._call, NO_FORM, ()
         if data._call is None:
             lazy._built = data._built
     else:
         tensor = data if isinstance(data, Tensor) else torch.as_tensor(data)
-        lazy._built, lazy._call, lazy._form, lazy._leaves = None, (leaf, (tensor,), {}), NO_FORM, ()
+        lazy._built, lazy._call, lazy._form, lazy._leaves = None, (LEAF, (tensor,), {}), NO_FORM, ()
 
 
 def call_of(operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
