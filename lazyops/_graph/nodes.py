@@ -61,7 +61,9 @@ class Blocks(NamedTuple):
 class Node(HasAttr):
     """Its values never change. `device` is None for what can join any device, such as a number."""
 
-    __slots__ = ("attr", "data", "device", "dtype", "kind", "operands", "shape", "twin")
+    __slots__ = ("attr", "data", "device", "dtype", "kind", "numel", "op", "operands", "shape", "twin")
+    # This and `numel` follow from the rest, and are kept because every pass over a graph reads them.
+    op: str
     # Only on a value of a fused function: what torch would have made.
     twin: Any
 
@@ -85,15 +87,14 @@ class Node(HasAttr):
                 raise DeviceError(f"operands must be on one device, but got shapes {places}")
         self.kind = kind
         self.attr = attr
+        self.op = self.attr if kind == "map" else ""
         self.shape: Shape = shape
+        self.numel: int = math.prod(shape)
         self.dtype = dtype
         self.operands = operands
         self.device: torch.device | None = device
         self.data = data
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
+        self.twin = None
 
     def under(self, *passed: str) -> Node:
         """The first node on the way down that is of none of these kinds or ops."""
@@ -104,7 +105,11 @@ class Node(HasAttr):
 
     def become_alias(self, leaf: Node) -> None:
         """Read the values from a leaf that holds them, and let go of the operands."""
-        self.kind, self.attr, self.operands = "map", "alias", (leaf,)
+        self.kind, self.attr, self.op, self.operands = "map", "alias", "alias", (leaf,)
+
+    def become(self, other: Node) -> None:
+        """Get the same values in the way that the other does."""
+        self.kind, self.attr, self.op, self.operands = other.kind, other.attr, other.op, other.operands
 
     def over(self, operands: Sequence[Node]) -> Node:
         """The same operation on other operands of the same shapes."""
@@ -153,41 +158,58 @@ def device_of(node: Node) -> torch.device:
     return node.device or torch.get_default_device()
 
 
-def walk(
-    roots: Iterable[Node], children: Callable[[Node], Sequence[Node]] = operator.attrgetter("operands")
-) -> list[Node]:
+def walk(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]] | None = None) -> list[Node]:
     """Every node under the roots, once, with children before their parents."""
-    return traversal.post_order(roots, children)
+    if children is not None:
+        return traversal.post_order(roots, children)
+    return list(positions_under(roots))
+
+
+def positions_under(roots: Iterable[Node]) -> dict[Node, int]:
+    """The nodes of `walk`, with their places in it. This takes half the time of a general traversal."""
+    positions: dict[Node, int] = {}
+    for root in roots:
+        # The path down to the node, each with the operands that are left to visit.
+        path: Any = None
+        node, rest = root, iter(root.operands)
+        while node not in positions:
+            for operand in rest:
+                if operand not in positions:
+                    if operand.operands:
+                        path, node, rest = (path, node, rest), operand, iter(operand.operands)
+                        break
+                    positions[operand] = len(positions)
+            else:
+                positions[node] = len(positions)
+                if path:
+                    path, node, rest = path
+    return positions
+
+
+def steps_of(positions: dict[Node, int]) -> tuple[tuple[Any, ...], ...]:
+    """Those of a flat graph."""
+    place = positions.__getitem__
+    return tuple([(x.kind, x.attr, x.shape, x.dtype, tuple(map(place, x.operands))) for x in positions])
+
+
+def inputs_of(roots: Sequence[Node]) -> list[Node]:
+    """Those that `flatten` gives."""
+    inputs = [node for node in positions_under(roots) if node.kind == "input"]
+    return flatten(roots)[1] if any(isinstance(each.data, Unlisted) for each in inputs) else inputs
 
 
 def flatten(roots: Sequence[Node]) -> tuple[FlatGraph, list[Node], list[Any]]:
     """The flat graph, its input nodes and the values of its scalars."""
-    positions: dict[Node, int] = {}
-    steps: list[tuple[Any, ...]] = []
+    positions = positions_under(roots)
     inputs, scalars = [], []
-    stack = list(reversed(roots))
-    while stack:
-        node = stack[-1]
-        operands = []
-        for operand in node.operands:
-            if operand not in positions:
-                stack.append(operand)
-                break
-            operands.append(positions[operand])
-        else:
-            stack.pop()
-            if node in positions:  # a root that an earlier root uses
-                continue
-            if not operands:
-                if node.kind == "input":
-                    if isinstance(node.data, Unlisted):
-                        return flatten(node.data.resolved(roots))
-                    inputs.append(node)
-                elif node.kind == "scalar":
-                    scalars.append(node.data)
-            positions[node] = len(steps)
-            steps.append((node.kind, node.attr, node.shape, node.dtype, tuple(operands)))
-    key = tuple(steps), tuple([positions[root] for root in roots])
+    for node in positions:
+        if node.kind == "input":
+            if isinstance(node.data, Unlisted):
+                return flatten(node.data.resolved(roots))
+            inputs.append(node)
+        elif node.kind == "scalar":
+            scalars.append(node.data)
+    key = steps_of(positions), tuple([positions[root] for root in roots])
     return _flat_graphs.get(key) or _flat_graphs.setdefault(key, FlatGraph(*key)), inputs, scalars
 
 

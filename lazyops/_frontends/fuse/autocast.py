@@ -35,6 +35,8 @@ _TO_FLOAT32_ON_GPU = {
 _TO_WIDEST_ON_GPU = {"scatter_add", "index_put"}
 _CPU = (_TO_HALF, _TO_FLOAT32 | {"trace", "quantile", "nanquantile", "polar", "view_as_complex"})
 _GPU = (_TO_HALF | {"mv", "addmv"}, _TO_FLOAT32 | _TO_FLOAT32_ON_GPU)
+# No other operation is touched, on any device.
+NAMES = _TO_WIDEST_ON_GPU.union(*_CPU, *_GPU)
 
 
 def _multiplies_matrices(name: str, args: Any, device_type: str) -> bool:

@@ -5,6 +5,7 @@ A norm, an activation or a residual sum of features takes longer to build and to
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -57,15 +58,20 @@ class Between:
             return False
         with torch_internals.without_torch_functions():
             operands = tensors_in((args, kwargs) if kwargs else args)
-            if not operands or not _is_activation(largest := max(operands, key=Tensor.numel)):
+            if not operands:
+                return False
+            largest = max(operands, key=Tensor.numel) if len(operands) > 1 else operands[0]
+            if not _is_activation(largest):
                 return False
             if name in _PRODUCTS:
                 is_taken = len(args) == 2 and _is_short_product(*args)
             elif name == "expand":
                 is_taken = _is_few_repeats(largest, Tensor.expand(*args, **kwargs))
             else:
-                is_joined = name in ("cat", "stack")
-                is_taken = all(x is largest or self._suits(x, largest, is_joined) for x in operands)
+                is_taken = True
+                for each in operands:
+                    if each is not largest and not self._suits(each, largest, name in ("cat", "stack")):
+                        return False
         self._steps_left -= is_taken
         return is_taken
 
@@ -77,8 +83,13 @@ class Between:
                 return False
         elif operand.is_nested:
             return False
-        sizes = itertools.zip_longest(reversed(operand.shape), reversed(largest.shape), fillvalue=1)
-        return is_joined or all(size in (1, its) for size, its in sizes)
+        return is_joined or _broadcasts_to(operand.shape, largest.shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _broadcasts_to(shape: torch.Size, other: torch.Size) -> bool:
+    sizes = itertools.zip_longest(reversed(shape), reversed(other), fillvalue=1)
+    return all(size in (1, its) for size, its in sizes)
 
 
 def _is_short_product(a: Any, b: Any) -> bool:

@@ -35,7 +35,6 @@ from lazyops._frontends.fuse.deferred import (
     Deferred,
     Function,
     View,
-    layout_of,
     mapped,
     needs_gradient,
     rebuilt,
@@ -204,7 +203,7 @@ class _Operands:
             is_rounded = is_half and halves.is_read_rounded(tensor, name, args, values.is_small)
             return Scannable._wrap(rounded(node) if is_rounded else node)
 
-        self.args = [mapped(each, _DATA, lazy) for each in args]
+        self.args = [lazy(x) if type(x) is Deferred else mapped(x, _DATA, lazy) for x in args]
         self.kwargs = mapped(kwargs, _DATA, lazy) if kwargs else kwargs
 
     @property
@@ -212,7 +211,7 @@ class _Operands:
         return self.args, self.kwargs
 
     def twins(self, tensors: Sequence[Tensor]) -> list[Twin | None]:
-        return [twin_of(self.nodes[id(each)]) if id(each) in self.nodes else None for each in tensors]
+        return [node.twin if node else None for node in map(self.nodes.get, map(id, tensors))]
 
     def own(self, node: Node) -> Node:
         """Values with one node would get the same memory, so an operand's node is wrapped."""
@@ -232,7 +231,7 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
         like = layouts.call_of(Tensor.clone, args[:1], {})[0] if name.endswith("_like") else None
         strides = like.strides(0, node.shape) if like else dense_strides(node.shape)
         return values.new(node, False, Twin(node.shape, strides))
-    if torch_internals.in_autocast():
+    if name in autocast.NAMES and torch_internals.in_autocast():
         operands, keywords = autocast.converted(name, (operands, keywords))
     if routes.returns_operand(name, args, kwargs):
         return args[0]
@@ -250,7 +249,8 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
         result, is_view, _ = long_tail.decomposed(values, name, function, (args, kwargs), lazy.all, refusal)
         if not tensors_in(result, Expression):
             return result
-    nodes = [result._node] if isinstance(result, Expression) else [part._node for part in result]
+    is_single = isinstance(result, Expression)
+    nodes = [result._node] if is_single else [part._node for part in result]
     must_copy = kwargs.get("copy") or is_view is False
     may_return_operand = name in routes.CONVERSIONS or name in randomness.DROPOUTS
     if may_return_operand and nodes[0] is operands[0]._node and not must_copy:
@@ -275,16 +275,19 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
         is_constant = is_decomposed and not long_tail.has_gradient(node)
         value = values.new(lazy.own(node), has_gradient and not is_constant, twin)
         if is_view:
-            place = None if isinstance(result, Expression) else position
+            place = None if is_single else position
             value.view_of = _view(name, function, (args, kwargs), place, node.shape)
             value.base_node = values.contents(value.view_of.base)
         return value
 
-    # The last is made first, so that the first one's gradient arrives first, as in torch's one backward node.
-    parts = tuple([deferred(position, nodes[position]) for position in reversed(range(len(nodes)))][::-1])
+    if is_single:
+        parts: tuple[Tensor, ...] = (deferred(0, nodes[0]),)
+    else:
+        # The last is made first, so that the first one's gradient arrives first, as in torch's backward node.
+        parts = tuple([deferred(position, nodes[position]) for position in reversed(range(len(nodes)))][::-1])
     if nodes and nodes[0].dtype in HALVES:
         halves.pass_on(name, args, parts, values.is_small)
-    if isinstance(result, Expression):
+    if is_single:
         return parts[0]
     if isinstance(result, ValuesAndIndices | Histogram):
         return getattr(torch.return_types, name)(parts)
@@ -307,23 +310,38 @@ def _pick_by_arguments(view: Node) -> None:
     if any(picks) and not any(x.terms and x.offset for x in coordinates):
         places = (x.terms[0][0] if x.terms else leaves.scalar(x.offset, torch.int64) for x in coordinates)
         gather = gathers.pick(source, view.shape, dict(enumerate(places)), "clamp")
-        view.kind, view.attr, view.operands = gather.kind, gather.attr, gather.operands
+        view.become(gather)
+
+
+class _StandIn:
+    """For a view's operand, which must not be kept alive. Those beside the base only give their shapes."""
+
+    __slots__ = ("shape",)
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
 
 
 def _view(name: str, function: Function, arguments: Any, position: int | None, shape: Shape) -> View:
-    place = (position or 0) if name in routes.VIEWS_OF_EACH else 0
-    # It keeps no tensor alive. Those beside the base only give their shapes.
-    template = mapped(mapped(arguments, Tensor, layout_of), np.generic, python_number)
-    base = tensors_in(template)[place]
+    operands: list[tuple[Tensor, _StandIn]] = []
+
+    def stand_in(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return python_number(value)
+        operands.append((value, new := _StandIn(value.shape)))
+        return new
+
+    template = [mapped(each, (Tensor, np.generic), stand_in) for each in arguments]
+    viewed, base = operands[(position or 0) if name in routes.VIEWS_OF_EACH else 0]
 
     def chosen(result: Any) -> Any:
         return result if position is None else result[position]
 
     def of_node(node: Node) -> Node:
-        def lazy(operand: Tensor) -> Scannable:
+        def lazy(operand: _StandIn) -> Scannable:
             return Scannable._wrap(node if operand is base else leaves.filled(operand.shape, 0, node.dtype))
 
-        args, kwargs = mapped(template, Tensor, lazy)
+        args, kwargs = mapped(template, _StandIn, lazy)
         if torch_functions.is_known(name):
             view: Node = chosen(torch_functions.call(name, args, kwargs, lazy=True))._node
         else:
@@ -335,12 +353,12 @@ def _view(name: str, function: Function, arguments: Any, position: int | None, s
         if name in ("view", "view_as"):
             return tensor.reshape(shape)
         args, kwargs = mapped(
-            template, Tensor, lambda x: tensor if x is base else tensor.new_empty(()).expand(x.shape)
+            template, _StandIn, lambda x: tensor if x is base else tensor.new_empty(()).expand(x.shape)
         )
         return chosen(function(*args, **kwargs))
 
     passes_gradient = name != "detach" and torch.is_grad_enabled()
-    return View(tensors_in(arguments)[place], of_node, of_tensor, passes_gradient)
+    return View(viewed, of_node, of_tensor, passes_gradient)
 
 
 def _write(values: Values, name: str, function: Function, args: Any, kwargs: Any) -> Any:

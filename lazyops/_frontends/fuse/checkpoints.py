@@ -102,10 +102,13 @@ class Checkpoints:
         self._hooks: Any = None
         self._region: _Region | None = None
         self._is_inside = False
+        self._outer = (None, values.checkpoint)
 
     def is_due(self) -> bool:
         """Whether the next operation needs `follow` and `call`."""
-        return not self._is_inside and (self._region is not None or self._hooks_now() is not None)
+        if self._is_inside:
+            return False
+        return self._region is not None or torch_internals.checkpoint_hooks() not in self._outer
 
     def _hooks_now(self) -> Any:
         hooks = torch_internals.checkpoint_hooks()

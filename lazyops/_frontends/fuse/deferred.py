@@ -17,7 +17,7 @@ from lazyops._graph.expression import Pending
 Function = Callable[..., Any]
 # How torch takes a view, and whether gradients were enabled for it.
 Viewing = tuple[Callable[[torch.Tensor], torch.Tensor], bool]
-_ATOMS = {int, float, bool, str, slice, type(None)}
+_ATOMS = {int, float, bool, str, slice, type(None), type(...)}
 
 
 class Handler(Protocol):
@@ -177,13 +177,8 @@ def viewed(root: torch.Tensor, steps: Iterable[Viewing]) -> torch.Tensor:
     return root
 
 
-def layout_of(value: torch.Tensor) -> torch.Tensor:
-    """A tensor with no data and the same strides."""
-    return torch.empty_strided(value.shape, value.stride(), device="meta")
-
-
 def layout_from_root(value: torch.Tensor) -> torch.Tensor:
-    """Likewise, with the marks that torch's views leave, such as that of a conjugate."""
+    """A tensor with no data, the same strides, and the marks that torch's views leave, as of a conjugate."""
     root = root_of(value)
     like = torch.empty_strided(root.shape, root.stride(), dtype=root.dtype, device="meta")
     like = like.conj() if root.is_conj() else like
@@ -191,39 +186,46 @@ def layout_from_root(value: torch.Tensor) -> torch.Tensor:
 
 
 def tensors_in(value: Any, kind: type | tuple[type, ...] = torch.Tensor) -> list[Any]:
-    found: list[Any] = []
-    _collect((value,), kind, found)
-    return found
-
-
-def _collect(items: Iterable[Any], kind: type | tuple[type, ...], found: list[Any]) -> None:
     """As `mapped` would find them, but sooner."""
-    for item in items:
-        if (own := type(item)) in _ATOMS:
+    found: list[Any] = []
+    for item in value if type(value) is tuple or type(value) is list else (value,):
+        if (own := type(item)) is kind or (own is Deferred and kind is torch.Tensor):
+            found.append(item)
+        elif own in _ATOMS:
             continue
-        if own is dict:
-            _collect(item.values(), kind, found)
         elif own is tuple or own is list:
-            _collect(item, kind, found)
+            found += tensors_in(item, kind)
+        elif own is dict:
+            if item:
+                found += tensors_in(tuple(item.values()), kind)
         elif isinstance(item, kind):
             found.append(item)
         elif isinstance(item, tuple):
-            _collect(item, kind, found)
+            found += tensors_in(tuple(item), kind)
+    return found
 
 
 def mapped(value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
     """Apply a function to each instance of a class within tuples, lists and dicts."""
-    if type(value) in _ATOMS:  # `isinstance` is slow to say no
+    if (own := type(value)) is not tuple and own is not list:
+        if own in _ATOMS:  # `isinstance` is slow to say no
+            return value
+        if own is dict:
+            old = list(value.values())
+            new = mapped(old, kind, function) if old else old
+            return value if new is old else dict(zip(value, new, strict=True))
+        if isinstance(value, kind):
+            return function(value)
+        if not isinstance(value, tuple):
+            return value
+    items = None
+    for place, item in enumerate(value):
+        if type(item) not in _ATOMS and (new := mapped(item, kind, function)) is not item:
+            items = items or list(value)
+            items[place] = new
+    if items is None:
         return value
-    if isinstance(value, kind):
-        return function(value)
-    if type(value) is dict:
-        old = list(value.values())
-        new = mapped(old, kind, function)
-        return value if new is old else dict(zip(value, new, strict=True))
-    if type(value) is not list and not isinstance(value, tuple):
-        return value
-    return rebuilt(value, [mapped(each, kind, function) for each in value])
+    return own(items) if own is tuple or own is list else rebuilt(value, items)
 
 
 def rebuilt(value: Any, items: list[Any]) -> Any:

@@ -28,7 +28,8 @@ def call_of(
         if name in ("view", "view_as") and not args[0].is_cpu:
             function, args, kwargs = Tensor.reshape, (args[0], nodes[0].shape), {}
         return layouts.call_of(function, args, kwargs, is_view=True)
-    is_cast = in_autocast() and autocast.dtype_for(name, args, device_of(nodes[0]).type) is not None
+    is_cast = name in autocast.NAMES and in_autocast()
+    is_cast = is_cast and autocast.dtype_for(name, args, device_of(nodes[0]).type) is not None
     if name in routes.CONVERSIONS:
         layout = {"memory_format": kwargs.get("memory_format", torch.preserve_format)}
         function, args, kwargs = Tensor.to, (args[0], nodes[0].dtype), {"copy": True, **layout}

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from lazyops._codegen.vocabulary import HALVES, dense_strides, span
 from lazyops._compat.torch_internals import base_of, in_autocast, memory_of
-from lazyops._frontends.fuse.deferred import Function, needs_gradient, tensors_in
+from lazyops._frontends.fuse.deferred import Deferred, Function, needs_gradient, tensors_in
 from lazyops._graph import CPU, MAX_RANK, Shape
 from lazyops._graph.derived import Strides
 from lazyops._graph.elementwise import is_inexact
@@ -32,6 +32,7 @@ _Small = tuple[Shape, Strides]
 # Its layout, whether it is a view of the result's, and whether it is one part of complex numbers.
 _Gradient = tuple[_Small, bool, bool]
 _META = torch.device("meta")
+_COMMON = {int, float, bool, slice, tuple, type(None), Tensor, Deferred}
 _warnings_lock = threading.Lock()
 
 
@@ -56,9 +57,10 @@ def _frozen(values: Iterable[Any], operands: dict[int, Tensor], is_exact: bool) 
     """
     keys: list[Any] = []
     for value in values:
-        if isinstance(value, np.generic):
-            value = value.item()
         kind = type(value)
+        if kind not in _COMMON and isinstance(value, np.generic):
+            value = value.item()
+            kind = type(value)
         if kind is int:
             keys.append(value if is_exact or abs(value) <= MAX_RANK else 2 if value > 0 else -2)
         elif kind is bool:  # or else True, 1 and 1.0 would be one key
@@ -69,14 +71,16 @@ def _frozen(values: Iterable[Any], operands: dict[int, Tensor], is_exact: bool) 
             keys.append((float, value if is_special else 0.5 if value < 1 else 1.5 if value < 2 else 2.5))
         elif kind is complex:
             keys.append((complex, 1, 1))
-        elif isinstance(value, Tensor):
-            is_new = id(value) not in operands
-            operands[id(value)] = value
-            keys.append((Tensor, len(operands) - 1 if is_new else list(operands).index(id(value))))
-        elif isinstance(value, tuple | list):
-            keys.append((list if kind is list else tuple, *_frozen(value, operands, is_exact)))
         elif kind is slice:
             keys.append((slice, value.start, value.stop, value.step))
+        elif value is None:
+            keys.append(None)
+        elif isinstance(value, Tensor):
+            key = id(value)
+            keys.append((Tensor, list(operands).index(key) if key in operands else len(operands)))
+            operands[key] = value
+        elif isinstance(value, (tuple, list)):
+            keys.append((list if kind is list else tuple, *_frozen(value, operands, is_exact)))
         else:
             keys.append(2 if kind is np.ndarray else value)
     return tuple(keys)

@@ -22,7 +22,6 @@ from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse import memory, randomness, routes, writes
 from lazyops._frontends.fuse.deferred import Deferred, Function, mapped, needs_gradient, root_of, tensors_in
 from lazyops._frontends.fuse.saving import Saving
-from lazyops._frontends.fuse.tape import twin_of
 from lazyops._frontends.fuse.values import SIZE_FLOOR, Values
 from lazyops._graph import CPU, walk
 
@@ -85,13 +84,24 @@ def _key(function: Function, args: Any, kwargs: Any) -> Hashable:
     )
 
 
-def _most_elements(name: str, operands: list[Deferred], results: list[Deferred]) -> int:
-    nodes = [result.node for result in results]
-    if not results or results[0].view_of is None:
-        if name not in _PRODUCTS:
-            nodes = walk(nodes, lambda node: [x for x in node.operands if not twin_of(x)])
-        nodes += (each.node for each in operands)
-    return max((node.numel for node in nodes), default=0)
+def _most_elements(name: str, operands: list[Deferred], results: list[Deferred], limit: int) -> int:
+    """Or else any number of them beyond the limit."""
+    is_view = bool(results) and results[0].view_of is not None
+    most = 0
+    for value in results if is_view else results + operands:
+        if value.node.numel > most:
+            most = value.node.numel
+    if is_view or name in _PRODUCTS:
+        return most
+    inner = [result.node for result in results]
+    seen = set(inner)
+    while inner and most <= limit:
+        for node in inner.pop().operands:
+            if node.twin is None and node not in seen:
+                seen.add(node)
+                inner.append(node)
+                most = max(most, node.numel)
+    return most
 
 
 def _sparing_the_impossible(terms: Tensor) -> Tensor:
@@ -195,6 +205,8 @@ class Loops:
             self._written.update(map(torch_internals.memory_of, roots))
 
     def note_view(self, name: str, function: Function, args: Any, kwargs: Any) -> None:
+        if not self._is_plain and not self.is_in_torch:
+            return
         if tensors_in((args[1:], kwargs)):
             self._is_plain = False
         elif self.is_in_torch:
@@ -227,15 +239,19 @@ class Loops:
         of the fused function might still skip its body.
         """
         formulas = tensors_in((args, kwargs), Deferred)
-        written = tensors_in(writes.written_argument(name, args, kwargs))
-        elements = root_of(written[0]).numel() if written else _most_elements(name, formulas, results or [])
+        target = writes.written_argument(name, args, kwargs)
+        written = () if target is None else tensors_in(target)
         if results and (device := results[0].node.device):
             self._move_to(device)
+        if written:
+            elements = root_of(written[0]).numel()
+        else:
+            elements = _most_elements(name, formulas, results or [], self._limit)
         if elements > self._limit:
             self.end_run()
             return None
         self._length += 1
-        if results is None or not self._suits_torch(name, [*formulas, *results]):
+        if results is None or not self._suits_torch(name, formulas + results):
             self._is_plain = False
         elif not self.is_in_torch:
             self._note_logarithms(name, args, kwargs)

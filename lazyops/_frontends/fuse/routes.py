@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from lazyops._compat import torch_internals
 from lazyops._frontends.fuse import layers, memory
-from lazyops._frontends.fuse.deferred import Deferred, layout_from_root, layout_of, root_of, tensors_in
+from lazyops._frontends.fuse.deferred import Deferred, layout_from_root, root_of, tensors_in
 from lazyops._frontends.fuse.values import SIZE_FLOOR, SIZE_RATIO, Values
 from lazyops._frontends.fuse.writes import is_basic
 from lazyops._frontends.torch_functions import binning, decomposing
+from lazyops._graph import Shape
+from lazyops._graph.derived import Strides
 
 # These read nothing but the shape, the dtype or the device.
 METADATA = {
@@ -23,6 +26,8 @@ METADATA = {
     "is_sparse", "is_nested", "is_quantized", "is_mkldnn", "is_sparse_csr", "names", "is_same_size", "stride",
     "is_contiguous", "promote_types",
 }  # fmt: skip
+# The most common of them, which are read without an operator.
+FIELDS = {"shape", "size", "ndim", "dim", "dtype", "device"}
 # A view that torch takes of a real tensor costs nothing. Those that repeat elements are formulas even so,
 # or else their gradient would have their whole shape.
 _PLAIN_VIEWS = {
@@ -113,17 +118,24 @@ def returns_operand(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 
 def gives_view(name: str, args: Sequence[Any], shape: Sequence[int]) -> bool:
-    if name in _RESHAPES and not (like := layout_of(args[0])).is_contiguous():
-        try:
-            like.view(shape)
-        except RuntimeError:
-            return False
-        return name != "ravel"
+    if name in _RESHAPES:
+        return _reshapes_in_place(args[0].shape, args[0].stride(), tuple(shape), name == "ravel")
     if name == "einsum" and len(operands := tensors_in(args)) == 1 and isinstance(args[0], str):
         labels, arrow, _ = args[0].replace(" ", "").partition("->")
         repeats = len(letters := labels.replace(".", "")) - len(set(letters))
         return len(shape) == operands[0].ndim - repeats and bool(arrow or not repeats)  # nothing is summed
     return may_view(name, args)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reshapes_in_place(old: Shape, strides: Strides, new: Shape, must_be_contiguous: bool) -> bool:
+    if (like := torch.empty_strided(old, strides, device="meta")).is_contiguous():
+        return True
+    try:
+        like.view(new)
+    except RuntimeError:
+        return False
+    return not must_be_contiguous
 
 
 def may_view(name: str, args: Sequence[Any]) -> bool:

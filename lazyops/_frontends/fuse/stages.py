@@ -7,19 +7,20 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 import torch
 
 from lazyops._codegen.vocabulary import SHORT_AXIS, Reduce, dense_strides, dtypes
+from lazyops._compat import torch_internals
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._evaluation.recording import Dense
-from lazyops._frontends.fuse import memory, stencils
+from lazyops._frontends.fuse import memory, scalings, stencils
 from lazyops._frontends.fuse.inputs import Leaf, records_gradient
 from lazyops._frontends.fuse.tape import Tape, twin_of
-from lazyops._graph import Node, device_of, flatten, walk
+from lazyops._graph import Node, device_of, walk
 from lazyops._graph.elementwise import widened
-from lazyops._graph.nodes import TopK
+from lazyops._graph.nodes import TopK, inputs_of, positions_under, steps_of
 from lazyops._graph.softmax_sums import within_sums
 
 # A graph is one program up to this many reductions in a row.
@@ -30,12 +31,16 @@ MIN_CHAIN, MAX_CHAIN = 48, 256
 REDUCTION_WEIGHT = 12
 # A stage with more values than this is several programs.
 MAX_WIDTH = 8
+# For so many graphs, of up to so many nodes, it is remembered whether they are simple.
+MAX_KNOWN, MAX_KNOWN_NODES = 256, 512
 
 _REDUCTIONS = ("reduce", "amax", "topk")
 _VIEWS = ("view", "alias", "detach")
 _NO_MARK: tuple[str, ...] = ("~",)
 
 Tensors = dict[Node, torch.Tensor]
+
+_simple: dict[Hashable, bool] = {}
 
 
 def dense_code(roots: Sequence[Node], inputs: Sequence[Node]) -> Dense:
@@ -52,7 +57,7 @@ def dense_code(roots: Sequence[Node], inputs: Sequence[Node]) -> Dense:
 def _evaluated(roots: Sequence[Node]) -> Sequence[torch.Tensor]:
     # A root with no history has no gradient, unless it reads an earlier stage.
     has_history = any((twin := twin_of(x)) is None or twin.operands or x.op == "alias" for x in roots)
-    inputs = flatten(roots)[1] if has_history and torch.is_grad_enabled() else []
+    inputs = inputs_of(roots) if has_history and torch.is_grad_enabled() else []
     dense = dense_code(roots, inputs)
     if any(getattr(leaf.data, "requires_grad", False) for leaf in inputs):
         # From its second use on, as in a loop, one copy of an input serves all backward passes.
@@ -173,6 +178,33 @@ def is_long(roots: Sequence[Node], elements: int, depth: int) -> bool:
     return _is_long(_levels(nodes, _shared(nodes, roots, elements), elements), depth)
 
 
+def is_simple(roots: Sequence[Node], elements: int) -> bool:
+    """Whether it is known to be short, with no new chain of scalings and no stencil.
+
+    To find out takes longer than to run most such graphs, and each layer and step of a model has the same.
+    """
+    positions = positions_under(roots)
+    if len(positions) > MAX_KNOWN_NODES:
+        return False
+    # With the steps, this is all that those three questions read.
+    inputs = [
+        (getattr(x.data, "requires_grad", False), isinstance(x, Leaf) and x.origin is None)
+        for x in positions
+        if x.kind == "input"
+    ]
+    modes = torch.is_grad_enabled(), torch_internals.in_transform(), torch_internals.in_forward_mode()
+    key = steps_of(positions), tuple(map(positions.get, roots)), tuple(inputs), elements, modes
+    if (answer := _simple.get(key)) is None:
+        if len(_simple) >= MAX_KNOWN:
+            _simple.clear()
+        answer = _simple[key] = not (
+            is_long(roots, elements, MAX_DEPTH)
+            or scalings.chains(roots, elements, (), ())
+            or stencils.has_many_routes(roots, elements)
+        )
+    return answer
+
+
 def _to_store(node: Node) -> Node:
     """What is under its views. A cut in the middle of torch's operation would lose the gradient's layout."""
     lowest, stored = node.under(*_VIEWS), None
@@ -215,30 +247,52 @@ def _stages(
     """Each with its level, in order. They hold values of at most `elements`, and the watched ones."""
     nodes = walk(roots)
     levels = _levels(nodes, cuts | _shared(nodes, roots, elements), elements)
+    if not cuts and not _is_long(levels):
+        return _short_stages(nodes, roots, elements, used_later, watched)
     kept: set[Node] = set()
-    carried: set[Node] = set()
-    if cuts or _is_long(levels):
-        carried, inner = _carried(nodes, levels, elements), _never_stored(nodes)
-        for node in nodes:
-            is_small = node.numel <= elements and node not in inner
-            kept.update(x for x in node.operands if levels[x] and (levels[node] > levels[x] or not is_small))
-        kept -= inner
-    elif used_later is None and not watched:
+    carried, inner = _carried(nodes, levels, elements), _never_stored(nodes)
+    for node in nodes:
+        is_small = node.numel <= elements and node not in inner
+        kept.update(x for x in node.operands if levels[x] and (levels[node] > levels[x] or not is_small))
+    return _grouped(levels, (*kept - inner, *roots, *(used_later or ())), elements, watched, carried)
+
+
+def _short_stages(
+    nodes: Sequence[Node],
+    roots: Sequence[Node],
+    elements: int,
+    used_later: Collection[Node] | None,
+    watched: Collection[Node],
+) -> list[tuple[int, list[Node]]]:
+    """A short graph has one level, and is cut only at the values that are needed for their own sake."""
+    if used_later is None and not watched:
         return []
-    else:
-        levels = dict.fromkeys(nodes, 1)
-    kept = set(map(_to_store, (*kept, *roots, *(used_later or ()))))
+    return _grouped(dict.fromkeys(nodes, 1), (*roots, *(used_later or ())), elements, watched, ())
+
+
+def _grouped(
+    levels: dict[Node, int],
+    needed: Iterable[Node],
+    elements: int,
+    watched: Collection[Node],
+    carried: Collection[Node],
+) -> list[tuple[int, list[Node]]]:
+    """The stages. `levels` has all nodes, each after its operands."""
+    kept = set(map(_to_store, needed))
     stages = defaultdict(list)
     with_data: set[Node] = set()
-    # How many watched values in a row come before each node.
+    # How many watched values in a row lead up to each node, with itself, where there are any.
     generations: dict[Node, int] = {}
-    for node in nodes:
+    for node, level in levels.items():
         if node.kind == "input" or not with_data.isdisjoint(node.operands):
             with_data.add(node)
-        generations[node] = max((generations[x] + (x in watched) for x in node.operands), default=0)
+        generation = max([generations.get(x, 0) for x in node.operands], default=0) if generations else 0
+        is_watched = node in watched
+        if generation or is_watched:
+            generations[node] = generation + is_watched
         is_storable = node in kept and node.operands and _fits(node, elements)
-        if node in watched or node in carried or (is_storable and (node in with_data or levels[node] > 1)):
-            stages[max(levels[node], 1), generations[node]].append(node)
+        if is_watched or node in carried or (is_storable and (node in with_data or level > 1)):
+            stages[max(level, 1), generation].append(node)
     return [
         (level, stage[start : start + MAX_WIDTH])
         for (level, _), stage in sorted(stages.items())
@@ -278,11 +332,29 @@ def in_stages(
 
     Gradients pass through the tensor of each `watched` root, where a hook or `autograd.grad` finds them.
     """
-    wanted, prepare = set(roots), stencils.preparation(roots, elements)
-    tensors: Tensors = {}
+    prepare = stencils.preparation(roots, elements)
     pending = deque(_stages(roots, elements, used_later, watched, cuts))
+    return _run_all(pending, roots, elements if used_later is None else math.inf, prepare)
+
+
+def in_simple_stages(
+    roots: Sequence[Node], elements: int, used_later: Collection[Node] | None, watched: Collection[Node]
+) -> Tensors:
+    """Likewise, where `is_simple` holds."""
+    pending = deque(_short_stages(walk(roots), roots, elements, used_later, watched))
+    return _run_all(pending, roots, elements if used_later is None else math.inf, lambda stage: stage)
+
+
+def _run_all(
+    pending: deque[tuple[int, list[Node]]],
+    roots: Sequence[Node],
+    copied: float,
+    prepare: Callable[[list[Node]], list[Node]],
+) -> Tensors:
+    wanted = set(roots)
+    tensors: Tensors = {}
     while pending:  # a finished stage is let go of, and so is its memory
-        tensors |= _run(prepare(pending.popleft()[1]), wanted, elements if used_later is None else math.inf)
+        tensors |= _run(prepare(pending.popleft()[1]), wanted, copied)
     return tensors | on_their_devices(prepare([root for root in roots if root not in tensors]))
 
 

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from lazyops._codegen.vocabulary import traversal
 from lazyops._evaluation.strides import dense_like
 from lazyops._frontends.fuse import layouts
 from lazyops._graph import Node, Shape
@@ -45,7 +45,8 @@ class Twin:
 
 def twin_of(node: Node) -> Twin | None:
     """A node inside one of torch's operations has none."""
-    return getattr(node, "twin", None)
+    twin: Twin | None = node.twin
+    return twin
 
 
 class _Entry(NamedTuple):
@@ -70,15 +71,21 @@ class Tape:
         floats = [x for x in outputs if is_inexact(x.dtype)]
         if not all(map(twin_of, [*floats, *(x for x in inputs if x.data.requires_grad)])):
             return None
-        roots = filter(None, map(twin_of, outputs))
-        twins = traversal.post_order(roots, lambda twin: [*filter(None, twin.operands)])
+        twins: list[Twin] = list({x.twin for x in outputs} - {None})
+        seen = {None, *twins}
+        for twin in twins:  # which grows
+            for operand in twin.operands:
+                if operand is not None and operand not in seen:
+                    seen.add(operand)
+                    twins.append(operand)
+        twins.sort(key=operator.attrgetter("time"))
         places: dict[Twin | None, int] = {}
         steps: list[_Entry] = []
-        for twin in sorted(twins, key=lambda twin: twin.time):
-            places[twin] = len(steps)
+        for place, twin in enumerate(twins):
+            places[twin] = place
             operands = tuple(map(places.get, twin.operands))
             steps.append(_Entry(twin.shape, twin.strides, operands, twin.call, twin.position))
-        ends = (tuple(places.get(twin_of(x)) for x in side) for side in (outputs, inputs))
+        ends = [tuple([places.get(x.twin) for x in side]) for side in (outputs, inputs)]
         return Tape(tuple(steps), *ends)
 
     def held(self, outputs: tuple[int, ...]) -> Collection[int]:

@@ -198,6 +198,10 @@ class Trace(TorchFunctionMode):
                 inputs.are_watched = inputs.are_watched or _WATCHER.return_if_alone()
             if result is not loops.UNKNOWN:
                 return result
+        elif torch_functions.name_of(function) in routes.FIELDS:  # which reach no dispatcher
+            self.values.last_listing = None
+            with torch_internals.without_torch_functions():
+                return function(*args, **kwargs)
         with _WATCHER.paused():
             return self.handle(function, args, kwargs, types)
 
@@ -394,7 +398,7 @@ class Trace(TorchFunctionMode):
                 versions = list(map(torch_internals.version_of, copies.values()))
                 self._before_writes(name, args, kwargs, reason)
             # A checkpoint would run the code again unfused, and find other tensors saved than it expects.
-            with torch_internals.outside_checkpoints(self.values.checkpoint), _WATCHER.paused():
+            with self.values.outside_checkpoints(), _WATCHER.paused():
                 if self.loops is None:
                     result = function(*args, **kwargs)
                 elif self.loops.is_in_torch and reason not in _NATIVE:
@@ -410,9 +414,9 @@ class Trace(TorchFunctionMode):
     def _with_memory(
         self, name: str, operands: Sequence[Tensor], args: Any, kwargs: Any, reason: str
     ) -> dict[int, Tensor]:
-        wanted = hooks.gradients_wanted(name, args, kwargs)
-        hooks.require_gradients(wanted)
-        if not any(isinstance(each, Deferred) for each in operands):
+        if wanted := hooks.gradients_wanted(name, args, kwargs):
+            hooks.require_gradients(wanted)
+        if Deferred not in map(type, operands):
             return {}
         if not routes.only_views(name, args):
             self.ran_in_torch[name] = None

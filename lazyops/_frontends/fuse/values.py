@@ -6,7 +6,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ STAGED_FROM, FEW_OPERATIONS = 10, 40
 # A loop is evaluated as it goes, so that it does not hold on to the tensors of every iteration.
 CUT_EVERY = 1024
 
+_AS_IT_IS = nullcontext()
 _WAYS_OUT = (
     "Reduce it first, or apply the operation to a few rows at a time. To store it after all, return it from "
     "the fused function and apply the operation outside"
@@ -146,7 +147,7 @@ class Values:
         elements = node.numel
         if elements > ratio * self.largest_input():
             return True
-        may_be_pairs = sum(size > pairs.MAX_FEATURES for size in node.shape) > 1
+        may_be_pairs = len(node.shape) > 1 and sorted(node.shape)[-2] > pairs.MAX_FEATURES
         return may_be_pairs and elements > ratio * self._largest_for([node], -(-elements // ratio))
 
     def _largest_for(self, roots: Iterable[Node], enough: float = math.inf) -> int:
@@ -156,11 +157,13 @@ class Values:
         seen = set(pending)
         while pending and largest < enough:
             node = pending.pop()
-            largest = max(largest, node.numel if node.kind == "input" else 0)
-            # A stored mask says nothing of the scores that it hides.
-            data = (x for x in node.operands if x.dtype is not torch.bool or node.dtype is torch.bool)
-            pending += (fresh := [each for each in data if each not in seen])
-            seen.update(fresh)
+            if node.kind == "input" and node.numel > largest:
+                largest = node.numel
+            for operand in node.operands:
+                # A stored mask says nothing of the scores that it hides.
+                if operand not in seen and (operand.dtype is not torch.bool or node.dtype is torch.bool):
+                    seen.add(operand)
+                    pending.append(operand)
         return min(largest, self.inputs.largest)
 
     def is_large_formula(self, value: torch.Tensor) -> bool:
@@ -191,10 +194,13 @@ class Values:
         with torch_internals.without_torch_functions():
             tensors = tensors_in(arguments)
             self._measure(tensors)
-            return any(isinstance(x, Deferred) and self._is_pairwise(x, beside) for x in tensors)
+            for x in tensors:  # noqa: SIM110 (it is asked at most operations)
+                if isinstance(x, Deferred) and self._is_pairwise(x, beside):
+                    return True
+            return False
 
     def _measure(self, tensors: Iterable[torch.Tensor]) -> None:
-        self.inputs.measure(tensor for tensor in tensors if not isinstance(tensor, Deferred))
+        self.inputs.measure([tensor for tensor in tensors if not isinstance(tensor, Deferred)])
 
     def read(self, value: torch.Tensor, name: str, reason: str) -> torch.Tensor:
         """For a value whose data decides what is built. Even with memory, it counts as an evaluation."""
@@ -215,11 +221,28 @@ class Values:
         if self._operations < STAGED_FROM:
             return True
         limit = self._stage_elements(nodes)
+        if not self._folded and stages.is_simple(nodes, limit):
+            return True
         if stages.is_long(nodes, limit, stages.MAX_DEPTH * (1 + (self._operations < FEW_OPERATIONS))):
             return False
         return not scalings.chains(nodes, limit, (), self._folded) and not stencils.has_many_routes(
             nodes, limit
         )
+
+    def _in_stages(
+        self,
+        roots: Sequence[Node],
+        limit: int | None,
+        used_later: Sequence[Node] | None,
+        watched: Collection[Node],
+    ) -> stages.Tensors:
+        """Without a limit, the roots' inputs set it."""
+        own = self._stage_elements(roots)
+        limits = {own, limit or own}
+        if not self._folded and not self._collects and all(stages.is_simple(roots, x) for x in limits):
+            return stages.in_simple_stages(roots, limit or own, used_later, watched)
+        cuts = self._cuts(roots, roots)  # which may change the graph
+        return stages.in_stages(roots, limit or self._stage_elements(roots), used_later, watched, cuts)
 
     def _cuts(self, roots: Sequence[Node], kept: Collection[Node]) -> set[Node]:
         """Fold the chains of scalings under the roots, and give the values at which stages must end."""
@@ -358,8 +381,9 @@ class Values:
 
     def _on_the_way(self, roots: Collection[Node], limit: int = 0) -> tuple[list[Deferred], list[Deferred]]:
         """The values under the roots whose gradient may yet be asked for: those to store, and the larger."""
-        storable = min(SIZE_RATIO * self._largest_for(roots), MAX_WATCHED_ELEMENTS)
-        limit = limit or max(self._stage_elements(roots), storable, SIZE_FLOOR)
+        if not limit:
+            largest = self._largest_for(roots)
+            limit = max(STAGE_RATIO * largest, min(SIZE_RATIO * largest, MAX_WATCHED_ELEMENTS), SIZE_FLOOR)
         nodes = walk(roots)
         for leaf in nodes:
             if isinstance(leaf, Leaf):
@@ -390,7 +414,8 @@ class Values:
             return {}
         searches = stages.searches_in(self.node_of(value, records=False) for value in values)
         limit = self._stage_elements(value.node for value in values)
-        found = [x for x in self.alive() if x.view_of is None and stages.is_found_by(searches, x.node, limit)]
+        others = self.alive() if searches else ()
+        found = [x for x in others if x.view_of is None and stages.is_found_by(searches, x.node, limit)]
         roots = {self.node_of(value, records=False) for value in (*values, *found)}
         passed, large = self._on_the_way(roots)
         deferred.bypass(x for x in large if isinstance(x, Deferred) and x.node not in roots)
@@ -401,7 +426,7 @@ class Values:
         used_later = [value.node for value in self.alive()]
         with self._evaluating():
             nodes = [x.node for x in every.values()]
-            computed = stages.in_stages(nodes, limit, used_later, watched, self._cuts(nodes, nodes))
+            computed = self._in_stages(nodes, limit, used_later, watched)
         tensors = {key: self.as_made(computed[value.node], value.records) for key, value in every.items()}
         self._give_memories([(x, tensors.pop(key)) for key, x in every.items() if x.view_of is None])
         return tensors
@@ -429,18 +454,20 @@ class Values:
             leaf.require_unchanged()
         with torch.set_grad_enabled(self.records):
             if nodes and (watched or not self.is_one_program(nodes)):
-                cuts = self._cuts(nodes, nodes)
-                return stages.in_stages(nodes, self._stage_elements(nodes), None, watched, cuts)
+                return self._in_stages(nodes, None, None, watched)
             return stages.on_their_devices(nodes)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         """The formulas were not made in the modes that the function is in now."""
-        with (
-            torch_internals.recording_gradients(self.records),
-            torch_internals.outside_checkpoints(self.checkpoint),
-        ):
+        with torch_internals.recording_gradients(self.records), self.outside_checkpoints():
             yield
+
+    def outside_checkpoints(self) -> AbstractContextManager[None]:
+        """Suspend those that began during the call. Mostly there are none."""
+        if torch_internals.checkpoint_hooks() is None:
+            return _AS_IT_IS
+        return torch_internals.outside_checkpoints(self.checkpoint)
 
     def as_made(self, tensor: torch.Tensor, records: bool) -> torch.Tensor:
         return tensor if records or not self.records else tensor.detach()

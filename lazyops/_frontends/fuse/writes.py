@@ -47,23 +47,36 @@ BY_INDEX = {"__setitem__", "index_fill_", "index_put_", "masked_scatter_", "scat
 
 def written_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What a call writes to, if anything."""
-    if kwargs.get("out") is not None:
+    if kwargs and kwargs.get("out") is not None:
         return kwargs["out"]
-    base = name.removesuffix(".Tensor").removesuffix(".default")
-    by_name = base[-1] == "=" or (base[-1] == "_" and base[-2] != "_") or name in _IN_PLACE_OPERATORS
-    if by_name or name == "__setitem__" or name in HANDING_OUT_MEMORY or kwargs.get("inplace"):
+    if _writes_by_name(name) or (kwargs and kwargs.get("inplace")):
         return args[0] if args else next(iter(kwargs.values()), None)
     return None
 
 
+@functools.lru_cache(maxsize=4096)
+def _writes_by_name(name: str) -> bool:
+    base = name.removesuffix(".Tensor").removesuffix(".default")
+    is_marked = base[-1] == "=" or (base[-1] == "_" and base[-2] != "_") or name in _IN_PLACE_OPERATORS
+    return is_marked or name == "__setitem__" or name in HANDING_OUT_MEMORY
+
+
 def written_tensors(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor] | None:
     """All that a call may write to, or None if it may run code that keeps to none of torch's conventions."""
+    if (writes_any := _writes_any(name)) is None:
+        return None
+    written = (args, kwargs) if writes_any else written_argument(name, args, kwargs)
+    return [] if written is None else tensors_in(written)
+
+
+@functools.lru_cache(maxsize=4096)
+def _writes_any(name: str) -> bool | None:
+    """Whether it may write to each of its operands. None if it may write to even more."""
     if not _CONVENTIONAL.fullmatch(name) or name == "backward":
         return None
     # As an optimizer's kernels, which update their state too.
     is_private = name[0] == name[-1] == "_" and not name.startswith("__")
-    writes_any = is_private or "batch_norm" in name or name in _WRITING_UNANNOUNCED
-    return tensors_in((args, kwargs) if writes_any else written_argument(name, args, kwargs))
+    return is_private or "batch_norm" in name or name in _WRITING_UNANNOUNCED
 
 
 @functools.lru_cache(maxsize=4096)
@@ -76,8 +89,10 @@ def is_opaque(name: str) -> bool:
 def is_basic(key: Any) -> bool:
     """Whether a subscript gives a view."""
     for item in key if isinstance(key, tuple) else (key,):
-        parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
-        if item is not Ellipsis and not _PLAIN_INDICES.issuperset(map(type, parts)):
+        if type(item) is slice:
+            if not {type(item.start), type(item.stop), type(item.step)} <= _PLAIN_INDICES:
+                return False
+        elif type(item) not in _PLAIN_INDICES and item is not Ellipsis:
             return False
     return True
 
