@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from lazyops._capture import program
+from lazyops._capture import draws, program
 from lazyops._capture.program import Program
-from lazyops._compat import torch_internals, torch_modes, torch_tracers
+from lazyops._compat import torch_dynamo, torch_internals, torch_modes, torch_tracers
 from lazyops._errors import DTypeError, ShapeError, unsupported
 
 Lengths = Sequence[int]
@@ -48,12 +48,7 @@ def _as_traced(formula: Program, inputs: Sequence[Tensor]) -> Iterator[None]:
             stack.callback(torch.set_default_dtype, default)
             torch.set_default_dtype(formula.default_dtype)
         if formula.is_seeded:
-            scope = formula.scope(inputs, ())
-            devices = {x.device for x in inputs} | {each.device(scope) for each in formula.outputs}
-            gpus = [torch.cuda.default_generators[x.index] for x in devices if x.type == "cuda"]
-            for generator in (torch.default_generator, *gpus):
-                stack.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(int(inputs[-1]))
+            stack.enter_context(draws.from_seed(int(inputs[-1])))
         yield
 
 
@@ -174,6 +169,10 @@ def _fake_backward(
     return [torch.empty_like(inputs[k]) for k in wanted]
 
 
+# The inputs that need a copy, as a queue or a running mean does. Only a traced backward pass can tell.
+_overwritten: set[tuple[str, int]] = set()
+
+
 class _Call(NamedTuple):
     text: str
     lengths: Lengths
@@ -186,12 +185,19 @@ class _Differentiable(torch.autograd.Function):
         with torch_tracers.below_autograd():
             results, token = formula(call.text, inputs, call.lengths, call.wanted)
         ctx.call = call
+        compiled = ((k, x) for k, x in enumerate(inputs) if torch_tracers.is_functional(x))
+        ctx.versions = [(k, x, torch_internals.version_of(x)) for k, x in compiled]
         ctx.save_for_backward(*inputs, token)
         ctx.set_materialize_grads(False)
         return *results, token
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if written := {
+            (ctx.call.text, k) for k, x, was in ctx.versions if torch_internals.version_of(x) != was
+        }:
+            _overwritten.update(written)
+            torch_dynamo.compile_again("an input of a lazyops formula is written to later")
         (text, lengths, wanted), (*inputs, token) = ctx.call, ctx.saved_tensors
         found = formula_backward(text, inputs, lengths, wanted, token, gradients[:-1])
         by_input = dict(zip(wanted, found, strict=True))
@@ -202,16 +208,21 @@ class _Differentiable(torch.autograd.Function):
 def _with_autograd(text: str, inputs: Sequence[Tensor], lengths: Lengths, wanted: Sequence[int]) -> Results:
     needed = [k for k, tensor in enumerate(inputs) if tensor.requires_grad] if torch.is_grad_enabled() else []
     if (needed or torch_internals.in_forward_mode()) and not torch_modes.is_intercepted():
-        # An exported program is run eagerly, and so has derivatives of every order.
-        results = _computed(text, inputs, lengths)
-        orders = [each.order for each in program.read(text).outputs]
-        return list(map(_in_order, results, orders)), results[0].new_empty(0, dtype=torch.uint8)
+        return _eagerly(text, inputs, lengths, wanted)
     if needed:
+        inputs = [snapshot(x) if (text, k) in _overwritten else x for k, x in enumerate(inputs)]
         *results, token = _Differentiable.apply(_Call(text, lengths, needed), *inputs)
         return results, token
     with torch_tracers.below_autograd():
         found: Results = formula(text, inputs, lengths, wanted)
     return found
+
+
+def _eagerly(text: str, inputs: Sequence[Tensor], lengths: Lengths, wanted: Sequence[int]) -> Results:
+    """So an exported program has derivatives of every order, and takes the transforms of `torch.func`."""
+    results = _computed(text, inputs, lengths)
+    orders = [each.order for each in program.read(text).outputs]
+    return list(map(_in_order, results, orders)), results[0].new_empty(0, dtype=torch.uint8)
 
 
 def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
@@ -232,8 +243,16 @@ _library.define(f"formula({_ARGUMENTS}) -> (Tensor[], Tensor)", tags=_TAGS)
 _library.define(f"formula_backward({_ARGUMENTS}, Tensor token, Tensor?[] gradients) -> Tensor[]", tags=_TAGS)
 formula, formula_backward = torch.ops.lazyops.formula.default, torch.ops.lazyops.formula_backward.default
 
+# A copy that no compiler takes for its source, which Inductor may do though the source is then written to.
+_library.define("snapshot(Tensor source) -> Tensor", tags=_TAGS[:1])
+snapshot = torch.ops.lazyops.snapshot.default
+
+_library.impl(snapshot, Tensor.clone, "CompositeExplicitAutograd")
+torch.library.register_fake(snapshot, lambda source: torch.empty_like(source), lib=_library)
+torch.library.register_autograd(snapshot, lambda ctx, gradient: gradient, lib=_library)
 _library.impl(formula, _formula, "CompositeExplicitAutograd")
 _library.impl(formula, _with_autograd, "Autograd")
+_library.impl(formula, _eagerly, "FuncTorchDynamicLayerFrontMode")
 _library.impl(formula_backward, _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(formula, _fake_formula, lib=_library)
 torch.library.register_fake(formula_backward, _fake_backward, lib=_library)

@@ -26,11 +26,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from lazyops._capture import functions
+from lazyops._capture import draws, functions
 
 FORMAT = 1
 MAX_PROGRAMS = 256
 
+FUNCTIONS = ("acos", "asin", "atan", "cos", "cosh", "log2", "sin", "sinh", "tan", "tanh")
 # Each takes numbers or symbolic ones.
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     "+": lambda *terms: functools.reduce(operator.add, terms),
@@ -48,7 +49,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "ceil": math.ceil,
     "round": round,
     "sqrt": torch.sym_sqrt,
-    "log2": math.log2,
+    **{name: getattr(math, name) for name in FUNCTIONS},
 }
 _CONSTANTS: dict[str, Any] = {
     str(each).removeprefix("torch."): each
@@ -104,8 +105,12 @@ class _Step(NamedTuple):
     modes: list[Callable[[], contextlib.AbstractContextManager[Any]]]
     # As a function's locals would be, values are let go. `fuse` computes those that are still held.
     last_uses: list[int]
+    # The device of its random numbers.
+    draws_on: Argument | None = None
 
     def run(self, scope: Scope) -> None:
+        if self.draws_on is not None and (seeded := draws.current.get()):
+            seeded.borrow_default(self.draws_on(scope))
         with contextlib.ExitStack() as stack:
             for mode in self.modes:
                 stack.enter_context(mode())
@@ -225,13 +230,15 @@ class _Reader:
         kwargs: Mapping[str, Any] | None = None,
         no_grad: bool = False,
         autocast: Mapping[str, str] | None = None,
+        draws_on: Any = None,
     ) -> _Step:
         if (function := functions.find(call)) is None:
             raise ValueError(f"it calls {call!r}, which no formula may")
         modes: list[Any] = [torch.no_grad] * no_grad
         modes += (functools.partial(torch.autocast, x, _CONSTANTS[to]) for x, to in (autocast or {}).items())
         keywords = {name: self.argument(form) for name, form in (kwargs or {}).items()}
-        return _Step(function, list(map(self.argument, args)), keywords, list(gives), modes, [])
+        device = None if draws_on is None else self.argument(draws_on)
+        return _Step(function, list(map(self.argument, args)), keywords, list(gives), modes, [], device)
 
     def output(self, value: int, dtype: str, device: Any, shape: list[Any], order: list[int]) -> Output:
         if sorted(order) != list(range(len(shape))):

@@ -25,7 +25,7 @@ LITERALS = (
     torch.memory_format, *sizes.SYMBOLIC,
 )  # fmt: skip
 # These give no tensor, and still have an effect.
-_EFFECTS = ("backward", "retain_grad", "register_hook", "__set__", "record_stream", "_assert_async")
+_EFFECTS = ("backward", "retain_grad", "register_hook", "record_stream", "_assert_async")
 _READS = ("Tensor.item", "Tensor.tolist")
 
 
@@ -132,6 +132,17 @@ class _Effects(torch_modes.DispatchWatcher):
         return func(*args, **kwargs)
 
 
+class _Unseen(torch_modes.DispatchWatcher):
+    """Records the writes that pass below the function mode, such as `set_`."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_own = self._recorder.is_busy or not torch_modes.writes(func)
+        return func(*args, **kwargs or {}) if is_own else self._recorder.call(None, func, args, kwargs or {})
+
+
 class _Local(threading.local):
     recorder: Recorder | None = None
 
@@ -161,8 +172,10 @@ _NATIVE_CALLS = torch_modes.NativeCalls(_native_call, _watched_forward)
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, fixes_floats: bool = False) -> None:
+        """A float that Dynamo passes as a tensor is read as the program runs, unless it `fixes_floats`."""
         super().__init__()
+        self._fixes_floats = fixes_floats
         self.steps: list[Step] = []
         self.inputs: list[Value] = []
         # For each symbol that depends on data, the first value that has it.
@@ -172,6 +185,7 @@ class Recorder(TorchFunctionMode):
         # By the identity of the tensor, which the value keeps alive.
         self._values: dict[int, Value] = {}
         self._level = torch_internals.transform_level()
+        self._default_dtype = torch.get_default_dtype()
         self._default_device = torch_internals.default_device()
 
     @contextmanager
@@ -184,6 +198,7 @@ class Recorder(TorchFunctionMode):
                 torch_tracers.on_fakes(),
                 unhooked,
                 torch_tracers.with_torch_functions(),
+                _Unseen(self),
                 self,
                 _NATIVE_CALLS,
             ):
@@ -209,6 +224,8 @@ class Recorder(TorchFunctionMode):
             if item.requires_grad:
                 with torch.enable_grad():
                     fake = fake.requires_grad_() if item.is_leaf else _Fresh.apply(fake.requires_grad_())
+            if self._fixes_floats and not item.ndim:
+                torch_tracers.copy_float(item, fake)
             value = self._values[id(item)] = self._values[id(fake)] = Value(fake, item)
             self.inputs.append(value)
         return value
@@ -250,7 +267,8 @@ class Recorder(TorchFunctionMode):
         with self._busy():
             args, kwargs = mapped(self._value_of, (args, kwargs))
             items = items_of((args, kwargs))
-            if not all(isinstance(each, (Value, Body, *LITERALS)) for each in items):
+            has_sparse_gradient = kwargs.get("sparse") or kwargs.get("sparse_grad")
+            if has_sparse_gradient or not all(isinstance(each, (Value, Body, *LITERALS)) for each in items):
                 name = None
             operands = [each for each in items if isinstance(each, Value)]
             operands += (value for each in items if isinstance(each, Body) for value in each.reads)
@@ -266,6 +284,9 @@ class Recorder(TorchFunctionMode):
             effects = _Effects()
             with effects:
                 result = (on_fakes or function)(*fakes[0], **fakes[1])
+            if name and not operands and isinstance(result, Tensor) and kwargs.get("dtype") is None:
+                is_other_default = torch.get_default_dtype() is not self._default_dtype  # as for NumPy's code
+                step.kwargs = {**kwargs, "dtype": result.dtype} if is_other_default else kwargs
             self._note(step, result, effects)
             return result
 
@@ -276,6 +297,8 @@ class Recorder(TorchFunctionMode):
             torch_tracers.storage_key(each) for each in effects.written if torch_tracers.is_ordinary(each)
         }
         step.written = [value for memory, value in by_memory.items() if memory in written]
+        if step.label == "__set__":
+            raise Unrecordable("an assignment to a tensor's `data` or `grad`")
         is_certain = step.label == "scaled_dot_product_attention" and not (
             step.args[4] if step.args[4:] else step.kwargs.get("dropout_p")
         )

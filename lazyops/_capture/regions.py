@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyops._capture import recorder, sizes, writing
+from lazyops._capture import operator, recorder, sizes, writing
 from lazyops._capture.functions import Function
 from lazyops._capture.program import flattened
-from lazyops._capture.recorder import Recorder, Step, Unrecordable, Value, mapped
+from lazyops._capture.recorder import Body, Recorder, Step, Unrecordable, Value, mapped
 from lazyops._compat import torch_internals, torch_tracers
 from lazyops._errors import unsupported, users_stack_level
 
@@ -48,8 +48,10 @@ class _Region:
                 continue
             if step.written or any(self._source(each).outer is None for each in step.operands):
                 made = (each for earlier in self._waiting for each in earlier.results if each)
-                later = [x for x in made if last_use.get(x, 0) > position and not self._may_wait(x, step)]
-                self._compute([*step.operands, *later], step.label)
+                later = {x: self._may_wait(x) for x in made if last_use.get(x, 0) > position}
+                self._compute([*step.operands, *(x for x in later if not later[x])], step.label)
+                if step.written:
+                    self._before_write(step, later)
             self._in_tracer(step)
         self._compute(results, None)
         for value in results:
@@ -68,15 +70,36 @@ class _Region:
             value = value.base
         return value
 
-    def _may_wait(self, value: Value, obstacle: Step) -> bool:
+    def _may_wait(self, value: Value) -> bool:
         """Whether to compute it later, from what is there then. That is how pairs stay formulas."""
         if not isinstance(value.fake, Tensor) or self._source(value).outer is not None:
             return True
-        if obstacle.written or not self._is_pairwise(value):
+        if not self._is_pairwise(value):
             return False
         written = {each.root for step in self._waiting for each in step.written}
         steps = self._steps_for([value])
+        if any(isinstance(each, Body) for step in steps for each in step.args):
+            return False
         return not any(step.draws or any(x.root in written for x in step.operands) for step in steps)
+
+    def _before_write(self, write: Step, waiting: Iterable[Value]) -> None:
+        """The steps that wait take a copy of what they read. A view goes on to show the memory."""
+        memories = {torch_tracers.storage_key(self.outer(each)) for each in write.written}
+        copies: dict[Value, Value] = {}
+
+        def copied(item: Any) -> Any:
+            source = self._source(item).outer if isinstance(item, Value) else None
+            if not isinstance(source, Tensor) or torch_tracers.storage_key(source) not in memories:
+                return item
+            if item not in copies:
+                copies[item] = Value(item.fake, operator.snapshot(self.outer(item)))
+            return copies[item]
+
+        for step in self._steps_for(waiting):
+            if not any(each and each.base for each in step.results):
+                step.args, step.kwargs, step.operands = mapped(
+                    copied, (step.args, step.kwargs, step.operands)
+                )
 
     def _steps_for(self, values: Iterable[Value]) -> list[Step]:
         needed, steps = {each for each in values if each.outer is None}, []
@@ -135,20 +158,36 @@ class _Left(Tensor):
         raise unsupported("a traced fused function has kept this value without returning it. Return it")
 
 
+def _recorded(
+    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], fixes_floats: bool = False
+) -> tuple[Recorder, Any]:
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    recording = Recorder(fixes_floats)
+    try:
+        with recording.recording():
+            # The tracer's own tensors have methods that need its modes.
+            given = [recording.fake_of(x) if isinstance(x, Tensor) else x for x in args]
+            return recording, function(*given, **kwargs)
+    except GuardOnDataDependentSymNode:
+        if fixes_floats or not isinstance(function, torch.fx.GraphModule):
+            raise
+    return _recorded(function, args, kwargs, fixes_floats=True)  # Python needs one, as `math.exp` does
+
+
 def captured(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], is_fused: bool) -> Any:
     """The function's result, for the tracer that is running."""
     if recorder.current():
         return function(*args, **kwargs)
-    recording = Recorder()
     try:
-        if isinstance(function, torch.fx.GraphModule) and torch_tracers.has_transform(function):
-            raise Unrecordable("a torch.func transform")
+        if isinstance(function, torch.fx.GraphModule):
+            if torch_tracers.has_transform(function):
+                raise Unrecordable("a torch.func transform")
+            torch_tracers.respell_data(function)
         if torch_internals.in_transform():
             raise Unrecordable("a torch.func transform around it")
-        with recording.recording():
-            # The tracer's own tensors have methods that need its modes.
-            given = [recording.fake_of(x) if isinstance(x, Tensor) else x for x in args]
-            items, rebuild = torch_tracers.leaves_of(function(*given, **kwargs))
+        recording, returned = _recorded(function, args, kwargs)
+        items, rebuild = torch_tracers.leaves_of(returned)
         items = [recording.known(each) or each for each in items]
         region = _Region(recording, is_fused)
         region.emit(recording.steps, dict.fromkeys(each for each in items if isinstance(each, Value)))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lazyops._capture.program import FUNCTIONS
 from lazyops._compat.torch_tracers import example_of, expression_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -18,7 +19,8 @@ _OPERATIONS = {
     "Add": "+", "Mul": "*", "IntTrueDiv": "/", "FloatTrueDiv": "/", "FloorDiv": "//", "CleanDiv": "//",
     "Mod": "%", "PythonMod": "%", "Pow": "**", "PowByNatural": "**", "FloatPow": "**", "Max": "max",
     "Min": "min", "Abs": "abs", "ToFloat": "float", "TruncToInt": "int", "FloorToInt": "floor",
-    "CeilToInt": "ceil", "RoundToInt": "round", "OpaqueUnaryFn_sqrt": "sqrt", "OpaqueUnaryFn_log2": "log2",
+    "CeilToInt": "ceil", "RoundToInt": "round",
+    **{f"OpaqueUnaryFn_{name}": name for name in ("sqrt", *FUNCTIONS)},
 }  # fmt: skip
 
 

@@ -71,11 +71,14 @@ class _Writer:
         return {"ellipsis": []} if item is ... else item
 
     def step(self, step: Step) -> dict[str, Any]:
-        optional = {
+        optional: dict[str, Any] = {
             "kwargs": {name: self.argument(each) for name, each in step.kwargs.items()},
             "no_grad": self._records and not step.records,
             "autocast": {kind: _name(dtype) for kind, dtype in step.autocast.items()},
         }
+        if step.draws:
+            drawn = next(each for each in (*step.results, *step.written) if each)
+            optional["draws_on"] = self.argument(drawn.fake.device)
         args = self.argument(list(step.args))
         gives = list(map(self._new, step.results)) if any(step.results) else []
         return {"call": step.name, "args": args, "gives": gives, **{k: x for k, x in optional.items() if x}}

@@ -68,6 +68,8 @@ def _list_held_tensors(context: Any) -> None:
     interpreter = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     graph, names, seen = interpreter.output, interpreter.symbolic_locals, dict[int, Any]()
     effects = graph.side_effects
+    # Or Dynamo would return every intermediate value, in case one is held.
+    graph.current_tracer.traced_with_externally_visible_side_effects = False
     changed = [x for x in effects.id_to_variable.values() if x.source and effects.is_modified(x)]
 
     def visit(variable: Any) -> None:
@@ -122,3 +124,10 @@ def mend_reflections() -> None:
         reflections.update(dict.fromkeys((operator.matmul, operator.imatmul), torch.Tensor.__rmatmul__))
         reflections.setdefault(operator.getitem, subscripted)
         raise RestartAnalysis(restart_reason="the operands of a LazyTensor may have been exchanged")
+
+
+def compile_again(reason: str) -> None:
+    """From within a backend, which may raise only this kind of restart."""
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+
+    raise TensorifyScalarRestartAnalysis(restart_reason=reason)

@@ -149,6 +149,10 @@ def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any] | None
     return declared_writes(operator, args, kwargs) if is_honest else None
 
 
+def writes(operator: Any) -> bool:
+    return hasattr(operator, "tags") and bool(_written_places(operator))
+
+
 def declared_writes(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     places = _written_places(operator)
     return [args[position] if position < len(args) else kwargs.get(name) for position, name in places]

@@ -42,10 +42,35 @@ def on_fakes() -> Iterator[None]:
         yield
 
 
+def _parts(graph: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
+    return [each for each in graph.modules() if isinstance(each, torch.fx.GraphModule)]
+
+
 def has_transform(graph: torch.fx.GraphModule) -> bool:
     """Whether a graph of Dynamo's enters one of `torch.func`."""
-    parts = (each for each in graph.modules() if isinstance(each, torch.fx.GraphModule))
-    return any("_increment_nesting" in str(node.target) for part in parts for node in part.graph.nodes)
+    return any(
+        "_increment_nesting" in str(node.target) for part in _parts(graph) for node in part.graph.nodes
+    )
+
+
+def respell_data(graph: torch.fx.GraphModule) -> None:
+    """Dynamo reads `x.data` by a function that no mode sees."""
+    for part in _parts(graph):
+        for node in part.graph.find_nodes(op="call_function", target=_C._autograd._get_data_attr):
+            node.target = torch.detach
+            part.recompile()
+
+
+def copy_float(source: torch.Tensor, fake: Any) -> None:
+    """If Dynamo has made the source of a float, `item` of the fake gives that float, with its guards."""
+    fake.item_memo = getattr(
+        source.from_functional() if isinstance(source, FunctionalTensor) else source, "item_memo", None
+    )
+
+
+def is_functional(tensor: torch.Tensor) -> bool:
+    """Whether it belongs to a compiler's trace of both passes."""
+    return isinstance(tensor, FunctionalTensor)
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from lazyops._capture import draws
 from lazyops._codegen.vocabulary import dtypes
 from lazyops._compat import torch_internals
 from lazyops._graph import Node, Shape, device_of, leaves, views
@@ -42,13 +43,20 @@ class Source(NamedTuple):
     generator: torch.Generator | None = None
 
 
+def _drawn(
+    draw: Callable[..., torch.Tensor], given: torch.Generator | None, device: torch.device
+) -> torch.Tensor:
+    traced = draws.current.get()
+    generator = given or (traced and traced.generator(device))
+    return draw() if generator is None else draw(generator=generator)
+
+
 def _seed(source: Source) -> Node:
     """It stays on its device. So the host does not wait, and CUDA graphs and vmap treat it as any draw."""
     draw = functools.partial(
         torch.randint, _INT32.min, _INT32.max, (_SEED_WORDS,), dtype=torch.int32, device=source.device
     )
-    if source.generator is not None:
-        draw = functools.partial(draw, generator=source.generator)
+    draw = functools.partial(_drawn, draw, source.generator, source.device)
     with torch_internals.without_torch_functions():
         seed = Seed(draw(), draw)
         if (drawn := seeds.get()) is not None:

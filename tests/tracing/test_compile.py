@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import math
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lazyops
 from lazyops import LazyTensor
-from lazyops._capture import operator
+from lazyops._capture import draws, operator
 from tests.tracing import model
 from tests.tracing.tracers import TRACERS, assert_same, compiled, points, with_gradients
 
@@ -233,6 +235,64 @@ class TestOnAnyBackend:
         assert_same(torch.compile(lazyops.fuse(smoothed), fullgraph=True, backend=counter), smoothed)
         assert_same(torch.compile(kernel, fullgraph=True, backend=counter), lambda x, y: (-gaps(x, y)).exp())
         assert counter.frame_count >= 3
+
+    @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+    def test_state_that_is_updated_while_pairs_wait(self, backend):
+        class Contrast(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.queue, self.centre = (
+                    nn.Buffer(torch.randn(4000, 3).double()),
+                    nn.Buffer(torch.zeros(4000).double()),
+                )
+                self.scale = nn.Parameter(torch.tensor(5.0).double())
+
+            def forward(self, x, y):
+                self.scale.data = self.scale.data.clamp(0, 1)
+                logits = x @ self.queue.clone().T * self.scale - self.centre
+                with torch.no_grad():
+                    self.queue[: y.shape[0]] = y
+                    self.centre.mul_(0.9).add_(logits.mean(0), alpha=0.1)
+                return logits.logsumexp(1) + x.data.sum(1)
+
+        plain = Contrast()
+        fused = lazyops.fuse(copy.deepcopy(plain))
+        assert_same(torch.compile(fused, fullgraph=True, backend=backend), plain, [(3000, 30)] * 2)
+        assert_close(fused.state_dict(), plain.state_dict())
+
+    @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+    def test_an_input_that_is_written_to_after_the_call(self, backend):
+        def around(function):
+            def call(x, y):
+                result = function(x, state)
+                state.mul_(2)
+                return result
+
+            state = fixed.clone()
+            return call
+
+        fixed = points(30, 1)[0].detach()
+        plain = around(lambda x, state: smoothed(x, state.clone()))
+        assert_same(compiled(around(lazyops.fuse(smoothed)), backend), plain, [(20, 1)] * 2)
+
+    def test_numpy_scalars_changing_floats_and_a_sparse_gradient(self):
+        table = nn.Embedding(9, 3, sparse=True, dtype=torch.float64)
+
+        def dense(x, y, rate):
+            return (gaps(x + table(torch.tensor(2)), y) / np.sqrt(3.0) * math.exp(-rate)).sum(1)
+
+        fused, (x, y) = lazyops.fuse(dense), points(20, 30)
+        fast = compiled(lambda x, y, rate: fused(x, y, rate) + (LazyTensor(x) * np.float64(0.1)).sum(1))
+        for rate in (0.1, 0.2, 0.3):
+            found = fast(x, y, rate)
+            assert_close(found, dense(x, y, rate) + x.sum(1) / 10, rtol=1e-12, atol=1e-12)
+        assert torch.autograd.grad(found.sum(), table.weight)[0].is_sparse
+
+    def test_dropout_on_pairs_leaves_torchs_generator_to_other_threads(self, monkeypatch):
+        fast, inputs = compiled(lazyops.fuse(lambda x, y: F.dropout(gaps(x, y), 0.5) @ y)), points(300, 400)
+        first = fast(*inputs)
+        monkeypatch.setattr(draws.Draws, "borrow_default", lambda *args: pytest.fail("it was borrowed"))
+        assert not torch.equal(fast(*inputs), first)
 
     def test_a_lazy_tensor_comes_from_outside(self):
         fast = compiled(lambda pairs, y: pairs.exp() @ y)

@@ -68,6 +68,15 @@ class TestStored:
         assert_same(torch.compile(loaded, fullgraph=True, backend="aot_eager"), dense)
         assert torch.autograd.gradgradcheck(loaded, points(4, 5))
 
+    def test_it_takes_transforms(self):
+        (ours, dense), (x, y) = CALLS["einsum"], points(20, 30)
+
+        def transformed(function):
+            slope = torch.func.grad(lambda x: function(x, y).square().sum())
+            return torch.func.vmap(slope)(torch.stack([x, -x])), torch.func.jvp(function, (x, y), (x, y))
+
+        assert_close(transformed(exported(ours).module()), transformed(dense))
+
     def test_it_runs_in_inference_mode(self):
         (ours, dense), inputs = CALLS["a loss"], points(200, 300)
         loaded = exported(ours).run_decompositions().module()

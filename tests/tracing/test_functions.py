@@ -9,7 +9,15 @@ from torch.utils.checkpoint import checkpoint
 
 import lazyops
 from lazyops import LazyTensor
-from tests.tracing.tracers import OTHER_TRACERS, TRACERS, assert_same, exported, formulas_in, points
+from tests.tracing.tracers import (
+    OTHER_TRACERS,
+    TRACERS,
+    assert_same,
+    exported,
+    formulas_in,
+    graph_of_compiled,
+    points,
+)
 
 pytestmark = [pytest.mark.usefixtures("any_backend"), pytest.mark.filterwarnings("ignore")]
 
@@ -186,8 +194,9 @@ def test_the_other_tracers(tracer, name):
 
 
 @pytest.mark.parametrize("name", sorted(CALLS.keys() - {"max-plus", "a square product"}))
-def test_the_tracer_sees_no_pairs(name):
-    graph = exported(CALLS[name][0]).graph
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_the_tracer_sees_no_pairs(tracer, name):
+    graph = (graph_of_compiled if tracer == "compile" else lambda x: exported(x).graph)(CALLS[name][0])
     shapes = [x.shape for node in graph.nodes if isinstance(x := node.meta.get("val"), torch.Tensor)]
     assert formulas_in(graph)
     assert all(sum(isinstance(size, torch.SymInt) for size in shape) < 2 for shape in shapes)

@@ -3,6 +3,7 @@
 import io
 
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -39,6 +40,17 @@ def exported(function, strict=False):
 def compiled(function, backend="aot_eager", **options):
     torch.compiler.reset()
     return torch.compile(Calling(function), backend=backend, **{"fullgraph": True, **options})
+
+
+def graph_of_compiled(function):
+    """The forward graph that a backend gets, with the numbers of points left open."""
+    graphs, inputs = [], points(10, 12)
+    for each in inputs:
+        torch._dynamo.maybe_mark_dynamic(each, 0)
+    compiled(function, aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.graph) or graph))(
+        *inputs
+    )
+    return graphs[0]
 
 
 TRACERS = {

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -75,6 +76,8 @@ def _position(lazy: Remembered, listed: list[Remembered]) -> int | None:
 def _referring(item: Any, listed: list[Remembered]) -> Any:
     if isinstance(item, Remembered):
         return f"%{_position(item, listed)}"
+    if isinstance(item, np.ndarray):  # as a NumPy scalar is to Dynamo
+        return torch.as_tensor(item)
     if isinstance(item, list):
         return [_referring(each, listed) for each in item]
     return tuple([_referring(each, listed) for each in item]) if isinstance(item, tuple) else item
@@ -95,7 +98,9 @@ def _steps(root: Remembered) -> Steps | None:
         operation, args, kwargs = lazy._call
         name = operation.name or _name_of(operation.function)
         items = _operands((args, list(kwargs.values())))
-        if name is None or not all(isinstance(x, (Remembered, Tensor, slice, *LITERALS)) for x in items):
+        if name is None or not all(
+            isinstance(x, (Remembered, Tensor, np.ndarray, np.generic, slice, *LITERALS)) for x in items
+        ):
             return None
         waiting = [x for x in items if isinstance(x, Remembered) and _position(x, listed) is None]
         if waiting:
