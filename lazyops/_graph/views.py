@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,8 +11,10 @@ import torch
 
 from lazyops._codegen.vocabulary import Coordinate
 from lazyops._errors import ShapeError
-from lazyops._graph import MAX_RANK, Node
+from lazyops._graph import MAX_RANK, Node, Shape
 from lazyops._graph.shapes import axes_of, axis_of
+
+MAX_SHAPES = 1024
 
 _ALL = slice(None)
 FIRST = Coordinate(0, ())
@@ -95,9 +98,17 @@ def permute(source: Node, dims: Sequence[int]) -> Node:
 
 
 def transpose(source: Node, first: int, second: int) -> Node:
-    first, second = (axis_of("transpose", dim, source.shape) for dim in (first, second))
-    swapped = {first: second, second: first}
-    return permute(source, [swapped.get(axis, axis) for axis in range(len(source.shape))])
+    shape = source.shape
+    coordinates, shape = _swapped(
+        shape, axis_of("transpose", first, shape), axis_of("transpose", second, shape)
+    )
+    return Node("view", coordinates, shape, source.dtype, (source,))
+
+
+@functools.lru_cache(maxsize=MAX_SHAPES)
+def _swapped(shape: Shape, first: int, second: int) -> tuple[tuple[Coordinate, ...], Shape]:
+    order = [{first: second, second: first}.get(axis, axis) for axis in range(len(shape))]
+    return tuple(map(following, order)), tuple([shape[axis] for axis in order])
 
 
 def unsqueeze(source: Node, dim: int) -> Node:
@@ -113,13 +124,18 @@ def squeeze(source: Node, dims: Any) -> Node:
 
 
 def expand(source: Node, sizes: Sequence[int]) -> Node:
-    sizes, added = tuple(map(operator.index, sizes)), len(sizes) - len(source.shape)
-    own = dict(enumerate(source.shape, added))
+    coordinates, shape = _expanded(source.shape, tuple(map(operator.index, sizes)))
+    return Node("view", coordinates, shape, source.dtype, (source,))
+
+
+@functools.lru_cache(maxsize=MAX_SHAPES)
+def _expanded(old: Shape, sizes: Shape) -> tuple[tuple[Coordinate, ...], Shape]:
+    added = len(sizes) - len(old)
+    own = dict(enumerate(old, added))
     shape = [own.get(axis, size) if size == -1 else size for axis, size in enumerate(sizes)]
     if added < 0 or min(shape, default=0) < 0 or any(size not in (1, shape[k]) for k, size in own.items()):
-        raise ShapeError(f"expand: shape {source.shape} cannot be expanded to {sizes}")
-    coordinates = [FIRST if size == 1 else following(axis) for axis, size in own.items()]
-    return Node("view", tuple(coordinates), tuple(shape), source.dtype, (source,))
+        raise ShapeError(f"expand: shape {old} cannot be expanded to {sizes}")
+    return tuple([FIRST if size == 1 else following(axis) for axis, size in own.items()]), tuple(shape)
 
 
 def flip(source: Node, dims: Any) -> Node:

@@ -35,6 +35,7 @@ _TO_FLOAT32_ON_GPU = {
 _TO_WIDEST_ON_GPU = {"scatter_add", "index_put"}
 _CPU = (_TO_HALF, _TO_FLOAT32 | {"trace", "quantile", "nanquantile", "polar", "view_as_complex"})
 _GPU = (_TO_HALF | {"mv", "addmv"}, _TO_FLOAT32 | _TO_FLOAT32_ON_GPU)
+_CONVERTED = (torch.float32, *dtypes.HALVES)
 # No other operation is touched, on any device.
 NAMES = _TO_WIDEST_ON_GPU.union(*_CPU, *_GPU)
 
@@ -64,8 +65,14 @@ def dtype_for(name: str, args: Any, device_type: str) -> torch.dtype | None:
 
 
 def converted(name: str, arguments: Any) -> Any:
+    by_device: dict[torch.device, torch.dtype | None] = {}
+
     def convert(value: Expression) -> Expression:
-        dtype = dtype_for(name, arguments[0], value.device.type)
-        return value.to(dtype) if dtype and value.dtype in (torch.float32, *dtypes.HALVES) else value
+        if value.dtype not in _CONVERTED:
+            return value
+        if (device := value.device) not in by_device:
+            by_device[device] = dtype_for(name, arguments[0], device.type)
+        dtype = by_device[device]
+        return value.to(dtype) if dtype else value
 
     return mapped(arguments, Expression, convert)

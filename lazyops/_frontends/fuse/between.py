@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lazyops._compat import torch_internals
-from lazyops._frontends.fuse.deferred import Deferred, tensors_in
+from lazyops._frontends.fuse.deferred import Deferred, operands_in
 from lazyops._frontends.fuse.values import Values
 
 # So many steps may follow a layer. A longer chain is worth fusing, and may be a loop.
@@ -31,6 +31,7 @@ _STEPS = {
 # Attention of a few queries stores no more than its keys. In decoding, each length would need its own plan.
 _PRODUCTS = {"matmul", "__matmul__", "bmm"}
 _OF_DECODING = {*_PRODUCTS, "softmax", "nn.softmax", "expand"}
+NAMES = _STEPS | _OF_DECODING
 # How many heads may share their keys.
 MAX_GROUP = 16
 
@@ -53,11 +54,14 @@ class Between:
         return is_new
 
     def takes(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        is_step = name in _STEPS or (name in _OF_DECODING and not torch.is_grad_enabled())
-        if not self._steps_left or not is_step or "out" in kwargs or kwargs.get("inplace"):
+        """For one of the `NAMES`."""
+        is_step = name in _STEPS or not torch.is_grad_enabled()
+        if not is_step or not self._steps_left or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+            return False
+        operands = operands_in(args, kwargs)
+        if len(operands) == 1 and isinstance(operands[0], Deferred):
             return False
         with torch_internals.without_torch_functions():
-            operands = tensors_in((args, kwargs) if kwargs else args)
             if not operands:
                 return False
             largest = max(operands, key=Tensor.numel) if len(operands) > 1 else operands[0]
@@ -110,6 +114,8 @@ def _is_activation(x: Tensor) -> bool:
     """It has memory for each of its elements, and not too many."""
     if isinstance(x, Deferred) or x.layout is not torch.strided or x.is_nested or not x.is_floating_point():
         return False
-    if x.numel() > _limit_for(x) or torch_internals.memory_of(x) is None:
+    if x.numel() > _limit_for(x):
         return False
-    return x.nbytes <= x.untyped_storage().nbytes()
+    if type(x) is Tensor and x.is_contiguous() and not torch_internals.in_transform():
+        return True  # without an object for its storage, which is slow to make
+    return torch_internals.memory_of(x) is not None and x.nbytes <= x.untyped_storage().nbytes()

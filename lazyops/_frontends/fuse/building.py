@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from lazyops._frontends.fuse import (
     long_tail,
     memory,
     randomness,
+    reshapings,
     routes,
     selections,
     writes,
@@ -59,10 +60,19 @@ MAX_WRITES_TO_PAIRWISE = 64
 MAX_DISTINCT_VIEWS = 8
 
 _DATA = (Tensor, np.ndarray, np.generic)
+_RESPELLED = {"torch.where", "nonzero", "argwhere", "tensor_split", "masked_select", "__getitem__"}
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def as_formula(values: Values, name: str, function: Function, args: Any, kwargs: Any) -> Any:
+    if name in reshapings.NAMES and not kwargs and (plain := reshapings.plain_arguments(args)) is not None:
+        values.keep_graph_short()
+        return _reshaped(values, name, function, args, plain)
+    if args and not kwargs and _is_ordinary(name):
+        values.keep_graph_short()
+        if name == "nn.linear":
+            return _layer(values, function, layers.operands_of(*args))
+        return _attempted(_result, values, name, function, args, kwargs)
     is_write = writes.written_argument(name, args, kwargs) is not None
     is_spelled = is_write or torch_functions.is_known(name) or name in FACTORIES or name in routes.COPIES
     if not is_spelled and not long_tail.is_wanted(values, name, args, kwargs):
@@ -97,15 +107,27 @@ def as_formula(values: Values, name: str, function: Function, args: Any, kwargs:
         args = (args[0], _subscript(values, args[1], None), args[2])
     if not args and "input" in kwargs:
         args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
-    build = functools.partial(_write if is_write else _result, values, name, function)
+    return _attempted(_write if is_write else _result, values, name, function, args, kwargs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_ordinary(name: str) -> bool:
+    """Whether a call without keywords needs none of the checks and respellings in `as_formula`."""
+    apart = (routes.OF_OBJECTS, routes.LEAVING_ARRAYS_TO_NUMPY, randomness.NAMES, _RESPELLED)
+    if any(name in names for names in apart) or routes.may_be_better_in_torch(name):
+        return False
+    return (torch_functions.is_known(name) or name in routes.COPIES) and not writes.writes_by_name(name)
+
+
+def _attempted(build: Function, values: Values, name: str, function: Function, args: Any, kwargs: Any) -> Any:
     try:
-        return build(args, kwargs)
+        return build(values, name, function, args, kwargs)
     except (TypeError, DeviceError) as error:
         if isinstance(error, DTypeError) and _has_complex(args, kwargs):  # which torch may well take
             raise Unsupported(str(error)) from None
         # A tensor with no dimensions may stand for a number, or be on the CPU.
         rest, keywords = mapped((args[1:], kwargs), Tensor, functools.partial(_as_number, values))
-        return build((*args[:1], *rest), keywords)
+        return build(values, name, function, (*args[:1], *rest), keywords)
 
 
 def _has_complex(*arguments: Any) -> bool:
@@ -117,14 +139,13 @@ def _has_complex(*arguments: Any) -> bool:
 def _layer(values: Values, function: Function, operands: list[Tensor]) -> Any:
     x, weight = operands[:2]
     outputs = layers.count_outputs(x, weight)
-    build = functools.partial(_result, values, "nn.linear", function)
     if outputs > layers.MAX_ELEMENTS or values.has_pairs(operands, values.features):
-        return build(operands, {})
+        return _result(values, "nn.linear", function, operands, {})
     if layers.is_of_own_order(x, weight, outputs) or outputs * x.itemsize <= memory.spare_bytes(x.device):
         raise Unsupported("torch is quicker")
     copies = values.store(operands, "linear", "it is a layer", ())
     operands = [copies.get(id(each), each) for each in operands]
-    result = build(operands, {})
+    result = _result(values, "nn.linear", function, operands, {})
     result.node.twin.layer = layers.Layer(list(map(values.node_of, operands)), result.records)
     values.largest_layer = max(values.largest_layer, outputs)
     values.declare(outputs)
@@ -186,25 +207,35 @@ def _subscript(values: Values, key: Any, source: Tensor | None) -> tuple[Any, ..
 class _Operands:
     """A call's arguments with formulas for tensors."""
 
+    __slots__ = ("_given", "_name", "_records", "_values", "args", "kwargs", "needs_gradient", "nodes")
+
     def __init__(self, values: Values, name: str, args: Any, kwargs: Any) -> None:
+        self._values, self._name, self._given, self._records = values, name, args, torch.is_grad_enabled()
         # The contents of each tensor, by its `id`.
         self.nodes: dict[int, Node] = {}
-        self.needs_gradient, records = False, torch.is_grad_enabled()
+        self.needs_gradient = False
+        self.args = list(args)
+        for place, each in enumerate(args):
+            if (kind := type(each)) is Deferred or kind is Tensor:
+                self.args[place] = self._lazy(each)
+            elif kind is not int and kind is not float:
+                self.args[place] = mapped(each, _DATA, self._lazy)
+        self.kwargs = mapped(kwargs, _DATA, self._lazy) if kwargs else kwargs
 
-        def lazy(tensor: Any) -> Any:
+    def _lazy(self, tensor: Any) -> Any:
+        if not isinstance(tensor, Deferred):
             if not isinstance(tensor, Tensor):
                 # NumPy may write to an array before it is read.
                 return tensor.copy() if isinstance(tensor, np.ndarray) else python_number(tensor)
-            if not isinstance(tensor, Deferred) and has_own_dispatch(tensor):
+            if has_own_dispatch(tensor):
                 raise Unsupported(f"it has an operand of class {type(tensor).__name__}")
-            node = self.nodes[id(tensor)] = values.node_of(tensor, records)
-            self.needs_gradient |= records and needs_gradient(tensor)
-            is_half = node.dtype in HALVES and values.rounds_halves
-            is_rounded = is_half and halves.is_read_rounded(tensor, name, args, values.is_small)
-            return Scannable._wrap(rounded(node) if is_rounded else node)
-
-        self.args = [lazy(x) if type(x) is Deferred else mapped(x, _DATA, lazy) for x in args]
-        self.kwargs = mapped(kwargs, _DATA, lazy) if kwargs else kwargs
+        values = self._values
+        node = self.nodes[id(tensor)] = values.node_of(tensor, self._records)
+        if self._records and not self.needs_gradient:
+            self.needs_gradient = needs_gradient(tensor)
+        is_half = node.dtype in HALVES and values.rounds_halves
+        is_rounded = is_half and halves.is_read_rounded(tensor, self._name, self._given, values.is_small)
+        return Scannable._wrap(rounded(node) if is_rounded else node)
 
     @property
     def all(self) -> tuple[Any, Any]:
@@ -224,6 +255,8 @@ class _Operands:
 
 
 def _result(values: Values, name: str, function: Function, args: Any, kwargs: Any) -> Any:
+    if name == "contiguous" and isinstance(args[0], Deferred) and routes.returns_operand(name, args, kwargs):
+        return args[0]
     lazy = _Operands(values, name, args, kwargs)
     operands, keywords = lazy.args, lazy.kwargs
     if name in FACTORIES:
@@ -261,7 +294,8 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
     is_decomposed = is_view is not None
     is_view = bool(args and nodes) and (is_view or routes.gives_view(name, args, nodes[0].shape))
     call, tensors = equivalents.call_of(name, function, args, kwargs, nodes, is_view)
-    lazy.require_accepted(name, call, tensors)
+    if call.refusal is not None:
+        lazy.require_accepted(name, call, tensors)
     has_gradient = lazy.needs_gradient and name not in ("detach", "histc")
     sources = lazy.twins(tensors) if has_gradient else ()
 
@@ -292,6 +326,30 @@ def _result(values: Values, name: str, function: Function, args: Any, kwargs: An
     if isinstance(result, ValuesAndIndices | Histogram):
         return getattr(torch.return_types, name)(parts)
     return rebuilt(result, list(parts)) if is_decomposed else parts
+
+
+def _reshaped(values: Values, name: str, function: Function, args: Any, plain: Hashable) -> Any:
+    """What `_result` gives, but from what it gave for an operand like this one if there has been any."""
+    operand, records = args[0], torch.is_grad_enabled()
+    source = values.node_of(operand, records)
+    key = reshapings.key_of(name, function, operand, source, plain)
+    if (known := reshapings.known.get(key)) is None:
+        result = _attempted(_result, values, name, function, args, {})
+        if key is not None:
+            reshapings.remember(key, source, result)
+        return result
+    node = Node(known.kind, known.attr, known.shape, source.dtype, (source,))
+    has_gradient = records and needs_gradient(operand)
+    twin = Twin(known.shape, known.strides, [source.twin] if has_gradient else (), known.call)
+    if known.viewing and isinstance(root := root_of(operand), Deferred):
+        _note_view(root, node)
+    value = values.new(node, has_gradient, twin)
+    if known.viewing:
+        value.view_of = View(operand, *known.viewing, records)
+        value.base_node = values.contents(operand)
+    if node.dtype in HALVES:
+        halves.pass_on(name, args[:1], (value,), values.is_small)
+    return value
 
 
 def _note_view(root: Deferred, view: Node) -> None:
@@ -331,7 +389,7 @@ def _view(name: str, function: Function, arguments: Any, position: int | None, s
         operands.append((value, new := _StandIn(value.shape)))
         return new
 
-    template = [mapped(each, (Tensor, np.generic), stand_in) for each in arguments]
+    template = mapped(arguments, (Tensor, np.generic), stand_in)
     viewed, base = operands[(position or 0) if name in routes.VIEWS_OF_EACH else 0]
 
     def chosen(result: Any) -> Any:

@@ -133,6 +133,7 @@ class Deferred(torch.Tensor, Pending):
             return in_torch(str(function), function, args, kwargs or {})
 
 
+_TENSORS = {Deferred, torch.nn.Parameter}
 _FIELDS = frozenset(Deferred.__annotations__)
 # Python's and torch's own errors name an operand's class, which to the user is this.
 Deferred.__name__ = "Tensor"
@@ -189,7 +190,7 @@ def tensors_in(value: Any, kind: type | tuple[type, ...] = torch.Tensor) -> list
     """As `mapped` would find them, but sooner."""
     found: list[Any] = []
     for item in value if type(value) is tuple or type(value) is list else (value,):
-        if (own := type(item)) is kind or (own is Deferred and kind is torch.Tensor):
+        if (own := type(item)) is kind or (own in _TENSORS and kind is torch.Tensor):
             found.append(item)
         elif own in _ATOMS:
             continue
@@ -203,6 +204,11 @@ def tensors_in(value: Any, kind: type | tuple[type, ...] = torch.Tensor) -> list
         elif isinstance(item, tuple):
             found += tensors_in(tuple(item), kind)
     return found
+
+
+def operands_in(args: Any, kwargs: Any, kind: type = torch.Tensor) -> list[Any]:
+    """Those of a call, which mostly has no keywords."""
+    return tensors_in((*args, *kwargs.values()) if kwargs else args, kind)
 
 
 def mapped(value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 
 from lazyops._capture import regions
-from lazyops._compat.torch_dynamo import entry_point, hidden_get
+from lazyops._compat.torch_dynamo import WithOwnGraphs, entry_point, hidden_get
 from lazyops._compat.torch_modes import is_traced
 from lazyops._evaluation import inspection
 from lazyops._frontends.fuse import inspecting, trace, traced
@@ -22,7 +22,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-class Fused(Transparent, Generic[Arguments, Result]):
+class Fused(Transparent, WithOwnGraphs, Generic[Arguments, Result]):
     """A function under `fuse`. Its inspection methods take the same arguments as it does."""
 
     def __init__(self, function: Callable[Arguments, Result]) -> None:

@@ -20,7 +20,15 @@ from lazyops._codegen.vocabulary import HALVES
 from lazyops._compat import torch_internals
 from lazyops._frontends import torch_functions
 from lazyops._frontends.fuse import memory, randomness, routes, writes
-from lazyops._frontends.fuse.deferred import Deferred, Function, mapped, needs_gradient, root_of, tensors_in
+from lazyops._frontends.fuse.deferred import (
+    Deferred,
+    Function,
+    mapped,
+    needs_gradient,
+    operands_in,
+    root_of,
+    tensors_in,
+)
 from lazyops._frontends.fuse.saving import Saving
 from lazyops._frontends.fuse.values import SIZE_FLOOR, Values
 from lazyops._graph import CPU, walk
@@ -216,9 +224,10 @@ class Loops:
         """For a call that makes no formula."""
         with torch_internals.without_torch_functions():
             # A loop of such calls alone, as of a recurrent cell, saves as much as any other.
-            if not self.is_in_torch and any(map(needs_gradient, operands := tensors_in((args, kwargs)))):
+            operands = [] if self.is_in_torch else operands_in(args, kwargs)
+            if any(map(needs_gradient, operands)):
                 self._move_to(operands[0].device)
-                self._length += torch.is_grad_enabled() and all(x.numel() <= self._limit for x in operands)
+                self._length += torch.is_grad_enabled() and max(map(Tensor.numel, operands)) <= self._limit
             if self._length >= MIN_OPERATIONS:
                 self._begin()
             if self.is_in_torch and name not in _SEEN_BY_THE_TRACE:
@@ -238,7 +247,7 @@ class Loops:
         `results` is None if data or chance has decided them. `is_repeatable` says whether a later call
         of the fused function might still skip its body.
         """
-        formulas = tensors_in((args, kwargs), Deferred)
+        formulas = operands_in(args, kwargs, Deferred)
         target = writes.written_argument(name, args, kwargs)
         written = () if target is None else tensors_in(target)
         if results and (device := results[0].node.device):
@@ -266,7 +275,7 @@ class Loops:
 
     def _suits_torch(self, name: str, values: list[Deferred]) -> bool:
         """A value without a device joins that of its formula, and torch has no `cdist` of halves."""
-        is_placed = self._device == CPU or all(each.node.device for each in values)
+        is_placed = self._device == CPU or None not in [each.node.device for each in values]
         return is_placed and not (name == "cdist" and values[-1].dtype in HALVES)
 
     def _on_formulas(self, name: str, function: Function, elements: int, args: Any, kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from lazyops._compat import torch_internals
+from lazyops._compat.torch_dynamo import entry_point
 from lazyops._frontends.fuse.fused import Fused
 
 _INSPECTIONS = ("explain", "signature", "source")
@@ -103,6 +104,7 @@ class _Own:
     def __init__(self, name: str) -> None:
         self._name = name
 
+    @entry_point
     def __get__(self, fused: Any, owner: Any = None) -> Any:
         if fused is not None and self._name in (own := getattr(fused, "_lazyops_own", {})):
             return own[self._name]
@@ -165,4 +167,5 @@ def _fused_forward(plain: Any) -> Callable[..., Any]:
     def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         return fused(module, *args, **kwargs)
 
+    forward.__code__ = forward.__code__.replace()  # Dynamo limits the graphs of each code object
     return forward if is_scripted else functools.update_wrapper(forward, plain.forward, updated=())

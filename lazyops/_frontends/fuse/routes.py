@@ -36,6 +36,7 @@ _PLAIN_VIEWS = {
     "reshape_as", "narrow", "select", "unbind", "split", "chunk", "positive", "__pos__", "real", "imag",
     "conj", "adjoint", "H", "mH", "view_as_real", "view_as_complex",
 }  # fmt: skip
+MAY_ONLY_VIEW = _PLAIN_VIEWS | {"contiguous", "__getitem__"}
 VIEWS_OF_EACH = {"broadcast_tensors", "meshgrid"}
 VIEWS = _PLAIN_VIEWS | VIEWS_OF_EACH | {"expand", "expand_as", "broadcast_to", "unfold"}
 # These change the shape of a tensor in place.
@@ -58,6 +59,17 @@ _ORDERING = {
     "histc", "histogram", "bincount", "bucketize", "searchsorted", "median", "nanmedian", "quantile",
     "nanquantile", "sort", "argsort",
 }  # fmt: skip
+# Each of these has a rule of its own for when torch is better.
+_SIZED_UP = {
+    "__getitem__",
+    "to",
+    "masked_select",
+    "pdist",
+    "combinations",
+    "norm",
+    "linalg_norm",
+    "linalg_vector_norm",
+}
 # Other spellings of `F.linear`, with the place of their input. The weight comes next.
 _LAYERS = {"matmul": 0, "__matmul__": 0, "mm": 0, "addmm": 1}
 # These return their operand itself if there is nothing to convert.
@@ -146,7 +158,7 @@ def only_views(name: str, args: Sequence[Any]) -> bool:
     """Whether it only looks at a real tensor anew."""
     if not args or not isinstance(args[0], Tensor) or isinstance(args[0], Deferred):
         return False
-    return name in _PLAIN_VIEWS or name == "contiguous" or (name == "__getitem__" and is_basic(args[1]))
+    return name in MAY_ONLY_VIEW and (name != "__getitem__" or is_basic(args[1]))
 
 
 def is_scatter_of_pairs(args: Sequence[Any], kwargs: Mapping[str, Any], values: Values) -> bool:
@@ -175,7 +187,15 @@ def _makes_features(x: Any, weight: Any, values: Values) -> bool:
     return not is_given and layers.is_of_own_order(x, weight, outputs) and values.is_features(x)
 
 
+@functools.lru_cache(maxsize=4096)
+def may_be_better_in_torch(name: str) -> bool:
+    is_scatter = name.removesuffix("_") in (*binning.SCATTERS, *OF_MASKS)
+    return is_scatter or any(name in names for names in (_LAYERS, JOINS, _ORDERING, _SIZED_UP))
+
+
 def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], values: Values) -> bool:
+    if not may_be_better_in_torch(name):
+        return False
     has_pairs = values.has_pairs
     if name in _LAYERS:
         factors = args[_LAYERS[name] :]
@@ -184,6 +204,11 @@ def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
         pieces = tensors_in((args, kwargs))
         is_lazy = len(pieces) <= MAX_JOINED_PIECES and any(isinstance(piece, Deferred) for piece in pieces)
         return not is_lazy and not has_pairs(pieces)
+    if name == "__getitem__":
+        has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
+        return has_mask and _selects_from_little(args, values)
+    if name == "to":
+        return not args[0].ndim
     if name == "nn.embedding" and isinstance(labels := args[0], Deferred) and labels.numel() > SIZE_FLOOR:
         # A bias by relative position has a short row for each pair, and a token has a long one.
         is_bias = labels.ndim > 1 and min(labels.shape[-2:]) > max(args[1].shape[-1:], default=0)
@@ -198,9 +223,6 @@ def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
         return not any(map(values.is_large_formula, tensors_in((args, kwargs))[:1]))
     if name.removesuffix("_") in binning.SCATTERS:
         return not any(values.is_bulky(x) and x.numel() > values.features for x in tensors_in((args, kwargs)))
-    if name == "__getitem__":
-        has_mask = any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
-        return has_mask and _selects_from_little(args, values)
     if name == "masked_select":
         return _selects_from_little(tensors_in((args, kwargs)), values)
     if name in ("pdist", "combinations"):
@@ -209,4 +231,4 @@ def is_better_in_torch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     if name in ("norm", "linalg_norm", "linalg_vector_norm"):  # a count, to which torch gives no gradient
         order = args[1] if args[1:] else kwargs.get("p", kwargs.get("ord"))
         return isinstance(order, int | float) and not order and not has_pairs((args, kwargs))
-    return name == "to" and not args[0].ndim
+    return False

@@ -178,8 +178,8 @@ def is_long(roots: Sequence[Node], elements: int, depth: int) -> bool:
     return _is_long(_levels(nodes, _shared(nodes, roots, elements), elements), depth)
 
 
-def is_simple(roots: Sequence[Node], elements: int) -> bool:
-    """Whether it is known to be short, with no new chain of scalings and no stencil.
+def is_simple(roots: Sequence[Node], *limits: int) -> bool:
+    """Whether it is short, with no new chain of scalings and no stencil, by each limit of elements.
 
     To find out takes longer than to run most such graphs, and each layer and step of a model has the same.
     """
@@ -193,14 +193,15 @@ def is_simple(roots: Sequence[Node], elements: int) -> bool:
         if x.kind == "input"
     ]
     modes = torch.is_grad_enabled(), torch_internals.in_transform(), torch_internals.in_forward_mode()
-    key = steps_of(positions), tuple(map(positions.get, roots)), tuple(inputs), elements, modes
+    key = steps_of(positions), tuple(map(positions.get, roots)), tuple(inputs), limits, modes
     if (answer := _simple.get(key)) is None:
         if len(_simple) >= MAX_KNOWN:
             _simple.clear()
-        answer = _simple[key] = not (
+        answer = _simple[key] = not any(
             is_long(roots, elements, MAX_DEPTH)
             or scalings.chains(roots, elements, (), ())
             or stencils.has_many_routes(roots, elements)
+            for elements in set(limits)
         )
     return answer
 
@@ -225,6 +226,12 @@ def searches_in(roots: Iterable[Node]) -> set[Hashable]:
         elif node.kind == "topk":
             found.add((node.record(TopK)._replace(part="values"), node.operands, node.shape))
     return found
+
+
+def is_extreme(node: Node) -> bool:
+    """Whether any search could find it."""
+    source = node.under(*_VIEWS)
+    return source.kind == "topk" or (source.kind in _REDUCTIONS and source.attr.name in ("max", "min"))
 
 
 def is_found_by(searches: Collection[Hashable], node: Node, elements: int) -> bool:
@@ -286,7 +293,9 @@ def _grouped(
     for node, level in levels.items():
         if node.kind == "input" or not with_data.isdisjoint(node.operands):
             with_data.add(node)
-        generation = max([generations.get(x, 0) for x in node.operands], default=0) if generations else 0
+        generation = 0
+        for operand in node.operands if generations else ():
+            generation = max(generation, generations.get(operand, 0))
         is_watched = node in watched
         if generation or is_watched:
             generations[node] = generation + is_watched

@@ -32,7 +32,15 @@ from lazyops._frontends.fuse import (
     vmapped,
     writes,
 )
-from lazyops._frontends.fuse.deferred import Deferred, Function, mapped, needs_gradient, root_of, tensors_in
+from lazyops._frontends.fuse.deferred import (
+    Deferred,
+    Function,
+    mapped,
+    needs_gradient,
+    operands_in,
+    root_of,
+    tensors_in,
+)
 from lazyops._frontends.fuse.outcome import Outcome
 from lazyops._frontends.fuse.values import Values
 from lazyops._frontends.methods.scans import Scannable
@@ -232,7 +240,8 @@ class Trace(TorchFunctionMode):
             if not self._busy:
                 return self._in_transform(name, function, args, kwargs)
             return self.in_torch(name, function, args, kwargs, _OUTSIDE)
-        if not (self.loops and self.loops.is_in_torch) and self._between.takes(name, args, kwargs):
+        is_step = name in between.NAMES and not (self.loops and self.loops.is_in_torch)
+        if is_step and self._between.takes(name, args, kwargs):
             return (
                 self.in_torch(name, function, args, kwargs)
                 if Deferred in types
@@ -266,7 +275,7 @@ class Trace(TorchFunctionMode):
                 if name == "data":  # unlike `detach`, it keeps its writes from autograd
                     result.view_of = result.view_of._replace(of_tensor=operator.attrgetter("data"))
                 return result
-        if routes.only_views(name, args) and not _hides_hooks(name, args[0]):
+        if name in routes.MAY_ONLY_VIEW and routes.only_views(name, args) and not _hides_hooks(name, args[0]):
             if Deferred not in types:
                 if self.loops is not None:
                     self.loops.note_view(name, function, args, kwargs)
@@ -337,19 +346,18 @@ class Trace(TorchFunctionMode):
     def _built(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
         """Or in torch, where there is no such formula or torch is quicker."""
         before = self.evaluations, len(self.seeds)
-        try:
-            with torch_internals.without_torch_functions():
+        with torch_internals.without_torch_functions():
+            try:
                 result = building.as_formula(self.values, name, function, args, kwargs)
-        except _REFUSALS as refusal:
-            if isinstance(refusal, MISTAKES) and self.values.has_pairs((args, kwargs)):
-                if isinstance(refusal, TypeError) and name in routes.OPERATORS:
-                    raise unsupported(str(refusal)) from None
-                raise
-            reason = str(refusal)
-            if not isinstance(refusal, Unsupported):
-                reason = f"it refuses these arguments ({reason})".replace(Scannable.__name__, "Tensor")
-        else:
-            with torch_internals.without_torch_functions():
+            except _REFUSALS as refusal:
+                if isinstance(refusal, MISTAKES) and self.values.has_pairs((args, kwargs)):
+                    if isinstance(refusal, TypeError) and name in routes.OPERATORS:
+                        raise unsupported(str(refusal)) from None
+                    raise
+                reason = str(refusal)
+                if not isinstance(refusal, Unsupported):
+                    reason = f"it refuses these arguments ({reason})".replace(Scannable.__name__, "Tensor")
+            else:
                 if self.loops is not None:
                     is_repeatable = self._is_pure and self.views is not None and not self.evaluations
                     is_certain = (self.evaluations, len(self.seeds)) == before
@@ -360,7 +368,7 @@ class Trace(TorchFunctionMode):
                 if name in attempts.MAY_RAISE:
                     value = args[0] if name == "__setitem__" else result
                     attempts.raise_errors_now(self.values, name, value, Trace.record.__code__)
-            return result
+                return result
         if self.loops is not None:
             self.loops.before_torch(name, function, args, kwargs)
         return self.in_torch(name, function, args, kwargs, reason)
@@ -384,7 +392,7 @@ class Trace(TorchFunctionMode):
         was_busy, self._busy, self.views = self._busy, True, None
         try:
             with torch_internals.without_torch_functions():
-                operands = tensors_in((args, kwargs))
+                operands = operands_in(args, kwargs)
                 is_layer = self._between.note_layer(operands)
                 if self.loops is not None:
                     self.loops.note_torch(name, args, kwargs)
@@ -395,7 +403,7 @@ class Trace(TorchFunctionMode):
                 copies = self._with_memory(name, operands, args, kwargs, reason)
                 if copies:
                     args, kwargs = mapped((args, kwargs), Deferred, lambda value: copies[id(value)])
-                versions = list(map(torch_internals.version_of, copies.values()))
+                versions = list(map(torch_internals.version_of, copies.values())) if copies else None
                 self._before_writes(name, args, kwargs, reason)
             # A checkpoint would run the code again unfused, and find other tensors saved than it expects.
             with self.values.outside_checkpoints(), _WATCHER.paused():

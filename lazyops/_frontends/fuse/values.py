@@ -109,7 +109,8 @@ class Values:
     def alive(self) -> list[Deferred]:
         """Those that are in use and have no memory."""
         values = [value for made in self._formulas if isinstance(value := made(), Deferred)]
-        self._formulas = list(map(weakref.ref, values))
+        if len(values) < len(self._formulas):
+            self._formulas = list(map(weakref.ref, values))
         return values
 
     def node_of(self, tensor: torch.Tensor, records: bool = True) -> Node:
@@ -118,7 +119,7 @@ class Values:
             return self.inputs.leaf(tensor)
         if tensor.view_of is not None:
             self._follow_base(tensor)
-        return _as_seen(tensor, records)
+        return tensor.node if tensor.records else _as_seen(tensor, records)
 
     def _follow_base(self, value: Deferred) -> None:
         for view in views_above(value):
@@ -238,8 +239,7 @@ class Values:
     ) -> stages.Tensors:
         """Without a limit, the roots' inputs set it."""
         own = self._stage_elements(roots)
-        limits = {own, limit or own}
-        if not self._folded and not self._collects and all(stages.is_simple(roots, x) for x in limits):
+        if not self._folded and not self._collects and stages.is_simple(roots, own, limit or own):
             return stages.in_simple_stages(roots, limit or own, used_later, watched)
         cuts = self._cuts(roots, roots)  # which may change the graph
         return stages.in_stages(roots, limit or self._stage_elements(roots), used_later, watched, cuts)
@@ -381,23 +381,25 @@ class Values:
 
     def _on_the_way(self, roots: Collection[Node], limit: int = 0) -> tuple[list[Deferred], list[Deferred]]:
         """The values under the roots whose gradient may yet be asked for: those to store, and the larger."""
-        if not limit:
-            largest = self._largest_for(roots)
-            limit = max(STAGE_RATIO * largest, min(SIZE_RATIO * largest, MAX_WATCHED_ELEMENTS), SIZE_FLOOR)
         nodes = walk(roots)
         for leaf in nodes:
             if isinstance(leaf, Leaf):
                 leaf.require_unchanged()
-        used, small, large = stages.operands_of(nodes), list[Deferred](), list[Deferred]()
-        for value in self.alive():
-            if value.needs_gradient and value.node in used:
-                root = root_of(value)
-                is_large = isinstance(root, Deferred) and not self._is_storable(root.node, limit)
-                (large if is_large else small).append(value)
-        views = [value for value in small if value.view_of]
-        self._store_early([root for root in map(root_of, views) if isinstance(root, Deferred)])
-        for view in views:
-            self.take_view(view)
+        used = stages.operands_of(nodes)
+        if not (passed := [x for x in self.alive() if x.needs_gradient and x.node in used]):
+            return [], []
+        if not limit:
+            largest = self._largest_for(roots)
+            limit = max(STAGE_RATIO * largest, min(SIZE_RATIO * largest, MAX_WATCHED_ELEMENTS), SIZE_FLOOR)
+        small, large = list[Deferred](), list[Deferred]()
+        for value in passed:
+            root = root_of(value)
+            is_large = isinstance(root, Deferred) and not self._is_storable(root.node, limit)
+            (large if is_large else small).append(value)
+        if views := [value for value in small if value.view_of]:
+            self._store_early([root for root in map(root_of, views) if isinstance(root, Deferred)])
+            for view in views:
+                self.take_view(view)
         return [x for x in small if isinstance(x, Deferred) and x.view_of is None], large
 
     def _is_storable(self, node: Node, limit: int) -> bool:
@@ -412,10 +414,11 @@ class Values:
     def _store_early(self, values: list[Deferred]) -> dict[int, torch.Tensor]:
         if not values:
             return {}
-        searches = stages.searches_in(self.node_of(value, records=False) for value in values)
-        limit = self._stage_elements(value.node for value in values)
-        others = self.alive() if searches else ()
-        found = [x for x in others if x.view_of is None and stages.is_found_by(searches, x.node, limit)]
+        given = [self.node_of(value, records=False) for value in values]
+        limit = self._stage_elements(given)
+        if found := [x for x in self.alive() if x.view_of is None and stages.is_extreme(x.node)]:
+            searches = stages.searches_in(given)
+            found = [x for x in found if stages.is_found_by(searches, x.node, limit)]
         roots = {self.node_of(value, records=False) for value in (*values, *found)}
         passed, large = self._on_the_way(roots)
         deferred.bypass(x for x in large if isinstance(x, Deferred) and x.node not in roots)

@@ -49,13 +49,13 @@ def written_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     """What a call writes to, if anything."""
     if kwargs and kwargs.get("out") is not None:
         return kwargs["out"]
-    if _writes_by_name(name) or (kwargs and kwargs.get("inplace")):
+    if writes_by_name(name) or (kwargs and kwargs.get("inplace")):
         return args[0] if args else next(iter(kwargs.values()), None)
     return None
 
 
 @functools.lru_cache(maxsize=4096)
-def _writes_by_name(name: str) -> bool:
+def writes_by_name(name: str) -> bool:
     base = name.removesuffix(".Tensor").removesuffix(".default")
     is_marked = base[-1] == "=" or (base[-1] == "_" and base[-2] != "_") or name in _IN_PLACE_OPERATORS
     return is_marked or name == "__setitem__" or name in HANDING_OUT_MEMORY
