@@ -184,7 +184,7 @@ class _Reader:
 
     def steps(self, forms: Sequence[Any], kept: set[int] | None) -> list[_Step]:
         """Without `kept`, all values are."""
-        steps, last, before = [], dict[int, _Step](), self._used
+        steps, last, before = list[_Step](), dict[int, _Step](), self._used
         for form in forms:
             self._used = set()
             if "checkpoint" in form:

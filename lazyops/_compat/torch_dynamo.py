@@ -85,6 +85,22 @@ def _list_held_tensors(context: Any) -> None:
             names["result"].visit(visit, pending.pop(), seen)
 
 
+class WithOwnGraphs:
+    """Dynamo limits the graphs of each code object, and all callable objects share one unless they say so."""
+
+    @property
+    def _torchdynamo_wrapper_id(self) -> int:
+        return id(self)
+
+    @property
+    def _torchdynamo_orig_callable(self: Any) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs)
+
+        call.__code__ = vars(self).setdefault("_dynamo_code", call.__code__.replace())
+        return call
+
+
 class _HiddenGet:
     def __init__(self, get: Callable[..., Any]) -> None:
         self._get = get

@@ -294,6 +294,15 @@ class TestOnAnyBackend:
         monkeypatch.setattr(draws.Draws, "borrow_default", lambda *args: pytest.fail("it was borrowed"))
         assert not torch.equal(fast(*inputs), first)
 
+    def test_many_fused_modules_and_functions_compile_in_one_process(self):
+        for power in range(10):
+            scope, inputs = {"gaps": gaps}, points(5, 6)
+            exec(f"def dense(x, y): return (gaps(x, y) ** {power}).sum(1)", scope)
+            dense = scope["dense"]
+            module = type("Powers", (nn.Module,), {"forward": staticmethod(dense)})()
+            for fused in map(lazyops.fuse, (module, dense)):
+                assert_close(torch.compile(fused, fullgraph=True, backend="eager")(*inputs), dense(*inputs))
+
     def test_a_lazy_tensor_comes_from_outside(self):
         fast = compiled(lambda pairs, y: pairs.exp() @ y)
         assert_same(lambda x, y: fast(-LazyTensor(x)[:, None].sqdist(y), y), smoothed)

@@ -76,7 +76,7 @@ def _quantile(x: Tensor, q: Any, dim: Any = None, keepdim: bool = False, interpo
 
 def _of_blocks(row_offsets: Any, column_offsets: Any, keep: Any) -> Tensor:
     ends = (x[-1] for x in (row_offsets, row_offsets if column_offsets is None else column_offsets))
-    shape = [end.item() if isinstance(end, Tensor) else end for end in ends]
+    shape: list[Any] = [end.item() if isinstance(end, Tensor) else end for end in ends]
     return torch.empty(shape, dtype=torch.bool, device=getattr(row_offsets, "device", None))
 
 
