@@ -253,7 +253,7 @@ def first(
     if is_lazy:
         result._form, result._leaves = Form(calls, result._node), open_
         _learn(forms[0] if forms else _of_leaves, key, result._form)
-    elif operation.name:
+    elif operation.name and isinstance(items_of(result)[0], Tensor):
         _learn_evaluation(operation, args, kwargs, key, open_)
     return result
 
