@@ -37,6 +37,9 @@ def data():
         lambda x, y, v: torch.exp(x[:, :1] - LazyTensor(v)).topk(2).indices,
         lambda x, y, v: lazyops.where(lazyops.arange(9) > 3, v, 0.0).cumsum(0),
         lambda x, y, v: (LazyTensor(x) > 0).nonzero(),
+        lambda x, y, v: (LazyTensor(x) > 0).nonzero(as_tuple=True)[1],
+        lambda x, y, v: torch.sum(LazyTensor(x)[(v > 0).long(), 1:], 0, keepdim=True),
+        lambda x, y, v: LazyTensor(x)[(v > 0).long()].sum(1),
         lambda x, y, v: ((t := LazyTensor(x).exp()) / t.shape[0] + len(t)).sum(t.ndim - 1),
     ],
 )
@@ -45,6 +48,15 @@ def test_a_repeated_expression_builds_no_node(target, function, monkeypatch):
     expected, *_ = [function(*inputs) for _ in range(WARM)]
     monkeypatch.setattr(Node, "__init__", lambda *args, **kwargs: pytest.fail("a node was built"))
     assert torch.equal(function(*inputs), expected)
+
+
+def test_arrays_and_complex_numbers():
+    for rate in [0.5] * WARM + [0.0, 2.0]:
+        x, _, v = data()
+        found = (LazyTensor(x.numpy())[:, :1] * v.numpy() * 1j * rate).exp().sum(1)
+        assert_close(found, (x[:, :1] * v * 1j * rate).exp().sum(1))
+        with pytest.warns(UserWarning, match="discards the imaginary part"):
+            assert_close(LazyTensor(found).double().sum(), found.real.sum())
 
 
 def test_floats_are_open_and_other_numbers_are_told_apart():
@@ -118,7 +130,15 @@ UNARY += [
     "({} > c).to(x.dtype)",
 ]
 BINARY = ["{} + {}", "{} * {}", "{} - {}", "{}.maximum({})"]
-ENDS = ["{}.sum(k)", "{}.amax(k, keepdim=True)", "{} @ y", "{}.cumsum(k)", "{}.logsumexp(dim=k)"]
+UNARY += ["{}[torch.tensor([k, 3, 1, 1])]"]
+ENDS = [
+    "torch.mean({}, k)",
+    "{}.sum(k)",
+    "{}.amax(k, keepdim=True)",
+    "{} @ y",
+    "{}.cumsum(k)",
+    "{}.logsumexp(dim=k)",
+]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -38,6 +38,9 @@ _REPEATABLE = {*vars(Expression), *vars(Reducible), *vars(Scannable), *_VIEWS.sp
 _REPEATABLE -= {"sort", "argsort", "argwhere"}
 
 
+_REDUCTIONS = {"sum", "mean", "logsumexp", "amax", "amin", "argmax", "argmin", "any", "all", "cumsum"}
+
+
 def _of_layout(name: str, build: Callable[..., Any]) -> Callable[..., Any]:
     @torch_dynamo.entry_point
     def called(self: Remembered, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +96,9 @@ def _dispatch(kind: type[Any], function: Callable[..., Any], /, *args: Any, **kw
 def _operation(kind: Any, function: Callable[..., Any]) -> tuple[Operation, bool]:
     """And whether it can be repeated."""
     operation = Operation(None, functools.partial(_dispatch, kind, function), function)
-    return operation, torch_functions.name_of(function) in _REPEATABLE & vars(Expression).keys()
+    name = torch_functions.name_of(function)
+    is_method = name in _REDUCTIONS and name == function.__name__ and name not in torch_functions.SPELLINGS
+    return operation, is_method or name in _REPEATABLE & vars(Expression).keys()
 
 
 @torch_dynamo.run_while_tracing

@@ -84,7 +84,8 @@ def _unbuilt_operands(lazy: Remembered) -> list[Remembered]:
 
 
 def _build(root: Remembered) -> Node:
-    for lazy in traversal.post_order([root], _unbuilt_operands):
+    is_leaf = root._call is not None and root._call[0] is LEAF
+    for lazy in (root,) if is_leaf else traversal.post_order([root], _unbuilt_operands):
         assert lazy._call is not None
         operation, args, kwargs = lazy._call
         if operation is LEAF and lazy._form is not NO_FORM:  # as the tensor was when it was wrapped

@@ -5,9 +5,11 @@ The key of a call holds all that its graph depends on. Only operations that read
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -27,6 +29,7 @@ from lazyops._evaluation.replays import Replay
 from lazyops._frontends.lazy_calls import traced
 from lazyops._frontends.lazy_calls.remembered import LEAF, NO_FORM, PART, Form, Operation, Remembered
 from lazyops._graph import Node, flatten, leaves, reductions
+from lazyops._graph.elementwise import is_inexact
 from lazyops._graph.expression import node_of
 
 MAX_FORMS = 4096
@@ -74,8 +77,10 @@ def wrap(lazy: Remembered, data: Any) -> None:
         lazy._built, lazy._call, lazy._form, lazy._leaves = data._built, data._call, data._form, data._leaves
     elif is_traced():
         traced.wrap(lazy, data)
+    elif type((node := node_of(data)).data) in _TENSORS and isinstance(data, np.ndarray):
+        wrap(lazy, node.data)  # which shares the array's memory
     else:
-        lazy._node = node_of(data)
+        lazy._node = node
     return None
 
 
@@ -83,6 +88,13 @@ def _form_of(tensor: Tensor) -> Form:
     form = Form(0, leaves.from_tensor(tensor))
     _learn(_of_leaves, (tensor.shape, tensor.dtype, tensor.device, tensor.layout), form)
     return form
+
+
+def _is_operand(item: Any) -> bool:
+    """Whether it is surely data, and not a number or some sizes."""
+    if type(item) is np.ndarray:
+        return bool(item.ndim) and item.dtype.kind in "fcb"
+    return type(item) in _TENSORS and bool(item.ndim) and (item.is_floating_point() or item.numel() > 1)
 
 
 def _described(items: Sequence[Any], key: list[Any], open_: list[Any], kind: type[Any]) -> list[Any] | None:
@@ -107,12 +119,14 @@ def _described(items: Sequence[Any], key: list[Any], open_: list[Any], kind: typ
             item = tuple(inner)
         elif own is float:
             key.append((float, item.hex()))
+        elif own is complex:
+            key.append((complex, item.real.hex(), item.imag.hex()))
         elif own in _PLAIN or (own is torch.device and (item.index is not None or item.type == "cpu")):
             if own is str and item.startswith("cuda"):  # which means the current one
                 return None
             key.append((own, item))
         else:
-            if own in _TENSORS and item.ndim:  # one with no dimensions may be read as a number
+            if _is_operand(item):
                 wrap(lazy := _new(kind), item)
                 item = lazy
             if not isinstance(item, Remembered) or item._form is NO_FORM:
@@ -138,6 +152,15 @@ def _subscript_key(items: Any) -> Hashable:
     return tuple(key)
 
 
+def _has_only_indices(items: Any) -> bool:
+    """Beside basic subscripts. A mask is read at once, and a lone LazyTensor picks along the last axis."""
+    return all(
+        type(item) in (int, slice, type(None), type(...))
+        or (type(item) is Tensor and item.dtype is torch.int64)
+        for item in (items if type(items) is tuple else (items,))
+    )
+
+
 def method(name: str, build: Callable[..., Any], can_repeat: bool) -> Callable[..., Any]:
     """`can_repeat` says that it reads no data, and takes a LazyTensor wherever it takes a tensor."""
     operation, opens_floats = Operation(f"LazyTensor.{name}", build), name in _ARITHMETIC
@@ -149,13 +172,16 @@ def method(name: str, build: Callable[..., Any], can_repeat: bool) -> Callable[.
             return traced.call(type(self), operation, (self, *args), kwargs)
         key: Hashable = name
         open_ = self._leaves
-        if kwargs or len(args) > 1:
+        if self._form is NO_FORM:
+            key = None
+        elif kwargs or len(args) > 1:
             key, args, open_ = _general_key(name, self, args, kwargs) if can_repeat else (None, args, ())
         elif args:
             other = args[0]
             kind = type(other)
             if is_subscript:
-                key = _subscript_key(other)
+                if (key := _subscript_key(other)) is None and _has_only_indices(other):
+                    key, args, open_ = _general_key(name, self, (other if kind is tuple else (other,),), {})
             elif kind is type(self):
                 key, open_ = (name, other._form), open_ + other._leaves
             elif kind is int:
@@ -163,7 +189,7 @@ def method(name: str, build: Callable[..., Any], can_repeat: bool) -> Callable[.
             elif opens_floats and kind is float and abs(other) < _LARGEST_OPEN_FLOAT:
                 # A new object, by which its scalar is found among the others.
                 key, open_ = (name, float), open_ + (args := (other * 1.0,))
-            elif can_repeat and kind in _TENSORS and (is_operator or other.ndim):
+            elif can_repeat and kind in _TENSORS and (is_operator or _is_operand(other)):
                 wrap(lazy := _new(type(self)), other)
                 key, args, open_ = (name, lazy._form), (lazy,), open_ + lazy._leaves
             else:
@@ -211,8 +237,9 @@ def function(
     ):
         key = (*described, *kwargs) if len(args) == 1 else None
         known = _of_leaves.get(key)
-    if key is None or known is None:
-        return first(kind, operation, args, kwargs, key, open_)
+    if key is None or type(known) is not Form:
+        found = _repeated(known, open_) if key is not None and known else None
+        return first(kind, operation, args, kwargs, key, open_) if found is None else found
     result = _new(kind)
     result._built, result._call, result._form, result._leaves = None, (operation, args, kwargs), known, open_
     return result
@@ -253,7 +280,7 @@ def first(
     if is_lazy:
         result._form, result._leaves = Form(calls, result._node), open_
         _learn(forms[0] if forms else _of_leaves, key, result._form)
-    elif operation.name and isinstance(items_of(result)[0], Tensor):
+    elif isinstance(items_of(result)[0], Tensor):
         _learn_evaluation(operation, args, kwargs, key, open_)
     return result
 
@@ -262,10 +289,15 @@ def _is_certain(forms: Sequence[Form], items: Sequence[Any], result: Any) -> boo
     """Whether the default dtype and autocast had no say in it, and it gave no warning of complex numbers."""
     values = (x._node if isinstance(x, Remembered) else x for x in (*items, *items_of(result)))
     dtypes = {each.dtype for each in values if isinstance(each, Node | Tensor)}
-    floats = {dtype for dtype in dtypes if dtype.is_floating_point}
-    if any(dtype.is_complex for dtype in dtypes) or result is NotImplemented or (floats and in_autocast()):
+    floats = {dtype for dtype in dtypes if is_inexact(dtype)}
+    is_cast = isinstance(result, Remembered) and result._node.op == "cast"
+    if (
+        (is_cast and any(x.is_complex for x in dtypes))
+        or result is NotImplemented
+        or (floats and in_autocast())
+    ):
         return False
-    is_chosen = any(form.like.dtype.is_floating_point for form in forms) or torch.dtype in map(type, items)
+    is_chosen = any(is_inexact(form.like.dtype) for form in forms) or torch.dtype in map(type, items)
     return is_chosen or not (floats or float in map(type, items))
 
 
@@ -278,8 +310,8 @@ class _Known(NamedTuple):
     same: list[tuple[int, int]]
     # For each of the replay's numbers that is open, its place and its slot.
     numbers: list[tuple[int, int]]
-    # The subscript that puts back the reduced axes.
-    kept: tuple[Any, ...] | None
+    # What is done to each result, as to put back the reduced axes.
+    finish: Callable[[Tensor], Any] | None
 
 
 def _is_plain_call() -> bool:
@@ -295,7 +327,7 @@ def _repeated(layouts: Sequence[_Known], open_: Sequence[Any]) -> Any:
             return _repeated(layouts, open_)
     if not _is_plain_call():
         return None
-    for replay, tensors, records, same, numbers, kept in layouts:
+    for replay, tensors, records, same, numbers, finish in layouts:
         if records is not _is_grad_enabled() or (same and any(open_[a] is not open_[b] for a, b in same)):
             continue
         for slot, layout in tensors:
@@ -309,22 +341,25 @@ def _repeated(layouts: Sequence[_Known], open_: Sequence[Any]) -> Any:
                 for place, slot in numbers:
                     scalars[place] = open_[slot]
             result = replay.run(open_, scalars)
-            if kept is None:
+            if finish is None:
                 return result
-            return result[kept] if replay.container is None else replay.container([x[kept] for x in result])
+            return finish(result) if replay.container is None else replay.container(list(map(finish, result)))
     return None
 
 
 def _roots(
     operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any, list[Node], Any]:
-    """The lazy form of an evaluation, its nodes, and the subscript that `keepdim` applies to them."""
+    """The lazy form of an evaluation, its nodes, and what is then done to their tensors."""
     owner = args[0]
     match operation.name:
         case "LazyTensor.materialize":
             return owner, [owner._node], None
         case "LazyTensor.nonzero":
-            return owner, [reductions.nonzero(owner._node)], None
+            columns = operator.methodcaller("unbind", 1) if kwargs.get("as_tuple") else None
+            return owner, [reductions.nonzero(owner._node)], columns
+        case None:
+            lazy = getattr(owner, operation.function.__name__)(*args[1:], **kwargs, lazy=True)
         case "LazyTensor.__matmul__" | "LazyTensor.__rmatmul__":
             left, right = args if operation.name.endswith("__matmul__") else args[::-1]
             lazy = left.matmul(right, lazy=True)
@@ -335,7 +370,7 @@ def _roots(
     if reduction is None or not (reduction.keepdim and reduction.axes):
         return lazy, nodes, None
     kept = tuple(None if axis in reduction.axes else slice(None) for axis in range(len(nodes[0].shape)))
-    return lazy, [node.operands[0] for node in nodes], kept
+    return lazy, [node.operands[0] for node in nodes], operator.itemgetter(kept)
 
 
 def _learn_evaluation(
@@ -345,10 +380,10 @@ def _learn_evaluation(
     form = args[0]._form
     if (layouts := form.get(key)) is None:
         return _learn(form, key, [])
-    is_reshaped = operation.name == "LazyTensor.nonzero" and (kwargs or not args[0]._node.shape)
+    is_reshaped = operation.name == "LazyTensor.nonzero" and not args[0]._node.shape
     if len(layouts) >= MAX_LAYOUTS or is_reshaped or not _is_plain_call():
         return None
-    lazy, roots, kept = _roots(operation, args, kwargs)
+    lazy, roots, finish = _roots(operation, args, kwargs)
     flat, inputs, scalars = flatten(roots)
     slots = {id(each): slot for slot, each in reversed(list(enumerate(open_)))}
     floats = {id(each) for each in open_ if type(each) is float}
@@ -365,7 +400,7 @@ def _learn_evaluation(
                 _is_grad_enabled(),
                 [(slot, slots[id(x)]) for slot, x in enumerate(open_) if slots[id(x)] != slot],
                 [(place, slots[id(x)]) for place, x in enumerate(scalars) if id(x) in floats],
-                kept,
+                finish,
             )
         )
     return None
