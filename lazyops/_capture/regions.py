@@ -7,7 +7,6 @@ custom autograd function is left to the tracer, as an eager call leaves it to to
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -20,7 +19,7 @@ from lazyops._capture.functions import Function
 from lazyops._capture.program import flattened
 from lazyops._capture.recorder import Body, Recorder, Step, Unrecordable, Value, mapped
 from lazyops._compat import torch_internals, torch_tracers
-from lazyops._errors import unsupported, users_stack_level
+from lazyops._errors import unsupported
 
 # A value is taken to be pairwise beyond this many times the largest input. So is a large square, since an
 # embedding may be larger than a model's scores.
@@ -158,7 +157,7 @@ class _Left(Tensor):
         raise unsupported("a traced fused function has kept this value without returning it. Return it")
 
 
-def _recorded(
+def _run(
     function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], fixes_floats: bool = False
 ) -> tuple[Recorder, Any]:
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -172,34 +171,36 @@ def _recorded(
     except GuardOnDataDependentSymNode:
         if fixes_floats or not isinstance(function, torch.fx.GraphModule):
             raise
-    return _recorded(function, args, kwargs, fixes_floats=True)  # Python needs one, as `math.exp` does
+    return _run(function, args, kwargs, fixes_floats=True)  # Python needs one, as `math.exp` does
+
+
+def recorded(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], is_fused: bool) -> Any:
+    """The function's result, for the tracer that is running. It may raise `Unrecordable`."""
+    if recorder.current():
+        return function(*args, **kwargs)
+    if isinstance(function, torch.fx.GraphModule):
+        if torch_tracers.has_transform(function):
+            raise Unrecordable("a torch.func transform")
+        torch_tracers.respell_data(function)
+    if torch_internals.in_transform():
+        raise Unrecordable("a torch.func transform around it")
+    recording, returned = _run(function, args, kwargs)
+    items, rebuild = torch_tracers.leaves_of(returned)
+    items = [recording.known(each) or each for each in items]
+    region = _Region(recording, is_fused)
+    region.emit(recording.steps, dict.fromkeys(each for each in items if isinstance(each, Value)))
+    result = rebuild(list(map(region.outer, items)))
+    for value in (each for step in recording.steps for each in step.results):
+        if value and isinstance(value.fake, Tensor):
+            value.fake.__class__ = _Left
+    return result
 
 
 def captured(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], is_fused: bool) -> Any:
-    """The function's result, for the tracer that is running."""
-    if recorder.current():
-        return function(*args, **kwargs)
+    """As `recorded`, with an error for the user."""
     try:
-        if isinstance(function, torch.fx.GraphModule):
-            if torch_tracers.has_transform(function):
-                raise Unrecordable("a torch.func transform")
-            torch_tracers.respell_data(function)
-        if torch_internals.in_transform():
-            raise Unrecordable("a torch.func transform around it")
-        recording, returned = _recorded(function, args, kwargs)
-        items, rebuild = torch_tracers.leaves_of(returned)
-        items = [recording.known(each) or each for each in items]
-        region = _Region(recording, is_fused)
-        region.emit(recording.steps, dict.fromkeys(each for each in items if isinstance(each, Value)))
-        result = rebuild(list(map(region.outer, items)))
-        for value in (each for step in recording.steps for each in step.results):
-            if value and isinstance(value.fake, Tensor):
-                value.fake.__class__ = _Left
-        return result
+        return recorded(function, args, kwargs, is_fused)
     except Unrecordable as obstacle:
-        if not isinstance(function, torch.fx.GraphModule):
-            raise unsupported(f"lazyops cannot be traced with {obstacle}") from None
-        # It is too late for Dynamo to break the graph.
-        message = f"torch.compile runs a fused function as plain torch, since it has {obstacle}"
-        warnings.warn(f"{message}; use torch.compiler.disable on it", stacklevel=users_stack_level())
-        return function(*args, **kwargs)
+        if recorder.current():
+            raise
+        raise unsupported(f"lazyops cannot be traced with {obstacle}") from None

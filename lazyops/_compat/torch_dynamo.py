@@ -46,6 +46,37 @@ def must_not_break() -> bool:
     return bool(InstructionTranslator.current_tx().one_graph)
 
 
+@run_while_tracing
+def call_site() -> str:
+    """Where Dynamo is. It is the same when Dynamo starts again."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    frame, places = InstructionTranslator.current_tx().output.current_tx, []
+    while frame is not None:
+        places.append(f"{id(frame.f_code)}:{frame.lineno}")
+        frame = frame.parent
+    return " ".join(places)
+
+
+def _log() -> Any:
+    """It lasts for all attempts to compile one frame."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().speculation_log
+
+
+@run_while_tracing
+def must_break(site: str) -> bool:
+    return site in vars(_log()).get("lazyops_breaks", ())
+
+
+def break_at(site: str, reason: str) -> None:
+    """For a backend, which learns of an obstacle after Dynamo has gone past it."""
+    vars(_log()).setdefault("lazyops_breaks", set()).add(site)
+    _log().clear()
+    compile_again(reason)
+
+
 def with_side_effects(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """In a subgraph, it may then change Python objects. The tensors that it leaves there must be returned."""
     return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(

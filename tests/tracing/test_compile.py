@@ -335,14 +335,13 @@ class TestOnAnyBackend:
         for transformed in (batched, slope):
             assert_same(compiled(transformed(function), fullgraph=False), transformed(smoothed), [(20, 30)])
 
-    def test_a_transform_inside_runs_as_plain_torch_and_warns(self):
+    def test_a_transform_inside_breaks_the_graph_and_stays_fused(self):
         def dense(x, y):
-            return torch.func.vmap(torch.sum)(smoothed(x, y))
+            return smoothed(x, torch.func.vmap(torch.sin)(y.detach()))
 
-        inputs = points(20, 30)
-        with pytest.warns(UserWarning, match="as plain torch"):
-            found = with_gradients(compiled(lazyops.fuse(dense)), inputs)
-        assert_close(found, with_gradients(dense, inputs))
+        fast, before = compiled(lazyops.fuse(dense), fullgraph=False), sum(lazyops.cache_info())
+        assert_same(fast, dense)
+        assert sum(lazyops.cache_info()) > before
 
     def test_pairs_are_not_stored_for_a_custom_function(self):
         class Same(torch.autograd.Function):

@@ -19,9 +19,11 @@ _replays = Replays()
 
 
 def under_dynamo(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if torch_dynamo.in_transform():
+    site = torch_dynamo.call_site()
+    if torch_dynamo.in_transform() or torch_dynamo.must_break(site):
         return torch.compiler.disable(_called)(function, *args, **kwargs)
-    return torch_dynamo.in_subgraph(_fused, _with_all_results, (function, args, kwargs), {})[0]
+    wrap = functools.partial(_fused, site)
+    return torch_dynamo.in_subgraph(wrap, _with_all_results, (function, args, kwargs), {})[0]
 
 
 def _with_all_results(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -50,13 +52,19 @@ def _note_left(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _fused(function: Function) -> Function:
-    return functools.partial(_called, function)
+def _fused(site: str, function: Function) -> Function:
+    def call(*args: Any) -> Any:
+        if not torch_modes.is_traced():
+            return _called(function, *args)
+        try:
+            return regions.recorded(function, args, {}, is_fused=True)
+        except recorder.Unrecordable as obstacle:
+            torch_dynamo.break_at(site, f"a fused function has {obstacle}")
+
+    return call
 
 
 def _called(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if torch_modes.is_traced():
-        return regions.captured(function, args, kwargs, is_fused=True)
     with torch_tracers.with_torch_functions():  # which Dynamo turns off around its graphs
         return function(*args, **kwargs) if trace.is_recording() else _replays.call(function, args, kwargs)
 

@@ -5,9 +5,8 @@ The key of a call holds all that its graph depends on. Only operations that read
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,30 +16,25 @@ from torch.compiler import is_dynamo_compiling
 from lazyops._capture.recorder import items_of
 from lazyops._compat.torch_dynamo import entry_point
 from lazyops._compat.torch_internals import (
-    has_function_modes,
     in_autocast,
-    in_transform,
-    without_torch_functions,
 )
-from lazyops._compat.torch_modes import has_foreign_function_modes, is_traced
-from lazyops._evaluation.evaluate import listeners
-from lazyops._evaluation.recording import Dense
-from lazyops._evaluation.replays import Replay
+from lazyops._compat.torch_modes import is_traced
 from lazyops._frontends.lazy_calls import traced
+from lazyops._frontends.lazy_calls.evaluations import learn, repeated
 from lazyops._frontends.lazy_calls.remembered import LEAF, NO_FORM, PART, Form, Operation, Remembered
-from lazyops._graph import Node, flatten, leaves, reductions
+from lazyops._graph import Node, leaves
 from lazyops._graph.elementwise import is_inexact
 from lazyops._graph.expression import node_of
 
 MAX_FORMS = 4096
-MAX_CALLS, MAX_LAYOUTS = 96, 8
+MAX_CALLS = 96
 
 _TENSORS = (Tensor, torch.nn.Parameter)
 _PLAIN = (str, bool, torch.dtype, type(...))
 _ARITHMETIC = {f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv") for side in ("", "r")}
 # Beyond it a float may become an infinity as its node is built.
 _LARGEST_OPEN_FLOAT = 1e38
-_new, _is_grad_enabled = object.__new__, torch.is_grad_enabled
+_new = object.__new__
 
 _of_leaves: dict[Hashable, Form] = {}
 # Those that have items. Forms refer to each other, so all are emptied together.
@@ -200,7 +194,7 @@ def method(name: str, build: Callable[..., Any], can_repeat: bool) -> Callable[.
             result._built, result._call, result._form = None, (operation, (self, *args), kwargs), known
             result._leaves = open_
             return result
-        if known is not None and (result := _repeated(known, open_)) is not None:
+        if known is not None and (result := repeated(known, open_)) is not None:
             return result
         return first(type(self), operation, (self, *args), kwargs, key if can_repeat else None, open_)
 
@@ -238,7 +232,7 @@ def function(
         key = (*described, *kwargs) if len(args) == 1 else None
         known = _of_leaves.get(key)
     if key is None or type(known) is not Form:
-        found = _repeated(known, open_) if key is not None and known else None
+        found = repeated(known, open_) if key is not None and known else None
         return first(kind, operation, args, kwargs, key, open_) if found is None else found
     result = _new(kind)
     result._built, result._call, result._form, result._leaves = None, (operation, args, kwargs), known, open_
@@ -281,7 +275,11 @@ def first(
         result._form, result._leaves = Form(calls, result._node), open_
         _learn(forms[0] if forms else _of_leaves, key, result._form)
     elif isinstance(items_of(result)[0], Tensor):
-        _learn_evaluation(operation, args, kwargs, key, open_)
+        # From its second time on, since to learn takes as long as to build.
+        if (layouts := forms[0].get(key)) is None:
+            _learn(forms[0], key, [])
+        else:
+            learn(layouts, operation, args, kwargs, open_)
     return result
 
 
@@ -299,108 +297,3 @@ def _is_certain(forms: Sequence[Form], items: Sequence[Any], result: Any) -> boo
         return False
     is_chosen = any(is_inexact(form.like.dtype) for form in forms) or torch.dtype in map(type, items)
     return is_chosen or not (floats or float in map(type, items))
-
-
-class _Known(NamedTuple):
-    replay: Replay
-    # For each tensor its slot, and how it was.
-    tensors: list[tuple[int, tuple[Any, ...]]]
-    records: bool
-    # The slots that held one object.
-    same: list[tuple[int, int]]
-    # For each of the replay's numbers that is open, its place and its slot.
-    numbers: list[tuple[int, int]]
-    # What is done to each result, as to put back the reduced axes.
-    finish: Callable[[Tensor], Any] | None
-
-
-def _is_plain_call() -> bool:
-    return not (in_transform() or listeners.get() or is_traced())
-
-
-def _repeated(layouts: Sequence[_Known], open_: Sequence[Any]) -> Any:
-    """None if no earlier call was like it."""
-    if has_function_modes():
-        if has_foreign_function_modes():
-            return None
-        with without_torch_functions():
-            return _repeated(layouts, open_)
-    if not _is_plain_call():
-        return None
-    for replay, tensors, records, same, numbers, finish in layouts:
-        if records is not _is_grad_enabled() or (same and any(open_[a] is not open_[b] for a, b in same)):
-            continue
-        for slot, layout in tensors:
-            x = open_[slot]
-            if (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) != layout:
-                break
-        else:
-            scalars = replay.numbers
-            if numbers:
-                scalars = scalars.copy()
-                for place, slot in numbers:
-                    scalars[place] = open_[slot]
-            result = replay.run(open_, scalars)
-            if finish is None:
-                return result
-            return finish(result) if replay.container is None else replay.container(list(map(finish, result)))
-    return None
-
-
-def _roots(
-    operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Any, list[Node], Any]:
-    """The lazy form of an evaluation, its nodes, and what is then done to their tensors."""
-    owner = args[0]
-    match operation.name:
-        case "LazyTensor.materialize":
-            return owner, [owner._node], None
-        case "LazyTensor.nonzero":
-            columns = operator.methodcaller("unbind", 1) if kwargs.get("as_tuple") else None
-            return owner, [reductions.nonzero(owner._node)], columns
-        case None:
-            lazy = getattr(owner, operation.function.__name__)(*args[1:], **kwargs, lazy=True)
-        case "LazyTensor.__matmul__" | "LazyTensor.__rmatmul__":
-            left, right = args if operation.name.endswith("__matmul__") else args[::-1]
-            lazy = left.matmul(right, lazy=True)
-        case _:
-            lazy = operation.build(*args, **{**kwargs, "lazy": True})
-    parts = lazy if isinstance(lazy, tuple) else [lazy]
-    nodes, (reduction, _) = [x._node for x in parts], getattr(parts[0], "_origin", (None, 0))
-    if reduction is None or not (reduction.keepdim and reduction.axes):
-        return lazy, nodes, None
-    kept = tuple(None if axis in reduction.axes else slice(None) for axis in range(len(nodes[0].shape)))
-    return lazy, [node.operands[0] for node in nodes], operator.itemgetter(kept)
-
-
-def _learn_evaluation(
-    operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any], key: Hashable, open_: Sequence[Any]
-) -> None:
-    """From its second time on, since to learn takes as long as to build."""
-    form = args[0]._form
-    if (layouts := form.get(key)) is None:
-        return _learn(form, key, [])
-    is_reshaped = operation.name == "LazyTensor.nonzero" and not args[0]._node.shape
-    if len(layouts) >= MAX_LAYOUTS or is_reshaped or not _is_plain_call():
-        return None
-    lazy, roots, finish = _roots(operation, args, kwargs)
-    flat, inputs, scalars = flatten(roots)
-    slots = {id(each): slot for slot, each in reversed(list(enumerate(open_)))}
-    floats = {id(each) for each in open_ if type(each) is float}
-    is_found = floats.issubset(map(id, scalars)) and all(id(leaf.data) in slots for leaf in inputs)
-    if is_found and (device := roots[0].device):  # or else it follows the default
-        container = getattr(type(lazy), "_make", None)
-        taken = [slots[id(leaf.data)] for leaf in inputs]
-        replay = Replay([], [], flat, taken, scalars, device, Dense(), container)
-        tensors = {slots[id(x)]: x for x in open_ if type(x) is not float}
-        layouts.append(
-            _Known(
-                replay,
-                [(k, (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)) for k, x in tensors.items()],
-                _is_grad_enabled(),
-                [(slot, slots[id(x)]) for slot, x in enumerate(open_) if slots[id(x)] != slot],
-                [(place, slots[id(x)]) for place, x in enumerate(scalars) if id(x) in floats],
-                finish,
-            )
-        )
-    return None
