@@ -51,7 +51,8 @@ def call_site() -> str:
     """Where Dynamo is. It is the same when Dynamo starts again."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    frame, places = InstructionTranslator.current_tx().output.current_tx, []
+    frame: Any = InstructionTranslator.current_tx().output.current_tx
+    places = []
     while frame is not None:
         places.append(f"{id(frame.f_code)}:{frame.lineno}")
         frame = frame.parent
