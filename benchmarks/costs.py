@@ -24,6 +24,8 @@ from lazyops._codegen.runtime import tuning
 from lazyops._evaluation import inspection
 
 MAX_ERROR, MAX_GAIN = 2, 1.15
+# The one with the least work on the host, which the model does not estimate.
+COLUMN = "lazyops"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -47,11 +49,6 @@ def estimated_milliseconds(key, backend, device):
     return 1000 * sum(seconds)
 
 
-def quickest_column(key):
-    """The one with the least work on the host, which the model does not estimate."""
-    return "fuse" if key.endswith("small-call") else "lazyops"
-
-
 def compile_rivals(key):
     """So that the tuner, which needs the device to itself, finds most of its trials in the cache."""
 
@@ -59,7 +56,7 @@ def compile_rivals(key):
         return tuning.search(trial, lambda old, new: 0)
 
     with mock.patch.object(tuning, "tuned", search_only), lazyops.options(tune=True):
-        measure.warm_up(key, quickest_column(key), DEVICE, 1)
+        measure.warm_up(key, COLUMN, DEVICE, 1)
 
 
 def timed(key):
@@ -67,7 +64,7 @@ def timed(key):
     times = {False: [], True: []}
     for tune in (False, True) * 3:
         with lazyops.options(tune=tune):
-            times[tune].append(measure.median_milliseconds(key, quickest_column(key), DEVICE))
+            times[tune].append(measure.median_milliseconds(key, COLUMN, DEVICE))
     return min(times[False]), min(times[True])
 
 
@@ -87,9 +84,7 @@ def main():
     for key in keys:
         device = torch.device("cpu") if arguments.recorded else DEVICE
         estimate = estimated_milliseconds(key, "triton" if is_gpu else "c", device)
-        measured, tuned = (
-            (recorded[key, quickest_column(key)]["milliseconds"], None) if arguments.recorded else timed(key)
-        )
+        measured, tuned = (recorded[key, COLUMN]["milliseconds"], None) if arguments.recorded else timed(key)
         errors.append(max(estimate / measured, measured / estimate))
         gains.append(measured / (tuned or measured))
         tuner = f"{tuned:>10.3g}{gains[-1]:>7.2f}" if tuned else ""

@@ -146,7 +146,7 @@ def test_each_unit_and_the_size_of_the_code_can_bound_a_kernel():
 @pytest.mark.parametrize("name", MAIN)
 def test_an_estimate_is_near_the_recorded_time(name):
     key = f"main/{name}"
-    recorded = results.read(results.STORED)[key, benchmark.quickest_column(key)]
+    recorded = results.read(results.STORED)[key, benchmark.COLUMN]
     assert recorded["setting"].startswith("NVIDIA H200")
     assert 0.5 < benchmark.estimated_milliseconds(key, "triton", CPU) / recorded["milliseconds"] < 2
 
