@@ -120,12 +120,11 @@ def _reached(
     starts: Collection[Value], paths: Sequence[tuple[set[Value], set[Value]]], written: set[Value]
 ) -> set[Value]:
     """All views of memory that is written to count as one value."""
-    found = set(starts)
+    found, roots = set(starts), {each.root for each in starts} & written
     for sources, targets in paths:
-        roots = {each.root for each in found} & written if written else ()
         if any(each in found or each.root in roots for each in sources):
             found |= targets
-    roots = {each.root for each in found} & written
+            roots |= {each.root for each in targets} & written
     return found | {x for sources, targets in paths for x in (*sources, *targets) if x.root in roots}
 
 

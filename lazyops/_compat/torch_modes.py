@@ -45,9 +45,13 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 
 def is_traced() -> bool:
     """Whether `torch.export`, `make_fx`, a compiler's backend or a mode of fake tensors is running."""
-    if _count_dispatch_modes():
-        return any(map(_C._get_dispatch_mode, _TRACING_MODES)) or bool(_is_before_dispatch())
-    return bool(_is_before_dispatch())
+    has_mode = _count_dispatch_modes() and any(map(_C._get_dispatch_mode, _TRACING_MODES))
+    return bool(has_mode or _is_before_dispatch())
+
+
+def has_any_tracer() -> bool:
+    """Dynamo, or one of those of `is_traced`."""
+    return torch.compiler.is_dynamo_compiling() or is_traced()
 
 
 def refuse_tracers() -> None:

@@ -65,7 +65,7 @@ class Kernel(Parametrised):
     @entry_point
     def __call__(self, x1: Any, x2: Any) -> Tensor:
         """The stored matrix, of shape (N, M)."""
-        if _is_traced():
+        if torch_modes.has_any_tracer():
             points = _operands.points("kernel", x1, x2)
             return _fused_matrix(self, *points, _operands.float_dtype(*points))
         return self.lazy(x1, x2).materialize()
@@ -85,7 +85,7 @@ class Kernel(Parametrised):
     def mmv(self, x1: Any, x2: Any, v: Any) -> Tensor:
         """K(x1, x2) v as a tensor, for `v` of shape (M,) or (M, k). The matrix is never stored."""
         x1, x2, v, _, dtype = _operands.operands("mmv", x1, x2, v)
-        if _is_traced():
+        if torch_modes.has_any_tracer():
             return _fused_product(self, x1, x2, v.to(dtype), transposes=False)
         return _times(self._summands(x1, x2, dtype), v.to(dtype))
 
@@ -93,7 +93,7 @@ class Kernel(Parametrised):
     def dmmv(self, x1: Any, x2: Any, v: Any, w: Any = None) -> Tensor:
         """Kᵀ(K v + w) for K = K(x1, x2), which need not be symmetric. `w` has the shape of K v."""
         x1, x2, v, w, dtype = _operands.operands("dmmv", x1, x2, v, w)
-        if _is_traced():
+        if torch_modes.has_any_tracer():
             inner = _fused_product(self, x1, x2, v.to(dtype), transposes=False)
             inner = inner if w is None else inner + w
             result = _fused_product(self, x1, x2, inner[..., None] if v.ndim == 1 else inner, transposes=True)
@@ -140,11 +140,6 @@ class Kernel(Parametrised):
         return set()
 
 
-def _is_traced() -> bool:
-    """A tracer takes no nodes, so it gets the same formulas as fused functions."""
-    return torch.compiler.is_dynamo_compiling() or torch_modes.is_traced()
-
-
 def _matrix(kernel: Kernel, x1: Tensor, x2: Tensor, dtype: torch.dtype) -> Tensor:
     x_i, y_j = x1.unsqueeze(-2).to(dtype), x2.unsqueeze(-3).to(dtype)
     matrix: Tensor = kernel.fn(x_i, y_j)
@@ -157,6 +152,7 @@ def _product(kernel: Kernel, x1: Tensor, x2: Tensor, v: Tensor, transposes: bool
     return (matrix.mT if transposes else matrix) @ v
 
 
+# A tracer takes no nodes, so it gets the same formulas as fused functions.
 _fused_matrix, _fused_product = Fused(_matrix), Fused(_product)
 
 

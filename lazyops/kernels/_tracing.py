@@ -50,7 +50,7 @@ class _KernelTrace(trace.Trace):
 
 
 def _shape_of_pairs(x_i: Tensor, y_j: Tensor) -> Shape:
-    if torch.compiler.is_dynamo_compiling() or torch_modes.is_traced():  # whose sizes may be symbols
+    if torch_modes.has_any_tracer():  # whose sizes may be symbols
         return torch.broadcast_shapes(x_i.shape[:-1], y_j.shape[:-1])
     batch = broadcast("kernel", [tuple(x_i.shape[:-3]), tuple(y_j.shape[:-3])])
     return (*batch, *broadcast("kernel", [tuple(x_i.shape[-3:-1]), tuple(y_j.shape[-3:-1])]))

@@ -12,7 +12,7 @@ from lazyops._capture import functions
 from lazyops._codegen.vocabulary import dtypes
 from lazyops._compat.numpy_inputs import tensor_of
 from lazyops._compat.torch_dynamo import entry_point
-from lazyops._compat.torch_modes import is_traced
+from lazyops._compat.torch_modes import has_any_tracer
 from lazyops._evaluation.inspection import BACKWARD, FORWARD, Launch, Request, Section
 from lazyops._frontends.lazy_calls import traced
 from lazyops._frontends.lazy_calls.remembered import Operation
@@ -63,8 +63,7 @@ class MatrixExp:
 
     @entry_point
     def __call__(self, a: Matrices) -> Tensor:
-        is_open = torch.compiler.is_dynamo_compiling() or is_traced()
-        result: Tensor = traced.call(LazyTensor, _OPERATION, (a,), {}) if is_open else _eagerly(a)
+        result: Tensor = traced.call(LazyTensor, _OPERATION, (a,), {}) if has_any_tracer() else _eagerly(a)
         return result
 
     def explain(

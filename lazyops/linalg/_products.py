@@ -7,13 +7,12 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from lazyops._capture import functions
 from lazyops._compat.numpy_inputs import Unshared
 from lazyops._compat.torch_dynamo import entry_point
 from lazyops._compat.torch_internals import in_autocast, recording_gradients
-from lazyops._compat.torch_modes import is_traced
+from lazyops._compat.torch_modes import has_any_tracer
 from lazyops._errors import DTypeError, ShapeError
 from lazyops._evaluation.inspection import Request, Section, requiring_gradient
 from lazyops._frontends.fuse import autocast, trace
@@ -47,7 +46,7 @@ class Product(Transparent):
     def __call__(self, a: Any, b: Any, *, lazy: bool) -> Tensor | LazyTensor: ...
     @entry_point
     def __call__(self, a: Any, b: Any, *, lazy: bool = False) -> Any:
-        if is_dynamo_compiling() or is_traced():
+        if has_any_tracer():
             return traced.call(LazyTensor, self._operation, (a, b), {"lazy": lazy})
         return self._eagerly(a, b, lazy=lazy)
 

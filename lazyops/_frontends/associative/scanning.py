@@ -14,7 +14,7 @@ from lazyops._codegen.vocabulary import Coordinate
 from lazyops._compat import torch_internals
 from lazyops._compat.numpy_inputs import taking_numpy_keywords
 from lazyops._compat.torch_dynamo import entry_point
-from lazyops._compat.torch_modes import is_traced
+from lazyops._compat.torch_modes import has_any_tracer
 from lazyops._errors import DeviceError, ShapeError
 from lazyops._evaluation.evaluate import evaluate
 from lazyops._frontends.associative import scalars, tracing
@@ -73,7 +73,7 @@ def associative_scan(
     accurate. With other functions, or with `precision="fast"`, only the carry between blocks is. In the
     gradient zero times anything is 0, so a NaN stays within its segment of a segmented scan.
     """
-    if torch.compiler.is_dynamo_compiling() or is_traced():
+    if has_any_tracer():
         items = xs if isinstance(xs, tuple | list) else [xs]
         if items and not lazy and all(isinstance(x, torch.Tensor) for x in items):
             return under_tracers.scan(combine, xs, dim, reverse)

@@ -9,11 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lazyops._compat.torch_internals import (
-    has_function_modes,
-    in_transform,
-    without_torch_functions,
-)
+from lazyops._compat.torch_internals import has_function_modes, in_transform, without_torch_functions
 from lazyops._compat.torch_modes import has_foreign_function_modes, is_traced
 from lazyops._evaluation.evaluate import listeners
 from lazyops._evaluation.recording import Dense

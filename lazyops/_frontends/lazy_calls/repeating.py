@@ -15,9 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from lazyops._capture.recorder import items_of
 from lazyops._compat.torch_dynamo import entry_point
-from lazyops._compat.torch_internals import (
-    in_autocast,
-)
+from lazyops._compat.torch_internals import in_autocast
 from lazyops._compat.torch_modes import is_traced
 from lazyops._frontends.lazy_calls import traced
 from lazyops._frontends.lazy_calls.evaluations import learn, repeated

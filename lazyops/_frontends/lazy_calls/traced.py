@@ -90,7 +90,8 @@ def _steps(root: Remembered) -> Steps | None:
     if is_dynamo_compiling():
         _prepare_dynamo()
     steps: Steps = []
-    listed, stack = [root][:0], [root]
+    listed: list[Remembered] = []
+    stack = [root]
     while stack:
         lazy = stack[-1]
         if lazy._call is None:
